@@ -15,6 +15,7 @@
 #include "kernels/codes.h"
 #include "kernels/config.h"
 #include "kernels/layout.h"
+#include "kernels/random.h"
 #include "kernels/step.h"
 
 #ifdef __cplusplus
@@ -40,6 +41,17 @@ bool device_list(struct device_info *devices, uint32_t capacity, uint32_t *count
 struct device *device_open(const struct device_config *config, uint64_t weight_bytes);
 void device_close(struct device *device);
 
+/* Makes the device one of its config's ranks, before the warm-up. `exchange` is the group's
+ * device_exchange_bytes(), which were zero before the first rank joined. It may wait for the
+ * others.
+ *
+ * From then on kernel_residual and kernel_mixture add up all ranks' projections, adapters included,
+ * before they add to the residual, with the same bits on every rank. Nothing else differs. */
+bool device_join(struct device *device, void *exchange);
+
+/* The time that finished steps have spent on those sums, waiting included; 0 if it isn't known. */
+int64_t device_exchange_us(const struct device *device);
+
 /* In the config's weight dtype or quantized, and in whatever order suits the back end. */
 struct matrix {
     void *data;
@@ -57,9 +69,26 @@ const float *device_vector_new(struct device *device, const float *values, uint3
 bool device_matrix_write(struct device *device, const struct matrix *matrix, uint32_t first_row,
                          uint32_t rows, const void *values, enum dtype dtype);
 
-/* Sets element (r, c) to scale * random_signed(seed, r * columns + c). */
-void device_matrix_randomize(struct device *device, const struct matrix *matrix, uint64_t seed,
-                             float scale);
+/* Some rows of a matrix, as a window on a seeded one that may be larger: element (first_row + r, c)
+ * is scale * random_signed(seed, (whole_row + r) * whole_columns + whole_column + c). */
+struct seeded_rows {
+    uint64_t seed;
+    float scale;
+    uint32_t first_row;
+    uint32_t rows;
+    uint32_t whole_row;
+    uint32_t whole_column;
+    uint32_t whole_columns;
+};
+
+SHARED_INLINE float seeded_value(struct seeded_rows seeded, uint64_t r, uint32_t c)
+{
+    uint64_t index = (seeded.whole_row + r) * seeded.whole_columns + seeded.whole_column + c;
+    return seeded.scale * random_signed(seeded.seed, index);
+}
+
+void device_matrix_randomize(struct device *device, const struct matrix *matrix,
+                             struct seeded_rows seeded);
 
 /* A quantized matrix, for a layer's projection. It takes coded_parts_of().end bytes. A NULL order
  * leaves the columns as they are. */
@@ -99,7 +128,8 @@ void device_lock_host(struct device *device, uint64_t offset, uint64_t size_byte
 void device_forward(struct device *device, const struct step *step, forward_pass *forward,
                     const void *model);
 
-/* Waits for the forward pass, and fills the step's results from its logits. */
+/* Waits for the forward pass, and fills the step's results from its logits. A rank after the first
+ * leaves kernel_logits out of its forward pass, and here passes a step without outputs. */
 bool device_sample(struct device *device, const struct step *step);
 
 /* ---- Kernels */

@@ -24,7 +24,8 @@ struct host_cache;
 struct engine_config {
     const char *device_name; /* "cuda:0", for logs and the history */
     const char *worker_path;
-    struct worker_setup setup;
+    struct worker_setup setup;     /* rank 0's, whose device.ranks is the number of workers */
+    uint32_t ordinals[MAX_SHARDS]; /* each rank's device, when there are several ranks */
     bool context_adjustable; /* lower setup's context to what the pool holds, rather than fail */
     struct mailbox *mailbox;
     struct host_cache *host_cache;

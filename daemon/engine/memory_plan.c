@@ -5,6 +5,7 @@
 #include "adapters/pack.h"
 #include "base/jobs.h"
 #include "base/size.h"
+#include "plan/shard.h"
 
 /* Copies run at full speed from about 2 MiB. Larger pages waste more at the end of a sequence, and
  * make a prefix hit coarser. */
@@ -38,11 +39,12 @@ static bool check_gpu_shape(const struct model_shape *shape, struct error *err)
     return true;
 }
 
-static bool choose_dtypes(enum dtype stored, enum dtype_setting setting,
+static bool choose_dtypes(const struct model_config *model, enum dtype_setting setting,
                           struct device_config *config, struct error *err)
 {
     static const enum dtype named[] = {
         [SETTING_F32] = DTYPE_F32, [SETTING_F16] = DTYPE_F16, [SETTING_BF16] = DTYPE_BF16};
+    enum dtype stored = model->stored_dtype;
     enum dtype dtype = setting == SETTING_AUTO ? stored : named[setting];
     if (dtype == DTYPE_F32 && config->kind == DEVICE_CUDA) {
         if (setting == SETTING_F32)
@@ -52,7 +54,8 @@ static bool choose_dtypes(enum dtype stored, enum dtype_setting setting,
     }
     config->page.dtype = dtype;
     /* Widening is exact, so in f32 the weights can stay as small as they are stored. */
-    config->weight_dtype = dtype == DTYPE_F32 ? stored : dtype;
+    bool as_stored = dtype == DTYPE_F32 && !shard_unpacks_weights(model, config->ranks);
+    config->weight_dtype = as_stored ? stored : dtype;
     return true;
 }
 
@@ -122,6 +125,14 @@ static uint64_t fixed_bytes(const struct memory_plan *plan)
     return plan->weight_bytes + plan->workspace_bytes + plan->runtime_bytes;
 }
 
+/* CPU ranks share their exchange, and each is charged a part of it. */
+static uint64_t workspace_bytes(const struct device_config *config)
+{
+    bool shares = config->kind == DEVICE_CPU && config->ranks > 1;
+    return device_workspace_bytes(config) +
+           (shares ? divide_up(device_exchange_bytes(config), config->ranks) : 0);
+}
+
 static bool refuse_too_large(const struct memory_plan *plan, const struct device_choice *device,
                              const struct plan_settings *settings, uint64_t pool_bytes,
                              struct error *err)
@@ -148,7 +159,7 @@ static bool size_pool(const struct device_choice *device, const struct plan_sett
                       struct memory_plan *plan, struct error *err)
 {
     const struct page_layout *page = &plan->setup.device.page;
-    plan->workspace_bytes = device_workspace_bytes(&plan->setup.device);
+    plan->workspace_bytes = workspace_bytes(&plan->setup.device);
     uint64_t left = plan->budget_bytes - MIN(fixed_bytes(plan), plan->budget_bytes);
     uint64_t wanted = settings->pool_bytes;
     if (!wanted)
@@ -212,9 +223,13 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     struct device_config *config = &out->setup.device;
     config->kind = device->kind;
     config->ordinal = device->ordinal;
-    config->threads = settings->threads ? settings->threads : jobs_core_count();
-    out->setup.polls = on_gpu && config->threads >= CORES_TO_POLL;
-    config->shape = model->shape;
+    config->ranks = MAX(settings->shards, 1);
+    if (!shard_check(model, device->kind, config->ranks, err))
+        return false;
+    uint32_t sharers = MAX(settings->sharers, 1), cores = jobs_core_count();
+    config->threads = settings->threads ? settings->threads : MAX(cores / sharers, 1);
+    out->setup.polls = on_gpu && config->threads >= CORES_TO_POLL * config->ranks;
+    config->shape = shard_shape(&model->shape, config->ranks);
     config->permutes_inputs = model->quantization.coding.permuted;
     config->norm_epsilon = model->norm_epsilon;
     config->rope_scale = model->rope_scale;
@@ -227,15 +242,18 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
                     "the model with --rope-scaling",
                     context, model->max_positions);
     if ((on_gpu && !check_gpu_shape(&model->shape, err)) ||
-        !choose_dtypes(model->stored_dtype, settings->dtype, config, err) ||
+        !choose_dtypes(model, settings->dtype, config, err) ||
         !choose_page(settings->page_tokens, config, err) ||
         !choose_limits(settings, context, config, err))
         return false;
 
-    out->budget_bytes = (uint64_t)((on_gpu ? settings->gpu_utilization : 1) * device->memory_bytes);
-    out->weight_bytes = model_weight_bytes(model, config->weight_dtype);
+    out->budget_bytes =
+        (uint64_t)((on_gpu ? settings->gpu_utilization : 1) * device->memory_bytes) / sharers;
+    out->weight_bytes = shard_weight_bytes(model, config->ranks, config->weight_dtype);
     out->runtime_bytes = on_gpu ? GPU_RUNTIME_BYTES : 0;
+    struct model_config slice = *model;
+    slice.shape = config->shape;
     out->adapter_bytes =
-        (uint64_t)pack_measure_plain(model, config->page, PLAN_RANK).pages * config->page.bytes;
+        (uint64_t)pack_measure_plain(&slice, config->page, PLAN_RANK).pages * config->page.bytes;
     return size_pool(device, settings, out, err) && fit_context(device, settings, out, err);
 }

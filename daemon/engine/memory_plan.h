@@ -25,7 +25,9 @@ enum dtype_setting {
 
 /* The options of the same names. 0 leaves the choice to the plan, except in the last four. */
 struct plan_settings {
-    uint32_t dtype; /* enum dtype_setting */
+    uint32_t dtype;   /* enum dtype_setting */
+    uint32_t shards;  /* 0 is 1 */
+    uint32_t sharers; /* workers with equal parts of one device's memory and cores; 0 is 1 */
     uint32_t threads;
     uint64_t pool_bytes;
     uint32_t page_tokens;
@@ -37,6 +39,7 @@ struct plan_settings {
     double adapter_fraction;
 };
 
+/* Bytes are each rank's. Counts of pages, tokens and adapters are the group's too. */
 struct memory_plan {
     struct worker_setup setup; /* all but its folder and dummy_weights */
 

@@ -120,7 +120,10 @@ static struct matrix load_matrix(struct loader *loader, uint32_t module)
             : device_matrix_new(loader->device, model_stacked_outputs(loader->model, module),
                                 info.inputs);
     if (!loader->checkpoint) {
-        device_matrix_randomize(loader->device, &matrix, module, seeded_scale(&matrix));
+        device_matrix_randomize(loader->device, &matrix,
+                                (struct seeded_rows){module, seeded_scale(&matrix),
+                                                     .rows = matrix.rows,
+                                                     .whole_columns = matrix.columns});
         return matrix;
     }
     for (uint32_t row = 0; row < matrix.rows; module++) {

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "kernels/cpu/exchange.h"
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/threads.h"
 #include "kernels/cpu/workspace.h"
@@ -26,6 +27,9 @@ struct device {
     struct carver weight_carver;
     struct cpu_workspace work;
 
+    struct cpu_exchange exchange; /* all zeros outside a group */
+    int64_t exchange_ns;
+
     const struct step *step; /* the one in device_forward */
     const char *fault;       /* a failure that has stuck, or NULL */
 };
@@ -43,6 +47,11 @@ void cpu_select_rows(struct device *device, struct cpu_batch *batch, const uint3
 
 /* normed = norm(residual), for every row. */
 void cpu_normalize_residual(const struct device *device, struct norm norm);
+
+/* In a group: where this rank puts its rows x hidden part of a sum, and the call that adds all
+ * ranks' parts to the residual. */
+float *cpu_own_part(const struct device *device);
+void cpu_add_parts(struct device *device);
 
 static inline uint32_t smaller(uint32_t a, uint32_t b)
 {

@@ -92,28 +92,34 @@ static void run_expert(const struct device *device, const struct expert *expert)
     project(&job);
 }
 
-static void add_shares(const struct device *device, uint32_t expert)
+static void add_shares(const struct device *device, uint32_t expert, float *sums)
 {
     const struct cpu_workspace *work = &device->work;
     size_t hidden = device->config.shape.hidden;
     for (size_t i = 0; i < work->expert_rows.rows; i++) {
         float share = share_of(device, work->routed_rows[i], expert);
-        float *residual = work->residual + work->routed_rows[i] * hidden;
+        float *sum = sums + work->routed_rows[i] * hidden;
         const float *output = work->projected + i * cpu_projected_stride(&device->config.shape);
         for (size_t column = 0; column < hidden; column++)
-            residual[column] += share * output[column];
+            sum[column] += share * output[column];
     }
 }
 
 void kernel_mixture(struct device *device, const struct mixture *mixture, struct norm norm)
 {
+    bool in_group = device->exchange.barrier;
+    float *sums = in_group ? cpu_own_part(device) : device->work.residual;
+    if (in_group)
+        memset(sums, 0, sizeof *sums * device->work.all_rows.rows * device->config.shape.hidden);
     route(device, &mixture->router);
     for (uint32_t expert = 0; expert < device->config.shape.experts; expert++) {
         gather(device, expert);
         if (!device->work.expert_rows.rows)
             continue;
         run_expert(device, &mixture->experts[expert]);
-        add_shares(device, expert);
+        add_shares(device, expert, sums);
     }
+    if (in_group)
+        cpu_add_parts(device);
     cpu_normalize_residual(device, norm);
 }

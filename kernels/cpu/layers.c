@@ -250,6 +250,13 @@ static void add_to_residual(const struct row_job *job, uint32_t row)
     normalize_residual(job, row);
 }
 
+static void share_row(const struct row_job *job, uint32_t row)
+{
+    uint32_t hidden = job->device->config.shape.hidden;
+    memcpy(row_of(cpu_own_part(job->device), row, hidden), projected_row(job->device, row),
+           hidden * sizeof(float));
+}
+
 void kernel_residual(struct device *device, enum activation input,
                      const struct projection *projection, struct norm norm)
 {
@@ -258,7 +265,13 @@ void kernel_residual(struct device *device, enum activation input,
         device, projection, input == ACTIVATION_ATTENDED ? work->attended : work->activated);
     job.widths[0] = device->config.shape.hidden;
     project(&job);
-    finish_rows(&(struct row_job){device, add_to_residual, .norm = norm});
+    if (!device->exchange.barrier) {
+        finish_rows(&(struct row_job){device, add_to_residual, .norm = norm});
+        return;
+    }
+    finish_rows(&(struct row_job){.device = device, .finish = share_row});
+    cpu_add_parts(device);
+    cpu_normalize_residual(device, norm);
 }
 
 /* ---- The head */

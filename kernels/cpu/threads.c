@@ -44,7 +44,7 @@ struct threads {
     struct helper helpers[];
 };
 
-static int64_t now_ns(void)
+int64_t cpu_now_ns(void)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -62,7 +62,7 @@ static void await(struct threads *team, struct bell *bell, bool (*ready)(struct 
 {
     if (ready(team))
         return;
-    for (int64_t until = now_ns() + SPIN_NS; now_ns() < until; relax())
+    for (int64_t until = cpu_now_ns() + SPIN_NS; cpu_now_ns() < until; relax())
         if (ready(team))
             return;
 

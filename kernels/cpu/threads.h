@@ -15,3 +15,6 @@ void threads_stop(struct threads *team);
 /* Returns when tasks 0 to count - 1 have all run. */
 void threads_run(struct threads *team, uint32_t count, task_function *function,
                  const void *context);
+
+/* A monotonic clock. */
+int64_t cpu_now_ns(void);

@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "kernels/random.h"
-
 /* Rows are converted this many values at a time, on their way into or out of a panel. */
 #define PIECE 256
 
@@ -91,30 +89,32 @@ void matrix_read_row(const struct device *device, const struct matrix *matrix, u
 struct randomizing {
     const struct device *device;
     const struct matrix *matrix;
-    uint64_t seed;
-    float scale;
+    struct seeded_rows seeded;
 };
 
+/* Panels count from the one that holds the first row. */
 static void randomize_panel(const void *context, uint32_t panel, uint32_t thread)
 {
     (void)thread;
     const struct randomizing *job = context;
-    const struct matrix *matrix = job->matrix;
-    uint32_t first_row = panel * PANEL_ROWS, rows = smaller(PANEL_ROWS, matrix->rows - first_row);
-    for (uint32_t column = 0; column < matrix->columns; column++) {
+    struct seeded_rows seeded = job->seeded;
+    uint32_t start = (seeded.first_row / PANEL_ROWS + panel) * PANEL_ROWS;
+    uint32_t first_row = larger(start, seeded.first_row);
+    uint32_t rows = smaller(start + PANEL_ROWS, seeded.first_row + seeded.rows) - first_row;
+    for (uint32_t column = 0; column < job->matrix->columns; column++) {
         float values[PANEL_ROWS];
-        for (uint64_t i = 0; i < rows; i++)
-            values[i] =
-                job->scale * random_signed(job->seed, (first_row + i) * matrix->columns + column);
-        dtype_convert(matrix_element(job->device, matrix, first_row, column),
+        for (uint32_t i = 0; i < rows; i++)
+            values[i] = seeded_value(seeded, first_row - seeded.first_row + i, column);
+        dtype_convert(matrix_element(job->device, job->matrix, first_row, column),
                       job->device->config.weight_dtype, values, DTYPE_F32, rows);
     }
 }
 
-void device_matrix_randomize(struct device *device, const struct matrix *matrix, uint64_t seed,
-                             float scale)
+void device_matrix_randomize(struct device *device, const struct matrix *matrix,
+                             struct seeded_rows seeded)
 {
-    struct randomizing job = {device, matrix, seed, scale};
+    struct randomizing job = {device, matrix, seeded};
+    uint32_t panels = divide_up(seeded.first_row % PANEL_ROWS + seeded.rows, PANEL_ROWS);
     if (matrix->data)
-        threads_run(device->threads, divide_up(matrix->rows, PANEL_ROWS), randomize_panel, &job);
+        threads_run(device->threads, panels, randomize_panel, &job);
 }

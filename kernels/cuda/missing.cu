@@ -16,3 +16,13 @@ void kernel_mixture(struct device *, const mixture *, struct norm)
 {
     report_failure("a mixture of experts has no GPU kernels");
 }
+
+bool device_join(struct device *, void *)
+{
+    return report_failure("shards have no GPU kernels");
+}
+
+int64_t device_exchange_us(const struct device *)
+{
+    return 0;
+}

@@ -66,20 +66,19 @@ bool device_matrix_write(struct device *device, const matrix *matrix, uint32_t f
     return ok;
 }
 
-template <typename T>
-__global__ void randomize(T *values, uint64_t count, uint64_t seed, float scale)
+template <typename T> __global__ void randomize(T *values, uint32_t columns, seeded_rows seeded)
 {
+    uint64_t count = uint64_t(seeded.rows) * columns;
+    values += uint64_t(seeded.first_row) * columns;
     for (uint64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
-        values[i] = T(scale * random_signed(seed, i));
+        values[i] = T(seeded_value(seeded, i / columns, i % columns));
 }
 
-void device_matrix_randomize(struct device *device, const matrix *matrix, uint64_t seed,
-                             float scale)
+void device_matrix_randomize(struct device *device, const matrix *matrix, seeded_rows seeded)
 {
     launch_shape shape = {8 * device->multiprocessors, 256};
     shape.overlaps = false;
     with_dtype(device, [&](auto element) {
-        launch(device, randomize<decltype(element)>, shape, matrix->data,
-               uint64_t(matrix->rows) * matrix->columns, seed, scale);
+        launch(device, randomize<decltype(element)>, shape, matrix->data, matrix->columns, seeded);
     });
 }

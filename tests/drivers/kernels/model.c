@@ -37,8 +37,11 @@ static struct matrix load_matrix(struct loader *loader, const char *name)
     struct matrix matrix = device_matrix_new(loader->device, rows, columns);
     uint16_t *values = case_array(loader->test, name, sizeof *values, &count);
     if (!values)
-        device_matrix_randomize(loader->device, &matrix, setting(about, "seed"),
-                                setting(about, "scale"));
+        device_matrix_randomize(loader->device, &matrix,
+                                (struct seeded_rows){.seed = setting(about, "seed"),
+                                                     .scale = setting(about, "scale"),
+                                                     .rows = rows,
+                                                     .whole_columns = columns});
     for (uint32_t row = 0; values && row < rows; row += WRITE_ROWS)
         if (!device_matrix_write(loader->device, &matrix, row,
                                  rows - row < WRITE_ROWS ? rows - row : WRITE_ROWS,

@@ -1,0 +1,73 @@
+#include "kernels/cpu/exchange.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <stdatomic.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "kernels/cpu/device.h"
+
+struct cpu_barrier {
+    atomic_uint arrived;
+    atomic_uint passed; /* how often all have */
+};
+
+bool device_join(struct device *device, void *exchange)
+{
+    cpu_carve_exchange(&device->config, exchange, &device->exchange);
+    return true;
+}
+
+int64_t device_exchange_us(const struct device *device)
+{
+    return device->exchange_ns / 1000;
+}
+
+/* Ranks may outnumber cores, so they sleep. If one never comes, lorad ends them all. */
+static void await_others(struct cpu_barrier *barrier, uint32_t ranks, uint32_t passed)
+{
+    if (++barrier->arrived == ranks) {
+        barrier->arrived = 0;
+        barrier->passed++;
+        syscall(SYS_futex, &barrier->passed, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    }
+    while (barrier->passed == passed)
+        syscall(SYS_futex, &barrier->passed, FUTEX_WAIT, passed, NULL, NULL, 0);
+}
+
+static float *part_of(const struct device *device, uint32_t rank)
+{
+    const struct cpu_exchange *exchange = &device->exchange;
+    uint32_t set = exchange->sums % 2;
+    return exchange->parts + (set * device->config.ranks + rank) * exchange->part_values;
+}
+
+float *cpu_own_part(const struct device *device)
+{
+    return part_of(device, device->config.rank);
+}
+
+/* In the order of the ranks, so that all get the same bits. */
+static void add_row(const void *context, uint32_t row, uint32_t thread)
+{
+    (void)thread;
+    const struct device *device = context;
+    size_t hidden = device->config.shape.hidden;
+    float *residual = device->work.residual + row * hidden;
+    for (uint32_t rank = 0; rank < device->config.ranks; rank++) {
+        const float *part = part_of(device, rank) + row * hidden;
+        for (size_t i = 0; i < hidden; i++)
+            residual[i] += part[i];
+    }
+}
+
+void cpu_add_parts(struct device *device)
+{
+    struct cpu_exchange *exchange = &device->exchange;
+    int64_t started_ns = cpu_now_ns();
+    await_others(exchange->barrier, device->config.ranks, exchange->sums);
+    threads_run(device->threads, device->work.all_rows.rows, add_row, device);
+    exchange->sums++;
+    device->exchange_ns += cpu_now_ns() - started_ns;
+}
