@@ -63,14 +63,16 @@ struct step_term {
     float weight;
 };
 
-/* A row whose logits are wanted, in row order. Log-probabilities come from the raw logits. To
- * choose a token, the steps are:
+/* A row whose logits are wanted, in row order. To choose a token, the steps are:
  *
  *   1. drop what the mask forbids, and apply the adjustments;
  *   2. at temperature 0 take the largest logit, the lowest token on a tie;
  *   3. else divide by the temperature and filter by min_p, top_k, top_p and typical_p in turn,
  *      each on what the one before left, keeping all ties;
  *   4. take the largest logit + random_gumbel(seed, position, token).
+ *
+ * Log-probabilities come from the raw logits. With `filtered_logprobs` and no target they come from
+ * what step 3 leaves, or step 1 at temperature 0.
  */
 struct step_output {
     uint32_t row;
@@ -87,6 +89,7 @@ struct step_output {
     uint32_t first_adjustment;
     uint32_t adjustments;
     uint32_t mask; /* an index into the step's masks, or NO_MASK */
+    uint32_t filtered_logprobs;
 };
 
 /* z = logit + bias; z = z > 0 ? z / repetition : z * repetition; z -= penalty.
@@ -107,7 +110,8 @@ struct step_result {
     /* The token is NO_TOKEN when a logit was NaN or infinite, or when nothing was left to choose.
      */
     struct token_logprob chosen;
-    /* min(top_logprobs, vocab) of them, likeliest first, the lowest token on a tie. */
+    /* min(top_logprobs, vocab) of them, likeliest first, the lowest token on a tie. Where
+     * filtered_logprobs leaves too few, the rest are NO_TOKEN. */
     struct token_logprob top[MAX_TOP_LOGPROBS];
 };
 

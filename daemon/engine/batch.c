@@ -204,6 +204,7 @@ static void write_choice(const struct step *step, const struct sequence *sequenc
         .typical_p = request->sampling.typical_p,
         .first_adjustment = counts->adjustments,
         .mask = request_is_masked(request) ? counts->masks++ : NO_MASK,
+        .filtered_logprobs = request->sampling.filtered_logprobs,
     };
     counts->adjustments += adjustments_most(&sequence->adjustments, drafted);
 }

@@ -56,11 +56,12 @@ static void adjust(const struct sampling *job, const struct step_output *output,
 }
 
 /* Subtracting the largest first keeps the smallest temperatures from overflowing. */
-static void gather_candidates(const struct step_output *output, float largest, struct candidates *c)
+static void gather_candidates(uint32_t vocab, float largest, float temperature,
+                              struct candidates *c)
 {
     uint32_t count = 0;
-    for (uint32_t token = 0; token < output->vocab; token++) {
-        float score = (c->scores[token] - largest) / output->temperature;
+    for (uint32_t token = 0; token < vocab; token++) {
+        float score = (c->scores[token] - largest) / temperature;
         c->tokens[count] = token;
         c->scores[count] = score;
         count += score > -INFINITY;
@@ -98,15 +99,42 @@ static uint32_t choose(const struct sampling *job, const struct step_output *out
     float largest = job->device->loops->maximum(c->scores, output->vocab);
     if (largest == -INFINITY)
         return NO_TOKEN;
-    if (output->temperature == 0) {
-        uint32_t token = 0;
-        while (c->scores[token] != largest)
-            token++;
-        return token;
+    if (output->temperature > 0) {
+        gather_candidates(output->vocab, largest, output->temperature, c);
+        filter_candidates(job->device->loops, output, c);
+        return draw(output, c);
     }
-    gather_candidates(output, largest, c);
-    filter_candidates(job->device->loops, output, c);
-    return draw(output, c);
+    uint32_t token = 0;
+    while (c->scores[token] != largest)
+        token++;
+    if (output->filtered_logprobs)
+        gather_candidates(output->vocab, largest, 1, c);
+    return token;
+}
+
+/* Reports on the softmax of `count` scores, naming tokens by their place among them. */
+static void report(const struct loops *loops, const float *scores, uint32_t count, uint32_t chosen,
+                   uint32_t top, float *scratch, struct step_result *result)
+{
+    float largest = loops->maximum(scores, count);
+    float log_total = logf(loops->exponentiate(scratch, scores, count, largest, 1));
+    find_top(scores, count, result->top, top);
+    for (uint32_t i = 0; i < top; i++)
+        result->top[i].logprob = result->top[i].logprob - largest - log_total;
+    if (chosen < count)
+        result->chosen = (struct token_logprob){chosen, scores[chosen] - largest - log_total};
+}
+
+static void report_candidates(const struct loops *loops, const struct candidates *c, uint32_t token,
+                              uint32_t top, struct step_result *result)
+{
+    uint32_t chosen = 0;
+    while (c->tokens[chosen] != token)
+        chosen++;
+    report(loops, c->scores, c->count, chosen, smaller(top, c->count), c->weights, result);
+    result->chosen.token = token;
+    for (uint32_t i = 0; i < top; i++)
+        result->top[i].token = i < c->count ? c->tokens[result->top[i].token] : NO_TOKEN;
 }
 
 static void sample_output(const void *context, uint32_t index, uint32_t thread)
@@ -128,19 +156,13 @@ static void sample_output(const void *context, uint32_t index, uint32_t thread)
     *result = (struct step_result){.chosen = {NO_TOKEN, 0}};
     if (!all_finite(logits, output->vocab))
         return;
-    float largest = loops->maximum(logits, output->vocab);
-    float log_total =
-        logf(loops->exponentiate(candidates.weights, logits, output->vocab, largest, 1));
-
+    bool chooses = output->target == NO_TOKEN;
+    uint32_t token = chooses ? choose(job, output, logits, &candidates) : output->target;
     uint32_t top = smaller(smaller(output->top_logprobs, MAX_TOP_LOGPROBS), output->vocab);
-    find_top(logits, output->vocab, result->top, top);
-    for (uint32_t i = 0; i < top; i++)
-        result->top[i].logprob = result->top[i].logprob - largest - log_total;
-
-    uint32_t token =
-        output->target == NO_TOKEN ? choose(job, output, logits, &candidates) : output->target;
-    if (token < output->vocab)
-        result->chosen = (struct token_logprob){token, logits[token] - largest - log_total};
+    if (!chooses || !output->filtered_logprobs)
+        report(loops, logits, output->vocab, token, top, candidates.weights, result);
+    else if (token != NO_TOKEN)
+        report_candidates(loops, &candidates, token, top, result);
 }
 
 bool device_sample(struct device *device, const struct step *step)

@@ -4,6 +4,7 @@
  * histogram three times. The histogram adds integers, so its result doesn't depend on the order in
  * which threads arrive.
  */
+#include <cfloat>
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
@@ -106,7 +107,7 @@ struct candidates {
 
     static DEVICE_INLINE uint32_t key_of(float gap)
     {
-        return gap * 0x1p26F;
+        return __float2uint_rz(gap * 0x1p26F); /* saturates */
     }
 
     static DEVICE_INLINE u64 mass_of(float gap)
@@ -128,6 +129,16 @@ struct candidates {
                 typical_key_of(gap) <= last_typical_key)
                 visit(token, gap);
         });
+    }
+
+    DEVICE_INLINE u64 best_below(u64 limit) const
+    {
+        u64 found = 0;
+        each([&](uint32_t token, float) {
+            u64 rank = ranked(row.logits[token], token);
+            found = rank < limit ? max(found, rank) : found;
+        });
+        return found;
     }
 };
 
@@ -202,10 +213,8 @@ DEVICE_INLINE void apply_filters(candidates &draw, const step_output &output)
     }
 }
 
-DEVICE_INLINE uint32_t draw_token(logit_row row, float best, const step_output &output)
+DEVICE_INLINE uint32_t draw_token(const candidates &draw, const step_output &output)
 {
-    candidates draw = {row, best, output.temperature, fminf(-logf(output.min_p), FARTHEST_GAP)};
-    apply_filters(draw, output);
     u64 winner = 0;
     draw.each([&](uint32_t token, float gap) {
         float noise = random_gumbel(output.seed, output.position, token);
@@ -214,22 +223,66 @@ DEVICE_INLINE uint32_t draw_token(logit_row row, float best, const step_output &
     return token_of(block_best(winner));
 }
 
-/* Adjusts the logits in place for the choice, and puts them back after it. */
+/* Log-probabilities among the candidates. Tokens too far off to be drawn are listed too; the
+ * thresholds never saw those, so top_k is counted again. */
+__device__ __noinline__ void report_candidates(candidates draw, uint32_t token,
+                                               const step_output &output, step_result &result)
+{
+    float mass = 0;
+    draw.each([&](uint32_t, float gap) { mass += __expf(-gap); });
+    float log_total = logf(block_sum(mass));
+    auto logprob_of = [&](float logit) {
+        return (logit - draw.best) / draw.temperature - log_total;
+    };
+    if (threadIdx.x == 0)
+        result.chosen = {token, logprob_of(draw.row.logits[token])};
+
+    bool is_filtered = output.temperature != 0;
+    uint32_t top_k = is_filtered && output.top_k ? output.top_k : UINT32_MAX;
+    uint32_t wanted = min(output.top_logprobs, output.vocab);
+    draw.widest_gap = is_filtered ? fminf(-logf(output.min_p), FLT_MAX) : FLT_MAX;
+    u64 mine = wanted ? draw.best_below(~0ULL) : 0, last = 0;
+    for (uint32_t i = 0; i < wanted; i++) {
+        u64 next = block_best(mine);
+        if (next == 0 || (i >= top_k && score_of(next) != score_of(last))) {
+            if (threadIdx.x == 0)
+                result.top[i] = {NO_TOKEN, 0};
+            continue;
+        }
+        last = next;
+        if (next != mine)
+            continue;
+        result.top[i] = {token_of(mine), logprob_of(score_of(mine))};
+        mine = draw.best_below(mine);
+    }
+    __syncthreads();
+}
+
+/* Adjusts the logits in place for the choice, and puts them back after it. `filtered` is where to
+ * report the candidates, or NULL. */
 DEVICE_INLINE uint32_t choose(logit_row row, u64 raw_best, const step_output &output,
-                              step_adjustment *adjustments)
+                              step_adjustment *adjustments, step_result *filtered)
 {
     for (uint32_t i = threadIdx.x; i < output.adjustments; i += SAMPLE_THREADS) {
         step_adjustment &change = adjustments[i];
         float raw = row.logits[change.token], z = raw + change.bias;
-        row.logits[change.token] =
-            (z > 0 ? z / change.repetition : z * change.repetition) - change.penalty;
+        z = (z > 0 ? z / change.repetition : z * change.repetition) - change.penalty;
+        row.logits[change.token] = isnan(z) ? -INFINITY : fminf(z, FLT_MAX);
         change.bias = raw;
     }
     __syncthreads();
 
     u64 best = output.adjustments || row.mask ? block_best(row.best_below(~0ULL)) : raw_best;
-    bool is_decided = output.temperature == 0 || best == 0 || isinf(score_of(best));
-    uint32_t token = is_decided ? token_of(best) : draw_token(row, score_of(best), output);
+    uint32_t token = token_of(best);
+    candidates draw = {row, score_of(best), 1, FARTHEST_GAP};
+    if (best && output.temperature != 0) {
+        draw.temperature = output.temperature;
+        draw.widest_gap = fminf(-logf(output.min_p), FARTHEST_GAP);
+        apply_filters(draw, output);
+        token = draw_token(draw, output);
+    }
+    if (filtered && token != NO_TOKEN)
+        report_candidates(draw, token, output, *filtered);
 
     for (uint32_t i = threadIdx.x; i < output.adjustments; i += SAMPLE_THREADS)
         row.logits[adjustments[i].token] = adjustments[i].bias;
@@ -263,8 +316,12 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(cuda_plan plan, float *
     u64 mine = ranked(largest, largest_token), best = block_best(mine);
     float top = score_of(best), log_total = logf(block_sum(total * __expf(largest - top)));
 
+    /* A plain greedy choice changes nothing, so the raw numbers serve. */
+    bool is_filtered = output.filtered_logprobs && output.target == NO_TOKEN &&
+                       (output.temperature != 0 || output.adjustments || output.mask != NO_MASK);
+
     /* Each round takes the best that is left, and only its thread looks for another. */
-    for (uint32_t i = 0; i < min(output.top_logprobs, output.vocab); i++) {
+    for (uint32_t i = 0; !is_filtered && i < min(output.top_logprobs, output.vocab); i++) {
         if (block_best(mine) != mine)
             continue;
         result.top[i] = {token_of(mine), score_of(mine) - top - log_total};
@@ -276,9 +333,10 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(cuda_plan plan, float *
         if (output.mask != NO_MASK)
             row.mask = plan.masks + uint64_t(output.mask) * (stride / 32);
         __syncthreads();
-        token = choose(row, best, output, plan.adjustments + output.first_adjustment);
+        token = choose(row, best, output, plan.adjustments + output.first_adjustment,
+                       is_filtered ? &result : nullptr);
     }
-    if (threadIdx.x == 0)
+    if (threadIdx.x == 0 && (!is_filtered || token == NO_TOKEN))
         result.chosen = {token, token == NO_TOKEN ? 0 : row.logits[token] - top - log_total};
 }
 

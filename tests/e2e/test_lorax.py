@@ -131,7 +131,7 @@ def test_a_stop_counts_only_at_a_tokens_end_and_is_kept(daemon):
 
 
 @pytest.mark.parametrize("penalties", [(-2, 0), (0, -2), (2, -1.5)])
-def test_penalties_count_the_prompt_and_frequency_is_a_share(daemon, penalties):
+def test_penalties_count_the_prompt_and_show_in_the_log_probabilities(daemon, penalties):
     frequency, presence = penalties
     reply = generate(
         daemon,
@@ -139,23 +139,23 @@ def test_penalties_count_the_prompt_and_frequency_is_a_share(daemon, penalties):
         frequency_penalty=frequency,
         presence_penalty=presence,
         decoder_input_details=True,
-        return_k_alternatives=20,
-        max_new_tokens=60,
-        ignore_eos_token=True,
+        return_k_alternatives=5,
+        **STEADY,
     ).ok()["details"]
-    seen = Counter(token["id"] for token in reply["prefill"])
-    changed = 0
+    so_far = [token["id"] for token in reply["prefill"]]
     for token in reply["tokens"]:
-        scores = {
-            other["id"]: other["logprob"]
-            - frequency * seen[other["id"]] / seen.total()
-            - presence * (seen[other["id"]] > 0)
-            for other in [token, *token["alternative_tokens"]]
-        }
-        assert scores[token["id"]] >= max(scores.values()) - 1e-4
-        changed += token["id"] != token["alternative_tokens"][0]["id"]
-        seen[token["id"]] += 1
-    assert changed
+        seen = Counter(so_far)
+        reported = {other["id"]: other["logprob"] for other in token["alternative_tokens"]}
+        ids = [*(seen.keys() | reported.keys())]
+        scored = daemon.complete([[*so_far, id] for id in ids], echo=True, logprobs=0, max_tokens=0)
+        raw = np.array([choice["logprobs"]["token_logprobs"][-1] for choice in scored["choices"]])
+        counts = np.array([seen[id] for id in ids])
+        scores = raw - frequency * counts / len(so_far) - presence * (counts > 0)
+        total = np.exp(scores).sum() + 1 - np.exp(raw).sum()  # all other tokens keep their weight
+        expected = dict(zip(ids, scores - np.log(total), strict=True))
+        assert reported == pytest.approx({id: expected[id] for id in reported}, abs=F32_TOLERANCE)
+        assert token["logprob"] == pytest.approx(max(expected.values()), abs=F32_TOLERANCE)
+        so_far.append(token["id"])
 
 
 def test_routes_have_their_shapes_and_headers(daemon):

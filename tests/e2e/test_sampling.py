@@ -59,6 +59,28 @@ def defined_distribution(logits, temperature, min_p=0, top_k=None, top_p=1, typi
 @pytest.mark.parametrize(
     "settings",
     [
+        {"temperature": 1, "top_k": 1},
+        {"temperature": 0.5, "top_k": 6},
+        {"temperature": 2, "top_k": 12, "top_p": 0.6},
+        {"temperature": 1.5, "top_k": 15, "top_p": 0.9, "typical_p": 0.5},
+    ],
+    ids=str,
+)
+def test_lorax_reports_the_distribution_that_it_draws_from(daemon, settings):
+    [raw] = top_logprobs(daemon.complete("Hi", max_tokens=1, logprobs=20, **IDS)["choices"][0])
+    p = defined_distribution(np.array(list(raw.values())), **settings)
+    expected = {id: np.log(share) for id, share in zip(raw, p, strict=True) if share}
+    asked = settings | {"max_new_tokens": 1, "details": True, "return_k_alternatives": 20}
+    reply = daemon.post("/generate", {"inputs": "Hi", "parameters": asked}).ok()
+    [token] = reply["details"]["tokens"]
+    reported = {other["id"]: other["logprob"] for other in token["alternative_tokens"]}
+    assert reported == pytest.approx(expected, abs=1e-3)
+    assert token["logprob"] == reported[token["id"]]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
         {"temperature": 1},
         {"temperature": 0.5},
         {"temperature": 3},

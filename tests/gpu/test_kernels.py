@@ -17,7 +17,12 @@ SANITIZED = [("memcheck", name) for name in [*SMALL, "llama-decode-1", "llama-de
 SANITIZED += [
     (tool, name)
     for tool in ("racecheck", "synccheck")
-    for name in ("small-features-mixed", "small-group-16", "small-sampling-few-tokens")
+    for name in (
+        "small-features-mixed",
+        "small-group-16",
+        "small-sampling-few-tokens",
+        "small-sampling-filtered-few-tokens",
+    )
 ]
 
 

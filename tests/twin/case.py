@@ -198,7 +198,10 @@ class Case:
             self.arrays[name] = self._values((self.rows, width), 1).astype(np.float32)
         if "sample" in self.scenario.kernels:
             self.arrays |= sampling.make_arrays(
-                self.random, self.arrays["outputs"], self.vocab_limit
+                self.random,
+                self.arrays["outputs"],
+                self.vocab_limit,
+                self.scenario.filtered_logprobs,
             )
 
     def _page_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """Inputs for the sampler, and its definition (kernels/step.h) written out with plain sorts."""
 
 import itertools
+from functools import reduce
 
 import numpy as np
 
@@ -11,7 +12,7 @@ OUTPUT = np.dtype(
     [(name, "u4") for name in ("row", "vocab", "target", "top_logprobs")]
     + [("seed", "u8"), ("position", "u4"), ("temperature", "f4"), ("min_p", "f4"), ("top_k", "u4")]
     + [("top_p", "f4"), ("typical_p", "f4")]
-    + [(name, "u4") for name in ("first_adjustment", "adjustments", "mask")],
+    + [(name, "u4") for name in ("first_adjustment", "adjustments", "mask", "filtered_logprobs")],
     align=True,
 )
 ADJUSTMENT = np.dtype([("token", "u4"), ("bias", "f4"), ("repetition", "f4"), ("penalty", "f4")])
@@ -21,6 +22,10 @@ RESULT = np.dtype([("chosen", LOGPROB), ("top", LOGPROB, MAX_TOP_LOGPROBS)])
 # Scores reach about 30, where an f32 is exact to 2e-6, and a few operations stand behind each.
 NEAR = 2e-5
 
+# Each nudge moves one threshold. The first set moves none, and so gives the definition.
+NUDGES = [(0.0,) * 4, *itertools.product([-NEAR, NEAR], repeat=4)]
+
+# Their number is prime, so that each meets every other variation in make_arrays.
 SETTINGS: list[dict[str, float]] = [
     {},
     {"temperature": 1},
@@ -39,6 +44,12 @@ SETTINGS: list[dict[str, float]] = [
     {"temperature": 2, "top_k": 8, "top_p": 0.6},
     {"temperature": 1.3, "min_p": 0.02, "top_k": 40, "top_p": 0.8, "typical_p": 0.7},
     {"target": 5},
+    {"temperature": 0.03, "top_k": 12},
+    {"top_k": 2, "min_p": 0.5},
+    {"temperature": 0.05},
+    {"temperature": 0.02, "min_p": 1e-30},
+    {"temperature": 0.05, "top_p": 0.9},
+    {},
 ]
 
 
@@ -74,12 +85,13 @@ def _make_adjustments(random: np.random.Generator, logits: np.ndarray) -> np.nda
 
 
 def make_arrays(
-    random: np.random.Generator, outputs: np.ndarray, vocab_limit: int
+    random: np.random.Generator, outputs: np.ndarray, vocab_limit: int, filtered_logprobs: bool
 ) -> dict[str, np.ndarray]:
     """Gives the outputs their settings, and returns the logits, adjustments and masks."""
     logits = np.empty((len(outputs), vocab_limit), np.float32)
     adjustments = [np.zeros(0, ADJUSTMENT)]
     masks: list[np.ndarray] = []
+    outputs["filtered_logprobs"] = filtered_logprobs
     for i, output in enumerate(outputs):
         for name, value in SETTINGS[i % len(SETTINGS)].items():
             output[name] = value
@@ -143,10 +155,14 @@ def _holding(keys: np.ndarray, scores: np.ndarray, share: float) -> np.ndarray:
     return keys >= keys[order[min(int(last), len(order) - 1)]]
 
 
-def _winners(output: np.void, scores: np.ndarray, nudges: tuple[float, ...]) -> set[int]:
-    """Each nudge moves one threshold. Without any, this is the definition."""
-    scores = (scores - scores.max()) / float(output["temperature"])
+def _tempered(output: np.void, scores: np.ndarray) -> np.ndarray:
+    return (scores - scores.max()) / (float(output["temperature"]) or 1)
+
+
+def _candidates(output: np.void, scores: np.ndarray, nudges: tuple[float, ...]) -> np.ndarray:
     tokens = np.flatnonzero(scores > -np.inf)
+    if output["temperature"] == 0:
+        return tokens
     if output["min_p"] > 0:
         tokens = tokens[scores[tokens] >= min(np.log(float(output["min_p"])) + nudges[0], 0)]
     if 0 < output["top_k"] < len(tokens):
@@ -160,6 +176,11 @@ def _winners(output: np.void, scores: np.ndarray, nudges: tuple[float, ...]) -> 
         entropy = _softmax(left) @ surprise + nudges[2]
         share = float(output["typical_p"]) + nudges[3]
         tokens = tokens[_holding(-abs(surprise - entropy), left, share)]
+    return tokens
+
+
+def _winners(output: np.void, scores: np.ndarray, nudges: tuple[float, ...]) -> set[int]:
+    tokens = _candidates(output, scores, nudges)
     values = scores[tokens] + _gumbel(output, tokens)
     return set(tokens[values >= values.max() - NEAR].tolist())
 
@@ -173,8 +194,34 @@ def _may_choose(arrays: dict[str, np.ndarray], index: int, token: int) -> bool:
         return token == NO_TOKEN
     if output["temperature"] == 0:
         return token == scores.argmax()
-    nudges = [(0.0,) * 4, *itertools.product([-NEAR, NEAR], repeat=4)]
-    return any(token in _winners(output, scores, nudge) for nudge in nudges)
+    return any(token in _winners(output, _tempered(output, scores), nudge) for nudge in NUDGES)
+
+
+def _filtered_fault(
+    output: np.void, scores: np.ndarray, result: np.void, nudges: list[tuple[float, ...]]
+) -> str:
+    """Any candidates will do that lie between the fewest and the most that the nudges leave."""
+    sets = [_candidates(output, scores, nudge) for nudge in nudges]
+    sure, possible = reduce(np.intersect1d, sets), reduce(np.union1d, sets)
+    least, most = (np.logaddexp.reduce(scores[tokens]) for tokens in (sure, possible))
+    blur = NEAR / min(float(output["temperature"]) or 1, 1)
+
+    entries = result["top"][: min(int(output["top_logprobs"]), len(scores))].tolist()
+    reported = list(itertools.takewhile(lambda entry: entry[0] != NO_TOKEN, entries))
+    listed = [token for token, _ in reported]
+    if any(token != NO_TOKEN for token, _ in entries[len(listed) :]):
+        return f"reported {entries}, which has a hole"
+    for token, logprob in [*reported, result["chosen"].tolist()]:
+        if token not in possible:
+            return f"reported {token}, which is no candidate"
+        slack = blur if scores[token] else NEAR
+        if not least - slack <= scores[token] - logprob <= most + slack:
+            return f"gave token {token} the log-probability {logprob}, not {scores[token] - most}"
+    if len(set(listed)) < len(listed) or (np.diff(scores[listed]) > blur).any():
+        return f"reported {reported} out of order"
+    floor = scores[listed[-1]] + blur if listed and len(listed) == len(entries) else -np.inf
+    missed = np.setdiff1d(sure[scores[sure] > floor], listed)
+    return f"left {missed[:5]} out of {reported}" if entries and len(missed) else ""
 
 
 def _fault(arrays: dict[str, np.ndarray], index: int, result: np.void) -> str:
@@ -185,6 +232,12 @@ def _fault(arrays: dict[str, np.ndarray], index: int, result: np.void) -> str:
         return "" if token == NO_TOKEN else f"chose {token} from logits that are not finite"
     if not _may_choose(arrays, index, token):
         return f"chose {token}, which neither wins nor nearly ties"
+    if output["filtered_logprobs"] and output["target"] == NO_TOKEN:
+        if token == NO_TOKEN:
+            return ""
+        scores = _tempered(output, _adjusted(arrays, index))
+        fault = _filtered_fault(output, scores, result, NUDGES[:1])
+        return fault and _filtered_fault(output, scores, result, NUDGES)
 
     count = min(int(output["top_logprobs"]), len(logits))
     reported = result["top"][:count].tolist()

@@ -52,6 +52,7 @@ class Scenario:
     pool_offset_bytes: int = 0
     kernels: tuple[str, ...] = FORWARD
     runs: int = 1
+    filtered_logprobs: bool = False
 
 
 LLAMA_8B = Model(4096, 14336, 32, 8, 128, vocab=4099)
@@ -143,6 +144,8 @@ SCENARIOS = {
     ),
     "small-sampling": sampling(301, 480, runs=2),
     "small-sampling-few-tokens": sampling(13, 240),
+    "small-sampling-filtered": replace(sampling(301, 480, runs=2), filtered_logprobs=True),
+    "small-sampling-filtered-few-tokens": replace(sampling(13, 240), filtered_logprobs=True),
     "llama-decode-1": Scenario(LLAMA_8B, [Sequence(8999, 1, on(0))], [lora(16)], page_tokens=256),
     "llama-decode-7-whole-vocabulary": Scenario(
         replace(LLAMA_8B, vocab=128256), decode(7, [on(0), (), on(1)], LONG), RANKS[3:5]
@@ -179,6 +182,7 @@ SCENARIOS = {
         ODD_WIDTHS, [*decode(7, [()], LONG), *mixed(RANK_TERMS, 255)], RANKS
     ),
     "sampling-128256": sampling(128256, 120, runs=2),
+    "sampling-filtered-128256": replace(sampling(128256, 92, runs=2), filtered_logprobs=True),
 }
 
 # What only the CPU back end takes: f32, two dtypes at once, and widths that fit no vector.
