@@ -7,7 +7,7 @@
 #include <stdio.h>
 
 #include "base/error.h"
-#include "engine/memory_plan.h"
+#include "engine/layout.h"
 #include "text_list.h"
 
 enum command {
@@ -50,6 +50,7 @@ struct options {
     bool no_auth;
 
     char *device;
+    struct layout_settings layout;
     struct plan_settings plan;
     uint32_t speculative_ngram;
 

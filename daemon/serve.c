@@ -16,7 +16,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/release.h"
-#include "engine/engine.h"
+#include "engine/replicas.h"
 #include "startup.h"
 
 /* How long the last error frames get to reach their clients. */
@@ -139,7 +139,7 @@ static void serve_until_signal(struct daemon *daemon)
     while (!daemon->signals)
         turn(daemon);
     history_event(service->history, EVENT_DAEMON, NULL, NULL, "Stopped by a signal");
-    engine_drain(service->engine);
+    replicas_drain(service->replicas);
 }
 
 /* Until every reply has been sent, the time is up, or another signal comes. */
@@ -163,7 +163,7 @@ static void shut_down(struct daemon *daemon)
         log_info("stopping: requests have %g s to finish; another signal ends them now",
                  daemon->options->drain_timeout_s);
     finish_replies(daemon, daemon->options->drain_timeout_s);
-    startup_stop_engine(&daemon->startup);
+    startup_stop_engines(&daemon->startup);
     finish_replies(daemon, FAREWELL_S);
     while (daemon->api->tasks > 0)
         turn(daemon);

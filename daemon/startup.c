@@ -15,17 +15,15 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "engine/engine.h"
+#include "engine/replicas.h"
 #include "formats/checkpoint.h"
 #include "model_source.h"
+#include "startup_engines.h"
 #include "text/chat.h"
 #include "text/grammar/grammar.h"
 #include "text/tokenizer.h"
 
 #define IMPORT_THREADS 4
-#define READY_POLL_US 2000
-#define GPU_STEP_TIMEOUT_S 30
-#define CPU_STEP_TIMEOUT_S 600
 #define MAX_TEMPLATE_BYTES MIB
 
 /* ---- The base model */
@@ -73,7 +71,7 @@ static bool read_model(struct startup *startup, struct error *err)
     struct base_model *base = &startup->service.base;
     if (!model_config_read(base->folder, startup->options->rope_scaling, &startup->model, err) ||
         !model_config_quantize(&startup->model, startup->options->quantize, err) ||
-        !check_kernels(&startup->model, startup->service.device.kind, err))
+        !check_kernels(&startup->model, startup->devices.items->kind, err))
         return false;
     if (startup->options->load_format == LOAD_DUMMY) {
         base->fingerprint = model_fingerprint(&startup->model);
@@ -141,84 +139,6 @@ static bool load_text(struct startup *startup, struct error *err)
     text->end_token_count = service->defaults.end_token_count;
     memcpy(text->end_tokens, service->defaults.end_tokens, sizeof text->end_tokens);
     model_text_add_chat_end(text);
-    return true;
-}
-
-/* ---- The engine */
-
-static bool plan_memory(struct startup *startup, struct error *err)
-{
-    const struct options *options = startup->options;
-    struct service *service = &startup->service;
-    struct memory_plan *plan = &service->plan;
-    if (!memory_plan_make(&startup->model, &service->device, &options->plan, plan, err))
-        return false;
-    memcpy(plan->setup.folder, startup->snapshot.folder, sizeof plan->setup.folder);
-    plan->setup.dummy_weights = options->load_format == LOAD_DUMMY;
-    service->base.page = plan->setup.device.page;
-    service->base.max_vocab = startup->model.shape.vocab + options->plan.max_added_tokens;
-    log_info("loading %s in %s: weights %s, workspace %s, pool %s", options->model,
-             dtype_name(service->base.page.dtype), size_text(plan->weight_bytes).text,
-             size_text(plan->workspace_bytes).text, size_text(plan->pool_bytes).text);
-    return true;
-}
-
-static bool open_host_cache(struct startup *startup, struct error *err)
-{
-    struct service *service = &startup->service;
-    const struct memory_plan *plan = &service->plan;
-    uint64_t size_bytes = startup->options->host_cache_bytes;
-    if (!size_bytes)
-        size_bytes = host_cache_default_bytes(service->device.kind == DEVICE_CPU
-                                                  ? plan->weight_bytes + plan->workspace_bytes +
-                                                        plan->pool_bytes
-                                                  : 0);
-    return host_cache_new(size_bytes, service->base.page.bytes, service->history,
-                          &service->host_cache, err) ||
-           fail_context(err, "--host-cache");
-}
-
-static bool start_engine(struct startup *startup, struct error *err)
-{
-    const struct options *options = startup->options;
-    struct service *service = &startup->service;
-    double step_timeout_s = options->step_timeout_s;
-    if (step_timeout_s == 0)
-        step_timeout_s =
-            service->device.kind == DEVICE_CPU ? CPU_STEP_TIMEOUT_S : GPU_STEP_TIMEOUT_S;
-    struct engine_config config = {
-        .device_name = service->device.name,
-        .worker_path = service->device.worker_path,
-        .setup = service->plan.setup,
-        .context_adjustable = !options_given(options, &options->plan.max_model_len),
-        .mailbox = startup->mailbox,
-        .host_cache = service->host_cache,
-        .history = service->history,
-        .adapter_fraction = options->plan.adapter_fraction,
-        .step_timeout_us = (int64_t)(step_timeout_s * 1e6),
-        .max_waiting = options->max_waiting,
-        .max_queue_us = (int64_t)(options->max_queue_time_s * 1e6),
-        .draft_tokens = options->speculative_ngram,
-    };
-    service->engine = engine_start(&config, err);
-    return service->engine != NULL;
-}
-
-static bool wait_for_engine(struct startup *startup, struct error *err)
-{
-    struct service *service = &startup->service;
-    while (engine_state(service->engine, NULL) == ENGINE_STARTING) {
-        if (startup->cancel)
-            return fail(err, ERR_CANCELLED, "start-up was interrupted");
-        clock_sleep_us(READY_POLL_US);
-    }
-    if (!engine_wait_ready(service->engine, err))
-        return false;
-    service->context = engine_context_length(service->engine);
-    if (service->context < startup->model.max_positions && !startup->options->plan.max_model_len)
-        log_warning("requests can have %u tokens, not the model's %u, because the pool holds no "
-                    "more; `lorad plan` shows the numbers",
-                    service->context, startup->model.max_positions);
     return true;
 }
 
@@ -300,26 +220,27 @@ bool startup_run(struct startup *startup, struct error *err)
     service->tool_format = options->tool_call_parser;
     service->grammars = grammar_cache_new();
     if (!store_open(options->state, &service->store, err) ||
-        !devices_choose(options->device, &service->device, err))
+        !devices_choose(options->device, &startup->devices, err))
         return false;
-    log_info("using %s (%s)", service->device.name, service->device.description);
 
-    /* The worker starts as early as it can, and loads its weights during the rest. */
-    return locate_model(startup, err) && read_model(startup, err) && plan_memory(startup, err) &&
-           history_open(service->store, &service->history, err) && open_host_cache(startup, err) &&
-           start_engine(startup, err) && load_text(startup, err) && open_catalog(startup, err) &&
-           import_modules(startup, err) && record_pins(startup, err) &&
-           wait_for_engine(startup, err) &&
+    /* The workers start as early as they can, and load their weights during the rest. */
+    return locate_model(startup, err) && read_model(startup, err) &&
+           history_open(service->store, &service->history, err) &&
+           startup_launch_engines(startup, err) && load_text(startup, err) &&
+           open_catalog(startup, err) && import_modules(startup, err) &&
+           record_pins(startup, err) && startup_await_engines(startup, err) &&
            admin_restore(service->admin, options_given(options, &options->plan.adapter_fraction),
                          err);
 }
 
-void startup_stop_engine(struct startup *startup)
+void startup_stop_engines(struct startup *startup)
 {
+    struct replicas *replicas = startup->service.replicas;
     admin_stop(startup->service.admin);
-    engine_stop(startup->service.engine);
-    startup->service.engine = NULL;
+    replicas_stop(replicas);
+    startup->service.replicas = NULL;
     mailbox_deliver(startup->mailbox);
+    replicas_free(replicas);
 }
 
 void startup_free(struct startup *startup)
@@ -335,6 +256,8 @@ void startup_free(struct startup *startup)
     registry_close(service->registry);
     history_close(service->history);
     store_close(service->store);
+    layout_free(&service->layout);
+    free(startup->devices.items);
     chat_free(startup->chat);
     tokenizer_free(startup->tokenizer);
     checkpoint_close(startup->checkpoint);

@@ -16,6 +16,7 @@ struct startup {
     atomic_bool cancel; /* set it from any thread, and start-up soon ends with ERR_CANCELLED */
 
     struct service service;
+    struct device_list devices; /* all that --device offers */
 
     /* What service.base points to. */
     struct hub_snapshot snapshot;
@@ -25,12 +26,12 @@ struct startup {
     struct checkpoint *checkpoint;
 };
 
-/* Blocks until the worker is ready, every adapter of --lora-modules is in the catalog, and the
- * pinned ones are on the device. */
+/* Blocks until the workers are ready, every adapter of --lora-modules is in the catalog, and the
+ * pinned ones are on the devices. */
 bool startup_run(struct startup *startup, struct error *err);
 
 /* Ends the requests that are left, and tells their listeners. */
-void startup_stop_engine(struct startup *startup);
+void startup_stop_engines(struct startup *startup);
 
-/* Frees what is there, after a failure too. The engine must be stopped and every request gone. */
+/* Frees what is there, after a failure too. The engines must be stopped and every request gone. */
 void startup_free(struct startup *startup);

@@ -7,7 +7,7 @@
 #include "api/routes.h"
 #include "base/jobs.h"
 #include "base/memory.h"
-#include "engine/engine.h"
+#include "engine/replicas.h"
 
 /* Several even on one core, so that a long prompt does not keep the short ones waiting. */
 #define FEWEST_THREADS 4
@@ -40,10 +40,7 @@ bool api_check_ready(const struct api *api, struct error *err)
         return fail(err, ERR_UNAVAILABLE, "lorad is shutting down");
     if (!api->service)
         return fail(err, ERR_UNAVAILABLE, "lorad is starting; /health says 200 once it is ready");
-    struct error reason;
-    if (engine_state(api->service->engine, &reason) == ENGINE_FAILED)
-        return fail(err, ERR_UNAVAILABLE, "%s", reason.message);
-    return true;
+    return replicas_can_serve(api->service->replicas, err);
 }
 
 /* ---- Work off the loop */

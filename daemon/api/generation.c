@@ -13,7 +13,7 @@
 #include "api/request_log.h"
 #include "base/clock.h"
 #include "base/memory.h"
-#include "engine/engine.h"
+#include "engine/replicas.h"
 #include "kernels/random.h"
 
 struct sequence {
@@ -109,9 +109,9 @@ static void conclude(struct run *run)
 
 static void cancel_sequence(const struct sequence *sequence)
 {
-    struct engine *engine = sequence->run->api->service->engine;
-    if (engine && sequence->ticket)
-        engine_cancel(engine, sequence->ticket);
+    struct replicas *replicas = sequence->run->api->service->replicas;
+    if (replicas && sequence->ticket)
+        replicas_cancel(replicas, sequence->ticket);
 }
 
 /* The first failure is the one reported. */
@@ -258,7 +258,7 @@ static uint64_t seed_of(const struct choice *choice)
     return seed;
 }
 
-static void submit_sequences(struct run *run, struct engine *engine)
+static void submit_sequences(struct run *run, struct replicas *replicas)
 {
     struct generation *generation = &run->generation;
     struct request request = shared_request(generation);
@@ -273,7 +273,7 @@ static void submit_sequences(struct run *run, struct engine *engine)
         request.constraint = choice->constraint;
         request.sampling.seed = seed_of(choice);
         struct error err;
-        sequence->ticket = engine_submit(engine, &request, on_event, sequence, &err);
+        sequence->ticket = replicas_submit(replicas, &request, on_event, sequence, &err);
         if (sequence->ticket)
             run->running++;
         else
@@ -342,7 +342,7 @@ static void on_prepared(void *context)
     if (!api_check_ready(run->api, &err))
         abandon(run, &err);
     if (!run->error.code)
-        submit_sequences(run, run->api->service->engine);
+        submit_sequences(run, run->api->service->replicas);
     if (run->running == 0)
         conclude(run);
 }

@@ -93,7 +93,7 @@ static void refuse_unrouted(struct exchange *exchange)
 
 static bool check_need(const struct api *api, enum need need, struct error *err)
 {
-    if (need == NEED_NOTHING || (need == NEED_SERVICE && api->service && api->service->engine))
+    if (need == NEED_NOTHING || (need == NEED_SERVICE && api->service && api->service->replicas))
         return true;
     return api_check_ready(api, err);
 }

@@ -4,16 +4,14 @@
 #include <stdint.h>
 
 #include "adapters/version.h"
-#include "engine/devices.h"
-#include "engine/memory_plan.h"
+#include "engine/layout.h"
 #include "formats/model_config.h"
 
-/* Once the API has it, only `engine` changes, so any thread may read the rest. */
+/* Once the API has it, only `replicas` changes, so any thread may read the rest. */
 struct service {
     struct base_model base;
     struct generation_config defaults;
-    struct device_choice device;
-    struct memory_plan plan;
+    struct layout layout;
     uint32_t context; /* the most tokens in a prompt and its output */
     int64_t started_ms;
     const char *auto_import; /* a glob, or NULL */
@@ -30,5 +28,5 @@ struct service {
     struct keys *keys;
     struct grants *grants;
     struct blends *blends;
-    struct engine *engine; /* for the event loop; NULL once shutdown has stopped it */
+    struct replicas *replicas; /* for the event loop; NULL once shutdown has stopped them */
 };

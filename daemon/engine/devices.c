@@ -13,6 +13,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "base/memory.h"
 #include "base/size.h"
 
 /* A driver that has to wake several cards can take many seconds. */
@@ -88,37 +89,56 @@ static bool run_list(char *path, struct buffer *output, struct error *err)
            fail(err, ERR_DEVICE, "%s can't run: %.*s", path, (int)strcspn(said, "\n"), said);
 }
 
-static bool pick_listed(const json_t *listing, struct device_choice *out, struct error *err)
+static void add_device(struct device_list *list, enum device_kind kind, uint32_t ordinal)
 {
-    const json_t *devices = json_field(listing, "devices");
-    const json_t *device = json_array_get(devices, out->ordinal);
-    const char *reason = "the driver lists none", *card = "GPU";
-    int64_t memory_bytes = 0;
-    if (!json_read_string(listing, "reason", &reason, err) ||
-        !json_read_string(device, "name", &card, err) ||
-        !json_read_integer(device, "memory_bytes", 1, INT64_MAX, &memory_bytes, err))
+    list->items = xreallocarray(list->items, list->count + 1, sizeof *list->items);
+    list->items[list->count++] =
+        (struct device_choice){.kind = kind, .ordinal = ordinal, .sharers = 1};
+}
+
+/* An empty list stands for all. */
+static bool pick_listed(const json_t *listing, const char *worker_path, struct device_list *list,
+                        struct error *err)
+{
+    const json_t *cards = json_field(listing, "devices");
+    size_t card_count = json_array_size(cards);
+    const char *reason = "the driver lists none";
+    if (!json_read_string(listing, "reason", &reason, err))
         return false;
-    if (json_array_size(devices) == 0)
+    if (card_count == 0)
         return fail(err, ERR_DEVICE, "no GPU was found: %s", reason);
-    if (!device)
-        return fail(err, ERR_DEVICE, "the GPUs here are numbered 0 to %zu",
-                    json_array_size(devices) - 1);
-    snprintf(out->description, sizeof out->description, "%s", card);
-    out->memory_bytes = memory_bytes;
+    if (list->count == 0)
+        while (list->count < MIN(card_count, MAX_DEVICES))
+            add_device(list, DEVICE_CUDA, list->count);
+
+    for (uint32_t i = 0; i < list->count; i++) {
+        struct device_choice *device = &list->items[i];
+        const json_t *card = json_array_get(cards, device->ordinal);
+        const char *name = "GPU";
+        int64_t memory_bytes = 0;
+        if (!card)
+            return fail(err, ERR_DEVICE, "the GPUs here are numbered 0 to %zu", card_count - 1);
+        if (!json_read_string(card, "name", &name, err) ||
+            !json_read_integer(card, "memory_bytes", 1, INT64_MAX, &memory_bytes, err))
+            return false;
+        snprintf(device->description, sizeof device->description, "%s", name);
+        snprintf(device->worker_path, sizeof device->worker_path, "%s", worker_path);
+        device->memory_bytes = memory_bytes;
+    }
     return true;
 }
 
-static bool probe_gpu(struct device_choice *out, struct error *err)
+static bool probe_gpus(struct device_list *list, struct error *err)
 {
     struct buffer output = {0};
     json_t *listing = NULL;
-    if (find_worker("lorad-cuda", out->worker_path, err) &&
-        run_list(out->worker_path, &output, err)) {
+    char worker_path[PATH_MAX];
+    if (find_worker("lorad-cuda", worker_path, err) && run_list(worker_path, &output, err)) {
         /* A library may have printed a warning first. */
         const char *start = strchrnul(buffer_text(&output), '{');
         listing = json_parse(start, strlen(start), "lorad-cuda --list", err);
     }
-    bool ok = listing && pick_listed(listing, out, err);
+    bool ok = listing && pick_listed(listing, worker_path, list, err);
     json_decref(listing);
     buffer_free(&output);
     return ok;
@@ -126,55 +146,113 @@ static bool probe_gpu(struct device_choice *out, struct error *err)
 
 /* ---- The choice */
 
-/* "auto" reads as the first GPU. */
-static bool parse_device(const char *text, struct device_choice *out, struct error *err)
+/* "auto" and "cuda" leave the list empty. */
+static bool parse_gpus(const char *text, struct device_list *list, struct error *err)
 {
-    if (strcmp(text, "cpu") == 0) {
-        *out = (struct device_choice){.kind = DEVICE_CPU, .name = "cpu"};
+    if (strcmp(text, "auto") == 0 || strcmp(text, "cuda") == 0)
         return true;
+    for (const char *item = text; list->count < MAX_DEVICES; item++) {
+        bool prefixed = strncmp(item, "cuda:", 5) == 0;
+        item += prefixed ? 5 : 0;
+        size_t digits = strspn(item, "0123456789");
+        if ((!prefixed && !list->count) || digits == 0 || digits > 4 ||
+            (item[digits] && item[digits] != ','))
+            return fail(err, ERR_INVALID,
+                        "--device: '%s' is not auto, cpu, cuda or cuda:N, or a list such as "
+                        "cuda:0,1",
+                        text);
+        add_device(list, DEVICE_CUDA, strtoul(item, NULL, 10));
+        item += digits;
+        if (!*item)
+            return true;
     }
-    *out = (struct device_choice){.kind = DEVICE_CUDA};
-    if (strcmp(text, "auto") != 0 && strcmp(text, "cuda") != 0) {
-        const char *number = strncmp(text, "cuda:", 5) == 0 ? text + 5 : "";
-        size_t digits = strspn(number, "0123456789");
-        if (digits > 0 && number[digits] == ',')
-            return fail(err, ERR_UNSUPPORTED, "--device %s: lorad runs on one GPU; name one", text);
-        if (digits == 0 || digits > 4 || number[digits])
-            return fail(err, ERR_INVALID, "--device: '%s' is not auto, cpu, cuda or cuda:N", text);
-        out->ordinal = strtoul(number, NULL, 10);
+    return fail(err, ERR_INVALID, "--device: a list can have at most %d GPUs", MAX_DEVICES);
+}
+
+/* Also divides a card among the places that name it. */
+static void name_gpus(struct device_list *list)
+{
+    for (uint32_t i = 0; i < list->count; i++) {
+        struct device_choice *device = &list->items[i];
+        uint32_t before = 0, times = 1;
+        for (uint32_t other = 0; other < list->count; other++) {
+            bool same = other != i && list->items[other].ordinal == device->ordinal;
+            before += same && other < i;
+            times += same;
+        }
+        device->sharers = times;
+        if (times > 1)
+            snprintf(device->name, sizeof device->name, "cuda:%u/%u", device->ordinal % 10000,
+                     before);
+        else
+            snprintf(device->name, sizeof device->name, "cuda:%u", device->ordinal);
     }
-    snprintf(out->name, sizeof out->name, "cuda:%u", out->ordinal);
-    return true;
 }
 
-static bool take_cpu(const char *why, struct device_choice *out, struct error *err)
+static void list_cpu(const char *why, uint64_t memory_bytes, struct device_list *list)
 {
-    *out = (struct device_choice){
-        .kind = DEVICE_CPU, .name = "cpu", .memory_bytes = host_memory_total()};
-    snprintf(out->description, sizeof out->description, "%s", why);
-    return find_worker("lorad-cpu", out->worker_path, err);
+    list->count = 0;
+    add_device(list, DEVICE_CPU, 0);
+    list->items->memory_bytes = memory_bytes;
+    snprintf(list->items->name, sizeof list->items->name, "cpu");
+    snprintf(list->items->description, sizeof list->items->description, "%.399s", why);
 }
 
-bool devices_choose(const char *wanted, struct device_choice *out, struct error *err)
+bool devices_choose(const char *wanted, struct device_list *out, struct error *err)
 {
-    struct error reason;
-    if (!parse_device(wanted, out, err))
-        return false;
-    if (out->kind == DEVICE_CPU)
-        return take_cpu("as --device asks", out, err);
-    if (probe_gpu(out, &reason))
-        return true;
-    if (strcmp(wanted, "auto") == 0)
-        return take_cpu(reason.message, out, err);
-    return fail(err, reason.code, "--device %s: %s", wanted, reason.message);
+    *out = (struct device_list){0};
+    struct error reason = {.message = "as --device asks"};
+    if (strcmp(wanted, "cpu") != 0) {
+        if (!parse_gpus(wanted, out, err))
+            return false;
+        if (probe_gpus(out, &reason)) {
+            name_gpus(out);
+            return true;
+        }
+        if (strcmp(wanted, "auto") != 0)
+            return fail(err, reason.code, "--device %s: %s", wanted, reason.message);
+    }
+    list_cpu(reason.message, host_memory_total(), out);
+    return find_worker("lorad-cpu", out->items->worker_path, err);
 }
 
-bool devices_imagine(const char *wanted, uint64_t memory_bytes, struct device_choice *out,
+bool devices_imagine(const char *wanted, uint64_t memory_bytes, struct device_list *out,
                      struct error *err)
 {
-    if (!parse_device(wanted, out, err))
+    static const char description[] = "as --device-memory describes it";
+    *out = (struct device_list){0};
+    if (strcmp(wanted, "cpu") == 0) {
+        list_cpu(description, memory_bytes, out);
+        return true;
+    }
+    if (!parse_gpus(wanted, out, err))
         return false;
-    out->memory_bytes = memory_bytes;
-    snprintf(out->description, sizeof out->description, "as --device-memory describes it");
+    if (out->count == 0)
+        add_device(out, DEVICE_CUDA, 0);
+    for (uint32_t i = 0; i < out->count; i++) {
+        out->items[i].memory_bytes = memory_bytes;
+        memcpy(out->items[i].description, description, sizeof description);
+    }
+    name_gpus(out);
     return true;
+}
+
+void devices_repeat(struct device_list *list, uint32_t count)
+{
+    struct device_choice first = list->items[0];
+    list->items = xreallocarray(list->items, count, sizeof *list->items);
+    list->count = count;
+    for (uint32_t i = 0; count > 1 && i < count; i++) {
+        struct device_choice *device = &list->items[i];
+        *device = first;
+        device->ordinal = first.kind == DEVICE_CPU ? 0 : first.ordinal + i;
+        snprintf(device->name, sizeof device->name, "%s:%u",
+                 first.kind == DEVICE_CPU ? "cpu" : "cuda", first.ordinal + i);
+    }
+}
+
+void devices_divide_cpu(struct device_list *list, uint32_t count)
+{
+    list->items->sharers = count;
+    devices_repeat(list, count);
 }

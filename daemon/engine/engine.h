@@ -19,6 +19,7 @@
 struct engine;
 struct history;
 struct host_cache;
+struct swap_latencies;
 
 /* Copied, but for the three objects, which must outlive the engine. */
 struct engine_config {
@@ -35,6 +36,11 @@ struct engine_config {
     uint32_t max_waiting;
     int64_t max_queue_us;  /* 0 for no limit */
     uint32_t draft_tokens; /* the most that a sequence guesses ahead in a step; 0 for none */
+
+    /* Optional, and called through the mailbox. With it, the requests of a failed engine are not
+     * ended, but left to handover.h. */
+    command_listener *on_state_change;
+    void *state_context;
 };
 
 enum engine_state {
@@ -109,6 +115,12 @@ bool engine_command_wait(struct engine *engine, const struct engine_command *com
 /* ---- Snapshots. None waits for a step. */
 
 void engine_status(struct engine *engine, struct engine_status *out);
+
+/* The same, with the samples in place of their percentiles. */
+void engine_raw_status(struct engine *engine, struct engine_status *out,
+                       struct swap_latencies *latencies);
+
+struct memory_status engine_memory(struct engine *engine);
 
 /* False when the version is neither on the device nor on its way. */
 bool engine_find_resident(struct engine *engine, const struct digest *digest,

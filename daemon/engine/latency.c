@@ -1,7 +1,9 @@
 #include "engine/latency.h"
 
 #include <stdlib.h>
+#include <string.h>
 
+#include "base/memory.h"
 #include "base/size.h"
 
 void latency_add(struct latency *latency, int64_t duration_us)
@@ -16,15 +18,22 @@ static int by_duration(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
-struct latency_status latency_summarize(struct latency *copy)
+struct latency_status latency_summarize(const struct latency *latencies, uint32_t count)
 {
-    uint64_t kept = MIN(copy->count, LATENCY_SAMPLES);
-    if (kept == 0)
-        return (struct latency_status){0};
-    qsort(copy->samples_us, kept, sizeof *copy->samples_us, by_duration);
-    return (struct latency_status){
-        .count = copy->count,
-        .p50_us = copy->samples_us[divide_up(kept * 50, 100) - 1],
-        .p99_us = copy->samples_us[divide_up(kept * 99, 100) - 1],
-    };
+    struct latency_status status = {0};
+    int64_t *samples_us = xreallocarray(NULL, count, sizeof latencies->samples_us);
+    size_t kept = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        size_t own = MIN(latencies[i].count, LATENCY_SAMPLES);
+        memcpy(samples_us + kept, latencies[i].samples_us, own * sizeof *samples_us);
+        kept += own;
+        status.count += latencies[i].count;
+    }
+    if (kept > 0) {
+        qsort(samples_us, kept, sizeof *samples_us, by_duration);
+        status.p50_us = samples_us[divide_up(kept * 50, 100) - 1];
+        status.p99_us = samples_us[divide_up(kept * 99, 100) - 1];
+    }
+    free(samples_us);
+    return status;
 }

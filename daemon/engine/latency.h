@@ -12,7 +12,13 @@ struct latency {
     int64_t samples_us[LATENCY_SAMPLES];
 };
 
+struct swap_latencies {
+    struct latency whole;
+    struct latency disk_to_host;
+    struct latency host_to_device;
+};
+
 void latency_add(struct latency *latency, int64_t duration_us);
 
-/* Sorts the samples, so pass a copy. */
-struct latency_status latency_summarize(struct latency *copy);
+/* Of the samples of all of them together. */
+struct latency_status latency_summarize(const struct latency *latencies, uint32_t count);

@@ -16,12 +16,6 @@
 
 TAILQ_HEAD(load_list, load);
 
-struct swap_latencies {
-    struct latency whole;
-    struct latency disk_to_host;
-    struct latency host_to_device;
-};
-
 struct loader {
     const struct engine_config *config;
     struct scheduler *scheduler;

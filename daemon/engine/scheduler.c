@@ -47,6 +47,18 @@ static void report_end(const struct scheduler *scheduler, const struct sequence 
     report(scheduler, sequence, (struct request_event){.kind = REQUEST_END, .end = &end});
 }
 
+/* For one that is neither running nor in the queue. Its mix is still to be released. */
+static void forget(struct scheduler *scheduler, struct sequence *sequence)
+{
+    if (!sequence->started)
+        TAILQ_REMOVE(&scheduler->unstarted, sequence, unstarted_link);
+    if (scheduler->starved == sequence)
+        scheduler->starved = NULL;
+    queue_withdraw(&scheduler->queue, sequence);
+    table_remove(&scheduler->by_ticket, &sequence->ticket, sizeof sequence->ticket);
+    count_user(sequence->mix, -1);
+}
+
 /* The one way out, so that each page, lease and reference is given back exactly once. */
 static void end(struct scheduler *scheduler, struct sequence *sequence, enum end_reason reason,
                 const struct error *err, int64_t now_us)
@@ -57,13 +69,7 @@ static void end(struct scheduler *scheduler, struct sequence *sequence, enum end
         admission_release(scheduler, sequence, now_us);
     else
         queue_remove(&scheduler->queue, sequence);
-    if (!sequence->started)
-        TAILQ_REMOVE(&scheduler->unstarted, sequence, unstarted_link);
-    if (scheduler->starved == sequence)
-        scheduler->starved = NULL;
-    queue_withdraw(&scheduler->queue, sequence);
-    table_remove(&scheduler->by_ticket, &sequence->ticket, sizeof sequence->ticket);
-    count_user(sequence->mix, -1);
+    forget(scheduler, sequence);
     residency_release_mix(&scheduler->residency, sequence->mix);
     sequence_free(sequence);
 }
@@ -101,6 +107,24 @@ static bool make_room_in_queue(struct scheduler *scheduler, const char *tenant, 
     return displaced != NULL;
 }
 
+static void enrol(struct scheduler *scheduler, struct sequence *sequence)
+{
+    count_user(sequence->mix, +1);
+    table_put(&scheduler->by_ticket, &sequence->ticket, sizeof sequence->ticket, sequence);
+    if (!sequence->started) {
+        struct sequence *before = TAILQ_LAST(&scheduler->unstarted, sequence_list);
+        while (before && before->arrived_us > sequence->arrived_us)
+            before = TAILQ_PREV(before, sequence_list, unstarted_link);
+        if (before)
+            TAILQ_INSERT_AFTER(&scheduler->unstarted, before, sequence, unstarted_link);
+        else
+            TAILQ_INSERT_HEAD(&scheduler->unstarted, sequence, unstarted_link);
+    }
+    queue_enrol(&scheduler->queue, sequence);
+    queue_insert(&scheduler->queue, sequence);
+    scheduler->arrivals_since_walk++;
+}
+
 bool scheduler_add(struct scheduler *scheduler, struct sequence *sequence,
                    const struct mix_term *terms, int64_t now_us, struct error *err)
 {
@@ -112,12 +136,36 @@ bool scheduler_add(struct scheduler *scheduler, struct sequence *sequence,
         return false;
     }
     sequence->arrived_us = now_us;
-    count_user(sequence->mix, +1);
-    table_put(&scheduler->by_ticket, &sequence->ticket, sizeof sequence->ticket, sequence);
-    TAILQ_INSERT_TAIL(&scheduler->unstarted, sequence, unstarted_link);
-    queue_enrol(&scheduler->queue, sequence);
-    queue_insert(&scheduler->queue, sequence);
-    scheduler->arrivals_since_walk++;
+    enrol(scheduler, sequence);
+    return true;
+}
+
+bool scheduler_move(struct scheduler *from, struct scheduler *to, struct sequence *sequence)
+{
+    assert(!sequence->running && sequence->page_count == 0);
+    struct request *request = &sequence->request;
+    struct mix *old_mix = sequence->mix;
+    struct mix_term terms[MAX_REQUEST_TERMS];
+    for (uint32_t i = 0; i < old_mix->count; i++)
+        terms[i] = (struct mix_term){old_mix->residents[i]->facts, old_mix->weights[i]};
+    struct mix *new_mix = residency_mix(&to->residency, terms, old_mix->count);
+
+    struct error refusal;
+    request->max_tokens_adjustable &= !sequence->started;
+    sequence->mix = new_mix;
+    bool fits = request->prompt_count + request->max_tokens <= to->config.limits.context &&
+                admission_check(to, sequence, &refusal);
+    sequence->mix = old_mix;
+    if (!fits) {
+        residency_release_mix(&to->residency, new_mix);
+        return false;
+    }
+    queue_remove(&from->queue, sequence);
+    forget(from, sequence);
+    residency_release_mix(&from->residency, old_mix);
+    sequence->mix = new_mix;
+    sequence->cause = WAIT_NONE;
+    enrol(to, sequence);
     return true;
 }
 

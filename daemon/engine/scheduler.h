@@ -86,6 +86,11 @@ void scheduler_open(struct scheduler *scheduler, uint32_t pool_pages, uint32_t c
 /* Takes the sequence, which has its ticket, and frees it on a refusal. */
 bool scheduler_add(struct scheduler *scheduler, struct sequence *sequence,
                    const struct mix_term *terms, int64_t now_us, struct error *err);
+
+/* Gives a waiting sequence to another device's scheduler, however long the queue is there. False,
+ * with nothing changed, when it can never fit there. */
+bool scheduler_move(struct scheduler *from, struct scheduler *to, struct sequence *sequence);
+
 struct sequence *scheduler_find(const struct scheduler *scheduler, uint64_t ticket);
 
 /* The message must be a constant. The sequence may be gone on return. */

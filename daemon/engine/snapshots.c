@@ -28,7 +28,16 @@ static struct memory_status memory_of(const struct scheduler *scheduler)
     };
 }
 
-void engine_status(struct engine *engine, struct engine_status *out)
+struct memory_status engine_memory(struct engine *engine)
+{
+    pthread_mutex_lock(&engine->lock);
+    struct memory_status memory = memory_of(&engine->scheduler);
+    pthread_mutex_unlock(&engine->lock);
+    return memory;
+}
+
+void engine_raw_status(struct engine *engine, struct engine_status *out,
+                       struct swap_latencies *latencies)
 {
     const struct scheduler *scheduler = &engine->scheduler;
     pthread_mutex_lock(&engine->lock);
@@ -49,12 +58,17 @@ void engine_status(struct engine *engine, struct engine_status *out)
         wait->count++;
         wait->oldest_us = MAX(wait->oldest_us, now_us - sequence->arrived_us);
     }
-    struct swap_latencies latencies = engine->loader.latencies;
+    *latencies = engine->loader.latencies;
     pthread_mutex_unlock(&engine->lock);
+}
 
-    out->swaps = latency_summarize(&latencies.whole);
-    out->disk_to_host = latency_summarize(&latencies.disk_to_host);
-    out->host_to_device = latency_summarize(&latencies.host_to_device);
+void engine_status(struct engine *engine, struct engine_status *out)
+{
+    struct swap_latencies latencies;
+    engine_raw_status(engine, out, &latencies);
+    out->swaps = latency_summarize(&latencies.whole, 1);
+    out->disk_to_host = latency_summarize(&latencies.disk_to_host, 1);
+    out->host_to_device = latency_summarize(&latencies.host_to_device, 1);
 }
 
 static void describe_resident(const struct scheduler *scheduler, const struct resident *resident,
@@ -124,7 +138,7 @@ static void describe_request(const struct scheduler *scheduler, const struct seq
     }
 }
 
-static int waiting_first_then_oldest(const void *a, const void *b)
+int waiting_first_then_oldest(const void *a, const void *b)
 {
     const struct request_status *left = a;
     const struct request_status *right = b;

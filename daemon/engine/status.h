@@ -32,6 +32,7 @@ enum resident_state {
     RESIDENT_COPYING, /* host to device */
     RESIDENT_READY,
     RESIDENT_DRAINING, /* on the device until its running requests end */
+    RESIDENT_STATE_COUNT,
 };
 
 /* In the operator's words: "KV pages", "decode", "evicting". */
@@ -100,10 +101,17 @@ struct resident_status {
     uint32_t waiting;     /* waiting requests */
     int64_t last_swap_us; /* how long it took to arrive; 0 until it has */
     int64_t idle_us;
+    uint64_t replicas[RESIDENT_STATE_COUNT]; /* those with a copy in each state; see replicas.h */
 };
+
+static inline bool resident_is_on_device(const struct resident_status *resident)
+{
+    return resident->state == RESIDENT_READY || resident->state == RESIDENT_DRAINING;
+}
 
 struct request_status {
     uint64_t ticket;
+    uint32_t replica;
     char id[REQUEST_ID_BYTES];
     char tenant[TENANT_BYTES];
     uint32_t term_count;
@@ -117,3 +125,9 @@ struct request_status {
     uint32_t generated_tokens;
     uint32_t preemptions;
 };
+
+/* Adds all but the pid and the latencies. */
+void status_add(struct engine_status *sum, const struct engine_status *status);
+
+/* Orders request_status, for qsort. */
+int waiting_first_then_oldest(const void *a, const void *b);

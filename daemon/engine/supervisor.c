@@ -41,6 +41,9 @@ static void set_state(struct engine *engine, enum engine_state state, const stru
     if (reason)
         engine->reason = *reason;
     pthread_cond_broadcast(&engine->changed);
+    const struct engine_config *config = &engine->config;
+    if (config->on_state_change)
+        mailbox_post_outcome(config->mailbox, config->on_state_change, config->state_context, NULL);
 }
 
 /* ---- Losing a worker */
@@ -71,7 +74,8 @@ static void give_up_waiting(struct engine *engine, const struct error *why, int6
                   engine->config.device_name, why->message);
     else
         orders_fail(&engine->scheduler, NULL, &reason);
-    scheduler_fail_waiting(&engine->scheduler, &reason, now_us);
+    if (!engine->config.on_state_change)
+        scheduler_fail_waiting(&engine->scheduler, &reason, now_us);
     set_state(engine, ENGINE_FAILED, &reason);
 }
 

@@ -9,7 +9,8 @@
 #define ALWAYS_CHUNKED "long prompts always go in chunks"
 #define OWN_GRAPHS "lorad uses CUDA graphs by itself, and compiles nothing at start-up"
 #define OWN_SCHEDULE "prefill and decode share each step"
-#define ONE_DEVICE "lorad runs on one device so far; start one daemon for each"
+#define OWN_SHARDS "lorad starts and connects its own workers"
+#define NO_PIPELINE "a model is split within its layers, by --num-shard"
 #define ONE_LOG_LINE "each request gets one log line, without its text; see --log-level"
 #define OWN_TOKENIZER "the tokenizer is the one in the model's folder"
 #define BY_SOURCE \
@@ -43,7 +44,7 @@ const struct foreign_flag foreign_flags[] = {
     {"--max-lora-rank",          TAKES_ONE,  not_needed, .text = ANY_ADAPTERS},
     {"--max-cpu-loras",          TAKES_ONE,  not_needed, .text = "--host-cache bounds adapters in RAM by bytes"},
     {"--lora-dtype",             TAKES_ONE,  not_needed, .text = "adapters have the model's --dtype"},
-    {"--fully-sharded-loras",    TAKES_NONE, not_needed, .text = "the model is on one device"},
+    {"--fully-sharded-loras",    TAKES_NONE, not_needed, .text = "adapters are always sliced like the weights"},
     {"--enable-prefix-caching",  TAKES_NONE, not_needed, .text = ALWAYS_CACHED},
     {"--no-enable-prefix-caching", TAKES_NONE, not_needed, .text = ALWAYS_CACHED},
     {"--enable-chunked-prefill", TAKES_OPTIONAL, not_needed, .text = ALWAYS_CHUNKED},
@@ -66,15 +67,15 @@ const struct foreign_flag foreign_flags[] = {
     {"--disable-log-requests",   TAKES_NONE, not_needed, .text = ONE_LOG_LINE},
     {"--disable-log-stats",      TAKES_NONE, not_needed, .text = ONE_LOG_LINE},
     {"--disable-uvicorn-access-log", TAKES_NONE, not_needed, .text = ONE_LOG_LINE},
-    {"--distributed-executor-backend", TAKES_ONE, not_needed, .text = "the model is on one device"},
-    {"--disable-custom-all-reduce", TAKES_NONE, not_needed, .text = "the model is on one device"},
-    {"--tensor-parallel-size",   TAKES_ONE,  not_supported, ONE_DEVICE, .harmless = "1"},
-    {"-tp",                      TAKES_ONE,  not_supported, ONE_DEVICE, .harmless = "1"},
-    {"--pipeline-parallel-size", TAKES_ONE,  not_supported, ONE_DEVICE, .harmless = "1"},
-    {"-pp",                      TAKES_ONE,  not_supported, ONE_DEVICE, .harmless = "1"},
-    {"--data-parallel-size",     TAKES_ONE,  not_supported, ONE_DEVICE, .harmless = "1"},
-    {"-dp",                      TAKES_ONE,  not_supported, ONE_DEVICE, .harmless = "1"},
-    {"--replicas",               TAKES_ONE,  not_supported, ONE_DEVICE, .harmless = "1"},
+    {"--distributed-executor-backend", TAKES_ONE, not_needed, .text = OWN_SHARDS},
+    {"--disable-custom-all-reduce", TAKES_NONE, not_needed, .text = OWN_SHARDS},
+    {"--tensor-parallel-size",   TAKES_ONE,  keep_part, .part = PART_SHARDS},
+    {"-tp",                      TAKES_ONE,  keep_part, .part = PART_SHARDS},
+    {"--data-parallel-size",     TAKES_ONE,  rename_flag, .text = "replicas"},
+    {"-dp",                      TAKES_ONE,  rename_flag, .text = "replicas"},
+    {"--pipeline-parallel-size", TAKES_ONE,  not_supported, NO_PIPELINE, .harmless = "1"},
+    {"-pp",                      TAKES_ONE,  not_supported, NO_PIPELINE, .harmless = "1"},
+    {"--enable-expert-parallel", TAKES_NONE, not_needed, .text = "each shard holds a slice of every expert"},
     {"--cpu-offload-gb",         TAKES_ONE,  not_supported, "the weights have to fit the device", .harmless = "0"},
     {"--kv-cache-dtype",         TAKES_ONE,  not_supported, "KV has the model's --dtype", .harmless = "auto"},
     {"--generation-config",      TAKES_ONE,  not_supported, "defaults come from the model's generation_config.json", .harmless = "auto"},
@@ -116,8 +117,11 @@ const struct foreign_flag foreign_flags[] = {
     {"--huggingface-hub-cache",  TAKES_ONE,  not_needed, .text = "HF_HUB_CACHE says where downloads go"},
     {"--adapter-source",         TAKES_ONE,  not_needed, BY_SOURCE, LORAX},
     {"--default-adapter-source", TAKES_ONE,  not_needed, BY_SOURCE, LORAX},
-    {"--sharded",                TAKES_ONE,  not_supported, ONE_DEVICE, "false", LORAX},
-    {"--num-shard",              TAKES_ONE,  not_supported, ONE_DEVICE, "1", LORAX},
+    {"--sharded",                TAKES_ONE,  keep_part, .part = PART_SHARDED, LORAX},
+    {"--num-shard",              TAKES_ONE,  rename_flag, "num-shard", LORAX},
+    {"--master-addr",            TAKES_ONE,  not_needed, .text = OWN_SHARDS},
+    {"--master-port",            TAKES_ONE,  not_needed, .text = OWN_SHARDS},
+    {"--shard-uds-path",         TAKES_ONE,  not_needed, .text = OWN_SHARDS},
     {"--source",                 TAKES_ONE,  not_supported, "the base model comes from the hub or a folder", "hub|local", LORAX},
     {"--adapter-id",             TAKES_ONE,  not_supported, "a request without an adapter gets the base; add it with --lora-modules, and name it in requests", LORAX},
 };

@@ -197,6 +197,32 @@ static void add_address(const struct translation *translation)
                   is_ipv6 ? "]" : "", port);
 }
 
+/* A command line takes the GPUs that it took before: vLLM's as many as it names, and LoRAX's all of
+ * them unless it gives a number. */
+static bool add_layout(const struct translation *translation, struct error *err)
+{
+    const char *shards = translation->parts[PART_SHARDS];
+    const char *sharded = translation->parts[PART_SHARDED];
+    bool unsharded = sharded && strcasecmp(sharded, "false") == 0;
+    if (sharded && !unsharded && strcasecmp(sharded, "true") != 0)
+        return fail(err, ERR_INVALID, "--sharded: '%s' is not true or false", sharded);
+    if (shards)
+        text_list_add(translation->native, "--num-shard=%s", shards);
+    bool counted = has_option(translation, "--num-shard", "LORAD_NUM_SHARD");
+    if (unsharded && !counted)
+        text_list_add(translation->native, "--num-shard=1");
+    if (sharded && !unsharded && !counted)
+        text_list_add(translation->notices,
+                      "--sharded true is not needed: the model is split as far as it must be to "
+                      "fit, and the other GPUs are replicas; --num-shard splits it further");
+
+    bool bounded = shards || unsharded || translation->origin == FROM_VLLM ||
+                   (translation->origin == FROM_LORAX && counted);
+    if (bounded && !has_option(translation, "--replicas", "LORAD_REPLICAS"))
+        text_list_add(translation->native, "--replicas=1");
+    return true;
+}
+
 static void add_consequences(const struct translation *translation)
 {
     const char *key = variable("VLLM_API_KEY");
@@ -242,7 +268,7 @@ bool foreign_translate(char **arguments, struct text_list *native, struct text_l
 
     /* The variables come first, so that a flag for the same option wins. */
     if ((translation.origin == FROM_LORAX && !translate_variables(&translation, arguments, err)) ||
-        !translate_arguments(&translation, arguments, err))
+        !translate_arguments(&translation, arguments, err) || !add_layout(&translation, err))
         return false;
     add_consequences(&translation);
     return true;

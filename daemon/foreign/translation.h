@@ -15,6 +15,8 @@ enum part {
     PART_REVISION,
     PART_HOST,
     PART_PORT,
+    PART_SHARDS, /* vLLM's count */
+    PART_SHARDED,
     PART_COUNT,
 };
 

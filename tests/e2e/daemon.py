@@ -32,6 +32,11 @@ TIMEOUT_S = 120
 SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|: runtime error: ")
 
 
+def devices(workers):
+    """The value of --device for this many workers. They share the CPU, or the first GPU."""
+    return "cpu" if DEVICE == "cpu" else ",".join(["cuda:0"] * workers)
+
+
 def wait_until(condition, what, timeout_s=TIMEOUT_S):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout_s
@@ -151,7 +156,7 @@ class Daemon:
             "--socket": self.folder / "lorad.sock",
             "--state": self.folder / "state",
             "--served-model-name": BASE,
-            "--device": DEVICE,
+            "--device": devices(1),
             "--dtype": DTYPE,
             "--threads": 1,
             "--pool-size": "64M",

@@ -92,7 +92,7 @@ def test_variables_count_only_for_lorax_and_lose_to_flags(plan):
     assert context("--model-id MODEL --max-total-tokens 77") == 77
     assert context("--model-id MODEL --max-model-len 66") == 66
     assert context("--model MODEL") > 99
-    assert "NUM_SHARD: '2' is not supported" in plan("--model-id MODEL", NUM_SHARD="2").stderr
+    assert "SOURCE: 's3' is not supported" in plan("--model-id MODEL", SOURCE="s3").stderr
 
 
 @pytest.mark.parametrize(
@@ -128,10 +128,8 @@ def test_settings_that_broke_the_other_servers_give_a_plan(plan, flags, expected
     [
         ("--quantize bitsandbytes-fp4", "--quantize: 'bitsandbytes-fp4' is not supported"),
         ("-q gguf", "'gguf' is not supported"),
-        ("--num-shard 2", "one device"),
-        ("--sharded true", "one device"),
-        ("--replicas 4", "one device"),
-        ("--tensor-parallel-size=8", "one device"),
+        ("--sharded maybe", "not true or false"),
+        ("--pipeline-parallel-size=2", "--num-shard"),
         ("--kv-cache-dtype fp8", "--kv-cache-dtype: 'fp8' is not supported"),
         ("--adapter-id org/sql", "--lora-modules"),
         ("--max-loras", "--max-loras needs a value"),

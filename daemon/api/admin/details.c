@@ -36,6 +36,7 @@ static void put_placement(json_t *object, const struct survey *survey,
     put_count(object, "rank", row->version->rank);
     put_count(object, "bytes", row->version->size_bytes);
     put(object, "tier", json_string(tier_names[placement.tier]));
+    put(object, "replicas", replica_names_json(survey->service, placement_holders(&placement)));
     put(object, "state", placement_state_json(&placement));
     put_count(object, "running", placement.running);
     put_count(object, "waiting", placement.waiting);
@@ -119,7 +120,7 @@ json_t *answer_export(const struct call *call, struct error *err)
         return NULL;
     }
     struct engine_status status;
-    engine_status(service->engine, &status);
+    replicas_status(service->replicas, &status);
     return json_pack("{s:i, s:o, s:f, s:o}", "format", MANIFEST_FORMAT, "model",
                      json_text(service->base.served_name), "adapter_memory_fraction",
                      status.adapter_fraction, "adapters", adapters);

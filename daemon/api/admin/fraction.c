@@ -18,7 +18,7 @@ bool fraction_save(struct admin *admin, struct error *err)
     if (!name_claim(admin, SETTING_CLAIM, DEFAULT_TIMEOUT_US, err))
         return false;
     struct engine_status status;
-    engine_status(admin->service->engine, &status);
+    replicas_status(admin->service->replicas, &status);
     char text[32];
     snprintf(text, sizeof text, "%.15g", status.adapter_fraction);
     bool ok =
@@ -46,52 +46,81 @@ static int longest_idle_first(const void *left, const void *right)
     return (a->idle_us < b->idle_us) - (a->idle_us > b->idle_us);
 }
 
-/* An estimate: the engine also weighs how often each was used. */
-static void put_evictions(const struct service *service, uint64_t excess_bytes, json_t *reply)
+/* Summed over the replicas. */
+struct preview {
+    bool refused;
+    uint64_t ceiling_bytes, in_use_bytes;
+    uint64_t evicted, evicted_busy, evicted_bytes;
+};
+
+/* The evictions are an estimate: the engine also weighs how often each was used. */
+static void add_replica(struct engine *engine, double fraction, uint64_t page_bytes,
+                        struct preview *preview)
 {
+    struct memory_status memory = engine_memory(engine);
+    uint64_t ceiling_bytes = page_bytes * ceiling_pages(fraction, memory.pool_bytes / page_bytes);
+    preview->refused |= ceiling_bytes < memory.pinned_bytes;
+    preview->ceiling_bytes += ceiling_bytes;
+
     size_t count;
-    struct resident_status *residents = engine_list_residents(service->engine, &count);
+    struct resident_status *residents = engine_list_residents(engine, &count);
     qsort(residents, count, sizeof *residents, longest_idle_first);
-    uint64_t evicted = 0, busy = 0, evicted_bytes = 0, in_use_bytes = 0;
+    uint64_t evicted_bytes = 0;
     for (const struct resident_status *resident = residents; resident < residents + count;
          resident++) {
         if (resident->pinned || resident->state == RESIDENT_WANTED)
             continue;
-        in_use_bytes += resident->leases ? resident->size_bytes : 0;
-        if (evicted_bytes < excess_bytes) {
-            evicted++;
-            busy += resident->leases > 0;
+        preview->in_use_bytes += resident->leases ? resident->size_bytes : 0;
+        if (memory.adapter_bytes > ceiling_bytes + evicted_bytes) {
+            preview->evicted++;
+            preview->evicted_busy += resident->leases > 0;
             evicted_bytes += resident->size_bytes;
         }
     }
     free(residents);
-    put_count(reply, "in_use", in_use_bytes);
-    put(reply, "evicts",
-        json_pack("{s:I, s:I, s:I}", "adapters", (json_int_t)evicted, "in_use", (json_int_t)busy,
-                  "bytes", (json_int_t)evicted_bytes));
+    preview->evicted_bytes += evicted_bytes;
 }
 
 json_t *answer_fraction(const struct call *call, struct error *err)
 {
+    struct replicas *replicas = call->service->replicas;
     struct engine_status status;
-    engine_status(call->service->engine, &status);
-    const struct memory_status *memory = &status.memory;
+    replicas_status(replicas, &status);
     double fraction = status.adapter_fraction;
     if (!json_read_number(call->arguments, "value", 0, 1, &fraction, err))
         return NULL;
-    uint64_t page_bytes = call->service->base.page.bytes;
-    uint64_t ceiling_bytes = page_bytes * ceiling_pages(fraction, memory->pool_bytes / page_bytes);
+    struct preview preview = {0};
+    for (uint32_t i = 0; i < replicas_count(replicas); i++)
+        add_replica(replicas_engine(replicas, i), fraction, call->service->base.page.bytes,
+                    &preview);
 
-    json_t *reply =
-        json_pack("{s:f, s:f, s:b}", "value", fraction, "current", status.adapter_fraction,
-                  "allowed", ceiling_bytes >= memory->pinned_bytes);
-    put_count(reply, "pool", memory->pool_bytes);
-    put_count(reply, "ceiling", ceiling_bytes);
-    put_count(reply, "adapters", memory->adapter_bytes);
-    put_count(reply, "pinned", memory->pinned_bytes);
-    put_evictions(call->service, memory->adapter_bytes - MIN(memory->adapter_bytes, ceiling_bytes),
-                  reply);
+    json_t *reply = json_pack("{s:f, s:f, s:b}", "value", fraction, "current",
+                              status.adapter_fraction, "allowed", !preview.refused);
+    put_count(reply, "pool", status.memory.pool_bytes);
+    put_count(reply, "ceiling", preview.ceiling_bytes);
+    put_count(reply, "adapters", status.memory.adapter_bytes);
+    put_count(reply, "pinned", status.memory.pinned_bytes);
+    put_count(reply, "in_use", preview.in_use_bytes);
+    put(reply, "evicts",
+        json_pack("{s:I, s:I, s:I}", "adapters", (json_int_t)preview.evicted, "in_use",
+                  (json_int_t)preview.evicted_busy, "bytes", (json_int_t)preview.evicted_bytes));
     return reply;
+}
+
+/* ---- The change */
+
+/* Pools can differ, so one replica may refuse what the others have taken. They then go back. */
+static bool set_everywhere(struct admin *admin, struct engine_command command, struct error *err)
+{
+    struct engine_status before;
+    replicas_status(admin->service->replicas, &before);
+    if (command_run(admin, command, err))
+        return true;
+    struct error ignored;
+    command.fraction = before.adapter_fraction;
+    if (err->code == ERR_CONFLICT && admin->service->layout.replica_count > 1)
+        command_run(admin, command, &ignored);
+    return false;
 }
 
 json_t *answer_set_fraction(const struct call *call, struct error *err)
@@ -105,7 +134,7 @@ json_t *answer_set_fraction(const struct call *call, struct error *err)
         return NULL;
     }
     /* After a timeout the fraction is in force all the same. */
-    bool done = command_run(call->admin, command, err);
+    bool done = set_everywhere(call->admin, command, err);
     bool saved = (done || err->code == ERR_TIMEOUT) && fraction_save(call->admin, err);
     return done && saved ? answer_fraction(call, err) : NULL;
 }

@@ -151,9 +151,7 @@ static bool prepare_rollout(void *context, struct version *version, struct error
 
 static json_t *result_json(const struct import_job *job, const struct import_result *result)
 {
-    struct engine_status status;
-    engine_status(job->admin->service->engine, &status);
-    uint64_t ceiling_bytes = status.memory.ceiling_bytes;
+    uint64_t ceiling_bytes = replicas_largest_pool(job->admin->service->replicas).ceiling_bytes;
     json_t *warnings = json_deep_copy(result->warnings);
     if (result->size_bytes > ceiling_bytes)
         json_array_append_new(

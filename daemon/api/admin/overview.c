@@ -10,7 +10,8 @@
 
 /* ---- Status */
 
-static json_t *device_json(const struct service *service, const struct engine_status *status)
+static json_t *device_json(const struct replica_plan *plan, uint32_t rank, enum engine_state state,
+                           const struct engine_status *status)
 {
     static const char *const states[] = {
         [ENGINE_STARTING] = "starting",     [ENGINE_READY] = "ready",
@@ -18,20 +19,40 @@ static json_t *device_json(const struct service *service, const struct engine_st
         [ENGINE_DRAINING] = "draining",
     };
     json_t *memory = json_object();
-    put_count(memory, "weights", service->plan.weight_bytes);
-    put_count(memory, "workspace", service->plan.workspace_bytes);
+    put_count(memory, "weights", plan->memory.weight_bytes);
+    put_count(memory, "workspace", plan->memory.workspace_bytes);
     put_count(memory, "pool", status->memory.pool_bytes);
     put_count(memory, "adapters", status->memory.adapter_bytes);
     put_count(memory, "kv", status->memory.kv_bytes);
     put_count(memory, "cached", status->memory.cached_bytes);
     put_count(memory, "free", status->memory.free_bytes);
-    json_t *device = json_pack("{s:s, s:o, s:s, s:i, s:i, s:o}", "name", service->device.name,
-                               "description", json_text(service->device.description), "state",
-                               states[engine_state(service->engine, NULL)], "pid", status->pid,
-                               "restarts", (int)status->restarts, "memory", memory);
+    json_t *device =
+        json_pack("{s:s, s:o, s:s, s:i, s:i, s:o}", "name", plan->devices[rank].name, "description",
+                  json_text(plan->devices[rank].description), "state", states[state], "pid",
+                  status->pid, "restarts", (int)status->restarts, "memory", memory);
     put_count(device, "adapter_ceiling", status->memory.ceiling_bytes);
     put_count(device, "pinned", status->memory.pinned_bytes);
+    put(device, "replica", json_string(plan->name));
+    put_count(device, "shard", rank);
+    put(device, "requests",
+        json_pack("{s:i, s:i}", "running", status->running, "waiting", status->waiting));
+    put_count(device, "generated_tokens", status->totals.generated_tokens);
     return device;
+}
+
+static json_t *devices_json(const struct service *service)
+{
+    const struct layout *layout = &service->layout;
+    json_t *devices = json_array();
+    for (uint32_t i = 0; i < layout->replica_count; i++) {
+        struct engine *engine = replicas_engine(service->replicas, i);
+        struct engine_status status;
+        engine_status(engine, &status);
+        enum engine_state state = engine_state(engine, NULL);
+        for (uint32_t rank = 0; rank < layout->shard_count; rank++)
+            json_array_append_new(devices, device_json(&layout->replicas[i], rank, state, &status));
+    }
+    return devices;
 }
 
 static json_t *latency_json(const struct latency_status *latency)
@@ -107,7 +128,7 @@ json_t *answer_status(const struct call *call, struct error *err)
     (void)err;
     const struct service *service = call->service;
     struct engine_status status;
-    engine_status(service->engine, &status);
+    replicas_status(service->replicas, &status);
     json_t *reply = json_object();
     put(reply, "model", json_text(service->base.served_name));
     put(reply, "commit", json_text(service->base.commit));
@@ -121,7 +142,9 @@ json_t *answer_status(const struct call *call, struct error *err)
         json_pack("{s:i, s:i}", "running", status.running, "waiting", status.waiting));
     put(reply, "waits", waits_json(&status));
     put(reply, "swaps", swaps_json(&status));
-    put(reply, "devices", json_pack("[o]", device_json(service, &status)));
+    put_count(reply, "replicas", service->layout.replica_count);
+    put_count(reply, "shards", service->layout.shard_count);
+    put(reply, "devices", devices_json(service));
     put(reply, "host_cache", host_json(service->host_cache));
     put(reply, "last_minute", recent_json(call->admin->traffic));
     put(reply, "totals", totals_json(&status.totals));
@@ -131,7 +154,7 @@ json_t *answer_status(const struct call *call, struct error *err)
 
 /* ---- Requests */
 
-static json_t *request_json(const struct request_status *request)
+static json_t *request_json(const struct service *service, const struct request_status *request)
 {
     json_t *row = json_object();
     put(row, "id", json_text(request->id));
@@ -139,6 +162,7 @@ static json_t *request_json(const struct request_status *request)
     put(row, "client", json_text(*request->tenant ? request->tenant : NULL));
     put(row, "adapter", json_text(request->term_count ? request->name : NULL));
     put(row, "digest", json_text(request->term_count ? digest_text(&request->digest).text : NULL));
+    put(row, "replica", json_string(service->layout.replicas[request->replica].name));
     put_count(row, "terms", request->term_count);
     put(row, "state", json_string(request_state_name(request->state)));
     put(row, "cause", json_text(request->cause ? wait_cause_name(request->cause) : NULL));
@@ -156,10 +180,10 @@ json_t *answer_requests(const struct call *call, struct error *err)
     if (!json_read_count(call->arguments, "limit", 0, UINT32_MAX, &limit, err))
         return NULL;
     size_t count;
-    struct request_status *requests = engine_list_requests(call->service->engine, &count);
+    struct request_status *requests = replicas_list_requests(call->service->replicas, &count);
     json_t *rows = json_array();
     for (size_t i = 0; i < MIN(count, limit); i++)
-        json_array_append_new(rows, request_json(&requests[i]));
+        json_array_append_new(rows, request_json(call->service, &requests[i]));
     free(requests);
     return json_pack("{s:I, s:o}", "count", (json_int_t)count, "requests", rows);
 }
@@ -171,7 +195,7 @@ json_t *answer_cancel(const struct call *call, struct error *err)
         return NULL;
     if (import_cancel(call->admin, id))
         return json_pack("{s:s, s:s}", "id", id, "cancelled", "import");
-    if (engine_cancel_id(call->service->engine, id))
+    if (replicas_cancel_id(call->service->replicas, id))
         return json_pack("{s:s, s:s}", "id", id, "cancelled", "request");
     error_set(err, ERR_NOT_FOUND, "id",
               "nothing under way has the id '%.128s'; `loractl requests` and `loractl imports` "

@@ -1,6 +1,10 @@
 #include "api/admin/placement.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+
+#define MOST_NAMED_REPLICAS 4
 
 const char *const tier_names[] = {"disk", "host", "device"};
 
@@ -31,22 +35,50 @@ json_t *placement_state_json(const struct placement *placement)
     return placement->states ? json_string(state_names[placement_state(placement)]) : json_null();
 }
 
-static void add_device(struct placement *placement, const struct resident_status *resident)
+struct replica_names replica_names(const struct service *service, uint64_t which)
 {
-    if (resident->state == RESIDENT_READY || resident->state == RESIDENT_DRAINING)
+    struct buffer list = {0};
+    int count = __builtin_popcountll(which);
+    int named = count > MOST_NAMED_REPLICAS ? MOST_NAMED_REPLICAS - 1 : count;
+    for (int i = 0; i < named; i++, which &= which - 1) {
+        if (i > 0)
+            buffer_append_text(&list, i + 1 == count ? " and " : ", ");
+        buffer_append_text(&list, service->layout.replicas[__builtin_ctzll(which)].name);
+    }
+    if (named < count)
+        buffer_printf(&list, " and %d more", count - named);
+    struct replica_names names;
+    snprintf(names.text, sizeof names.text, "%s", buffer_text(&list));
+    buffer_free(&list);
+    return names;
+}
+
+json_t *replica_names_json(const struct service *service, uint64_t which)
+{
+    json_t *names = json_array();
+    for (; which; which &= which - 1)
+        json_array_append_new(names,
+                              json_string(service->layout.replicas[__builtin_ctzll(which)].name));
+    return names;
+}
+
+static void add_devices(struct placement *placement, const struct resident_status *resident)
+{
+    const uint64_t *in = resident->replicas;
+    memcpy(placement->replicas, in, sizeof placement->replicas);
+    if (resident_is_on_device(resident))
         placement->tier = TIER_DEVICE;
-    if (resident->state == RESIDENT_COPYING)
+    if (in[RESIDENT_COPYING])
         placement->stage = SWAP_HOST_TO_DEVICE;
-    mark(placement, STATE_LOADING,
-         resident->state == RESIDENT_READING || resident->state == RESIDENT_COPYING);
-    mark(placement, STATE_WAITING, resident->state == RESIDENT_WANTED);
+    mark(placement, STATE_LOADING, in[RESIDENT_READING] || in[RESIDENT_COPYING]);
+    mark(placement, STATE_WAITING, in[RESIDENT_WANTED]);
     mark(placement, STATE_EVICTING, resident->state == RESIDENT_DRAINING);
     placement->running = resident->leases;
     placement->waiting = resident->waiting;
     placement->idle_us = resident->idle_us;
 }
 
-/* `resident` is NULL when the engine does not know the version. */
+/* `resident` is NULL when no engine knows the version. */
 static struct placement place(const struct version *version, struct host_status host,
                               const struct resident_status *resident)
 {
@@ -62,14 +94,14 @@ static struct placement place(const struct version *version, struct host_status 
     }
     mark(&placement, STATE_FAILED, host.failed);
     if (resident)
-        add_device(&placement, resident);
+        add_devices(&placement, resident);
     return placement;
 }
 
 struct placement placement_of(const struct service *service, const struct version *version)
 {
     struct resident_status resident;
-    bool known = engine_find_resident(service->engine, &version->digest, &resident);
+    bool known = replicas_find_resident(service->replicas, &version->digest, &resident);
     struct placement placement =
         place(version, host_cache_status(service->host_cache, version), known ? &resident : NULL);
     placement.last_swap_us = history_last_swap_us(service->history, version, SWAP_HOST_TO_DEVICE);
@@ -79,7 +111,7 @@ struct placement placement_of(const struct service *service, const struct versio
 struct survey survey_take(const struct service *service)
 {
     struct survey survey = {.service = service};
-    survey.residents = engine_list_residents(service->engine, &survey.count);
+    survey.residents = replicas_list_residents(service->replicas, &survey.count);
     for (size_t i = 0; i < survey.count; i++)
         table_put(&survey.by_digest, &survey.residents[i].digest, sizeof(struct digest),
                   &survey.residents[i]);

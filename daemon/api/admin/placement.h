@@ -1,4 +1,5 @@
-/* placement.h - where a version is and what is happening to it, from the engine and the host cache.
+/* placement.h - where a version is and what is happening to it, from the engines and the host
+ * cache.
  */
 #pragma once
 
@@ -35,9 +36,24 @@ struct placement {
     double progress;       /* of a read from disk, from 0 to 1; negative otherwise */
     uint32_t running;
     uint32_t waiting;
-    int64_t last_swap_us; /* negative without any */
-    int64_t idle_us;      /* on the device */
+    int64_t last_swap_us;                    /* negative without any */
+    int64_t idle_us;                         /* on the device */
+    uint64_t replicas[RESIDENT_STATE_COUNT]; /* those with a copy in each state */
 };
+
+/* The replicas that have it on their devices. */
+static inline uint64_t placement_holders(const struct placement *placement)
+{
+    return placement->replicas[RESIDENT_READY] | placement->replicas[RESIDENT_DRAINING];
+}
+
+/* "cuda:0, cuda:2 and cuda:3". A long list ends with a count. */
+struct replica_names {
+    char text[400];
+};
+
+struct replica_names replica_names(const struct service *service, uint64_t which);
+json_t *replica_names_json(const struct service *service, uint64_t which);
 
 static inline bool placement_is(const struct placement *placement, enum adapter_state_bit state)
 {

@@ -1,6 +1,7 @@
 #include "api/admin/problem.h"
 
 #include "api/admin/pins.h"
+#include "api/admin/placement.h"
 #include "api/admin/traffic.h"
 #include "base/memory.h"
 
@@ -41,12 +42,22 @@ static const char *plural(uint64_t count)
 static json_t *find_worker_down(const struct signs *signs)
 {
     const struct service *service = signs->admin->service;
-    struct error reason;
-    enum engine_state state = engine_state(service->engine, &reason);
-    if (state != ENGINE_RESTARTING && state != ENGINE_FAILED)
+    struct error reason, first = {0};
+    uint64_t down = 0;
+    for (uint32_t i = 0; i < service->layout.replica_count; i++) {
+        enum engine_state state = engine_state(replicas_engine(service->replicas, i), &reason);
+        if (state != ENGINE_RESTARTING && state != ENGINE_FAILED)
+            continue;
+        if (!down)
+            first = reason;
+        down |= ONE_REPLICA(i);
+    }
+    if (!down)
         return NULL;
-    return problem(json_sprintf("the worker of %s is down", service->device.name),
-                   json_text(reason.message));
+    bool several = down & (down - 1);
+    return problem(json_sprintf("the worker%s of %s %s down", several ? "s" : "",
+                                replica_names(service, down).text, several ? "are" : "is"),
+                   json_text(first.message));
 }
 
 static json_t *find_failed_adapters(const struct signs *signs)

@@ -9,6 +9,7 @@
 #include "base/jobs.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/size.h"
 
 #define PIN_TIMEOUT_US (10 * (int64_t)DEFAULT_TIMEOUT_US)
 #define PIN_THREADS 4
@@ -51,18 +52,34 @@ static int latest_first(const void *left, const void *right)
     return (a->last_used_ms < b->last_used_ms) - (a->last_used_ms > b->last_used_ms);
 }
 
-/* Only into room that is free, so that it never pushes out what requests have loaded since. */
+static uint64_t free_for_adapters(struct engine *engine)
+{
+    struct memory_status memory = engine_memory(engine);
+    return MIN(memory.free_bytes,
+               memory.ceiling_bytes - MIN(memory.adapter_bytes, memory.ceiling_bytes));
+}
+
+/* Onto one replica, and only into room that is free, so that it never pushes out what requests have
+ * loaded since. */
 static void warm_version(struct admin *admin, struct version *version)
 {
-    struct engine_status status;
-    engine_status(admin->service->engine, &status);
+    struct replicas *replicas = admin->service->replicas;
+    struct resident_status resident;
+    if (replicas_find_resident(replicas, &version->digest, &resident))
+        return;
+    uint32_t roomiest = 0;
+    uint64_t room_bytes = 0;
+    for (uint32_t i = 0; i < replicas_count(replicas); i++) {
+        uint64_t own_bytes = free_for_adapters(replicas_engine(replicas, i));
+        roomiest = own_bytes > room_bytes ? i : roomiest;
+        room_bytes = MAX(room_bytes, own_bytes);
+    }
     struct host_usage host = host_cache_usage(admin->service->host_cache);
     uint64_t size_bytes = version->size_bytes;
     struct engine_command preload = {ENGINE_PRELOAD, version, .timeout_us = DEFAULT_TIMEOUT_US};
     struct error ignored; /* A failed load is in the history. */
-    if (size_bytes <= status.memory.free_bytes &&
-        status.memory.adapter_bytes + size_bytes <= status.memory.ceiling_bytes)
-        command_run(admin, preload, &ignored);
+    if (size_bytes <= room_bytes)
+        command_run_on(admin, ONE_REPLICA(roomiest), preload, &ignored);
     else if (host.used_bytes + size_bytes <= host.size_bytes)
         load_to_host(admin, version, DEFAULT_TIMEOUT_US, &ignored);
 }

@@ -27,13 +27,14 @@ static bool pin_ahead(struct rollout *rollout, struct version *version, struct e
     return ok;
 }
 
-static bool raise_to(const struct rollout *rollout, struct version *version, enum tier tier,
+static bool raise_to(const struct rollout *rollout, struct version *version, struct placement like,
                      struct error *err)
 {
     struct engine_command preload = {ENGINE_PRELOAD, version, .timeout_us = rollout->timeout_us};
-    if (tier == TIER_DEVICE)
-        return command_run(rollout->admin, preload, err);
-    return tier == TIER_DISK || load_to_host(rollout->admin, version, rollout->timeout_us, err);
+    if (like.tier == TIER_DEVICE)
+        return command_run_on(rollout->admin, placement_holders(&like), preload, err);
+    return like.tier == TIER_DISK ||
+           load_to_host(rollout->admin, version, rollout->timeout_us, err);
 }
 
 bool rollout_prepare(struct rollout *rollout, struct version *version, struct error *err)
@@ -47,7 +48,7 @@ bool rollout_prepare(struct rollout *rollout, struct version *version, struct er
     if (versions.rows->pinned && !rollout->as_canary)
         ok = pin_ahead(rollout, version, err);
     else if (live && !live->needs_rebase)
-        ok = raise_to(rollout, version, placement_of(service, live->version).tier, err);
+        ok = raise_to(rollout, version, placement_of(service, live->version), err);
     adapter_list_free(&versions);
     return ok || fail_context(err, "'%s' was not changed", rollout->name);
 }

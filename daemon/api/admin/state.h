@@ -12,7 +12,7 @@
 #include "adapters/registry.h"
 #include "api/admin/admin.h"
 #include "base/table.h"
-#include "engine/engine.h"
+#include "engine/replicas.h"
 
 enum lane {
     LANE_QUICK, /* never waits for the engine or the network */

@@ -158,7 +158,7 @@ static bool check_together(const struct call *call, const struct targets *target
         struct version *version = targets->items[i].version;
         struct resident_status resident;
         if (table_get(&counted, &version->digest, sizeof version->digest) ||
-            (engine_find_resident(call->service->engine, &version->digest, &resident) &&
+            (replicas_find_resident(call->service->replicas, &version->digest, &resident) &&
              resident.pinned))
             continue;
         table_put(&counted, &version->digest, sizeof version->digest, version);
@@ -166,15 +166,14 @@ static bool check_together(const struct call *call, const struct targets *target
     }
     size_t count = counted.count;
     table_free(&counted);
-    struct engine_status status;
-    engine_status(call->service->engine, &status);
-    if (count < 2 || size_bytes + status.memory.pinned_bytes <= status.memory.ceiling_bytes)
+    struct memory_status memory = replicas_smallest_pool(call->service->replicas);
+    if (count < 2 || size_bytes + memory.pinned_bytes <= memory.ceiling_bytes)
         return true;
     return fail(err, ERR_TOO_LARGE,
                 "these %zu adapters take %s, but the adapter ceiling is %s, of which %s is pinned; "
                 "name fewer, or raise it with `loractl set adapter-memory-fraction`",
-                count, size_text(size_bytes).text, size_text(status.memory.ceiling_bytes).text,
-                size_text(status.memory.pinned_bytes).text);
+                count, size_text(size_bytes).text, size_text(memory.ceiling_bytes).text,
+                size_text(memory.pinned_bytes).text);
 }
 
 static bool preload(const struct call *call, const struct targets *targets, struct error *err)

@@ -30,15 +30,16 @@ json_t *answer_events(const struct call *call, struct error *err)
 
 /* ---- Swaps */
 
-static json_t *load_json(const struct service *service, const struct resident_status *resident)
+static json_t *load_json(const struct service *service, const char *device,
+                         const struct resident_status *resident)
 {
     bool reading = resident->state == RESIDENT_READING;
     struct version key = {.digest = resident->digest}; /* The cache looks only at the digest. */
     uint64_t loaded_bytes = host_cache_status(service->host_cache, &key).loaded_bytes;
     return json_pack("{s:o, s:s, s:s, s:s, s:I, s:o, s:i}", "subject", json_text(resident->name),
-                     "digest", digest_text(&resident->digest).text, "device", service->device.name,
-                     "stage", swap_stage_name(reading ? SWAP_DISK_TO_HOST : SWAP_HOST_TO_DEVICE),
-                     "bytes", (json_int_t)resident->size_bytes, "progress",
+                     "digest", digest_text(&resident->digest).text, "device", device, "stage",
+                     swap_stage_name(reading ? SWAP_DISK_TO_HOST : SWAP_HOST_TO_DEVICE), "bytes",
+                     (json_int_t)resident->size_bytes, "progress",
                      reading ? json_real((double)loaded_bytes / (double)resident->size_bytes)
                              : json_null(),
                      "waiting", resident->waiting);
@@ -46,13 +47,17 @@ static json_t *load_json(const struct service *service, const struct resident_st
 
 static json_t *loads_in_flight(const struct service *service)
 {
-    size_t count;
-    struct resident_status *residents = engine_list_residents(service->engine, &count);
     json_t *loads = json_array();
-    for (size_t i = 0; i < count; i++)
-        if (residents[i].state == RESIDENT_READING || residents[i].state == RESIDENT_COPYING)
-            json_array_append_new(loads, load_json(service, &residents[i]));
-    free(residents);
+    for (uint32_t replica = 0; replica < service->layout.replica_count; replica++) {
+        const char *device = service->layout.replicas[replica].name;
+        size_t count;
+        struct resident_status *residents =
+            engine_list_residents(replicas_engine(service->replicas, replica), &count);
+        for (size_t i = 0; i < count; i++)
+            if (residents[i].state == RESIDENT_READING || residents[i].state == RESIDENT_COPYING)
+                json_array_append_new(loads, load_json(service, device, &residents[i]));
+        free(residents);
+    }
     return loads;
 }
 

@@ -173,6 +173,6 @@ struct traffic_summary traffic_summarize(struct traffic *traffic, int64_t window
         summary.loaded += request->times.load_us > 0;
     }
     pthread_mutex_unlock(&traffic->lock);
-    summary.first_token = latency_summarize(&first_token);
+    summary.first_token = latency_summarize(&first_token, 1);
     return summary;
 }

@@ -53,7 +53,7 @@ struct reading {
 static struct sample take_sample(struct admin *admin, struct reading *last)
 {
     struct reading now = {.time_us = clock_now_us()};
-    engine_status(admin->service->engine, &now.status);
+    replicas_status(admin->service->replicas, &now.status);
     const struct engine_totals *after = &now.status.totals, *before = &last->status.totals;
     double seconds = (double)(now.time_us - last->time_us) / SECOND_US;
     struct latency_status first_token =
@@ -75,7 +75,7 @@ void trends_record(void *context)
 {
     struct admin *admin = context;
     struct reading last = {.time_us = clock_now_us()};
-    engine_status(admin->service->engine, &last.status);
+    replicas_status(admin->service->replicas, &last.status);
     pthread_mutex_lock(&admin->lock);
     for (;;) {
         while (wait_for_change(admin, (last.time_us / SECOND_US + 1) * SECOND_US))

@@ -68,12 +68,12 @@ static struct probe *run_probe(const struct call *call, const struct served_mode
         .prompt_top_logprobs = 1,
     };
     struct probe *probe = outcome_new(call->admin, sizeof *probe);
-    uint64_t ticket = engine_submit(call->service->engine, &request, on_event, probe, err);
+    uint64_t ticket = replicas_submit(call->service->replicas, &request, on_event, probe, err);
     if (!ticket)
         outcome_report(probe, err);
     if (outcome_wait(&probe->outcome, clock_now_us() + call->timeout_us, err))
         return probe;
-    engine_cancel(call->service->engine, ticket);
+    replicas_cancel(call->service->replicas, ticket);
     outcome_release(&probe->outcome);
     return NULL;
 }

@@ -77,13 +77,24 @@ bool outcome_finish(struct outcome *outcome, struct error *err)
     return ok;
 }
 
-/* ---- The engine and the host cache */
+/* ---- The engines and the host cache */
+
+static struct outcome *start_on(struct admin *admin, uint64_t which, struct engine_command command)
+{
+    struct outcome *outcome = outcome_new(admin, sizeof *outcome);
+    replicas_command(admin->service->replicas, which, &command, outcome_report, outcome);
+    return outcome;
+}
 
 struct outcome *command_start(struct admin *admin, struct engine_command command)
 {
-    struct outcome *outcome = outcome_new(admin, sizeof *outcome);
-    engine_command(admin->service->engine, &command, outcome_report, outcome);
-    return outcome;
+    return start_on(admin, ALL_REPLICAS, command);
+}
+
+bool command_run_on(struct admin *admin, uint64_t which, struct engine_command command,
+                    struct error *err)
+{
+    return outcome_finish(start_on(admin, which, command), err);
 }
 
 bool command_run(struct admin *admin, struct engine_command command, struct error *err)

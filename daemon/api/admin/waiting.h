@@ -32,10 +32,13 @@ void outcome_release(struct outcome *outcome);
 /* Waits, then releases. */
 bool outcome_finish(struct outcome *outcome, struct error *err);
 
-/* ---- The engine and the host cache */
+/* ---- The engines and the host cache */
 
+/* On every replica, or on a set of them. */
 struct outcome *command_start(struct admin *admin, struct engine_command command);
 bool command_run(struct admin *admin, struct engine_command command, struct error *err);
+bool command_run_on(struct admin *admin, uint64_t which, struct engine_command command,
+                    struct error *err);
 
 bool load_to_host(struct admin *admin, struct version *version, int64_t timeout_us,
                   struct error *err);

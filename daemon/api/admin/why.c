@@ -35,44 +35,50 @@ __attribute__((format(printf, 2, 3))) static void say(json_t *reply, const char 
 static void say_where(const struct service *service, const struct adapter_row *row,
                       const struct placement *placement, json_t *reply)
 {
-    const char *device = service->device.name;
+    const uint64_t *in = placement->replicas;
+    const char *any =
+        service->layout.replica_count > 1 ? "a replica" : service->layout.replicas->name;
+    uint64_t arriving = in[RESIDENT_READING] | in[RESIDENT_COPYING];
+    struct replica_names holders = replica_names(service, placement_holders(placement));
     struct size_text size = size_text(row->version->size_bytes);
     if (row->needs_rebase)
         say(reply, "It was checked against another base model; `loractl rebase` checks it again.");
     else if (placement_is(placement, STATE_LOADING) && placement->progress >= 0)
         say(reply, "Reading from disk: %.0f%% of %s.", 100 * placement->progress, size.text);
     else if (placement_is(placement, STATE_LOADING))
-        say(reply, "Copying %s from the host cache to %s.", size.text, device);
+        say(reply, "Copying %s from the host cache to %s.", size.text,
+            replica_names(service, arriving).text);
     else if (placement_is(placement, STATE_WAITING))
-        say(reply, "Waiting for %s of room on %s. %s", size.text, device,
-            wait_remedy(WAIT_ADAPTER_CEILING));
+        say(reply, "Waiting for %s of room on %s. %s", size.text,
+            replica_names(service, in[RESIDENT_WANTED]).text, wait_remedy(WAIT_ADAPTER_CEILING));
     else if (placement_is(placement, STATE_EVICTING))
-        say(reply, "On %s, and leaving once its running requests end.", device);
+        say(reply, "On %s, and leaving once its running requests end.", holders.text);
     else if (placement->tier == TIER_DEVICE)
-        say(reply, "On %s%s, taking %s. Its requests wait for no load.", device,
+        say(reply, "On %s%s, taking %s. Its requests wait for no load.", holders.text,
             placement_is(placement, STATE_PINNED) ? " and pinned" : "", size.text);
     else if (placement->tier == TIER_HOST)
         say(reply, "In the host cache. Its next request waits while %s is copied to %s.", size.text,
-            device);
+            any);
     else if (placement_is(placement, STATE_FAILED))
         say(reply, "On disk, and its last load failed. Adding it again repairs damaged files.");
     else
         say(reply, "On disk. Its next request waits while %s is read and copied to %s.", size.text,
-            device);
+            any);
+    if (placement->tier == TIER_DEVICE && (arriving || in[RESIDENT_WANTED]))
+        say(reply, "It is already on %s.", holders.text);
 }
 
 static void say_obstacles(const struct service *service, const struct adapter_row *row,
                           json_t *reply)
 {
-    struct engine_status status;
-    engine_status(service->engine, &status);
+    uint64_t ceiling_bytes = replicas_largest_pool(service->replicas).ceiling_bytes;
     if (row->disabled)
         say(reply, "It is disabled; `loractl enable` serves it again.");
     if (!row->live)
         say(reply, "No version is live; `loractl promote` chooses one.");
-    if (row->version->size_bytes > status.memory.ceiling_bytes)
+    if (row->version->size_bytes > ceiling_bytes)
         say(reply, "It is larger than the adapter ceiling of %s, so its requests are refused.",
-            size_text(status.memory.ceiling_bytes).text);
+            size_text(ceiling_bytes).text);
 }
 
 static void say_times(const struct service *service, const struct adapter_row *row, json_t *reply)
@@ -125,6 +131,7 @@ static json_t *explain_version(const struct service *service, const struct adapt
     json_t *reply = explanation("adapter", label);
     free(label);
     put(reply, "tier", json_string(tier_names[placement.tier]));
+    put(reply, "replicas", replica_names_json(service, placement_holders(&placement)));
     put(reply, "state", placement_state_json(&placement));
     say_where(service, row, &placement, reply);
     say_obstacles(service, row, reply);
@@ -156,13 +163,17 @@ static json_t *explain_adapter(const struct service *service, const char *text, 
 
 /* ---- A request */
 
-static json_t *explain_live(const struct request_status *request)
+static json_t *explain_live(const struct service *service, const struct request_status *request)
 {
     json_t *reply = explanation("request", request->id);
     put(reply, "state", json_string(request_state_name(request->state)));
     put(reply, "cause", json_text(request->cause ? wait_cause_name(request->cause) : NULL));
     say(reply, "For %s, it arrived %s ago.", request->term_count ? request->name : "the base model",
         duration_text(request->age_us).text);
+    const char *replica = service->layout.replicas[request->replica].name;
+    put(reply, "replica", json_string(replica));
+    if (service->layout.replica_count > 1)
+        say(reply, "It is on %s.", replica);
     if (request->cause)
         say(reply, "It is waiting for: %s.", wait_cause_name(request->cause));
     if (request->state == REQUEST_PREFILL)
@@ -210,11 +221,11 @@ static json_t *explain_finished(const struct finished_request *request)
 static json_t *explain_request(const struct call *call, const char *id)
 {
     size_t count;
-    struct request_status *requests = engine_list_requests(call->service->engine, &count);
+    struct request_status *requests = replicas_list_requests(call->service->replicas, &count);
     json_t *reply = NULL;
     for (size_t i = 0; !reply && i < count; i++)
         if (strcmp(requests[i].id, id) == 0)
-            reply = explain_live(&requests[i]);
+            reply = explain_live(call->service, &requests[i]);
     free(requests);
     struct finished_request finished;
     if (!reply && traffic_find(call->admin->traffic, id, &finished))
@@ -227,7 +238,7 @@ static json_t *explain_request(const struct call *call, const char *id)
 static json_t *explain_daemon(const struct call *call)
 {
     struct engine_status status;
-    engine_status(call->service->engine, &status);
+    replicas_status(call->service->replicas, &status);
     json_t *reply = explanation("daemon", NULL);
     json_t *problem = worst_problem(call->admin, &status);
     if (json_is_null(problem))

@@ -53,16 +53,12 @@ struct scrape {
     struct exposition page;
     const struct service *service;
     const struct metrics *metrics;
-    const char *visible; /* a glob of the adapters that may be named, or NULL for all */
-    struct engine_status status;
+    const char *visible;            /* a glob of the adapters that may be named, or NULL for all */
+    struct engine_status *replicas; /* of each */
+    struct engine_status status;    /* their sum, without latencies */
     struct resident_status *residents;
     size_t resident_count;
 };
-
-static inline bool resident_is_on_device(const struct resident_status *resident)
-{
-    return resident->state == RESIDENT_READY || resident->state == RESIDENT_DRAINING;
-}
 
 /* vllm_series.c. It reorders the residents and cuts the numbers off their names. */
 void expose_vllm_series(struct scrape *scrape);

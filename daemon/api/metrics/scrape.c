@@ -6,45 +6,58 @@
 #include "api/metrics/counts.h"
 #include "base/memory.h"
 #include "base/release.h"
-#include "engine/engine.h"
+#include "engine/replicas.h"
 
 /* No adapter's name has an '@'. */
 #define OTHER_ADAPTERS "@other"
 
-static void device_family(struct scrape *scrape, const char *name, const char *type,
-                          const char *help)
+static uint32_t replica_count(const struct scrape *scrape)
 {
-    expose_family(&scrape->page, name, type, help);
-    expose_label(&scrape->page, "device", scrape->service->device.name);
+    return scrape->service->layout.replica_count;
+}
+
+/* Starts a replica's samples, and returns its status. */
+static const struct engine_status *label_replica(struct scrape *scrape, uint32_t replica)
+{
+    expose_unlabel(&scrape->page, 0);
+    expose_label(&scrape->page, "device", scrape->service->layout.replicas[replica].name);
+    return &scrape->replicas[replica];
 }
 
 static void expose_memory(struct scrape *scrape)
 {
-    const struct memory_status *memory = &scrape->status.memory;
-    const struct {
-        const char *kind;
-        uint64_t size_bytes;
-    } kinds[] = {
-        {"weights", scrape->service->plan.weight_bytes},
-        {"workspace", scrape->service->plan.workspace_bytes},
-        {"adapters", memory->adapter_bytes},
-        {"kv", memory->kv_bytes},
-        {"cached", memory->cached_bytes},
-        {"free", memory->free_bytes},
-    };
-    device_family(scrape, "lorad_memory_bytes", "gauge", "A device's memory, by use.");
-    for (size_t i = 0; i < COUNT_OF(kinds); i++)
-        expose_labelled(&scrape->page, "kind", kinds[i].kind, (double)kinds[i].size_bytes);
+    const struct layout *layout = &scrape->service->layout;
+    expose_family(&scrape->page, "lorad_memory_bytes", "gauge", "A device's memory, by use.");
+    for (uint32_t replica = 0; replica < layout->replica_count; replica++) {
+        const struct memory_status *memory = &label_replica(scrape, replica)->memory;
+        const struct {
+            const char *kind;
+            uint64_t size_bytes;
+        } kinds[] = {
+            {"weights", layout->replicas[replica].memory.weight_bytes},
+            {"workspace", layout->replicas[replica].memory.workspace_bytes},
+            {"adapters", memory->adapter_bytes},
+            {"kv", memory->kv_bytes},
+            {"cached", memory->cached_bytes},
+            {"free", memory->free_bytes},
+        };
+        for (size_t i = 0; i < COUNT_OF(kinds); i++)
+            expose_labelled(&scrape->page, "kind", kinds[i].kind, (double)kinds[i].size_bytes);
+    }
 }
 
-static void expose_device(struct scrape *scrape)
+/* One replica's sample of one of these series, or false past the last of them. */
+static bool expose_device_sample(struct scrape *scrape, size_t index, uint32_t replica)
 {
-    const struct engine_status *status = &scrape->status;
+    const struct engine_status *status = &scrape->replicas[replica];
+    enum engine_state state =
+        engine_state(replicas_engine(scrape->service->replicas, replica), NULL);
     const struct {
         const char *name, *type;
         double value;
         const char *help;
     } series[] = {
+        {"lorad_replica_ready", "gauge", state == ENGINE_READY, "1 while it takes new requests."},
         {"lorad_pool_bytes", "gauge", (double)status->memory.pool_bytes,
          "The pool: adapters, kv, cached and free together."},
         {"lorad_adapter_memory_fraction", "gauge", status->adapter_fraction,
@@ -57,10 +70,20 @@ static void expose_device(struct scrape *scrape)
          "Versions taken off the device."},
         {"lorad_worker_restarts_total", "counter", status->restarts, "Workers replaced."},
     };
-    for (size_t i = 0; i < COUNT_OF(series); i++) {
-        device_family(scrape, series[i].name, series[i].type, series[i].help);
-        expose_sample(&scrape->page, "", series[i].value);
-    }
+    if (index == COUNT_OF(series))
+        return false;
+    if (replica == 0)
+        expose_family(&scrape->page, series[index].name, series[index].type, series[index].help);
+    label_replica(scrape, replica);
+    expose_sample(&scrape->page, "", series[index].value);
+    return true;
+}
+
+static void expose_devices(struct scrape *scrape)
+{
+    for (size_t index = 0; expose_device_sample(scrape, index, 0); index++)
+        for (uint32_t replica = 1; replica < replica_count(scrape); replica++)
+            expose_device_sample(scrape, index, replica);
 }
 
 static void expose_residency(struct scrape *scrape)
@@ -83,17 +106,20 @@ static void expose_residency(struct scrape *scrape)
 static void expose_swaps(struct scrape *scrape)
 {
     struct exposition *page = &scrape->page;
-    const struct latency_status *stages[] = {
-        [SWAP_DISK_TO_HOST] = &scrape->status.disk_to_host,
-        [SWAP_HOST_TO_DEVICE] = &scrape->status.host_to_device,
-    };
-    device_family(scrape, "lorad_swap_seconds", "summary", "Time to move a version up one tier.");
-    for (enum swap_stage stage = 0; stage < SWAP_STAGE_COUNT; stage++) {
-        size_t mark = expose_label(page, "stage", swap_stage_name(stage));
-        expose_labelled(page, "quantile", "0.5", (double)stages[stage]->p50_us / 1e6);
-        expose_labelled(page, "quantile", "0.99", (double)stages[stage]->p99_us / 1e6);
-        expose_sample(page, "_count", (double)stages[stage]->count);
-        expose_unlabel(page, mark);
+    expose_family(page, "lorad_swap_seconds", "summary", "Time to move a version up one tier.");
+    for (uint32_t replica = 0; replica < replica_count(scrape); replica++) {
+        const struct engine_status *status = label_replica(scrape, replica);
+        const struct latency_status *stages[] = {
+            [SWAP_DISK_TO_HOST] = &status->disk_to_host,
+            [SWAP_HOST_TO_DEVICE] = &status->host_to_device,
+        };
+        for (enum swap_stage stage = 0; stage < SWAP_STAGE_COUNT; stage++) {
+            size_t mark = expose_label(page, "stage", swap_stage_name(stage));
+            expose_labelled(page, "quantile", "0.5", (double)stages[stage]->p50_us / 1e6);
+            expose_labelled(page, "quantile", "0.99", (double)stages[stage]->p99_us / 1e6);
+            expose_sample(page, "_count", (double)stages[stage]->count);
+            expose_unlabel(page, mark);
+        }
     }
 }
 
@@ -109,13 +135,18 @@ static void expose_waits(struct scrape *scrape)
         [WAIT_WORKER_RESTART] = "worker_restart",
     };
     struct exposition *page = &scrape->page;
-    const struct wait_status *waits = scrape->status.waits;
-    device_family(scrape, "lorad_waiting_requests", "gauge", "Sequences that wait, by cause.");
-    for (int cause = 0; cause < WAIT_CAUSE_COUNT; cause++)
-        expose_labelled(page, "cause", causes[cause], waits[cause].count);
-    device_family(scrape, "lorad_oldest_wait_seconds", "gauge", "The longest of those waits.");
-    for (int cause = 0; cause < WAIT_CAUSE_COUNT; cause++)
-        expose_labelled(page, "cause", causes[cause], (double)waits[cause].oldest_us / 1e6);
+    expose_family(page, "lorad_waiting_requests", "gauge", "Sequences that wait, by cause.");
+    for (uint32_t replica = 0; replica < replica_count(scrape); replica++) {
+        const struct wait_status *waits = label_replica(scrape, replica)->waits;
+        for (int cause = 0; cause < WAIT_CAUSE_COUNT; cause++)
+            expose_labelled(page, "cause", causes[cause], waits[cause].count);
+    }
+    expose_family(page, "lorad_oldest_wait_seconds", "gauge", "The longest of those waits.");
+    for (uint32_t replica = 0; replica < replica_count(scrape); replica++) {
+        const struct wait_status *waits = label_replica(scrape, replica)->waits;
+        for (int cause = 0; cause < WAIT_CAUSE_COUNT; cause++)
+            expose_labelled(page, "cause", causes[cause], (double)waits[cause].oldest_us / 1e6);
+    }
 
     expose_family(page, "lorad_queue_seconds", "histogram", "Time before a request first ran.");
     for (enum measure wait = MEASURE_WAIT_FOR_ROOM; wait <= MEASURE_WAIT_FOR_LOAD; wait++) {
@@ -168,13 +199,17 @@ void handle_metrics(struct api *api, struct exchange *exchange)
     struct scrape scrape = {.service = service,
                             .metrics = service->metrics,
                             .visible = caller_adapters(&exchange->caller)};
-    engine_status(service->engine, &scrape.status);
-    scrape.residents = engine_list_residents(service->engine, &scrape.resident_count);
+    scrape.replicas = xcalloc(replica_count(&scrape), sizeof *scrape.replicas);
+    for (uint32_t i = 0; i < replica_count(&scrape); i++) {
+        engine_status(replicas_engine(service->replicas, i), &scrape.replicas[i]);
+        status_add(&scrape.status, &scrape.replicas[i]);
+    }
+    scrape.residents = replicas_list_residents(service->replicas, &scrape.resident_count);
 
     expose_family(&scrape.page, "lorad_build_info", "gauge", "The release, as a label.");
     expose_labelled(&scrape.page, "version", LORAD_VERSION, 1);
     expose_memory(&scrape);
-    expose_device(&scrape);
+    expose_devices(&scrape);
     expose_residency(&scrape);
     expose_swaps(&scrape);
     expose_waits(&scrape);
@@ -185,4 +220,5 @@ void handle_metrics(struct api *api, struct exchange *exchange)
     exchange_reply(exchange, 200, "text/plain; version=0.0.4; charset=utf-8", &scrape.page.text);
     exposition_free(&scrape.page);
     free(scrape.residents);
+    free(scrape.replicas);
 }

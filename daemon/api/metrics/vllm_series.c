@@ -140,8 +140,9 @@ static uint64_t adapters_that_still_fit(const struct scrape *scrape)
     uint64_t total_bytes = 0;
     for (size_t i = 0; i < scrape->resident_count; i++)
         total_bytes += scrape->residents[i].size_bytes;
-    uint64_t typical_bytes = scrape->resident_count ? total_bytes / scrape->resident_count
-                                                    : scrape->service->plan.adapter_bytes;
+    uint64_t typical_bytes = scrape->resident_count
+                                 ? total_bytes / scrape->resident_count
+                                 : scrape->service->layout.replicas->memory.adapter_bytes;
     uint64_t room_bytes = memory->ceiling_bytes - MIN(memory->adapter_bytes, memory->ceiling_bytes);
     return room_bytes / MAX(typical_bytes, 1);
 }
