@@ -20,6 +20,9 @@
 #define LIST_TIMEOUT_MS 60000
 #define LIST_LIMIT_BYTES (64 * KIB)
 
+/* Relative to lorad's own folder, so that an installed tree can be moved. */
+#define INSTALLED_WORKERS "../libexec/lorad"
+
 static uint64_t host_memory_total(void)
 {
     uint64_t total = (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
@@ -40,8 +43,14 @@ static bool find_worker(const char *program, char path[PATH_MAX], struct error *
     char own[PATH_MAX] = "";
     if (readlink("/proc/self/exe", own, sizeof own - 1) < 0)
         return fail_errno(err, "find this program through /proc/self/exe");
-    snprintf(path, PATH_MAX, "%s/%s", dirname(own), program);
-    return access(path, X_OK) == 0 || fail(err, ERR_NOT_FOUND, "%s was not built", path);
+    char *folder = dirname(own);
+    snprintf(path, PATH_MAX, "%s/%s", folder, program);
+    if (access(path, X_OK) == 0)
+        return true;
+    snprintf(path, PATH_MAX, "%s/" INSTALLED_WORKERS "/%s", folder, program);
+    return access(path, X_OK) == 0 ||
+           fail(err, ERR_NOT_FOUND,
+                "%s was not built or installed, in %s or its " INSTALLED_WORKERS, program, folder);
 }
 
 /* False when the writer goes silent, or says too much. */
