@@ -17,6 +17,7 @@
 #include "base/memory.h"
 #include "base/release.h"
 #include "engine/replicas.h"
+#include "service_manager.h"
 #include "startup.h"
 
 /* How long the last error frames get to reach their clients. */
@@ -136,8 +137,10 @@ static void serve_until_signal(struct daemon *daemon)
              (double)(clock_wall_ms() - service->started_ms) / 1000, daemon->options->socket,
              service->base.served_name, registry_count(service->registry));
     history_event(service->history, EVENT_DAEMON, NULL, NULL, "Started lorad %s", LORAD_VERSION);
+    service_manager_notify("READY=1");
     while (!daemon->signals)
         turn(daemon);
+    service_manager_notify("STOPPING=1");
     history_event(service->history, EVENT_DAEMON, NULL, NULL, "Stopped by a signal");
     replicas_drain(service->replicas);
 }
