@@ -1,8 +1,10 @@
 /* main.c - lorad: reads the options, then serves or prints the plan. */
 #include <stdio.h>
+#include <string.h>
 
 #include "base/log.h"
 #include "base/release.h"
+#include "option_completion.h"
 #include "options.h"
 #include "plan_command.h"
 #include "serve.h"
@@ -35,6 +37,10 @@ static enum exit_status run(const struct options *options)
 
 int main(int argc, char **argv)
 {
+    if (argc > 2 && strcmp(argv[1], "--complete") == 0) {
+        options_complete(argv + 2, argc - 2);
+        return EXIT_DONE;
+    }
     struct options options;
     struct error err;
     enum exit_status status = EXIT_USAGE;

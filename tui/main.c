@@ -1,8 +1,10 @@
 /* main.c - loractl: reads the command line, runs one command, and turns its error into a status. */
 #include <stdio.h>
+#include <string.h>
 
 #include "base/release.h"
 #include "tui/command.h"
+#include "tui/complete.h"
 #include "tui/output.h"
 
 enum exit_status {
@@ -42,6 +44,10 @@ static enum exit_status report(const struct invocation *invocation, const struct
 
 int main(int argc, char **argv)
 {
+    if (argc > 2 && strcmp(argv[1], "--complete") == 0) {
+        complete_command_line(argv + 2, argc - 2);
+        return EXIT_DONE;
+    }
     struct invocation invocation;
     struct error err;
     bool ok = invocation_parse(argv + (argc > 0), &invocation, &err) && run(&invocation, &err) &&

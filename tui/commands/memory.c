@@ -4,8 +4,6 @@
 #include "tui/output.h"
 #include "tui/reply.h"
 
-#define FRACTION_SETTING "adapter-memory-fraction"
-
 static void print_tiers(const json_t *adapters, const char *note)
 {
     struct grid grid = grid_start("|>||");
