@@ -6,10 +6,10 @@
 #include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "kernels/random.h"
 #include "tui/reply.h"
 
 #define MOST_TOKENS (1U << 24)
@@ -182,7 +182,8 @@ enum draw {
 
 static uint64_t draw_bits(const struct workload *workload, uint64_t request, uint64_t draw)
 {
-    return random_bits(random_bits(random_bits(workload->seed, 0), request), draw);
+    uint64_t counters[] = {request, draw};
+    return XXH3_64bits_withSeed(counters, sizeof counters, workload->seed);
 }
 
 /* In [0, 1). */

@@ -1,0 +1,34 @@
+"""The lint of include directions, on a copy of the tree with mistakes in it."""
+
+import shutil
+import subprocess
+import sys
+
+from tests.e2e.daemon import ROOT
+from tests.includes import CHECKED
+
+
+def test_wrong_directions_and_unlisted_folders_are_named(tmp_path):
+    for folder in CHECKED:
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    (tmp_path / "docs").mkdir()
+    shutil.copy(ROOT / "docs/architecture.md", tmp_path / "docs")
+    added = {
+        "daemon/base/up.c": '#include "db/catalog.h"',
+        "daemon/engine/relay.h": '#include "adapters/history.h"',  # allowed, but not to the pool
+        "daemon/engine/pool.cu": '#include "engine/relay.h"',
+        "daemon/text/jinja/sideways.c": '#include "../../hub/hub.h"',
+        "daemon/unlisted/new.c": "",
+        "kernels/cuda/twin.cu": '#include "kernels/cpu/device.h"',
+        "tui/shortcut.c": "#include <db/catalog.h>",
+    }
+    for name, text in added.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    command = [sys.executable, ROOT / "tests/includes.py", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    blamed = {line.partition(":")[0] for line in result.stderr.splitlines()}
+    assert blamed & added.keys() == added.keys() - {"daemon/engine/relay.h"}
+    assert "daemon/engine/relay.h -> daemon/adapters/history.h" in result.stderr
