@@ -109,8 +109,8 @@ const struct command commands[] = {
 
     {"export", "", 0, 0, 0, run_export, "the catalog as JSON, with exact revisions",
      "export > catalog.json", .heading = "Keep"},
-    {"apply", "FILE", 1, 1, WITH(DRY_RUN) | WITH(PRUNE), run_apply, "make the catalog match an exported file",
-     .examples = "apply catalog.json --dry-run\n--url http://gpu2:8000 apply catalog.json --prune"},
+    {"apply", "FILE [DAEMON...]", 1, ANY, WITH(DRY_RUN) | WITH(PRUNE), run_apply, "make one catalog, or several, match an exported file",
+     .examples = "apply catalog.json --dry-run\napply catalog.json http://gpu1:8000 http://gpu2:8000 --prune"},
     {"backup", "DIR", 1, 1, 0, run_backup, "a consistent copy that lorad can take as --state",
      .examples = "backup /var/backups/lorad-monday"},
     {"fsck", "", 0, 0, 0, run_fsck, "check the stored files against the catalog", .examples = "fsck"},

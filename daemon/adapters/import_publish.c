@@ -10,8 +10,6 @@
 #include "base/file.h"
 #include "base/size.h"
 
-#define MAX_NUMBER 999999999
-
 /* The name's version that makes this import a repetition, or NULL. */
 static const struct edition *known_edition(const struct import *import,
                                            const struct adapter *adapter)
@@ -40,8 +38,8 @@ static bool choose_number(const struct import *import, uint32_t *number, struct 
         return fail(err, ERR_CONFLICT,
                     "%s@%u has stood for other content, and a number is never reused", name,
                     *number);
-    return *number <= MAX_NUMBER ||
-           fail(err, ERR_INVALID, "a version number is at most %d", MAX_NUMBER);
+    return *number <= MAX_VERSION_NUMBER ||
+           fail(err, ERR_INVALID, "a version number is at most %d", MAX_VERSION_NUMBER);
 }
 
 /* ---- Files */

@@ -14,8 +14,8 @@
 #include "adapters/version.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "base/name.h"
 
-#define MAX_NAME_BYTES 255
 #define MAX_MIX_TERMS 16
 
 struct registry;
@@ -160,7 +160,7 @@ bool registry_promote(struct registry *registry, const char *name, uint32_t numb
 bool registry_rollback(struct registry *registry, const char *name, uint32_t expected_live,
                        struct error *err);
 
-/* Chooses where a rollback goes. */
+/* Chooses where a rollback goes; 0 is nowhere. */
 bool registry_set_previous(struct registry *registry, const char *name, uint32_t number,
                            struct error *err);
 

@@ -172,10 +172,11 @@ static bool set_previous(struct registry *registry, struct adapter *adapter, uin
 {
     struct adapter_state state = adapter->state;
     state.previous = number;
-    if (number == state.live)
+    if (number && number == state.live)
         return fail(err, ERR_CONFLICT, "%s@%u is the live version, so a rollback can't go there",
                     adapter->name, number);
-    return require_edition(adapter, number, err) && commit_state(registry, adapter, &state, err);
+    return (!number || require_edition(adapter, number, err)) &&
+           commit_state(registry, adapter, &state, err);
 }
 
 bool registry_set_previous(struct registry *registry, const char *name, uint32_t number,

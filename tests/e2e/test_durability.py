@@ -74,6 +74,10 @@ def test_other_base_weights_serve_nothing_until_a_rebase(serve, tiny, plain, pef
     )
     assert "not served until `loractl rebase sql`" in ctl.run("add", "sql", plain["r5"]).stderr
     assert "1 adapter not served until a rebase" in ctl("why")
+    assert " 0 B" not in ctl("ls") + ctl("show", "sql")
+    (tmp_path / "catalog.json").write_text(ctl("export"))
+    applied = ctl.run("apply", tmp_path / "catalog.json")
+    assert (applied.returncode, applied.stdout) == (1, "") and "loractl rebase" in applied.stderr
     assert ctl.json("rebase", "*") == {"rebased": ["sql@1"], "failed": []}
     assert "Nothing is wrong" in ctl("why")
     assert (ctl.rows()["sql"]["tier"], ctl.rows()["sql"]["state"]) == ("device", "pinned")
@@ -218,6 +222,7 @@ def test_apply_refuses_other_content_and_mistakes_and_does_the_rest(serve, tiny,
     assert "pinned must be" in apply(entry("bad") | {"pinned": "yes"})
     assert "version must be" in apply(entry("bad", version="1"))
     assert "twice" in apply(entry("good"), entry("good"))
+    assert "can't hold '@'" in apply(entry("good"), entry("a@b"))
     assert list(ctl.rows()) == ["taken"]
 
     other = "0" * 64

@@ -1,7 +1,10 @@
 /* apply.c - export and apply. */
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "tui/commands/fleet.h"
 #include "tui/commands/manifest.h"
 #include "tui/commands/runners.h"
-#include "tui/importing.h"
 #include "tui/output.h"
 #include "tui/reply.h"
 
@@ -15,58 +18,7 @@ bool run_export(struct invocation *invocation, struct error *err)
     return true;
 }
 
-struct application {
-    struct client *client;
-    bool dry_run;
-    bool quiet;
-    json_t *changes;
-    json_t *failed;
-    json_t *stuck; /* by name: after one step has failed, its other steps would do harm */
-};
-
-static bool take_step(const struct application *application, const json_t *step, struct error *err)
-{
-    if (json_field(step, "error"))
-        return fail(err, ERR_CONFLICT, "%s", text_at(step, "error"));
-    if (true_at(step, "unless_failed") && json_array_size(application->failed))
-        return fail(err, ERR_CONFLICT, "it is kept because an earlier step failed");
-    if (application->dry_run)
-        return true;
-    json_t *arguments = json_copy(json_object_get(step, "arguments"));
-    const char *route = text_at(step, "route"),
-               *source = json_string_value(json_object_get(step, "source"));
-    json_t *reply = strcmp(route, "/admin/imports") == 0
-                        ? import_run(application->client, source, arguments, err)
-                        : client_post(application->client, route, arguments, err);
-    bool ok = reply != NULL;
-    json_decref(reply);
-    return ok;
-}
-
-/* False only when the daemon is gone. */
-static bool take_steps(struct application *application, const json_t *steps, struct error *err)
-{
-    size_t i;
-    const json_t *step;
-    json_array_foreach (steps, i, step) {
-        const char *action = text_at(step, "action"), *name = text_at(step, "adapter");
-        if (json_object_get(application->stuck, name))
-            continue;
-        if (take_step(application, step, err)) {
-            json_array_append_new(application->changes, json_string(action));
-            if (!application->quiet)
-                print_line("%s%s", application->dry_run ? "would " : "", action);
-            continue;
-        }
-        if (err->code == ERR_NETWORK)
-            return false;
-        print_notice("could not %s: %s", action, err->message);
-        json_object_set_new(application->stuck, name, json_true());
-        json_array_append_new(application->failed, json_pack("{s:s, s:o}", "action", action,
-                                                             "error", json_text(err->message)));
-    }
-    return true;
-}
+/* ---- The usual daemon */
 
 static void print_report(const json_t *report)
 {
@@ -75,41 +27,137 @@ static void print_report(const json_t *report)
         print_line("The catalog matches already");
 }
 
-static bool apply_to(const struct invocation *invocation, struct client *client,
-                     const json_t *wanted, struct error *err)
+static bool conclude_one(const struct invocation *invocation, const struct fleet *fleet,
+                         struct error *err)
 {
-    json_t *current = client_get(client, "/admin/export", NULL, err);
-    if (!current)
+    const struct member *member = fleet->members;
+    if (!member_answers(member)) {
+        *err = member->absence;
         return false;
-    if (json_field(wanted, "model") && !text_is(current, "model", text_at(wanted, "model")))
-        print_notice("warning: the file is for the model '%s', and this daemon serves '%s'",
-                     text_at(wanted, "model"), text_at(current, "model"));
-    json_t *steps = manifest_plan(current, wanted, invocation->options[OPTION_PRUNE]);
-    struct application application = {client,
-                                      invocation->options[OPTION_DRY_RUN],
-                                      invocation->options[OPTION_JSON],
-                                      json_array(),
-                                      json_array(),
-                                      json_object()};
-    bool ok = take_steps(&application, steps, err);
-    size_t failures = json_array_size(application.failed);
-    json_t *report = json_pack("{s:b, s:o, s:o}", "dry_run", application.dry_run, "changes",
-                               application.changes, "failed", application.failed);
-    if (ok)
-        present(invocation, json_incref(report), print_report);
-    json_decref(report);
-    json_decref(application.stuck);
-    json_decref(steps);
-    json_decref(current);
-    return ok && (!failures ||
-                  fail(err, ERR_CONFLICT,
-                       "the catalog does not match the file; steps that failed: %zu", failures));
+    }
+    present(invocation,
+            json_pack("{s:b, s:O, s:O}", "dry_run", fleet->dry_run, "changes", member->changes,
+                      "failed", member->failed),
+            print_report);
+    size_t failures = json_array_size(member->failed);
+    return !failures ||
+           fail(err, ERR_CONFLICT, "the catalog does not match the file; steps that failed: %zu",
+                failures);
+}
+
+/* ---- Daemons that are named */
+
+static bool check_daemons(struct invocation *invocation, struct error *err)
+{
+    if (invocation->operand_count > 1 &&
+        (invocation->options[OPTION_SOCKET] || invocation->options[OPTION_URL]))
+        return fail_usage(invocation, err,
+                          "name the daemons after the file, without --socket or --url");
+    for (size_t i = 1; i < invocation->operand_count; i++) {
+        const char *daemon = operand(invocation, i);
+        if (!strchr(daemon, '/'))
+            return fail_usage(invocation, err,
+                              "'%s' is neither a URL, such as http://gpu1:8000, nor a socket's "
+                              "path, such as ./lorad.sock",
+                              daemon);
+        for (size_t earlier = 1; earlier < i; earlier++)
+            if (strcmp(operand(invocation, earlier), daemon) == 0)
+                return fail_usage(invocation, err, "%s is named twice", daemon);
+    }
+    return true;
+}
+
+static struct client *open_daemon(const struct invocation *invocation, const char *daemon)
+{
+    struct address address = {.key = invocation->address.key};
+    *(strstr(daemon, "://") ? &address.url : &address.socket) = daemon;
+    return client_open(&address);
+}
+
+static void print_fleet(const json_t *report)
+{
+    const json_t *differences = json_object_get(report, "differences"), *item;
+    size_t i;
+    json_array_foreach (json_object_get(report, "daemons"), i, item)
+        if (!json_field(item, "error") && !json_array_size(json_object_get(item, "changes")) &&
+            !json_array_size(json_object_get(item, "failed")))
+            print_line("%s: matches already", text_at(item, "daemon"));
+    if (json_array_size(differences))
+        print_line("The catalogs differ%s:", true_at(report, "dry_run") ? " now" : "");
+    json_array_foreach (differences, i, item)
+        print_difference(item);
+    if (true_at(report, "equal"))
+        print_line("The catalogs are equal");
+}
+
+static bool conclude_several(const struct invocation *invocation, struct fleet *fleet,
+                             struct error *err)
+{
+    if (!fleet->dry_run)
+        fleet_survey(fleet);
+    json_t *daemons = json_array(), *differences = fleet_differences(fleet);
+    size_t absent = 0, silent = 0, failures = 0, differing = json_array_size(differences);
+    for (size_t i = 0; i < fleet->count; i++) {
+        const struct member *member = &fleet->members[i];
+        absent += !member_answers(member);
+        silent += member->absence.code == ERR_NETWORK;
+        failures += json_array_size(member->failed);
+        json_array_append_new(
+            daemons,
+            json_pack("{s:o, s:o, s:O, s:O}", "daemon", json_text(client_target(member->client)),
+                      "error", json_text(member_answers(member) ? NULL : member->absence.message),
+                      "changes", member->changes, "failed", member->failed));
+    }
+    present(invocation,
+            json_pack("{s:b, s:b, s:o, s:o}", "dry_run", fleet->dry_run, "equal",
+                      !absent && !differing, "daemons", daemons, "differences", differences),
+            print_fleet);
+    if (absent || failures)
+        return fail(err, silent == fleet->count ? ERR_NETWORK : ERR_CONFLICT,
+                    "not every catalog matches the file; daemons not reached: %zu of %zu, steps "
+                    "that failed: %zu",
+                    absent, fleet->count, failures);
+    return !differing ||
+           fail(err, ERR_CONFLICT, "the catalogs differ%s",
+                fleet->dry_run ? ""
+                               : " in what the file leaves open; add that to it, or --prune what "
+                                 "it lacks");
 }
 
 bool run_apply(struct invocation *invocation, struct error *err)
 {
-    json_t *wanted = manifest_read(operand(invocation, 0), err);
-    bool ok = wanted && apply_to(invocation, invocation->client, wanted, err);
+    json_t *wanted =
+        check_daemons(invocation, err) ? manifest_read(operand(invocation, 0), err) : NULL;
+    if (!wanted)
+        return false;
+    struct fleet fleet = {
+        .count = invocation->operand_count > 1 ? invocation->operand_count - 1 : 1,
+        .named = invocation->operand_count > 1,
+        .dry_run = invocation->options[OPTION_DRY_RUN],
+        .prune = invocation->options[OPTION_PRUNE],
+        .quiet = invocation->options[OPTION_JSON],
+    };
+    fleet.members = xcalloc(fleet.count, sizeof *fleet.members);
+    for (size_t i = 0; i < fleet.count; i++)
+        fleet.members[i] = (struct member){
+            fleet.named ? open_daemon(invocation, operand(invocation, i + 1)) : invocation->client,
+            .changes = json_array(),
+            .failed = json_array(),
+        };
+
+    fleet_survey(&fleet);
+    fleet_apply(&fleet, wanted);
+    bool ok = fleet.named ? conclude_several(invocation, &fleet, err)
+                          : conclude_one(invocation, &fleet, err);
+
+    for (size_t i = 0; i < fleet.count; i++) {
+        if (fleet.named)
+            client_close(fleet.members[i].client);
+        json_decref(fleet.members[i].catalog);
+        json_decref(fleet.members[i].changes);
+        json_decref(fleet.members[i].failed);
+    }
+    free(fleet.members);
     json_decref(wanted);
     return ok;
 }

@@ -6,6 +6,13 @@
 #include "tui/output.h"
 #include "tui/reply.h"
 
+/* A version that awaits a rebase has not been measured for this base. */
+static struct size_text packed_size(const json_t *version)
+{
+    long long size_bytes = integer_at(version, "bytes");
+    return size_bytes ? size_text(size_bytes) : (struct size_text){"-"};
+}
+
 /* ---- ls */
 
 static void print_adapters(const json_t *adapters)
@@ -17,7 +24,7 @@ static void print_adapters(const json_t *adapters)
         grid_text(&grid, row, "name");
         grid_count(&grid, row, "version");
         grid_count(&grid, row, "rank");
-        grid_size(&grid, row, "bytes");
+        grid_add(&grid, "%s", packed_size(row).text);
         grid_text(&grid, row, "tier");
         grid_text(&grid, row, "state");
         grid_count(&grid, row, "requests");
@@ -96,8 +103,7 @@ static void print_facts(const json_t *adapter)
     grid_add(&grid, "rank %lld, alpha %g, on %s", integer_at(version, "rank"),
              number_at(version, "alpha"), text_at(version, "targets"));
     grid_add(&grid, "Size");
-    grid_add(&grid, "%s, tier %s%s", size_text(integer_at(version, "bytes")).text,
-             text_at(version, "tier"),
+    grid_add(&grid, "%s, tier %s%s", packed_size(version).text, text_at(version, "tier"),
              true_at(version, "needs_rebase") ? "; not served until `loractl rebase`" : "");
     grid_add(&grid, "Last used");
     grid_age(&grid, adapter, "last_used_ms");

@@ -6,6 +6,7 @@
 
 #include "base/digest.h"
 #include "base/memory.h"
+#include "base/name.h"
 #include "base/size.h"
 #include "tui/reply.h"
 
@@ -20,6 +21,15 @@ const json_t *manifest_version(const json_t *adapter, long long number)
         if (integer_at(version, "version") == number)
             return version;
     return NULL;
+}
+
+json_t *manifest_by_name(const json_t *manifest)
+{
+    json_t *index = json_object(), *adapter;
+    size_t i;
+    json_array_foreach (json_object_get(manifest, "adapters"), i, adapter)
+        json_object_set(index, text_at(adapter, "name"), adapter);
+    return index;
 }
 
 /* jansson's message for a wrong type does not name the key, so types are read before this. */
@@ -40,7 +50,7 @@ static bool check_version(const json_t *adapter, json_t *version, struct error *
 {
     const char *source = NULL, *digest = NULL, *commit = NULL;
     uint32_t number = 0;
-    if (!json_read_count(version, "version", 1, INT32_MAX, &number, err) ||
+    if (!json_read_count(version, "version", 1, MAX_VERSION_NUMBER, &number, err) ||
         !json_read_string(version, "source", &source, err) ||
         !json_read_string(version, "digest", &digest, err) ||
         !json_read_string(version, "commit", &commit, err) ||
@@ -85,7 +95,8 @@ static bool check_adapter(json_t *adapter, struct error *err)
         !json_read_bool(adapter, "pinned", &flag, err) ||
         !json_read_bool(adapter, "disabled", &flag, err) ||
         !check_shape(adapter, "{s:s, s:o, s:o, s?o, s?o, s?b, s?b}", err, "name", "version",
-                     "versions", "previous", "canary", "pinned", "disabled"))
+                     "versions", "previous", "canary", "pinned", "disabled") ||
+        !name_check(name, NULL, err))
         return false;
     json_t *versions = json_object_get(adapter, "versions"), *version;
     if (!json_array_size(versions))

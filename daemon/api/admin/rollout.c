@@ -179,7 +179,7 @@ static bool promote_selected(struct change *change, const struct selected *term,
     double share = 1;
     uint32_t previous = 0;
     if (!json_read_number(call->arguments, "share", 0, 1, &share, err) ||
-        !json_read_count(call->arguments, "previous", 1, UINT32_MAX, &previous, err))
+        !json_read_count(call->arguments, "previous", 0, UINT32_MAX, &previous, err))
         return false;
     if (previous && (previous == term->number || !adapter_list_find(&change->before, previous)))
         return fail_field(err, "previous", "previous must be another version of '%s'", term->name);
@@ -187,7 +187,8 @@ static bool promote_selected(struct change *change, const struct selected *term,
     change->rollout.as_canary = share < 1;
     bool ok = (share == 0 || rollout_prepare(&change->rollout, term->version, err)) &&
               registry_promote(registry, term->name, term->number, share, ANY_VERSION, err) &&
-              (!previous || registry_set_previous(registry, term->name, previous, err));
+              (!json_field(call->arguments, "previous") ||
+               registry_set_previous(registry, term->name, previous, err));
     rollout_finish(&change->rollout);
     return ok;
 }
