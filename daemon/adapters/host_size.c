@@ -4,11 +4,11 @@
 #include <unistd.h>
 
 #include "adapters/host_cache.h"
+#include "base/cgroup.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/size.h"
 
-#define CGROUP_ROOT "/sys/fs/cgroup"
 #define SMALLEST_DEFAULT (64 * MIB)
 
 /* The number that follows `label` in one of the kernel's files, or `otherwise`. */
@@ -35,22 +35,16 @@ static uint64_t cgroup_room(const char *folder, const char *limit_file, const ch
     return limit - MIN(limit, read_number(folder, "memory.stat", used_label, 0));
 }
 
-/* The least room in this process's cgroup and those above it. */
+static uint64_t room_in(const char *folder)
+{
+    return cgroup_room(folder, "memory.max", "anon ");
+}
+
 static uint64_t room_in_cgroups(void)
 {
-    uint64_t room = cgroup_room(CGROUP_ROOT "/memory", "memory.limit_in_bytes", "total_rss ");
-
-    struct buffer text = {0};
-    struct error ignored;
-    file_read("/proc/self/cgroup", MIB, &text, &ignored);
-    const char *line = strstr(buffer_text(&text), "0::/");
-    const char *own = line ? line + strlen("0::") : "/";
-    char *folder = xasprintf(CGROUP_ROOT "%.*s", (int)strcspn(own, "\n"), own);
-    for (; strlen(folder) >= strlen(CGROUP_ROOT); *strrchr(folder, '/') = '\0')
-        room = MIN(room, cgroup_room(folder, "memory.max", "anon "));
-    free(folder);
-    buffer_free(&text);
-    return room;
+    uint64_t old = cgroup_room(CGROUP_ROOT "/memory", "memory.limit_in_bytes", "total_rss ");
+    uint64_t room = cgroup_least(room_in);
+    return MIN(old, room);
 }
 
 uint64_t host_cache_default_bytes(uint64_t reserved_bytes)

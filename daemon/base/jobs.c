@@ -9,7 +9,7 @@
 #include <string.h>
 #include <sys/queue.h>
 
-#include "base/file.h"
+#include "base/cgroup.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -124,18 +124,7 @@ void jobs_for_each(unsigned threads, size_t count, void (*run)(void *context, si
 unsigned jobs_core_count(void)
 {
     cpu_set_t allowed;
-    long cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-
-    /* "QUOTA PERIOD", or "max PERIOD" without a quota. */
-    struct buffer limit = {0};
-    struct error ignored;
-    if (file_read("/sys/fs/cgroup/cpu.max", KIB, &limit, &ignored)) {
-        char *end = NULL;
-        long quota = strtol(buffer_text(&limit), &end, 10);
-        long period = strtol(end, NULL, 10);
-        if (quota > 0 && period > 0)
-            cores = MIN(cores, (quota + period - 1) / period);
-    }
-    buffer_free(&limit);
-    return (unsigned)cores;
+    uint64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+    uint64_t quota = cgroup_cores();
+    return (unsigned)MIN(cores, quota);
 }

@@ -11,6 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/cgroup.h"
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"
@@ -26,14 +27,8 @@
 static uint64_t host_memory_total(void)
 {
     uint64_t total = (uint64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    struct buffer text = {0};
-    struct error ignored;
-    if (file_read("/sys/fs/cgroup/memory.max", KIB, &text, &ignored)) {
-        uint64_t limit = strtoull(buffer_text(&text), NULL, 10); /* "max" reads as 0 */
-        total = limit ? MIN(total, limit) : total;
-    }
-    buffer_free(&text);
-    return total;
+    uint64_t limit = cgroup_memory_bytes();
+    return MIN(total, limit);
 }
 
 /* ---- Workers */
