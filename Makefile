@@ -19,7 +19,8 @@ ORACLE_VENV ?= .venv-oracle
 PYTHON ?= $(VENV)/bin/python
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-14s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' $(filter-out %.d,$(MAKEFILE_LIST)) \
+		| awk -F'|' '{printf "make %-14s %s\n", $$1, $$2}'
 
 clean: ## remove what was built
 	rm -rf $(BUILD)
@@ -200,6 +201,8 @@ oracle: $(ORACLE_VENV)/quantizers ## regenerate the expected values with transfo
 
 harness: $(PROGRAMS) $(ORACLE_VENV)/installed ## lm-evaluation-harness through lorad, against transformers and PEFT
 	LORAD_BUILD=$(BUILD) $(ORACLE_VENV)/bin/python -m tests.oracle.harness
+
+include tests/soak/reliability.mk
 
 # ---- Lint
 

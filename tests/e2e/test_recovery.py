@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.daemon import BASE, DTYPE, wait_until
+from tests.e2e.daemon import BASE, BUILD, DEVICE, DTYPE, Daemon, wait_until
+from tests.oracle.tiny import Lora
 
 TOKENS = 1000
 BODIES = [
@@ -16,6 +17,10 @@ BODIES = [
     {"model": "b", "temperature": 1, "seed": 7},
 ]
 COMMON = {"prompt": [5, 6, 7], "max_tokens": TOKENS, "ignore_eos": True, "return_token_ids": True}
+
+# As in tests/preload/wild_page.c.
+POISON = [201, 13, 202, 17, 203]
+ILLEGAL_ACCESS = "signal 11" if DEVICE == "cpu" else "illegal"
 
 
 def device(daemon):
@@ -45,27 +50,95 @@ def freeze_mid_stream(daemon):
     return list(zip(calls, streams, firsts, strict=True)), pid
 
 
-@pytest.mark.parametrize("fault", ["killed", "hung"])
-def test_streams_lose_and_repeat_no_token(serve, tiny, fault):
-    flags = ["--step-timeout", 2] if fault == "hung" else []
-    daemon = serve(tiny.model(), *flags, adapters=tiny.adapters("ab"))
-    expected = [daemon.complete(**COMMON | body)["choices"][0]["token_ids"] for body in BODIES]
-    assert len({tuple(tokens) for tokens in expected}) == len(BODIES)
+@pytest.fixture(scope="module")
+def expected(tiny):
+    """The tokens of each of BODIES when nothing goes wrong."""
+    with Daemon(tiny.model(), adapters=tiny.adapters("ab")) as daemon:
+        tokens = [daemon.complete(**COMMON | body)["choices"][0]["token_ids"] for body in BODIES]
+    assert len(set(map(tuple, tokens))) == len(BODIES)
+    return tokens
+
+
+def check_tokens(tokens, expected, count):
+    assert list(map(len, tokens)) == [count] * len(expected)
+    # In 16 bits a prefill rounds differently from the decodes that it replaces.
+    assert DTYPE != "f32" or tokens == [whole[:count] for whole in expected]
+
+
+def among_neighbours(daemon, body, expected):
+    """Sends the request together with BODIES, checks theirs, and returns its reply."""
+    daemon.post("/admin/preload", {"names": ["*"]}).ok()
+    bodies = [COMMON | neighbour | {"max_tokens": 40} for neighbour in BODIES] + [body]
+    with daemon.workers_paused(until_requests=len(bodies)):
+        calls = [daemon.send("POST", "/v1/completions", each) for each in bodies]
+    *neighbours, reply = (call.reply() for call in calls)
+    check_tokens([each.ok()["choices"][0]["token_ids"] for each in neighbours], expected, 40)
+    return reply
+
+
+def short_answers(daemon):
+    """Shorter than a page, so that each call takes the same steps and gives the same bits."""
+    fields = COMMON | {"max_tokens": 8, "logprobs": 1}
+    return [daemon.complete(**fields | body)["choices"] for body in BODIES]
+
+
+def wild_pages(trigger):
+    """The environment for wild_page.c. The sanitizers have to let the access end the process."""
+    return {
+        "LD_PRELOAD": str(BUILD / "tests/preload/wild_page.so"),
+        "WILD_PAGE_FILE": str(trigger),
+        "ASAN_OPTIONS": "verify_asan_link_order=0:handle_segv=0",
+        "TSAN_OPTIONS": "handle_segv=0",
+    }
+
+
+@pytest.mark.parametrize("fault", ["killed", "hung", "illegal-access"])
+def test_streams_lose_and_repeat_no_token(serve, tiny, tmp_path, expected, fault):
+    flags = ["--pin", "idle", *(["--step-timeout", 2] if fault == "hung" else [])]
+    environment = wild_pages(tmp_path / "now") if fault == "illegal-access" else None
+    adapters = tiny.adapters(["a", "b", "idle"])
+    daemon = serve(tiny.model(), *flags, adapters=adapters, environment=environment)
+    answers = short_answers(daemon)
 
     streams, pid = freeze_mid_stream(daemon)
-    if fault == "killed":
-        os.kill(pid, signal.SIGKILL)
-    for (call, stream, first), undisturbed in zip(streams, expected, strict=True):
+    if fault == "illegal-access":
+        (tmp_path / "now").touch()
+    if fault != "hung":
+        os.kill(pid, signal.SIGKILL if fault == "killed" else signal.SIGCONT)
+    tokens = []
+    for call, stream, first in streams:
         with call:
-            tokens = first + read_tokens(stream)
-        assert len(tokens) == TOKENS
-        # In 16 bits a prefill rounds differently from the decodes that it replaces.
-        assert DTYPE != "f32" or tokens == undisturbed
+            tokens.append(first + read_tokens(stream))
+    check_tokens(tokens, expected, TOKENS)
 
     after = device(daemon)
     assert after["restarts"] == 1 and after["pid"] != pid and not is_running(pid)
     assert after["memory"]["kv"] == 0
-    assert ("signal 9" if fault == "killed" else "--step-timeout") in daemon.log
+    cause = {"killed": "signal 9", "hung": "--step-timeout", "illegal-access": ILLEGAL_ACCESS}
+    assert cause[fault] in daemon.log
+    assert daemon.get("/admin/adapter?name=idle").ok()["tier"] == "device"
+    assert short_answers(daemon) == answers
+
+
+def test_a_request_that_keeps_killing_workers_fails_without_its_neighbours(
+    serve, tiny, tmp_path, expected
+):
+    environment = wild_pages(tmp_path / "never")
+    daemon = serve(tiny.model(), adapters=tiny.adapters("ab"), environment=environment)
+    refusal = among_neighbours(daemon, {"model": "a", "prompt": POISON}, expected)
+    assert refusal.status == 500 and "the worker died 3 times" in refusal.text
+    assert daemon.complete([5, 6, 7], model="a", max_tokens=1)["usage"]["total_tokens"] == 4
+    assert device(daemon)["restarts"] == 3
+
+
+def test_logits_that_are_not_finite_fail_only_their_request(serve, tiny, expected):
+    # Every weight is finite, and the product of gate and up is not.
+    overflowing = tiny.adapter("c", lora=Lora(targets=("gate_proj", "up_proj"), strength=1e25))
+    daemon = serve(tiny.model(), adapters=tiny.adapters("ab") | {"overflowing": overflowing})
+    answers = short_answers(daemon)
+    refusal = among_neighbours(daemon, {"model": "overflowing", "prompt": [5] * 40}, expected)
+    assert refusal.status == 500 and "not finite" in refusal.text
+    assert short_answers(daemon) == answers and device(daemon)["restarts"] == 0
 
 
 def test_health_says_why_no_worker_starts_and_recovers_by_itself(serve, tiny, tmp_path):
