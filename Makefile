@@ -11,7 +11,8 @@ endif
 .SECONDARY:
 .DEFAULT_GOAL := all
 .PHONY: all help deps clean demo demo-top capture test test-programs test-sanitized-programs test-hub test-gpu \
-	gpu-programs bench bench-gpu bench-catalog oracle harness lint lint-format lint-python format
+	gpu-programs bench bench-gpu bench-catalog oracle harness lint lint-format lint-includes lint-python format \
+	state-folder
 
 BUILD ?= build
 VENV ?= .venv
@@ -30,7 +31,7 @@ clean: ## remove what was built
 BUILD_PACKAGES := gcc g++ libc6-dev pkg-config ca-certificates python3 curl libjansson-dev \
 	libutf8proc-dev libssl-dev libpcre2-dev libcurl4-openssl-dev libevent-dev libsqlite3-dev \
 	libzip-dev libxxhash-dev libncurses-dev
-TEST_PACKAGES := libcmocka-dev python3-venv openssl tmux prometheus
+TEST_PACKAGES := libcmocka-dev python3-venv openssl tmux prometheus zsh groff-base systemd
 LINT_PACKAGES := clang-format clang-tidy
 
 # A chain, because apt runs one installation at a time.
@@ -204,6 +205,11 @@ harness: $(PROGRAMS) $(ORACLE_VENV)/installed ## lm-evaluation-harness through l
 
 include tests/soak/reliability.mk
 
+state-folder: $(PROGRAMS) $(PYTHON_READY) ## after a migration, keep a state folder of the new schema in tests/states
+	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.states.record
+
+include docs/deploy/install.mk
+
 # ---- Lint
 
 sources = $(shell find daemon db docs kernels tests tui -name '$(1)' 2>/dev/null)
@@ -223,12 +229,15 @@ $(BUILD)/tidy/%.ok: %.c $(BUILD)/obj/%.o .clang-tidy | $(BUILD)/installed/lint
 lint-format: | $(BUILD)/installed/lint
 	@clang-format --dry-run --Werror $(FORMATTED)
 
+lint-includes: | $(BUILD)/installed/build
+	@python3 tests/includes.py
+
 lint-python: $(PYTHON_READY)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	@$(PYTHON) -m mypy $(TYPED_PYTHON)
 
-lint: lint-format lint-python $(patsubst %.c,$(BUILD)/tidy/%.ok,$(C_FILES)) ## clang-format, clang-tidy, ruff and mypy
+lint: lint-format lint-includes lint-python $(patsubst %.c,$(BUILD)/tidy/%.ok,$(C_FILES)) ## clang-format, clang-tidy, ruff, mypy and the direction of includes
 
 format: $(PYTHON_READY) | $(BUILD)/installed/lint ## reformat the C, CUDA and Python
 	@clang-format -i $(FORMATTED)

@@ -112,7 +112,7 @@ const struct command commands[] = {
     {"apply", "FILE [DAEMON...]", 1, ANY, WITH(DRY_RUN) | WITH(PRUNE), run_apply, "make one catalog, or several, match an exported file",
      .examples = "apply catalog.json --dry-run\napply catalog.json http://gpu1:8000 http://gpu2:8000 --prune"},
     {"backup", "DIR", 1, 1, 0, run_backup, "a consistent copy that lorad can take as --state",
-     .examples = "backup /var/backups/lorad-monday"},
+     .examples = "backup /var/lib/lorad-backups/monday"},
     {"fsck", "", 0, 0, 0, run_fsck, "check the stored files against the catalog", .examples = "fsck"},
     {"gc", "", 0, 0, 0, run_gc, "delete the files that no version needs", .examples = "gc"},
 };

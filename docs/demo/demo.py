@@ -62,7 +62,10 @@ def is_ready(path: Path) -> bool:
 
 
 def serving_options() -> list[str]:
-    modules = [f"{name}={os.path.relpath(folder)}" for name, folder in ADAPTERS.items()]
+    modules = [
+        f"{name}={min(os.path.relpath(folder), str(folder), key=len)}"
+        for name, folder in ADAPTERS.items()
+    ]
     return ["--model", MODEL, "--lora-modules", *modules]
 
 
