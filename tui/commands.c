@@ -81,9 +81,9 @@ const struct command commands[] = {
     {"enable", "NAME", 1, 1, 0, run_enable, "serve it again", .examples = "enable sql"},
     {"rebase", "GLOB", 1, 1, 0, run_rebase, "accept adapters for a changed base model", .examples = "rebase '*'"},
 
-    {"preload", "NAME...", 1, ANY, WITH(TIMEOUT), run_preload, "load onto the device ahead of traffic",
+    {"preload", "NAME...", 1, ANY, WITH(TIMEOUT), run_preload, "load onto the devices ahead of traffic",
      "preload sql legal@2\npreload 'support/*'", .heading = "Manage memory and requests"},
-    {"evict", "NAME...", 1, ANY, WITH(TO) | WITH(TIMEOUT), run_evict, "take off the device, once running requests end",
+    {"evict", "NAME...", 1, ANY, WITH(TO) | WITH(TIMEOUT), run_evict, "take off the devices, once running requests end",
      .examples = "evict sql\nevict 'old/*' --to disk"},
     {"pin", "NAME...", 1, ANY, WITH(TIMEOUT), run_pin, "preload and keep the live version, also after a restart",
      .examples = "pin sql triage"},

@@ -31,7 +31,7 @@ RANK = 16
 
 @contextmanager
 def serving(folder: Path, *flags: str, adapters: dict[str, Path] | None = None) -> Iterator[Daemon]:
-    flags += ("--device", "cuda", "--load-format", "dummy")
+    flags += ("--device", "cuda:0", "--load-format", "dummy")
     daemon = Daemon(folder, *flags, adapters=adapters, without=("--dtype", "--pool-size"))
     daemon.command[0] = str(folder / "lorad")
     with redirect_stdout(io.StringIO()), daemon:

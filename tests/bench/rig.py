@@ -46,7 +46,7 @@ class Rig:
 
     def serve(self, *flags: object, model: Path | None = None) -> Daemon:
         """With the defaults that a user gets, and seeded weights unless a model is given."""
-        flags += ("--device", "cuda", "--log-level", "warning")
+        flags += ("--device", "cuda:0", "--log-level", "warning")
         if model is None:
             flags += ("--load-format", "dummy")
         return Daemon(

@@ -1,8 +1,9 @@
+import shutil
 from contextlib import ExitStack
 
 import pytest
 
-from tests.e2e.daemon import Daemon
+from tests.e2e.daemon import BUILD, Daemon
 from tests.e2e.mock_hub import MockHub
 from tests.oracle.cases import plain_adapters, read_expected
 from tests.oracle.tiny import Tiny
@@ -37,3 +38,18 @@ def peft(tiny, plain):
 def hub():
     with MockHub() as running:
         yield running
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """lorad in a folder of its own, beside a lorad-cuda that is the given shell script."""
+    shutil.copy(BUILD / "lorad", tmp_path)
+    (tmp_path / "lorad-cpu").symlink_to(BUILD / "lorad-cpu")
+
+    def install(script):
+        if script:
+            (tmp_path / "lorad-cuda").write_text(f"#!/bin/sh\n{script}\n")
+            (tmp_path / "lorad-cuda").chmod(0o755)
+        return tmp_path / "lorad"
+
+    return install

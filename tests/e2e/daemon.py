@@ -18,7 +18,7 @@ import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -310,7 +310,7 @@ class Daemon:
     @contextmanager
     def workers_paused(self, until_requests=0):
         """Holds every step back, so that the requests sent in the block start together."""
-        pids = [device["pid"] for device in self.status()["devices"]]
+        pids = [row["pid"] for row in self.status()["devices"] if row["state"] != "failed"]
         assert all(pid > 0 for pid in pids), "a worker is not running"
 
         def have_arrived():
@@ -324,4 +324,5 @@ class Daemon:
             wait_until(have_arrived, f"{until_requests} requests to arrive", timeout_s=20)
         finally:
             for pid in pids:
-                os.kill(pid, signal.SIGCONT)
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.e2e.daemon import ROOT, Daemon
 from tests.e2e.programs import run_lorad
+from tests.real_data import REAL_DATA
 
 NOT_MODEL = ["--model", "--served-model-name", "--dtype"]
 
@@ -16,7 +17,7 @@ NOT_MODEL = ["--model", "--served-model-name", "--dtype"]
 def plan(tiny):
     def run(flags, **environment):
         words = shlex.split(flags.replace("MODEL", str(tiny.model())))
-        return run_lorad("plan", "--json", "--device=cpu", *words, environment=environment)
+        return run_lorad("plan", *words, "--json", "--device=cpu", environment=environment)
 
     return run
 
@@ -121,6 +122,72 @@ def test_settings_that_broke_the_other_servers_give_a_plan(plan, flags, expected
     assert result.returncode == 0, result.stderr
     assert expected.items() <= json.loads(result.stdout).items()
     assert ("is lowered to 16384" in result.stderr) == (16384 in expected.values())
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "expected"),
+    [
+        ("--model MODEL", {}, (4, 1)),
+        ("serve MODEL", {}, (1, 1)),
+        ("serve MODEL -dp 3", {}, (3, 1)),
+        ("--model MODEL --tensor-parallel-size=2", {}, (1, 2)),
+        ("serve MODEL -tp 2 --data_parallel_size 2", {}, (2, 2)),
+        ("--model-id MODEL", {}, (4, 1)),
+        ("--model-id MODEL --sharded true", {}, (4, 1)),
+        ("--model-id MODEL --sharded false", {}, (1, 1)),
+        ("--model-id MODEL", {"SHARDED": "true", "NUM_SHARD": "2"}, (1, 2)),
+        ("--model-id MODEL --num-shard 2", {"LORAD_REPLICAS": "2"}, (2, 2)),
+        ("--model MODEL", {"NUM_SHARD": "2"}, (4, 1)),
+    ],
+)
+def test_a_command_line_takes_the_devices_it_took_before(plan, flags, environment, expected):
+    result = plan(f"{flags} --devices 4", **environment)
+    report = json.loads(result.stdout)
+    assert (report["replicas"], report["shards"]) == expected
+    assert ("--sharded true is not needed" in result.stderr) == ("true" in flags)
+
+
+LONG_MIXTRAL = """--sharded true --num-shard 2 --quantize eetq --max-input-length 31999
+    --max-batch-prefill-tokens 31999 --max-total-tokens 32000 --adapter-memory-fraction"""
+BUSY_MISTRAL = """--quantize bitsandbytes-nf4 --max-concurrent-requests 128 --max-input-length 2048
+    --max-total-tokens 4096 --max-batch-prefill-tokens 4096 --max-batch-total-tokens 100000
+    --max-active-adapters 10 --adapter-cycle-time-s 2"""
+
+
+@pytest.mark.parametrize(
+    ("model", "card", "flags", "shards", "context"),
+    [
+        *(("mixtral-8x7b", "80G", f"{LONG_MIXTRAL} {share}", 2, 32000) for share in (0.1, 0.3)),
+        *(
+            (
+                "mistral-7b-v0.1",
+                "40G",
+                f"--num-shard {count} --max-total-tokens 32768",
+                count,
+                32768,
+            )
+            for count in (2, 4, 8)
+        ),
+        ("mistral-7b-v0.1", "24G", f"{BUSY_MISTRAL} --sharded false", 1, 4096),
+        ("mistral-7b-v0.1", "24G", f"{BUSY_MISTRAL} --sharded true --num-shard 4", 4, 4096),
+    ],
+)
+def test_sharded_settings_that_broke_lorax_fit_their_cards(
+    tmp_path, model, card, flags, shards, context
+):
+    config = REAL_DATA / "model-configs" / f"{model}.json"
+    if not config.is_file():
+        pytest.skip(f"{config} is not there")
+    (tmp_path / "config.json").symlink_to(config)
+    machine = ("--device-memory", card, "--devices", 8)
+    result = run_lorad("plan", "--json", "--model-id", tmp_path, *machine, *flags.split())
+    report = json.loads(result.stdout)
+    assert (report["replicas"], report["shards"], report["max_model_len"]) == (1, shards, context)
+    assert report["tokens"] >= context and report["adapters"] >= 10
+    for device in report["layout"]:
+        used = sum(device[part] for part in ("weights", "workspace", "runtime", "pool"))
+        assert used <= device["budget"] < device["device_memory"]
+    assert ("splits a model that would fit 1 device" in result.stderr) == (shards > 1)
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,10 @@
 
 import json
 import re
-import shutil
 
 import pytest
 
-from tests.e2e.daemon import BUILD, ROOT
+from tests.e2e.daemon import ROOT
 from tests.e2e.programs import run_lorad
 
 
@@ -74,21 +73,6 @@ def test_a_mistake_is_a_usage_error_that_names_it(flags, message, tmp_path):
 def test_a_missing_model_and_a_bad_variable_are_named(plan):
     assert "--model is needed" in run_lorad().stderr
     assert "LORAD_THREADS: 'x'" in plan(environment={"LORAD_THREADS": "x"}).stderr
-
-
-@pytest.fixture
-def installed(tmp_path):
-    """lorad in a folder of its own, beside a lorad-cuda that is the given shell script."""
-    shutil.copy(BUILD / "lorad", tmp_path)
-    (tmp_path / "lorad-cpu").symlink_to(BUILD / "lorad-cpu")
-
-    def install(script):
-        if script:
-            (tmp_path / "lorad-cuda").write_text(f"#!/bin/sh\n{script}\n")
-            (tmp_path / "lorad-cuda").chmod(0o755)
-        return tmp_path / "lorad"
-
-    return install
 
 
 @pytest.mark.parametrize(

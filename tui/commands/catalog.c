@@ -25,7 +25,10 @@ static void print_adapters(const json_t *adapters)
         grid_count(&grid, row, "version");
         grid_count(&grid, row, "rank");
         grid_add(&grid, "%s", packed_size(row).text);
-        grid_text(&grid, row, "tier");
+        if (integer_at(row, "copies") > 1)
+            grid_add(&grid, "%lld replicas", integer_at(row, "copies"));
+        else
+            grid_text(&grid, row, "tier");
         grid_text(&grid, row, "state");
         grid_count(&grid, row, "requests");
         grid_duration(&grid, row, "last_swap_ms");
@@ -51,9 +54,10 @@ bool run_ls(struct invocation *invocation, struct error *err)
     json_t *query = arguments_of(invocation, "glob", operand(invocation, 0));
 
     /* Only what is shown: a large catalog's time goes into writing and reading its JSON. */
-    json_object_set_new(query, "fields",
-                        json_sprintf("name,version,rank,bytes,tier,state,requests,last_swap_ms%s",
-                                     as_json ? ",digest,pinned,disabled" : ""));
+    json_object_set_new(
+        query, "fields",
+        json_sprintf("name,version,rank,bytes,tier,copies,state,requests,last_swap_ms%s",
+                     as_json ? ",digest,pinned,disabled" : ""));
     if (as_json && !isatty(STDOUT_FILENO))
         return pass_rows_on(invocation->client, query, err);
     json_t *reply = client_get(invocation->client, "/admin/adapters", query, err);

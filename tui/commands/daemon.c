@@ -1,4 +1,5 @@
 /* daemon.c - status, requests, cancel, why and events: what the daemon is doing and has done. */
+#include <string.h>
 #include <time.h>
 
 #include "base/clock.h"
@@ -10,6 +11,7 @@
 
 #define FOLLOW_POLL_US 200000
 #define FOLLOW_BATCH 1000
+#define DEVICE_COLUMNS "DEVICE|STATE|>WEIGHTS|>WORKSPACE|>POOL|>ADAPTERS|>KV|>CACHED|>FREE|>CEILING"
 
 static struct duration_text duration_at(const json_t *object, const char *key)
 {
@@ -40,6 +42,12 @@ static void print_summary(const json_t *status)
              integer_at(status, "max_model_len"));
     grid_add(&grid, "Daemon");
     grid_add(&grid, "lorad %s, up %s", text_at(status, "version"), duration_text(up_us).text);
+    long long replicas = integer_at(status, "replicas"), shards = integer_at(status, "shards");
+    if (replicas * shards > 1) {
+        grid_add(&grid, "Layout");
+        grid_add(&grid, "%lld replica%s of %lld shard%s", replicas, replicas == 1 ? "" : "s",
+                 shards, shards == 1 ? "" : "s");
+    }
     grid_add(&grid, "Adapters");
     grid_add(&grid, "%lld in the catalog; memory fraction %g", integer_at(status, "adapters"),
              number_at(status, "adapter_memory_fraction"));
@@ -67,8 +75,8 @@ static void print_status(const json_t *status)
                                        "kv",      "cached",    "free"};
     print_summary(status);
     putchar('\n');
-    struct grid grid =
-        grid_start("DEVICE|STATE|>WEIGHTS|>WORKSPACE|>POOL|>ADAPTERS|>KV|>CACHED|>FREE|>CEILING");
+    bool several = integer_at(status, "replicas") > 1;
+    struct grid grid = grid_start(several ? DEVICE_COLUMNS "|>RUN|>WAIT" : DEVICE_COLUMNS);
     size_t i;
     const json_t *device;
     json_array_foreach (json_object_get(status, "devices"), i, device) {
@@ -77,6 +85,10 @@ static void print_status(const json_t *status)
         for (size_t use = 0; use < sizeof uses / sizeof *uses; use++)
             grid_size(&grid, json_object_get(device, "memory"), uses[use]);
         grid_size(&grid, device, "adapter_ceiling");
+        if (several) {
+            grid_count(&grid, json_object_get(device, "requests"), "running");
+            grid_count(&grid, json_object_get(device, "requests"), "waiting");
+        }
     }
     grid_finish(&grid);
     const json_t *problem = json_field(status, "problem");
@@ -94,13 +106,26 @@ bool run_status(struct invocation *invocation, struct error *err)
 
 /* ---- Requests */
 
+static bool are_spread(const json_t *requests)
+{
+    const char *first = text_at(json_array_get(requests, 0), "replica");
+    for (size_t i = 1; i < json_array_size(requests); i++)
+        if (strcmp(text_at(json_array_get(requests, i), "replica"), first) != 0)
+            return true;
+    return false;
+}
+
 static void print_requests(const json_t *requests)
 {
-    struct grid grid = grid_start("ID|ADAPTER|>AGE|>PROMPT|>TOKENS|STATE");
+    bool spread = are_spread(requests);
+    struct grid grid = grid_start(spread ? "ID|REPLICA|ADAPTER|>AGE|>PROMPT|>TOKENS|STATE"
+                                         : "ID|ADAPTER|>AGE|>PROMPT|>TOKENS|STATE");
     size_t i;
     const json_t *request;
     json_array_foreach (requests, i, request) {
         grid_text(&grid, request, "id");
+        if (spread)
+            grid_text(&grid, request, "replica");
         grid_add(&grid, "%s",
                  json_field(request, "adapter") ? text_at(request, "adapter") : "(base)");
         grid_duration(&grid, request, "age_ms");

@@ -96,7 +96,8 @@ static void add_members(struct sheet *sheet, const json_t *row)
     static const char *const members[][2] = {
         {"Request", "id"},      {"Import", "import"},   {"Client", "client"},
         {"Adapter", "adapter"}, {"Subject", "subject"}, {"Kind", "kind"},
-        {"Where", "where"},     {"Digest", "digest"},   {"Cause", "message"},
+        {"Replica", "replica"}, {"Where", "where"},     {"Digest", "digest"},
+        {"Cause", "message"},
     };
     if (json_field(row, "time_ms"))
         sheet_add(sheet, "Time", "%s", clock_text(integer_at(row, "time_ms")).text);

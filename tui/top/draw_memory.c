@@ -4,7 +4,8 @@
 #include "base/memory.h"
 #include "tui/top/parts.h"
 
-#define DEVICE_LABEL_WIDTH 8
+#define DEVICE_LABEL_GAP 2
+#define WIDEST_DEVICE_NAME 12
 
 enum use {
     USE_WEIGHTS,
@@ -184,6 +185,14 @@ static void draw_title(struct pen pen, const json_t *device, const struct meter 
         pen_title(&pen, PLAIN, text_at(device, "description"));
 }
 
+static int label_width(const json_t *devices)
+{
+    size_t widest = 0;
+    for (size_t i = 0; i < json_array_size(devices); i++)
+        widest = MAX(widest, strlen(text_at(json_array_get(devices, i), "name")));
+    return (int)MIN(widest, WIDEST_DEVICE_NAME) + DEVICE_LABEL_GAP;
+}
+
 void draw_memory(struct canvas *canvas, const struct console *console, const struct layout *layout)
 {
     const json_t *devices = console_reply(console, SOURCE_STATUS, "devices");
@@ -195,7 +204,7 @@ void draw_memory(struct canvas *canvas, const struct console *console, const str
         struct pen pen = pen_at(canvas, layout->memory, line++);
         if (count > 1) {
             pen_write(&pen, BOLD, i == selected ? ">" : " ");
-            pen_cell(&pen, DEVICE_LABEL_WIDTH, FIT_NAME,
+            pen_cell(&pen, label_width(devices), FIT_NAME,
                      text_is(device, "state", "ready") ? PLAIN : HUE_FAILED,
                      text_at(device, "name"));
         }

@@ -23,7 +23,7 @@ const struct binding bindings[] = {
     {VIEWS, 0, {SCROLLING, 'j', 'k'}, control_move, "↑ ↓ j k", NULL, "move; also PgUp, PgDn, Home, End and the wheel"},
     {ON(REQUESTS) | ON(SWAPS), CHANGES, {'x'}, act_cancel, "x", "cancel", "cancel a request or an import"},
     {CATALOG | ON(EVENTS), CHANGES, {'x'}, act_cancel, "x", NULL, NULL},
-    {CATALOG, CHANGES, {'p'}, act_preload, "p", "preload", "preload onto the device"},
+    {CATALOG, CHANGES, {'p'}, act_preload, "p", "preload", "preload onto the devices"},
     {CATALOG, CHANGES, {'e'}, act_evict, "e", "evict", "evict to the host or the disk"},
     {VIEWS & ~ON(EVENTS), CHANGES, {'P'}, act_pin, "P", "pin", "pin or unpin"},
     {CATALOG | ON(SWAPS), CHANGES, {'a'}, act_add, "a", "add", "add from the hub or a folder"},

@@ -41,6 +41,7 @@ enum field {
     FIELD_ADDED,
     FIELD_SOURCE,
     FIELD_LIVE,
+    FIELD_COPIES,
     FIELD_COUNT,
 };
 
@@ -78,6 +79,7 @@ static const struct {
     [FIELD_ADDED] = {"added_ms", TYPE_INTEGER},
     [FIELD_SOURCE] = {"source", TYPE_TEXT},
     [FIELD_LIVE] = {"live", TYPE_BOOLEAN},
+    [FIELD_COPIES] = {"copies", TYPE_INTEGER},
 };
 
 static double unless_zero(double value)
@@ -112,6 +114,7 @@ static double number_of(const struct entry *entry, enum field field)
     case FIELD_LAST_USED: return unless_zero((double)entry->usage.last_used_ms);
     case FIELD_ADDED:     return (double)row->added_ms;
     case FIELD_LIVE:      return row->live != 0;
+    case FIELD_COPIES:    return __builtin_popcountll(placement_holders(placement));
     default:              return 0;
     }
     /* clang-format on */
