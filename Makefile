@@ -203,6 +203,7 @@ oracle: $(ORACLE_VENV)/quantizers ## regenerate the expected values with transfo
 harness: $(PROGRAMS) $(ORACLE_VENV)/installed ## lm-evaluation-harness through lorad, against transformers and PEFT
 	LORAD_BUILD=$(BUILD) $(ORACLE_VENV)/bin/python -m tests.oracle.harness
 
+include tests/gpu/gpu.mk
 include tests/soak/reliability.mk
 
 state-folder: $(PROGRAMS) $(PYTHON_READY) ## after a migration, keep a state folder of the new schema in tests/states

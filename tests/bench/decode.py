@@ -53,7 +53,7 @@ def measure_batches(rig: Rig, daemon: Daemon, names: list[str]) -> list[Batch]:
         base_ms, _ = time_together(daemon, [BASE] * requests)
         token_ms, context = time_together(daemon, [names[i % adapters] for i in range(requests)])
         own_ms = adapters * shapes.adapter_bytes(RANK) / bytes_per_ms
-        rest_ms = (shapes.weight_bytes + requests * context * shapes.token_bytes) / bytes_per_ms
+        rest_ms = (shapes.weight_bytes() + requests * context * shapes.token_bytes) / bytes_per_ms
         batches.append(
             Batch(requests, adapters, limit, context, rest_ms + own_ms, own_ms, token_ms, base_ms)
         )

@@ -8,7 +8,10 @@ from pathlib import Path
 import numpy as np
 
 ALL_PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
+EXPERT_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+ROUTER = "block_sparse_moe.gate"
 ELEMENT_BYTES = 2
+SCALE_BYTES = 4
 Tensors = dict[str, tuple[int, ...]]
 
 
@@ -17,6 +20,8 @@ class Shapes:
     layers: int
     head_elements: int
     projections: dict[str, tuple[int, int]]  # (outputs, inputs)
+    experts: int
+    experts_per_token: int
 
     @classmethod
     def read(cls, path: Path) -> "Shapes":
@@ -26,37 +31,68 @@ class Shapes:
         outputs = (hidden, keys, keys, hidden, inner, inner, hidden)
         inputs = (hidden,) * 6 + (inner,)
         projections = dict(zip(ALL_PROJECTIONS, zip(outputs, inputs, strict=True), strict=True))
-        return cls(config["num_hidden_layers"], config["vocab_size"] * hidden, projections)
+        mixture = (config.get("num_local_experts", 0), config.get("num_experts_per_tok", 0))
+        return cls(
+            config["num_hidden_layers"], config["vocab_size"] * hidden, projections, *mixture
+        )
 
-    @property
-    def weight_bytes(self) -> int:
-        """What a step reads: the projections and the head, but not the embedding table."""
-        layer = sum(outputs * inputs for outputs, inputs in self.projections.values())
-        return (self.layers * layer + self.head_elements) * ELEMENT_BYTES
+    def modules(self, targets: tuple[str, ...], experts: int) -> Tensors:
+        """Outputs and inputs by path, with that many of each layer's experts. In a mixture, the
+        router goes with `gate`."""
+        layer: Tensors = {}
+        for target in targets:
+            shape = self.projections[target]
+            if target not in EXPERT_NAMES:
+                layer[f"self_attn.{target}_proj"] = shape
+            elif not self.experts:
+                layer[f"mlp.{target}_proj"] = shape
+            else:
+                for expert in range(experts):
+                    layer[f"block_sparse_moe.experts.{expert}.{EXPERT_NAMES[target]}"] = shape
+                if target == "gate":
+                    layer[ROUTER] = (self.experts, shape[1])
+        return {
+            f"model.layers.{index}.{path}": shape
+            for index in range(self.layers)
+            for path, shape in layer.items()
+        }
+
+    def weight_bytes(self, int8: bool = False) -> int:
+        """What one token reads: the projections and the head, but not the embedding table or the
+        experts that it passes by. int8 has a scale for each row, and leaves out the router."""
+        total = self.head_elements * ELEMENT_BYTES
+        for path, (rows, columns) in self.modules(ALL_PROJECTIONS, self.experts_per_token).items():
+            is_coded = int8 and not path.endswith(ROUTER)
+            total += rows * (columns + SCALE_BYTES if is_coded else columns * ELEMENT_BYTES)
+        return total
 
     @property
     def token_bytes(self) -> int:
         return self.layers * 2 * self.projections["k"][0] * ELEMENT_BYTES
 
     def adapter_bytes(self, rank: int, targets: tuple[str, ...] = ALL_PROJECTIONS) -> int:
-        widths = sum(sum(self.projections[target]) for target in targets)
-        return self.layers * rank * widths * ELEMENT_BYTES
+        """What one token reads of it: all, except in a mixture."""
+        widths = sum(map(sum, self.modules(targets, self.experts_per_token).values()))
+        return rank * widths * ELEMENT_BYTES
 
     def write_adapter(
-        self, folder: Path, seed: int, rank: int, targets: tuple[str, ...] = ALL_PROJECTIONS
+        self,
+        folder: Path,
+        seed: int,
+        rank: int,
+        targets: tuple[str, ...] = ALL_PROJECTIONS,
+        scale: int = 1,
     ) -> Path:
         tensors: Tensors = {}
-        for layer in range(self.layers):
-            for target in targets:
-                outputs, inputs = self.projections[target]
-                path = f"base_model.model.{_module_path(layer, target)}"
-                tensors[f"{path}.lora_A.weight"] = (rank, inputs)
-                tensors[f"{path}.lora_B.weight"] = (outputs, rank)
+        modules = self.modules(targets, self.experts)
+        for path, (outputs, inputs) in modules.items():
+            tensors[f"base_model.model.{path}.lora_A.weight"] = (rank, inputs)
+            tensors[f"base_model.model.{path}.lora_B.weight"] = (outputs, rank)
         folder.mkdir(parents=True)
         _write_noise(folder / "adapter_model.safetensors", tensors, seed)
-        modules = [f"{target}_proj" for target in targets]
-        config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": modules}
-        (folder / "adapter_config.json").write_text(json.dumps(config))
+        names = sorted({path.rpartition(".")[2] for path in modules})
+        config = {"peft_type": "LORA", "r": rank, "lora_alpha": scale * rank}
+        (folder / "adapter_config.json").write_text(json.dumps(config | {"target_modules": names}))
         return folder
 
     def write_checkpoint(self, folder: Path) -> None:
@@ -67,14 +103,9 @@ class Shapes:
         for layer in range(self.layers):
             for norm in ("input_layernorm", "post_attention_layernorm"):
                 tensors[f"model.layers.{layer}.{norm}.weight"] = (hidden,)
-            for target, shape in self.projections.items():
-                tensors[f"{_module_path(layer, target)}.weight"] = shape
+        for path, shape in self.modules(ALL_PROJECTIONS, self.experts).items():
+            tensors[f"{path}.weight"] = shape
         _write_noise(folder / "model.safetensors", tensors, 0)
-
-
-def _module_path(layer: int, target: str) -> str:
-    block = "mlp" if target in ("gate", "up", "down") else "self_attn"
-    return f"model.layers.{layer}.{block}.{target}_proj"
 
 
 def _write_noise(path: Path, tensors: Tensors, seed: int) -> None:

@@ -144,6 +144,8 @@ class Daemon:
     again on the same state.
     """
 
+    start_timeout_s = TIMEOUT_S
+
     def __init__(self, model, *flags, adapters=None, without=(), environment=None):
         # Not pytest's tmp_path: a socket's path has to fit in 108 bytes.
         self.folder = Path(tempfile.mkdtemp(prefix="lorad-"))
@@ -208,7 +210,7 @@ class Daemon:
 
     def start(self):
         self.launch()
-        wait_until(self._is_ready, "lorad to be ready")
+        wait_until(self._is_ready, "lorad to be ready", self.start_timeout_s)
         return self
 
     def _is_ready(self):
