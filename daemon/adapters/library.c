@@ -16,6 +16,9 @@ static struct digest packing_of(const struct base_model *base)
     uint32_t codes = base->config->quantization.coding.kind;
     if (codes != CODES_NONE)
         hasher_add(hasher, &codes, sizeof codes);
+    uint32_t slices = page_slices(base->page);
+    if (slices > 1)
+        hasher_add(hasher, (uint32_t[]){codes, slices}, 2 * sizeof slices);
     return hasher_finish(hasher);
 }
 

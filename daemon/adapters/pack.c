@@ -3,18 +3,67 @@
 #include "adapters/pack.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "adapters/dora.h"
 #include "adapters/pack_writer.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "plan/shard.h"
 
 struct packer {
     const struct peft_adapter *adapter;
-    struct pack_writer writer;
+    struct page_layout page;
+    uint32_t ranks;
+    struct pack_writer writers[MAX_SHARDS];
+    bool writes;
     unsigned threads;
     struct error *err;
 };
+
+/* The inputs or the outputs that a rank has of a module. */
+struct cut {
+    struct range range;
+    const uint32_t *order; /* which of the module's is at each place, or NULL */
+};
+
+/* One module on one rank. */
+struct slice {
+    struct pack_writer *writer;
+    const struct peft_module *module;
+    struct cut inputs;
+    struct cut outputs;
+    bool takes_bias;
+};
+
+static struct slice slice_of(struct packer *packer, uint32_t rank, uint32_t index)
+{
+    const struct peft_module *module = peft_module(packer->adapter, index);
+    struct slice slice = {&packer->writers[rank],
+                          module,
+                          {.range = {0, module->inputs}},
+                          {.range = {0, module->outputs}},
+                          true};
+    if (packer->ranks == 1 || index < MODULE_FIRST_LAYER)
+        return slice;
+    const struct checkpoint *base = peft_base(packer->adapter);
+    const uint32_t *order = base ? checkpoint_channel_order(base, index) : NULL;
+    struct module_part part =
+        shard_module(peft_model(packer->adapter), (struct shard){rank, packer->ranks}, index);
+    slice.inputs = (struct cut){part.inputs, part.inputs.count < module->inputs ? order : NULL};
+    slice.outputs = (struct cut){part.outputs, part.outputs.count < module->outputs ? order : NULL};
+    slice.takes_bias = part.takes_bias;
+    return slice;
+}
+
+/* Copies the cut's items to consecutive ones. */
+static void gather(char *to, const char *from, struct cut cut, size_t item_bytes)
+{
+    if (!cut.order)
+        memcpy(to, from + cut.range.first * item_bytes, cut.range.count * item_bytes);
+    for (size_t i = 0; cut.order && i < cut.range.count; i++)
+        memcpy(to + i * item_bytes, from + cut.order[cut.range.first + i] * item_bytes, item_bytes);
+}
 
 static bool check_finite(const struct tensor *tensor, struct error *err)
 {
@@ -27,27 +76,39 @@ static bool check_finite(const struct tensor *tensor, struct error *err)
 }
 
 /* Tiles are checked as they are written, while they are in the cache. This finds the cause. */
-static bool check_tiles(struct packer *packer, const struct tensor *source)
+static bool check_tiles(const struct pack_writer *writer, const struct tensor *source,
+                        struct error *err)
 {
-    if (!packer->writer.not_finite)
+    if (!writer->not_finite)
         return true;
-    return check_finite(source, packer->err) &&
-           fail(packer->err, ERR_UNSUPPORTED,
+    return check_finite(source, err) &&
+           fail(err, ERR_UNSUPPORTED,
                 "tensor %s holds values too large for %s: start lorad with --dtype %s",
-                source->name, dtype_name(packer->writer.page.dtype),
-                packer->writer.page.dtype == DTYPE_F16 ? "bf16" : "f32");
+                source->name, dtype_name(writer->page.dtype),
+                writer->page.dtype == DTYPE_F16 ? "bf16" : "f32");
 }
 
-static bool add_factor(struct packer *packer, const struct tensor *tensor, bool transposed,
-                       struct tiled_matrix *out)
+/* A is cut by its columns, and B, which is stored transposed, by its rows. */
+static bool add_factor(const struct slice *slice, bool is_b, struct tiled_matrix *out,
+                       struct error *err)
 {
-    *out = pack_writer_add_matrix(&packer->writer,
-                                  (struct pack_matrix){.data = tensor->data,
-                                                       .dtype = tensor->dtype,
-                                                       .rows = tensor->shape[transposed],
-                                                       .columns = tensor->shape[!transposed],
-                                                       .transposed = transposed});
-    return check_tiles(packer, tensor);
+    const struct tensor *tensor = is_b ? slice->module->b : slice->module->a;
+    struct cut cut = is_b ? slice->outputs : slice->inputs;
+    struct pack_matrix matrix = {tensor->data, tensor->dtype, tensor->shape[is_b], cut.range.count,
+                                 .transposed = is_b};
+    size_t whole = tensor->shape[!is_b], element_bytes = dtype_bytes(tensor->dtype);
+    char *part = NULL;
+    if (slice->writer->run && cut.range.count < whole) {
+        matrix.data = part = xcalloc((size_t)matrix.rows * matrix.columns, element_bytes);
+        if (is_b)
+            gather(part, tensor->data, cut, matrix.rows * element_bytes);
+        for (size_t row = 0; !is_b && row < matrix.rows; row++)
+            gather(part + row * matrix.columns * element_bytes, tensor_at(tensor, row * whole), cut,
+                   element_bytes);
+    }
+    *out = pack_writer_add_matrix(slice->writer, matrix);
+    free(part);
+    return check_tiles(slice->writer, tensor, err);
 }
 
 /* The tensor of the first row that did not survive packing. */
@@ -66,9 +127,10 @@ static const struct tensor *find_bad_row(const struct peft_module *module,
     return module->rows[i].tensor;
 }
 
-static bool add_rows(struct packer *packer, const struct peft_module *module,
+static bool add_rows(const struct packer *packer, const struct slice *slice,
                      struct packed_module *out)
 {
+    const struct peft_module *module = slice->module;
     uint32_t count = module->row_count, hidden = peft_model(packer->adapter)->shape.hidden;
     uint32_t *tokens = xcalloc(count, sizeof *tokens);
     struct pack_row *rows = xcalloc(count, sizeof *rows);
@@ -79,10 +141,11 @@ static bool add_rows(struct packer *packer, const struct peft_module *module,
                                     row->tensor->dtype};
     }
     out->row_count = count;
-    out->row_tokens = pack_writer_add_vector(&packer->writer, tokens, count);
-    out->rows = pack_writer_add_rows(&packer->writer, rows, count, hidden);
-    bool ok = !packer->writer.not_finite ||
-              check_tiles(packer, find_bad_row(module, rows, hidden, packer->writer.page.dtype));
+    out->row_tokens = pack_writer_add_vector(slice->writer, tokens, count);
+    out->rows = pack_writer_add_rows(slice->writer, rows, count, hidden);
+    bool ok = !slice->writer->not_finite ||
+              check_tiles(slice->writer, find_bad_row(module, rows, hidden, packer->page.dtype),
+                          packer->err);
     free(rows);
     free(tokens);
     return ok;
@@ -132,16 +195,16 @@ static bool compute_bias(struct packer *packer, uint32_t index, float *values)
                 model_module(peft_model(packer->adapter), index).path);
 }
 
-static bool add_vector(struct packer *packer, uint32_t index,
-                       bool (*compute)(struct packer *packer, uint32_t index, float *values),
-                       struct place *out)
+/* Without values it is all zeros, so that every rank's run has the same length. */
+static struct place add_vector(const struct slice *slice, const float *values)
 {
-    uint32_t count = peft_module(packer->adapter, index)->outputs;
-    float *values = xcalloc(count, sizeof *values);
-    bool ok = !packer->writer.run || compute(packer, index, values);
-    *out = pack_writer_add_vector(&packer->writer, values, count);
-    free(values);
-    return ok;
+    uint32_t count = slice->outputs.range.count;
+    float *part = xcalloc(count, sizeof *part);
+    if (values)
+        gather((char *)part, (const char *)values, slice->outputs, sizeof *part);
+    struct place place = pack_writer_add_vector(slice->writer, part, count);
+    free(part);
+    return place;
 }
 
 static uint32_t feature_of(uint32_t index, const struct peft_module *module,
@@ -159,37 +222,81 @@ static uint32_t feature_of(uint32_t index, const struct peft_module *module,
     return has_vector ? FEATURE_VECTORS : 0;
 }
 
+static bool add_matrices(const struct packer *packer, const struct slice *slice,
+                         struct packed_module *packed)
+{
+    if (packed->rank && (!add_factor(slice, false, &packed->a, packer->err) ||
+                         !add_factor(slice, true, &packed->b, packer->err)))
+        return false;
+    return !slice->module->row_count || add_rows(packer, slice, packed);
+}
+
+/* Gains and biases are those of the whole module, so they are computed once for all ranks. */
+static bool add_vectors(struct packer *packer, uint32_t index, struct packed_module *each_rank)
+{
+    uint32_t count = peft_module(packer->adapter, index)->outputs;
+    bool has_gain = each_rank->has_gain, has_bias = each_rank->has_bias;
+    if (!has_gain && !has_bias)
+        return true;
+    float *gain = xcalloc(count, 2 * sizeof *gain), *bias = gain + count;
+    bool ok = !packer->writes || ((!has_gain || compute_gain(packer, index, gain)) &&
+                                  (!has_bias || compute_bias(packer, index, bias)));
+    for (uint32_t rank = 0; rank < packer->ranks; rank++) {
+        struct slice slice = slice_of(packer, rank, index);
+        if (has_gain)
+            each_rank[rank].gain = add_vector(&slice, gain);
+        if (has_bias)
+            each_rank[rank].bias = add_vector(&slice, slice.takes_bias ? bias : NULL);
+    }
+    free(gain);
+    return ok;
+}
+
 static bool add_module(struct packer *packer, uint32_t index, uint32_t *features)
 {
     const struct peft_module *module = peft_module(packer->adapter, index);
-    struct packed_module packed = {.rank = module->rank,
-                                   .scale = module->scale,
-                                   .has_gain = module->magnitude || module->norm,
-                                   .has_bias = module->bias || module->b_bias};
-    if (module->rank && (!add_factor(packer, module->a, false, &packed.a) ||
-                         !add_factor(packer, module->b, true, &packed.b)))
+    struct packed_module each_rank[MAX_SHARDS] = {0};
+    for (uint32_t rank = 0; rank < packer->ranks; rank++) {
+        struct slice slice = slice_of(packer, rank, index);
+        each_rank[rank] = (struct packed_module){.rank = module->rank,
+                                                 .scale = module->scale,
+                                                 .has_gain = module->magnitude || module->norm,
+                                                 .has_bias = module->bias || module->b_bias};
+        if (!add_matrices(packer, &slice, &each_rank[rank]))
+            return false;
+    }
+    if (!add_vectors(packer, index, each_rank))
         return false;
-    if ((module->row_count && !add_rows(packer, module, &packed)) ||
-        (packed.has_gain && !add_vector(packer, index, compute_gain, &packed.gain)) ||
-        (packed.has_bias && !add_vector(packer, index, compute_bias, &packed.bias)))
-        return false;
-    pack_writer_set_module(&packer->writer, index, &packed);
-    *features |= feature_of(index, module, &packed);
+    for (uint32_t rank = 0; rank < packer->ranks; rank++)
+        pack_writer_set_module(&packer->writers[rank], index, &each_rank[rank]);
+    *features |= feature_of(index, module, each_rank);
     return true;
 }
 
-static bool lay_out(const struct peft_adapter *adapter, struct page_layout page, unsigned threads,
-                    void *run, struct pack_size *size, struct error *err)
+/* From the first rank's writer. */
+static void count_pages(const struct pack_writer *writer, struct pack_size *size)
 {
-    const struct model_shape *shape = &peft_model(adapter)->shape;
-    struct packer packer = {adapter, pack_writer_start(shape, page, run), threads, err};
-    *size = (struct pack_size){.largest_rank = peft_summary(adapter)->largest_rank,
-                               .vocab = peft_summary(adapter)->vocab};
+    uint32_t each = pack_writer_pages(writer);
+    size->pages = each * page_slices(writer->page);
+    size->used_bytes = (uint64_t)(size->pages - each) * writer->page.bytes + writer->used_bytes;
+}
+
+static bool lay_out(struct packer *packer, char *run, uint64_t rank_bytes, struct pack_size *size)
+{
+    const struct model_shape *shape = &peft_model(packer->adapter)->shape;
+    packer->ranks = page_slices(packer->page);
+    packer->writes = run;
+    for (uint32_t rank = 0; rank < packer->ranks; rank++)
+        packer->writers[rank] =
+            pack_writer_start(shape, packer->page, run ? run + rank * rank_bytes : NULL);
+    *size = (struct pack_size){.largest_rank = peft_summary(packer->adapter)->largest_rank,
+                               .vocab = peft_summary(packer->adapter)->vocab};
     for (uint32_t index = 0; index < module_count(shape); index++)
-        if (!add_module(&packer, index, &size->features))
+        if (!add_module(packer, index, &size->features))
             return false;
-    size->pages = pack_writer_pages(&packer.writer);
-    size->used_bytes = packer.writer.used_bytes;
+    count_pages(packer->writers, size);
+    for (uint32_t rank = 0; rank + 1 < packer->ranks; rank++)
+        pack_writer_fill_page(&packer->writers[rank]);
     return true;
 }
 
@@ -197,15 +304,16 @@ struct pack_size pack_measure(const struct peft_adapter *adapter, struct page_la
 {
     struct pack_size size;
     struct error never;
-    lay_out(adapter, page, 1, NULL, &size, &never);
+    lay_out(&(struct packer){adapter, page, .err = &never}, NULL, 0, &size);
     return size;
 }
 
 bool pack_write(const struct peft_adapter *adapter, struct page_layout page, unsigned threads,
                 void *run, struct error *err)
 {
-    struct pack_size size;
-    return lay_out(adapter, page, threads, run, &size, err);
+    struct pack_size size = pack_measure(adapter, page);
+    return lay_out(&(struct packer){adapter, page, .threads = threads, .err = err}, run,
+                   (uint64_t)(size.pages / page_slices(page)) * page.bytes, &size);
 }
 
 struct pack_size pack_measure_plain(const struct model_config *model, struct page_layout page,
@@ -213,15 +321,15 @@ struct pack_size pack_measure_plain(const struct model_config *model, struct pag
 {
     struct pack_writer writer = pack_writer_start(&model->shape, page, NULL);
     for (uint32_t index = MODULE_FIRST_LAYER; index < module_count(&model->shape); index++) {
-        struct module_info info = model_module(model, index);
-        if (info.kind != MODULE_LINEAR)
+        if (model_module(model, index).kind != MODULE_LINEAR)
             continue;
-        pack_writer_add_matrix(&writer, (struct pack_matrix){.rows = rank, .columns = info.inputs});
+        struct module_part part = shard_module(model, (struct shard){0, page_slices(page)}, index);
         pack_writer_add_matrix(&writer,
-                               (struct pack_matrix){.rows = rank, .columns = info.outputs});
+                               (struct pack_matrix){.rows = rank, .columns = part.inputs.count});
+        pack_writer_add_matrix(&writer,
+                               (struct pack_matrix){.rows = rank, .columns = part.outputs.count});
     }
-    return (struct pack_size){.pages = pack_writer_pages(&writer),
-                              .used_bytes = writer.used_bytes,
-                              .largest_rank = rank,
-                              .vocab = model->shape.vocab};
+    struct pack_size size = {.largest_rank = rank, .vocab = model->shape.vocab};
+    count_pages(&writer, &size);
+    return size;
 }

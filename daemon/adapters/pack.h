@@ -1,4 +1,8 @@
-/* pack.h - from an opened adapter to the packed run that kernels/layout.h describes. */
+/* pack.h - from an opened adapter to the packed run that kernels/layout.h describes.
+ *
+ * For a page layout with several slices, the run is one of equal length for each rank in turn: an
+ * ordinary packed adapter, for a model of that rank's shape.
+ */
 #pragma once
 
 #include <stdbool.h>

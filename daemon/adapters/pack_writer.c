@@ -182,3 +182,8 @@ uint32_t pack_writer_pages(const struct pack_writer *writer)
 {
     return divide_up(writer->used_bytes, writer->page.bytes);
 }
+
+void pack_writer_fill_page(struct pack_writer *writer)
+{
+    zero_up_to(writer, round_up(writer->used_bytes, writer->page.bytes));
+}

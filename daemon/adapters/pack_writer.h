@@ -47,3 +47,6 @@ void pack_writer_set_module(struct pack_writer *writer, uint32_t module,
                             const struct packed_module *packed);
 
 uint32_t pack_writer_pages(const struct pack_writer *writer);
+
+/* Adds zeros up to the end of the last page. */
+void pack_writer_fill_page(struct pack_writer *writer);

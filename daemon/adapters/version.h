@@ -47,8 +47,8 @@ struct base_model {
 struct version {
     struct digest digest;
     const char *label;     /* for logs: the first NAME@NUMBER it was known by */
-    uint32_t pages;        /* packed */
-    uint64_t size_bytes;   /* those pages: what it takes in a pool or the host cache */
+    uint32_t pages;        /* packed, for all ranks */
+    uint64_t size_bytes;   /* those pages: what it takes in a group's pools or the host cache */
     uint32_t rank;         /* the largest */
     uint32_t features;     /* enum adapter_feature */
     uint32_t vocab;        /* the base's, unless it adds tokens */

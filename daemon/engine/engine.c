@@ -183,13 +183,14 @@ struct engine *engine_start(const struct engine_config *config, struct error *er
     engine->config.device_name = xstrdup(config->device_name);
     engine->config.worker_path = xstrdup(config->worker_path);
     engine->wake_descriptor = wake_descriptor;
-    engine->worker = NO_WORKER_PROCESS;
+    worker_group_init(&engine->workers, config->setup.device.ranks);
     error_set(&engine->reason, ERR_UNAVAILABLE, "", "the model is still loading on %s",
               config->device_name);
     pthread_mutex_init(&engine->lock, NULL);
     pthread_cond_init(&engine->changed, NULL);
     init_scheduler(engine);
-    loader_init(&engine->loader, &engine->config, &engine->scheduler, wake_descriptor);
+    loader_init(&engine->loader, &engine->config, &engine->scheduler, &engine->workers,
+                wake_descriptor);
     if (!map_step_memory(engine, err) || !start_thread(engine, err)) {
         free_engine(engine);
         return NULL;
@@ -260,20 +261,21 @@ uint32_t engine_context_length(struct engine *engine)
 
 /* ---- Requests */
 
-static struct version_facts facts_of(struct version *version)
+static struct version_facts facts_of(const struct engine *engine, struct version *version)
 {
     return (struct version_facts){
         .version = version,
         .name = version->label,
         .digest = version->digest,
-        .pages = version->pages,
+        .pages = version->pages / engine->workers.count,
         .rank = version->rank,
         .features = version->features,
         .vocab = version->vocab,
     };
 }
 
-static bool read_terms(const struct request *request, struct mix_term *terms, struct error *err)
+static bool read_terms(const struct engine *engine, const struct request *request,
+                       struct mix_term *terms, struct error *err)
 {
     if (request->term_count > MAX_REQUEST_TERMS)
         return fail(err, ERR_INVALID, "a request can mix at most %d adapters", MAX_REQUEST_TERMS);
@@ -284,7 +286,7 @@ static bool read_terms(const struct request *request, struct mix_term *terms, st
         if (term->version->unmixable && (request->term_count > 1 || term->weight != 1))
             return fail(err, ERR_INVALID, "%s can't be mixed or weighted: %s", term->version->label,
                         term->version->unmixable);
-        terms[i] = (struct mix_term){facts_of(term->version), term->weight};
+        terms[i] = (struct mix_term){facts_of(engine, term->version), term->weight};
     }
     return true;
 }
@@ -306,8 +308,9 @@ uint64_t engine_submit(struct engine *engine, const struct request *request,
 {
     static atomic_uint_least64_t last_ticket;
     struct mix_term terms[MAX_REQUEST_TERMS];
-    struct sequence *sequence =
-        read_terms(request, terms, err) ? prepare_sequence(engine, *request, terms, err) : NULL;
+    struct sequence *sequence = read_terms(engine, request, terms, err)
+                                    ? prepare_sequence(engine, *request, terms, err)
+                                    : NULL;
     if (!sequence)
         return 0;
     uint64_t ticket = sequence->ticket = ++last_ticket;
@@ -379,7 +382,7 @@ void engine_command(struct engine *engine, const struct engine_command *command,
     } else if (command->kind == ENGINE_SET_FRACTION) {
         orders_add(&engine->scheduler, &order, NULL);
     } else {
-        struct version_facts facts = facts_of(command->version);
+        struct version_facts facts = facts_of(engine, command->version);
         orders_add(&engine->scheduler, &order, &facts);
     }
     unlock_and_wake(engine);

@@ -1,4 +1,4 @@
-/* engine.h - one device at work: its worker process, its pool and the requests that run there.
+/* engine.h - one device, or one group of ranks, at work: its workers, its pool and its requests.
  *
  * Every function may be called from any thread, and only those that say so block. Listeners are
  * called from mailbox_deliver, never from inside these functions.

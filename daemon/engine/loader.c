@@ -43,11 +43,12 @@ static struct version *version_of(const struct load *load)
 }
 
 void loader_init(struct loader *loader, const struct engine_config *config,
-                 struct scheduler *scheduler, int wake_descriptor)
+                 struct scheduler *scheduler, struct worker_group *workers, int wake_descriptor)
 {
     *loader = (struct loader){
         .config = config,
         .scheduler = scheduler,
+        .workers = workers,
         .wake_descriptor = wake_descriptor,
     };
     TAILQ_INIT(&loader->fresh);
@@ -172,33 +173,43 @@ bool loader_read(struct loader *loader, int64_t now_us)
 
 /* ---- Host to device */
 
-static void fill_order(struct copy_order *order, struct load *load)
+/* The order must have room for another run. */
+static void add_page(struct copy_order *order, uint32_t from, uint32_t to)
 {
-    struct page_run *run = NULL;
-    for (; load->sent_pages < load->resident->facts.pages; load->sent_pages++) {
-        uint32_t from = load->host_pages[load->sent_pages];
-        uint32_t to = load->resident->pages[load->sent_pages];
-        if (!run || from != run->host_page + run->pages || to != run->pool_page + run->pages) {
-            if (order->run_count == COPY_ORDER_RUNS)
-                return;
-            run = &order->runs[order->run_count++];
-            *run = (struct page_run){.host_page = from, .pool_page = to};
-        }
+    struct page_run *run = order->run_count ? &order->runs[order->run_count - 1] : NULL;
+    if (run && from == run->host_page + run->pages && to == run->pool_page + run->pages)
         run->pages++;
-    }
+    else
+        order->runs[order->run_count++] = (struct page_run){from, to, 1};
 }
 
-static bool send_order(struct loader *loader, struct copy_order *order, int socket, int64_t now_us,
-                       struct error *err)
+/* Each rank's order covers the same pages. Their slices follow one another in the host's list. */
+static void fill_orders(struct copy_order *orders, uint32_t ranks, struct load *load)
 {
-    order->lock_bytes = loader->lock_bytes;
+    uint32_t pages = load->resident->facts.pages;
+    for (bool full = false; !full && load->sent_pages < pages; load->sent_pages++)
+        for (uint32_t rank = 0; rank < ranks; rank++) {
+            add_page(&orders[rank], load->host_pages[rank * pages + load->sent_pages],
+                     load->resident->pages[load->sent_pages]);
+            full |= orders[rank].run_count == COPY_ORDER_RUNS;
+        }
+}
+
+/* Orders the next pages of a load, or none with NULL. */
+static bool send_orders(struct loader *loader, struct load *load, int64_t now_us, struct error *err)
+{
+    struct copy_order orders[MAX_SHARDS];
+    for (uint32_t rank = 0; rank < loader->workers->count; rank++)
+        orders[rank] = (struct copy_order){.lock_bytes = loader->lock_bytes};
+    if (load)
+        fill_orders(orders, loader->workers->count, load);
     if (loader->unanswered++ == 0)
         loader->progress_us = now_us;
-    return protocol_send(socket, order, sizeof *order, err);
+    return worker_group_order(loader->workers, orders, err);
 }
 
 /* Tells a GPU's worker that has nothing to copy how far the host cache reaches now. */
-static bool send_reach(struct loader *loader, int socket, int64_t now_us, struct error *err)
+static bool send_reach(struct loader *loader, int64_t now_us, struct error *err)
 {
     const struct engine_config *config = loader->config;
     if (config->setup.device.kind != DEVICE_CUDA || loader->unanswered > 0)
@@ -210,23 +221,21 @@ static bool send_reach(struct loader *loader, int socket, int64_t now_us, struct
         return true;
     loader->lock_bytes = reach_bytes;
     loader->only_told = true;
-    return send_order(loader, &(struct copy_order){0}, socket, now_us, err);
+    return send_orders(loader, NULL, now_us, err);
 }
 
-bool loader_send(struct loader *loader, int socket, int64_t now_us, struct error *err)
+bool loader_send(struct loader *loader, int64_t now_us, struct error *err)
 {
     struct load *load;
     TAILQ_FOREACH (load, &loader->copying, link)
         while (load->sent_pages < load->resident->facts.pages) {
             if (loader->unanswered == MOST_UNANSWERED)
                 return true;
-            struct copy_order order = {0};
-            fill_order(&order, load);
             load->unanswered++;
-            if (!send_order(loader, &order, socket, now_us, err))
+            if (!send_orders(loader, load, now_us, err))
                 return false;
         }
-    return send_reach(loader, socket, now_us, err);
+    return send_reach(loader, now_us, err);
 }
 
 static void finish_load(struct loader *loader, struct load *load, int64_t now_us)
@@ -247,17 +256,18 @@ static void finish_load(struct loader *loader, struct load *load, int64_t now_us
     residency_loaded(&loader->scheduler->residency, resident, now_us);
 }
 
-bool loader_receive(struct loader *loader, int socket, int64_t now_us, struct error *err)
+bool loader_receive(struct loader *loader, uint32_t rank, int64_t now_us, struct error *err)
 {
     struct worker_reply reply;
-    if (!protocol_receive(socket, &reply, sizeof reply, err))
+    if (!worker_group_receive_copy(loader->workers, rank, &reply, err))
         return false;
-    if (reply.error.code != ERR_NONE) {
-        *err = reply.error;
-        return false;
-    }
     if (loader->unanswered == 0)
         return fail(err, ERR_INTERNAL, "the worker answered a copy that it was not given");
+    loader->slowest_us = MAX(loader->ranks_done ? loader->slowest_us : 0, reply.duration_us);
+    loader->ranks_done |= 1U << rank;
+    if (!all_ranks(loader->workers, loader->ranks_done))
+        return true;
+    loader->ranks_done = 0;
     loader->unanswered--;
     loader->progress_us = now_us;
     if (loader->only_told) {
@@ -265,7 +275,7 @@ bool loader_receive(struct loader *loader, int socket, int64_t now_us, struct er
         return true;
     }
     struct load *load = TAILQ_FIRST(&loader->copying);
-    load->copy_us += reply.duration_us;
+    load->copy_us += loader->slowest_us;
     if (--load->unanswered == 0 && load->sent_pages == load->resident->facts.pages)
         finish_load(loader, load, now_us);
     return true;
@@ -280,7 +290,7 @@ void loader_lose_worker(struct loader *loader, const struct error *why, int64_t 
         load->sent_pages = load->unanswered = 0;
         load->copy_us = 0;
     }
-    loader->unanswered = 0;
+    loader->unanswered = loader->ranks_done = 0;
     loader->lock_bytes = 0;
     loader->only_told = false;
     if (hopeless)

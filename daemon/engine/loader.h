@@ -1,5 +1,6 @@
 /* loader.h - carries out the scheduler's loads: from the host cache, through the worker, into the
- * pages that residency set aside. Loads outlive a worker, and are sent again to the next.
+ * pages that residency set aside. Loads outlive a worker, and are sent again to the next. Each rank
+ * copies its own slice, and a load ends only when all have.
  *
  * Only the engine's thread calls in, with the engine's lock held.
  */
@@ -13,18 +14,22 @@
 #include "engine/engine.h"
 #include "engine/latency.h"
 #include "engine/scheduler.h"
+#include "engine/worker_group.h"
 
 TAILQ_HEAD(load_list, load);
 
 struct loader {
     const struct engine_config *config;
     struct scheduler *scheduler;
+    struct worker_group *workers;
     int wake_descriptor; /* the engine thread's eventfd */
 
     struct load_list fresh;   /* not yet asked of the host cache */
     struct load_list reading; /* asked */
     struct load_list copying; /* held in the host cache, in the order of their copies */
     uint32_t unanswered;      /* copy orders */
+    uint32_t ranks_done;      /* a bit for each that has answered the oldest of them */
+    int64_t slowest_us;       /* of those answers */
     int64_t progress_us;      /* when the worker last answered one, or was given the first */
     uint64_t lock_bytes;      /* as the worker was last told */
     bool only_told;           /* the first unanswered order says that, and copies nothing */
@@ -35,7 +40,7 @@ struct loader {
 };
 
 void loader_init(struct loader *loader, const struct engine_config *config,
-                 struct scheduler *scheduler, int wake_descriptor);
+                 struct scheduler *scheduler, struct worker_group *workers, int wake_descriptor);
 
 /* The worker must be gone. */
 void loader_destroy(struct loader *loader);
@@ -45,8 +50,14 @@ void loader_add(struct loader *loader, struct resident *resident);
 /* Starts new loads, and takes the host cache's answers. True if one of them failed. */
 bool loader_read(struct loader *loader, int64_t now_us);
 
-/* These two return false when the worker is lost. Receive when its copy socket is readable. */
-bool loader_send(struct loader *loader, int socket, int64_t now_us, struct error *err);
-bool loader_receive(struct loader *loader, int socket, int64_t now_us, struct error *err);
+/* These two return false when the worker is lost. Receive when a copy socket is readable. */
+bool loader_send(struct loader *loader, int64_t now_us, struct error *err);
+bool loader_receive(struct loader *loader, uint32_t rank, int64_t now_us, struct error *err);
+
+/* A rank that is ahead goes on copying, and its answers wait in its socket. */
+static inline bool loader_listens_to(const struct loader *loader, uint32_t rank)
+{
+    return !(loader->ranks_done >> rank & 1);
+}
 
 void loader_lose_worker(struct loader *loader, const struct error *why, int64_t now_us);

@@ -80,6 +80,7 @@ static bool choose_page(uint32_t wanted_tokens, struct device_config *config, st
     if (bytes > MAX_PAGE_BYTES)
         return fail(err, ERR_INVALID, "a page of %u tokens would take %s; lower --page-tokens",
                     tokens, size_text(bytes).text);
+    config->page.slices = config->ranks;
     config->page.tokens = tokens;
     config->page.bytes = (uint32_t)bytes;
     return true;
@@ -251,9 +252,7 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
         (uint64_t)((on_gpu ? settings->gpu_utilization : 1) * device->memory_bytes) / sharers;
     out->weight_bytes = shard_weight_bytes(model, config->ranks, config->weight_dtype);
     out->runtime_bytes = on_gpu ? GPU_RUNTIME_BYTES : 0;
-    struct model_config slice = *model;
-    slice.shape = config->shape;
-    out->adapter_bytes =
-        (uint64_t)pack_measure_plain(&slice, config->page, PLAN_RANK).pages * config->page.bytes;
+    uint64_t adapter_pages = pack_measure_plain(model, config->page, PLAN_RANK).pages;
+    out->adapter_bytes = adapter_pages / config->ranks * config->page.bytes;
     return size_pool(device, settings, out, err) && fit_context(device, settings, out, err);
 }

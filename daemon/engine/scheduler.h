@@ -126,5 +126,5 @@ void scheduler_lose_worker(struct scheduler *scheduler, int64_t now_us);
 
 static inline uint64_t scheduler_bytes(const struct scheduler *scheduler, uint64_t pages)
 {
-    return pages * scheduler->config.page.bytes;
+    return pages * page_group_bytes(scheduler->config.page);
 }

@@ -42,7 +42,9 @@ void engine_raw_status(struct engine *engine, struct engine_status *out,
     const struct scheduler *scheduler = &engine->scheduler;
     pthread_mutex_lock(&engine->lock);
     *out = (struct engine_status){
-        .pid = engine->phase == WORKER_DYING ? 0 : engine->worker.pid,
+        .ranks = engine->workers.count,
+        .step_us = engine->all_steps_us,
+        .exchange_us = engine->all_exchanges_us,
         .restarts = engine->restarts,
         .adapter_fraction = scheduler->config.adapter_fraction,
         .memory = memory_of(scheduler),
@@ -50,6 +52,9 @@ void engine_raw_status(struct engine *engine, struct engine_status *out,
         .waiting = scheduler->queue.count,
         .totals = scheduler->totals,
     };
+    for (uint32_t rank = 0; engine->phase != WORKER_DYING && rank < out->ranks; rank++)
+        out->rank_pids[rank] = engine->workers.ranks[rank].pid;
+    out->pid = out->rank_pids[0];
     out->totals.evictions = scheduler->residency.evictions;
     int64_t now_us = clock_now_us();
     const struct sequence *sequence;

@@ -6,6 +6,7 @@
 
 #include "base/digest.h"
 #include "engine/request.h"
+#include "kernels/config.h"
 
 #define STATUS_NAME_BYTES 288
 
@@ -40,7 +41,7 @@ const char *wait_cause_name(enum wait_cause cause);
 const char *request_state_name(enum request_state state);
 const char *resident_state_name(enum resident_state state);
 
-/* adapters + kv + cached + free == pool. */
+/* Of all ranks together. adapters + kv + cached + free == pool. */
 struct memory_status {
     uint64_t pool_bytes;
     uint64_t adapter_bytes;
@@ -78,7 +79,11 @@ struct wait_status {
 };
 
 struct engine_status {
-    int pid; /* the worker's, or 0 */
+    int pid; /* the first rank's worker, or 0 */
+    uint32_t ranks;
+    int rank_pids[MAX_SHARDS];
+    int64_t step_us;     /* all steps' time in the workers */
+    int64_t exchange_us; /* the part that ranks spent on their sums, where the back end knows it */
     uint32_t restarts;
     double adapter_fraction;
     struct memory_status memory;

@@ -4,7 +4,6 @@
 #include <sys/eventfd.h>
 
 #include "adapters/history.h"
-#include "adapters/host_cache.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/size.h"
@@ -52,7 +51,7 @@ static void lose_worker(struct engine *engine, const struct error *why, int64_t 
 {
     engine->worker_error = *why;
     engine->worker_was_ready = engine->phase == WORKER_IDLE || engine->phase == WORKER_STEPPING;
-    worker_process_kill(&engine->worker);
+    worker_group_kill(&engine->workers);
     enter(engine, WORKER_DYING, now_us);
     if (!engine->worker_was_ready)
         return;
@@ -83,13 +82,15 @@ static void reap_worker(struct engine *engine, int64_t now_us)
 {
     const struct engine_config *config = &engine->config;
     struct worker_exit ending;
-    if (!worker_process_reap(&engine->worker, &ending)) {
+    if (!worker_group_reap(&engine->workers, &ending)) {
         enter(engine, WORKER_DYING, now_us + REAP_INTERVAL_US);
         return;
     }
     struct error why = engine->worker_error;
-    if (why.code == ERR_UNAVAILABLE) /* All that was seen was a closed socket. */
+    if (why.code == ERR_UNAVAILABLE) { /* All that was seen was a closed socket. */
         error_set(&why, ERR_DEVICE, "", "%s %s", config->worker_path, ending.how);
+        worker_group_name_culprit(&engine->workers, &why);
+    }
     if (!engine_has_opened(engine)) {
         give_up_waiting(engine, &why, now_us);
         enter(engine, WORKER_ABSENT, NEVER);
@@ -118,12 +119,9 @@ static bool start_worker(struct engine *engine, int64_t now_us, struct error *er
         setup.pool_pages = engine->scheduler.pool.pages;
         setup.budget_bytes = 0;
     }
-    if (!worker_process_spawn(&engine->worker, config->worker_path, engine->step_descriptor,
-                              host_cache_fd(config->host_cache), err))
-        return false;
     enter(engine, WORKER_LOADING,
           engine_has_opened(engine) ? now_us + engine->load_limit_us : NEVER);
-    return protocol_send(engine->worker.step_socket, &setup, sizeof setup, err);
+    return worker_group_start(&engine->workers, config, setup, engine->step_descriptor, err);
 }
 
 static bool open_pool(struct engine *engine, uint32_t pages, struct error *err)
@@ -166,7 +164,8 @@ static bool accept_worker(struct engine *engine, const struct worker_reply *repl
     } else {
         engine->restarts++;
         engine->scheduler.online = true;
-        log_info("%s: a new worker is ready, with pid %d", config->device_name, engine->worker.pid);
+        log_info("%s: a new worker is ready, with pid %d", config->device_name,
+                 engine->workers.ranks[0].pid);
     }
     history_event(config->history, EVENT_WORKER, NULL, config->device_name,
                   "A worker started on %s in %.1f s", config->device_name,
@@ -180,12 +179,6 @@ static bool accept_worker(struct engine *engine, const struct worker_reply *repl
 
 /* ---- Steps */
 
-static bool send_command(const struct engine *engine, enum worker_command command,
-                         struct error *err)
-{
-    return protocol_send(engine->worker.step_socket, &command, sizeof command, err);
-}
-
 static bool start_step(struct engine *engine, int64_t now_us, struct error *err)
 {
     struct scheduler *scheduler = &engine->scheduler;
@@ -193,25 +186,23 @@ static bool start_step(struct engine *engine, int64_t now_us, struct error *err)
         return true;
     enter(engine, WORKER_STEPPING, now_us + engine->config.step_timeout_us);
     batch_write_forward(&scheduler->batch, &engine->step);
-    if (!send_command(engine, COMMAND_FORWARD, err))
+    if (!worker_group_command(&engine->workers, COMMAND_FORWARD, err))
         return false;
     engine->step_started_us = clock_now_us();
     batch_write_sampling(&scheduler->batch, &engine->step);
-    if (!send_command(engine, COMMAND_SAMPLE, err))
+    if (!worker_group_command(&engine->workers, COMMAND_SAMPLE, err))
         return false;
     scheduler_work_ahead(scheduler);
     return true;
 }
 
-static bool receive_reply(struct engine *engine, int64_t now_us, struct error *err)
+static bool receive_reply(struct engine *engine, uint32_t rank, int64_t now_us, struct error *err)
 {
     struct worker_reply reply;
-    if (!protocol_receive(engine->worker.step_socket, &reply, sizeof reply, err))
+    if (!worker_group_receive_step(&engine->workers, rank, err))
         return false;
-    if (reply.error.code != ERR_NONE) {
-        *err = reply.error;
-        return false;
-    }
+    if (!worker_group_take_reply(&engine->workers, &reply))
+        return true;
     if (engine->phase == WORKER_LOADING)
         return accept_worker(engine, &reply, err);
     if (engine->phase != WORKER_STEPPING)
@@ -219,18 +210,19 @@ static bool receive_reply(struct engine *engine, int64_t now_us, struct error *e
     scheduler_finish(&engine->scheduler, engine->step.results, now_us);
     engine->deaths_since_step = 0;
     engine->last_step_us = reply.duration_us;
+    engine->all_steps_us += reply.duration_us;
+    engine->all_exchanges_us += reply.exchange_us;
     enter(engine, WORKER_IDLE, NEVER);
     return true;
 }
 
 /* ---- The loop */
 
-enum source {
-    SOURCE_WAKE,
-    SOURCE_STEPS,
-    SOURCE_COPIES,
-    SOURCE_COUNT,
-};
+/* What the thread waits for: its wake-up, then each rank's step socket and copy socket. */
+#define SOURCE_WAKE 0
+#define SOURCE_STEPS(rank) (1 + 2 * (size_t)(rank))
+#define SOURCE_COPIES(rank) (SOURCE_STEPS(rank) + 1)
+#define SOURCE_COUNT(ranks) SOURCE_STEPS(ranks)
 
 static int64_t copy_deadline(const struct engine *engine)
 {
@@ -260,11 +252,10 @@ static bool take_turn(struct engine *engine, const struct pollfd *sources, int64
                       struct error *err)
 {
     struct loader *loader = &engine->loader;
-    if (sources[SOURCE_STEPS].revents && !receive_reply(engine, now_us, err))
-        return false;
-    if (sources[SOURCE_COPIES].revents &&
-        !loader_receive(loader, engine->worker.copy_socket, now_us, err))
-        return false;
+    for (uint32_t rank = 0; rank < engine->workers.count; rank++)
+        if ((sources[SOURCE_STEPS(rank)].revents && !receive_reply(engine, rank, now_us, err)) ||
+            (sources[SOURCE_COPIES(rank)].revents && !loader_receive(loader, rank, now_us, err)))
+            return false;
     if (now_us >= copy_deadline(engine))
         return fail(err, ERR_TIMEOUT, "an adapter's copy took more than %g s (--step-timeout)",
                     (double)engine->config.step_timeout_us / 1e6);
@@ -277,8 +268,7 @@ static bool take_turn(struct engine *engine, const struct pollfd *sources, int64
         return false;
     if (loader_read(loader, now_us))
         eventfd_write(engine->wake_descriptor, 1); /* Others can have the failed load's room. */
-    return !engine->scheduler.online ||
-           loader_send(loader, engine->worker.copy_socket, now_us, err);
+    return !engine->scheduler.online || loader_send(loader, now_us, err);
 }
 
 static void sample_memory(struct engine *engine, int64_t now_us)
@@ -298,26 +288,31 @@ static void sample_memory(struct engine *engine, int64_t now_us)
                        });
 }
 
-static void wait_for(struct pollfd *sources, int64_t due_us, int64_t reply_us)
+static void wait_for(struct pollfd *sources, nfds_t count, int64_t due_us, int64_t reply_us)
 {
     int64_t wake_us = MIN(due_us, reply_us - POLL_BEFORE_US);
     int64_t now_us = clock_now_us();
     if (now_us - POLL_AFTER_US >= reply_us)
-        protocol_sleep(sources, SOURCE_COUNT, due_us);
+        protocol_sleep(sources, count, due_us);
     else if (now_us < wake_us)
-        protocol_sleep(sources, SOURCE_COUNT, wake_us);
+        protocol_sleep(sources, count, wake_us);
     else
-        protocol_poll(sources, SOURCE_COUNT, MIN(due_us - POLL_AFTER_US, reply_us) + POLL_AFTER_US);
+        protocol_poll(sources, count, MIN(due_us - POLL_AFTER_US, reply_us) + POLL_AFTER_US);
 }
 
 /* Waits without the lock until a source is ready or something is due. */
 static void await_news(struct engine *engine, struct pollfd *sources)
 {
-    /* A starting worker explains its failure on the step socket, so the other's close must wait. */
-    int copies = engine->scheduler.online ? engine->worker.copy_socket : -1;
     sources[SOURCE_WAKE] = (struct pollfd){.fd = engine->wake_descriptor, .events = POLLIN};
-    sources[SOURCE_STEPS] = (struct pollfd){.fd = engine->worker.step_socket, .events = POLLIN};
-    sources[SOURCE_COPIES] = (struct pollfd){.fd = copies, .events = POLLIN};
+    for (uint32_t rank = 0; rank < engine->workers.count; rank++) {
+        const struct worker_process *worker = &engine->workers.ranks[rank];
+        /* A starting worker explains its failure on the step socket, so the other's close waits. */
+        bool copies = engine->scheduler.online && loader_listens_to(&engine->loader, rank);
+        sources[SOURCE_STEPS(rank)] = (struct pollfd){.fd = worker->step_socket, .events = POLLIN};
+        sources[SOURCE_COPIES(rank)] =
+            (struct pollfd){.fd = copies ? worker->copy_socket : -1, .events = POLLIN};
+    }
+    nfds_t count = SOURCE_COUNT(engine->workers.count);
     int64_t scheduler_us = scheduler_deadline(&engine->scheduler);
     int64_t due_us = MIN(MIN(engine->phase_due_us, copy_deadline(engine)),
                          MIN(engine->sample_due_us, scheduler_us));
@@ -326,7 +321,7 @@ static void await_news(struct engine *engine, struct pollfd *sources)
     pthread_mutex_unlock(&engine->lock);
 
     mailbox_wake(engine->config.mailbox);
-    wait_for(sources, due_us, reply_us);
+    wait_for(sources, count, due_us, reply_us);
     eventfd_t wakes;
     if (sources[SOURCE_WAKE].revents)
         eventfd_read(engine->wake_descriptor, &wakes);
@@ -337,7 +332,7 @@ static void await_news(struct engine *engine, struct pollfd *sources)
 void *supervisor_run(void *context)
 {
     struct engine *engine = context;
-    struct pollfd sources[SOURCE_COUNT] = {0};
+    struct pollfd sources[SOURCE_COUNT(MAX_SHARDS)] = {0};
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopping) {
         int64_t now_us = clock_now_us();
@@ -347,7 +342,7 @@ void *supervisor_run(void *context)
         sample_memory(engine, now_us);
         await_news(engine, sources);
     }
-    worker_process_stop(&engine->worker);
+    worker_group_stop(&engine->workers);
     pthread_mutex_unlock(&engine->lock);
     return NULL;
 }

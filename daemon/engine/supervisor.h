@@ -2,7 +2,8 @@
  *
  * One lock covers the whole engine. The thread holds it except while it waits, and it waits
  * through every step, so callers never wait for one. They only queue work, end requests that are in
- * no step, and read; the thread alone talks to the worker.
+ * no step, and read; the thread alone talks to the worker. With several ranks, "the worker" is
+ * their whole group.
  */
 #pragma once
 
@@ -13,7 +14,7 @@
 #include "engine/engine.h"
 #include "engine/loader.h"
 #include "engine/scheduler.h"
-#include "engine/worker_process.h"
+#include "engine/worker_group.h"
 
 /*   ABSENT -> LOADING -> IDLE <-> STEPPING, and from the last three -> DYING -> ABSENT */
 enum worker_phase {
@@ -42,11 +43,13 @@ struct engine {
     void *step_memory;
     struct step step;
 
-    struct worker_process worker;
+    struct worker_group workers;
     enum worker_phase phase;
     int64_t phase_due_us;
     int64_t step_started_us;
-    int64_t last_step_us;      /* how long the worker took over the step before */
+    int64_t last_step_us; /* how long the worker took over the step before */
+    int64_t all_steps_us;
+    int64_t all_exchanges_us;
     struct error worker_error; /* why it is dying */
     bool worker_was_ready;
     uint32_t restarts;

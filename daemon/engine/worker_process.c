@@ -10,13 +10,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "plan/protocol.h"
 
-#define STOP_GRACE_US 2000000
-#define STOP_POLL_US 1000
-
-#define DESCRIPTOR_COUNT (WORKER_HOST_CACHE - WORKER_STEP_SOCKET + 1)
+#define DESCRIPTOR_COUNT (WORKER_EXCHANGE - WORKER_STEP_SOCKET + 1)
 
 static void close_if_open(int *descriptor)
 {
@@ -35,7 +31,7 @@ static int spawn(pid_t *pid, const char *path, const int descriptors[DESCRIPTOR_
     /* Copies above the target numbers, so that placing one overwrites no other. */
     int raised[DESCRIPTOR_COUNT];
     for (int i = 0; i < DESCRIPTOR_COUNT; i++) {
-        raised[i] = fcntl(descriptors[i], F_DUPFD_CLOEXEC, WORKER_HOST_CACHE + 1);
+        raised[i] = fcntl(descriptors[i], F_DUPFD_CLOEXEC, WORKER_EXCHANGE + 1);
         if (raised[i] < 0)
             failure = errno;
         else
@@ -64,16 +60,16 @@ static int spawn(pid_t *pid, const char *path, const int descriptors[DESCRIPTOR_
     return failure;
 }
 
-bool worker_process_spawn(struct worker_process *process, const char *path, int step_memory,
-                          int host_cache, struct error *err)
+bool worker_process_spawn(struct worker_process *process, const char *path,
+                          struct worker_memory memory, struct error *err)
 {
     int step[2] = {-1, -1};
     int copy[2] = {-1, -1};
     pid_t pid = 0;
     bool paired = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, step) == 0 &&
                   socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, copy) == 0;
-    int failure =
-        paired ? spawn(&pid, path, (int[]){step[1], copy[1], step_memory, host_cache}) : errno;
+    int descriptors[] = {step[1], copy[1], memory.step, memory.host_cache, memory.exchange};
+    int failure = paired ? spawn(&pid, path, descriptors) : errno;
     close_if_open(&step[1]);
     close_if_open(&copy[1]);
     if (failure) {
@@ -86,12 +82,17 @@ bool worker_process_spawn(struct worker_process *process, const char *path, int 
     return true;
 }
 
+void worker_process_hang_up(struct worker_process *process)
+{
+    close_if_open(&process->step_socket);
+    close_if_open(&process->copy_socket);
+}
+
 void worker_process_kill(struct worker_process *process)
 {
     if (process->pid)
         kill(process->pid, SIGKILL);
-    close_if_open(&process->step_socket);
-    close_if_open(&process->copy_socket);
+    worker_process_hang_up(process);
 }
 
 bool worker_process_reap(struct worker_process *process, struct worker_exit *out)
@@ -109,17 +110,4 @@ bool worker_process_reap(struct worker_process *process, struct worker_exit *out
     else
         snprintf(out->how, sizeof out->how, "exited with status %d", WEXITSTATUS(status));
     return true;
-}
-
-void worker_process_stop(struct worker_process *process)
-{
-    close_if_open(&process->step_socket);
-    close_if_open(&process->copy_socket);
-    int64_t kill_at_us = clock_now_us() + STOP_GRACE_US;
-    struct worker_exit ending;
-    while (!worker_process_reap(process, &ending)) {
-        if (clock_now_us() >= kill_at_us)
-            worker_process_kill(process);
-        clock_sleep_us(STOP_POLL_US);
-    }
 }

@@ -14,11 +14,19 @@ struct worker_process {
 
 #define NO_WORKER_PROCESS ((struct worker_process){.step_socket = -1, .copy_socket = -1})
 
-/* In its own process group, so that a terminal's Ctrl-C reaches only lorad, which drains. */
-bool worker_process_spawn(struct worker_process *process, const char *path, int step_memory,
-                          int host_cache, struct error *err);
+/* The descriptors of what it maps. */
+struct worker_memory {
+    int step;
+    int host_cache;
+    int exchange;
+};
 
-/* Closes the sockets and kills it. It must still be reaped. */
+/* In its own process group, so that a terminal's Ctrl-C reaches only lorad, which drains. */
+bool worker_process_spawn(struct worker_process *process, const char *path,
+                          struct worker_memory memory, struct error *err);
+
+/* Both close the sockets, at which a sound worker exits. It must still be reaped. */
+void worker_process_hang_up(struct worker_process *process);
 void worker_process_kill(struct worker_process *process);
 
 /* True once it is gone, and its device memory with it. `how` then completes "the worker ...". */
@@ -26,6 +34,3 @@ struct worker_exit {
     char how[96];
 };
 bool worker_process_reap(struct worker_process *process, struct worker_exit *out);
-
-/* Gives it a moment to exit by itself, then kills it. Blocks until it is gone. */
-void worker_process_stop(struct worker_process *process);

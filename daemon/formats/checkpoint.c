@@ -340,6 +340,14 @@ const uint32_t *checkpoint_order(const struct checkpoint *checkpoint, uint32_t m
     return checkpoint->modules[module].packed.order;
 }
 
+const uint32_t *checkpoint_channel_order(const struct checkpoint *checkpoint, uint32_t module)
+{
+    enum site site = checkpoint->modules[module].info.site;
+    if (!checkpoint->model.quantization.coding.permuted || site < SITE_GATE || site > SITE_DOWN)
+        return NULL;
+    return checkpoint_order(checkpoint, module + SITE_DOWN - site);
+}
+
 struct coded_rows coded_rows_new(struct coding coding, uint32_t rows, uint32_t columns)
 {
     size_t groups = (size_t)rows * group_count(coding, columns);

@@ -42,6 +42,10 @@ const uint32_t *checkpoint_order(const struct checkpoint *checkpoint, uint32_t m
 void checkpoint_read_codes(const struct checkpoint *checkpoint, uint32_t module, uint32_t first_row,
                            uint32_t rows, struct coded_rows out);
 
+/* Ranks divide an act-order MLP by the sorted columns of its down projection, so that each has
+ * whole groups. For its gate, up and down this gives the channel at each place; else NULL. */
+const uint32_t *checkpoint_channel_order(const struct checkpoint *checkpoint, uint32_t module);
+
 /* Room for rows of codes. Free its `scales`, and the rest goes with them. */
 struct coded_rows coded_rows_new(struct coding coding, uint32_t rows, uint32_t columns);
 

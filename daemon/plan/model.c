@@ -77,23 +77,3 @@ uint32_t model_stacked_outputs(const struct model_config *model, uint32_t module
         outputs += model_module(model, module).outputs;
     return outputs;
 }
-
-uint64_t model_weight_bytes(const struct model_config *model, enum dtype dtype)
-{
-    uint64_t total = 0;
-    for (uint32_t module = 0; module < module_count(&model->shape); module++) {
-        struct module_info info = model_module(model, module);
-        if (info.stacked || (module == MODULE_HEAD && model->tied_head))
-            continue;
-        uint32_t outputs = model_stacked_outputs(model, module);
-        if (info.kind == MODULE_TABLE)
-            total += matrix_bytes(info.inputs, outputs, dtype);
-        if (info.quantized)
-            total += coded_parts_of(model->quantization.coding, outputs, info.inputs).end;
-        else if (info.kind == MODULE_LINEAR)
-            total += matrix_bytes(outputs, info.inputs, dtype);
-        if (info.kind == MODULE_NORM || info.has_bias)
-            total += vector_bytes(outputs);
-    }
-    return total;
-}

@@ -71,8 +71,5 @@ struct module_info {
 /* For a module below module_count(). */
 struct module_info model_module(const struct model_config *model, uint32_t module);
 
-/* What the weights take on a device that holds unquantized matrices in `dtype`. */
-uint64_t model_weight_bytes(const struct model_config *model, enum dtype dtype);
-
 /* The outputs of a module and of those stacked under it. */
 uint32_t model_stacked_outputs(const struct model_config *model, uint32_t module);

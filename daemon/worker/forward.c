@@ -25,5 +25,6 @@ void forward(struct device *device, const void *model)
         }
     }
 
-    kernel_logits(device, &weights->head);
+    if (weights->has_logits)
+        kernel_logits(device, &weights->head);
 }

@@ -110,9 +110,20 @@ static _Noreturn void serve_copies(void *unused)
     }
 }
 
+/* Ranks after the first only wait for their forward pass. */
+static bool finish_step(void)
+{
+    struct step_counts no_outputs = *worker.step.counts;
+    no_outputs.outputs = no_outputs.adjustments = no_outputs.masks = 0;
+    struct step step = worker.step;
+    if (!worker.weights.has_logits)
+        step.counts = &no_outputs;
+    return device_sample(worker.device, &step);
+}
+
 static _Noreturn void serve_steps(void)
 {
-    for (;;) {
+    for (int64_t exchanged_us = 0;;) {
         enum worker_command command = 0;
         protocol_expect_command(&worker.setup);
         receive(WORKER_STEP_SOCKET, &command, sizeof command);
@@ -122,8 +133,10 @@ static _Noreturn void serve_steps(void)
             continue;
         }
         struct worker_reply done = {0};
-        if (!device_sample(worker.device, &worker.step))
+        if (!finish_step())
             fail_device(&done.error, "running a step");
+        done.exchange_us = device_exchange_us(worker.device) - exchanged_us;
+        exchanged_us += done.exchange_us;
         reply(WORKER_STEP_SOCKET, &done, worker.step_started_us);
     }
 }
@@ -139,6 +152,14 @@ static bool map_shared(int fd, void **memory, uint64_t *size_bytes, struct error
     return *memory != MAP_FAILED || fail_errno(err, "mapping shared memory");
 }
 
+static bool join_group(struct error *err)
+{
+    void *exchange = NULL;
+    uint64_t size_bytes = 0;
+    return map_shared(WORKER_EXCHANGE, &exchange, &size_bytes, err) &&
+           (device_join(worker.device, exchange) || fail_device(err, "joining the other shards"));
+}
+
 static bool start(const struct worker_setup *setup, uint32_t *pool_pages, struct error *err)
 {
     void *step_memory = NULL, *host_cache = NULL;
@@ -148,13 +169,15 @@ static bool start(const struct worker_setup *setup, uint32_t *pool_pages, struct
         return false;
     worker.step = step_in_memory(step_memory, &setup->device.limits);
 
-    worker.device =
-        device_open(&setup->device, model_weight_bytes(&setup->model, setup->device.weight_dtype));
+    struct shard shard = {setup->device.rank, setup->device.ranks};
+    worker.device = device_open(
+        &setup->device, shard_weight_bytes(&setup->model, shard.ranks, setup->device.weight_dtype));
     if (!worker.device)
         return fail_device(err, "opening the device");
     device_set_host_cache(worker.device, host_cache, host_bytes);
-    if (!weights_load(worker.device, &setup->model, setup->dummy_weights ? NULL : setup->folder,
-                      &worker.weights, err))
+    if (!weights_load(worker.device, &setup->model, shard,
+                      setup->dummy_weights ? NULL : setup->folder, &worker.weights, err) ||
+        (shard.ranks > 1 && !join_group(err)))
         return false;
     if (!device_warm_up(worker.device, forward, &worker.weights))
         return fail_device(err, "warming up");

@@ -1,154 +1,136 @@
 #include "worker/weights.h"
 
-#include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/jobs.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "formats/checkpoint.h"
-#include "kernels/random.h"
+#include "worker/stack.h"
 
 /* One thread can't read the page cache as fast as a device takes bytes, so matrices are written
- * in slices by several. */
-#define SLICE_BYTES (16 * MIB)
+ * in pieces by several. */
+#define PIECE_BYTES (16 * MIB)
 #define MOST_THREADS 12
 
-struct slice {
+struct piece {
+    struct stack stack;
     struct matrix matrix;
-    uint32_t first_row;
-    uint32_t rows;
-    const void *values; /* for a plain matrix */
+    struct range rows;
+    const void *values; /* where a file has them as they are wanted */
     enum dtype dtype;
-    uint32_t module; /* for a quantized one, the first of its stack */
 };
 
 struct loader {
     struct device *device;
     const struct model_config *model;
+    struct shard shard;
     struct checkpoint *checkpoint; /* NULL for seeded weights */
-    struct slice *slices;
-    size_t slice_count;
-    size_t slice_capacity;
+    struct piece *pieces;
+    size_t piece_count;
+    size_t piece_capacity;
     atomic_bool failed;
     struct error *err;
 };
 
-/* Adds `whole` in pieces. */
-static void add_slices(struct loader *loader, struct slice whole)
+static void add_pieces(struct loader *loader, const struct piece *whole)
 {
-    uint64_t row_bytes = (uint64_t)whole.matrix.columns * dtype_bytes(whole.dtype);
-    uint32_t each = round_up(divide_up(SLICE_BYTES, row_bytes), MATRIX_ROW_GROUP);
-    for (uint32_t row = 0; row < whole.rows; row += each) {
-        loader->slices = array_reserve(loader->slices, &loader->slice_capacity,
-                                       loader->slice_count + 1, sizeof *loader->slices);
-        struct slice *slice = &loader->slices[loader->slice_count++];
-        *slice = whole;
-        slice->first_row += row;
-        slice->rows = MIN(each, whole.rows - row);
-        if (whole.values)
-            slice->values = (const char *)whole.values + row * row_bytes;
+    uint64_t row_bytes = (uint64_t)whole->matrix.columns * dtype_bytes(whole->dtype);
+    uint32_t each = round_up(divide_up(PIECE_BYTES, row_bytes), MATRIX_ROW_GROUP);
+    for (uint32_t row = 0; row < whole->rows.count; row += each) {
+        loader->pieces = array_reserve(loader->pieces, &loader->piece_capacity,
+                                       loader->piece_count + 1, sizeof *loader->pieces);
+        struct piece *piece = &loader->pieces[loader->piece_count++];
+        *piece = *whole;
+        piece->rows = (struct range){whole->rows.first + row, MIN(each, whole->rows.count - row)};
+        if (whole->values)
+            piece->values = (const char *)whole->values + row * row_bytes;
     }
 }
 
-/* This scale keeps a product's outputs as large as its inputs. */
-static float seeded_scale(const struct matrix *matrix)
+static bool write_codes(struct device *device, const struct piece *piece)
 {
-    return sqrtf(3.0F / (float)matrix->columns);
-}
-
-/* What device_matrix_randomize would make, quantized a row at a time. */
-static void seed_codes(const struct slice *slice, struct coded_rows out)
-{
-    float *values = xcalloc(out.columns, sizeof *values), scale = seeded_scale(&slice->matrix);
-    for (uint64_t row = 0; row < slice->rows; row++) {
-        uint64_t first = (slice->first_row + row) * out.columns;
-        for (uint32_t column = 0; column < out.columns; column++)
-            values[column] = scale * random_signed(slice->module, first + column);
-        codes_encode(coded_rows_after(out, row), values);
-    }
-    free(values);
-}
-
-static bool write_codes(const struct loader *loader, const struct slice *slice)
-{
-    const struct matrix *matrix = &slice->matrix;
-    struct coded_rows codes = coded_rows_new(matrix->coding, slice->rows, matrix->columns);
-    if (!loader->checkpoint)
-        seed_codes(slice, codes);
-    /* A few rows at a time, so that turning a transposed format round stays in the cache. */
-    for (uint32_t row = 0; loader->checkpoint && row < slice->rows; row += MATRIX_ROW_GROUP)
-        checkpoint_read_codes(loader->checkpoint, slice->module, slice->first_row + row,
-                              MIN(MATRIX_ROW_GROUP, slice->rows - row),
-                              coded_rows_after(codes, row));
-    bool ok = device_coded_write(loader->device, matrix, slice->first_row, slice->rows, &codes);
+    const struct matrix *matrix = &piece->matrix;
+    struct coded_rows codes = coded_rows_new(matrix->coding, piece->rows.count, matrix->columns);
+    stack_read_codes(&piece->stack, piece->rows, codes);
+    bool ok = device_coded_write(device, matrix, piece->rows.first, piece->rows.count, &codes);
     free(codes.scales);
     return ok;
 }
 
-static void write_slice(void *context, size_t index)
+static bool write_values(struct device *device, const struct piece *piece)
+{
+    float *gathered = NULL;
+    if (!piece->values) {
+        gathered = xreallocarray(NULL, piece->rows.count, piece->matrix.columns * sizeof *gathered);
+        stack_read_values(&piece->stack, piece->rows, gathered);
+    }
+    bool ok = device_matrix_write(device, &piece->matrix, piece->rows.first, piece->rows.count,
+                                  gathered ? gathered : piece->values, piece->dtype);
+    free(gathered);
+    return ok;
+}
+
+static void write_piece(void *context, size_t index)
 {
     struct loader *loader = context;
-    const struct slice *slice = &loader->slices[index];
-    bool ok = slice->values ? device_matrix_write(loader->device, &slice->matrix, slice->first_row,
-                                                  slice->rows, slice->values, slice->dtype)
-                            : write_codes(loader, slice);
+    const struct piece *piece = &loader->pieces[index];
+    bool ok = piece->matrix.coding.kind == CODES_NONE ? write_values(loader->device, piece)
+                                                      : write_codes(loader->device, piece);
     if (!ok && !atomic_exchange(&loader->failed, true))
         fail(loader->err, ERR_DEVICE, "loading the weights: %s", device_failure());
 }
 
-static struct matrix load_quantized(struct loader *loader, uint32_t module, uint32_t columns)
+static struct stack loader_stack(const struct loader *loader, uint32_t module)
 {
-    struct matrix matrix =
-        device_coded_new(loader->device, model_stacked_outputs(loader->model, module), columns,
-                         loader->model->quantization.coding,
-                         loader->checkpoint ? checkpoint_order(loader->checkpoint, module) : NULL);
-    add_slices(loader, (struct slice){.matrix = matrix, .rows = matrix.rows, .module = module});
+    return stack_of(loader->model, loader->checkpoint, loader->shard, module);
+}
+
+static struct matrix load_quantized(struct loader *loader, const struct stack *stack)
+{
+    struct matrix matrix = device_coded_new(loader->device, stack->rows, stack->columns.count,
+                                            stack->coding, stack_order(stack));
+    add_pieces(loader, &(struct piece){*stack, matrix, {0, stack->rows}, .dtype = DTYPE_F32});
+    return matrix;
+}
+
+static struct matrix load_plain(struct loader *loader, const struct stack *stack)
+{
+    struct matrix matrix = device_matrix_new(loader->device, stack->rows, stack->columns.count);
+    for (uint32_t i = 0; i < stack->member_count; i++) {
+        const struct stack_member *member = &stack->members[i];
+        const struct tensor *tensor = stack_tensor(stack, i);
+        struct piece piece = {*stack, matrix, member->rows, .dtype = DTYPE_F32};
+        if (tensor) {
+            piece.values = tensor_at(tensor, (uint64_t)member->first * matrix.columns);
+            piece.dtype = tensor->dtype;
+        }
+        if (!loader->checkpoint && stack->whole_coding.kind == CODES_NONE)
+            device_matrix_randomize(loader->device, &matrix, stack_seeding(stack, i));
+        else
+            add_pieces(loader, &piece);
+    }
     return matrix;
 }
 
 /* The matrix of a module and of those stacked under it. */
 static struct matrix load_matrix(struct loader *loader, uint32_t module)
 {
-    struct module_info info = model_module(loader->model, module);
-    if (info.quantized)
-        return load_quantized(loader, module, info.inputs);
-    struct matrix matrix =
-        info.kind == MODULE_TABLE
-            ? device_matrix_new(loader->device, info.inputs, info.outputs)
-            : device_matrix_new(loader->device, model_stacked_outputs(loader->model, module),
-                                info.inputs);
-    if (!loader->checkpoint) {
-        device_matrix_randomize(loader->device, &matrix,
-                                (struct seeded_rows){module, seeded_scale(&matrix),
-                                                     .rows = matrix.rows,
-                                                     .whole_columns = matrix.columns});
-        return matrix;
-    }
-    for (uint32_t row = 0; row < matrix.rows; module++) {
-        const struct tensor *tensor = checkpoint_weight(loader->checkpoint, module);
-        add_slices(loader, (struct slice){matrix, row, tensor->shape[0], tensor->data,
-                                          tensor->dtype, module});
-        row += tensor->shape[0];
-    }
-    return matrix;
+    struct stack stack = loader_stack(loader, module);
+    return stack.coding.kind == CODES_NONE ? load_plain(loader, &stack)
+                                           : load_quantized(loader, &stack);
 }
 
 /* A norm's weight, or the biases of a module and of those stacked under it. */
 static const float *load_vector(struct loader *loader, uint32_t module, bool is_bias)
 {
-    uint32_t length = model_stacked_outputs(loader->model, module);
-    float *values = xcalloc(length, sizeof *values);
-    for (uint32_t at = 0; !loader->checkpoint && at < length; at++)
+    struct stack stack = loader_stack(loader, module);
+    float *values = xcalloc(stack.rows, sizeof *values);
+    for (uint32_t at = 0; at < stack.rows; at++)
         values[at] = is_bias ? 0 : 1;
-    for (uint32_t at = 0; loader->checkpoint && at < length; module++) {
-        const struct tensor *tensor = is_bias ? checkpoint_bias(loader->checkpoint, module)
-                                              : checkpoint_weight(loader->checkpoint, module);
-        dtype_convert(values + at, DTYPE_F32, tensor->data, tensor->dtype, tensor->shape[0]);
-        at += tensor->shape[0];
-    }
-    const float *vector = device_vector_new(loader->device, values, length);
+    if (loader->checkpoint)
+        stack_read_vector(&stack, is_bias, values);
+    const float *vector = device_vector_new(loader->device, values, stack.rows);
     free(values);
     return vector;
 }
@@ -162,7 +144,8 @@ static struct norm load_norm(struct loader *loader, uint32_t module)
 static struct projection load_projection(struct loader *loader, uint32_t module)
 {
     struct projection projection = {.weight = load_matrix(loader, module), .module = module};
-    if (model_module(loader->model, module).has_bias)
+    if (model_module(loader->model, module).has_bias &&
+        shard_module(loader->model, loader->shard, module).takes_bias)
         projection.bias = load_vector(loader, module, true);
     return projection;
 }
@@ -198,24 +181,25 @@ static void load_layer(struct loader *loader, uint32_t index, struct layer_weigh
     layer->down = load_projection(loader, module_at(index, SITE_DOWN));
 }
 
-bool weights_load(struct device *device, const struct model_config *model, const char *folder,
-                  struct weights *out, struct error *err)
+bool weights_load(struct device *device, const struct model_config *model, struct shard shard,
+                  const char *folder, struct weights *out, struct error *err)
 {
-    struct loader loader = {.device = device, .model = model, .err = err};
+    struct loader loader = {.device = device, .model = model, .shard = shard, .err = err};
     if (folder) {
         loader.checkpoint = checkpoint_open(folder, model, err);
         if (!loader.checkpoint)
             return false;
     }
     out->embedding = load_matrix(&loader, MODULE_EMBEDDING);
+    out->has_logits = shard.rank == 0;
     out->layer_count = model->shape.layers;
     for (uint32_t i = 0; i < out->layer_count; i++)
         load_layer(&loader, i, &out->layers[i]);
     out->final_norm = load_norm(&loader, MODULE_FINAL_NORM);
     out->head = model->tied_head ? out->embedding : load_matrix(&loader, MODULE_HEAD);
 
-    jobs_for_each(MIN(jobs_core_count(), MOST_THREADS), loader.slice_count, write_slice, &loader);
-    free(loader.slices);
+    jobs_for_each(MIN(jobs_core_count(), MOST_THREADS), loader.piece_count, write_piece, &loader);
+    free(loader.pieces);
     checkpoint_close(loader.checkpoint);
     return !loader.failed;
 }

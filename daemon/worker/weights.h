@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "kernels/kernels.h"
-#include "plan/model.h"
+#include "plan/shard.h"
 
 struct layer_weights {
     struct norm attention_norm;
@@ -26,9 +26,10 @@ struct weights {
     struct layer_weights layers[MAX_LAYERS];
     struct norm final_norm;
     struct matrix head;
+    bool has_logits; /* only the first rank samples */
 };
 
-/* Takes model_weight_bytes() of the device. With a NULL folder the weights are seeded noise.
+/* Takes shard_weight_bytes() of the device. With a NULL folder the weights are seeded noise.
  * They last as long as the process. */
-bool weights_load(struct device *device, const struct model_config *model, const char *folder,
-                  struct weights *out, struct error *err);
+bool weights_load(struct device *device, const struct model_config *model, struct shard shard,
+                  const char *folder, struct weights *out, struct error *err);

@@ -15,6 +15,7 @@
 #include "base/size.h"
 #include "formats/model_config.h"
 #include "kernels/random.h"
+#include "plan/shard.h"
 #include "plan/step_memory.h"
 #include "worker/forward.h"
 #include "worker/weights.h"
@@ -175,9 +176,11 @@ int main(int argc, char **argv)
     require(argc > 2, "usage: step CONFIG.json SEQUENCES:ADAPTERS[:ROWS]...");
     require(model_config_read(argv[1], NULL, &bench.model, &err), err.message);
     configure(&bench);
-    bench.device = device_open(&bench.config, model_weight_bytes(&bench.model, DTYPE_BF16));
+    bench.device = device_open(&bench.config, shard_weight_bytes(&bench.model, 1, DTYPE_BF16));
     require(bench.device, device_failure());
-    require(weights_load(bench.device, &bench.model, NULL, &bench.weights, &err), err.message);
+    require(
+        weights_load(bench.device, &bench.model, (struct shard){0, 1}, NULL, &bench.weights, &err),
+        err.message);
     require(device_warm_up(bench.device, forward, &bench.weights), device_failure());
     fill_pool(&bench);
     bench.step =
