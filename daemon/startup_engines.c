@@ -35,8 +35,6 @@ static bool lay_out(struct startup *startup, struct error *err)
     if (!layout_choose(&startup->model, &startup->devices, options->layout, &options->plan,
                        &service->layout, err))
         return false;
-    if (service->layout.shard_count > 1)
-        return fail(err, ERR_UNSUPPORTED, "shards can be planned, but not served yet");
     service->base.page = service->layout.replicas->memory.setup.device.page;
     service->base.max_vocab = startup->model.shape.vocab + options->plan.max_added_tokens;
     log_layout(options->model, &service->layout);

@@ -169,15 +169,15 @@ static bool start(const struct worker_setup *setup, uint32_t *pool_pages, struct
         return false;
     worker.step = step_in_memory(step_memory, &setup->device.limits);
 
-    struct shard shard = {setup->device.rank, setup->device.ranks};
-    worker.device = device_open(
-        &setup->device, shard_weight_bytes(&setup->model, shard.ranks, setup->device.weight_dtype));
+    const struct device_config *config = &setup->device;
+    worker.device =
+        device_open(config, shard_weight_bytes(&setup->model, config->ranks, config->weight_dtype));
     if (!worker.device)
         return fail_device(err, "opening the device");
     device_set_host_cache(worker.device, host_cache, host_bytes);
-    if (!weights_load(worker.device, &setup->model, shard,
+    if (!weights_load(worker.device, config, &setup->model,
                       setup->dummy_weights ? NULL : setup->folder, &worker.weights, err) ||
-        (shard.ranks > 1 && !join_group(err)))
+        (config->ranks > 1 && !join_group(err)))
         return false;
     if (!device_warm_up(worker.device, forward, &worker.weights))
         return fail_device(err, "warming up");

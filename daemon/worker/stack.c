@@ -18,6 +18,7 @@ struct stack stack_of(const struct model_config *model, const struct checkpoint 
         .module = module,
         .columns = is_table ? part.outputs : part.inputs,
         .whole_columns = is_table ? info.outputs : info.inputs,
+        .stored_dtype = model->stored_dtype,
         .coding = part.coding,
     };
     if (info.quantized)
@@ -166,14 +167,29 @@ static void copy_run(const struct stack *stack, struct run run, float *out)
                     stack->columns.count, out + i * stack->columns.count);
 }
 
+static void seed_run(const struct stack *stack, struct run run, float *out)
+{
+    struct seeded_rows seeded = stack_seeding(stack, run.member);
+    seeded.whole_row = stack->members[run.member].whole_row + run.first;
+    for (uint32_t row = 0; row < run.count; row++)
+        for (uint32_t column = 0; column < stack->columns.count; column++) {
+            float value = seeded_value(seeded, row, column), stored = 0;
+            dtype_convert(&stored, stack->stored_dtype, &value, DTYPE_F32, 1);
+            dtype_convert(out++, DTYPE_F32, &stored, stack->stored_dtype, 1);
+        }
+}
+
 void stack_read_values(const struct stack *stack, struct range rows, float *out)
 {
     for (size_t done = 0; done < rows.count;) {
         struct run run = run_at(stack, rows, done);
-        if (stack->whole_coding.kind == CODES_NONE)
-            copy_run(stack, run, out + done * stack->columns.count);
+        float *values = out + done * stack->columns.count;
+        if (stack->whole_coding.kind != CODES_NONE)
+            unpack_run(stack, run, values);
+        else if (stack->checkpoint)
+            copy_run(stack, run, values);
         else
-            unpack_run(stack, run, out + done * stack->columns.count);
+            seed_run(stack, run, values);
         done += run.count;
     }
 }

@@ -23,6 +23,7 @@ struct stack {
     uint32_t rows;
     struct range columns;
     uint32_t whole_columns;
+    enum dtype stored_dtype;
     struct coding coding;
     struct coding whole_coding;
     const uint32_t *row_order;    /* see checkpoint_channel_order */
@@ -41,7 +42,7 @@ struct seeded_rows stack_seeding(const struct stack *stack, uint32_t member);
 /* The tensor that holds a member's rows just as they are wanted, from its `first`; or NULL. */
 const struct tensor *stack_tensor(const struct stack *stack, uint32_t member);
 
-/* Rows of a quantized stack, and of a plain one that device_matrix_randomize can't make. */
+/* Rows of a quantized stack, and of a plain one. */
 void stack_read_codes(const struct stack *stack, struct range rows, struct coded_rows out);
 void stack_read_values(const struct stack *stack, struct range rows, float *out);
 

@@ -25,6 +25,7 @@ struct loader {
     struct device *device;
     const struct model_config *model;
     struct shard shard;
+    bool widens;                   /* the device would seed finer values than the model stores */
     struct checkpoint *checkpoint; /* NULL for seeded weights */
     struct piece *pieces;
     size_t piece_count;
@@ -105,7 +106,7 @@ static struct matrix load_plain(struct loader *loader, const struct stack *stack
             piece.values = tensor_at(tensor, (uint64_t)member->first * matrix.columns);
             piece.dtype = tensor->dtype;
         }
-        if (!loader->checkpoint && stack->whole_coding.kind == CODES_NONE)
+        if (!loader->checkpoint && stack->whole_coding.kind == CODES_NONE && !loader->widens)
             device_matrix_randomize(loader->device, &matrix, stack_seeding(stack, i));
         else
             add_pieces(loader, &piece);
@@ -181,10 +182,17 @@ static void load_layer(struct loader *loader, uint32_t index, struct layer_weigh
     layer->down = load_projection(loader, module_at(index, SITE_DOWN));
 }
 
-bool weights_load(struct device *device, const struct model_config *model, struct shard shard,
-                  const char *folder, struct weights *out, struct error *err)
+bool weights_load(struct device *device, const struct device_config *config,
+                  const struct model_config *model, const char *folder, struct weights *out,
+                  struct error *err)
 {
-    struct loader loader = {.device = device, .model = model, .shard = shard, .err = err};
+    struct shard shard = {config->rank, MAX(config->ranks, 1)};
+    struct loader loader = {.device = device,
+                            .model = model,
+                            .shard = shard,
+                            .widens = config->weight_dtype == DTYPE_F32 &&
+                                      model->stored_dtype != DTYPE_F32,
+                            .err = err};
     if (folder) {
         loader.checkpoint = checkpoint_open(folder, model, err);
         if (!loader.checkpoint)

@@ -29,7 +29,8 @@ struct weights {
     bool has_logits; /* only the first rank samples */
 };
 
-/* Takes shard_weight_bytes() of the device. With a NULL folder the weights are seeded noise.
- * They last as long as the process. */
-bool weights_load(struct device *device, const struct model_config *model, struct shard shard,
-                  const char *folder, struct weights *out, struct error *err);
+/* Takes shard_weight_bytes() for the config's rank. With a NULL folder the weights are seeded
+ * noise. They last as long as the process. */
+bool weights_load(struct device *device, const struct device_config *config,
+                  const struct model_config *model, const char *folder, struct weights *out,
+                  struct error *err);

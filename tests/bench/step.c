@@ -178,9 +178,8 @@ int main(int argc, char **argv)
     configure(&bench);
     bench.device = device_open(&bench.config, shard_weight_bytes(&bench.model, 1, DTYPE_BF16));
     require(bench.device, device_failure());
-    require(
-        weights_load(bench.device, &bench.model, (struct shard){0, 1}, NULL, &bench.weights, &err),
-        err.message);
+    require(weights_load(bench.device, &bench.config, &bench.model, NULL, &bench.weights, &err),
+            err.message);
     require(device_warm_up(bench.device, forward, &bench.weights), device_failure());
     fill_pool(&bench);
     bench.step =

@@ -91,8 +91,8 @@ json_t *answer_fraction(const struct call *call, struct error *err)
         return NULL;
     struct preview preview = {0};
     for (uint32_t i = 0; i < replicas_count(replicas); i++)
-        add_replica(replicas_engine(replicas, i), fraction, call->service->base.page.bytes,
-                    &preview);
+        add_replica(replicas_engine(replicas, i), fraction,
+                    page_group_bytes(call->service->base.page), &preview);
 
     json_t *reply = json_pack("{s:f, s:f, s:b}", "value", fraction, "current",
                               status.adapter_fraction, "allowed", !preview.refused);

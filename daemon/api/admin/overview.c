@@ -21,21 +21,23 @@ static json_t *device_json(const struct replica_plan *plan, uint32_t rank, enum 
     json_t *memory = json_object();
     put_count(memory, "weights", plan->memory.weight_bytes);
     put_count(memory, "workspace", plan->memory.workspace_bytes);
-    put_count(memory, "pool", status->memory.pool_bytes);
-    put_count(memory, "adapters", status->memory.adapter_bytes);
-    put_count(memory, "kv", status->memory.kv_bytes);
-    put_count(memory, "cached", status->memory.cached_bytes);
-    put_count(memory, "free", status->memory.free_bytes);
+    put_count(memory, "pool", status->memory.pool_bytes / status->ranks);
+    put_count(memory, "adapters", status->memory.adapter_bytes / status->ranks);
+    put_count(memory, "kv", status->memory.kv_bytes / status->ranks);
+    put_count(memory, "cached", status->memory.cached_bytes / status->ranks);
+    put_count(memory, "free", status->memory.free_bytes / status->ranks);
     json_t *device =
         json_pack("{s:s, s:o, s:s, s:i, s:i, s:o}", "name", plan->devices[rank].name, "description",
                   json_text(plan->devices[rank].description), "state", states[state], "pid",
-                  status->pid, "restarts", (int)status->restarts, "memory", memory);
-    put_count(device, "adapter_ceiling", status->memory.ceiling_bytes);
-    put_count(device, "pinned", status->memory.pinned_bytes);
+                  status->rank_pids[rank], "restarts", (int)status->restarts, "memory", memory);
+    put_count(device, "adapter_ceiling", status->memory.ceiling_bytes / status->ranks);
+    put_count(device, "pinned", status->memory.pinned_bytes / status->ranks);
     put(device, "replica", json_string(plan->name));
     put_count(device, "shard", rank);
     put(device, "requests",
         json_pack("{s:i, s:i}", "running", status->running, "waiting", status->waiting));
+    put(device, "step_ms", json_milliseconds(status->step_us));
+    put(device, "exchange_ms", json_milliseconds(status->exchange_us));
     put_count(device, "generated_tokens", status->totals.generated_tokens);
     return device;
 }

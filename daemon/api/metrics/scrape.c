@@ -34,8 +34,8 @@ static void expose_memory(struct scrape *scrape)
             const char *kind;
             uint64_t size_bytes;
         } kinds[] = {
-            {"weights", layout->replicas[replica].memory.weight_bytes},
-            {"workspace", layout->replicas[replica].memory.workspace_bytes},
+            {"weights", layout->replicas[replica].memory.weight_bytes * layout->shard_count},
+            {"workspace", layout->replicas[replica].memory.workspace_bytes * layout->shard_count},
             {"adapters", memory->adapter_bytes},
             {"kv", memory->kv_bytes},
             {"cached", memory->cached_bytes},
@@ -66,6 +66,10 @@ static bool expose_device_sample(struct scrape *scrape, size_t index, uint32_t r
          "What pinned adapters take of the pool."},
         {"lorad_running_requests", "gauge", status->running, "Sequences that are running."},
         {"lorad_steps_total", "counter", (double)status->totals.steps, "Forward passes."},
+        {"lorad_step_seconds_total", "counter", (double)status->step_us / 1e6,
+         "The workers' time in them."},
+        {"lorad_exchange_seconds_total", "counter", (double)status->exchange_us / 1e6,
+         "The part of that in which shards added up their results."},
         {"lorad_evictions_total", "counter", (double)status->totals.evictions,
          "Versions taken off the device."},
         {"lorad_worker_restarts_total", "counter", status->restarts, "Workers replaced."},

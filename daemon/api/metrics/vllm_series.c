@@ -66,7 +66,8 @@ static void expose_totals(struct scrape *scrape)
     const struct page_layout *layout = &scrape->service->base.page;
     expose_family(&scrape->page, "vllm:cache_config_info", "gauge", "The pool, as labels.");
     add_count_label(&scrape->page, "block_size", layout->tokens);
-    add_count_label(&scrape->page, "num_gpu_blocks", memory->pool_bytes / layout->bytes);
+    add_count_label(&scrape->page, "num_gpu_blocks",
+                    memory->pool_bytes / page_group_bytes(*layout));
     expose_sample(&scrape->page, "", 1);
 }
 
@@ -142,7 +143,8 @@ static uint64_t adapters_that_still_fit(const struct scrape *scrape)
         total_bytes += scrape->residents[i].size_bytes;
     uint64_t typical_bytes = scrape->resident_count
                                  ? total_bytes / scrape->resident_count
-                                 : scrape->service->layout.replicas->memory.adapter_bytes;
+                                 : scrape->service->layout.replicas->memory.adapter_bytes *
+                                       scrape->service->layout.shard_count;
     uint64_t room_bytes = memory->ceiling_bytes - MIN(memory->adapter_bytes, memory->ceiling_bytes);
     return room_bytes / MAX(typical_bytes, 1);
 }
