@@ -11,7 +11,7 @@ endif
 .SECONDARY:
 .DEFAULT_GOAL := all
 .PHONY: all help deps clean demo demo-top capture test test-programs test-sanitized-programs test-hub test-gpu \
-	gpu-programs bench bench-gpu bench-catalog oracle harness lint lint-format lint-includes lint-python format \
+	gpu-programs bench bench-gpu bench-catalog bench-perplexity oracle harness lint lint-format lint-includes lint-python format \
 	state-folder
 
 BUILD ?= build
@@ -184,14 +184,18 @@ test-gpu: gpu-programs $(PYTHON_READY) ## answers, kernels against their CPU twi
 	$(call summary,gpu)
 
 # One after the other, so that neither disturbs the other's times.
-bench: bench-catalog ## bench-catalog, then bench-gpu if there is a GPU
+bench: bench-catalog ## bench-catalog, bench-gpu if there is a GPU, and bench-perplexity
 	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) bench-gpu; else echo "No GPU, so no bench-gpu."; fi
+	@$(MAKE) bench-perplexity
 
 bench-gpu: gpu-programs $(PYTHON_READY) ## speed on a GPU, through the socket
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.gpu $(BENCH_FLAGS)
 
 bench-catalog: $(PROGRAMS) $(PYTHON_READY) ## what 10,000 adapters cost start-up, ls and the step; needs no GPU
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.catalog
+
+bench-perplexity: $(PROGRAMS) $(PYTHON_READY) ## the demo model's perplexity under each --quantize mode; needs the hub
+	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.perplexity
 
 $(ORACLE_VENV)/quantizers: tests/oracle/quantizers.txt $(ORACLE_VENV)/installed
 	$(ORACLE_VENV)/bin/pip install --quiet --no-deps --upgrade --target $@ -r $<

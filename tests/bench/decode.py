@@ -1,7 +1,11 @@
 """Time per output token while a fixed set of requests decodes together, and its floor."""
 
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import mean
+from threading import Event
 from typing import Any
 
 from tests.bench.large_tokenizer import write_large_tokenizer
@@ -12,6 +16,7 @@ from tests.e2e.daemon import BASE, Daemon
 
 # (requests, adapters, the most time over the floor)
 BATCHES = ((1, 1, 1.25), (8, 8, 1.25), (32, 32, 1.25), (64, 64, 1.25), (256, 32, 1.4))
+SAMPLE_S = 0.2
 
 
 @dataclass
@@ -24,16 +29,22 @@ class Batch:
     adapter_floor_ms: float  # the adapters' part of the floor
     token_ms: float
     base_ms: float  # the same requests with no adapter
+    idle_share: float | None = None  # of the time, between steps; for the largest batch only
 
 
-def time_together(daemon: Daemon, models: list[str], **fields: Any) -> tuple[float, float]:
-    """Returns ms per token and the mean context, with one request for each of `models`. Only the
-    time when all of them decode counts: from the last one's first token to the first one's last."""
+def _run_together(daemon: Daemon, models: list[str], **fields: Any) -> list[Stream]:
     outputs = 128 + len(models)
-    streams = run(daemon.socket, [Stream(name, PROMPT_TOKENS, outputs, fields) for name in models])
-    start_s = max(stream.token_times_s[0] for stream in streams)
-    end_s = min(stream.token_times_s[-1] for stream in streams)
+    return run(daemon.socket, [Stream(name, PROMPT_TOKENS, outputs, fields) for name in models])
 
+
+def _all_decoding(streams: list[Stream]) -> tuple[float, float]:
+    """From the last one's first token to the first one's last."""
+    start_s = max(stream.token_times_s[0] for stream in streams)
+    return start_s, min(stream.token_times_s[-1] for stream in streams)
+
+
+def _pace(streams: list[Stream], start_s: float, end_s: float) -> tuple[float, float]:
+    """Returns ms per token and the mean context."""
     gaps_s, contexts = [], []
     for stream in streams:
         inside = [i for i, at_s in enumerate(stream.token_times_s) if start_s <= at_s <= end_s]
@@ -45,19 +56,55 @@ def time_together(daemon: Daemon, models: list[str], **fields: Any) -> tuple[flo
     return mean(gaps_s) * 1e3, mean(contexts)
 
 
-def measure_batches(rig: Rig, daemon: Daemon, names: list[str]) -> list[Batch]:
+def time_together(daemon: Daemon, models: list[str], **fields: Any) -> tuple[float, float]:
+    """Returns ms per token and the mean context, with one request for each of `models`. Only the
+    time when all of them decode counts."""
+    streams = _run_together(daemon, models, **fields)
+    return _pace(streams, *_all_decoding(streams))
+
+
+def time_with_idle_share(daemon: Daemon, models: list[str]) -> tuple[float, float, float]:
+    """As time_together, and the share of that time in which the worker is in no step.
+
+    The status counts whole steps. So the mean step between two samples is set against the mean
+    time per token between them, and not their sum against the clock.
+    """
+    samples: list[tuple[float, dict[str, Any]]] = []
+    is_over = Event()
+
+    def sample() -> None:
+        while not is_over.wait(SAMPLE_S):
+            device = daemon.status()["devices"][0]
+            samples.append((time.perf_counter(), device))
+
+    with ThreadPoolExecutor(1) as thread:
+        sampling = thread.submit(sample)
+        try:
+            streams = _run_together(daemon, models)
+        finally:
+            is_over.set()
+    sampling.result()
+    start_s, end_s = _all_decoding(streams)
+    (first_s, first), *_, (last_s, last) = (s for s in samples if start_s < s[0] < end_s)
+    steps = (last["generated_tokens"] - first["generated_tokens"]) / len(models)
+    step_ms = (last["step_ms"] - first["step_ms"]) / steps
+    return *_pace(streams, start_s, end_s), 1 - step_ms / _pace(streams, first_s, last_s)[0]
+
+
+def measure_batches(rig: Rig, daemon: Daemon, names: list[str]) -> Iterator[Batch]:
     shapes, bytes_per_ms = rig.shapes, rig.card["read_bytes_per_s"] / 1e3
     control(daemon, "preload", *names[:64])
-    batches = []
     for requests, adapters, limit in BATCHES:
         base_ms, _ = time_together(daemon, [BASE] * requests)
-        token_ms, context = time_together(daemon, [names[i % adapters] for i in range(requests)])
+        models, idle = [names[i % adapters] for i in range(requests)], None
+        if requests == BATCHES[-1][0]:
+            token_ms, context, idle = time_with_idle_share(daemon, models)
+        else:
+            token_ms, context = time_together(daemon, models)
         own_ms = adapters * shapes.adapter_bytes(RANK) / bytes_per_ms
         rest_ms = (shapes.weight_bytes() + requests * context * shapes.token_bytes) / bytes_per_ms
-        batches.append(
-            Batch(requests, adapters, limit, context, rest_ms + own_ms, own_ms, token_ms, base_ms)
-        )
-    return batches
+        floor_ms = rest_ms + own_ms
+        yield Batch(requests, adapters, limit, context, floor_ms, own_ms, token_ms, base_ms, idle)
 
 
 def measure_mixed_ranks(rig: Rig, daemon: Daemon, names: list[str]) -> list[Figure]:
@@ -85,3 +132,24 @@ def measure_grammar(rig: Rig) -> list[Figure]:
     what = "Throughput of 64 requests under a JSON schema, over the same without"
     detail = f"{bound_ms:.2f} and {free_ms:.2f} ms a token"
     return [Figure(what, detail, free_ms / bound_ms, 0.9, is_least=True)]
+
+
+def measure_drafts(rig: Rig) -> list[Figure]:
+    """The most that speculation can gain. Seeded weights quote nothing, so a bias makes the output
+    repeat one token, and every draft is accepted."""
+
+    def pace(ngram: int) -> tuple[float, dict[str, int]]:
+        with rig.serve("--speculative-ngram", ngram, "--max-num-seqs", 16) as daemon:
+            names = rig.add(daemon, 1, RANK)
+            control(daemon, "preload", *names)
+            stream = Stream(names[0], PROMPT_TOKENS, 512, {"logit_bias": {"7": 100}})
+            streams = run(daemon.socket, [stream])
+            return _pace(streams, *_all_decoding(streams))[0], daemon.status()["totals"]
+
+    (plain_ms, _), (drafting_ms, totals) = pace(0), pace(8)
+    what = "`--speculative-ngram 8` at its best, 1 on 1: speed over none"
+    detail = (
+        f"{drafting_ms:.2f} and {plain_ms:.2f} ms a token; "
+        f"{totals['accepted_tokens']} of {totals['drafted_tokens']} drafted tokens accepted"
+    )
+    return [Figure(what, detail, plain_ms / drafting_ms, None)]

@@ -1,6 +1,6 @@
 """The demo model's perplexity under each `--quantize` mode, on the CPU in f32.
 
-    make && python -m tests.bench.perplexity
+    make bench-perplexity
 
 The text, perplexity.txt, is model-written and short, so compare the modes with each other and not
 with published figures.

@@ -1,6 +1,9 @@
 """The GPU benchmark's JSON as the tables and the chart of docs/performance.md.
 
-python -m tests.bench.report build/bench.json
+python -m tests.bench.report A.json B.json ...
+
+Each part is taken from the last file that has it. Parts that are compared with each other are
+taken from the last file that has both, so that every ratio is within one run.
 """
 
 import json
@@ -15,7 +18,28 @@ from tests.e2e.daemon import ROOT
 
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/images/decode.svg"
+FIGURE_PARTS = (
+    *("ranks", "swap", "churn", "many", "long", "grammar", "start"),
+    *("drafts", "quantized", "mixtral"),
+)
+PARTS = ("decode", "prefill", "peer", *FIGURE_PARTS)
+COMPARISONS = (("decode", "peer"), ("prefill", "peer"))
+# One run: its `card`, and what each of its parts found.
 Results = dict[str, Any]
+
+
+def _latest(runs: list[Results], *parts: str) -> Results:
+    """The last run that has all these parts, or an empty one."""
+    return next((run for run in reversed(runs) if all(map(run.get, parts))), {})
+
+
+def _batches(results: Results) -> list[Batch]:
+    return [Batch(**fields) for fields in results.get("decode", [])]
+
+
+def missing(runs: list[Results]) -> list[str]:
+    wanted = [*((part,) for part in FIGURE_PARTS), *COMPARISONS]
+    return [" with ".join(parts) for parts in wanted if not _latest(runs, *parts)]
 
 
 def _table(headings: str, rows: list[tuple[object, ...]], text_columns: int = 1) -> str:
@@ -79,10 +103,16 @@ def _peers_table(batches: list[Batch], results: Results) -> str:
     return _table(" | ".join(["The peer's step with LoRA, ms", *steps[0]]), rows)
 
 
-def _figures(results: Results) -> list[Figure]:
-    parts = ("ranks", "swap", "churn", "many", "long", "grammar", "start")
-    figures = [Figure(**fields) for part in parts for fields in results.get(part, [])]
-    if "prefill" in results and "peer" in results:
+def _figures(runs: list[Results]) -> list[Figure]:
+    figures = [
+        Figure(**fields) for part in FIGURE_PARTS for fields in _latest(runs, part).get(part, [])
+    ]
+    for batch in _batches(_latest(runs, "decode")):
+        if batch.idle_share is not None:
+            what = f"Share of the time between steps, while {batch.requests} streams decode"
+            detail = f"{batch.idle_share * batch.token_ms:.2f} of {batch.token_ms:.2f} ms"
+            figures.insert(0, Figure(what, detail, 100 * batch.idle_share, 3, "%"))
+    if results := _latest(runs, "prefill", "peer"):
         ours, peer = results["prefill"], _peer_step(results, 8, 1024)
         detail = f"{ours:.0f} ms, {peer['base_ms']:.0f} ms; {peer['lora_ms']:.0f} ms with its LoRA"
         what = "Prefill of 8,192 tokens on 8 adapters, over the peer with no LoRA"
@@ -93,28 +123,39 @@ def _figures(results: Results) -> list[Figure]:
 def _figure_table(figures: list[Figure]) -> str:
     rows: list[tuple[object, ...]] = []
     for figure in figures:
-        value = f"{figure.value:.3f}" if figure.unit == "×" else f"{figure.value:.1f} {figure.unit}"
-        target = f"{'≥' if figure.is_least else '≤'} {figure.limit:g}"
-        rows.append((figure.what, figure.detail, value, _verdict(figure.met, target)))
+        layout = {"×": "{:.3f}", "": "{:g}"}.get(figure.unit, f"{{:.1f}} {figure.unit}")
+        sign = "≥" if figure.is_least else "≤"
+        target = "" if figure.limit is None else _verdict(figure.met, f"{sign} {figure.limit:g}")
+        rows.append((figure.what, figure.detail, layout.format(figure.value), target))
     return _table("What | From | Measured | Target", rows, text_columns=2)
 
 
-def tables(results: Results) -> str:
-    card = results["card"]
-    parts = [
-        f"{card['name']}: reads {card['read_bytes_per_s'] / 1e12:.2f} TB/s, and takes "
-        f"{card['copy_bytes_per_s'] / 1e9:.0f} GB/s from page-locked memory."
-    ]
-    batches = [Batch(**fields) for fields in results.get("decode", [])]
-    if batches:
+def _cards(runs: list[Results]) -> list[str]:
+    lines = []
+    for run in runs:
+        uses = [*((part,) for part in ("decode", *FIGURE_PARTS)), *COMPARISONS]
+        used = [" with ".join(parts) for parts in uses if _latest(runs, *parts) is run]
+        card, which = run["card"], f" Parts: {', '.join(used)}." if len(runs) > 1 else ""
+        if used or len(runs) == 1:
+            lines.append(
+                f"{card['name']}: reads {card['read_bytes_per_s'] / 1e12:.2f} TB/s, and takes "
+                f"{card['copy_bytes_per_s'] / 1e9:.0f} GB/s from page-locked memory.{which}"
+            )
+    return lines
+
+
+def tables(runs: list[Results]) -> str:
+    parts = _cards(runs)
+    if batches := _batches(_latest(runs, "decode")):
         parts.append(_decode_table(batches))
-    if batches and "peer" in results:
+    if results := _latest(runs, "decode", "peer"):
+        batches = _batches(results)
         peer = results["peer"]
         parts.append(
             f"The peer has the LoRA kernels of {peer['kernels']}; attention: {peer['attention']}."
         )
         parts += [_cost_table(batches, results), _peers_table(batches, results)]
-    if figures := _figures(results):
+    if figures := _figures(runs):
         parts.append(_figure_table(figures))
     return "\n\n".join(parts)
 
@@ -128,7 +169,7 @@ def chart(results: Results) -> str:
         "peer, with adapters": "#3567a8",
     }
     groups = {}
-    for batch in (Batch(**fields) for fields in results["decode"]):
+    for batch in _batches(results):
         peer = _peer_step(results, batch.requests, 1)
         times = (batch.floor_ms, batch.token_ms, peer["base_ms"], peer["lora_ms"])
         groups[f"{batch.requests} on {batch.adapters}"] = times
@@ -154,12 +195,17 @@ def chart(results: Results) -> str:
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])
 
 
-def write_docs(results: Results) -> None:
+def publish(runs: list[Results]) -> None:
+    """Prints the tables, and rewrites the page unless that would cost it some."""
+    print(tables(runs))
+    if lacking := missing(runs):
+        print(f"\n{PAGE.name} is left as it is, for lack of: {', '.join(lacking)}.")
+        return
     marked = re.compile(r"(?<=<!-- make bench -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    PAGE.write_text(marked.sub(lambda _: f"\n{tables(results)}\n\n", PAGE.read_text()))
+    PAGE.write_text(marked.sub(lambda _: f"\n{tables(runs)}\n\n", PAGE.read_text()))
     CHART.parent.mkdir(exist_ok=True)
-    CHART.write_text(chart(results))
+    CHART.write_text(chart(_latest(runs, "decode", "peer")))
 
 
 if __name__ == "__main__":
-    write_docs(json.loads(Path(sys.argv[1]).read_text()))
+    publish([json.loads(Path(file).read_text()) for file in sys.argv[1:]])

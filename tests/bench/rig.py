@@ -3,55 +3,77 @@
 import json
 import shutil
 import subprocess
+import timeit
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from tests.bench.shapes import ALL_PROJECTIONS, Shapes
 from tests.e2e.daemon import BUILD, Daemon
 
 CONFIG = Path(__file__).with_name("llama-3-8b.json")
+MIXTRAL_CONFIG = CONFIG.with_name("mixtral-8x7b.json")
 RANK = 16
 PROMPT_TOKENS = 1024
+# Seeded weights are quantized on the host, and Mixtral has 47 billion.
+START_TIMEOUT_S = 480
 
 
 @dataclass
 class Figure:
-    """One measurement against its target: at most `limit`, or at least that if `is_least`."""
+    """One measurement against its target, if any: at most `limit`, or at least if `is_least`."""
 
     what: str
     detail: str
     value: float
-    limit: float
+    limit: float | None
     unit: str = "×"
     is_least: bool = False
 
     @property
     def met(self) -> bool:
+        if self.limit is None:
+            return True
         return self.value >= self.limit if self.is_least else self.value <= self.limit
 
 
+def measure_card(device: str) -> dict[str, Any]:
+    if device != "cpu":
+        return json.loads(subprocess.check_output([BUILD / "tests/bench/bandwidth"]))
+    block = np.ones(1 << 23, np.int64)
+    read_s, copy_s = (min(timeit.repeat(work, number=1)) for work in (block.sum, block.copy))
+    rates = {"read_bytes_per_s": block.nbytes / read_s, "copy_bytes_per_s": block.nbytes / copy_s}
+    return {"name": "One CPU core"} | rates
+
+
 class Rig:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: Path, device: str, card: dict[str, Any]) -> None:
+        folder.mkdir()
         self.folder = folder
-        self.shapes = Shapes.read(CONFIG)
-        self.card = json.loads(subprocess.check_output([BUILD / "tests/bench/bandwidth"]))
+        self.config = config
+        self.device = device
+        self.card = card
+        self.shapes = Shapes.read(config)
         self._seeds = 0
 
     def model(self, name: str = "model") -> Path:
         (self.folder / name).mkdir(exist_ok=True)
-        shutil.copy(CONFIG, self.folder / name / "config.json")
+        shutil.copy(self.config, self.folder / name / "config.json")
         return self.folder / name
 
     def serve(self, *flags: object, model: Path | None = None) -> Daemon:
         """With the defaults that a user gets, and seeded weights unless a model is given."""
-        flags += ("--device", "cuda:0", "--log-level", "warning")
+        flags += ("--device", self.device, "--log-level", "warning")
         if model is None:
             flags += ("--load-format", "dummy")
-        return Daemon(
-            model or self.model(), *flags, without=("--dtype", "--pool-size", "--threads")
-        )
+        defaults = ("--dtype", "--pool-size", "--threads")
+        daemon = Daemon(model or self.model(), *flags, without=defaults)
+        daemon.start_timeout_s = START_TIMEOUT_S
+        return daemon
 
     def add(
         self, daemon: Daemon, count: int, rank: int, targets: tuple[str, ...] = ALL_PROJECTIONS

@@ -10,7 +10,8 @@ from tests.e2e.daemon import Daemon
 
 IN_FLIGHT = 64
 OUTPUT_TOKENS = 256
-REQUESTS = 256
+REQUESTS = 384
+MOST_WARM_UP_REQUESTS = 20000
 
 
 def measure_one_swap(rig: Rig, daemon: Daemon, names: list[str]) -> list[Figure]:
@@ -55,11 +56,24 @@ def _serve_traffic(daemon: Daemon, models: list[str]) -> tuple[float, float]:
     return throughput, percentile(spans_s, 0.99) / (OUTPUT_TOKENS - 1) * 1e3
 
 
+def _zipf(names: list[str], draw: random.Random, count: int) -> list[str]:
+    return draw.choices(names, [1 / place for place in range(1, len(names) + 1)], k=count)
+
+
+def _settle(daemon: Daemon, names: list[str], room: int) -> None:
+    """Sends one-token requests until the device has filled, and as many adapters have left it."""
+    draw, enough = random.Random(3), daemon.status()["totals"]["evictions"] + room
+    for _ in range(MOST_WARM_UP_REQUESTS // IN_FLIGHT):
+        run(daemon.socket, [Stream(name, 1, 1) for name in _zipf(names, draw, IN_FLIGHT)])
+        if daemon.status()["totals"]["evictions"] >= enough:
+            return
+    raise RuntimeError("the warm-up evicts too few adapters")
+
+
 def measure_churn(daemon: Daemon, names: list[str], room: int, what: str) -> list[Figure]:
-    """The same Zipf traffic with every adapter on the device, and then with room for `room`, when
-    all of them start in host memory."""
-    weights = [1 / place for place in range(1, len(names) + 1)]
-    models = random.Random(2).choices(names, weights, k=REQUESTS)
+    """The same Zipf traffic with every adapter on the device, and then with room for `room`,
+    starting from the steady state of such traffic."""
+    models = _zipf(names, random.Random(2), REQUESTS)
     control(daemon, "preload", *names)
     resident = _serve_traffic(daemon, models)
 
@@ -68,15 +82,20 @@ def measure_churn(daemon: Daemon, names: list[str], room: int, what: str) -> lis
     each = daemon.get(f"/admin/adapter?name={names[0]}").ok()["bytes"]
     fraction = (room + 0.5) * each / status["devices"][0]["memory"]["pool"]
     control(daemon, "set", "adapter-memory-fraction", f"{fraction:.6f}")
+    _settle(daemon, names, room)
+    before = daemon.status()
     tight = _serve_traffic(daemon, models)
-    swaps = daemon.status()["swaps"]["count"] - status["swaps"]["count"]
+    after = daemon.status()
+    swaps = after["swaps"]["count"] - before["swaps"]["count"]
+    evictions = after["totals"]["evictions"] - before["totals"]["evictions"]
     control(daemon, "set", "adapter-memory-fraction", status["adapter_memory_fraction"])
 
     what = f"{len(names):,} {what} with room for {room}"
     return [
         Figure(
             f"{what}: throughput, over all resident",
-            f"{tight[0]:,.0f} and {resident[0]:,.0f} tokens/s; {swaps} swaps",
+            f"{tight[0]:,.0f} and {resident[0]:,.0f} tokens/s; "
+            f"{swaps} swaps, {evictions} evictions",
             tight[0] / resident[0],
             0.95,
             is_least=True,
