@@ -220,7 +220,7 @@ bool layout_choose(const struct model_config *model, struct device_list *devices
     out->shard_count = shards;
     out->replica_count = wanted.replicas ? wanted.replicas : fitting / shards;
     if (!settings->threads && devices->items->kind == DEVICE_CUDA)
-        search.settings.threads = MAX(jobs_core_count() / out->replica_count, 1);
+        search.settings.threads = MAX(jobs_core_count() / MAX(out->replica_count, 1), 1);
     out->replicas = xcalloc(out->replica_count, sizeof *out->replicas);
     for (uint32_t i = 0; i < out->replica_count; i++) {
         out->replicas[i].devices = out->devices + (size_t)i * shards;

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.e2e.answers import Comparison, request_body
-from tests.e2e.daemon import BASE, BUILD, DTYPE, Daemon, devices, freeze, wait_until
+from tests.e2e.daemon import BASE, BUILD, DEVICE, DTYPE, Daemon, devices, freeze, wait_until
 from tests.e2e.loractl import Loractl, admin, import_path, show
 from tests.e2e.test_metrics import Scrape
 from tests.e2e.test_recovery import BODIES, COMMON, TOKENS, read_tokens
@@ -233,6 +233,7 @@ def test_only_requests_outside_the_fatal_step_move_at_once(pair):
     assert (each(daemon, "restarts"), each(daemon, "pid")[1]) == ([1, 0], spared)
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="CPU workers stand in for its cards")
 def test_unequal_cards_keep_one_fraction_and_a_request_finds_the_one_it_fits(installed, tiny):
     cards = [{"name": "mock", "memory_bytes": mebibytes << 20} for mebibytes in (2800, 1400)]
     answer = json.dumps({"devices": cards})
