@@ -29,6 +29,7 @@ from tests.oracle.cases import F32_TOLERANCE, plain_adapters, read_expected
 from tests.oracle.features import BASES, PLAIN, feature_adapters, feature_inputs
 from tests.oracle.mixtral import ALL_TARGETS, mixtral_adapters
 from tests.oracle.quantized import SCHEMES, quantized_adapters, quantized_model
+from tests.oracle.sharded import FAMILY, sharded_adapters
 from tests.oracle.tensors import write_json
 from tests.oracle.tiny import Lora
 
@@ -61,34 +62,34 @@ def tokens(count):
 # ---- Against transformers and PEFT
 
 
-# llama3 and mistral have ranks 5 and 16, and two KV heads. Their unsharded cases are elsewhere.
+@pytest.mark.parametrize("count", [1, 2, 4, on_cpu(8)])
+def test_ranks_5_and_16_dora_and_biases_match_with_two_kv_heads(tiny, serve, count):
+    model, adapters = tiny.model(FAMILY), sharded_adapters(tiny)
+    expected = read_expected("sharded", [model, *adapters.values()])
+    daemon = serve(model, *shards(count), adapters=adapters)
+    assert len(set(pids(daemon))) == count
+    Comparison(daemon, expected).all_at_once("in a mixed batch", echo=True)
+
+
+# They have a KV head for each head, an odd count, a sliding window, and norms on q and k.
+@cpu_only
 @pytest.mark.parametrize(
-    ("family", "count"),
-    [
-        ("llama3", 2),
-        ("llama3", 4),
-        on_cpu("mistral", 8),
-        on_cpu("llama2", 2),
-        on_cpu("llama-linear", 3),
-        on_cpu("qwen3", 4),
-    ],
+    ("family", "count"), [("llama2", 2), ("llama-linear", 3), ("mistral", 4), ("qwen3", 4)]
 )
-def test_answers_match_in_a_mixed_batch_with_drafts_and_after_a_prefix_hit(
-    tiny, serve, family, count
-):
+def test_other_families_match(tiny, serve, family, count):
     adapters = plain_adapters(tiny, family)
     expected = read_expected(family, [tiny.model(family), *adapters.values()])
-    flags = "--page-tokens", 16, "--speculative-ngram", 4
-    daemon = serve(tiny.model(family), *shards(count), *flags, adapters=adapters)
-    assert len(set(pids(daemon))) == count
-    comparison = Comparison(daemon, expected)
-    comparison.all_at_once("in a mixed batch", echo=True)
+    daemon = serve(tiny.model(family), *shards(count), adapters={PLAIN: adapters[PLAIN]})
+    Comparison(daemon, {PLAIN: expected[PLAIN]}).all_at_once("in a batch", echo=True)
 
-    comparison.expected = {PLAIN: expected[PLAIN]}
-    comparison.one_by_one("alone", cache_salt="prefix")
-    warm = comparison.one_by_one("after a prefix hit", cache_salt="prefix")
-    assert any(cached_tokens(reply) for reply in warm)
+
+def test_answers_match_with_drafts_and_after_a_prefix_hit(tiny, serve, plain, peft):
+    flags = "--page-tokens", 16, "--speculative-ngram", 4
+    daemon = serve(tiny.model(), *shards(2), *flags, adapters={PLAIN: plain[PLAIN]})
+    comparison = Comparison(daemon, {name: peft[name] for name in (BASE, PLAIN)})
+    comparison.all_at_once("with drafts")
     assert daemon.status()["totals"]["drafted_tokens"] > 0
+    assert any(map(cached_tokens, comparison.one_by_one("after a prefix hit")))
 
 
 @cpu_only

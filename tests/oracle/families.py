@@ -130,6 +130,9 @@ FAMILIES = {
 CHECKPOINTS = FAMILIES | {
     # For adapters that name a real model's last layer. Too slow to be one of FAMILIES.
     "llama-deep": _family("llama", 32, 40, (1, 1), torch_dtype="bfloat16", num_hidden_layers=32),
+    "llama-sharded": _family(
+        "llama", 72, 192, (8, 2), torch_dtype="bfloat16", head_dim=32, attention_bias=True,
+        mlp_bias=True),
     "mixtral": _family(
         "mixtral", 72, 104, (2, 1), torch_dtype="bfloat16", head_dim=32, num_local_experts=5),
     # Small, since their packed weights are kept, but with two blocks of NF4's nested scales.

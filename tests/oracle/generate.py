@@ -1,7 +1,7 @@
 """Regenerates the expected values, and the adapters that PEFT saves. `make oracle` runs this.
 
 python -m tests.oracle.generate [families] [features] [real-configs] [model-configs] [demo]
-                                [quantized] [mixtral]
+                                [quantized] [mixtral] [sharded]
 """
 
 import json
@@ -24,7 +24,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from docs.demo.demo import MAX_TOKENS, PROMPT
 from docs.demo.train import UNSEEN_QUESTIONS, prompt_tokens
-from tests.oracle import cases, features, mixtral, quantized
+from tests.oracle import cases, features, mixtral, quantized, sharded
 from tests.oracle.families import FAMILIES
 from tests.oracle.model_configs import real_model_configs, write_corners
 from tests.oracle.real_configs import REAL_CONFIGS, base_for, real_configs, write_real_adapter
@@ -145,6 +145,11 @@ def generate_mixtral(tiny: Tiny) -> None:
     write_expected("mixtral", [base, *adapters.values()], record_briefly(subjects))
 
 
+def generate_sharded(tiny: Tiny) -> None:
+    base, adapters = tiny.model(sharded.FAMILY), sharded.sharded_adapters(tiny)
+    write_expected("sharded", [base, *adapters.values()], record_all(with_base(base, adapters)))
+
+
 def generate_real_configs(tiny: Tiny) -> None:
     configs = {name: c for name, c in real_configs().items() if c["peft_type"] == "LORA"}
     if not configs:
@@ -194,6 +199,7 @@ PARTS = {
     "demo": generate_demo,
     "quantized": generate_quantized,
     "mixtral": generate_mixtral,
+    "sharded": generate_sharded,
 }
 
 

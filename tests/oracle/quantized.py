@@ -105,7 +105,7 @@ def quantized_model(tiny: Tiny, name: str) -> Path:
     return folder
 
 
-def _dora(tiny: Tiny, family: str) -> Path:
+def dora_adapter(tiny: Tiny, family: str) -> Path:
     """PEFT has no DoRA for a mixture's experts, so there it is on attention only."""
     folder = tiny.model(family).with_name(f"dora-{family}")
     lora = Lora(rank=4, targets=PROJECTIONS[:4] if "mixtral" in family else PROJECTIONS, strength=1)
@@ -124,4 +124,4 @@ def quantized_adapters(tiny: Tiny, name: str) -> dict[str, Path]:
     family = SCHEMES[name].family
     targets = ALL_TARGETS if "mixtral" in family else PROJECTIONS
     plain = tiny.adapter("plain", family, Lora(rank=5, targets=targets, strength=0.6))
-    return {"plain": plain, "dora": _dora(tiny, family)}
+    return {"plain": plain, "dora": dora_adapter(tiny, family)}
