@@ -95,6 +95,8 @@ const struct option_row option_rows[] = {
      "seconds that requests get to finish at shutdown", RANGE(0, DAY_S)},
     {"client-timeout", "S", OPTION_NUMBER, AT(client_timeout_s), "60",
      "seconds a client may take to send a request, or go without reading", RANGE(0.01, DAY_S)},
+    {"client-memory", "SIZE", OPTION_SIZE, AT(client_memory_bytes), "1G",
+     "what all clients' requests and unread replies may take", RANGE(256 << 10, 1ULL << 40)},
     {"log-level", "debug|info|warning|error", OPTION_CHOICE, AT(log_level), "info",
      .help = "the least that is logged"},
     {"version", "", OPTION_SWITCH, AT(version), NULL,

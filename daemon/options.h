@@ -59,6 +59,7 @@ struct options {
     double step_timeout_s;
     double drain_timeout_s;
     double client_timeout_s;
+    uint64_t client_memory_bytes;
     uint32_t log_level; /* enum log_level */
 
     bool json;

@@ -211,6 +211,7 @@ bool serve(const struct options *options, struct error *err)
         struct access_rules access = {options->api_key, options->admin_key, NO_GROUP,
                                       .no_auth = options->no_auth};
         daemon.api = api_new(daemon.events, access, (int64_t)(options->client_timeout_s * 1e6));
+        http_limit_memory(daemon.api->http, options->client_memory_bytes);
         add_watches(&daemon);
         ok = live(&daemon, err);
         shut_down(&daemon);

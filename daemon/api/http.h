@@ -1,7 +1,7 @@
-/* http.h - connections, requests and replies, over libevent's HTTP server.
+/* http.h - requests and replies, over libevent's HTTP server.
  *
- * This layer keeps a client from costing more than its share: it limits what one may send, how long
- * it may take, and how much may wait for it unread, and it notices a hang-up at any time.
+ * Beneath it, connections.h keeps clients from costing more than their share, and notices a hang-up
+ * at any time.
  * Everything here belongs to the event loop's thread.
  */
 #pragma once
@@ -42,12 +42,16 @@ struct exchange {
 
     struct http *http;
     struct connection *connection; /* NULL after a hang-up */
+    uint64_t counted_bytes;        /* the body's length on arrival */
 };
 
 typedef void http_handler(struct exchange *exchange, void *context);
 
 struct http *http_new(struct event_base *events, int64_t client_timeout_us, http_handler *handler,
                       void *context);
+
+/* For all clients together; there is no limit until it is set. */
+void http_limit_memory(struct http *http, uint64_t size_bytes);
 
 /* Takes a listening socket. */
 void http_accept_from(struct http *http, int socket);

@@ -160,7 +160,8 @@ def test_hundreds_of_clients_at_once_are_all_answered(daemon):
 
 
 def test_an_oversized_body_or_prompt_is_refused(daemon):
-    assert daemon.post(COMPLETIONS, b" " * (32 * 2**20 + 1)).status == 413
+    refusal = daemon.post(COMPLETIONS, b" " * (32 * 2**20 + 1))
+    assert refusal.status == 413 and "32.0 MiB" in refusal.json()["error"]["message"]
     error = daemon.post(COMPLETIONS, {"prompt": "x" * (8 * 2**20 + 1)}).json()["error"]
     assert error["param"] == "prompt"
     assert "limit is 8.0 MiB" in error["message"]
