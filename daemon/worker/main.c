@@ -37,6 +37,9 @@ static struct {
     struct step step;
     atomic_int_least64_t step_started_us;
     uint64_t locked_bytes;
+    /* lorad gives a page to one thread only after the other's reply, but C knows of no order that
+     * runs through another process. So each reply releases this, and each message acquires it. */
+    atomic_uint replies;
 } worker;
 
 /* Other threads may be inside the driver, so exit handlers must not run. */
@@ -48,8 +51,10 @@ static _Noreturn void leave(int status)
 static void receive(int socket, void *message, size_t size_bytes)
 {
     struct error err;
-    if (protocol_receive(socket, message, size_bytes, &err))
+    if (protocol_receive(socket, message, size_bytes, &err)) {
+        (void)atomic_load_explicit(&worker.replies, memory_order_acquire);
         return;
+    }
     if (err.code != ERR_UNAVAILABLE)
         fprintf(stderr, "%s\n", err.message);
     leave(err.code != ERR_UNAVAILABLE);
@@ -61,6 +66,7 @@ static void reply(int socket, struct worker_reply *message, int64_t started_us)
     struct error err;
     message->duration_us = clock_now_us() - started_us;
     bool failed = message->error.code != ERR_NONE;
+    atomic_fetch_add_explicit(&worker.replies, 1, memory_order_release);
     if (!protocol_send(socket, message, sizeof *message, &err) || failed)
         leave(failed);
 }

@@ -22,7 +22,7 @@ from tests.oracle.cases import F32_TOLERANCE
 
 PROGRAM = BUILD / "loractl"
 
-SANITIZED = BUILD.name == "asan"
+SANITIZED = BUILD.name in ("asan", "tsan")
 unsanitized = pytest.mark.skipif(SANITIZED, reason="the sanitizer keeps freed memory")
 
 
