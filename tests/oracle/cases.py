@@ -43,9 +43,12 @@ DEMO_ADAPTERS = {
 }
 
 
+def plain_loras(family: str) -> dict[str, Lora]:
+    return COMMON_ADAPTERS | _FURTHER_ADAPTERS.get(family, {})
+
+
 def plain_adapters(tiny: Tiny, family: str) -> dict[str, Path]:
-    adapters = COMMON_ADAPTERS | _FURTHER_ADAPTERS.get(family, {})
-    return {name: tiny.adapter(name, family, lora) for name, lora in adapters.items()}
+    return {name: tiny.adapter(name, family, lora) for name, lora in plain_loras(family).items()}
 
 
 def checksum(folders: Iterable[Path]) -> str:

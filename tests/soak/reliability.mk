@@ -1,11 +1,26 @@
-# The long runs of docs/reliability.md.
-.PHONY: overload-gpu
+# The faults and the long runs of docs/reliability.md.
+.PHONY: overload-gpu soak simulation test-tsan
 
 # It reads the step's memory, so it is rebuilt whenever the worker is.
 $(BUILD)/tests/preload/wild_page.so: tests/preload/wild_page.c daemon/plan/step_memory.c \
 		$(BUILD)/obj/daemon/worker/main.o
 	@mkdir -p $(@D) && $(CC) $(LANGUAGE) $(WARNINGS) $(CFLAGS) -shared -fPIC -o $@ $(filter %.c,$^)
 test-programs gpu-programs: $(BUILD)/tests/preload/wild_page.so
+test-programs: $(BUILD)/tests/preload/bad_disk.so
 
 overload-gpu: gpu-programs $(PYTHON_READY) ## 1,024 uneven requests at once on a GPU, against the memory plan
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.overload $(OVERLOAD_FLAGS)
+
+SOAK_MINUTES ?= 30
+soak: $(PROGRAMS) $(PYTHON_READY) ## traffic, swaps, roll-outs, cancellations and worker kills, for SOAK_MINUTES=30
+	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.soak.soak --minutes $(SOAK_MINUTES) $(SOAK_FLAGS)
+
+SIMULATION_SEEDS ?= 1000
+simulation: $(BUILD)/tests/unit/test_simulation ## the scheduler through millions of simulated steps
+	LORAD_SIMULATION_SEEDS=$(SIMULATION_SEEDS) $<
+
+TSAN_TESTS ?= $(CPU_TESTS)
+test-tsan: $(PYTHON_READY) | $(BUILD)/installed/test ## the unit and end-to-end tests under TSan
+	@$(MAKE) BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O2 -g' test-programs
+	$(call pytest,$(BUILD)/tsan,tsan,$(TSAN_TESTS))
+	$(call summary,tsan)
