@@ -114,6 +114,14 @@ static bool link_file(struct store *store, const char *view, const struct file_r
     return ok;
 }
 
+/* Serving needs views, so they must not depend on a disk that takes writes. */
+static char *view_folder(struct store *store, struct error *err)
+{
+    char in_memory[] = "/dev/shm/lorad-XXXXXX";
+    char *folder = store_staging_folder(store, err);
+    return folder || !mkdtemp(in_memory) ? folder : xstrdup(in_memory);
+}
+
 char *blobs_view(struct store *store, const struct digest *content, enum blob_check check,
                  json_t **details, struct error *err)
 {
@@ -124,7 +132,7 @@ char *blobs_view(struct store *store, const struct digest *content, enum blob_ch
     bool ok = database_finish(db, err) &&
               (found || fail(err, ERR_NOT_FOUND, "its files are no longer in the catalog"));
 
-    char *view = ok ? store_staging_folder(store, err) : NULL;
+    char *view = ok ? view_folder(store, err) : NULL;
     for (size_t i = 0; view && i < files.count; i++)
         if (!link_file(store, view, &files.items[i], check, err)) {
             store_discard(view);
