@@ -1,5 +1,6 @@
 """Where adapters live: the operator's moves, the ceiling, explanations, and churn."""
 
+import math
 import os
 import random
 from contextlib import ExitStack, contextmanager
@@ -304,7 +305,7 @@ def test_200_adapters_pass_through_a_pool_of_8(serve, tiny, tmp_path, one_blas_t
 
 
 @unsanitized
-def test_thousands_of_preloads_and_evictions_leak_nothing(ctl, plain):
+def test_10000_preloads_and_evictions_leak_nothing(ctl, plain):
     def cycle(times):
         for i in range(times):
             admin(ctl.daemon, "preload", names=list(plain))
@@ -312,7 +313,9 @@ def test_thousands_of_preloads_and_evictions_leak_nothing(ctl, plain):
         ctl("events")  # The history has then been written.
         return footprint(ctl), descriptors(ctl)
 
-    before, after = cycle(400), cycle(800)
+    # Of 10,000 cycles in all, the first third fills the caches.
+    rounds = math.ceil(10_000 / 3 / len(plain))
+    before, after = cycle(rounds), cycle(2 * rounds)
     assert after[0] - before[0] < 2 << 20 and after[1] <= before[1] + 1
-    assert ctl.json("status")["swaps"]["count"] == 1200 * len(plain)
+    assert ctl.json("status")["swaps"]["count"] == 3 * rounds * len(plain) >= 10_000
     check_ledger(ctl.daemon)
