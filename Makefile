@@ -31,7 +31,7 @@ clean: ## remove what was built
 BUILD_PACKAGES := gcc g++ libc6-dev pkg-config ca-certificates python3 curl libjansson-dev \
 	libutf8proc-dev libssl-dev libpcre2-dev libcurl4-openssl-dev libevent-dev libsqlite3-dev \
 	libzip-dev libxxhash-dev libncurses-dev
-TEST_PACKAGES := libcmocka-dev python3-venv openssl tmux prometheus zsh groff-base systemd
+TEST_PACKAGES := libcmocka-dev python3-venv openssl tmux prometheus haproxy zsh groff-base systemd
 LINT_PACKAGES := clang-format clang-tidy
 
 # A chain, because apt runs one installation at a time.
@@ -214,6 +214,7 @@ state-folder: $(PROGRAMS) $(PYTHON_READY) ## after a migration, keep a state fol
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.states.record
 
 include docs/deploy/install.mk
+include tests/deploy/deploy.mk
 
 # ---- Lint
 
