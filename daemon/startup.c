@@ -50,28 +50,11 @@ static bool locate_model(struct startup *startup, struct error *err)
     return true;
 }
 
-static bool check_kernels(const struct model_config *model, enum device_kind kind,
-                          struct error *err)
-{
-    const struct quantization *quantization = &model->quantization;
-    if (kind == DEVICE_CUDA && model->shape.experts)
-        return fail(err, ERR_UNSUPPORTED, "model_type '%s' has no GPU kernels; use --device cpu",
-                    model->family);
-    if (kind == DEVICE_CUDA && quantization->coding.kind != CODES_NONE)
-        return fail(err, ERR_UNSUPPORTED,
-                    "%s weights (%s) have no GPU kernels; serve the model unquantized, or use "
-                    "--device cpu",
-                    code_kind_name(quantization->coding.kind),
-                    *quantization->method ? quantization->method : "--quantize");
-    return true;
-}
-
 static bool read_model(struct startup *startup, struct error *err)
 {
     struct base_model *base = &startup->service.base;
     if (!model_config_read(base->folder, startup->options->rope_scaling, &startup->model, err) ||
-        !model_config_quantize(&startup->model, startup->options->quantize, err) ||
-        !check_kernels(&startup->model, startup->devices.items->kind, err))
+        !model_config_quantize(&startup->model, startup->options->quantize, err))
         return false;
     if (startup->options->load_format == LOAD_DUMMY) {
         base->fingerprint = model_fingerprint(&startup->model);

@@ -53,6 +53,14 @@ SHARED_INLINE uint32_t group_count(struct coding coding, uint32_t columns)
     return coding.group ? (columns + coding.group - 1) / coding.group : 1;
 }
 
+/* A row's codes are padded to a multiple of this. */
+#define CODED_COLUMN_GROUP 64
+
+SHARED_INLINE uint64_t coded_row_bytes(struct coding coding, uint32_t columns)
+{
+    return round_up(columns, CODED_COLUMN_GROUP) * code_bits(coding.kind) / 8;
+}
+
 /* Where the parts of a quantized matrix start on a device, in bytes from its codes. Within the
  * codes, the scales (float) and the zeros (uint8_t), each back end has its own arrangement. */
 struct coded_parts {
@@ -68,7 +76,7 @@ SHARED_INLINE struct coded_parts coded_parts_of(struct coding coding, uint32_t r
     uint64_t padded = round_up(rows, MATRIX_ROW_GROUP);
     uint64_t groups = padded * group_count(coding, columns);
     struct coded_parts parts;
-    parts.scales = round_up(padded * columns * code_bits(coding.kind) / 8, DEVICE_ALIGNMENT);
+    parts.scales = round_up(padded * coded_row_bytes(coding, columns), DEVICE_ALIGNMENT);
     parts.zeros = parts.scales + round_up(groups * sizeof(float), DEVICE_ALIGNMENT);
     parts.order =
         parts.zeros + (coding.kind == CODES_UINT4 ? round_up(groups, DEVICE_ALIGNMENT) : 0);

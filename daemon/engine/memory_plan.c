@@ -231,6 +231,7 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     config->threads = settings->threads ? settings->threads : MAX(cores / sharers, 1);
     out->setup.polls = on_gpu && config->threads >= CORES_TO_POLL * config->ranks;
     config->shape = shard_shape(&model->shape, config->ranks);
+    config->quantized = model->quantization.coding.kind != CODES_NONE;
     config->permutes_inputs = model->quantization.coding.permuted;
     config->norm_epsilon = model->norm_epsilon;
     config->rope_scale = model->rope_scale;

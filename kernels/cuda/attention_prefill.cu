@@ -27,10 +27,7 @@ DEVICE_INLINE void start_copy(T (&to)[ROWS][D + 8], Find row_at)
     for (int i = 0; i < ROWS * D / 8 / PREFILL_THREADS; i++) {
         uint32_t chunk = i * PREFILL_THREADS + threadIdx.x;
         uint32_t row = chunk / (D / 8), column = chunk % (D / 8) * 8;
-        asm volatile(
-            "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(&to[row][column])),
-            "l"(row_at(row) + column)
-            : "memory");
+        copy_or_clear(&to[row][column], row_at(row) + column);
     }
 }
 

@@ -75,6 +75,7 @@ struct device {
     struct blas *blas;
     struct uploader *uploader;
     struct swapper *swapper;
+    struct communicator *group; /* NULL without shards */
 };
 
 /* ---- Errors. The first one is kept, since a CUDA fault spoils all that follows it. */
@@ -176,6 +177,8 @@ struct product_job {
     void *out;
     enum dtype out_dtype;
     uint32_t stride; /* between the rows of `out` */
+    bool routed = false;       /* the rows are slots, and the weight and module are the first expert's */
+    uint64_t expert_bytes = 0; /* from one expert's weight to the next */
 };
 
 /* product.cu: does it the fastest way for its size. W x is the sum of the returned number of
@@ -191,8 +194,58 @@ void blas_multiply(struct device *device, const product_job &job);
 uint32_t streamable_bands(const struct device *device);
 uint32_t stream_multiply(struct device *device, const product_job &job);
 
-/* norm.cu: residual += the first `planes` of space.product; normed = norm(residual). */
-void add_and_norm(struct device *device, uint32_t planes, struct norm norm);
+/* chunked_product.cu: W x from `ordered_x`, and A x too if it `shrinks`, which takes blocks of 8. */
+constexpr uint32_t SHORT_TILE_ROWS = 8, TALL_TILE_ROWS = 64;
+uint32_t chunked_multiply(struct device *device, const product_job &job, const void *ordered_x,
+                          bool shrinks);
+
+inline uint32_t tile_rows_for(uint32_t step_rows)
+{
+    return step_rows <= SHORT_TILE_ROWS ? SHORT_TILE_ROWS : TALL_TILE_ROWS;
+}
+
+/* coded.cu: x as the job's weight reads it, and a quantized matrix as a plain one. */
+const void *ordered_input(struct device *device, const product_job &job);
+matrix expanded(struct device *device, const matrix &weight);
+
+/* routing.cu: route_rows fills space.routing and space.routed from the router's logits, and
+ * mix_slots sums each row's slots by their shares. Both read space.product. */
+void route_rows(struct device *device);
+void mix_slots(struct device *device, void *mixed);
+
+/* The most that routing can make of the step's rows. */
+inline uint32_t routed_slots(const struct device *device)
+{
+    return device->sizes.rows * device->config.shape.active_experts;
+}
+
+inline uint32_t routed_blocks(const struct device *device)
+{
+    return std::min(routed_slots(device), device->sizes.row_blocks * device->config.shape.experts);
+}
+
+inline uint32_t routed_tiles(const struct device *device)
+{
+    uint32_t slots = routed_slots(device), experts = device->config.shape.experts;
+    uint32_t each = tile_rows_for(device->sizes.rows);
+    return std::min(slots, experts + (device->sizes.rows > each ? slots / each : 0));
+}
+
+/* gather.cu: copies the listed rows of normed. */
+void gather_rows(struct device *device, const uint32_t *rows, uint32_t count, void *to,
+                 bool overlaps);
+
+/* group.cu: replaces the values with their sums over all ranks. */
+void sum_ranks(struct device *device, void *values, uint64_t count);
+
+/* norm.cu: residual += the planes of `addend`, over all ranks; normed = norm(residual). With several
+ * ranks there is at most one plane. */
+struct addend {
+    void *values;
+    uint32_t stride;
+    uint32_t planes;
+};
+void add_and_norm(struct device *device, struct addend addend, struct norm norm);
 
 /* attention_decode.cu and attention_prefill.cu: single rows, and long runs of them. */
 void attend_decode(struct device *device, uint32_t layer, uint32_t window);
@@ -211,4 +264,5 @@ void plan_sampling(struct device *device, const step *step);
 /* weights.cu and swap.cu */
 struct uploader *uploader_open();
 void uploader_close(struct uploader *uploader);
+bool upload(struct device *device, void *target, const void *bytes, size_t size_bytes);
 void swapper_close(struct swapper *swapper);

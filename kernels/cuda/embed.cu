@@ -63,5 +63,5 @@ void kernel_embed(struct device *device, const matrix *table, struct norm norm)
         launch(device, embed<decltype(element)>, shape, device->batch, table->data,
                device->space.residual);
     });
-    add_and_norm(device, 0, norm);
+    add_and_norm(device, {}, norm);
 }

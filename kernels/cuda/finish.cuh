@@ -69,6 +69,11 @@ template <typename T, int GROUPS, typename Product = T> struct finisher {
         fetch_ahead();
     }
 
+    DEVICE_INLINE uint32_t module() const
+    {
+        return work.module + block.module_offset + part.index;
+    }
+
     DEVICE_INLINE void next_turn()
     {
         column += TILE_COLUMNS;
@@ -105,7 +110,7 @@ template <typename T, int GROUPS, typename Product = T> struct finisher {
             return;
         const lora_band &band = work.lists.bands[block.first_band + mine % block.bands];
         packed_version version = {work.batch, band.first_page_id};
-        const packed_module *packed = version.module(work.module + part.index);
+        const packed_module *packed = version.module(module());
         uint32_t rank = packed->rank;
         tiled_matrix b = packed->b;
         if (band.index >= band_count(rank))
@@ -208,7 +213,7 @@ template <typename T, int GROUPS, typename Product = T> struct finisher {
         }
 
         if (active && (block.terms.features & work.vector_features))
-            apply_vectors(work.batch, block.terms, work.module + part.index, column, values);
+            apply_vectors(work.batch, block.terms, module(), column, values);
         if (active && work.bias) {
             octet bias = load_octet(work.bias + part.first_column + column);
 #pragma unroll

@@ -1,18 +1,6 @@
 /* head.cu - the outputs' logits, with what their adapters change in the head. */
 #include "kernels/cuda/finish.cuh"
 
-template <typename T>
-__global__ void gather(const uint32_t *output_rows, const T *normed_RH, uint64_t width,
-                       T *gathered_OH)
-{
-    let_next_kernel_start();
-    const T *row = normed_RH + output_rows[blockIdx.x] * width;
-    await_inputs();
-    for (uint32_t column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x)
-        *reinterpret_cast<uint4 *>(gathered_OH + blockIdx.x * width + column) =
-            load_if(true, row + column);
-}
-
 /* Overwrites the logits of the tokens for which a version has rows of its own. The grid's y is the
  * block of outputs, and its x takes turns at the bands of rows. */
 template <typename T, int GROUPS>
@@ -87,11 +75,7 @@ void kernel_logits(struct device *device, const matrix *head)
     const void *x = device->space.normed;
     if (sizes.outputs < sizes.rows) {
         x = device->space.gathered;
-        with_dtype(device, [&](auto element) {
-            launch(device, gather<decltype(element)>, {sizes.outputs, 256},
-                   device->space.plan.output_rows, device->space.normed, head->columns,
-                   device->space.gathered);
-        });
+        gather_rows(device, device->space.plan.output_rows, sizes.outputs, device->space.gathered, true);
     }
     multiply(device, {head, MODULE_HEAD, 1, sizes.output_bands, x, sizes.outputs,
                       device->space.logits, DTYPE_F32, device->config.limits.vocab});

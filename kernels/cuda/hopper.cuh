@@ -67,13 +67,6 @@ DEVICE_INLINE void prefetch_map(const CUtensorMap &map)
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-DEVICE_INLINE uint64_t evict_normal()
-{
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
-
 /* ---- Products by a group of four warps, from boxes of 64 columns with the 128-byte swizzle. */
 
 DEVICE_INLINE uint64_t box_descriptor(const void *start)

@@ -49,15 +49,18 @@ __launch_bounds__(NORM_THREADS) void add_norm(const __grid_constant__ batch batc
     }
 }
 
-void add_and_norm(struct device *device, uint32_t planes, struct norm norm)
+void add_and_norm(struct device *device, struct addend addend, struct norm norm)
 {
-    uint32_t threads =
-        std::min<uint32_t>(round_up(device->config.shape.hidden / 8, 32), NORM_THREADS);
+    uint32_t rows = device->sizes.rows;
+    launch_shape shape = {rows, std::min<uint32_t>(round_up(device->config.shape.hidden / 8, 32), NORM_THREADS)};
+    if (device->group && addend.planes > 0) {
+        sum_ranks(device, addend.values, uint64_t(rows) * addend.stride);
+        shape.overlaps = false;
+    }
     with_dtype(device, [&](auto element) {
         using T = decltype(element);
-        launch(device, planes > 1 ? add_norm<T, 6> : add_norm<T, 1>, {device->sizes.rows, threads},
-               device->batch, device->space.product, product_stride(device->config.shape.hidden),
-               planes, norm, device->config.norm_epsilon, device->space.residual,
-               device->space.normed);
+        launch(device, addend.planes > 1 ? add_norm<T, 6> : add_norm<T, 1>, shape, device->batch,
+               addend.values, addend.stride, addend.planes, norm, device->config.norm_epsilon,
+               device->space.residual, device->space.normed);
     });
 }

@@ -71,6 +71,21 @@ struct packed_version {
     }
 };
 
+SHARED_INLINE bool same_terms(term_list a, term_list b)
+{
+    return a.first == b.first && a.count == b.count;
+}
+
+/* Writes the bands of a block with these terms, and returns their number. */
+SHARED_INLINE uint32_t list_bands(const row_block &block, const step_term *terms, lora_band *bands)
+{
+    uint32_t count = 0;
+    for (const step_term *term = terms; term < terms + block.terms.count; term++)
+        for (uint32_t index = 0; index < band_count(term->rank); index++)
+            bands[count++] = {block.first_row, block.rows, index, term->first_page_id, term->weight, block.module_offset};
+    return count;
+}
+
 DEVICE_INLINE packed_version version_of_term(const batch &batch, uint32_t term)
 {
     return {batch, batch.terms[term].first_page_id};

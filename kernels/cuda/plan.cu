@@ -5,8 +5,7 @@
  */
 #include <string.h>
 
-#include "kernels/cuda/device.cuh"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/pages.cuh"
 
 /* Merging more or shorter parts than this costs more than it spreads. */
 constexpr uint32_t SHORTEST_PART = 64;
@@ -122,23 +121,17 @@ static void plan_blocks(const step *step, uint32_t rows, uint32_t block_rows, ui
 {
     for (uint32_t first = 0, height = 0; first < rows; first += height) {
         term_list terms = terms_of(first);
-        for (height = 1; height < block_rows && first + height < rows; height++) {
-            term_list next = terms_of(first + height);
-            if (next.first != terms.first || next.count != terms.count)
+        for (height = 1; height < block_rows && first + height < rows; height++)
+            if (!same_terms(terms_of(first + height), terms))
                 break;
-        }
         if ((terms.features & required) != required)
             continue;
 
         row_block &block = lists.blocks[blocks++];
-        block = {first, height, bands, 0, terms, 0};
-        for (uint32_t i = 0; i < terms.count; i++) {
-            const step_term &term = step->terms[terms.first + i];
-            for (uint32_t index = 0; index < band_count(term.rank); index++)
-                lists.bands[bands++] = {first, height, index, term.first_page_id, term.weight};
-            block.vocab = term.vocab;
-        }
-        block.bands = bands - block.first_band;
+        const step_term *own = step->terms + terms.first;
+        block = {first, height, bands, 0, terms, terms.count ? own[terms.count - 1].vocab : 0, 0};
+        block.bands = list_bands(block, own, lists.bands + bands);
+        bands += block.bands;
     }
 }
 
@@ -238,7 +231,7 @@ launch_sizes plan_forward(struct device *device, const step *step)
         staged.by_output, sizes.output_blocks, sizes.output_bands);
     plan_decode(device, step, sizes);
     plan_prefill(device, step, sizes);
-    *staged.header = {device->pool, sizes.row_bands, sizes.output_bands};
+    *staged.header = {device->pool, sizes.rows, sizes.row_bands, sizes.output_bands};
 
     return sizes;
 }

@@ -119,77 +119,138 @@ __global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish
     }
 }
 
+/* Adds the projection to the residual or, without one, leaves it in the product's first plane. */
 template <typename T, int GROUPS>
-__global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish_residual(
-    const __grid_constant__ unfinished<T> work, T *residual_RH)
+__global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish_sum(
+    const __grid_constant__ unfinished<T> work, uint32_t width, T *residual_RH)
 {
     let_next_kernel_start();
     row_block block = work.lists.blocks[blockIdx.y];
-    uint32_t width = work.batch.shape.hidden,
-             column = finishing_warp() * work.turns_of(block) * TILE_COLUMNS;
+    uint32_t column = finishing_warp() * work.turns_of(block) * TILE_COLUMNS;
     if (block.rows == 0 || column >= width)
         return;
     finisher<T, GROUPS> out(work, block, {0, 0, width}, column, TILE_COLUMNS);
+    auto target = [&](int slot) {
+        return residual_RH ? residual_RH + out.row(slot) * width + out.column : out.product(slot);
+    };
 
     await_inputs();
     for (uint32_t turn = 0; turn < out.turns; turn++, out.next_turn()) {
         uint4 before[2 * GROUPS];
 #pragma unroll
         for (int slot = 0; slot < 2 * GROUPS; slot++)
-            before[slot] = load_if(out.has(slot), residual_RH + out.row(slot) * width + out.column);
+            before[slot] = load_if(residual_RH && out.has(slot), target(slot));
         octet values[2 * GROUPS];
         out.finish(out.load(), values);
 #pragma unroll
         for (int slot = 0; slot < 2 * GROUPS; slot++) {
             add_scaled(values[slot], unpack<T>(before[slot]));
             if (out.has(slot))
-                store_octet(residual_RH + out.row(slot) * width + out.column, values[slot]);
+                store_octet(target(slot), values[slot]);
         }
     }
 }
 
-/* Queues W x and A x, and returns the number of planes. */
-static uint32_t start(struct device *device, const projection *projection, uint32_t stacked,
-                      const void *x)
+/* A projection whose W x and A x are queued. */
+struct started {
+    product_job job;
+    const float *bias;
+    uint32_t planes;
+    uint32_t blocks;
+};
+
+static product_job job_for(const struct device *device, const projection &projection,
+                           uint32_t stacked, const void *x)
 {
-    return multiply(device, {&projection->weight, projection->module, stacked,
-                             device->sizes.row_bands, x, device->sizes.rows, device->space.product,
-                             device->config.weight_dtype, product_stride(projection->weight.rows)});
+    return {&projection.weight, projection.module, stacked, device->sizes.row_bands, x,
+            device->sizes.rows, device->space.product, device->config.weight_dtype,
+            product_stride(projection.weight.rows)};
+}
+
+static started start(struct device *device, const projection &projection, uint32_t stacked,
+                     const void *x)
+{
+    product_job job = job_for(device, projection, stacked, x);
+    return {job, projection.bias, multiply(device, job), device->sizes.row_blocks};
+}
+
+/* The same for one projection of all experts, each on its own slots. Experts have no biases. */
+static started start_experts(struct device *device, const expert *experts, projection expert::*which,
+                             uint32_t stacked, const void *x)
+{
+    const model_shape &shape = device->config.shape;
+    product_job job = job_for(device, experts[0].*which, stacked, x);
+    job.routed = true;
+    job.rows = routed_slots(device);
+    job.bands *= shape.active_experts;
+    job.expert_bytes = static_cast<char *>((experts[shape.experts > 1].*which).weight.data) -
+                       static_cast<char *>(job.weight->data);
+    return {job, nullptr, multiply(device, job), routed_blocks(device)};
 }
 
 /* Launches the finishing kernel that kernel_for(T(), constant<GROUPS>()) returns, for `units` heads
  * or tiles, of which each warp takes `turns`. */
 template <typename KernelFor, typename... Arguments>
-static void finish(struct device *device, const projection *projection, uint32_t planes,
-                   uint32_t units, uint32_t turns, KernelFor kernel_for, Arguments... arguments)
+static void finish(struct device *device, const started &product, uint32_t units, uint32_t turns,
+                   KernelFor kernel_for, Arguments... arguments)
 {
-    uint32_t stride = product_stride(projection->weight.rows);
+    const product_job &job = product.job;
     bool uneven = device->sizes.row_bands > device->sizes.row_blocks;
     with_row_groups(device, [&](auto element, auto groups) {
         using T = decltype(element);
         unfinished<T> work = {device->batch,
-                              device->space.plan.by_row,
+                              job.routed ? device->space.routing.lists : device->space.plan.by_row,
                               static_cast<const T *>(device->space.low),
-                              static_cast<T *>(device->space.product),
-                              stride,
-                              planes,
-                              stride * device->sizes.rows,
+                              static_cast<T *>(job.out),
+                              job.stride,
+                              product.planes,
+                              job.stride * job.rows,
                               turns,
                               uneven,
-                              projection->bias,
-                              projection->module,
+                              product.bias,
+                              job.module,
                               FEATURE_VECTORS};
         launch(device, kernel_for(element, groups),
-               finishing_shape(uneven ? units : divide_up(units, turns), device->sizes.row_blocks),
-               work, arguments...);
+               finishing_shape(uneven ? units : divide_up(units, turns), product.blocks), work,
+               arguments...);
     });
 }
 
 /* As many as let all warps run at once, so that none has to find its tiles after the wait. */
-static uint32_t turns_for(const struct device *device, uint32_t tiles)
+static uint32_t turns_for(const struct device *device, const started &product, uint32_t tiles)
 {
     uint32_t warps = 4 * FINISH_WARPS * device->multiprocessors;
-    return std::min<uint32_t>(divide_up(tiles * device->sizes.row_blocks, warps), 8);
+    return std::min<uint32_t>(divide_up(tiles * product.blocks, warps), 8);
+}
+
+static void activate(struct device *device, const started &gate_up)
+{
+    uint32_t tiles = tile_count(device->config.shape.intermediate);
+    finish(
+        device, gate_up, tiles, turns_for(device, gate_up, tiles),
+        [](auto element, auto groups) { return finish_swiglu<decltype(element), groups()>; },
+        device->space.activated);
+}
+
+static bool is_bare(const struct device *device, const started &product)
+{
+    return device->sizes.row_bands == 0 && !device->sizes.features && !product.bias;
+}
+
+static void add_to(struct device *device, const started &product, void *residual)
+{
+    uint32_t width = product.job.weight->rows, tiles = tile_count(width);
+    finish(
+        device, product, tiles, turns_for(device, product, tiles),
+        [](auto element, auto groups) { return finish_sum<decltype(element), groups()>; }, width,
+        residual);
+}
+
+/* Leaves the whole projection in one plane. */
+static void complete(struct device *device, const started &product)
+{
+    if (!is_bare(device, product) || product.planes > 1)
+        add_to(device, product, nullptr);
 }
 
 void kernel_qkv(struct device *device, uint32_t layer, const projection *qkv, struct norm q_norm,
@@ -198,36 +259,41 @@ void kernel_qkv(struct device *device, uint32_t layer, const projection *qkv, st
     const model_shape &shape = device->config.shape;
     rope_arguments rope = {layer, q_norm, k_norm, device->config.norm_epsilon,
                            device->space.rotations};
-    uint32_t planes = start(device, qkv, 3, device->space.normed);
     finish(
-        device, qkv, planes, shape.heads + 2 * shape.kv_heads, 1,
+        device, start(device, *qkv, 3, device->space.normed), shape.heads + 2 * shape.kv_heads, 1,
         [](auto element, auto groups) { return finish_qkv<decltype(element), groups()>; }, rope,
         device->space.queries);
 }
 
 void kernel_swiglu(struct device *device, const projection *gate_up)
 {
-    uint32_t tiles = tile_count(device->config.shape.intermediate);
-    uint32_t planes = start(device, gate_up, 2, device->space.normed);
-    finish(
-        device, gate_up, planes, tiles, turns_for(device, tiles),
-        [](auto element, auto groups) { return finish_swiglu<decltype(element), groups()>; },
-        device->space.activated);
+    activate(device, start(device, *gate_up, 2, device->space.normed));
 }
 
 void kernel_residual(struct device *device, enum activation input, const projection *projection,
                      struct norm norm)
 {
-    uint32_t tiles = tile_count(device->config.shape.hidden);
-    uint32_t planes =
-        start(device, projection, 1,
-              input == ACTIVATION_ATTENDED ? device->space.attended : device->space.activated);
-    if (device->sizes.row_bands > 0 || device->sizes.features || projection->bias) {
-        finish(
-            device, projection, planes, tiles, turns_for(device, tiles),
-            [](auto element, auto groups) { return finish_residual<decltype(element), groups()>; },
-            device->space.residual);
-        planes = 0;
+    const cuda_workspace &space = device->space;
+    started product =
+        start(device, *projection, 1, input == ACTIVATION_ATTENDED ? space.attended : space.activated);
+    struct addend addend = {space.product, product.job.stride, product.planes};
+    if (device->group) {
+        complete(device, product);
+        addend.planes = 1;
+    } else if (!is_bare(device, product)) {
+        add_to(device, product, space.residual);
+        addend = {};
     }
-    add_and_norm(device, planes, norm);
+    add_and_norm(device, addend, norm);
+}
+
+void kernel_mixture(struct device *device, const mixture *mixture, struct norm norm)
+{
+    const cuda_workspace &space = device->space;
+    complete(device, start(device, mixture->router, 1, space.normed));
+    route_rows(device);
+    activate(device, start_experts(device, mixture->experts, &expert::gate_up, 2, space.routed));
+    complete(device, start_experts(device, mixture->experts, &expert::down, 1, space.activated));
+    mix_slots(device, space.routed);
+    add_and_norm(device, {space.routed, device->config.shape.hidden, 1}, norm);
 }

@@ -71,9 +71,8 @@ shrink_arguments<T> shrink_arguments_for(const struct device *device, const prod
 {
     const cuda_plan &plan = device->space.plan;
     bool is_head = job.module == MODULE_HEAD;
-    return {device->batch,
-            is_head ? plan.by_output.bands : plan.by_row.bands,
-            is_head ? &plan.header->output_bands : &plan.header->row_bands,
+    const cuda_routing &routing = device->space.routing;
+    return {device->batch, job.routed ? routing.lists.bands : is_head ? plan.by_output.bands : plan.by_row.bands, job.routed ? routing.band_total : is_head ? &plan.header->output_bands : &plan.header->row_bands,
             job.module,
             job.stacked,
             static_cast<const T *>(job.x),
@@ -113,8 +112,29 @@ DEVICE_INLINE band_of_a find_band(const shrink_arguments<T> &work, uint32_t item
 {
     lora_band listed = work.bands[item / work.stacked];
     const packed_module *packed =
-        packed_version{work.batch, listed.first_page_id}.module(work.module + item % work.stacked);
+        packed_version{work.batch, listed.first_page_id}.module(work.module + listed.module_offset + item % work.stacked);
     uint32_t rank = packed->rank;
     uint32_t height = listed.index < band_count(rank) ? band_rows(rank, listed.index) : 0;
     return {listed, item, packed->a, rank, height, packed->scale * listed.weight};
+}
+
+/* The grid's first `blocks` blocks call this, and take turns at the items. */
+template <typename T, int GROUPS>
+DEVICE_INLINE void shrink_items(const shrink_arguments<T> &work, uint32_t blocks)
+{
+    for (uint32_t item = blockIdx.x; item < work.items(); item += blocks) {
+        band_of_a band = find_band(work, item);
+        if (band.height == 0)
+            continue;
+
+        /* In a step of few rows no other block reads these tiles, so ask for all at once. */
+        for (uint32_t i = threadIdx.x; GROUPS == 1 && i < tile_count(work.width); i += blockDim.x)
+            prefetch(band.tile(work, i), band.height * TILE_COLUMNS * sizeof(T));
+
+        await_inputs();
+        dot_band<T, GROUPS>({work.batch, band.listed.first_page_id}, band.a, band.rank,
+                            band.listed.index,
+                            work.x_RK + uint64_t(band.listed.first_row) * work.width,
+                            band.listed.rows, work.width, band.store_low<GROUPS>(work));
+    }
 }

@@ -71,14 +71,21 @@ DEVICE_INLINE uint64_t evict_first()
     return policy;
 }
 
-DEVICE_INLINE uint4 load_once_if(bool wanted, const void *address)
+DEVICE_INLINE uint64_t evict_normal()
+{
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE_INLINE uint4 load_once_if(bool wanted, const void *address, uint64_t policy = evict_first())
 {
     uint4 bits = {};
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
                  "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32"
                  " {%0, %1, %2, %3}, [%4], %5; }"
                  : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-                 : "l"(address), "l"(evict_first()), "r"(uint32_t(wanted)));
+                 : "l"(address), "l"(policy), "r"(uint32_t(wanted)));
     return bits;
 }
 
@@ -96,6 +103,14 @@ DEVICE_INLINE void prefetch(const void *address, uint32_t bytes)
 DEVICE_INLINE uint32_t shared_address(const void *pointer)
 {
     return __cvta_generic_to_shared(pointer);
+}
+
+/* Starts copying 16 bytes to shared memory, or zeros if they don't exist. */
+DEVICE_INLINE void copy_or_clear(void *to, const void *from, bool exists = true)
+{
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(exists ? 16 : 0)
+                 : "memory");
 }
 
 /* ---- Conversions */

@@ -1,4 +1,4 @@
-/* weights.cu - filling the base's matrices and vectors. Matrices are row-major, for cuBLAS. */
+/* weights.cu - filling the base's vectors and plain matrices, which are row-major for cuBLAS. */
 #include <atomic>
 #include <mutex>
 
@@ -44,26 +44,42 @@ const float *device_vector_new(struct device *device, const float *values, uint3
     return vector;
 }
 
-bool device_matrix_write(struct device *device, const matrix *matrix, uint32_t first_row,
-                         uint32_t rows, const void *values, enum dtype dtype)
+/* Calls fill(buffer, bytes done, bytes wanted) for each piece. */
+template <typename Fill>
+static bool upload_pieces(struct device *device, void *target, size_t size_bytes, Fill fill)
 {
     static thread_local uint32_t slot = device->uploader->threads++ % BUFFERS;
     std::lock_guard<std::mutex> guard(device->uploader->locks[slot]);
     char *buffer = device->uploader->block + slot * BUFFER_BYTES;
-
-    enum dtype stored = device->config.weight_dtype;
-    size_t element = dtype_bytes(stored), count = size_t(rows) * matrix->columns;
-    char *target = static_cast<char *>(matrix->data) + element * first_row * matrix->columns;
     bool ok = CHECK(cudaSetDevice(device->config.ordinal));
-    for (size_t done = 0; ok && done < count; done += BUFFER_BYTES / element) {
-        size_t piece = std::min(count - done, BUFFER_BYTES / element);
-        dtype_convert(buffer, stored, static_cast<const char *>(values) + done * dtype_bytes(dtype),
-                      dtype, piece);
-        ok = CHECK(cudaMemcpyAsync(target + done * element, buffer, piece * element,
+    for (size_t done = 0; ok && done < size_bytes; done += BUFFER_BYTES) {
+        size_t piece = std::min(size_bytes - done, BUFFER_BYTES);
+        fill(buffer, done, piece);
+        ok = CHECK(cudaMemcpyAsync(static_cast<char *>(target) + done, buffer, piece,
                                    cudaMemcpyHostToDevice, cudaStreamPerThread)) &&
              CHECK(cudaStreamSynchronize(cudaStreamPerThread));
     }
     return ok;
+}
+
+bool upload(struct device *device, void *target, const void *bytes, size_t size_bytes)
+{
+    return upload_pieces(device, target, size_bytes, [&](char *buffer, size_t done, size_t piece) {
+        std::copy_n(static_cast<const char *>(bytes) + done, piece, buffer);
+    });
+}
+
+bool device_matrix_write(struct device *device, const matrix *matrix, uint32_t first_row,
+                         uint32_t rows, const void *values, enum dtype dtype)
+{
+    enum dtype stored = device->config.weight_dtype;
+    size_t element = dtype_bytes(stored), row_bytes = element * matrix->columns;
+    return upload_pieces(device, static_cast<char *>(matrix->data) + first_row * row_bytes,
+                         rows * row_bytes, [&](char *buffer, size_t done, size_t piece) {
+        dtype_convert(buffer, stored,
+                      static_cast<const char *>(values) + done / element * dtype_bytes(dtype),
+                      dtype, piece / element);
+    });
 }
 
 template <typename T> __global__ void randomize(T *values, uint32_t columns, seeded_rows seeded)

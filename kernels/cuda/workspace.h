@@ -34,6 +34,7 @@ static inline uint32_t decode_blocks_per_part(const struct model_shape *shape)
 
 struct cuda_header {
     char *pool;
+    uint32_t rows; /* without a graph's padding */
     uint32_t row_bands;
     uint32_t output_bands;
 };
@@ -60,6 +61,7 @@ struct row_block {
     uint32_t bands;
     struct term_list terms;
     uint32_t vocab;
+    uint32_t module_offset; /* from the first expert's modules to those of its own */
 };
 
 /* Sixteen ranks of one term, for one row block. A mix or a high rank is just more bands. */
@@ -69,6 +71,7 @@ struct lora_band {
     uint32_t index;
     uint32_t first_page_id;
     float weight;
+    uint32_t module_offset;
 };
 
 struct lora_lists {
@@ -106,9 +109,33 @@ struct cuda_plan {
     uint32_t *masks;
 };
 
+/* Consecutive slots of one expert. routing.cu says what a slot is. */
+struct row_tile {
+    uint32_t first_row;
+    uint32_t rows; /* 0 in the padding */
+    uint32_t expert;
+};
+
+struct expert_choice {
+    uint32_t expert;
+    uint32_t slot;
+    float share;
+};
+
+/* The plan for a layer's experts, which the device writes itself. */
+struct cuda_routing {
+    struct expert_choice *choices; /* [row][active expert] */
+    uint32_t *slot_rows;
+    uint32_t *slot_experts;
+    struct row_tile *tiles;
+    struct lora_lists lists;
+    uint32_t *band_total;
+};
+
 /* Activations are in the weights' dtype, with one row for each row of the step. */
 struct cuda_workspace {
     struct cuda_plan plan;
+    struct cuda_routing routing;
     void *residual;
     void *normed;
     void *queries;
@@ -116,7 +143,10 @@ struct cuda_workspace {
     void *activated;
     void *product;        /* W x, until the kernel that finishes the projection has read it */
     void *gathered;       /* the outputs' rows of normed */
-    void *low;            /* weight * scale * A x: [band][projection][row of the block][rank] */
+    void *routed; /* the slots' rows of normed */
+    void *permuted; /* an input in a quantized matrix's order */
+    void *expanded; /* a quantized matrix, unpacked for cuBLAS */
+    void *low; /* weight * scale * A x: [band][projection][row of the block][rank] */
     float *rotations;     /* [row][cos | sin][head_dim / 2] */
     float *logits;        /* [output][limits.vocab] */
     float *part_sums;     /* [decode part][head][head_dim] */
@@ -159,6 +189,33 @@ static inline struct cuda_plan cuda_plan_carve(struct carver *block,
     return plan;
 }
 
+static inline uint64_t larger_of(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+/* Sixteen rows have this many blocks of slots at most: a full one for each active expert and a
+ * short one for each expert, or one for each slot. */
+static inline uint32_t routed_blocks_per_block(const struct model_shape *shape)
+{
+    uint32_t by_expert = shape->active_experts + shape->experts;
+    uint32_t by_slot = TILE_ROWS * shape->active_experts;
+    return by_expert < by_slot ? by_expert : by_slot;
+}
+
+static inline struct cuda_routing carve_routing(struct carver *block, uint64_t slots,
+                                                uint64_t bands)
+{
+    struct cuda_routing routing;
+    routing.choices = (struct expert_choice *)carve(block, slots, sizeof *routing.choices);
+    routing.slot_rows = (uint32_t *)carve(block, slots, sizeof *routing.slot_rows);
+    routing.slot_experts = (uint32_t *)carve(block, slots, sizeof *routing.slot_experts);
+    routing.tiles = (struct row_tile *)carve(block, slots, sizeof *routing.tiles);
+    routing.lists = carve_lora_lists(block, slots, bands);
+    routing.band_total = (uint32_t *)carve(block, slots > 0, sizeof *routing.band_total);
+    return routing;
+}
+
 static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
                                                          const struct device_config *config)
 {
@@ -166,22 +223,38 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     const struct step_limits *limits = &config->limits;
     uint64_t element = dtype_bytes(config->weight_dtype);
     uint64_t query_width = (uint64_t)shape->heads * shape->head_dim;
-    uint64_t widest = query_width + 2ULL * shape->kv_heads * shape->head_dim;
-    widest = widest > 2ULL * shape->intermediate ? widest : 2ULL * shape->intermediate;
-    widest = round_up(widest > shape->hidden ? widest : shape->hidden, MATRIX_ROW_GROUP);
     uint64_t part_heads = (uint64_t)(limits->sequences + EXTRA_DECODE_PARTS) * shape->heads;
+    uint64_t slots = (uint64_t)limits->rows * shape->active_experts;
+    uint64_t mlp_rows = larger_of(limits->rows, slots);
+    uint64_t routed_bands = (uint64_t)limits->bands * routed_blocks_per_block(shape);
+
+    /* Of the matrices that read the hidden state. The others are no larger. */
+    uint64_t qkv_outputs = round_up(query_width + 2ULL * shape->kv_heads * shape->head_dim, MATRIX_ROW_GROUP);
+    uint64_t mlp_outputs = round_up(2ULL * shape->intermediate, MATRIX_ROW_GROUP);
+    uint64_t hidden = round_up(shape->hidden, MATRIX_ROW_GROUP);
+    uint64_t router_outputs = round_up(shape->experts, MATRIX_ROW_GROUP);
+    uint64_t products = larger_of(limits->rows * larger_of(qkv_outputs, router_outputs),
+                                  mlp_rows * larger_of(mlp_outputs, hidden));
+    uint64_t inputs =
+        larger_of(limits->rows * query_width, mlp_rows * larger_of(shape->intermediate, hidden));
+    uint64_t largest_matrix =
+        hidden * larger_of(qkv_outputs, shape->experts ? router_outputs : mlp_outputs);
 
     struct cuda_workspace space;
     space.plan = cuda_plan_carve(block, config);
+    space.routing = carve_routing(block, slots, routed_bands);
     space.residual = carve(block, limits->rows, shape->hidden * element);
     space.normed = carve(block, limits->rows, shape->hidden * element);
     space.queries = carve(block, limits->rows, query_width * element);
     space.attended = carve(block, limits->rows, query_width * element);
-    space.activated = carve(block, limits->rows, shape->intermediate * element);
-    space.product =
-        carve(block, limits->rows * widest + (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS, element);
+    space.activated = carve(block, mlp_rows, shape->intermediate * element);
+    space.product = carve(block, products + (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS, element);
     space.gathered = carve(block, limits->outputs, shape->hidden * element);
-    space.low = carve(block, limits->bands, element * MAX_STACKED * TILE_ROWS * TILE_ROWS);
+    space.routed = carve(block, slots, shape->hidden * element);
+    space.permuted = carve(block, config->permutes_inputs ? inputs : 0, element);
+    space.expanded = carve(block, config->quantized ? largest_matrix : 0, element);
+    space.low = carve(block, larger_of(limits->bands, routed_bands),
+                      element * MAX_STACKED * TILE_ROWS * TILE_ROWS);
     space.rotations = (float *)carve(block, limits->rows, shape->head_dim * sizeof(float));
     space.logits = (float *)carve(block, limits->outputs, limits->vocab * sizeof(float));
     space.part_sums = (float *)carve(block, part_heads, shape->head_dim * sizeof(float));

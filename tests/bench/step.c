@@ -57,6 +57,8 @@ static void configure(struct bench *bench)
         .kind = DEVICE_CUDA,
         .shape = *shape,
         .weight_dtype = DTYPE_BF16,
+.quantized = bench->model.quantization.coding.kind != CODES_NONE,
+.permutes_inputs = bench->model.quantization.coding.permuted,
         .page = {DTYPE_BF16, PAGE_TOKENS, page_bytes},
         .limits = {8 * CONTEXT, SEQUENCES, SEQUENCES, SEQUENCES, 1 << 16, 1, 1024, CONTEXT,
                    round_up(shape->vocab, 64)},

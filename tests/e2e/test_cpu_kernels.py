@@ -9,7 +9,7 @@ from tests.twin.case import Case
 from tests.twin.compare import differences, run_driver
 from tests.twin.instruction_sets import EXACT, ROUNDING, require
 from tests.twin.reference import Reference
-from tests.twin.scenarios import CPU_SCENARIOS, FORWARD, SCENARIOS
+from tests.twin.scenarios import CPU_SCENARIOS, SCENARIOS
 
 SMALL = {name: scenario for name, scenario in SCENARIOS.items() if name.startswith("small")}
 ALL = SMALL | CPU_SCENARIOS
@@ -57,7 +57,7 @@ def test_a_row_gets_the_same_bits_alone_as_in_a_batch(name, isa, tmp_path):
             assert np.array_equal(values, together[array].reshape(-1, len(values))[at]), array
 
 
-@pytest.mark.parametrize("name", [name for name in SMALL if SMALL[name].kernels == FORWARD])
+@pytest.mark.parametrize("name", [name for name in SMALL if "sample" not in SMALL[name].kernels])
 def test_tolerance_admits_sixteen_bit_rounding(name):
     case = Case(SMALL[name])
     dtype = case.scenario.dtype

@@ -102,18 +102,3 @@ def test_a_listed_gpu_is_planned_for(plan, installed):
         assert (report["device"], report["device_memory"]) == expected
     assert "numbered 0 to 1" in plan("--device=cuda:2", program=program).stderr
     assert "not auto, cpu, cuda or cuda:N" in plan("--device=tpu", program=program).stderr
-
-
-def test_what_has_no_gpu_kernels_is_refused_there_by_name(tiny, installed, tmp_path):
-    cards = [{"name": "big", "memory_bytes": 80 << 30}]
-    program = installed(f"echo '{json.dumps({'devices': cards})}'")
-    places = ("--state", tmp_path / "state", "--socket", tmp_path / "s")
-    for model, mode, words in (
-        ("mixtral", "none", "'mixtral' has"),
-        ("llama3", "nf4", "nf4 weights"),
-    ):
-        flags = ("--model", tiny.model(model), "--quantize", mode)
-        refusal = run_lorad(*flags, *places, program=program).stderr
-        assert words in refusal
-        assert "no GPU kernels" in refusal
-        assert run_lorad("plan", *flags, "--device-memory", "80G").returncode == 0

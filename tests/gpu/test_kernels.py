@@ -14,6 +14,7 @@ from tests.twin.scenarios import SCENARIOS
 
 SMALL = [name for name in SCENARIOS if name.startswith("small")]
 SANITIZED = [("memcheck", name) for name in [*SMALL, "llama-decode-1", "llama-decode-32-on-32"]]
+SANITIZED += [("memcheck", name) for name in SCENARIOS if name.startswith(("slice", "experts"))]
 SANITIZED += [
     (tool, name)
     for tool in ("racecheck", "synccheck")
@@ -22,6 +23,8 @@ SANITIZED += [
         "small-group-16",
         "small-sampling-few-tokens",
         "small-sampling-filtered-few-tokens",
+        "small-nf4-decode",
+        "small-experts-int4",
     )
 ]
 

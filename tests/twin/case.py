@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.twin import sampling
+from tests.twin import codes, sampling
 from tests.twin.scenarios import NORMS, PROJECTIONS, Adapter, Scenario
 
 DTYPES = ("f32", "f16", "bf16")
@@ -20,10 +20,14 @@ LAYERS, LAYER = 2, 1  # the other layer's KV is NaN, and no adapter touches it
 NORM_EPSILON = 2.0**-7  # large enough to show
 LARGEST_WRITTEN_TABLE = 1 << 25  # a larger one is seeded on the device, like the projections
 
+# Rounding a router's logits moves them by less than this, so all back ends choose the same experts.
+ROUTER_MARGIN = 1 / 16
+
 # As in kernels/layout.h.
 SITES = (*PROJECTIONS, "attention_norm", "mlp_norm", "q_norm", "k_norm")
 MODULES = {"embedding": 0, "final_norm": 1, "head": 2}
 MODULES |= {site: 3 + LAYER * len(SITES) + i for i, site in enumerate(SITES)}
+MLP = ("gate", "up", "down")
 TILE_ROWS, TILE_COLUMNS = 16, 64
 TERM = np.dtype(
     [("adapter", "u4"), ("rank", "u4"), ("features", "u4"), ("vocab", "u4"), ("weight", "f4")]
@@ -32,6 +36,15 @@ TERM = np.dtype(
 
 def divide_up(value: int, unit: int) -> int:
     return -(-value // unit)
+
+
+def module_numbers(experts: int) -> dict[str, int]:
+    if not experts:
+        return MODULES
+    mixture = ["router", *(f"{expert}.{site}" for expert in range(experts) for site in MLP)]
+    first = 3 + LAYERS * len(SITES) + LAYER * len(mixture)
+    dense = {name: number for name, number in MODULES.items() if name not in MLP}
+    return dense | {name: first + i for i, name in enumerate(mixture)}
 
 
 @dataclass
@@ -48,6 +61,7 @@ class Case:
         self.scenario, self.model = scenario, scenario.model
         self.weight_dtype = scenario.weight_dtype or scenario.dtype
         self.random = np.random.default_rng(1)
+        self.modules = module_numbers(self.model.experts)
         self.vocabs = [self.model.vocab + adapter.added_tokens for adapter in scenario.adapters]
         self.vocab_limit = divide_up(max([self.model.vocab, *self.vocabs]), 64) * 64
         self.first_rows = np.cumsum([0] + [s.rows for s in scenario.sequences]).tolist()
@@ -71,10 +85,10 @@ class Case:
 
     def _sizes(self, module: str, vocab: int) -> tuple[int, int]:
         """A module's outputs and inputs."""
-        m = self.model
+        m, module = self.model, module.rpartition(".")[2]
         query, key = m.heads * m.head_dim, m.kv_heads * m.head_dim
         outputs = {"q": query, "k": key, "v": key, "gate": m.intermediate, "up": m.intermediate}
-        outputs |= {"head": vocab, "q_norm": m.head_dim, "k_norm": m.head_dim}
+        outputs |= {"head": vocab, "q_norm": m.head_dim, "k_norm": m.head_dim, "router": m.experts}
         inputs = {"o": query, "down": m.intermediate, "embedding": vocab}
         return outputs.get(module, m.hidden), inputs.get(module, m.hidden)
 
@@ -83,13 +97,23 @@ class Case:
 
     def _make_base(self) -> None:
         m = self.model
-        stacks = {"table": ["head"], "qkv": ["q", "k", "v"], "gate_up": ["gate", "up"]}
-        self.matrices = {}
-        for seed, (name, modules) in enumerate((stacks | {"o": ["o"], "down": ["down"]}).items()):
+        stacks = {"table": ["head"], "qkv": ["q", "k", "v"]}
+        for mlp in [f"{expert}." for expert in range(m.experts)] or [""]:
+            stacks |= {f"{mlp}gate_up": ["gate", "up"], "o": ["o"], f"{mlp}down": ["down"]}
+        if m.experts:
+            stacks["router"] = ["router"]
+            self.arrays["router"] = self._values((m.experts, m.hidden), m.hidden**-0.5)
+        self.matrices: dict[str, dict] = {}
+        for seed, (name, modules) in enumerate(stacks.items()):
             rows = sum(self._sizes(module, m.vocab)[0] for module in modules)
             columns = self._sizes(modules[0], m.vocab)[1]
             scale = float(np.float32((3 / columns) ** 0.5))
             self.matrices[name] = {"rows": rows, "columns": columns, "seed": seed, "scale": scale}
+            if m.codes and name not in ("table", "router"):
+                coding = {"kind": codes.KINDS.index(m.codes), "group": m.group}
+                self.matrices[name] |= coding | {"scale": codes.unit_scale(m.codes, columns)}
+                if m.permuted:
+                    self.arrays[f"{name}.order"] = self.random.permutation(columns).astype("u4")
             if name in m.biases:
                 self.arrays[f"{name}.bias"] = self._values((rows,), 0.5)
         if m.vocab * m.hidden <= LARGEST_WRITTEN_TABLE:
@@ -103,10 +127,10 @@ class Case:
         hidden, vocab = self.model.hidden, self.model.vocab + adapter.added_tokens
         tokens = [*adapter.replaced_tokens, *range(self.model.vocab, vocab)]
         modules = {}
-        for name in filter(self._has, MODULES):
+        for name in filter(self._has, self.modules):
             outputs, inputs = self._sizes(name, vocab)
             size = hidden**-0.5 if name == "embedding" else 1.0  # of the base's output
-            module = Module(adapter.ranks.get(name, 0))
+            module = Module(adapter.ranks.get(name) or adapter.ranks.get(name.rpartition(".")[2], 0))
             if module.rank:
                 module.scale = int(self.random.integers(10, 15)) / 8
                 a_size = 1 if name == "embedding" else inputs**-0.5
@@ -189,6 +213,19 @@ class Case:
                 queries[rows[row], head] = keys[positions, head // (m.heads // m.kv_heads)]
         return queries.reshape(self.rows, -1)
 
+    def router_logits(self, row: int) -> np.ndarray:
+        x = self.arrays["normed"][row].astype(np.float64)
+        logits = self.arrays["router"] @ x
+        for adapter, weight in self.row_terms[row]:
+            if module := self.adapters[adapter].get("router"):
+                logits += weight * module.scale * (module.arrays["a"] @ x) @ module.arrays["b"]
+        return logits
+
+    def _avoid_router_ties(self) -> None:
+        for row in range(self.rows):
+            while np.diff(np.sort(self.router_logits(row)))[-self.model.active_experts] < ROUTER_MARGIN:
+                self.arrays["normed"][row] = self._values((self.model.hidden,), 1)
+
     def _make_inputs(self) -> None:
         m = self.model
         self.arrays["history"] = self._values((self.first_tokens[-1], 2, m.kv_heads, m.head_dim), 1)
@@ -196,6 +233,8 @@ class Case:
         widths = {"residual": m.hidden, "normed": m.hidden, "activated": m.intermediate}
         for name, width in (widths | {"attended": m.heads * m.head_dim}).items():
             self.arrays[name] = self._values((self.rows, width), 1).astype(np.float32)
+        if m.experts:
+            self._avoid_router_ties()
         if "sample" in self.scenario.kernels:
             self.arrays |= sampling.make_arrays(
                 self.random,
@@ -217,11 +256,12 @@ class Case:
         for i, modules in enumerate(self.adapters):
             adapters.append([])
             for name, module in modules.items():
-                about = {"name": f"{i}.{name}", "module": MODULES[name]}
+                about = {"name": f"{i}.{name}", "module": self.modules[name]}
                 adapters[i].append(about | {"rank": module.rank, "scale": module.scale})
                 for part, array in module.arrays.items():
                     array.tofile(folder / f"{i}.{name}.{part}")
         settings = vars(self.model) | {
+            "quantized": bool(self.model.codes),
             "layers": LAYERS,
             "layer": LAYER,
             "threads": threads,

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from tests.twin import codes
 from tests.twin.case import NORM_EPSILON, Case, Module
-from tests.twin.sampling import random_bits
+from tests.twin.sampling import random_signed
 
 
 def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -30,8 +31,9 @@ class Reference:
         if name in self.case.arrays:
             return self._array(name)
         about = self.case.matrices[name]
-        bits = random_bits(int(about["seed"]), np.arange(about["rows"] * about["columns"]))
-        signed = ((bits >> np.uint64(41)) + 0.5) * 2.0**-22 - 1
+        if "kind" in about:
+            return self._stored(codes.decoded(about, self.case.arrays.get(f"{name}.order")))
+        signed = random_signed(about["seed"], np.arange(about["rows"] * about["columns"]))
         values = rounded(signed * about["scale"], "f32").reshape(int(about["rows"]), -1)
         return rounded(values, self.case.weight_dtype)
 
@@ -51,8 +53,7 @@ class Reference:
             if "bias" in parts:
                 y[: len(parts["bias"])] += weight * parts["bias"]
 
-    def _project(self, matrix: str, source: str, widths: dict[str, int]) -> list[np.ndarray]:
-        x = self._array(source)
+    def _project(self, matrix: str, x: np.ndarray, widths: dict[str, int]) -> list[np.ndarray]:
         y = self._stored(x @ self._matrix(matrix).T)
         parts = np.split(y, np.cumsum(list(widths.values()))[:-1], axis=1)
         for name, part in zip(widths, parts, strict=True):
@@ -100,7 +101,7 @@ class Reference:
     def qkv(self) -> dict[str, np.ndarray]:
         m = self.model
         heads = {"q": m.heads, "k": m.kv_heads, "v": m.kv_heads}
-        q, k, v = self._project("qkv", "normed", {n: h * m.head_dim for n, h in heads.items()})
+        q, k, v = self._project("qkv", self._array("normed"), {n: h * m.head_dim for n, h in heads.items()})
         return {"queries": self._turn("q_norm", q), "kv": np.hstack([self._turn("k_norm", k), v])}
 
     def attend(self) -> dict[str, np.ndarray]:
@@ -117,17 +118,27 @@ class Reference:
         return {"attended": np.array(rows)}
 
     def o(self) -> dict[str, np.ndarray]:
-        (y,) = self._project("o", "attended", {"o": self.model.hidden})
+        (y,) = self._project("o", self._array("attended"), {"o": self.model.hidden})
         return self._stream(self._array("residual") + y, "mlp_norm")
 
-    def swiglu(self) -> dict[str, np.ndarray]:
-        widths = dict.fromkeys(("gate", "up"), self.model.intermediate)
-        gate, up = self._project("gate_up", "normed", widths)
+    def swiglu(self, mlp: str = "") -> dict[str, np.ndarray]:
+        widths = dict.fromkeys((f"{mlp}gate", f"{mlp}up"), self.model.intermediate)
+        gate, up = self._project(f"{mlp}gate_up", self._array("normed"), widths)
         return {"activated": gate / (1 + np.exp(-gate)) * up}
 
     def down(self) -> dict[str, np.ndarray]:
-        (y,) = self._project("down", "activated", {"down": self.model.hidden})
+        (y,) = self._project("down", self._array("activated"), {"down": self.model.hidden})
         return self._stream(self._array("residual") + y, "final_norm")
+
+    def mixture(self) -> dict[str, np.ndarray]:
+        m, residual = self.model, self._array("residual")
+        logits = self._stored(np.array([self.case.router_logits(i) for i in range(len(residual))]))
+        least = np.sort(logits)[:, -m.active_experts, None]
+        shares = np.exp(logits) * (logits >= least)
+        for expert, share in enumerate(shares.T / shares.sum(axis=1)):
+            x, down = self._stored(self.swiglu(f"{expert}.")["activated"]), f"{expert}.down"
+            residual += share[:, None] * self._stored(self._project(down, x, {down: m.hidden})[0])
+        return self._stream(residual, "final_norm")
 
     def logits(self) -> dict[str, np.ndarray]:
         base, normed, rows = self._matrix("table"), self._array("normed"), []

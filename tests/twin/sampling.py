@@ -124,6 +124,10 @@ def random_bits(seed: np.ndarray | int, counters: np.ndarray | int) -> np.ndarra
     return z ^ z >> u(31)
 
 
+def random_signed(seed: int, counters: np.ndarray) -> np.ndarray:
+    return ((random_bits(seed, counters) >> np.uint64(41)) + 0.5) * 2.0**-22 - 1
+
+
 def _gumbel(output: np.void, tokens: np.ndarray) -> np.ndarray:
     bits = random_bits(random_bits(random_bits(output["seed"], 0), output["position"]), tokens)
     distance = np.minimum((bits | np.uint64(1)).astype(np.float32) * 2.0**-64, 1 - 2.0**-24)

@@ -3,11 +3,13 @@
 A name with "small" in it is quick enough for CI and for compute-sanitizer.
 """
 
+import itertools
 from dataclasses import dataclass, field, replace
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
 NORMS = ("attention_norm", "mlp_norm", "q_norm", "k_norm", "final_norm")
 FORWARD = ("embed", "attend", "qkv", "o", "swiglu", "down", "logits")
+WITH_EXPERTS = ("attend", "qkv", "o", "mixture")
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,17 @@ class Model:
     qk_norm: bool = False
     window: int = 0
     rope_scale: float = 1.0
+    experts: int = 0
+    active_experts: int = 0
+    codes: str = ""  # the kind of a quantized model
+    group: int = 0
+    permuted: bool = False
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """In a mixture, "gate" and the like stand for every expert's, and "3.gate" for one's."""
+
     ranks: dict[str, int]
     gains: tuple[str, ...] = ()
     biases: tuple[str, ...] = ()
@@ -183,6 +192,74 @@ SCENARIOS = {
     ),
     "sampling-128256": sampling(128256, 120, runs=2),
     "sampling-filtered-128256": replace(sampling(128256, 92, runs=2), filtered_logprobs=True),
+}
+
+CODINGS = {
+    "int8": {"codes": "int8"},
+    "nf4": {"codes": "nf4", "group": 64},
+    "fp8": {"codes": "fp8", "group": 48},
+    "int4": {"codes": "int4", "group": 16, "permuted": True},
+}
+PRODUCTS = ("qkv", "o", "swiglu", "down")
+EXPERT_RANKS = [lora(17, (*PROJECTIONS, "router")), lora(8, ("q", "v")), lora(3, ("3.up", "1.down"))]
+EXPERT_TERMS = [on(0), (), on(1), on(2), ((0, 0.5), (2, -1.25))]
+TINY_MIXTURE = replace(TINY, experts=5, active_experts=2)
+
+# A rank's part of Mistral-7B and Mixtral-8x7B on 8 shards, at the ends of long prompts.
+SLICE_OF_8 = Model(4096, 1792, 4, 1, 128)
+LONG_PROMPTS = (4096, 8192, 16384, 32768, 65536)
+LAST_CHUNKS = [Sequence(length - 130, 130, on(0)) for length in LONG_PROMPTS]
+
+
+def quantized(model: Model, kind: str, sequences: list[Sequence], dtype: str) -> Scenario:
+    return Scenario(replace(model, **CODINGS[kind]), sequences, RANKS, dtype, kernels=PRODUCTS)
+
+
+def mixture(model: Model, sequences: list[Sequence], dtype: str = "bf16", **changes) -> Scenario:
+    model = replace(model, **changes)
+    return Scenario(model, sequences, EXPERT_RANKS, dtype, kernels=WITH_EXPERTS, runs=2)
+
+
+# A GPU has one way for up to 8 rows, one for up to 256, and one for more.
+for kind, dtypes in zip(CODINGS, itertools.cycle([("bf16", "f16"), ("f16", "bf16")])):
+    SCENARIOS |= {
+        f"small-{kind}-decode": quantized(TINY, kind, decode(7, RANK_TERMS), dtypes[0]),
+        f"small-{kind}-mixed": quantized(TINY_FULL, kind, mixed(RANK_TERMS, 20), dtypes[1]),
+        f"llama-{kind}-decode-3": quantized(LLAMA_8B, kind, decode(3, [on(3), ()]), dtypes[1]),
+        f"qwen3-{kind}-decode-23": quantized(QWEN3, kind, decode(23, RANK_TERMS), dtypes[0]),
+        f"odd-widths-{kind}-mixed": quantized(ODD_WIDTHS, kind, mixed(RANK_TERMS, 400), "bf16"),
+    }
+
+SCENARIOS |= {
+    "small-experts-decode": mixture(TINY_MIXTURE, decode(5, EXPERT_TERMS)),
+    "small-experts-mixed-f16": mixture(TINY_MIXTURE, mixed(EXPERT_TERMS, 97), "f16"),
+    "small-experts-int4": mixture(
+        TINY_MIXTURE, decode(20, EXPERT_TERMS), active_experts=3, **CODINGS["int4"]
+    ),
+    "experts-70-nf4-mixed": mixture(
+        TINY, mixed(EXPERT_TERMS, 500), experts=70, active_experts=4, **CODINGS["nf4"]
+    ),
+    "experts-decode-1": mixture(ODD_WIDTHS, [Sequence(9)], experts=8, active_experts=2),
+    "experts-int8-decode-64": mixture(
+        QWEN3, decode(64, EXPERT_TERMS), experts=8, active_experts=2, codes="int8"
+    ),
+    "slice-mistral": Scenario(SLICE_OF_8, LAST_CHUNKS, [lora(16)], page_tokens=64),
+    "slice-mixtral-int8": Scenario(
+        replace(SLICE_OF_8, experts=8, active_experts=2, codes="int8"),
+        LAST_CHUNKS,
+        [lora(16, (*PROJECTIONS, "router"))],
+        page_tokens=64,
+        kernels=WITH_EXPERTS,
+    ),
+}
+
+# A whole long prompt in one step, through an o_proj with the input width of 8 or 4 shards.
+SCENARIOS |= {
+    f"slice-{heads * 128}-wide-{rows}-rows": Scenario(
+        Model(64, 64, heads, 1, 128), [Sequence(0, rows, on(0))], [lora(16)], kernels=("o",)
+    )
+    for heads in (4, 8)
+    for rows in LONG_PROMPTS
 }
 
 # What only the CPU back end takes: f32, two dtypes at once, and widths that fit no vector.

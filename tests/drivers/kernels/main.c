@@ -49,6 +49,12 @@ static void pass_down(struct device *device, const void *context)
     kernel_residual(device, ACTIVATION_ACTIVATED, &model->down, model->final_norm);
 }
 
+static void pass_mixture(struct device *device, const void *context)
+{
+    const struct test_model *model = context;
+    kernel_mixture(device, &model->mixture, model->final_norm);
+}
+
 static void pass_logits(struct device *device, const void *context)
 {
     const struct test_model *model = context;
@@ -86,6 +92,7 @@ static const struct kernel {
     {"o", pass_o, ONLY(ATTENDED) | ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
     {"swiglu", pass_swiglu, ONLY(NORMED), ONLY(ACTIVATED)},
     {"down", pass_down, ONLY(ACTIVATED) | ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
+    {"mixture", pass_mixture, ONLY(NORMED) | ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
     {"logits", pass_logits, ONLY(NORMED), ONLY(LOGITS)},
     {"sample", pass_nothing, ONLY(LOGITS), 1U << RESULTS},
 };

@@ -1,6 +1,10 @@
 #include "tests/drivers/kernels/model.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/size.h"
 
 /* Not a multiple of any back end's grouping of rows. */
 #define WRITE_ROWS 37
@@ -23,11 +27,55 @@ static const float *load_vector(struct loader *loader, const char *name)
     return vector;
 }
 
+/* Codes, scales and zeros each come from a seed of their own, as tests/twin/codes.py has it. */
+static void write_codes(struct device *device, const struct matrix *matrix, uint64_t seed, float scale)
+{
+    uint64_t count = (uint64_t)MATRIX_ROW_GROUP * matrix->columns;
+    uint64_t groups = (uint64_t)MATRIX_ROW_GROUP * group_count(matrix->coding, matrix->columns);
+    uint32_t mask = (1U << code_bits(matrix->coding.kind)) - 1;
+    struct coded_rows rows = {matrix->coding, matrix->columns, xmalloc(count),
+                              xcalloc(groups, sizeof(float)), xcalloc(groups, 1)};
+    for (uint32_t part = 0, row = 0; row < matrix->rows; part++, row += MATRIX_ROW_GROUP) {
+        for (uint64_t i = 0; i < count; i++)
+            rows.codes[i] = random_bits(seed, part * count + i) & mask;
+        for (uint64_t i = 0; i < groups; i++) {
+            rows.scales[i] = scale * (1 + random_signed(seed + 1000, part * groups + i) / 2);
+            if (matrix->coding.kind == CODES_UINT4)
+                rows.zeros[i] = 1 + (random_bits(seed + 2000, part * groups + i) & mask);
+        }
+        if (!device_coded_write(device, matrix, row, MIN(MATRIX_ROW_GROUP, matrix->rows - row), &rows))
+            die("%s", device_failure());
+    }
+    free(rows.codes);
+    free(rows.scales);
+    free(rows.zeros);
+}
+
+static struct matrix load_coded(struct loader *loader, const char *name, const json_t *about)
+{
+    char order_name[64];
+    size_t count = 0;
+    snprintf(order_name, sizeof order_name, "%s.order", name);
+    uint32_t *order = case_array(loader->test, order_name, sizeof *order, &count);
+    uint32_t rows = setting(about, "rows"), columns = setting(about, "columns");
+    struct coding coding = {(int)setting(about, "kind"), setting(about, "group"), order != NULL};
+    struct matrix matrix = {0};
+    loader->weight_bytes += coded_parts_of(coding, rows, columns).end;
+    if (loader->device) {
+        matrix = device_coded_new(loader->device, rows, columns, coding, order);
+        write_codes(loader->device, &matrix, setting(about, "seed"), setting(about, "scale"));
+    }
+    free(order);
+    return matrix;
+}
+
 /* From the case's file if there is one, or else from a seed. */
 static struct matrix load_matrix(struct loader *loader, const char *name)
 {
     const json_t *about =
         json_object_get(json_object_get(loader->test->settings, "matrices"), name);
+    if (json_object_get(about, "kind"))
+        return load_coded(loader, name, about);
     uint32_t rows = setting(about, "rows"), columns = setting(about, "columns");
     loader->weight_bytes += matrix_bytes(rows, columns, loader->test->config.weight_dtype);
     if (!loader->device)
@@ -60,6 +108,22 @@ static struct projection load_projection(struct loader *loader, const char *name
     return projection;
 }
 
+static struct mixture load_mixture(struct loader *loader)
+{
+    const struct model_shape *shape = &loader->test->config.shape;
+    uint32_t layer = loader->test->layer;
+    static struct expert experts[MAX_EXPERTS];
+    struct projection router = {load_matrix(loader, "router"), NULL, router_module(shape, layer)};
+    for (uint32_t i = 0; i < shape->experts; i++) {
+        char name[32];
+        snprintf(name, sizeof name, "%u.gate_up", i);
+        experts[i].gate_up = (struct projection){load_matrix(loader, name), NULL, expert_module(shape, layer, i, SITE_GATE)};
+        snprintf(name, sizeof name, "%u.down", i);
+        experts[i].down = (struct projection){load_matrix(loader, name), NULL, expert_module(shape, layer, i, SITE_DOWN)};
+    }
+    return (struct mixture){router, experts};
+}
+
 static struct norm load_norm(struct loader *loader, const char *name, enum site site)
 {
     return (struct norm){load_vector(loader, name), module_at(loader->test->layer, site)};
@@ -73,8 +137,11 @@ static struct test_model load(struct loader *loader)
     model.table = load_matrix(loader, "table");
     model.qkv = load_projection(loader, "qkv", "qkv.bias", SITE_Q);
     model.o = load_projection(loader, "o", "o.bias", SITE_O);
-    model.gate_up = load_projection(loader, "gate_up", "gate_up.bias", SITE_GATE);
-    model.down = load_projection(loader, "down", "down.bias", SITE_DOWN);
+    if (test->config.shape.experts) {
+        model.mixture = load_mixture(loader);
+    } else {
+    model.gate_up = load_projection(loader, "gate_up", "gate_up.bias", SITE_GATE); model.down = load_projection(loader, "down", "down.bias", SITE_DOWN);
+    }
     model.attention_norm = load_norm(loader, "attention_norm", SITE_ATTENTION_NORM);
     model.mlp_norm = load_norm(loader, "mlp_norm", SITE_MLP_NORM);
     model.q_norm = load_norm(loader, "q_norm", SITE_Q_NORM);

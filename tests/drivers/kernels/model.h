@@ -10,6 +10,7 @@ struct test_model {
     uint32_t window;
     struct matrix table;
     struct projection qkv, o, gate_up, down;
+    struct mixture mixture; /* in place of the last two */
     struct norm attention_norm, mlp_norm, final_norm, q_norm, k_norm;
 };
 

@@ -1,0 +1,212 @@
+/* chunk.cuh - how a quantized matrix lies on a GPU, and unpacking it in registers.
+ *
+ * A chunk is 32 outputs by 64 columns, and a warp takes it straight from global memory. Lane (g, q)
+ * has outputs 4g to 4g + 3 at the 16 columns from 16q. Those lie in one group, so whatever the
+ * group size, a lane needs one scale for each of its outputs.
+ *
+ *   codes   [32 outputs][chunk][piece][lane][16 bytes]; a lane's pieces hold output after output
+ *   scales  [32 outputs][group][output], each the pair (factor, offset) in the weights' dtype
+ *
+ * Bit operations turn two codes into two 16-bit numbers, and weight = (number - offset) * factor.
+ * No FP8 or integer tensor cores are needed. A plain matrix, which is row-major, reads the same way.
+ */
+#pragma once
+
+#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/warp.cuh"
+
+constexpr int CHUNK_COLUMNS = CODED_COLUMN_GROUP;
+
+/* One matrix, or the first of the experts' alike ones. */
+struct chunked_matrix {
+    const char *data;
+    uint64_t expert_bytes;
+    uint64_t scales; /* in bytes from the codes */
+    uint32_t outputs; /* with their padding */
+    uint32_t columns;
+    uint32_t chunks; /* in a row */
+    uint32_t groups;
+    uint32_t group_inverse; /* 2^31 over the GROUP_UNITs in a group, rounded up */
+    uint16_t nf4[16];
+};
+
+/* coded.cu */
+chunked_matrix chunked(const struct device *device, const matrix &weight, uint64_t expert_bytes);
+
+/* Calls work(T(), constant<KIND>()). */
+template <typename Work> void with_code_kind(const struct device *device, code_kind kind, Work work)
+{
+    with_dtype(device, [&](auto element) {
+        switch (kind) {
+        case CODES_NONE:
+            return work(element, constant<CODES_NONE>());
+        case CODES_INT8:
+            return work(element, constant<CODES_INT8>());
+        case CODES_NF4:
+            return work(element, constant<CODES_NF4>());
+        case CODES_FP8:
+            return work(element, constant<CODES_FP8>());
+        case CODES_UINT4:
+            return work(element, constant<CODES_UINT4>());
+        }
+    });
+}
+
+/* NF4 has no arithmetic form. A byte of codes indexes a table of pairs in shared memory, which has
+ * a copy for each lane so that no two lanes meet in a bank. */
+using nf4_table = uint32_t[256][32];
+
+constexpr uint32_t table_bytes(int kind)
+{
+    return kind == CODES_NF4 ? sizeof(nf4_table) : 0;
+}
+
+DEVICE_INLINE void fill_table(nf4_table &table, const chunked_matrix &weight)
+{
+    for (uint32_t i = threadIdx.x; i < sizeof table / sizeof(uint4); i += blockDim.x) {
+        uint32_t pair = weight.nf4[i / 8 % 16] | weight.nf4[i / 128] << 16;
+        reinterpret_cast<uint4 *>(table)[i] = {pair, pair, pair, pair};
+    }
+    __syncthreads();
+}
+
+template <typename T>
+using pair_of = std::conditional_t<is_bf16<T>, __nv_bfloat162, __half2>;
+
+template <typename To, typename From> DEVICE_INLINE To bit_cast(From from)
+{
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+/* (bits & mask) | more, which the compiler would make two instructions of. */
+DEVICE_INLINE uint32_t mask_and_set(uint32_t bits, uint32_t mask, uint32_t more)
+{
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(more));
+    return bits;
+}
+
+/* The 32 outputs of one warp. */
+template <typename T, int KIND> struct chunk_reader {
+    static constexpr int PIECES = KIND == CODES_NONE ? 8 : KIND == CODES_INT8 || KIND == CODES_FP8 ? 4 : 2;
+
+    /* 128 in bf16 and 1,024 in f16: the lowest bit of each counts ones. */
+    static constexpr uint32_t COUNTING = is_bf16<T> ? 0x43004300 : 0x64006400;
+
+    struct chunk {
+        uint4 pieces[PIECES];
+        uint4 scales;
+    };
+
+    const chunked_matrix &weight;
+    const nf4_table &table;
+    const uint4 *codes;
+    const uint4 *scales;
+    uint64_t policy;
+
+    DEVICE_INLINE chunk_reader(const chunked_matrix &weight, const nf4_table &table, uint32_t expert,
+                               uint32_t first_output, uint64_t policy)
+        : weight(weight), table(table), policy(policy)
+    {
+        const char *start = weight.data + expert * weight.expert_bytes;
+        uint64_t width = KIND == CODES_NONE ? weight.columns : weight.chunks * CHUNK_COLUMNS;
+        codes = reinterpret_cast<const uint4 *>(start + first_output * width * PIECES / 4);
+        scales = reinterpret_cast<const uint4 *>(start + weight.scales) +
+                 first_output / 4 * weight.groups;
+    }
+
+    /* Where in a chunk the lane's first or second eight columns are. */
+    static DEVICE_INLINE uint32_t column_of(int half)
+    {
+        return KIND == CODES_NONE ? 32 * half + 8 * lane_in_quad() : 16 * lane_in_quad() + 8 * half;
+    }
+
+    DEVICE_INLINE uint32_t group_of(uint32_t unit) const
+    {
+        return min(__umulhi(2 * unit, weight.group_inverse), weight.groups - 1);
+    }
+
+    /* Starts bringing chunks from `first` to `end` into L2. The whole warp calls it. */
+    DEVICE_INLINE void fetch(uint32_t first, uint32_t end) const
+    {
+        if (first >= end)
+            return;
+        if constexpr (KIND == CODES_NONE) {
+            uint32_t octets = weight.columns / 8;
+            prefetch(codes + lane_id() * octets + 8 * first, 16 * (min(8 * end, octets) - 8 * first));
+        } else if (lane_id() == 0) {
+            prefetch(codes + first * 32 * PIECES, (end - first) * 512 * PIECES);
+        }
+    }
+
+    DEVICE_INLINE void fetch_scales(uint32_t first, uint32_t end) const
+    {
+        uint32_t group = group_of(4 * first);
+        if (KIND != CODES_NONE && first < end && lane_id() == 0)
+            prefetch(scales + 8 * group, 128 * (group_of(4 * end - 1) + 1 - group));
+    }
+
+    /* One that isn't wanted is all zeros. */
+    DEVICE_INLINE chunk load(uint32_t index, bool wanted) const
+    {
+        chunk loaded;
+#pragma unroll
+        for (int i = 0; i < PIECES; i++) {
+            if constexpr (KIND == CODES_NONE) {
+                uint32_t column = index * CHUNK_COLUMNS + column_of(i % 2);
+                loaded.pieces[i] =
+                    load_once_if(wanted && column < weight.columns,
+                                 codes + ((4 * quad_id() + i / 2) * weight.columns + column) / 8,
+                                 policy);
+            } else {
+                loaded.pieces[i] =
+                    load_once_if(wanted, codes + (index * PIECES + i) * 32 + lane_id(), policy);
+            }
+        }
+        loaded.scales = load_once_if(KIND != CODES_NONE && wanted,
+                                     scales + 8 * group_of(4 * index + lane_in_quad()) + quad_id(),
+                                     policy);
+        return loaded;
+    }
+
+    /* Two of the eight codes in `word`, or of the four. coded.cu chooses factors to match. */
+    DEVICE_INLINE pair_of<T> numbers(uint32_t word, int pair, pair_of<T> offset) const
+    {
+        using P = pair_of<T>;
+        if constexpr (KIND == CODES_NF4) {
+            return bit_cast<P>(table[__byte_perm(word, 0, 0x4440 + pair)][lane_id()]);
+        } else if constexpr (KIND == CODES_UINT4) {
+            return __hsub2(bit_cast<P>(mask_and_set(word >> 4 * pair, 0x000f000f, COUNTING)), offset);
+        } else if constexpr (KIND == CODES_FP8) {
+            /* Sign, exponent and fraction move to their places, and the factor makes up the bias. */
+            uint32_t bytes = __byte_perm(word, 0, pair % 2 ? 0x3424 : 0x1404);
+            return bit_cast<P>(mask_and_set(bytes, 0x80008000, (bytes & 0x7f007f00) >> (is_bf16<T> ? 4 : 1)));
+        } else {
+            /* The low seven bits less the top one, counting ones in bf16 and 2^-7 in f16. */
+            constexpr uint32_t BASE = is_bf16<T> ? COUNTING : 0x48004800;
+            uint32_t bytes = __byte_perm(word, 0, pair % 2 ? 0x4342 : 0x4140);
+            return __hsub2(bit_cast<P>(mask_and_set(bytes, 0x007f007f, BASE)),
+                           bit_cast<P>(mask_and_set(bytes, 0x00800080, BASE)));
+        }
+    }
+
+    /* The weights of the lane's output 0 to 3 at the eight columns of column_of(half). */
+    DEVICE_INLINE uint4 unpack(const chunk &loaded, int output, int half) const
+    {
+        if constexpr (KIND == CODES_NONE) {
+            return loaded.pieces[2 * output + half];
+        } else {
+            auto scale = bit_cast<pair_of<T>>(word_of(loaded.scales, output));
+            uint32_t pairs[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                int word = (2 * output + half) * PIECES / 2 + (PIECES == 4 ? i / 2 : 0);
+                pair_of<T> plain =
+                    numbers(word_of(loaded.pieces[word / 4], word % 4), i, {scale.y, scale.y});
+                pairs[i] = bit_cast<uint32_t>(__hmul2(plain, pair_of<T>{scale.x, scale.x}));
+            }
+            return {pairs[0], pairs[1], pairs[2], pairs[3]};
+        }
+    }
+};

@@ -1,0 +1,250 @@
+/* chunked_product.cu - W x with the weights unpacked in registers, for quantized matrices and for
+ * experts. Rows come in tiles, and each tile of routed rows has its own expert's weights.
+ *
+ * The grid's first blocks do A x, which so needs no launch of its own.
+ */
+#include "kernels/cuda/chunk.cuh"
+#include "kernels/cuda/shrink.cuh"
+#include "kernels/cuda/tune.cuh"
+
+constexpr int WARPS = SHRINK_WARPS;
+constexpr uint32_t MOST_PLANES = 8;
+
+struct chunked_arguments {
+    chunked_matrix weight;
+    const void *x;
+    void *out;
+    const row_tile *routed_tiles; /* or NULL for the rows in their order */
+    uint32_t rows;
+    uint32_t tiles;
+    uint32_t planes; /* each has a run of the columns */
+    uint32_t shrink_blocks;
+    uint32_t early, ahead;
+};
+
+/* One block's part. Neighbours in the grid have the same weights, so that L2 serves all but one. */
+struct chunked_share {
+    row_tile tile;
+    uint32_t plane;
+    uint32_t strip; /* of outputs */
+    uint32_t first; /* chunk */
+    uint32_t end;
+
+    DEVICE_INLINE chunked_share(const chunked_arguments &work, uint32_t tile_rows)
+    {
+        uint32_t block = blockIdx.x - work.shrink_blocks, index = block % work.tiles;
+        tile = work.routed_tiles
+                   ? work.routed_tiles[index]
+                   : row_tile{index * tile_rows, min(work.rows - index * tile_rows, tile_rows), 0};
+        plane = block / work.tiles % work.planes;
+        strip = block / work.tiles / work.planes;
+        first = plane * work.weight.chunks / work.planes;
+        end = (plane + 1) * work.weight.chunks / work.planes;
+    }
+
+    template <typename T> DEVICE_INLINE const T *x(const chunked_arguments &work, uint32_t row) const
+    {
+        return static_cast<const T *>(work.x) + uint64_t(tile.first_row + row) * work.weight.columns;
+    }
+
+    template <typename T> DEVICE_INLINE T *out(const chunked_arguments &work, uint32_t row) const
+    {
+        return static_cast<T *>(work.out) +
+               uint64_t(plane * work.rows + tile.first_row + row) * work.weight.outputs;
+    }
+};
+
+/* ---- Short tiles. This is one read of W: a block has 32 outputs, and its warps take turns at the
+ * chunks without waiting for each other. */
+
+template <typename T, int KIND>
+__global__ __launch_bounds__(32 * WARPS, 3) void short_product(
+    const __grid_constant__ chunked_arguments work, const __grid_constant__ shrink_arguments<T> shrink)
+{
+    using reader_type = chunk_reader<T, KIND>;
+    constexpr uint32_t BATCH = reader_type::PIECES == 2 ? 2 : 1, ROUND = BATCH * WARPS;
+    extern __shared__ nf4_table table[];
+    let_next_kernel_start();
+    if (blockIdx.x < work.shrink_blocks)
+        return shrink_items<T, 1>(shrink, work.shrink_blocks);
+    chunked_share mine(work, SHORT_TILE_ROWS);
+    if (mine.tile.rows == 0)
+        return;
+
+    reader_type reader(work.weight, *table, mine.tile.expert, mine.strip * MATRIX_ROW_GROUP,
+                       evict_first());
+    uint32_t first = mine.first + warp_id() * BATCH;
+    auto fetch = [&](uint32_t index) { reader.fetch(index, min(index + BATCH, mine.end)); };
+    for (uint32_t round = 0; round < work.early; round++)
+        fetch(first + round * ROUND);
+    if (warp_id() == 0)
+        reader.fetch_scales(mine.first, mine.end);
+    if constexpr (KIND == CODES_NF4)
+        fill_table(*table, work.weight);
+    await_inputs();
+    for (uint32_t round = work.early; round < work.ahead; round++)
+        fetch(first + round * ROUND);
+
+    const T *x = mine.x<T>(work, quad_id());
+    float sums[2][4] = {};
+    for (uint32_t index = first; index < mine.end; index += ROUND) {
+        typename reader_type::chunk loaded[BATCH];
+        uint4 inputs[BATCH][2];
+#pragma unroll
+        for (uint32_t i = 0; i < BATCH; i++)
+            loaded[i] = reader.load(index + i, index + i < mine.end);
+#pragma unroll
+        for (uint32_t i = 0; i < 2 * BATCH; i++) {
+            uint32_t column = (index + i / 2) * CHUNK_COLUMNS + reader.column_of(i % 2);
+            inputs[i / 2][i % 2] = load_if(index + i / 2 < mine.end && quad_id() < mine.tile.rows &&
+                                               column < work.weight.columns,
+                                           x + column);
+        }
+        if (work.ahead)
+            fetch(index + work.ahead * ROUND);
+#pragma unroll
+        for (uint32_t i = 0; i < 4 * BATCH; i++) {
+            uint32_t batch = i / 4, half = i / 2 % 2, pair = i % 2;
+            dot_rows<T>(sums[pair], reader.unpack(loaded[batch], 2 * pair, half),
+                        reader.unpack(loaded[batch], 2 * pair + 1, half), inputs[batch][half]);
+        }
+    }
+
+    __shared__ dot_shares<WARPS, 2> shares;
+    gather_dots(shares, sums, [&](uint32_t place, uint32_t vector, float sum) {
+        uint32_t output = 4 * (place % 8) + 2 * (vector / 8) + place / 8;
+        if (vector % 8 < mine.tile.rows)
+            mine.out<T>(work, vector % 8)[mine.strip * MATRIX_ROW_GROUP + output] = T(sum);
+    });
+}
+
+/* ---- Tall tiles. Each warp has 32 outputs of its own, and they share x through a ring. */
+
+constexpr uint32_t X_STAGES = 4;
+
+/* A lane's two octets lie side by side. The padding is against bank conflicts. */
+using x_stage = uint4[TALL_TILE_ROWS][CHUNK_COLUMNS / 8 + 1];
+
+template <typename T, int KIND>
+DEVICE_INLINE void start_copy(x_stage &stage, const chunked_arguments &work,
+                              const chunked_share &mine, uint32_t index)
+{
+    uint32_t half = quad_id() % 2;
+    uint32_t column = index * CHUNK_COLUMNS + chunk_reader<T, KIND>::column_of(half);
+#pragma unroll
+    for (uint32_t i = 0; i < TALL_TILE_ROWS; i += 4 * WARPS) {
+        uint32_t row = i + threadIdx.x / 8;
+        bool exists = row < mine.tile.rows && column < work.weight.columns;
+        if (index < mine.end && row / 16 * 16 < mine.tile.rows)
+            copy_or_clear(&stage[row][2 * lane_in_quad() + half],
+                          exists ? mine.x<T>(work, row) + column : work.x, exists);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <typename T, int KIND>
+__global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_product(
+    const __grid_constant__ chunked_arguments work, const __grid_constant__ shrink_arguments<T> shrink)
+{
+    constexpr uint32_t GROUPS = TALL_TILE_ROWS / 8;
+    extern __shared__ x_stage stages[];
+    auto &table = *reinterpret_cast<nf4_table *>(stages + X_STAGES);
+    let_next_kernel_start();
+    if (blockIdx.x < work.shrink_blocks)
+        return shrink_items<T, 1>(shrink, work.shrink_blocks);
+    chunked_share mine(work, TALL_TILE_ROWS);
+    if (mine.tile.rows == 0)
+        return;
+
+    uint32_t first_output = (mine.strip * WARPS + warp_id()) * MATRIX_ROW_GROUP;
+    uint32_t own_end = first_output < work.weight.outputs ? mine.end : 0;
+    chunk_reader<T, KIND> reader(work.weight, table, mine.tile.expert, first_output,
+                                 work.rows > TALL_TILE_ROWS ? evict_normal() : evict_first());
+    auto next = reader.load(mine.first, mine.first < own_end);
+    reader.fetch(mine.first + 1, min(mine.first + work.ahead, own_end));
+    reader.fetch_scales(mine.first, own_end);
+    if constexpr (KIND == CODES_NF4)
+        fill_table(table, work.weight);
+    await_inputs();
+    for (uint32_t index = mine.first; index < mine.first + X_STAGES - 1; index++)
+        start_copy<T, KIND>(stages[index % X_STAGES], work, mine, index);
+
+    float sums[GROUPS][2][4] = {};
+    for (uint32_t index = mine.first; index < mine.end; index++) {
+        asm volatile("cp.async.wait_group %0;" ::"n"(X_STAGES - 2) : "memory");
+        __syncthreads();
+        start_copy<T, KIND>(stages[(index + X_STAGES - 1) % X_STAGES], work, mine,
+                            index + X_STAGES - 1);
+        auto loaded = next;
+        next = reader.load(index + 1, index + 1 < own_end);
+        reader.fetch(index + work.ahead, min(index + work.ahead + 1, own_end));
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            uint4 weights[4];
+#pragma unroll
+            for (int output = 0; output < 4; output++)
+                weights[output] = reader.unpack(loaded, output, half);
+#pragma unroll
+            for (uint32_t group = 0; group < GROUPS; group++) {
+                if (group % 2 == 0 && 8 * group >= mine.tile.rows)
+                    break;
+                uint4 x = stages[index % X_STAGES][8 * group + quad_id()][2 * lane_in_quad() + half];
+                dot_rows<T>(sums[group][0], weights[0], weights[1], x);
+                dot_rows<T>(sums[group][1], weights[2], weights[3], x);
+            }
+        }
+    }
+
+#pragma unroll
+    for (uint32_t i = 0; i < 2 * GROUPS; i++) {
+        uint32_t row = i / 2 * 8 + 2 * lane_in_quad() + i % 2;
+        const auto &[low, high] = sums[i / 2];
+        if (row < mine.tile.rows && first_output < work.weight.outputs)
+            *reinterpret_cast<uint2 *>(mine.out<T>(work, row) + first_output + 4 * quad_id()) = {
+                pack_pair<T>(low[i % 2], low[2 + i % 2]), pack_pair<T>(high[i % 2], high[2 + i % 2])};
+    }
+}
+
+/* ---- Launching */
+
+/* As many as fill the card, leave each block some chunks, and fit in space.product. */
+static uint32_t planes_for(const chunked_arguments &work, uint32_t blocks, uint32_t room,
+                           uint32_t fewest_chunks)
+{
+    uint64_t fitting = 1 + uint64_t(STREAMED_ROWS) * SPLIT_OUTPUTS / work.rows / work.weight.outputs;
+    uint64_t planes = std::min<uint64_t>({room / blocks, work.weight.chunks / fewest_chunks, fitting});
+    return std::clamp<uint64_t>(planes, 1, MOST_PLANES);
+}
+
+uint32_t chunked_multiply(struct device *device, const product_job &job, const void *ordered_x,
+                          bool shrinks)
+{
+    uint32_t tile_rows = tile_rows_for(device->sizes.rows);
+    bool is_short = tile_rows == SHORT_TILE_ROWS;
+    chunked_arguments work = {};
+    work.weight = chunked(device, *job.weight, job.expert_bytes);
+    work.x = ordered_x;
+    work.out = job.out;
+    work.routed_tiles = job.routed ? device->space.routing.tiles : nullptr;
+    work.rows = job.rows;
+    work.tiles = job.routed ? routed_tiles(device) : divide_up(job.rows, tile_rows);
+    work.shrink_blocks = shrinks ? job.bands * job.stacked : 0;
+    work.early = tune("EARLY", 1);
+    work.ahead = is_short ? tune("AHEAD", 2) : tune("TALL_AHEAD", 4);
+
+    uint32_t blocks =
+        work.tiles * divide_up(work.weight.outputs, MATRIX_ROW_GROUP * (is_short ? 1 : WARPS));
+    uint32_t room = (is_short ? tune("ROOM", 3) : tune("TALL_ROOM", 2)) * device->multiprocessors;
+    /* Finishing kernels add planes only for blocks of 8 rows. */
+    work.planes = device->sizes.block_rows == 8 ? planes_for(work, blocks, room, is_short ? 2 * WARPS : 4) : 1;
+
+    code_kind kind = job.weight->coding.kind;
+    launch_shape shape = {work.shrink_blocks + blocks * work.planes, 32 * WARPS,
+                          table_bytes(kind) + (is_short ? 0 : X_STAGES * uint32_t(sizeof(x_stage)))};
+    with_code_kind(device, kind, [&](auto element, auto codes) {
+        using T = decltype(element);
+        launch(device, is_short ? short_product<T, codes()> : tall_product<T, codes()>, shape, work,
+               shrink_arguments_for<T>(device, job));
+    });
+    return work.planes;
+}

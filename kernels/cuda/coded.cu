@@ -1,0 +1,169 @@
+/* coded.cu - quantized matrices: filling one as chunk.cuh lays it out, reading an input through its
+ * order, and expanding it for a step of so many rows that cuBLAS is faster in spite of that. */
+#include <string.h>
+
+#include "kernels/cuda/chunk.cuh"
+
+static coded_parts parts_of(const matrix &weight)
+{
+    return coded_parts_of(weight.coding, weight.rows, weight.columns);
+}
+
+matrix device_coded_new(struct device *device, uint32_t rows, uint32_t columns,
+                        struct coding coding, const uint32_t *order)
+{
+    coded_parts parts = coded_parts_of(coding, rows, columns);
+    auto *data = static_cast<char *>(carve(&device->weights, 1, parts.end));
+    coding.permuted &= order != nullptr;
+    if (coding.permuted)
+        CHECK(cudaMemcpyAsync(data + parts.order, order, columns * sizeof *order,
+                              cudaMemcpyHostToDevice, device->stream));
+    return {data, rows, columns, coding};
+}
+
+/* ---- Filling */
+
+/* A lane's 16 codes of one output. UINT4's go so that a shift and a mask leave two neighbours. */
+static void pack_codes(code_kind kind, const uint8_t (&codes)[16], uint8_t *out)
+{
+    if (code_bits(kind) == 8)
+        memcpy(out, codes, sizeof codes);
+    for (int i = 0; i < 8 && kind == CODES_NF4; i++)
+        out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+    for (int i = 0; i < 8 && kind == CODES_UINT4; i++) {
+        int first = i / 4 * 8 + i % 2 * 4 + i % 4 / 2;
+        out[i] = codes[first] | codes[first + 2] << 4;
+    }
+}
+
+/* `chunks` are those of the output's 32. */
+static void arrange_codes(const coded_rows &row, uint32_t output, uint8_t *chunks)
+{
+    uint32_t lane_bytes = 2 * code_bits(row.coding.kind), start = output % 4 * lane_bytes;
+    uint8_t *first = chunks + start / 16 * 512 + output / 4 * 64 + start % 16;
+    for (uint32_t column = 0; column < row.columns; column += GROUP_UNIT) {
+        uint8_t codes[GROUP_UNIT] = {};
+        if (column + GROUP_UNIT <= row.columns)
+            memcpy(codes, row.codes + column, GROUP_UNIT);
+        else
+            memcpy(codes, row.codes + column, row.columns - column);
+        pack_codes(row.coding.kind, codes,
+                   first + column / CHUNK_COLUMNS * 128 * lane_bytes + column % CHUNK_COLUMNS);
+    }
+}
+
+/* The factor and offset that go with chunk_reader's numbers. */
+static uint32_t scale_pair(enum dtype dtype, code_kind kind, float scale, uint8_t zero)
+{
+    bool bf16 = dtype == DTYPE_BF16;
+    float unit = kind == CODES_FP8 ? (bf16 ? 0x1p120F : 0x1p8F) : kind == CODES_INT8 && !bf16 ? 0x1p7F : 1;
+    const float values[] = {scale * unit, (bf16 ? 128.0F : 1024.0F) + zero};
+    uint32_t pair;
+    dtype_convert(&pair, dtype, values, DTYPE_F32, 2);
+    return pair;
+}
+
+bool device_coded_write(struct device *device, const matrix *matrix, uint32_t first_row,
+                        uint32_t rows, const coded_rows *from)
+{
+    uint64_t groups = group_count(matrix->coding, matrix->columns);
+    uint64_t row_bytes = coded_row_bytes(matrix->coding, matrix->columns);
+    uint64_t padded = round_up(rows, MATRIX_ROW_GROUP);
+    std::vector<uint8_t> codes(padded * row_bytes);
+    std::vector<uint32_t> scales(padded * groups);
+    for (uint32_t i = 0; i < rows; i++) {
+        coded_rows row = coded_rows_after(*from, i);
+        uint32_t output = i % MATRIX_ROW_GROUP;
+        arrange_codes(row, output, &codes[(i - output) * row_bytes]);
+        for (uint32_t group = 0; group < groups; group++)
+            scales[(i - output) * groups + group * MATRIX_ROW_GROUP + output] = scale_pair(
+                device->config.weight_dtype, row.coding.kind, row.scales[group], row.zeros[group]);
+    }
+    auto *data = static_cast<char *>(matrix->data);
+    return upload(device, data + first_row * row_bytes, codes.data(), codes.size()) &&
+           upload(device, data + parts_of(*matrix).scales + first_row * groups * sizeof scales[0],
+                  scales.data(), scales.size() * sizeof scales[0]);
+}
+
+chunked_matrix chunked(const struct device *device, const matrix &weight, uint64_t expert_bytes)
+{
+    uint32_t units = weight.coding.group / GROUP_UNIT;
+    chunked_matrix view = {static_cast<const char *>(weight.data),
+                           expert_bytes,
+                           parts_of(weight).scales,
+                           product_stride(weight.rows),
+                           weight.columns,
+                           uint32_t(divide_up(weight.columns, CHUNK_COLUMNS)),
+                           group_count(weight.coding, weight.columns),
+                           units ? uint32_t(divide_up(1U << 31, units)) : 0,
+                           {}};
+    dtype_convert(view.nf4, device->config.weight_dtype, nf4_values, DTYPE_F32, 16);
+    return view;
+}
+
+/* ---- The order */
+
+constexpr int PERMUTE_THREADS = 256;
+
+/* Each expert has its own order. The grid's x is the row. */
+__global__ void permute(const char *orders, uint64_t expert_bytes, const uint32_t *row_experts,
+                        uint32_t width, const uint16_t *x_RK, uint16_t *permuted_RK)
+{
+    let_next_kernel_start();
+    uint64_t row = blockIdx.x;
+    uint32_t column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
+    const char *order = orders + (row_experts ? row_experts[row] : 0) * expert_bytes;
+    uint4 from = load_if(column < width, order + column * sizeof(uint32_t));
+    await_inputs();
+    const uint16_t *x = x_RK + row * width;
+    if (column < width)
+        *reinterpret_cast<ushort4 *>(permuted_RK + row * width + column) = {x[from.x], x[from.y],
+                                                                            x[from.z], x[from.w]};
+}
+
+const void *ordered_input(struct device *device, const product_job &job)
+{
+    const matrix &weight = *job.weight;
+    if (!weight.coding.permuted)
+        return job.x;
+    launch(device, permute,
+           {dim3(job.rows, divide_up(weight.columns, 4 * PERMUTE_THREADS)), PERMUTE_THREADS},
+           static_cast<const char *>(weight.data) + parts_of(weight).order, job.expert_bytes,
+           job.routed ? device->space.routing.slot_experts : nullptr, weight.columns,
+           static_cast<const uint16_t *>(job.x), static_cast<uint16_t *>(device->space.permuted));
+    return device->space.permuted;
+}
+
+/* ---- Expanding. A block takes 32 outputs. */
+
+template <typename T, int KIND>
+__global__ __launch_bounds__(256) void expand(const __grid_constant__ chunked_matrix weight, T *out)
+{
+    extern __shared__ nf4_table table[];
+    if constexpr (KIND == CODES_NF4)
+        fill_table(*table, weight);
+    uint32_t first_output = blockIdx.x * MATRIX_ROW_GROUP;
+    chunk_reader<T, KIND> reader(weight, *table, 0, first_output, evict_first());
+    for (uint32_t index = warp_id(); index < weight.chunks; index += blockDim.x / 32) {
+        auto loaded = reader.load(index, true);
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            uint64_t output = first_output + 4 * quad_id() + i / 2;
+            uint32_t column = index * CHUNK_COLUMNS + reader.column_of(i % 2);
+            if (column < weight.columns)
+                *reinterpret_cast<uint4 *>(out + output * weight.columns + column) =
+                    reader.unpack(loaded, i / 2, i % 2);
+        }
+    }
+}
+
+matrix expanded(struct device *device, const matrix &weight)
+{
+    chunked_matrix view = chunked(device, weight, 0);
+    launch_shape shape = {view.outputs / MATRIX_ROW_GROUP, 256, table_bytes(weight.coding.kind)};
+    shape.overlaps = false;
+    with_code_kind(device, weight.coding.kind, [&](auto element, auto kind) {
+        launch(device, expand<decltype(element), kind()>, shape, view, device->space.expanded);
+    });
+    return {device->space.expanded, weight.rows, weight.columns, {}};
+}
