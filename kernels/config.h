@@ -25,7 +25,7 @@ struct device_config {
     uint32_t ranks; /* the group's size; 0 or 1 for a device with the whole */
     struct model_shape shape; /* of its slice: heads, kv_heads and intermediate are divided */
     enum dtype weight_dtype;  /* on a GPU the same as page.dtype, which its activations use too */
-    bool quantized; /* some matrices are */
+    bool quantized;           /* some matrices are */
     bool permutes_inputs;     /* a quantized matrix may have an order */
     struct page_layout page;
     struct step_limits limits;

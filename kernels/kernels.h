@@ -159,6 +159,10 @@ void kernel_qkv(struct device *device, uint32_t layer, const struct projection *
  * to the row's own, or all of them when the window is 0. */
 void kernel_attend(struct device *device, uint32_t layer, uint32_t window);
 
+/* After the last attention only the outputs' rows matter, so from here on a back end may leave out
+ * the others. Returns false if there are no outputs: then nothing more need be run. */
+bool kernel_keep_outputs(struct device *device);
+
 /* activated = silu(gate(normed)) * up(normed) */
 void kernel_swiglu(struct device *device, const struct projection *gate_up);
 

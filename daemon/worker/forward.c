@@ -14,6 +14,8 @@ void forward(struct device *device, const void *model)
 
         kernel_qkv(device, i, &layer->qkv, layer->q_norm, layer->k_norm);
         kernel_attend(device, i, layer->window);
+        if (is_last && !kernel_keep_outputs(device))
+            return;
         kernel_residual(device, ACTIVATION_ATTENDED, &layer->o, layer->mlp_norm);
 
         struct norm next = is_last ? weights->final_norm : layer[1].attention_norm;

@@ -276,6 +276,11 @@ void kernel_residual(struct device *device, enum activation input,
 
 /* ---- The head */
 
+bool kernel_keep_outputs(struct device *device)
+{
+    return device->work.output_rows.rows > 0;
+}
+
 void kernel_logits(struct device *device, const struct matrix *head)
 {
     const struct cpu_workspace *work = &device->work;

@@ -10,7 +10,6 @@
 #include "kernels/cuda/pages.cuh"
 
 constexpr int RUN_TOKENS = 16;
-constexpr float NO_SCORE = -1e30F;
 
 struct decode_arguments {
     struct batch batch;
@@ -117,19 +116,6 @@ template <typename T, int D> struct warp_softmax {
         }
     }
 };
-
-/* Whether this block is the last of `parts` to get here. If so, it sees what the others wrote. */
-DEVICE_INLINE bool arrives_last(uint32_t *counter, uint32_t parts)
-{
-    __syncthreads();
-    bool last = false;
-    if (threadIdx.x == 0) {
-        __threadfence();
-        last = atomicInc(counter, parts - 1) == parts - 1;
-        __threadfence();
-    }
-    return __syncthreads_or(last);
-}
 
 template <typename T, int D, int DECODE_WARPS>
 __global__

@@ -9,7 +9,6 @@
 
 constexpr int PREFILL_THREADS = 128;
 constexpr int TILE_TOKENS = 64;
-constexpr float NO_SCORE = -1e30F;
 
 /* Eight elements of padding put the rows of an 8 x 8 matrix in different banks. */
 template <typename T, int D> struct prefill_shared {

@@ -8,7 +8,8 @@
  *   scales  [32 outputs][group][output], each the pair (factor, offset) in the weights' dtype
  *
  * Bit operations turn two codes into two 16-bit numbers, and weight = (number - offset) * factor.
- * No FP8 or integer tensor cores are needed. A plain matrix, which is row-major, reads the same way.
+ * No FP8 or integer tensor cores are needed. A plain matrix, which is row-major, reads the same
+ * way.
  */
 #pragma once
 
@@ -21,7 +22,7 @@ constexpr int CHUNK_COLUMNS = CODED_COLUMN_GROUP;
 struct chunked_matrix {
     const char *data;
     uint64_t expert_bytes;
-    uint64_t scales; /* in bytes from the codes */
+    uint64_t scales;  /* in bytes from the codes */
     uint32_t outputs; /* with their padding */
     uint32_t columns;
     uint32_t chunks; /* in a row */
@@ -70,8 +71,7 @@ DEVICE_INLINE void fill_table(nf4_table &table, const chunked_matrix &weight)
     __syncthreads();
 }
 
-template <typename T>
-using pair_of = std::conditional_t<is_bf16<T>, __nv_bfloat162, __half2>;
+template <typename T> using pair_of = std::conditional_t<is_bf16<T>, __nv_bfloat162, __half2>;
 
 template <typename To, typename From> DEVICE_INLINE To bit_cast(From from)
 {
@@ -89,7 +89,9 @@ DEVICE_INLINE uint32_t mask_and_set(uint32_t bits, uint32_t mask, uint32_t more)
 
 /* The 32 outputs of one warp. */
 template <typename T, int KIND> struct chunk_reader {
-    static constexpr int PIECES = KIND == CODES_NONE ? 8 : KIND == CODES_INT8 || KIND == CODES_FP8 ? 4 : 2;
+    static constexpr int PIECES = KIND == CODES_NONE                        ? 8
+                                  : KIND == CODES_INT8 || KIND == CODES_FP8 ? 4
+                                                                            : 2;
 
     /* 128 in bf16 and 1,024 in f16: the lowest bit of each counts ones. */
     static constexpr uint32_t COUNTING = is_bf16<T> ? 0x43004300 : 0x64006400;
@@ -105,8 +107,8 @@ template <typename T, int KIND> struct chunk_reader {
     const uint4 *scales;
     uint64_t policy;
 
-    DEVICE_INLINE chunk_reader(const chunked_matrix &weight, const nf4_table &table, uint32_t expert,
-                               uint32_t first_output, uint64_t policy)
+    DEVICE_INLINE chunk_reader(const chunked_matrix &weight, const nf4_table &table,
+                               uint32_t expert, uint32_t first_output, uint64_t policy)
         : weight(weight), table(table), policy(policy)
     {
         const char *start = weight.data + expert * weight.expert_bytes;
@@ -134,7 +136,8 @@ template <typename T, int KIND> struct chunk_reader {
             return;
         if constexpr (KIND == CODES_NONE) {
             uint32_t octets = weight.columns / 8;
-            prefetch(codes + lane_id() * octets + 8 * first, 16 * (min(8 * end, octets) - 8 * first));
+            prefetch(codes + lane_id() * octets + 8 * first,
+                     16 * (min(8 * end, octets) - 8 * first));
         } else if (lane_id() == 0) {
             prefetch(codes + first * 32 * PIECES, (end - first) * 512 * PIECES);
         }
@@ -155,18 +158,17 @@ template <typename T, int KIND> struct chunk_reader {
         for (int i = 0; i < PIECES; i++) {
             if constexpr (KIND == CODES_NONE) {
                 uint32_t column = index * CHUNK_COLUMNS + column_of(i % 2);
-                loaded.pieces[i] =
-                    load_once_if(wanted && column < weight.columns,
-                                 codes + ((4 * quad_id() + i / 2) * weight.columns + column) / 8,
-                                 policy);
+                loaded.pieces[i] = load_once_if(
+                    wanted && column < weight.columns,
+                    codes + ((4 * quad_id() + i / 2) * weight.columns + column) / 8, policy);
             } else {
                 loaded.pieces[i] =
                     load_once_if(wanted, codes + (index * PIECES + i) * 32 + lane_id(), policy);
             }
         }
-        loaded.scales = load_once_if(KIND != CODES_NONE && wanted,
-                                     scales + 8 * group_of(4 * index + lane_in_quad()) + quad_id(),
-                                     policy);
+        loaded.scales =
+            load_once_if(KIND != CODES_NONE && wanted,
+                         scales + 8 * group_of(4 * index + lane_in_quad()) + quad_id(), policy);
         return loaded;
     }
 
@@ -177,11 +179,14 @@ template <typename T, int KIND> struct chunk_reader {
         if constexpr (KIND == CODES_NF4) {
             return bit_cast<P>(table[__byte_perm(word, 0, 0x4440 + pair)][lane_id()]);
         } else if constexpr (KIND == CODES_UINT4) {
-            return __hsub2(bit_cast<P>(mask_and_set(word >> 4 * pair, 0x000f000f, COUNTING)), offset);
+            return __hsub2(bit_cast<P>(mask_and_set(word >> 4 * pair, 0x000f000f, COUNTING)),
+                           offset);
         } else if constexpr (KIND == CODES_FP8) {
-            /* Sign, exponent and fraction move to their places, and the factor makes up the bias. */
+            /* Sign, exponent and fraction move to their places, and the factor makes up the bias.
+             */
             uint32_t bytes = __byte_perm(word, 0, pair % 2 ? 0x3424 : 0x1404);
-            return bit_cast<P>(mask_and_set(bytes, 0x80008000, (bytes & 0x7f007f00) >> (is_bf16<T> ? 4 : 1)));
+            return bit_cast<P>(
+                mask_and_set(bytes, 0x80008000, (bytes & 0x7f007f00) >> (is_bf16<T> ? 4 : 1)));
         } else {
             /* The low seven bits less the top one, counting ones in bf16 and 2^-7 in f16. */
             constexpr uint32_t BASE = is_bf16<T> ? COUNTING : 0x48004800;

@@ -5,10 +5,11 @@
  */
 #include "kernels/cuda/chunk.cuh"
 #include "kernels/cuda/shrink.cuh"
-#include "kernels/cuda/tune.cuh"
 
 constexpr int WARPS = SHRINK_WARPS;
 constexpr uint32_t MOST_PLANES = 8;
+constexpr uint32_t BLOCKS_PER_BAND = 12; /* so that A x ends before W x does */
+constexpr uint32_t CHUNKS_AHEAD = 4;     /* that a tall tile has on their way to L2 */
 
 struct chunked_arguments {
     chunked_matrix weight;
@@ -19,7 +20,8 @@ struct chunked_arguments {
     uint32_t tiles;
     uint32_t planes; /* each has a run of the columns */
     uint32_t shrink_blocks;
-    uint32_t early, ahead;
+    uint32_t early; /* the rounds of a short tile that are asked for before the wait */
+    bool wide;      /* out is f32 */
 };
 
 /* One block's part. Neighbours in the grid have the same weights, so that L2 serves all but one. */
@@ -42,9 +44,11 @@ struct chunked_share {
         end = (plane + 1) * work.weight.chunks / work.planes;
     }
 
-    template <typename T> DEVICE_INLINE const T *x(const chunked_arguments &work, uint32_t row) const
+    template <typename T>
+    DEVICE_INLINE const T *x(const chunked_arguments &work, uint32_t row) const
     {
-        return static_cast<const T *>(work.x) + uint64_t(tile.first_row + row) * work.weight.columns;
+        return static_cast<const T *>(work.x) +
+               uint64_t(tile.first_row + row) * work.weight.columns;
     }
 
     template <typename T> DEVICE_INLINE T *out(const chunked_arguments &work, uint32_t row) const
@@ -58,15 +62,17 @@ struct chunked_share {
  * chunks without waiting for each other. */
 
 template <typename T, int KIND>
-__global__ __launch_bounds__(32 * WARPS, 3) void short_product(
-    const __grid_constant__ chunked_arguments work, const __grid_constant__ shrink_arguments<T> shrink)
+__global__
+    __launch_bounds__(32 * WARPS,
+                      3) void short_product(const __grid_constant__ chunked_arguments work,
+                                            const __grid_constant__ shrink_arguments<T> shrink)
 {
     using reader_type = chunk_reader<T, KIND>;
     constexpr uint32_t BATCH = reader_type::PIECES == 2 ? 2 : 1, ROUND = BATCH * WARPS;
     extern __shared__ nf4_table table[];
     let_next_kernel_start();
     if (blockIdx.x < work.shrink_blocks)
-        return shrink_items<T, 1>(shrink, work.shrink_blocks);
+        return shrink_items(shrink, work.shrink_blocks);
     chunked_share mine(work, SHORT_TILE_ROWS);
     if (mine.tile.rows == 0)
         return;
@@ -74,16 +80,13 @@ __global__ __launch_bounds__(32 * WARPS, 3) void short_product(
     reader_type reader(work.weight, *table, mine.tile.expert, mine.strip * MATRIX_ROW_GROUP,
                        evict_first());
     uint32_t first = mine.first + warp_id() * BATCH;
-    auto fetch = [&](uint32_t index) { reader.fetch(index, min(index + BATCH, mine.end)); };
-    for (uint32_t round = 0; round < work.early; round++)
-        fetch(first + round * ROUND);
+    for (uint32_t index = first; index < first + work.early * ROUND; index += ROUND)
+        reader.fetch(index, min(index + BATCH, mine.end));
     if (warp_id() == 0)
         reader.fetch_scales(mine.first, mine.end);
     if constexpr (KIND == CODES_NF4)
         fill_table(*table, work.weight);
     await_inputs();
-    for (uint32_t round = work.early; round < work.ahead; round++)
-        fetch(first + round * ROUND);
 
     const T *x = mine.x<T>(work, quad_id());
     float sums[2][4] = {};
@@ -100,8 +103,7 @@ __global__ __launch_bounds__(32 * WARPS, 3) void short_product(
                                                column < work.weight.columns,
                                            x + column);
         }
-        if (work.ahead)
-            fetch(index + work.ahead * ROUND);
+
 #pragma unroll
         for (uint32_t i = 0; i < 4 * BATCH; i++) {
             uint32_t batch = i / 4, half = i / 2 % 2, pair = i % 2;
@@ -112,9 +114,13 @@ __global__ __launch_bounds__(32 * WARPS, 3) void short_product(
 
     __shared__ dot_shares<WARPS, 2> shares;
     gather_dots(shares, sums, [&](uint32_t place, uint32_t vector, float sum) {
-        uint32_t output = 4 * (place % 8) + 2 * (vector / 8) + place / 8;
-        if (vector % 8 < mine.tile.rows)
-            mine.out<T>(work, vector % 8)[mine.strip * MATRIX_ROW_GROUP + output] = T(sum);
+        uint32_t row = vector % 8;
+        uint32_t output =
+            mine.strip * MATRIX_ROW_GROUP + 4 * (place % 8) + 2 * (vector / 8) + place / 8;
+        if (row < mine.tile.rows && work.wide)
+            mine.out<float>(work, row)[output] = sum;
+        else if (row < mine.tile.rows)
+            mine.out<T>(work, row)[output] = T(sum);
     });
 }
 
@@ -144,14 +150,15 @@ DEVICE_INLINE void start_copy(x_stage &stage, const chunked_arguments &work,
 
 template <typename T, int KIND>
 __global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_product(
-    const __grid_constant__ chunked_arguments work, const __grid_constant__ shrink_arguments<T> shrink)
+    const __grid_constant__ chunked_arguments work,
+    const __grid_constant__ shrink_arguments<T> shrink)
 {
     constexpr uint32_t GROUPS = TALL_TILE_ROWS / 8;
     extern __shared__ x_stage stages[];
     auto &table = *reinterpret_cast<nf4_table *>(stages + X_STAGES);
     let_next_kernel_start();
     if (blockIdx.x < work.shrink_blocks)
-        return shrink_items<T, 1>(shrink, work.shrink_blocks);
+        return shrink_items(shrink, work.shrink_blocks);
     chunked_share mine(work, TALL_TILE_ROWS);
     if (mine.tile.rows == 0)
         return;
@@ -161,7 +168,7 @@ __global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_p
     chunk_reader<T, KIND> reader(work.weight, table, mine.tile.expert, first_output,
                                  work.rows > TALL_TILE_ROWS ? evict_normal() : evict_first());
     auto next = reader.load(mine.first, mine.first < own_end);
-    reader.fetch(mine.first + 1, min(mine.first + work.ahead, own_end));
+    reader.fetch(mine.first + 1, min(mine.first + CHUNKS_AHEAD, own_end));
     reader.fetch_scales(mine.first, own_end);
     if constexpr (KIND == CODES_NF4)
         fill_table(table, work.weight);
@@ -177,7 +184,7 @@ __global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_p
                             index + X_STAGES - 1);
         auto loaded = next;
         next = reader.load(index + 1, index + 1 < own_end);
-        reader.fetch(index + work.ahead, min(index + work.ahead + 1, own_end));
+        reader.fetch(index + CHUNKS_AHEAD, min(index + CHUNKS_AHEAD + 1, own_end));
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             uint4 weights[4];
@@ -188,7 +195,8 @@ __global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_p
             for (uint32_t group = 0; group < GROUPS; group++) {
                 if (group % 2 == 0 && 8 * group >= mine.tile.rows)
                     break;
-                uint4 x = stages[index % X_STAGES][8 * group + quad_id()][2 * lane_in_quad() + half];
+                uint4 x =
+                    stages[index % X_STAGES][8 * group + quad_id()][2 * lane_in_quad() + half];
                 dot_rows<T>(sums[group][0], weights[0], weights[1], x);
                 dot_rows<T>(sums[group][1], weights[2], weights[3], x);
             }
@@ -201,7 +209,8 @@ __global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_p
         const auto &[low, high] = sums[i / 2];
         if (row < mine.tile.rows && first_output < work.weight.outputs)
             *reinterpret_cast<uint2 *>(mine.out<T>(work, row) + first_output + 4 * quad_id()) = {
-                pack_pair<T>(low[i % 2], low[2 + i % 2]), pack_pair<T>(high[i % 2], high[2 + i % 2])};
+                pack_pair<T>(low[i % 2], low[2 + i % 2]),
+                pack_pair<T>(high[i % 2], high[2 + i % 2])};
     }
 }
 
@@ -211,15 +220,18 @@ __global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_p
 static uint32_t planes_for(const chunked_arguments &work, uint32_t blocks, uint32_t room,
                            uint32_t fewest_chunks)
 {
-    uint64_t fitting = 1 + uint64_t(STREAMED_ROWS) * SPLIT_OUTPUTS / work.rows / work.weight.outputs;
-    uint64_t planes = std::min<uint64_t>({room / blocks, work.weight.chunks / fewest_chunks, fitting});
+    uint64_t fitting =
+        1 + uint64_t(STREAMED_ROWS) * SPLIT_OUTPUTS / work.rows / work.weight.outputs;
+    uint64_t planes =
+        std::min<uint64_t>({room / blocks, work.weight.chunks / fewest_chunks, fitting});
     return std::clamp<uint64_t>(planes, 1, MOST_PLANES);
 }
 
 uint32_t chunked_multiply(struct device *device, const product_job &job, const void *ordered_x,
                           bool shrinks)
 {
-    uint32_t tile_rows = tile_rows_for(device->sizes.rows);
+    uint32_t tile_rows =
+        job.out_dtype == DTYPE_F32 ? SHORT_TILE_ROWS : tile_rows_for(device->sizes.rows);
     bool is_short = tile_rows == SHORT_TILE_ROWS;
     chunked_arguments work = {};
     work.weight = chunked(device, *job.weight, job.expert_bytes);
@@ -228,19 +240,26 @@ uint32_t chunked_multiply(struct device *device, const product_job &job, const v
     work.routed_tiles = job.routed ? device->space.routing.tiles : nullptr;
     work.rows = job.rows;
     work.tiles = job.routed ? routed_tiles(device) : divide_up(job.rows, tile_rows);
-    work.shrink_blocks = shrinks ? job.bands * job.stacked : 0;
-    work.early = tune("EARLY", 1);
-    work.ahead = is_short ? tune("AHEAD", 2) : tune("TALL_AHEAD", 4);
+    work.shrink_blocks =
+        shrinks
+            ? shrink_workers(job, std::min(BLOCKS_PER_BAND * job.bands, device->multiprocessors))
+            : 0;
+    work.wide = job.out_dtype == DTYPE_F32;
+    work.early = work.wide ? divide_up(work.weight.chunks, WARPS) : 1;
 
     uint32_t blocks =
         work.tiles * divide_up(work.weight.outputs, MATRIX_ROW_GROUP * (is_short ? 1 : WARPS));
-    uint32_t room = (is_short ? tune("ROOM", 3) : tune("TALL_ROOM", 2)) * device->multiprocessors;
-    /* Finishing kernels add planes only for blocks of 8 rows. */
-    work.planes = device->sizes.block_rows == 8 ? planes_for(work, blocks, room, is_short ? 2 * WARPS : 4) : 1;
+    uint32_t room = (is_short ? 3 : 2) * device->multiprocessors;
+    room -= is_short ? std::min(work.shrink_blocks, room / 3) : 0;
+
+    /* Finishing kernels add planes only in 16 bits, and for blocks of 8 rows. */
+    bool splits = !work.wide && device->sizes.block_rows == 8;
+    work.planes = splits ? planes_for(work, blocks, room, is_short ? 2 * WARPS : 4) : 1;
 
     code_kind kind = job.weight->coding.kind;
     launch_shape shape = {work.shrink_blocks + blocks * work.planes, 32 * WARPS,
-                          table_bytes(kind) + (is_short ? 0 : X_STAGES * uint32_t(sizeof(x_stage)))};
+                          table_bytes(kind) +
+                              (is_short ? 0 : X_STAGES * uint32_t(sizeof(x_stage)))};
     with_code_kind(device, kind, [&](auto element, auto codes) {
         using T = decltype(element);
         launch(device, is_short ? short_product<T, codes()> : tall_product<T, codes()>, shape, work,

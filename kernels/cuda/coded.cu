@@ -56,7 +56,9 @@ static void arrange_codes(const coded_rows &row, uint32_t output, uint8_t *chunk
 static uint32_t scale_pair(enum dtype dtype, code_kind kind, float scale, uint8_t zero)
 {
     bool bf16 = dtype == DTYPE_BF16;
-    float unit = kind == CODES_FP8 ? (bf16 ? 0x1p120F : 0x1p8F) : kind == CODES_INT8 && !bf16 ? 0x1p7F : 1;
+    float unit = kind == CODES_FP8             ? (bf16 ? 0x1p120F : 0x1p8F)
+                 : kind == CODES_INT8 && !bf16 ? 0x1p7F
+                                               : 1;
     const float values[] = {scale * unit, (bf16 ? 128.0F : 1024.0F) + zero};
     uint32_t pair;
     dtype_convert(&pair, dtype, values, DTYPE_F32, 2);

@@ -15,6 +15,10 @@
 /* Beyond this a step takes long enough to hide its launches. */
 constexpr uint32_t LARGEST_GRAPH_ROWS = 512;
 
+/* What rowwise.cu takes. A thread goes through a row's bands one after the other. */
+constexpr uint32_t MOST_ROWWISE_BANDS = 2;
+constexpr uint32_t MOST_ROWWISE_HIDDEN = 8192;
+
 /* How many blocks of decode attention a multiprocessor holds, when each has four warps. */
 constexpr uint32_t DECODE_BLOCKS = 3;
 
@@ -24,6 +28,8 @@ struct launch_sizes {
     uint32_t block_rows; /* the most rows in a row block: 8 or 16 */
     uint32_t row_blocks;
     uint32_t row_bands;
+    uint32_t deepest; /* the most bands of one row block */
+    bool rowwise;     /* rowwise.cu finishes the projections */
     uint32_t outputs;
     uint32_t output_blocks;
     uint32_t output_bands;
@@ -64,6 +70,7 @@ struct device {
     cuda_plan staged;
     step_result *results;
     launch_sizes sizes;
+    launch_sizes kept_sizes; /* for after kernel_keep_outputs */
 
     cudaStream_t stream;
     cudaStream_t branch; /* for A x, beside W x */
@@ -133,6 +140,7 @@ struct launch_shape {
 
     cudaStream_t stream = nullptr; /* the device's main one unless set */
     bool overlaps = true; /* may start before the kernel ahead ends; it calls await_inputs() */
+    uint32_t cluster_blocks = 0; /* along x; Hopper only */
 };
 
 /* Lets a kernel have more than 48 KiB. */
@@ -142,23 +150,34 @@ template <typename... Parameters, typename... Arguments>
 void launch(const struct device *device, void (*kernel)(Parameters...), launch_shape shape,
             Arguments... arguments)
 {
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = shape.overlaps && device->is_hopper;
+    cudaLaunchAttribute attributes[2] = {};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = shape.overlaps && device->is_hopper;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {shape.cluster_blocks, 1, 1};
 
     cudaLaunchConfig_t config = {};
     config.gridDim = shape.grid;
     config.blockDim = shape.threads;
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = shape.stream ? shape.stream : device->stream;
-    config.attrs = &overlap;
-    config.numAttrs = 1;
+    config.attrs = attributes;
+    config.numAttrs = shape.cluster_blocks ? 2 : 1;
     if (shape.shared_bytes > 0)
         allow_shared_memory(reinterpret_cast<const void *>(kernel), shape.shared_bytes);
     CHECK(cudaLaunchKernelEx(&config, kernel, Parameters(arguments)...));
 }
 
 /* ---- Between the files of this folder */
+
+/* Tall blocks read each tile for more rows; short ones need fewer registers. */
+inline uint32_t block_rows_for(uint32_t rows)
+{
+    return rows > LARGEST_GRAPH_ROWS ? 16 : 8;
+}
+
+/* inspect.cu */
+void *address_of(const struct device *device, enum activation which);
 
 /* Between the rows of space.product. */
 inline uint32_t product_stride(uint32_t outputs)
@@ -176,8 +195,8 @@ struct product_job {
     uint32_t rows;
     void *out;
     enum dtype out_dtype;
-    uint32_t stride; /* between the rows of `out` */
-    bool routed = false;       /* the rows are slots, and the weight and module are the first expert's */
+    uint32_t stride;     /* between the rows of `out` */
+    bool routed = false; /* the rows are slots, and the weight and module are the first expert's */
     uint64_t expert_bytes = 0; /* from one expert's weight to the next */
 };
 
@@ -194,7 +213,8 @@ void blas_multiply(struct device *device, const product_job &job);
 uint32_t streamable_bands(const struct device *device);
 uint32_t stream_multiply(struct device *device, const product_job &job);
 
-/* chunked_product.cu: W x from `ordered_x`, and A x too if it `shrinks`, which takes blocks of 8. */
+/* chunked_product.cu: W x from `ordered_x`, and A x too if it `shrinks`, which takes blocks of 8.
+ */
 constexpr uint32_t SHORT_TILE_ROWS = 8, TALL_TILE_ROWS = 64;
 uint32_t chunked_multiply(struct device *device, const product_job &job, const void *ordered_x,
                           bool shrinks);
@@ -208,7 +228,7 @@ inline uint32_t tile_rows_for(uint32_t step_rows)
 const void *ordered_input(struct device *device, const product_job &job);
 matrix expanded(struct device *device, const matrix &weight);
 
-/* routing.cu: route_rows fills space.routing and space.routed from the router's logits, and
+/* routing.cu: route_rows fills space.routing and space.routed from the router's f32 logits, and
  * mix_slots sums each row's slots by their shares. Both read space.product. */
 void route_rows(struct device *device);
 void mix_slots(struct device *device, void *mixed);
@@ -231,15 +251,15 @@ inline uint32_t routed_tiles(const struct device *device)
     return std::min(slots, experts + (device->sizes.rows > each ? slots / each : 0));
 }
 
-/* gather.cu: copies the listed rows of normed. */
-void gather_rows(struct device *device, const uint32_t *rows, uint32_t count, void *to,
-                 bool overlaps);
+/* gather.cu: copies the listed rows of an activation. */
+void gather_rows(struct device *device, const uint32_t *rows, uint32_t count, enum activation from,
+                 void *to, bool overlaps);
 
 /* group.cu: replaces the values with their sums over all ranks. */
 void sum_ranks(struct device *device, void *values, uint64_t count);
 
-/* norm.cu: residual += the planes of `addend`, over all ranks; normed = norm(residual). With several
- * ranks there is at most one plane. */
+/* norm.cu: residual += the planes of `addend`, over all ranks; normed = norm(residual). With
+ * several ranks there is at most one plane. */
 struct addend {
     void *values;
     uint32_t stride;

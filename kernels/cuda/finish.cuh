@@ -35,6 +35,48 @@ struct stacked_part {
     uint32_t width;
 };
 
+DEVICE_INLINE stacked_part qkv_part(const model_shape &shape, uint32_t stacked_head)
+{
+    uint32_t site = (stacked_head >= shape.heads) + (stacked_head >= shape.heads + shape.kv_heads);
+    uint32_t first_head = site == SITE_Q ? 0 : shape.heads + (site - SITE_K) * shape.kv_heads;
+    return {site, first_head * shape.head_dim,
+            (site == SITE_Q ? shape.heads : shape.kv_heads) * shape.head_dim};
+}
+
+/* Where a finished head of q, k or v goes. */
+template <typename T>
+DEVICE_INLINE T *head_target(const batch &batch, const cuda_row &about, uint64_t row,
+                             uint32_t layer, uint32_t site, uint32_t head, T *queries_RHD)
+{
+    if (site == SITE_Q)
+        return queries_RHD + (row * batch.shape.heads + head) * batch.shape.head_dim;
+    return kv_in_page<T>(batch, about.page, layer, site == SITE_K ? KV_KEYS : KV_VALUES, head,
+                         about.position);
+}
+
+/* values *= silu(gates) */
+DEVICE_INLINE void apply_gates(octet &values, const octet &gates)
+{
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        values.at[i] *= __fdividef(gates.at[i], 1 + __expf(-gates.at[i]));
+}
+
+/* Returns the tile's ranks, or 0 where the module has no such band. */
+template <typename T>
+DEVICE_INLINE uint32_t find_tile_of_b(const batch &batch, const lora_band &band, uint32_t module,
+                                      uint32_t width, uint32_t index, const T *&tile)
+{
+    packed_version version = {batch, band.first_page_id};
+    const packed_module *packed = version.module(module);
+    uint32_t rank = packed->rank;
+    tiled_matrix b = packed->b;
+    if (band.index >= band_count(rank))
+        return 0;
+    tile = version.tile<T>(b, rank, width, band.index, index);
+    return band_rows(rank, band.index);
+}
+
 /* A warp finishes one row block over `turns` consecutive tiles, up to 64 columns in each turn. Each
  * quad has eight of the columns, and lane q of a quad has rows q, q + 4, ... as its slots.
  *
@@ -65,6 +107,7 @@ template <typename T, int GROUPS, typename Product = T> struct finisher {
           first_tile(first_column / TILE_COLUMNS),
           turns(min(work.turns_of(block), tile_count(part.width) - first_tile))
     {
+        fetch_product(0);
         find_tiles();
         fetch_ahead();
     }
@@ -106,17 +149,20 @@ template <typename T, int GROUPS, typename Product = T> struct finisher {
         tile = nullptr;
         height = 0;
         fetched = false;
-        if (mine >= turns * block.bands)
-            return;
-        const lora_band &band = work.lists.bands[block.first_band + mine % block.bands];
-        packed_version version = {work.batch, band.first_page_id};
-        const packed_module *packed = version.module(module());
-        uint32_t rank = packed->rank;
-        tiled_matrix b = packed->b;
-        if (band.index >= band_count(rank))
-            return;
-        tile = version.tile<T>(b, rank, part.width, band.index, first_tile + mine / block.bands);
-        height = band_rows(rank, band.index);
+        if (mine < turns * block.bands)
+            height =
+                find_tile_of_b(work.batch, work.lists.bands[block.first_band + mine % block.bands],
+                               module(), part.width, first_tile + mine / block.bands, tile);
+    }
+
+    /* A large product is no longer in L2. Each lane asks for half of one row's columns in a turn.
+     */
+    DEVICE_INLINE void fetch_product(uint32_t turn) const
+    {
+        uint32_t at = (first_tile + turn) * TILE_COLUMNS + lane_id() % 2 * 32;
+        if (GROUPS == 2 && turn < turns && at < part.width && lane_id() / 2 < block.rows)
+            prefetch_line(work.product + uint64_t(block.first_row + lane_id() / 2) * work.stride +
+                          part.first_column + at);
     }
 
     DEVICE_INLINE void fetch_ahead()
@@ -181,6 +227,7 @@ template <typename T, int GROUPS, typename Product = T> struct finisher {
             for (int plane = 0; plane < EARLY_PLANES; plane++)
                 loaded.planes[slot][plane] = load_if(has(slot) && plane < work.planes,
                                                      product(slot) + plane * work.plane_stride);
+        fetch_product(column / TILE_COLUMNS - first_tile + 1);
         loaded.first_band = load_band(0);
         return loaded;
     }
@@ -236,3 +283,46 @@ inline launch_shape finishing_shape(uint32_t warps, uint32_t row_blocks)
 {
     return {dim3(divide_up(warps, FINISH_WARPS), row_blocks), 32 * FINISH_WARPS};
 }
+
+struct rope_arguments {
+    uint32_t layer;
+    struct norm q_norm;
+    struct norm k_norm;
+    float epsilon;
+    const float *rotations;
+};
+
+/* A projection whose W x and A x are queued. */
+struct started {
+    product_job job;
+    const float *bias;
+    uint32_t planes;
+    uint32_t blocks;
+};
+
+template <typename T, typename Product = T>
+unfinished<T, Product> unfinished_for(const struct device *device, const started &product,
+                                      uint32_t turns)
+{
+    const product_job &job = product.job;
+    return {device->batch,
+            lists_for(device, job),
+            static_cast<const T *>(device->space.low),
+            static_cast<Product *>(job.out),
+            job.stride,
+            product.planes,
+            job.stride * job.rows,
+            turns,
+            device->sizes.row_bands > device->sizes.row_blocks,
+            product.bias,
+            job.module,
+            uint32_t(job.module == MODULE_HEAD ? FEATURE_HEAD : FEATURE_VECTORS)};
+}
+
+/* head.cu: finishes an f32 product where it lies. */
+void finish_wide(struct device *device, const started &product);
+
+/* rowwise.cu */
+void finish_qkv_by_row(struct device *device, const started &qkv, const rope_arguments &rope);
+void finish_swiglu_by_row(struct device *device, const started &gate_up);
+void add_and_norm_by_row(struct device *device, const started &product, struct norm norm);

@@ -17,7 +17,11 @@ struct nccl_id {
     char bytes[128];
 };
 
-enum { NCCL_SUM = 0, NCCL_F16 = 6, NCCL_BF16 = 9 };
+enum {
+    NCCL_SUM = 0,
+    NCCL_F16 = 6,
+    NCCL_BF16 = 9
+};
 
 static struct {
     int (*make_id)(nccl_id *id);
@@ -37,19 +41,21 @@ struct meeting {
 
 static bool check(int status, const char *what)
 {
-    return status == 0 || report_failure("%s: %s; NCCL_DEBUG=WARN shows more", what,
-                                         nccl.error_text(status));
+    return status == 0 ||
+           report_failure("%s: %s; NCCL_DEBUG=WARN shows more", what, nccl.error_text(status));
 }
 
 static bool load_nccl()
 {
     void *library = dlopen("libnccl.so.2", RTLD_NOW);
     auto find = [&](auto &function, const char *name) {
-        function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(dlsym(library, name));
+        function =
+            reinterpret_cast<std::remove_reference_t<decltype(function)>>(dlsym(library, name));
         return function != nullptr;
     };
-    return (library && find(nccl.make_id, "ncclGetUniqueId") && find(nccl.join, "ncclCommInitRank") &&
-            find(nccl.all_reduce, "ncclAllReduce") && find(nccl.error_text, "ncclGetErrorString")) ||
+    return (library && find(nccl.make_id, "ncclGetUniqueId") &&
+            find(nccl.join, "ncclCommInitRank") && find(nccl.all_reduce, "ncclAllReduce") &&
+            find(nccl.error_text, "ncclGetErrorString")) ||
            report_failure("several shards need NCCL; install libnccl2 (%s)", dlerror());
 }
 
@@ -90,8 +96,8 @@ bool device_join(struct device *device, void *exchange)
     if (config.rank == 0)
         shared.has_id = check(nccl.make_id(&shared.id), "starting NCCL");
     wait_until([&] { return shared.has_id || has_failed(); });
-    if (has_failed() ||
-        !check(nccl.join(&device->group, config.ranks, shared.id, config.rank), "joining the ranks"))
+    if (has_failed() || !check(nccl.join(&device->group, config.ranks, shared.id, config.rank),
+                               "joining the ranks"))
         return false;
     for (uint64_t rows : {1U, config.limits.rows})
         sum_ranks(device, device->space.normed, rows * config.shape.hidden);

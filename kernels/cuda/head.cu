@@ -15,7 +15,7 @@ __global__ __launch_bounds__(32 * SHRINK_WARPS) void replace_logits(
     for (uint32_t band = blockIdx.x; band < band_count(rows); band += gridDim.x) {
         dot_band<T, GROUPS>(
             version, packed->rows, rows, band, x_OH + uint64_t(block.first_row) * width, block.rows,
-            width, [&](uint32_t r, uint32_t output, float sum) {
+            width, 0, shrink_rounds(width), [&](uint32_t r, uint32_t output, float sum) {
                 if (r >= band_rows(rows, band) || output >= block.rows)
                     return;
                 uint32_t token = *version.value<uint32_t>(packed->row_tokens, band * TILE_ROWS + r);
@@ -24,61 +24,62 @@ __global__ __launch_bounds__(32 * SHRINK_WARPS) void replace_logits(
     }
 }
 
+/* The head's width is each block's own vocabulary. */
 template <typename T, int GROUPS>
 __global__ __launch_bounds__(32 * FINISH_WARPS) void finish_logits(
-    const __grid_constant__ unfinished<T, float> work)
+    const __grid_constant__ unfinished<T, float> work, uint32_t width)
 {
-    await_inputs();
+    let_next_kernel_start();
     row_block block = work.lists.blocks[blockIdx.y];
     uint32_t column = finishing_warp() * TILE_COLUMNS;
-    if (column >= block.vocab)
+    width = work.module == MODULE_HEAD ? block.vocab : width;
+    if (column >= width)
         return;
-    finisher<T, GROUPS, float> head(work, block, {0, 0, block.vocab}, column, TILE_COLUMNS);
+    finisher<T, GROUPS, float> out(work, block, {0, 0, width}, column, TILE_COLUMNS);
+    await_inputs();
     octet values[2 * GROUPS];
-    head.finish(head.load(), values);
+    out.finish(out.load(), values);
 #pragma unroll
     for (int slot = 0; slot < 2 * GROUPS; slot++)
-        if (head.has(slot))
-            store_octet(head.product(slot), values[slot]);
+        if (out.has(slot))
+            store_octet(out.product(slot), values[slot]);
 }
 
-/* The blocks of outputs are only those whose adapters touch the head. */
-static void adapt_logits(struct device *device, const void *x)
+void finish_wide(struct device *device, const started &product)
 {
-    uint32_t stride = device->config.limits.vocab, blocks = device->sizes.output_blocks;
     with_row_groups(device, [&](auto element, auto groups) {
         using T = decltype(element);
-        unfinished<T, float> work = {device->batch,
-                                     device->space.plan.by_output,
-                                     static_cast<const T *>(device->space.low),
-                                     device->space.logits,
-                                     stride,
-                                     1,
-                                     0,
-                                     1,
-                                     false,
-                                     nullptr,
-                                     MODULE_HEAD,
-                                     FEATURE_HEAD};
-        launch(device, replace_logits<T, groups()>,
-               {dim3(4 * device->multiprocessors, blocks), 32 * SHRINK_WARPS}, work, x);
-        launch(device, finish_logits<T, groups()>, finishing_shape(tile_count(stride), blocks),
-               work);
+        launch(device, finish_logits<T, groups()>,
+               finishing_shape(tile_count(product.job.stride), product.blocks),
+               unfinished_for<T, float>(device, product, 1), product.job.weight->rows);
     });
 }
 
 void kernel_logits(struct device *device, const matrix *head)
 {
-    const launch_sizes &sizes = device->sizes;
+    launch_sizes &sizes = device->sizes;
+    const cuda_workspace &space = device->space;
     if (sizes.outputs == 0)
         return;
-    const void *x = device->space.normed;
+    const void *x = space.normed;
     if (sizes.outputs < sizes.rows) {
-        x = device->space.gathered;
-        gather_rows(device, device->space.plan.output_rows, sizes.outputs, device->space.gathered, true);
+        x = space.gathered;
+        gather_rows(device, space.plan.output_rows, sizes.outputs, ACTIVATION_NORMED,
+                    space.gathered, true);
+        sizes.block_rows = block_rows_for(sizes.outputs);
     }
-    multiply(device, {head, MODULE_HEAD, 1, sizes.output_bands, x, sizes.outputs,
-                      device->space.logits, DTYPE_F32, device->config.limits.vocab});
-    if (sizes.output_blocks > 0)
-        adapt_logits(device, x);
+    product_job job = {head,          MODULE_HEAD,  1,         sizes.output_bands,         x,
+                       sizes.outputs, space.logits, DTYPE_F32, device->config.limits.vocab};
+
+    /* The blocks of outputs are only those whose adapters touch the head. */
+    started product = {job, nullptr, multiply(device, job), sizes.output_blocks};
+    if (product.blocks == 0)
+        return;
+    with_row_groups(device, [&](auto element, auto groups) {
+        using T = decltype(element);
+        launch(device, replace_logits<T, groups()>,
+               {dim3(4 * device->multiprocessors, product.blocks), 32 * SHRINK_WARPS},
+               unfinished_for<T, float>(device, product, 1), x);
+    });
+    finish_wide(device, product);
 }

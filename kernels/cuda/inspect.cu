@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/device.cuh"
 
-static void *address_of(const struct device *device, enum activation which)
+void *address_of(const struct device *device, enum activation which)
 {
     const cuda_workspace &space = device->space;
     void *addresses[] = {space.residual, space.normed,    space.queries,

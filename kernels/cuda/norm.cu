@@ -3,35 +3,47 @@
 
 constexpr int NORM_THREADS = 512;
 
-/* A thread keeps its first eight columns in registers, which covers a row of up to 4,096. Those
- * beyond are read again. Room for several planes costs registers, which a step of many rows needs.
- */
-template <typename T, int PLANES_AT_ONCE>
-__global__
-__launch_bounds__(NORM_THREADS) void add_norm(const __grid_constant__ batch batch, const T *product,
-                                              uint32_t stride, uint32_t planes, struct norm norm,
-                                              float epsilon, T *residual_RH, T *normed_RH)
+/* A thread keeps its first KEPT octets in registers, which covers a row of up to 4,096. Those
+ * beyond are read again. A small step has one for each thread, and room for several planes. A large
+ * one has several, so that more rows are on their way at once. */
+template <typename T, int KEPT>
+__global__ __launch_bounds__(NORM_THREADS / KEPT) void add_norm(const __grid_constant__ batch batch,
+                                                                const T *product, uint32_t stride,
+                                                                uint32_t planes, struct norm norm,
+                                                                float epsilon, T *residual_RH,
+                                                                T *normed_RH)
 {
     let_next_kernel_start();
     uint32_t width = batch.shape.hidden, first = 8 * threadIdx.x, step = 8 * blockDim.x;
     uint64_t row = blockIdx.x;
     term_list terms = batch.rows[row].terms;
-    T *residual = residual_RH + row * width;
-    octet kept = {}, weights = first < width ? norm_weights(batch, terms, norm, first) : octet{};
+    T *residual = residual_RH + row * width, *normed = normed_RH + row * width;
+    octet weights = KEPT == 1 && first < width ? norm_weights(batch, terms, norm, first) : octet{};
 
-    await_inputs();
     float squares = 0;
-    for (uint32_t column = first; column < width; column += step) {
-        octet values = load_octet(residual + column);
+    auto add = [&](uint32_t column, octet values) {
         if (planes > 0) {
-            add_planes<PLANES_AT_ONCE>(values, product + row * stride + column, 0, planes,
-                                       gridDim.x * stride);
+            add_planes<KEPT == 1 ? 6 : 1>(values, product + row * stride + column, 0, planes,
+                                          gridDim.x * stride);
             store_octet(residual + column, values);
         }
         squares += sum_of_squares(values);
-        if (column == first)
-            kept = values;
+        return values;
+    };
+    await_inputs();
+    uint4 before[KEPT];
+    octet kept[KEPT];
+#pragma unroll
+    for (uint32_t i = 0, column = first; i < KEPT; i++, column += step) {
+        before[i] = load_if(column < width, residual + column);
+        if (i > 0 && planes > 0 && column < width)
+            prefetch_line(product + row * stride + column);
     }
+#pragma unroll
+    for (uint32_t i = 0, column = first; i < KEPT; i++, column += step)
+        kept[i] = column < width ? add(column, unpack<T>(before[i])) : octet{};
+    for (uint32_t column = first + KEPT * step; column < width; column += step)
+        add(column, load_octet(residual + column));
 
     __shared__ float of_warp[NORM_THREADS / 32];
     of_warp[warp_id()] = lanes_sum<1, 16>(squares);
@@ -39,27 +51,32 @@ __launch_bounds__(NORM_THREADS) void add_norm(const __grid_constant__ batch batc
     squares = lanes_sum<1, 16>(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : 0);
     float scale = rsqrtf(squares / width + epsilon);
 
-    for (uint32_t column = first; column < width; column += step) {
-        if (column != first) {
-            kept = load_octet(residual + column);
-            weights = norm_weights(batch, terms, norm, column);
-        }
-        multiply_by(kept, weights, scale);
-        store_octet(normed_RH + row * width + column, kept);
-    }
+    auto store = [&](uint32_t column, octet values) {
+        bool has_weights = KEPT == 1 && column == first;
+        multiply_by(values, has_weights ? weights : norm_weights(batch, terms, norm, column),
+                    scale);
+        store_octet(normed + column, values);
+    };
+#pragma unroll
+    for (uint32_t i = 0, column = first; i < KEPT; i++, column += step)
+        if (column < width)
+            store(column, kept[i]);
+    for (uint32_t column = first + KEPT * step; column < width; column += step)
+        store(column, load_octet(residual + column));
 }
 
 void add_and_norm(struct device *device, struct addend addend, struct norm norm)
 {
-    uint32_t rows = device->sizes.rows;
-    launch_shape shape = {rows, std::min<uint32_t>(round_up(device->config.shape.hidden / 8, 32), NORM_THREADS)};
+    uint32_t rows = device->sizes.rows, kept = rows > LARGEST_GRAPH_ROWS ? 4 : 1;
+    uint32_t octets = std::min<uint32_t>(device->config.shape.hidden / 8, NORM_THREADS);
+    launch_shape shape = {rows, uint32_t(round_up(divide_up(octets, kept), 32))};
     if (device->group && addend.planes > 0) {
         sum_ranks(device, addend.values, uint64_t(rows) * addend.stride);
         shape.overlaps = false;
     }
     with_dtype(device, [&](auto element) {
         using T = decltype(element);
-        launch(device, addend.planes > 1 ? add_norm<T, 6> : add_norm<T, 1>, shape, device->batch,
+        launch(device, kept == 1 ? add_norm<T, 1> : add_norm<T, 4>, shape, device->batch,
                addend.values, addend.stride, addend.planes, norm, device->config.norm_epsilon,
                device->space.residual, device->space.normed);
     });

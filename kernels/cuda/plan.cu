@@ -19,7 +19,7 @@ struct span_list {
     struct {
         uint32_t first;
         uint32_t count;
-    } spans[12];
+    } spans[16];
     uint32_t count;
     uint32_t longest;
 
@@ -79,6 +79,13 @@ static void send_forward(struct device *device, const step_counts &counts,
     list.add(staged, staged.by_output.blocks, sizes.output_blocks);
     list.add(staged, staged.by_output.bands, staged.header->output_bands);
     list.add(staged, staged.output_rows, counts.outputs);
+    if (sizes.outputs < sizes.rows) {
+        const launch_sizes &kept = device->kept_sizes;
+        list.add(staged, staged.kept_header, 1);
+        list.add(staged, staged.kept_rows, kept.rows);
+        list.add(staged, staged.by_kept_row.blocks, kept.row_blocks);
+        list.add(staged, staged.by_kept_row.bands, kept.row_bands);
+    }
     list.add(staged, staged.decode_parts, sizes.decode_parts);
     list.add(staged, staged.prefill_parts, sizes.prefill_parts);
     send(device, list);
@@ -99,7 +106,7 @@ static void plan_rows(const struct device *device, const step *step, launch_size
         for (uint32_t j = 0; j < sequence.rows; j++) {
             uint32_t row = sequence.first_row + j, position = sequence.position + j;
             uint32_t page_id = sequence.first_page_id + position / device->config.page.tokens;
-            rows[row] = {step->tokens[row], position, step->page_ids[page_id], {}};
+            rows[row] = {step->tokens[row], position, step->page_ids[page_id], {}, 0, 0, 0};
         }
     }
     for (uint32_t i = 0; i < step->counts->segments; i++) {
@@ -190,10 +197,44 @@ static void plan_prefill(const struct device *device, const step *step, launch_s
     });
 }
 
-/* Tall blocks read each tile for more rows; short ones need fewer registers. */
-static uint32_t block_rows_for(uint32_t rows)
+/* With more rows to an adapter, tensor cores that read its B once are faster. */
+static bool is_rowwise(const struct device *device, const launch_sizes &sizes)
 {
-    return rows > LARGEST_GRAPH_ROWS ? 16 : 8;
+    return device->is_hopper && sizes.rows <= STREAMED_ROWS &&
+           sizes.deepest <= MOST_ROWWISE_BANDS &&
+           (sizes.row_bands == 0 || sizes.row_bands > sizes.rows / 4) &&
+           device->config.shape.hidden <= MOST_ROWWISE_HIDDEN;
+}
+
+static void plan_row_blocks(const struct device *device, const step *step, cuda_row *rows,
+                            lora_lists lists, launch_sizes &sizes)
+{
+    sizes.block_rows = block_rows_for(sizes.rows);
+    plan_blocks(
+        step, sizes.rows, sizes.block_rows, 0, [&](uint32_t row) { return rows[row].terms; }, lists,
+        sizes.row_blocks, sizes.row_bands);
+    for (const row_block *block = lists.blocks; block < lists.blocks + sizes.row_blocks; block++) {
+        sizes.deepest = std::max(sizes.deepest, block->bands);
+        for (uint32_t i = 0; i < block->rows; i++) {
+            cuda_row &row = rows[block->first_row + i];
+            row.first_band = block->first_band;
+            row.bands = block->bands;
+            row.row_in_block = i;
+        }
+    }
+    sizes.rowwise = is_rowwise(device, sizes);
+}
+
+/* `sizes` has what the whole step and its outputs have in common. */
+static void plan_kept_rows(struct device *device, const step *step, launch_sizes sizes)
+{
+    const cuda_plan &staged = device->staged;
+    sizes.rows = sizes.outputs;
+    for (uint32_t i = 0; i < sizes.rows; i++)
+        staged.kept_rows[i] = staged.rows[staged.output_rows[i]];
+    plan_row_blocks(device, step, staged.kept_rows, staged.by_kept_row, sizes);
+    *staged.kept_header = {device->pool, sizes.rows, sizes.row_bands, sizes.output_bands};
+    device->kept_sizes = sizes;
 }
 
 launch_sizes plan_graph_sizes(const struct device *device, uint32_t rows, uint32_t bands)
@@ -203,6 +244,8 @@ launch_sizes plan_graph_sizes(const struct device *device, uint32_t rows, uint32
     sizes.block_rows = block_rows_for(rows);
     sizes.row_blocks = std::clamp<uint32_t>(bands, divide_up(rows, sizes.block_rows), rows);
     sizes.row_bands = bands > rows ? std::max(bands, band_count(MAX_RANK)) : bands;
+    sizes.deepest = bands > rows ? sizes.row_bands : 1;
+    sizes.rowwise = is_rowwise(device, sizes);
     sizes.decode_parts = std::min(rows * MOST_PARTS, rows + parts_to_fill(device));
     return sizes;
 }
@@ -214,7 +257,6 @@ launch_sizes plan_forward(struct device *device, const step *step)
     launch_sizes sizes = {};
     sizes.rows = counts.rows;
     sizes.outputs = counts.outputs;
-    sizes.block_rows = block_rows_for(counts.rows);
 
     std::copy_n(step->terms, counts.terms, staged.terms);
     std::copy_n(step->page_ids, counts.page_ids, staged.page_ids);
@@ -222,13 +264,12 @@ launch_sizes plan_forward(struct device *device, const step *step)
         staged.output_rows[i] = step->outputs[i].row;
     plan_rows(device, step, sizes);
     plan_blocks(
-        step, counts.rows, sizes.block_rows, 0,
-        [&](uint32_t row) { return staged.rows[row].terms; }, staged.by_row, sizes.row_blocks,
-        sizes.row_bands);
-    plan_blocks(
-        step, counts.outputs, sizes.block_rows, FEATURE_HEAD,
+        step, counts.outputs, block_rows_for(counts.outputs), FEATURE_HEAD,
         [&](uint32_t output) { return staged.rows[staged.output_rows[output]].terms; },
         staged.by_output, sizes.output_blocks, sizes.output_bands);
+    if (sizes.outputs < sizes.rows)
+        plan_kept_rows(device, step, sizes);
+    plan_row_blocks(device, step, staged.rows, staged.by_row, sizes);
     plan_decode(device, step, sizes);
     plan_prefill(device, step, sizes);
     *staged.header = {device->pool, sizes.rows, sizes.row_bands, sizes.output_bands};

@@ -1,60 +1,126 @@
 /* product.cu - W x and A x, the fastest way for their size.
  *
- * For few rows on Hopper that is stream.cu, and for experts and most steps on quantized weights it is
- * chunked_product.cu. Otherwise cuBLASLt does W x, and A x runs on a branch beside it, with one
- * block for each band of each projection, so that the cost follows the ranks that are in the step.
- * The branch has the higher priority: its few blocks get in first.
+ * For few rows on Hopper that is stream.cu, and for experts, routers and most steps on quantized
+ * weights it is chunked_product.cu. Otherwise cuBLASLt does W x, and A x has a kernel of its own,
+ * whose cost follows the ranks that are in the step.
  */
-#include "kernels/cuda/tune.cuh"
 #include "kernels/cuda/shrink.cuh"
 
-template <typename T, int GROUPS>
-__global__
-    __launch_bounds__(32 *
-                      SHRINK_WARPS) void shrink(const __grid_constant__ shrink_arguments<T> work)
+template <typename T>
+__global__ __launch_bounds__(32 * SHRINK_WARPS,
+                             3) void shrink(const __grid_constant__ shrink_arguments<T> work)
 {
-    shrink_items<T, GROUPS>(work, gridDim.x);
+    let_next_kernel_start();
+    shrink_items(work, gridDim.x);
+    await_inputs(); /* even with no item, since the next kernel waits only for this one */
 }
 
-static void fork_shrink(struct device *device, const product_job &job)
+/* Whether this warp is the last of `parts` to get here. If so, `sums` becomes the sum of all. */
+DEVICE_INLINE bool merge_parts(float (&sums)[2][4], float *shared, uint32_t *counter, uint32_t part,
+                               uint32_t parts)
 {
-    launch_shape shape = {job.bands * job.stacked, 32 * SHRINK_WARPS};
-    shape.stream = device->branch;
-    shape.overlaps = false;
-    CHECK(cudaEventRecord(device->forked, device->stream));
-    CHECK(cudaStreamWaitEvent(device->branch, device->forked));
-    with_row_groups(device, [&](auto element, auto groups) {
+    for (int i = 0; i < 8; i++) {
+        shared[(part * 8 + i) * 32 + lane_id()] = sums[i / 4][i % 4];
+        sums[i / 4][i % 4] = 0;
+    }
+    __threadfence();
+    __syncwarp();
+    if (!__any_sync(ALL_LANES, lane_id() == 0 && atomicInc(counter, parts - 1) == parts - 1))
+        return false;
+    __threadfence();
+    for (part = 0; part < parts; part++)
+        for (int i = 0; i < 8; i++)
+            sums[i / 4][i % 4] += __ldcg(&shared[(part * 8 + i) * 32 + lane_id()]);
+    return true;
+}
+
+/* For row blocks of 16, of which an adapter has many. Each warp has an item of its own, and those
+ * of a block go along the same columns. So they mostly find each other's A and x in L1. */
+template <typename T>
+__global__ __launch_bounds__(32 * SHRINK_WARPS,
+                             2) void shrink_tall(const __grid_constant__ shrink_arguments<T> work)
+{
+    let_next_kernel_start();
+    uint32_t warps = gridDim.x * SHRINK_WARPS, items = work.items(), parts = work.parts_for(warps);
+    uint32_t tiles = tile_count(work.width), pairs = (tiles + 1) / 2;
+    await_inputs();
+    for (uint32_t at = blockIdx.x * SHRINK_WARPS + warp_id(); at < items * parts; at += warps) {
+        uint32_t item = at % items, part = at / items;
+        band_of_a band = find_band(work, item);
+        if (band.height == 0)
+            continue;
+        dot_operands<T> dots = {work.x_RK + uint64_t(band.listed.first_row) * work.width,
+                                band.listed.rows, work.width, band.height};
+        uint32_t first = part * pairs / parts * 2, end = (part + 1) * pairs / parts * 2;
+        float sums[2][4] = {};
+        const T *found = nullptr;
+        for (uint32_t tile = first; tile < end; tile += 2) {
+            if ((tile - first) % 32 == 0)
+                found = band.tile(work, min(tile + lane_id(), tiles - 1));
+            dots.add(sums, tile, found, (tile - first) % 32,
+                     [](bool wanted, const T *row) { return load_if(wanted, row); });
+        }
+        if (parts > 1 && !merge_parts(sums, work.parts + item * parts * TILE_ROWS * TILE_ROWS,
+                                      &work.parts_done[item], part, parts))
+            continue;
+        auto store = band.store_low<2>(work);
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            store(quad_id() + i % 4 / 2 * 8, i / 4 * 8 + 2 * lane_in_quad() + i % 2,
+                  sums[i / 4][i % 4]);
+    }
+}
+
+static void launch_shrink(struct device *device, const product_job &job, bool forks)
+{
+    bool tall = device->sizes.block_rows > 8;
+    uint32_t blocks =
+        tall ? divide_up(shrink_workers(job, 2 * SHRINK_WARPS * device->multiprocessors),
+                         SHRINK_WARPS)
+             : shrink_workers(job, 3 * device->multiprocessors);
+    launch_shape shape = {blocks, 32 * SHRINK_WARPS};
+    if (forks) {
+        shape.stream = device->branch;
+        shape.overlaps = false;
+        CHECK(cudaEventRecord(device->forked, device->stream));
+        CHECK(cudaStreamWaitEvent(device->branch, device->forked));
+    }
+    with_dtype(device, [&](auto element) {
         using T = decltype(element);
-        launch(device, shrink<T, groups()>, shape, shrink_arguments_for<T>(device, job));
+        launch(device, tall ? shrink_tall<T> : shrink<T>, shape,
+               shrink_arguments_for<T>(device, job));
     });
-    CHECK(cudaEventRecord(device->joined, device->branch));
+    if (forks)
+        CHECK(cudaEventRecord(device->joined, device->branch));
 }
 
 /* Beyond this, cuBLAS gains more than expanding a quantized matrix for it costs. */
-constexpr uint32_t MOST_CHUNKED_ROWS = 256;
+constexpr uint32_t MOST_CHUNKED_ROWS = 384;
 
 uint32_t multiply(struct device *device, const product_job &job)
 {
-    bool coded = job.weight->coding.kind != CODES_NONE, short_blocks = device->sizes.block_rows == 8;
-    bool chunked = job.routed || (coded && job.rows <= tune("CHUNKED", MOST_CHUNKED_ROWS));
+    bool coded = job.weight->coding.kind != CODES_NONE,
+         short_blocks = device->sizes.block_rows == 8;
+    bool is_router = job.out_dtype == DTYPE_F32 && job.module != MODULE_HEAD;
+    bool chunked = job.routed || is_router || (coded && job.rows <= MOST_CHUNKED_ROWS);
     if (chunked && short_blocks)
         return chunked_multiply(device, job, ordered_input(device, job), true);
     if (!coded && short_blocks && device->is_hopper && job.rows <= STREAMED_ROWS &&
         job.bands <= streamable_bands(device))
         return stream_multiply(device, job);
 
+    /* Beside a large product A x would only wait for room on the multiprocessors. */
+    bool forks = job.bands > 0 && job.rows <= STREAMED_ROWS;
     if (job.bands > 0)
-        fork_shrink(device, job);
+        launch_shrink(device, job, forks);
     product_job base = job;
     base.x = ordered_input(device, job);
-    if (chunked) {
-        chunked_multiply(device, job, base.x, false);
-    } else {
-        matrix plain = coded ? expanded(device, *job.weight) : *job.weight;
-        base.weight = &plain;
-        blas_multiply(device, base);
-    }
-    if (job.bands > 0)
+    if (chunked)
+        return chunked_multiply(device, job, base.x, false);
+    matrix plain = coded ? expanded(device, *job.weight) : *job.weight;
+    base.weight = &plain;
+    blas_multiply(device, base);
+    if (forks)
         CHECK(cudaStreamWaitEvent(device->stream, device->joined));
     return 1;
 }

@@ -1,14 +1,6 @@
 /* projections.cu - a layer's projections, each finished by the kernel that uses its result. */
 #include "kernels/cuda/finish.cuh"
 
-struct rope_arguments {
-    uint32_t layer;
-    struct norm q_norm;
-    struct norm k_norm;
-    float epsilon;
-    const float *rotations;
-};
-
 template <int SLOTS>
 DEVICE_INLINE void norm_head(octet (&first)[SLOTS], octet (&second)[SLOTS],
                              const octet &first_weights, const octet &second_weights,
@@ -47,11 +39,9 @@ __global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish
     if (block.rows == 0 || stacked_head >= shape.heads + 2 * shape.kv_heads)
         return;
 
-    uint32_t site = (stacked_head >= shape.heads) + (stacked_head >= shape.heads + shape.kv_heads);
-    uint32_t first_head = site == SITE_Q ? 0 : shape.heads + (site - SITE_K) * shape.kv_heads;
-    uint32_t head = stacked_head - first_head, within = min(8 * quad_id(), half - 8);
-    stacked_part part = {site, first_head * dim,
-                         (site == SITE_Q ? shape.heads : shape.kv_heads) * dim};
+    stacked_part part = qkv_part(shape, stacked_head);
+    uint32_t site = part.index, head = stacked_head - part.first_column / dim;
+    uint32_t within = min(8 * quad_id(), half - 8);
     finisher<T, GROUPS> front(work, block, part, head * dim, half);
     finisher<T, GROUPS> back(work, block, part, head * dim + half, half);
 
@@ -59,11 +49,8 @@ __global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish
 #pragma unroll
     for (int slot = 0; slot < 2 * GROUPS; slot++) {
         uint64_t row = front.has(slot) ? front.row(slot) : block.first_row;
-        const cuda_row &about = work.batch.rows[row];
-        targets[slot] = site == SITE_Q ? queries_RHD + (row * shape.heads + head) * dim
-                                       : kv_in_page<T>(work.batch, about.page, rope.layer,
-                                                       site == SITE_K ? KV_KEYS : KV_VALUES, head,
-                                                       about.position);
+        targets[slot] =
+            head_target(work.batch, work.batch.rows[row], row, rope.layer, site, head, queries_RHD);
     }
 
     await_inputs();
@@ -111,9 +98,7 @@ __global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish
         for (int slot = 0; slot < 2 * GROUPS; slot++) {
             if (!up.has(slot))
                 continue;
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                values[slot].at[i] *= __fdividef(gates[slot].at[i], 1 + __expf(-gates[slot].at[i]));
+            apply_gates(values[slot], gates[slot]);
             store_octet(activated_RI + up.row(slot) * width + up.column, values[slot]);
         }
     }
@@ -151,19 +136,17 @@ __global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish
     }
 }
 
-/* A projection whose W x and A x are queued. */
-struct started {
-    product_job job;
-    const float *bias;
-    uint32_t planes;
-    uint32_t blocks;
-};
-
 static product_job job_for(const struct device *device, const projection &projection,
                            uint32_t stacked, const void *x)
 {
-    return {&projection.weight, projection.module, stacked, device->sizes.row_bands, x,
-            device->sizes.rows, device->space.product, device->config.weight_dtype,
+    return {&projection.weight,
+            projection.module,
+            stacked,
+            device->sizes.row_bands,
+            x,
+            device->sizes.rows,
+            device->space.product,
+            device->config.weight_dtype,
             product_stride(projection.weight.rows)};
 }
 
@@ -175,8 +158,8 @@ static started start(struct device *device, const projection &projection, uint32
 }
 
 /* The same for one projection of all experts, each on its own slots. Experts have no biases. */
-static started start_experts(struct device *device, const expert *experts, projection expert::*which,
-                             uint32_t stacked, const void *x)
+static started start_experts(struct device *device, const expert *experts,
+                             projection expert::*which, uint32_t stacked, const void *x)
 {
     const model_shape &shape = device->config.shape;
     product_job job = job_for(device, experts[0].*which, stacked, x);
@@ -194,24 +177,10 @@ template <typename KernelFor, typename... Arguments>
 static void finish(struct device *device, const started &product, uint32_t units, uint32_t turns,
                    KernelFor kernel_for, Arguments... arguments)
 {
-    const product_job &job = product.job;
-    bool uneven = device->sizes.row_bands > device->sizes.row_blocks;
     with_row_groups(device, [&](auto element, auto groups) {
-        using T = decltype(element);
-        unfinished<T> work = {device->batch,
-                              job.routed ? device->space.routing.lists : device->space.plan.by_row,
-                              static_cast<const T *>(device->space.low),
-                              static_cast<T *>(job.out),
-                              job.stride,
-                              product.planes,
-                              job.stride * job.rows,
-                              turns,
-                              uneven,
-                              product.bias,
-                              job.module,
-                              FEATURE_VECTORS};
+        auto work = unfinished_for<decltype(element)>(device, product, turns);
         launch(device, kernel_for(element, groups),
-               finishing_shape(uneven ? units : divide_up(units, turns), product.blocks), work,
+               finishing_shape(work.uneven ? units : divide_up(units, turns), product.blocks), work,
                arguments...);
     });
 }
@@ -225,6 +194,8 @@ static uint32_t turns_for(const struct device *device, const started &product, u
 
 static void activate(struct device *device, const started &gate_up)
 {
+    if (device->sizes.rowwise && !gate_up.job.routed)
+        return finish_swiglu_by_row(device, gate_up);
     uint32_t tiles = tile_count(device->config.shape.intermediate);
     finish(
         device, gate_up, tiles, turns_for(device, gate_up, tiles),
@@ -259,8 +230,11 @@ void kernel_qkv(struct device *device, uint32_t layer, const projection *qkv, st
     const model_shape &shape = device->config.shape;
     rope_arguments rope = {layer, q_norm, k_norm, device->config.norm_epsilon,
                            device->space.rotations};
+    started product = start(device, *qkv, 3, device->space.normed);
+    if (device->sizes.rowwise)
+        return finish_qkv_by_row(device, product, rope);
     finish(
-        device, start(device, *qkv, 3, device->space.normed), shape.heads + 2 * shape.kv_heads, 1,
+        device, product, shape.heads + 2 * shape.kv_heads, 1,
         [](auto element, auto groups) { return finish_qkv<decltype(element), groups()>; }, rope,
         device->space.queries);
 }
@@ -274,12 +248,14 @@ void kernel_residual(struct device *device, enum activation input, const project
                      struct norm norm)
 {
     const cuda_workspace &space = device->space;
-    started product =
-        start(device, *projection, 1, input == ACTIVATION_ATTENDED ? space.attended : space.activated);
+    started product = start(device, *projection, 1,
+                            input == ACTIVATION_ATTENDED ? space.attended : space.activated);
     struct addend addend = {space.product, product.job.stride, product.planes};
     if (device->group) {
         complete(device, product);
         addend.planes = 1;
+    } else if (!is_bare(device, product) && device->sizes.rowwise) {
+        return add_and_norm_by_row(device, product, norm);
     } else if (!is_bare(device, product)) {
         add_to(device, product, space.residual);
         addend = {};
@@ -290,7 +266,12 @@ void kernel_residual(struct device *device, enum activation input, const project
 void kernel_mixture(struct device *device, const mixture *mixture, struct norm norm)
 {
     const cuda_workspace &space = device->space;
-    complete(device, start(device, mixture->router, 1, space.normed));
+    /* In 16 bits, the logits' rounding would show in the shares and break ties the wrong way. */
+    product_job job = job_for(device, mixture->router, 1, space.normed);
+    job.out_dtype = DTYPE_F32;
+    started router = {job, nullptr, multiply(device, job), device->sizes.row_blocks};
+    if (!is_bare(device, router))
+        finish_wide(device, router);
     route_rows(device);
     activate(device, start_experts(device, mixture->experts, &expert::gate_up, 2, space.routed));
     complete(device, start_experts(device, mixture->experts, &expert::down, 1, space.activated));

@@ -26,8 +26,7 @@ struct route_counts {
 };
 
 /* A NaN is chosen first, and makes every share NaN. */
-template <typename T>
-DEVICE_INLINE void choose(const model_shape &shape, const T *logits, expert_choice *choices,
+DEVICE_INLINE void choose(const model_shape &shape, const float *logits, expert_choice *choices,
                           route_counts &counts)
 {
     float largest = 0, before = INFINITY, total = 0;
@@ -36,7 +35,7 @@ DEVICE_INLINE void choose(const model_shape &shape, const T *logits, expert_choi
         float best = 0;
         int next = -1;
         for (int expert = 0; expert < int(shape.experts); expert++) {
-            float logit = fminf(float(logits[expert]), INFINITY);
+            float logit = fminf(logits[expert], INFINITY);
             bool is_left = logit < before || (logit == before && expert > chosen);
             if (is_left && (next < 0 || logit > best)) {
                 best = logit;
@@ -142,9 +141,8 @@ DEVICE_INLINE void pad_lists(const route_arguments &work, const route_counts &co
 }
 
 /* One block. */
-template <typename T>
 __global__ __launch_bounds__(1024) void route(const __grid_constant__ route_arguments work,
-                                              const T *logits, uint32_t stride)
+                                              const float *logits, uint32_t stride)
 {
     __shared__ route_counts counts;
     const model_shape &shape = work.batch.shape;
@@ -180,13 +178,12 @@ void route_rows(struct device *device)
                             sizes.block_rows,     tile_rows_for(sizes.rows),
                             routed_slots(device), routed_tiles(device),
                             routed_blocks(device)};
-    with_dtype(device, [&](auto element) {
-        launch(device, route<decltype(element)>, {1, sizes.rows > 256 ? 1024U : 256U}, work,
-               device->space.product, product_stride(device->config.shape.experts));
-    });
+    launch(device, route, {1, sizes.rows > 256 ? 1024U : 256U}, work, device->space.product,
+           product_stride(device->config.shape.experts));
 
     /* Later kernels read the lists before they wait, so none of them may start before this. */
-    gather_rows(device, device->space.routing.slot_rows, work.slots, device->space.routed, false);
+    gather_rows(device, device->space.routing.slot_rows, work.slots, ACTIVATION_NORMED,
+                device->space.routed, false);
 }
 
 /* The grid's x is the row. */
@@ -203,7 +200,8 @@ __global__ void mix(const __grid_constant__ batch batch, const expert_choice *ch
         return;
     octet sum = {};
 #pragma unroll 2
-    for (const expert_choice *own = choices + row * active; own < choices + (row + 1) * active; own++)
+    for (const expert_choice *own = choices + row * active; own < choices + (row + 1) * active;
+         own++)
         add_scaled(sum, load_octet(product + uint64_t(own->slot) * stride + column), own->share);
     store_octet(mixed_RH + row * width + column, sum);
 }

@@ -12,11 +12,21 @@ static uint32_t next_bucket(uint32_t rows)
     return rows + (rows < 8 ? std::max(rows, 1U) : rows < 64 ? 8 : rows < 256 ? 32 : 64);
 }
 
+/* kernel_keep_outputs narrows the device's view of the step for the rest of a pass. */
+static void run_pass(struct device *device, forward_pass *forward, const void *model)
+{
+    cuda_workspace space = device->space;
+    struct batch batch = device->batch;
+    forward(device, model);
+    device->space = space;
+    device->batch = batch;
+}
+
 static cudaGraph_t record(struct device *device, forward_pass *forward, const void *model)
 {
     cudaGraph_t graph = nullptr;
     CHECK(cudaStreamBeginCapture(device->stream, cudaStreamCaptureModeThreadLocal));
-    forward(device, model);
+    run_pass(device, forward, model);
     CHECK(cudaStreamEndCapture(device->stream, &graph));
     return graph;
 }
@@ -46,7 +56,8 @@ static void load_prefill_kernels(struct device *device, forward_pass *forward, c
     for (uint32_t rows = limits.rows; rows > 1; rows = rows * 2 / 3) {
         device->sizes = plan_graph_sizes(device, rows, 1);
         device->sizes.outputs = std::min(rows - 1, limits.outputs);
-        device->sizes.prefill_parts = device->sizes.output_blocks = 1;
+        device->kept_sizes = plan_graph_sizes(device, device->sizes.outputs, 1);
+        device->sizes.prefill_parts = device->kept_sizes.output_blocks = 1;
         CHECK(cudaGraphDestroy(record(device, forward, model)));
     }
 }
@@ -76,7 +87,8 @@ static const decode_graph *graph_for(const struct device *device, const launch_s
         const launch_sizes &room = graph.sizes;
         bool is_widest = room.row_bands > room.rows;
         if (room.rows >= step.rows && room.row_blocks >= step.row_blocks &&
-            (room.row_bands >= bands || is_widest))
+            (room.row_bands >= bands || is_widest) &&
+            (!room.rowwise || step.deepest <= MOST_ROWWISE_BANDS))
             return &graph;
     }
     return nullptr;
@@ -92,7 +104,7 @@ void device_forward(struct device *device, const step *step, forward_pass *forwa
     if (graph)
         CHECK(cudaGraphLaunch(graph->replay, device->stream));
     else
-        forward(device, model);
+        run_pass(device, forward, model);
 }
 
 bool device_sample(struct device *device, const step *step)

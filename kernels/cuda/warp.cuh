@@ -17,6 +17,7 @@
 
 constexpr uint32_t ALL_LANES = 0xffffffff;
 constexpr float LOG2_E = 1.4426950408889634F;
+constexpr float NO_SCORE = -1e30F; /* of a token that attention may not see */
 
 DEVICE_INLINE uint32_t lane_id()
 {
@@ -89,6 +90,11 @@ DEVICE_INLINE uint4 load_once_if(bool wanted, const void *address, uint64_t poli
     return bits;
 }
 
+DEVICE_INLINE void prefetch_line(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /* Starts bringing a 16-byte-aligned run into L2. */
 DEVICE_INLINE void prefetch(const void *address, uint32_t bytes)
 {
@@ -96,7 +102,7 @@ DEVICE_INLINE void prefetch(const void *address, uint32_t bytes)
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #else
     for (uint32_t at = 0; at < bytes; at += 128)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char *>(address) + at));
+        prefetch_line(static_cast<const char *>(address) + at);
 #endif
 }
 
@@ -307,6 +313,19 @@ DEVICE_INLINE uint32_t transpose_8x8(uint32_t pair)
 template <int WARPS> DEVICE_INLINE void sync_warps()
 {
     asm volatile("bar.sync 1, %0;" ::"n"(32 * WARPS) : "memory");
+}
+
+/* Whether this block is the last of `parts` to get here. If so, it sees what the others wrote. */
+DEVICE_INLINE bool arrives_last(uint32_t *counter, uint32_t parts)
+{
+    __syncthreads();
+    bool last = false;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        last = atomicInc(counter, parts - 1) == parts - 1;
+        __threadfence();
+    }
+    return __syncthreads_or(last);
 }
 
 template <int WARPS, int GROUPS> using dot_shares = float[WARPS][8 * GROUPS][16];

@@ -76,10 +76,11 @@ bool device_matrix_write(struct device *device, const matrix *matrix, uint32_t f
     size_t element = dtype_bytes(stored), row_bytes = element * matrix->columns;
     return upload_pieces(device, static_cast<char *>(matrix->data) + first_row * row_bytes,
                          rows * row_bytes, [&](char *buffer, size_t done, size_t piece) {
-        dtype_convert(buffer, stored,
-                      static_cast<const char *>(values) + done / element * dtype_bytes(dtype),
-                      dtype, piece / element);
-    });
+                             dtype_convert(buffer, stored,
+                                           static_cast<const char *>(values) +
+                                               done / element * dtype_bytes(dtype),
+                                           dtype, piece / element);
+                         });
 }
 
 template <typename T> __global__ void randomize(T *values, uint32_t columns, seeded_rows seeded)

@@ -19,6 +19,9 @@
 /* The most projections that share an input: q, k and v. */
 #define MAX_STACKED 3
 
+/* A x may be cut into this many parts along x, when it has too few bands to fill the card. */
+#define MOST_SHRINK_PARTS 2048
+
 /* Decode attention takes this many query heads of one KV head at a time, and cuts long sequences
  * into parts: at most EXTRA_DECODE_PARTS more of them than there are sequences. */
 #define DECODE_HEADS 8
@@ -51,6 +54,9 @@ struct cuda_row {
     uint32_t position;
     uint32_t page; /* where its KV goes */
     struct term_list terms;
+    uint32_t first_band; /* these three of its row block */
+    uint32_t bands;
+    uint32_t row_in_block;
 };
 
 /* Up to 8 or 16 consecutive rows with the same adapters, or with none. */
@@ -102,6 +108,9 @@ struct cuda_plan {
     struct lora_lists by_row;
     struct lora_lists by_output; /* for the head, whose rows are the outputs */
     uint32_t *output_rows;
+    struct cuda_header *kept_header; /* the step again, with only the outputs' rows */
+    struct cuda_row *kept_rows;
+    struct lora_lists by_kept_row;
     struct decode_part *decode_parts;
     struct prefill_part *prefill_parts;
     struct step_output *outputs;
@@ -141,17 +150,19 @@ struct cuda_workspace {
     void *queries;
     void *attended;
     void *activated;
-    void *product;        /* W x, until the kernel that finishes the projection has read it */
-    void *gathered;       /* the outputs' rows of normed */
-    void *routed; /* the slots' rows of normed */
-    void *permuted; /* an input in a quantized matrix's order */
-    void *expanded; /* a quantized matrix, unpacked for cuBLAS */
-    void *low; /* weight * scale * A x: [band][projection][row of the block][rank] */
-    float *rotations;     /* [row][cos | sin][head_dim / 2] */
-    float *logits;        /* [output][limits.vocab] */
-    float *part_sums;     /* [decode part][head][head_dim] */
-    float *part_scales;   /* [decode part][head][largest score, sum of weights] */
-    uint32_t *parts_done; /* [decode part][head], 0 between kernels */
+    void *product;            /* W x, until the kernel that finishes the projection has read it */
+    void *gathered;           /* the outputs' rows of the residual, or of normed */
+    void *routed;             /* the slots' rows of normed */
+    void *permuted;           /* an input in a quantized matrix's order */
+    void *expanded;           /* a quantized matrix, unpacked for cuBLAS */
+    void *low;                /* weight * scale * A x: [band][projection][row of the block][rank] */
+    float *low_parts;         /* [part][row of the block][rank] */
+    uint32_t *low_parts_done; /* 0 between kernels */
+    float *rotations;         /* [row][cos | sin][head_dim / 2] */
+    float *logits;            /* [output][limits.vocab] */
+    float *part_sums;         /* [decode part][head][head_dim] */
+    float *part_scales;       /* [decode part][head][largest score, sum of weights] */
+    uint32_t *parts_done;     /* [decode part][head], 0 between kernels */
     void *cublas;
 };
 
@@ -178,6 +189,9 @@ static inline struct cuda_plan cuda_plan_carve(struct carver *block,
     plan.by_row = carve_lora_lists(block, limits->rows, limits->bands);
     plan.by_output = carve_lora_lists(block, limits->outputs, limits->bands);
     plan.output_rows = (uint32_t *)carve(block, limits->outputs, sizeof *plan.output_rows);
+    plan.kept_header = (struct cuda_header *)carve(block, 1, sizeof *plan.kept_header);
+    plan.kept_rows = (struct cuda_row *)carve(block, limits->outputs, sizeof *plan.kept_rows);
+    plan.by_kept_row = carve_lora_lists(block, limits->outputs, limits->bands);
     plan.decode_parts = (struct decode_part *)carve(block, limits->sequences + EXTRA_DECODE_PARTS,
                                                     sizeof *plan.decode_parts);
     plan.prefill_parts = (struct prefill_part *)carve(
@@ -229,11 +243,12 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     uint64_t routed_bands = (uint64_t)limits->bands * routed_blocks_per_block(shape);
 
     /* Of the matrices that read the hidden state. The others are no larger. */
-    uint64_t qkv_outputs = round_up(query_width + 2ULL * shape->kv_heads * shape->head_dim, MATRIX_ROW_GROUP);
+    uint64_t qkv_outputs =
+        round_up(query_width + 2ULL * shape->kv_heads * shape->head_dim, MATRIX_ROW_GROUP);
     uint64_t mlp_outputs = round_up(2ULL * shape->intermediate, MATRIX_ROW_GROUP);
     uint64_t hidden = round_up(shape->hidden, MATRIX_ROW_GROUP);
-    uint64_t router_outputs = round_up(shape->experts, MATRIX_ROW_GROUP);
-    uint64_t products = larger_of(limits->rows * larger_of(qkv_outputs, router_outputs),
+    uint64_t router_outputs = round_up(shape->experts, MATRIX_ROW_GROUP); /* which are f32 */
+    uint64_t products = larger_of(limits->rows * larger_of(qkv_outputs, 2 * router_outputs),
                                   mlp_rows * larger_of(mlp_outputs, hidden));
     uint64_t inputs =
         larger_of(limits->rows * query_width, mlp_rows * larger_of(shape->intermediate, hidden));
@@ -255,6 +270,9 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.expanded = carve(block, config->quantized ? largest_matrix : 0, element);
     space.low = carve(block, larger_of(limits->bands, routed_bands),
                       element * MAX_STACKED * TILE_ROWS * TILE_ROWS);
+    space.low_parts =
+        (float *)carve(block, MOST_SHRINK_PARTS, sizeof(float) * TILE_ROWS * TILE_ROWS);
+    space.low_parts_done = (uint32_t *)carve(block, MOST_SHRINK_PARTS, sizeof(uint32_t));
     space.rotations = (float *)carve(block, limits->rows, shape->head_dim * sizeof(float));
     space.logits = (float *)carve(block, limits->outputs, limits->vocab * sizeof(float));
     space.part_sums = (float *)carve(block, part_heads, shape->head_dim * sizeof(float));

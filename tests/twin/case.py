@@ -130,7 +130,9 @@ class Case:
         for name in filter(self._has, self.modules):
             outputs, inputs = self._sizes(name, vocab)
             size = hidden**-0.5 if name == "embedding" else 1.0  # of the base's output
-            module = Module(adapter.ranks.get(name) or adapter.ranks.get(name.rpartition(".")[2], 0))
+            module = Module(
+                adapter.ranks.get(name) or adapter.ranks.get(name.rpartition(".")[2], 0)
+            )
             if module.rank:
                 module.scale = int(self.random.integers(10, 15)) / 8
                 a_size = 1 if name == "embedding" else inputs**-0.5
@@ -223,7 +225,10 @@ class Case:
 
     def _avoid_router_ties(self) -> None:
         for row in range(self.rows):
-            while np.diff(np.sort(self.router_logits(row)))[-self.model.active_experts] < ROUTER_MARGIN:
+            while (
+                np.diff(np.sort(self.router_logits(row)))[-self.model.active_experts]
+                < ROUTER_MARGIN
+            ):
                 self.arrays["normed"][row] = self._values((self.model.hidden,), 1)
 
     def _make_inputs(self) -> None:

@@ -101,7 +101,9 @@ class Reference:
     def qkv(self) -> dict[str, np.ndarray]:
         m = self.model
         heads = {"q": m.heads, "k": m.kv_heads, "v": m.kv_heads}
-        q, k, v = self._project("qkv", self._array("normed"), {n: h * m.head_dim for n, h in heads.items()})
+        q, k, v = self._project(
+            "qkv", self._array("normed"), {n: h * m.head_dim for n, h in heads.items()}
+        )
         return {"queries": self._turn("q_norm", q), "kv": np.hstack([self._turn("k_norm", k), v])}
 
     def attend(self) -> dict[str, np.ndarray]:

@@ -201,7 +201,11 @@ CODINGS = {
     "int4": {"codes": "int4", "group": 16, "permuted": True},
 }
 PRODUCTS = ("qkv", "o", "swiglu", "down")
-EXPERT_RANKS = [lora(17, (*PROJECTIONS, "router")), lora(8, ("q", "v")), lora(3, ("3.up", "1.down"))]
+EXPERT_RANKS = [
+    lora(17, (*PROJECTIONS, "router")),
+    lora(8, ("q", "v")),
+    lora(3, ("3.up", "1.down")),
+]
 EXPERT_TERMS = [on(0), (), on(1), on(2), ((0, 0.5), (2, -1.25))]
 TINY_MIXTURE = replace(TINY, experts=5, active_experts=2)
 

@@ -28,7 +28,8 @@ static const float *load_vector(struct loader *loader, const char *name)
 }
 
 /* Codes, scales and zeros each come from a seed of their own, as tests/twin/codes.py has it. */
-static void write_codes(struct device *device, const struct matrix *matrix, uint64_t seed, float scale)
+static void write_codes(struct device *device, const struct matrix *matrix, uint64_t seed,
+                        float scale)
 {
     uint64_t count = (uint64_t)MATRIX_ROW_GROUP * matrix->columns;
     uint64_t groups = (uint64_t)MATRIX_ROW_GROUP * group_count(matrix->coding, matrix->columns);
@@ -43,7 +44,8 @@ static void write_codes(struct device *device, const struct matrix *matrix, uint
             if (matrix->coding.kind == CODES_UINT4)
                 rows.zeros[i] = 1 + (random_bits(seed + 2000, part * groups + i) & mask);
         }
-        if (!device_coded_write(device, matrix, row, MIN(MATRIX_ROW_GROUP, matrix->rows - row), &rows))
+        if (!device_coded_write(device, matrix, row, MIN(MATRIX_ROW_GROUP, matrix->rows - row),
+                                &rows))
             die("%s", device_failure());
     }
     free(rows.codes);
@@ -117,9 +119,11 @@ static struct mixture load_mixture(struct loader *loader)
     for (uint32_t i = 0; i < shape->experts; i++) {
         char name[32];
         snprintf(name, sizeof name, "%u.gate_up", i);
-        experts[i].gate_up = (struct projection){load_matrix(loader, name), NULL, expert_module(shape, layer, i, SITE_GATE)};
+        experts[i].gate_up = (struct projection){load_matrix(loader, name), NULL,
+                                                 expert_module(shape, layer, i, SITE_GATE)};
         snprintf(name, sizeof name, "%u.down", i);
-        experts[i].down = (struct projection){load_matrix(loader, name), NULL, expert_module(shape, layer, i, SITE_DOWN)};
+        experts[i].down = (struct projection){load_matrix(loader, name), NULL,
+                                              expert_module(shape, layer, i, SITE_DOWN)};
     }
     return (struct mixture){router, experts};
 }
@@ -140,7 +144,8 @@ static struct test_model load(struct loader *loader)
     if (test->config.shape.experts) {
         model.mixture = load_mixture(loader);
     } else {
-    model.gate_up = load_projection(loader, "gate_up", "gate_up.bias", SITE_GATE); model.down = load_projection(loader, "down", "down.bias", SITE_DOWN);
+        model.gate_up = load_projection(loader, "gate_up", "gate_up.bias", SITE_GATE);
+        model.down = load_projection(loader, "down", "down.bias", SITE_DOWN);
     }
     model.attention_norm = load_norm(loader, "attention_norm", SITE_ATTENTION_NORM);
     model.mlp_norm = load_norm(loader, "mlp_norm", SITE_MLP_NORM);
