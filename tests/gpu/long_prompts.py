@@ -29,16 +29,13 @@ SETUPS = ("planted", "mistral", "mistral-sharded", "mixtral", "mixtral-sharded")
 LENGTHS = (4096, 8192, 16384, 32768, 65536)
 ADAPTER = "rank16"
 ADAPTER_SCALE = 8
-OUTPUT_TOKENS = 6
-BASE_TOKENS = 128
-# Differences are judged in windows, so that a fault late in a prompt is not averaged away.
-WINDOW_TOKENS = 1024
+OUTPUT_TOKENS = 32
 # In 16 bits a near tie in a router gives a token other experts, and so quite another value.
 MOST_REROUTED = 0.1
 
 
 def tolerances(device: str) -> tuple[float, float]:
-    """For a window's median difference and for a single one. In bf16 they are what the tests allow
+    """For the median difference and for a single one. In bf16 they are what the tests allow
     the tiny Mistral, which also has two layers, from PEFT's own error."""
     if device == "cpu":
         return F32_TOLERANCE, F32_TOLERANCE
@@ -108,41 +105,34 @@ class Run:
             if len(self.failures) > failures:
                 self.say(f"the log begins:\n{daemon.log[:4000]}")
 
-    def logprobs(self, daemon: WatchedDaemon, model: str, length: int, count: int) -> list[float]:
-        """Of the first `count` tokens of this length's prompt, but for the very first, and of the
-        outputs. Those are drawn so hot that the seed alone decides them."""
-        prompt = random.Random(length).choices(range(256), k=count)
+    def logprobs(self, daemon: WatchedDaemon, model: str, length: int) -> list[float]:
+        """Of the outputs, which are drawn so hot that the seed alone decides them. Asking for the
+        prompt's too would cut it into small steps."""
+        prompt = random.Random(length).choices(range(256), k=length)
         body = {"model": model, "prompt": prompt, "max_tokens": OUTPUT_TOKENS, "ignore_eos": True}
-        reply = daemon.answer(body | {"echo": True, "logprobs": 0, "temperature": 1e4, "seed": 1})
-        values = reply["choices"][0]["logprobs"]["token_logprobs"][1:]
+        reply = daemon.answer(body | {"logprobs": 0, "temperature": 1e4, "seed": 1})
+        values = reply["choices"][0]["logprobs"]["token_logprobs"]
         self.check(cached_tokens(reply) == 0, "the prefix cache served a part of the prompt")
-        if len(values) != count - 1 + OUTPUT_TOKENS or not all(-100 < x < 0 for x in values):
-            raise Fault(f"{count} tokens: log-probabilities are missing or absurd")
+        if len(values) != OUTPUT_TOKENS or not all(-100 < x < 0 for x in values):
+            raise Fault(f"{length} tokens: log-probabilities are missing or absurd")
         return values
 
     def check_effect(self, daemon: WatchedDaemon, length: int, adapted: list[float]) -> None:
         """The comparison has to be able to notice a missing adapter."""
-        count = min(BASE_TOKENS, length)
-        base = self.logprobs(daemon, BASE, length, count)
-        effect = median(distances(base[: count - 1], adapted[: count - 1]))
+        effect = median(distances(self.logprobs(daemon, BASE, length), adapted))
         self.say(f"the adapter moves the median token by {effect:.3f}")
         self.check(effect > 2 * self.typical, "the adapter has too little effect")
 
     def compare(self, family: str, length: int, sharded: list[float]) -> None:
         found = distances(sharded, self.whole[family, length])
-        prompt, outputs = found[:-OUTPUT_TOKENS], found[-OUTPUT_TOKENS:]
-        windows = [prompt[at : at + WINDOW_TOKENS] for at in range(0, len(prompt), WINDOW_TOKENS)]
-        typical = max(map(median, windows))
-        beyond = max(mean(x > self.worst for x in window) for window in windows)
-        may_reroute = family == "mixtral" and self.arguments.device != "cpu"
-        output = median(outputs) if may_reroute else max(outputs)
+        typical, beyond = median(found), mean(x > self.worst for x in found)
         self.say(
-            f"{length} tokens, against the whole model: in the worst window the median difference "
-            f"is {typical:.2g} (at most {self.typical:.2g}) and {beyond:.1%} exceed "
-            f"{self.worst:.2g}; the largest is {max(prompt):.2g}, of the outputs {max(outputs):.2g}"
+            f"{length} tokens, against the whole model: the median difference is {typical:.2g} "
+            f"(at most {self.typical:.2g}) and the largest {max(found):.2g}; {beyond:.0%} exceed "
+            f"{self.worst:.2g}"
         )
-        is_close = typical <= self.typical and output <= self.worst
-        is_close &= beyond <= (MOST_REROUTED if may_reroute else 0)
+        may_reroute = family == "mixtral" and self.arguments.device != "cpu"
+        is_close = typical <= self.typical and beyond <= (MOST_REROUTED if may_reroute else 0)
         self.check(is_close, f"{length} tokens: the shards differ from the whole model")
 
     def read_prompts(self, family: str, shards: int, wrapper: list[str]) -> None:
@@ -150,7 +140,7 @@ class Run:
             try:
                 for length in self.arguments.lengths:
                     started_s = time.perf_counter()
-                    values = self.logprobs(daemon, ADAPTER, length, length)
+                    values = self.logprobs(daemon, ADAPTER, length)
                     self.say(
                         f"{length} tokens in {time.perf_counter() - started_s:.1f} s, "
                         f"{daemon.reports().total()} sanitizer reports so far"
@@ -179,7 +169,7 @@ class Run:
         with self.serve("mistral", 1, self.wrapper, environment=environment) as daemon:
             trigger.touch()
             with suppress(Fault):
-                self.logprobs(daemon, ADAPTER, 2, 2)
+                self.logprobs(daemon, ADAPTER, 2)
                 self.check(False, "the worker survived the wild page")
             if self.wrapper:
                 with suppress(AssertionError):
