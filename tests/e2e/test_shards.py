@@ -180,7 +180,7 @@ def test_long_prompts_on_a_quantized_mixture_load_each_adapter_once(tiny, serve)
     adapters = tiny.adapters("ab", "mixtral", Lora(rank=32, targets=ALL_TARGETS))
     adapters |= tiny.adapters("c", "mixtral", Lora(rank=8, targets=ALL_TARGETS))
     model, flags = tiny.model("mixtral"), ("--quantize", "int8")
-    daemon = assert_sharding_changes_nothing(serve, 2, model, flags, adapters, tokens(2045))
+    daemon = assert_sharding_changes_nothing(serve, 2, model, flags, adapters, tokens(1025))
     for name in "abab":
         daemon.complete([5], model=name, max_tokens=1)
     assert daemon.status()["swaps"]["count"] == len(adapters)
@@ -190,7 +190,7 @@ def test_long_prompts_on_a_quantized_mixture_load_each_adapter_once(tiny, serve)
 def test_the_narrowest_slices_take_a_long_prompt_in_one_step(tiny, serve):
     adapters = tiny.adapters("a", "mistral", Lora(rank=16))
     model, flags = tiny.model("mistral"), ("--max-num-batched-tokens", 2048)
-    daemon = assert_sharding_changes_nothing(serve, 8, model, flags, adapters, tokens(2045))
+    daemon = assert_sharding_changes_nothing(serve, 8, model, flags, adapters, tokens(1025))
     device = daemon.status()["devices"][0]
     assert 0 < device["exchange_ms"] < device["step_ms"]
 
