@@ -17,8 +17,8 @@ from tests.oracle.cases import DEMO_ADAPTERS, DEMO_MODEL, read_expected
 
 pytestmark = pytest.mark.timeout(3600)
 
-# The source names no copyright holder, and the packages are in no archive with a bug tracker.
-KNOWN_TAGS = {"copyright-without-copyright-notice", "initial-upload-closes-no-bugs"}
+# The source names no copyright holder.
+KNOWN_TAGS = {"copyright-without-copyright-notice"}
 
 
 def run(*command: str | Path, folder: Path = ROOT) -> str:
