@@ -178,7 +178,7 @@ test-hub: test-programs $(PYTHON_READY) ## the tests that download the demo's mo
 
 # `make -o gpu-programs test-gpu` runs programs that were built on another machine.
 GPU_TESTS := tests/gpu $(patsubst %,tests/e2e/test_%.py,answers adapter_features sampling recovery speculation \
-	shards replicas)
+	shards replicas quantized mixtral)
 test-gpu: export LORAD_TEST_DEVICE := cuda
 test-gpu: gpu-programs $(PYTHON_READY) ## answers, kernels against their CPU twins, and compute-sanitizer
 	$(call pytest,$(BUILD),gpu,-n 8 --dist loadgroup -m 'not hub' $(GPU_TESTS))

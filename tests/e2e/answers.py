@@ -8,7 +8,7 @@ and the root mean square of each part may be ERROR_RATIO times that of PEFT in t
 import math
 from collections import defaultdict
 
-from tests.e2e.daemon import DTYPE
+from tests.e2e.daemon import BASE, DTYPE
 from tests.oracle.cases import ERROR_RATIO, F32_TOLERANCE, NEW_TOKENS
 
 # More than are compared, so that rounding can't push an expected token off the list.
@@ -32,6 +32,16 @@ def request_body(model, prompt, new_tokens=NEW_TOKENS, **fields):
 
 def cached_tokens(reply):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def compare_briefly(serve, expected, model, *flags, dtype=DTYPE, **options):
+    """Starts a daemon for a Comparison. In f32 each value is judged alone, so two cases of each
+    model are enough. Where PEFT's errors are not recorded for bf16, f16 takes its place."""
+    if dtype == "f32":
+        expected = {name: {"cases": record["cases"][1:4:2]} for name, record in expected.items()}
+    elif dtype not in expected[BASE]["errors"]:
+        dtype = "f16"
+    return Comparison(serve(model, "--dtype", dtype, *flags, **options), expected, dtype)
 
 
 class Comparison:

@@ -1,6 +1,6 @@
 """Mixtral answers as transformers and PEFT do, with adapters in either naming."""
 
-from tests.e2e.answers import Comparison
+from tests.e2e.answers import compare_briefly
 from tests.e2e.formats import PREFIX, accepted, assert_refused, edited
 from tests.oracle.cases import read_expected
 from tests.oracle.mixtral import FAMILY, SAVED, mixtral_adapters
@@ -9,11 +9,11 @@ from tests.oracle.mixtral import FAMILY, SAVED, mixtral_adapters
 def test_answers_match_alone_and_in_a_mixed_batch(tiny, serve):
     model, adapters = tiny.model(FAMILY), mixtral_adapters(tiny)
     expected = read_expected("mixtral", [model, *adapters.values()])
-    daemon = serve(model, "--threads", 2, "--max-num-batched-tokens", 1024, adapters=adapters)
-    comparison = Comparison(daemon, expected)
+    flags = "--threads", 2, "--max-num-batched-tokens", 1024
+    comparison = compare_briefly(serve, expected, model, *flags, adapters=adapters)
     comparison.one_by_one("alone", echo=True)
     comparison.all_at_once("in a mixed batch", echo=True, cache_salt="mixed")
-    assert daemon.status()["totals"]["max_step_adapters"] == len(adapters)
+    assert comparison.daemon.status()["totals"]["max_step_adapters"] == len(adapters)
 
 
 def test_both_namings_report_the_same_targets(tiny):

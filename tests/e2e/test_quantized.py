@@ -6,7 +6,8 @@ import struct
 
 import pytest
 
-from tests.e2e.answers import Comparison, request_body
+from tests.e2e.answers import compare_briefly, request_body
+from tests.e2e.daemon import DEVICE
 from tests.e2e.formats import accepted, assert_refused, cases, split_safetensors
 from tests.e2e.programs import run_lorad
 from tests.oracle.cases import read_expected
@@ -19,8 +20,8 @@ LAYER = "model.layers.0"
 def compare(tiny, serve, name, **options):
     model, adapters = quantized_model(tiny, name), quantized_adapters(tiny, name)
     expected = read_expected(f"quantized-{name}", [model, *adapters.values()])
-    daemon = serve(model, "--quantize", SCHEMES[name].flag or "none", adapters=adapters, **options)
-    return Comparison(daemon, expected)
+    flags = "--quantize", SCHEMES[name].flag or "none"
+    return compare_briefly(serve, expected, model, *flags, adapters=adapters, **options)
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -28,8 +29,16 @@ def test_answers_match_in_a_mixed_batch_with_dora(tiny, serve, name):
     comparison = compare(tiny, serve, name)
     comparison.all_at_once("in a mixed batch", echo=True)
     assert comparison.daemon.status()["totals"]["max_step_adapters"] == 2
+    if DEVICE != "cpu":  # Steps of one row have kernels of their own there.
+        comparison.one_by_one("alone", echo=True, cache_salt="alone")
 
 
+@pytest.mark.parametrize("name", ["awq", "mixtral-nf4"])
+def test_answers_match_in_f16(tiny, serve, name):
+    compare(tiny, serve, name, dtype="f16").all_at_once("in f16", echo=True)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="these loops are the CPU's")
 @pytest.mark.parametrize("name", ["gptq-act-order", "nf4-double", "fp8-tiles", "compressed-int8"])
 def test_the_portable_loops_unpack_each_kind_of_code(tiny, serve, name):
     comparison = compare(tiny, serve, name, environment={"LORAD_CPU_ISA": "portable"})
@@ -49,7 +58,8 @@ def test_a_restart_with_quantize_keeps_the_adapters_and_renews_doras_gains(tiny,
 
 def test_dummy_weights_are_the_same_ones_quantized(tiny, serve):
     def logprobs(model, *flags):
-        daemon = serve(model, "--load-format", "dummy", *flags)
+        dtype = "f32" if DEVICE == "cpu" else "f16"  # bf16's own rounding would hide that of int8.
+        daemon = serve(model, "--load-format", "dummy", "--dtype", dtype, *flags)
         body = request_body("base", list(range(40)), 1, echo=True)
         reply = daemon.post("/v1/completions", body).ok()
         return reply["choices"][0]["logprobs"]["token_logprobs"][1:-1]
@@ -66,7 +76,7 @@ def test_dummy_weights_are_the_same_ones_quantized(tiny, serve):
 
 
 def plan(model, *flags):
-    return run_lorad("plan", "--json", "--model", model, *flags)
+    return run_lorad("plan", "--json", "--device", "cpu", "--model", model, *flags)
 
 
 # The model has 73,728 weights in 896 rows, of which down_proj has 20,480 in 64.

@@ -11,7 +11,7 @@ from itertools import islice
 
 import pytest
 
-from tests.e2e.answers import Comparison, cached_tokens, request_body
+from tests.e2e.answers import Comparison, cached_tokens, compare_briefly, request_body
 from tests.e2e.daemon import (
     BASE,
     BUILD,
@@ -106,8 +106,9 @@ def test_every_feature_of_adapters_and_every_mix_matches(tiny, serve, family):
 def test_mixtral_matches_with_adapters_in_either_naming(tiny, serve):
     model, adapters = tiny.model("mixtral"), mixtral_adapters(tiny)
     expected = read_expected("mixtral", [model, *adapters.values()])
-    daemon = serve(model, *shards(2), "--threads", 2, adapters=adapters)
-    Comparison(daemon, expected).all_at_once("in a mixed batch", echo=True)
+    flags = *shards(2), "--threads", 2
+    comparison = compare_briefly(serve, expected, model, *flags, adapters=adapters)
+    comparison.all_at_once("in a mixed batch", echo=True)
 
 
 @pytest.mark.parametrize(
@@ -121,11 +122,9 @@ def test_mixtral_matches_with_adapters_in_either_naming(tiny, serve):
 def test_every_quantized_format_matches_with_dora(tiny, serve, name):
     model, adapters = quantized_model(tiny, name), quantized_adapters(tiny, name)
     expected = read_expected(f"quantized-{name}", [model, *adapters.values()])
-    if DTYPE != "f32" and "errors" not in expected[BASE]:
-        pytest.skip("PEFT's errors in 16 bits are not recorded")
     flags = "--quantize", SCHEMES[name].flag or "none"
-    daemon = serve(model, *shards(2), *flags, adapters=adapters)
-    Comparison(daemon, expected).all_at_once("in a mixed batch", echo=True)
+    comparison = compare_briefly(serve, expected, model, *shards(2), *flags, adapters=adapters)
+    comparison.all_at_once("in a mixed batch", echo=True)
 
 
 # ---- Against one worker

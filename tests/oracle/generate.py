@@ -28,11 +28,10 @@ from tests.oracle import cases, features, mixtral, quantized, sharded
 from tests.oracle.families import FAMILIES
 from tests.oracle.model_configs import real_model_configs, write_corners
 from tests.oracle.real_configs import REAL_CONFIGS, base_for, real_configs, write_real_adapter
-from tests.oracle.reference import Subject, greedy, record, record_exact
+from tests.oracle.reference import Subject, greedy, record
 from tests.oracle.saving import save_feature, saved_shapes
 from tests.oracle.structure import record_structure
 from tests.oracle.tiny import Tiny
-from tests.oracle.tokenizer import TOKEN_COUNT
 
 
 def write_expected(name: str, inputs: Iterable[Path], models: dict[str, Any]) -> None:
@@ -115,14 +114,6 @@ def generate_features(tiny: Tiny) -> None:
         write_expected(f"features-{family}", features.feature_inputs(tiny, family), models)
 
 
-def record_briefly(subjects: dict[str, Subject]) -> dict[str, Any]:
-    """Two prompts each, in f32 only: these run on the CPU alone."""
-    return {
-        name: record_exact(subject, random_prompts(turn, TOKEN_COUNT)[1:4:2])
-        for turn, (name, subject) in enumerate(subjects.items())
-    }
-
-
 def generate_quantized(tiny: Tiny) -> None:
     libraries = os.environ.get("LORAD_QUANTIZERS", f"{sys.prefix}/quantizers")
     with tempfile.TemporaryDirectory() as root:
@@ -131,7 +122,7 @@ def generate_quantized(tiny: Tiny) -> None:
         subprocess.run(command, check=True, env=os.environ | settings)
         for name in quantized.SCHEMES:
             adapters = quantized.quantized_adapters(tiny, name)
-            models = record_briefly(with_base(Path(root, name), adapters))
+            models = record_all(with_base(Path(root, name), adapters))
             inputs = [quantized.quantized_model(tiny, name), *adapters.values()]
             write_expected(f"quantized-{name}", inputs, models)
 
@@ -142,7 +133,7 @@ def generate_mixtral(tiny: Tiny) -> None:
     save_feature(features.Feature(mixtral.FAMILY, config), base, mixtral.SAVED)
     adapters = mixtral.mixtral_adapters(tiny)
     subjects = with_base(base, adapters | {"one-expert": mixtral.one_expert_padded(tiny)})
-    write_expected("mixtral", [base, *adapters.values()], record_briefly(subjects))
+    write_expected("mixtral", [base, *adapters.values()], record_all(subjects))
 
 
 def generate_sharded(tiny: Tiny) -> None:

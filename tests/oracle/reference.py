@@ -4,7 +4,8 @@ For each model the record holds:
   cases   `prompt`; `prompt_logprobs`, of all its tokens but the first; and `top_tokens` with
           `top_logprobs`, the likeliest tokens at each step of the greedy continuation, best first.
   errors  by precision and by part (`prompt`, `continuation`): the root mean square and the worst
-          error of PEFT in that precision against f32, over those same values.
+          error of PEFT in that precision against f32, over those same values. A mixture has
+          them for f16 only; routing.py says why.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from tests.oracle import routing
 from tests.oracle.cases import ERROR_RATIO, F32_TOLERANCE, NEW_TOKENS, TOP_TOKENS
 
 HALF_PRECISIONS = {"bf16": torch.bfloat16, "f16": torch.float16}
@@ -73,9 +75,13 @@ def _logprobs(model: Any, tokens: list[int]) -> torch.Tensor:
 
 
 def _safe_case(model: Any, prompts: Iterable[list[int]]) -> dict[str, Any]:
-    """The first of the prompts whose greedy continuation has no near tie."""
+    """The first of the prompts whose greedy continuation has no near tie, of tokens or experts."""
+    if is_mixture := routing.is_mixture(model):
+        prompts = routing.clear_variants(model, next(iter(prompts)))
     for prompt in prompts:
         continuation = greedy(model, prompt, NEW_TOKENS)
+        if is_mixture and routing.near_ties(model, prompt + continuation[:-1]):
+            continue
         top = _logprobs(model, prompt + continuation[:-1])[-NEW_TOKENS:].topk(TOP_TOKENS)
         if (top.values[:, 0] - top.values[:, 1]).min() > SAFE_MARGIN:
             assert top.indices[:, 0].tolist() == continuation
@@ -83,10 +89,15 @@ def _safe_case(model: Any, prompts: Iterable[list[int]]) -> dict[str, Any]:
     raise AssertionError("every prompt meets a near tie")
 
 
+def _path(case: dict[str, Any]) -> list[int]:
+    """The tokens that the model reads."""
+    return case["prompt"] + [step[0] for step in case["top_tokens"][:-1]]
+
+
 def _values(model: Any, case: dict[str, Any]) -> dict[str, torch.Tensor]:
     """The model's log-probabilities of the case's tokens, by part."""
     prompt, top = case["prompt"], case["top_tokens"]
-    logprobs = _logprobs(model, prompt + [step[0] for step in top[:-1]])
+    logprobs = _logprobs(model, _path(case))
     return {
         "prompt": logprobs[range(len(prompt) - 1), prompt[1:]],
         "continuation": logprobs[-NEW_TOKENS:].gather(1, torch.tensor(top)),
@@ -116,32 +127,23 @@ def _exact_cases(model: Any, prompts: Iterable[Iterable[list[int]]]) -> tuple[li
 
 
 @torch.no_grad()
-def record_exact(subject: Subject, prompts: Iterable[Iterable[list[int]]]) -> dict[str, Any]:
-    """A record without `errors`, which serves in f32 only."""
-    cases, exact = _exact_cases(subject.load(torch.float32), prompts)
-    if subject.adapters:
-        effects = _errors(load_base(subject.base, torch.float32), cases, exact)
-        assert all(part["rms"] > 50 * F32_TOLERANCE for part in effects.values()), (
-            subject,
-            effects,
-        )
-    return {"cases": cases}
-
-
-@torch.no_grad()
 def record(
     subject: Subject, prompts: Callable[[int], Iterable[Iterable[list[int]]]]
 ) -> dict[str, Any]:
     """`prompts` takes the vocabulary's size and gives, for each case, the prompts to try."""
     model = subject.load(torch.float32)
     cases, exact = _exact_cases(model, prompts(model.config.vocab_size))
-    errors = {
-        name: _errors(subject.load(dtype), cases, exact) for name, dtype in HALF_PRECISIONS.items()
-    }
-    assert all(part["rms"] < MOST_BF16_ERROR for part in errors["bf16"].values()), (subject, errors)
+    names = ["f16"] if routing.is_mixture(model) else list(HALF_PRECISIONS)
+    halves = {name: subject.load(HALF_PRECISIONS[name]) for name in names}
+    errors = {name: _errors(half, cases, exact) for name, half in halves.items()}
+    loosest = errors[names[0]]
+    assert all(part["rms"] < MOST_BF16_ERROR for part in loosest.values()), (subject, errors)
+    if routing.is_mixture(model):
+        used = max(routing.margin_used(model, halves["f16"], _path(case)) for case in cases)
+        assert ERROR_RATIO * used < 1, (subject, used)
     if subject.adapters:
         bare = load_base(subject.base, torch.float32, subject.vocabulary)
         for part, effect in _errors(bare, cases, exact).items():
-            tolerance = max(F32_TOLERANCE, ERROR_RATIO * errors["bf16"][part]["rms"])
+            tolerance = max(F32_TOLERANCE, ERROR_RATIO * loosest[part]["rms"])
             assert effect["rms"] > LEAST_EFFECT * tolerance, (subject, part, effect, tolerance)
     return {"errors": errors, "cases": cases}

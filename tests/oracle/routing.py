@@ -1,0 +1,67 @@
+"""Prompts on which a mixture's routers meet no near tie.
+
+Rounding decides a near tie, and the token then goes to other experts and gets quite other values.
+That is no fault, but no tolerance could allow for it and still be of use.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
+
+# As a share of the root mean square of a router's logits. It serves f16. bf16 would need eight
+# times as much, which few continuations keep.
+MARGIN = 0.02
+MOST_DRAWS = 400
+
+
+def is_mixture(model: Any) -> bool:
+    return any(isinstance(module, MixtralTopKRouter) for module in model.modules())
+
+
+def _router_logits(model: Any, tokens: list[int]) -> torch.Tensor:
+    """[layers, tokens, experts]"""
+    found: list[torch.Tensor] = []
+    hooks = [
+        module.register_forward_hook(lambda _, __, output: found.append(output[0].float()))
+        for module in model.modules()
+        if isinstance(module, MixtralTopKRouter)
+    ]
+    model(input_ids=torch.tensor([tokens]), use_cache=False)
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(found)
+
+
+def _leads(model: Any, logits: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    """Of the last expert that `exact` chooses over the next, in margins. [layers, tokens]"""
+    chosen = model.config.num_experts_per_tok
+    ranked = logits.gather(-1, exact.argsort(descending=True))
+    margin = MARGIN * exact.square().mean((1, 2)).sqrt()
+    return (ranked[..., chosen - 1] - ranked[..., chosen]) / margin[:, None]
+
+
+def near_ties(model: Any, tokens: list[int]) -> list[int]:
+    """The positions that have one in some layer."""
+    logits = _router_logits(model, tokens)
+    return (_leads(model, logits, logits) < 1).any(0).nonzero().flatten().tolist()
+
+
+def margin_used(exact_model: Any, rounding_model: Any, tokens: list[int]) -> float:
+    """The largest share of a lead by which rounding changes it."""
+    exact, rounded = (_router_logits(model, tokens) for model in (exact_model, rounding_model))
+    ratios = _leads(exact_model, rounded, exact) / _leads(exact_model, exact, exact)
+    return (ratios - 1).abs().max().item()
+
+
+def clear_variants(model: Any, prompt: list[int]) -> Iterator[list[int]]:
+    """The prompt with other tokens wherever it meets a near tie, and then with other last tokens,
+    which lead to other continuations."""
+    generator, prompt = np.random.RandomState(len(prompt)), list(prompt)
+    for _ in range(MOST_DRAWS):
+        if not (ties := near_ties(model, prompt)):
+            yield list(prompt)
+        for position in ties or [-1]:
+            prompt[position] = int(generator.randint(model.config.vocab_size))
