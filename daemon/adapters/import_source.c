@@ -4,11 +4,11 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "adapters/files.h"
 #include "adapters/import_state.h"
 #include "adapters/registry_state.h"
 #include "base/file.h"
 #include "base/memory.h"
-#include "formats/peft.h"
 #include "hub/hub.h"
 #include "hub/s3.h"
 
@@ -21,9 +21,9 @@ static bool adapter_with(void *path, const char *name)
 
 bool import_wants_file(const char *path)
 {
-    struct peft_files chosen = {0};
+    struct adapter_files chosen = {0};
     struct error ignored;
-    peft_choose_files(path, adapter_with, (void *)path, &chosen, &ignored);
+    adapter_choose_files(path, adapter_with, (void *)path, &chosen, &ignored);
     for (size_t i = 0; i < chosen.count; i++)
         if (strcmp(chosen.names[i], path) == 0)
             return true;
@@ -39,18 +39,10 @@ static bool count_copied(void *context, uint64_t size_bytes, struct error *err)
     return import_advance(import, IMPORT_DOWNLOAD, import->copied_bytes, import->file_bytes, err);
 }
 
-static bool folder_has(void *folder, const char *name)
-{
-    char *path = path_join(folder, name);
-    bool found = path_is_file(path);
-    free(path);
-    return found;
-}
-
 static bool list_files(struct import *import, const char *folder, struct error *err)
 {
-    struct peft_files chosen;
-    if (!peft_choose_files(import->source, folder_has, (void *)folder, &chosen, err))
+    struct adapter_files chosen;
+    if (!adapter_choose_files(import->source, exists_in_folder, (void *)folder, &chosen, err))
         return false;
     for (size_t i = 0; i < chosen.count; i++) {
         file_list_add(&import->files, chosen.names[i]);
@@ -111,9 +103,9 @@ static bool listing_has(void *context, const char *name)
 static bool select_adapter(struct hub_file *files, size_t count, void *context, struct error *err)
 {
     (void)context;
-    struct peft_files chosen;
-    if (!peft_choose_files("the repository", listing_has, &(struct listing){files, count}, &chosen,
-                           err))
+    struct adapter_files chosen;
+    if (!adapter_choose_files("the repository", listing_has, &(struct listing){files, count},
+                              &chosen, err))
         return false;
     for (size_t i = 0; i < chosen.count; i++)
         hub_want(files, count, chosen.names[i]);
@@ -189,9 +181,9 @@ static bool fetch_s3(struct import *import, const char *scratch, struct error *e
                                  .folder = scratch};
     if (!visit.s3)
         return fail_context(err, "%s", source);
-    struct peft_files chosen;
+    struct adapter_files chosen;
     bool exists = download_object(&visit, PEFT_CONFIG_FILE);
-    bool whole = exists && peft_choose_files(source, download_object, &visit, &chosen, err);
+    bool whole = exists && adapter_choose_files(source, download_object, &visit, &chosen, err);
     s3_close(visit.s3);
     if (visit.failure.code)
         return fail(err, visit.failure.code, "%s: %s", source, visit.failure.message);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "adapters/content.h"
+#include "adapters/files.h"
 #include "adapters/registry_state.h"
 #include "base/file.h"
 #include "base/memory.h"
@@ -172,9 +173,9 @@ static bool write_weights(const struct merge *merge, const char *folder, struct 
 static bool copy_text_files(const struct merge *merge, const char *folder, struct error *err)
 {
     const char *view = merge->contents[selection_heaviest(merge->mix) - merge->mix->terms].view;
-    struct peft_files files;
-    bool ok = peft_folder_files(view, &files, err);
-    for (size_t i = 2; ok && i < files.count; i++) { /* past the config and the weights */
+    struct adapter_files files;
+    bool ok = adapter_choose_files(view, exists_in_folder, (void *)view, &files, err);
+    for (size_t i = FIRST_TEXT_FILE; ok && i < files.count; i++) {
         char *from = path_join(view, files.names[i]);
         char *to = blob_place(folder, files.names[i], err);
         ok = to && blob_read(from, to, NULL, &(struct file_row){0}, err);

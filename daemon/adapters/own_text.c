@@ -59,16 +59,10 @@ static bool append_canonical(const char *path, const char *name, struct buffer *
 
 static bool digest_chat(const char *folder, struct digest *out, struct error *err)
 {
-    struct file_list files = {0};
-    for (const char *const *name = chat_file_names; *name; name++)
-        file_list_add(&files, *name);
-    file_list_add(&files, CHAT_TEMPLATE_FOLDER "/default.jinja");
-    file_list_add(&files, CHAT_TEMPLATE_FOLDER "/tool_use.jinja");
-
     struct buffer all = {0};
     bool ok = true;
-    for (size_t i = 0; ok && i < files.count; i++) {
-        const char *name = files.items[i].name;
+    for (size_t i = 0; ok && chat_file_names[i]; i++) {
+        const char *name = chat_file_names[i];
         char *path = path_join(folder, name);
         if (path_is_file(path)) {
             buffer_append(&all, name, strlen(name) + 1);
@@ -79,7 +73,6 @@ static bool digest_chat(const char *folder, struct digest *out, struct error *er
     }
     *out = all.length ? digest_of(all.data, all.length) : (struct digest){0};
     buffer_free(&all);
-    free(files.items);
     return ok;
 }
 

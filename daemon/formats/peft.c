@@ -48,11 +48,10 @@ struct peft_adapter *peft_open(const char *folder, const struct peft_options *op
     adapter->parts = xcalloc(adapter->module_count, sizeof *adapter->parts);
     adapter->modules = xcalloc(adapter->module_count, sizeof *adapter->modules);
 
-    struct peft_files files;
-    if (!peft_folder_files(folder, &files, err) ||
-        !peft_config_read(folder, options, &adapter->config, err) ||
+    const char *weights = peft_choose_weights(folder, exists_in_folder, (void *)folder, err);
+    if (!weights || !peft_config_read(folder, options, &adapter->config, err) ||
         !peft_select(&adapter->config, adapter->model, adapter->selections, err) ||
-        !open_weights(adapter, folder, files.names[1], err) ||
+        !open_weights(adapter, folder, weights, err) ||
         !peft_sort_tensors(&adapter->weights, adapter->model, adapter->selections, adapter->parts,
                            err) ||
         !bind_modules(adapter, options->max_added_tokens, err)) {

@@ -19,21 +19,14 @@
 /* ---- Files */
 
 #define PEFT_CONFIG_FILE "adapter_config.json"
-#define PEFT_MAX_FILES 16
 
-struct peft_files {
-    const char *names[PEFT_MAX_FILES]; /* static, relative to the folder, in a fixed order */
-    size_t count;
-};
+/* The static name of a source's weights: safetensors if it has both kinds. NULL if it lacks them or
+ * the config; `source` is for that message. */
+const char *peft_choose_weights(const char *source, bool (*exists)(void *context, const char *name),
+                                void *context, struct error *err);
 
-/* The files of a source that affect inference: the config first, the weights second (safetensors
- * if there are both), then the tokenizer, templates and generation settings that it has. Fails if
- * one of the first two is missing; `source` is for that message. */
-bool peft_choose_files(const char *source, bool (*exists)(void *context, const char *name),
-                       void *context, struct peft_files *out, struct error *err);
-
-/* The same for a local folder. */
-bool peft_folder_files(const char *folder, struct peft_files *out, struct error *err);
+/* `exists` for a local folder, whose path is the context. */
+bool exists_in_folder(void *folder, const char *name);
 
 /* The folder that a user means by `path`, which may end in slashes or name the config or weights
  * file. The caller frees it. NULL with ERR_NOT_FOUND when there is no such path. */

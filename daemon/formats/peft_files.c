@@ -7,55 +7,31 @@
 
 static const char *const weight_files[] = {"adapter_model.safetensors", "adapter_model.bin"};
 
-static const char *const optional_files[] = {
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "additional_chat_templates/default.jinja",
-    "additional_chat_templates/tool_use.jinja",
-    "generation_config.json",
-};
-
-_Static_assert(2 + COUNT_OF(optional_files) <= PEFT_MAX_FILES, "every file has a place");
-
-bool peft_choose_files(const char *source, bool (*exists)(void *context, const char *name),
-                       void *context, struct peft_files *out, struct error *err)
+const char *peft_choose_weights(const char *source, bool (*exists)(void *context, const char *name),
+                                void *context, struct error *err)
 {
-    *out = (struct peft_files){.names = {PEFT_CONFIG_FILE}, .count = 1};
-    if (!exists(context, PEFT_CONFIG_FILE))
-        return fail(err, ERR_INVALID, "%s has no " PEFT_CONFIG_FILE ": %s", source,
-                    exists(context, "config.json")
-                        ? "it is a whole model; give the adapter as it was before merging"
-                        : "give the folder that PEFT's save_pretrained wrote, which for a named "
-                          "adapter or a checkpoint is a subfolder");
-    for (size_t i = 0; i < COUNT_OF(weight_files) && out->count == 1; i++)
+    if (!exists(context, PEFT_CONFIG_FILE)) {
+        fail(err, ERR_INVALID, "%s has no " PEFT_CONFIG_FILE ": %s", source,
+             exists(context, "config.json")
+                 ? "it is a whole model; give the adapter as it was before merging"
+                 : "give the folder that PEFT's save_pretrained wrote, which for a named "
+                   "adapter or a checkpoint is a subfolder");
+        return NULL;
+    }
+    for (size_t i = 0; i < COUNT_OF(weight_files); i++)
         if (exists(context, weight_files[i]))
-            out->names[out->count++] = weight_files[i];
-    if (out->count == 1)
-        return fail(err, ERR_INVALID, "%s has neither %s nor %s: copy the weights there too",
-                    source, weight_files[0], weight_files[1]);
-    for (size_t i = 0; i < COUNT_OF(optional_files); i++)
-        if (exists(context, optional_files[i]))
-            out->names[out->count++] = optional_files[i];
-    return true;
+            return weight_files[i];
+    fail(err, ERR_INVALID, "%s has neither %s nor %s: copy the weights there too", source,
+         weight_files[0], weight_files[1]);
+    return NULL;
 }
 
-static bool exists_in_folder(void *folder, const char *name)
+bool exists_in_folder(void *folder, const char *name)
 {
     char *path = path_join(folder, name);
     bool found = path_is_file(path);
     free(path);
     return found;
-}
-
-bool peft_folder_files(const char *folder, struct peft_files *out, struct error *err)
-{
-    return peft_choose_files(folder, exists_in_folder, (void *)folder, out, err);
 }
 
 /* Links are left alone: in the hub's cache they lead out of the snapshot, to nameless blobs. */

@@ -10,10 +10,14 @@
 /* Well above what the parser takes, so that it is the parser that refuses a large template. */
 #define FILE_LIMIT_BYTES (16 * MIB)
 
+#define TEMPLATE_FOLDER "additional_chat_templates"
+
 const char *const chat_file_names[] = {
     "chat_template.jinja",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    (TEMPLATE_FOLDER "/default.jinja"),
+    (TEMPLATE_FOLDER "/tool_use.jinja"),
     NULL,
 };
 
@@ -48,7 +52,7 @@ static bool read_template_files(struct chat *chat, const char *folder, struct er
     bool ok = read_template_file(&chat->templates[CHAT_DEFAULT], path, err);
     free(path);
     for (size_t i = 0; ok && i < CHAT_PURPOSES; i++) {
-        path = xasprintf("%s/" CHAT_TEMPLATE_FOLDER "/%s.jinja", folder, purpose_names[i]);
+        path = xasprintf("%s/" TEMPLATE_FOLDER "/%s.jinja", folder, purpose_names[i]);
         ok = read_template_file(&chat->templates[i], path, err);
         free(path);
     }

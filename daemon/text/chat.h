@@ -14,10 +14,8 @@
 
 struct chat;
 
-/* Every file of a folder that chat_load may read, ending with NULL. It also reads default.jinja and
- * tool_use.jinja in the subfolder CHAT_TEMPLATE_FOLDER. */
+/* Every file of a folder that chat_load may read, ending with NULL. */
 extern const char *const chat_file_names[];
-#define CHAT_TEMPLATE_FOLDER "additional_chat_templates"
 
 /* Fails only on a file that can't be read or is not the JSON it should be. A missing template, or
  * one that does not parse, is reported by chat_check and chat_render, so that the model still

@@ -8,12 +8,12 @@
 #include <unistd.h>
 
 #include "adapters/blobs.h"
+#include "adapters/files.h"
 #include "adapters/import.h"
 #include "api/admin/answers.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/memory.h"
-#include "formats/peft.h"
 
 #define ABANDONED_US (600 * (int64_t)1000000)
 
@@ -92,11 +92,11 @@ json_t *answer_start_upload(const struct call *call, struct error *err)
     struct admin *admin = call->admin;
     const char *source = "an upload";
     json_t *offered;
-    struct peft_files chosen;
+    struct adapter_files chosen;
     uploads_expire(admin);
     if (!json_read_string(call->arguments, "source", &source, err) ||
         !read_texts(call, "files", &offered, err) ||
-        !peft_choose_files(source, is_offered, offered, &chosen, err))
+        !adapter_choose_files(source, is_offered, offered, &chosen, err))
         return NULL;
     char *folder = store_staging_folder(call->service->store, err);
     if (!folder)
