@@ -96,6 +96,7 @@ struct follower {
     const struct constraints *shared;
     struct grammar_cursor cursor;
     struct token_list output;
+    bool gave_up;
 };
 
 static void accept_token(struct constraint *constraint, uint32_t token)
@@ -129,12 +130,13 @@ static bool is_about_to_say(const struct token_list *output, const struct token_
 
 static bool narrow_mask(struct constraint *constraint, uint32_t *mask, uint32_t words)
 {
-    const struct follower *follower = (struct follower *)constraint;
+    struct follower *follower = (struct follower *)constraint;
     const struct constraints *shared = follower->shared;
     if (shared->grammar) {
         if (!grammar_narrow(&follower->cursor, PATIENCE_US, mask, words))
             return false;
-        for (size_t i = 0; i < shared->stop_tokens->count; i++)
+        follower->gave_up = grammar_gave_up(&follower->cursor);
+        for (size_t i = 0; i < shared->stop_tokens->count && !follower->gave_up; i++)
             set_allowed(mask, words, shared->stop_tokens->ids[i],
                         grammar_is_complete(&follower->cursor));
     }
@@ -155,6 +157,19 @@ struct constraint *constraint_new(const struct constraints *constraints)
     if (constraints->grammar)
         follower->cursor = grammar_start(constraints->grammar);
     return &follower->constraint;
+}
+
+struct error constraint_explain(const struct constraint *constraint,
+                                const struct generation_request *request, struct error failure)
+{
+    const struct follower *follower = (const struct follower *)constraint;
+    const char *field = request->grammar_field;
+    if (follower && follower->gave_up)
+        error_set(&failure, ERR_INVALID, field,
+                  "%s is too ambiguous: finding the tokens that may come next passed the limit on "
+                  "work. Avoid repeats and alternatives that can match the same text",
+                  field);
+    return failure;
 }
 
 void constraint_free(struct constraint *constraint)

@@ -168,8 +168,10 @@ static void on_end(struct sequence *sequence, const struct request_end *end)
         run->generation.usage.cached_tokens += end->cached_tokens;
     request_times_add(&run->times, end);
 
-    if (!choice->finish && end->error.code)
-        abandon(run, &end->error);
+    if (!choice->finish && end->error.code) {
+        struct error err = constraint_explain(choice->constraint, choice->request, end->error);
+        abandon(run, &err);
+    }
     if (!choice->finish && !run->error.code) {
         /* It asked for no token, or the engine had room for fewer than the default. */
         choice_finish(choice, FINISH_LENGTH);

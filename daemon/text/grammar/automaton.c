@@ -14,6 +14,10 @@
  * leads to a valid text. */
 #define MAX_EXPANSIONS 20000
 
+/* What a step takes where the text can be read in one way only. It is not counted, so that a long
+ * list of choices is not taken for an ambiguous one; the vocabulary bounds the number of steps. */
+#define PLAIN_STEP_WORK 8
+
 /* `rule`, then `below`. NULL is the empty stack. */
 struct stack {
     struct stack_key {
@@ -80,11 +84,6 @@ void automaton_charge(struct automaton *automaton, size_t size_bytes)
 size_t automaton_bytes(const struct automaton *automaton)
 {
     return automaton->size_bytes;
-}
-
-bool automaton_is_full(const struct automaton *automaton)
-{
-    return automaton->size_bytes > FULL_BYTES;
 }
 
 /* ---- Stacks */
@@ -158,8 +157,9 @@ static void expand(struct automaton *automaton, const struct stack *stack)
     }
 }
 
-/* Turns the pending stacks into ways: stacks with a byte on top, and NULL if the text may end. */
-static void find_ways(struct automaton *automaton)
+/* Turns the pending stacks into ways: stacks with a byte on top, and NULL if the text may end.
+ * Returns the work that it took. */
+static size_t find_ways(struct automaton *automaton)
 {
     struct stack_list *pending = &automaton->pending;
     bool complete = false;
@@ -175,7 +175,6 @@ static void find_ways(struct automaton *automaton)
             expand(automaton, stack);
         }
     }
-    automaton_charge(automaton, work * sizeof(void *)); /* so that time is bounded as memory is */
     if (pending->count > 0)
         automaton->free_characters = 0; /* Some of the ways that it speaks for may be missing. */
     pending->count = 0;
@@ -183,6 +182,7 @@ static void find_ways(struct automaton *automaton)
         append(&automaton->ways, NULL);
     if (automaton->ways.count == 0) /* The work ran out first. This way takes no byte. */
         append(&automaton->ways, push(automaton, rule_empty(), 0, NULL));
+    return work;
 }
 
 /* ---- States */
@@ -264,9 +264,12 @@ static bool takes(const struct stack *way, uint8_t byte)
     return way && byte_set_has(&way->top.rule->bytes, byte);
 }
 
-struct state *automaton_explore(struct automaton *automaton, struct state *state, uint8_t byte)
+struct state *automaton_explore(struct automaton *automaton, struct state *state, uint8_t byte,
+                                int64_t *work_left)
 {
-    if (automaton_is_full(automaton))
+    if (automaton->size_bytes > FULL_BYTES)
+        *work_left = -1;
+    if (*work_left < 0)
         return NULL;
     struct byte_set alike = state->next_bytes; /* the bytes that the same ways take */
     pthread_mutex_lock(&automaton->lock);
@@ -278,7 +281,8 @@ struct state *automaton_explore(struct automaton *automaton, struct state *state
         if (takes(way, byte))
             append(&automaton->pending, way->top.below);
     }
-    find_ways(automaton);
+    size_t work = state->way_count + find_ways(automaton);
+    *work_left -= (int64_t)(work - MIN(work, PLAIN_STEP_WORK));
     struct state *next = state_of_ways(automaton);
     pthread_mutex_unlock(&automaton->lock);
     for (unsigned other = 0; other < COUNT_OF(state->next); other++)
@@ -289,7 +293,8 @@ struct state *automaton_explore(struct automaton *automaton, struct state *state
 
 struct state *automaton_follow(struct automaton *automaton, struct state *state, struct span text)
 {
+    int64_t work_left = INT64_MAX;
     for (size_t i = 0; i < text.length && state; i++)
-        state = automaton_step(automaton, state, text.data[i]);
+        state = automaton_step(automaton, state, text.data[i], &work_left);
     return state;
 }

@@ -43,16 +43,18 @@ struct state *automaton_start(struct automaton *automaton, const struct rule *ru
 struct state *automaton_adopt(struct automaton *automaton, const struct state *foreign);
 
 /* For automaton_step. */
-struct state *automaton_explore(struct automaton *automaton, struct state *state, uint8_t byte);
+struct state *automaton_explore(struct automaton *automaton, struct state *state, uint8_t byte,
+                                int64_t *work_left);
 
-/* NULL when the byte can't come next, or when the automaton is full. */
+/* A step that is new takes from *work_left: one for each rule that it looks at. NULL when the byte
+ * can't come next, and also, with *work_left negative, when the work or the memory has run out. */
 static inline struct state *automaton_step(struct automaton *automaton, struct state *state,
-                                           uint8_t byte)
+                                           uint8_t byte, int64_t *work_left)
 {
     if (!byte_set_has(&state->next_bytes, byte))
         return NULL;
     struct state *next = atomic_load_explicit(&state->next[byte], memory_order_acquire);
-    return next ? next : automaton_explore(automaton, state, byte);
+    return next ? next : automaton_explore(automaton, state, byte, work_left);
 }
 
 /* Takes and passes on NULL. */
@@ -61,4 +63,3 @@ struct state *automaton_follow(struct automaton *automaton, struct state *state,
 /* Counts memory that its user keeps for states towards the point where it is full. */
 void automaton_charge(struct automaton *automaton, size_t size_bytes);
 size_t automaton_bytes(const struct automaton *automaton);
-bool automaton_is_full(const struct automaton *automaton);

@@ -73,3 +73,7 @@ bool grammar_is_complete(const struct grammar_cursor *cursor);
  * untouched, if that is still unknown `patience_us` after the cursor moved. */
 bool grammar_narrow(const struct grammar_cursor *cursor, int64_t patience_us, uint32_t *mask,
                     uint32_t words);
+
+/* Once grammar_narrow has answered, for a cursor that took only tokens which it allowed: whether it
+ * cleared every bit because the mask is too much work or memory to find. */
+bool grammar_gave_up(const struct grammar_cursor *cursor);

@@ -14,6 +14,9 @@
 
 #define RENEW_BYTES (64 * MIB)
 
+/* In place of the mask of a state that is too ambiguous. */
+static const uint32_t given_up[1];
+
 struct atlas {
     atomic_size_t holders;
     struct jobs *jobs;
@@ -85,6 +88,26 @@ size_t grammar_bytes(struct grammar *grammar)
 
 /* ---- Masks */
 
+/* Takes the mask. With the atlas's lock held. */
+static const uint32_t *share_mask(struct atlas *atlas, uint32_t *mask, size_t size_bytes)
+{
+    const uint32_t *known = table_get(&atlas->masks, mask, size_bytes);
+    if (known) {
+        free(mask);
+        return known;
+    }
+    table_put(&atlas->masks, mask, size_bytes, mask);
+    automaton_charge(atlas->automaton, size_bytes);
+    return mask;
+}
+
+/* Only a state that was too much work to make has no way on. */
+static bool is_dead_end(const struct state *state)
+{
+    static const struct byte_set none;
+    return !state->complete && memcmp(&state->next_bytes, &none, sizeof none) == 0;
+}
+
 /* Takes a copy of a cursor, which holds its grammar and atlas. */
 static void find_mask(void *context)
 {
@@ -92,19 +115,13 @@ static void find_mask(void *context)
     struct atlas *atlas = place->atlas;
     size_t size_bytes = token_index_words(place->grammar->index) * sizeof(uint32_t);
     uint32_t *mask = xcalloc(1, size_bytes);
-    token_index_find(place->grammar->index, atlas->automaton, place->state, mask);
-    if (automaton_is_full(atlas->automaton))
-        memset(mask, 0, size_bytes); /* Some tokens were missed, so fail rather than mislead. */
+    bool found = !is_dead_end(place->state) &&
+                 token_index_find(place->grammar->index, atlas->automaton, place->state, mask);
+    if (!found)
+        free(mask); /* Some tokens were missed, so fail rather than mislead. */
 
     pthread_mutex_lock(&atlas->lock);
-    const uint32_t *known = table_get(&atlas->masks, mask, size_bytes);
-    if (known) {
-        free(mask);
-    } else {
-        table_put(&atlas->masks, mask, size_bytes, mask);
-        automaton_charge(atlas->automaton, size_bytes);
-    }
-    place->state->mask = known ? known : mask;
+    place->state->mask = found ? share_mask(atlas, mask, size_bytes) : given_up;
     pthread_cond_broadcast(&atlas->mask_found);
     pthread_mutex_unlock(&atlas->lock);
 
@@ -174,7 +191,7 @@ bool grammar_narrow(const struct grammar_cursor *cursor, int64_t patience_us,
         const uint32_t *allowed = cursor->state->mask;
         if (!allowed && !(allowed = await_mask(cursor, cursor->moved_us + patience_us)))
             return false;
-        shared = MIN(words, token_index_words(cursor->grammar->index));
+        shared = allowed == given_up ? 0 : MIN(words, token_index_words(cursor->grammar->index));
         size_t at = 0;
         for (; at + 8 <= shared; at += 8) /* in a form that -O2 vectorizes */
             for (size_t i = 0; i < 8; i++)
@@ -184,6 +201,11 @@ bool grammar_narrow(const struct grammar_cursor *cursor, int64_t patience_us,
     }
     memset(mask + shared, 0, (words - shared) * sizeof *mask);
     return true;
+}
+
+bool grammar_gave_up(const struct grammar_cursor *cursor)
+{
+    return !cursor->state || cursor->state->mask == given_up;
 }
 
 bool grammar_is_complete(const struct grammar_cursor *cursor)

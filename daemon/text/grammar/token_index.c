@@ -11,6 +11,9 @@
 #define MAX_TOKEN_BYTES 1024 /* longer ones are never allowed */
 #define NOT_A_TOKEN UINT32_MAX
 
+/* For one mask. A choice among 40,000 words takes a quarter of it. */
+#define MAX_MASK_WORK 500000
+
 /* In depth-first order. Tokens with equal bytes each get a last node of their own. */
 struct trie_node {
     uint32_t token; /* that ends here, or NOT_A_TOKEN */
@@ -124,12 +127,12 @@ uint32_t token_index_words(const struct token_index *index)
 }
 
 static void walk(const struct trie *trie, struct automaton *automaton, struct state *start,
-                 uint32_t *mask)
+                 uint32_t *mask, int64_t *work_left)
 {
     struct state *path[MAX_TOKEN_BYTES + 1] = {start};
-    for (size_t at = 0; at < trie->count;) {
+    for (size_t at = 0; at < trie->count && *work_left >= 0;) {
         const struct trie_node *node = &trie->nodes[at];
-        struct state *state = automaton_step(automaton, path[node->depth], node->byte);
+        struct state *state = automaton_step(automaton, path[node->depth], node->byte, work_left);
         path[node->depth + 1] = state;
         at = state ? at + 1 : node->after;
         if (state && node->token != NOT_A_TOKEN)
@@ -137,13 +140,15 @@ static void walk(const struct trie *trie, struct automaton *automaton, struct st
     }
 }
 
-void token_index_find(const struct token_index *index, struct automaton *automaton,
+bool token_index_find(const struct token_index *index, struct automaton *automaton,
                       struct state *state, uint32_t *mask)
 {
+    int64_t work_left = MAX_MASK_WORK;
     uint32_t room = MIN(state->free_characters, MAX_PLAIN_CHARACTERS);
     if (room == MAX_PLAIN_CHARACTERS || (room > 0 && state->only_free))
         memcpy(mask, index->plain_up_to[room], index->words * sizeof *mask);
     else
-        walk(&index->plain, automaton, state, mask);
-    walk(&index->others, automaton, state, mask);
+        walk(&index->plain, automaton, state, mask, &work_left);
+    walk(&index->others, automaton, state, mask, &work_left);
+    return work_left >= 0;
 }

@@ -18,6 +18,7 @@ void token_index_free(struct token_index *index);
 /* The size of a mask. */
 uint32_t token_index_words(const struct token_index *index);
 
-/* Sets the bit of each token whose bytes can all come next, in a mask that starts clear. */
-void token_index_find(const struct token_index *index, struct automaton *automaton,
+/* Sets the bit of each token whose bytes can all come next, in a mask that starts clear. False,
+ * with some tokens missed, when that is too much work. */
+bool token_index_find(const struct token_index *index, struct automaton *automaton,
                       struct state *state, uint32_t *mask);
