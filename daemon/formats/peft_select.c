@@ -12,12 +12,17 @@
 
 #define MAX_LIST_ENTRIES 8192
 
+/* A rank and an alpha for each projection of 126 layers, by its whole path, take a quarter of it.
+ */
+#define MAX_REGEX_STEPS (1 << 30)
+
 struct selector {
     const struct peft_config *config;
     const struct model_config *model;
     struct peft_selection *modules;
     uint32_t count;
-    bool *marks; /* for each module, whether the rule at hand matches it */
+    bool *marks;        /* for each module, whether the rule at hand matches it */
+    int64_t steps_left; /* for all regular expressions */
 };
 
 static void clear_marks(struct selector *selector)
@@ -39,8 +44,8 @@ static bool mark_regex(struct selector *selector, const char *before, const char
     bool ok = regex;
     for (uint32_t i = 0; ok && i < selector->count; i++)
         if (selector->modules[i].info.kind != MODULE_ABSENT && !selector->marks[i])
-            ok = python_regex_match(regex, pattern_path(&selector->modules[i]), &selector->marks[i],
-                                    err);
+            ok = python_regex_match(regex, pattern_path(&selector->modules[i]),
+                                    &selector->steps_left, &selector->marks[i], err);
     python_regex_free(regex);
     free(whole);
     return ok;
@@ -173,15 +178,16 @@ static bool select_saved(struct selector *selector, const json_t *value, struct 
 }
 
 /* PEFT tries a regular expression on the bare names here, not on the paths. */
-static bool targets_an_embedding(const json_t *targets, bool *found, struct error *err)
+static bool targets_an_embedding(struct selector *selector, bool *found, struct error *err)
 {
+    const json_t *targets = json_field(selector->config->root, "target_modules");
     static const char *const names[] = {"embed_tokens", "lm_head"};
     struct python_regex *regex = NULL;
     bool ok =
         !json_is_string(targets) || (regex = python_regex_compile(string_at(targets, 0), err));
     for (size_t n = 0; ok && !*found && n < COUNT_OF(names); n++) {
         if (regex)
-            ok = python_regex_match(regex, names[n], found, err);
+            ok = python_regex_match(regex, names[n], &selector->steps_left, found, err);
         for (size_t i = 0; i < json_array_size(targets); i++)
             *found |= path_ends_in(string_at(targets, i), names[n]);
     }
@@ -197,8 +203,7 @@ static bool select_tied(struct selector *selector, const json_t *value, struct e
     struct peft_selection *table = &selector->modules[MODULE_EMBEDDING];
     struct peft_selection *head = &selector->modules[MODULE_HEAD];
     bool saved = table->saved || head->saved, targeted = false;
-    if (!saved &&
-        !targets_an_embedding(json_field(selector->config->root, "target_modules"), &targeted, err))
+    if (!saved && !targets_an_embedding(selector, &targeted, err))
         return false;
     if (saved || targeted) {
         table->saved = head->saved = saved;
@@ -352,7 +357,8 @@ bool peft_select(const struct peft_config *config, const struct model_config *mo
                  struct peft_selection *out, struct error *err)
 {
     uint32_t count = module_count(&model->shape);
-    struct selector selector = {config, model, out, count, xcalloc(count, sizeof(bool))};
+    struct selector selector = {config,         model, out, count, xcalloc(count, sizeof(bool)),
+                                MAX_REGEX_STEPS};
     for (uint32_t i = 0; i < count; i++)
         out[i] = (struct peft_selection){
             .info = model_module(model, i), .rank = config->rank, .alpha = config->alpha};

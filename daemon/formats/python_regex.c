@@ -8,7 +8,8 @@
 #include "base/memory.h"
 
 /* Far more than an honest pattern needs for a module's path of some 50 characters. */
-#define MATCH_LIMIT 1000000
+#define MATCH_LIMIT (1 << 20)
+#define FIRST_MATCH_LIMIT 128
 
 struct python_regex {
     pcre2_code *code;
@@ -52,15 +53,24 @@ struct python_regex *python_regex_compile(const char *pattern, struct error *err
         python_regex_free(regex);
         return NULL;
     }
-    pcre2_set_match_limit(regex->limits, MATCH_LIMIT);
     return regex;
 }
 
-bool python_regex_match(struct python_regex *regex, const char *text, bool *matched,
-                        struct error *err)
+/* PCRE2 does not say how many steps a match took, so it is tried with growing limits. */
+bool python_regex_match(struct python_regex *regex, const char *text, int64_t *steps_left,
+                        bool *matched, struct error *err)
 {
-    int result = pcre2_match(regex->code, (PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED, 0, 0,
+    int result = PCRE2_ERROR_MATCHLIMIT;
+    for (uint32_t limit = FIRST_MATCH_LIMIT;
+         result == PCRE2_ERROR_MATCHLIMIT && limit <= MATCH_LIMIT; limit *= 2) {
+        if ((*steps_left -= limit) < 0)
+            return fail(
+                err, ERR_TOO_LARGE,
+                "the regular expressions take too many steps in all: use fewer or simpler ones");
+        pcre2_set_match_limit(regex->limits, limit);
+        result = pcre2_match(regex->code, (PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED, 0, 0,
                              regex->match, regex->limits);
+    }
     *matched = result >= 0;
     if (result < 0 && result != PCRE2_ERROR_NOMATCH)
         return fail(err, ERR_TOO_LARGE,

@@ -1,7 +1,9 @@
-"""Runs lorad for commands that end by themselves."""
+"""Runs lorad for commands that end by themselves, and tells what a process has cost."""
 
+import ctypes
 import os
 import subprocess
+import time
 
 from tests.e2e.daemon import BUILD, SANITIZER_REPORT, TIMEOUT_S
 
@@ -18,3 +20,10 @@ def run_lorad(*arguments, environment=None, program=BUILD / "lorad"):
     )
     assert not SANITIZER_REPORT.search(result.stderr), result.stderr
     return result
+
+
+def processor_seconds(pid):
+    """Of all its threads. Unlike the time that passes, it hardly depends on the machine's load."""
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    return time.clock_gettime(clock.value)

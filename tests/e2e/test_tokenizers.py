@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processor
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
+from tests.e2e.programs import processor_seconds
 from tests.e2e.text_driver import Refused, real_path, text_driver
 
 LLAMA3_PATTERN = (
@@ -203,11 +204,11 @@ def assert_matches_sentencepiece(lorad, folder):
             assert lorad("decode", ids=ids, skip_special=True) == reference.decode(ids), ascii(text)
 
 
-def train_sentencepiece(folder, **options):
+def train_sentencepiece(folder, vocab_size=800, **options):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(corpus(150, extras=())),
         model_prefix=str(folder / "tokenizer"),
-        vocab_size=800,
+        vocab_size=vocab_size,
         hard_vocab_limit=False,
         character_coverage=0.98,
         minloglevel=2,
@@ -283,14 +284,27 @@ def test_tokens_are_found_by_spelling(lorad, tmp_path):
     assert lorad("describe", spelling="no such token") is None
 
 
-@pytest.mark.parametrize("pipeline", ["qwen", "llama2"])
-def test_a_megabyte_without_a_break_is_encoded(lorad, tmp_path, pipeline):
-    """Anything quadratic would run into the suite's time limit."""
+RUNS = [" ", "the", "7", "\u0307\u0323"]
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "units"), [("qwen", RUNS), ("llama2", RUNS), ("cased", ["A", "!"])]
+)
+def test_a_megabyte_without_a_break_is_encoded_in_linear_time(lorad, tmp_path, pipeline, units):
+    """Against 1/256 of it. Were the time quadratic, each byte would cost 256 times as much."""
+
+    def encode(unit, size_bytes):
+        text = unit * (size_bytes // len(unit.encode()))
+        before = processor_seconds(lorad.process.pid)
+        ids = lorad("encode", text=text)
+        return text, ids, (processor_seconds(lorad.process.pid) - before) / size_bytes
+
     saved(tmp_path, pipeline)
     lorad("load_tokenizer", folder=tmp_path)
-    for unit in [" ", "the", "7", "\u0307\u0323"]:
-        text = unit * (2**20 // len(unit.encode()))
-        ids = lorad("encode", text=text)
+    for unit in units:
+        *_, short_cost = encode(unit, 2**12)
+        text, ids, cost = encode(unit, 2**20)
+        assert cost < 16 * short_cost, ascii(unit)
         expected = norm.NFC().normalize_str(text) if pipeline == "qwen" else text
         same = lorad("decode", ids=ids) == expected
         assert same, ascii(unit)

@@ -11,6 +11,10 @@
  * within 32 bits. */
 #define GROWTH_LIMIT 16
 
+/* Items of a pattern tried and characters passed, for each byte. Published patterns stay below 100.
+ */
+#define WORK_LIMIT 512
+
 struct encoder {
     const struct tokenizer *tokenizer;
     struct steps_run normalizer;
@@ -62,6 +66,7 @@ static bool encode_text(const struct tokenizer *tokenizer, struct span text, str
         .take = take_normalized,
         .context = &encoder,
         .allowance_bytes = GROWTH_LIMIT * text.length + KIB,
+        .allowance_work = (int64_t)(WORK_LIMIT * (text.length + KIB)),
     };
     encoder.pre_tokenizer = encoder.normalizer;
     encoder.pre_tokenizer.steps = &tokenizer->pre_tokenizer;

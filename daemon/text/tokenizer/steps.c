@@ -35,7 +35,8 @@ static bool compile(struct step *step, struct error *err)
     int problem = 0;
     size_t offset = 0;
     step->regex = pcre2_compile((PCRE2_SPTR)buffer_text(&pattern), pattern.length,
-                                PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C,
+                                PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C |
+                                    PCRE2_AUTO_CALLOUT,
                                 &problem, &offset, NULL);
     buffer_free(&pattern);
     if (!step->regex) {
@@ -176,16 +177,40 @@ static bool run_part(struct steps_run *run, size_t index, struct piece piece, si
     return run_from(run, index, part, err);
 }
 
+/* Called before each item of a pattern. PCRE2's own limit would not do: it starts afresh at each
+ * position, and does not count the characters that a repeat runs over. */
+static int count_work(pcre2_callout_block *block, void *context)
+{
+    struct steps_run *run = context;
+    run->allowance_work -= 1 + labs((long)(block->current_position - run->position));
+    run->position = block->current_position;
+    return run->allowance_work < 0 ? PCRE2_ERROR_CALLOUT : 0;
+}
+
+static bool start_matching(struct steps_run *run, struct error *err)
+{
+    run->match = pcre2_match_data_create(1, NULL);
+    run->meter = pcre2_match_context_create(NULL);
+    if (!run->match || !run->meter)
+        return fail(err, ERR_MEMORY, "no memory for the tokenizer's pattern");
+    pcre2_set_callout(run->meter, count_work, run);
+    return true;
+}
+
 static bool split(struct steps_run *run, size_t index, struct piece piece, struct error *err)
 {
     const struct step *step = &run->steps->items[index];
-    if (!run->match)
-        run->match = pcre2_match_data_create(1, NULL);
+    if (!run->match && !start_matching(run, err))
+        return false;
 
     for (size_t done = 0, end = 0; done < piece.text.length; done = end) {
+        run->position = done;
         /* The input was checked once; checking the rest of it at every match would be quadratic. */
         int result = pcre2_match(step->regex, (PCRE2_SPTR)piece.text.data, piece.text.length, done,
-                                 PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, run->match, NULL);
+                                 PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, run->match, run->meter);
+        if (result == PCRE2_ERROR_CALLOUT)
+            return fail(err, ERR_TOO_LARGE,
+                        "the tokenizer's pattern takes too many steps for each byte of this text");
         if (result < 0 && result != PCRE2_ERROR_NOMATCH)
             return fail(err, ERR_TOO_LARGE,
                         "the text has a run of characters too long for the tokenizer's pattern");
@@ -230,4 +255,5 @@ void steps_run_free(struct steps_run *run)
     for (size_t i = 0; i < STEP_LIMIT; i++)
         buffer_free(&run->rewritten[i]);
     pcre2_match_data_free(run->match);
+    pcre2_match_context_free(run->meter);
 }

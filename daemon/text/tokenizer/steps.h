@@ -53,14 +53,17 @@ struct piece {
     bool at_start; /* of the whole input */
 };
 
-/* One thread's use of a list of steps. Fill the first four fields and zero the rest. */
+/* One thread's use of a list of steps. Fill the first five fields and zero the rest. */
 struct steps_run {
     const struct steps *steps;
     bool (*take)(void *context, struct piece piece, struct error *err);
     void *context;
     size_t allowance_bytes; /* what the steps may still write, so that none can blow a text up */
+    int64_t allowance_work; /* and what their patterns may still do, so that time is linear */
     struct buffer rewritten[STEP_LIMIT];
     pcre2_match_data *match;
+    pcre2_match_context *meter;
+    size_t position; /* of the match under way */
 };
 
 /* Passes the piece through the steps, and each non-empty piece that results to `take`. */
