@@ -17,6 +17,9 @@ struct call {
 /* Returns new JSON, or NULL with `err`. */
 typedef json_t *answer(const struct call *call, struct error *err);
 
+/* Reads a request for a path below /admin/ into the call, and gives what answers it, or NULL. */
+answer *admin_read_call(const struct exchange *exchange, struct call *call, struct error *err);
+
 /* overview.c */
 answer answer_status, answer_requests, answer_cancel;
 /* timeline.c */

@@ -153,11 +153,24 @@ static bool read_arguments(const struct admin_route *route, const struct exchang
     return ok;
 }
 
+static const struct admin_route *route_of(const struct exchange *exchange)
+{
+    return find_route(strcmp(exchange->method, "HEAD") == 0 ? "GET" : exchange->method,
+                      exchange->path + strlen("/admin/"));
+}
+
+answer *admin_read_call(const struct exchange *exchange, struct call *call, struct error *err)
+{
+    const struct admin_route *route = route_of(exchange);
+    if (!route)
+        error_set(err, ERR_NOT_FOUND, "", "there is no route %s", exchange->path);
+    return route && read_arguments(route, exchange, call, err) ? route->answer : NULL;
+}
+
 /* ---- Answering */
 
 struct admin_task {
     struct admin *admin;
-    const struct admin_route *route;
     struct exchange *exchange;
     struct buffer reply; /* empty after a failure */
     struct error error;
@@ -172,10 +185,11 @@ static void run_answer(void *context)
                         .body = &task->exchange->body,
                         .reply = &task->reply};
     json_t *reply = NULL;
+    answer *respond;
     if (task->admin->stopping)
         error_set(&task->error, ERR_UNAVAILABLE, "", "lorad is shutting down");
-    else if (read_arguments(task->route, task->exchange, &call, &task->error))
-        reply = task->route->answer(&call, &task->error);
+    else if ((respond = admin_read_call(task->exchange, &call, &task->error)))
+        reply = respond(&call, &task->error);
     if (reply && task->reply.length == 0)
         json_append(&task->reply, reply);
     json_decref(reply);
@@ -195,15 +209,13 @@ static void send_reply(void *context)
 
 void admin_dispatch(struct api *api, struct exchange *exchange)
 {
-    const char *path = exchange->path + strlen("/admin/");
-    const char *method = strcmp(exchange->method, "HEAD") == 0 ? "GET" : exchange->method;
-    const struct admin_route *route = find_route(method, path);
+    const struct admin_route *route = route_of(exchange);
     if (!route) {
-        route = find_route(NULL, path);
+        route = find_route(NULL, exchange->path + strlen("/admin/"));
         routes_refuse(exchange, route ? route->method : NULL);
         return;
     }
     struct admin_task *task = xmalloc(sizeof *task);
-    *task = (struct admin_task){.admin = api->service->admin, .route = route, .exchange = exchange};
+    *task = (struct admin_task){.admin = api->service->admin, .exchange = exchange};
     api_run_on(api, task->admin->lanes[route->lane], run_answer, send_reply, task);
 }
