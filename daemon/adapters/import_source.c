@@ -9,8 +9,11 @@
 #include "adapters/registry_state.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/size.h"
 #include "hub/hub.h"
 #include "hub/s3.h"
+
+#define MAX_SOURCE_BYTES (64 * GIB)
 
 /* Stands for a folder that holds a whole adapter and the file `path`. */
 static bool adapter_with(void *path, const char *name)
@@ -28,6 +31,13 @@ bool import_wants_file(const char *path)
         if (strcmp(chosen.names[i], path) == 0)
             return true;
     return false;
+}
+
+static bool check_size(uint64_t file_bytes, struct error *err)
+{
+    return file_bytes <= MAX_SOURCE_BYTES ||
+           fail(err, ERR_TOO_LARGE, "its files have %s, and the limit for an adapter is %s",
+                size_text(file_bytes).text, size_text(MAX_SOURCE_BYTES).text);
 }
 
 /* ---- From a folder */
@@ -51,7 +61,7 @@ static bool list_files(struct import *import, const char *folder, struct error *
         import->file_bytes += stat(path, &status) == 0 ? status.st_size : 0;
         free(path);
     }
-    return true;
+    return check_size(import->file_bytes, err) || fail_context(err, "%s", import->source);
 }
 
 static bool copy_folder(struct import *import, const char *folder, struct error *err)
@@ -100,16 +110,28 @@ static bool listing_has(void *context, const char *name)
     return false;
 }
 
+/* Before the download, which a client can set off and which lands outside the store. */
+static bool check_download_size(const struct import *import, uint64_t file_bytes, struct error *err)
+{
+    uint64_t store_bytes = import->registry->limits.store_bytes;
+    if (store_bytes && file_bytes > store_bytes)
+        return fail(err, ERR_TOO_LARGE, "its files have %s, but --store-size is %s",
+                    size_text(file_bytes).text, size_text(store_bytes).text);
+    return check_size(file_bytes, err);
+}
+
 static bool select_adapter(struct hub_file *files, size_t count, void *context, struct error *err)
 {
-    (void)context;
     struct adapter_files chosen;
     if (!adapter_choose_files("the repository", listing_has, &(struct listing){files, count},
                               &chosen, err))
         return false;
     for (size_t i = 0; i < chosen.count; i++)
         hub_want(files, count, chosen.names[i]);
-    return true;
+    uint64_t file_bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        file_bytes += files[i].wanted ? files[i].size_bytes : 0;
+    return check_download_size(context, file_bytes, err);
 }
 
 static void report_download(void *context, uint64_t done_bytes, uint64_t total_bytes)
@@ -123,6 +145,7 @@ static bool fetch_hub(struct import *import, const char *scratch, struct error *
 {
     struct hub_request request = {
         .select = select_adapter,
+        .select_context = import,
         .token = import->request->token,
         .progress = report_download,
         .progress_context = import,

@@ -5,6 +5,7 @@
 
 #include "adapters/blobs.h"
 #include "base/file.h"
+#include "base/json_size.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "formats/model_config.h"
@@ -42,7 +43,10 @@ static bool append_canonical(const char *path, const char *name, struct buffer *
     bool ok = file_read(path, MAX_CHAT_FILE_BYTES, &file, err);
     const char *text = buffer_text(&file);
     if (ok && ends_with(name, ".json")) {
-        json_t *value = json_parse(text, file.length, name, err);
+        json_t *value =
+            json_check_values(json_count_values(text, file.length), MAX_FILE_VALUES, name, err)
+                ? json_parse(text, file.length, name, err)
+                : NULL;
         char *sorted = json_dumps(value, JSON_COMPACT | JSON_SORT_KEYS | JSON_ENCODE_ANY);
         ok = value;
         buffer_append_text(out, sorted ? sorted : "");

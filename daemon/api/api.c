@@ -6,6 +6,7 @@
 
 #include "api/routes.h"
 #include "base/jobs.h"
+#include "base/json_size.h"
 #include "base/memory.h"
 #include "engine/replicas.h"
 
@@ -89,8 +90,11 @@ void api_run_off_loop(struct api *api, void (*work)(void *context), void (*done)
 
 json_t *api_parse_body(const struct exchange *exchange, struct error *err)
 {
-    json_t *body =
-        json_parse(buffer_text(&exchange->body), exchange->body.length, "the request's body", err);
+    const char *text = buffer_text(&exchange->body), *what = "the request's body";
+    size_t length = exchange->body.length;
+    if (!json_check_values(json_count_values(text, length), MAX_REQUEST_VALUES, what, err))
+        return NULL;
+    json_t *body = json_parse(text, length, what, err);
     if (!body || json_is_object(body))
         return body;
     json_decref(body);

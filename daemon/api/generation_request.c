@@ -1,8 +1,18 @@
 #include "api/generation_request.h"
 
+#include "base/json_size.h"
 #include "base/memory.h"
 
 #define GREEDY_BELOW 1e-5F
+
+static json_t *parse_schema(const json_t *string, struct error *err)
+{
+    const char *text = json_string_value(string), *what = "the schema";
+    size_t length = json_string_length(string);
+    return json_check_values(json_count_values(text, length), MAX_REQUEST_VALUES, what, err)
+               ? json_parse(text, length, what, err)
+               : NULL;
+}
 
 bool generation_request_set_grammar(struct generation_request *request, const char *field,
                                     enum grammar_kind kind, json_t *value, struct error *err)
@@ -13,7 +23,7 @@ bool generation_request_set_grammar(struct generation_request *request, const ch
                           "and %s already has one",
                           field, request->grammar_field);
     if (kind == GRAMMAR_SCHEMA && json_is_string(value))
-        value = json_parse(json_string_value(value), json_string_length(value), "the schema", err);
+        value = parse_schema(value, err);
     else
         value = value ? json_incref(value) : json_pack("{s:s}", "type", "object");
     if (!value)

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/json_size.h"
 #include "base/memory.h"
 
 bool openai_read_prompts(const json_t *body, struct prompt_input *input, struct error *err)
@@ -62,8 +63,8 @@ static bool flatten_content(json_t *message, struct error *err)
     return ok;
 }
 
-/* On the wire a call's arguments are JSON inside a string. */
-static bool open_tool_calls(json_t *message, struct error *err)
+/* On the wire a call's arguments are JSON inside a string. *values counts over all calls. */
+static bool open_tool_calls(json_t *message, size_t *values, struct error *err)
 {
     const json_t *calls = json_field(message, "tool_calls");
     if (calls && !json_is_array(calls))
@@ -76,6 +77,9 @@ static bool open_tool_calls(json_t *message, struct error *err)
         const json_t *text = json_field(function, "arguments");
         if (!json_is_string(text))
             continue;
+        *values += json_count_values(json_string_value(text), json_string_length(text));
+        if (!json_check_values(*values, MAX_REQUEST_VALUES, "the tool calls' arguments", err))
+            return false;
         json_t *arguments = json_string_length(text) == 0
                                 ? json_object()
                                 : json_parse(json_string_value(text), json_string_length(text),
@@ -87,11 +91,11 @@ static bool open_tool_calls(json_t *message, struct error *err)
     return true;
 }
 
-static bool normalize_message(json_t *message, struct error *err)
+static bool normalize_message(json_t *message, size_t *argument_values, struct error *err)
 {
     if (!json_is_string(json_field(message, "role")))
         return fail(err, ERR_INVALID, "a message must be an object with a string as its role");
-    return flatten_content(message, err) && open_tool_calls(message, err);
+    return flatten_content(message, err) && open_tool_calls(message, argument_values, err);
 }
 
 static bool read_tools(const json_t *body, struct prompt_input *input, struct error *err)
@@ -139,8 +143,9 @@ bool openai_read_messages(const json_t *body, struct prompt_input *input, struct
     if (json_array_size(messages) == 0)
         return fail_field(err, "messages", "messages must be an array of at least one message");
     input->messages = json_deep_copy(messages);
+    size_t argument_values = 0;
     for (size_t i = 0; i < json_array_size(input->messages); i++)
-        if (!normalize_message(json_array_get(input->messages, i), err))
+        if (!normalize_message(json_array_get(input->messages, i), &argument_values, err))
             return fail_field(err, "messages", "messages[%zu]: %s", i, err->message);
     return read_tools(body, input, err) && read_variables(body, input, err) &&
            read_ending(body, input, err) &&

@@ -164,6 +164,30 @@ static bool add_prompt(struct generation *generation, uint32_t context, struct e
     return true;
 }
 
+static bool check_copies(const struct generation_request *request, size_t choices,
+                         struct error *err)
+{
+    size_t stop_bytes = 0;
+    for (size_t i = 0; i < json_array_size(request->stop_strings); i++)
+        stop_bytes += json_string_length(json_array_get(request->stop_strings, i));
+    const struct {
+        const char *field, *unit;
+        size_t count;
+    } lists[] = {
+        {"stop", "bytes", stop_bytes},
+        {"logit_bias", "tokens", request->bias_count},
+        {"allowed_token_ids", "tokens", json_array_size(request->allowed_token_ids)},
+    };
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        if (choices * lists[i].count > MAX_COPIED_ITEMS)
+            return fail_field(err, lists[i].field,
+                              "%s has %zu %s for each of %zu choices, and the limit is %u in all; "
+                              "split the request",
+                              lists[i].field, lists[i].count, lists[i].unit, choices,
+                              MAX_COPIED_ITEMS);
+    return true;
+}
+
 static bool add_prompts(struct generation *generation, uint32_t context, struct error *err)
 {
     struct generation_request *request = &generation->request;
@@ -172,6 +196,8 @@ static bool add_prompts(struct generation *generation, uint32_t context, struct 
         return fail_field(err, request->input.field,
                           "%zu prompts with n = %u make more than %d choices; split the request",
                           count, request->samples, MAX_CHOICES);
+    if (!check_copies(request, count * request->samples, err))
+        return false;
     if (request->input.truncate == REST_OF_CONTEXT)
         request->input.truncate =
             context - (request->max_tokens < context ? request->max_tokens : 1);

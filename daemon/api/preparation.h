@@ -9,6 +9,9 @@
 #define MAX_REQUEST_TOKENS (1U << 24)
 #define MAX_ECHOED_SCORES (1U << 21)
 
+/* Each choice has its own copy of the biases, allowed tokens and bytes of stop strings. */
+#define MAX_COPIED_ITEMS (1U << 22)
+
 /* Takes a zeroed generation with its `body` and `caller`. It blocks, so call it off the event loop.
  */
 bool generation_prepare(struct generation *generation, const struct service *service,

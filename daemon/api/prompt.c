@@ -44,6 +44,13 @@ json_t *token_ids_json(const struct token_list *list)
     return array;
 }
 
+bool token_ids_check_spellable(const struct token_list *list, const char *field, struct error *err)
+{
+    return list->count <= MAX_SPELLED_TOKENS ||
+           fail_field(err, field, "%s has %zu tokens, and a reply can spell out at most %u", field,
+                      list->count, MAX_SPELLED_TOKENS);
+}
+
 /* ---- Prompts */
 
 size_t prompt_input_count(const struct prompt_input *input)

@@ -15,6 +15,7 @@
 #include "text/tokenizer.h"
 
 #define MAX_PROMPT_BYTES (8 * MIB)
+#define MAX_SPELLED_TOKENS (1U << 18)
 
 /* Holds either prompts or messages. The JSON is owned. */
 struct prompt_input {
@@ -48,6 +49,9 @@ bool prompt_encode(const struct prompt_input *input, size_t index, const struct 
 bool token_ids_read(const json_t *array, const char *field, uint32_t vocab, struct token_list *out,
                     struct error *err);
 json_t *token_ids_json(const struct token_list *list);
+
+/* For a reply that spells out each token, which takes hundreds of bytes for each. */
+bool token_ids_check_spellable(const struct token_list *list, const char *field, struct error *err);
 
 /* Fails, blaming the field, for a model that has none. */
 bool served_model_check_tokenizer(const struct served_model *model, const char *field,

@@ -47,7 +47,8 @@ json_t *answer_tokenize(const struct service *service, const struct caller *call
     json_t *reply = NULL;
     if (resolve_model(service, caller, body, &model, err) && read_input(body, &input, err) &&
         json_read_bool(body, "return_token_strs", &spelled, err) &&
-        prompt_encode(&input, 0, &model, &prompt, err))
+        prompt_encode(&input, 0, &model, &prompt, err) &&
+        (!spelled || token_ids_check_spellable(&prompt.tokens, input.field, err)))
         reply = json_pack(
             "{s:I, s:I, s:o, s:o}", "count", (json_int_t)prompt.tokens.count, "max_model_len",
             (json_int_t)service->context, "tokens", token_ids_json(&prompt.tokens), "token_strs",
@@ -58,6 +59,17 @@ json_t *answer_tokenize(const struct service *service, const struct caller *call
     return reply;
 }
 
+static bool check_decoded_size(const struct tokenizer *tokenizer, const struct token_list *tokens,
+                               struct error *err)
+{
+    size_t size_bytes = 0;
+    for (size_t i = 0, length = 0; i < tokens->count; i++, size_bytes += length)
+        tokenizer_bytes(tokenizer, tokens->ids[i], &length);
+    return size_bytes <= MAX_PROMPT_BYTES ||
+           fail_field(err, "tokens", "tokens stand for %s of text, and the limit is %s",
+                      size_text(size_bytes).text, size_text(MAX_PROMPT_BYTES).text);
+}
+
 json_t *answer_detokenize(const struct service *service, const struct caller *caller,
                           const json_t *body, struct error *err)
 {
@@ -65,7 +77,8 @@ json_t *answer_detokenize(const struct service *service, const struct caller *ca
     struct token_list tokens = {0};
     json_t *reply = NULL;
     if (resolve_model(service, caller, body, &model, err) &&
-        token_ids_read(json_field(body, "tokens"), "tokens", model.vocab, &tokens, err)) {
+        token_ids_read(json_field(body, "tokens"), "tokens", model.vocab, &tokens, err) &&
+        check_decoded_size(model.text.tokenizer, &tokens, err)) {
         struct buffer text = {0};
         detokenize(model.text.tokenizer, tokens.ids, tokens.count, (struct detokenizer_options){0},
                    &text);

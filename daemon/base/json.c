@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/json_size.h"
 #include "base/size.h"
 #include "base/utf8.h"
 
@@ -85,7 +86,8 @@ json_t *json_parse_file(const char *path, struct error *err)
 {
     struct buffer text = {0};
     json_t *value = NULL;
-    if (file_read(path, FILE_LIMIT_BYTES, &text, err))
+    if (file_read(path, FILE_LIMIT_BYTES, &text, err) &&
+        json_check_values(json_count_values(text.data, text.length), MAX_FILE_VALUES, path, err))
         value = json_parse(text.data, text.length, path, err);
     buffer_free(&text);
     if (value && !json_is_object(value)) {

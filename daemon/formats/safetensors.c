@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/json_size.h"
 #include "base/memory.h"
 #include "base/size.h"
 
@@ -157,9 +158,11 @@ static bool read_mapping(const char *name, struct tensor_file *file, struct erro
     if (data_start > file->mapping_bytes)
         return fail_cut_off(name, file->mapping_bytes, data_start, err);
 
+    const char *text = (const char *)file->mapping + LENGTH_BYTES;
+    if (!json_check_values(json_count_values(text, header_bytes), MAX_FILE_VALUES, name, err))
+        return false;
     json_error_t problem;
-    json_t *header = json_loadb((const char *)file->mapping + LENGTH_BYTES, header_bytes,
-                                JSON_REJECT_DUPLICATES, &problem);
+    json_t *header = json_loadb(text, header_bytes, JSON_REJECT_DUPLICATES, &problem);
     if (!json_is_object(header)) {
         fail(err, ERR_INVALID, DAMAGED ": %s in its header", name,
              header ? "no object" : problem.text);

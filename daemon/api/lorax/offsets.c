@@ -52,7 +52,8 @@ json_t *lorax_tokenize(const struct service *service, const struct caller *calle
     struct prompt prompt = {0};
     json_t *reply = NULL;
     if (served_model_resolve(service, &(struct model_query){.caller = caller}, &model, err) &&
-        lorax_read_inputs(body, &input, err) && prompt_encode(&input, 0, &model, &prompt, err)) {
+        lorax_read_inputs(body, &input, err) && prompt_encode(&input, 0, &model, &prompt, err) &&
+        token_ids_check_spellable(&prompt.tokens, input.field, err)) {
         struct cursor cursor = {json_string_value(prompt.text), json_string_length(prompt.text), 0};
         reply = json_array();
         for (size_t i = 0; i < prompt.tokens.count; i++)
