@@ -157,7 +157,7 @@ test-programs: $(PROGRAMS) $(BUILD)/tests/drivers/kernels-cpu $(call programs,te
 	tests/drivers/*.c)
 
 test-sanitized-programs: | $(BUILD)/installed/test
-	@$(MAKE) BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g' test-programs
+	@$(MAKE) BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g' test-programs fuzz-programs
 
 gpu-programs: $(PROGRAMS) $(addprefix $(BUILD)/,lorad-cuda tests/drivers/kernels-cpu \
 	tests/drivers/kernels-cuda tests/bench/step tests/bench/bandwidth tests/bench/null_worker)
@@ -169,7 +169,7 @@ CPU_TESTS := -n $(shell echo $$(( $(CORES) < 8 ? $(CORES) + 1 : 8 ))) --dist wor
 
 test: test-programs test-sanitized-programs $(if $(NVCC),gpu-programs) $(PYTHON_READY) ## all tests that need no GPU or hub, plain and under ASan and UBSan
 	$(call pytest,$(BUILD),plain,$(CPU_TESTS))
-	$(call pytest,$(BUILD)/asan,sanitized,$(CPU_TESTS))
+	$(call pytest,$(BUILD)/asan,sanitized,$(CPU_TESTS) tests/fuzz)
 	$(call summary,plain sanitized)
 
 test-hub: test-programs $(PYTHON_READY) ## the tests that download the demo's model
@@ -208,6 +208,7 @@ oracle: $(ORACLE_VENV)/quantizers ## regenerate the expected values with transfo
 harness: $(PROGRAMS) $(ORACLE_VENV)/installed ## lm-evaluation-harness through lorad, against transformers and PEFT
 	LORAD_BUILD=$(BUILD) $(ORACLE_VENV)/bin/python -m tests.oracle.harness
 
+include tests/fuzz/fuzz.mk
 include tests/gpu/gpu.mk
 include tests/soak/reliability.mk
 

@@ -3,6 +3,7 @@
 # anyway: a short run gains little from guidance, and without it a seed gives the same inputs.
 
 .PHONY: fuzz fuzz-programs
+TEST_PACKAGES += libclang-rt-dev
 FUZZ_SECONDS ?= 600
 FUZZ_CC ?= clang
 FUZZ_TARGETS ?= $(basename $(notdir $(wildcard tests/fuzz/targets/*.c)))
