@@ -4,6 +4,7 @@
 
 #include <event2/event.h>
 #include <event2/thread.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -22,6 +23,10 @@
 
 /* How long the last error frames get to reach their clients. */
 #define FAREWELL_S 1
+
+/* Larger blocks go back to the system when freed. Left to itself, glibc raises this as far as 32
+ * MiB, and each of its arenas then keeps the buffers of some past import. */
+#define LARGEST_HEAP_BLOCK_BYTES (128 << 10)
 
 struct daemon {
     const struct options *options;
@@ -198,6 +203,7 @@ bool serve(const struct options *options, struct error *err)
 {
     signal(SIGPIPE, SIG_IGN);
     raise_descriptor_limit();
+    mallopt(M_MMAP_THRESHOLD, LARGEST_HEAP_BLOCK_BYTES);
     json_object_seed(0); /* once, before there are threads */
     evthread_use_pthreads();
 
