@@ -102,6 +102,8 @@ def main() -> None:
                     print(f"to minute {minute:4.1f}: {parts[-1]}", flush=True)
             finally:
                 report(rounds)
+            daemon.stop()
+            (daemon.folder / "log").unlink()  # Closing would print it, and bury the figures.
     grown = parts[-1].growth_since(parts[PARTS // 2 - 1])
     sys.exit(f"These grew in the second half: {', '.join(grown)}" if grown else 0)
 
