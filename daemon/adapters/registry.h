@@ -79,8 +79,6 @@ bool selection_text(const struct selection *selection, struct model_text *out, s
 
 const struct selected *selection_heaviest(const struct selection *selection);
 
-void selection_copy(struct selection *to, const struct selection *from);
-
 /* Releases the versions and leaves it zeroed. */
 void selection_free(struct selection *selection);
 

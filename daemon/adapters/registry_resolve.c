@@ -353,14 +353,6 @@ bool selection_text(const struct selection *selection, struct model_text *out, s
     return version_text(selection_heaviest(selection)->version, out, err);
 }
 
-void selection_copy(struct selection *to, const struct selection *from)
-{
-    *to = (struct selection){.label = from->label ? xstrdup(from->label) : NULL,
-                             .digest = from->digest};
-    for (uint32_t i = 0; i < from->count; i++)
-        append_term(to, from->terms[i]);
-}
-
 void selection_free(struct selection *selection)
 {
     for (uint32_t i = 0; i < selection->count; i++) {

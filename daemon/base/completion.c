@@ -27,7 +27,7 @@ void completion_offer_option(struct completion at, const char *name, const char 
     free(option);
 }
 
-void completion_offer_files(void)
+static void offer_files(void)
 {
     puts("\tfiles");
 }
@@ -43,5 +43,5 @@ void completion_offer_values(struct completion at, const char *placeholder)
     free(copy);
     if (strstr(placeholder, "DIR") || strstr(placeholder, "FILE") || strstr(placeholder, "PATH") ||
         strstr(placeholder, "SOURCE"))
-        completion_offer_files();
+        offer_files();
 }

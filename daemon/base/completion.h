@@ -16,7 +16,6 @@ struct completion {
 /* Prints the candidate if it continues what is typed, and is safe to show in a terminal. */
 void completion_offer(struct completion at, const char *candidate, const char *description);
 void completion_offer_option(struct completion at, const char *name, const char *description);
-void completion_offer_files(void);
 
 /* What fits a placeholder of the help: the lower-case words of "auto|cpu|cuda[:N]", and files for
  * DIR, FILE, PATH and SOURCE. */

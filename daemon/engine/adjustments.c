@@ -54,6 +54,14 @@ static void sort_and_merge(struct adjustments *adjustments)
     adjustments->count = last + 1;
 }
 
+/* Whether each new output token can add an entry. */
+static bool adjustments_grow(const struct adjustments *adjustments)
+{
+    const struct sampling *sampling = &adjustments->sampling;
+    return sampling->repetition_penalty != 1 || sampling->presence_penalty != 0 ||
+           sampling->frequency_penalty != 0;
+}
+
 void adjustments_init(struct adjustments *adjustments, const struct request *request)
 {
     *adjustments =
@@ -77,13 +85,6 @@ void adjustments_init(struct adjustments *adjustments, const struct request *req
 void adjustments_destroy(struct adjustments *adjustments)
 {
     free(adjustments->tokens);
-}
-
-bool adjustments_grow(const struct adjustments *adjustments)
-{
-    const struct sampling *sampling = &adjustments->sampling;
-    return sampling->repetition_penalty != 1 || sampling->presence_penalty != 0 ||
-           sampling->frequency_penalty != 0;
 }
 
 /* Where the token's entry is, or belongs. */

@@ -19,8 +19,6 @@ struct adjustments {
 void adjustments_init(struct adjustments *adjustments, const struct request *request);
 void adjustments_destroy(struct adjustments *adjustments);
 
-/* Whether each new output token can add an entry. */
-bool adjustments_grow(const struct adjustments *adjustments);
 void adjustments_count_output(struct adjustments *adjustments, uint32_t token);
 
 /* The most there can be once `drafted` more tokens are output. */

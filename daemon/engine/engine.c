@@ -64,29 +64,11 @@ static void on_report(void *context, const struct sequence *sequence,
     mailbox_post_event(engine->config.mailbox, sequence->listener, sequence->context, event);
 }
 
-struct awaited_outcome {
-    bool known;
-    struct error err;
-};
-
-/* The listener of a blocking command, and the only one that is called in place. */
-static void note_outcome(void *context, const struct error *err)
-{
-    struct awaited_outcome *outcome = context;
-    outcome->known = true;
-    if (err)
-        outcome->err = *err;
-}
-
 static void on_order_done(void *context, const struct order *order, const struct error *err)
 {
     struct engine *engine = context;
-    if (order->listener == note_outcome) {
-        note_outcome(order->context, err);
-        pthread_cond_broadcast(&engine->changed);
-    } else if (order->listener) {
+    if (order->listener)
         mailbox_post_outcome(engine->config.mailbox, order->listener, order->context, err);
-    }
 }
 
 /* Attention takes two multiplications for each query element and token of context, and does them at
@@ -386,18 +368,4 @@ void engine_command(struct engine *engine, const struct engine_command *command,
         orders_add(&engine->scheduler, &order, &facts);
     }
     unlock_and_wake(engine);
-}
-
-bool engine_command_wait(struct engine *engine, const struct engine_command *command,
-                         struct error *err)
-{
-    struct awaited_outcome outcome = {0};
-    engine_command(engine, command, note_outcome, &outcome);
-    pthread_mutex_lock(&engine->lock);
-    while (!outcome.known)
-        pthread_cond_wait(&engine->changed, &engine->lock);
-    pthread_mutex_unlock(&engine->lock);
-    if (outcome.err.code != ERR_NONE)
-        *err = outcome.err;
-    return outcome.err.code == ERR_NONE;
 }

@@ -108,10 +108,6 @@ struct engine_command {
 void engine_command(struct engine *engine, const struct engine_command *command,
                     command_listener *listener, void *context);
 
-/* The same for a thread that may block. It needs no mailbox delivery. */
-bool engine_command_wait(struct engine *engine, const struct engine_command *command,
-                         struct error *err);
-
 /* ---- Snapshots. None waits for a step. */
 
 void engine_status(struct engine *engine, struct engine_status *out);

@@ -23,13 +23,3 @@ const char *request_state_name(enum request_state state)
     };
     return names[state];
 }
-
-const char *resident_state_name(enum resident_state state)
-{
-    static const char *const names[] = {
-        [RESIDENT_WANTED] = "waiting",    [RESIDENT_READING] = "loading",
-        [RESIDENT_COPYING] = "loading",   [RESIDENT_READY] = "ready",
-        [RESIDENT_DRAINING] = "evicting",
-    };
-    return names[state];
-}

@@ -36,10 +36,9 @@ enum resident_state {
     RESIDENT_STATE_COUNT,
 };
 
-/* In the operator's words: "KV pages", "decode", "evicting". */
+/* In the operator's words: "KV pages", "decode". */
 const char *wait_cause_name(enum wait_cause cause);
 const char *request_state_name(enum request_state state);
-const char *resident_state_name(enum resident_state state);
 
 /* Of all ranks together. adapters + kv + cached + free == pool. */
 struct memory_status {

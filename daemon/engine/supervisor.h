@@ -29,7 +29,7 @@ struct engine {
     struct engine_config config;
     pthread_t thread;
     pthread_mutex_t lock;
-    pthread_cond_t changed; /* the state, or the outcome of a blocking command */
+    pthread_cond_t changed; /* the state */
     int wake_descriptor;
     bool draining;
     bool stopping;

@@ -318,11 +318,6 @@ const struct model_config *checkpoint_model(const struct checkpoint *checkpoint)
     return &checkpoint->model;
 }
 
-enum dtype checkpoint_dtype(const struct checkpoint *checkpoint)
-{
-    return checkpoint->model.stored_dtype;
-}
-
 const struct tensor *checkpoint_weight(const struct checkpoint *checkpoint, uint32_t module)
 {
     return checkpoint->modules[module].weight;

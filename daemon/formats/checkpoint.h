@@ -28,9 +28,6 @@ void checkpoint_close(struct checkpoint *checkpoint);
  * weights have them. */
 const struct model_config *checkpoint_model(const struct checkpoint *checkpoint);
 
-/* The narrowest type that holds every matrix exactly. */
-enum dtype checkpoint_dtype(const struct checkpoint *checkpoint);
-
 /* A projection or the head is [outputs, inputs], the embedding [vocab, hidden], a norm or a bias
  * [outputs]. A tied head gives the embedding's tensor. NULL for what the model lacks, and for
  * a weight that is stored quantized. */

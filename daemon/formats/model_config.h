@@ -15,8 +15,8 @@
 #define MAX_POSITIONS (1U << 24)
 
 /* `path` is a model's folder or its config.json. `rope_scaling` is NULL, or a JSON object that
- * replaces the file's position scaling. stored_dtype is what the file declares: once the weights
- * are open, replace it by checkpoint_dtype(). Unused bytes of *out are zero. */
+ * replaces the file's position scaling. stored_dtype is what the file declares; checkpoint_model
+ * has the weights' own. Unused bytes of *out are zero. */
 bool model_config_read(const char *path, const char *rope_scaling, struct model_config *out,
                        struct error *err);
 

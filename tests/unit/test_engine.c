@@ -142,7 +142,10 @@ static void test_commands_cancels_and_snapshots_do_not_wait_for_the_step(void **
     struct client first, second;
     assert_true(submit(bench, &first, "first") && submit(bench, &second, "second"));
     struct engine_command command = {.kind = ENGINE_SET_FRACTION, .fraction = 0.25};
-    assert_true(engine_command_wait(bench->engine, &command, &err));
+    struct client admin = {0};
+    engine_command(bench->engine, &command, on_outcome, &admin);
+    await_end(bench, &admin);
+    assert_int_equal(admin.err.code, ERR_NONE);
 
     struct engine_status status;
     engine_status(bench->engine, &status);

@@ -6,7 +6,8 @@
 #include "base/size.h"
 #include "text/jinja/print.h"
 
-bool text_is_space(int32_t character)
+/* str.isspace. */
+static bool text_is_space(int32_t character)
 {
     return unicode_is_space(character) || (character >= 0x1c && character <= 0x1f);
 }

@@ -17,8 +17,6 @@ enum letter_case {
     CASE_TITLE_WORDS, /* the title filter: after a space, a hyphen or an opening bracket */
 };
 
-/* str.isspace. */
-bool text_is_space(int32_t character);
 struct span text_strip_space(struct span text, enum side side);
 
 /* Strips white space if `characters` is unset. */

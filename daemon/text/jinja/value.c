@@ -44,7 +44,7 @@ struct value value_new_dict(struct run *run)
     return (struct value){.kind = VALUE_DICT, .dict = run_allocate(run, sizeof(struct dict))};
 }
 
-struct value value_pair(struct run *run, struct value first, struct value second)
+static struct value value_pair(struct run *run, struct value first, struct value second)
 {
     struct list pair = {0};
     list_add(run, &pair, first);

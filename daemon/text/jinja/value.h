@@ -80,7 +80,6 @@ struct value value_float(double real);
 struct value value_string(struct span text);
 struct value value_list(struct list list, enum value_flavor flavor);
 struct value value_new_dict(struct run *run);
-struct value value_pair(struct run *run, struct value first, struct value second);
 struct value value_from_json(struct run *run, const json_t *json);
 
 void list_add(struct run *run, struct list *list, struct value item);
