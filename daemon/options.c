@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/environment.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -194,25 +195,25 @@ static bool give_words(struct options *options, const struct option_row *row, co
 
 static bool fill_row(struct options *options, const struct option_row *row, struct error *err)
 {
-    char variable[64];
-    snprintf(variable, sizeof variable, "LORAD_%s", row->name);
-    for (char *letter = variable; *letter; letter++)
+    char name[64];
+    snprintf(name, sizeof name, "LORAD_%s", row->name);
+    for (char *letter = name; *letter; letter++)
         *letter = *letter == '-' ? '_' : (char)toupper(*letter);
 
     bool applies =
         !row->not_in_environment && (!row->plan_only || options->command == COMMAND_PLAN);
-    const char *text = applies ? getenv(variable) : NULL;
-    if (!text || !*text)
+    const char *text = applies ? variable(name) : NULL;
+    if (!text)
         return !row->fallback || parse_value(row, row->fallback, member_of(options, row), err);
     bool ok = (row->kind == OPTION_LIST ? give_words : give)(options, row, text, err);
-    return ok || fail_context(err, "%s", variable);
+    return ok || fail_context(err, "%s", name);
 }
 
-/* `name` in the folder that the variable names, or NULL. */
-static char *below_variable(const char *variable, const char *name)
+/* `path` in the folder that the variable names, or NULL. */
+static char *below_variable(const char *name, const char *path)
 {
-    const char *folder = getenv(variable);
-    return folder && *folder ? path_join(folder, name) : NULL;
+    const char *folder = variable(name);
+    return folder ? path_join(folder, path) : NULL;
 }
 
 static void derive_defaults(struct options *options)

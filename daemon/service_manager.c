@@ -8,6 +8,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "base/environment.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -38,8 +39,8 @@ static bool send_state(const char *name, const char *state, struct error *err)
 
 void service_manager_notify(const char *state)
 {
-    const char *name = getenv("NOTIFY_SOCKET");
+    const char *name = variable("NOTIFY_SOCKET");
     struct error err;
-    if (name && *name && !send_state(name, state, &err))
+    if (name && !send_state(name, state, &err))
         log_warning("NOTIFY_SOCKET: %s", err.message);
 }

@@ -7,6 +7,8 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "base/cstring.h"
+#include "base/environment.h"
 #include "base/file.h"
 #include "base/memory.h"
 
@@ -40,8 +42,8 @@ static bool is_listening(const char *path)
 
 static char *default_socket(void)
 {
-    const char *folder = getenv("XDG_RUNTIME_DIR");
-    if (!folder || !*folder)
+    const char *folder = variable("XDG_RUNTIME_DIR");
+    if (!folder)
         return xstrdup(SYSTEM_SOCKET);
     char *own = path_join(folder, "lorad.sock");
     if (is_listening(own) || access(SYSTEM_SOCKET, F_OK) != 0)
@@ -167,7 +169,7 @@ static void deliver_frames(struct transfer *transfer)
     static const char prefix[] = "data: {";
     struct buffer *reply = &transfer->reply;
     for (char *end; (end = memchr(reply->data, '\n', reply->length));) {
-        if (strncmp(reply->data, prefix, strlen(prefix)) == 0) {
+        if (text_starts_with(reply->data, prefix)) {
             const char *start = reply->data + strlen(prefix) - 1;
             struct error ignored;
             json_t *frame = json_parse(start, end - start, "a frame", &ignored);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/environment.h"
 #include "base/memory.h"
 #include "base/suggestion.h"
 #include "base/utf8.h"
@@ -126,12 +127,6 @@ static bool check_use(const struct invocation *invocation, struct error *err)
     if (invocation->options[OPTION_SOCKET] && invocation->options[OPTION_URL])
         return fail(err, ERR_INVALID, "give --socket or --url, not both");
     return true;
-}
-
-static const char *variable(const char *name)
-{
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
 }
 
 static struct address address_of(const struct invocation *invocation)

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "adapters/registry_state.h"
+#include "base/cstring.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "base/suggestion.h"
@@ -87,7 +88,7 @@ static bool is_number(const char *text)
 
 static bool is_digest(const char *text)
 {
-    if (strncmp(text, DIGEST_PREFIX, strlen(DIGEST_PREFIX)) != 0)
+    if (!text_starts_with(text, DIGEST_PREFIX))
         return false;
     const char *hex = text + strlen(DIGEST_PREFIX);
     return strlen(hex) >= FEWEST_DIGEST_DIGITS && !hex[strspn(hex, "0123456789abcdefABCDEF")];

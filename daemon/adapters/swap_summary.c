@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "base/percentile.h"
 #include "base/size.h"
 #include "db/history_tables.h"
 
@@ -60,14 +61,14 @@ static void sort_part(struct samples *samples, size_t start, size_t end)
         qsort(samples->items + start, end - start, sizeof *samples->items, by_duration);
 }
 
-/* By nearest rank, in a sorted part. */
+/* In a sorted part. */
 static json_t *percentile_ms(const struct samples *samples, size_t start, size_t end,
                              size_t percent)
 {
     if (start == end)
         return json_null();
-    size_t rank = ((end - start) * percent + 99) / 100;
-    return json_real(samples->items[start + rank - 1].duration_us / 1e3);
+    size_t at = start + percentile_index(end - start, percent);
+    return json_real(samples->items[at].duration_us / 1e3);
 }
 
 /* The samples come in order of time, and are left in another. */

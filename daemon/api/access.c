@@ -10,6 +10,7 @@
 
 #include "api/keys.h"
 #include "api/sockets.h"
+#include "base/cstring.h"
 #include "base/digest.h"
 #include "base/memory.h"
 
@@ -66,11 +67,6 @@ static bool check_peer_is_admin(int socket, gid_t group, struct error *err)
 
 /* ---- Keys */
 
-static bool starts_with(const char *text, const char *prefix)
-{
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 /* Empty without one. */
 static const char *bearer_token(const struct exchange *exchange)
 {
@@ -119,9 +115,9 @@ static enum right identify(const struct access_rules *rules, struct exchange *ex
     const char *token = bearer_token(exchange);
     bool has_admin_key = is_key(token, rules->admin_key);
     bool has_api_key = is_key(token, rules->api_key);
-    if (!has_admin_key && !has_api_key && starts_with(token, KEY_PREFIX))
+    if (!has_admin_key && !has_api_key && text_starts_with(token, KEY_PREFIX))
         return identify_tenant(rules, token, caller, why_not);
-    if (!has_admin_key && !has_api_key && starts_with(token, HUB_TOKEN_PREFIX))
+    if (!has_admin_key && !has_api_key && text_starts_with(token, HUB_TOKEN_PREFIX))
         snprintf(caller->hub_token, sizeof caller->hub_token, "%s", token);
 
     int socket = exchange_socket(exchange);

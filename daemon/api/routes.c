@@ -9,6 +9,7 @@
 #include "api/openai.h"
 #include "api/status.h"
 #include "api/tokenize.h"
+#include "base/cstring.h"
 #include "base/log.h"
 #include "base/memory.h"
 
@@ -59,7 +60,7 @@ static const struct route routes[] = {
 static bool matches(const struct route *route, const char *method, const char *path)
 {
     if (!route->method)
-        return strncmp(route->path, path, strlen(route->path)) == 0;
+        return text_starts_with(path, route->path);
     return strcmp(route->path, path) == 0 && (!method || strcmp(route->method, method) == 0);
 }
 

@@ -5,13 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cstring.h"
 #include "base/memory.h"
 #include "base/utf8.h"
 
 void completion_offer(struct completion at, const char *candidate, const char *description)
 {
     const char *typed = at.word + at.kept;
-    if (!*candidate || strncmp(candidate, typed, strlen(typed)) != 0)
+    if (!*candidate || !text_starts_with(candidate, typed))
         return;
     struct buffer shown = {0};
     utf8_append_escaped(&shown, candidate, strlen(candidate));

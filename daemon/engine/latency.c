@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/percentile.h"
 #include "base/size.h"
 
 void latency_add(struct latency *latency, int64_t duration_us)
@@ -31,8 +32,8 @@ struct latency_status latency_summarize(const struct latency *latencies, uint32_
     }
     if (kept > 0) {
         qsort(samples_us, kept, sizeof *samples_us, by_duration);
-        status.p50_us = samples_us[divide_up(kept * 50, 100) - 1];
-        status.p99_us = samples_us[divide_up(kept * 99, 100) - 1];
+        status.p50_us = samples_us[percentile_index(kept, 50)];
+        status.p99_us = samples_us[percentile_index(kept, 99)];
     }
     free(samples_us);
     return status;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/buffer.h"
+#include "base/cstring.h"
 #include "base/jobs.h"
 #include "base/log.h"
 #include "base/memory.h"
@@ -21,11 +22,6 @@ struct search {
     struct plan_settings settings;
     uint32_t least_context;
 };
-
-static const char *plural(uint32_t count)
-{
-    return count == 1 ? "" : "s";
-}
 
 /* ---- One device */
 

@@ -6,19 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/environment.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "foreign/translation.h"
 
 #define VLLM_PORT "8000"
 #define LORAX_PORT "3000"
-
-/* An empty variable counts as unset. */
-static const char *variable(const char *name)
-{
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
 
 static bool is_flag(const char *argument)
 {

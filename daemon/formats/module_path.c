@@ -3,18 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-const char *text_after(const char *text, const char *prefix)
-{
-    size_t length = strlen(prefix);
-    return strncmp(text, prefix, length) == 0 ? text + length : NULL;
-}
-
-bool text_ends_with(const char *text, const char *suffix)
-{
-    size_t length = strlen(text), suffix_length = strlen(suffix);
-    return length >= suffix_length && strcmp(text + length - suffix_length, suffix) == 0;
-}
-
 static const char *find_among(const struct model_config *model, const char *name, uint32_t first,
                               uint32_t count, uint32_t *module)
 {

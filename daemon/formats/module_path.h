@@ -4,12 +4,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/cstring.h"
 #include "plan/model.h"
 
 /* Finds the module whose path, followed by a dot, starts `name`. Returns what follows the dot, or
  * NULL when the model has no such module. */
 const char *module_path_find(const struct model_config *model, const char *name, uint32_t *module);
-
-/* What follows the prefix, or NULL when the text does not start with it. */
-const char *text_after(const char *text, const char *prefix);
-bool text_ends_with(const char *text, const char *suffix);

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cstring.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
@@ -51,7 +52,7 @@ static bool choose(const struct hub_request *request, struct choice *choice, str
     size_t first = 0, count = 0;
     for (size_t i = 0; i < listing->count; i++) {
         const struct hub_entry *entry = &listing->entries[i];
-        if (strncmp(entry->path, prefix, strlen(prefix)) != 0)
+        if (!text_starts_with(entry->path, prefix))
             continue;
         first = i - count;
         files[count++] = (struct hub_file){entry->path + strlen(prefix), entry->size_bytes, false};

@@ -7,7 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/cstring.h"
 #include "base/digest.h"
+#include "base/environment.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -27,7 +29,7 @@ struct s3 {
 
 bool s3_is_source(const char *text)
 {
-    return strncmp(text, S3_SCHEME, strlen(S3_SCHEME)) == 0;
+    return text_starts_with(text, S3_SCHEME);
 }
 
 /* ---- Set-up */
@@ -35,11 +37,9 @@ bool s3_is_source(const char *text)
 /* The first of the variables, which end with NULL, that is set and not empty. */
 static const char *first_variable(const char *const *names, const char *otherwise)
 {
-    for (; *names; names++) {
-        const char *value = getenv(*names);
-        if (value && *value)
-            return value;
-    }
+    for (; *names; names++)
+        if (variable(*names))
+            return variable(*names);
     return otherwise;
 }
 

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/environment.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -17,13 +18,6 @@ enum {
     DEFAULT_RETRIES = 5,
     DEFAULT_BACKOFF_MS = 1000,
 };
-
-/* An empty variable counts as unset. */
-static const char *variable(const char *name, const char *otherwise)
-{
-    const char *value = getenv(name);
-    return value && *value ? value : otherwise;
-}
 
 static bool is_true(const char *value)
 {
@@ -54,7 +48,7 @@ static char *expand_home(const char *path)
 {
     if (strncmp(path, "~/", 2) != 0)
         return xstrdup(path);
-    const char *home = variable("HOME", NULL);
+    const char *home = variable("HOME");
     struct passwd account, *found = NULL;
     char strings[4096];
     if (!home && getpwuid_r(geteuid(), &account, strings, sizeof strings, &found) == 0 && found)
@@ -65,8 +59,8 @@ static char *expand_home(const char *path)
 /* `chosen`, or else `name` in HF_HOME. The caller frees the result. */
 static char *locate(const char *chosen, const char *name)
 {
-    char *usual_home = path_join(variable("XDG_CACHE_HOME", "~/.cache"), "huggingface");
-    char *usual = path_join(variable("HF_HOME", usual_home), name);
+    char *usual_home = path_join(variable_or("XDG_CACHE_HOME", "~/.cache"), "huggingface");
+    char *usual = path_join(variable_or("HF_HOME", usual_home), name);
     char *path = expand_home(chosen ? chosen : usual);
     free(usual);
     free(usual_home);
@@ -76,7 +70,7 @@ static char *locate(const char *chosen, const char *name)
 static bool read_endpoint(struct hub_settings *out, struct error *err)
 {
     char *endpoint = out->endpoint;
-    if (!store(endpoint, sizeof out->endpoint, variable("HF_ENDPOINT", "https://huggingface.co"),
+    if (!store(endpoint, sizeof out->endpoint, variable_or("HF_ENDPOINT", "https://huggingface.co"),
                "HF_ENDPOINT", err))
         return false;
     for (size_t length = strlen(endpoint); length > 0 && endpoint[length - 1] == '/'; length--)
@@ -88,7 +82,7 @@ static bool read_endpoint(struct hub_settings *out, struct error *err)
 
 static bool read_cache_folder(struct hub_settings *out, struct error *err)
 {
-    char *path = locate(variable("HF_HUB_CACHE", variable("HUGGINGFACE_HUB_CACHE", NULL)), "hub");
+    char *path = locate(variable_or("HF_HUB_CACHE", variable("HUGGINGFACE_HUB_CACHE")), "hub");
     bool ok = store(out->cache_folder, sizeof out->cache_folder, path, "the cache's path", err);
     free(path);
     return ok;
@@ -96,11 +90,11 @@ static bool read_cache_folder(struct hub_settings *out, struct error *err)
 
 static bool read_token(struct hub_settings *out, struct error *err)
 {
-    const char *token = variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN", NULL));
+    const char *token = variable_or("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN"));
     if (token)
         return store(out->token, sizeof out->token, token, "HF_TOKEN", err);
 
-    char *path = locate(variable("HF_TOKEN_PATH", NULL), "token");
+    char *path = locate(variable("HF_TOKEN_PATH"), "token");
     struct buffer content = {0};
     bool ok = !path_is_file(path) ||
               (file_read(path, 64 * KIB, &content, err) &&
@@ -112,9 +106,9 @@ static bool read_token(struct hub_settings *out, struct error *err)
 
 static bool read_certificates(struct hub_settings *out, struct error *err)
 {
-    const char *file =
-        variable("SSL_CERT_FILE", variable("REQUESTS_CA_BUNDLE", variable("CURL_CA_BUNDLE", "")));
-    const char *folder = variable("SSL_CERT_DIR", "");
+    const char *file = variable_or(
+        "SSL_CERT_FILE", variable_or("REQUESTS_CA_BUNDLE", variable_or("CURL_CA_BUNDLE", "")));
+    const char *folder = variable_or("SSL_CERT_DIR", "");
     if (path_is_folder(file)) {
         folder = file;
         file = "";
@@ -125,7 +119,7 @@ static bool read_certificates(struct hub_settings *out, struct error *err)
 
 static bool read_stall(struct hub_settings *out, struct error *err)
 {
-    const char *text = variable("HF_HUB_DOWNLOAD_TIMEOUT", NULL);
+    const char *text = variable("HF_HUB_DOWNLOAD_TIMEOUT");
     if (!text)
         return true;
     char *end = NULL;
@@ -140,7 +134,7 @@ static bool read_stall(struct hub_settings *out, struct error *err)
 bool hub_settings_from_environment(struct hub_settings *out, struct error *err)
 {
     *out = (struct hub_settings){
-        .offline = is_true(variable("HF_HUB_OFFLINE", variable("TRANSFORMERS_OFFLINE", ""))),
+        .offline = is_true(variable_or("HF_HUB_OFFLINE", variable_or("TRANSFORMERS_OFFLINE", ""))),
         .stall_ms = DEFAULT_STALL_MS,
         .retries = DEFAULT_RETRIES,
         .backoff_ms = DEFAULT_BACKOFF_MS,

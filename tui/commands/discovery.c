@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cstring.h"
 #include "base/file.h"
 #include "base/memory.h"
 
@@ -22,7 +23,7 @@ static bool holds_adapter(const char *folder)
 static unsigned long long take_step(char *path)
 {
     char *last = basename(path);
-    if (strncmp(last, CHECKPOINT_PREFIX, strlen(CHECKPOINT_PREFIX)) != 0)
+    if (!text_starts_with(last, CHECKPOINT_PREFIX))
         return ULLONG_MAX;
     const char *digits = last + strlen(CHECKPOINT_PREFIX);
     if (!*digits || digits[strspn(digits, "0123456789")])

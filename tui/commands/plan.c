@@ -1,6 +1,7 @@
 /* plan.c - the steps that turn one manifest into another. It calls no daemon. */
 #include <math.h>
 
+#include "base/cstring.h"
 #include "base/memory.h"
 #include "base/name.h"
 #include "tui/commands/manifest.h"
@@ -61,7 +62,7 @@ static bool turns(const struct pair *pair, const char *flag, bool to)
 
 static bool is_merge(const json_t *version)
 {
-    return strncmp(text_at(version, "source"), MERGE_PREFIX, strlen(MERGE_PREFIX)) == 0;
+    return text_starts_with(text_at(version, "source"), MERGE_PREFIX);
 }
 
 static bool has_merge(const json_t *adapter)

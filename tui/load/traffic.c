@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/cstring.h"
 #include "base/memory.h"
 #include "tui/reply.h"
 
@@ -88,7 +89,7 @@ static size_t on_data(char *bytes, size_t size, size_t count, void *context)
         return size * count;
     const char *line = buffer_text(&slot->unread);
     for (const char *end; (end = strchr(line, '\n')); line = end + 1)
-        if (strncmp(line, prefix, strlen(prefix)) == 0)
+        if (text_starts_with(line, prefix))
             take_frame(slot, line + strlen(prefix), end - line - strlen(prefix), now_us);
     buffer_drop_front(&slot->unread, line - buffer_text(&slot->unread));
     return size * count;

@@ -13,6 +13,7 @@
 #include <term.h>
 #include <unistd.h>
 
+#include "base/environment.h"
 #include "base/memory.h"
 
 #define ESCAPE_DELAY_MS 25
@@ -111,8 +112,7 @@ static bool start_colours(void)
         [HUE_KV] = COLOR_MAGENTA,     [HUE_CACHED] = COLOR_CYAN,     [HUE_KEY] = COLOR_CYAN,
         [HUE_WAITING] = COLOR_YELLOW, [HUE_FAILED] = COLOR_RED,
     };
-    const char *refused = getenv("NO_COLOR");
-    if ((refused && *refused) || !has_colors() || start_color() != OK || use_default_colors() != OK)
+    if (variable("NO_COLOR") || !has_colors() || start_color() != OK || use_default_colors() != OK)
         return false;
     for (int hue = 1; hue < HUE_COUNT; hue++)
         init_pair(hue, colours[hue], -1);

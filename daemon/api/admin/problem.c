@@ -3,6 +3,7 @@
 #include "api/admin/pins.h"
 #include "api/admin/placement.h"
 #include "api/admin/traffic.h"
+#include "base/cstring.h"
 #include "base/memory.h"
 
 #define LONG_WAIT_US 1000000
@@ -32,11 +33,6 @@ const char *wait_remedy(enum wait_cause cause)
 static json_t *problem(json_t *summary, json_t *advice)
 {
     return json_pack("{s:o, s:o}", "summary", summary, "advice", advice);
-}
-
-static const char *plural(uint64_t count)
-{
-    return count == 1 ? "" : "s";
 }
 
 static json_t *find_worker_down(const struct signs *signs)

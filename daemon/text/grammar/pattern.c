@@ -5,6 +5,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
+#include "base/cstring.h"
 #include "base/memory.h"
 #include "base/size.h"
 
@@ -30,7 +31,7 @@ static void complain(struct reader *reader, const char *problem)
 
 static bool take(struct reader *reader, const char *text)
 {
-    bool found = strncmp(reader->at, text, strlen(text)) == 0;
+    bool found = text_starts_with(reader->at, text);
     reader->at += found ? strlen(text) : 0;
     return found;
 }
