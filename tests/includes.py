@@ -4,8 +4,8 @@ python3 tests/includes.py [ROOT]
 
 The first cell of a row names the row's files, and the last what else they may include. A file
 belongs to the last row that names it. A name is a glob, or a folder with all below it; one that is
-not at the top level is in daemon/. Where rows share a folder, a file also answers for what it
-includes through the other row's headers.
+not at the top level is in daemon/. A file also answers for what it includes through another row's
+headers, if they are in its own folder or one above.
 """
 
 import re
@@ -62,7 +62,7 @@ def forbidden(root: Path, file: Path, header: Path, row: Row, seen: set[Path]) -
     """A chain of includes from this header to one that the file may not have, or nothing."""
     if header not in row.allowed:
         return [header]
-    if header in seen or header in row.own or header.parent != file.parent:
+    if header in seen or header in row.own or header.parent not in file.parents:
         return []
     seen.add(header)
     for _, inner in includes(root, header):

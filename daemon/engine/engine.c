@@ -15,7 +15,7 @@
 #include "adapters/version.h"
 #include "base/clock.h"
 #include "base/memory.h"
-#include "engine/orders.h"
+#include "engine/scheduler/orders.h"
 #include "engine/supervisor.h"
 #include "plan/step_memory.h"
 

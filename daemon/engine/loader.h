@@ -13,7 +13,7 @@
 
 #include "engine/engine.h"
 #include "engine/latency.h"
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
 #include "engine/worker_group.h"
 
 TAILQ_HEAD(load_list, load);

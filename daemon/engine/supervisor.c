@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/size.h"
-#include "engine/orders.h"
+#include "engine/scheduler/orders.h"
 
 #define REAP_INTERVAL_US 2000
 #define FIRST_BACKOFF_US 50000

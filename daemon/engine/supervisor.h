@@ -13,7 +13,7 @@
 
 #include "engine/engine.h"
 #include "engine/loader.h"
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
 #include "engine/worker_group.h"
 
 /*   ABSENT -> LOADING -> IDLE <-> STEPPING, and from the last three -> DYING -> ABSENT */

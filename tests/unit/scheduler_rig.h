@@ -7,8 +7,8 @@
  */
 #pragma once
 
-#include "engine/orders.h"
-#include "engine/scheduler.h"
+#include "engine/scheduler/orders.h"
+#include "engine/scheduler/scheduler.h"
 
 #define RIG_PAGE_TOKENS 4
 #define RIG_VOCAB 64

@@ -16,7 +16,7 @@ def test_wrong_directions_and_unlisted_folders_are_named(tmp_path):
     added = {
         "daemon/base/up.c": '#include "db/catalog.h"',
         "daemon/engine/relay.h": '#include "adapters/history.h"',  # allowed, but not to the pool
-        "daemon/engine/pool.cu": '#include "engine/relay.h"',
+        "daemon/engine/scheduler/pool.cu": '#include "engine/relay.h"',
         "daemon/text/jinja/sideways.c": '#include "../../hub/hub.h"',
         "daemon/unlisted/new.c": "",
         "kernels/cuda/twin.cu": '#include "kernels/cpu/device.h"',

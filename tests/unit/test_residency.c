@@ -1,7 +1,7 @@
 #include "tests/unit/unit.h"
 
 #include "base/memory.h"
-#include "engine/admission.h"
+#include "engine/scheduler/admission.h"
 #include "tests/unit/scheduler_rig.h"
 
 #define POOL_PAGES 200

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "base/memory.h"
-#include "engine/admission.h"
+#include "engine/scheduler/admission.h"
 #include "tests/unit/scheduler_rig.h"
 
 #define POOL_PAGES 200

@@ -2,7 +2,7 @@
 #include "tests/unit/unit.h"
 
 #include "base/memory.h"
-#include "engine/drafter.h"
+#include "engine/scheduler/drafter.h"
 #include "tests/unit/scheduler_rig.h"
 
 #define POOL_PAGES 400

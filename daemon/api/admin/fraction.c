@@ -7,7 +7,7 @@
 #include "api/admin/placement.h"
 #include "api/admin/waiting.h"
 #include "base/log.h"
-#include "engine/orders.h"
+#include "engine/scheduler/orders.h"
 
 /* No adapter's name holds '@'. */
 #define SETTING_CLAIM "@" SETTING_ADAPTER_MEMORY_FRACTION

@@ -15,8 +15,8 @@
 
 #include "base/digest.h"
 #include "base/table.h"
-#include "engine/pool.h"
 #include "engine/request.h"
+#include "engine/scheduler/pool.h"
 #include "engine/status.h"
 
 /* All that scheduling knows of a version. */

@@ -8,11 +8,11 @@
 #include <stdint.h>
 #include <sys/queue.h>
 
-#include "engine/adjustments.h"
-#include "engine/drafter.h"
-#include "engine/prefix_cache.h"
 #include "engine/request.h"
-#include "engine/residency.h"
+#include "engine/scheduler/adjustments.h"
+#include "engine/scheduler/drafter.h"
+#include "engine/scheduler/prefix_cache.h"
+#include "engine/scheduler/residency.h"
 
 struct sequence {
     /* Its place in the scheduler. What a walk of the queue reads comes first. */

@@ -9,7 +9,7 @@
 #include <stdint.h>
 
 #include "base/table.h"
-#include "engine/sequence.h"
+#include "engine/scheduler/sequence.h"
 
 /* Exists while it has a live request. */
 struct tenant {

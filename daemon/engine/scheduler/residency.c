@@ -4,7 +4,7 @@
  * which counts half as much after HALF_LIFE_US, times the cost of a reload, over its size. It is
  * kept as a logarithm with the clock folded in, so worths compare without ever being aged.
  */
-#include "engine/residency.h"
+#include "engine/scheduler/residency.h"
 
 #include <assert.h>
 #include <math.h>

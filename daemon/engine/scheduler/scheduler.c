@@ -1,12 +1,12 @@
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
 
 #include <assert.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
 #include "base/size.h"
-#include "engine/admission.h"
-#include "engine/orders.h"
+#include "engine/scheduler/admission.h"
+#include "engine/scheduler/orders.h"
 
 /* A request that was in the step when this many workers died runs alone, so that the next death
  * is its own doing. It is cleared by a token from its prefill and one from a decode. */

@@ -1,10 +1,10 @@
-#include "engine/orders.h"
+#include "engine/scheduler/orders.h"
 
 #include <stdlib.h>
 
 #include "base/memory.h"
 #include "base/size.h"
-#include "engine/admission.h"
+#include "engine/scheduler/admission.h"
 
 enum order_progress {
     ORDER_PENDING,

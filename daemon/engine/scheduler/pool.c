@@ -1,4 +1,4 @@
-#include "engine/pool.h"
+#include "engine/scheduler/pool.h"
 
 #include <assert.h>
 #include <stdlib.h>

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
 
 /* How long a request that lacks room lets later ones pass it. */
 #define PATIENCE_US 1000000

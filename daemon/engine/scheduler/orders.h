@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 #include "engine/engine.h"
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
 
 struct order {
     enum engine_command_kind kind;

@@ -5,10 +5,10 @@
  * kept for it: if it lacks KV pages the walk ends there, and if it lacks room under the ceiling,
  * just enough versions are closed to later requests, so that they fall idle.
  */
-#include "engine/admission.h"
+#include "engine/scheduler/admission.h"
 
 #include "base/size.h"
-#include "engine/orders.h"
+#include "engine/scheduler/orders.h"
 
 /* How many requests that can't run yet have their adapters loaded, or their prefixes looked up. */
 #define LOOK_AHEAD 32

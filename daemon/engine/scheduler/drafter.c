@@ -2,7 +2,7 @@
  * for longest is the likeliest to go on as it will, and a draft is as long as that agreement. So a
  * copied passage soon gets full drafts, and a chance match wastes two rows.
  */
-#include "engine/drafter.h"
+#include "engine/scheduler/drafter.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "engine/adjustments.h"
+#include "engine/scheduler/adjustments.h"
 
 #include <math.h>
 #include <stdlib.h>

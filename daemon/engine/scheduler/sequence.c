@@ -1,4 +1,4 @@
-#include "engine/sequence.h"
+#include "engine/scheduler/sequence.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "engine/queue.h"
+#include "engine/scheduler/queue.h"
 
 #include <stdlib.h>
 #include <string.h>

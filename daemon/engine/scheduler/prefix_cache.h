@@ -12,7 +12,7 @@
 
 #include "base/digest.h"
 #include "base/table.h"
-#include "engine/pool.h"
+#include "engine/scheduler/pool.h"
 
 struct kv_page {
     struct digest key;

@@ -15,12 +15,12 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "engine/batch.h"
-#include "engine/pool.h"
-#include "engine/prefix_cache.h"
-#include "engine/queue.h"
-#include "engine/residency.h"
-#include "engine/sequence.h"
+#include "engine/scheduler/batch.h"
+#include "engine/scheduler/pool.h"
+#include "engine/scheduler/prefix_cache.h"
+#include "engine/scheduler/queue.h"
+#include "engine/scheduler/residency.h"
+#include "engine/scheduler/sequence.h"
 #include "engine/status.h"
 
 #define NEVER INT64_MAX

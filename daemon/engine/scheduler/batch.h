@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "engine/sequence.h"
+#include "engine/scheduler/sequence.h"
 #include "kernels/step.h"
 
 /* The sequences of one mix, which become a segment. */
