@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "adapters/blobs.h"
+#include "base/cstring.h"
 #include "base/file.h"
 #include "base/json_size.h"
 #include "base/memory.h"
@@ -28,11 +29,6 @@ struct known_tokenizer {
     uint32_t count;
 };
 
-static bool ends_with(const char *text, const char *end)
-{
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
 /* ---- Chat templates */
 
 /* JSON with sorted keys, or text without a byte order mark and carriage returns. */
@@ -42,7 +38,7 @@ static bool append_canonical(const char *path, const char *name, struct buffer *
     struct buffer file = {0};
     bool ok = file_read(path, MAX_CHAT_FILE_BYTES, &file, err);
     const char *text = buffer_text(&file);
-    if (ok && ends_with(name, ".json")) {
+    if (ok && text_ends_with(name, ".json")) {
         json_t *value =
             json_check_values(json_count_values(text, file.length), MAX_FILE_VALUES, name, err)
                 ? json_parse(text, file.length, name, err)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cstring.h"
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cstring.h"
+
 static const char *find_among(const struct model_config *model, const char *name, uint32_t first,
                               uint32_t count, uint32_t *module)
 {

@@ -4,7 +4,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "base/cstring.h"
 #include "plan/model.h"
 
 /* Finds the module whose path, followed by a dot, starts `name`. Returns what follows the dot, or

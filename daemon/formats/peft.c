@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
+#include "base/cstring.h"
 #include "base/file.h"
 #include "base/memory.h"
-#include "formats/module_path.h"
 #include "formats/peft_adapter.h"
 #include "formats/safetensors.h"
 #include "formats/torch_zip.h"

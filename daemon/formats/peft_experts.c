@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cstring.h"
 #include "base/memory.h"
-#include "formats/module_path.h"
 
 bool peft_parameter_path(const struct model_config *model, const struct module_info *info,
                          char path[MODULE_PATH_BYTES])

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/buffer.h"
+#include "base/cstring.h"
 #include "base/memory.h"
 #include "formats/module_path.h"
 #include "formats/peft_experts.h"

@@ -4,9 +4,9 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/cstring.h"
 #include "base/memory.h"
 #include "formats/model_config.h"
-#include "formats/module_path.h"
 #include "formats/peft_experts.h"
 #include "formats/python_regex.h"
 
