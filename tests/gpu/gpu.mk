@@ -1,4 +1,19 @@
-.PHONY: sanitize-long
+# The tests that need a GPU.
+.PHONY: gpu-programs test-gpu sanitize-long
+
+$(BUILD)/tests/drivers/kernels-cuda: $(KERNEL_DRIVER) $(CUDA_OBJECTS) $(LIBRARY)
+	@$(LINK_CUDA)
+
+gpu-programs: $(PROGRAMS) $(addprefix $(BUILD)/,lorad-cuda tests/drivers/kernels-cpu \
+	tests/drivers/kernels-cuda tests/bench/step tests/bench/bandwidth tests/bench/null_worker)
+
+# `make -o gpu-programs test-gpu` runs programs that were built on another machine.
+GPU_TESTS := tests/gpu $(patsubst %,tests/e2e/test_%.py,answers adapter_features sampling recovery speculation \
+	shards replicas quantized mixtral)
+test-gpu: export LORAD_TEST_DEVICE := cuda
+test-gpu: gpu-programs $(PYTHON_READY) ## answers, kernels against their CPU twins, and compute-sanitizer
+	$(call pytest,$(BUILD),gpu,-n 8 --dist loadgroup -m 'not hub' $(GPU_TESTS))
+	$(call summary,gpu)
 
 sanitize-long: gpu-programs $(PYTHON_READY) ## prompts of up to 65,536 tokens under compute-sanitizer, whole and sharded
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.gpu.long_prompts $(SANITIZE_FLAGS)

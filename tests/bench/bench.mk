@@ -1,0 +1,23 @@
+# The benchmarks of docs/performance.md.
+.PHONY: bench bench-gpu bench-catalog bench-perplexity
+
+$(BUILD)/tests/bench/step: $(BUILD)/obj/tests/bench/step.o $(CUDA_OBJECTS) $(LIBRARY)
+	@$(LINK_CUDA)
+$(BUILD)/tests/bench/null_worker: $(BUILD)/obj/tests/bench/null_worker.o $(LIBRARY)
+	@$(LINK)
+$(BUILD)/tests/bench/bandwidth: $(BUILD)/obj/tests/bench/bandwidth.o
+	@$(LINK_CUDA)
+
+# One after the other, so that neither disturbs the other's times.
+bench: bench-catalog ## bench-catalog, bench-gpu if there is a GPU, and bench-perplexity
+	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) bench-gpu; else echo "No GPU, so no bench-gpu."; fi
+	@$(MAKE) bench-perplexity
+
+bench-gpu: gpu-programs $(PYTHON_READY) ## speed on a GPU, through the socket
+	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.gpu $(BENCH_FLAGS)
+
+bench-catalog: $(PROGRAMS) $(PYTHON_READY) ## what 10,000 adapters cost start-up, ls and the step; needs no GPU
+	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.catalog
+
+bench-perplexity: $(PROGRAMS) $(PYTHON_READY) ## the demo model's perplexity under each --quantize mode; needs the hub
+	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.perplexity

@@ -1,0 +1,33 @@
+# make lint and make format.
+.PHONY: lint lint-format lint-includes lint-python format
+
+sources = $(shell find daemon db docs kernels tests tui -name '$(1)' 2>/dev/null)
+C_FILES := $(call sources,*.c)
+FORMATTED := $(C_FILES) $(call sources,*.h) $(call sources,*.cu) $(call sources,*.cuh)
+TYPED_PYTHON := $(filter-out tests/e2e/% tests/gpu/% tests/twin/% tests/unit/%,$(call sources,*.py))
+
+# The analyzer's usual budget of paths for each function would take a quarter of an hour on two cores.
+ANALYZER_NODES ?= 20000
+
+# Depending on the object redoes a file when one of its headers changes.
+$(BUILD)/tidy/%.ok: %.c $(BUILD)/obj/%.o .clang-tidy | $(BUILD)/installed/lint
+	@mkdir -p $(@D) && echo "TIDY $<"
+	@clang-tidy --quiet $< -- $(LANGUAGE) -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES) \
+		>$@ 2>&1 || { cat $@; false; }
+
+lint-format: | $(BUILD)/installed/lint
+	@clang-format --dry-run --Werror $(FORMATTED)
+
+lint-includes: | $(BUILD)/installed/build
+	@python3 tests/includes.py
+
+lint-python: $(PYTHON_READY)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	@$(PYTHON) -m mypy $(TYPED_PYTHON)
+
+lint: lint-format lint-includes lint-python $(patsubst %.c,$(BUILD)/tidy/%.ok,$(C_FILES)) ## clang-format, clang-tidy, ruff, mypy and the direction of includes
+
+format: $(PYTHON_READY) | $(BUILD)/installed/lint ## reformat the C, CUDA and Python
+	@clang-format -i $(FORMATTED)
+	$(PYTHON) -m ruff format .

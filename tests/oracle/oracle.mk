@@ -1,0 +1,12 @@
+# What needs PyTorch, which goes in an environment of its own.
+.PHONY: oracle harness
+
+$(ORACLE_VENV)/quantizers: tests/oracle/quantizers.txt $(ORACLE_VENV)/installed
+	$(ORACLE_VENV)/bin/pip install --quiet --no-deps --upgrade --target $@ -r $<
+	rm -rf $@/tests # one of them ships a package that would hide ours
+
+oracle: $(ORACLE_VENV)/quantizers ## regenerate the expected values with transformers and PEFT
+	$(ORACLE_VENV)/bin/python -m tests.oracle.generate
+
+harness: $(PROGRAMS) $(ORACLE_VENV)/installed ## lm-evaluation-harness through lorad, against transformers and PEFT
+	LORAD_BUILD=$(BUILD) $(ORACLE_VENV)/bin/python -m tests.oracle.harness
