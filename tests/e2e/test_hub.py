@@ -16,6 +16,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
+from tests.e2e.daemon import wait_until
 from tests.e2e.mock_hub import Fault, MockHub, etag, tree_entry
 
 DRIVER = Path(os.environ.get("LORAD_BUILD", "build")).resolve() / "tests/drivers/hub"
@@ -74,13 +75,6 @@ def assert_fails(result, code, words):
     assert (result.error, words in result.message) == (code, True), result.message
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 class Client:
     """Runs the driver with a cache of its own. Options not in ARGUMENTS are variables."""
 
@@ -113,7 +107,9 @@ class Client:
         )
 
     def wait_for_partial(self, size):
-        wait_until(lambda: self.partial.exists() and self.partial.stat().st_size == size)
+        wait_until(
+            lambda: self.partial.exists() and self.partial.stat().st_size == size, "the bytes"
+        )
 
 
 @pytest.fixture
