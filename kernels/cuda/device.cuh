@@ -15,8 +15,10 @@
 /* Beyond this a step takes long enough to hide its launches. */
 constexpr uint32_t LARGEST_GRAPH_ROWS = 512;
 
-/* What rowwise.cu takes. A thread goes through a row's bands one after the other. */
+/* What rowwise.cu takes. A thread goes through a row's bands one after the other, so a row with
+ * more of them is deep, and gets a kernel of its own. */
 constexpr uint32_t MOST_ROWWISE_BANDS = 2;
+constexpr uint32_t MOST_DEEP_ROWS = 4;
 constexpr uint32_t MOST_ROWWISE_HIDDEN = 8192;
 
 /* How many blocks of decode attention a multiprocessor holds, when each has four warps. */
@@ -28,8 +30,8 @@ struct launch_sizes {
     uint32_t block_rows; /* the most rows in a row block: 8 or 16 */
     uint32_t row_blocks;
     uint32_t row_bands;
-    uint32_t deepest; /* the most bands of one row block */
-    bool rowwise;     /* rowwise.cu finishes the projections */
+    uint32_t deep_rows;
+    bool rowwise; /* rowwise.cu finishes the projections */
     uint32_t outputs;
     uint32_t output_blocks;
     uint32_t output_bands;
@@ -278,7 +280,8 @@ void sample_outputs(struct device *device, uint32_t outputs);
  * its lists padded to the sizes that will be launched. */
 launch_sizes plan_forward(struct device *device, const step *step);
 void plan_send(struct device *device, const step *step, const launch_sizes &used);
-launch_sizes plan_graph_sizes(const struct device *device, uint32_t rows, uint32_t bands);
+launch_sizes plan_graph_sizes(const struct device *device, uint32_t rows, uint32_t bands,
+                              uint32_t deep_rows);
 void plan_sampling(struct device *device, const step *step);
 
 /* weights.cu and swap.cu */

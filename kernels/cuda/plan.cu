@@ -200,8 +200,7 @@ static void plan_prefill(const struct device *device, const step *step, launch_s
 /* With more rows to an adapter, tensor cores that read its B once are faster. */
 static bool is_rowwise(const struct device *device, const launch_sizes &sizes)
 {
-    return device->is_hopper && sizes.rows <= STREAMED_ROWS &&
-           sizes.deepest <= MOST_ROWWISE_BANDS &&
+    return device->is_hopper && sizes.rows <= STREAMED_ROWS && sizes.deep_rows <= MOST_DEEP_ROWS &&
            (sizes.row_bands == 0 || sizes.row_bands > sizes.rows / 4) &&
            device->config.shape.hidden <= MOST_ROWWISE_HIDDEN;
 }
@@ -214,7 +213,7 @@ static void plan_row_blocks(const struct device *device, const step *step, cuda_
         step, sizes.rows, sizes.block_rows, 0, [&](uint32_t row) { return rows[row].terms; }, lists,
         sizes.row_blocks, sizes.row_bands);
     for (const row_block *block = lists.blocks; block < lists.blocks + sizes.row_blocks; block++) {
-        sizes.deepest = std::max(sizes.deepest, block->bands);
+        sizes.deep_rows += block->bands > MOST_ROWWISE_BANDS ? block->rows : 0;
         for (uint32_t i = 0; i < block->rows; i++) {
             cuda_row &row = rows[block->first_row + i];
             row.first_band = block->first_band;
@@ -237,14 +236,15 @@ static void plan_kept_rows(struct device *device, const step *step, launch_sizes
     device->kept_sizes = sizes;
 }
 
-launch_sizes plan_graph_sizes(const struct device *device, uint32_t rows, uint32_t bands)
+launch_sizes plan_graph_sizes(const struct device *device, uint32_t rows, uint32_t bands,
+                              uint32_t deep_rows)
 {
     launch_sizes sizes = {};
     sizes.rows = sizes.outputs = rows;
     sizes.block_rows = block_rows_for(rows);
     sizes.row_blocks = std::clamp<uint32_t>(bands, divide_up(rows, sizes.block_rows), rows);
     sizes.row_bands = bands > rows ? std::max(bands, band_count(MAX_RANK)) : bands;
-    sizes.deepest = bands > rows ? sizes.row_bands : 1;
+    sizes.deep_rows = deep_rows;
     sizes.rowwise = is_rowwise(device, sizes);
     sizes.decode_parts = std::min(rows * MOST_PARTS, rows + parts_to_fill(device));
     return sizes;

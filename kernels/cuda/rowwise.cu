@@ -11,54 +11,71 @@
 constexpr uint32_t ROW_THREADS = 128;
 constexpr uint32_t ROW_COLUMNS = 8 * ROW_THREADS; /* of one block */
 
-/* The grid's y is the row. Constructing it needs nothing from earlier kernels. */
-template <typename T> struct row_finisher {
-    const unfinished<T> &work;
-    const cuda_row about;
-    stacked_part part;
-    uint32_t column; /* within the part */
-    bool active;
-    uint4 b[TILE_ROWS];
-    uint32_t height; /* of the band in b */
+/* Eight columns of one band's B. */
+template <typename T> struct band_of_b {
+    uint4 ranks[TILE_ROWS];
+    uint32_t height;
+    const T *low;
 
-    DEVICE_INLINE row_finisher(const unfinished<T> &work, stacked_part part, uint32_t column)
-        : work(work), about(work.batch.rows[blockIdx.y]), part(part), column(column),
-          active(column < part.width && blockIdx.y < work.batch.header->rows)
-    {
-        load_band(0);
-    }
-
-    DEVICE_INLINE void load_band(uint32_t band)
+    /* Needs nothing from earlier kernels. */
+    DEVICE_INLINE void load(const unfinished<T> &work, const cuda_row &about, uint32_t band,
+                            stacked_part part, uint32_t column, bool wanted)
     {
         const T *tile = nullptr;
         height = 0;
-        if (active && band < about.bands)
+        if (wanted && band < about.bands)
             height =
                 find_tile_of_b(work.batch, work.lists.bands[about.first_band + band],
                                work.module + part.index, part.width, column / TILE_COLUMNS, tile);
 #pragma unroll
         for (uint32_t rank = 0; rank < TILE_ROWS; rank++)
-            b[rank] =
+            ranks[rank] =
                 load_once_if(rank < height, tile + rank * TILE_COLUMNS + column % TILE_COLUMNS);
+        low = work.low + low_index<1>(about.first_band + band, part.index) +
+              about.row_in_block * TILE_ROWS;
+    }
+
+    /* sum += B low. What `meanwhile` loads is on its way together with low. */
+    template <typename Meanwhile> DEVICE_INLINE void add_to(octet &sum, Meanwhile meanwhile) const
+    {
+        uint4 packed[2] = {load_if(height > 0, low), load_if(height > 0, low + 8)};
+        meanwhile();
+#pragma unroll
+        for (uint32_t rank = 0; rank < TILE_ROWS && height > 0; rank++)
+            add_scaled(sum, unpack<T>(ranks[rank]), unpack<T>(packed[rank / 8]).at[rank % 8]);
+    }
+};
+
+/* The grid's y is the row. Constructing it needs nothing from earlier kernels. */
+template <typename T> struct row_finisher {
+    const unfinished<T> &work;
+    cuda_row about;
+    stacked_part part;
+    uint32_t column; /* within the part */
+    bool active;
+    band_of_b<T> b;
+
+    DEVICE_INLINE row_finisher(const unfinished<T> &work, stacked_part part, uint32_t column)
+        : work(work), about(work.batch.rows[blockIdx.y]), part(part), column(column),
+          active(column < part.width && blockIdx.y < work.batch.header->rows)
+    {
+        if (about.bands > MOST_ROWWISE_BANDS)
+            about.bands = 0; /* they are in the product already */
+        b.load(work, about, 0, part, column, active);
     }
 
     /* gain * (W x + B low) + biases, after await_inputs(). */
     template <int PLANES_AT_ONCE> DEVICE_INLINE octet finish()
     {
         octet values[1] = {};
-        for (uint32_t band = 0; band == 0 || band < about.bands; band++) {
-            if (band > 0)
-                load_band(band);
-            const T *low = work.low + low_index<1>(about.first_band + band, part.index) +
-                           about.row_in_block * TILE_ROWS;
-            uint4 packed[2] = {load_if(height > 0, low), load_if(height > 0, low + 8)};
-            if (band == 0 && active)
-                add_planes<PLANES_AT_ONCE>(
-                    values[0], work.product + blockIdx.y * work.stride + part.first_column + column,
-                    0, work.planes, work.plane_stride);
-#pragma unroll
-            for (uint32_t rank = 0; rank < TILE_ROWS && height > 0; rank++)
-                add_scaled(values[0], unpack<T>(b[rank]), unpack<T>(packed[rank / 8]).at[rank % 8]);
+        const T *product = work.product + blockIdx.y * work.stride + part.first_column + column;
+        b.add_to(values[0], [&] {
+            add_planes<PLANES_AT_ONCE>(values[0], product, 0, active ? work.planes : 0,
+                                       work.plane_stride);
+        });
+        for (uint32_t band = 1; band < about.bands; band++) {
+            b.load(work, about, band, part, column, active);
+            b.add_to(values[0], [] {});
         }
         if (active && (about.terms.features & work.vector_features))
             apply_vectors(work.batch, about.terms, work.module + part.index, column, values);
@@ -67,6 +84,59 @@ template <typename T> struct row_finisher {
         return values[0];
     }
 };
+
+/* The row that is deep and has `skipped` such rows before it, or STREAMED_ROWS if there is none. */
+DEVICE_INLINE uint32_t find_deep_row(const batch &batch, uint32_t skipped)
+{
+    uint64_t deep = 0;
+    for (uint32_t row = lane_id(); row < STREAMED_ROWS; row += 32) {
+        bool is_deep = row < batch.header->rows && batch.rows[row].bands > MOST_ROWWISE_BANDS;
+        deep |= uint64_t(__ballot_sync(ALL_LANES, is_deep)) << (row - lane_id());
+    }
+    for (; skipped > 0; skipped--)
+        deep &= deep - 1;
+    return deep ? __ffsll(deep) - 1 : STREAMED_ROWS;
+}
+
+/* Adds B low of the deep rows to their first plane. A block has one tile's columns, and 16 bands at
+ * a time. The grid's y is the projection and its z the deep row. */
+template <typename T>
+__global__ __launch_bounds__(ROW_THREADS,
+                             4) void add_deep_rows(const __grid_constant__ unfinished<T> work,
+                                                   uint32_t first_width, uint32_t other_width)
+{
+    let_next_kernel_start();
+    stacked_part part = {0, 0, first_width};
+    if (blockIdx.y > 0)
+        part = {blockIdx.y, first_width + (blockIdx.y - 1) * other_width, other_width};
+    uint32_t row = find_deep_row(work.batch, blockIdx.z);
+    uint32_t column = blockIdx.x * TILE_COLUMNS + threadIdx.x % 8 * 8;
+    if (row == STREAMED_ROWS || blockIdx.x >= tile_count(part.width)) {
+        if (blockIdx.x == 0)
+            await_inputs(); /* the next kernel waits only for this one */
+        return;
+    }
+
+    cuda_row about = work.batch.rows[row];
+    T *product = work.product + row * work.stride + part.first_column + column;
+    bool owns = threadIdx.x < 8 && column < part.width;
+    octet sum = {};
+    for (uint32_t first = 0; first < about.bands; first += ROW_THREADS / 8) {
+        band_of_b<T> b;
+        b.load(work, about, first + threadIdx.x / 8, part, column, column < part.width);
+        await_inputs();
+        b.add_to(sum, [&] { add_scaled(sum, unpack<T>(load_if(owns && first == 0, product))); });
+    }
+
+    __shared__ octet sums[ROW_THREADS / 8][8];
+    sums[threadIdx.x / 8][threadIdx.x % 8] = sum;
+    __syncthreads();
+    if (!owns)
+        return;
+    for (uint32_t i = 1; i < ROW_THREADS / 8; i++)
+        add_scaled(sum, sums[i][threadIdx.x]);
+    store_octet(product, sum);
+}
 
 DEVICE_INLINE uint32_t thread_in_row()
 {
@@ -175,36 +245,44 @@ __global__ __launch_bounds__(ROW_THREADS,
 #endif
 }
 
+/* The first of the stacked projections has `first_width` outputs, and the others share the rest. */
 template <typename KernelFor, typename... Arguments>
-static void finish(struct device *device, const started &product, uint32_t columns, bool clustered,
-                   KernelFor kernel_for, Arguments... arguments)
+static void finish(struct device *device, const started &product, uint32_t first_width,
+                   bool clustered, KernelFor kernel_for, Arguments... arguments)
 {
-    launch_shape shape = {dim3(divide_up(columns, ROW_COLUMNS), product.job.rows), ROW_THREADS};
+    const product_job &job = product.job;
+    uint32_t outputs = job.weight->rows, deep_rows = device->sizes.deep_rows;
+    launch_shape shape = {dim3(divide_up(outputs, ROW_COLUMNS), job.rows), ROW_THREADS};
     shape.cluster_blocks = clustered ? shape.grid.x : 0;
     with_dtype(device, [&](auto element) {
-        launch(device, kernel_for(element), shape,
-               unfinished_for<decltype(element)>(device, product, 1), arguments...);
+        using T = decltype(element);
+        unfinished<T> work = unfinished_for<T>(device, product, 1);
+        if (deep_rows > 0)
+            launch(device, add_deep_rows<T>,
+                   {dim3(tile_count(first_width), job.stacked, deep_rows), ROW_THREADS}, work,
+                   first_width, (outputs - first_width) / std::max(job.stacked - 1, 1U));
+        launch(device, kernel_for(element), shape, work, arguments...);
     });
 }
 
 void finish_qkv_by_row(struct device *device, const started &qkv, const rope_arguments &rope)
 {
     finish(
-        device, qkv, qkv.job.weight->rows, false,
+        device, qkv, activation_width(&device->config, ACTIVATION_QUERIES), false,
         [](auto element) { return rowwise_qkv<decltype(element)>; }, rope, device->space.queries);
 }
 
 void finish_swiglu_by_row(struct device *device, const started &gate_up)
 {
     finish(
-        device, gate_up, gate_up.job.weight->rows, false,
+        device, gate_up, device->config.shape.intermediate, false,
         [](auto element) { return rowwise_swiglu<decltype(element)>; }, device->space.activated);
 }
 
 void add_and_norm_by_row(struct device *device, const started &product, struct norm norm)
 {
     finish(
-        device, product, product.job.weight->rows, true,
+        device, product, device->config.shape.hidden, true,
         [](auto element) { return rowwise_norm<decltype(element)>; }, norm,
         device->config.norm_epsilon, device->space.residual, device->space.normed);
 }

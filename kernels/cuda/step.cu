@@ -32,13 +32,17 @@ static cudaGraph_t record(struct device *device, forward_pass *forward, const vo
 }
 
 /* Idle blocks cost time, so each size has a graph for no adapters, for a few, for one band a row,
- * and for more. */
+ * and for more: in a few rows, or in any. */
 static void record_decode(struct device *device, uint32_t rows, forward_pass *forward,
                           const void *model)
 {
-    for (uint32_t bands : std::set<uint32_t>{0, rows / 4, rows, 2 * rows}) {
+    std::set<std::pair<uint32_t, uint32_t>> kinds = {
+        {0, 0}, {rows / 4, 0}, {rows, 0}, {2 * rows, rows}};
+    if (rows > MOST_DEEP_ROWS && plan_graph_sizes(device, rows, rows, 0).rowwise)
+        kinds.insert({2 * rows, MOST_DEEP_ROWS});
+    for (auto [bands, deep_rows] : kinds) {
         cudaGraphExec_t replay = nullptr;
-        device->sizes = plan_graph_sizes(device, rows, bands);
+        device->sizes = plan_graph_sizes(device, rows, bands, deep_rows);
         cudaGraph_t graph = record(device, forward, model);
         if (CHECK(cudaGraphInstantiate(&replay, graph, cudaGraphInstantiateFlagUseNodePriority))) {
             device->graphs.push_back({device->sizes, replay});
@@ -54,9 +58,9 @@ static void load_prefill_kernels(struct device *device, forward_pass *forward, c
 {
     const step_limits &limits = device->config.limits;
     for (uint32_t rows = limits.rows; rows > 1; rows = rows * 2 / 3) {
-        device->sizes = plan_graph_sizes(device, rows, 1);
+        device->sizes = plan_graph_sizes(device, rows, 1, 0);
         device->sizes.outputs = std::min(rows - 1, limits.outputs);
-        device->kept_sizes = plan_graph_sizes(device, device->sizes.outputs, 1);
+        device->kept_sizes = plan_graph_sizes(device, device->sizes.outputs, 1, 0);
         device->sizes.prefill_parts = device->kept_sizes.output_blocks = 1;
         CHECK(cudaGraphDestroy(record(device, forward, model)));
     }
@@ -76,7 +80,7 @@ bool device_warm_up(struct device *device, forward_pass *forward, const void *mo
 
 /* The smallest graph that can run the step, or NULL. A graph has no kernels for prefill or for the
  * head's adapters, and computes every row's logits. Its blocks take turns at the bands, so the
- * widest graph of a size takes any number. */
+ * widest graph of a size takes any number, and a rowwise one as many as its rows can have. */
 static const decode_graph *graph_for(const struct device *device, const launch_sizes &step)
 {
     if (step.prefill_parts > 0 || step.outputs < step.rows || step.output_blocks > 0 ||
@@ -85,10 +89,10 @@ static const decode_graph *graph_for(const struct device *device, const launch_s
     uint32_t bands = std::max<uint32_t>(step.row_bands, step.features != 0);
     for (const decode_graph &graph : device->graphs) {
         const launch_sizes &room = graph.sizes;
-        bool is_widest = room.row_bands > room.rows;
-        if (room.rows >= step.rows && room.row_blocks >= step.row_blocks &&
-            (room.row_bands >= bands || is_widest) &&
-            (!room.rowwise || step.deepest <= MOST_ROWWISE_BANDS))
+        bool has_bands = room.rowwise && room.row_bands > 0
+                             ? room.deep_rows >= step.deep_rows
+                             : room.row_bands >= bands || room.row_bands > room.rows;
+        if (room.rows >= step.rows && room.row_blocks >= step.row_blocks && has_bands)
             return &graph;
     }
     return nullptr;

@@ -293,7 +293,7 @@ def test_one_lost_rank_restarts_all_and_streams_lose_no_token(tiny, serve, fault
     assert DTYPE != "f32" or found == [reply["choices"][0]["token_ids"] for reply in replies]
     assert not any(map(is_running, before)) and all(map(is_running, pids(daemon)))
     assert [device["restarts"] for device in daemon.status()["devices"]] == [1, 1]
-    cause = f"shard 1: {BUILD}/lorad-{DEVICE} was ended by signal 9"
+    cause = f"shard 1: {BUILD.resolve()}/lorad-{DEVICE} was ended by signal 9"
     assert (cause if fault == "killed" else "--step-timeout") in daemon.log
 
 

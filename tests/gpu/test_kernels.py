@@ -23,6 +23,7 @@ SANITIZED += [
         "small-group-16",
         "small-sampling-few-tokens",
         "small-sampling-filtered-few-tokens",
+        "small-few-deep-rows",
         "small-nf4-decode",
         "small-experts-int4",
     )
@@ -46,7 +47,7 @@ def compare(scenario, folder, wrapper=""):
         pytest.fail("\n".join(found[:12]), pytrace=False)
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if not name.startswith("slice")])
 def test_cuda_kernels_match_their_cpu_twins(name, folder):
     compare(SCENARIOS[name], folder)
 

@@ -136,6 +136,9 @@ SCENARIOS = {
     "small-ranks-mixed-f16": Scenario(TINY, mixed(RANK_TERMS, 130), RANKS, "f16", page_tokens=1),
     "small-features-decode-f16": Scenario(TINY_FULL, decode(32, FEATURE_TERMS), FEATURES, "f16"),
     "small-features-mixed": Scenario(TINY_FULL, mixed(FEATURE_TERMS, 97), FEATURES),
+    "small-few-deep-rows": Scenario(
+        TINY_FULL, decode(5, [on(0), on(1), (), on(1), on(2)]), [lora(512), RANKS[7], RANKS[4]]
+    ),
     "small-window-head-64": Scenario(
         Model(136, 72, 7, 1, 64, window=21), mixed([on(0), ()], 70), [lora(16)], page_tokens=8
     ),
@@ -167,6 +170,9 @@ SCENARIOS = {
     ),
     "llama-decode-32-ranks-beyond-4gib": Scenario(
         LLAMA_8B, decode(32, RANK_TERMS), RANKS, page_tokens=256, pool_offset_bytes=4 << 30
+    ),
+    "llama-decode-40-few-deep-rows": Scenario(
+        LLAMA_8B, decode(40, [on(0), on(1)] * 19 + [on(6), MIX]), RANKS
     ),
     "llama-decode-256-f16": Scenario(LLAMA_8B, decode(256, RANK_TERMS), RANKS, "f16"),
     "llama-mixed-1100": Scenario(LLAMA_8B, mixed(RANK_TERMS, 939), RANKS, page_tokens=256),
