@@ -1,4 +1,8 @@
-/* blas.cu - out = x W^T through cuBLASLt, remembering its choice of kernel for each shape. */
+/* blas.cu - out = x W^T through cuBLASLt.
+ *
+ * Each of its kernels takes device memory when first used, and steps come in every size. So its
+ * choices are asked for on a ladder of sizes, all at start, and a step uses that of the rung above.
+ */
 #include <cublasLt.h>
 
 #include <map>
@@ -6,13 +10,25 @@
 
 #include "kernels/cuda/device.cuh"
 
-/* Prefill steps come in every size, so the table is emptied when it gets this large. */
-constexpr size_t MOST_CHOICES = 1 << 16;
+struct known_shape {
+    matrix weight;
+    product_job job;
+    std::map<uint32_t, cublasLtMatmulAlgo_t> choices; /* by rung */
+};
 
 struct blas {
     cublasLtHandle_t handle;
-    std::map<std::tuple<uint32_t, uint32_t, uint32_t, enum dtype>, cublasLtMatmulAlgo_t> choices;
+    std::map<std::tuple<uint32_t, uint32_t, enum dtype>, known_shape> shapes;
 };
+
+static uint32_t rung_above(uint32_t rows)
+{
+    return round_up(rows, rows <= 8      ? 1
+                          : rows <= 128  ? 8
+                          : rows <= 1024 ? 16
+                          : rows <= 4096 ? 64
+                                         : 256);
+}
 
 static bool check(cublasStatus_t status, const char *what)
 {
@@ -82,20 +98,49 @@ static cublasLtMatmulAlgo_t choose(struct blas *blas, description &product)
     return best.algo;
 }
 
+static bool suits(struct blas *blas, description &product, const cublasLtMatmulAlgo_t &choice)
+{
+    cublasLtMatmulHeuristicResult_t needs = {};
+    return cublasLtMatmulAlgoCheck(blas->handle, &product.operation, &product.weight, &product.x,
+                                   &product.out, &product.out, &choice,
+                                   &needs) == CUBLAS_STATUS_SUCCESS &&
+           needs.workspaceSize <= CUBLAS_WORKSPACE_BYTES;
+}
+
 void blas_multiply(struct device *device, const product_job &job)
 {
     struct blas *blas = device->blas;
+    known_shape &shape = blas->shapes
+                             .try_emplace({job.weight->rows, job.weight->columns, job.out_dtype},
+                                          known_shape{*job.weight, job, {}})
+                             .first->second;
+    product_job rung = job;
+    rung.rows = rung_above(job.rows);
+    auto [known, is_new] = shape.choices.try_emplace(rung.rows);
+    if (is_new) {
+        description larger(rung, device->config.weight_dtype);
+        known->second = choose(blas, larger);
+    }
     description product(job, device->config.weight_dtype);
-    if (blas->choices.size() == MOST_CHOICES)
-        blas->choices.clear();
-    auto [choice, is_new] =
-        blas->choices.try_emplace({job.weight->rows, job.weight->columns, job.rows, job.out_dtype});
-    if (is_new)
-        choice->second = choose(blas, product);
+    bool is_usable = rung.rows == job.rows || suits(blas, product, known->second);
+    cublasLtMatmulAlgo_t choice = is_usable ? known->second : choose(blas, product);
 
     const float one = 1, zero = 0;
     CHECK(cublasLtMatmul(blas->handle, &product.operation, &one, job.weight->data, &product.weight,
                          job.x, &product.x, &zero, job.out, &product.out, job.out, &product.out,
-                         &choice->second, device->space.cublas, CUBLAS_WORKSPACE_BYTES,
-                         device->stream));
+                         &choice, device->space.cublas, CUBLAS_WORKSPACE_BYTES, device->stream));
+}
+
+void blas_load_kernels(struct device *device)
+{
+    const step_limits &limits = device->config.limits;
+    for (auto &[key, shape] : device->blas->shapes) {
+        product_job job = shape.job;
+        job.weight = &shape.weight;
+        uint32_t most = job.module == MODULE_HEAD ? limits.outputs : limits.rows;
+        for (job.rows = device->is_hopper ? STREAMED_ROWS : 0; job.rows < most && !has_failed();) {
+            job.rows = std::min(rung_above(job.rows + 1), most);
+            blas_multiply(device, job);
+        }
+    }
 }

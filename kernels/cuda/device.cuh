@@ -210,6 +210,7 @@ uint32_t multiply(struct device *device, const product_job &job);
 struct blas *blas_open();
 void blas_close(struct blas *blas);
 void blas_multiply(struct device *device, const product_job &job);
+void blas_load_kernels(struct device *device); /* multiplies each shape so far at every size */
 
 /* stream.cu: both, for up to STREAMED_ROWS rows in blocks of 8, and up to this many bands. */
 uint32_t streamable_bands(const struct device *device);
@@ -283,6 +284,7 @@ void plan_send(struct device *device, const step *step, const launch_sizes &used
 launch_sizes plan_graph_sizes(const struct device *device, uint32_t rows, uint32_t bands,
                               uint32_t deep_rows);
 void plan_sampling(struct device *device, const step *step);
+void plan_load_kernels();
 
 /* weights.cu and swap.cu */
 struct uploader *uploader_open();

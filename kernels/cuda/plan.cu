@@ -304,3 +304,10 @@ void plan_sampling(struct device *device, const step *step)
     list.add(staged, staged.masks, words);
     send(device, list);
 }
+
+void plan_load_kernels()
+{
+    cudaFuncAttributes unused;
+    CHECK(cudaFuncGetAttributes(&unused, fetch));
+    CHECK(cudaFuncGetAttributes(&unused, tabulate_rotations));
+}

@@ -54,7 +54,7 @@ static void record_decode(struct device *device, uint32_t rows, forward_pass *fo
 
 /* Kernels take device memory when first launched. Recording a prefill step of each size loads
  * them without running them, and the recording is thrown away. */
-static void load_prefill_kernels(struct device *device, forward_pass *forward, const void *model)
+static void load_other_kernels(struct device *device, forward_pass *forward, const void *model)
 {
     const step_limits &limits = device->config.limits;
     for (uint32_t rows = limits.rows; rows > 1; rows = rows * 2 / 3) {
@@ -64,6 +64,12 @@ static void load_prefill_kernels(struct device *device, forward_pass *forward, c
         device->sizes.prefill_parts = device->kept_sizes.output_blocks = 1;
         CHECK(cudaGraphDestroy(record(device, forward, model)));
     }
+    forward_pass *the_rest = [](struct device *recorded, const void *) {
+        blas_load_kernels(recorded);
+        sample_outputs(recorded, 1);
+    };
+    CHECK(cudaGraphDestroy(record(device, the_rest, nullptr)));
+    plan_load_kernels();
 }
 
 bool device_warm_up(struct device *device, forward_pass *forward, const void *model)
@@ -74,7 +80,7 @@ bool device_warm_up(struct device *device, forward_pass *forward, const void *mo
         rows = std::min(next_bucket(rows), most);
         record_decode(device, rows, forward, model);
     }
-    load_prefill_kernels(device, forward, model);
+    load_other_kernels(device, forward, model);
     return CHECK(cudaDeviceSynchronize()) && !has_failed();
 }
 

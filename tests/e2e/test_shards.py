@@ -33,7 +33,9 @@ from tests.oracle.sharded import FAMILY, sharded_adapters
 from tests.oracle.tensors import write_json
 from tests.oracle.tiny import Lora
 
-cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="its slices are too narrow for a GPU")
+cpu_only = pytest.mark.skipif(
+    DEVICE != "cpu", reason="ranks that share a GPU are slow, and slices must be 8 wide"
+)
 exact = pytest.mark.skipif(DTYPE != "f32", reason="it compares in f32")
 
 
@@ -114,8 +116,8 @@ def test_mixtral_matches_with_adapters_in_either_naming(tiny, serve):
 @pytest.mark.parametrize(
     "name",
     [
-        name if scheme.config else on_cpu(name)
-        for name, scheme in SCHEMES.items()
+        name if name in ("gptq-act-order", "mixtral-nf4") else on_cpu(name)
+        for name in SCHEMES
         if name != "load-nf4"  # Its slices would be no multiple of 16 wide.
     ],
 )
