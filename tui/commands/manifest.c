@@ -8,9 +8,11 @@
 #include "base/memory.h"
 #include "base/name.h"
 #include "base/size.h"
+#include "base/suggestion.h"
 #include "tui/reply.h"
 
 #define MANIFEST_FORMAT 1
+#define DIGEST_LABEL "sha256:"
 #define LARGEST_BYTES (256 * MIB)
 
 const json_t *manifest_version(const json_t *adapter, long long number)
@@ -32,43 +34,85 @@ json_t *manifest_by_name(const json_t *manifest)
     return index;
 }
 
-/* jansson's message for a wrong type does not name the key, so types are read before this. */
-static bool check_shape(json_t *value, const char *format, struct error *err, ...)
+/* `keys` ends with NULL, and its first `required` must be there. */
+static bool check_keys(json_t *object, const char *const *keys, size_t required, struct error *err)
 {
-    json_error_t problem;
-    va_list values;
-    va_start(values, err);
-    int failed = json_vunpack_ex(value, &problem, JSON_VALIDATE_ONLY | JSON_STRICT, format, values);
-    va_end(values);
-    if (failed && json_error_code(&problem) == json_error_end_of_input_expected)
-        return fail(err, ERR_INVALID, "unknown keys: %s",
-                    strrchr(problem.text, ':') ? strrchr(problem.text, ':') + 2 : "");
-    return !failed || fail(err, ERR_INVALID, "%s", problem.text);
+    if (!json_is_object(object))
+        return fail(err, ERR_INVALID, "expected an object, such as {\"%s\": ...}", *keys);
+    const char *key;
+    json_t *value;
+    json_object_foreach (object, key, value) {
+        struct suggestion nearest = suggestion_for(key);
+        const char *const *known = keys;
+        for (; *known && strcmp(*known, key) != 0; known++)
+            suggestion_consider(&nearest, *known);
+        if (!*known && nearest.best)
+            return fail(err, ERR_INVALID, "unknown key \"%s\"; did you mean \"%s\"?", key,
+                        nearest.best);
+        if (!*known)
+            return fail(err, ERR_INVALID, "unknown key \"%s\"", key);
+    }
+    for (size_t i = 0; i < required; i++)
+        if (!json_object_get(object, keys[i]))
+            return fail(err, ERR_INVALID, "\"%s\" is missing", keys[i]);
+    return true;
+}
+
+static bool check_set(const json_t *object, const char *key, struct error *err)
+{
+    return json_field(object, key) || fail(err, ERR_INVALID, "\"%s\" can't be null", key);
+}
+
+/* Some tools write 2 as 2.0. It becomes an integer here, so that nothing later has to know. */
+static bool read_version_number(json_t *object, const char *key, struct error *err)
+{
+    uint32_t number = 0;
+    if (!json_read_count(object, key, 1, MAX_VERSION_NUMBER, &number, err))
+        return false;
+    if (number)
+        json_object_set_new(object, key, json_integer(number));
+    return true;
+}
+
+static bool check_ignored_keys(const json_t *version, struct error *err)
+{
+    const json_t *keys = json_field(version, "ignored_keys");
+    bool ok = !keys || json_is_array(keys);
+    for (size_t i = 0; ok && i < json_array_size(keys); i++)
+        ok = json_is_string(json_array_get(keys, i));
+    return ok || fail(err, ERR_INVALID, "\"ignored_keys\" must be an array of strings");
 }
 
 static bool check_version(const json_t *adapter, json_t *version, struct error *err)
 {
+    static const char *const keys[] = {"version", "source",       "digest",
+                                       "commit",  "ignored_keys", NULL};
     const char *source = NULL, *digest = NULL, *commit = NULL;
-    uint32_t number = 0;
-    if (!json_read_count(version, "version", 1, MAX_VERSION_NUMBER, &number, err) ||
+    if (!check_keys(version, keys, 2, err) || !check_set(version, "version", err) ||
+        !check_set(version, "source", err) || !read_version_number(version, "version", err) ||
         !json_read_string(version, "source", &source, err) ||
         !json_read_string(version, "digest", &digest, err) ||
-        !json_read_string(version, "commit", &commit, err) ||
-        !check_shape(version, "{s:i, s:s, s?o, s?o, s?o}", err, "version", "source", "digest",
-                     "commit", "ignored_keys"))
-        return false;
+        !json_read_string(version, "commit", &commit, err) || !check_ignored_keys(version, err))
+        return fail_context(err, "in \"versions\"");
+    long long number = integer_at(version, "version");
+
+    /* As `loractl show` and `check` print it. */
+    if (digest && strncmp(digest, DIGEST_LABEL, strlen(DIGEST_LABEL)) == 0) {
+        json_object_set_new(version, "digest", json_text(digest + strlen(DIGEST_LABEL)));
+        digest = text_at(version, "digest");
+    }
     if (digest && !digest_parse(digest, &(struct digest){0}))
-        return fail(err, ERR_INVALID, "the digest of version %u must be 64 hex digits", number);
+        return fail(err, ERR_INVALID, "the digest of version %lld must be 64 hex digits", number);
     return manifest_version(adapter, number) == version ||
-           fail(err, ERR_INVALID, "version %u is there twice", number);
+           fail(err, ERR_INVALID, "version %lld is there twice", number);
 }
 
-static bool check_reference(const json_t *adapter, const json_t *holder, const char *key,
+static bool check_reference(const json_t *adapter, json_t *holder, const char *key,
                             struct error *err)
 {
-    const json_t *number = json_field(holder, key);
-    return !number ||
-           (json_is_integer(number) && manifest_version(adapter, json_integer_value(number))) ||
+    return !json_field(holder, key) ||
+           (read_version_number(holder, key, err) &&
+            manifest_version(adapter, integer_at(holder, key))) ||
            fail(err, ERR_INVALID, "\"%s\" must be the number of one of its versions", key);
 }
 
@@ -77,7 +121,8 @@ static bool check_canary(const json_t *adapter, struct error *err)
     json_t *canary = json_field(adapter, "canary");
     if (!canary)
         return true;
-    if (!check_shape(canary, "{s:i, s:F}", err, "version", "share") ||
+    static const char *const keys[] = {"version", "share", NULL};
+    if (!check_keys(canary, keys, 2, err) || !check_set(canary, "version", err) ||
         !check_reference(adapter, canary, "version", err))
         return fail_context(err, "canary");
     double share = number_at(canary, "share");
@@ -89,14 +134,14 @@ static bool check_canary(const json_t *adapter, struct error *err)
 
 static bool check_adapter(json_t *adapter, struct error *err)
 {
+    static const char *const keys[] = {"name",   "version", "versions", "previous",
+                                       "canary", "pinned",  "disabled", NULL};
     const char *name = NULL;
     bool flag = false;
-    if (!json_read_string(adapter, "name", &name, err) ||
+    if (!check_keys(adapter, keys, 3, err) || !check_set(adapter, "name", err) ||
+        !json_read_string(adapter, "name", &name, err) ||
         !json_read_bool(adapter, "pinned", &flag, err) ||
-        !json_read_bool(adapter, "disabled", &flag, err) ||
-        !check_shape(adapter, "{s:s, s:o, s:o, s?o, s?o, s?b, s?b}", err, "name", "version",
-                     "versions", "previous", "canary", "pinned", "disabled") ||
-        !name_check(name, NULL, err))
+        !json_read_bool(adapter, "disabled", &flag, err) || !name_check(name, NULL, err))
         return false;
     json_t *versions = json_object_get(adapter, "versions"), *version;
     if (!json_array_size(versions))
@@ -111,14 +156,16 @@ static bool check_adapter(json_t *adapter, struct error *err)
 
 static bool check_manifest(json_t *manifest, struct error *err)
 {
+    static const char *const keys[] = {"adapters", "format", "model", "adapter_memory_fraction",
+                                       NULL};
+    const char *model = NULL;
     double fraction = 0;
     uint32_t format = MANIFEST_FORMAT;
     if (!json_read_count(manifest, "format", 1, INT32_MAX, &format, err))
         return false;
     if (format > MANIFEST_FORMAT)
         return fail(err, ERR_UNSUPPORTED, "its format is newer than this loractl");
-    if (!check_shape(manifest, "{s:o, s?o, s?s, s?o}", err, "adapters", "format", "model",
-                     "adapter_memory_fraction") ||
+    if (!check_keys(manifest, keys, 1, err) || !json_read_string(manifest, "model", &model, err) ||
         !json_read_number(manifest, "adapter_memory_fraction", 0, 1, &fraction, err))
         return false;
     json_t *adapters = json_object_get(manifest, "adapters"), *names = json_object();
