@@ -33,15 +33,19 @@ static void set_source(struct chat_template *template, struct span source)
     template->present = true;
 }
 
+/* Some editors start a file with a byte order mark, which must not reach the prompt. */
+static struct span without_mark(struct span text)
+{
+    return span_part(text, span_starts_with(text, span_of("\xef\xbb\xbf")) ? 3 : 0, text.length);
+}
+
 static bool read_template_file(struct chat_template *template, const char *path, struct error *err)
 {
     if (!path_is_file(path))
         return true;
     struct buffer text = {0};
     bool ok = file_read(path, FILE_LIMIT_BYTES, &text, err);
-    struct span source = span_of_buffer(&text);
-    size_t start = span_starts_with(source, span_of("\xef\xbb\xbf")) ? 3 : 0;
-    set_source(template, span_part(source, start, source.length));
+    set_source(template, without_mark(span_of_buffer(&text)));
     buffer_free(&text);
     return ok;
 }
@@ -129,7 +133,7 @@ bool chat_from_template(const char *source, size_t length, const struct chat *ba
                         struct chat **out, struct error *err)
 {
     struct chat *chat = chat_new(base);
-    set_source(&chat->templates[CHAT_DEFAULT], (struct span){source, length});
+    set_source(&chat->templates[CHAT_DEFAULT], without_mark((struct span){source, length}));
     parse_templates(chat);
     if (!chat_check(chat, err)) {
         chat_free(chat);

@@ -278,6 +278,13 @@ def test_tools_calls_and_variables_reach_the_template(tiny, serve):
     assert "not today" in refusal.json()["error"]["message"]
 
 
+def test_a_template_file_may_be_saved_on_windows(serve, tiny, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_bytes("\ufeff{{ messages[0].content }}\r\n!\r\n".encode())
+    daemon = serve(tiny.model(), "--chat-template", template)
+    assert rendered(daemon, messages=[{"role": "user", "content": "Hi"}]) == "Hi\n!"
+
+
 # ---- Models and tokens
 
 
