@@ -215,11 +215,12 @@ static bool read_version(struct host_cache *cache, struct entry *entry, struct e
     if (repacked.code == ERR_CORRUPT)
         log_warning("%s was packed again: %s", version->label, repacked.message);
     history_swap(cache->history, SWAP_DISK_TO_HOST, version, NULL, duration_us);
+    const char *cause = repacked.code == ERR_NOT_FOUND ? "it had no packed copy, as after a restore"
+                                                       : repacked.message;
     history_event(cache->history, EVENT_LOAD, version, NULL,
                   "Read %s from disk into the host cache in %.1f ms%s%s",
                   size_text(version->size_bytes).text, duration_us / 1e3,
-                  repacked.code ? ", packing it again: " : "",
-                  repacked.code ? repacked.message : "");
+                  repacked.code ? ", packing it again: " : "", repacked.code ? cause : "");
     return true;
 }
 

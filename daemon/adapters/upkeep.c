@@ -301,8 +301,11 @@ json_t *upkeep_backup(struct registry *registry, const char *folder, struct erro
 {
     struct file_count copied = {0};
     pthread_mutex_lock(&registry->keeping_files);
-    bool ok = folder_create(folder, err) && require_empty(folder, err) &&
-              write_backup(registry, folder, &copied, err);
+    bool is_new = !path_is_folder(folder);
+    bool ok = folder_create(folder, err) && require_empty(folder, err);
+    if (ok && is_new)
+        chmod(folder, 0700); /* as the state folder is, which it may become */
+    ok = ok && write_backup(registry, folder, &copied, err);
     pthread_mutex_unlock(&registry->keeping_files);
     if (!ok)
         return NULL;

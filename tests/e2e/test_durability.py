@@ -175,6 +175,8 @@ def test_a_backup_is_a_state_folder(serve, tiny, plain, peft, tmp_path):
     restored = Loractl(serve(tiny.model(), "--state", tmp_path / "copy"))
     assert restored("export") == ctl("export") and "clean" in restored("fsck")
     assert serves(restored.daemon, "sql@2", peft["r5"])
+    assert "as after a restore" in restored("why", "sql@2")
+    assert (tmp_path / "copy").stat().st_mode & 0o777 == 0o700
 
 
 def test_one_manifest_makes_two_catalogs_equal(serve, tiny, plain, peft, hub, tmp_path):
@@ -217,10 +219,15 @@ def test_apply_refuses_other_content_and_mistakes_and_does_the_rest(serve, tiny,
 
     ctl = Loractl(serve(tiny.model(), adapters={"taken": plain["r1"]}))
     shutil.copytree(plain["r5"], tmp_path / "local")
-    assert "unknown keys: pined" in apply(entry("good"), entry("bad") | {"pined": True})
+    assert '"pined"; did you mean "pinned"?' in apply(entry("good"), entry("bad") | {"pined": True})
     assert "one of its versions" in apply(entry("good"), entry("bad") | {"version": 2})
     assert "pinned must be" in apply(entry("bad") | {"pinned": "yes"})
     assert "version must be" in apply(entry("bad", version="1"))
+    assert '"source" can\'t be null' in apply(entry("bad", source=None))
+    assert '"versions" is missing' in apply({"name": "bad", "version": 1})
+    assert '"share" is missing' in apply(entry("bad") | {"canary": {"version": 1}})
+    assert "array of strings" in apply(entry("bad", ignored_keys="remarks"))
+    assert "expected an object" in apply("bad")
     assert "twice" in apply(entry("good"), entry("good"))
     assert "can't hold '@'" in apply(entry("good"), entry("a@b"))
     assert list(ctl.rows()) == ["taken"]
@@ -229,6 +236,22 @@ def test_apply_refuses_other_content_and_mistakes_and_does_the_rest(serve, tiny,
     message = apply(entry("moved", digest=other), entry("taken", digest=other), entry("good"))
     assert "not the expected sha256:0000" in message and "never reused" in message
     assert {name: row["rank"] for name, row in ctl.rows().items()} == {"good": 5, "taken": 1}
+
+
+def test_apply_takes_numbers_and_digests_as_other_tools_write_them(serve, tiny, plain, tmp_path):
+    ctl = Loractl(serve(tiny.model()))
+    (digest,) = [word for word in ctl("check", plain["r5"]).split() if word.startswith("sha256:")]
+    versions = [
+        {"version": 2.0, "source": str(plain["r5"]), "digest": digest},
+        {"version": 3.0, "source": str(plain["r1"])},
+    ]
+    canary = {"version": 3.0, "share": 0.5}
+    adapter = {"name": "sql", "version": 2.0, "canary": canary, "versions": versions}
+    (tmp_path / "catalog.json").write_text(json.dumps({"adapters": [adapter]}))
+    ctl("apply", tmp_path / "catalog.json")
+    shown = ctl.json("show", "sql")
+    assert (shown["version"], shown["rank"], shown["canary"]) == (2, 5, canary)
+    assert "matches already" in ctl("apply", tmp_path / "catalog.json")
 
 
 def test_pruning_keeps_a_name_whose_replacement_failed(serve, tiny, plain, tmp_path):
