@@ -40,8 +40,10 @@ bool refusal_explain(const struct refusal *refusal, struct error *err)
         return fail(err, ERR_FORBIDDEN, "the hub has disabled this repository");
 
     if (refusal->status == 401 && !refusal->sent_token)
-        return fail(err, ERR_UNAUTHORIZED,
-                    "the repository is private or does not exist; check the name, or set HF_TOKEN");
+        return fail(
+            err, ERR_UNAUTHORIZED,
+            "the repository is private or does not exist, and the hub says which only with a "
+            "token; check the name, or start lorad with HF_TOKEN");
     if (refusal->status == 404 || (strcmp(refusal->code, "RepoNotFound") == 0 &&
                                    !strstr(refusal->message, "Invalid credentials")))
         return fail(err, ERR_NOT_FOUND, "no such repository; check the name%s",
