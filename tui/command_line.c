@@ -93,6 +93,10 @@ static bool find_command(const char *name, struct invocation *invocation, struct
         }
         suggestion_consider(&suggestion, commands[i].name);
     }
+    if (strcmp(name, "restore") == 0)
+        return fail(err, ERR_INVALID,
+                    "to restore a backup, stop lorad and start it with a copy of the backup's "
+                    "folder as --state");
     if (suggestion.best)
         return fail(err, ERR_INVALID, "there is no command '%s'; did you mean '%s'?", name,
                     suggestion.best);

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "tui/command.h"
+#include "tui/grid.h"
 #include "tui/output.h"
 
 static void print_options(const char *heading, uint64_t options)
@@ -33,12 +34,19 @@ static void print_examples(const char *lines)
 static void print_commands(void)
 {
     puts("Usage: loractl [--socket PATH] [--json] COMMAND ...\n\nOperates a running lorad.");
+    struct grid grid = grid_start("||");
     for (const struct command *command = commands; command < commands + command_count; command++) {
-        if (command->heading)
+        if (command->heading) {
+            grid_finish(&grid);
             printf("\n%s:\n", command->heading);
-        printf("  %s %-*s %s\n", command->name, 26 - (int)strlen(command->name), command->operands,
-               command->summary);
+            grid = grid_start("||");
+        }
+        grid_add(&grid, "%s", "");
+        grid_add(&grid, "%s %-*s", command->name, 23 - (int)strlen(command->name),
+                 command->operands);
+        grid_add(&grid, "%s", command->summary);
     }
+    grid_finish(&grid);
     print_options("Options", WITH(HELP) * 2 - 1);
     print_examples("add sql ./sql-lora\nchat sql 'List the ten newest orders'\npromote --help");
     puts("\nExit status: 0 done, 1 refused or failed, 2 usage, 3 no daemon.");

@@ -5,13 +5,8 @@
 #include <string.h>
 #include <utf8proc.h>
 
-#include "base/clock.h"
-#include "base/duration.h"
 #include "base/size.h"
 #include "base/utf8.h"
-#include "tui/reply.h"
-
-#define COLUMN_GAP 2
 
 size_t text_cells(const char *text)
 {
@@ -30,8 +25,7 @@ size_t text_cells(const char *text)
     return cells;
 }
 
-__attribute__((format(printf, 2, 0))) static void append_escaped(struct buffer *out,
-                                                                 const char *format, va_list values)
+void append_escaped(struct buffer *out, const char *format, va_list values)
 {
     char *text;
     int length = vasprintf(&text, format, values);
@@ -100,106 +94,4 @@ void print_json_text(const struct buffer *json)
     append_json_piece(buffer_text(json), json->length, &text);
     puts(buffer_text(&text));
     buffer_free(&text);
-}
-
-/* ---- Tables */
-
-struct grid grid_start(const char *headings)
-{
-    struct grid grid = {.columns = 1};
-    for (const char *at = headings; *at; at++) {
-        grid.columns += *at == '|';
-        grid.right_aligned[grid.columns - 1] |= *at == '>';
-    }
-    if (!headings[strspn(headings, "|>")])
-        return grid;
-    for (size_t column = 0; column < grid.columns; column++) {
-        headings += *headings == '>';
-        size_t length = strcspn(headings, "|");
-        grid_add(&grid, "%.*s", (int)length, headings);
-        headings += length + (headings[length] == '|');
-    }
-    return grid;
-}
-
-/* The cell is what was appended since `start`. */
-static void end_cell(struct grid *grid, size_t start)
-{
-    buffer_append_byte(&grid->cells, '\0');
-    size_t *width = &grid->widths[grid->count++ % grid->columns];
-    size_t cells = text_cells(grid->cells.data + start);
-    *width = MAX(*width, cells);
-}
-
-void grid_add(struct grid *grid, const char *format, ...)
-{
-    size_t start = grid->cells.length;
-    va_list values;
-    va_start(values, format);
-    append_escaped(&grid->cells, format, values);
-    va_end(values);
-    end_cell(grid, start);
-}
-
-static void add_unless_null(struct grid *grid, const json_t *object, const char *key,
-                            const char *text)
-{
-    size_t start = grid->cells.length;
-    const char *shown = json_field(object, key) ? text : "-";
-    utf8_append_escaped(&grid->cells, shown, strlen(shown));
-    end_cell(grid, start);
-}
-
-void grid_text(struct grid *grid, const json_t *object, const char *key)
-{
-    add_unless_null(grid, object, key, text_at(object, key));
-}
-
-void grid_count(struct grid *grid, const json_t *object, const char *key)
-{
-    char text[24];
-    snprintf(text, sizeof text, "%lld", integer_at(object, key));
-    add_unless_null(grid, object, key, text);
-}
-
-void grid_size(struct grid *grid, const json_t *object, const char *key)
-{
-    add_unless_null(grid, object, key, size_text(integer_at(object, key)).text);
-}
-
-void grid_duration(struct grid *grid, const json_t *object, const char *key)
-{
-    add_unless_null(grid, object, key,
-                    duration_text((int64_t)(number_at(object, key) * 1000)).text);
-}
-
-void grid_age(struct grid *grid, const json_t *object, const char *key)
-{
-    if (json_field(object, key))
-        grid_add(grid, "%s ago",
-                 duration_text((clock_wall_ms() - integer_at(object, key)) * 1000).text);
-    else
-        grid_add(grid, "-");
-}
-
-void grid_finish(struct grid *grid)
-{
-    const char *cell = grid->cells.data;
-    size_t owed = 0; /* Spaces are written only when text follows, so no line ends in them. */
-    for (size_t i = 0; i < grid->count; i++, cell += strlen(cell) + 1) {
-        size_t column = i % grid->columns;
-        size_t padding = grid->widths[column] - text_cells(cell);
-        if (*cell) {
-            printf("%*s%s", (int)(owed + (grid->right_aligned[column] ? padding : 0)), "", cell);
-            owed = grid->right_aligned[column] ? 0 : padding;
-        } else {
-            owed += padding;
-        }
-        owed += COLUMN_GAP;
-        if (column == grid->columns - 1) {
-            putchar('\n');
-            owed = 0;
-        }
-    }
-    buffer_free(&grid->cells);
 }

@@ -1,5 +1,6 @@
 """loractl as a Unix tool: usage, exit statuses, tables, and how it finds a daemon."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -9,6 +10,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import termios
 import unicodedata
 
 import pytest
@@ -56,6 +58,7 @@ def test_help_and_the_manual_cover_every_command_with_examples():
     [
         ([], "name a command"),
         (["stauts"], "did you mean 'status'?"),
+        (["restore", "monday"], "copy of the backup's folder as --state"),
         (["ls", "--jsno"], "did you mean --json?"),
         (["ls", "--prune"], "ls has no option --prune"),
         (["show"], "show takes NAME"),
@@ -157,6 +160,29 @@ def test_any_printable_name_works_and_columns_line_up(ctl, peft):
     assert [line[: len(name)] for line, name in zip(lines, NAMES, strict=True)] == NAMES
     assert {cells(line[: line.index("device")]) for line in lines} == {heading.index("TIER")}
     assert all(re.search(r" \d+\.\d [KM]iB ", line) for line in lines)
+
+
+def on_terminal(ctl, columns, *arguments):
+    reader, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, columns))
+    output = b""
+    with ctl.start(*arguments, stdout=terminal), contextlib.suppress(OSError):
+        os.close(terminal)
+        while piece := os.read(reader, 4096):
+            output += piece
+    os.close(reader)
+    return output.decode().splitlines()
+
+
+@pytest.mark.parametrize("command", ["status", "ls", "show sql", "--help", "load --help"])
+def test_tables_fit_a_terminal_and_name_what_they_leave_out(ctl, command):
+    piped = ctl(*command.split())
+    assert len(on_terminal(ctl, 300, *command.split())) == len(piped.splitlines())
+    lines = on_terminal(ctl, 80, *command.split())
+    for line in lines:
+        assert cells(line) <= 80 or len(line.split()) == 1 or line.startswith("  loractl ")
+    unchanging = set(re.findall(r"(?:sha256:|/)\S+|\b[A-Z]{2,}\b", piped))
+    assert {word for word in unchanging if word not in "\n".join(lines)} == set()
 
 
 def test_the_daemon_filters_sorts_and_pages(ctl):

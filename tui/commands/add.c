@@ -3,6 +3,7 @@
 #include "base/utf8.h"
 #include "tui/commands/discovery.h"
 #include "tui/commands/runners.h"
+#include "tui/grid.h"
 #include "tui/importing.h"
 #include "tui/output.h"
 #include "tui/reply.h"
@@ -219,7 +220,7 @@ bool run_check(struct invocation *invocation, struct error *err)
 
 static void print_imports(const json_t *jobs)
 {
-    struct grid grid = grid_start("ID|NAME|SOURCE|STARTED|STATE");
+    struct grid grid = grid_start("ID|NAME|?SOURCE|?STARTED|STATE");
     size_t i;
     const json_t *job;
     json_array_foreach (jobs, i, job) {

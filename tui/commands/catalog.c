@@ -3,6 +3,7 @@
 
 #include "base/size.h"
 #include "tui/commands/runners.h"
+#include "tui/grid.h"
 #include "tui/output.h"
 #include "tui/reply.h"
 
@@ -17,7 +18,8 @@ static struct size_text packed_size(const json_t *version)
 
 static void print_adapters(const json_t *adapters)
 {
-    struct grid grid = grid_start("NAME|>VER|>RANK|>SIZE|TIER|STATE|>REQUESTS|>LAST SWAP");
+    struct grid grid =
+        grid_start("NAME|>VER|?>RANK|?>SIZE|TIER|STATE|>REQUESTS|?>TO HOST|?>TO DEVICE");
     size_t i;
     const json_t *row;
     json_array_foreach (adapters, i, row) {
@@ -31,6 +33,7 @@ static void print_adapters(const json_t *adapters)
             grid_text(&grid, row, "tier");
         grid_text(&grid, row, "state");
         grid_count(&grid, row, "requests");
+        grid_duration(&grid, row, "last_read_ms");
         grid_duration(&grid, row, "last_swap_ms");
     }
     grid_finish(&grid);
@@ -56,8 +59,9 @@ bool run_ls(struct invocation *invocation, struct error *err)
     /* Only what is shown: a large catalog's time goes into writing and reading its JSON. */
     json_object_set_new(
         query, "fields",
-        json_sprintf("name,version,rank,bytes,tier,copies,state,requests,last_swap_ms%s",
-                     as_json ? ",digest,pinned,disabled" : ""));
+        json_sprintf(
+            "name,version,rank,bytes,tier,copies,state,requests,last_read_ms,last_swap_ms%s",
+            as_json ? ",digest,pinned,disabled" : ""));
     if (as_json && !isatty(STDOUT_FILENO))
         return pass_rows_on(invocation->client, query, err);
     json_t *reply = client_get(invocation->client, "/admin/adapters", query, err);
@@ -88,6 +92,19 @@ static void add_fact(struct grid *grid, const char *label, const json_t *object,
     grid_text(grid, object, key);
 }
 
+/* A trainer saves a tokenizer and a template unasked, and they then replace the base's. */
+static void add_files(struct grid *grid, const json_t *files)
+{
+    struct buffer names = {0};
+    size_t i;
+    const json_t *file;
+    json_array_foreach (files, i, file)
+        buffer_printf(&names, "%s%s", i ? ", " : "", text_at(file, "name"));
+    grid_add(grid, "Files");
+    grid_add(grid, "%s", buffer_text(&names));
+    buffer_free(&names);
+}
+
 static void print_facts(const json_t *adapter)
 {
     const json_t *version = find_version(adapter, integer_at(adapter, "version")), *warning;
@@ -109,6 +126,7 @@ static void print_facts(const json_t *adapter)
     grid_add(&grid, "Size");
     grid_add(&grid, "%s, tier %s%s", packed_size(version).text, text_at(version, "tier"),
              true_at(version, "needs_rebase") ? "; not served until `loractl rebase`" : "");
+    add_files(&grid, json_object_get(version, "files"));
     grid_add(&grid, "Last used");
     grid_age(&grid, adapter, "last_used_ms");
     size_t i;
@@ -138,7 +156,7 @@ static void print_adapter(const json_t *adapter)
     print_facts(adapter);
     putchar('\n');
     struct grid grid =
-        grid_start(">VER|ROLE|DIGEST|TIER|>REQUESTS|>ERRORS|>FIRST TOKEN|>DURATION|ADDED|SOURCE");
+        grid_start(">VER|ROLE|?DIGEST|TIER|>REQUESTS|>ERRORS|>FIRST TOKEN|>DURATION|?ADDED|SOURCE");
     size_t i;
     const json_t *version;
     json_array_foreach (json_object_get(adapter, "versions"), i, version) {

@@ -6,12 +6,14 @@
 #include "base/duration.h"
 #include "base/size.h"
 #include "tui/commands/runners.h"
+#include "tui/grid.h"
 #include "tui/output.h"
 #include "tui/reply.h"
 
 #define FOLLOW_POLL_US 200000
 #define FOLLOW_BATCH 1000
-#define DEVICE_COLUMNS "DEVICE|STATE|>WEIGHTS|>WORKSPACE|>POOL|>ADAPTERS|>KV|>CACHED|>FREE|>CEILING"
+#define DEVICE_COLUMNS \
+    "DEVICE|STATE|?>WEIGHTS|?>WORKSPACE|?>POOL|>ADAPTERS|>KV|?>CACHED|>FREE|>CEILING"
 
 static struct duration_text duration_at(const json_t *object, const char *key)
 {
@@ -118,8 +120,8 @@ static bool are_spread(const json_t *requests)
 static void print_requests(const json_t *requests)
 {
     bool spread = are_spread(requests);
-    struct grid grid = grid_start(spread ? "ID|REPLICA|ADAPTER|>AGE|>PROMPT|>TOKENS|STATE"
-                                         : "ID|ADAPTER|>AGE|>PROMPT|>TOKENS|STATE");
+    struct grid grid = grid_start(spread ? "ID|REPLICA|ADAPTER|>AGE|?>PROMPT|?>TOKENS|STATE"
+                                         : "ID|ADAPTER|>AGE|?>PROMPT|?>TOKENS|STATE");
     size_t i;
     const json_t *request;
     json_array_foreach (requests, i, request) {

@@ -1,5 +1,6 @@
 /* keys.c - key add, key ls and key rm. */
 #include "tui/commands/runners.h"
+#include "tui/grid.h"
 #include "tui/output.h"
 #include "tui/reply.h"
 
@@ -17,7 +18,7 @@ static void print_keys(const json_t *keys)
         print_line("There are no keys; `loractl key add NAME --adapters GLOB` makes one");
         return;
     }
-    struct grid grid = grid_start("NAME|ADAPTERS|>LIMIT|>IN FLIGHT|>REQUESTS|>ADDED");
+    struct grid grid = grid_start("NAME|ADAPTERS|>LIMIT|>IN FLIGHT|?>REQUESTS|?>ADDED");
     size_t i;
     const json_t *key;
     json_array_foreach (keys, i, key) {

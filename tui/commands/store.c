@@ -12,6 +12,7 @@ static void print_backup(const json_t *report)
 {
     print_line("Backed up the catalog and %lld files, %s", integer_at(report, "blobs"),
                size_text(integer_at(report, "bytes")).text);
+    print_line("To restore it, start lorad with a copy of the folder as --state");
 }
 
 bool run_backup(struct invocation *invocation, struct error *err)

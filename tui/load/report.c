@@ -4,6 +4,7 @@
 
 #include "base/duration.h"
 #include "base/memory.h"
+#include "tui/grid.h"
 #include "tui/output.h"
 #include "tui/reply.h"
 

@@ -40,6 +40,7 @@ static void put_placement(json_t *object, const struct survey *survey,
     put(object, "state", placement_state_json(&placement));
     put_count(object, "running", placement.running);
     put_count(object, "waiting", placement.waiting);
+    put(object, "last_read_ms", json_milliseconds(placement.last_read_us));
     put(object, "last_swap_ms", json_milliseconds(placement.last_swap_us));
 }
 

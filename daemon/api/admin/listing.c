@@ -42,6 +42,7 @@ enum field {
     FIELD_SOURCE,
     FIELD_LIVE,
     FIELD_COPIES,
+    FIELD_LAST_READ,
     FIELD_COUNT,
 };
 
@@ -80,6 +81,7 @@ static const struct {
     [FIELD_SOURCE] = {"source", TYPE_TEXT},
     [FIELD_LIVE] = {"live", TYPE_BOOLEAN},
     [FIELD_COPIES] = {"copies", TYPE_INTEGER},
+    [FIELD_LAST_READ] = {"last_read_ms", TYPE_REAL},
 };
 
 static double unless_zero(double value)
@@ -101,6 +103,7 @@ static double number_of(const struct entry *entry, enum field field)
     case FIELD_PINNED:    return row->pinned;
     case FIELD_REQUESTS:  return (double)entry->usage.requests;
     case FIELD_LAST_SWAP: return (double)placement->last_swap_us / 1000;
+    case FIELD_LAST_READ: return (double)placement->last_read_us / 1000;
     case FIELD_STATE:     return STATE_COUNT - placement_state(placement);
     case FIELD_PROGRESS:  return placement->progress;
     case FIELD_DISABLED:  return row->disabled;
@@ -369,7 +372,7 @@ static void sort_page(struct listing *listing, size_t first, size_t end)
 static bool is_from_history(enum field field)
 {
     return field == FIELD_REQUESTS || field == FIELD_ERRORS || field == FIELD_LAST_USED ||
-           field == FIELD_LAST_SWAP;
+           field == FIELD_LAST_SWAP || field == FIELD_LAST_READ;
 }
 
 static struct entry describe(const struct survey *survey, const struct adapter_row *row,

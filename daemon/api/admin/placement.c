@@ -86,6 +86,7 @@ static struct placement place(const struct version *version, struct host_status 
         .tier = host.state == HOST_RESIDENT ? TIER_HOST : TIER_DISK,
         .stage = SWAP_DISK_TO_HOST,
         .progress = -1,
+        .last_read_us = -1,
         .last_swap_us = -1,
     };
     if (host.state == HOST_WAITING || host.state == HOST_LOADING) {
@@ -98,14 +99,31 @@ static struct placement place(const struct version *version, struct host_status 
     return placement;
 }
 
+static void add_times(struct placement *placement, struct history *history,
+                      const struct version *version)
+{
+    placement->last_read_us = history_last_swap_us(history, version, SWAP_DISK_TO_HOST);
+    placement->last_swap_us = history_last_swap_us(history, version, SWAP_HOST_TO_DEVICE);
+}
+
 struct placement placement_of(const struct service *service, const struct version *version)
 {
     struct resident_status resident;
     bool known = replicas_find_resident(service->replicas, &version->digest, &resident);
     struct placement placement =
         place(version, host_cache_status(service->host_cache, version), known ? &resident : NULL);
-    placement.last_swap_us = history_last_swap_us(service->history, version, SWAP_HOST_TO_DEVICE);
+    add_times(&placement, service->history, version);
     return placement;
+}
+
+bool version_has_room(const struct service *service, const struct version *version,
+                      const struct memory_status *memory)
+{
+    struct resident_status resident;
+    return memory->pinned_bytes + version->size_bytes <= memory->ceiling_bytes ||
+           (memory->pinned_bytes >= version->size_bytes &&
+            replicas_find_resident(service->replicas, &version->digest, &resident) &&
+            resident.pinned);
 }
 
 struct survey survey_take(const struct service *service)
@@ -133,7 +151,7 @@ void survey_free(struct survey *survey)
 
 struct placement survey_glance(const struct survey *survey, const struct adapter_row *row)
 {
-    struct placement placement = {.progress = -1, .last_swap_us = -1};
+    struct placement placement = {.progress = -1, .last_read_us = -1, .last_swap_us = -1};
     if (!row->needs_rebase) {
         const struct digest *digest = &row->version->digest;
         const struct host_status *host =
@@ -154,7 +172,6 @@ struct placement survey_place(const struct survey *survey, const struct adapter_
 {
     struct placement placement = survey_glance(survey, row);
     if (!row->needs_rebase)
-        placement.last_swap_us =
-            history_last_swap_us(survey->service->history, row->version, SWAP_HOST_TO_DEVICE);
+        add_times(&placement, survey->service->history, row->version);
     return placement;
 }

@@ -36,7 +36,8 @@ struct placement {
     double progress;       /* of a read from disk, from 0 to 1; negative otherwise */
     uint32_t running;
     uint32_t waiting;
-    int64_t last_swap_us;                    /* negative without any */
+    int64_t last_read_us;                    /* from disk to host; negative without any */
+    int64_t last_swap_us;                    /* from host to device, likewise */
     int64_t idle_us;                         /* on the device */
     uint64_t replicas[RESIDENT_STATE_COUNT]; /* those with a copy in each state */
 };
@@ -59,6 +60,10 @@ static inline bool placement_is(const struct placement *placement, enum adapter_
 {
     return placement->states & (1u << state);
 }
+
+/* Whether a request for the version would be taken under the ceiling and the pins of `memory`. */
+bool version_has_room(const struct service *service, const struct version *version,
+                      const struct memory_status *memory);
 
 /* The first state that holds, or STATE_COUNT. */
 enum adapter_state_bit placement_state(const struct placement *placement);
