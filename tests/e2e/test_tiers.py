@@ -49,7 +49,7 @@ def test_every_view_agrees_after_each_move(ctl, peft):
         assert status["host_cache"]["used"] == row["bytes"] * (tier != "disk")
 
     check("disk")
-    assert ctl.rows()["r5"]["last_swap_ms"] is None
+    assert ctl.rows()["r5"]["last_read_ms"] is ctl.rows()["r5"]["last_swap_ms"] is None
     ctl("preload", "r5")
     check("device")
     assert "by a preload" in ctl("why", "r5")
@@ -64,6 +64,8 @@ def test_every_view_agrees_after_each_move(ctl, peft):
     swaps = ctl.daemon.get("/admin/swaps").ok()
     assert (swaps["disk_to_host"]["count"], swaps["host_to_device"]["count"]) == (1, 2)
     assert swaps["host_to_device"]["slowest"][0]["subject"] == "r5@1"
+    read_ms = pytest.approx(swaps["disk_to_host"]["max_ms"])
+    assert ctl.rows()["r5"]["last_read_ms"] == read_ms == ctl.json("show", "r5")["last_read_ms"]
     assert ctl.json("status")["swaps"]["count"] == 2 and ctl.rows()["r5"]["requests"] == 1
     assert "disk to host    1, p50" in ctl("status")
     (*_, sample) = wait_until(lambda: ctl.daemon.get("/admin/memory").ok()["samples"], "a sample")
@@ -91,6 +93,29 @@ def test_what_does_not_fit_is_refused_with_the_numbers(ctl, peft):
     assert "did you mean" in ctl.refused("pin", "r1", "r55")
     assert [name for name, row in ctl.rows().items() if row["pinned"]] == ["r5"]
     assert device(ctl)["pinned"] == sizes["r5"]
+
+
+def test_a_fraction_that_shuts_a_canary_out_is_told_before_and_after(serve, tiny):
+    live, canary = tiny.adapters("ab").values()
+    ctl = Loractl(serve(tiny.model(), adapters={"sql": live}))
+    ctl("add", "sql", canary, "--no-promote")
+    ctl("promote", "sql@2", "--share", 0.25)
+    size, pool = ctl.json("pin", "sql")[0]["bytes"], device(ctl)["memory"]["pool"]
+    assert "25% of the name's requests go to the canary, sql@2" in ctl("why", "sql")
+    assert ctl.run("set", "adapter-memory-fraction", 2.1 * size / pool).stderr == ""
+    for flags in (["--dry-run"], []):
+        result = ctl.run("set", "adapter-memory-fraction", 1.5 * size / pool, *flags)
+        assert "no room for sql@2, whose requests are refused" in result.stderr
+    assert "its requests are refused" in ctl.json("why", "sql@2")["lines"][0]
+    assert "refused" not in ctl("why", "sql@1")
+
+    too_long = ctl.daemon.post("/v1/completions", request_body("sql@1", [1], 10**6))
+    assert too_long.status == 400 and ctl.json("status")["problem"] is None
+    refusal = ctl.daemon.post("/v1/completions", request_body("sql@2", [1], 1))
+    assert refusal.status == 400
+    assert ctl.json("status")["problem"]["kind"] == "over_ceiling"
+    assert "1 request refused in the last minute: no room for sql@2" in ctl("why")
+    assert "adapter ceiling" in ctl("why", refusal.headers["X-Request-Id"])
 
 
 def test_a_preview_says_what_a_lower_fraction_evicts(serve, tiny):

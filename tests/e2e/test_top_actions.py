@@ -250,7 +250,7 @@ def test_the_fraction_evicts_what_its_preview_said(console):
     _, ctl, tmux = console()
     ctl("preload", "sql", "legal")
     tmux.press("f", "0")
-    tmux.wait_for("0.50 to 0.00 evicts about 2 idle adapters")
+    tmux.wait_for("0.50 to 0.00 evicts about 2 idle adapters", "Requests are refused for")
     tmux.run("resize-window", "-x", "60", "-y", "16")
     tmux.wait_for("Fraction 0 ", "adapter ceiling 0.0 MiB (0.00)")
     assert ctl.json("status")["adapter_memory_fraction"] == 0.5

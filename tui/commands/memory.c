@@ -1,6 +1,7 @@
 /* memory.c - the commands that move adapters between tiers, and the ceiling on them. */
 #include "base/size.h"
 #include "tui/commands/runners.h"
+#include "tui/grid.h"
 #include "tui/output.h"
 #include "tui/reply.h"
 
@@ -67,6 +68,22 @@ bool run_unpin(struct invocation *invocation, struct error *err)
 
 /* ---- The fraction */
 
+static void warn_of_unfit(const json_t *unfit)
+{
+    const json_t *first = json_object_get(unfit, "first"), *name;
+    long long unnamed = integer_at(unfit, "versions") - (long long)json_array_size(first);
+    struct buffer names = {0};
+    size_t i;
+    json_array_foreach (first, i, name)
+        buffer_printf(&names, "%s%s", i ? ", " : "", json_string_value(name));
+    if (unnamed)
+        buffer_printf(&names, " and %lld more", unnamed);
+    if (names.length)
+        print_notice("warning: this fraction leaves no room for %s, whose requests are refused",
+                     buffer_text(&names));
+    buffer_free(&names);
+}
+
 static void print_fraction(const json_t *reply)
 {
     print_line(
@@ -79,6 +96,8 @@ static void print_fraction(const json_t *reply)
         print_line("Adapters it would evict: about %lld, %s; %lld of them in use",
                    integer_at(evicts, "adapters"), size_text(integer_at(evicts, "bytes")).text,
                    integer_at(evicts, "in_use"));
+    if (true_at(reply, "allowed"))
+        warn_of_unfit(json_object_get(reply, "unfit"));
 }
 
 bool run_set(struct invocation *invocation, struct error *err)

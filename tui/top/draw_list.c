@@ -194,6 +194,7 @@ static void draw_remedy(struct pen pen, const struct console *console, const jso
         {"cause", "KV pages", "f", "lower the ceiling", false},
         {"cause", "worker restart", "5", "see the events", false},
         {"kind", "thrashing", "f", "raise the ceiling", false},
+        {"kind", "over_ceiling", "f", "raise the ceiling", false},
         {"kind", "worker_down", "5", "see the events", false},
         {"kind", "failed_adapter", "/", "then state:failed finds it", true},
         {"kind", "long_wait", "3", "see who waits", false},

@@ -131,6 +131,17 @@ static void describe_effect(struct sheet *sheet, const json_t *preview)
         sheet_add(sheet, "", "%s evicts nothing.", change.text);
 }
 
+static void describe_unfit(struct sheet *sheet, const json_t *preview)
+{
+    const json_t *unfit = json_field(preview, "unfit");
+    long long count = integer_at(unfit, "versions");
+    const char *first = json_string_value(json_array_get(json_field(unfit, "first"), 0));
+    if (first && true_at(preview, "allowed"))
+        sheet_add(sheet, "", "Requests are refused for %s without room: %s%s",
+                  counted(count, "version").text, first, count > 1 ? ", …" : "")
+            ->style = HUE_FAILED;
+}
+
 static void describe_fraction(struct sheet *sheet, const struct console *console)
 {
     const json_t *preview = source_current(console, SOURCE_FRACTION);
@@ -138,6 +149,7 @@ static void describe_fraction(struct sheet *sheet, const struct console *console
     add_field(sheet, &console->dialog, "Fraction", 0);
     if (json_field(preview, "evicts")) {
         describe_effect(sheet, preview);
+        describe_unfit(sheet, preview);
         sheet_add(sheet, "", "Ceiling %s. Adapters hold %s: %s pinned, %s in use.",
                   size_at(preview, "ceiling").text, size_at(preview, "adapters").text,
                   size_at(preview, "pinned").text, size_at(preview, "in_use").text);

@@ -9,6 +9,8 @@
 #include "base/log.h"
 #include "engine/scheduler/orders.h"
 
+#define MOST_NAMED_UNFIT 5
+
 /* No adapter's name holds '@'. */
 #define SETTING_CLAIM "@" SETTING_ADAPTER_MEMORY_FRACTION
 
@@ -53,12 +55,19 @@ struct preview {
     uint64_t evicted, evicted_busy, evicted_bytes;
 };
 
+static uint64_t ceiling_of(const struct service *service, const struct memory_status *memory,
+                           double fraction)
+{
+    uint64_t page_bytes = page_group_bytes(service->base.page);
+    return page_bytes * ceiling_pages(fraction, memory->pool_bytes / page_bytes);
+}
+
 /* The evictions are an estimate: the engine also weighs how often each was used. */
-static void add_replica(struct engine *engine, double fraction, uint64_t page_bytes,
+static void add_replica(const struct service *service, struct engine *engine, double fraction,
                         struct preview *preview)
 {
     struct memory_status memory = engine_memory(engine);
-    uint64_t ceiling_bytes = page_bytes * ceiling_pages(fraction, memory.pool_bytes / page_bytes);
+    uint64_t ceiling_bytes = ceiling_of(service, &memory, fraction);
     preview->refused |= ceiling_bytes < memory.pinned_bytes;
     preview->ceiling_bytes += ceiling_bytes;
 
@@ -81,6 +90,38 @@ static void add_replica(struct engine *engine, double fraction, uint64_t page_by
     preview->evicted_bytes += evicted_bytes;
 }
 
+static void note_unfit(const struct service *service, const struct adapter_row *row,
+                       const struct memory_status *memory, json_t *unfit)
+{
+    if (!row || row->needs_rebase || version_has_room(service, row->version, memory))
+        return;
+    json_t *names = json_object_get(unfit, "first");
+    if (json_array_size(names) < MOST_NAMED_UNFIT)
+        json_array_append_new(names, json_sprintf("%s@%u", row->name, row->number));
+    put_count(unfit, "versions", json_integer_value(json_object_get(unfit, "versions")) + 1);
+}
+
+/* The live versions and canaries whose requests would be refused, as they don't fit beside pins. */
+static json_t *find_unfit(const struct service *service, double fraction)
+{
+    struct memory_status memory = replicas_largest_pool(service->replicas);
+    memory.ceiling_bytes = ceiling_of(service, &memory, fraction);
+    json_t *unfit = json_pack("{s:i, s:[]}", "versions", 0, "first");
+    struct adapter_list list = registry_list(service->registry, NULL);
+    for (const struct adapter_row *row = list.rows; row < list.rows + list.count; row++) {
+        if (!row->live || row->disabled)
+            continue;
+        note_unfit(service, row, &memory, unfit);
+        struct adapter_list versions = {0};
+        struct error gone;
+        if (row->canary && registry_versions(service->registry, row->name, &versions, &gone))
+            note_unfit(service, adapter_list_find(&versions, row->canary), &memory, unfit);
+        adapter_list_free(&versions);
+    }
+    adapter_list_free(&list);
+    return unfit;
+}
+
 json_t *answer_fraction(const struct call *call, struct error *err)
 {
     struct replicas *replicas = call->service->replicas;
@@ -91,8 +132,7 @@ json_t *answer_fraction(const struct call *call, struct error *err)
         return NULL;
     struct preview preview = {0};
     for (uint32_t i = 0; i < replicas_count(replicas); i++)
-        add_replica(replicas_engine(replicas, i), fraction,
-                    page_group_bytes(call->service->base.page), &preview);
+        add_replica(call->service, replicas_engine(replicas, i), fraction, &preview);
 
     json_t *reply = json_pack("{s:f, s:f, s:b}", "value", fraction, "current",
                               status.adapter_fraction, "allowed", !preview.refused);
@@ -104,6 +144,7 @@ json_t *answer_fraction(const struct call *call, struct error *err)
     put(reply, "evicts",
         json_pack("{s:I, s:I, s:I}", "adapters", (json_int_t)preview.evicted, "in_use",
                   (json_int_t)preview.evicted_busy, "bytes", (json_int_t)preview.evicted_bytes));
+    put(reply, "unfit", find_unfit(call->service, fraction));
     return reply;
 }
 

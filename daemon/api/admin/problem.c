@@ -1,5 +1,7 @@
 #include "api/admin/problem.h"
 
+#include <stdlib.h>
+
 #include "api/admin/pins.h"
 #include "api/admin/placement.h"
 #include "api/admin/traffic.h"
@@ -107,6 +109,18 @@ static json_t *find_overload(const struct signs *signs)
                                "`loractl requests` shows what they wait for."));
 }
 
+static json_t *find_over_ceiling(const struct signs *signs)
+{
+    uint32_t count = signs->traffic.over_ceiling;
+    if (!count)
+        return NULL;
+    char *summary = xasprintf("%u request%s refused in the last minute: no room for %s", count,
+                              plural(count), signs->traffic.last_over_ceiling);
+    json_t *found = problem(json_text(summary), json_string(wait_remedy(WAIT_ADAPTER_CEILING)));
+    free(summary);
+    return found;
+}
+
 static json_t *find_unrebased(const struct signs *signs)
 {
     size_t count = registry_count_needing_rebase(signs->admin->service->registry);
@@ -154,6 +168,7 @@ json_t *worst_problem(struct admin *admin, const struct engine_status *status)
         {"worker_down", "error", find_worker_down},
         {"failed_adapter", "error", find_failed_adapters},
         {"overload", "error", find_overload},
+        {"over_ceiling", "error", find_over_ceiling},
         {"needs_rebase", "warning", find_unrebased},
         {"unkept_pin", "warning", find_unkept_pin},
         {"thrashing", "warning", find_thrashing},

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/admin/placement.h"
 #include "base/clock.h"
 #include "base/memory.h"
 #include "engine/latency.h"
@@ -109,6 +110,19 @@ void traffic_forget(struct traffic *traffic, const char *name)
 
 /* ---- Requests */
 
+/* The client gets a 400, and yet it is the operator's to put right. */
+static bool was_over_ceiling(const struct service *service, const struct selection *selection,
+                             const struct error *err)
+{
+    if (!err || err->code != ERR_TOO_LARGE || selection->count == 0)
+        return false;
+    struct memory_status memory = replicas_largest_pool(service->replicas);
+    for (uint32_t i = 0; i < selection->count; i++)
+        if (!version_has_room(service, selection->terms[i].version, &memory))
+            return true;
+    return false;
+}
+
 void admin_note_request(struct admin *admin, const struct exchange *exchange,
                         const struct generation *generation, const struct request_times *times,
                         const struct error *err)
@@ -118,6 +132,7 @@ void admin_note_request(struct admin *admin, const struct exchange *exchange,
     int64_t now_us = clock_now_us();
     struct finished_request request = {
         .status = err ? http_status_of(err->code) : 200,
+        .over_ceiling = was_over_ceiling(admin->service, selection, err),
         .ended_us = now_us,
         .total_us = now_us - exchange->arrived_us,
         .times = *times,
@@ -126,7 +141,8 @@ void admin_note_request(struct admin *admin, const struct exchange *exchange,
     memcpy(request.id, exchange->id, sizeof request.id);
     if (selection->count > 0)
         snprintf(request.adapter, sizeof request.adapter, "%s", selection->label);
-    if (err && request.status != 400) /* That message may quote the prompt. */
+    if (err &&
+        (request.status != 400 || request.over_ceiling)) /* Another 400 may quote the prompt. */
         snprintf(request.error, sizeof request.error, "%s", err->message);
 
     pthread_mutex_lock(&traffic->lock);
@@ -166,6 +182,8 @@ struct traffic_summary traffic_summarize(struct traffic *traffic, int64_t window
          (request = kept(traffic, summary.requests)) && request->ended_us >= since_us;) {
         summary.requests++;
         summary.overloaded += request->status == 429;
+        if (request->over_ceiling && summary.over_ceiling++ == 0)
+            memcpy(summary.last_over_ceiling, request->adapter, sizeof request->adapter);
         if (!request->times.first_token_us)
             continue;
         latency_add(&first_token, request->times.first_token_us);

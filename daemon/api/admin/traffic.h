@@ -8,8 +8,9 @@
 struct finished_request {
     char id[HTTP_ID_BYTES];
     char adapter[STATUS_NAME_BYTES]; /* empty for the base */
-    char error[160];                 /* or empty */
+    char error[256];                 /* or empty */
     int status;
+    bool over_ceiling;
     int64_t ended_us;
     int64_t total_us;
     struct request_times times;
@@ -19,7 +20,9 @@ struct finished_request {
 /* Over the requests that ended within the window, or as many of those as are kept. */
 struct traffic_summary {
     uint32_t requests;
-    uint32_t overloaded; /* refused with 429 */
+    uint32_t overloaded;   /* refused with 429 */
+    uint32_t over_ceiling; /* refused because their adapter can never fit */
+    char last_over_ceiling[STATUS_NAME_BYTES];
     uint32_t with_adapter;
     uint32_t loaded; /* of those, the ones that waited for a load */
     struct latency_status first_token;

@@ -71,14 +71,27 @@ static void say_where(const struct service *service, const struct adapter_row *r
 static void say_obstacles(const struct service *service, const struct adapter_row *row,
                           json_t *reply)
 {
-    uint64_t ceiling_bytes = replicas_largest_pool(service->replicas).ceiling_bytes;
+    struct memory_status memory = replicas_largest_pool(service->replicas);
     if (row->disabled)
         say(reply, "It is disabled; `loractl enable` serves it again.");
     if (!row->live)
         say(reply, "No version is live; `loractl promote` chooses one.");
-    if (row->version->size_bytes > ceiling_bytes)
+    if (row->version->size_bytes > memory.ceiling_bytes)
         say(reply, "It is larger than the adapter ceiling of %s, so its requests are refused.",
-            size_text(ceiling_bytes).text);
+            size_text(memory.ceiling_bytes).text);
+    else if (!version_has_room(service, row->version, &memory))
+        say(reply, "Pins take %s of the adapter ceiling of %s, so its requests are refused. %s",
+            size_text(memory.pinned_bytes).text, size_text(memory.ceiling_bytes).text,
+            wait_remedy(WAIT_ADAPTER_CEILING));
+}
+
+static void say_canary(const struct adapter_row *row, json_t *reply)
+{
+    if (row->canary && row->number == row->live)
+        say(reply, "%g%% of the name's requests go to the canary, %s@%u, which this leaves out.",
+            100 * row->canary_share, row->name, row->canary);
+    else if (row->number == row->canary)
+        say(reply, "It is the canary, with %g%% of the name's requests.", 100 * row->canary_share);
 }
 
 static void say_times(const struct service *service, const struct adapter_row *row, json_t *reply)
@@ -133,12 +146,13 @@ static json_t *explain_version(const struct service *service, const struct adapt
     put(reply, "tier", json_string(tier_names[placement.tier]));
     put(reply, "replicas", replica_names_json(service, placement_holders(&placement)));
     put(reply, "state", placement_state_json(&placement));
-    say_where(service, row, &placement, reply);
     say_obstacles(service, row, reply);
+    say_where(service, row, &placement, reply);
     if (placement.running || placement.waiting)
         say(reply, "Requests now: %u running, %u waiting.", placement.running, placement.waiting);
     say_last_move(service, row, reply);
     say_times(service, row, reply);
+    say_canary(row, reply);
     put(reply, "events", events);
     return reply;
 }
