@@ -1,3 +1,4 @@
+/* generation_config.c - end tokens and sampling defaults, for model_config.h. */
 #include <stdlib.h>
 
 #include "base/file.h"

@@ -1,4 +1,4 @@
-/* Checks one module's tensors against what the config asks of it and against the base. */
+/* peft_bind.c - checks one module's tensors against the config and against the base. */
 #include <math.h>
 
 #include "formats/peft_adapter.h"

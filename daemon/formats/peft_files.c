@@ -1,3 +1,4 @@
+/* peft_files.c - finds an adapter's folder and its weights, for peft.h. */
 #include <stdlib.h>
 #include <string.h>
 

@@ -1,4 +1,4 @@
-/* An adapter's vocabulary, and the rows in which its embedding and head differ from the base's.
+/* peft_rows.c - an adapter's vocabulary, and the rows of its embedding and head that are its own.
  *
  * PEFT saves whole matrices, often without a change. A token's row comes from the first that has
  * it: the trained tokens, a saved matrix, the base.

@@ -1,4 +1,4 @@
-/* What the catalog and the operator learn about an adapter: its summary, warnings and digest. */
+/* peft_summary.c - what the catalog and the operator learn of an adapter: summary and digest. */
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>

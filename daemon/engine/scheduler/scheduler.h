@@ -3,8 +3,9 @@
  * It is a function of its state and of the times it is told: it reads no clock, takes no lock and
  * acts on the world only through its hooks, so a simulation can drive it.
  *
- *   scheduler.c   a request's life, and the step
+ *   scheduler.c   a request's life, from its arrival through its tokens to its end
  *   admission.c   who gets adapter and KV pages
+ *   planning.c    who gets rows in the next step
  *   orders.c      the operator's commands
  *
  * A step is in flight from a scheduler_plan that returns true until scheduler_finish or
@@ -24,6 +25,11 @@
 #include "engine/status.h"
 
 #define NEVER INT64_MAX
+
+/* A request that was in the step when this many workers died runs alone, so that the next death
+ * is its own doing. It is cleared by a token from its prefill and one from a decode. */
+#define SUSPECT_STRIKES 2
+#define TOKENS_TO_CLEAR 2
 
 struct order;
 
