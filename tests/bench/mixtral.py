@@ -46,13 +46,8 @@ def _pipeline(rig: Rig, daemon: Daemon, prompt_tokens: int) -> Iterator[Figure]:
     yield Figure("Mixtral pipeline: loads of its two adapters", "", loads, len(names), "")
     for place, name in zip(("first", "second"), names, strict=True):
         adapter = daemon.get(f"/admin/adapter?name={name}").ok()
-        what = f"Mixtral pipeline: the {place} adapter's swap, from disk"
+        what = f"Mixtral pipeline: the {place} adapter's copy to the device"
         yield Figure(what, f"{adapter['bytes'] / 1e6:,.0f} MB", adapter["last_swap_ms"], None, "ms")
-
-    control(daemon, "evict", names[0])
-    control(daemon, "preload", names[0])
-    swap_ms = daemon.get(f"/admin/adapter?name={names[0]}").ok()["last_swap_ms"]
-    yield Figure("Such an adapter's swap from host memory", "", swap_ms, None, "ms")
 
 
 def measure_mixtral(rig: Rig, prompt_tokens: int) -> Iterator[Figure]:
