@@ -139,7 +139,7 @@ void blas_load_kernels(struct device *device)
         job.weight = &shape.weight;
         uint32_t most = job.module == MODULE_HEAD ? limits.outputs : limits.rows;
         for (job.rows = device->is_hopper ? STREAMED_ROWS : 0; job.rows < most && !has_failed();) {
-            job.rows = std::min(rung_above(job.rows + 1), most);
+            job.rows = std::min(job.rows + 1 + job.rows / 256, most);
             blas_multiply(device, job);
         }
     }

@@ -210,7 +210,8 @@ uint32_t multiply(struct device *device, const product_job &job);
 struct blas *blas_open();
 void blas_close(struct blas *blas);
 void blas_multiply(struct device *device, const product_job &job);
-void blas_load_kernels(struct device *device); /* multiplies each shape so far at every size */
+void blas_load_kernels(
+    struct device *device); /* multiplies each shape so far, on and between all rungs */
 
 /* stream.cu: both, for up to STREAMED_ROWS rows in blocks of 8, and up to this many bands. */
 uint32_t streamable_bands(const struct device *device);

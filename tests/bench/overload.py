@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.bench import streams
-from tests.bench.rig import CONFIG
+from tests.bench.rig import CONFIG, control
 from tests.bench.shapes import Shapes
 from tests.bench.streams import Stream
 from tests.e2e.daemon import BASE, Daemon
@@ -31,6 +31,8 @@ from tests.e2e.programs import run_lorad
 MIB = 1 << 20
 SAMPLE_S = 0.25
 PLAN_TOLERANCE = 0.01
+LOCKING_S = 3
+MOST_PAGE_TABLE_BYTES = 4 * MIB
 # Every model here has these token ids.
 VOCABULARY = range(3, 256)
 
@@ -114,6 +116,15 @@ def card_used_bytes() -> int:
     return int(subprocess.check_output(query)) * MIB
 
 
+def settle_host_cache(daemon: Daemon, names: list[str]) -> int:
+    """Returns what the card's use grew by while the adapters' part of the host cache was being
+    page-locked. The driver keeps page tables for that on the card: 2 MiB for each GiB."""
+    ready_bytes = card_used_bytes()
+    control(daemon, "preload", *names)
+    time.sleep(LOCKING_S)
+    return card_used_bytes() - ready_bytes
+
+
 def describe(outcome: Outcome, plan: dict[str, int], idle_bytes: int) -> str:
     totals, memory = outcome.status["totals"], outcome.status["devices"][0]["memory"]
     (_, start_bytes), *rises = outcome.memory_peaks
@@ -151,12 +162,16 @@ def try_limit(folder: Path, sequences: int, arguments: argparse.Namespace) -> bo
     idle_bytes = card_used_bytes()
     defaults = ("--dtype", "--pool-size", "--threads")
     with Daemon(folder, *flags, adapters=adapters, without=defaults) as daemon:
+        tables_bytes = settle_host_cache(daemon, list(adapters))
         outcome = overload(daemon, make_streams([BASE, *adapters], lengths), card_used_bytes)
         failures = outcome.failures(arguments.step_tokens, sequences)
         used = outcome.memory_peaks[0][1] - idle_bytes
         if abs(planned_bytes(plan) - used) > PLAN_TOLERANCE * used:
             failures.append(f"the plan is not within {PLAN_TOLERANCE:.0%} of the driver's figure")
+        if tables_bytes > MOST_PAGE_TABLE_BYTES:
+            failures.append("loading the adapters took more than page tables explain")
         print(f"--max-num-seqs {sequences}\n{describe(outcome, plan, idle_bytes)}")
+        print(f"  before that, locking the host cache took {tables_bytes / MIB:.0f} MiB")
         print("\n".join(f"  FAILED: {failure}" for failure in failures) or "  passed", flush=True)
     return not failures
 

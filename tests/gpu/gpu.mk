@@ -12,7 +12,7 @@ GPU_TESTS := tests/gpu $(patsubst %,tests/e2e/test_%.py,answers adapter_features
 	shards replicas quantized mixtral)
 test-gpu: export LORAD_TEST_DEVICE := cuda
 test-gpu: gpu-programs $(PYTHON_READY) ## answers, kernels against their CPU twins, and compute-sanitizer
-	$(call pytest,$(BUILD),gpu,-n 8 --dist loadgroup -m 'not hub' $(GPU_TESTS))
+	$(call pytest,$(BUILD),gpu,-n 12 --dist loadgroup -m 'not hub' $(GPU_TESTS))
 	$(call summary,gpu)
 
 sanitize-long: gpu-programs $(PYTHON_READY) ## prompts of up to 65,536 tokens under compute-sanitizer, whole and sharded

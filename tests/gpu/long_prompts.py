@@ -161,7 +161,7 @@ class Run:
             self.check(status == 0 and restarts == 0, "lorad did not run and end cleanly")
             self.check(not reports, f"the sanitizer reports {reports.most_common(8)}")
             if wrapper:
-                self.check("ERROR SUMMARY: 0 errors" in daemon.log, "no summary of 0 errors")
+                self.check(daemon.summary_agrees(), "its summary is missing, or counts more")
 
     def plant_fault(self) -> None:
         trigger, preload = self.folder / "now", BUILD / "tests/preload/wild_page.so"

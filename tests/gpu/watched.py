@@ -15,8 +15,7 @@ from tests.e2e.daemon import Daemon
 
 PATIENCE_S = 3600
 MEMCHECK = (
-    "compute-sanitizer --tool memcheck --target-processes all --error-exitcode 9 "
-    "--launch-timeout 0 --print-limit 1000"
+    "compute-sanitizer --tool memcheck --target-processes all --launch-timeout 0 --print-limit 1000"
 )
 # The part of compute-sanitizer that runs inside a process and watches its kernels.
 COLLECTOR = "libsanitizer-collection"
@@ -61,12 +60,26 @@ class WatchedDaemon(Daemon):
             raise Fault(f"{reply.status}: {reply.text}")
         return reply.json()
 
+    def _findings(self) -> list[str]:
+        """The sanitizer's headlines so far, each with the lines under it."""
+        found = re.findall(r"^========= (\S.*(?:\n=========  .*)*)", self.log, re.MULTILINE)
+        return [
+            text for text in found if not text.startswith(("COMPUTE-SANITIZER", "ERROR SUMMARY"))
+        ]
+
     def reports(self) -> Counter[str]:
-        """The sanitizer's headlines so far."""
-        lines = re.findall(r"^========= (\S.*)", self.log, re.MULTILINE)
+        """Counts the headlines. NCCL's asking which of its kernels the card can run is no fault."""
         return Counter(
-            line for line in lines if not line.startswith(("COMPUTE-SANITIZER", "ERROR SUMMARY"))
+            text.splitlines()[0]
+            for text in self._findings()
+            if not re.search(
+                "NoKernelImageForDevice.*cudaFuncGetAttributes.*ncclCommInitRank", text, re.DOTALL
+            )
         )
+
+    def summary_agrees(self) -> bool:
+        """Whether the sanitizer came to its end, and counted no more than it printed."""
+        return f"ERROR SUMMARY: {len(self._findings())} error" in self.log
 
     def finish(self) -> int:
         """Returns the exit status. The signal goes to lorad, so that the wrapper can sum up."""
