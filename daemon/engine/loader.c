@@ -113,6 +113,17 @@ static void fail_load(struct load_list *list, struct load *load, struct error er
     scheduler_load_failed(scheduler, resident, &err, now_us);
 }
 
+/* A replica may stay without a worker for long, and the others need the host cache meanwhile. */
+static void start_over(struct load_list *list, struct load *load)
+{
+    struct loader *loader = load->loader;
+    host_cache_release(loader->config->host_cache, version_of(load));
+    TAILQ_REMOVE(list, load, link);
+    *load = (struct load){.loader = loader, .resident = load->resident, .deaths = load->deaths};
+    load->resident->state = RESIDENT_READING;
+    TAILQ_INSERT_TAIL(&loader->fresh, load, link);
+}
+
 /* ---- Disk to host */
 
 static void on_host_answer(void *context, struct version *version, const uint32_t *pages,
@@ -140,7 +151,7 @@ static bool is_answered(struct load *load)
     return answered;
 }
 
-bool loader_read(struct loader *loader, int64_t now_us)
+static void ask_host_cache(struct loader *loader)
 {
     struct host_cache *cache = loader->config->host_cache;
     struct load *load;
@@ -149,16 +160,24 @@ bool loader_read(struct loader *loader, int64_t now_us)
         host_cache_acquire(cache, version_of(load), on_host_answer, load);
     }
     TAILQ_CONCAT(&loader->reading, &loader->fresh, link);
+}
 
-    bool failed = false;
-    struct load *next;
-    for (load = TAILQ_FIRST(&loader->reading); load; load = next) {
+bool loader_read(struct loader *loader, int64_t now_us)
+{
+    bool online = loader->scheduler->online, failed = false;
+    if (online)
+        ask_host_cache(loader);
+    for (struct load *load = TAILQ_FIRST(&loader->reading), *next; load; load = next) {
         next = TAILQ_NEXT(load, link);
         if (!is_answered(load))
             continue;
         if (!load->host_pages) {
             fail_load(&loader->reading, load, load->err, now_us);
             failed = true;
+            continue;
+        }
+        if (!online) {
+            start_over(&loader->reading, load);
             continue;
         }
         if (load->from_disk)
@@ -285,14 +304,13 @@ void loader_lose_worker(struct loader *loader, const struct error *why, int64_t 
 {
     struct load *first = TAILQ_FIRST(&loader->copying);
     bool hopeless = first && first->unanswered && ++first->deaths == MOST_DEATHS;
-    struct load *load;
-    TAILQ_FOREACH (load, &loader->copying, link) {
-        load->sent_pages = load->unanswered = 0;
-        load->copy_us = 0;
+    for (struct load *load = first, *next; load; load = next) {
+        next = TAILQ_NEXT(load, link);
+        start_over(&loader->copying, load);
     }
     loader->unanswered = loader->ranks_done = 0;
     loader->lock_bytes = 0;
     loader->only_told = false;
     if (hopeless)
-        fail_load(&loader->copying, first, *why, now_us);
+        fail_load(&loader->fresh, first, *why, now_us);
 }

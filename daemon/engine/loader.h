@@ -1,5 +1,5 @@
 /* loader.h - carries out the scheduler's loads: from the host cache, through the worker, into the
- * pages that residency set aside. Loads outlive a worker, and are sent again to the next. Each rank
+ * pages that residency set aside. Loads outlive a worker, and start over with the next. Each rank
  * copies its own slice, and a load ends only when all have.
  *
  * Only the engine's thread calls in, with the engine's lock held.
@@ -24,7 +24,7 @@ struct loader {
     struct worker_group *workers;
     int wake_descriptor; /* the engine thread's eventfd */
 
-    struct load_list fresh;   /* not yet asked of the host cache */
+    struct load_list fresh;   /* not yet asked of the host cache, which waits for a worker */
     struct load_list reading; /* asked */
     struct load_list copying; /* held in the host cache, in the order of their copies */
     uint32_t unanswered;      /* copy orders */

@@ -141,10 +141,7 @@ static void on_answer(void *context, const struct error *err)
 static uint64_t awaited_of(const struct replicas *set, uint64_t which,
                            enum engine_command_kind kind)
 {
-    uint64_t all = ALL_REPLICAS >> (64 - set->count), up = 0;
-    for (uint32_t i = 0; i < set->count; i++)
-        if (!engine_is_down(set->engines[i]))
-            up |= ONE_REPLICA(i);
+    uint64_t all = ALL_REPLICAS >> (64 - set->count), up = all & ~replicas_down(set);
     bool needs_no_worker = kind == ENGINE_SET_FRACTION || kind == ENGINE_UNPIN;
     if (needs_no_worker || !up)
         return which & all;
@@ -200,6 +197,15 @@ uint32_t replicas_count(const struct replicas *set)
 struct engine *replicas_engine(const struct replicas *set, uint32_t index)
 {
     return set->engines[index];
+}
+
+uint64_t replicas_down(const struct replicas *set)
+{
+    uint64_t down = 0;
+    for (uint32_t i = 0; i < set->count; i++)
+        if (engine_is_down(set->engines[i]))
+            down |= ONE_REPLICA(i);
+    return down;
 }
 
 bool replicas_can_serve(struct replicas *set, struct error *err)

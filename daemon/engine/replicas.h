@@ -31,6 +31,9 @@ void replicas_free(struct replicas *set);
 uint32_t replicas_count(const struct replicas *set);
 struct engine *replicas_engine(const struct replicas *set, uint32_t index);
 
+/* Those that are restarting or have failed. */
+uint64_t replicas_down(const struct replicas *set);
+
 /* False, with the reason, when every one has failed. */
 bool replicas_can_serve(struct replicas *set, struct error *err);
 

@@ -12,8 +12,10 @@ import pytest
 from tests.e2e.answers import Comparison, request_body
 from tests.e2e.daemon import BASE, BUILD, DEVICE, DTYPE, Daemon, devices, freeze, wait_until
 from tests.e2e.loractl import Loractl, admin, import_path, show
+from tests.e2e.programs import run_lorad
 from tests.e2e.test_metrics import Scrape
 from tests.e2e.test_recovery import BODIES, COMMON, TOKENS, read_tokens
+from tests.oracle.tiny import Lora
 
 SHORT = {"prompt": [5, 6, 7], "max_tokens": 2, "ignore_eos": True}
 
@@ -207,6 +209,7 @@ def test_one_replica_serves_while_the_other_is_down_and_then_both(pair, model, p
     daemon.complete(**SHORT)
     admin(daemon, "pin", names=[name], timeout_s=20)
     assert holders(daemon, name) == names[1:]
+    assert f"Waiting for the worker of {names[0]}." in Loractl(daemon)("why", name)
 
     with daemon.workers_paused():
         (orphan,) = send_in_turn(daemon, [BASE])
@@ -217,6 +220,23 @@ def test_one_replica_serves_while_the_other_is_down_and_then_both(pair, model, p
     model.with_name("hidden").rename(model)
     wait_until(lambda: holders(daemon, name) == names, "both to return, with the pin")
     assert daemon.get("/health").status == 200
+
+
+def test_a_replica_that_dies_in_a_copy_leaves_the_host_cache_to_the_other(pair, model, tiny):
+    planned = run_lorad("plan", "--json", "--model", model, "--device", DEVICE, "--dtype", DTYPE)
+    room_for_one = "--host-cache", json.loads(planned.stdout)["adapter_bytes"]
+    daemon = pair(*room_for_one, model=model, adapters=tiny.adapters("ab", lora=Lora(rank=16)))
+    doomed, names = each(daemon, "pid")[0], each(daemon, "name")
+    freeze(doomed)
+    (call,) = send_in_turn(daemon, "a")
+    wait_until(lambda: "Copying" in Loractl(daemon)("why", "a"), "the copy to be ordered")
+    kill_for_good(daemon, model, doomed)
+    call.reply().ok()
+    admin(daemon, "preload", names=["b"], timeout_s=20)
+    assert f"Waiting for the worker of {names[0]}." in Loractl(daemon)("why", "a")
+
+    model.with_name("hidden").rename(model)
+    wait_until(lambda: holders(daemon, "a") == names, "the load to end on the new worker")
 
 
 def test_only_requests_outside_the_fatal_step_move_at_once(pair):

@@ -39,10 +39,14 @@ static void say_where(const struct service *service, const struct adapter_row *r
     const char *any =
         service->layout.replica_count > 1 ? "a replica" : service->layout.replicas->name;
     uint64_t arriving = in[RESIDENT_READING] | in[RESIDENT_COPYING];
+    uint64_t expecting = arriving | in[RESIDENT_WANTED];
     struct replica_names holders = replica_names(service, placement_holders(placement));
     struct size_text size = size_text(row->version->size_bytes);
     if (row->needs_rebase)
         say(reply, "It was checked against another base model; `loractl rebase` checks it again.");
+    else if (expecting && !(expecting & ~replicas_down(service->replicas)))
+        say(reply, "Waiting for the worker of %s. %s", replica_names(service, expecting).text,
+            wait_remedy(WAIT_WORKER_RESTART));
     else if (placement_is(placement, STATE_LOADING) && placement->progress >= 0)
         say(reply, "Reading from disk: %.0f%% of %s.", 100 * placement->progress, size.text);
     else if (placement_is(placement, STATE_LOADING))
@@ -64,7 +68,7 @@ static void say_where(const struct service *service, const struct adapter_row *r
     else
         say(reply, "On disk. Its next request waits while %s is read and copied to %s.", size.text,
             any);
-    if (placement->tier == TIER_DEVICE && (arriving || in[RESIDENT_WANTED]))
+    if (placement->tier == TIER_DEVICE && expecting)
         say(reply, "It is already on %s.", holders.text);
 }
 
