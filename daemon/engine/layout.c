@@ -123,6 +123,28 @@ static bool choose_shards(struct search *search, uint32_t *shards, uint32_t *eno
     return *shards && check_division(search, *shards, err) && shards_fit(search, *shards, err);
 }
 
+/* Adds to a refusal how many GPUs like the largest would do, if that is several. */
+static bool suggest_shards(struct search search, struct error *err)
+{
+    const struct device_choice *largest = search.devices->items;
+    for (uint32_t i = 1; i < search.devices->count; i++)
+        if (share_bytes(&search.devices->items[i]) > share_bytes(largest))
+            largest = &search.devices->items[i];
+    if (err->code != ERR_MEMORY || largest->kind != DEVICE_CUDA)
+        return false;
+
+    search.least_context = USEFUL_CONTEXT;
+    struct memory_plan plan;
+    struct error ignored, refusal = *err;
+    uint32_t shards = 1;
+    while (shards <= MAX_SHARDS && !plan_slice(&search, largest, shards, &plan, &ignored))
+        shards++;
+    if (shards > 1 && shards <= MAX_SHARDS)
+        error_set(err, ERR_MEMORY, "", "%s; a replica would fit %u GPUs of %s, as shards",
+                  refusal.message, shards, size_text(share_bytes(largest)).text);
+    return false;
+}
+
 /* ---- The replicas */
 
 /* Its shards have equal pools, so the smallest device sets the size. */
@@ -210,7 +232,7 @@ bool layout_choose(const struct model_config *model, struct device_list *devices
 
     uint32_t shards, enough;
     if (!choose_shards(&search, &shards, &enough, err))
-        return false;
+        return suggest_shards(search, err);
     out->devices = xcalloc(devices->count, sizeof *out->devices);
     uint32_t fitting = find_fitting(&search, shards, out->devices, err);
     out->shard_count = shards;

@@ -138,11 +138,14 @@ static bool refuse_too_large(const struct memory_plan *plan, const struct device
                              const struct plan_settings *settings, uint64_t pool_bytes,
                              struct error *err)
 {
+    const char *for_weights = plan->setup.device.quantized
+                                  ? "use a smaller model or a larger device"
+                                  : "use --quantize, a smaller model or a larger device";
     const char *remedy = fixed_bytes(plan) < plan->budget_bytes && settings->pool_bytes
                              ? "lower --pool-size"
                          : plan->weight_bytes + plan->runtime_bytes < plan->budget_bytes
                              ? "lower --max-num-batched-tokens or --max-num-seqs"
-                             : "use a smaller model or a larger device";
+                             : for_weights;
     bool on_gpu = device->kind == DEVICE_CUDA;
     return fail(err, ERR_MEMORY,
                 "the plan needs %s (weights %s, workspace %s, runtime %s, pool %s), and %s of %s's "
