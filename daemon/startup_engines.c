@@ -61,14 +61,17 @@ static bool open_host_cache(struct startup *startup, struct error *err)
            fail_context(err, "--host-cache");
 }
 
+static double step_timeout_s(const struct options *options, enum device_kind kind)
+{
+    if (options->step_timeout_s > 0)
+        return options->step_timeout_s;
+    return kind == DEVICE_CPU ? CPU_STEP_TIMEOUT_S : GPU_STEP_TIMEOUT_S;
+}
+
 static struct engine_config configure(const struct startup *startup,
                                       const struct replica_plan *replica)
 {
     const struct options *options = startup->options;
-    double step_timeout_s = options->step_timeout_s;
-    if (step_timeout_s == 0)
-        step_timeout_s =
-            replica->devices->kind == DEVICE_CPU ? CPU_STEP_TIMEOUT_S : GPU_STEP_TIMEOUT_S;
     struct engine_config config = {
         .device_name = replica->name,
         .worker_path = replica->devices->worker_path,
@@ -77,7 +80,7 @@ static struct engine_config configure(const struct startup *startup,
         .host_cache = startup->service.host_cache,
         .history = startup->service.history,
         .adapter_fraction = options->plan.adapter_fraction,
-        .step_timeout_us = (int64_t)(step_timeout_s * 1e6),
+        .step_timeout_us = (int64_t)(step_timeout_s(options, replica->devices->kind) * 1e6),
         .max_waiting = options->max_waiting,
         .max_queue_us = (int64_t)(options->max_queue_time_s * 1e6),
         .draft_tokens = options->speculative_ngram,
@@ -106,7 +109,18 @@ static bool await_engine(struct startup *startup, uint32_t index, struct error *
 {
     const struct layout *layout = &startup->service.layout;
     struct engine *engine = replicas_engine(startup->service.replicas, index);
+
+    /* A first start has no time limit, and GPUs that can't reach each other hang without a word. */
+    bool may_hang = layout->shard_count > 1 && layout->devices->kind == DEVICE_CUDA;
+    double patience_s = step_timeout_s(startup->options, DEVICE_CUDA);
+    int64_t started_us = clock_now_us();
     while (engine_state(engine, NULL) == ENGINE_STARTING) {
+        if (may_hang && (double)(clock_now_us() - started_us) > patience_s * 1e6) {
+            may_hang = false;
+            log_info("%s is still starting; if no weights are being read, its shards may be stuck "
+                     "in NCCL: NCCL_DEBUG=INFO shows where, and NCCL_P2P_DISABLE=1 may help",
+                     layout->replicas[index].name);
+        }
         if (startup->cancel)
             return fail(err, ERR_CANCELLED, "start-up was interrupted");
         clock_sleep_us(READY_POLL_US);

@@ -47,6 +47,12 @@ static void set_state(struct engine *engine, enum engine_state state, const stru
 
 /* ---- Losing a worker */
 
+static void explain_restart(struct engine *engine, const struct error *why)
+{
+    error_set(&engine->reason, ERR_UNAVAILABLE, "", "the worker on %s is restarting: %s",
+              engine->config.device_name, why->message);
+}
+
 static void lose_worker(struct engine *engine, const struct error *why, int64_t now_us)
 {
     engine->worker_error = *why;
@@ -57,10 +63,8 @@ static void lose_worker(struct engine *engine, const struct error *why, int64_t 
         return;
     if (now_us - engine->ready_since_us > SETTLED_US)
         engine->deaths_since_step = 0;
-    struct error reason;
-    error_set(&reason, ERR_UNAVAILABLE, "", "the worker on %s is restarting: %s",
-              engine->config.device_name, why->message);
-    set_state(engine, ENGINE_RESTARTING, &reason);
+    explain_restart(engine, why);
+    set_state(engine, ENGINE_RESTARTING, NULL);
     scheduler_lose_worker(&engine->scheduler, now_us);
     loader_lose_worker(&engine->loader, why, now_us);
 }
@@ -97,6 +101,8 @@ static void reap_worker(struct engine *engine, int64_t now_us)
         return;
     }
 
+    if (engine->worker_was_ready)
+        explain_restart(engine, &why);
     const char *what = engine->worker_was_ready ? "died" : "did not start";
     log_error("%s: the worker %s: %s; starting another", config->device_name, what, why.message);
     history_event(config->history, EVENT_WORKER, NULL, config->device_name,

@@ -1,6 +1,8 @@
 #include "engine/worker_group.h"
 
+#include <errno.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "adapters/host_cache.h"
@@ -23,8 +25,23 @@ void worker_group_name_culprit(const struct worker_group *group, struct error *e
         error_prefix(err, "shard %u", group->culprit);
 }
 
+/* A worker that fails says why and exits, and its exit may be noticed first, on either socket. */
+static void read_last_word(int socket, struct error *err)
+{
+    struct worker_reply reply;
+    ssize_t got = 0;
+    while ((got = recv(socket, &reply, sizeof reply, MSG_DONTWAIT)) > 0 ||
+           (got < 0 && errno == ECONNRESET))
+        if (got == sizeof reply && reply.error.code != ERR_NONE)
+            *err = reply.error;
+}
+
 static bool blame(struct worker_group *group, uint32_t rank, struct error *err)
 {
+    if (err->code == ERR_UNAVAILABLE) {
+        read_last_word(group->ranks[rank].step_socket, err);
+        read_last_word(group->ranks[rank].copy_socket, err);
+    }
     group->culprit = rank;
     worker_group_name_culprit(group, err);
     return false;

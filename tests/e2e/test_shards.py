@@ -196,6 +196,19 @@ def test_the_narrowest_slices_take_a_long_prompt_in_one_step(tiny, serve):
     assert 0 < device["exchange_ms"] < device["step_ms"]
 
 
+@exact
+def test_an_adapter_scattered_over_more_runs_than_one_order_holds_arrives_whole(tiny, serve):
+    adapters = tiny.adapters("a", lora=Lora(rank=128))
+    flags = "--page-tokens", 1, "--pool-size", "3M", "--adapter-memory-fraction", 0.9
+    daemon = serve(tiny.model(), *shards(2), *flags, "--max-model-len", 64, adapters=adapters)
+    # Choices that decode together take turns at the pages, so no two of one are neighbours.
+    daemon.complete([5], n=12, max_tokens=60, temperature=2, seed=1, ignore_eos=True)
+    ours = scores(daemon, "a", tokens(20))
+    assert daemon.status()["devices"][0]["memory"]["adapters"] > 2 * 256 * 4096
+    whole = serve(tiny.model(), adapters=adapters)
+    assert ours == pytest.approx(scores(whole, "a", tokens(20)), abs=F32_TOLERANCE)
+
+
 def test_structured_output_is_sampled_once_for_all_ranks(tiny, serve):
     daemon = serve(tiny.model(), *shards(2), adapters=tiny.adapters("a"))
     schema = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 3, "maxItems": 3}
@@ -297,6 +310,18 @@ def test_one_lost_rank_restarts_all_and_streams_lose_no_token(tiny, serve, fault
     assert [device["restarts"] for device in daemon.status()["devices"]] == [1, 1]
     cause = f"shard 1: {BUILD.resolve()}/lorad-{DEVICE} was ended by signal 9"
     assert (cause if fault == "killed" else "--step-timeout") in daemon.log
+
+
+def test_gpu_shards_that_never_get_ready_are_pointed_out(installed, tiny):
+    cards = json.dumps({"devices": [{"name": "mock", "memory_bytes": 8 << 30}] * 2})
+    flags = "--device", "cuda", "--dtype", "bf16", "--num-shard", 2, "--step-timeout", 0.1
+    daemon = Daemon(tiny.model(), *flags)
+    daemon.command[0] = str(installed(f"[ $1 = --list ] || exec wc -c <&3\necho '{cards}'"))
+    daemon.launch()
+    try:
+        wait_until(lambda: "cuda:0+1 is still starting" in daemon.log, "the hint")
+    finally:
+        daemon.close()
 
 
 def test_all_ranks_end_with_the_daemon(tiny, serve):
