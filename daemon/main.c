@@ -2,9 +2,11 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/environment.h"
 #include "base/log.h"
 #include "base/release.h"
 #include "option_completion.h"
+#include "option_slips.h"
 #include "options.h"
 #include "plan_command.h"
 #include "serve.h"
@@ -29,6 +31,7 @@ static enum exit_status run(const struct options *options)
     log_set_level(options->log_level);
     for (size_t i = 0; i < options->notices.count; i++)
         log_warning("%s", options->notices.items[i]);
+    warn_of_misspelt_variables();
     if ((options->command == COMMAND_PLAN ? plan_command_run : serve)(options, &err))
         return EXIT_DONE;
     log_error("%s", err.message);
@@ -37,6 +40,7 @@ static enum exit_status run(const struct options *options)
 
 int main(int argc, char **argv)
 {
+    environment_drop_line_ends();
     if (argc > 2 && strcmp(argv[1], "--complete") == 0) {
         options_complete(argv + 2, argc - 2);
         return EXIT_DONE;

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/environment.h"
 #include "base/release.h"
 #include "tui/command.h"
 #include "tui/complete.h"
@@ -44,6 +45,7 @@ static enum exit_status report(const struct invocation *invocation, const struct
 
 int main(int argc, char **argv)
 {
+    environment_drop_line_ends();
     if (argc > 2 && strcmp(argv[1], "--complete") == 0) {
         complete_command_line(argv + 2, argc - 2);
         return EXIT_DONE;

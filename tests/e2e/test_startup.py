@@ -1,5 +1,6 @@
 """Starting and stopping: the socket, readiness, refusals and the drain."""
 
+import re
 import shutil
 import signal
 import stat
@@ -7,7 +8,9 @@ import stat
 import pytest
 
 from tests.e2e.daemon import Daemon, wait_until
+from tests.e2e.loractl import run_loractl
 from tests.e2e.mock_hub import Fault, MockHub
+from tests.e2e.programs import run_lorad
 
 COMPLETIONS = "/v1/completions"
 LONG = {"prompt": [1, 2, 3], "max_tokens": 300, "ignore_eos": True}
@@ -125,3 +128,20 @@ def test_past_the_drain_timeout_a_stream_ends_with_an_error(tiny, serve):
     assert '"code":503' in error
     assert last == "[DONE]"
     assert daemon.wait() == 0
+
+
+def test_variables_may_end_as_lines_of_a_file_do(serve, tiny):
+    saved = {"LORAD_ADMIN_KEY": "rule\n", "LORAD_LISTEN": "127.0.0.1:0\r", "LORAD_API_KEY": "\r"}
+    daemon = serve(tiny.model(), environment=saved | {"LORAD_MAX_MODEL_LEN": "99\r\n"})
+    url = re.search(r"listening on (http://\S+)", daemon.log)[1]
+    client = {"LORAD_URL": f"{url}\r", "LORAD_ADMIN_KEY": "rule"}
+    assert "up to 99 tokens" in run_loractl("status", environment=client).stdout
+
+
+def test_a_misspelt_variable_gets_a_warning_without_its_value(tiny):
+    others = {"LORAD_URL": "x", "LORAD_PORT": "1", "LORAD_SERVICE_HOST": "x", "LORAD_THREADS": "1"}
+    result = run_lorad(
+        "plan", "--model", tiny.model(), environment=others | {"LORAD_APIKEY": "secret"}
+    )
+    (warning,) = [line for line in result.stderr.splitlines() if "LORAD_" in line]
+    assert warning.endswith("LORAD_APIKEY is ignored; did you mean LORAD_API_KEY?")
