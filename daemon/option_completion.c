@@ -26,8 +26,8 @@ static const struct option_row *open_row(char **words, size_t count)
     const struct option_row *row = after > 0 ? row_of(words[after - 1]) : NULL;
     if (!row || row->kind == OPTION_SWITCH)
         return NULL;
-    return row->kind == OPTION_LIST || (after == count && !strchr(words[after - 1], '=')) ? row
-                                                                                          : NULL;
+    return option_takes_several(row) || (after == count && !strchr(words[after - 1], '=')) ? row
+                                                                                           : NULL;
 }
 
 void options_complete(char **words, size_t count)

@@ -13,8 +13,8 @@
 const struct option_row option_rows[] = {
     {"model", "DIR|ORG/NAME[@REV]", OPTION_TEXT, AT(model), NULL,
      "the base model: a folder, or a repository of the Hugging Face hub", .heading = "Model"},
-    {"served-model-name", "NAME", OPTION_TEXT, AT(served_model_name), NULL,
-     .help = "the base model's name in requests (default: the --model value)"},
+    {"served-model-name", "NAME ...", OPTION_TEXTS, AT(served_model_names), NULL,
+     .help = "the base model's names in requests (default: the --model value)"},
     {"dtype", "auto|f32|f16|bf16", OPTION_CHOICE, AT(plan.dtype), "auto",
      .help = "precision; f32 is the CPU's exact mode"},
     {"quantize", "none|int8|nf4|fp8", OPTION_CHOICE, AT(quantize), "none",
@@ -25,6 +25,8 @@ const struct option_row option_rows[] = {
      .help = "replaces the position scaling of config.json"},
     {"chat-template", "FILE|TEXT", OPTION_TEXT, AT(chat_template), NULL,
      .help = "replaces the base model's chat template"},
+    {"generation-config", "auto|vllm|lorax", OPTION_CHOICE, AT(request_defaults), "auto",
+     .help = "what fills a request's unset fields: the model's generation_config.json, or that server's defaults"},
     {"tool-call-parser", TOOL_FORMAT_NAMES, OPTION_CHOICE, AT(tool_call_parser), "auto",
      .help = "how the model writes tool calls; auto goes by its chat template"},
 
@@ -32,6 +34,8 @@ const struct option_row option_rows[] = {
      "adapters to add before reporting ready: folders or hub repositories", .heading = "Adapters"},
     {"pin", "NAME ...", OPTION_LIST, AT(pins), NULL,
      .help = "adapters to pin before reporting ready, as `loractl pin` does"},
+    {"default-adapter", "NAME", OPTION_TEXT, AT(default_adapter), NULL,
+     .help = "serves the requests that name the base model, or nothing"},
     {"state", "DIR", OPTION_TEXT, AT(state), NULL,
      .help = "the catalog and the stored adapters (default: ~/.local/state/lorad)"},
     {"adapter-memory-fraction", "F", OPTION_NUMBER, AT(plan.adapter_fraction), "0.5",

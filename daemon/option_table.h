@@ -8,6 +8,7 @@ enum option_kind {
     OPTION_SWITCH, /* bool */
     OPTION_TEXT,   /* char * */
     OPTION_LIST,   /* struct text_list */
+    OPTION_TEXTS,  /* struct text_list, but a repeat replaces it, and its variable is one value */
     OPTION_CHOICE, /* uint32_t: which of the operand's words, as in "auto|dummy" */
     OPTION_COUNT,  /* uint32_t */
     OPTION_NUMBER, /* double */
@@ -28,6 +29,11 @@ struct option_row {
     bool plan_only;
     bool not_in_environment;
 };
+
+static inline bool option_takes_several(const struct option_row *row)
+{
+    return row->kind == OPTION_LIST || row->kind == OPTION_TEXTS;
+}
 
 extern const struct option_row option_rows[];
 extern const size_t option_row_count;

@@ -89,6 +89,7 @@ static bool parse_value(const struct option_row *row, const char *text, void *me
         *(char **)member = xstrdup(text);
         return true;
     case OPTION_LIST:
+    case OPTION_TEXTS:
         text_list_add(list, "%s", text);
         return true;
     case OPTION_CHOICE:
@@ -141,6 +142,8 @@ static bool is_option(const char *argument)
 static bool read_option(struct options *options, char ***next, struct error *err)
 {
     const char *argument = *(*next)++;
+    if (!is_option(argument) && *argument == '-')
+        return fail(err, ERR_INVALID, "unknown option %s", argument);
     if (!is_option(argument))
         return fail(err, ERR_INVALID, "unexpected argument '%s'; the model goes after --model",
                     argument);
@@ -164,8 +167,12 @@ static bool read_option(struct options *options, char ***next, struct error *err
     else
         return fail(err, ERR_INVALID, "--%s needs a value: %s", row->name, row->operand);
 
+    if (row->kind == OPTION_TEXTS)
+        text_list_free(member_of(options, row));
     bool ok = give(options, row, value, err);
-    while (ok && row->kind == OPTION_LIST && **next && !is_option(**next))
+
+    /* Only the first value may start with a dash, so that a mistyped flag never becomes a key. */
+    while (ok && option_takes_several(row) && **next && ***next != '-')
         ok = give(options, row, *(*next)++, err);
     return ok || fail_context(err, "--%s", row->name);
 }
@@ -218,8 +225,8 @@ static char *below_variable(const char *name, const char *path)
 
 static void derive_defaults(struct options *options)
 {
-    if (!options->served_model_name)
-        options->served_model_name = xstrdup(options->model);
+    if (options->served_model_names.count == 0)
+        text_list_add(&options->served_model_names, "%s", options->model);
     if (!options->socket)
         options->socket = below_variable("XDG_RUNTIME_DIR", "lorad.sock");
     if (!options->socket)
@@ -284,7 +291,7 @@ void options_free(struct options *options)
         void *member = member_of(options, &option_rows[i]);
         if (option_rows[i].kind == OPTION_TEXT)
             free(*(char **)member);
-        if (option_rows[i].kind == OPTION_LIST)
+        if (option_takes_several(&option_rows[i]))
             text_list_free(member);
     }
     text_list_free(&options->notices);

@@ -27,15 +27,17 @@ struct options {
     bool version;
 
     char *model;
-    char *served_model_name;
+    struct text_list served_model_names;
     uint32_t load_format; /* enum load_format */
     uint32_t quantize;    /* enum code_kind */
     char *rope_scaling;
     char *chat_template;
+    uint32_t request_defaults; /* enum request_defaults */
     uint32_t tool_call_parser; /* counts in TOOL_FORMAT_NAMES */
 
     struct text_list lora_modules; /* each NAME=SOURCE */
     struct text_list pins;
+    char *default_adapter;
     char *state;
     uint64_t host_cache_bytes;
     char *auto_import;

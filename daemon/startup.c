@@ -42,7 +42,8 @@ static bool locate_model(struct startup *startup, struct error *err)
     if (!model_source_locate(source, &startup->snapshot, err))
         return false;
     struct base_model *base = &startup->service.base;
-    base->served_name = options->served_model_name;
+    base->served_name = options->served_model_names.items[0];
+    base->other_names = options->served_model_names.items + 1;
     base->source = options->model;
     base->commit = *startup->snapshot.commit ? startup->snapshot.commit : NULL;
     base->folder = startup->snapshot.folder;
@@ -122,6 +123,9 @@ static bool load_text(struct startup *startup, struct error *err)
     text->end_token_count = service->defaults.end_token_count;
     memcpy(text->end_tokens, service->defaults.end_tokens, sizeof text->end_tokens);
     model_text_add_chat_end(text);
+    service->request_defaults = startup->options->request_defaults;
+    if (service->request_defaults != DEFAULTS_OF_MODEL) /* The end tokens count in any case. */
+        service->defaults = generation_config_neutral();
     return true;
 }
 
@@ -177,6 +181,17 @@ static bool record_pins(const struct startup *startup, struct error *err)
     return true;
 }
 
+static bool check_default_adapter(const struct service *service, struct error *err)
+{
+    struct selection selection;
+    if (!service->default_adapter)
+        return true;
+    if (!registry_find(service->registry, service->default_adapter, &selection, err))
+        return fail_context(err, "--default-adapter");
+    selection_free(&selection);
+    return true;
+}
+
 /* ---- The whole */
 
 static bool open_catalog(struct startup *startup, struct error *err)
@@ -190,6 +205,7 @@ static bool open_catalog(struct startup *startup, struct error *err)
     service->metrics = metrics_new();
     service->admin = admin_new(service);
     service->auto_import = options->auto_import;
+    service->default_adapter = options->default_adapter;
     service->grants = grants_new();
     service->blends = blends_new(service->registry);
     return keys_open(service->store, &service->keys, err);
@@ -211,7 +227,8 @@ bool startup_run(struct startup *startup, struct error *err)
            history_open(service->store, &service->history, err) &&
            startup_launch_engines(startup, err) && load_text(startup, err) &&
            open_catalog(startup, err) && import_modules(startup, err) &&
-           record_pins(startup, err) && startup_await_engines(startup, err) &&
+           record_pins(startup, err) && check_default_adapter(service, err) &&
+           startup_await_engines(startup, err) &&
            admin_restore(service->admin, options_given(options, &options->plan.adapter_fraction),
                          err);
 }

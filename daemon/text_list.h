@@ -1,6 +1,7 @@
 /* text_list.h - a list of owned strings. A zeroed struct is an empty list. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 struct text_list {
@@ -10,4 +11,5 @@ struct text_list {
 
 void text_list_add(struct text_list *list, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
+bool text_list_has(const struct text_list *list, const char *text);
 void text_list_free(struct text_list *list);

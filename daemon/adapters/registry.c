@@ -201,9 +201,17 @@ void registry_close(struct registry *registry)
 
 /* ---- Names */
 
+const char *base_model_match(const struct base_model *base, const char *name)
+{
+    for (char *const *other = base->other_names; name && other && *other; other++)
+        if (strcmp(name, *other) == 0)
+            return name;
+    return name && strcmp(name, base->served_name) == 0 ? name : NULL;
+}
+
 bool registry_check_name(const struct registry *registry, const char *name, struct error *err)
 {
-    return name_check(name, registry->library.base.served_name, err);
+    return name_check(name, base_model_match(&registry->library.base, name), err);
 }
 
 bool registry_name_matches(const char *glob, const char *name)

@@ -198,7 +198,7 @@ static bool split_weight(const char *text, size_t length, struct weighted *out)
     memcpy(out->term, text, length);
     out->term[length] = '\0';
     char *colon = strrchr(out->term, ':');
-    if (!colon || !colon[1] || colon[1 + strspn(colon + 1, "0123456789.eE-")])
+    if (!colon || !colon[1] || colon[1 + strspn(colon + 1, "0123456789.eE+-")])
         return false;
     char *end = NULL;
     out->weight = strtod(colon + 1, &end);

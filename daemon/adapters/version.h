@@ -32,8 +32,9 @@ void model_text_add_chat_end(struct model_text *text);
 /* What versions are checked against and packed for. The pointers are borrowed. */
 struct base_model {
     const char *served_name;
-    const char *source; /* the folder or hub id, as given */
-    const char *commit; /* NULL unless it came from the hub */
+    char *const *other_names; /* that requests may use too; ends with NULL, or is NULL */
+    const char *source;       /* the folder or hub id, as given */
+    const char *commit;       /* NULL unless it came from the hub */
     const char *folder;
     struct digest fingerprint;
     const struct model_config *config;
@@ -43,6 +44,9 @@ struct base_model {
     uint32_t max_vocab; /* the largest vocabulary the memory plan allows; 0 for the base's own */
     struct model_text text;
 };
+
+/* `name` if it is one of the base's, else NULL. */
+const char *base_model_match(const struct base_model *base, const char *name);
 
 struct version {
     struct digest digest;

@@ -56,7 +56,7 @@ struct generation {
     const struct caller *caller; /* the exchange's */
     bool may_wait;               /* for its adapter: see served_model.h */
     struct generation_request request;
-    const char *model_name; /* as the client wrote it, or the base's */
+    const char *model_name; /* as the client wrote it, or the base's first */
     struct served_model model;
     struct prompt *prompts;
     size_t prompt_count;

@@ -33,6 +33,7 @@ struct generation_request {
     struct prompt_input input;
     uint32_t samples; /* for each prompt */
 
+    bool lorax_defaults; /* for the dialect: unset fields mean what they do in LoRAX */
     struct sampling sampling;
     bool seeded;
     bool seeds_count_up;             /* sample i is what the seed plus i would give alone */

@@ -197,14 +197,20 @@ static json_t *model_card(const char *name, int64_t created_ms, const char *root
                      "permission");
 }
 
+static json_t *base_card(const struct service *service, const char *name)
+{
+    return model_card(name, service->started_ms, service->base.source, NULL,
+                      json_integer(service->context));
+}
+
 json_t *openai_list_models(const struct service *service, const struct caller *caller,
                            const json_t *body, struct error *err)
 {
     (void)body, (void)err;
     const struct base_model *base = &service->base;
-    json_t *cards =
-        json_pack("[o]", model_card(base->served_name, service->started_ms, base->source, NULL,
-                                    json_integer(service->context)));
+    json_t *cards = json_pack("[o]", base_card(service, base->served_name));
+    for (char *const *name = base->other_names; name && *name; name++)
+        json_array_append_new(cards, base_card(service, *name));
     struct adapter_list list = registry_list(service->registry, caller_adapters(caller));
     for (size_t i = 0; i < list.count; i++) {
         const struct adapter_row *row = &list.rows[i];

@@ -88,6 +88,13 @@ static bool read_logit_bias(const json_t *body, struct generation_request *reque
     return true;
 }
 
+/* LoRAX is greedy otherwise. It is with a temperature of exactly 1 too, which is not copied. */
+static bool asks_for_sampling(const json_t *body, const struct sampling *sampling)
+{
+    return json_field(body, "temperature") || json_field(body, "n") || sampling->top_k ||
+           sampling->top_p < 1 || sampling->typical_p < 1 || sampling->min_p > 0;
+}
+
 static bool read_sampling(const json_t *body, struct generation_request *request, struct error *err)
 {
     int64_t top_k = request->sampling.top_k, seed = 0;
@@ -97,6 +104,8 @@ static bool read_sampling(const json_t *body, struct generation_request *request
         !json_read_count(body, "n", 1, MAX_SAMPLES, &request->samples, err))
         return false;
     request->sampling.top_k = (uint32_t)MAX(top_k, 0);
+    if (request->lorax_defaults && !asks_for_sampling(body, &request->sampling))
+        request->sampling.temperature = 0;
     request->sampling.seed = (uint64_t)seed;
     request->seeded = json_field(body, "seed") != NULL;
     request->allowed_token_ids = json_field(body, "allowed_token_ids");
@@ -209,7 +218,8 @@ static bool read_common(const json_t *body, struct generation_request *request, 
 bool openai_parse_completion(const json_t *body, struct generation_request *request,
                              struct error *err)
 {
-    request->max_tokens = DEFAULT_COMPLETION_TOKENS;
+    if (!request->lorax_defaults)
+        request->max_tokens = DEFAULT_COMPLETION_TOKENS;
     request->logprobs = json_field(body, "logprobs") != NULL;
     if (!openai_read_prompts(body, &request->input, err) || !read_common(body, request, err))
         return false;

@@ -214,13 +214,14 @@ bool generation_prepare(struct generation *generation, const struct service *ser
 {
     struct generation_request *request = &generation->request;
     *request = default_request(&service->defaults);
+    request->lorax_defaults = service->request_defaults == DEFAULTS_OF_LORAX;
     request->model.caller = generation->caller;
     request->model.may_wait = generation->may_wait;
     if (!dialect->parse(generation->body, request, err) ||
         !served_model_resolve(service, &request->model, &generation->model, err))
         return false;
     const char *name = request->model.name;
-    generation->model_name = name && *name ? name : service->base.served_name;
+    generation->model_name = served_model_is_base(service, name) ? service->base.served_name : name;
     if (json_array_size(request->stop_strings) > 0 &&
         !served_model_check_tokenizer(&generation->model, "stop", err))
         return false;

@@ -13,6 +13,10 @@ void request_times_add(struct request_times *times, const struct request_end *en
     times->load_us = MAX(times->load_us, end->load_us);
     times->prefill_us = MAX(times->prefill_us, end->prefill_us);
     times->decode_us = MAX(times->decode_us, end->decode_us);
+    for (uint32_t i = 0; i < times->replica_count; i++)
+        if (times->replicas[i] == end->replica)
+            return;
+    times->replicas[times->replica_count++] = end->replica;
 }
 
 static void append_quoted(struct buffer *line, const char *key, const char *text)
@@ -66,6 +70,8 @@ void request_log(const struct service *service, const struct exchange *exchange,
         append_quoted(&line, "adapter", selection->label);
         buffer_printf(&line, " digest=%.12s", digest_text(&selection->digest).text);
     }
+    for (uint32_t i = 0; i < times->replica_count; i++)
+        buffer_printf(&line, "%s%s", i ? "," : " replica=", times->replicas[i]);
     if (!bad_request) {
         buffer_printf(&line,
                       " prompt_tokens=%" PRIu64 " cached_tokens=%" PRIu64 " output_tokens=%" PRIu64,

@@ -12,6 +12,8 @@ struct request_times {
     int64_t load_us;
     int64_t prefill_us;
     int64_t decode_us;
+    const char *replicas[MAX_DEVICES]; /* where they ended, each once */
+    uint32_t replica_count;
 };
 
 void request_times_add(struct request_times *times, const struct request_end *end);

@@ -172,6 +172,12 @@ static bool resolve_blend(const struct resolution *resolution, struct error *err
 
 /* ---- The whole */
 
+static bool take_selection(struct served_model *model, struct error *err)
+{
+    model->vocab = model->selection.terms[0].version->vocab; /* A mix has only one. */
+    return selection_text(&model->selection, &model->text, err);
+}
+
 static bool resolve_adapter(const struct resolution *resolution, struct error *err)
 {
     struct served_model *model = resolution->model;
@@ -181,21 +187,40 @@ static bool resolve_adapter(const struct resolution *resolution, struct error *e
                       resolution->service->base.served_name);
         return false;
     }
-    model->vocab = model->selection.terms[0].version->vocab; /* A mix has only one. */
-    return selection_text(&model->selection, &model->text, err);
+    return take_selection(model, err);
+}
+
+/* It stands for the base, so every caller may use it, and none can make it be imported. */
+static bool resolve_default(const struct resolution *asked, struct error *err)
+{
+    const char *name = asked->service->default_adapter;
+    struct served_model *model = asked->model;
+    if (!registry_resolve(asked->service->registry, name, NULL, &model->selection, err)) {
+        if (err->code == ERR_NOT_FOUND) /* The message could suggest another tenant's name. */
+            error_set(err, err->code, "model", "the default adapter '%s' has been removed", name);
+        return false;
+    }
+    return check_readable(asked, model->selection.terms, err) && take_selection(model, err);
+}
+
+bool served_model_is_base(const struct service *service, const char *name)
+{
+    return !name || !*name || base_model_match(&service->base, name);
 }
 
 bool served_model_resolve(const struct service *service, const struct model_query *query,
                           struct served_model *out, struct error *err)
 {
     const struct base_model *base = &service->base;
-    const char *name = query->name;
     *out = (struct served_model){.text = base->text, .vocab = base->config->shape.vocab};
-    if (!query->part_count && (!name || !*name || strcmp(name, base->served_name) == 0))
+    bool names_base = !query->part_count && served_model_is_base(service, query->name);
+    if (names_base && !(service->default_adapter && query->caller))
         return true;
     struct resolution resolution = {service, query,
                                     query->token ? query->token : query->caller->hub_token, out};
-    bool ok = (query->part_count ? resolve_blend : resolve_adapter)(&resolution, err);
+    bool ok = names_base          ? resolve_default(&resolution, err)
+              : query->part_count ? resolve_blend(&resolution, err)
+                                  : resolve_adapter(&resolution, err);
     if (!ok)
         selection_free(&out->selection);
     return ok;

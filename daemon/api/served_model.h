@@ -20,7 +20,7 @@ enum adapter_source {
     SOURCE_LOCAL,
 };
 
-/* Everything is borrowed. A zeroed struct asks for the base. */
+/* Everything is borrowed. A zeroed struct asks for the base, even beside a default adapter. */
 struct model_query {
     const struct caller *caller; /* needed for an adapter */
     const char *name;            /* NULL and "" name the base too */
@@ -47,6 +47,9 @@ struct served_model {
     uint32_t vocab;
     bool must_wait; /* after a failure: a query that may wait would get further */
 };
+
+/* Whether a request's name for its model, which may be NULL, names no adapter. */
+bool served_model_is_base(const struct service *service, const char *name);
 
 /* Free `out` after a failure as well. */
 bool served_model_resolve(const struct service *service, const struct model_query *query,

@@ -61,7 +61,15 @@ static void on_report(void *context, const struct sequence *sequence,
                       const struct request_event *event)
 {
     struct engine *engine = context;
-    mailbox_post_event(engine->config.mailbox, sequence->listener, sequence->context, event);
+    struct request_event signed_event = *event;
+    struct request_end end;
+    if (event->kind == REQUEST_END) {
+        end = *event->end;
+        end.replica = engine->config.device_name;
+        signed_event.end = &end;
+    }
+    mailbox_post_event(engine->config.mailbox, sequence->listener, sequence->context,
+                       &signed_event);
 }
 
 static void on_order_done(void *context, const struct order *order, const struct error *err)

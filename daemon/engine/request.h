@@ -126,6 +126,7 @@ struct request_end {
     int64_t load_us;    /* before it first ran, waiting for an adapter on its way */
     int64_t prefill_us; /* from then to the first token */
     int64_t decode_us;
+    const char *replica; /* where it ended; set by the engine, and outlives it */
 };
 
 /* It and what it points to last only for the call. */

@@ -13,8 +13,11 @@
 #define NO_PIPELINE "a model is split within its layers, by --num-shard"
 #define ONE_LOG_LINE "each request gets one log line, without its text; see --log-level"
 #define OWN_TOKENIZER "the tokenizer is the one in the model's folder"
-#define BY_SOURCE \
-    "an adapter's source follows from its form: a path, ORG/NAME or s3://BUCKET/PREFIX"
+#define OWN_KERNELS "lorad has one set of kernels"
+#define ONE_SERVER "one process serves HTTP, on several threads"
+#define ONLY_TEXT "lorad only generates text"
+#define NO_CORS "lorad sends no CORS headers; put a proxy in front for pages of other origins"
+#define NO_TRACES "lorad sends no traces; the log has each request's timings"
 
 /* clang-format off */
 const struct foreign_flag foreign_flags[] = {
@@ -32,7 +35,7 @@ const struct foreign_flag foreign_flags[] = {
 
     /* vLLM */
     {"--host",                   TAKES_ONE,  keep_part, .part = PART_HOST},
-    {"--uds",                    TAKES_ONE,  rename_flag, .text = "socket"},
+    {"--uds",                    TAKES_ONE,  keep_part, .part = PART_SOCKET},
     {"--block-size",             TAKES_ONE,  rename_flag, .text = "page-tokens"},
     {"--kv-cache-memory-bytes",  TAKES_ONE,  rename_flag, .text = "pool-size"},
     {"--lora-extra-vocab-size",  TAKES_ONE,  rename_flag, .text = "max-added-tokens"},
@@ -46,18 +49,24 @@ const struct foreign_flag foreign_flags[] = {
     {"--lora-dtype",             TAKES_ONE,  not_needed, .text = "adapters have the model's --dtype"},
     {"--fully-sharded-loras",    TAKES_NONE, not_needed, .text = "adapters are always sliced like the weights"},
     {"--enable-prefix-caching",  TAKES_NONE, not_needed, .text = ALWAYS_CACHED},
-    {"--no-enable-prefix-caching", TAKES_NONE, not_needed, .text = ALWAYS_CACHED},
     {"--enable-chunked-prefill", TAKES_OPTIONAL, not_needed, .text = ALWAYS_CHUNKED},
-    {"--no-enable-chunked-prefill", TAKES_NONE, not_needed, .text = ALWAYS_CHUNKED},
     {"--enforce-eager",          TAKES_NONE, not_needed, .text = OWN_GRAPHS},
     {"--compilation-config",     TAKES_ONE,  not_needed, .text = OWN_GRAPHS},
+    {"-cc",                      TAKES_ONE,  not_needed, .text = OWN_GRAPHS},
+    {"--cuda-graph-sizes",       TAKES_MANY, not_needed, .text = OWN_GRAPHS},
+    {"--cudagraph-capture-sizes", TAKES_MANY, not_needed, .text = OWN_GRAPHS},
+    {"--attention-backend",      TAKES_ONE,  not_needed, .text = OWN_KERNELS},
     {"--max-seq-len-to-capture", TAKES_ONE,  not_needed, .text = OWN_GRAPHS},
     {"--async-scheduling",       TAKES_NONE, not_needed, .text = "lorad has one scheduler"},
+    {"--num-scheduler-steps",    TAKES_ONE,  not_needed, .text = "lorad has one scheduler"},
+    {"--api-server-count",       TAKES_ONE,  not_needed, .text = ONE_SERVER},
+    {"--disable-frontend-multiprocessing", TAKES_NONE, not_needed, .text = ONE_SERVER},
     {"--scheduling-policy",      TAKES_ONE,  not_needed, .text = "a request's priority always counts"},
     {"--swap-space",             TAKES_ONE,  not_needed, .text = "a preempted request is computed again"},
     {"--seed",                   TAKES_ONE,  not_needed, .text = "each request has a seed of its own"},
     {"--max-logprobs",           TAKES_ONE,  not_needed, .text = "a request can have up to 20"},
-    {"--download-dir",           TAKES_ONE,  not_needed, .text = "HF_HUB_CACHE says where downloads go"},
+    {"--download-dir",           TAKES_ONE,  set_variable, .text = "HF_HUB_CACHE"},
+    {"--hf-token",               TAKES_OPTIONAL, set_variable, "HF_TOKEN", .harmless = "true|false"},
     {"--enable-auto-tool-choice", TAKES_NONE, not_needed, .text = "tools are always on"},
     {"--guided-decoding-backend", TAKES_ONE, not_needed, .text = "structured output is built in"},
     {"--speculative-config",     TAKES_ONE,  not_needed, .text = "it changes no answer; lorad's own is --speculative-ngram"},
@@ -66,7 +75,16 @@ const struct foreign_flag foreign_flags[] = {
     {"--enable-log-requests",    TAKES_NONE, not_needed, .text = ONE_LOG_LINE},
     {"--disable-log-requests",   TAKES_NONE, not_needed, .text = ONE_LOG_LINE},
     {"--disable-log-stats",      TAKES_NONE, not_needed, .text = ONE_LOG_LINE},
+    {"--max-log-len",            TAKES_ONE,  not_needed, .text = ONE_LOG_LINE},
     {"--disable-uvicorn-access-log", TAKES_NONE, not_needed, .text = ONE_LOG_LINE},
+    {"--enable-tokenizer-info-endpoint", TAKES_NONE, not_needed, .text = "/tokenizer_info is always there"},
+    {"--disable-fastapi-docs",   TAKES_NONE, not_needed, .text = "lorad serves no pages"},
+    {"--limit-mm-per-prompt",    TAKES_ONE,  not_needed, .text = "prompts are text"},
+    {"--allowed-origins",        TAKES_ONE,  not_there, .text = NO_CORS},
+    {"--allowed-methods",        TAKES_ONE,  not_there, .text = NO_CORS},
+    {"--allowed-headers",        TAKES_ONE,  not_there, .text = NO_CORS},
+    {"--allow-credentials",      TAKES_NONE, not_there, NO_CORS, .harmless = "false"},
+    {"--otlp-traces-endpoint",   TAKES_ONE,  not_there, .text = NO_TRACES},
     {"--distributed-executor-backend", TAKES_ONE, not_needed, .text = OWN_SHARDS},
     {"--disable-custom-all-reduce", TAKES_NONE, not_needed, .text = OWN_SHARDS},
     {"--tensor-parallel-size",   TAKES_ONE,  keep_part, .part = PART_SHARDS},
@@ -78,13 +96,18 @@ const struct foreign_flag foreign_flags[] = {
     {"--enable-expert-parallel", TAKES_NONE, not_needed, .text = "each shard holds a slice of every expert"},
     {"--cpu-offload-gb",         TAKES_ONE,  not_supported, "the weights have to fit the device", .harmless = "0"},
     {"--kv-cache-dtype",         TAKES_ONE,  not_supported, "KV has the model's --dtype", .harmless = "auto"},
-    {"--generation-config",      TAKES_ONE,  not_supported, "defaults come from the model's generation_config.json", .harmless = "auto"},
     {"--override-generation-config", TAKES_ONE, not_supported, "edit the model's generation_config.json", .harmless = "{}"},
     {"--hf-overrides",           TAKES_ONE,  not_supported, "use --rope-scaling, or edit config.json", .harmless = "{}"},
-    {"--tokenizer",              TAKES_ONE,  not_supported, .text = OWN_TOKENIZER},
+    {"--tokenizer",              TAKES_ONE,  keep_part, .part = PART_TOKENIZER},
     {"--tokenizer-mode",         TAKES_ONE,  not_supported, OWN_TOKENIZER, .harmless = "auto|hf"},
     {"--logprobs-mode",          TAKES_ONE,  not_supported, "log-probabilities are those of the raw logits", .harmless = "raw_logprobs"},
     {"--reasoning-parser",       TAKES_ONE,  not_supported, .text = "reasoning stays in the reply's content"},
+    {"--task",                   TAKES_ONE,  not_supported, ONLY_TEXT, .harmless = "auto|generate"},
+    {"--runner",                 TAKES_ONE,  not_supported, ONLY_TEXT, .harmless = "auto|generate"},
+    {"--response-role",          TAKES_ONE,  not_supported, "replies are the assistant's", .harmless = "assistant"},
+    {"--chat-template-content-format", TAKES_ONE,  not_supported, "templates get content as a string", .harmless = "auto|string"},
+    {"--return-tokens-as-token-ids", TAKES_NONE, not_supported, "send return_tokens_as_token_ids in requests", .harmless = "false"},
+    {"--config",                 TAKES_ONE,  not_supported, .text = "give the file's settings as flags"},
     {"--ssl-certfile",           TAKES_ONE,  not_supported, .text = "put a proxy in front for TLS"},
     {"--ssl-keyfile",            TAKES_ONE,  not_supported, .text = "put a proxy in front for TLS"},
 
@@ -93,6 +116,7 @@ const struct foreign_flag foreign_flags[] = {
     {"--hostname",               TAKES_ONE,  keep_part, .part = PART_HOST, LORAX},
     {"-p",                       TAKES_ONE,  keep_part, .part = PART_PORT},
     {"--preloaded-adapter-ids",  TAKES_MANY, translate_preloaded, LORAX},
+    {"--adapter-id",             TAKES_ONE,  translate_default_adapter, LORAX},
     {"--max-total-tokens",       TAKES_ONE,  translate_context, LORAX},
     {"--max-batch-prefill-tokens", TAKES_ONE, translate_step_budget, LORAX},
     {"--max-concurrent-requests", TAKES_ONE, rename_flag, "max-waiting", LORAX},
@@ -114,16 +138,25 @@ const struct foreign_flag foreign_flags[] = {
     {"--eager",                  TAKES_NONE, not_needed, OWN_GRAPHS, "false", LORAX},
     {"--json-output",            TAKES_NONE, not_needed, "the log is key=value pairs", "false", LORAX},
     {"--validation-workers",     TAKES_ONE,  not_needed, "tokenizing uses the cores that there are", LORAX},
-    {"--huggingface-hub-cache",  TAKES_ONE,  not_needed, .text = "HF_HUB_CACHE says where downloads go"},
-    {"--adapter-source",         TAKES_ONE,  not_needed, BY_SOURCE, LORAX},
-    {"--default-adapter-source", TAKES_ONE,  not_needed, BY_SOURCE, LORAX},
+    {"--disable-custom-kernels", TAKES_NONE, not_needed, OWN_KERNELS, "false", LORAX},
+    {"--weights-cache-override", TAKES_ONE,  not_needed, .text = "--model-id can be a folder"},
+    {"--otlp-endpoint",          TAKES_ONE,  not_there, NO_TRACES, LORAX},
+    {"--cors-allow-origin",      TAKES_ONE,  not_there, NO_CORS, LORAX},
+    {"--cors-allow-header",      TAKES_ONE,  not_there, .text = NO_CORS},
+    {"--cors-expose-header",     TAKES_ONE,  not_there, .text = NO_CORS},
+    {"--cors-allow-method",      TAKES_ONE,  not_there, .text = NO_CORS},
+    {"--cors-allow-credentials", TAKES_ONE,  not_there, .text = NO_CORS},
+    {"--huggingface-hub-cache",  TAKES_ONE,  set_variable, .text = "HF_HUB_CACHE"},
+    {"--adapter-source",         TAKES_ONE,  translate_adapter_source, LORAX},
+    {"--default-adapter-source", TAKES_ONE,  translate_adapter_source, LORAX},
     {"--sharded",                TAKES_ONE,  keep_part, .part = PART_SHARDED, LORAX},
     {"--num-shard",              TAKES_ONE,  rename_flag, "num-shard", LORAX},
     {"--master-addr",            TAKES_ONE,  not_needed, .text = OWN_SHARDS},
     {"--master-port",            TAKES_ONE,  not_needed, .text = OWN_SHARDS},
     {"--shard-uds-path",         TAKES_ONE,  not_needed, .text = OWN_SHARDS},
     {"--source",                 TAKES_ONE,  not_supported, "the base model comes from the hub or a folder", "hub|local", LORAX},
-    {"--adapter-id",             TAKES_ONE,  not_supported, "a request without an adapter gets the base; add it with --lora-modules, and name it in requests", LORAX},
+    {"--embedding-model",        TAKES_ONE,  not_supported, ONLY_TEXT, "false", LORAX},
+    {"--tokenizer-config-path",  TAKES_ONE,  not_supported, "give the template as --chat-template", LORAX},
 };
 /* clang-format on */
 

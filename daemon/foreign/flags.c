@@ -82,32 +82,44 @@ static void pass_through(struct translation *translation, const char *argument)
 {
     struct text_list *native = translation->native;
     text_list_add(native, "%s", argument);
-    for (char *at = native->items[native->count - 1]; is_flag(argument) && *at && *at != '='; at++)
+    for (char *at = native->items[native->count - 1];
+         argument[0] == '-' && argument[1] == '-' && *at && *at != '='; at++)
         if (*at == '_')
             *at = '-';
+}
+
+static const struct foreign_flag *find_flag(const char *argument)
+{
+    for (size_t i = 0; *argument == '-' && i < foreign_flag_count; i++)
+        if (spells(argument, foreign_flags[i].name))
+            return &foreign_flags[i];
+    return NULL;
+}
+
+/* Each of vLLM's switches has an opposite, such as --no-enforce-eager. */
+static bool translate_opposite(struct translation *translation, const char *argument)
+{
+    if (strncmp(argument, "--no-", strlen("--no-")) != 0 || strchr(argument, '='))
+        return false;
+    char *name = xasprintf("--%s", argument + strlen("--no-"));
+    const struct foreign_flag *flag = find_flag(name);
+    free(name);
+    if (!flag || (flag->arity != TAKES_NONE && flag->arity != TAKES_OPTIONAL))
+        return false;
+    if (!is_harmless(flag, "false"))
+        text_list_add(translation->notices, "%s is not needed: %s", argument, flag->text);
+    return true;
 }
 
 static bool translate_arguments(struct translation *translation, char **next, struct error *err)
 {
     while (*next) {
         const char *argument = *next++;
-        const struct foreign_flag *flag = NULL;
-        for (size_t i = 0; *argument == '-' && i < foreign_flag_count; i++)
-            if (spells(argument, foreign_flags[i].name))
-                flag = &foreign_flags[i];
+        const struct foreign_flag *flag = find_flag(argument);
         if (flag && !translate_flag(translation, flag, argument, &next, err))
             return false;
-        if (flag)
-            continue;
-        pass_through(translation, argument);
-
-        /* vLLM takes several of these, and a stray key must not be quoted in an error. */
-        bool single = spells(argument, "--api-key") || spells(argument, "--served-model-name");
-        if (single && !strchr(argument, '=') && *next && value_follows(next + 1))
-            return fail(err, ERR_UNSUPPORTED, "%s takes only one value here%s", argument,
-                        spells(argument, "--api-key") ? "; `loractl key add` makes more keys" : "");
-        if (single && !strchr(argument, '=') && *next && strncmp(*next, "--", 2) != 0)
-            text_list_add(translation->native, "%s", *next++); /* It may start with a dash. */
+        if (!flag && !translate_opposite(translation, argument))
+            pass_through(translation, argument);
     }
     return true;
 }
@@ -166,9 +178,22 @@ static void add_model(const struct translation *translation)
         text_list_add(translation->native, "--served-model-name=%s", model);
 }
 
+static bool check_tokenizer(const struct translation *translation, struct error *err)
+{
+    const char *tokenizer = translation->parts[PART_TOKENIZER];
+    const char *model = translation->parts[PART_MODEL];
+    return !tokenizer || (model && strcmp(tokenizer, model) == 0) ||
+           fail(err, ERR_UNSUPPORTED,
+                "--tokenizer: '%s' is not supported: the tokenizer is the model's own", tokenizer);
+}
+
 static void add_address(const struct translation *translation)
 {
     const char *host = translation->parts[PART_HOST], *port = translation->parts[PART_PORT];
+    if (translation->parts[PART_SOCKET]) { /* In vLLM it overrides the address. */
+        text_list_add(translation->native, "--socket=%s", translation->parts[PART_SOCKET]);
+        return;
+    }
     bool placed = has_option(translation, "--socket", "LORAD_SOCKET") ||
                   has_option(translation, "--listen", "LORAD_LISTEN");
     if (has_flag(translation->native->items, "--listen") ||
@@ -232,6 +257,8 @@ static void add_consequences(const struct translation *translation)
                                             "TCP it needs --admin-key");
     if (translation->origin != FROM_LORAX)
         return;
+    if (!has_option(translation, "--generation-config", "LORAD_GENERATION_CONFIG"))
+        text_list_add(translation->native, "--generation-config=lorax");
     if (!has_option(translation, "--auto-import", "LORAD_AUTO_IMPORT"))
         text_list_add(
             translation->notices,
@@ -257,12 +284,13 @@ bool foreign_translate(char **arguments, struct text_list *native, struct text_l
         (!serves && variable("MODEL_ID") && !variable("LORAD_MODEL") &&
          !has_flag(arguments, "--model")))
         translation.origin = FROM_LORAX;
-    else if (serves)
+    else if (serves || has_flag(arguments, "--enable-lora")) /* vLLM's image has no `serve` */
         translation.origin = FROM_VLLM;
 
     /* The variables come first, so that a flag for the same option wins. */
     if ((translation.origin == FROM_LORAX && !translate_variables(&translation, arguments, err)) ||
-        !translate_arguments(&translation, arguments, err) || !add_layout(&translation, err))
+        !translate_arguments(&translation, arguments, err) || !check_tokenizer(&translation, err) ||
+        !add_layout(&translation, err))
         return false;
     add_consequences(&translation);
     return true;

@@ -15,6 +15,8 @@ enum part {
     PART_REVISION,
     PART_HOST,
     PART_PORT,
+    PART_SOCKET,
+    PART_TOKENIZER,
     PART_SHARDS, /* vLLM's count */
     PART_SHARDED,
     PART_COUNT,
@@ -44,7 +46,7 @@ struct foreign_flag {
     const char *name; /* with its dashes */
     enum arity arity;
     translator *translate;
-    const char *text;     /* lorad's option, or the reason */
+    const char *text;     /* lorad's option or variable, or the reason */
     const char *harmless; /* values, between '|', that ask for nothing and pass in silence */
     bool in_environment;  /* LoRAX reads --max-best-of from MAX_BEST_OF too */
     enum part part;
@@ -55,6 +57,7 @@ extern const size_t foreign_flag_count;
 
 /* ---- translators.c */
 
-translator rename_flag, keep_part, not_needed, not_supported;
+translator rename_flag, keep_part, set_variable, not_needed, not_there, not_supported;
 translator translate_dtype, translate_load_format, translate_quantization, translate_context,
-    translate_step_budget, translate_lora_module, translate_preloaded, translate_log_level;
+    translate_step_budget, translate_lora_module, translate_preloaded, translate_default_adapter,
+    translate_adapter_source, translate_log_level;

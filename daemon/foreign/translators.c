@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "base/memory.h"
+#include "base/size.h"
 #include "foreign/translation.h"
 
 /* A larger step only takes memory from the pool: a device is saturated long before. */
@@ -39,11 +40,38 @@ bool keep_part(struct translation *translation, const struct foreign_flag *flag,
     return *value || fail(err, ERR_INVALID, "the value is empty");
 }
 
+/* The hub's settings are variables. No other thread exists yet. */
+bool set_variable(struct translation *translation, const struct foreign_flag *flag,
+                  const char *value, struct error *err)
+{
+    (void)translation;
+    return setenv(flag->text, value, true) == 0 || fail_errno(err, "set %s", flag->text);
+}
+
+/* Once for a flag, however many values it has. */
+static void explain(struct translation *translation, const struct foreign_flag *flag,
+                    const char *verdict)
+{
+    char *notice = xasprintf("%s %s: %s", flag->name, verdict, flag->text);
+    if (!text_list_has(translation->notices, notice))
+        text_list_add(translation->notices, "%s", notice);
+    free(notice);
+}
+
 bool not_needed(struct translation *translation, const struct foreign_flag *flag, const char *value,
                 struct error *err)
 {
     (void)value, (void)err;
-    text_list_add(translation->notices, "%s is not needed: %s", flag->name, flag->text);
+    explain(translation, flag, "is not needed");
+    return true;
+}
+
+/* A feature that lorad lacks, and that changes no answer. */
+bool not_there(struct translation *translation, const struct foreign_flag *flag, const char *value,
+               struct error *err)
+{
+    (void)value, (void)err;
+    explain(translation, flag, "has no effect");
     return true;
 }
 
@@ -70,7 +98,11 @@ bool translate_dtype(struct translation *translation, const struct foreign_flag 
 bool translate_load_format(struct translation *translation, const struct foreign_flag *flag,
                            const char *value, struct error *err)
 {
-    static const struct synonym formats[] = {{"safetensors", "auto"}, {0}};
+    static const struct synonym formats[] = {{"safetensors", "auto"},
+                                             {"fastsafetensors", "auto"},
+                                             {"runai_streamer", "auto"},
+                                             {"bitsandbytes", "auto"},
+                                             {0}};
     (void)flag, (void)err;
     text_list_add(translation->native, "--load-format=%s", own_word(formats, value));
     return true;
@@ -186,16 +218,57 @@ bool translate_lora_module(struct translation *translation, const struct foreign
     return ok;
 }
 
+/* LoRAX has an adapter's id where lorad has a name and a source. */
+static void preload(struct translation *translation, const char *id, int length)
+{
+    int name_length = MIN((int)strcspn(id, "@"), length);
+    char *module = xasprintf("--lora-modules=%.*s=%.*s", name_length, id, length, id);
+    if (!text_list_has(translation->native, module)) {
+        text_list_add(translation->native, "%s", module);
+        text_list_add(translation->native, "--pin=%.*s", name_length, id);
+    }
+    free(module);
+}
+
 bool translate_preloaded(struct translation *translation, const struct foreign_flag *flag,
                          const char *value, struct error *err)
 {
     (void)flag, (void)err;
     while (*(value += strspn(value, ", "))) {
-        int length = (int)strcspn(value, ","), name_length = (int)strcspn(value, ",@");
-        text_list_add(translation->native, "--lora-modules=%.*s=%.*s", name_length, value, length,
-                      value);
-        text_list_add(translation->native, "--pin=%.*s", name_length, value);
+        int length = (int)strcspn(value, ",");
+        preload(translation, value, length);
         value += length;
     }
+    return true;
+}
+
+bool translate_default_adapter(struct translation *translation, const struct foreign_flag *flag,
+                               const char *value, struct error *err)
+{
+    (void)flag, (void)err;
+    if (*value) { /* LoRAX's default is an empty id. */
+        preload(translation, value, (int)strlen(value));
+        text_list_add(translation->native, "--default-adapter=%.*s", (int)strcspn(value, "@"),
+                      value);
+    }
+    return true;
+}
+
+bool translate_adapter_source(struct translation *translation, const struct foreign_flag *flag,
+                              const char *value, struct error *err)
+{
+    static const struct synonym reasons[] = {
+        {"hub", "an id of the form ORG/NAME is on the hub"},
+        {"s3", "an id of the form s3://BUCKET/PREFIX is in S3; a request for a new one needs "
+               "--auto-import 's3://BUCKET/*'"},
+        {"local", "a folder is known by its path; requests can name one once it is in "
+                  "--preloaded-adapter-ids or --lora-modules PATH=PATH"},
+        {0},
+    };
+    const char *reason = own_word(reasons, value);
+    if (reason == value)
+        return fail(err, ERR_UNSUPPORTED,
+                    "'%s' is not supported: adapters come from the hub, S3 or a folder", value);
+    text_list_add(translation->notices, "%s %s is not needed: %s", flag->name, value, reason);
     return true;
 }

@@ -3,11 +3,14 @@
 import json
 import re
 import shlex
+import shutil
 
 import pytest
 
-from tests.e2e.daemon import ROOT, Daemon
+from tests.e2e.daemon import BASE, ROOT, Daemon
+from tests.e2e.loractl import Loractl
 from tests.e2e.programs import run_lorad
+from tests.oracle.tokenizer import END
 from tests.real_data import REAL_DATA
 
 NOT_MODEL = ["--model", "--served-model-name", "--dtype"]
@@ -45,7 +48,7 @@ def test_a_vllm_command_line_serves(tiny):
         cards = daemon.tcp("sesame").get("/v1/models").ok()["data"]
         assert [card["id"] for card in cards] == [str(tiny.model()), "a", "b"]
         assert cards[0]["max_model_len"] == 128
-        for flag in "--enable-lora", "--max-loras", "--max-lora-rank", "--enforce-eager":
+        for flag in "--enable-lora", "--max-loras", "--max-lora-rank", "--no-enable-prefix-caching":
             assert daemon.log.count(f"{flag} is not needed: ") == 1
 
 
@@ -65,6 +68,94 @@ def test_a_lorax_container_environment_serves_and_says_what_it_lacks(tiny, serve
     for name in "ab":
         shown = daemon.get(f"/admin/adapter?name={tiny.adapter(name)}").ok()
         assert (shown["tier"], shown["pinned"]) == ("device", True)
+
+
+def test_the_base_answers_to_each_of_its_names(tiny, serve):
+    daemon = serve(tiny.model(), "--served-model-name", "old", "--served-model-name", "one", "two")
+    assert [card["id"] for card in daemon.get("/v1/models").ok()["data"]] == ["one", "two"]
+    replies = [daemon.complete("Hi", model=name) for name in ("one", "two")]
+    assert replies[0]["choices"] == replies[1]["choices"]
+    assert [reply["model"] for reply in replies] == ["one", "one"]
+    assert daemon.post("/v1/completions", {"model": "old", "prompt": "Hi"}).status == 404
+    load = {"lora_name": "two", "lora_path": str(tiny.adapter("a"))}
+    assert "the base model's name" in daemon.post("/v1/load_lora_adapter", load).text
+
+
+def test_loraxs_start_up_adapter_takes_the_place_of_the_base(tiny, serve):
+    default = str(tiny.adapter("a"))
+    flags = "--adapter-id", default, "--adapter-source", "local", "--preloaded-adapter-ids", default
+    daemon = serve(tiny.model(), *flags, adapters=tiny.adapters("b"))
+    tenant = daemon.post("/admin/keys", {"name": "acme", "adapters": "acme/*"}).ok()["key"]
+
+    def generate(headers=None, **parameters):
+        body = {"inputs": "Hi", "parameters": {"max_new_tokens": 8} | parameters}
+        return daemon.post("/generate", body, headers)
+
+    named, other = generate(adapter_id=default).ok(), generate(adapter_id="b").ok()
+    assert generate().ok() == generate({"Authorization": f"Bearer {tenant}"}).ok() == named != other
+    reply = daemon.complete("Hi", model=BASE, max_tokens=8)
+    assert (reply["model"], reply["choices"][0]["text"]) == (BASE, named["generated_text"])
+    assert daemon.complete("Hi", model=f"{default}:0", max_tokens=8)["choices"] != reply["choices"]
+
+    Loractl(daemon)("unpin", default)
+    assert daemon.post("/v1/unload_lora_adapter", {"lora_name": default}).status == 200
+    assert generate().status == 424
+    assert "--default-adapter: no" in Daemon(tiny.model(), "--default-adapter", "x").refusal()
+
+
+def test_unset_fields_mean_what_they_did_on_the_old_server(tiny, serve, tmp_path):
+    model = shutil.copytree(tiny.model(), tmp_path / "model")
+    defaults = {"do_sample": True, "top_k": 1, "eos_token_id": [END, 65]}
+    (model / "generation_config.json").write_text(json.dumps(defaults))
+
+    def sample(daemon, **fields):
+        body = {"prompt": [72], "seed": 1, "ignore_eos": True, "return_token_ids": True}
+        return daemon.post("/v1/completions", body | fields).ok()["choices"][0]["token_ids"]
+
+    vllm = serve(model, "--generation-config", "vllm")
+    greedy, random = sample(vllm, temperature=0), sample(vllm, temperature=1, top_k=-1)
+    assert sample(vllm) == random != greedy
+    assert sample(vllm, ignore_eos=False, logit_bias={65: 100}) == [65]
+
+    lorax = serve(None, "--model-id", model, "--max-total-tokens", 41, without=["--model"])
+    assert (sample(lorax)[:16], len(sample(lorax))) == (greedy, 40)
+    assert sample(lorax, n=1)[:16] == sample(lorax, temperature=1)[:16] == random
+
+
+@pytest.mark.parametrize(
+    ("flags", "listens"),
+    [("--enable-lora", ["8000"]), ("--enable-lora --port 81", ["81"]), ("", [])],
+)
+def test_the_arguments_of_vllms_image_keep_its_port(plan, flags, listens):
+    assert re.findall(r"port (\d+)", plan(f"--model MODEL {flags}").stderr) == listens
+    assert "port" not in plan(f"--model MODEL {flags} --uds vllm.sock").stderr
+
+
+def test_the_download_folder_and_the_token_are_used(tiny, hub, tmp_path):
+    hub.publish("org/base", tiny.model())
+    hub.restrict("org/base", "hf_secret")
+    flags = "--download-dir", tmp_path / "models", "--hf-token", "hf_secret", "--device=cpu"
+    result = run_lorad("plan", "serve", "org/base", *flags, environment=hub.environment(tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert list(tmp_path.glob("*/models--org--base")) == [tmp_path / "models/models--org--base"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "notices"),
+    [
+        ("serve MODEL --tokenizer MODEL --task generate --no-trust-remote-code --hf-token", []),
+        ("serve MODEL --no-enable-log-requests", ["--no-enable-log-requests is not needed"]),
+        ("serve MODEL --cudagraph-capture-sizes 1 2", ["--cudagraph-capture-sizes is not needed"]),
+        (
+            "--model-id MODEL --cors-allow-origin a --adapter-id=",
+            ["--cors-allow-origin has no effect"],
+        ),
+    ],
+)
+def test_a_flag_that_changes_no_answer_gets_at_most_one_line(plan, flags, notices):
+    result = plan(flags)
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"--\S+ (?:is not needed|has no effect)", result.stderr) == notices
 
 
 @pytest.mark.parametrize(
@@ -198,10 +289,12 @@ def test_sharded_settings_that_broke_lorax_fit_their_cards(
         ("--sharded maybe", "not true or false"),
         ("--pipeline-parallel-size=2", "--num-shard"),
         ("--kv-cache-dtype fp8", "--kv-cache-dtype: 'fp8' is not supported"),
-        ("--adapter-id org/sql", "--lora-modules"),
+        ("--default-adapter-source pbase", "'pbase' is not supported"),
+        ("--tokenizer org/other", "--tokenizer: 'org/other' is not supported"),
+        ("--runner pooling", "only generates text"),
+        ("--served-model-name one -O3", "unknown option -O3"),
         ("--max-loras", "--max-loras needs a value"),
         ("--max-total-tokens many", "--max-total-tokens: 'many'"),
-        ("--api-key one two", "takes only one value"),
         ("--lora-modules {broken", "--lora-modules: the JSON"),
     ],
 )

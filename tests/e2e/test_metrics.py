@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.e2e.daemon import BASE, ROOT, Daemon
+from tests.e2e.daemon import BASE, ROOT, Daemon, devices
 
 AWKWARD = 'say "hi" \\ 你好{}'
 SAMPLE = re.compile(r"([\w:]+)(?:\{(.*)\})? (\S+)")
@@ -110,6 +110,21 @@ def test_series_stay_bounded_and_lose_no_request(tiny, serve):
     series = Scrape(daemon).find("lorad_adapter_requests_total")
     assert len(series) == 256 + 2
     assert sum(value for _, value in series) == len(names)
+    assert re.findall(r'adapter="(\w+)@1"', daemon.log) == names, "one content, logged by each name"
+
+
+def test_the_log_names_the_replicas_that_served_a_request(tiny, serve):
+    flags = "--device", devices(2), "--replicas", 2
+    daemon = serve(tiny.model(), *flags, adapters=tiny.adapters("ab"))
+    for name in "ab":
+        daemon.complete([1], model=name, max_tokens=1)
+    holders = [daemon.get(f"/admin/adapter?name={name}").ok()["replicas"] for name in "ab"]
+    with daemon.workers_paused(until_requests=16):
+        call = daemon.send("POST", "/v1/completions", {"prompt": [1], "n": 16, "max_tokens": 1})
+    call.reply().ok()
+    *alone, spread = (names.split(",") for names in re.findall(r" replica=(\S+)", daemon.log))
+    assert alone == holders and holders[0] != holders[1]
+    assert sorted(spread) == sorted(holders[0] + holders[1])
 
 
 def test_tokenizer_info_has_what_transformers_reads(daemon, tiny):

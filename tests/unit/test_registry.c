@@ -201,7 +201,7 @@ static void test_equal_mixes_are_equal_lists(void **state)
     rig_add(rig, "b", 2);
     rig_add(rig, "same-as-a", 1);
     struct selection one = resolve(rig, "a:0.75+b:-0.5");
-    struct selection same = resolve(rig, "b@1:-.5+same-as-a:0.5+a:25e-2");
+    struct selection same = resolve(rig, "b@1:-.5e+0+same-as-a:0.5+a:25e-2");
     struct selection other = resolve(rig, "a:-0.5+b:0.75");
     assert_string_equal(one.label, "a@1:0.75+b@1:-0.5");
     assert_int_equal(same.count, 2);

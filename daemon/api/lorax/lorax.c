@@ -208,8 +208,9 @@ static void add_headers(struct exchange *exchange, const struct service *service
         exchange_add_header(exchange, numbers[i].name, text);
     }
     exchange_add_header(exchange, "x-model-id", service->base.served_name);
-    if (generation->model.selection.count > 0 && !generation->model.blend)
-        exchange_add_header(exchange, "x-adapter-id", generation->model_name);
+    const char *asked = generation->request.model.name;
+    if (!served_model_is_base(service, asked) && !generation->model.blend)
+        exchange_add_header(exchange, "x-adapter-id", asked);
 }
 
 /* ---- Streams */
