@@ -255,9 +255,9 @@ static bool check_lora_modules(const struct options *options, struct error *err)
 
 static bool check_together(const struct options *options, struct error *err)
 {
-    if (options->no_auth && options->api_key)
+    if (options->no_auth && options->api_keys.count > 0)
         return fail(err, ERR_INVALID, "--no-auth contradicts --api-key; give one of them");
-    if (options->api_key && options->admin_key && strcmp(options->api_key, options->admin_key) == 0)
+    if (options->admin_key && text_list_has(&options->api_keys, options->admin_key))
         return fail(err, ERR_INVALID, "--admin-key must differ from --api-key");
     if (options->command == COMMAND_SERVE && !options->state)
         return fail(err, ERR_INVALID, "--state is needed, since HOME is not set");

@@ -46,7 +46,7 @@ struct options {
 
     char *socket;
     char *listen;
-    char *api_key;
+    struct text_list api_keys;
     char *admin_key;
     char *admin_group;
     bool no_auth;

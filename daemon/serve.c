@@ -57,7 +57,8 @@ static bool listen_on_tcp(struct daemon *daemon, struct error *err)
 {
     const struct options *options = daemon->options;
     int socket;
-    if (!socket_listen_tcp(options->listen, !options->api_key && !options->no_auth, &socket, err))
+    if (!socket_listen_tcp(options->listen, !options->api_keys.count && !options->no_auth, &socket,
+                           err))
         return fail(err, err->code, "--listen: %s%s", err->message,
                     err->code == ERR_FORBIDDEN ? "; give --api-key, or --no-auth to let anyone in"
                                                : "");
@@ -214,7 +215,7 @@ bool serve(const struct options *options, struct error *err)
     daemon.startup.mailbox = mailbox_new(err);
     bool ok = daemon.startup.mailbox != NULL;
     if (ok) {
-        struct access_rules access = {options->api_key, options->admin_key, NO_GROUP,
+        struct access_rules access = {options->api_keys.items, options->admin_key, NO_GROUP,
                                       .no_auth = options->no_auth};
         daemon.api = api_new(daemon.events, access, (int64_t)(options->client_timeout_s * 1e6));
         http_limit_memory(daemon.api->http, options->client_memory_bytes);

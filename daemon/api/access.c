@@ -85,6 +85,14 @@ static bool is_key(const char *token, const char *key)
     return CRYPTO_memcmp(&given, &wanted, sizeof given) == 0;
 }
 
+static bool is_one_of(const char *token, char *const *keys)
+{
+    bool found = false;
+    for (; keys && *keys; keys++)
+        found |= is_key(token, *keys);
+    return found;
+}
+
 static void blame_key(struct error *err)
 {
     error_set(err, ERR_UNAUTHORIZED, "",
@@ -114,7 +122,7 @@ static enum right identify(const struct access_rules *rules, struct exchange *ex
     struct caller *caller = &exchange->caller;
     const char *token = bearer_token(exchange);
     bool has_admin_key = is_key(token, rules->admin_key);
-    bool has_api_key = is_key(token, rules->api_key);
+    bool has_api_key = is_one_of(token, rules->api_keys);
     if (!has_admin_key && !has_api_key && text_starts_with(token, KEY_PREFIX))
         return identify_tenant(rules, token, caller, why_not);
     if (!has_admin_key && !has_api_key && text_starts_with(token, HUB_TOKEN_PREFIX))
@@ -129,7 +137,7 @@ static enum right identify(const struct access_rules *rules, struct exchange *ex
     blame_key(why_not);
     if (has_api_key)
         error_set(why_not, ERR_FORBIDDEN, "", "admin routes need the admin key, not the API key");
-    bool is_open = rules->no_auth || (!rules->api_key && !has_tenants);
+    bool is_open = rules->no_auth || (!rules->api_keys && !has_tenants);
     return has_api_key || is_open ? RIGHT_INFERENCE : RIGHT_NONE;
 }
 

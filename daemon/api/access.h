@@ -18,7 +18,8 @@ enum right {
 };
 
 struct access_rules {
-    const char *api_key;   /* NULL lets every TCP client send requests, until there are tenants */
+    char *const
+        *api_keys; /* end with NULL; NULL lets every TCP client in, until there are tenants */
     const char *admin_key; /* NULL leaves TCP without admin routes */
     gid_t admin_group;     /* or NO_GROUP */
     bool no_auth;          /* every TCP client may, tenants or not */

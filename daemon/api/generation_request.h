@@ -31,7 +31,8 @@ struct generation_request {
     struct model_query model;
     const char *id; /* replaces the exchange's; or NULL */
     struct prompt_input input;
-    uint32_t samples; /* for each prompt */
+    const char *truncate_field; /* the dialect's name for input.truncate */
+    uint32_t samples;           /* for each prompt */
 
     bool lorax_defaults; /* for the dialect: unset fields mean what they do in LoRAX */
     struct sampling sampling;

@@ -9,6 +9,7 @@
 
 #define DEFAULT_COMPLETION_TOKENS 16
 #define MAX_BIAS 100
+#define TRUNCATE_FIELD "truncate_prompt_tokens"
 
 /* ---- Fields that are refused */
 
@@ -181,7 +182,7 @@ static bool read_prompt_logprobs(const json_t *body, struct generation_request *
 
 static bool read_truncation(const json_t *body, struct prompt_input *input, struct error *err)
 {
-    const char *field = "truncate_prompt_tokens", *side = "left";
+    const char *field = TRUNCATE_FIELD, *side = "left";
     int64_t count = 0;
     if (!json_read_integer(body, field, -1, INT32_MAX, &count, err) ||
         !json_read_string(body, "truncation_side", &side, err))
@@ -198,6 +199,7 @@ static bool read_common(const json_t *body, struct generation_request *request, 
 {
     int64_t priority = 0;
     request->stop_token_ids = json_field(body, "stop_token_ids");
+    request->truncate_field = TRUNCATE_FIELD;
     bool ok =
         refuse_unsupported(body, err) && read_switches(body, request, err) &&
         json_read_string(body, "model", &request->model.name, err) &&

@@ -106,8 +106,8 @@ static bool fit_output(const struct generation_request *request, size_t prompt_t
         return fail_field(
             err, field,
             "%s has %zu tokens, which leaves no room for a reply: the maximum context "
-            "length is %u tokens. Shorten it, or set truncate_prompt_tokens",
-            field, prompt_tokens, context);
+            "length is %u tokens. Shorten it, or set %s",
+            field, prompt_tokens, context, request->truncate_field);
     uint32_t room = context - (uint32_t)prompt_tokens;
     if (request->max_tokens > room && max_field)
         return fail_field(err, max_field,

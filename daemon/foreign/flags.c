@@ -120,6 +120,9 @@ static bool translate_arguments(struct translation *translation, char **next, st
             return false;
         if (!flag && !translate_opposite(translation, argument))
             pass_through(translation, argument);
+        else if (value_follows(next)) /* It would join an earlier list, such as that of the keys. */
+            return fail(err, ERR_INVALID, "unexpected argument '%s' after %.*s", *next,
+                        (int)strcspn(argument, "="), argument);
     }
     return true;
 }

@@ -70,6 +70,17 @@ def test_a_lorax_container_environment_serves_and_says_what_it_lacks(tiny, serve
         assert (shown["tier"], shown["pinned"]) == ("device", True)
 
 
+@pytest.mark.parametrize(
+    ("flags", "admitted"),
+    [(["--api-key", "old", "--api-key", "-a_b", "two"], ["-a_b", "two"]), ([], ["two words"])],
+)
+def test_each_of_several_keys_opens_the_port(tiny, serve, flags, admitted):
+    environment = {"LORAD_API_KEY": "two words"}
+    daemon = serve(tiny.model(), "--listen", "127.0.0.1:0", *flags, environment=environment)
+    keys = [None, "old", "-a_b", "two", "two words"]
+    assert [key for key in keys if daemon.tcp(key).get("/v1/models").status == 200] == admitted
+
+
 def test_the_base_answers_to_each_of_its_names(tiny, serve):
     daemon = serve(tiny.model(), "--served-model-name", "old", "--served-model-name", "one", "two")
     assert [card["id"] for card in daemon.get("/v1/models").ok()["data"]] == ["one", "two"]
@@ -291,6 +302,7 @@ def test_sharded_settings_that_broke_lorax_fit_their_cards(
         ("--kv-cache-dtype fp8", "--kv-cache-dtype: 'fp8' is not supported"),
         ("--default-adapter-source pbase", "'pbase' is not supported"),
         ("--tokenizer org/other", "--tokenizer: 'org/other' is not supported"),
+        ("--api-key k --enforce-eager True", "unexpected argument 'True' after --enforce-eager"),
         ("--runner pooling", "only generates text"),
         ("--served-model-name one -O3", "unknown option -O3"),
         ("--max-loras", "--max-loras needs a value"),

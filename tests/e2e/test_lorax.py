@@ -86,6 +86,8 @@ def test_the_client_raises_the_right_errors(client):
         list(client.generate_stream(TEXT, adapter_id="nobody"))
     with pytest.raises(errors.ValidationError, match="max_new_tokens"):
         client.generate(TEXT, max_new_tokens=10**7)
+    with pytest.raises(errors.ValidationError, match=r"or set truncate$"):
+        client.generate(TEXT * 20000)
     with pytest.raises(errors.ValidationError, match="watermark"):
         client.generate(TEXT, watermark=True)
 

@@ -58,7 +58,7 @@ def test_both_spellings_and_the_environment_set_an_option(plan):
         (["--lora-modules", "a=x", "b"], "'b' is not NAME=SOURCE"),
         (["--lora-modules", "a=x", "a=y"], "'a' is given twice"),
         (["--no-auth", "--api-key", "k"], "contradicts"),
-        (["--api-key", "k", "--admin-key", "k"], "must differ"),
+        (["--api-key", "j", "k", "--admin-key", "k"], "must differ"),
         (["--json"], "only for `lorad plan`"),
         (["stray"], "unexpected argument 'stray'"),
     ],

@@ -176,9 +176,11 @@ bool lorax_read_request(const json_t *body, struct generation_request *request, 
         return fail_field(err, "inputs", "inputs can't be empty");
     if (parameters && !json_is_object(parameters))
         return fail_field(err, "parameters", "parameters must be an object");
+    request->truncate_field = "truncate";
     return refuse_unsupported(parameters, err) && read_adapter(parameters, &request->model, err) &&
            read_sampling(parameters, request, err) && read_ending(parameters, request, err) &&
            read_reporting(parameters, request, err) &&
-           json_read_count(parameters, "truncate", 1, INT32_MAX, &request->input.truncate, err) &&
+           json_read_count(parameters, request->truncate_field, 1, INT32_MAX,
+                           &request->input.truncate, err) &&
            openai_read_structure(parameters, request, err);
 }
