@@ -11,8 +11,7 @@
  * within 32 bits. */
 #define GROWTH_LIMIT 16
 
-/* Items of a pattern tried and characters passed, for each byte. Published patterns stay below 100.
- */
+/* Items of a pattern tried and characters passed, for each byte of the text. */
 #define WORK_LIMIT 512
 
 struct encoder {
