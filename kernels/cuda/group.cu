@@ -31,12 +31,19 @@ static struct {
     const char *(*error_text)(int status);
 } nccl;
 
+/* What decides the kernels and graphs that a step runs. */
+struct card_kind {
+    uint32_t multiprocessors;
+    bool is_hopper;
+};
+
 /* The memory that the ranks share. It starts as zeros. */
 struct meeting {
     std::atomic<uint32_t> arrived;
     std::atomic<bool> has_id;
     nccl_id id;
     cudaUUID_t cards[MAX_SHARDS];
+    card_kind kinds[MAX_SHARDS];
 };
 
 static bool check(int status, const char *what)
@@ -66,6 +73,19 @@ template <typename Condition> static void wait_until(Condition holds)
         usleep(1000);
 }
 
+/* Ranks that chose differently would sum different numbers of rows, or route a row differently. */
+static bool check_alike(const meeting &shared, uint32_t ranks)
+{
+    const card_kind *kinds = shared.kinds;
+    for (uint32_t i = 1; i < ranks; i++)
+        if (kinds[i].multiprocessors != kinds[0].multiprocessors ||
+            kinds[i].is_hopper != kinds[0].is_hopper)
+            return report_failure("shards 0 and %u are on different kinds of GPU, with %u and %u "
+                                  "multiprocessors; name alike ones with --device",
+                                  i, kinds[0].multiprocessors, kinds[i].multiprocessors);
+    return true;
+}
+
 /* NCCL refuses two ranks on one card, unless it takes them for two machines. */
 static void allow_shared_cards(const meeting &shared, const device_config &config)
 {
@@ -86,8 +106,11 @@ bool device_join(struct device *device, void *exchange)
     if (!load_nccl() || !CHECK(cudaGetDeviceProperties(&card, config.ordinal)))
         return false;
     shared.cards[config.rank] = card.uuid;
+    shared.kinds[config.rank] = {device->multiprocessors, device->is_hopper};
     shared.arrived++;
     wait_until([&] { return shared.arrived == config.ranks; });
+    if (!check_alike(shared, config.ranks))
+        return false;
 
     /* All ranks are on this machine, and NCCL must take its memory before the pool does. */
     setenv("NCCL_SOCKET_IFNAME", "lo", 0);
