@@ -60,4 +60,4 @@ extern const size_t foreign_flag_count;
 translator rename_flag, keep_part, set_variable, not_needed, not_there, not_supported;
 translator translate_dtype, translate_load_format, translate_quantization, translate_context,
     translate_step_budget, translate_lora_module, translate_preloaded, translate_default_adapter,
-    translate_adapter_source, translate_log_level;
+    translate_adapter_source, translate_log_level, translate_config_overrides;

@@ -154,6 +154,29 @@ bool translate_quantization(struct translation *translation, const struct foreig
     return true;
 }
 
+/* This is how vLLM is given a position scaling since it dropped --rope-scaling. */
+bool translate_config_overrides(struct translation *translation, const struct foreign_flag *flag,
+                                const char *value, struct error *err)
+{
+    (void)flag;
+    const char *key;
+    json_t *member, *overrides = json_parse(value, strlen(value), "the JSON", err);
+    bool ok = overrides &&
+              (json_is_object(overrides) || fail(err, ERR_INVALID, "the JSON must be an object"));
+    json_object_foreach (overrides, key, member) {
+        if (strcmp(key, "rope_scaling") != 0 && strcmp(key, "rope_parameters") != 0) {
+            ok = fail(err, ERR_UNSUPPORTED, "'%s' is not supported; change it in config.json", key);
+            break;
+        }
+        struct buffer scaling = {0};
+        json_append(&scaling, member);
+        text_list_add(translation->native, "--rope-scaling=%s", buffer_text(&scaling));
+        buffer_free(&scaling);
+    }
+    json_decref(overrides);
+    return ok;
+}
+
 /* ---- Token counts */
 
 /* vLLM reads 8k as 8000 and 8K as 8192. */

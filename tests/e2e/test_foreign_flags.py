@@ -185,6 +185,16 @@ def test_the_other_servers_quantizations_map_to_ours(plan, flags, mode, notice):
     assert notice in result.stderr
 
 
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_an_override_of_the_position_scaling_extends_the_context(plan, key):
+    def context(flags):
+        return json.loads(plan(f"serve MODEL --pool-size 8G {flags}").stdout)["max_model_len"]
+
+    own = context("")
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": own}
+    assert context(f"--hf-overrides '{json.dumps({key: yarn})}'") == 4 * own
+
+
 def test_variables_count_only_for_lorax_and_lose_to_flags(plan):
     def context(flags):
         return json.loads(plan(flags, MAX_TOTAL_TOKENS="99", SHARDED="false").stdout)[
@@ -303,6 +313,7 @@ def test_sharded_settings_that_broke_lorax_fit_their_cards(
         ("--default-adapter-source pbase", "'pbase' is not supported"),
         ("--tokenizer org/other", "--tokenizer: 'org/other' is not supported"),
         ("--api-key k --enforce-eager True", "unexpected argument 'True' after --enforce-eager"),
+        ("""--hf-overrides '{"sliding_window": 8}'""", "'sliding_window' is not supported"),
         ("--runner pooling", "only generates text"),
         ("--served-model-name one -O3", "unknown option -O3"),
         ("--max-loras", "--max-loras needs a value"),
