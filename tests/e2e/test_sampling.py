@@ -96,21 +96,25 @@ def test_samples_follow_the_defined_distribution(daemon, settings):
     # Only 20 log-probabilities can be seen, so sampling is confined to those tokens.
     [raw] = top_logprobs(daemon.complete(PROMPT, max_tokens=1, logprobs=20, **IDS)["choices"][0])
     tokens = list(raw)
-    expected = defined_distribution(np.array(list(raw.values())), **settings)
+    logits = np.array(list(raw.values()))
+    expected = defined_distribution(logits, **settings)
     assert len(settings) == 1 or 1 < np.count_nonzero(expected) < 20, "the filter must bite"
 
-    counts = Counter()
-    for seed in range(8):
+    counts, draws = Counter(), 4096 if len(settings) == 1 else 1024
+    for seed in range(draws // 128):
         fields = {"max_tokens": 1, "n": 128, "seed": seed, "allowed_token_ids": tokens}
         counts.update(ids[0] for ids in generate(daemon, **fields, **settings))
-    seen, due = np.array([counts[token] for token in tokens]), 1024 * expected
-    assert seen.sum() == 1024
+    seen, due = np.array([counts[token] for token in tokens]), draws * expected
+    assert seen.sum() == draws
     assert not seen[due == 0].any()
     assert seen[due > 10].all()
     # Chi-squared has the mean k and the deviation sqrt(2 k); five deviations is far in its tail.
     common = due >= 5
     statistic = ((seen - due)[common] ** 2 / due[common]).sum()
     assert statistic < common.sum() + 5 * (2 * common.sum()) ** 0.5
+    # A wrong temperature moves every count a little, which the mean logit shows much sooner.
+    variance = expected @ (logits - expected @ logits) ** 2
+    assert abs((seen - due) @ logits) < 4 * (draws * variance) ** 0.5
 
 
 def test_a_seed_repeats_its_samples_wherever_the_prompt_stands(daemon):
