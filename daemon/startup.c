@@ -82,6 +82,7 @@ static bool replace_template(struct startup *startup, const char *value, struct 
         buffer_append_text(&source, value);
     else
         ok = file_read(value, MAX_TEMPLATE_BYTES, &source, err);
+    ok = ok && (source.length > 0 || fail(err, ERR_INVALID, "%s is empty", value));
     ok = ok && chat_from_template(buffer_text(&source), source.length, startup->chat, &chat, err);
     buffer_free(&source);
     if (!ok)

@@ -58,6 +58,11 @@ def test_what_cannot_work_stops_start_up_with_the_cause(tiny, flags, message):
     assert message in Daemon(tiny.model(), *flags).refusal()
 
 
+def test_an_empty_template_file_stops_start_up(tiny, tmp_path):
+    (empty := tmp_path / "template.jinja").touch()
+    assert "template.jinja is empty" in Daemon(tiny.model(), "--chat-template", empty).refusal()
+
+
 def test_a_bad_adapter_stops_start_up_by_name(tiny):
     adapters = tiny.adapters("ab") | {"foreign": tiny.adapter("a", "qwen3")}
     assert "error: --lora-modules foreign: " in Daemon(tiny.model(), adapters=adapters).refusal()
