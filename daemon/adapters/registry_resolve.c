@@ -265,8 +265,10 @@ static bool check_mixable(const struct selection *selection, struct error *err)
         if (!digest_equal(&shelved_of(term->version)->own.tokenizer,
                           &shelved_of(first->version)->own.tokenizer))
             return fail(err, ERR_INVALID,
-                        "%s and %s have different tokenizers, so they can't be mixed", first->label,
-                        term->label);
+                        "%s and %s have different tokenizers, so they can't be mixed; a trainer "
+                        "may have saved a rewritten one, so if no tokens were added, import the "
+                        "adapter without its tokenizer's files",
+                        first->label, term->label);
     }
     return true;
 }
