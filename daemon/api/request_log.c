@@ -33,12 +33,12 @@ static void append_time(struct buffer *line, const char *key, int64_t duration_u
 }
 
 static void record_usage(struct history *history, const struct generation *generation,
-                         const struct request_times *times, int64_t total_us, int status)
+                         const struct request_times *times, int64_t total_us, bool failed)
 {
     const struct selection *selection = &generation->model.selection;
     struct usage usage = {
         .requests = 1,
-        .errors = status >= 500, /* a client's mistake says nothing about the version */
+        .errors = failed,
         .prompt_tokens = generation->usage.prompt_tokens,
         .output_tokens = generation->usage.generated_tokens,
         .first_token_us = times->first_token_us,
@@ -56,9 +56,11 @@ void request_log(const struct service *service, const struct exchange *exchange,
     const struct generation_usage *usage = &generation->usage;
     int status = err ? http_status_of(err->code) : 200;
     int64_t total_us = clock_now_us() - exchange->arrived_us;
-    bool bad_request = status == 400 || status == 404;
+    bool over_ceiling = admin_was_over_ceiling(service->admin, selection, err);
+    bool bad_request = (status == 400 || status == 404) && !over_ceiling;
+    bool failed = status >= 500 || over_ceiling; /* A client's mistake is not the version's. */
     if (!bad_request)
-        record_usage(service->history, generation, times, total_us, status);
+        record_usage(service->history, generation, times, total_us, failed);
     metrics_note_request(service->metrics, generation, times, total_us, status);
     admin_note_request(service->admin, exchange, generation, times, err);
 
@@ -87,6 +89,6 @@ void request_log(const struct service *service, const struct exchange *exchange,
     if (err)
         append_quoted(&line, bad_request ? "field" : "error",
                       bad_request ? err->field : err->message);
-    log_write(status >= 500 ? LEVEL_WARNING : LEVEL_INFO, "%s", buffer_text(&line));
+    log_write(failed ? LEVEL_WARNING : LEVEL_INFO, "%s", buffer_text(&line));
     buffer_free(&line);
 }

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import re
 from contextlib import ExitStack, contextmanager
 from itertools import combinations, product
 
@@ -116,6 +117,8 @@ def test_a_fraction_that_shuts_a_canary_out_is_told_before_and_after(serve, tiny
     assert ctl.json("status")["problem"]["kind"] == "over_ceiling"
     assert "1 request refused in the last minute: no room for sql@2" in ctl("why")
     assert "adapter ceiling" in ctl("why", refusal.headers["X-Request-Id"])
+    assert [row["errors"] for row in ctl.json("show", "sql")["versions"]] == [0, 1]
+    wait_until(lambda: re.search(r"warning: request .*sql@2 needs", ctl.daemon.log), "a warning")
 
 
 def test_a_preview_says_what_a_lower_fraction_evicts(serve, tiny):

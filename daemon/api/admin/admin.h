@@ -29,6 +29,11 @@ void admin_free(struct admin *admin);
 /* Answers any path below /admin/, for a caller who has the right. */
 void admin_dispatch(struct api *api, struct exchange *exchange);
 
+/* Whether a request was refused because an adapter has no room under the ceiling. Its client gets
+ * a 400, and yet it is the operator's to put right. `err` is NULL for a success. */
+bool admin_was_over_ceiling(const struct admin *admin, const struct selection *selection,
+                            const struct error *err);
+
 /* Keeps a finished request for `why` and the rates. `err` is NULL for a success. */
 void admin_note_request(struct admin *admin, const struct exchange *exchange,
                         const struct generation *generation, const struct request_times *times,

@@ -110,12 +110,12 @@ void traffic_forget(struct traffic *traffic, const char *name)
 
 /* ---- Requests */
 
-/* The client gets a 400, and yet it is the operator's to put right. */
-static bool was_over_ceiling(const struct service *service, const struct selection *selection,
-                             const struct error *err)
+bool admin_was_over_ceiling(const struct admin *admin, const struct selection *selection,
+                            const struct error *err)
 {
     if (!err || err->code != ERR_TOO_LARGE || selection->count == 0)
         return false;
+    const struct service *service = admin->service;
     struct memory_status memory = replicas_largest_pool(service->replicas);
     for (uint32_t i = 0; i < selection->count; i++)
         if (!version_has_room(service, selection->terms[i].version, &memory))
@@ -132,7 +132,7 @@ void admin_note_request(struct admin *admin, const struct exchange *exchange,
     int64_t now_us = clock_now_us();
     struct finished_request request = {
         .status = err ? http_status_of(err->code) : 200,
-        .over_ceiling = was_over_ceiling(admin->service, selection, err),
+        .over_ceiling = admin_was_over_ceiling(admin, selection, err),
         .ended_us = now_us,
         .total_us = now_us - exchange->arrived_us,
         .times = *times,
