@@ -29,6 +29,11 @@ struct adapter {
     atomic_uint draws; /* requests that could have gone to the canary */
 };
 
+struct shared_list {
+    struct adapter_list list; /* first, so that it stands for the whole */
+    atomic_uint holds;
+};
+
 struct registry {
     struct library library;
     struct database *db;
