@@ -41,8 +41,9 @@ static void record_usage(struct history *history, const struct generation *gener
         .errors = failed,
         .prompt_tokens = generation->usage.prompt_tokens,
         .output_tokens = generation->usage.generated_tokens,
-        .first_token_us = times->first_token_us,
-        .duration_us = total_us,
+        /* A version that fails at once must not look fast. */
+        .first_token_us = failed ? 0 : times->first_token_us,
+        .duration_us = failed ? 0 : total_us,
     };
     for (uint32_t i = 0; i < selection->count; i++)
         history_request(history, selection->terms[i].name, selection->terms[i].number, usage);

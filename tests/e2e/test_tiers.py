@@ -118,6 +118,8 @@ def test_a_fraction_that_shuts_a_canary_out_is_told_before_and_after(serve, tiny
     assert "1 request refused in the last minute: no room for sql@2" in ctl("why")
     assert "adapter ceiling" in ctl("why", refusal.headers["X-Request-Id"])
     assert [row["errors"] for row in ctl.json("show", "sql")["versions"]] == [0, 1]
+    assert ctl.json("show", "sql")["mean_duration_ms"] is None
+    assert "next request" not in ctl("why", "sql@2")
     wait_until(lambda: re.search(r"warning: request .*sql@2 needs", ctl.daemon.log), "a warning")
 
 

@@ -22,8 +22,9 @@ static void put_usage(json_t *object, struct usage usage)
     put_count(object, "errors", usage.errors);
     put_count(object, "prompt_tokens", usage.prompt_tokens);
     put_count(object, "output_tokens", usage.output_tokens);
-    put(object, "mean_first_token_ms", mean_ms(usage.first_token_us, usage.requests));
-    put(object, "mean_duration_ms", mean_ms(usage.duration_us, usage.requests));
+    put(object, "mean_first_token_ms",
+        mean_ms(usage.first_token_us, usage.requests - usage.errors));
+    put(object, "mean_duration_ms", mean_ms(usage.duration_us, usage.requests - usage.errors));
     put(object, "last_used_ms",
         usage.last_used_ms ? json_integer(usage.last_used_ms) : json_null());
 }

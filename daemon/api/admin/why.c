@@ -42,6 +42,7 @@ static void say_where(const struct service *service, const struct adapter_row *r
     uint64_t expecting = arriving | in[RESIDENT_WANTED];
     struct replica_names holders = replica_names(service, placement_holders(placement));
     struct size_text size = size_text(row->version->size_bytes);
+    struct memory_status memory = replicas_largest_pool(service->replicas);
     if (row->needs_rebase)
         say(reply, "It was checked against another base model; `loractl rebase` checks it again.");
     else if (expecting && !(expecting & ~replicas_down(service->replicas)))
@@ -60,6 +61,8 @@ static void say_where(const struct service *service, const struct adapter_row *r
     else if (placement->tier == TIER_DEVICE)
         say(reply, "On %s%s, taking %s. Its requests wait for no load.", holders.text,
             placement_is(placement, STATE_PINNED) ? " and pinned" : "", size.text);
+    else if (!version_has_room(service, row->version, &memory))
+        say(reply, "%s.", placement->tier == TIER_HOST ? "In the host cache" : "On disk");
     else if (placement->tier == TIER_HOST)
         say(reply, "In the host cache. Its next request waits while %s is copied to %s.", size.text,
             any);
@@ -109,12 +112,13 @@ static void say_times(const struct service *service, const struct adapter_row *r
         say(reply, "Its last swaps took %s from disk to host and %s from host to device.",
             duration_text(read_us).text, duration_text(copy_us).text);
     struct usage usage = history_usage(service->history, row->name, row->number);
-    if (usage.requests)
+    uint64_t timed = usage.requests - usage.errors;
+    if (timed)
         say(reply,
             "Requests: %" PRIu64 ", the last %s ago; on average %s to the first token, %s in all.",
             usage.requests, duration_text((clock_wall_ms() - usage.last_used_ms) * 1000).text,
-            duration_text((int64_t)(usage.first_token_us / usage.requests)).text,
-            duration_text((int64_t)(usage.duration_us / usage.requests)).text);
+            duration_text((int64_t)(usage.first_token_us / timed)).text,
+            duration_text((int64_t)(usage.duration_us / timed)).text);
 }
 
 /* Loads and evictions are the events that are recorded by content. */
