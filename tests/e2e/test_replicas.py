@@ -89,8 +89,11 @@ def test_both_replicas_answer_as_peft_does_and_the_figures_add_up(pair, plain, p
         assert sum(memory[use] for use in ("adapters", "kv", "cached", "free")) == memory["pool"]
     families = [line for line in scrape.text.splitlines() if line.startswith("# TYPE")]
     assert len(families) == len(set(families))
-    samples = daemon.get("/admin/memory").ok
-    wait_until(lambda: len({row["device"] for row in samples()["samples"]}) == 2, "the history")
+
+    def sampled():
+        return {row["device"] for row in daemon.get("/admin/memory").ok()["samples"]}
+
+    wait_until(lambda: len(sampled()) == 2, "the history")
 
 
 def test_requests_follow_their_adapter_and_a_hot_one_spreads(pair):
