@@ -27,6 +27,8 @@ const struct option_row option_rows[] = {
      .help = "replaces the base model's chat template"},
     {"generation-config", "auto|vllm|lorax", OPTION_CHOICE, AT(request_defaults), "auto",
      .help = "what fills a request's unset fields: the model's generation_config.json, or that server's defaults"},
+    {"override-generation-config", "JSON", OPTION_TEXT, AT(sampling_overrides), NULL,
+     .help = "replaces some of those defaults, as in '{\"temperature\": 0.6}'"},
     {"tool-call-parser", TOOL_FORMAT_NAMES, OPTION_CHOICE, AT(tool_call_parser), "auto",
      .help = "how the model writes tool calls; auto goes by its chat template"},
 

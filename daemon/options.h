@@ -33,6 +33,7 @@ struct options {
     char *rope_scaling;
     char *chat_template;
     uint32_t request_defaults; /* enum request_defaults */
+    char *sampling_overrides;
     uint32_t tool_call_parser; /* counts in TOOL_FORMAT_NAMES */
 
     struct text_list lora_modules; /* each NAME=SOURCE */

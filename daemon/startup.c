@@ -127,7 +127,9 @@ static bool load_text(struct startup *startup, struct error *err)
     service->request_defaults = startup->options->request_defaults;
     if (service->request_defaults != DEFAULTS_OF_MODEL) /* The end tokens count in any case. */
         service->defaults = generation_config_neutral();
-    return true;
+    const char *overrides = startup->options->sampling_overrides;
+    return !overrides || generation_config_override(overrides, &service->defaults, err) ||
+           fail_context(err, "--override-generation-config");
 }
 
 /* ---- --lora-modules */

@@ -92,8 +92,8 @@ static bool read_logit_bias(const json_t *body, struct generation_request *reque
 /* LoRAX is greedy otherwise. It is with a temperature of exactly 1 too, which is not copied. */
 static bool asks_for_sampling(const json_t *body, const struct sampling *sampling)
 {
-    return json_field(body, "temperature") || json_field(body, "n") || sampling->top_k ||
-           sampling->top_p < 1 || sampling->typical_p < 1 || sampling->min_p > 0;
+    return json_field(body, "temperature") || json_field(body, "n") || sampling->temperature != 1 ||
+           sampling->top_k || sampling->top_p < 1 || sampling->typical_p < 1 || sampling->min_p > 0;
 }
 
 static bool read_sampling(const json_t *body, struct generation_request *request, struct error *err)

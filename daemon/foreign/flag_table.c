@@ -96,7 +96,6 @@ const struct foreign_flag foreign_flags[] = {
     {"--enable-expert-parallel", TAKES_NONE, not_needed, .text = "each shard holds a slice of every expert"},
     {"--cpu-offload-gb",         TAKES_ONE,  not_supported, "the weights have to fit the device", .harmless = "0"},
     {"--kv-cache-dtype",         TAKES_ONE,  not_supported, "KV has the model's --dtype", .harmless = "auto"},
-    {"--override-generation-config", TAKES_ONE, not_supported, "edit the model's generation_config.json", .harmless = "{}"},
     {"--hf-overrides",           TAKES_ONE,  .translate = translate_config_overrides},
     {"--tokenizer",              TAKES_ONE,  keep_part, .part = PART_TOKENIZER},
     {"--tokenizer-mode",         TAKES_ONE,  not_supported, OWN_TOKENIZER, .harmless = "auto|hf"},

@@ -1,8 +1,10 @@
 /* generation_config.c - end tokens and sampling defaults, for model_config.h. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/file.h"
 #include "base/json.h"
+#include "base/memory.h"
 #include "formats/model_config.h"
 
 struct generation_config generation_config_neutral(void)
@@ -49,6 +51,24 @@ static bool read_sampling(const json_t *file, struct generation_config *config, 
               read_float(file, "repetition_penalty", 1e-3, 100, &config->repetition_penalty, err) &&
               json_read_integer(file, "top_k", -1, INT32_MAX, &top_k, err);
     config->top_k = top_k > 0 ? (uint32_t)top_k : 0;
+    return ok;
+}
+
+bool generation_config_override(const char *text, struct generation_config *config,
+                                struct error *err)
+{
+    static const char *const keys[] = {"temperature", "top_p", "min_p", "repetition_penalty",
+                                       "top_k"};
+    json_t *object = json_parse(text, strlen(text), "the JSON", err);
+    bool ok = object &&
+              (json_is_object(object) || fail(err, ERR_INVALID, "the JSON must be an object")) &&
+              read_sampling(object, config, err);
+    for (size_t i = 0; ok && i < COUNT_OF(keys); i++)
+        json_object_del(object, keys[i]);
+    if (ok && json_object_size(object) > 0)
+        ok = fail(err, ERR_UNSUPPORTED, "'%s' is not supported; send it in requests",
+                  json_object_iter_key(json_object_iter(object)));
+    json_decref(object);
     return ok;
 }
 

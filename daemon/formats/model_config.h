@@ -40,6 +40,10 @@ struct generation_config {
 /* No end token, and sampling from the model's own distribution. */
 struct generation_config generation_config_neutral(void);
 
+/* Lays a JSON object of sampling settings over *config, and refuses any other key. */
+bool generation_config_override(const char *text, struct generation_config *config,
+                                struct error *err);
+
 /* Lays what the folder states over *config: the end tokens of config.json, then all of
  * generation_config.json. Either file may be missing, so it suits an adapter's folder too. End
  * tokens outside the vocabulary, which can never be sampled, are dropped. */

@@ -128,6 +128,11 @@ def test_unset_fields_mean_what_they_did_on_the_old_server(tiny, serve, tmp_path
     assert sample(vllm) == random != greedy
     assert sample(vllm, ignore_eos=False, logit_bias={65: 100}) == [65]
 
+    tuned = serve(model, "--override-generation-config", '{"top_k": 4}')
+    assert sample(tuned) == sample(vllm, top_k=4) not in (greedy, random)
+    refused = Daemon(model, "--override-generation-config", '{"top_p": 1, "max_new_tokens": 9}')
+    assert "'max_new_tokens' is not supported" in refused.refusal()
+
     lorax = serve(None, "--model-id", model, "--max-total-tokens", 41, without=["--model"])
     assert (sample(lorax)[:16], len(sample(lorax))) == (greedy, 40)
     assert sample(lorax, n=1)[:16] == sample(lorax, temperature=1)[:16] == random
