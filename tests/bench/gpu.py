@@ -101,10 +101,14 @@ def main() -> None:
     notebook = Notebook(arguments.json, arguments.only, measure_card(arguments.device))
     with tempfile.TemporaryDirectory() as scratch:
         measure(Path(scratch), arguments, notebook)
-    if notebook.failed:
+    configs = (arguments.config, arguments.mixtral_config)
+    is_trial = arguments.device == "cpu" or configs != (CONFIG, MIXTRAL_CONFIG)
+    if notebook.failed or is_trial:
         print(report.tables([notebook.results]))
+    else:
+        report.publish([notebook.results])
+    if notebook.failed:
         sys.exit(f"These parts failed: {', '.join(notebook.failed)}")
-    report.publish([notebook.results])
 
 
 if __name__ == "__main__":

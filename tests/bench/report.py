@@ -1,15 +1,12 @@
 """The GPU benchmark's JSON as the tables and the chart of docs/performance.md.
 
-python -m tests.bench.report A.json B.json ...
-
 Each part is taken from the last file that has it. Parts that are compared with each other are
 taken from the last file that has both, so that every ratio is within one run.
 """
 
+import argparse
 import json
 import re
-import sys
-from pathlib import Path
 from typing import Any
 
 from tests.bench.decode import Batch
@@ -207,5 +204,11 @@ def publish(runs: list[Results]) -> None:
     CHART.write_text(chart(_latest(runs, "decode", "peer")))
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=argparse.FileType(), help="from tests.bench.gpu")
+    publish([json.load(file) for file in parser.parse_args().files])
+
+
 if __name__ == "__main__":
-    publish([json.loads(Path(file).read_text()) for file in sys.argv[1:]])
+    main()

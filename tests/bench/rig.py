@@ -21,6 +21,8 @@ RANK = 16
 PROMPT_TOKENS = 1024
 # Seeded weights are quantized on the host, and Mixtral has 47 billion.
 START_TIMEOUT_S = 480
+# In a CPU's small steps, a batch's first requests would end before its last prompts are read.
+CPU_STEP_TOKENS = 16384
 
 
 @dataclass
@@ -70,6 +72,8 @@ class Rig:
         flags += ("--device", self.device, "--log-level", "warning")
         if model is None:
             flags += ("--load-format", "dummy")
+        if self.device == "cpu" and "--max-num-batched-tokens" not in flags:
+            flags += ("--max-num-batched-tokens", CPU_STEP_TOKENS)
         defaults = ("--dtype", "--pool-size", "--threads")
         daemon = Daemon(model or self.model(), *flags, without=defaults)
         daemon.start_timeout_s = START_TIMEOUT_S
