@@ -110,7 +110,7 @@ uint32_t multiply(struct device *device, const product_job &job)
         return stream_multiply(device, job);
 
     /* Beside a large product A x would only wait for room on the multiprocessors. */
-    bool forks = job.bands > 0 && job.rows <= STREAMED_ROWS;
+    bool forks = !chunked && job.bands > 0 && job.rows <= STREAMED_ROWS;
     if (job.bands > 0)
         launch_shrink(device, job, forks);
     product_job base = job;

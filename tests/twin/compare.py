@@ -45,7 +45,7 @@ def run_driver(kind: str, case: Path, out: Path, wrapper: str = "", isa: str = "
 
 def _in_parts(case: Case, name: str, values: np.ndarray) -> np.ndarray:
     """[row][part][value]. Heads are judged apart, since their sizes differ in attention."""
-    if name == "logits.logits":
+    if name.endswith(".logits"):
         exists = np.arange(case.vocab_limit) < case.arrays["outputs"]["vocab"][:, None]
         return np.where(exists, values.reshape(exists.shape), 0)[:, None]
     parts = {"attend.attended": case.model.heads, "qkv.kv": 2}.get(name, 1)

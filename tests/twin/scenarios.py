@@ -174,6 +174,13 @@ SCENARIOS = {
     "llama-decode-40-few-deep-rows": Scenario(
         LLAMA_8B, decode(40, [on(0), on(1)] * 19 + [on(6), MIX]), RANKS
     ),
+    "llama-kept-rows": Scenario(LLAMA_8B, mixed(FEATURE_TERMS, 600), FEATURES, kernels=("kept",)),
+    **{
+        f"hidden-{hidden}-decode": Scenario(
+            Model(hidden, 256, 4, 2, 64), decode(6, [on(3), on(4), ()]), RANKS[:5]
+        )
+        for hidden in (2048, 3072, 5120, 8192, 8200)
+    },
     "llama-decode-256-f16": Scenario(LLAMA_8B, decode(256, RANK_TERMS), RANKS, "f16"),
     "llama-mixed-1100": Scenario(LLAMA_8B, mixed(RANK_TERMS, 939), RANKS, page_tokens=256),
     "llama-features-decode": Scenario(LLAMA_8B, decode(9, FEATURE_TERMS), FEATURES),

@@ -61,6 +61,15 @@ static void pass_logits(struct device *device, const void *context)
     kernel_logits(device, &model->table);
 }
 
+/* As the end of a forward pass does it. */
+static void pass_kept(struct device *device, const void *context)
+{
+    if (kernel_keep_outputs(device)) {
+        pass_o(device, context);
+        pass_logits(device, context);
+    }
+}
+
 static void pass_nothing(struct device *device, const void *context)
 {
     (void)device;
@@ -94,6 +103,7 @@ static const struct kernel {
     {"down", pass_down, ONLY(ACTIVATED) | ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
     {"mixture", pass_mixture, ONLY(NORMED) | ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
     {"logits", pass_logits, ONLY(NORMED), ONLY(LOGITS)},
+    {"kept", pass_kept, ONLY(ATTENDED) | ONLY(RESIDUAL), ONLY(LOGITS)},
     {"sample", pass_nothing, ONLY(LOGITS), 1U << RESULTS},
 };
 
