@@ -51,17 +51,12 @@ static bool pass_rows_on(struct client *client, json_t *query, struct error *err
     return ok;
 }
 
-bool run_ls(struct invocation *invocation, struct error *err)
+/* With no `fields`, the rows have all that the daemon knows. */
+static bool list_adapters(struct invocation *invocation, const char *fields, struct error *err)
 {
     bool as_json = invocation->options[OPTION_JSON];
     json_t *query = arguments_of(invocation, "glob", operand(invocation, 0));
-
-    /* Only what is shown: a large catalog's time goes into writing and reading its JSON. */
-    json_object_set_new(
-        query, "fields",
-        json_sprintf(
-            "name,version,rank,bytes,tier,copies,state,requests,last_read_ms,last_swap_ms%s",
-            as_json ? ",digest,pinned,disabled" : ""));
+    json_object_set_new(query, "fields", json_string(fields));
     if (as_json && !isatty(STDOUT_FILENO))
         return pass_rows_on(invocation->client, query, err);
     json_t *reply = client_get(invocation->client, "/admin/adapters", query, err);
@@ -70,6 +65,18 @@ bool run_ls(struct invocation *invocation, struct error *err)
     if (empty && !as_json)
         print_notice("the catalog is empty; `loractl add NAME SOURCE` imports an adapter");
     return ok;
+}
+
+#define TABLE_FIELDS "name,version,rank,bytes,tier,copies,state,requests,last_read_ms,last_swap_ms"
+
+/* Only what is shown is asked for: a large catalog's time goes into writing and reading its JSON.
+ * An older daemon refuses a field that it lacks, and is asked again. */
+bool run_ls(struct invocation *invocation, struct error *err)
+{
+    const char *fields =
+        invocation->options[OPTION_JSON] ? TABLE_FIELDS ",digest,pinned,disabled" : TABLE_FIELDS;
+    return list_adapters(invocation, fields, err) ||
+           (err->code == ERR_INVALID && list_adapters(invocation, "", err));
 }
 
 /* ---- show */
