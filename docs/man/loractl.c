@@ -32,9 +32,11 @@ static void print_command(const struct command *command)
 {
     if (command->heading)
         printf(".SS %s\n", command->heading);
-    page_item("", command->name, command->operands);
+    puts(".PP"); /* As an item, a short name would share a line with its summary. */
+    page_tag("", command->name, command->operands);
+    puts(".RS");
     page_text(command->summary);
-    puts("\n.RS");
+    putchar('\n');
     for (enum option option = 0; option < OPTION_COUNT; option++)
         if (command->options >> option & 1)
             print_option(&option_rows[option]);

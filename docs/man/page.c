@@ -25,14 +25,20 @@ void page_text(const char *text)
     }
 }
 
-void page_item(const char *dashes, const char *name, const char *operands)
+void page_tag(const char *dashes, const char *name, const char *operands)
 {
-    fputs(".TP\n\\fB", stdout);
+    fputs("\\fB", stdout);
     page_text(dashes);
     page_text(name);
     fputs(*operands ? "\\fR \\fI" : "", stdout);
     page_text(operands);
     puts("\\fR");
+}
+
+void page_item(const char *dashes, const char *name, const char *operands)
+{
+    puts(".TP");
+    page_tag(dashes, name, operands);
 }
 
 int page_write(void (*print_tables)(void))
