@@ -241,8 +241,9 @@ static bool fail_transport(const struct transfer *transfer, CURLcode result, str
         return fail(err, ERR_NETWORK,
                     "no daemon answers at %s; start lorad, or name its socket with --socket",
                     target);
-    return fail(err, ERR_NETWORK, "no daemon answers at %s (%s); check --url and lorad's --listen",
-                target, curl_easy_strerror(result));
+    return fail(err, ERR_NETWORK,
+                "no daemon answers at %s (%s); check the URL and lorad's --listen", target,
+                curl_easy_strerror(result));
 }
 
 static enum error_code code_of(long status)

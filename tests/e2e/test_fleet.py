@@ -145,14 +145,24 @@ def test_what_the_file_leaves_open_is_reported_until_it_is_settled(fleet, plain)
     assert show(fleet.daemons[0], "open")["previous"] is None
 
 
+def test_catalogs_that_all_lag_behind_the_file_are_not_just_called_equal(fleet, plain, tmp_path):
+    lagging = "The catalogs are equal, but differ from the file\n"
+    fleet.write(entry("lagging", {1: tmp_path / "missing"}, 1))
+    assert fleet.run().stdout.endswith(lagging)
+    fleet.write(entry("lagging", {1: plain["r1"]}, 1))
+    assert fleet.run("--dry-run").stdout.endswith(lagging)
+    assert fleet.run().stdout.endswith("The catalogs are equal\n")
+
+
 def test_a_daemon_that_is_down_holds_nobody_back(fleet, plain, tmp_path):
     gone = tmp_path / "gone.sock"
     fleet.write(entry("onward", {1: plain["r1"]}, 1))
     report = fleet.apply(to=[gone, fleet.daemons[0].socket, *fleet.urls[1:]], status=1)
     assert [bool(daemon["error"]) for daemon in report["daemons"]] == [True, False, False, False]
     assert not report["equal"] and fleet.live("onward") == [1, 1, 1]
-    assert fleet.run(to=[gone]).returncode == 3
-    assert fleet.run(key="wrong").returncode == 1
+    silent, refused = fleet.run(to=[gone]), fleet.run(key="wrong")
+    assert (silent.returncode, silent.stderr.count(str(gone))) == (3, 1)
+    assert (refused.returncode, refused.stderr.count(f"{fleet.urls[0]}:")) == (1, 1)
 
 
 @pytest.mark.parametrize(

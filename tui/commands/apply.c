@@ -77,17 +77,21 @@ static struct client *open_daemon(const struct invocation *invocation, const cha
 static void print_fleet(const json_t *report)
 {
     const json_t *differences = json_object_get(report, "differences"), *item;
+    bool unlike_file = false;
     size_t i;
-    json_array_foreach (json_object_get(report, "daemons"), i, item)
-        if (!json_field(item, "error") && !json_array_size(json_object_get(item, "changes")) &&
-            !json_array_size(json_object_get(item, "failed")))
+    json_array_foreach (json_object_get(report, "daemons"), i, item) {
+        bool changes = json_array_size(json_object_get(item, "changes"));
+        bool failed = json_array_size(json_object_get(item, "failed"));
+        if (!json_field(item, "error") && !changes && !failed)
             print_line("%s: matches already", text_at(item, "daemon"));
+        unlike_file |= failed || (changes && true_at(report, "dry_run"));
+    }
     if (json_array_size(differences))
         print_line("The catalogs differ%s:", true_at(report, "dry_run") ? " now" : "");
     json_array_foreach (differences, i, item)
         print_difference(item);
     if (true_at(report, "equal"))
-        print_line("The catalogs are equal");
+        print_line("The catalogs are equal%s", unlike_file ? ", but differ from the file" : "");
 }
 
 static bool conclude_several(const struct invocation *invocation, struct fleet *fleet,

@@ -29,8 +29,9 @@ static struct prefix prefix_of(const struct fleet *fleet, const struct member *m
 static void lose(const struct fleet *fleet, struct member *member, const struct error *err)
 {
     member->absence = *err;
+    bool says_which = strstr(err->message, client_target(member->client));
     if (fleet->named)
-        print_notice("%s%s", prefix_of(fleet, member).text, err->message);
+        print_notice("%s%s", says_which ? "" : prefix_of(fleet, member).text, err->message);
 }
 
 /* ---- Surveying */
