@@ -38,6 +38,13 @@ def test_every_schema_version_has_a_folder(serve, tiny):
     assert list(range(1, today + 1)) == KEPT, "a migration needs `make state-folder`"
 
 
+def test_a_migrated_catalog_has_the_schema_of_a_new_one(serve, tiny, state):
+    """Or a migration was edited after its release, and only new catalogs got the change."""
+    serve(tiny.model(), "--state", state).stop()
+    schema = "SELECT name, sql FROM sqlite_master ORDER BY name"
+    assert query(state, schema) == query(serve(tiny.model()).state, schema)
+
+
 def test_no_row_and_no_file_is_lost(serve, tiny, kept, state):
     assert schema_version(kept) in KEPT
     serve(tiny.model(), "--state", state).stop()
