@@ -178,19 +178,20 @@ void exchange_start_stream(struct exchange *exchange, const char *content_type)
         evhttp_send_reply_start(exchange->connection->request, 200, NULL);
 }
 
-void exchange_write(struct exchange *exchange, const struct buffer *piece)
+bool exchange_write(struct exchange *exchange, const struct buffer *piece)
 {
     struct connection *connection = exchange->connection;
     if (!connection || piece->length == 0)
-        return;
+        return connection != NULL;
     if (connection_unsent_bytes(connection) > HTTP_MAX_UNSENT_BYTES) {
         /* Nothing more may leave, or the client could see a stream with a gap in it. */
         connection_drop(connection);
-        return;
+        return false;
     }
     struct evbuffer *chunk = evhttp_request_get_output_buffer(connection->request);
     evbuffer_add(chunk, piece->data, piece->length);
     evhttp_send_reply_chunk(connection->request, chunk);
+    return true;
 }
 
 void exchange_end_stream(struct exchange *exchange)

@@ -83,7 +83,10 @@ void exchange_refuse(struct exchange *exchange, int status, json_t *value);
 
 /* A reply of status 200 that is sent in pieces. */
 void exchange_start_stream(struct exchange *exchange, const char *content_type);
-void exchange_write(struct exchange *exchange, const struct buffer *piece);
+
+/* False if the client is gone, or is dropped now for leaving too much unread. */
+bool exchange_write(struct exchange *exchange, const struct buffer *piece);
+
 void exchange_end_stream(struct exchange *exchange);
 
 int http_status_of(enum error_code code);

@@ -54,6 +54,11 @@ void detokenizer_add(struct detokenizer *detokenizer, uint32_t id, struct buffer
     const struct token *token = vocabulary_at(&tokenizer->vocabulary, id);
     if (!token || (token->special && detokenizer->skip_special_tokens))
         return;
+    if (detokenizer->started && detokenizer->held_length == 0 &&
+        utf8_is_valid(token->bytes.data, token->bytes.length)) {
+        buffer_append(out, token->bytes.data, token->bytes.length);
+        return;
+    }
     for (size_t at = 0; at < token->bytes.length; at++) {
         char byte = token->bytes.data[at];
         if (detokenizer->started || byte != ' ' || !is_stripped(&tokenizer->decoding, at))

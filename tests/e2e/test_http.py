@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import select
 import shutil
 import socket
@@ -214,17 +215,20 @@ def test_a_tcp_reset_is_a_hang_up_too(daemon):
 
 
 def test_a_reader_that_stalls_is_dropped_and_delays_nobody(tiny, serve, tmp_path):
-    # With one token spelled in 4 KB, some 4,000 frames reach the limit on unsent bytes.
+    # A token of 4 KB is spelled three times in a frame, so some 1,400 frames reach the limit.
     model = shutil.copytree(tiny.model(), tmp_path / "model")
     vocabulary = model / "tokenizer.json"
     vocabulary.write_text(vocabulary.read_text().replace("<|start|>", "x" * 4000))
     daemon = serve(model)
     body = LONG | {"logit_bias": {START: 100}, "skip_special_tokens": False, "request_id": "stall"}
-    with daemon.stream(COMPLETIONS, body | {"n": 32}) as call:
+    with daemon.stream(COMPLETIONS, body | {"n": 32, "logprobs": 0}) as call:
         assert daemon.complete([1], max_tokens=2, ignore_eos=True)["usage"]["total_tokens"] == 3
         wait_for_hang_up(daemon, "stall")
         with pytest.raises(http.client.IncompleteRead):
             call.reply()
+    # No frame is made after the drop, however many tokens were waiting for the loop by then.
+    frames = int(re.search(r"id=stall .* output_tokens=(\d+) .*stream unread", daemon.log)[1])
+    assert 15 * 2**20 < frames * 3 * 4000 < 17 * 2**20
 
 
 def test_only_clients_that_never_finish_a_request_are_timed_out(tiny, serve):
