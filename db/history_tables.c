@@ -31,9 +31,14 @@ void db_add_memory_sample(struct database *db, const struct memory_row *sample)
                       INTEGER(sample->kv), INTEGER(sample->cached), INTEGER(sample->free)));
 }
 
-void db_put_usage(struct database *db, const struct usage_row *usage)
+void db_add_usage(struct database *db, const struct usage_row *usage)
 {
-    database_run(db, "REPLACE INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+    database_run(db,
+                 "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9) "
+                 "ON CONFLICT (name, number) DO UPDATE SET requests = requests + ?3, "
+                 "errors = errors + ?4, prompt_tokens = prompt_tokens + ?5, "
+                 "output_tokens = output_tokens + ?6, first_token_us = first_token_us + ?7, "
+                 "duration_us = duration_us + ?8, last_used_ms = max(last_used_ms, ?9)",
                  BIND(TEXT(usage->name), INTEGER(usage->number), INTEGER(usage->requests),
                       INTEGER(usage->errors), INTEGER(usage->prompt_tokens),
                       INTEGER(usage->output_tokens), INTEGER(usage->first_token_us),
@@ -58,8 +63,9 @@ void db_each_usage(struct database *db, usage_visitor *visit, void *context)
 {
     sqlite3_stmt *row =
         database_query(db,
-                       "SELECT name, number, requests, errors, prompt_tokens, output_tokens, "
-                       "first_token_us, duration_us, last_used_ms FROM usage",
+                       "SELECT name, coalesce(versions.number, 0), requests, errors, "
+                       "prompt_tokens, output_tokens, first_token_us, duration_us, last_used_ms "
+                       "FROM usage LEFT JOIN versions USING (name, number)",
                        NULL);
     while (database_next(db, row))
         visit(context, &(struct usage_row){

@@ -42,7 +42,9 @@ struct usage_row {
 void db_add_event(struct database *db, const struct event_row *event);
 void db_add_swap(struct database *db, const struct swap_row *swap);
 void db_add_memory_sample(struct database *db, const struct memory_row *sample);
-void db_put_usage(struct database *db, const struct usage_row *usage);
+
+/* Adds to the sums of the row. */
+void db_add_usage(struct database *db, const struct usage_row *usage);
 
 /* Keeps about the newest `rows` of each kind. */
 void db_trim_history(struct database *db, int64_t rows);
@@ -50,6 +52,7 @@ void db_trim_history(struct database *db, int64_t rows);
 typedef void usage_visitor(void *context, const struct usage_row *usage);
 typedef void swap_visitor(void *context, const struct swap_row *swap);
 
+/* A version that has been removed is given with number 0. */
 void db_each_usage(struct database *db, usage_visitor *visit, void *context);
 
 /* Only the stage, content and duration are set. */

@@ -41,14 +41,12 @@ struct record {
     };
 };
 
-/* The usage of NAME@NUMBER, or with number 0 that of the whole name, which is not stored. */
+/* The usage of NAME@NUMBER, or with number 0 that of the whole name. */
 struct tally {
     char *key;
     char *name;
     uint32_t number;
     struct usage usage;
-    bool unsaved;
-    struct tally *next_unsaved;
 };
 
 struct last_swaps {
@@ -65,7 +63,7 @@ struct history {
     pthread_mutex_t lock; /* for the rest; never held across a read or a write */
     struct record *queue;
     size_t queued, capacity, dropped;
-    struct tally *unsaved;
+    struct table unsaved; /* tallies of what has been added since the last batch */
     bool write_due;
     struct table tallies;
     struct table last_swaps;
@@ -90,36 +88,37 @@ static void free_record(struct record *record)
         free(record->strings[i]);
 }
 
+static void free_tally(struct tally *tally)
+{
+    free(tally->key);
+    free(tally->name);
+    free(tally);
+}
+
+static void free_tallies(struct table *tallies)
+{
+    size_t cursor = 0;
+    for (struct tally *tally; (tally = table_next(tallies, &cursor));)
+        free_tally(tally);
+    table_free(tallies);
+}
+
 /* ---- Writing */
 
 /* What was taken from the queue for one transaction. */
 struct batch {
     struct record *records;
     size_t record_count, dropped;
-    struct usage_row *usages;
-    size_t usage_count;
+    struct table tallies;
 };
 
 static struct batch take_batch(struct history *history)
 {
     pthread_mutex_lock(&history->lock);
-    struct batch batch = {history->queue, history->queued, history->dropped, NULL, 0};
+    struct batch batch = {history->queue, history->queued, history->dropped, history->unsaved};
     history->queue = NULL;
     history->queued = history->capacity = history->dropped = 0;
-
-    size_t capacity = 0;
-    for (struct tally *tally = history->unsaved; tally; tally = tally->next_unsaved) {
-        const struct usage *usage = &tally->usage;
-        batch.usages =
-            array_reserve(batch.usages, &capacity, batch.usage_count + 1, sizeof *batch.usages);
-        batch.usages[batch.usage_count++] = (struct usage_row){
-            tally->name,           tally->number,        usage->requests,
-            usage->errors,         usage->prompt_tokens, usage->output_tokens,
-            usage->first_token_us, usage->duration_us,   usage->last_used_ms,
-        };
-        tally->unsaved = false;
-    }
-    history->unsaved = NULL;
+    history->unsaved = (struct table){0};
     pthread_mutex_unlock(&history->lock);
     return batch;
 }
@@ -137,8 +136,14 @@ static void write_batch(struct history *history, const struct batch *batch)
         else
             db_add_memory_sample(db, &record->memory);
     }
-    for (size_t i = 0; i < batch->usage_count; i++)
-        db_put_usage(db, &batch->usages[i]);
+    size_t cursor = 0;
+    for (const struct tally *tally; (tally = table_next(&batch->tallies, &cursor));) {
+        const struct usage *usage = &tally->usage;
+        db_add_usage(db, &(struct usage_row){tally->name, tally->number, usage->requests,
+                                             usage->errors, usage->prompt_tokens,
+                                             usage->output_tokens, usage->first_token_us,
+                                             usage->duration_us, usage->last_used_ms});
+    }
 
     history->rows_since_trim += batch->record_count;
     if (history->rows_since_trim >= ROWS_BETWEEN_TRIMS) {
@@ -154,7 +159,7 @@ static void flush(struct history *history)
 {
     pthread_mutex_lock(&history->writing);
     struct batch batch = take_batch(history);
-    if (batch.record_count || batch.usage_count)
+    if (batch.record_count || batch.tallies.count)
         write_batch(history, &batch);
     pthread_mutex_unlock(&history->writing);
 
@@ -164,7 +169,7 @@ static void flush(struct history *history)
     for (size_t i = 0; i < batch.record_count; i++)
         free_record(&batch.records[i]);
     free(batch.records);
-    free(batch.usages);
+    free_tallies(&batch.tallies);
 }
 
 static void write_soon(void *context)
@@ -301,20 +306,29 @@ int64_t history_last_swap_us(struct history *history, const struct version *vers
     return duration_us;
 }
 
+void history_forget_content(struct history *history, const struct digest *content)
+{
+    if (!history)
+        return;
+    pthread_mutex_lock(&history->lock);
+    free(table_remove(&history->last_swaps, content, sizeof *content));
+    pthread_mutex_unlock(&history->lock);
+}
+
 /* ---- Usage */
 
-static struct tally *find_tally(struct history *history, const char *name, uint32_t number,
+static struct tally *find_tally(struct table *tallies, const char *name, uint32_t number,
                                 bool create)
 {
     char *key = xasprintf("%s@%u", name, number);
-    struct tally *tally = table_get(&history->tallies, key, strlen(key));
+    struct tally *tally = table_get(tallies, key, strlen(key));
     if (tally || !create) {
         free(key);
         return tally;
     }
     tally = xmalloc(sizeof *tally);
     *tally = (struct tally){.key = key, .name = xstrdup(name), .number = number};
-    table_put(&history->tallies, key, strlen(key), tally);
+    table_put(tallies, key, strlen(key), tally);
     return tally;
 }
 
@@ -329,14 +343,12 @@ static void add_usage(struct usage *sum, const struct usage *more)
     sum->last_used_ms = MAX(sum->last_used_ms, more->last_used_ms);
 }
 
-static struct tally *count_usage(struct history *history, const char *name, uint32_t number,
-                                 const struct usage *usage)
+static void count_usage(struct history *history, const char *name, uint32_t number,
+                        const struct usage *usage)
 {
+    add_usage(&find_tally(&history->tallies, name, 0, true)->usage, usage);
     if (number)
-        add_usage(&find_tally(history, name, 0, true)->usage, usage);
-    struct tally *tally = find_tally(history, name, number, true);
-    add_usage(&tally->usage, usage);
-    return tally;
+        add_usage(&find_tally(&history->tallies, name, number, true)->usage, usage);
 }
 
 static void restore_usage(void *history, const struct usage_row *row)
@@ -352,12 +364,8 @@ void history_request(struct history *history, const char *name, uint32_t number,
         return;
     usage.last_used_ms = clock_wall_ms();
     pthread_mutex_lock(&history->lock);
-    struct tally *tally = count_usage(history, name, number, &usage);
-    if (!tally->unsaved) {
-        tally->unsaved = true;
-        tally->next_unsaved = history->unsaved;
-        history->unsaved = tally;
-    }
+    count_usage(history, name, number, &usage);
+    add_usage(&find_tally(&history->unsaved, name, number, true)->usage, &usage);
     schedule_write(history);
     pthread_mutex_unlock(&history->lock);
 }
@@ -365,10 +373,21 @@ void history_request(struct history *history, const char *name, uint32_t number,
 struct usage history_usage(struct history *history, const char *name, uint32_t number)
 {
     pthread_mutex_lock(&history->lock);
-    const struct tally *tally = find_tally(history, name, number, false);
+    const struct tally *tally = find_tally(&history->tallies, name, number, false);
     struct usage usage = tally ? tally->usage : (struct usage){0};
     pthread_mutex_unlock(&history->lock);
     return usage;
+}
+
+void history_forget_version(struct history *history, const char *name, uint32_t number)
+{
+    if (!history)
+        return;
+    pthread_mutex_lock(&history->lock);
+    const struct tally *tally = find_tally(&history->tallies, name, number, false);
+    if (tally)
+        free_tally(table_remove(&history->tallies, tally->key, strlen(tally->key)));
+    pthread_mutex_unlock(&history->lock);
 }
 
 /* ---- Queries that read the database */
@@ -446,15 +465,9 @@ void history_close(struct history *history)
     database_close(history->db);
 
     size_t cursor = 0;
-    for (struct tally *tally; (tally = table_next(&history->tallies, &cursor));) {
-        free(tally->key);
-        free(tally->name);
-        free(tally);
-    }
-    cursor = 0;
     for (void *last; (last = table_next(&history->last_swaps, &cursor));)
         free(last);
-    table_free(&history->tallies);
+    free_tallies(&history->tallies);
     table_free(&history->last_swaps);
     pthread_mutex_destroy(&history->writing);
     pthread_mutex_destroy(&history->lock);

@@ -82,6 +82,10 @@ struct usage {
 void history_request(struct history *history, const char *name, uint32_t number,
                      struct usage usage);
 
+/* Free what memory holds about something that has left the catalog. The name's sum stays. */
+void history_forget_version(struct history *history, const char *name, uint32_t number);
+void history_forget_content(struct history *history, const struct digest *content);
+
 /* ---- Queries from memory, cheap enough for every row of a listing */
 
 /* Number 0 gives the sum over the name's versions, past ones included. */

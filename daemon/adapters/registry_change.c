@@ -233,6 +233,8 @@ static bool remove_adapter(struct registry *registry, struct adapter *adapter, s
     table_remove(&registry->adapters, adapter->name, strlen(adapter->name));
     registry_end_write(registry);
     history_name_event(registry->history, EVENT_REMOVE, adapter->name, "Removed %s", adapter->name);
+    for (size_t i = 0; i < adapter->count; i++)
+        history_forget_version(registry->history, adapter->name, adapter->editions[i].number);
     adapter_free(adapter);
     return true;
 }
@@ -260,6 +262,7 @@ static bool remove_edition(struct registry *registry, struct adapter *adapter,
     registry_end_write(registry);
     history_name_event(registry->history, EVENT_REMOVE, adapter->name, "Removed %s@%u%s",
                        adapter->name, removed.number, cause);
+    history_forget_version(registry->history, adapter->name, removed.number);
     edition_free(&removed);
     return true;
 }

@@ -70,8 +70,10 @@ static bool drop_unnamed(struct registry *registry, struct file_count *removed, 
         }
     bool ok = database_finish(registry->db, err);
 
-    for (size_t i = 0; ok && i < dropped; i++)
+    for (size_t i = 0; ok && i < dropped; i++) {
         remove_file(registry->library.store, STORE_PACKED, &contents.items[i], removed);
+        history_forget_content(registry->history, &contents.items[i]);
+    }
     for (size_t i = 0; ok && i < blobs.count; i++)
         remove_file(registry->library.store, STORE_BLOBS, &blobs.items[i], removed);
     free(contents.items);

@@ -1,6 +1,7 @@
 /* Events, swaps, memory samples and usage: what the queries give, and what a restart keeps. */
 #include "tests/unit/unit.h"
 
+#include "adapters/upkeep.h"
 #include "db/database.h"
 #include "tests/unit/catalog_rig.h"
 
@@ -83,6 +84,7 @@ static void test_swaps_are_summarized_by_stage(void **state)
 static void test_usage_adds_up_across_versions_and_restarts(void **state)
 {
     struct rig *rig = *state;
+    rig_add(rig, "sql", 1);
     for (uint32_t version = 1; version <= 2; version++, rig_reopen(rig)) {
         history_request(rig->history, "sql", 1, (struct usage){1, 0, 10, 5, 7, 100, 0});
         history_request(rig->history, "sql", version, (struct usage){1, 1, 20, 0, 0, 50, 0});
@@ -93,6 +95,31 @@ static void test_usage_adds_up_across_versions_and_restarts(void **state)
                 first.duration_us == 250 && first.last_used_ms > 0);
     assert_int_equal(history_usage(rig->history, "sql", 0).requests, 4);
     assert_int_equal(history_usage(rig->history, "other", 0).last_used_ms, 0);
+}
+
+static void test_memory_keeps_nothing_of_a_removed_version_but_the_names_sum(void **state)
+{
+    struct rig *rig = *state;
+    const struct usage one = {.requests = 1};
+    rig_add(rig, "sql", 1);
+    struct version *version = rig_version(rig, "sql");
+    const struct version removed = {.digest = version->digest};
+    history_swap(rig->history, SWAP_HOST_TO_DEVICE, version, "cpu:0", 1000);
+    version_release(version);
+    history_request(rig->history, "sql", 1, one);
+    history_request(rig->history, "sql", 1, one);
+    rig_add(rig, "sql", 2);
+    rig_reopen(rig);
+
+    assert_true(registry_remove(rig->registry, "sql", 1, ANY_VERSION, &rig->err));
+    upkeep_collect(rig->registry);
+    assert_int_equal(history_usage(rig->history, "sql", 1).requests, 0);
+    assert_true(history_last_swap_us(rig->history, &removed, SWAP_HOST_TO_DEVICE) < 0);
+
+    history_request(rig->history, "sql", 1, one); /* It was running at the removal. */
+    rig_reopen(rig);
+    assert_int_equal(history_usage(rig->history, "sql", 1).requests, 0);
+    assert_int_equal(history_usage(rig->history, "sql", 0).requests, 3);
 }
 
 static void test_memory_samples_are_thinned_to_the_newest_of_a_step(void **state)
@@ -145,6 +172,7 @@ int main(void)
         rig_test(test_events_are_found_by_cursor_name_or_content),
         rig_test(test_swaps_are_summarized_by_stage),
         rig_test(test_usage_adds_up_across_versions_and_restarts),
+        rig_test(test_memory_keeps_nothing_of_a_removed_version_but_the_names_sum),
         rig_test(test_memory_samples_are_thinned_to_the_newest_of_a_step),
         rig_test(test_a_storm_of_swaps_is_bounded_and_spares_other_events),
         rig_test(test_recording_does_not_wait_for_the_database),
