@@ -242,7 +242,8 @@ void startup_stop_engines(struct startup *startup)
     admin_stop(startup->service.admin);
     replicas_stop(replicas);
     startup->service.replicas = NULL;
-    mailbox_deliver(startup->mailbox);
+    while (mailbox_deliver(startup->mailbox))
+        continue;
     replicas_free(replicas);
 }
 

@@ -270,6 +270,8 @@ static bool adopt(struct connection *connection)
     evbuffer_add_cb(bufferevent_get_input(connection->channel), on_input, connection);
     evbuffer_add_cb(bufferevent_get_output(connection->channel), on_output, connection);
     bufferevent_set_timeouts(connection->channel, NULL, &all->timeout);
+    /* libevent's own 16 KiB for each turn is less than a turn may add to a stream. */
+    bufferevent_set_max_single_write(connection->channel, HTTP_MAX_UNSENT_BYTES);
     evtimer_add(connection->deadline, &all->timeout);
     return true;
 }

@@ -138,7 +138,7 @@ static void stream_piece(struct run *run, struct choice *choice)
     start_stream(run);
     struct piece piece = choice_take_piece(choice);
     run->dialect->write_piece(&run->generation, &piece, &run->reply);
-    /* The hang-up is reported only after this delivery, which may hold thousands more tokens. */
+    /* The hang-up is reported only after this delivery, which may hold more tokens. */
     if (!exchange_write(run->exchange, &run->reply))
         abandon(run, &(struct error){.code = ERR_CANCELLED,
                                      .message = "the client left too much of its stream unread"});

@@ -6,6 +6,12 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "base/size.h"
+
+/* What these tokens become fits a socket's buffer, even with all their alternatives. */
+#define LETTERS_PER_DELIVERY 32
+/* A few full steps. */
+#define MOST_LETTERS_OVERDUE 1024
 
 /* For one of the two kinds of listener. It owns what its pointers lead to. */
 struct letter {
@@ -22,13 +28,14 @@ struct tray {
     size_t capacity;
 };
 
-/* The trays change places at each delivery, so that posting a step's tokens allocates nothing. */
+/* The trays change places, so that posting a step's tokens allocates nothing. */
 struct mailbox {
     int descriptor;
     pthread_mutex_t lock;
     struct tray posted;
-    bool woken;        /* since the last delivery */
-    struct tray spare; /* empty, and the delivering thread's */
+    bool woken;         /* since the trays last changed places */
+    size_t undelivered; /* the last letters of `taken`; only the delivering thread changes it */
+    struct tray taken;  /* that thread's */
 };
 
 struct mailbox *mailbox_new(struct error *err)
@@ -65,30 +72,56 @@ void mailbox_free(struct mailbox *mailbox)
         return;
     empty(&mailbox->posted);
     free(mailbox->posted.letters);
-    free(mailbox->spare.letters);
+    empty(&mailbox->taken);
+    free(mailbox->taken.letters);
     close(mailbox->descriptor);
     pthread_mutex_destroy(&mailbox->lock);
     free(mailbox);
 }
 
-void mailbox_deliver(struct mailbox *mailbox)
+static void take_posted(struct mailbox *mailbox)
+{
+    empty(&mailbox->taken);
+    pthread_mutex_lock(&mailbox->lock);
+    struct tray posted = mailbox->posted;
+    mailbox->posted = mailbox->taken;
+    mailbox->taken = posted;
+    mailbox->undelivered = posted.count;
+    mailbox->woken = false;
+    pthread_mutex_unlock(&mailbox->lock);
+}
+
+bool mailbox_deliver(struct mailbox *mailbox)
 {
     eventfd_t wakes;
     eventfd_read(mailbox->descriptor, &wakes);
-    pthread_mutex_lock(&mailbox->lock);
-    struct tray tray = mailbox->posted;
-    mailbox->posted = mailbox->spare;
-    mailbox->woken = false;
-    pthread_mutex_unlock(&mailbox->lock);
+    if (mailbox->undelivered == 0)
+        take_posted(mailbox);
 
-    const struct letter *letters = tray.letters;
-    for (size_t i = 0; i < tray.count; i++)
+    size_t first = mailbox->taken.count - mailbox->undelivered;
+    size_t count = MIN(mailbox->undelivered, LETTERS_PER_DELIVERY);
+    const struct letter *letters = mailbox->taken.letters;
+    for (size_t i = first; i < first + count; i++)
         if (letters[i].on_event)
             letters[i].on_event(letters[i].context, &letters[i].event);
         else
             letters[i].on_outcome(letters[i].context, letters[i].err);
-    empty(&tray);
-    mailbox->spare = tray;
+
+    pthread_mutex_lock(&mailbox->lock);
+    mailbox->undelivered -= count;
+    bool more = mailbox->undelivered > 0 || mailbox->woken;
+    pthread_mutex_unlock(&mailbox->lock);
+    if (more)
+        eventfd_write(mailbox->descriptor, 1);
+    return more;
+}
+
+bool mailbox_is_behind(struct mailbox *mailbox)
+{
+    pthread_mutex_lock(&mailbox->lock);
+    size_t overdue = mailbox->undelivered + (mailbox->woken ? mailbox->posted.count : 0);
+    pthread_mutex_unlock(&mailbox->lock);
+    return overdue > MOST_LETTERS_OVERDUE;
 }
 
 static void post(struct mailbox *mailbox, const struct letter *letter)

@@ -18,10 +18,11 @@ struct mailbox *mailbox_new(struct error *err);
 int mailbox_descriptor(const struct mailbox *mailbox);
 
 /* Calls the listeners, in the order of posting and with no lock held: they may call an engine,
- * but not deliver. */
-void mailbox_deliver(struct mailbox *mailbox);
+ * but not deliver. It stops after a few, so that the loop can send what they wrote and attend to
+ * others, and returns whether there is more. */
+bool mailbox_deliver(struct mailbox *mailbox);
 
-/* Stop the engines and deliver once more first, so that every listener has had its end. */
+/* Stop the engines and deliver the rest first, so that every listener has had its end. */
 void mailbox_free(struct mailbox *mailbox);
 
 /* For the engine. Posting copies, and wakes nobody until mailbox_wake. */
@@ -30,3 +31,6 @@ void mailbox_post_event(struct mailbox *mailbox, request_listener *listener, voi
 void mailbox_post_outcome(struct mailbox *mailbox, command_listener *listener, void *context,
                           const struct error *err);
 void mailbox_wake(struct mailbox *mailbox);
+
+/* Whether the loop is several steps behind. An engine then holds its next step back. */
+bool mailbox_is_behind(struct mailbox *mailbox);

@@ -13,6 +13,7 @@
 #define FIRST_BACKOFF_US 50000
 #define MOST_BACKOFF_DOUBLINGS 7
 #define MEMORY_SAMPLE_US 1000000
+#define HELD_BACK_US 1000
 
 /* A worker that finished a step, or lived this long, is replaced without a pause. */
 #define SETTLED_US 10000000
@@ -268,7 +269,8 @@ static bool take_turn(struct engine *engine, const struct pollfd *sources, int64
     if (now_us >= engine->phase_due_us && !handle_due_phase(engine, now_us, err))
         return false;
 
-    if (engine->phase != WORKER_IDLE)
+    engine->held_back = engine->phase == WORKER_IDLE && mailbox_is_behind(engine->config.mailbox);
+    if (engine->phase != WORKER_IDLE || engine->held_back)
         scheduler_advance(&engine->scheduler, now_us);
     else if (!start_step(engine, now_us, err))
         return false;
@@ -322,6 +324,8 @@ static void await_news(struct engine *engine, struct pollfd *sources)
     int64_t scheduler_us = scheduler_deadline(&engine->scheduler);
     int64_t due_us = MIN(MIN(engine->phase_due_us, copy_deadline(engine)),
                          MIN(engine->sample_due_us, scheduler_us));
+    if (engine->held_back)
+        due_us = MIN(due_us, clock_now_us() + HELD_BACK_US);
     bool polls = engine->config.setup.polls && engine->phase == WORKER_STEPPING;
     int64_t reply_us = polls ? engine->step_started_us + engine->last_step_us : NEVER;
     pthread_mutex_unlock(&engine->lock);

@@ -58,6 +58,7 @@ struct engine {
     int64_t ready_since_us;
     int64_t load_limit_us;
     int64_t sample_due_us;
+    bool held_back; /* from a step, until the event loop catches up */
 };
 
 /* The thread's body. It returns once `stopping` is set and the worker is gone. */

@@ -10,6 +10,7 @@ import socket
 import struct
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 
@@ -229,6 +230,19 @@ def test_a_reader_that_stalls_is_dropped_and_delays_nobody(tiny, serve, tmp_path
     # No frame is made after the drop, however many tokens were waiting for the loop by then.
     frames = int(re.search(r"id=stall .* output_tokens=(\d+) .*stream unread", daemon.log)[1])
     assert 15 * 2**20 < frames * 3 * 4000 < 17 * 2**20
+
+
+def test_the_worker_does_not_run_far_ahead_of_what_is_written(tiny, serve):
+    # The smallest model makes a token in less time than its 20 alternatives take to write.
+    daemon = serve(tiny.model("llama3.2"))
+    with daemon.stream(
+        COMPLETIONS, LONG | {"n": 128, "logprobs": 20, "request_id": "rich"}
+    ) as call:
+        assert len(list(islice(call.frames(), 4000))) == 4000
+    wait_for_hang_up(daemon, "rich")
+    written = int(re.search(r"id=rich .* output_tokens=(\d+) .*hung up", daemon.log)[1])
+    # The worker waits at 1,024, and a few steps were under way.
+    assert generated(daemon) - written <= 1024 + 4 * 128
 
 
 def test_only_clients_that_never_finish_a_request_are_timed_out(tiny, serve):
