@@ -156,7 +156,6 @@ static void free_engine(struct engine *engine)
     close(engine->wake_descriptor);
     pthread_cond_destroy(&engine->changed);
     pthread_mutex_destroy(&engine->lock);
-    free((void *)engine->config.device_name);
     free((void *)engine->config.worker_path);
     free(engine);
 }
@@ -170,7 +169,6 @@ struct engine *engine_start(const struct engine_config *config, struct error *er
     }
     struct engine *engine = xcalloc(1, sizeof *engine);
     engine->config = *config;
-    engine->config.device_name = xstrdup(config->device_name);
     engine->config.worker_path = xstrdup(config->worker_path);
     engine->wake_descriptor = wake_descriptor;
     worker_group_init(&engine->workers, config->setup.device.ranks);

@@ -21,7 +21,8 @@ struct history;
 struct host_cache;
 struct swap_latencies;
 
-/* Copied, but for the three objects, which must outlive the engine. */
+/* Copied, but for the three objects, which must outlive the engine, and `device_name`, which must
+ * last until the end of its last request has been delivered. */
 struct engine_config {
     const char *device_name; /* "cuda:0", for logs and the history */
     const char *worker_path;

@@ -133,6 +133,7 @@ def test_past_the_drain_timeout_a_stream_ends_with_an_error(tiny, serve):
     assert '"code":503' in error
     assert last == "[DONE]"
     assert daemon.wait() == 0
+    assert re.search(r"status=503 replica=(cpu|cuda:0) ", daemon.log)  # after its engine has gone
 
 
 def test_variables_may_end_as_lines_of_a_file_do(serve, tiny):
