@@ -10,7 +10,8 @@ import pytest
 from tests.e2e.daemon import BASE, BUILD, DEVICE, DTYPE, Daemon, wait_until
 from tests.oracle.tiny import Lora
 
-TOKENS = 1000
+# Enough to outlast the stopping of the worker, whose steps TSan makes dozens of times longer.
+TOKENS = 100 if BUILD.name == "tsan" else 1000
 BODIES = [
     {"model": BASE, "temperature": 0},
     {"model": "a", "temperature": 0, "repetition_penalty": 1.2, "frequency_penalty": 0.1},
