@@ -88,7 +88,7 @@ def wild_pages(trigger):
     return {
         "LD_PRELOAD": str(BUILD / "tests/preload/wild_page.so"),
         "WILD_PAGE_FILE": str(trigger),
-        "ASAN_OPTIONS": "verify_asan_link_order=0:handle_segv=0",
+        "ASAN_OPTIONS": "verify_asan_link_order=0:handle_segv=0:replace_intrin=0",
         "TSAN_OPTIONS": "handle_segv=0",
     }
 
