@@ -2,10 +2,17 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/jobs.h"
 #include "base/memory.h"
+#include "base/size.h"
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22
+#endif
+#define PAGES_AT_ONCE 64
 
 struct toucher {
     const volatile char *memory;
@@ -14,13 +21,20 @@ struct toucher {
     uint64_t touched_bytes; /* the thread's own */
 };
 
-/* In a memfd, a read of a hole allocates its page too. */
+/* In a memfd, a read of a hole allocates its page too. The kernel is asked to fault the pages in
+ * as if read, because a load may be writing them. Before Linux 5.14 only a real read does it. */
 static void touch(void *context)
 {
     struct toucher *toucher = context;
     uint64_t stride = sysconf(_SC_PAGESIZE);
-    for (; toucher->touched_bytes < toucher->wanted_bytes; toucher->touched_bytes += stride)
-        (void)toucher->memory[toucher->touched_bytes];
+    for (uint64_t wanted; toucher->touched_bytes < (wanted = toucher->wanted_bytes);) {
+        uint64_t pages = MIN((wanted - toucher->touched_bytes - 1) / stride + 1, PAGES_AT_ONCE);
+        const volatile char *start = toucher->memory + toucher->touched_bytes;
+        if (madvise((void *)start, pages * stride, MADV_POPULATE_READ) < 0)
+            for (uint64_t page = 0; page < pages; page++)
+                (void)start[page * stride];
+        toucher->touched_bytes += pages * stride;
+    }
 }
 
 struct toucher *toucher_new(const char *memory)
