@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "adapters/registry.h"
@@ -206,6 +207,9 @@ bool serve(const struct options *options, struct error *err)
     raise_descriptor_limit();
     mallopt(M_MMAP_THRESHOLD, LARGEST_HEAP_BLOCK_BYTES);
     json_object_seed(0); /* once, before there are threads */
+    /* Without TZ, glibc reads the zone afresh for each date in a zip file, from any thread. */
+    setenv("TZ", ":/etc/localtime", 0);
+    tzset();
     evthread_use_pthreads();
 
     struct daemon daemon = {.options = options, .startup.options = options};
