@@ -6,13 +6,11 @@
 
 #include "base/memory.h"
 #include "text/stop.h"
+#include "text/unicode.h"
 
 static uint32_t count_characters(const struct buffer *text)
 {
-    uint32_t count = 0;
-    for (size_t i = 0; i < text->length; i++)
-        count += (text->data[i] & 0xc0) != 0x80;
-    return count;
+    return (uint32_t)unicode_count(span_of_buffer(text));
 }
 
 static struct choice_token *append_token(struct choice *choice, uint32_t id)

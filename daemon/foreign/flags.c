@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cstring.h"
 #include "base/environment.h"
 #include "base/file.h"
 #include "base/memory.h"
@@ -99,7 +100,7 @@ static const struct foreign_flag *find_flag(const char *argument)
 /* Each of vLLM's switches has an opposite, such as --no-enforce-eager. */
 static bool translate_opposite(struct translation *translation, const char *argument)
 {
-    if (strncmp(argument, "--no-", strlen("--no-")) != 0 || strchr(argument, '='))
+    if (!text_starts_with(argument, "--no-") || strchr(argument, '='))
         return false;
     char *name = xasprintf("--%s", argument + strlen("--no-"));
     const struct foreign_flag *flag = find_flag(name);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cstring.h"
 #include "base/memory.h"
 #include "base/utf8.h"
 #include "hub/hub.h"
@@ -44,7 +45,7 @@ static bool is_name(const char *name)
     size_t length = strlen(name);
     return length > 0 && length <= NAME_LIMIT && strspn(name, name_characters) == length &&
            !strchr("-.", name[0]) && !strchr("-.", name[length - 1]) && !strstr(name, "--") &&
-           !strstr(name, "..") && !(length > 4 && strcmp(name + length - 4, ".git") == 0);
+           !strstr(name, "..") && !text_ends_with(name, ".git");
 }
 
 static bool is_typed_path(const char *text, size_t capacity)

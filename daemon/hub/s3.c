@@ -95,9 +95,9 @@ static void add_header(struct hub_client *client, const char *name, const char *
 /* Without a key the requests are anonymous, which a public bucket allows. */
 static bool sign_requests(struct hub_client *client, const char *region, struct error *err)
 {
-    const char *key = VARIABLE(NULL, "AWS_ACCESS_KEY_ID");
-    const char *secret = VARIABLE(NULL, "AWS_SECRET_ACCESS_KEY");
-    const char *session = VARIABLE(NULL, "AWS_SESSION_TOKEN");
+    const char *key = variable("AWS_ACCESS_KEY_ID");
+    const char *secret = variable("AWS_SECRET_ACCESS_KEY");
+    const char *session = variable("AWS_SESSION_TOKEN");
     if (!key || !secret)
         return (!key && !secret) ||
                fail(err, ERR_INVALID, "set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/cstring.h"
 #include "base/environment.h"
 #include "base/file.h"
 #include "base/memory.h"
@@ -46,7 +47,7 @@ static bool store(char *out, size_t capacity, const char *value, const char *wha
 /* Service managers and container files pass "~/" on as it is. The caller frees the result. */
 static char *expand_home(const char *path)
 {
-    if (strncmp(path, "~/", 2) != 0)
+    if (!text_starts_with(path, "~/"))
         return xstrdup(path);
     const char *home = variable("HOME");
     struct passwd account, *found = NULL;

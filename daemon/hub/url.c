@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/buffer.h"
+#include "base/cstring.h"
 #include "base/memory.h"
 
 char *url_escape(const char *text, bool keep_slashes)
@@ -29,8 +30,8 @@ char *url_follow(const char *base, const char *reference)
     bool ok = url && !curl_url_set(url, CURLUPART_URL, base, 0) &&
               !curl_url_set(url, CURLUPART_URL, reference, 0) &&
               !curl_url_get(url, CURLUPART_URL, &target, 0);
-    ok = ok && (strncmp(target, "https:", 6) == 0 ||
-                (strncmp(target, "http:", 5) == 0 && strncasecmp(base, "http:", 5) == 0));
+    ok = ok && (text_starts_with(target, "https:") ||
+                (text_starts_with(target, "http:") && strncasecmp(base, "http:", 5) == 0));
     char *result = ok ? xstrdup(target) : NULL;
     curl_free(target);
     curl_url_cleanup(url);

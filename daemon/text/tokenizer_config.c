@@ -1,8 +1,8 @@
 #include "text/tokenizer_config.h"
 
 #include <stdlib.h>
-#include <string.h>
 
+#include "base/cstring.h"
 #include "base/file.h"
 
 json_t *tokenizer_config_read_file(const char *folder, const char *name, struct error *err)
@@ -39,8 +39,7 @@ json_t *tokenizer_config_token(const json_t *value)
 
 bool tokenizer_config_is_token_key(const char *key)
 {
-    const char *last_word = strrchr(key, '_');
-    return last_word && strcmp(last_word, "_token") == 0;
+    return text_ends_with(key, "_token");
 }
 
 struct span span_of_json(const json_t *value)
