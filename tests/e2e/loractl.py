@@ -24,6 +24,7 @@ PROGRAM = BUILD / "loractl"
 
 SANITIZED = BUILD.name in ("asan", "tsan")
 unsanitized = pytest.mark.skipif(SANITIZED, reason="the sanitizer keeps freed memory")
+slow_if_sanitized = pytest.mark.skipif(SANITIZED, reason="other cases run this code sanitized")
 
 
 def run_loractl(*arguments, environment=None):

@@ -10,6 +10,7 @@ import pytest
 
 from tests.e2e.answers import Comparison, cached_tokens
 from tests.e2e.daemon import DEVICE, DTYPE
+from tests.e2e.loractl import slow_if_sanitized
 from tests.oracle.cases import (
     BASE,
     COMMON_ADAPTERS,
@@ -91,7 +92,13 @@ def tight_pool(family):
     ]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        name if name in ("llama3", "mistral") else pytest.param(name, marks=slow_if_sanitized)
+        for name in FAMILIES
+    ],
+)
 def test_answers_match_in_chunks_after_a_swap_and_after_a_preemption(compare, family):
     chunks = ("--max-num-batched-tokens", CHUNK_TOKENS, "--max-num-seqs", CHUNK_TOKENS)
     comparison = compare(family, *tight_pool(family), *chunks, only=COMMON_ADAPTERS)

@@ -7,7 +7,16 @@ import pytest
 from tests.bench.overload import make_streams, overload, uneven_lengths
 from tests.e2e.answers import request_body
 from tests.e2e.daemon import BASE, concurrently
-from tests.e2e.loractl import admin, agrees, ask, check_ledger, memory_bytes, serves, show
+from tests.e2e.loractl import (
+    admin,
+    agrees,
+    ask,
+    check_ledger,
+    memory_bytes,
+    serves,
+    show,
+    slow_if_sanitized,
+)
 from tests.oracle.cases import plain_adapters, read_expected
 from tests.oracle.quantized import quantized_adapters, quantized_model
 from tests.oracle.tiny import Lora
@@ -33,7 +42,7 @@ def worker_memory(daemon):
     return lambda: memory_bytes(pid, "VmData")
 
 
-@pytest.mark.parametrize("sequences", [128, 256])
+@pytest.mark.parametrize("sequences", [pytest.param(128, marks=slow_if_sanitized), 256])
 def test_1024_uneven_requests_at_once_all_finish_within_the_plan(
     serve, tiny, adapters, expected, sequences
 ):

@@ -22,6 +22,7 @@ from tests.e2e.loractl import (
     held_request,
     memory_bytes,
     serves,
+    slow_if_sanitized,
     unsanitized,
 )
 from tests.oracle.cases import COMMON_ADAPTERS
@@ -284,6 +285,7 @@ def descriptors(ctl):
     return len(os.listdir(f"/proc/{ctl.daemon.process.pid}/fd"))
 
 
+@slow_if_sanitized
 def test_200_adapters_pass_through_a_pool_of_8(serve, tiny, tmp_path, one_blas_thread):
     # One prompt for all, longer than a page, so that each meets the others' cached KV.
     prompt, cases = list(range(5, 23)), {}

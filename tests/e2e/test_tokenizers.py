@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processor
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
+from tests.e2e.loractl import slow_if_sanitized
 from tests.e2e.programs import processor_seconds
 from tests.e2e.text_driver import Refused, real_path, text_driver
 
@@ -288,7 +289,8 @@ RUNS = [" ", "the", "7", "\u0307\u0323"]
 
 
 @pytest.mark.parametrize(
-    ("pipeline", "units"), [("qwen", RUNS), ("llama2", RUNS), ("cased", ["A", "!"])]
+    ("pipeline", "units"),
+    [pytest.param("qwen", RUNS, marks=slow_if_sanitized), ("llama2", RUNS), ("cased", ["A", "!"])],
 )
 def test_a_megabyte_without_a_break_is_encoded_in_linear_time(lorad, tmp_path, pipeline, units):
     """Against 1/256 of it. Were the time quadratic, each byte would cost 256 times as much."""
