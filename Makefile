@@ -84,7 +84,12 @@ $(LIBRARY): $(filter-out %/main.o,$(call objects,daemon/*.c daemon/*/*.c daemon/
 $(BUILD)/lorad: $(BUILD)/obj/daemon/main.o $(LIBRARY)
 	@$(LINK)
 
-$(BUILD)/lorad-cpu: $(BUILD)/obj/daemon/worker/main.o $(CPU_OBJECTS) $(LIBRARY)
+# Sanitizers slow the innermost loops many times over. So `make test` gives its sanitized worker the
+# plain ones, and checks them sanitized through the kernels' driver and the unit tests.
+LOOP_OBJECTS := $(call objects,$(patsubst %,kernels/cpu/%.c,portable avx2 avx512 bf16))
+WORKER_LOOPS ?= $(LOOP_OBJECTS)
+$(BUILD)/lorad-cpu: $(BUILD)/obj/daemon/worker/main.o $(filter-out $(LOOP_OBJECTS),$(CPU_OBJECTS)) \
+	$(WORKER_LOOPS) $(LIBRARY)
 	@$(LINK)
 
 $(BUILD)/loractl: $(call objects,tui/*.c tui/*/*.c) $(LIBRARY)

@@ -22,8 +22,9 @@ $(BUILD)/tests/drivers/kernels-cpu: $(KERNEL_DRIVER) $(CPU_OBJECTS) $(LIBRARY)
 test-programs: $(PROGRAMS) $(BUILD)/tests/drivers/kernels-cpu $(call programs,tests/unit/test_*.c \
 	tests/drivers/*.c)
 
-test-sanitized-programs: | $(BUILD)/installed/test
-	@$(MAKE) BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g' test-programs fuzz-programs
+test-sanitized-programs: $(LOOP_OBJECTS) | $(BUILD)/installed/test
+	@$(MAKE) BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g' WORKER_LOOPS='$(LOOP_OBJECTS)' \
+		test-programs fuzz-programs
 
 # $(call pytest,BUILD,REPORT,ARGUMENTS). A failure shows in the report, which the summary reads.
 pytest = rm -f $(BUILD)/$(2).xml; LORAD_BUILD=$(1) $(PYTHON) -m pytest -q --junitxml=$(BUILD)/$(2).xml $(3) || true
