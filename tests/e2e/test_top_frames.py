@@ -352,7 +352,7 @@ def test_requests_are_filtered_and_sorted(top):
 def test_the_mouse_picks_tabs_rows_headings_hints_and_buttons(daemon, top):
     screen = top()
     screen.click("2 Adapters")
-    screen.wait_for("NAME▲")
+    screen.wait_for("NAME▲", "acme/tutor/algebra", "e evict")  # Columns move until rows have come.
     screen.click("MiB")
     screen.wait_for("MiB▼", "> legal/contracts")
     screen.press(keys.WHEEL_DOWN)
