@@ -1,6 +1,5 @@
 /* settings.c - the environment, read the way huggingface_hub reads it. */
 #include <ctype.h>
-#include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +8,7 @@
 #include "base/cstring.h"
 #include "base/environment.h"
 #include "base/file.h"
+#include "base/home.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "hub/hub.h"
@@ -42,19 +42,6 @@ static bool store(char *out, size_t capacity, const char *value, const char *wha
         return fail(err, ERR_INVALID, "%s is longer than %zu bytes", what, capacity - 1);
     snprintf(out, capacity, "%.*s", (int)length, value);
     return true;
-}
-
-/* Service managers and container files pass "~/" on as it is. The caller frees the result. */
-static char *expand_home(const char *path)
-{
-    if (!text_starts_with(path, "~/"))
-        return xstrdup(path);
-    const char *home = variable("HOME");
-    struct passwd account, *found = NULL;
-    char strings[4096];
-    if (!home && getpwuid_r(geteuid(), &account, strings, sizeof strings, &found) == 0 && found)
-        home = found->pw_dir;
-    return path_join(home ? home : "/", path + 2);
 }
 
 /* `chosen`, or else `name` in HF_HOME. The caller frees the result. */

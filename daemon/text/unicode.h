@@ -6,28 +6,7 @@
 #include <stdint.h>
 
 #include "base/buffer.h"
-
-/* Borrowed bytes, not necessarily followed by a NUL. */
-struct span {
-    const char *data;
-    size_t length;
-};
-
-struct span span_of(const char *text);
-struct span span_of_buffer(const struct buffer *buffer);
-bool span_is(struct span span, const char *text);
-bool span_starts_with(struct span span, struct span prefix);
-
-/* Orders by bytes, which for UTF-8 is by code points. */
-int span_compare(struct span a, struct span b);
-
-/* The first occurrence at or after `from`, or SIZE_MAX. */
-size_t span_find(struct span span, size_t from, struct span wanted);
-
-static inline struct span span_part(struct span span, size_t start, size_t end)
-{
-    return (struct span){span.data + start, end - start};
-}
+#include "text/span.h"
 
 /* The character that starts at *at, or that ends there. Each moves *at across it. */
 int32_t unicode_next(struct span text, size_t *at);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/home.h"
 #include "base/memory.h"
 #include "tui/top/format.h"
 #include "tui/top/sources.h"
@@ -382,14 +383,6 @@ void act_add(struct console *console, int key)
     buffer_append_text(&console->dialog.fields[ADD_SOURCE], text_at(form, "source"));
     console->dialog.toggled = true_at(form, "toggled");
     console->dialog.choice = form ? ADD_SOURCE : ADD_NAME;
-}
-
-/* No shell stands between the form and us. */
-static char *expand_home(const char *source)
-{
-    const char *home = getenv("HOME");
-    return home && strncmp(source, "~/", 2) == 0 ? xasprintf("%s%s", home, source + 1)
-                                                 : xstrdup(source);
 }
 
 void consent_add(struct console *console, int key)
