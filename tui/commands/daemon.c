@@ -3,6 +3,7 @@
 #include <time.h>
 
 #include "base/clock.h"
+#include "base/cstring.h"
 #include "base/duration.h"
 #include "base/size.h"
 #include "tui/commands/runners.h"
@@ -47,8 +48,8 @@ static void print_summary(const json_t *status)
     long long replicas = integer_at(status, "replicas"), shards = integer_at(status, "shards");
     if (replicas * shards > 1) {
         grid_add(&grid, "Layout");
-        grid_add(&grid, "%lld replica%s of %lld shard%s", replicas, replicas == 1 ? "" : "s",
-                 shards, shards == 1 ? "" : "s");
+        grid_add(&grid, "%lld replica%s of %lld shard%s", replicas, plural(replicas), shards,
+                 plural(shards));
     }
     grid_add(&grid, "Adapters");
     grid_add(&grid, "%lld in the catalog; memory fraction %g", integer_at(status, "adapters"),

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/cstring.h"
 #include "base/duration.h"
 #include "base/memory.h"
 #include "tui/grid.h"
@@ -61,8 +62,7 @@ static void print_totals(const json_t *report)
         "Requests    %lld completed in %s on %zu model%s, %lld failed, at most %lld in flight",
         integer_at(requests, "completed"),
         duration_text((int64_t)(number_at(report, "elapsed_ms") * 1000)).text, models,
-        models == 1 ? "" : "s", integer_at(requests, "failed"),
-        integer_at(requests, "most_in_flight"));
+        plural(models), integer_at(requests, "failed"), integer_at(requests, "most_in_flight"));
     if (true_at(report, "interrupted"))
         print_line("            interrupted, with %lld unfinished",
                    integer_at(requests, "unfinished"));

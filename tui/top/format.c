@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <time.h>
 
+#include "base/cstring.h"
 #include "base/memory.h"
 
 #define GENERATED_ID_LENGTH 32
@@ -31,7 +32,7 @@ struct short_text count_text(long long count)
 
 struct short_text counted(long long count, const char *noun)
 {
-    return short_print("%s %s%s", count_text(count).text, noun, count == 1 ? "" : "s");
+    return short_print("%s %s%s", count_text(count).text, noun, plural(count));
 }
 
 struct short_text figure_text(double value)
