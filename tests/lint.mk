@@ -9,11 +9,12 @@ TYPED_PYTHON := $(filter-out tests/e2e/% tests/gpu/% tests/twin/% tests/unit/%,$
 # The analyzer's usual budget of paths for each function would take a quarter of an hour on two cores.
 ANALYZER_NODES ?= 20000
 
-# Depending on the object redoes a file when one of its headers changes.
+# Depending on the object redoes a file when one of its headers changes. With the warnings, this also
+# finds what would stop clang from building `make fuzz`.
 $(BUILD)/tidy/%.ok: %.c $(BUILD)/obj/%.o .clang-tidy | $(BUILD)/installed/lint
 	@mkdir -p $(@D) && echo "TIDY $<"
-	@clang-tidy --quiet $< -- $(LANGUAGE) -Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES) \
-		>$@ 2>&1 || { cat $@; false; }
+	@clang-tidy --quiet $< -- $(LANGUAGE) $(WARNINGS) -Wno-unknown-warning-option \
+		-Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES) >$@ 2>&1 || { cat $@; false; }
 
 lint-format: | $(BUILD)/installed/lint
 	@clang-format --dry-run --Werror $(FORMATTED)

@@ -40,7 +40,7 @@ static void open_base(struct base_model *base)
         .source = folder,
         .folder = folder,
         .config = &model,
-        .page = {DTYPE_F32, 4, 4096},
+        .page = {.dtype = DTYPE_F32, .tokens = 4, .bytes = 4096},
         .text = {.tokenizer = tokenizer, .chat = chat},
     };
     model_text_add_chat_end(&base->text);
