@@ -12,6 +12,8 @@
 
 #define APPLICATION_ID 0x4c6f5241 /* "LoRA" */
 #define BUSY_TIMEOUT_MS 30000
+#define PAGE_BYTES 4096
+#define CACHED_PAGES 1024 /* what two connections keep, at SQLite's 2 MB each */
 
 struct database {
     char *path;
@@ -155,6 +157,19 @@ bool database_finish(struct database *db, struct error *err)
 
 /* ---- Opening */
 
+/* From malloc, cached pages would come by and by and in the arena of each thread that runs a query,
+ * which looks like a leak for hours. This fails, harmlessly, if SQLite is in use already. */
+static void reserve_page_cache(void)
+{
+    static void *slots;
+    int header_bytes = 0;
+    if (sqlite3_config(SQLITE_CONFIG_PCACHE_HDRSZ, &header_bytes) != SQLITE_OK)
+        return;
+    int slot_bytes = PAGE_BYTES + header_bytes;
+    slots = xcalloc_resident(CACHED_PAGES, slot_bytes);
+    sqlite3_config(SQLITE_CONFIG_PAGECACHE, slots, slot_bytes, CACHED_PAGES);
+}
+
 static bool read_schema_version(struct database *db, int64_t *version, struct error *err)
 {
     database_begin_read(db);
@@ -206,6 +221,9 @@ static bool migrate(struct database *db, int64_t version, struct error *err)
 bool database_open(const char *path, enum durability durability, struct database **out,
                    struct error *err)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, reserve_page_cache);
+
     struct database *db = xcalloc(1, sizeof *db);
     db->path = xstrdup(path);
     pthread_mutex_init(&db->lock, NULL);

@@ -24,6 +24,13 @@ void *xcalloc(size_t count, size_t item_bytes)
     return present(calloc(count ? count : 1, item_bytes));
 }
 
+void *xcalloc_resident(size_t count, size_t item_bytes)
+{
+    void *items = xcalloc(count, item_bytes);
+    explicit_bzero(items, count * item_bytes);
+    return items;
+}
+
 void *xreallocarray(void *items, size_t count, size_t item_bytes)
 {
     return present(reallocarray(items, count ? count : 1, item_bytes));

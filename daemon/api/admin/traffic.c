@@ -28,7 +28,7 @@ struct traffic {
 
 struct traffic *traffic_new(void)
 {
-    struct traffic *traffic = xcalloc(1, sizeof *traffic);
+    struct traffic *traffic = xcalloc_resident(1, sizeof *traffic);
     pthread_mutex_init(&traffic->lock, NULL);
     return traffic;
 }
