@@ -73,12 +73,12 @@ class Rounds:
     def device(self) -> dict[str, Any]:
         return self.daemon.status()["devices"][0]
 
-    def run_one(self) -> None:
+    def run_one(self, kills: bool = True) -> None:
         """Returns with nothing under way, and the ledger checked."""
         number = self.counts["rounds"]
         operations = [self._roll_out, self._evict, self._roll_out, self._pin, self._set_fraction]
         tasks = [self._client] * CLIENTS + [operations[number % len(operations)]]
-        if number % ROUNDS_PER_KILL == 1:
+        if kills and number % ROUNDS_PER_KILL == 1:
             tasks.append(self._kill_worker)
         draws = [random.Random(self._draw.random()) for _ in tasks]
         with ThreadPoolExecutor(len(tasks)) as threads:

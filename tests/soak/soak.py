@@ -20,6 +20,9 @@ from tests.soak.rounds import FLAGS, Rounds
 MIB = 1 << 20
 # Caches and histories fill during the first parts. The last is compared with the middle one.
 PARTS = 10
+MIDDLE = 5
+# A leak can show only in a worker that lives long, so the same one serves all of these parts.
+PARTS_WITHOUT_KILLS = range(2, MIDDLE)
 # Over 30 minutes this is some 50 bytes a request.
 ALLOWED_GROWTH_BYTES = MIB
 
@@ -62,11 +65,11 @@ class Usage:
         ]
 
 
-def run_part(rounds: Rounds, until_s: float, busy_share: float) -> Usage:
+def run_part(rounds: Rounds, until_s: float, busy_share: float, kills: bool) -> Usage:
     samples: list[Usage] = []
     while not samples or time.monotonic() < until_s:
         started_s = time.monotonic()
-        rounds.run_one()
+        rounds.run_one(kills)
         time.sleep((time.monotonic() - started_s) * (1 / busy_share - 1))
         samples.append(Usage.read(rounds))
     return Usage.least(samples)
@@ -89,7 +92,7 @@ def main() -> None:
     parser.add_argument("--busy", type=float, default=0.5, help="the share of time under load")
     arguments = parser.parse_args()
 
-    parts = []
+    parts: dict[int, Usage] = {}
     with tempfile.TemporaryDirectory() as scratch:
         tiny = Tiny(Path(scratch))
         with Daemon(tiny.model(FAMILY), *FLAGS) as daemon:
@@ -98,14 +101,20 @@ def main() -> None:
             try:
                 for part in range(1, PARTS + 1):
                     minute = arguments.minutes * part / PARTS
-                    parts.append(run_part(rounds, started_s + 60 * minute, arguments.busy))
-                    print(f"to minute {minute:4.1f}: {parts[-1]}", flush=True)
+                    kills = part not in PARTS_WITHOUT_KILLS
+                    parts[part] = run_part(rounds, started_s + 60 * minute, arguments.busy, kills)
+                    print(f"to minute {minute:4.1f}: {parts[part]}", flush=True)
             finally:
                 report(rounds)
             daemon.stop()
             (daemon.folder / "log").unlink()  # Closing would print it, and bury the figures.
-    grown = parts[-1].growth_since(parts[PARTS // 2 - 1])
-    sys.exit(f"These grew in the second half: {', '.join(grown)}" if grown else 0)
+    spans = (PARTS_WITHOUT_KILLS[0], PARTS_WITHOUT_KILLS[-1]), (MIDDLE, PARTS)
+    grown = [
+        f"{kind} grew from part {first} to part {last}"
+        for first, last in spans
+        for kind in parts[last].growth_since(parts[first])
+    ]
+    sys.exit("\n".join(grown) or 0)
 
 
 if __name__ == "__main__":
