@@ -6,6 +6,9 @@
 #include "base/size.h"
 #include "engine/supervisor.h"
 
+/* How long a new worker is spared requests after fatal steps, unless it finishes one. */
+#define DOUBT_US 60000000
+
 const char *engine_name(const struct engine *engine)
 {
     return engine->config.device_name;
@@ -19,7 +22,9 @@ static enum standing standing_of(const struct engine *engine)
     if (scheduler->starved || scheduler->by_ticket.count >= scheduler->config.limits.sequences)
         return scheduler->queue.count < scheduler->config.max_waiting ? STANDING_CROWDED
                                                                       : STANDING_QUEUE_FULL;
-    return STANDING_OPEN;
+    bool doubted = engine->fatal_steps >= SUSPECT_STRIKES &&
+                   clock_now_us() - engine->ready_since_us < DOUBT_US;
+    return doubted ? STANDING_DOUBTED : STANDING_OPEN;
 }
 
 struct prospect engine_prospect(struct engine *engine, const struct digest *digests, uint32_t count)
@@ -48,13 +53,15 @@ bool engine_is_down(struct engine *engine)
     return down;
 }
 
-/* A request that may have killed one worker is not let loose on the others without need. */
+/* A request that may have killed one worker is not let loose on the others. After two, the device
+ * may be at fault, so its last chance is on another. */
 static bool is_better_off(const struct engine *from, const struct engine *to,
                           const struct sequence *sequence)
 {
     if (from->state == ENGINE_FAILED)
         return to->state == ENGINE_READY || to->state == ENGINE_RESTARTING;
-    return from->state == ENGINE_RESTARTING && to->state == ENGINE_READY && !sequence->strikes;
+    return from->state == ENGINE_RESTARTING && to->state == ENGINE_READY &&
+           (!sequence->strikes || sequence->strikes >= SUSPECT_STRIKES);
 }
 
 bool engine_hand_over(struct engine *from, struct engine *to, uint64_t ticket)

@@ -6,8 +6,9 @@
 
 /* Better comes first. */
 enum standing {
-    STANDING_OPEN,       /* a request would start at once */
-    STANDING_CROWDED,    /* it would wait for a seat or for KV pages */
+    STANDING_OPEN,    /* a request would start at once */
+    STANDING_DOUBTED, /* it would too, but the last workers there died without finishing a step */
+    STANDING_CROWDED, /* it would wait for a seat or for KV pages */
     STANDING_QUEUE_FULL, /* it would be refused, or push out another tenant's */
     STANDING_RESTARTING, /* it would wait for a worker */
     STANDING_OUT,        /* never chosen */

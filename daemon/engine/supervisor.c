@@ -58,6 +58,7 @@ static void lose_worker(struct engine *engine, const struct error *why, int64_t 
 {
     engine->worker_error = *why;
     engine->worker_was_ready = engine->phase == WORKER_IDLE || engine->phase == WORKER_STEPPING;
+    engine->fatal_steps += engine->phase == WORKER_STEPPING;
     worker_group_kill(&engine->workers);
     enter(engine, WORKER_DYING, now_us);
     if (!engine->worker_was_ready)
@@ -215,7 +216,7 @@ static bool receive_reply(struct engine *engine, uint32_t rank, int64_t now_us, 
     if (engine->phase != WORKER_STEPPING)
         return fail(err, ERR_INTERNAL, "the worker answered a step that it was not given");
     scheduler_finish(&engine->scheduler, engine->step.results, now_us);
-    engine->deaths_since_step = 0;
+    engine->deaths_since_step = engine->fatal_steps = 0;
     engine->last_step_us = reply.duration_us;
     engine->all_steps_us += reply.duration_us;
     engine->all_exchanges_us += reply.exchange_us;

@@ -55,6 +55,7 @@ struct engine {
     uint32_t restarts;
     uint32_t failed_starts;     /* in a row */
     uint32_t deaths_since_step; /* sets the back-off */
+    uint32_t fatal_steps;       /* in a row */
     int64_t ready_since_us;
     int64_t load_limit_us;
     int64_t sample_due_us;

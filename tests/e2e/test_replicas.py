@@ -14,7 +14,7 @@ from tests.e2e.daemon import BASE, BUILD, DEVICE, DTYPE, Daemon, devices, freeze
 from tests.e2e.loractl import Loractl, admin, import_path, show
 from tests.e2e.programs import run_lorad
 from tests.e2e.test_metrics import Scrape
-from tests.e2e.test_recovery import BODIES, COMMON, TOKENS, read_tokens
+from tests.e2e.test_recovery import BODIES, COMMON, POISON, TOKENS, read_tokens, wild_pages
 from tests.oracle.tiny import Lora
 
 SHORT = {"prompt": [5, 6, 7], "max_tokens": 2, "ignore_eos": True}
@@ -22,9 +22,11 @@ SHORT = {"prompt": [5, 6, 7], "max_tokens": 2, "ignore_eos": True}
 
 @pytest.fixture
 def pair(serve, tiny):
-    def start(*flags, model=None, adapters=None):
+    def start(*flags, model=None, adapters=None, **rest):
         flags = ("--device", devices(2), "--replicas", 2, *flags)
-        return serve(model or tiny.model(), *flags, adapters=adapters or tiny.adapters("ab"))
+        return serve(
+            model or tiny.model(), *flags, adapters=adapters or tiny.adapters("ab"), **rest
+        )
 
     return start
 
@@ -254,6 +256,32 @@ def test_only_requests_outside_the_fatal_step_move_at_once(pair):
         assert [row["replica"] for row in live_requests(daemon)] == [names[1]] * 3
     assert all(call.reply().ok() for call in calls)
     assert (each(daemon, "restarts"), each(daemon, "pid")[1]) == ([1, 0], spared)
+
+
+def test_a_replica_that_dies_in_every_step_loses_no_request_and_is_then_avoided(
+    pair, tmp_path, plain, peft
+):
+    daemon = pair(adapters=plain, environment=wild_pages(tmp_path / "spared"))
+    comparison, names = Comparison(daemon, peft), each(daemon, "name")
+    (tmp_path / "spared").mkdir()
+    (tmp_path / "spared" / str(each(daemon, "pid")[1])).touch()
+    comparison.all_at_once("beside a broken replica", echo=True)
+    wait_until(lambda: each(daemon, "state") == ["ready"] * 2, "another worker")
+    assert each(daemon, "restarts")[0] >= 2 and each(daemon, "restarts")[1] == 0
+
+    with daemon.workers_paused():
+        calls = send_in_turn(daemon, [BASE] * 6)
+        assert {row["replica"] for row in live_requests(daemon)} == {names[1]}
+    assert all(call.reply().ok() for call in calls)
+
+
+def test_a_request_that_kills_workers_has_its_last_chance_on_the_other_replica(pair, tmp_path):
+    daemon = pair(environment=wild_pages(tmp_path / "never"))
+    refusal = daemon.post("/v1/completions", {"model": BASE, "prompt": POISON})
+    assert refusal.status == 500 and "the worker died 3 times" in refusal.text
+    wait_until(lambda: each(daemon, "state") == ["ready"] * 2, "both to return")
+    assert each(daemon, "restarts") == [2, 1]
+    daemon.complete(**SHORT)
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="CPU workers stand in for its cards")

@@ -2,9 +2,13 @@
  * kernels make a real illegal access.
  *
  * That happens once each time the file that WILD_PAGE_FILE names is created, and in every step that
- * has the tokens of POISON in a row.
+ * has the tokens of POISON in a row. If a folder of that name is created instead, it happens in
+ * every step of each worker whose pid is not a file in it.
  */
 #include <dlfcn.h>
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -30,10 +34,17 @@ static void map_step(const struct step_limits *limits)
     step = step_in_memory(memory, limits);
 }
 
+static bool is_left_out_of(const char *folder)
+{
+    char own[PATH_MAX];
+    snprintf(own, sizeof own, "%s/%d", folder, getpid());
+    return access(own, F_OK) != 0;
+}
+
 static bool is_doomed(void)
 {
     const char *path = getenv("WILD_PAGE_FILE");
-    return (path && unlink(path) == 0) ||
+    return (path && (unlink(path) == 0 || (errno == EISDIR && is_left_out_of(path)))) ||
            memmem(step.tokens, step.counts->rows * sizeof *step.tokens, POISON, sizeof POISON);
 }
 
