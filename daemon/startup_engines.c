@@ -88,6 +88,7 @@ static struct engine_config configure(const struct startup *startup,
     for (uint32_t rank = 0; rank < startup->service.layout.shard_count; rank++)
         config.ordinals[rank] = replica->devices[rank].ordinal;
     memcpy(config.setup.folder, startup->snapshot.folder, sizeof config.setup.folder);
+    config.setup.fingerprint = startup->service.base.fingerprint;
     config.setup.dummy_weights = options->load_format == LOAD_DUMMY;
     return config;
 }

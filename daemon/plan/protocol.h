@@ -26,6 +26,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "kernels/config.h"
 #include "plan/model.h"
@@ -41,9 +42,10 @@ enum worker_descriptor {
 struct worker_setup {
     struct model_config model;
     struct device_config device;
-    char folder[PATH_MAX]; /* the checkpoint */
-    bool dummy_weights;    /* seeded weights in its place */
-    uint32_t pool_pages;   /* as device_pool_new takes them */
+    char folder[PATH_MAX];     /* the checkpoint */
+    struct digest fingerprint; /* which it had when lorad started */
+    bool dummy_weights;        /* seeded weights in its place */
+    uint32_t pool_pages;       /* as device_pool_new takes them */
     uint64_t budget_bytes;
     bool polls; /* both sides stay awake for the messages between two steps */
 };

@@ -166,6 +166,29 @@ static bool join_group(struct error *err)
            (device_join(worker.device, exchange) || fail_device(err, "joining the other shards"));
 }
 
+/* Streams and adapters go on from one worker to the next, so its base must be the very same. */
+static bool check_unchanged(const struct checkpoint *checkpoint, const struct worker_setup *setup,
+                            struct error *err)
+{
+    struct digest found = checkpoint_fingerprint(checkpoint);
+    return digest_equal(&found, &setup->fingerprint) ||
+           fail(err, ERR_CONFLICT,
+                "the weights in %s have changed since lorad started; put the earlier ones back, "
+                "or restart lorad",
+                setup->folder);
+}
+
+static bool load_weights(const struct worker_setup *setup, struct error *err)
+{
+    struct checkpoint *checkpoint =
+        setup->dummy_weights ? NULL : checkpoint_open(setup->folder, &setup->model, err);
+    bool ok = (setup->dummy_weights || (checkpoint && check_unchanged(checkpoint, setup, err))) &&
+              weights_load(worker.device, &setup->device, &setup->model, checkpoint,
+                           &worker.weights, err);
+    checkpoint_close(checkpoint);
+    return ok;
+}
+
 static bool start(const struct worker_setup *setup, uint32_t *pool_pages, struct error *err)
 {
     void *step_memory = NULL, *host_cache = NULL;
@@ -181,9 +204,7 @@ static bool start(const struct worker_setup *setup, uint32_t *pool_pages, struct
     if (!worker.device)
         return fail_device(err, "opening the device");
     device_set_host_cache(worker.device, host_cache, host_bytes);
-    if (!weights_load(worker.device, config, &setup->model,
-                      setup->dummy_weights ? NULL : setup->folder, &worker.weights, err) ||
-        (config->ranks > 1 && !join_group(err)))
+    if (!load_weights(setup, err) || (config->ranks > 1 && !join_group(err)))
         return false;
     if (!device_warm_up(worker.device, forward, &worker.weights))
         return fail_device(err, "warming up");

@@ -25,8 +25,8 @@ struct loader {
     struct device *device;
     const struct model_config *model;
     struct shard shard;
-    bool widens;                   /* the device would seed finer values than the model stores */
-    struct checkpoint *checkpoint; /* NULL for seeded weights */
+    bool widens; /* the device would seed finer values than the model stores */
+    const struct checkpoint *checkpoint; /* NULL for seeded weights */
     struct piece *pieces;
     size_t piece_count;
     size_t piece_capacity;
@@ -183,21 +183,17 @@ static void load_layer(struct loader *loader, uint32_t index, struct layer_weigh
 }
 
 bool weights_load(struct device *device, const struct device_config *config,
-                  const struct model_config *model, const char *folder, struct weights *out,
-                  struct error *err)
+                  const struct model_config *model, const struct checkpoint *checkpoint,
+                  struct weights *out, struct error *err)
 {
     struct shard shard = {config->rank, MAX(config->ranks, 1)};
     struct loader loader = {.device = device,
                             .model = model,
+                            .checkpoint = checkpoint,
                             .shard = shard,
                             .widens = config->weight_dtype == DTYPE_F32 &&
                                       model->stored_dtype != DTYPE_F32,
                             .err = err};
-    if (folder) {
-        loader.checkpoint = checkpoint_open(folder, model, err);
-        if (!loader.checkpoint)
-            return false;
-    }
     out->embedding = load_matrix(&loader, MODULE_EMBEDDING);
     out->has_logits = shard.rank == 0;
     out->layer_count = model->shape.layers;
@@ -208,6 +204,5 @@ bool weights_load(struct device *device, const struct device_config *config,
 
     jobs_for_each(MIN(jobs_core_count(), MOST_THREADS), loader.piece_count, write_piece, &loader);
     free(loader.pieces);
-    checkpoint_close(loader.checkpoint);
     return !loader.failed;
 }

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 
 #include "base/error.h"
+#include "formats/checkpoint.h"
 #include "kernels/kernels.h"
 #include "plan/shard.h"
 
@@ -29,8 +30,8 @@ struct weights {
     bool has_logits; /* only the first rank samples */
 };
 
-/* Takes shard_weight_bytes() for the config's rank. With a NULL folder the weights are seeded
+/* Takes shard_weight_bytes() for the config's rank. With no checkpoint the weights are seeded
  * noise. They last as long as the process. */
 bool weights_load(struct device *device, const struct device_config *config,
-                  const struct model_config *model, const char *folder, struct weights *out,
-                  struct error *err);
+                  const struct model_config *model, const struct checkpoint *checkpoint,
+                  struct weights *out, struct error *err);

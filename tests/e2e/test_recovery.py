@@ -159,6 +159,26 @@ def test_health_says_why_no_worker_starts_and_recovers_by_itself(serve, tiny, tm
     assert daemon.complete([5, 6, 7])["choices"][0]["text"] == expected
 
 
+def test_a_new_worker_refuses_weights_that_changed_under_the_daemon(serve, tiny, tmp_path):
+    model = shutil.copytree(tiny.model(), tmp_path / "model")
+    daemon = serve(model)
+    expected = daemon.complete([5, 6, 7])["choices"][0]["text"]
+
+    weights = max(model.glob("*.safetensors"), key=lambda path: path.stat().st_size)
+    original = weights.rename(tmp_path / "original")
+    weights.write_bytes(original.read_bytes()[:-64] + bytes(64))
+    with daemon.workers_paused():
+        call = daemon.send("POST", "/v1/completions", COMMON)
+        wait_until(lambda: daemon.status()["requests"]["running"], "it to run")
+        os.kill(device(daemon)["pid"], signal.SIGKILL)
+    for reply in call.reply(), daemon.get("/health"):
+        assert reply.status == 503 and f"the weights in {model} have changed" in reply.text
+
+    original.rename(weights)
+    wait_until(lambda: daemon.get("/health").status == 200, "a worker to start")
+    assert daemon.complete([5, 6, 7])["choices"][0]["text"] == expected
+
+
 def test_a_worker_is_spared_ctrl_c_but_dies_with_the_daemon(serve, tiny):
     daemon = serve(tiny.model())
     pid = device(daemon)["pid"]
