@@ -5,9 +5,11 @@
 #include <event2/event.h>
 #include <event2/thread.h>
 #include <malloc.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -25,6 +27,9 @@
 /* How long the last error frames get to reach their clients. */
 #define FAREWELL_S 1
 
+/* How long everything after the drain may take. The catalog is safe from an exit at any point. */
+#define EXIT_LIMIT_S 10
+
 /* Larger blocks go back to the system when freed. Left to itself, glibc raises this as far as 32
  * MiB, and each of its arenas then keeps the buffers of some past import. */
 #define LARGEST_HEAP_BLOCK_BYTES (128 << 10)
@@ -35,8 +40,8 @@ struct daemon {
     struct event *watches[3];
     struct api *api;
     struct startup startup;
-    bool owns_socket;
-    bool failed; /* start-up did, with `error` */
+    struct stat socket_file; /* zeros until it is ours */
+    bool failed;             /* start-up did, with `error` */
     struct error error;
     bool starting;
     unsigned signals;
@@ -79,18 +84,38 @@ static bool listen_on_sockets(struct daemon *daemon, struct error *err)
         return fail_context(err, "--admin-group");
     if (!socket_listen_unix(options->socket, *group, &socket, err))
         return fail(err, err->code, "%s; --socket chooses another path", err->message);
-    daemon->owns_socket = true;
+    lstat(options->socket, &daemon->socket_file);
     http_accept_from(daemon->api->http, socket);
     return !options->listen || listen_on_tcp(daemon, err);
 }
 
+/* Someone may have deleted ours, and started another daemon on the path. */
+static void remove_socket(const struct daemon *daemon)
+{
+    struct stat found;
+    if (lstat(daemon->options->socket, &found) == 0 && found.st_ino == daemon->socket_file.st_ino &&
+        found.st_dev == daemon->socket_file.st_dev)
+        unlink(daemon->options->socket);
+}
+
 /* ---- Events */
+
+static void on_exit_limit(int number)
+{
+    (void)number;
+    static const char line[] = "lorad: exiting without work that is stuck, as on a stalled disk\n";
+    struct pollfd log = {STDERR_FILENO, POLLOUT, 0};
+    if (poll(&log, 1, 0) > 0)
+        (void)!write(STDERR_FILENO, line, sizeof line - 1);
+    _exit(EXIT_FAILURE);
+}
 
 static void on_signal(evutil_socket_t number, short what, void *context)
 {
     (void)number, (void)what;
     struct daemon *daemon = context;
-    daemon->signals++;
+    if (daemon->signals++ == 0 && daemon->starting)
+        alarm(EXIT_LIMIT_S);
     daemon->startup.cancel = true;
 }
 
@@ -173,18 +198,19 @@ static void shut_down(struct daemon *daemon)
         log_info("stopping: requests have %g s to finish; another signal ends them now",
                  daemon->options->drain_timeout_s);
     finish_replies(daemon, daemon->options->drain_timeout_s);
+    alarm(EXIT_LIMIT_S);
     startup_stop_engines(&daemon->startup);
     finish_replies(daemon, FAREWELL_S);
     while (daemon->api->tasks > 0)
         turn(daemon);
 
-    if (daemon->owns_socket)
-        unlink(daemon->options->socket);
+    remove_socket(daemon);
     api_free(daemon->api);
     startup_free(&daemon->startup);
     for (size_t i = 0; i < COUNT_OF(daemon->watches); i++)
         event_free(daemon->watches[i]);
     mailbox_free(daemon->startup.mailbox);
+    alarm(0);
 }
 
 static bool live(struct daemon *daemon, struct error *err)
@@ -204,6 +230,7 @@ static bool live(struct daemon *daemon, struct error *err)
 bool serve(const struct options *options, struct error *err)
 {
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGALRM, on_exit_limit);
     raise_descriptor_limit();
     mallopt(M_MMAP_THRESHOLD, LARGEST_HEAP_BLOCK_BYTES);
     json_object_seed(0); /* once, before there are threads */

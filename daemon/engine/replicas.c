@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "adapters/version.h"
+#include "base/jobs.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -223,6 +224,12 @@ void replicas_drain(struct replicas *set)
         engine_drain(set->engines[i]);
 }
 
+static void stop_one(void *set, size_t index)
+{
+    engine_stop(((struct replicas *)set)->engines[index]);
+}
+
+/* All at once, since a worker can take seconds to give its device back. */
 void replicas_stop(struct replicas *set)
 {
     if (!set)
@@ -230,8 +237,7 @@ void replicas_stop(struct replicas *set)
     pthread_mutex_lock(&set->moving);
     set->stopped = true;
     pthread_mutex_unlock(&set->moving);
-    for (uint32_t i = 0; i < set->started; i++)
-        engine_stop(set->engines[i]);
+    jobs_for_each(set->started, set->started, stop_one, set);
 }
 
 void replicas_free(struct replicas *set)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.e2e.answers import request_body
 from tests.e2e.daemon import BUILD, wait_until
-from tests.e2e.loractl import Loractl, agrees, check_ledger, serves
+from tests.e2e.loractl import Loractl, agrees, check_ledger, serves, slow_if_sanitized
 
 
 @pytest.fixture
@@ -65,3 +65,17 @@ def test_a_stalled_read_holds_up_only_the_requests_for_its_adapter(ctl, disk, pe
         (disk / "stalled").unlink()
     assert agrees(cold.reply().ok()["choices"][0], case)
     check_ledger(ctl.daemon)
+
+
+@slow_if_sanitized
+def test_a_stalled_read_does_not_keep_the_daemon_from_stopping(ctl, disk):
+    daemon = ctl.daemon
+    (disk / "stalled").touch()
+    with daemon.send("POST", "/v1/completions", request_body("r16", [5, 6, 7])):
+        wait_until(lambda: "disk to host" in ctl("requests"), "the read to start")
+    daemon.process.terminate()
+    assert daemon.wait() == 1 and "exiting without work that is stuck" in daemon.log
+
+    (disk / "stalled").unlink()
+    daemon.start()
+    assert ctl.json("fsck")["clean"]
