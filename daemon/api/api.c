@@ -14,6 +14,16 @@
 #define FEWEST_THREADS 4
 #define MOST_THREADS 16
 
+/* A body takes time in proportion to its size, so it waits only behind those of its own class. */
+static const struct {
+    const char *name;
+    uint64_t most_bytes;
+} body_classes[BODY_CLASSES] = {
+    {"api", 16 * KIB},
+    {"api-medium", 256 * KIB},
+    {"api-large", UINT64_MAX},
+};
+
 struct api *api_new(struct event_base *events, struct access_rules access,
                     int64_t client_timeout_us)
 {
@@ -23,22 +33,30 @@ struct api *api_new(struct event_base *events, struct access_rules access,
         .events = events,
         .http = http_new(events, client_timeout_us, routes_dispatch, api),
         .access = access,
-        .jobs = jobs_start("api", MIN(MAX(cores, FEWEST_THREADS), MOST_THREADS)),
     };
+    for (size_t i = 0; i < BODY_CLASSES; i++)
+        api->jobs[i] =
+            jobs_start(body_classes[i].name, MIN(MAX(cores, FEWEST_THREADS), MOST_THREADS));
     return api;
 }
 
 void api_free(struct api *api)
 {
     http_free(api->http);
-    jobs_stop(api->jobs);
+    for (size_t i = 0; i < BODY_CLASSES; i++)
+        jobs_stop(api->jobs[i]);
     free(api);
+}
+
+static bool check_running(const struct api *api, struct error *err)
+{
+    return !api->stopping || fail(err, ERR_UNAVAILABLE, "lorad is shutting down");
 }
 
 bool api_check_ready(const struct api *api, struct error *err)
 {
-    if (api->stopping)
-        return fail(err, ERR_UNAVAILABLE, "lorad is shutting down");
+    if (!check_running(api, err))
+        return false;
     if (!api->service)
         return fail(err, ERR_UNAVAILABLE, "lorad is starting; /health says 200 once it is ready");
     return replicas_can_serve(api->service->replicas, err);
@@ -83,7 +101,23 @@ void api_run_on(struct api *api, struct jobs *jobs, void (*work)(void *context),
 void api_run_off_loop(struct api *api, void (*work)(void *context), void (*done)(void *context),
                       void *context)
 {
-    api_run_on(api, api->jobs, work, done, context);
+    api_run_on(api, api->jobs[0], work, done, context);
+}
+
+void api_run_on_body(struct api *api, const struct exchange *exchange, void (*work)(void *context),
+                     void (*done)(void *context), void *context)
+{
+    size_t index = 0;
+    while (exchange->body.length > body_classes[index].most_bytes)
+        index++;
+    api_run_on(api, api->jobs[index], work, done, context);
+}
+
+bool api_check_wanted(const struct api *api, const struct exchange *exchange, struct error *err)
+{
+    if (exchange->hung_up)
+        return fail(err, ERR_CANCELLED, HUNG_UP_MESSAGE);
+    return check_running(api, err);
 }
 
 /* ---- JSON in, JSON out */
@@ -103,7 +137,7 @@ json_t *api_parse_body(const struct exchange *exchange, struct error *err)
 }
 
 struct question {
-    const struct service *service;
+    const struct api *api;
     struct exchange *exchange;
     json_answerer *answer;
     error_replier *refuse;
@@ -114,12 +148,14 @@ struct question {
 static void answer_question(void *context)
 {
     struct question *question = context;
+    if (!api_check_wanted(question->api, question->exchange, &question->error))
+        return;
     bool has_body = strcmp(question->exchange->method, "POST") == 0;
     json_t *body = has_body ? api_parse_body(question->exchange, &question->error) : NULL;
     if (has_body && !body)
         return;
-    json_t *reply =
-        question->answer(question->service, &question->exchange->caller, body, &question->error);
+    json_t *reply = question->answer(question->api->service, &question->exchange->caller, body,
+                                     &question->error);
     if (reply)
         json_append(&question->reply, reply);
     json_decref(reply);
@@ -141,7 +177,7 @@ void api_answer(struct api *api, struct exchange *exchange, json_answerer *answe
                 error_replier *refuse)
 {
     struct question *question = xmalloc(sizeof *question);
-    *question = (struct question){
-        .service = api->service, .exchange = exchange, .answer = answer, .refuse = refuse};
-    api_run_off_loop(api, answer_question, send_answer, question);
+    *question =
+        (struct question){.api = api, .exchange = exchange, .answer = answer, .refuse = refuse};
+    api_run_on_body(api, exchange, answer_question, send_answer, question);
 }

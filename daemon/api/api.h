@@ -1,6 +1,7 @@
 /* api.h - what every route handler is given, and its way to do slow work off the event loop. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -10,15 +11,18 @@
 #include "base/error.h"
 #include "base/json.h"
 
+#define BODY_CLASSES 3
+#define HUNG_UP_MESSAGE "the client hung up"
+
 /* For the event loop's thread. */
 struct api {
     struct event_base *events;
     struct http *http;
     struct access_rules access;
     struct service *service; /* NULL until start-up is done */
-    bool stopping;
-    struct jobs *jobs;
-    size_t tasks; /* off the loop, or on their way back */
+    atomic_bool stopping;
+    struct jobs *jobs[BODY_CLASSES]; /* by the size of a request's body, smallest first */
+    size_t tasks;                    /* off the loop, or on their way back */
 };
 
 struct api *api_new(struct event_base *events, struct access_rules access,
@@ -34,7 +38,14 @@ bool api_check_ready(const struct api *api, struct error *err);
 void api_run_off_loop(struct api *api, void (*work)(void *context), void (*done)(void *context),
                       void *context);
 
-/* The same on other threads than the API's own, for work that may block for long. */
+/* The same for work on a request's body, which should begin with api_check_wanted. */
+void api_run_on_body(struct api *api, const struct exchange *exchange, void (*work)(void *context),
+                     void (*done)(void *context), void *context);
+
+/* False, from any thread, once the client has gone or the daemon is stopping. */
+bool api_check_wanted(const struct api *api, const struct exchange *exchange, struct error *err);
+
+/* api_run_off_loop on other threads than the API's own, for work that may block for long. */
 void api_run_on(struct api *api, struct jobs *jobs, void (*work)(void *context),
                 void (*done)(void *context), void *context);
 

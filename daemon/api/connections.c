@@ -1,5 +1,6 @@
 #include "api/connections.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
@@ -13,6 +14,7 @@
 #include <unistd.h>
 
 #include "api/openai.h"
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
 
@@ -27,6 +29,11 @@
 #define SPARE_DESCRIPTORS 256
 
 #define ACCEPT_PAUSE_US 100000
+
+/* A new connection has this long to send its request before another may displace it. */
+#define GRACE_US 100000
+
+#define MOST_LISTENERS 2
 
 TAILQ_HEAD(line, connection);
 
@@ -43,6 +50,9 @@ struct connections {
     uint64_t held_bytes;
     uint64_t budget_bytes;
     struct event *shedding;
+    struct evconnlistener *listeners[MOST_LISTENERS];
+    size_t listener_count;
+    struct event *resuming; /* pending while the listeners are paused */
 };
 
 /* ---- Memory */
@@ -102,6 +112,38 @@ static void on_output(struct evbuffer *output, const struct evbuffer_cb_info *ch
         attend_to(connection);
 }
 
+/* ---- Pausing the listeners. Newcomers wait in the kernel's backlog meanwhile. */
+
+static void pause_accepting(struct connections *all, int64_t pause_us)
+{
+    for (size_t i = 0; i < all->listener_count; i++)
+        evconnlistener_disable(all->listeners[i]);
+    evtimer_add(all->resuming, &(struct timeval){.tv_usec = pause_us});
+}
+
+static void pause_unless_there_is_room(struct connections *all)
+{
+    const struct connection *next_to_go = TAILQ_FIRST(&all->idle);
+    int64_t grace_us = next_to_go ? next_to_go->opened_us + GRACE_US - clock_now_us() : 0;
+    if (all->count >= all->most && grace_us > 0)
+        pause_accepting(all, grace_us);
+}
+
+static void resume_accepting(evutil_socket_t unused, short what, void *context)
+{
+    (void)unused, (void)what;
+    struct connections *all = context;
+    for (size_t i = 0; i < all->listener_count; i++)
+        evconnlistener_enable(all->listeners[i]);
+    pause_unless_there_is_room(all);
+}
+
+static void reconsider_pause(struct connections *all)
+{
+    if (evtimer_pending(all->resuming, NULL))
+        event_active(all->resuming, EV_TIMEOUT, 0);
+}
+
 /* ---- Ending */
 
 static void free_connection(struct connection *connection)
@@ -112,6 +154,7 @@ static void free_connection(struct connection *connection)
     all->held_bytes -= connection->counted_bytes;
     event_free(connection->deadline);
     free(connection);
+    reconsider_pause(all);
 }
 
 static void on_closed(struct evhttp_connection *link, void *context)
@@ -128,6 +171,7 @@ static void on_closed(struct evhttp_connection *link, void *context)
     free_connection(connection);
     if (exchange) {
         exchange->connection = NULL;
+        exchange->hung_up = true;
         if (exchange->on_hang_up)
             exchange->on_hang_up(exchange->hang_up_context);
     }
@@ -313,6 +357,7 @@ static struct connection *connection_new(struct connections *all)
 {
     struct connection *connection = xcalloc(1, sizeof *connection);
     connection->all = all;
+    connection->opened_us = clock_now_us();
     connection->deadline = evtimer_new(all->events, on_deadline, connection);
     TAILQ_INSERT_TAIL(&all->idle, connection, in_line);
     all->count++;
@@ -332,10 +377,11 @@ static struct bufferevent *on_accept(struct event_base *events, void *context)
     connection->channel = bufferevent_socket_new(events, -1, 0);
     bufferevent_incref(connection->channel);
     attend_to(connection); /* and so before its first request */
+    pause_unless_there_is_room(all);
     return connection->channel;
 }
 
-static void resume_accepting(evutil_socket_t unused, short what, void *listener)
+static void resume_listener(evutil_socket_t unused, short what, void *listener)
 {
     (void)unused, (void)what;
     evconnlistener_enable(listener);
@@ -347,7 +393,7 @@ static void on_accept_error(struct evconnlistener *listener, void *context)
     (void)context;
     log_warning("cannot accept a connection: %s", strerror(errno));
     evconnlistener_disable(listener);
-    event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume_accepting, listener,
+    event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume_listener, listener,
                     &(struct timeval){.tv_usec = ACCEPT_PAUSE_US});
 }
 
@@ -357,6 +403,8 @@ void connections_accept_from(struct connections *all, int socket)
         all->events, NULL, NULL, LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, 0, socket);
     evconnlistener_set_error_cb(listener, on_accept_error);
     evhttp_bind_listener(all->server, listener);
+    assert(all->listener_count < MOST_LISTENERS);
+    all->listeners[all->listener_count++] = listener;
 }
 
 /* ---- Requests */
@@ -400,6 +448,7 @@ struct connection *connections_take_request(struct connections *all, struct evht
     TAILQ_REMOVE(&all->idle, connection, in_line);
     TAILQ_INSERT_TAIL(&all->busy, connection, in_line);
     evtimer_del(connection->deadline);
+    reconsider_pause(all);
     watch_for_hang_up(channel);
     evhttp_request_set_on_complete_cb(request, on_reply_sent, connection);
 
@@ -439,6 +488,7 @@ struct connections *connections_new(struct event_base *events, struct evhttp *se
         .server = server,
         .timeout = {timeout_us / 1000000, timeout_us % 1000000},
         .shedding = evtimer_new(events, shed, all),
+        .resuming = evtimer_new(events, resume_accepting, all),
     };
     connections_limit_memory(all, UINT64_MAX);
     TAILQ_INIT(&all->idle);
@@ -457,6 +507,7 @@ void connections_free(struct connections *all)
             hang_up(left);
     }
     event_free(all->shedding);
+    event_free(all->resuming);
     free(all->by_socket);
     free(all);
 }

@@ -3,7 +3,8 @@
  * One budget covers all of them: the bytes of requests until they are answered, and of replies
  * until they are sent. Past it, the client that has the most half sent or unread is turned away, so
  * one that stalls costs the others nothing. Small requests always pass, and for that the number of
- * connections is bounded: a newcomer displaces the one that has gone longest without a request.
+ * connections is bounded: a newcomer displaces the one that has gone longest without a request,
+ * once that has had a moment to send one.
  *
  * This is http.c's lower half. Everything here belongs to the event loop's thread.
  */
@@ -24,6 +25,7 @@ struct connection {
 
     struct bufferevent *channel;    /* NULL once refused */
     struct evhttp_connection *link; /* NULL until adopted, and once refused */
+    int64_t opened_us;
     struct event *deadline;
     struct event *discarding; /* of what a refused client still sends */
     uint64_t received_bytes;  /* since the last whole request */

@@ -126,7 +126,7 @@ static void abandon(struct run *run, const struct error *err)
 
 static void on_hang_up(void *run)
 {
-    abandon(run, &(struct error){.code = ERR_CANCELLED, .message = "the client hung up"});
+    abandon(run, &(struct error){.code = ERR_CANCELLED, .message = HUNG_UP_MESSAGE});
 }
 
 /* ---- The engine's events */
@@ -305,6 +305,8 @@ static void prepare(void *context)
 {
     struct run *run = context;
     struct error err;
+    if (!api_check_wanted(run->api, run->exchange, &run->error))
+        return;
     if (!run->generation.body)
         run->generation.body = api_parse_body(run->exchange, &err);
     buffer_free(&run->exchange->body);
@@ -362,7 +364,7 @@ void generation_start(struct api *api, struct exchange *exchange, const struct d
     run->generation.caller = &exchange->caller;
     run->counted = keys_enter(api->service->keys, &exchange->caller.key, &run->error);
     if (run->counted)
-        api_run_off_loop(api, prepare, on_prepared, run);
+        api_run_on_body(api, exchange, prepare, on_prepared, run);
     else
         conclude(run);
 }

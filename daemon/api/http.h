@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -42,6 +43,7 @@ struct exchange {
 
     struct http *http;
     struct connection *connection; /* NULL after a hang-up */
+    atomic_bool hung_up;           /* for other threads */
     uint64_t counted_bytes;        /* the body's length on arrival */
 };
 

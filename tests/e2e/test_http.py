@@ -200,8 +200,12 @@ def test_a_hang_up_before_the_reply_cancels_the_request(daemon, stream, n):
 def test_a_hang_up_during_a_stream_frees_its_pages(daemon):
     with daemon.stream(COMPLETIONS, LONG | {"n": 16, "request_id": "midway"}) as call:
         next(call.events())
-        assert daemon.status()["devices"][0]["memory"]["kv"] > 0
+        with daemon.workers_paused():
+            assert daemon.status()["devices"][0]["memory"]["kv"] > 0
+            call.close()
+            before = generated(daemon)  # The loop sees the hang-up before it answers this.
     wait_for_hang_up(daemon, "midway")
+    assert generated(daemon) - before <= 2 * 16
 
 
 def test_a_tcp_reset_is_a_hang_up_too(daemon):

@@ -5,12 +5,14 @@ import json
 import os
 import select
 import shutil
+import signal
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
-from tests.e2e.daemon import Daemon, UnixConnection, wait_until
-from tests.e2e.loractl import SANITIZED, check_ledger, memory_bytes, serves
+from tests.e2e.daemon import Daemon, UnixConnection, concurrently, freeze, wait_until
+from tests.e2e.loractl import SANITIZED, check_ledger, memory_bytes, serves, slow_if_sanitized
 from tests.oracle.tokenizer import START
 
 MIB = 1 << 20
@@ -177,3 +179,44 @@ def test_when_every_connection_is_busy_the_next_is_told_so(serve, tiny, connect)
         wait_until(lambda: "status=499" in daemon.log, "a connection to be free")
     assert status == 429 and "4 connections" in message
     assert [call.reply().status for call in calls] == [200] * 3
+
+
+def test_a_burst_past_the_bound_on_connections_loses_no_request(serve, tiny, connect):
+    daemon = serve(tiny.model(), "--client-memory", "256K")
+    body = json.dumps({"prompt": [1], "max_tokens": 1}).encode()
+    request = POST + b"Connection: close\r\nContent-Length: %d\r\n\r\n" % len(body) + body
+    freeze(daemon.process.pid)
+    try:
+        clients = [connect(daemon, request) for _ in range(30)]
+    finally:
+        os.kill(daemon.process.pid, signal.SIGCONT)
+    statuses = []
+    for client in clients:
+        with client:
+            statuses.append(client.recv(12))
+    assert set(statuses) <= {b"HTTP/1.1 200", b"HTTP/1.1 429"} and statuses[0].endswith(b"200")
+
+
+def send_long_words(daemon):
+    """Three times as many as there can be threads to tokenize them, which takes a while."""
+    threads = [path.read_text() for path in Path(f"/proc/{daemon.process.pid}/task").glob("*/comm")]
+    body = json.dumps({"prompt": "the" * 2**18}).encode()
+    count = 3 * threads.count("api-large\n")
+    return concurrently(lambda _: daemon.send("POST", "/v1/completions", body), range(count))
+
+
+@slow_if_sanitized
+@pytest.mark.parametrize("ending", ["hang-up", "stop"])
+def test_long_prompts_hold_up_no_short_one_and_are_skipped_once_unwanted(serve, tiny, ending):
+    daemon = serve(tiny.model())
+    calls = send_long_words(daemon)
+    daemon.complete([1], max_tokens=1)
+    if ending == "stop":
+        daemon.process.terminate()
+        assert {call.reply().status for call in calls} <= {400, 503}
+        assert daemon.wait() == 0
+    for call in calls:
+        call.close()
+    wait_until(lambda: daemon.log.count(" status=") == len(calls) + 1, "all to be logged")
+    # One that was tokenized is refused for its length.
+    assert daemon.log.count("status=503" if ending == "stop" else "status=499") >= len(calls) / 3
