@@ -65,7 +65,7 @@ static bool list_files(const char *folder, const char *prefix, json_t *names, st
         char *path = path_join(folder, entry->d_name);
         char *name = xasprintf("%s%s%s", prefix, *prefix ? "/" : "", entry->d_name);
         struct error ignored; /* No file that an adapter needs is in a subfolder. */
-        if (path_is_file(path))
+        if (!path_is_folder(path))
             json_array_append_new(names, json_text(name));
         else if (!*prefix)
             list_files(path, name, names, &ignored);

@@ -31,9 +31,17 @@ bool path_is_folder(const char *path)
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
 }
 
+bool path_exists(const char *path)
+{
+    struct stat status;
+    return lstat(path, &status) == 0;
+}
+
 bool file_open(const char *path, int *fd, uint64_t *size_bytes, struct error *err)
 {
     int opened = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (opened < 0 && errno == ENOENT && path_exists(path))
+        return fail(err, ERR_NOT_FOUND, "%s is a link to a file that is missing", path);
     if (opened < 0)
         return fail_errno(err, "%s", path);
     struct stat status;

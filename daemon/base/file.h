@@ -13,6 +13,9 @@ char *path_join(const char *folder, const char *name);
 bool path_is_file(const char *path);
 bool path_is_folder(const char *path);
 
+/* For a file that is optional. A broken link counts, so that it is an error and not an absence. */
+bool path_exists(const char *path);
+
 /* Opens a regular file for reading, and refuses anything else without blocking on it. */
 bool file_open(const char *path, int *fd, uint64_t *size_bytes, struct error *err);
 

@@ -14,8 +14,7 @@ void *xcalloc(size_t count, size_t item_bytes) __attribute__((malloc, returns_no
 void *xreallocarray(void *items, size_t count, size_t item_bytes) __attribute__((returns_nonnull));
 char *xstrdup(const char *text) __attribute__((malloc, returns_nonnull));
 
-/* xcalloc, with the pages provided now. For what fills slowly, so that it doesn't look like a leak.
- */
+/* xcalloc with its pages provided now, so that what fills slowly doesn't look like a leak. */
 void *xcalloc_resident(size_t count, size_t item_bytes) __attribute__((malloc, returns_nonnull));
 
 /* A copy of `size_bytes` bytes, followed by a NUL. */

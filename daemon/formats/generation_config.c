@@ -77,7 +77,7 @@ static bool read_file(const char *folder, const char *name, bool with_sampling, 
 {
     char *path = path_join(folder, name);
     bool ok = true;
-    if (path_is_file(path)) {
+    if (path_exists(path)) {
         json_t *file = json_parse_file(path, err);
         ok = file && ((read_end_tokens(file, vocab, config, err) &&
                        (!with_sampling || read_sampling(file, config, err))) ||

@@ -30,7 +30,7 @@ const char *peft_choose_weights(const char *source, bool (*exists)(void *context
 bool exists_in_folder(void *folder, const char *name)
 {
     char *path = path_join(folder, name);
-    bool found = path_is_file(path);
+    bool found = path_exists(path);
     free(path);
     return found;
 }

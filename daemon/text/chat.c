@@ -41,7 +41,7 @@ static struct span without_mark(struct span text)
 
 static bool read_template_file(struct chat_template *template, const char *path, struct error *err)
 {
-    if (!path_is_file(path))
+    if (!path_exists(path))
         return true;
     struct buffer text = {0};
     bool ok = file_read(path, FILE_LIMIT_BYTES, &text, err);

@@ -43,7 +43,7 @@ void token_list_free(struct token_list *list)
 static bool folder_holds(const char *folder, const char *name)
 {
     char *path = path_join(folder, name);
-    bool found = path_is_file(path);
+    bool found = path_exists(path);
     free(path);
     return found;
 }

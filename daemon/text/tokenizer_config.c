@@ -8,7 +8,7 @@
 json_t *tokenizer_config_read_file(const char *folder, const char *name, struct error *err)
 {
     char *path = path_join(folder, name);
-    json_t *object = path_is_file(path) ? json_parse_file(path, err) : json_object();
+    json_t *object = path_exists(path) ? json_parse_file(path, err) : json_object();
     free(path);
     return object;
 }

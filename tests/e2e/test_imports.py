@@ -93,6 +93,17 @@ def test_a_refusal_has_its_cause_and_a_missing_path_never_reaches_the_hub(
     )
 
 
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json"])
+def test_a_broken_link_is_not_taken_for_a_file_that_the_adapter_lacks(ctl, plain, tmp_path, name):
+    folder = shutil.copytree(plain["r5"], tmp_path / "snapshot")
+    (folder / name).symlink_to("../blobs/gone")
+    words = f"{name} is a link to a file that is missing"
+    assert words in ctl.refused("add", "a", folder)
+    body = {"lora_name": "a", "lora_path": str(folder)}
+    assert words in ctl.daemon.post("/v1/load_lora_adapter", body).text
+    assert not ctl.rows()
+
+
 def test_recursive_orders_checkpoints_and_goes_on_past_failures(ctl, plain, peft, tmp_path):
     runs = tmp_path / "runs"
     layout = {

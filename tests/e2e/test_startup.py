@@ -1,5 +1,7 @@
 """Starting and stopping: the socket, readiness, refusals and the drain."""
 
+import fcntl
+import os
 import re
 import shutil
 import signal
@@ -32,6 +34,36 @@ def test_a_stale_socket_is_replaced_and_a_live_one_is_not(tiny, serve):
     daemon.process.send_signal(signal.SIGINT)
     assert daemon.wait() == 0
     assert not daemon.socket.exists()
+
+
+def test_a_daemon_leaves_a_socket_that_has_replaced_its_own(tiny, serve):
+    first = serve(tiny.model())
+    first.socket.unlink()
+    second = serve(tiny.model(), "--socket", first.socket)
+    first.stop()
+    assert second.get("/health").status == 200
+
+
+def test_a_log_that_nobody_reads_loses_lines_and_stops_nothing(tiny):
+    daemon = Daemon(tiny.model())
+    os.mkfifo(pipe := daemon.folder / "pipe")
+    daemon.command = ["sh", "-c", f'exec "$@" 2>{pipe}', "sh", *daemon.command]
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
+        fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, 8192)
+        with daemon:
+            for number in range(40):
+                daemon.complete([1], max_tokens=1, request_id=f"unread-{number}")
+            kept = reader.read().count(b"id=unread-")
+            daemon.complete([1], max_tokens=1, request_id="read")
+            assert re.search(rb"dropped %d lines.*\n.* id=read " % (40 - kept), reader.read())
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json"])
+def test_a_broken_link_among_the_bases_files_is_refused(tiny, tmp_path, name):
+    model = shutil.copytree(tiny.model(), tmp_path / "model")
+    (model / name).unlink(missing_ok=True)
+    (model / name).symlink_to("../blobs/gone")
+    assert f"{name} is a link to a file that is missing" in Daemon(model).refusal()
 
 
 def test_a_file_at_the_sockets_path_is_left_alone(tiny, tmp_path):
