@@ -78,10 +78,16 @@ static const char *string_at(const json_t *value, size_t index)
     return json_string_value(item_at(value, index));
 }
 
+static bool check_length(const json_t *value, struct error *err)
+{
+    return json_array_size(value) <= MAX_LIST_ENTRIES ||
+           fail(err, ERR_TOO_LARGE, "it has more than %d entries", MAX_LIST_ENTRIES);
+}
+
 static bool check_strings(const json_t *value, struct error *err)
 {
-    if (json_array_size(value) > MAX_LIST_ENTRIES)
-        return fail(err, ERR_TOO_LARGE, "it has more than %d entries", MAX_LIST_ENTRIES);
+    if (!check_length(value, err))
+        return false;
     for (size_t i = 0; item_at(value, i); i++)
         if (!string_at(value, i) ||
             strlen(string_at(value, i)) != json_string_length(item_at(value, i)))
@@ -146,6 +152,8 @@ static bool select_layers(struct selector *selector, const json_t *value, struct
         return true;
     if (json_is_string(json_field(selector->config->root, "target_modules")))
         return fail(err, ERR_INVALID, "PEFT forbids it when target_modules is a string");
+    if (!check_length(value, err))
+        return false;
     bool listed[MAX_LAYERS] = {0};
     for (size_t i = 0; item_at(value, i); i++) {
         int64_t layer = 0;

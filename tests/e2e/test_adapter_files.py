@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import pickletools
 import random
 import sys
 import zipfile
@@ -66,6 +67,28 @@ def test_the_configs_spelling_does_not_change_the_version(adapter, digest, write
     before = digest(adapter)
     (adapter / CONFIG).write_bytes(write(json.loads((adapter / CONFIG).read_text())).encode())
     assert digest(adapter) == before
+
+
+def test_a_config_may_have_4_mib(tiny, adapter, digest):
+    before, text = digest(adapter), (adapter / CONFIG).read_bytes()
+    (adapter / CONFIG).write_bytes(text.ljust(4 * 2**20))
+    assert digest(adapter) == before
+    (adapter / CONFIG).write_bytes(text.ljust(4 * 2**20 + 1))
+    assert_refused([CONFIG, "larger than the limit", "4.0 MiB"], tiny.model(UNTIED), adapter)
+
+
+# For each key, a list of a size that leaves the adapter as it is.
+LONG_LISTS = {
+    "target_modules": lambda size: [*PROJECTIONS, *["typo"] * (size - len(PROJECTIONS))],
+    "layers_to_transform": lambda size: list(range(size)),
+}
+
+
+@pytest.mark.parametrize("key", LONG_LISTS)
+def test_a_list_in_a_config_may_have_8192_entries(tiny, adapter, digest, tmp_path, key):
+    at, past = (edited(adapter, tmp_path / str(n), {key: LONG_LISTS[key](n)}) for n in (8192, 8193))
+    assert digest(at) == digest(adapter)
+    assert_refused([key, "8192"], tiny.model(UNTIED), past)
 
 
 def test_overlapping_rank_patterns_may_come_in_any_order(digest, tmp_path):
@@ -208,6 +231,23 @@ def test_pickled_views_are_the_same_version_as_safetensors(adapter, digest, monk
         offset += values.size
     writer.save(adapter, state)
     assert digest(adapter) == before
+
+
+def test_a_pickle_may_have_1048576_instructions(tiny, adapter, digest, monkeypatch):
+    before, tensors = digest(adapter), read_tensors(adapter / WEIGHTS)
+    writer = TorchWriter(monkeypatch)
+    state = {name: writer.view(v, 0, v.shape, (v.shape[1], 1)) for name, v in tensors.items()}
+
+    def padded(count):
+        """By repeats of the first instruction, which only states the protocol."""
+        return lambda pickled: (
+            pickled[:2] * (count - len(list(pickletools.genops(pickled)))) + pickled
+        )
+
+    writer.save(adapter, state, padded(1_048_576))
+    assert digest(adapter) == before
+    writer.save(adapter, state, padded(1_048_577))
+    assert_refused([PICKLED, "1048576 instructions"], tiny.model(UNTIED), adapter)
 
 
 def test_a_pickle_that_names_code_is_refused_and_not_run(tiny, adapter, monkeypatch):

@@ -79,6 +79,7 @@ BAD_SETTINGS = [
     ("layers_to_transform", ["0"], ["integer"]),
     ("rank_pattern", {"q_proj": 600}, ["q_proj", "1 to 512"]),
     ("rank_pattern", {"q_proj": 2}, ["q_proj.lora_A", "rank 2"]),
+    ("rank_pattern", dict.fromkeys(map(str, range(8193)), 8), ["8192"]),
     ("alpha_pattern", {"q_proj": None}, ["q_proj", "number"]),
     ("modules_to_save", ["lm_head"], ["lm_head.weight", "missing"]),
     ("trainable_token_indices", [3], [TOKENS, "missing"]),
