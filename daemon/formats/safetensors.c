@@ -152,6 +152,9 @@ static bool read_mapping(const char *name, struct tensor_file *file, struct erro
     uint64_t header_bytes = 0;
     memcpy(&header_bytes, file->mapping, LENGTH_BYTES);
     header_bytes = le64toh(header_bytes);
+    if (header_bytes > MAX_HEADER_BYTES && header_bytes <= file->mapping_bytes - LENGTH_BYTES)
+        return fail(err, ERR_TOO_LARGE, "the header of %s is larger than the limit of %d MB", name,
+                    MAX_HEADER_BYTES / 1000000);
     if (header_bytes > MAX_HEADER_BYTES)
         return fail(err, ERR_INVALID, DAMAGED ": it does not start with a header's length", name);
     uint64_t data_start = LENGTH_BYTES + header_bytes;

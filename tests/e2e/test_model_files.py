@@ -1,6 +1,7 @@
 """A base model's config.json and weights are read as transformers reads them, or refused."""
 
 import json
+import os
 import struct
 
 import numpy as np
@@ -102,6 +103,7 @@ BAD_CONFIGS = {
     "no-heads": ({"num_attention_heads": 0}, "num_attention_heads"),
     "uneven-groups": ({"num_key_value_heads": 5}, "num_key_value_heads"),
     "wide-heads": ({"head_dim": 258}, "head_dim"),
+    "odd-heads": ({"head_dim": 63}, "head_dim"),
     "layer-type": ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
     "few-layer-types": ({"layer_types": ["full_attention"]}, "layer_types"),
 }
@@ -111,6 +113,31 @@ BAD_CONFIGS = {
 def test_a_config_that_cannot_be_served_is_refused_by_key(tmp_path, changes, word):
     write_json(tmp_path / "config.json", CORNERS["qwen2-defaults"] | changes)
     assert_refused(["config.json", word], tmp_path)
+
+
+LARGEST = {
+    "num_hidden_layers": 256,
+    "num_attention_heads": 256,
+    "num_local_experts": 256,
+    "head_dim": 256,
+    "hidden_size": 65_536,
+    "intermediate_size": 262_144,
+    "vocab_size": 2_097_152,
+    "max_position_embeddings": 16_777_216,
+}
+
+
+@pytest.mark.parametrize("key, limit", LARGEST.items())
+def test_a_size_past_its_limit_is_refused_with_the_figure(tmp_path, key, limit):
+    config = CORNERS["qwen2-defaults"] | {"model_type": "mixtral", "head_dim": 64}
+    write_json(tmp_path / "config.json", config | {key: limit + 1})
+    assert_refused([key, f"to {limit}"], tmp_path)
+
+
+def test_a_json_file_past_256_mib_is_refused(tmp_path):
+    (tmp_path / "config.json").touch()
+    os.truncate(tmp_path / "config.json", 256 * 2**20 + 1)
+    assert_refused(["config.json", "larger than the limit", "256.0 MiB"], tmp_path)
 
 
 def test_an_adapter_given_as_the_model_is_recognised(tiny):
@@ -232,3 +259,10 @@ def test_a_damaged_safetensors_file_is_refused_with_its_cause(tiny, tmp_path, da
     file = edited(tiny.model(UNTIED), tmp_path / "model") / "model.safetensors"
     file.write_bytes(damage(file.read_bytes()))
     assert_refused([word], file.parent)
+
+
+def test_a_safetensors_header_past_100_mb_is_refused(tiny, tmp_path):
+    file = edited(tiny.model(UNTIED), tmp_path / "model") / "model.safetensors"
+    file.write_bytes(struct.pack("<Q", 100_000_001))
+    os.truncate(file, 8 + 100_000_001)
+    assert_refused([file.name, "larger than the limit", "100 MB"], file.parent)
