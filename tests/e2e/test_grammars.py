@@ -157,7 +157,7 @@ def test_counting_stays_exact_through_a_very_long_output(tiny):
 
 
 def nested(depth):
-    return {"items": nested(depth - 1)} if depth else {}
+    return {"items": nested(depth - 1)} if depth > 1 else {"type": "null"}
 
 
 EXPLOSIVE = {"allOf": [{"anyOf": [{"minimum": n} for n in range(9)]} for _ in range(12)]}
@@ -191,3 +191,24 @@ def test_what_is_not_enforced_is_refused_by_name(tiny):
     answers = ask(tiny.model(), [{"kind": SCHEMA, "source": schema} for schema, _ in REFUSALS])
     for (_, words), answer in zip(REFUSALS, answers, strict=True):
         assert words in answer.get("error", "")
+
+
+# The kind, its source for a size, a text that fits, the largest size, and the refusal's words.
+LIMITS = [
+    (SCHEMA, nested, "[]", 200, "nested more than 200"),
+    (SCHEMA, lambda size: {"allOf": [{}] * (size - 1)}, "1", 32, "more than 32 schemas"),
+    (REGEX, lambda size: "(" * size + "a" + ")" * size, "a", 64, "nested too deeply"),
+    (REGEX, lambda size: f"a{{1,{size}}}", "aaa", 1_000_000, "too large"),
+]
+
+
+def test_a_source_is_enforced_at_its_limit_and_refused_past_it(tiny):
+    for kind, source, text, limit, words in LIMITS:
+        outputs = [list(text.encode()), list(b"?")]
+        questions = [
+            {"kind": kind, "source": source(size), "outputs": outputs}
+            for size in (limit, limit + 1)
+        ]
+        at, past = ask(tiny.model(), questions)
+        assert at.get("accepted") == [True, False], (words, at)
+        assert words in past.get("error", "")

@@ -17,6 +17,7 @@ import huggingface_hub
 import pytest
 
 from tests.e2e.daemon import wait_until
+from tests.e2e.loractl import slow_if_sanitized
 from tests.e2e.mock_hub import Fault, MockHub, etag, tree_entry
 
 DRIVER = Path(os.environ.get("LORAD_BUILD", "build")).resolve() / "tests/drivers/hub"
@@ -455,6 +456,19 @@ def test_a_bad_listing_writes_nothing(hub, client, tmp_path, change, code, words
 def test_a_bad_commit_writes_nothing(hub, client, tmp_path, body, code, words):
     hub.inject("/revision/", Fault(body=body))
     assert_fails(client.fetch(), code, words)
+    assert list(tmp_path.iterdir()) == []
+
+
+@slow_if_sanitized
+def test_a_listing_is_followed_to_250000_files_and_refused_at_the_next(hub, client, tmp_path):
+    """The last file is alone on its page, which is asked for only if all before it were taken."""
+    entry = {"type": "file", "path": "x", "size": 0, "oid": "0" * 40}
+    link = {"Link": f'<{hub.url}/api/models/{NAME}/tree/{hub.commit}>; rel="next"'}
+    page = json.dumps([entry] * 1000, separators=(",", ":")).encode()
+    hub.inject("/tree/", Fault(status=200, headers=link, body=page), times=250)
+    hub.inject("/tree/", Fault(body=json.dumps([entry]).encode()))
+    assert_fails(client.fetch(), "too_large", "more than 250000 files")
+    assert len(hub.seen("/tree/")) == 251
     assert list(tmp_path.iterdir()) == []
 
 

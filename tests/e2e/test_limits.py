@@ -21,7 +21,7 @@ COMPLETIONS, CHAT, LOAD = "/v1/completions", "/v1/chat/completions", "/v1/load_l
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SHORT = {"prompt": "Hi", "max_tokens": 1}
 HELLO = [{"role": "user", "content": "Hi"}]
-CONTEXT = 256
+CONTEXT, ROOMY_CONTEXT = 256, 16_400
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +81,36 @@ def test_choices_cannot_multiply_a_small_request_into_a_large_one(daemon):
         (echoed, "logprobs", "2097152 tokens"),
     ]:
         assert_refused(daemon.post(COMPLETIONS, many | fields), field, words)
+
+
+@pytest.fixture(scope="module")
+def roomy(tmp_path_factory):
+    """A very small model, but with the context and vocabulary to reach the totals."""
+    folder = tmp_path_factory.mktemp("roomy")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 2049}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 2**15}
+    write_json(folder / "config.json", {"model_type": "llama"} | sizes | counts)
+    with Daemon(folder, "--load-format", "dummy", "--max-model-len", ROOMY_CONTEXT) as running:
+        yield running
+
+
+def test_the_choices_have_4194304_allowed_tokens_in_all(roomy):
+    many = SHORT | {"prompt": [[1]] * 16, "n": 128, "temperature": 0}
+    reply = roomy.post(COMPLETIONS, many | {"allowed_token_ids": list(range(2048))})
+    assert len(reply.ok()["choices"]) == 2048
+    reply = roomy.post(COMPLETIONS, many | {"allowed_token_ids": list(range(2049))})
+    assert_refused(reply, "allowed_token_ids", "4194304 in all", "split the request")
+
+
+def test_the_choices_have_16777216_prompt_tokens_in_all(roomy):
+    """That many take minutes to serve, so a last prompt that is too long shows they were taken."""
+
+    def post(extra):
+        prompts = [[1] * 2**14] * 7 + [[1] * (2**14 + extra), [1] * ROOMY_CONTEXT]
+        return roomy.post(COMPLETIONS, SHORT | {"prompt": prompts, "n": 128})
+
+    assert_refused(post(0), "prompt", f"is {ROOMY_CONTEXT} tokens")
+    assert_refused(post(1), "prompt", "16777216 tokens", "split the request")
 
 
 def test_the_tokenizers_routes_bound_their_replies(daemon):

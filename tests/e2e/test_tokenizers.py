@@ -375,6 +375,39 @@ def test_what_is_unsupported_or_broken_is_refused_by_name(lorad, tmp_path, key, 
         lorad("load_tokenizer", folder=tmp_path)
 
 
+def with_normalizers(count):
+    return {"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}] * count}}
+
+
+def with_pre_tokenizers(count):
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [SPLIT] * count}}
+
+
+def with_token(spelling, number):
+    return {"model": {"type": "BPE", "vocab": {"a": 0, spelling: number}, "merges": []}}
+
+
+# What a file of a size holds, the largest size, and how the refusal says that.
+LIMITS = {
+    "normalizers": (with_normalizers, 16, "more than 16 steps"),
+    "pre-tokenizers": (with_pre_tokenizers, 16, "more than 16 steps"),
+    "ids": (lambda size: with_token("b", size - 1), 4_194_304, "from 0 to 4194303"),
+    "token": (lambda size: with_token("b" * size, 1), 4096, "4096 bytes"),
+    "added-token": (lambda size: {"added_tokens": [{"content": "c" * size}]}, 4096, "4096 bytes"),
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_file_is_loaded_at_a_limit_and_refused_past_it(lorad, tmp_path, name):
+    settings, limit, words = LIMITS[name]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(SMALL | settings(limit)))
+    lorad("load_tokenizer", folder=tmp_path)
+    assert lorad("encode", text="a") == [0]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(SMALL | settings(limit + 1)))
+    with pytest.raises(Refused, match=words):
+        lorad("load_tokenizer", folder=tmp_path)
+
+
 def test_a_normalizer_cannot_blow_a_text_up(lorad, tmp_path):
     grow = {"type": "Replace", "pattern": {"String": "a"}, "content": "a" * 8}
     file = {**SMALL, "normalizer": {"type": "Sequence", "normalizers": [grow] * 16}}
