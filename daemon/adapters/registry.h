@@ -126,7 +126,8 @@ size_t registry_count_needing_rebase(struct registry *registry);
 /* Whether the name exists, and its newest version was not imported with a caller's token. */
 bool registry_is_listed(struct registry *registry, const char *name);
 
-/* One name's row for each of its versions, oldest first. ERR_NOT_FOUND suggests a near name. */
+/* One name's row for each of its versions, oldest first. ERR_NOT_FOUND suggests a near name, for
+ * which it reads them all: where an unknown name is no mistake, pass NULL for `err`. */
 bool registry_versions(struct registry *registry, const char *name, struct adapter_list *out,
                        struct error *err);
 

@@ -94,7 +94,7 @@ bool registry_versions(struct registry *registry, const char *name, struct adapt
         out->rows = xcalloc(adapter->count, sizeof *out->rows);
         for (; out->count < adapter->count; out->count++)
             out->rows[out->count] = row_of(adapter, &adapter->editions[out->count]);
-    } else {
+    } else if (err) {
         registry_fail_unknown(registry, name, NULL, err);
     }
     pthread_rwlock_unlock(&registry->view);

@@ -113,8 +113,7 @@ static json_t *find_unfit(const struct service *service, double fraction)
             continue;
         note_unfit(service, row, &memory, unfit);
         struct adapter_list versions = {0};
-        struct error gone;
-        if (row->canary && registry_versions(service->registry, row->name, &versions, &gone))
+        if (row->canary && registry_versions(service->registry, row->name, &versions, NULL))
             note_unfit(service, adapter_list_find(&versions, row->canary), &memory, unfit);
         adapter_list_free(&versions);
     }

@@ -135,10 +135,8 @@ static bool claim_name(void *context, struct error *err)
         return true;
     job->has_claim =
         name_claim(job->admin, job->request.name, 2 * (int64_t)DEFAULT_TIMEOUT_US, err);
-    struct error new_name;
     if (job->has_claim)
-        registry_versions(job->admin->service->registry, job->request.name, &job->before,
-                          &new_name);
+        registry_versions(job->admin->service->registry, job->request.name, &job->before, NULL);
     return job->has_claim && check_wanted(job, err);
 }
 

@@ -87,8 +87,7 @@ static json_t *find_unkept_pin(const struct signs *signs)
     json_t *reason;
     json_object_foreach (admin->unkept_pins, name, reason) {
         struct adapter_list versions;
-        struct error gone;
-        bool pinned = registry_versions(admin->service->registry, name, &versions, &gone) &&
+        bool pinned = registry_versions(admin->service->registry, name, &versions, NULL) &&
                       versions.rows->pinned;
         adapter_list_free(&versions);
         if (pinned && !pin_is_in_force(admin, name))

@@ -86,8 +86,7 @@ void rollout_free_pruned(const struct rollout *rollout, struct adapter_list *bef
 {
     struct registry *registry = rollout->admin->service->registry;
     struct adapter_list after;
-    struct error absent; /* Then it had no versions before either. */
-    registry_versions(registry, rollout->name, &after, &absent);
+    registry_versions(registry, rollout->name, &after, NULL);
     bool pruned = false;
     for (size_t i = 0; i < before->count; i++) {
         const struct adapter_row *row = &before->rows[i];
@@ -119,8 +118,7 @@ typedef bool change_maker(struct change *change, struct error *err);
 static void put_name_state(const struct service *service, const char *name, json_t *reply)
 {
     struct adapter_list versions;
-    struct error gone;
-    if (!registry_versions(service->registry, name, &versions, &gone))
+    if (!registry_versions(service->registry, name, &versions, NULL))
         return;
     const struct adapter_row *row = versions.rows;
     put(reply, "version", json_version_number(row->live));
