@@ -24,7 +24,10 @@ PROGRAM = BUILD / "loractl"
 
 SANITIZED = BUILD.name in ("asan", "tsan")
 unsanitized = pytest.mark.skipif(SANITIZED, reason="the sanitizer keeps freed memory")
-slow_if_sanitized = pytest.mark.skipif(SANITIZED, reason="other cases run this code sanitized")
+# This keeps `make test` short. `make test-tsan` has the time.
+slow_if_sanitized = pytest.mark.skipif(
+    BUILD.name == "asan", reason="other cases run this under ASan"
+)
 
 
 def run_loractl(*arguments, environment=None):
