@@ -1,5 +1,5 @@
 # The benchmarks of docs/performance.md.
-.PHONY: bench bench-gpu bench-catalog bench-perplexity
+.PHONY: bench bench-gpu bench-slow-load bench-catalog bench-perplexity
 
 $(BUILD)/tests/bench/step: $(BUILD)/obj/tests/bench/step.o $(CUDA_OBJECTS) $(LIBRARY)
 	@$(LINK_CUDA)
@@ -15,6 +15,9 @@ bench: bench-catalog ## bench-catalog, bench-gpu if there is a GPU, and bench-pe
 
 bench-gpu: gpu-programs $(PYTHON_READY) ## speed on a GPU, through the socket
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.gpu $(BENCH_FLAGS)
+
+bench-slow-load: gpu-programs $(BUILD)/tests/preload/bad_disk.so $(PYTHON_READY) ## what a stalled load costs other streams, on a GPU
+	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.slow_load
 
 bench-catalog: $(PROGRAMS) $(PYTHON_READY) ## what 10,000 adapters cost start-up, ls and the step; needs no GPU
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.catalog

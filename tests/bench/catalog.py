@@ -1,6 +1,6 @@
 """What a large catalog costs: start-up, listing, importing and the step. Runs on the CPU.
 
-Two daemons serve the same tiny model and the same one adapter, and one of them has thousands more.
+Two daemons serve the same tiny model and the same 100 adapters, and one of them has thousands more.
 Their runs alternate, so that a busy machine slows both alike, and each figure is a median.
 """
 
@@ -19,6 +19,8 @@ from tests.oracle.tiny import Lora, Tiny, write_adapter
 
 FAMILY = "llama3"
 SMALL = Lora(rank=1, targets=("q_proj",), layers=(0,))
+SMALL_CATALOG = 100
+LOOKUPS = 100
 IMPORT_THREADS = 4
 TOKENS = 200
 SEQUENCES = 8
@@ -69,6 +71,12 @@ def console_page(daemon: Daemon) -> float:
     return timed_ms(lambda: daemon.get(f"/admin/adapters?{query}").ok())
 
 
+def lookup(daemon: Daemon) -> float:
+    """Each of these resolves the name, and needs no step."""
+    body = {"model": "used", "prompt": "a"}
+    return timed_ms(lambda: [daemon.post("/tokenize", body).ok() for _ in range(LOOKUPS)]) / LOOKUPS
+
+
 def step(daemon: Daemon) -> float:
     fields = {"model": "used", "max_tokens": TOKENS, "ignore_eos": True}
     return timed_ms(lambda: daemon.complete([[5, 6, 7]] * SEQUENCES, **fields)) / TOKENS
@@ -80,6 +88,7 @@ MEASURES: dict[str, tuple[str, Measure]] = {
     "ls_json_ms": ("`loractl --json ls`", loractl("--json", "ls")),
     "page_ms": ("A filtered, sorted page of 60 rows", console_page),
     "import_ms": ("One import", import_one),
+    "lookup_ms": ("A request that only looks a name up", lookup),
     "step_ms": (f"A step of {SEQUENCES} sequences on one adapter", step),
 }
 
@@ -104,15 +113,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = Tiny(Path(scratch)).model(FAMILY)
         with Daemon(model, *flags) as small, Daemon(model, *flags) as large:
-            add(small, "used")
             names = ["used", *(f"team-{i % 100}/adapter-{i}" for i in range(1, arguments.adapters))]
             with ThreadPoolExecutor(IMPORT_THREADS) as threads:
+                list(threads.map(lambda name: add(small, name), names[:SMALL_CATALOG]))
                 list(threads.map(lambda name: add(large, name), names))
             assert large.status()["adapters"] == arguments.adapters
 
-            print(
-                f"| Milliseconds | 1 adapter | {arguments.adapters:,} adapters |\n|---|---:|---:|"
-            )
+            print(f"| Milliseconds | {SMALL_CATALOG} adapters | {arguments.adapters:,} adapters |")
+            print("|---|---:|---:|")
             for key, (label, measure) in MEASURES.items():
                 figures[key] = row = compare(small, large, measure, arguments.runs)
                 print(f"| {label} | {row['small']:.2f} | {row['large']:.2f} |", flush=True)
