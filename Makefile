@@ -106,10 +106,11 @@ LINK_CUDA = $(LINK) -L$(CUDA_LIBRARY_PATH) -Wl,-rpath,$(CUDA_LIBRARY_PATH) -lcub
 	-lcudart_static -lstdc++ -ldl -lrt
 CUDA_OBJECTS := $(call objects,kernels/cuda/*.cu)
 
+COMPILE_CUDA = mkdir -p $(@D) && echo "NVCC $<" && $(NVCC) -std=c++17 -O3 -I. $(CUDA_ARCHITECTURES) \
+	-Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror -MMD -MP -c -o $@ $<
+
 $(BUILD)/obj/%.o: %.cu | $(BUILD)/installed/build
-	@mkdir -p $(@D) && echo "NVCC $<"
-	@$(NVCC) -std=c++17 -O3 -I. $(CUDA_ARCHITECTURES) -Werror all-warnings \
-		-Xcompiler -Wall,-Wextra,-Werror -MMD -MP -c -o $@ $<
+	@$(COMPILE_CUDA)
 
 $(BUILD)/lorad-cuda: $(BUILD)/obj/daemon/worker/main.o $(CUDA_OBJECTS) $(LIBRARY)
 	@$(LINK_CUDA)

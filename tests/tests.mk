@@ -31,7 +31,7 @@ pytest = rm -f $(BUILD)/$(2).xml; LORAD_BUILD=$(1) $(PYTHON) -m pytest -q --juni
 summary = @$(PYTHON) tests/summary.py $(patsubst %,$(BUILD)/%.xml,$(1))
 CPU_TESTS := -n $(shell echo $$(( $(CORES) < 8 ? $(CORES) + 1 : 8 ))) --dist worksteal -m 'not hub' tests/unit tests/e2e
 
-test: test-programs test-sanitized-programs $(if $(NVCC),gpu-programs) $(PYTHON_READY) ## all tests that need no GPU or hub, plain and under ASan and UBSan
+test: test-programs test-sanitized-programs $(if $(NVCC),cuda-compiles) $(PYTHON_READY) ## all tests that need no GPU or hub, plain and under ASan and UBSan
 	$(call pytest,$(BUILD),plain,$(CPU_TESTS))
 	$(call pytest,$(BUILD)/asan,sanitized,$(CPU_TESTS) tests/fuzz)
 	$(call summary,plain sanitized)

@@ -1,5 +1,14 @@
 # The tests that need a GPU.
-.PHONY: gpu-programs test-gpu sanitize-long
+.PHONY: gpu-programs cuda-compiles test-gpu sanitize-long
+
+# `make test` only has to know that the worker compiles and links. Unoptimized, where nvcc offers
+# that, it takes a fifth of the time.
+$(BUILD)/obj/unoptimized/%.o: %.cu | $(BUILD)/installed/build
+	@$(COMPILE_CUDA) $(if $(findstring Ofast-compile,$(shell $(NVCC) --help)),--Ofast-compile=max)
+$(BUILD)/tests/gpu/unoptimized-worker: $(BUILD)/obj/daemon/worker/main.o \
+		$(CUDA_OBJECTS:$(BUILD)/obj/%=$(BUILD)/obj/unoptimized/%) $(LIBRARY)
+	@$(LINK_CUDA)
+cuda-compiles: $(addprefix $(BUILD)/tests/,gpu/unoptimized-worker bench/bandwidth bench/null_worker)
 
 $(BUILD)/tests/drivers/kernels-cuda: $(KERNEL_DRIVER) $(CUDA_OBJECTS) $(LIBRARY)
 	@$(LINK_CUDA)
