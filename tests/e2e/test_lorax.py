@@ -303,3 +303,9 @@ def test_merges_survive_gc_and_leave_no_files(tiny, serve):
     assert len(daemon.get("/v1/models").ok()["data"]) == 3
     daemon.stop()
     assert len(list((daemon.state / "packed").iterdir())) == 2
+
+
+@pytest.mark.parametrize("field", ["adapter_id", "merged_adapters", "model"])
+def test_an_adapter_named_outside_the_parameters_is_not_taken_for_the_base(daemon, field):
+    reply = daemon.post("/generate", {"inputs": TEXT, field: "a"})
+    assert reply.status == 422 and f"{field} is not read there" in reply.json()["error"]

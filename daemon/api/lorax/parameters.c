@@ -156,6 +156,19 @@ static bool refuse_unsupported(const json_t *parameters, struct error *err)
     return true;
 }
 
+/* LoRAX ignores these, and so answers from the base. */
+static bool refuse_misplaced_adapter(const json_t *body, struct error *err)
+{
+    static const char *const fields[] = {"adapter_id", "merged_adapters", "model"};
+    for (size_t i = 0; i < COUNT_OF(fields); i++)
+        if (json_field(body, fields[i]))
+            return fail(err, ERR_INVALID,
+                        "%s is not read there; name the adapter inside parameters, as "
+                        "adapter_id or merged_adapters",
+                        fields[i]);
+    return true;
+}
+
 bool lorax_read_inputs(const json_t *body, struct prompt_input *input, struct error *err)
 {
     json_t *inputs = json_field(body, "inputs");
@@ -177,7 +190,8 @@ bool lorax_read_request(const json_t *body, struct generation_request *request, 
     if (parameters && !json_is_object(parameters))
         return fail_field(err, "parameters", "parameters must be an object");
     request->truncate_field = "truncate";
-    return refuse_unsupported(parameters, err) && read_adapter(parameters, &request->model, err) &&
+    return refuse_misplaced_adapter(body, err) && refuse_unsupported(parameters, err) &&
+           read_adapter(parameters, &request->model, err) &&
            read_sampling(parameters, request, err) && read_ending(parameters, request, err) &&
            read_reporting(parameters, request, err) &&
            json_read_count(parameters, request->truncate_field, 1, INT32_MAX,
