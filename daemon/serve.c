@@ -5,7 +5,6 @@
 #include <event2/event.h>
 #include <event2/thread.h>
 #include <malloc.h>
-#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -104,9 +103,8 @@ static void on_exit_limit(int number)
 {
     (void)number;
     static const char line[] = "lorad: exiting without work that is stuck, as on a stalled disk\n";
-    struct pollfd log = {STDERR_FILENO, POLLOUT, 0};
-    if (poll(&log, 1, 0) > 0)
-        (void)!write(STDERR_FILENO, line, sizeof line - 1);
+    alarm(1); /* The log may be stuck too. */
+    (void)!write(STDERR_FILENO, line, sizeof line - 1);
     _exit(EXIT_FAILURE);
 }
 
@@ -230,7 +228,10 @@ static bool live(struct daemon *daemon, struct error *err)
 bool serve(const struct options *options, struct error *err)
 {
     signal(SIGPIPE, SIG_IGN);
-    signal(SIGALRM, on_exit_limit);
+    sigaction(
+        SIGALRM,
+        &(struct sigaction){.sa_handler = on_exit_limit, .sa_flags = SA_RESETHAND | SA_NODEFER},
+        NULL);
     raise_descriptor_limit();
     mallopt(M_MMAP_THRESHOLD, LARGEST_HEAP_BLOCK_BYTES);
     json_object_seed(0); /* once, before there are threads */

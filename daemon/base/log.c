@@ -1,6 +1,7 @@
 #include "base/log.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
 #include <pthread.h>
@@ -27,13 +28,25 @@ void log_set_level(enum log_level level)
     lowest_level = level;
 }
 
-/* A pipe that polls as ready takes PIPE_BUF bytes without blocking. */
+/* A pipe that polls as ready takes PIPE_BUF bytes without blocking, but a terminal may not. It is
+ * opened anew, because O_NONBLOCK on the inherited descriptor would reach the shell. */
+static int log_descriptor(void)
+{
+    static int descriptor = -1;
+    if (descriptor < 0 && isatty(STDERR_FILENO))
+        descriptor = open("/proc/self/fd/2", O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+    if (descriptor < 0)
+        descriptor = STDERR_FILENO;
+    return descriptor;
+}
+
 static bool send_text(const char *text, size_t length, int patience_ms)
 {
+    int64_t deadline_us = clock_now_us() + (int64_t)patience_ms * 1000;
     while (length > 0) {
-        int ready = poll(&(struct pollfd){STDERR_FILENO, POLLOUT, 0}, 1, patience_ms);
-        ssize_t sent = ready > 0 ? write(STDERR_FILENO, text, MIN(length, PIPE_BUF)) : ready;
-        if (sent < 0 && errno == EINTR)
+        int ready = poll(&(struct pollfd){log_descriptor(), POLLOUT, 0}, 1, patience_ms);
+        ssize_t sent = ready > 0 ? write(log_descriptor(), text, MIN(length, PIPE_BUF)) : ready;
+        if (sent < 0 && (errno == EINTR || errno == EAGAIN) && clock_now_us() < deadline_us)
             continue;
         if (sent <= 0)
             return false;

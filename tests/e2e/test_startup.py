@@ -58,6 +58,15 @@ def test_a_log_that_nobody_reads_loses_lines_and_stops_nothing(tiny):
             assert re.search(rb"dropped %d lines.*\n.* id=read " % (40 - kept), reader.read())
 
 
+def test_nor_does_a_terminal_that_nobody_reads(tiny):
+    daemon, ends = Daemon(tiny.model(), "--log-level", "debug"), os.openpty()
+    daemon.command = ["sh", "-c", f'exec "$@" 2>{os.ttyname(ends[1])}', "sh", *daemon.command]
+    with open(ends[0], "rb", buffering=0) as reader, open(ends[1]), daemon:
+        for _ in range(60):
+            assert daemon.get("/" + "x" * 3000).status == 404
+        assert b"xxx" in reader.read(1 << 20)
+
+
 @pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json"])
 def test_a_broken_link_among_the_bases_files_is_refused(tiny, tmp_path, name):
     model = shutil.copytree(tiny.model(), tmp_path / "model")
