@@ -40,7 +40,7 @@ bool path_exists(const char *path)
 bool file_open(const char *path, int *fd, uint64_t *size_bytes, struct error *err)
 {
     int opened = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (opened < 0 && errno == ENOENT && path_exists(path))
+    if (opened < 0 && (errno == ENOENT || errno == ELOOP) && path_exists(path))
         return fail(err, ERR_NOT_FOUND, "%s is a link to a file that is missing", path);
     if (opened < 0)
         return fail_errno(err, "%s", path);

@@ -106,7 +106,7 @@ static bool open_files(struct checkpoint *checkpoint, const char *folder, struct
     bool ok = false;
     if (path_is_file(single)) {
         ok = open_shard(checkpoint, folder, SINGLE_FILE, err);
-    } else if (path_is_file(index_path)) {
+    } else if (path_exists(index_path)) {
         json_t *index = json_parse_file(index_path, err);
         ok = index && open_listed_shards(checkpoint, folder, json_field(index, "weight_map"), err);
         json_decref(index);
