@@ -14,12 +14,12 @@
 #define FEWEST_THREADS 4
 #define MOST_THREADS 16
 
-/* A body takes time in proportion to its size, so it waits only behind those of its own class. */
+/* Work waits only behind that of its own class. */
 static const struct {
     const char *name;
     uint64_t most_bytes;
-} body_classes[BODY_CLASSES] = {
-    {"api", 16 * KIB},
+} work_classes[WORK_CLASSES] = {
+    {"api", QUICK_WORK_BYTES},
     {"api-medium", 256 * KIB},
     {"api-large", UINT64_MAX},
 };
@@ -34,16 +34,16 @@ struct api *api_new(struct event_base *events, struct access_rules access,
         .http = http_new(events, client_timeout_us, routes_dispatch, api),
         .access = access,
     };
-    for (size_t i = 0; i < BODY_CLASSES; i++)
+    for (size_t i = 0; i < WORK_CLASSES; i++)
         api->jobs[i] =
-            jobs_start(body_classes[i].name, MIN(MAX(cores, FEWEST_THREADS), MOST_THREADS));
+            jobs_start(work_classes[i].name, MIN(MAX(cores, FEWEST_THREADS), MOST_THREADS));
     return api;
 }
 
 void api_free(struct api *api)
 {
     http_free(api->http);
-    for (size_t i = 0; i < BODY_CLASSES; i++)
+    for (size_t i = 0; i < WORK_CLASSES; i++)
         jobs_stop(api->jobs[i]);
     free(api);
 }
@@ -104,11 +104,11 @@ void api_run_off_loop(struct api *api, void (*work)(void *context), void (*done)
     api_run_on(api, api->jobs[0], work, done, context);
 }
 
-void api_run_on_body(struct api *api, const struct exchange *exchange, void (*work)(void *context),
-                     void (*done)(void *context), void *context)
+void api_run_sized(struct api *api, uint64_t size_bytes, void (*work)(void *context),
+                   void (*done)(void *context), void *context)
 {
     size_t index = 0;
-    while (exchange->body.length > body_classes[index].most_bytes)
+    while (size_bytes > work_classes[index].most_bytes)
         index++;
     api_run_on(api, api->jobs[index], work, done, context);
 }
@@ -179,5 +179,5 @@ void api_answer(struct api *api, struct exchange *exchange, json_answerer *answe
     struct question *question = xmalloc(sizeof *question);
     *question =
         (struct question){.api = api, .exchange = exchange, .answer = answer, .refuse = refuse};
-    api_run_on_body(api, exchange, answer_question, send_answer, question);
+    api_run_sized(api, exchange->body.length, answer_question, send_answer, question);
 }

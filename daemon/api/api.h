@@ -11,7 +11,8 @@
 #include "base/error.h"
 #include "base/json.h"
 
-#define BODY_CLASSES 3
+#define WORK_CLASSES 3
+#define QUICK_WORK_BYTES (16 * KIB) /* where the first ends */
 #define HUNG_UP_MESSAGE "the client hung up"
 
 /* For the event loop's thread. */
@@ -21,7 +22,7 @@ struct api {
     struct access_rules access;
     struct service *service; /* NULL until start-up is done */
     atomic_bool stopping;
-    struct jobs *jobs[BODY_CLASSES]; /* by the size of a request's body, smallest first */
+    struct jobs *jobs[WORK_CLASSES]; /* by the size of the work, smallest first */
     size_t tasks;                    /* off the loop, or on their way back */
 };
 
@@ -38,9 +39,9 @@ bool api_check_ready(const struct api *api, struct error *err);
 void api_run_off_loop(struct api *api, void (*work)(void *context), void (*done)(void *context),
                       void *context);
 
-/* The same for work on a request's body, which should begin with api_check_wanted. */
-void api_run_on_body(struct api *api, const struct exchange *exchange, void (*work)(void *context),
-                     void (*done)(void *context), void *context);
+/* The same for work that takes about as long as tokenizing this many bytes. */
+void api_run_sized(struct api *api, uint64_t size_bytes, void (*work)(void *context),
+                   void (*done)(void *context), void *context);
 
 /* False, from any thread, once the client has gone or the daemon is stopping. */
 bool api_check_wanted(const struct api *api, const struct exchange *exchange, struct error *err);

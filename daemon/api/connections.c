@@ -10,6 +10,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -114,19 +115,31 @@ static void on_output(struct evbuffer *output, const struct evbuffer_cb_info *ch
 
 /* ---- Pausing the listeners. Newcomers wait in the kernel's backlog meanwhile. */
 
-static void pause_accepting(struct connections *all, int64_t pause_us)
+static bool has_unread_input(const struct connection *connection)
 {
-    for (size_t i = 0; i < all->listener_count; i++)
-        evconnlistener_disable(all->listeners[i]);
-    evtimer_add(all->resuming, &(struct timeval){.tv_usec = pause_us});
+    int size_bytes = 0;
+    return connection->channel &&
+           ioctl(connection_socket(connection), FIONREAD, &size_bytes) == 0 && size_bytes > 0;
 }
 
+static struct connection *next_to_displace(const struct connections *all)
+{
+    int64_t latest_us = clock_now_us() - GRACE_US;
+    struct connection *connection;
+    TAILQ_FOREACH (connection, &all->idle, in_line)
+        if (connection->opened_us <= latest_us && !has_unread_input(connection))
+            break;
+    return connection;
+}
+
+/* With none idle there is nothing to wait for, and a newcomer is told so. */
 static void pause_unless_there_is_room(struct connections *all)
 {
-    const struct connection *next_to_go = TAILQ_FIRST(&all->idle);
-    int64_t grace_us = next_to_go ? next_to_go->opened_us + GRACE_US - clock_now_us() : 0;
-    if (all->count >= all->most && grace_us > 0)
-        pause_accepting(all, grace_us);
+    if (all->count < all->most || TAILQ_EMPTY(&all->idle) || next_to_displace(all))
+        return;
+    for (size_t i = 0; i < all->listener_count; i++)
+        evconnlistener_disable(all->listeners[i]);
+    evtimer_add(all->resuming, &(struct timeval){.tv_usec = GRACE_US / 4});
 }
 
 static void resume_accepting(evutil_socket_t unused, short what, void *context)
@@ -367,8 +380,7 @@ static struct connection *connection_new(struct connections *all)
 static struct bufferevent *on_accept(struct event_base *events, void *context)
 {
     struct connections *all = context;
-    while (all->count >= all->most && !TAILQ_EMPTY(&all->idle)) {
-        struct connection *oldest = TAILQ_FIRST(&all->idle);
+    for (struct connection *oldest; all->count >= all->most && (oldest = next_to_displace(all));) {
         /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): freeing one takes it out of the line. */
         if (!is_new(oldest) || adopt(oldest))
             hang_up(oldest);
@@ -450,6 +462,9 @@ struct connection *connections_take_request(struct connections *all, struct evht
     evtimer_del(connection->deadline);
     reconsider_pause(all);
     watch_for_hang_up(channel);
+    if (all->count >=
+        all->most) /* Kept open, it could be displaced just as its client sends more. */
+        evhttp_add_header(evhttp_request_get_output_headers(request), "Connection", "close");
     evhttp_request_set_on_complete_cb(request, on_reply_sent, connection);
 
     connection->received_bytes = evbuffer_get_length(bufferevent_get_input(channel));

@@ -16,6 +16,9 @@
 #include "engine/replicas.h"
 #include "kernels/random.h"
 
+/* Writing one log-probability takes about as long as tokenizing this much. */
+#define SCORE_WORK_BYTES 16
+
 struct sequence {
     struct run *run;
     struct choice *choice;
@@ -63,6 +66,16 @@ static void free_run(struct run *run)
     free(run);
 }
 
+static uint64_t reply_work_bytes(const struct generation *generation)
+{
+    const struct generation_request *request = &generation->request;
+    const struct generation_usage *usage = &generation->usage;
+    uint64_t scores =
+        usage->generated_tokens * (request->logprobs + request->top_logprobs) +
+        usage->prompt_tokens * request->samples * (1 + generation_request_prompt_tops(request));
+    return usage->generated_tokens + scores * SCORE_WORK_BYTES;
+}
+
 static void write_whole_reply(void *context)
 {
     struct run *run = context;
@@ -103,7 +116,8 @@ static void conclude(struct run *run)
         run->dialect->refuse(run->exchange, err);
         free_run(run);
     } else {
-        api_run_off_loop(run->api, write_whole_reply, send_whole_reply, run);
+        api_run_sized(run->api, reply_work_bytes(&run->generation), write_whole_reply,
+                      send_whole_reply, run);
     }
 }
 
@@ -317,21 +331,25 @@ static void prepare(void *context)
 
 static void on_prepared(void *context);
 
-/* On other threads, so that a slow hub never holds up requests whose adapters are here. */
-static bool prepare_again_with_waiting(struct run *run)
+/* On other threads, so that a slow hub or a hard schema never holds up plain requests. */
+static bool prepare_again_elsewhere(struct run *run)
 {
     struct generation *generation = &run->generation;
-    struct jobs *room = admin_waiting_room(run->api->service->admin);
-    if (!generation->model.must_wait || !room)
+    struct jobs *room =
+        generation->model.must_wait ? admin_waiting_room(run->api->service->admin) : NULL;
+    if (!room && !generation->is_slow)
         return false;
     struct generation again = {.body = json_incref(generation->body),
                                .created_s = generation->created_s,
                                .caller = generation->caller,
-                               .may_wait = true};
+                               .may_wait = room != NULL};
     generation_free(generation);
     *generation = again;
     run->error = (struct error){0};
-    api_run_on(run->api, room, prepare, on_prepared, run);
+    if (room)
+        api_run_on(run->api, room, prepare, on_prepared, run);
+    else
+        api_run_sized(run->api, QUICK_WORK_BYTES + 1, prepare, on_prepared, run);
     return true;
 }
 
@@ -339,7 +357,7 @@ static void on_prepared(void *context)
 {
     struct run *run = context;
     struct error err;
-    if (prepare_again_with_waiting(run))
+    if (prepare_again_elsewhere(run))
         return;
     name_reply(run);
     run->exchange->on_hang_up = on_hang_up;
@@ -363,8 +381,9 @@ void generation_start(struct api *api, struct exchange *exchange, const struct d
     run->generation.created_s = clock_wall_ms() / 1000;
     run->generation.caller = &exchange->caller;
     run->counted = keys_enter(api->service->keys, &exchange->caller.key, &run->error);
+    run->generation.must_be_quick = exchange->body.length <= QUICK_WORK_BYTES;
     if (run->counted)
-        api_run_on_body(api, exchange, prepare, on_prepared, run);
+        api_run_sized(api, exchange->body.length, prepare, on_prepared, run);
     else
         conclude(run);
 }

@@ -217,8 +217,14 @@ bool generation_prepare(struct generation *generation, const struct service *ser
     request->lorax_defaults = service->request_defaults == DEFAULTS_OF_LORAX;
     request->model.caller = generation->caller;
     request->model.may_wait = generation->may_wait;
-    if (!dialect->parse(generation->body, request, err) ||
-        !served_model_resolve(service, &request->model, &generation->model, err))
+    if (!dialect->parse(generation->body, request, err))
+        return false;
+    if (generation->must_be_quick &&
+        (request->grammar.kind || request->tool_choice == TOOL_CHOICE_FORCED)) {
+        generation->is_slow = true;
+        return fail(err, ERR_INTERNAL, "its grammar may take long to compile");
+    }
+    if (!served_model_resolve(service, &request->model, &generation->model, err))
         return false;
     const char *name = request->model.name;
     generation->model_name = served_model_is_base(service, name) ? service->base.served_name : name;

@@ -6,12 +6,13 @@ import os
 import select
 import shutil
 import signal
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
-from tests.e2e.daemon import Daemon, UnixConnection, concurrently, freeze, wait_until
+from tests.e2e.daemon import Call, Daemon, UnixConnection, concurrently, freeze, wait_until
 from tests.e2e.loractl import SANITIZED, check_ledger, memory_bytes, serves, slow_if_sanitized
 from tests.oracle.tokenizer import START
 
@@ -197,11 +198,51 @@ def test_a_burst_past_the_bound_on_connections_loses_no_request(serve, tiny, con
     assert set(statuses) <= {b"HTTP/1.1 200", b"HTTP/1.1 429"} and statuses[0].endswith(b"200")
 
 
+def test_at_that_bound_a_kept_connection_is_answered_and_told_to_close(serve, tiny):
+    daemon = serve(tiny.model(), "--client-memory", "256K")
+    with ExitStack() as connections:
+        kept = [connections.enter_context(closing(daemon.connect())) for _ in range(3)]
+        for connection in kept:
+            connection.request("GET", "/health")
+            connection.getresponse().read()
+        time.sleep(0.1)  # They are then old enough to be displaced.
+        freeze(daemon.process.pid)
+        try:
+            newcomers = [daemon.send("GET", "/health") for _ in range(4)]
+            for connection in kept:
+                connection.request("GET", "/health")
+        finally:
+            os.kill(daemon.process.pid, signal.SIGCONT)
+        replies = [Call(connection).reply() for connection in kept]
+    assert [reply.status for reply in replies] == [200] * 3
+    assert "close" in [reply.headers["Connection"] for reply in replies]
+    assert {call.reply().status for call in newcomers} <= {200, 429}
+
+
+def thread_seconds(daemon, name):
+    """The processor time of each thread of that name."""
+    threads = Path(f"/proc/{daemon.process.pid}/task").iterdir()
+    named = [path for path in threads if (path / "comm").read_text() == f"{name}\n"]
+    return [int((path / "schedstat").read_text().split()[0]) / 1e9 for path in named]
+
+
+def test_a_grammar_or_a_large_reply_leaves_the_threads_of_plain_requests_alone(serve, tiny):
+    daemon = serve(tiny.model())
+    for name, fields in [
+        ("api-medium", {"guided_regex": "[a-z]+", "max_tokens": 1}),
+        ("api-large", {"logprobs": 20, "n": 32, "max_tokens": 25, "ignore_eos": True}),
+    ]:
+        before = thread_seconds(daemon, name)
+        daemon.complete([1], max_tokens=1)
+        assert thread_seconds(daemon, name) == before
+        daemon.complete([1], **fields)
+        wait_until(lambda: thread_seconds(daemon, name) != before, name, timeout_s=5)  # noqa: B023
+
+
 def send_long_words(daemon):
     """Three times as many as there can be threads to tokenize them, which takes a while."""
-    threads = [path.read_text() for path in Path(f"/proc/{daemon.process.pid}/task").glob("*/comm")]
     body = json.dumps({"prompt": "the" * 2**18}).encode()
-    count = 3 * threads.count("api-large\n")
+    count = 3 * len(thread_seconds(daemon, "api-large"))
     return concurrently(lambda _: daemon.send("POST", "/v1/completions", body), range(count))
 
 
