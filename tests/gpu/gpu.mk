@@ -2,7 +2,7 @@
 .PHONY: gpu-programs cuda-compiles test-gpu sanitize-long
 
 # `make test` only has to know that the worker compiles and links. Unoptimized, where nvcc offers
-# that, it takes a fifth of the time.
+# that, it takes about half the time.
 $(BUILD)/obj/unoptimized/%.o: %.cu | $(BUILD)/installed/build
 	@$(COMPILE_CUDA) $(if $(findstring Ofast-compile,$(shell $(NVCC) --help)),--Ofast-compile=max)
 $(BUILD)/tests/gpu/unoptimized-worker: $(BUILD)/obj/daemon/worker/main.o \
