@@ -25,6 +25,8 @@ MIDDLE = 5
 PARTS_WITHOUT_KILLS = range(2, MIDDLE)
 # Over 30 minutes this is some 50 bytes a request.
 ALLOWED_GROWTH_BYTES = MIB
+# glibc keeps up to 240 KB of freed blocks for each thread, and they gather as slowly as a leak.
+NO_THREAD_CACHES = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 
 @dataclass
@@ -95,7 +97,7 @@ def main() -> None:
     parts: dict[int, Usage] = {}
     with tempfile.TemporaryDirectory() as scratch:
         tiny = Tiny(Path(scratch))
-        with Daemon(tiny.model(FAMILY), *FLAGS) as daemon:
+        with Daemon(tiny.model(FAMILY), *FLAGS, environment=NO_THREAD_CACHES) as daemon:
             rounds = Rounds(daemon, tiny, arguments.seed)
             started_s = time.monotonic()
             try:
