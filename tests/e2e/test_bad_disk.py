@@ -21,6 +21,7 @@ def ctl(serve, tiny, plain, disk):
         "LD_PRELOAD": str(BUILD / "tests/preload/bad_disk.so"),
         "BAD_DISK_FOLDER": str(disk),
         "ASAN_OPTIONS": "verify_asan_link_order=0",
+        "TSAN_OPTIONS": "report_thread_leaks=0",  # An exit past a stuck thread joins none.
     }
     adapters = {name: plain[name] for name in ("r1", "r5", "r16")}
     flags = ["--state", disk / "state"]

@@ -12,6 +12,8 @@ PROGRAMS = sorted(path.stem for path in Path(__file__).parent.glob("test_*.c"))
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_program_passes(program):
+    if (program, BUILD.name) == ("test_simulation", "tsan"):
+        pytest.skip("it has one thread, and takes minutes under TSan")
     run = subprocess.run(
         [BUILD / "tests" / "unit" / program],
         cwd=ROOT,
