@@ -127,6 +127,7 @@ static struct connection *next_to_displace(const struct connections *all)
     int64_t latest_us = clock_now_us() - GRACE_US;
     struct connection *connection;
     TAILQ_FOREACH (connection, &all->idle, in_line)
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): freeing one takes it out of the line. */
         if (connection->opened_us <= latest_us && !has_unread_input(connection))
             break;
     return connection;
@@ -381,7 +382,6 @@ static struct bufferevent *on_accept(struct event_base *events, void *context)
 {
     struct connections *all = context;
     for (struct connection *oldest; all->count >= all->most && (oldest = next_to_displace(all));) {
-        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): freeing one takes it out of the line. */
         if (!is_new(oldest) || adopt(oldest))
             hang_up(oldest);
     }

@@ -59,7 +59,7 @@ static void configure(struct bench *bench)
         .weight_dtype = DTYPE_BF16,
         .quantized = bench->model.quantization.coding.kind != CODES_NONE,
         .permutes_inputs = bench->model.quantization.coding.permuted,
-        .page = {DTYPE_BF16, PAGE_TOKENS, page_bytes},
+        .page = {.dtype = DTYPE_BF16, .tokens = PAGE_TOKENS, .bytes = page_bytes},
         .limits = {8 * CONTEXT, SEQUENCES, SEQUENCES, SEQUENCES, 1 << 16, 1, 1024, CONTEXT,
                    round_up(shape->vocab, 64)},
         .norm_epsilon = bench->model.norm_epsilon,

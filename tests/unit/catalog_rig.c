@@ -77,7 +77,7 @@ static void make_base(struct rig *rig)
         .folder = folder,
         .fingerprint = digest_of("first", 5),
         .config = &rig->model,
-        .page = {DTYPE_F32, 4, RIG_PAGE_BYTES},
+        .page = {.dtype = DTYPE_F32, .tokens = 4, .bytes = RIG_PAGE_BYTES},
         .text = {rig->tokenizer, rig->chat, {2}, 1},
     };
 }

@@ -9,8 +9,8 @@
 #define PAGE_BYTES 4096
 
 static const struct device_config config = {
-    .shape = {1, 8, 8, 1, 1, 8, 8},
-    .page = {DTYPE_F32, 1, PAGE_BYTES},
+    .shape = {1, 8, 8, 1, 1, 8, .vocab = 8},
+    .page = {.dtype = DTYPE_F32, .tokens = 1, .bytes = PAGE_BYTES},
     .limits = {.rows = 1, .sequences = 1, .terms = 1, .outputs = 1, .bands = 1, .vocab = 64},
 };
 

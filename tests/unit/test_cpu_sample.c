@@ -27,7 +27,7 @@ static int open_rig(void **state)
 {
     const struct device_config config = {
         .threads = 2,
-        .shape = {1, 8, 8, 1, 1, 8, TOKENS},
+        .shape = {1, 8, 8, 1, 1, 8, .vocab = TOKENS},
         .limits = {OUTPUTS, 1, .outputs = OUTPUTS, .adjustments = TOKENS, .vocab = VOCAB_LIMIT},
     };
     static float logits[OUTPUTS][VOCAB_LIMIT];
