@@ -227,7 +227,7 @@ def test_declining_changes_nothing(console):
     def state():
         return ctl.json("ls"), ctl.json("export"), ctl.json("status")["adapter_memory_fraction"]
 
-    before = state()
+    before, selected = state(), None
     for name, keys, question, refusals in [
         ("legal", ["e"], "Evict legal", ["n", "Enter", "Escape"]),
         ("sql", ["P"], "Unpin sql", ["n", "Enter"]),
@@ -236,7 +236,9 @@ def test_declining_changes_nothing(console):
         ("sql", ["D", "sql"], "Remove sql?", ["Escape"]),
         ("sql", ["a", "new", "Tab", "."], "Add an adapter", ["Escape"]),
     ]:
-        tmux.select(name)
+        # Typed again, a filter unselects for a moment, while the screen still shows the row.
+        if name != selected:
+            tmux.select(selected := name)
         tmux.wait_for("device")
         for refusal in refusals:
             tmux.press(*keys)
