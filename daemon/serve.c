@@ -216,7 +216,7 @@ static bool live(struct daemon *daemon, struct error *err)
     if (!listen_on_sockets(daemon, err))
         return false;
     daemon->starting = true;
-    api_run_off_loop(daemon->api, start_up, on_started, daemon);
+    api_run_sized(daemon->api, 0, start_up, on_started, daemon);
     while (daemon->starting)
         turn(daemon);
     if (!daemon->failed)

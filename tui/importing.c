@@ -21,8 +21,7 @@
  * leak the name, and could import a stranger's adapter. */
 static bool source_means_hub(const char *source)
 {
-    struct stat status;
-    if (lstat(source, &status) == 0 || strchr("/.~", *source) || !strchr(source, '/'))
+    if (path_exists(source) || strchr("/.~", *source) || !strchr(source, '/'))
         return false;
     char *first = xmemdup(source, strcspn(source, "/"));
     bool local = path_is_folder(first) && !strchr(source, '@');

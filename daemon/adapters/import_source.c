@@ -231,10 +231,9 @@ static bool fetch_remote(struct import *import, struct error *err)
  * leak the name, and could import a stranger's adapter. */
 static bool means_hub(const char *source)
 {
-    struct stat status;
     struct hub_source parsed;
     struct error ignored;
-    if (lstat(source, &status) == 0 || !hub_source_parse(source, false, &parsed, &ignored))
+    if (path_exists(source) || !hub_source_parse(source, false, &parsed, &ignored))
         return false;
     char *first = xmemdup(source, strcspn(source, "/"));
     bool local = path_is_folder(first) && !strchr(source, '@');

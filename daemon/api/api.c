@@ -98,12 +98,6 @@ void api_run_on(struct api *api, struct jobs *jobs, void (*work)(void *context),
     jobs_add(jobs, run_task, task);
 }
 
-void api_run_off_loop(struct api *api, void (*work)(void *context), void (*done)(void *context),
-                      void *context)
-{
-    api_run_on(api, api->jobs[0], work, done, context);
-}
-
 void api_run_sized(struct api *api, uint64_t size_bytes, void (*work)(void *context),
                    void (*done)(void *context), void *context)
 {

@@ -35,18 +35,15 @@ void api_free(struct api *api);
 /* ERR_UNAVAILABLE, with the reason, while the daemon starts or stops or has no worker. */
 bool api_check_ready(const struct api *api, struct error *err);
 
-/* Runs `work` on another thread, and then `done` on the loop. */
-void api_run_off_loop(struct api *api, void (*work)(void *context), void (*done)(void *context),
-                      void *context);
-
-/* The same for work that takes about as long as tokenizing this many bytes. */
+/* Runs `work` on another thread, and then `done` on the loop. The work takes about as long as
+ * tokenizing `size_bytes`. */
 void api_run_sized(struct api *api, uint64_t size_bytes, void (*work)(void *context),
                    void (*done)(void *context), void *context);
 
 /* False, from any thread, once the client has gone or the daemon is stopping. */
 bool api_check_wanted(const struct api *api, const struct exchange *exchange, struct error *err);
 
-/* api_run_off_loop on other threads than the API's own, for work that may block for long. */
+/* api_run_sized on other threads than the API's own, for work that may block for long. */
 void api_run_on(struct api *api, struct jobs *jobs, void (*work)(void *context),
                 void (*done)(void *context), void *context);
 

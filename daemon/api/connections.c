@@ -462,8 +462,8 @@ struct connection *connections_take_request(struct connections *all, struct evht
     evtimer_del(connection->deadline);
     reconsider_pause(all);
     watch_for_hang_up(channel);
-    if (all->count >=
-        all->most) /* Kept open, it could be displaced just as its client sends more. */
+    /* Kept open, it could be displaced just as its client sends more. */
+    if (all->count >= all->most)
         evhttp_add_header(evhttp_request_get_output_headers(request), "Connection", "close");
     evhttp_request_set_on_complete_cb(request, on_reply_sent, connection);
 

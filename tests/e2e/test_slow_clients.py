@@ -7,7 +7,7 @@ import select
 import shutil
 import signal
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -182,15 +182,22 @@ def test_when_every_connection_is_busy_the_next_is_told_so(serve, tiny, connect)
     assert [call.reply().status for call in calls] == [200] * 3
 
 
+@contextmanager
+def frozen(daemon):
+    """What is sent meanwhile reaches the daemon all at once."""
+    freeze(daemon.process.pid)
+    try:
+        yield
+    finally:
+        os.kill(daemon.process.pid, signal.SIGCONT)
+
+
 def test_a_burst_past_the_bound_on_connections_loses_no_request(serve, tiny, connect):
     daemon = serve(tiny.model(), "--client-memory", "256K")
     body = json.dumps({"prompt": [1], "max_tokens": 1}).encode()
     request = POST + b"Connection: close\r\nContent-Length: %d\r\n\r\n" % len(body) + body
-    freeze(daemon.process.pid)
-    try:
+    with frozen(daemon):
         clients = [connect(daemon, request) for _ in range(30)]
-    finally:
-        os.kill(daemon.process.pid, signal.SIGCONT)
     statuses = []
     for client in clients:
         with client:
@@ -206,13 +213,10 @@ def test_at_that_bound_a_kept_connection_is_answered_and_told_to_close(serve, ti
             connection.request("GET", "/health")
             connection.getresponse().read()
         time.sleep(0.1)  # They are then old enough to be displaced.
-        freeze(daemon.process.pid)
-        try:
+        with frozen(daemon):
             newcomers = [daemon.send("GET", "/health") for _ in range(4)]
             for connection in kept:
                 connection.request("GET", "/health")
-        finally:
-            os.kill(daemon.process.pid, signal.SIGCONT)
         replies = [Call(connection).reply() for connection in kept]
     assert [reply.status for reply in replies] == [200] * 3
     assert "close" in [reply.headers["Connection"] for reply in replies]
