@@ -250,14 +250,14 @@ void db_remove_adapter(struct database *db, const char *name)
 void db_add_version(struct database *db, const struct version_row *version, const json_t *warnings)
 {
     char *text = dump_json(warnings);
-    database_run(db, "INSERT INTO versions VALUES (?, ?, ?, coalesce(?, ''), ?, ?, ?, ?, ?)",
+    database_run(db, "INSERT INTO versions VALUES (?, ?, ?, coalesce(?, ''), ?, ?, ?, ?, ?, NULL)",
                  BIND(TEXT(version->name), INTEGER(version->number),
                       DIGEST(&version->content.digest), DIGEST(&version->base),
                       TEXT(version->source), TEXT(version->commit), INTEGER(version->restricted),
                       INTEGER(version->added_ms), TEXT(text)));
     free(text);
     database_run(
-        db, "INSERT OR IGNORE INTO numbers VALUES (?, ?, ?)",
+        db, "INSERT OR IGNORE INTO numbers VALUES (?, ?, ?, NULL)",
         BIND(TEXT(version->name), INTEGER(version->number), DIGEST(&version->content.digest)));
 }
 

@@ -4,8 +4,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/file.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/table.h"
 #include "db/migrations.h"
@@ -201,10 +203,35 @@ static bool configure(struct database *db, enum durability durability, struct er
     return database_finish(db, err);
 }
 
+/* Earlier releases refuse a newer schema, so this copy is the way back to them. */
+static bool copy_aside(struct database *db, int64_t version, struct error *err)
+{
+    char *path = xasprintf("%s.schema-%lld", db->path, (long long)version);
+    char *partial = xasprintf("%s.partial", path);
+    int fd = -1;
+    uint64_t size_bytes = 0;
+    unlink(partial);
+    bool ok = database_copy(db, partial, err) && file_open(partial, &fd, &size_bytes, err) &&
+              ((fsync(fd) == 0 && rename(partial, path) == 0) || fail_errno(err, "%s", path));
+    if (fd >= 0)
+        close(fd);
+    if (ok)
+        log_info("upgrading the catalog to schema %d; %s is a copy for the release before",
+                 migration_count, path);
+    else
+        unlink(partial);
+    free(partial);
+    free(path);
+    return ok ||
+           fail_context(err, "the catalog was not upgraded, because it can't be copied aside");
+}
+
 static bool migrate(struct database *db, int64_t version, struct error *err)
 {
     if (version == migration_count)
         return true;
+    if (version && !copy_aside(db, version, err))
+        return false;
     database_begin_write(db);
     for (; version < migration_count; version++)
         for (const char *const *statement = migrations[version]; *statement; statement++)

@@ -20,8 +20,8 @@ enum durability {
     DURABLE_LATER, /* a power cut may lose the last commits, but never a part of one */
 };
 
-/* Creates the file or brings its schema up to date. Another program's database, or one with a newer
- * schema, is refused untouched. */
+/* Creates the file, or copies it to PATH.schema-N and brings its schema up to date. Another
+ * program's database, or one with a newer schema, is refused untouched. */
 bool database_open(const char *path, enum durability durability, struct database **out,
                    struct error *err);
 

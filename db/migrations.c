@@ -141,7 +141,19 @@ static const char *const migration_1[] = {
     "CREATE INDEX memory_samples_by_time ON memory_samples (time_ms)",
     NULL,
 };
+
+static const char *const migration_2[] = {
+    "ALTER TABLE versions ADD COLUMN defaults TEXT",
+    "ALTER TABLE numbers ADD COLUMN defaults TEXT",
+
+    "CREATE TABLE lora_modules (\n"
+    "  name TEXT PRIMARY KEY,\n"
+    "  content TEXT NOT NULL,\n"
+    "  defaults TEXT\n"
+    ") WITHOUT ROWID",
+    NULL,
+};
 /* NOLINTEND(bugprone-suspicious-missing-comma) */
 
-const char *const *const migrations[] = {migration_1};
+const char *const *const migrations[] = {migration_1, migration_2};
 const int migration_count = COUNT_OF(migrations);

@@ -45,6 +45,19 @@ def test_a_migrated_catalog_has_the_schema_of_a_new_one(serve, tiny, state):
     assert query(state, schema) == query(serve(tiny.model()).state, schema)
 
 
+def test_the_catalog_is_copied_aside_as_it_was_before_a_migration(serve, tiny, kept, state):
+    serve(tiny.model(), "--state", state).stop()
+    schema = schema_version(kept)
+    copies = list(state.glob("catalog.db.*"))
+    assert [copy.name for copy in copies] == [f"catalog.db.schema-{schema}"] * (schema < KEPT[-1])
+    for copy in copies:  # The manual's way back.
+        copy.replace(state / "catalog.db")
+        assert schema_version(state) == schema
+        assert query(state, "PRAGMA application_id") == query(kept, "PRAGMA application_id")
+        for (table,) in query(kept, "SELECT name FROM sqlite_master WHERE type = 'table'"):
+            assert query(state, f"SELECT * FROM {table}") == query(kept, f"SELECT * FROM {table}")
+
+
 def test_no_row_and_no_file_is_lost(serve, tiny, kept, state):
     assert schema_version(kept) in KEPT
     serve(tiny.model(), "--state", state).stop()
