@@ -16,7 +16,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "engine/replicas.h"
-#include "formats/checkpoint.h"
+#include "formats/fingerprint.h"
 #include "model_source.h"
 #include "startup_engines.h"
 #include "text/chat.h"

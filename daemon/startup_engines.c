@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/size.h"
 #include "engine/replicas.h"
+#include "formats/fingerprint.h"
 
 #define READY_POLL_US 2000
 #define GPU_STEP_TIMEOUT_S 30
@@ -88,7 +89,7 @@ static struct engine_config configure(const struct startup *startup,
     for (uint32_t rank = 0; rank < startup->service.layout.shard_count; rank++)
         config.ordinals[rank] = replica->devices[rank].ordinal;
     memcpy(config.setup.folder, startup->snapshot.folder, sizeof config.setup.folder);
-    config.setup.fingerprint = startup->service.base.fingerprint;
+    config.setup.checksum = startup->service.base.checksum;
     config.setup.dummy_weights = options->load_format == LOAD_DUMMY;
     return config;
 }
@@ -99,6 +100,12 @@ bool startup_launch_engines(struct startup *startup, struct error *err)
     const struct layout *layout = &service->layout;
     if (!lay_out(startup, err) || !open_host_cache(startup, err))
         return false;
+
+    /* After the plan, so that a model that doesn't fit is refused before it is read. */
+    if (startup->checkpoint)
+        service->base.checksum = checkpoint_checksum(startup->checkpoint, &startup->cancel);
+    if (startup->cancel)
+        return fail(err, ERR_CANCELLED, "start-up was interrupted");
     service->replicas = replicas_new(layout->replica_count, startup->mailbox);
     for (uint32_t i = 0; i < layout->replica_count; i++)
         if (!replicas_start_next(service->replicas, configure(startup, &layout->replicas[i]), err))

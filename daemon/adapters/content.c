@@ -7,6 +7,7 @@
 #include "base/jobs.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "formats/fingerprint.h"
 #include "formats/peft.h"
 
 static struct peft_adapter *open_peft(const struct base_model *base, const char *folder,
@@ -31,10 +32,26 @@ static struct peft_adapter *open_peft(const struct base_model *base, const char 
     return peft;
 }
 
+/* The workers have the weights as they were at the start, so nothing may be derived from others. */
+static bool check_base_unchanged(const struct base_model *base, struct error *err)
+{
+    if (!base->checkpoint || !checkpoint_was_overwritten(base->checkpoint))
+        return true;
+    struct checkpoint *now = checkpoint_open(base->folder, base->config, err);
+    struct digest checksum = now ? checkpoint_checksum(now, NULL) : (struct digest){0};
+    checkpoint_close(now);
+    return digest_equal(&checksum, &base->checksum) ||
+           fail(err, ERR_CONFLICT,
+                "the base's weights have been overwritten since lorad started; put the earlier "
+                "ones back, or restart lorad");
+}
+
 bool content_open(struct library *library, const char *folder, json_t *ignored_keys,
                   struct content *out, struct error *err)
 {
-    *out = (struct content){.peft = open_peft(&library->base, folder, ignored_keys, err)};
+    *out = (struct content){0};
+    if (check_base_unchanged(&library->base, err))
+        out->peft = open_peft(&library->base, folder, ignored_keys, err);
     if (!out->peft)
         return false;
 

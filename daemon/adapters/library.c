@@ -6,19 +6,16 @@
 #include "adapters/pack.h"
 #include "base/memory.h"
 
+/* Packing reads the base for DoRA's gains, and to leave out saved weights that equal its own. So
+ * every byte of it counts, and so does --quantize. */
 static struct digest packing_of(const struct base_model *base)
 {
-    uint32_t layout[] = {PACK_FORMAT, base->page.dtype, base->page.bytes};
+    uint32_t layout[] = {PACK_FORMAT, base->page.dtype, base->page.bytes, page_slices(base->page),
+                         base->config->quantization.coding.kind};
     struct hasher *hasher = hasher_new();
     hasher_add(hasher, &base->fingerprint, sizeof base->fingerprint);
+    hasher_add(hasher, &base->checksum, sizeof base->checksum);
     hasher_add(hasher, layout, sizeof layout);
-    /* --quantize leaves the fingerprint alone, but changes DoRA's gains. */
-    uint32_t codes = base->config->quantization.coding.kind;
-    if (codes != CODES_NONE)
-        hasher_add(hasher, &codes, sizeof codes);
-    uint32_t slices = page_slices(base->page);
-    if (slices > 1)
-        hasher_add(hasher, (uint32_t[]){codes, slices}, 2 * sizeof slices);
     return hasher_finish(hasher);
 }
 

@@ -101,8 +101,9 @@ static void measure(void *context, size_t index)
     content_close(&content);
 }
 
-/* The first start with another precision or page size reads each adapter's header, because a
- * version's pages must be known before it is loaded. Any other start finds nothing to do. */
+/* The first start with another precision, page size or byte of the base reads each adapter's
+ * header, because a version's pages must be known before it is loaded. Any other start finds
+ * nothing to do. */
 static bool measure_for_new_packing(struct registry *registry, struct error *err)
 {
     struct library *library = &registry->library;
@@ -114,7 +115,7 @@ static bool measure_for_new_packing(struct registry *registry, struct error *err
 
     size_t count = measuring.contents.count;
     if (ok && count) {
-        log_info("measuring %zu adapter versions for a new precision or page size", count);
+        log_info("measuring %zu adapter versions for this base, precision and page size", count);
         measuring.rows = xcalloc(count, sizeof *measuring.rows);
         jobs_for_each(jobs_core_count(), count, measure, &measuring);
         database_begin_write(registry->db);

@@ -37,6 +37,7 @@ struct base_model {
     const char *commit;       /* NULL unless it came from the hub */
     const char *folder;
     struct digest fingerprint;
+    struct digest checksum; /* zeros under dummy weights */
     const struct model_config *config;
     const struct checkpoint
         *checkpoint; /* NULL under dummy weights; DoRA and saved modules need it */

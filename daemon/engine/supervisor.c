@@ -126,6 +126,7 @@ static bool start_worker(struct engine *engine, int64_t now_us, struct error *er
         /* Loads under way have their pages already, so the pool keeps its size. */
         setup.pool_pages = engine->scheduler.pool.pages;
         setup.budget_bytes = 0;
+        setup.replaces_worker = true;
     }
     enter(engine, WORKER_LOADING,
           engine_has_opened(engine) ? now_us + engine->load_limit_us : NEVER);

@@ -1,9 +1,9 @@
 #include "formats/checkpoint.h"
 
 #include <dirent.h>
-#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/cstring.h"
 #include "base/file.h"
@@ -23,9 +23,15 @@ struct module_tensors {
     struct module_info info;
 };
 
+struct shard_file {
+    struct tensor_file file;
+    char *path;
+    struct stat status; /* when it was opened */
+};
+
 struct checkpoint {
     struct model_config model;
-    struct tensor_file *shards;
+    struct shard_file *shards;
     size_t shard_count;
     struct module_tensors *modules;
 };
@@ -37,13 +43,25 @@ static bool open_shard(struct checkpoint *checkpoint, const char *folder, const 
 {
     checkpoint->shards =
         xreallocarray(checkpoint->shards, checkpoint->shard_count + 1, sizeof *checkpoint->shards);
-    char *path = path_join(folder, name);
-    bool ok = path_is_file(path)
-                  ? safetensors_open(path, &checkpoint->shards[checkpoint->shard_count], err)
-                  : fail(err, ERR_NOT_FOUND, "%s is missing: finish downloading the model", name);
-    checkpoint->shard_count += ok;
-    free(path);
-    return ok;
+    struct shard_file *shard = &checkpoint->shards[checkpoint->shard_count++];
+    *shard = (struct shard_file){.path = path_join(folder, name)};
+    if (stat(shard->path, &shard->status) < 0 || !S_ISREG(shard->status.st_mode))
+        return fail(err, ERR_NOT_FOUND, "%s is missing: finish downloading the model", name);
+    return safetensors_open(shard->path, &shard->file, err);
+}
+
+bool checkpoint_was_overwritten(const struct checkpoint *checkpoint)
+{
+    for (size_t i = 0; i < checkpoint->shard_count; i++) {
+        const struct stat *then = &checkpoint->shards[i].status;
+        struct stat now;
+        if (stat(checkpoint->shards[i].path, &now) == 0 && now.st_dev == then->st_dev &&
+            now.st_ino == then->st_ino &&
+            (now.st_mtim.tv_sec != then->st_mtim.tv_sec ||
+             now.st_mtim.tv_nsec != then->st_mtim.tv_nsec))
+            return true;
+    }
+    return false;
 }
 
 static bool open_listed_shards(struct checkpoint *checkpoint, const char *folder,
@@ -274,7 +292,7 @@ static enum dtype common_dtype(const struct checkpoint *checkpoint)
 static bool bind_all(struct checkpoint *checkpoint, struct error *err)
 {
     for (size_t shard = 0; shard < checkpoint->shard_count; shard++) {
-        const struct tensor_file *file = &checkpoint->shards[shard];
+        const struct tensor_file *file = &checkpoint->shards[shard].file;
         for (size_t i = 0; i < file->count; i++)
             if (!bind_tensor(checkpoint, &file->tensors[i], err))
                 return false;
@@ -305,8 +323,10 @@ void checkpoint_close(struct checkpoint *checkpoint)
 {
     if (!checkpoint)
         return;
-    for (size_t shard = 0; shard < checkpoint->shard_count; shard++)
-        tensor_file_close(&checkpoint->shards[shard]);
+    for (size_t shard = 0; shard < checkpoint->shard_count; shard++) {
+        tensor_file_close(&checkpoint->shards[shard].file);
+        free(checkpoint->shards[shard].path);
+    }
     for (uint32_t module = 0; module < module_count(&checkpoint->model.shape); module++)
         free(checkpoint->modules[module].packed.order);
     free(checkpoint->shards);
@@ -330,6 +350,12 @@ const struct tensor *checkpoint_bias(const struct checkpoint *checkpoint, uint32
 }
 
 /* ---- Quantized weights */
+
+const struct quantized *checkpoint_quantized(const struct checkpoint *checkpoint, uint32_t module)
+{
+    const struct quantized *matrix = &checkpoint->modules[module].packed;
+    return matrix->scheme ? matrix : NULL;
+}
 
 const uint32_t *checkpoint_order(const struct checkpoint *checkpoint, uint32_t module)
 {
@@ -392,51 +418,4 @@ void checkpoint_read_row(const struct checkpoint *checkpoint, uint32_t module, u
     checkpoint_read_codes(checkpoint, module, row, 1, codes);
     codes_decode(codes, bound->packed.order, out);
     free(codes.scales);
-}
-
-/* ---- Fingerprints */
-
-/* Each sample may cost a seek, so there are few. Training moves nearly every value of a tensor. */
-#define SAMPLE_COUNT 3
-#define SAMPLE_VALUES 256
-
-static struct hasher *hash_model(const struct model_config *model)
-{
-    struct hasher *hasher = hasher_new();
-    const bool flags[] = {model->tied_head, model->qkv_bias, model->o_bias, model->mlp_bias,
-                          model->qk_norm};
-    /* Catalogs hold these digests, and a dense model's has no counts of experts in it. */
-    hasher_add(hasher, &model->shape,
-               model->shape.experts ? sizeof model->shape : offsetof(struct model_shape, experts));
-    hasher_add(hasher, &model->norm_epsilon, sizeof model->norm_epsilon);
-    hasher_add(hasher, flags, sizeof flags);
-    return hasher;
-}
-
-/* The start, the middle and the end, as floats, so that a widened copy is the same model. */
-static void hash_samples(struct hasher *hasher, const struct tensor *tensor)
-{
-    for (uint64_t i = 0; tensor && i < SAMPLE_COUNT; i++) {
-        float values[SAMPLE_VALUES];
-        size_t count = MIN(SAMPLE_VALUES, tensor->count);
-        tensor_read(tensor, (tensor->count - count) * i / (SAMPLE_COUNT - 1), count, values);
-        hasher_add(hasher, values, count * sizeof *values);
-    }
-}
-
-struct digest checkpoint_fingerprint(const struct checkpoint *checkpoint)
-{
-    struct hasher *hasher = hash_model(&checkpoint->model);
-    for (uint32_t module = 0; module < module_count(&checkpoint->model.shape); module++) {
-        hash_samples(hasher, checkpoint->modules[module].weight);
-        hash_samples(hasher, checkpoint->modules[module].bias);
-        if (checkpoint->modules[module].packed.scheme)
-            quantized_hash(&checkpoint->modules[module].packed, hasher);
-    }
-    return hasher_finish(hasher);
-}
-
-struct digest model_fingerprint(const struct model_config *model)
-{
-    return hasher_finish(hash_model(model));
 }

@@ -6,12 +6,12 @@
 
 #include <stdint.h>
 
-#include "base/digest.h"
 #include "base/error.h"
 #include "formats/tensor.h"
 #include "plan/model.h"
 
 struct checkpoint;
+struct quantized;
 
 /* Reads model.safetensors, or the shards that model.safetensors.index.json lists. NULL when a
  * tensor is missing, misshapen or unknown.
@@ -24,6 +24,10 @@ struct checkpoint *checkpoint_open(const char *folder, const struct model_config
 /* NULL is allowed. */
 void checkpoint_close(struct checkpoint *checkpoint);
 
+/* Whether a file may have been written since it was opened, which would show through the mapping.
+ * One that was replaced by another does not count. */
+bool checkpoint_was_overwritten(const struct checkpoint *checkpoint);
+
 /* The model it was opened against, with stored_dtype, tied_head and the quantized sites as the
  * weights have them. */
 const struct model_config *checkpoint_model(const struct checkpoint *checkpoint);
@@ -33,6 +37,9 @@ const struct model_config *checkpoint_model(const struct checkpoint *checkpoint)
  * a weight that is stored quantized. */
 const struct tensor *checkpoint_weight(const struct checkpoint *checkpoint, uint32_t module);
 const struct tensor *checkpoint_bias(const struct checkpoint *checkpoint, uint32_t module);
+
+/* A module's tensors if it is stored quantized, or NULL. */
+const struct quantized *checkpoint_quantized(const struct checkpoint *checkpoint, uint32_t module);
 
 /* For a quantized module: its order or NULL, and rows of it and of the modules stacked under it. */
 const uint32_t *checkpoint_order(const struct checkpoint *checkpoint, uint32_t module);
@@ -49,10 +56,3 @@ struct coded_rows coded_rows_new(struct coding coding, uint32_t rows, uint32_t c
 /* A row of any matrix as the kernels see it, which is after any quantization. */
 void checkpoint_read_row(const struct checkpoint *checkpoint, uint32_t module, uint32_t row,
                          float *out);
-
-/* Tells base models apart, from the shape, the norm's epsilon and samples of every tensor. It does
- * not depend on paths, sharding, position scaling or quantization at load. */
-struct digest checkpoint_fingerprint(const struct checkpoint *checkpoint);
-
-/* The same for a model that has no checkpoint, because its weights are generated. */
-struct digest model_fingerprint(const struct model_config *model);

@@ -11,7 +11,6 @@
 
 #define WORD_CODES 8 /* in the 32-bit words of GPTQ and AWQ */
 #define NESTED_CODES 256
-#define SAMPLE_BYTES 1024
 
 /* ---- Tensors */
 
@@ -328,15 +327,4 @@ void quantized_read(const struct quantized *matrix, uint32_t first_row, uint32_t
                     struct coded_rows out)
 {
     formats[matrix->scheme->packing].read(matrix, first_row, rows, out);
-}
-
-void quantized_hash(const struct quantized *matrix, struct hasher *hasher)
-{
-    uint32_t packing = matrix->scheme->packing;
-    hasher_add(hasher, &packing, sizeof packing);
-    for (size_t part = 0; part < QUANTIZED_PART_COUNT; part++) {
-        const struct tensor *tensor = matrix->parts[part];
-        if (tensor)
-            hasher_add(hasher, tensor->data, MIN(tensor->size_bytes, SAMPLE_BYTES));
-    }
 }

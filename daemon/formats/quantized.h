@@ -2,7 +2,6 @@
  */
 #pragma once
 
-#include "base/digest.h"
 #include "formats/tensor.h"
 #include "plan/model.h"
 
@@ -44,6 +43,3 @@ bool quantized_check(struct quantized *matrix, const struct quantization *scheme
 
 void quantized_read(const struct quantized *matrix, uint32_t first_row, uint32_t rows,
                     struct coded_rows out);
-
-/* Adds samples of each tensor, for a fingerprint. */
-void quantized_hash(const struct quantized *matrix, struct hasher *hasher);

@@ -42,10 +42,11 @@ enum worker_descriptor {
 struct worker_setup {
     struct model_config model;
     struct device_config device;
-    char folder[PATH_MAX];     /* the checkpoint */
-    struct digest fingerprint; /* which it had when lorad started */
-    bool dummy_weights;        /* seeded weights in its place */
-    uint32_t pool_pages;       /* as device_pool_new takes them */
+    char folder[PATH_MAX];  /* the checkpoint */
+    struct digest checksum; /* which it had when lorad started */
+    bool replaces_worker;   /* then the checksum is verified */
+    bool dummy_weights;     /* seeded weights in its place */
+    uint32_t pool_pages;    /* as device_pool_new takes them */
     uint64_t budget_bytes;
     bool polls; /* both sides stay awake for the messages between two steps */
 };

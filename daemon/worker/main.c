@@ -19,6 +19,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "formats/fingerprint.h"
 #include "kernels/kernels.h"
 #include "plan/protocol.h"
 #include "plan/step_memory.h"
@@ -170,8 +171,10 @@ static bool join_group(struct error *err)
 static bool check_unchanged(const struct checkpoint *checkpoint, const struct worker_setup *setup,
                             struct error *err)
 {
-    struct digest found = checkpoint_fingerprint(checkpoint);
-    return digest_equal(&found, &setup->fingerprint) ||
+    if (!setup->replaces_worker)
+        return true;
+    struct digest found = checkpoint_checksum(checkpoint, NULL);
+    return digest_equal(&found, &setup->checksum) ||
            fail(err, ERR_CONFLICT,
                 "the weights in %s have changed since lorad started; put the earlier ones back, "
                 "or restart lorad",

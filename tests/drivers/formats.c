@@ -13,6 +13,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"
+#include "formats/fingerprint.h"
 #include "formats/model_config.h"
 
 static const json_t *request;

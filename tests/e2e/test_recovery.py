@@ -166,7 +166,9 @@ def test_a_new_worker_refuses_weights_that_changed_under_the_daemon(serve, tiny,
 
     weights = max(model.glob("*.safetensors"), key=lambda path: path.stat().st_size)
     original = weights.rename(tmp_path / "original")
-    weights.write_bytes(original.read_bytes()[:-64] + bytes(64))
+    changed = bytearray(original.read_bytes())
+    changed[len(changed) // 3] ^= 1  # Where the fingerprint takes no sample.
+    weights.write_bytes(changed)
     with daemon.workers_paused():
         call = daemon.send("POST", "/v1/completions", COMMON)
         wait_until(lambda: daemon.status()["requests"]["running"], "it to run")

@@ -9,6 +9,7 @@
 #include "adapters/pack.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "formats/fingerprint.h"
 #include "formats/model_config.h"
 #include "tests/fuzz/tensors.h"
 
