@@ -66,7 +66,7 @@ def changed(tiny, peft, tmp_path):
 def saving(tiny, plain, tmp_path):
     """r1 with a copy of the base's embedding. PEFT answers as for r1, whatever the base's is."""
     shards = map(read_tensors, tiny.model().glob("*.safetensors"))
-    copy = {PREFIX + TABLE: shard[TABLE] for shard in shards if TABLE in shard}
+    copy = {PREFIX + TABLE: next(shard[TABLE] for shard in shards if TABLE in shard)}
     return edited(plain["r1"], tmp_path / "saving", {"modules_to_save": ["embed_tokens"]}, copy)
 
 
