@@ -13,7 +13,7 @@ const struct builtin *find_builtin(const struct builtin *table, struct span name
     return NULL;
 }
 
-static const struct builtin *find_filter(struct span name)
+const struct builtin *find_filter(struct span name)
 {
     const struct builtin *filter = find_builtin(jinja_text_filters, name);
     return filter ? filter : find_builtin(jinja_list_filters, name);

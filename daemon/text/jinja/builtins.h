@@ -33,6 +33,7 @@ extern const struct builtin jinja_functions[];
 
 /* NULL when there is none. */
 const struct builtin *find_builtin(const struct builtin *table, struct span name);
+const struct builtin *find_filter(struct span name);
 
 /* Each refuses by name when there is none. */
 const struct builtin *require_filter(struct run *run, struct span name);

@@ -22,3 +22,6 @@ struct value evaluate(struct run *run, struct scope *scope, const struct node *e
 
 /* Runs a list of statements, up to a "break" or "continue". */
 enum flow execute(struct run *run, struct scope *scope, const struct node *body);
+
+/* loop(items), inside a recursive loop: the output of that loop over these items. */
+struct value execute_loop_again(struct run *run, const struct loop *outer, struct value items);

@@ -42,9 +42,10 @@ static void start_pass(struct run *run, struct scope *pass, const struct node *l
     assign(run, pass, loop->left, item);
 }
 
-static struct list loop_items(struct run *run, struct scope *pass, const struct node *node)
+static struct list loop_items(struct run *run, struct scope *pass, const struct node *node,
+                              struct value source)
 {
-    struct list items = value_items(run, evaluate(run, pass->parent, node->right));
+    struct list items = value_items(run, source);
     if (!node->condition)
         return items;
     struct list kept = {0};
@@ -57,11 +58,13 @@ static struct list loop_items(struct run *run, struct scope *pass, const struct 
 }
 
 /* Jinja runs the "else" unless some pass reached the end of the body. */
-static enum flow execute_for(struct run *run, struct scope *scope, const struct node *node)
+static enum flow execute_for(struct run *run, struct scope *scope, const struct node *node,
+                             struct value source, unsigned depth)
 {
     struct scope *pass = scope_new(run, scope);
     struct loop *loop = run_allocate(run, sizeof *loop);
-    loop->items = loop_items(run, pass, node);
+    *loop = (struct loop){
+        .items = loop_items(run, pass, node, source), .depth = depth, .node = node, .scope = scope};
     bool completed = false;
     enum flow flow = FLOW_ON;
     for (size_t i = 0; i < loop->items.count && flow != FLOW_BREAK; i++) {
@@ -77,6 +80,24 @@ static enum flow execute_for(struct run *run, struct scope *scope, const struct 
     return execute(run, scope_new(run, scope), node->otherwise);
 }
 
+struct value execute_loop_again(struct run *run, const struct loop *outer, struct value items)
+{
+    if (!outer->node->recursive)
+        run_fail(run, ERR_INVALID, "only a loop that is marked 'recursive' can be called");
+    size_t begin = capture_begin(run);
+    execute_for(run, outer->scope, outer->node, items, outer->depth + 1);
+    return value_string(capture_end(run, begin));
+}
+
+/* The values are computed outside the new scope, so one cannot use another. */
+static enum flow execute_with(struct run *run, struct scope *scope, const struct node *node)
+{
+    struct scope *inner = scope_new(run, scope);
+    for (const struct node *set = node->items; set; set = set->next)
+        assign(run, inner, set->left, evaluate(run, scope, set->right));
+    return execute(run, inner, node->body);
+}
+
 static enum flow execute_one(struct run *run, struct scope *scope, const struct node *node)
 {
     switch (node->kind) {
@@ -88,14 +109,12 @@ static enum flow execute_one(struct run *run, struct scope *scope, const struct 
                        value_is_true(evaluate(run, scope, node->condition)) ? node->body
                                                                             : node->otherwise);
     case NODE_FOR:
-        return execute_for(run, scope, node);
+        return execute_for(run, scope, node, evaluate(run, scope, node->right), 0);
     case NODE_SET:
         assign(run, scope, node->left, evaluate(run, scope, node->right));
         return FLOW_ON;
-    case NODE_MACRO:
-        dict_put(run, &scope->variables, value_string(node->name),
-                 (struct value){.kind = VALUE_MACRO, .macro = node, .closure = scope});
-        return FLOW_ON;
+    case NODE_WITH:
+        return execute_with(run, scope, node);
     default:
         return node->kind == NODE_BREAK ? FLOW_BREAK : FLOW_CONTINUE;
     }

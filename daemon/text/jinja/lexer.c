@@ -86,6 +86,8 @@ static void lex_escape(struct lexer *lexer)
         character = take_code(lexer, 16, 4, 4);
     } else if (take(lexer, "U")) {
         character = take_code(lexer, 16, 8, 8);
+    } else if (take(lexer, "N")) {
+        run_fail(lexer->run, ERR_UNSUPPORTED, "the escape \\N{...} is not supported: use \\u");
     } else if (peek(lexer) >= '0' && peek(lexer) <= '7') {
         character = take_code(lexer, 8, 1, 3);
     }
@@ -107,24 +109,72 @@ static struct value lex_string(struct lexer *lexer)
     return value_string(capture_end(lexer->run, begin));
 }
 
+static bool is_digit(char byte, int base)
+{
+    return base == 16 ? isxdigit((uint8_t)byte) : byte >= '0' && byte < '0' + base;
+}
+
+/* Moves digits to the output, without the underscores that may part them. */
+static void copy_digits(struct lexer *lexer, int base)
+{
+    for (;; lexer->at++) {
+        if (peek(lexer) == '_' && is_digit(rest(lexer).data[1], base))
+            lexer->at++;
+        if (!is_digit(peek(lexer), base))
+            return;
+        emit_character(lexer->run, peek(lexer));
+    }
+}
+
+/* Copies `lead` and the decimal digits after it, if there are any. */
+static bool copy_part(struct lexer *lexer, const char *lead)
+{
+    if (!span_starts_with(rest(lexer), span_of(lead)) ||
+        !is_digit(rest(lexer).data[strlen(lead)], 10))
+        return false;
+    take(lexer, lead);
+    emit_text(lexer->run, lead);
+    copy_digits(lexer, 10);
+    return true;
+}
+
+static bool copy_fraction_and_exponent(struct lexer *lexer)
+{
+    static const char *const exponents[] = {"e", "e+", "e-", "E", "E+", "E-"};
+    bool has_fraction = copy_part(lexer, ".");
+    for (size_t i = 0; i < COUNT_OF(exponents); i++)
+        if (copy_part(lexer, exponents[i]))
+            return true;
+    return has_fraction;
+}
+
+static int take_base(struct lexer *lexer)
+{
+    const char *text = rest(lexer).data;
+    int letter = text[0] == '0' ? tolower((uint8_t)text[1]) : 0;
+    int base = letter == 'x' ? 16 : letter == 'o' ? 8 : letter == 'b' ? 2 : 10;
+    if (base == 10 || !is_digit(text[2 + (text[2] == '_')], base))
+        return 10;
+    lexer->at += 2;
+    return base;
+}
+
 /* After a dot a number is an index, so that a.0.1 is two of them. */
 static struct value lex_number(struct lexer *lexer)
 {
-    const char *start = rest(lexer).data;
-    char *end = NULL;
+    bool is_index = lexer->source.data[lexer->at - 1] == '.';
+    int base = take_base(lexer);
+    size_t begin = capture_begin(lexer->run);
+    copy_digits(lexer, base);
+    bool is_float = base == 10 && !is_index && copy_fraction_and_exponent(lexer);
+    const char *digits = capture_end(lexer->run, begin).data;
+    if (is_float)
+        return value_float(strtod(digits, NULL));
     errno = 0;
-    struct value number = value_integer(strtoll(start, &end, 10));
-    bool goes_on = (end[0] == '.' && isdigit((uint8_t)end[1])) || end[0] == 'e' || end[0] == 'E';
-    if (goes_on && start[-1] != '.') {
-        char *float_end = NULL;
-        double real = strtod(start, &float_end);
-        number = float_end > end ? value_float(real) : number;
-        end = float_end;
-    }
-    if (errno == ERANGE && number.kind == VALUE_INTEGER)
+    int64_t integer = strtoll(digits, NULL, base);
+    if (errno == ERANGE)
         run_fail(lexer->run, ERR_UNSUPPORTED, "integers beyond 64 bits are not supported");
-    lexer->at += (size_t)(end - start);
-    return number;
+    return value_integer(integer);
 }
 
 static void lex_word(struct lexer *lexer)

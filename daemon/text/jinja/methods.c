@@ -205,7 +205,19 @@ static struct value loop_cycle(const struct call *call)
     return choices.items[call->self.loop->index % choices.count];
 }
 
+static struct value loop_changed(const struct call *call)
+{
+    struct loop *loop = call->self.loop;
+    struct value now = value_list(call->all.positional, FLAVOR_TUPLE);
+    if (loop->watched && value_equal(call->run, *loop->watched, now))
+        return value_bool(false);
+    loop->watched = run_allocate(call->run, sizeof now);
+    *loop->watched = now;
+    return value_bool(true);
+}
+
 static const struct builtin loop_methods[] = {
+    {"changed", loop_changed, 0, {"*"}},
     {"cycle", loop_cycle, 0, {"*"}},
     {0},
 };

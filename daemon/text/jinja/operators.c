@@ -185,9 +185,9 @@ static struct value loop_attribute(const struct loop *loop, struct span name)
         const char *name;
         int64_t number;
     } numbers[] = {
-        {"index0", index}, {"index", index + 1},        {"revindex0", count - index - 1},
-        {"length", count}, {"revindex", count - index}, {"depth", 1},
-        {"depth0", 0},
+        {"index0", index},       {"index", index + 1},        {"revindex0", count - index - 1},
+        {"length", count},       {"revindex", count - index}, {"depth", loop->depth + 1},
+        {"depth0", loop->depth},
     };
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         if (span_is(name, numbers[i].name))

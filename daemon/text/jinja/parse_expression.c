@@ -97,13 +97,17 @@ static struct node *parse_primary(struct parser *parser)
     struct span name = parser_expect_name(parser);
     struct node *variable = node_new(parser, NODE_NAME, NULL);
     variable->name = name;
+    parser->extras |= span_is(name, "varargs")  ? EXTRA_VARARGS
+                      : span_is(name, "kwargs") ? EXTRA_KWARGS
+                      : span_is(name, "caller") ? EXTRA_CALLER
+                                                : 0;
     return variable;
 }
 
 static struct node *parse_argument(struct parser *parser)
 {
     if (parser_accept(parser, "*"))
-        run_fail(parser->run, ERR_UNSUPPORTED, "unpacking arguments with * is not supported");
+        return node_new(parser, NODE_UNPACK, parse_expression(parser));
     if (parser_accept(parser, "**"))
         return node_new(parser, NODE_SPREAD, parse_expression(parser));
     if (!lexeme_is(parser->next->next, "="))
@@ -124,15 +128,26 @@ static const struct node *parse_arguments(struct parser *parser)
     return arguments.first;
 }
 
+static struct node *parse_call(struct parser *parser, const struct node *callee)
+{
+    struct node *call = node_new(parser, NODE_CALL, callee);
+    call->items = parse_arguments(parser);
+    return call;
+}
+
 static struct node *parse_bound(struct parser *parser)
 {
     bool left_out = lexeme_is(parser->next, ":") || lexeme_is(parser->next, "]");
     return left_out ? literal(parser, value_none()) : parse_expression(parser);
 }
 
+/* a[1, 2] has the key (1, 2), and a[] the key (). */
 static struct node *parse_subscript(struct parser *parser, const struct node *operand)
 {
-    struct node *first = parse_bound(parser);
+    if (parser_accept(parser, "]"))
+        return binary(parser, NODE_ITEM, operand, node_new(parser, NODE_TUPLE, NULL));
+    struct node *first = lexeme_is(parser->next, ":") ? literal(parser, value_none())
+                                                      : parse_tuple(parser, parse_expression);
     if (parser_accept(parser, "]"))
         return binary(parser, NODE_ITEM, operand, first);
     struct node_list bounds = {first, first};
@@ -163,8 +178,7 @@ struct node *parse_operand(struct parser *parser)
         } else if (parser_accept(parser, "[")) {
             node = parse_subscript(parser, node);
         } else if (parser_accept(parser, "(")) {
-            node = node_new(parser, NODE_CALL, node);
-            node->items = parse_arguments(parser);
+            node = parse_call(parser, node);
         } else {
             return node;
         }
@@ -177,20 +191,39 @@ static struct node *parse_signed(struct parser *parser)
     if (!negative && !parser_accept(parser, "+"))
         return parse_operand(parser);
     run_enter(parser->run);
-    struct node *operand = parse_signed(parser);
+    struct node *node = node_new(parser, NODE_SIGN, parse_signed(parser));
     run_leave(parser->run);
-    return operation(parser, negative ? OP_SUBTRACT : OP_ADD, literal(parser, value_integer(0)),
-                     operand);
+    node->value = value_integer(negative ? -1 : 1);
+    return node;
 }
 
 /* ---- Filters and tests */
 
+/* No builtin has a dot in its name, but a branch that is not taken may name one that does. */
+static struct span parse_dotted_name(struct parser *parser)
+{
+    struct value name = value_string(parser_expect_name(parser));
+    while (parser_accept(parser, ".")) {
+        name = text_concatenate(parser->run, name, value_string(span_of(".")));
+        name = text_concatenate(parser->run, name, value_string(parser_expect_name(parser)));
+    }
+    return name.text;
+}
+
+/* It is refused later, because an "if" may still follow and make the expression conditional. */
+static void note_if_unknown(struct parser *parser, struct node *node)
+{
+    if (!parser->conditional && !parser->unknown &&
+        !(node->kind == NODE_TEST ? find_builtin(jinja_tests, node->name)
+                                  : find_filter(node->name)))
+        parser->unknown = node;
+}
+
 struct node *parse_filter(struct parser *parser, const struct node *operand)
 {
     struct node *filter = node_new(parser, NODE_FILTER, operand);
-    filter->name = parser_expect_name(parser);
-    if (!parser->conditional)
-        require_filter(parser->run, filter->name);
+    filter->name = parse_dotted_name(parser);
+    note_if_unknown(parser, filter);
     if (parser_accept(parser, "("))
         filter->items = parse_arguments(parser);
     return filter;
@@ -208,9 +241,8 @@ static struct node *parse_test(struct parser *parser, const struct node *operand
 {
     bool negated = parser_accept(parser, "not");
     struct node *test = node_new(parser, NODE_TEST, operand);
-    test->name = parser_expect_name(parser);
-    if (!parser->conditional)
-        require_test(parser->run, test->name);
+    test->name = parse_dotted_name(parser);
+    note_if_unknown(parser, test);
     if (parser_accept(parser, "("))
         test->items = parse_arguments(parser);
     else if (starts_bare_argument(parser->next))
@@ -225,6 +257,8 @@ static struct node *parse_filtered(struct parser *parser)
             node = parse_filter(parser, node);
         else if (parser_accept(parser, "is"))
             node = parse_test(parser, node);
+        else if (parser_accept(parser, "("))
+            node = parse_call(parser, node);
         else
             return node;
     }
@@ -328,12 +362,14 @@ struct node *parse_unconditional(struct parser *parser)
 struct node *parse_expression(struct parser *parser)
 {
     run_enter(parser->run);
+    const struct node *unknown = parser->unknown;
     struct node *node = parse_unconditional(parser);
     while (parser_accept(parser, "if")) {
         node = node_new(parser, NODE_CONDITIONAL, node);
         node->condition = parse_unconditional(parser);
         if (parser_accept(parser, "else"))
             node->right = parse_expression(parser);
+        parser->unknown = unknown;
     }
     run_leave(parser->run);
     return node;

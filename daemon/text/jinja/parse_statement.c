@@ -2,6 +2,7 @@
  * "%}".
  */
 #include "base/memory.h"
+#include "text/jinja/builtins.h"
 #include "text/jinja/parser.h"
 
 static const struct node *parse_statements(struct parser *parser);
@@ -58,11 +59,10 @@ static struct node *parse_for(struct parser *parser)
     node->right = parse_tuple(parser, parse_unconditional);
     if (parser_accept(parser, "if"))
         node->condition = parse_expression(parser);
-    if (parser_accept(parser, "recursive"))
-        run_fail(parser->run, ERR_UNSUPPORTED, "a 'recursive' loop is not supported");
+    node->recursive = parser_accept(parser, "recursive");
     node->body = parse_loop_body(parser, true);
     if (parser_accept(parser, "else"))
-        node->otherwise = parse_body(parser);
+        node->otherwise = parse_loop_body(parser, parser->in_loop && !node->recursive);
     parser_expect(parser, "endfor");
     return node;
 }
@@ -103,11 +103,9 @@ static struct node *parse_generation(struct parser *parser)
     return node_new(parser, NODE_OUTPUT, capture);
 }
 
-static struct node *parse_macro(struct parser *parser)
+/* After the opening parenthesis. */
+static const struct node *parse_parameters(struct parser *parser)
 {
-    struct node *macro = node_new(parser, NODE_MACRO, NULL);
-    macro->name = parser_expect_name(parser);
-    parser_expect(parser, "(");
     struct node_list parameters = {0};
     while (parser_has_item(parser, ")", !parameters.first)) {
         struct node *parameter = node_new(parser, NODE_KEYWORD, NULL);
@@ -116,9 +114,80 @@ static struct node *parse_macro(struct parser *parser)
             parameter->right = parse_expression(parser);
         node_list_add(&parameters, parameter);
     }
-    macro->items = parameters.first;
-    parse_captured(parser, macro, "endmacro");
-    return macro;
+    return parameters.first;
+}
+
+static void parse_macro_body(struct parser *parser, struct node *macro, const char *closer)
+{
+    unsigned outer = parser->extras;
+    parser->extras = 0;
+    parse_captured(parser, macro, closer);
+    macro->extras = parser->extras;
+    parser->extras |= outer;
+}
+
+/* A macro is a value, which the statement gives a name. */
+static struct node *parse_macro(struct parser *parser)
+{
+    struct node *name = node_new(parser, NODE_NAME, NULL);
+    struct node *macro = node_new(parser, NODE_MACRO, NULL);
+    name->name = macro->name = parser_expect_name(parser);
+    parser_expect(parser, "(");
+    macro->items = parse_parameters(parser);
+    parse_macro_body(parser, macro, "endmacro");
+    struct node *set = node_new(parser, NODE_SET, name);
+    set->right = macro;
+    return set;
+}
+
+/* The block's body is a macro, which the call gets as the keyword argument "caller". */
+static struct node *parse_call_block(struct parser *parser)
+{
+    struct node *macro = node_new(parser, NODE_MACRO, NULL);
+    if (parser_accept(parser, "("))
+        macro->items = parse_parameters(parser);
+    struct node *call = parse_expression(parser);
+    if (call->kind != NODE_CALL)
+        parser_refuse(parser, "a call");
+    parse_macro_body(parser, macro, "endcall");
+
+    struct node *caller = node_new(parser, NODE_KEYWORD, NULL);
+    caller->name = macro->name = span_of("caller");
+    caller->right = macro;
+    caller->next = call->items;
+    call->items = caller;
+    return node_new(parser, NODE_OUTPUT, call);
+}
+
+static struct node *parse_with(struct parser *parser)
+{
+    struct node *node = node_new(parser, NODE_WITH, NULL);
+    struct node_list settings = {0};
+    while (!lexeme_is(parser->next, "%}")) {
+        if (settings.first)
+            parser_expect(parser, ",");
+        struct node *set = node_new(parser, NODE_SET, parse_tuple(parser, parse_operand));
+        parser_expect(parser, "=");
+        set->right = parse_expression(parser);
+        node_list_add(&settings, set);
+    }
+    node->items = settings.first;
+    node->body = parse_body(parser);
+    parser_expect(parser, "endwith");
+    return node;
+}
+
+static struct node *parse_print(struct parser *parser)
+{
+    struct node_list outputs = {0};
+    while (!lexeme_is(parser->next, "%}")) {
+        if (outputs.first)
+            parser_expect(parser, ",");
+        node_list_add(&outputs, node_new(parser, NODE_OUTPUT, parse_expression(parser)));
+    }
+    struct node *block = node_new(parser, NODE_WITH, NULL);
+    block->body = outputs.first;
+    return block;
 }
 
 static struct node *parse_jump(struct parser *parser, enum node_kind kind)
@@ -142,10 +211,17 @@ static const struct {
     const char *keyword;
     struct node *(*parse)(struct parser *parser);
 } statements[] = {
-    {"break", parse_break},           {"continue", parse_continue},
-    {"filter", parse_filter_block},   {"for", parse_for},
-    {"generation", parse_generation}, {"if", parse_if},
-    {"macro", parse_macro},           {"set", parse_set},
+    {"break", parse_break},
+    {"continue", parse_continue},
+    {"filter", parse_filter_block},
+    {"for", parse_for},
+    {"generation", parse_generation},
+    {"if", parse_if},
+    {"macro", parse_macro},
+    {"set", parse_set},
+    {"call", parse_call_block},
+    {"print", parse_print},
+    {"with", parse_with},
 };
 
 static struct node *parse_statement(struct parser *parser)
@@ -197,5 +273,10 @@ const struct node *parse_template(struct run *run, struct span source)
     const struct node *body = parse_statements(&parser);
     if (parser_accept(&parser, "{%"))
         parser_refuse(&parser, "an opening statement");
+    if (parser.unknown) {
+        run->line = parser.unknown->line;
+        (parser.unknown->kind == NODE_TEST ? require_test : require_filter)(run,
+                                                                            parser.unknown->name);
+    }
     return body;
 }

@@ -14,7 +14,9 @@ struct parser {
     const struct lexeme *next;
     /* Under a condition an unknown filter or test is an error only when reached, as in Jinja. */
     bool conditional;
+    const struct node *unknown; /* the first such filter or test outside any condition */
     bool in_loop;
+    unsigned extras; /* those that the macro being parsed has named so far */
 };
 
 /* A list of nodes in the making. A zeroed struct is empty. */

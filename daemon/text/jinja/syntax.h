@@ -17,26 +17,38 @@ enum node_kind {
     NODE_FILTER,      /* left | name(items) */
     NODE_TEST,        /* left is name(items) */
     NODE_KEYWORD,     /* name=right, among arguments or parameters */
+    NODE_UNPACK,      /* *left, among arguments */
     NODE_SPREAD,      /* **left, among arguments */
+    NODE_SIGN,        /* +left or -left: value is 1 or -1 */
     NODE_OPERATION,   /* left operation right */
     NODE_NOT,         /* not left */
     NODE_AND,         /* left and right */
     NODE_OR,          /* left or right */
     NODE_CONDITIONAL, /* left if condition else right, which may be NULL */
     NODE_CAPTURE,     /* the output of body, as a string */
+    NODE_MACRO,       /* name(items): body; each item is a keyword, whose right may be NULL */
 
     /* Statements */
     NODE_OUTPUT, /* {{ left }}, and plain text */
     NODE_IF,     /* if condition: body, else: otherwise */
     NODE_FOR,    /* for left in right if condition: body, else: otherwise */
     NODE_SET,    /* set left = right */
-    NODE_MACRO,  /* macro name(items): body; each item is a keyword, whose right may be NULL */
+    NODE_WITH,   /* with items: body; each item is a set */
     NODE_BREAK,
     NODE_CONTINUE,
 };
 
+/* A macro takes these beyond its parameters, each only if its body names it. */
+enum macro_extra {
+    EXTRA_VARARGS = 1,
+    EXTRA_KWARGS = 2,
+    EXTRA_CALLER = 4,
+};
+
 struct node {
     enum node_kind kind;
+    unsigned extras; /* of a macro */
+    bool recursive;  /* of a loop */
     enum operation operation;
     unsigned line;
     struct span name;

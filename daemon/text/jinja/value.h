@@ -1,7 +1,7 @@
 /* value.h - the values of a template, which behave as Python's do.
  *
  * They are passed by value and point into the run's memory or the caller's JSON. Only a namespace
- * changes once it is built, so all others may share their parts.
+ * and a loop change once they are built, so all others may share their parts.
  */
 #pragma once
 
@@ -46,6 +46,10 @@ struct dict {
 struct loop {
     struct list items;
     size_t index;
+    unsigned depth;          /* from 0, in a recursive loop */
+    const struct node *node; /* with `scope`, what a call of a recursive loop runs again */
+    struct scope *scope;
+    struct value *watched; /* the last arguments of loop.changed, or NULL */
 };
 
 struct value {
@@ -60,7 +64,7 @@ struct value {
         double real;
         struct list list;
         struct dict *dict; /* of a namespace too */
-        const struct loop *loop;
+        struct loop *loop;
         struct {
             const struct node *macro;
             struct scope *closure;
