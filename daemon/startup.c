@@ -10,6 +10,7 @@
 #include "api/keys.h"
 #include "api/metrics/metrics.h"
 #include "base/clock.h"
+#include "base/cstring.h"
 #include "base/file.h"
 #include "base/jobs.h"
 #include "base/log.h"
@@ -78,12 +79,15 @@ static bool replace_template(struct startup *startup, const char *value, struct 
     struct buffer source = {0};
     struct chat *chat = NULL;
     bool ok = true;
-    if (strchr(value, '{') && !path_is_file(value))
+    bool is_source = strchr(value, '{') && !path_is_file(value);
+    bool is_json = !is_source && text_ends_with(value, ".json");
+    if (is_source)
         buffer_append_text(&source, value);
     else
         ok = file_read(value, MAX_TEMPLATE_BYTES, &source, err);
     ok = ok && (source.length > 0 || fail(err, ERR_INVALID, "%s is empty", value));
-    ok = ok && chat_from_template(buffer_text(&source), source.length, startup->chat, &chat, err);
+    ok = ok && (is_json ? chat_from_json : chat_from_template)(buffer_text(&source), source.length,
+                                                               startup->chat, &chat, err);
     buffer_free(&source);
     if (!ok)
         return fail_context(err, "--chat-template");

@@ -169,13 +169,18 @@ static bool check_chat(struct library *library, const char *folder, json_t *warn
     struct chat *chat = NULL;
     if (!chat_load(folder, library->base.text.chat, &chat, err))
         return false;
+    const struct chat *base = library->base.text.chat;
+    bool ok = !chat_has_blank_template(chat) || (base && chat_has_blank_template(base)) ||
+              fail(err, ERR_INVALID,
+                   "its chat template is empty: copy the template again, or delete "
+                   "chat_template.jinja or the chat_template key to use the base's");
     struct error problem;
     if (chat_has_template(chat) && !chat_check(chat, &problem)) {
         error_prefix(&problem, "chat requests will be refused");
         json_array_append_new(warnings, json_text(problem.message));
     }
     chat_free(chat);
-    return true;
+    return ok;
 }
 
 bool own_text_check(struct library *library, const char *folder, const struct file_list *files,

@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "text/chat_parts.h"
+#include "text/jinja/text.h"
 #include "text/tokenizer_config.h"
 
 /* Well above what the parser takes, so that it is the parser that refuses a large template. */
@@ -94,12 +95,25 @@ static struct chat *chat_new(const struct chat *base)
     return chat;
 }
 
+static bool is_blank(const struct chat_template *template)
+{
+    return template->present &&
+           text_strip_space(span_of_buffer(&template->source), SIDE_BOTH).length == 0;
+}
+
+/* A blank template would turn every conversation into the same empty prompt. */
+static bool parse_template(struct chat_template *template)
+{
+    if (is_blank(template))
+        return fail(&template->problem, ERR_INVALID, "it is empty");
+    return jinja_parse(span_of_buffer(&template->source), &template->parsed, &template->problem);
+}
+
 static void parse_templates(struct chat *chat)
 {
     for (size_t i = 0; i < CHAT_PURPOSES; i++) {
         struct chat_template *template = &chat->templates[i];
-        if (template->present &&
-            !jinja_parse(span_of_buffer(&template->source), &template->parsed, &template->problem))
+        if (template->present && !parse_template(template))
             error_prefix(&template->problem, "the %s chat template cannot be used",
                          purpose_names[i]);
     }
@@ -129,11 +143,8 @@ bool chat_load(const char *folder, const struct chat *base, struct chat **out, s
     return true;
 }
 
-bool chat_from_template(const char *source, size_t length, const struct chat *base,
-                        struct chat **out, struct error *err)
+static bool finish_given(struct chat *chat, struct chat **out, struct error *err)
 {
-    struct chat *chat = chat_new(base);
-    set_source(&chat->templates[CHAT_DEFAULT], without_mark((struct span){source, length}));
     parse_templates(chat);
     if (!chat_check(chat, err)) {
         chat_free(chat);
@@ -141,6 +152,30 @@ bool chat_from_template(const char *source, size_t length, const struct chat *ba
     }
     *out = chat;
     return true;
+}
+
+bool chat_from_template(const char *source, size_t length, const struct chat *base,
+                        struct chat **out, struct error *err)
+{
+    struct chat *chat = chat_new(base);
+    set_source(&chat->templates[CHAT_DEFAULT], without_mark((struct span){source, length}));
+    return finish_given(chat, out, err);
+}
+
+bool chat_from_json(const char *text, size_t length, const struct chat *base, struct chat **out,
+                    struct error *err)
+{
+    json_t *file = json_parse(text, length, "the file", err);
+    if (!file)
+        return false;
+    struct chat *chat = chat_new(base);
+    take_configured_templates(chat, json_field(file, "chat_template"));
+    json_decref(file);
+    if (chat->templates[CHAT_DEFAULT].present)
+        return finish_given(chat, out, err);
+    chat_free(chat);
+    return fail(err, ERR_INVALID,
+                "the file has no chat_template that is a string or lists a default");
 }
 
 void chat_free(struct chat *chat)
@@ -158,6 +193,11 @@ void chat_free(struct chat *chat)
 bool chat_has_template(const struct chat *chat)
 {
     return chat->templates[CHAT_DEFAULT].present || chat->templates[CHAT_TOOL_USE].present;
+}
+
+bool chat_has_blank_template(const struct chat *chat)
+{
+    return is_blank(&chat->templates[CHAT_DEFAULT]) || is_blank(&chat->templates[CHAT_TOOL_USE]);
 }
 
 const char *chat_template_source(const struct chat *chat)

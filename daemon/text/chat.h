@@ -28,11 +28,18 @@ bool chat_load(const char *folder, const struct chat *base, struct chat **out, s
 bool chat_from_template(const char *source, size_t length, const struct chat *base,
                         struct chat **out, struct error *err);
 
+/* The same from a chat_template.json, or any JSON object with a "chat_template" member. */
+bool chat_from_json(const char *text, size_t length, const struct chat *base, struct chat **out,
+                    struct error *err);
+
 /* NULL is allowed. */
 void chat_free(struct chat *chat);
 
 /* Whether there is any template, usable or not. */
 bool chat_has_template(const struct chat *chat);
+
+/* Whether one of them is empty or only white space. */
+bool chat_has_blank_template(const struct chat *chat);
 
 /* The text of the default template, or NULL. */
 const char *chat_template_source(const struct chat *chat);

@@ -196,6 +196,13 @@ missing is iterable, 1 is sequence
 missing is undefined, data.b is not defined, none is none
 6 is divisibleby 3, 3 is even, 1 is in numbers
 true is sameas true, 1 is sameas true, 1 is eq 1, 1 is ne(1)
+1_000, 0x1F, 0X_f, 0o17, 0b1_01, 1_0.2_5, 1e1_0, 1E-2, 2.5e+1, 0_0
+-0.0, -true, +1, --1, 1if 1else 2
+range(*[1, 4]) | list, range(1, *(7, 2)) | list, '{}{}'.format(*'ab'), dict(*[data], **{'b': 2})
+'%s-%s' | format(*[1, 2]), 6 is divisibleby(*[3]), numbers | join(*['-'],), dict(a=1, *[], b=2)
+{(1, 2): 'a'}[1, 2], {(): 'b'}[], numbers[1, 2], numbers[:], numbers[::], numbers[1::]
+[text.strip] | first()(), missing | default(range)(2) | list
+1 | no.such if false else 2, 3 if true else 1 is no_such, [1 | no_such] if false
 strftime_now is defined, strftime_now('%%')
 """.strip().splitlines()
 STATEMENTS = [
@@ -224,6 +231,17 @@ STATEMENTS = [
     "{% for n in [1] %}{{ f(1) }}{{ f(1, c=3) | length }}{{ f(b=2) }}{% endfor %}",
     "{% macro f(n) %}{{ n }}{{ f(n - 1) if n }}{% endmacro %}{{ f(30) }}",
     "{% if false %}{{ 1 | no_such_filter }}{% endif %}ok",
+    "{% macro f(a, b=2) %}{{ a, b, varargs, kwargs }}{% endmacro %}"
+    "{{ f(1), f(*numbers), f(1, x=3, b=4, y=5), f(1, 2, b=3), f(**data) }}",
+    "{% macro f(kwargs, varargs=1) %}{{ kwargs, varargs }}{% endmacro %}{{ f(2) }}",
+    "{% macro f(a) %}<{{ caller(a, 2) if caller else 'none' }}>{% endmacro %}{{ f(0) }}"
+    "{% for n in numbers %}{% call(x, y, z=3) f(n) %}{{ x, y, z, loop.index }}{% endcall %}"
+    "{% endfor %}{% macro g() %}{{ caller() * 2 }}{% endmacro %}{% call g() %}a{% endcall %}",
+    "{% for n in [1, [2, [], [3, 0]], 4] if n != 0 recursive %}{{ loop.depth, loop.depth0 }}"
+    "{{ loop(n) | upper if n is iterable else n }}{{ loop.index }}{% else %}e{% endfor %}",
+    "{% for n in [1, 1, 2, 1] %}{{ loop.changed(n) }}{% endfor %}",
+    "{% set a = 1 %}{% with a = 2, b = a %}{% set c = 3 %}{{ a, b }}{% endwith %}{{ a, b, c }}"
+    "{% for n in numbers %}{% with %}{{ n }}{% break %}{% endwith %}{% endfor %}{% print 1, 'a' %}",
 ]
 MISTAKES = [
     *["{{ missing.a }}", "{{ missing + 1 }}", "{{ 'a' + none }}", "{{ 'a' + 1 }}", "{{ 1 / 0 }}"],
@@ -238,6 +256,9 @@ MISTAKES = [
         "{# a",
         "{{ (1 }}",
     ],
+    *["{{ range(*1) }}", "{{ dict(a=1, **{'a': 2}) }}", "{{ -'a' }}", "{{ 1_ }}", "{{ 0x }}"],
+    *["{% for a in [1] %}{{ loop([]) }}{% endfor %}", "{% call 1 %}{% endcall %}"],
+    *["{% macro f() %}{% endmacro %}{% call f() %}{% endcall %}", "{{ 1 | no_such or 1 }}"],
     *["{% macro f() %}{% endmacro %}{{ f(1) }}", "{{ '%s' % (1, 2) }}", "{{ 1 2 }}", "{{ a $ b }}"],
 ]
 
@@ -276,7 +297,7 @@ REFUSALS = {
     "test 'escaped'": "{{ text is escaped }}",
     "method 'zfill'": "{{ text.zfill(3) }}",
     "argument 'base'": "{{ '7' | int(base=8) }}",
-    "'recursive'": "{% for a in [] recursive %}{% endfor %}",
+    "escape .N": r"{{ '\N{DASH}' }}",
     "64 bits": "{{ 9 ** 99 }}",
     "range has more": "{{ range(10 ** 9) }}",
     "larger than": "a" * (2**20 + 1),
@@ -303,6 +324,7 @@ def test_depth_is_bounded(lorad):
         "{% if 1 %}" * 50000,
         "{% if 0 %}" + "{% elif 0 %}" * 50000,
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+        "{% for a in [1] recursive %}{{ loop([1]) }}{% endfor %}",
         *(deep + use for use in ["{{ n.v }}", "{{ n.v | tojson }}", "{{ n.v == n.v }}"]),
     ]:
         with pytest.raises(Refused, match="nests more than"):
@@ -367,7 +389,11 @@ def test_an_adapter_takes_from_the_base_what_it_lacks(lorad, tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "reason"),
-    [({}, "no chat template"), ({"chat_template": "{% call x() %}"}, "statement 'call'")],
+    [
+        ({}, "no chat template"),
+        ({"chat_template": " \n"}, "it is empty"),
+        ({"chat_template": "{% import 'x' as y %}"}, "statement 'import'"),
+    ],
 )
 def test_a_missing_or_broken_template_fails_only_chats(lorad, tmp_path, config, reason):
     folder = write_folder(tmp_path / "model", {**config, "eos_token": "E"})
