@@ -78,6 +78,9 @@ bool import_adapter(struct registry *registry, const struct import_request *requ
                     struct import_result *out, struct error *err);
 void import_result_free(struct import_result *result);
 
+/* Whether its files come from the hub or S3. */
+bool import_is_remote(const struct import_request *request);
+
 /* Whether a file at this path below an adapter's folder can affect inference. Such a path never
  * leaves the folder, so an upload may use it as it is. */
 bool import_wants_file(const char *path);

@@ -241,6 +241,13 @@ static bool means_hub(const char *source)
     return !local;
 }
 
+bool import_is_remote(const struct import_request *request)
+{
+    return request->origin == IMPORT_HUB ||
+           (request->origin == IMPORT_PATH_OR_HUB &&
+            (s3_is_source(request->source) || means_hub(request->source)));
+}
+
 bool import_fetch(struct import *import, struct error *err)
 {
     const struct import_request *request = import->request;
@@ -250,8 +257,5 @@ bool import_fetch(struct import *import, struct error *err)
     }
     if (!request->source || !*request->source)
         return fail(err, ERR_INVALID, "the source is empty; give a folder or ORG/NAME");
-    bool remote = request->origin == IMPORT_HUB ||
-                  (request->origin == IMPORT_PATH_OR_HUB &&
-                   (s3_is_source(request->source) || means_hub(request->source)));
-    return remote ? fetch_remote(import, err) : fetch_path(import, err);
+    return import_is_remote(request) ? fetch_remote(import, err) : fetch_path(import, err);
 }

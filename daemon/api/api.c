@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/discretion.h"
 #include "api/routes.h"
+#include "api/served_model.h"
 #include "base/jobs.h"
 #include "base/json_size.h"
 #include "base/memory.h"
@@ -27,7 +29,7 @@ static const struct {
 struct api *api_new(struct event_base *events, struct access_rules access,
                     int64_t client_timeout_us)
 {
-    unsigned cores = jobs_core_count();
+    unsigned cores = jobs_core_count(), threads = MIN(MAX(cores, FEWEST_THREADS), MOST_THREADS);
     struct api *api = xmalloc(sizeof *api);
     *api = (struct api){
         .events = events,
@@ -35,8 +37,8 @@ struct api *api_new(struct event_base *events, struct access_rules access,
         .access = access,
     };
     for (size_t i = 0; i < WORK_CLASSES; i++)
-        api->jobs[i] =
-            jobs_start(work_classes[i].name, MIN(MAX(cores, FEWEST_THREADS), MOST_THREADS));
+        api->jobs[i] = jobs_start(work_classes[i].name, threads);
+    api->adapter_jobs = jobs_start("api-adapters", 2 * threads); /* One owner gets half. */
     return api;
 }
 
@@ -45,6 +47,7 @@ void api_free(struct api *api)
     http_free(api->http);
     for (size_t i = 0; i < WORK_CLASSES; i++)
         jobs_stop(api->jobs[i]);
+    jobs_stop(api->adapter_jobs);
     free(api);
 }
 
@@ -89,22 +92,33 @@ static void finish_task(evutil_socket_t unused, short what, void *context)
     free(task);
 }
 
-void api_run_on(struct api *api, struct jobs *jobs, void (*work)(void *context),
-                void (*done)(void *context), void *context)
+struct jobs *api_jobs_for_size(const struct api *api, uint64_t size_bytes)
+{
+    size_t index = 0;
+    while (size_bytes > work_classes[index].most_bytes)
+        index++;
+    return api->jobs[index];
+}
+
+void api_run_for(struct api *api, struct jobs *jobs, const char *owner, void (*work)(void *context),
+                 void (*done)(void *context), void *context)
 {
     struct task *task = xmalloc(sizeof *task);
     *task = (struct task){api, evtimer_new(api->events, finish_task, task), work, done, context};
     api->tasks++;
-    jobs_add(jobs, run_task, task);
+    jobs_add_for(jobs, owner, run_task, task);
+}
+
+void api_run_on(struct api *api, struct jobs *jobs, void (*work)(void *context),
+                void (*done)(void *context), void *context)
+{
+    api_run_for(api, jobs, "", work, done, context);
 }
 
 void api_run_sized(struct api *api, uint64_t size_bytes, void (*work)(void *context),
                    void (*done)(void *context), void *context)
 {
-    size_t index = 0;
-    while (size_bytes > work_classes[index].most_bytes)
-        index++;
-    api_run_on(api, api->jobs[index], work, done, context);
+    api_run_on(api, api_jobs_for_size(api, size_bytes), work, done, context);
 }
 
 bool api_check_wanted(const struct api *api, const struct exchange *exchange, struct error *err)
@@ -131,10 +145,12 @@ json_t *api_parse_body(const struct exchange *exchange, struct error *err)
 }
 
 struct question {
-    const struct api *api;
+    struct api *api;
     struct exchange *exchange;
     json_answerer *answer;
     error_replier *refuse;
+    json_t *body;
+    const char *adapter; /* that the body names */
     struct buffer reply; /* empty after a failure */
     struct error error;
 };
@@ -144,27 +160,60 @@ static void answer_question(void *context)
     struct question *question = context;
     if (!api_check_wanted(question->api, question->exchange, &question->error))
         return;
-    bool has_body = strcmp(question->exchange->method, "POST") == 0;
-    json_t *body = has_body ? api_parse_body(question->exchange, &question->error) : NULL;
-    if (has_body && !body)
-        return;
-    json_t *reply = question->answer(question->api->service, &question->exchange->caller, body,
-                                     &question->error);
+    json_t *reply = question->answer(question->api->service, &question->exchange->caller,
+                                     question->body, &question->error);
     if (reply)
         json_append(&question->reply, reply);
     json_decref(reply);
-    json_decref(body);
+    json_decref(question->body);
+    question->body = NULL;
+}
+
+/* The adapter that answers the body, or NULL for the bare base. */
+static const char *adapter_named(const struct service *service, const json_t *body)
+{
+    const char *name = json_string_value(json_field(body, "model"));
+    return served_model_is_base(service, name) ? service->default_adapter : name;
+}
+
+/* It answers too, unless that may take an adapter's own tokenizer or template. */
+static void read_question(void *context)
+{
+    struct question *question = context;
+    if (strcmp(question->exchange->method, "POST") == 0) {
+        if (api_check_wanted(question->api, question->exchange, &question->error))
+            question->body = api_parse_body(question->exchange, &question->error);
+        if (!question->body)
+            return;
+        question->adapter = adapter_named(question->api->service, question->body);
+    }
+    if (!question->adapter)
+        answer_question(question);
 }
 
 static void send_answer(void *context)
 {
     struct question *question = context;
-    if (question->reply.length > 0)
+    if (question->reply.length > 0) {
         exchange_reply(question->exchange, 200, "application/json", &question->reply);
-    else
+    } else {
+        error_veil(question->api, question->exchange, &question->error);
         question->refuse(question->exchange, &question->error);
+    }
+    json_decref(question->body);
     buffer_free(&question->reply);
     free(question);
+}
+
+static void on_question_read(void *context)
+{
+    struct question *question = context;
+    if (question->adapter)
+        api_run_for(question->api, question->api->adapter_jobs,
+                    caller_owner(&question->exchange->caller, question->adapter), answer_question,
+                    send_answer, question);
+    else
+        send_answer(question);
 }
 
 void api_answer(struct api *api, struct exchange *exchange, json_answerer *answer,
@@ -173,5 +222,6 @@ void api_answer(struct api *api, struct exchange *exchange, json_answerer *answe
     struct question *question = xmalloc(sizeof *question);
     *question =
         (struct question){.api = api, .exchange = exchange, .answer = answer, .refuse = refuse};
-    api_run_sized(api, exchange->body.length, answer_question, send_answer, question);
+    api_run_for(api, api_jobs_for_size(api, exchange->body.length), exchange->caller.key.name,
+                read_question, on_question_read, question);
 }

@@ -23,6 +23,7 @@ struct api {
     struct service *service; /* NULL until start-up is done */
     atomic_bool stopping;
     struct jobs *jobs[WORK_CLASSES]; /* by the size of the work, smallest first */
+    struct jobs *adapter_jobs;       /* for merges, and adapters' own tokenizers and templates */
     size_t tasks;                    /* off the loop, or on their way back */
 };
 
@@ -35,17 +36,21 @@ void api_free(struct api *api);
 /* ERR_UNAVAILABLE, with the reason, while the daemon starts or stops or has no worker. */
 bool api_check_ready(const struct api *api, struct error *err);
 
-/* Runs `work` on another thread, and then `done` on the loop. The work takes about as long as
- * tokenizing `size_bytes`. */
+/* The threads for work that takes about as long as tokenizing `size_bytes`. */
+struct jobs *api_jobs_for_size(const struct api *api, uint64_t size_bytes);
+
+/* Runs `work` on one of the threads, and then `done` on the loop. See jobs_add_for for the owner. */
+void api_run_for(struct api *api, struct jobs *jobs, const char *owner, void (*work)(void *context),
+                 void (*done)(void *context), void *context);
+
+/* The same for work that has no owner. */
+void api_run_on(struct api *api, struct jobs *jobs, void (*work)(void *context),
+                void (*done)(void *context), void *context);
 void api_run_sized(struct api *api, uint64_t size_bytes, void (*work)(void *context),
                    void (*done)(void *context), void *context);
 
 /* False, from any thread, once the client has gone or the daemon is stopping. */
 bool api_check_wanted(const struct api *api, const struct exchange *exchange, struct error *err);
-
-/* api_run_sized on other threads than the API's own, for work that may block for long. */
-void api_run_on(struct api *api, struct jobs *jobs, void (*work)(void *context),
-                void (*done)(void *context), void *context);
 
 /* The request's body, which has to be a JSON object. Any thread may call it. */
 json_t *api_parse_body(const struct exchange *exchange, struct error *err);

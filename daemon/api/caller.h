@@ -13,6 +13,12 @@ struct caller {
     char hub_token[256]; /* a bearer token that is the hub's rather than ours, or empty */
 };
 
+/* Whom the caller's work counts for where threads are shared: its tenant, or else `otherwise`. */
+static inline const char *caller_owner(const struct caller *caller, const char *otherwise)
+{
+    return *caller->key.name ? caller->key.name : otherwise;
+}
+
 /* A glob of the names that exist for the caller, or NULL for all. */
 static inline const char *caller_adapters(const struct caller *caller)
 {

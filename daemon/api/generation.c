@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "api/admin/admin.h"
+#include "api/discretion.h"
 #include "api/keys.h"
 #include "api/metrics/metrics.h"
 #include "api/preparation.h"
@@ -31,6 +32,9 @@ struct run {
     struct api *api;
     struct exchange *exchange;
     const struct dialect *dialect;
+    enum stage stage;    /* of its preparation: the next to run */
+    struct jobs *jobs;   /* where that runs */
+    uint64_t body_bytes;
     struct sequence *sequences;
     size_t submitted;
     size_t running;
@@ -105,6 +109,7 @@ static void conclude(struct run *run)
     if (run->counted)
         keys_leave(run->api->service->keys, &run->exchange->caller.key);
     request_log(run->api->service, run->exchange, &run->generation, &run->times, err);
+    error_veil(run->api, run->exchange, &run->error);
     if (run->generation.request.stream && run->dialect->streams_refusals)
         start_stream(run);
     if (run->streaming) {
@@ -116,8 +121,8 @@ static void conclude(struct run *run)
         run->dialect->refuse(run->exchange, err);
         free_run(run);
     } else {
-        api_run_sized(run->api, reply_work_bytes(&run->generation), write_whole_reply,
-                      send_whole_reply, run);
+        api_run_for(run->api, api_jobs_for_size(run->api, reply_work_bytes(&run->generation)),
+                    run->exchange->caller.key.name, write_whole_reply, send_whole_reply, run);
     }
 }
 
@@ -307,58 +312,15 @@ static void name_reply(struct run *run)
     if (generation->request.id)
         exchange_set_id(run->exchange, generation->request.id);
     memcpy(generation->id, run->exchange->id, sizeof generation->id);
-    if (selection->count > 0) {
+    if (served_model_label(&generation->model)) {
         exchange_add_header(run->exchange, "X-Lorad-Adapter", selection->label);
         exchange_add_header(run->exchange, "X-Lorad-Digest", digest_text(&selection->digest).text);
     }
 }
 
-/* The loop leaves the run alone meanwhile, and of the exchange this touches only the body and the
- * caller. */
-static void prepare(void *context)
+static void submit(struct run *run)
 {
-    struct run *run = context;
     struct error err;
-    if (!api_check_wanted(run->api, run->exchange, &run->error))
-        return;
-    if (!run->generation.body)
-        run->generation.body = api_parse_body(run->exchange, &err);
-    buffer_free(&run->exchange->body);
-    if (!run->generation.body ||
-        !generation_prepare(&run->generation, run->api->service, run->dialect, &err))
-        run->error = err;
-}
-
-static void on_prepared(void *context);
-
-/* On other threads, so that a slow hub or a hard schema never holds up plain requests. */
-static bool prepare_again_elsewhere(struct run *run)
-{
-    struct generation *generation = &run->generation;
-    struct jobs *room =
-        generation->model.must_wait ? admin_waiting_room(run->api->service->admin) : NULL;
-    if (!room && !generation->is_slow)
-        return false;
-    struct generation again = {.body = json_incref(generation->body),
-                               .created_s = generation->created_s,
-                               .caller = generation->caller,
-                               .may_wait = room != NULL};
-    generation_free(generation);
-    *generation = again;
-    run->error = (struct error){0};
-    if (room)
-        api_run_on(run->api, room, prepare, on_prepared, run);
-    else
-        api_run_sized(run->api, QUICK_WORK_BYTES + 1, prepare, on_prepared, run);
-    return true;
-}
-
-static void on_prepared(void *context)
-{
-    struct run *run = context;
-    struct error err;
-    if (prepare_again_elsewhere(run))
-        return;
     name_reply(run);
     run->exchange->on_hang_up = on_hang_up;
     run->exchange->hang_up_context = run;
@@ -372,18 +334,84 @@ static void on_prepared(void *context)
         conclude(run);
 }
 
+/* ---- Preparation */
+
+/* Where a stage runs, so that a silent hub, a slow template or a hard schema never holds up plain
+ * requests. NULL once the daemon stops. */
+static struct jobs *jobs_for_stage(const struct run *run)
+{
+    const struct generation *generation = &run->generation;
+    if (run->stage == STAGE_FETCH)
+        return admin_waiting_room(run->api->service->admin);
+    if (run->stage == STAGE_READ)
+        return api_jobs_for_size(run->api, run->body_bytes);
+    if (served_model_may_be_slow(&generation->request.model, &generation->model))
+        return run->api->adapter_jobs;
+    uint64_t least_bytes = generation_has_grammar(generation) ? QUICK_WORK_BYTES + 1 : 0;
+    return api_jobs_for_size(run->api, MAX(run->body_bytes, least_bytes));
+}
+
+/* Among callers who are no tenant, the requests for one slow adapter share threads with the rest. */
+static const char *owner_of_stage(const struct run *run)
+{
+    const struct generation *generation = &run->generation;
+    const char *adapter = "";
+    if (run->stage == STAGE_FETCH && generation->request.model.name)
+        adapter = generation->request.model.name;
+    else if (run->jobs == run->api->adapter_jobs)
+        adapter = selection_heaviest(&generation->model.selection)->name;
+    return caller_owner(generation->caller, adapter);
+}
+
+static enum stage run_stage(struct run *run, struct error *err)
+{
+    if (!api_check_wanted(run->api, run->exchange, err))
+        return STAGE_FAILED;
+    if (run->stage == STAGE_READ) {
+        run->generation.body = api_parse_body(run->exchange, err);
+        buffer_free(&run->exchange->body);
+        if (!run->generation.body)
+            return STAGE_FAILED;
+    }
+    return generation_prepare(&run->generation, run->stage, run->api->service, run->dialect, err);
+}
+
+/* Runs stages for as long as they belong on these threads. The loop leaves the run alone meanwhile,
+ * and of the exchange this touches only the body and the caller. */
+static void run_stages(void *context)
+{
+    struct run *run = context;
+    struct error err;
+    do
+        run->stage = run_stage(run, &err);
+    while (!stage_is_final(run->stage) && jobs_for_stage(run) == run->jobs);
+    if (run->stage == STAGE_FAILED)
+        run->error = err;
+}
+
+static void start_next_stage(void *context)
+{
+    struct run *run = context;
+    run->jobs = stage_is_final(run->stage) ? NULL : jobs_for_stage(run);
+    if (run->jobs)
+        api_run_for(run->api, run->jobs, owner_of_stage(run), run_stages, start_next_stage, run);
+    else
+        submit(run);
+}
+
 void generation_start(struct api *api, struct exchange *exchange, const struct dialect *dialect)
 {
     struct run *run = xcalloc(1, sizeof *run);
     run->api = api;
     run->exchange = exchange;
     run->dialect = dialect;
+    run->body_bytes = exchange->body.length;
     run->generation.created_s = clock_wall_ms() / 1000;
     run->generation.caller = &exchange->caller;
+    run->generation.hung_up = &exchange->hung_up;
     run->counted = keys_enter(api->service->keys, &exchange->caller.key, &run->error);
-    run->generation.must_be_quick = exchange->body.length <= QUICK_WORK_BYTES;
     if (run->counted)
-        api_run_sized(api, exchange->body.length, prepare, on_prepared, run);
+        start_next_stage(run);
     else
         conclude(run);
 }

@@ -54,9 +54,7 @@ struct generation {
     int64_t created_s;
     json_t *body;
     const struct caller *caller; /* the exchange's */
-    bool may_wait;               /* for its adapter: see served_model.h */
-    bool must_be_quick;
-    bool is_slow; /* and so was not prepared */
+    const atomic_bool *hung_up;  /* likewise */
     struct generation_request request;
     const char *model_name; /* as the client wrote it, or the base's first */
     struct served_model model;

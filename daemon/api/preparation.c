@@ -209,31 +209,70 @@ static bool add_prompts(struct generation *generation, uint32_t context, struct 
     return true;
 }
 
-bool generation_prepare(struct generation *generation, const struct service *service,
-                        const struct dialect *dialect, struct error *err)
+/* ---- The stages */
+
+static enum stage read_request(struct generation *generation, const struct service *service,
+                               const struct dialect *dialect, struct error *err)
 {
+    static const enum stage after[] = {
+        [MODEL_SELECTED] = STAGE_ENCODE,
+        [MODEL_NEEDS_HUB] = STAGE_FETCH,
+        [MODEL_REFUSED] = STAGE_FAILED,
+    };
     struct generation_request *request = &generation->request;
     *request = default_request(&service->defaults);
     request->lorax_defaults = service->request_defaults == DEFAULTS_OF_LORAX;
     request->model.caller = generation->caller;
-    request->model.may_wait = generation->may_wait;
     if (!dialect->parse(generation->body, request, err))
-        return false;
-    if (generation->must_be_quick &&
-        (request->grammar.kind || request->tool_choice == TOOL_CHOICE_FORCED)) {
-        generation->is_slow = true;
-        return fail(err, ERR_INTERNAL, "its grammar may take long to compile");
-    }
-    if (!served_model_resolve(service, &request->model, &generation->model, err))
-        return false;
+        return STAGE_FAILED;
+    return after[served_model_select(service, &request->model, &generation->model, err)];
+}
+
+static enum stage fetch_model(struct generation *generation, const struct service *service,
+                              struct error *err)
+{
+    bool ok = served_model_fetch(service, &generation->request.model, generation->hung_up,
+                                 &generation->model, err);
+    return ok ? STAGE_ENCODE : STAGE_FAILED;
+}
+
+static enum stage encode_request(struct generation *generation, const struct service *service,
+                                 struct error *err)
+{
+    struct generation_request *request = &generation->request;
+    if (!served_model_load(service, &request->model, &generation->model, err))
+        return STAGE_FAILED;
     const char *name = request->model.name;
     generation->model_name = served_model_is_base(service, name) ? service->base.served_name : name;
     if (json_array_size(request->stop_strings) > 0 &&
         !served_model_check_tokenizer(&generation->model, "stop", err))
-        return false;
-    return read_stop_tokens(generation, err) && read_allowed_tokens(generation, err) &&
-           check_biases(generation, err) && prepare_structure(generation, service, err) &&
-           add_prompts(generation, service->context, err);
+        return STAGE_FAILED;
+    bool ok = read_stop_tokens(generation, err) && read_allowed_tokens(generation, err) &&
+              check_biases(generation, err) && prepare_structure(generation, service, err) &&
+              add_prompts(generation, service->context, err);
+    return ok ? STAGE_READY : STAGE_FAILED;
+}
+
+enum stage generation_prepare(struct generation *generation, enum stage stage,
+                              const struct service *service, const struct dialect *dialect,
+                              struct error *err)
+{
+    switch (stage) {
+    case STAGE_READ:
+        return read_request(generation, service, dialect, err);
+    case STAGE_FETCH:
+        return fetch_model(generation, service, err);
+    case STAGE_ENCODE:
+        return encode_request(generation, service, err);
+    default:
+        return stage;
+    }
+}
+
+bool generation_has_grammar(const struct generation *generation)
+{
+    const struct generation_request *request = &generation->request;
+    return request->grammar.kind || request->tool_choice == TOOL_CHOICE_FORCED;
 }
 
 void generation_free(struct generation *generation)

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/admin/admin.h"
+#include "api/discretion.h"
 #include "api/generation.h"
 #include "api/lorax/lorax.h"
 #include "api/metrics/metrics.h"
@@ -92,6 +93,13 @@ static void refuse_unrouted(struct exchange *exchange)
     routes_refuse(exchange, other ? other->method : NULL);
 }
 
+static void refuse_routed(const struct api *api, struct exchange *exchange,
+                          const struct route *route, struct error *err)
+{
+    error_veil(api, exchange, err);
+    route->refuse(exchange, err);
+}
+
 static bool check_need(const struct api *api, enum need need, struct error *err)
 {
     if (need == NEED_NOTHING || (need == NEED_SERVICE && api->service && api->service->replicas))
@@ -110,7 +118,7 @@ void routes_dispatch(struct exchange *exchange, void *context)
         refuse_unrouted(exchange);
     else if (!access_check(&api->access, exchange, route->right, &err) ||
              !check_need(api, route->need, &err))
-        route->refuse(exchange, &err);
+        refuse_routed(api, exchange, route, &err);
     else if (route->generate)
         generation_start(api, exchange, route->generate);
     else if (route->answer)

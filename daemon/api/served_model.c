@@ -5,7 +5,10 @@
 #include <string.h>
 
 #include "api/admin/admin.h"
+#include "api/discretion.h"
 #include "api/grants.h"
+#include "base/cstring.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "hub/hub.h"
 #include "hub/s3.h"
@@ -15,6 +18,8 @@ struct resolution {
     const struct model_query *query;
     const char *token; /* empty without one */
     struct served_model *model;
+    const atomic_bool *given_up; /* NULL unless it may wait for the hub */
+    bool needs_hub;
 };
 
 bool model_query_read_source(const json_t *object, struct model_query *query, struct error *err)
@@ -31,10 +36,10 @@ bool model_query_read_source(const json_t *object, struct model_query *query, st
     return fail_field(err, "adapter_source", "adapter_source must be hub, s3 or local");
 }
 
-static bool may_wait(const struct resolution *resolution)
+static bool may_wait(struct resolution *resolution)
 {
-    resolution->model->must_wait = !resolution->query->may_wait;
-    return resolution->query->may_wait;
+    resolution->needs_hub = !resolution->given_up;
+    return !resolution->needs_hub;
 }
 
 /* A refusal of a token or of the daemon's key must not pass for one of the caller's API key. */
@@ -61,7 +66,7 @@ static bool may_import(const struct resolution *resolution, const char *source)
 }
 
 /* `err` comes in saying that there is no such name, and stays so if nothing may be imported. */
-static bool import_missing(const struct resolution *resolution, const char *name, struct error *err)
+static bool import_missing(struct resolution *resolution, const char *name, struct error *err)
 {
     const struct model_query *query = resolution->query;
     bool local = query->source == SOURCE_LOCAL;
@@ -74,9 +79,14 @@ static bool import_missing(const struct resolution *resolution, const char *name
         return false;
     char *source =
         xasprintf("%s%s", query->source == SOURCE_S3 && !s3_is_source(name) ? S3_SCHEME : "", name);
-    struct demand demand = {name, source, local, resolution->token};
+    const char *owner = caller_owner(query->caller, "(no tenant)");
+    struct demand demand = {name, source, local, resolution->token, owner, resolution->given_up};
+    struct error unknown = *err;
     bool ok = may_import(resolution, source) && may_wait(resolution) &&
               admin_import_on_demand(resolution->service->admin, &demand, err);
+    /* The hub's own refusal would tell a client which private repositories exist. */
+    if (!ok && is_denial(err) && !query->caller->is_admin)
+        *err = unknown;
     if (!ok && is_denial(err))
         err->code = ERR_NOT_FOUND;
     free(source);
@@ -85,7 +95,7 @@ static bool import_missing(const struct resolution *resolution, const char *name
 
 /* ---- One name */
 
-static bool check_readable(const struct resolution *resolution, const struct selected *term,
+static bool check_readable(struct resolution *resolution, const struct selected *term,
                            struct error *err)
 {
     struct grants *grants = resolution->service->grants;
@@ -103,7 +113,7 @@ static bool check_readable(const struct resolution *resolution, const struct sel
                 term->name);
 }
 
-static bool resolve_name(const struct resolution *resolution, const char *name,
+static bool resolve_name(struct resolution *resolution, const char *name,
                          struct selection *out, struct error *err)
 {
     struct registry *registry = resolution->service->registry;
@@ -122,7 +132,7 @@ static bool resolve_name(const struct resolution *resolution, const char *name,
 
 /* ---- Blends */
 
-static bool add_part(const struct resolution *resolution, uint32_t index, struct error *err)
+static bool add_part(struct resolution *resolution, uint32_t index, struct error *err)
 {
     struct selection *parts = &resolution->model->selection, one;
     if (!resolve_name(resolution, resolution->query->part_names[index], &one, err))
@@ -148,59 +158,52 @@ static char *blend_label(const struct selection *parts)
     return buffer_take(&label);
 }
 
-static bool resolve_blend(const struct resolution *resolution, struct error *err)
+static struct blend blend_of(const struct model_query *query, const struct served_model *model)
 {
+    return (struct blend){model->selection.terms, model->selection.count, query->recipe};
+}
+
+static bool select_blend(struct resolution *resolution, struct error *err)
+{
+    for (uint32_t i = 0; i < resolution->query->part_count; i++)
+        if (!add_part(resolution, i, err))
+            return false;
     struct served_model *model = resolution->model;
-    struct selection *parts = &model->selection;
-    bool ok = true;
-    for (uint32_t i = 0; ok && i < resolution->query->part_count; i++)
-        ok = add_part(resolution, i, err);
-    if (!ok)
-        return false;
-    struct blend blend = {parts->terms, parts->count, resolution->query->recipe};
+    struct blend blend = blend_of(resolution->query, model);
     model->blend = blends_find(resolution->service->blends, &blend);
-    if (!model->blend && !may_wait(resolution))
-        return fail(err, ERR_NOT_FOUND, "the merge has not been made yet");
-    if (!model->blend)
-        model->blend = blends_make(resolution->service->blends, &blend, err);
-    if (!model->blend)
-        return fail_context(err, "merged_adapters");
-    parts->label = blend_label(parts);
-    parts->digest = model->blend->digest;
-    return version_text(parts->terms->version, &model->text, err);
+    model->selection.label = blend_label(&model->selection);
+    return true;
 }
 
-/* ---- The whole */
+/* ---- Selecting */
 
-static bool take_selection(struct served_model *model, struct error *err)
+static bool select_adapter(struct resolution *resolution, struct error *err)
 {
-    model->vocab = model->selection.terms[0].version->vocab; /* A mix has only one. */
-    return selection_text(&model->selection, &model->text, err);
-}
-
-static bool resolve_adapter(const struct resolution *resolution, struct error *err)
-{
-    struct served_model *model = resolution->model;
-    if (!resolve_name(resolution, resolution->query->name, &model->selection, err)) {
-        if (err->code == ERR_NOT_FOUND)
-            error_set(err, err->code, "model", "%s (the base model is '%s')", err->message,
-                      resolution->service->base.served_name);
-        return false;
-    }
-    return take_selection(model, err);
+    if (resolve_name(resolution, resolution->query->name, &resolution->model->selection, err))
+        return true;
+    if (err->code == ERR_NOT_FOUND)
+        error_set(err, err->code, "model", "%s (the base model is '%s')", err->message,
+                  resolution->service->base.served_name);
+    return false;
 }
 
 /* It stands for the base, so every caller may use it, and none can make it be imported. */
-static bool resolve_default(const struct resolution *asked, struct error *err)
+static bool select_default(struct resolution *asked, struct error *err)
 {
     const char *name = asked->service->default_adapter;
     struct served_model *model = asked->model;
-    if (!registry_resolve(asked->service->registry, name, NULL, &model->selection, err)) {
-        if (err->code == ERR_NOT_FOUND) /* The message could suggest another tenant's name. */
-            error_set(err, err->code, "model", "the default adapter '%s' has been removed", name);
-        return false;
-    }
-    return check_readable(asked, model->selection.terms, err) && take_selection(model, err);
+    char *bare_name = xmemdup(name, strcspn(name, "@"));
+    model->is_unnamed = !registry_name_matches(caller_adapters(asked->query->caller), bare_name);
+    free(bare_name);
+
+    bool found = registry_resolve(asked->service->registry, name, NULL, &model->selection, err);
+    if (found && check_readable(asked, model->selection.terms, err))
+        return true;
+    if (model->is_unnamed)
+        error_set(err, err->code, "model", "the default adapter can't be served");
+    else if (!found && err->code == ERR_NOT_FOUND) /* It could suggest another tenant's name. */
+        error_set(err, err->code, "model", "the default adapter '%s' has been removed", name);
+    return false;
 }
 
 bool served_model_is_base(const struct service *service, const char *name)
@@ -208,22 +211,107 @@ bool served_model_is_base(const struct service *service, const char *name)
     return !name || !*name || base_model_match(&service->base, name);
 }
 
-bool served_model_resolve(const struct service *service, const struct model_query *query,
-                          struct served_model *out, struct error *err)
+static enum selection_outcome select_model(const struct service *service,
+                                           const struct model_query *query,
+                                           const atomic_bool *given_up, struct served_model *out,
+                                           struct error *err)
 {
     const struct base_model *base = &service->base;
     *out = (struct served_model){.text = base->text, .vocab = base->config->shape.vocab};
     bool names_base = !query->part_count && served_model_is_base(service, query->name);
     if (names_base && !(service->default_adapter && query->caller))
+        return MODEL_SELECTED;
+    const char *token = query->token ? query->token : query->caller->hub_token;
+    struct resolution resolution = {service, query, token, out, .given_up = given_up};
+    bool ok = names_base          ? select_default(&resolution, err)
+              : query->part_count ? select_blend(&resolution, err)
+                                  : select_adapter(&resolution, err);
+    if (ok)
+        return MODEL_SELECTED;
+    selection_free(&out->selection);
+    return resolution.needs_hub ? MODEL_NEEDS_HUB : MODEL_REFUSED;
+}
+
+enum selection_outcome served_model_select(const struct service *service,
+                                           const struct model_query *query,
+                                           struct served_model *out, struct error *err)
+{
+    return select_model(service, query, NULL, out, err);
+}
+
+bool served_model_fetch(const struct service *service, const struct model_query *query,
+                        const atomic_bool *given_up, struct served_model *out, struct error *err)
+{
+    return select_model(service, query, given_up, out, err) == MODEL_SELECTED;
+}
+
+/* ---- Loading */
+
+/* The term whose tokenizer, template and end tokens the model has. */
+static const struct selected *speaker(const struct model_query *query,
+                                      const struct served_model *model)
+{
+    return query->part_count ? model->selection.terms : selection_heaviest(&model->selection);
+}
+
+bool served_model_may_be_slow(const struct model_query *query, const struct served_model *model)
+{
+    return model->selection.count > 0 &&
+           ((query->part_count && !model->blend) || speaker(query, model)->version->own_text);
+}
+
+static bool load_text(const struct model_query *query, struct served_model *model,
+                      struct error *err)
+{
+    const struct selected *term = speaker(query, model);
+    if (version_text(term->version, &model->text, err))
         return true;
-    struct resolution resolution = {service, query,
-                                    query->token ? query->token : query->caller->hub_token, out};
-    bool ok = names_base          ? resolve_default(&resolution, err)
-              : query->part_count ? resolve_blend(&resolution, err)
-                                  : resolve_adapter(&resolution, err);
-    if (!ok)
-        selection_free(&out->selection);
-    return ok;
+    log_warning("%s", err->message);
+    error_veil_load(query->caller, model->is_unnamed ? "the default adapter" : term->label, err);
+    return false;
+}
+
+static bool load_blend(const struct service *service, const struct model_query *query,
+                       struct served_model *model, struct error *err)
+{
+    struct blend blend = blend_of(query, model);
+    if (!model->blend)
+        model->blend = blends_make(service->blends, &blend, err);
+    if (model->blend) {
+        model->selection.digest = model->blend->digest;
+        return true;
+    }
+    if (err->code == ERR_NOT_FOUND) { /* a file of the store */
+        log_warning("%s: %s", model->selection.label, err->message);
+        error_veil_load(query->caller, model->selection.label, err);
+    }
+    return fail_context(err, "merged_adapters");
+}
+
+bool served_model_load(const struct service *service, const struct model_query *query,
+                       struct served_model *model, struct error *err)
+{
+    if (model->selection.count == 0)
+        return true;
+    if (!query->part_count)
+        model->vocab = model->selection.terms->version->vocab; /* A mix has only one. */
+    if ((!query->part_count || load_blend(service, query, model, err)) &&
+        load_text(query, model, err))
+        return true;
+    selection_free(&model->selection);
+    return false;
+}
+
+bool served_model_resolve(const struct service *service, const struct model_query *query,
+                          struct served_model *out, struct error *err)
+{
+    return served_model_select(service, query, out, err) == MODEL_SELECTED &&
+           served_model_load(service, query, out, err);
+}
+
+const char *served_model_label(const struct served_model *model)
+{
+    return model->is_unnamed ? NULL : model->selection.label;
 }
 
 void served_model_free(struct served_model *model)

@@ -20,31 +20,72 @@ struct job {
     void *context;
 };
 
+/* Exists while it has a job, queued or running. */
+struct owner {
+    TAILQ_ENTRY(owner) link;
+    STAILQ_HEAD(, job) queue;
+    unsigned running;
+    char name[];
+};
+
 struct jobs {
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    STAILQ_HEAD(, job) queue;
+    TAILQ_HEAD(, owner) owners; /* the one that started a job last is last */
+    unsigned running;
     bool stopping;
     unsigned thread_count;
     pthread_t threads[];
 };
 
+/* Whose job may start now, or NULL. */
+static struct owner *next_owner(const struct jobs *jobs)
+{
+    bool half_idle = jobs->running < jobs->thread_count / 2;
+    struct owner *owner, *best = NULL;
+    TAILQ_FOREACH (owner, &jobs->owners, link) {
+        bool may_start = half_idle || !owner->running || !*owner->name;
+        if (may_start && !STAILQ_EMPTY(&owner->queue) && (!best || owner->running < best->running))
+            best = owner;
+    }
+    return best;
+}
+
+/* With the lock held, which it gives up meanwhile. */
+static void run_next_job(struct jobs *jobs, struct owner *owner)
+{
+    struct job *job = STAILQ_FIRST(&owner->queue);
+    STAILQ_REMOVE_HEAD(&owner->queue, link);
+    TAILQ_REMOVE(&jobs->owners, owner, link);
+    TAILQ_INSERT_TAIL(&jobs->owners, owner, link);
+    owner->running++;
+    jobs->running++;
+    if (next_owner(jobs))
+        pthread_cond_signal(&jobs->changed);
+
+    pthread_mutex_unlock(&jobs->lock);
+    job->run(job->context);
+    free(job);
+    pthread_mutex_lock(&jobs->lock);
+
+    jobs->running--;
+    if (--owner->running == 0 && STAILQ_EMPTY(&owner->queue)) {
+        TAILQ_REMOVE(&jobs->owners, owner, link);
+        free(owner);
+    }
+}
+
 static void *serve(void *context)
 {
     struct jobs *jobs = context;
-    for (;;) {
-        pthread_mutex_lock(&jobs->lock);
-        while (STAILQ_EMPTY(&jobs->queue) && !jobs->stopping)
+    pthread_mutex_lock(&jobs->lock);
+    for (struct owner *owner; (owner = next_owner(jobs)) || !jobs->stopping;)
+        if (owner)
+            run_next_job(jobs, owner);
+        else
             pthread_cond_wait(&jobs->changed, &jobs->lock);
-        struct job *job = STAILQ_FIRST(&jobs->queue);
-        if (job)
-            STAILQ_REMOVE_HEAD(&jobs->queue, link);
-        pthread_mutex_unlock(&jobs->lock);
-        if (!job)
-            return NULL;
-        job->run(job->context);
-        free(job);
-    }
+    pthread_mutex_unlock(&jobs->lock);
+    return NULL;
 }
 
 struct jobs *jobs_start(const char *name, unsigned threads)
@@ -52,7 +93,7 @@ struct jobs *jobs_start(const char *name, unsigned threads)
     struct jobs *jobs = xcalloc(1, sizeof *jobs + threads * sizeof(pthread_t));
     pthread_mutex_init(&jobs->lock, NULL);
     pthread_cond_init(&jobs->changed, NULL);
-    STAILQ_INIT(&jobs->queue);
+    TAILQ_INIT(&jobs->owners);
     jobs->thread_count = threads;
 
     sigset_t all, before;
@@ -70,12 +111,32 @@ struct jobs *jobs_start(const char *name, unsigned threads)
     return jobs;
 }
 
+static struct owner *find_or_add_owner(struct jobs *jobs, const char *name)
+{
+    struct owner *owner;
+    TAILQ_FOREACH (owner, &jobs->owners, link)
+        if (strcmp(owner->name, name) == 0)
+            return owner;
+    owner = xcalloc(1, sizeof *owner + strlen(name) + 1);
+    memcpy(owner->name, name, strlen(name));
+    STAILQ_INIT(&owner->queue);
+    TAILQ_INSERT_TAIL(&jobs->owners, owner, link);
+    return owner;
+}
+
 void jobs_add(struct jobs *jobs, void (*run)(void *context), void *context)
+{
+    jobs_add_for(jobs, "", run, context);
+}
+
+void jobs_add_for(struct jobs *jobs, const char *owner_name, void (*run)(void *context),
+                  void *context)
 {
     struct job *job = xmalloc(sizeof *job);
     *job = (struct job){.run = run, .context = context};
     pthread_mutex_lock(&jobs->lock);
-    STAILQ_INSERT_TAIL(&jobs->queue, job, link);
+    struct owner *owner = find_or_add_owner(jobs, owner_name);
+    STAILQ_INSERT_TAIL(&owner->queue, job, link);
     pthread_cond_signal(&jobs->changed);
     pthread_mutex_unlock(&jobs->lock);
 }

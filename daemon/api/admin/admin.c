@@ -17,8 +17,11 @@ struct admin *admin_new(const struct service *service)
     } lanes[] = {
         [LANE_QUICK] = {"admin", 3},
         [LANE_SLOW] = {"admin-slow", 16},
-        [LANE_AUTO_IMPORT] = {"auto-import", 16},
+        [LANE_LOAD] = {"load-adapter", 16},
+        [LANE_AUTO_IMPORT] = {"auto-import", 32},
         [LANE_IMPORT] = {"import", 4},
+        [LANE_DOWNLOAD] = {"download", 8}, /* One owner gets half. */
+        [LANE_DEMAND] = {"demand", 8},
         [LANE_TRENDS] = {"trends", 1},
     };
     struct admin *admin = xcalloc(1, sizeof *admin);
@@ -47,7 +50,7 @@ void admin_stop(struct admin *admin)
     pthread_cond_broadcast(&admin->changed);
     pthread_mutex_unlock(&admin->lock);
 
-    /* In this order, because the other lanes give work to that of imports. */
+    /* In this order, because the other lanes give work to those of imports. */
     for (int lane = 0; lane < LANE_COUNT; lane++)
         jobs_stop(admin->lanes[lane]);
 }

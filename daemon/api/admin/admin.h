@@ -53,6 +53,8 @@ struct demand {
     const char *source;
     bool is_local;
     const char *token; /* the caller's own for the hub, or "" */
+    const char *owner; /* shares the importing threads with others: see jobs_add_for */
+    const atomic_bool *given_up; /* ends the wait, and an import that nobody else wants and that has not begun */
 };
 
 /* Imports a name that a request asked for, or joins the import that is doing so. */

@@ -217,6 +217,7 @@ void import_job_run(void *context)
     struct import_job *job = context;
     struct admin *admin = job->admin;
     struct error err = {0};
+    job->has_begun = true;
     json_t *result = run(job, &err);
     upload_free(job->upload);
     job->upload = NULL;

@@ -10,6 +10,7 @@ struct import_job {
     char id[32];
     struct digest demand; /* of all that a request asked for; zeros for an operator's import */
     atomic_bool cancel;
+    atomic_bool has_begun;
 
     /* What was asked for. The request points into the rest. */
     struct import_request request;

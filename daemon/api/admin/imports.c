@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "base/jobs.h"
 #include "base/memory.h"
+#include "hub/s3.h"
 
 #define KEPT_ENDED 256
 #define MOST_UNDER_WAY 1024
@@ -17,6 +18,9 @@
 
 /* Requests that come this soon after a failed import on demand get its error, not a new try. */
 #define FAILURE_KEPT_US 5000000
+
+/* How often a request that waits for an import looks whether its client is still there. */
+#define HANG_UP_CHECK_US 100000
 
 /* ---- The list. All of this is with the lock held. */
 
@@ -40,7 +44,20 @@ static size_t drop_old_jobs(struct admin *admin)
     return under_way;
 }
 
-static bool start_job(struct admin *admin, struct import_job *job, struct error *err)
+/* A source that is silent holds up only its own kind. */
+static void queue_job(struct admin *admin, struct import_job *job, const struct demand *demand)
+{
+    if (!import_is_remote(&job->request))
+        jobs_add(admin->lanes[LANE_IMPORT], import_job_run, job);
+    else if (demand)
+        jobs_add_for(admin->lanes[LANE_DEMAND], demand->owner, import_job_run, job);
+    else
+        jobs_add_for(admin->lanes[LANE_DOWNLOAD], s3_is_source(job->source) ? "s3" : "hub",
+                     import_job_run, job);
+}
+
+/* `demand` is NULL for an operator's import. */
+static bool start_job(struct admin *admin, struct import_job *job, const struct demand *demand, struct error *err)
 {
     if (drop_old_jobs(admin) >= MOST_UNDER_WAY)
         return fail(err, ERR_OVERLOADED, "%d imports are under way; wait for some", MOST_UNDER_WAY);
@@ -49,7 +66,7 @@ static bool start_job(struct admin *admin, struct import_job *job, struct error 
     admin->imports = array_reserve(admin->imports, &admin->import_capacity, admin->import_count + 1,
                                    sizeof *admin->imports);
     admin->imports[admin->import_count++] = job;
-    jobs_add(admin->lanes[LANE_IMPORT], import_job_run, job);
+    queue_job(admin, job, demand);
     return true;
 }
 
@@ -90,7 +107,7 @@ json_t *answer_start_import(const struct call *call, struct error *err)
     if (!job)
         return NULL;
     pthread_mutex_lock(&call->admin->lock);
-    json_t *reply = start_job(call->admin, job, err) ? import_job_json(job) : NULL;
+    json_t *reply = start_job(call->admin, job, NULL, err) ? import_job_json(job) : NULL;
     pthread_mutex_unlock(&call->admin->lock);
     if (!reply)
         import_job_free(job);
@@ -197,7 +214,7 @@ json_t *import_and_wait(struct admin *admin, const char *name, const char *sourc
     if (!job)
         return NULL;
     pthread_mutex_lock(&admin->lock);
-    bool started = start_job(admin, job, err);
+    bool started = start_job(admin, job, NULL, err);
     json_t *result = started && await_result(job, err) ? json_deep_copy(job->result) : NULL;
     pthread_mutex_unlock(&admin->lock);
     if (!started)
@@ -216,6 +233,21 @@ static struct digest demand_digest(const struct demand *demand)
     return hasher_finish(hasher);
 }
 
+/* A download that has begun goes on, so that a client whose time-out is shorter gets there by
+ * trying again. */
+static bool await_demand(struct import_job *job, const struct demand *demand, struct error *err)
+{
+    while (!job->ended_us && !job->admin->stopping && !*demand->given_up)
+        wait_for_job(job, clock_now_us() + HANG_UP_CHECK_US);
+    if (job->ended_us || job->admin->stopping)
+        return await_result(job, err);
+    if (!job->watchers && !job->has_begun) {
+        job->cancel = true;
+        job->demand = (struct digest){0}; /* so that nobody joins it */
+    }
+    return fail(err, ERR_CANCELLED, HUNG_UP_MESSAGE);
+}
+
 bool admin_import_on_demand(struct admin *admin, const struct demand *demand, struct error *err)
 {
     if (name_is_in_catalog(admin, demand->name))
@@ -229,8 +261,8 @@ bool admin_import_on_demand(struct admin *admin, const struct demand *demand, st
 
     pthread_mutex_lock(&admin->lock);
     struct import_job *job = find_job_to_join(admin, &own->demand);
-    bool started = !job && start_job(admin, own, err);
-    bool ok = (job || started) && await_result(started ? own : job, err);
+    bool started = !job && start_job(admin, own, demand, err);
+    bool ok = (job || started) && await_demand(started ? own : job, demand, err);
     pthread_mutex_unlock(&admin->lock);
     if (!started)
         import_job_free(own);

@@ -17,8 +17,11 @@
 enum lane {
     LANE_QUICK, /* never waits for the engine or the network */
     LANE_SLOW,
-    LANE_AUTO_IMPORT,
-    LANE_IMPORT,
+    LANE_LOAD,        /* calls of vLLM's route, which wait for their import */
+    LANE_AUTO_IMPORT, /* requests that wait for the hub */
+    LANE_IMPORT,      /* imports of files that are on this machine */
+    LANE_DOWNLOAD,    /* the operator's imports from the hub or S3 */
+    LANE_DEMAND,      /* those that requests asked for */
     LANE_TRENDS,
     LANE_COUNT,
 };

@@ -87,19 +87,19 @@ static void send_outcome(void *context)
     free(change);
 }
 
-static void start(struct api *api, struct change change)
+static void start(struct api *api, enum lane lane, struct change change)
 {
     change.admin = api->service->admin;
-    api_run_on(api, change.admin->lanes[LANE_SLOW], make_change, send_outcome,
+    api_run_on(api, change.admin->lanes[lane], make_change, send_outcome,
                xmemdup(&change, sizeof change));
 }
 
 void handle_load_adapter(struct api *api, struct exchange *exchange)
 {
-    start(api, (struct change){.exchange = exchange, .make = load, .verb = "added"});
+    start(api, LANE_LOAD, (struct change){.exchange = exchange, .make = load, .verb = "added"});
 }
 
 void handle_unload_adapter(struct api *api, struct exchange *exchange)
 {
-    start(api, (struct change){.exchange = exchange, .make = unload, .verb = "removed"});
+    start(api, LANE_SLOW, (struct change){.exchange = exchange, .make = unload, .verb = "removed"});
 }

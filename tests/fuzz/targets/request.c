@@ -158,8 +158,11 @@ static void ask_dialect(const struct exchange *exchange, const struct dialect *d
 {
     struct error err = {0};
     struct generation generation = {
-        .body = api_parse_body(exchange, &err), .caller = &exchange->caller, .may_wait = true};
-    if (generation.body && generation_prepare(&generation, &service, dialect, &err))
+        .body = api_parse_body(exchange, &err), .caller = &exchange->caller, .hung_up = &exchange->hung_up};
+    enum stage stage = generation.body ? STAGE_READ : STAGE_FAILED;
+    while (!stage_is_final(stage))
+        stage = generation_prepare(&generation, stage, &service, dialect, &err);
+    if (stage == STAGE_READY)
         reply(&generation, dialect, output);
     else
         refuse(&err);
