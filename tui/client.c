@@ -100,11 +100,7 @@ void client_set_cancel(struct client *client, const atomic_bool *cancel)
 static void aim(const struct client *client, CURL *curl, const char *url)
 {
     curl_easy_setopt(curl, CURLOPT_URL, url);
-#if CURL_AT_LEAST_VERSION(7, 85, 0)
     curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
-#else
-    curl_easy_setopt(curl, CURLOPT_PROTOCOLS, (long)(CURLPROTO_HTTP | CURLPROTO_HTTPS));
-#endif
     curl_easy_setopt(curl, CURLOPT_UNIX_SOCKET_PATH, client->socket);
     if (client->socket)
         curl_easy_setopt(curl, CURLOPT_NOPROXY, "*");

@@ -15,24 +15,22 @@
 #define PAGES_AT_ONCE 64
 
 struct toucher {
-    const volatile char *memory;
+    const char *memory;
     struct jobs *thread;
     atomic_uint_least64_t wanted_bytes;
     uint64_t touched_bytes; /* the thread's own */
 };
 
 /* In a memfd, a read of a hole allocates its page too. The kernel is asked to fault the pages in
- * as if read, because a load may be writing them. Before Linux 5.14 only a real read does it. */
+ * as if read, because a load may be writing them. If it can't, the load faults them in itself. */
 static void touch(void *context)
 {
     struct toucher *toucher = context;
     uint64_t stride = sysconf(_SC_PAGESIZE);
     for (uint64_t wanted; toucher->touched_bytes < (wanted = toucher->wanted_bytes);) {
         uint64_t pages = MIN((wanted - toucher->touched_bytes - 1) / stride + 1, PAGES_AT_ONCE);
-        const volatile char *start = toucher->memory + toucher->touched_bytes;
-        if (madvise((void *)start, pages * stride, MADV_POPULATE_READ) < 0)
-            for (uint64_t page = 0; page < pages; page++)
-                (void)start[page * stride];
+        const char *start = toucher->memory + toucher->touched_bytes;
+        madvise((void *)start, pages * stride, MADV_POPULATE_READ);
         toucher->touched_bytes += pages * stride;
     }
 }

@@ -423,9 +423,7 @@ bool hub_client_open(struct hub_client *client, const struct hub_settings *setti
     curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, (long)(512 * KIB));
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, on_body);
     curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, on_header);
-#if CURL_AT_LEAST_VERSION(7, 87, 0)
     curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* or giving up waits for a stuck DNS query */
-#endif
     if (*settings->ca_file) {
         curl_easy_setopt(easy, CURLOPT_CAINFO, settings->ca_file);
         curl_easy_setopt(easy, CURLOPT_PROXY_CAINFO, settings->ca_file);

@@ -77,10 +77,6 @@ def swaps():
     }
 
 
-class BadArgument(Exception):
-    """Raised by an `answer_` method, it makes the reply a 400."""
-
-
 class ScriptedDaemon:
     def __init__(self):
         self.status, self.swaps = status(), swaps()
@@ -199,10 +195,7 @@ class _Handler(BaseHTTPRequestHandler):
         route, arguments = url.path.removeprefix("/admin/"), dict(parse_qsl(url.query))
         script.awake.wait()
         script.gets.append((route, arguments))
-        try:
-            self.reply(200, getattr(script, f"answer_{route}")(**arguments))
-        except BadArgument as error:
-            self.reply(400, {"error": {"message": str(error)}})
+        self.reply(200, getattr(script, f"answer_{route}")(**arguments))
 
     def do_POST(self):
         script = self.server.script

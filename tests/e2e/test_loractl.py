@@ -18,7 +18,6 @@ import pytest
 from tests.e2e.daemon import BASE, ROOT, Daemon, wait_until
 from tests.e2e.loractl import Loractl, run_loractl, serves
 from tests.e2e.mock_hub import Fault
-from tests.e2e.scripted_daemon import BadArgument, ScriptedDaemon
 from tests.oracle.tiny import Lora
 
 NAMES = ["-dash", "100%n & a=b?#", "sql", "team/Légal notes", "法律/合同"]
@@ -203,19 +202,6 @@ def test_the_daemon_filters_sorts_and_pages(ctl):
     assert page["adapters"] == [{"name": name} for name in NAMES[1:3]]
     assert (page["total"], page["matched"], page["position"]) == (5, 5, 2)
     assert sum(page["tiers"].values()) == 5
-
-
-def test_ls_lists_an_older_daemon_that_lacks_one_of_its_fields():
-    class Older(ScriptedDaemon):
-        def answer_adapters(self, fields="", bare=None):
-            if "last_read_ms" in fields:
-                raise BadArgument("an adapter has no field 'last_read_ms'")
-            return self.adapters if bare else {"total": 5, "adapters": self.adapters}
-
-    with Older() as daemon:
-        older, names = Loractl(daemon), [row["name"] for row in daemon.adapters]
-        assert [line.split()[0] for line in older("ls").splitlines()[1:]] == names
-        assert list(older.rows()) == names
 
 
 @pytest.mark.parametrize("command", ["show", "preload", "pin", "rollback", "rm", "why", "chat"])

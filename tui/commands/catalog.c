@@ -51,10 +51,13 @@ static bool pass_rows_on(struct client *client, json_t *query, struct error *err
     return ok;
 }
 
-/* With no `fields`, the rows have all that the daemon knows. */
-static bool list_adapters(struct invocation *invocation, const char *fields, struct error *err)
+#define TABLE_FIELDS "name,version,rank,bytes,tier,copies,state,requests,last_read_ms,last_swap_ms"
+
+/* Only what is shown is asked for: a large catalog's time goes into writing and reading JSON. */
+bool run_ls(struct invocation *invocation, struct error *err)
 {
     bool as_json = invocation->options[OPTION_JSON];
+    const char *fields = as_json ? TABLE_FIELDS ",digest,pinned,disabled" : TABLE_FIELDS;
     json_t *query = arguments_of(invocation, "glob", operand(invocation, 0));
     json_object_set_new(query, "fields", json_string(fields));
     if (as_json && !isatty(STDOUT_FILENO))
@@ -65,18 +68,6 @@ static bool list_adapters(struct invocation *invocation, const char *fields, str
     if (empty && !as_json)
         print_notice("the catalog is empty; `loractl add NAME SOURCE` imports an adapter");
     return ok;
-}
-
-#define TABLE_FIELDS "name,version,rank,bytes,tier,copies,state,requests,last_read_ms,last_swap_ms"
-
-/* Only what is shown is asked for: a large catalog's time goes into writing and reading its JSON.
- * An older daemon refuses a field that it lacks, and is asked again. */
-bool run_ls(struct invocation *invocation, struct error *err)
-{
-    const char *fields =
-        invocation->options[OPTION_JSON] ? TABLE_FIELDS ",digest,pinned,disabled" : TABLE_FIELDS;
-    return list_adapters(invocation, fields, err) ||
-           (err->code == ERR_INVALID && list_adapters(invocation, "", err));
 }
 
 /* ---- show */
