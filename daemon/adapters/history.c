@@ -214,14 +214,15 @@ add_event(struct history *history, enum event_kind kind, const struct version *v
         return;
     char message[1024];
     vsnprintf(message, sizeof message, format, arguments);
-    char *label_name = version ? xmemdup(version->label, strcspn(version->label, "@")) : NULL;
+    const char *label = version ? version->label : NULL;
+    char *label_name = label ? xmemdup(label, strcspn(label, "@")) : NULL;
 
     struct record record = {.type = RECORD_EVENT};
     record.event.time_ms = clock_wall_ms();
     record.event.kind = event_names[kind];
     record.event.residency = kind == EVENT_LOAD || kind == EVENT_EVICT;
     record.event.content = version ? version->digest : (struct digest){0};
-    record.event.subject = keep(&record, version ? version->label : name);
+    record.event.subject = keep(&record, label ? label : name);
     record.event.name = keep(&record, version ? label_name : name);
     record.event.device = keep(&record, device);
     record.event.message = keep(&record, message);

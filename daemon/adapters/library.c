@@ -1,6 +1,7 @@
 #include "adapters/library.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "adapters/own_text.h"
 #include "adapters/pack.h"
@@ -44,12 +45,14 @@ struct version *library_stand_in(struct library *library, const struct content_r
                                  const char *name, uint32_t number)
 {
     struct shelved *shelved = xcalloc(1, sizeof *shelved);
+    char *label = xasprintf("%s@%u", name, number);
+    table_put(&shelved->labels, label, strlen(label), label);
     shelved->library = library;
     shelved->holds = 1;
     shelved->own = own_text_beyond_base(library, &content->text);
     shelved->version = (struct version){
         .digest = content->digest,
-        .label = xasprintf("%s@%u", name, number),
+        .label = label,
         .rank = content->rank,
         .features = content->features,
         .vocab = content->vocab,
@@ -76,6 +79,21 @@ struct version *library_version(struct library *library, const struct content_ro
     }
     pthread_mutex_unlock(&library->lock);
     return version;
+}
+
+void library_relabel(struct version *version, const char *label)
+{
+    if (strcmp(version->label, label) == 0)
+        return;
+    struct shelved *shelved = shelved_of(version);
+    pthread_mutex_lock(&shelved->library->lock);
+    char *kept = table_get(&shelved->labels, label, strlen(label));
+    if (!kept) {
+        kept = xstrdup(label);
+        table_put(&shelved->labels, kept, strlen(kept), kept);
+    }
+    version->label = kept;
+    pthread_mutex_unlock(&shelved->library->lock);
 }
 
 bool library_holds(struct library *library, const struct digest *digest)
@@ -110,7 +128,10 @@ void version_release(struct version *version)
         return;
 
     own_text_unload(shelved);
-    free((char *)version->label);
+    size_t cursor = 0;
+    for (char *label; (label = table_next(&shelved->labels, &cursor));)
+        free(label);
+    table_free(&shelved->labels);
     free((char *)version->unmixable);
     free(shelved);
 }

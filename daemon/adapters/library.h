@@ -28,6 +28,7 @@ struct shelved {
     struct library *library;
     atomic_uint holds;
     atomic_uint selections;
+    struct table labels;     /* each that it has had; under the library's lock */
     struct text_digests own; /* all zeros where it has the base's */
 
     atomic_bool text_loaded; /* the rest is set once, before this */
@@ -57,5 +58,8 @@ struct version *library_version(struct library *library, const struct content_ro
 /* A held stand-in with no pages, for listing content that this base does not serve. */
 struct version *library_stand_in(struct library *library, const struct content_row *content,
                                  const char *name, uint32_t number);
+
+/* Makes this the version's label. */
+void library_relabel(struct version *version, const char *label);
 
 bool library_holds(struct library *library, const struct digest *digest);

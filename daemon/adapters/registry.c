@@ -210,7 +210,21 @@ bool registry_check_name(const struct registry *registry, const char *name, stru
     return name_check(name, base_model_match(&registry->library.base, name), err);
 }
 
+static bool is_match(const char *glob, const char *name)
+{
+    return strcmp(glob, name) == 0 || fnmatch(glob, name, 0) == 0;
+}
+
 bool registry_name_matches(const char *glob, const char *name)
 {
-    return !glob || strcmp(glob, name) == 0 || fnmatch(glob, name, 0) == 0;
+    if (!glob)
+        return true;
+    for (const char *end; (end = strchr(glob, '\n')); glob = end + 1) {
+        char *first = xmemdup(glob, (size_t)(end - glob));
+        bool matches = is_match(first, name);
+        free(first);
+        if (matches)
+            return true;
+    }
+    return is_match(glob, name);
 }

@@ -68,6 +68,16 @@ struct selection {
 bool registry_resolve(struct registry *registry, const char *text, const char *visible,
                       struct selection *out, struct error *err);
 
+/* Says whether a caller may read a restricted source. It is called under the registry's lock. */
+struct reader {
+    bool (*may_read)(void *context, const char *source);
+    void *context;
+};
+
+/* The same, and a name whose versions the reader may not read doesn't exist either. */
+bool registry_resolve_for(struct registry *registry, const char *text, const char *visible,
+                          const struct reader *reader, struct selection *out, struct error *err);
+
 /* The same for the operator's commands: one term, never the canary in place of the live version,
  * and a disabled name is found too. */
 bool registry_find(struct registry *registry, const char *text, struct selection *out,
@@ -108,7 +118,8 @@ struct adapter_list {
     size_t count;
 };
 
-/* Globs are fnmatch's, with '*' matching '/' too. A name also matches itself, and NULL all. */
+/* Globs are fnmatch's, with '*' matching '/' too. A name also matches itself, and NULL all.
+ * Several globs can stand on a line each, since no name has a newline. */
 bool registry_name_matches(const char *glob, const char *name);
 struct adapter_list registry_list(struct registry *registry, const char *glob);
 void adapter_list_free(struct adapter_list *list);

@@ -20,6 +20,7 @@ struct lookup {
     struct registry *registry;
     const char *visible;
     bool for_operator;
+    const struct reader *reader; /* or NULL, for one who knows every name */
 };
 
 /* ---- Refusals */
@@ -74,11 +75,25 @@ bool edition_check_servable(const struct registry *registry, const struct adapte
 
 /* ---- One term */
 
+/* To a caller who may read none of its versions, a name does not exist. */
+static bool is_secret(const struct lookup *lookup, const struct adapter *adapter)
+{
+    for (size_t i = 0; i < adapter->count; i++) {
+        const struct edition *edition = &adapter->editions[i];
+        if (!edition->restricted || !lookup->reader ||
+            lookup->reader->may_read(lookup->reader->context, edition->source))
+            return false;
+    }
+    return true;
+}
+
 /* The adapter that NAME or NAME@VERSION is of. */
 static struct adapter *adapter_of(const struct lookup *lookup, const char *term)
 {
     struct adapter *adapter = table_get(&lookup->registry->adapters, term, strcspn(term, "@"));
-    return adapter && registry_name_matches(lookup->visible, adapter->name) ? adapter : NULL;
+    bool exists = adapter && registry_name_matches(lookup->visible, adapter->name) &&
+                  !is_secret(lookup, adapter);
+    return exists ? adapter : NULL;
 }
 
 static bool is_number(const char *text)
@@ -143,6 +158,7 @@ static void append_term(struct selection *selection, struct selected term)
 {
     shelved_of(version_hold(term.version))->selections++;
     term.label = xasprintf("%s@%u", term.name, term.number);
+    library_relabel(term.version, term.label);
     term.name = xstrdup(term.name);
     term.restricted_source = term.restricted_source ? xstrdup(term.restricted_source) : NULL;
     selection->terms = xreallocarray(selection->terms, selection->count + 1, sizeof term);
@@ -331,13 +347,19 @@ static bool look_up(const struct lookup *lookup, const char *text, struct select
 bool registry_resolve(struct registry *registry, const char *text, const char *visible,
                       struct selection *out, struct error *err)
 {
-    return look_up(&(struct lookup){registry, visible, false}, text, out, err);
+    return look_up(&(struct lookup){registry, .visible = visible}, text, out, err);
+}
+
+bool registry_resolve_for(struct registry *registry, const char *text, const char *visible,
+                          const struct reader *reader, struct selection *out, struct error *err)
+{
+    return look_up(&(struct lookup){registry, visible, .reader = reader}, text, out, err);
 }
 
 bool registry_find(struct registry *registry, const char *text, struct selection *out,
                    struct error *err)
 {
-    return look_up(&(struct lookup){registry, NULL, true}, text, out, err);
+    return look_up(&(struct lookup){registry, .for_operator = true}, text, out, err);
 }
 
 /* ---- Selections */

@@ -1,8 +1,8 @@
 /* version.h - one adapter's content, as it applies to the base model being served.
  *
  * There is one object for each digest, so pointers can be compared and used as keys while held. Its
- * fields never change, and any thread may read them, hold it and release it. While a version is
- * held its files stay in the store, whatever happens to the names that pointed at it.
+ * fields but the label never change, and any thread may read them, hold it and release it. While a
+ * version is held its files stay in the store, whatever happens to the names that pointed at it.
  */
 #pragma once
 
@@ -51,7 +51,9 @@ const char *base_model_match(const struct base_model *base, const char *name);
 
 struct version {
     struct digest digest;
-    const char *label;     /* for logs: the first NAME@NUMBER it was known by */
+    /* NAME@NUMBER as it was last asked for, for events and the log. Names can share content, so it
+     * changes, and is not for a client's eyes. Each text lasts as long as the version. */
+    const char *_Atomic label;
     uint32_t pages;        /* packed, for all ranks */
     uint64_t size_bytes;   /* those pages: what it takes in a group's pools or the host cache */
     uint32_t rank;         /* the largest */

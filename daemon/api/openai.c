@@ -197,9 +197,16 @@ static json_t *model_card(const char *name, int64_t created_ms, const char *root
                      "permission");
 }
 
-static json_t *base_card(const struct service *service, const char *name)
+/* A source is a path, a repository or the names in a merge, which only administrators may know. */
+static const char *root_for(const struct caller *caller, const char *name, const char *source)
 {
-    return model_card(name, service->started_ms, service->base.source, NULL,
+    return caller->is_admin ? source : name;
+}
+
+static json_t *base_card(const struct service *service, const struct caller *caller,
+                         const char *name)
+{
+    return model_card(name, service->started_ms, root_for(caller, name, service->base.source), NULL,
                       json_integer(service->context));
 }
 
@@ -208,14 +215,15 @@ json_t *openai_list_models(const struct service *service, const struct caller *c
 {
     (void)body, (void)err;
     const struct base_model *base = &service->base;
-    json_t *cards = json_pack("[o]", base_card(service, base->served_name));
+    json_t *cards = json_pack("[o]", base_card(service, caller, base->served_name));
     for (char *const *name = base->other_names; name && *name; name++)
-        json_array_append_new(cards, base_card(service, *name));
+        json_array_append_new(cards, base_card(service, caller, *name));
     struct adapter_list list = registry_list(service->registry, caller_adapters(caller));
     for (size_t i = 0; i < list.count; i++) {
         const struct adapter_row *row = &list.rows[i];
         if (row->live && !row->disabled && !row->needs_rebase && !row->restricted)
-            json_array_append_new(cards, model_card(row->name, row->added_ms, row->source,
+            json_array_append_new(cards, model_card(row->name, row->added_ms,
+                                                    root_for(caller, row->name, row->source),
                                                     base->served_name, json_null()));
     }
     adapter_list_free(&list);

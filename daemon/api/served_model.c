@@ -20,6 +20,7 @@ struct resolution {
     struct served_model *model;
     const atomic_bool *given_up; /* NULL unless it may wait for the hub */
     bool needs_hub;
+    char *unchecked_source; /* a restricted one that the last lookup met, and had no grant for */
 };
 
 bool model_query_read_source(const json_t *object, struct model_query *query, struct error *err)
@@ -113,14 +114,44 @@ static bool check_readable(struct resolution *resolution, const struct selected 
                 term->name);
 }
 
-static bool resolve_name(struct resolution *resolution, const char *name,
-                         struct selection *out, struct error *err)
+static bool has_grant(void *context, const char *source)
 {
-    struct registry *registry = resolution->service->registry;
+    struct resolution *resolution = context;
+    bool granted = grants_have(resolution->service->grants, source, resolution->token);
+    if (!granted && !resolution->unchecked_source)
+        resolution->unchecked_source = xstrdup(source);
+    return granted;
+}
+
+/* A name that the token can't read gets the very error of one that is not in the catalog. */
+static bool look_up(struct resolution *resolution, const char *name, struct selection *out,
+                    struct error *err)
+{
+    const struct service *service = resolution->service;
     const char *visible = caller_adapters(resolution->query->caller);
-    bool ok = registry_resolve(registry, name, visible, out, err);
+    struct reader reader = {has_grant, resolution};
+    for (int grants = 0;; grants++) {
+        bool found = registry_resolve_for(service->registry, name, visible, &reader, out, err);
+        char *source = resolution->unchecked_source;
+        resolution->unchecked_source = NULL;
+        struct error refusal = {.code = ERR_NOT_FOUND};
+        bool again = !found && source && grants < MAX_MIX_TERMS && may_wait(resolution) &&
+                     grants_obtain(service->grants, source, resolution->token, &refusal);
+        free(source);
+        if (again)
+            continue;
+        if (!is_denial(&refusal))
+            error_set(err, refusal.code, "", "check the token: %s", refusal.message);
+        return found;
+    }
+}
+
+static bool resolve_name(struct resolution *resolution, const char *name, struct selection *out,
+                         struct error *err)
+{
+    bool ok = look_up(resolution, name, out, err);
     if (!ok && err->code == ERR_NOT_FOUND && import_missing(resolution, name, err))
-        ok = registry_resolve(registry, name, visible, out, err);
+        ok = look_up(resolution, name, out, err);
     for (uint32_t i = 0; ok && i < out->count; i++)
         ok = check_readable(resolution, &out->terms[i], err);
     if (!ok) {
@@ -182,8 +213,11 @@ static bool select_adapter(struct resolution *resolution, struct error *err)
     if (resolve_name(resolution, resolution->query->name, &resolution->model->selection, err))
         return true;
     if (err->code == ERR_NOT_FOUND)
-        error_set(err, err->code, "model", "%s (the base model is '%s')", err->message,
-                  resolution->service->base.served_name);
+        error_set(err, err->code, "model", "%s (the base model is '%s'%s)", err->message,
+                  resolution->service->base.served_name,
+                  resolution->service->auto_import
+                      ? "; a private adapter needs an api_token that can read it"
+                      : "");
     return false;
 }
 

@@ -1,13 +1,15 @@
 """API keys, callers' own hub tokens, and vLLM's routes that load and unload."""
 
 import re
+import select
+import shutil
 
 import pytest
 
 from tests.e2e.answers import cached_tokens
 from tests.e2e.daemon import BASE, wait_until
 from tests.e2e.loractl import Loractl
-from tests.e2e.mock_hub import MockHub
+from tests.e2e.mock_hub import Fault, MockHub
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
@@ -159,3 +161,64 @@ def test_vllms_routes_load_replace_and_unload(ctl, tiny):
     unloaded = admin.post(UNLOAD, {"lora_name": "new"})
     assert unloaded.text == "Success: LoRA adapter 'new' removed successfully."
     assert ask(admin, "new").status == admin.post(UNLOAD, {"lora_name": "new"}).status == 404
+
+
+def test_a_private_name_is_refused_as_one_that_does_not_exist(tiny, serve, hub, tmp_path):
+    hub.publish("org/private", tiny.adapter("a"))
+    hub.restrict("org/private", "hf_owner")
+    flags = ("--auto-import", "org/*", "--listen", "127.0.0.1:0")
+    daemon = serve(tiny.model(), *flags, environment=hub.environment(tmp_path))
+
+    def refusals():
+        models = "org/private", "org/private@9", "org/private:1+org/private@7:1"
+        return [(reply.status, reply.text) for reply in (ask(daemon.tcp(), m) for m in models)]
+
+    before = refusals()
+    assert ask(daemon.tcp(), "org/private", api_token="hf_owner").status == 200
+    assert refusals() == before
+    Loractl(daemon)("disable", "org/private")
+    assert refusals() == before
+    assert ask(daemon.tcp(), "org/private", api_token="hf_owner").status == 409
+
+
+def test_a_silent_hub_holds_up_no_other_import_or_request(tiny, serve, hub, tmp_path):
+    hub.inject("silent", Fault(silent=True), times=99)
+    hub.publish("acme/new", tiny.adapter("b"))
+    flags = ("--auto-import", "*/*", "--listen", "127.0.0.1:0")
+    ctl = Loractl(serve(tiny.model(), *flags, environment=hub.environment(tmp_path)))
+    acme, zeta = tenant(ctl, "acme"), tenant(ctl, "zeta")
+
+    for i in range(6):
+        ctl.daemon.post("/admin/imports", {"name": f"n{i}", "hub": f"ops/silent{i}"}).ok()
+    calls = [zeta.send("POST", "/v1/completions", body(f"zeta/silent{i}")) for i in range(40)]
+    hub.wait_for("ops/silent", 4)
+    hub.wait_for("zeta/silent", 4)
+    assert ask(acme, "acme/new").status == 200
+    for call in calls:
+        call.close()
+    wait_until(lambda: ctl.json("key", "ls")[1]["in_flight"] == 0, "the requests to end")
+
+    ctl("add", "local", tiny.adapter("a"))
+    merge = {"merged_adapters": {"ids": ["local", "acme/new"], "weights": [1, 1]}}
+    ctl.daemon.post("/generate", {"inputs": "x", "parameters": merge | {"max_new_tokens": 1}}).ok()
+    assert len(hub.seen("silent")) == 8  # None has timed out, and no other has begun.
+
+
+def test_a_slow_template_holds_up_no_other_request(tiny, serve, tmp_path):
+    loops = "{% for i in range(2000) %}{% for j in range(999) %}{% endfor %}{% endfor %}"
+    adapters = {}
+    for name, template in ("slow", loops), ("own", "{{ messages[0].content }}"):
+        adapters[name] = shutil.copytree(tiny.adapter("a"), tmp_path / name)
+        (adapters[name] / "chat_template.jinja").write_text(template)
+    daemon = serve(tiny.model(), adapters=adapters)
+    chat = {"model": "slow", "messages": [{"role": "user", "content": "Hi"}]}
+    routes = ["/v1/chat/completions", "/tokenize"] * 100
+    calls = [daemon.send("POST", route, chat) for route in routes]
+
+    daemon.chat("Hi", max_tokens=1)
+    daemon.chat("Hi", model="own", max_tokens=1)
+    daemon.post("/tokenize", chat | {"model": "own"}).ok()
+    answered, _, _ = select.select([call.connection.sock for call in calls], [], [], 0)
+    for call in calls:
+        call.close()
+    assert len(answered) < len(calls) / 2
