@@ -7,7 +7,8 @@
 
 struct content {
     struct peft_adapter *peft;
-    struct content_row row; /* the digests are the caller's to fill */
+    struct content_row row;  /* the digests are the caller's to fill */
+    struct digest tokenizer; /* of the one that its requests use; set by own_text_check */
     json_t *warnings;
     json_t *details;
     char *view;          /* of stored files, or NULL */

@@ -57,8 +57,7 @@ static bool check(struct import *import, struct error *err)
         json_array_append_new(ignored_keys, json_text(*key));
     bool ok = import_advance(import, IMPORT_CHECK, 0, import->file_bytes, err) &&
               content_open(library, import->staged, ignored_keys, content, err) &&
-              own_text_check(library, import->staged, &import->files, content->row.vocab,
-                             &content->row.text, content->warnings, err);
+              own_text_check(library, import->staged, &import->files, content, err);
     json_decref(ignored_keys);
     if (!ok)
         return false;
@@ -74,6 +73,18 @@ static bool check(struct import *import, struct error *err)
                     digest_text(&content->row.digest).text,
                     digest_text(request->expected_digest).text);
     return true;
+}
+
+static void compare_with_live(struct import *import)
+{
+    const char *name = import->request->name;
+    struct adapter_list versions = {0};
+    if (!name || !registry_versions(import->registry, name, &versions, NULL))
+        return;
+    const struct adapter_row *live = adapter_list_find(&versions, versions.rows[0].live);
+    if (live && !live->needs_rebase)
+        own_text_compare(&import->content, live->version, live->number);
+    adapter_list_free(&versions);
 }
 
 static bool pack(struct import *import, struct error *err)
@@ -116,6 +127,7 @@ static bool run(struct import *import, struct import_result *out, struct error *
         return false;
     if (!check(import, err) || !pack(import, err))
         return blame_source(import, err);
+    compare_with_live(import);
     if (!import_publish(import, out, err))
         return false;
 

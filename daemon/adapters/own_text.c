@@ -10,10 +10,12 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "formats/model_config.h"
+#include "formats/peft.h"
 #include "text/chat.h"
 #include "text/tokenizer.h"
 
 #define MAX_CHAT_FILE_BYTES (64 * MIB)
+#define ADDED_TOKENS_FILE "added_tokens.json"
 
 struct shared_tokenizer {
     struct digest digest;
@@ -24,7 +26,8 @@ struct shared_tokenizer {
 /* Trainers save a tokenizer beside every checkpoint, and parsing one takes longer than the rest of
  * an import. */
 struct known_tokenizer {
-    struct digest files;
+    struct digest key; /* of its files, or from key_of_version */
+    struct digest identity;
     struct digest digest;
     uint32_t count;
 };
@@ -126,7 +129,7 @@ bool own_text_digest_base(struct library *library, struct error *err)
 {
     const struct base_model *base = &library->base;
     if (base->text.tokenizer)
-        library->base_text.tokenizer = *tokenizer_digest(base->text.tokenizer);
+        library->base_text.tokenizer = *tokenizer_identity(base->text.tokenizer);
     return !base->folder || (digest_end_tokens(base->folder, base->config->shape.vocab,
                                                &library->base_text.end_tokens, err) &&
                              digest_chat(base->folder, &library->base_text.chat, err));
@@ -144,23 +147,109 @@ static struct digest digest_tokenizer_files(const struct file_list *files)
     return hasher_finish(hasher);
 }
 
-static const struct known_tokenizer *identify_tokenizer(struct library *library, const char *folder,
-                                                        const struct file_list *files,
-                                                        struct error *err)
+/* A version's digest for the tokenizer leaves out the tokens that other files add to
+ * tokenizer.json. Its digest for the chat covers all those files but one. */
+static bool key_of_version(const struct text_digests *own, const char *folder, struct digest *out,
+                           struct error *err)
 {
-    struct digest key = digest_tokenizer_files(files);
+    struct buffer all = {0};
+    buffer_append(&all, &own->tokenizer, sizeof own->tokenizer);
+    buffer_append(&all, &own->chat, sizeof own->chat);
+    char *path = path_join(folder, ADDED_TOKENS_FILE);
+    bool ok = !path_is_file(path) || file_read(path, MAX_CHAT_FILE_BYTES, &all, err);
+    *out = digest_of(all.data, all.length);
+    free(path);
+    buffer_free(&all);
+    return ok;
+}
+
+/* This and the next need library->loading_text. */
+static const struct known_tokenizer *remember(struct library *library, struct known_tokenizer entry)
+{
+    struct known_tokenizer *known =
+        table_get(&library->tokenizer_digests, &entry.key, sizeof entry.key);
+    if (!known) {
+        known = xmemdup(&entry, sizeof entry);
+        table_put(&library->tokenizer_digests, &known->key, sizeof known->key, known);
+    }
+    return known;
+}
+
+/* If it has to load the tokenizer, it leaves that in *loaded for the caller. */
+static const struct known_tokenizer *identify(struct library *library, const char *folder,
+                                              struct digest key, struct tokenizer **loaded,
+                                              struct error *err)
+{
+    const struct known_tokenizer *known = table_get(&library->tokenizer_digests, &key, sizeof key);
+    if (known || !tokenizer_load(folder, loaded, err))
+        return known;
+    return remember(library,
+                    (struct known_tokenizer){key, *tokenizer_identity(*loaded),
+                                             *tokenizer_digest(*loaded), tokenizer_count(*loaded)});
+}
+
+static struct digest digest_or_zeros(const struct tokenizer *tokenizer)
+{
+    return tokenizer ? *tokenizer_digest(tokenizer) : (struct digest){0};
+}
+
+static bool may_have_own_tokenizer(const struct text_digests *own)
+{
+    return digest_is_set(&own->tokenizer) || digest_is_set(&own->chat);
+}
+
+/* Sets the identity in `text`, whose other digests are set, and spares the first request a parse.
+ */
+static const struct known_tokenizer *identify_imported(struct library *library, const char *folder,
+                                                       const struct file_list *files,
+                                                       struct text_digests *text, struct error *err)
+{
+    struct tokenizer *loaded = NULL;
     pthread_mutex_lock(&library->loading_text);
-    struct known_tokenizer *known = table_get(&library->tokenizer_digests, &key, sizeof key);
-    struct tokenizer *tokenizer = NULL;
-    if (!known && tokenizer_load(folder, &tokenizer, err)) {
-        known = xmalloc(sizeof *known);
-        *known =
-            (struct known_tokenizer){key, *tokenizer_digest(tokenizer), tokenizer_count(tokenizer)};
-        table_put(&library->tokenizer_digests, &known->files, sizeof key, known);
-        tokenizer_free(tokenizer);
+    const struct known_tokenizer *known =
+        identify(library, folder, digest_tokenizer_files(files), &loaded, err);
+    if (known) {
+        text->tokenizer = known->identity;
+        struct text_digests own = own_text_beyond_base(library, text);
+        struct known_tokenizer entry = *known;
+        if (key_of_version(&own, folder, &entry.key, err))
+            remember(library, entry);
+        else
+            known = NULL;
     }
     pthread_mutex_unlock(&library->loading_text);
+    tokenizer_free(loaded);
     return known;
+}
+
+static bool check_tokenizer(struct library *library, const char *folder,
+                            const struct file_list *files, struct content *content,
+                            struct error *err)
+{
+    const struct tokenizer *base = library->base.text.tokenizer;
+    const struct known_tokenizer *known =
+        identify_imported(library, folder, files, &content->row.text, err);
+    if (!known || digest_equal(&known->digest, &content->tokenizer))
+        return known;
+    struct text_digests own = own_text_beyond_base(library, &content->row.text);
+    if (!may_have_own_tokenizer(&own))
+        return !exists_in_folder((void *)folder, ADDED_TOKENS_FILE) ||
+               fail(err, ERR_UNSUPPORTED,
+                    "its tokenizer differs from the base's only by " ADDED_TOKENS_FILE
+                    ": load the tokenizer with transformers and save it again");
+
+    content->tokenizer = known->digest;
+    if (base)
+        json_array_append_new(content->warnings,
+                              json_sprintf("its tokenizer differs from the base's (%u tokens "
+                                           "against %u), and its requests will use its own",
+                                           known->count, tokenizer_count(base)));
+    if (known->count > content->row.vocab)
+        json_array_append_new(content->warnings,
+                              json_sprintf("its tokenizer has %u tokens but its embedding only "
+                                           "%u rows; prompts with the others will be refused",
+                                           known->count, content->row.vocab));
+    return true;
 }
 
 static bool check_chat(struct library *library, const char *folder, json_t *warnings,
@@ -184,28 +273,38 @@ static bool check_chat(struct library *library, const char *folder, json_t *warn
 }
 
 bool own_text_check(struct library *library, const char *folder, const struct file_list *files,
-                    uint32_t vocab, struct text_digests *out, json_t *warnings, struct error *err)
+                    struct content *content, struct error *err)
 {
-    *out = (struct text_digests){0};
-    if (tokenizer_exists(folder)) {
-        const struct known_tokenizer *known = identify_tokenizer(library, folder, files, err);
-        if (!known)
-            return false;
-        out->tokenizer = known->digest;
-        if (known->count > vocab && !digest_equal(&known->digest, &library->base_text.tokenizer))
-            json_array_append_new(warnings,
-                                  json_sprintf("its tokenizer has %u tokens but its embedding only "
-                                               "%u rows; prompts with the others will be refused",
-                                               known->count, vocab));
-    } else if (vocab > library->base.config->shape.vocab) {
-        json_array_append_new(warnings, json_string("it adds tokens but has no tokenizer, so they "
-                                                    "have no text; save the tokenizer beside it"));
-    }
-    if (!digest_end_tokens(folder, vocab, &out->end_tokens, err) ||
-        !digest_chat(folder, &out->chat, err))
+    struct text_digests *text = &content->row.text;
+    *text = (struct text_digests){0};
+    content->tokenizer = digest_or_zeros(library->base.text.tokenizer);
+    if (!digest_end_tokens(folder, content->row.vocab, &text->end_tokens, err) ||
+        !digest_chat(folder, &text->chat, err))
         return false;
-    struct text_digests own = own_text_beyond_base(library, out);
-    return !digest_is_set(&own.chat) || check_chat(library, folder, warnings, err);
+    if (tokenizer_exists(folder)) {
+        if (!check_tokenizer(library, folder, files, content, err))
+            return false;
+    } else if (content->row.vocab > library->base.config->shape.vocab) {
+        json_array_append_new(content->warnings,
+                              json_string("it adds tokens but has no tokenizer, so they "
+                                          "have no text; save the tokenizer beside it"));
+    }
+    struct text_digests own = own_text_beyond_base(library, text);
+    return !digest_is_set(&own.chat) || check_chat(library, folder, content->warnings, err);
+}
+
+void own_text_compare(struct content *content, struct version *live, uint32_t number)
+{
+    struct model_text text;
+    struct error unused;
+    if (!version_text(live, &text, &unused))
+        return;
+    struct digest before = digest_or_zeros(text.tokenizer);
+    if (!digest_equal(&before, &content->tokenizer))
+        json_array_append_new(content->warnings,
+                              json_sprintf("its tokenizer differs from that of version %u, so the "
+                                           "same prompt may give other tokens",
+                                           number));
 }
 
 static struct digest unless_equal(const struct digest *digest, const struct digest *other)
@@ -225,10 +324,12 @@ struct text_digests own_text_beyond_base(const struct library *library,
 
 /* ---- Loading */
 
-static bool share_tokenizer(struct shelved *shelved, const char *folder, struct error *err)
+/* Uses the tokenizer with this digest that is in memory, or else takes *loaded or loads it. */
+static bool share_tokenizer(struct shelved *shelved, const char *folder,
+                            const struct digest *digest, struct tokenizer **loaded,
+                            struct error *err)
 {
     struct library *library = shelved->library;
-    const struct digest *digest = &shelved->own.tokenizer;
     pthread_mutex_lock(&library->lock);
     struct shared_tokenizer *shared = table_get(&library->tokenizers, digest, sizeof *digest);
     if (shared)
@@ -236,11 +337,11 @@ static bool share_tokenizer(struct shelved *shelved, const char *folder, struct 
     pthread_mutex_unlock(&library->lock);
 
     if (!shared) {
-        struct tokenizer *tokenizer = NULL;
-        if (!tokenizer_load(folder, &tokenizer, err))
+        if (!*loaded && !tokenizer_load(folder, loaded, err))
             return false;
         shared = xmalloc(sizeof *shared);
-        *shared = (struct shared_tokenizer){*digest, tokenizer, 1};
+        *shared = (struct shared_tokenizer){*digest, *loaded, 1};
+        *loaded = NULL;
         pthread_mutex_lock(&library->lock);
         table_put(&library->tokenizers, &shared->digest, sizeof *digest, shared);
         pthread_mutex_unlock(&library->lock);
@@ -248,6 +349,21 @@ static bool share_tokenizer(struct shelved *shelved, const char *folder, struct 
     shelved->tokenizer = shared;
     shelved->text.tokenizer = shared->tokenizer;
     return true;
+}
+
+static bool choose_tokenizer(struct shelved *shelved, const char *folder, struct error *err)
+{
+    if (!may_have_own_tokenizer(&shelved->own) || !tokenizer_exists(folder))
+        return true;
+    struct digest key, base = digest_or_zeros(shelved->library->base.text.tokenizer);
+    if (!key_of_version(&shelved->own, folder, &key, err))
+        return false;
+    struct tokenizer *loaded = NULL;
+    const struct known_tokenizer *known = identify(shelved->library, folder, key, &loaded, err);
+    bool ok = known && (digest_equal(&known->digest, &base) ||
+                        share_tokenizer(shelved, folder, &known->digest, &loaded, err));
+    tokenizer_free(loaded);
+    return ok;
 }
 
 void model_text_add_chat_end(struct model_text *text)
@@ -265,7 +381,7 @@ static bool load_text(struct shelved *shelved, struct error *err)
     const struct text_digests *own = &shelved->own;
     char *view = blobs_view(library->store, &shelved->version.digest, VERIFY_TEXT, NULL, err);
     shelved->text = library->base.text;
-    bool ok = view && (!digest_is_set(&own->tokenizer) || share_tokenizer(shelved, view, err)) &&
+    bool ok = view && choose_tokenizer(shelved, view, err) &&
               (!digest_is_set(&own->end_tokens) ||
                read_end_tokens(view, shelved->version.vocab, &shelved->text, err)) &&
               (!digest_is_set(&own->chat) ||

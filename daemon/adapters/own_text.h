@@ -2,16 +2,20 @@
  * digest, and loaded for the first request that needs them. */
 #pragma once
 
+#include "adapters/content.h"
 #include "adapters/library.h"
 #include "base/json.h"
 
 /* Sets library->base_text. */
 bool own_text_digest_base(struct library *library, struct error *err);
 
-/* Checks the text files of an adapter whose vocabulary has `vocab` tokens, and digests what they
- * say rather than how they spell it. Adds to `warnings`. */
+/* Checks an adapter's text files, and digests what they say rather than how they spell it. Sets the
+ * content's row.text and tokenizer, and adds to its warnings. */
 bool own_text_check(struct library *library, const char *folder, const struct file_list *files,
-                    uint32_t vocab, struct text_digests *out, json_t *warnings, struct error *err);
+                    struct content *content, struct error *err);
+
+/* Adds a warning if the checked content has another tokenizer than the version it may replace. */
+void own_text_compare(struct content *content, struct version *live, uint32_t number);
 
 /* The digests, with zeros in place of those that equal the base's. */
 struct text_digests own_text_beyond_base(const struct library *library,

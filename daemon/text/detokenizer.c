@@ -12,6 +12,8 @@ struct detokenizer detokenizer_start(const struct tokenizer *tokenizer,
         .tokenizer = tokenizer,
         .skip_special_tokens = options.skip_special_tokens,
         .started = options.continues_text,
+        .holds_space = options.continues_text && tokenizer->bpe.last_suffix[0] &&
+                       tokenizer->decoding.strip_last_space,
     };
 }
 
@@ -48,23 +50,34 @@ static bool is_stripped(const struct decoding *decoding, size_t offset)
            (decoding->strip == STRIP_ONE_SPACE && offset == 0);
 }
 
+static void add_token(struct detokenizer *detokenizer, struct span bytes, struct buffer *out)
+{
+    if (detokenizer->started && detokenizer->held_length == 0 &&
+        utf8_is_valid(bytes.data, bytes.length)) {
+        buffer_append(out, bytes.data, bytes.length);
+        return;
+    }
+    for (size_t at = 0; at < bytes.length; at++)
+        if (detokenizer->started || bytes.data[at] != ' ' ||
+            !is_stripped(&detokenizer->tokenizer->decoding, at))
+            add_byte(detokenizer, bytes.data[at], out);
+    detokenizer->started = true;
+}
+
 void detokenizer_add(struct detokenizer *detokenizer, uint32_t id, struct buffer *out)
 {
     const struct tokenizer *tokenizer = detokenizer->tokenizer;
     const struct token *token = vocabulary_at(&tokenizer->vocabulary, id);
     if (!token || (token->special && detokenizer->skip_special_tokens))
         return;
-    if (detokenizer->started && detokenizer->held_length == 0 &&
-        utf8_is_valid(token->bytes.data, token->bytes.length)) {
-        buffer_append(out, token->bytes.data, token->bytes.length);
-        return;
-    }
-    for (size_t at = 0; at < token->bytes.length; at++) {
-        char byte = token->bytes.data[at];
-        if (detokenizer->started || byte != ' ' || !is_stripped(&tokenizer->decoding, at))
-            add_byte(detokenizer, byte, out);
-    }
-    detokenizer->started = true;
+    size_t before = out->length;
+    if (detokenizer->holds_space)
+        buffer_append_byte(out, ' ');
+    add_token(detokenizer, token->bytes, out);
+    detokenizer->holds_space = tokenizer->decoding.strip_last_space && out->length > before &&
+                               out->data[out->length - 1] == ' ';
+    if (detokenizer->holds_space)
+        buffer_truncate(out, out->length - 1);
 }
 
 void detokenizer_flush(struct detokenizer *detokenizer, struct buffer *out)

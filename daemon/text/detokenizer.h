@@ -25,6 +25,7 @@ struct detokenizer {
     const struct tokenizer *tokenizer;
     bool skip_special_tokens;
     bool started;
+    bool holds_space; /* which is dropped if the text ends here */
     uint8_t held_length;
     char held[4];
 };

@@ -22,10 +22,11 @@ static const struct format {
     const char *file;
     const char *companion;
     bool (*read)(struct tokenizer *tokenizer, const char *folder, struct error *err);
+    bool (*amend)(struct tokenizer *tokenizer, const char *folder, struct error *err);
 } formats[] = {
-    {"tokenizer.json", NULL, read_tokenizer_json},
-    {"tokenizer.model", NULL, read_sentencepiece},
-    {"vocab.json", "merges.txt", read_vocab_and_merges},
+    {"tokenizer.json", NULL, read_tokenizer_json, read_configured_tokens},
+    {"tokenizer.model", NULL, read_sentencepiece, NULL},
+    {"vocab.json", "merges.txt", read_vocab_and_merges, NULL},
 };
 
 void token_list_add(struct token_list *list, uint32_t id)
@@ -96,7 +97,53 @@ static struct digest digest_parts(const struct tokenizer *tokenizer)
     uint8_t fields[] = {decoding->byte_level, decoding->space_mark, decoding->byte_fallback,
                         decoding->strip};
     hasher_add(hasher, fields, sizeof fields);
+    if (tokenizer->decoder.count > 0 || decoding->strip_last_space) {
+        steps_hash(&tokenizer->decoder, hasher);
+        hasher_add(hasher, &decoding->strip_last_space, sizeof decoding->strip_last_space);
+    }
     return hasher_finish(hasher);
+}
+
+static struct digest sort_and_digest(struct tokenizer *tokenizer)
+{
+    added_set_finish(&tokenizer->added);
+    added_set_finish(&tokenizer->added_normalized);
+    return digest_parts(tokenizer);
+}
+
+static bool decode_tokens(struct tokenizer *tokenizer, struct error *err)
+{
+    struct vocabulary *vocabulary = &tokenizer->vocabulary;
+    struct buffer spelling = {0};
+    bool ok = true;
+    for (size_t id = 0; ok && tokenizer->decoder.count > 0 && id < vocabulary->count; id++) {
+        struct token *token = vocabulary->tokens[id];
+        if (!token)
+            continue;
+        buffer_truncate(&spelling, 0);
+        ok = steps_rewrite_token(&tokenizer->decoder,
+                                 (token->decoded_as ? token->decoded_as : token)->spelling,
+                                 &spelling, err);
+        token_decode_as(token, span_of_buffer(&spelling));
+    }
+    buffer_free(&spelling);
+    vocabulary_decode(vocabulary, &tokenizer->decoding);
+    return ok;
+}
+
+static bool read_folder(struct tokenizer *tokenizer, const struct format *format,
+                        const char *folder, struct error *err)
+{
+    if (!format->read(tokenizer, folder, err))
+        return false;
+    bpe_finish(&tokenizer->bpe, &tokenizer->vocabulary);
+    tokenizer->digest = tokenizer->identity = sort_and_digest(tokenizer);
+    if (format->amend) {
+        if (!format->amend(tokenizer, folder, err))
+            return false;
+        tokenizer->digest = sort_and_digest(tokenizer);
+    }
+    return decode_tokens(tokenizer, err);
 }
 
 bool tokenizer_load(const char *folder, struct tokenizer **out, struct error *err)
@@ -109,15 +156,10 @@ bool tokenizer_load(const char *folder, struct tokenizer **out, struct error *er
                     folder);
     struct tokenizer *tokenizer = xcalloc(1, sizeof *tokenizer);
     tokenizer->bpe.unknown = NO_TOKEN;
-    if (!format->read(tokenizer, folder, err)) {
+    if (!read_folder(tokenizer, format, folder, err)) {
         tokenizer_free(tokenizer);
         return false;
     }
-    added_set_finish(&tokenizer->added);
-    added_set_finish(&tokenizer->added_normalized);
-    bpe_finish(&tokenizer->bpe, &tokenizer->vocabulary);
-    vocabulary_decode(&tokenizer->vocabulary, &tokenizer->decoding);
-    tokenizer->digest = digest_parts(tokenizer);
     *out = tokenizer;
     return true;
 }
@@ -130,6 +172,7 @@ void tokenizer_free(struct tokenizer *tokenizer)
     steps_free(&tokenizer->normalizer);
     added_set_free(&tokenizer->added_normalized);
     steps_free(&tokenizer->pre_tokenizer);
+    steps_free(&tokenizer->decoder);
     bpe_free(&tokenizer->bpe);
     token_list_free(&tokenizer->prefix);
     token_list_free(&tokenizer->suffix);
@@ -175,4 +218,9 @@ bool tokenizer_find(const struct tokenizer *tokenizer, const char *spelling, siz
 const struct digest *tokenizer_digest(const struct tokenizer *tokenizer)
 {
     return &tokenizer->digest;
+}
+
+const struct digest *tokenizer_identity(const struct tokenizer *tokenizer)
+{
+    return &tokenizer->identity;
 }

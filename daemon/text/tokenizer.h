@@ -61,3 +61,7 @@ bool tokenizer_find(const struct tokenizer *tokenizer, const char *spelling, siz
 /* Covers what affects encoding and decoding, and not how the files spell it. Two tokenizers with
  * equal digests can stand in for each other. */
 const struct digest *tokenizer_digest(const struct tokenizer *tokenizer);
+
+/* The same without the tokens that other files add to a tokenizer.json. Versions are named by it,
+ * so for given files it must never change. */
+const struct digest *tokenizer_identity(const struct tokenizer *tokenizer);

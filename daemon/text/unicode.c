@@ -61,12 +61,13 @@ bool unicode_is_word(int32_t character)
            category == UTF8PROC_CATEGORY_PC || character == 0x200c || character == 0x200d;
 }
 
-/* ---- NFC. utf8proc decomposes and composes; its own ordering of marks is quadratic. */
+/* ---- Normal forms. utf8proc decomposes and composes; its own ordering of marks is quadratic. */
 
 struct characters {
     int32_t *items;
     size_t count;
     size_t capacity;
+    struct normal_form form;
 };
 
 static uint64_t combining_class(int32_t character)
@@ -93,8 +94,8 @@ static void sort_marks(int32_t *marks, size_t count)
     free(keys);
 }
 
-/* Appends the decomposed characters in composed form, and empties the list. */
-static void compose(struct buffer *out, struct characters *pending)
+/* Appends the decomposed characters in their form, and empties the list. */
+static void flush(struct buffer *out, struct characters *pending)
 {
     if (!pending->items)
         return;
@@ -104,38 +105,40 @@ static void compose(struct buffer *out, struct characters *pending)
         if (end - start > 1)
             sort_marks(pending->items + start, end - start);
     }
-    utf8proc_ssize_t count = utf8proc_normalize_utf32(
-        pending->items, (utf8proc_ssize_t)pending->count, UTF8PROC_COMPOSE | UTF8PROC_STABLE);
+    utf8proc_ssize_t count = (utf8proc_ssize_t)pending->count;
+    if (pending->form.composed)
+        count = utf8proc_normalize_utf32(pending->items, count, UTF8PROC_COMPOSE | UTF8PROC_STABLE);
     for (utf8proc_ssize_t i = 0; i < count; i++)
         unicode_append(out, pending->items[i]);
     pending->count = 0;
 }
 
-static void append_composed(struct buffer *out, struct span text, struct characters *pending)
+static void append_in_form(struct buffer *out, struct span text, struct characters *pending)
 {
     enum {
-        LONGEST_DECOMPOSITION = 4,
+        LONGEST_DECOMPOSITION = 18,
         /* This vowel composes with nothing, but utf8proc lets a Hangul syllable swallow it. */
         JUNGSEONG_O_YAE = 0x11a7,
     };
+    utf8proc_option_t options =
+        UTF8PROC_DECOMPOSE | (pending->form.compatible ? UTF8PROC_COMPAT : 0);
     for (size_t at = 0; at < text.length;) {
         int32_t character = unicode_next(text, &at);
         if (character == JUNGSEONG_O_YAE)
-            compose(out, pending);
+            flush(out, pending);
         pending->items =
             array_reserve(pending->items, &pending->capacity,
                           pending->count + LONGEST_DECOMPOSITION, sizeof *pending->items);
-        pending->count +=
-            (size_t)utf8proc_decompose_char(character, pending->items + pending->count,
-                                            LONGEST_DECOMPOSITION, UTF8PROC_DECOMPOSE, NULL);
+        pending->count += (size_t)utf8proc_decompose_char(
+            character, pending->items + pending->count, LONGEST_DECOMPOSITION, options, NULL);
     }
-    compose(out, pending);
+    flush(out, pending);
 }
 
-void unicode_append_nfc(struct buffer *out, struct span text)
+void unicode_append_normalized(struct buffer *out, struct span text, struct normal_form form)
 {
     /* ASCII stays as it is, except for the last character before something else. */
-    struct characters pending = {0};
+    struct characters pending = {.form = form};
     for (size_t done = 0, end = 0; done < text.length; done = end) {
         while (end < text.length && (uint8_t)text.data[end] < 0x80)
             end++;
@@ -143,7 +146,7 @@ void unicode_append_nfc(struct buffer *out, struct span text)
         while (end < text.length && (uint8_t)text.data[end] >= 0x80)
             end++;
         buffer_append(out, text.data + done, start - done);
-        append_composed(out, span_part(text, start, end), &pending);
+        append_in_form(out, span_part(text, start, end), &pending);
     }
     free(pending.items);
 }

@@ -21,5 +21,11 @@ bool unicode_is_space(int32_t character);
 /* A letter, mark, digit or connector: what \w matches. */
 bool unicode_is_word(int32_t character);
 
-/* Appends normalization form C, in O(n log n) however many marks follow one another. */
-void unicode_append_nfc(struct buffer *out, struct span text);
+/* NFD, or with one of these NFC or NFKD, or with both NFKC. */
+struct normal_form {
+    bool composed;
+    bool compatible;
+};
+
+/* In O(n log n), however many marks follow one another. */
+void unicode_append_normalized(struct buffer *out, struct span text, struct normal_form form);

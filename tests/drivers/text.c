@@ -40,8 +40,9 @@ static json_t *load_tokenizer(const json_t *request, struct error *err)
         return NULL;
     tokenizer_free(tokenizer);
     tokenizer = loaded;
-    return json_pack("{sIss}", "count", (json_int_t)tokenizer_count(tokenizer), "digest",
-                     digest_text(tokenizer_digest(tokenizer)).text);
+    return json_pack("{sIssss}", "count", (json_int_t)tokenizer_count(tokenizer), "digest",
+                     digest_text(tokenizer_digest(tokenizer)).text, "identity",
+                     digest_text(tokenizer_identity(tokenizer)).text);
 }
 
 static json_t *encode(const json_t *request, struct error *err)

@@ -161,6 +161,165 @@ def test_trained_tokenizer_matches_the_library(lorad, tmp_path, pipeline):
     assert_matches(lorad, tmp_path, saved(tmp_path, pipeline))
 
 
+@pytest.fixture(scope="module")
+def every_character():
+    """A tokenizer whose ids show any change to a text, and most cuts, since it merges any pair."""
+    alphabet = pre.ByteLevel.alphabet()
+    merges = sorted((a, b) for a in alphabet for b in alphabet)
+    random.Random(3).shuffle(merges)
+    del merges[20000:]
+    spellings = [*sorted(alphabet), *(a + b for a, b in merges)]
+    return Tokenizer(models.BPE({text: n for n, text in enumerate(spellings)}, merges))
+
+
+BEHAVIORS = ["removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"]
+FIRST = pre.Metaspace(prepend_scheme="first")
+COMPONENTS = [
+    *[norm.NFD(), norm.NFKC(), norm.NFKD(), norm.Lowercase(), norm.Nmt(), norm.ByteLevel()],
+    *[norm.Strip(), norm.Strip(left=False), norm.Strip(right=False), norm.StripAccents()],
+    *[norm.BertNormalizer(), norm.BertNormalizer(False, False, True, False)],
+    *[norm.Replace(Regex(r" {2,}"), " "), norm.Replace(Regex(r"(?<=.)\d*"), "#")],
+    *[(norm.Strip(), FIRST), (norm.Replace("he", ""), FIRST), (norm.Replace("th", "x"), FIRST)],
+    *[pre.BertPreTokenizer(), pre.Whitespace(), pre.WhitespaceSplit(), pre.UnicodeScripts()],
+    *[pre.CharDelimiterSplit("."), pre.FixedLength(3), pre.Metaspace("^")],
+    *[pre.Punctuation(behavior) for behavior in BEHAVIORS],
+    *[pre.Split(" ", behavior, invert) for behavior in BEHAVIORS for invert in (False, True)],
+    *[
+        pre.Split(Regex(pattern), "isolated")
+        for pattern in [
+            r"(?=(\d{3})+(?!\d))",
+            r"e*|\s+",
+            r" ?[^(\s|[.,!?…。，])]+",
+            r"[\p{Han}]+|[\p{L}\p{M}&&[^\p{Han}\p{Lu}]]+|\p{Hiragana}",
+            r"\w+|[^\S\n]\h|[\u4e00-\u9fa5\W]{2}|[[:digit:]]",
+        ]
+    ],
+]
+
+
+def assert_encodes_alike(lorad, folder, tokenizer, *components):
+    last = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.normalizer = norm.Sequence([c for c in components if isinstance(c, norm.Normalizer)])
+    tokenizer.pre_tokenizer = pre.Sequence(
+        [*(c for c in components if isinstance(c, pre.PreTokenizer)), last]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    lorad("load_tokenizer", folder=folder)
+    for text in corpus(150, extras=["。", "コーヒー", "ΟΔΟΣ", "ﷺ", "Ⓐ"]):
+        assert lorad("encode", text=text) == tokenizer.encode(text).ids, (components, ascii(text))
+
+
+def test_each_normalizer_and_pre_tokenizer_matches_the_library(lorad, tmp_path, every_character):
+    for entry in COMPONENTS:
+        components = entry if isinstance(entry, tuple) else (entry,)
+        assert_encodes_alike(lorad, tmp_path, every_character, *components)
+
+
+def test_a_precompiled_normalizer_matches_the_library(lorad, tmp_path, every_character):
+    train_sentencepiece(tmp_path, normalization_rule_name="nmt_nfkc")
+    model = (tmp_path / "tokenizer.model").read_bytes()
+    # The map is the field after the rule's name: a tag, and a length of three groups of 7 bits.
+    at = model.rindex(b"nmt_nfkc\x12") + len("nmt_nfkc") + 1
+    length = sum((byte & 0x7F) << 7 * n for n, byte in enumerate(model[at : at + 3]))
+    normalizer = norm.Precompiled(model[at + 3 :][:length])
+    assert normalizer.normalize_str("ﬁ") == "fi"
+    assert_encodes_alike(lorad, tmp_path, every_character, normalizer)
+
+
+def then(*members):
+    return decoders.Sequence(list(members))
+
+
+SUFFIX, PREFIX = {"end_of_word_suffix": "</w>"}, {"continuing_subword_prefix": "##"}
+MARK = decoders.Replace("▁", " ")
+DECODERS = {
+    "word-ends": (SUFFIX, pre.Whitespace(), decoders.BPEDecoder()),
+    "word-pieces": (PREFIX, pre.BertPreTokenizer(), decoders.WordPiece()),
+    "none": ({}, pre.WhitespaceSplit(), None),
+    "other-mark": ({}, pre.Metaspace("^"), decoders.Metaspace("^")),
+    "regex": ({}, pre.Metaspace(), then(decoders.Replace(Regex("▁+|e"), "_"), decoders.Fuse())),
+    "each-token": ({}, pre.Metaspace(), then(MARK, decoders.Strip(" ", 2, 0))),
+    "after-fusing": ({}, pre.Metaspace(), then(decoders.Fuse(), decoders.Replace("e", "EE"))),
+    "last-space": ({}, pre.Metaspace(), then(MARK, decoders.Fuse(), decoders.Strip(" ", 0, 1))),
+}
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_each_decoder_matches_the_library(lorad, tmp_path, name):
+    affixes, pre_tokenizer, decoder = DECODERS[name]
+    tokenizer = Tokenizer(models.BPE(unk_token="<unk>", **affixes))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer, decoder
+    trainer = trainers.BpeTrainer(
+        vocab_size=900, special_tokens=SPECIALS[:3], show_progress=False, **affixes
+    )
+    tokenizer.train_from_iterator((text.replace("\0", "") for text in corpus(150, ())), trainer)
+    kind = processors.BertProcessing if affixes == PREFIX else processors.RobertaProcessing
+    tokenizer.post_processor = kind(("</s>", 1), ("<s>", 0))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    lorad("load_tokenizer", folder=tmp_path)
+    for text in corpus(150):
+        ids = tokenizer.encode(text).ids
+        assert lorad("encode", text=text, special=True) == ids, ascii(text)
+        expected = tokenizer.decode(ids, skip_special_tokens=False)
+        assert lorad("decode", ids=ids) == expected, ascii(text)
+
+
+def entry(content, **flags):
+    plain = dict.fromkeys(["special", "normalized", "lstrip", "rstrip", "single_word"], False)
+    return {"content": content, **plain, **flags}
+
+
+CONFIGURED = {
+    "lacking": {
+        "tokenizer_config.json": {
+            "added_tokens_decoder": {
+                "1000": entry("<|endoftext|>", special=True),
+                "900": entry("<think>", lstrip=True),
+                "5": entry("the"),
+            }
+        }
+    },
+    "other-flags": {
+        "tokenizer_config.json": {
+            "added_tokens_decoder": {
+                "0": entry("<s>", rstrip=True),
+                "700": entry("<l>", special=True),
+                "701": entry("<r>"),
+                "702": entry("<tool>"),
+            },
+            "eos_token": "<r>",
+        }
+    },
+    "named": {
+        "tokenizer_config.json": {
+            "pad_token": "<think>",
+            "eos_token": "<|endoftext|>",
+            "unk_token": "<r>",
+            "image_token": "<|im_",
+            "additional_special_tokens": ["<s", "a", "<l>"],
+        }
+    },
+    "older-files": {
+        "added_tokens.json": {"<think>": 801, "<|endoftext|>": 800, "<l>": 700},
+        "special_tokens_map.json": {"eos_token": "<think>", "pad_token": {"content": "<s"}},
+    },
+}
+
+
+@pytest.mark.parametrize("name", CONFIGURED)
+def test_tokens_named_beside_tokenizer_json_are_added_as_in_transformers(lorad, tmp_path, name):
+    from transformers import PreTrainedTokenizerFast
+
+    saved(tmp_path, "qwen")
+    before = lorad("load_tokenizer", folder=tmp_path)
+    for file, content in CONFIGURED[name].items():
+        (tmp_path / file).write_text(json.dumps(content))
+    reference = PreTrainedTokenizerFast.from_pretrained(tmp_path).backend_tokenizer
+    assert_matches(lorad, tmp_path, reference)
+    after = lorad("load_tokenizer", folder=tmp_path)
+    assert after["identity"] == before["digest"] != after["digest"]
+
+
 @pytest.mark.parametrize("name", ["llama2", "mistral", "smollm2"])
 def test_real_tokenizer_matches_the_library(lorad, name):
     folder = real_path(f"tokenizers/{name}")
@@ -344,6 +503,7 @@ def test_digest_ignores_how_a_file_is_saved_and_nothing_else(lorad, tmp_path):
 
 
 SPLIT = {"type": "Split", "pattern": {"Regex": "a"}, "behavior": "Isolated"}
+REPLACE = {"type": "Replace", "pattern": {"String": "ab"}, "content": "c"}
 SMALL = {
     "model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]},
     "decoder": {"type": "ByteLevel"},
@@ -356,15 +516,19 @@ SMALL = {
         ("model", {"type": "Unigram"}, "Unigram"),
         ("model", {"type": "WordPiece"}, "WordPiece"),
         ("model", {"dropout": 0.1}, "dropout"),
-        ("model", {"end_of_word_suffix": "</w>"}, "end_of_word_suffix"),
+        ("model", {"end_of_word_suffix": "</w>", "byte_fallback": True}, "end_of_word_suffix"),
         ("model", {"merges": ["b a"]}, "merge of 'b' and 'a'"),
         ("model", {"vocab": {"a": 0, "b": 0}}, "both 'a' and 'b'"),
         ("model", {"vocab": {"a": 2**40}}, "needs an id from 0"),
-        ("normalizer", {"type": "Sequence", "normalizers": [{"type": "NFKC"}]}, "NFKC"),
-        ("pre_tokenizer", {"type": "Whitespace"}, "Whitespace"),
-        ("pre_tokenizer", {**SPLIT, "behavior": "Contiguous"}, "Contiguous"),
+        ("normalizer", {"type": "Sequence", "normalizers": [{"type": "Novel"}]}, "Novel"),
+        ("normalizer", {"type": "Precompiled", "precompiled_charsmap": "/////w=="}, "damaged"),
+        ("pre_tokenizer", {"type": "Novel"}, "Novel"),
+        ("pre_tokenizer", {**SPLIT, "behavior": "Novel"}, "Novel"),
+        ("pre_tokenizer", {**SPLIT, "pattern": {"Regex": "[a[b]"}}, "does not compile"),
+        ("pre_tokenizer", {**SPLIT, "pattern": {"Regex": "[" * 99999}}, "does not compile"),
         ("pre_tokenizer", {**SPLIT, "pattern": {"Regex": "("}}, "does not compile"),
-        ("post_processor", {"type": "BertProcessing"}, "BertProcessing"),
+        ("post_processor", {"type": "Novel"}, "Novel"),
+        ("decoder", {"type": "Sequence", "decoders": [{"type": "Fuse"}, REPLACE]}, "span tokens"),
         ("decoder", {"type": "CTC"}, "CTC"),
     ],
 )

@@ -14,6 +14,19 @@ void added_set_add(struct added_set *set, struct added_token token)
     set->starts[(uint8_t)token.pattern.data[0]] = true;
 }
 
+void added_set_drop_outdated(struct added_set *set, const struct vocabulary *vocabulary)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < set->count; i++) {
+        struct added_token token = set->tokens[i];
+        if (token.serial == vocabulary_at(vocabulary, token.id)->times_added)
+            set->tokens[kept++] = token;
+        else
+            free((char *)token.pattern.data);
+    }
+    set->count = kept;
+}
+
 static int compare_tokens(const void *first, const void *second)
 {
     const struct added_token *a = first;

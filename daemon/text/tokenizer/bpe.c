@@ -34,11 +34,13 @@ bool bpe_add_spelled_merge(struct bpe *bpe, const struct vocabulary *vocabulary,
         .rank = (uint32_t)bpe->merge_count,
         .result = NO_TOKEN,
     };
-    if (merge.left != NO_TOKEN && merge.right != NO_TOKEN) {
+    size_t skipped = strlen(bpe->inner_prefix);
+    if (merge.left != NO_TOKEN && merge.right != NO_TOKEN && right.length >= skipped) {
         char joined[2 * SPELLING_LIMIT_BYTES];
-        memcpy(mempcpy(joined, left.data, left.length), right.data, right.length);
-        merge.result = vocabulary_find_mergeable(vocabulary,
-                                                 (struct span){joined, left.length + right.length});
+        struct span rest = span_part(right, skipped, right.length);
+        memcpy(mempcpy(joined, left.data, left.length), rest.data, rest.length);
+        merge.result =
+            vocabulary_find_mergeable(vocabulary, (struct span){joined, left.length + rest.length});
     }
     if (merge.result == NO_TOKEN)
         return fail(err, ERR_INVALID,
@@ -104,6 +106,10 @@ void bpe_hash(const struct bpe *bpe, struct hasher *hasher)
                            bpe->fuse_unknown && bpe->unknown != NO_TOKEN, bpe->merge_count};
     hasher_add(hasher, settings, sizeof settings);
     hasher_add(hasher, bpe->merges, bpe->merge_count * sizeof *bpe->merges);
+    if (*bpe->inner_prefix || *bpe->last_suffix) {
+        hasher_add(hasher, bpe->inner_prefix, sizeof bpe->inner_prefix);
+        hasher_add(hasher, bpe->last_suffix, sizeof bpe->last_suffix);
+    }
 }
 
 void bpe_free(struct bpe *bpe)
@@ -172,14 +178,25 @@ static bool add_bytes(const struct bpe *bpe, struct span character, struct bpe_s
     return true;
 }
 
+static uint32_t find_with_affixes(const struct bpe *bpe, const struct vocabulary *vocabulary,
+                                  struct span piece, size_t start, size_t end)
+{
+    char spelling[2 * AFFIX_LIMIT_BYTES + 5];
+    char *at = stpcpy(spelling, start > 0 ? bpe->inner_prefix : "");
+    at = mempcpy(at, piece.data + start, end - start);
+    at = stpcpy(at, end == piece.length ? bpe->last_suffix : "");
+    return vocabulary_find_mergeable(vocabulary, (struct span){spelling, (size_t)(at - spelling)});
+}
+
 static void add_characters(const struct bpe *bpe, const struct vocabulary *vocabulary,
                            struct span piece, struct bpe_scratch *scratch)
 {
-    bool after_unknown = false;
+    bool after_unknown = false, has_affixes = *bpe->inner_prefix || *bpe->last_suffix;
     for (size_t start = 0, end = 0; start < piece.length; start = end) {
         size_t character = (size_t)unicode_next(piece, &end);
         struct span spelling = span_part(piece, start, end);
-        uint32_t id = character < COUNT_OF(bpe->character_ids)
+        uint32_t id = has_affixes ? find_with_affixes(bpe, vocabulary, piece, start, end)
+                      : character < COUNT_OF(bpe->character_ids)
                           ? bpe->character_ids[character]
                           : vocabulary_find_mergeable(vocabulary, spelling);
         bool unknown = id == NO_TOKEN && !add_bytes(bpe, spelling, scratch);

@@ -9,6 +9,8 @@
 #include "text/tokenizer.h"
 #include "text/tokenizer/vocabulary.h"
 
+#define AFFIX_LIMIT_BYTES 15
+
 struct merge {
     uint32_t left;
     uint32_t right;
@@ -21,6 +23,8 @@ struct bpe {
     bool byte_fallback; /* an unknown character becomes <0xNN> tokens */
     bool fuse_unknown;  /* a run of unknown characters is one token */
     uint32_t unknown;   /* with NO_TOKEN here, an unknown character vanishes */
+    char inner_prefix[AFFIX_LIMIT_BYTES + 1]; /* is spelled before each character but the first */
+    char last_suffix[AFFIX_LIMIT_BYTES + 1];  /* and this after the last */
 
     struct merge *merges;
     size_t merge_count;

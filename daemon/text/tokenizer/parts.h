@@ -22,14 +22,19 @@ struct tokenizer {
     struct token_list suffix;
 
     struct vocabulary vocabulary;
+    struct steps decoder; /* rewrite each token's spelling, before `decoding` applies */
     struct decoding decoding;
     struct digest digest;
+    struct digest identity;
 };
 
 /* The readers. Each fills an empty tokenizer, which the caller frees on failure. */
 bool read_tokenizer_json(struct tokenizer *tokenizer, const char *folder, struct error *err);
 bool read_sentencepiece(struct tokenizer *tokenizer, const char *folder, struct error *err);
 bool read_vocab_and_merges(struct tokenizer *tokenizer, const char *folder, struct error *err);
+
+/* Amends what was read from tokenizer.json by the tokens that the files beside it name. */
+bool read_configured_tokens(struct tokenizer *tokenizer, const char *folder, struct error *err);
 
 /* ---- What the readers share */
 

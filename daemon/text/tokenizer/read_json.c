@@ -3,137 +3,10 @@
  * Truncation and padding are ignored: they are leftovers of training.
  */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/file.h"
-#include "text/tokenizer/parts.h"
-#include "text/tokenizer_config.h"
-
-struct reader {
-    struct tokenizer *tokenizer;
-    bool fused; /* the decoders so far have joined the tokens into one text */
-    struct error *err;
-};
-
-struct component {
-    const char *type;
-    bool (*read)(struct reader *reader, const json_t *settings);
-};
-
-static struct span text_of(const json_t *object, const char *key)
-{
-    return span_of_json(json_object_get(object, key));
-}
-
-static bool is_set(const json_t *object, const char *key)
-{
-    return json_is_true(json_object_get(object, key));
-}
-
-static bool is_not_cleared(const json_t *object, const char *key)
-{
-    return !json_is_false(json_object_get(object, key));
-}
-
-static bool refuse(struct reader *reader, const char *what)
-{
-    return fail(reader->err, ERR_UNSUPPORTED, "%s is not supported", what);
-}
-
-/* ---- Normalizers */
-
-static bool read_nfc(struct reader *reader, const json_t *settings)
-{
-    (void)settings;
-    return steps_add(&reader->tokenizer->normalizer, (struct step){.kind = STEP_NFC}, reader->err);
-}
-
-static bool read_prepend(struct reader *reader, const json_t *settings)
-{
-    struct step step = {.kind = STEP_PREPEND, .text = text_of(settings, "prepend")};
-    return steps_add(&reader->tokenizer->normalizer, step, reader->err);
-}
-
-static bool read_replace(struct reader *reader, const json_t *settings)
-{
-    struct step step = {
-        .kind = STEP_REPLACE,
-        .pattern = text_of(json_object_get(settings, "pattern"), "String"),
-        .text = text_of(settings, "content"),
-    };
-    if (step.pattern.length == 0)
-        return refuse(reader, "normalizer Replace with a Regex or an empty pattern");
-    return steps_add(&reader->tokenizer->normalizer, step, reader->err);
-}
-
-/* ---- Pre-tokenizers */
-
-static bool add_split(struct reader *reader, const char *pattern)
-{
-    struct step step = {.kind = STEP_SPLIT, .pattern = span_of(pattern)};
-    return steps_add(&reader->tokenizer->pre_tokenizer, step, reader->err);
-}
-
-static bool read_byte_level(struct reader *reader, const json_t *settings)
-{
-    return steps_add_byte_level(&reader->tokenizer->pre_tokenizer,
-                                is_set(settings, "add_prefix_space"),
-                                is_not_cleared(settings, "use_regex"), reader->err);
-}
-
-static bool read_digits(struct reader *reader, const json_t *settings)
-{
-    return add_split(reader, is_set(settings, "individual_digits") ? "\\p{N}" : "\\p{N}+");
-}
-
-static bool read_split(struct reader *reader, const json_t *settings)
-{
-    struct span behavior = text_of(settings, "behavior");
-    bool removed = span_is(behavior, "Removed");
-    if (!removed && !span_is(behavior, "Isolated"))
-        return fail(reader->err, ERR_UNSUPPORTED,
-                    "pre_tokenizer Split with behavior '%s' is not supported", behavior.data);
-    struct step step = {
-        .kind = STEP_SPLIT,
-        .pattern = text_of(json_object_get(settings, "pattern"), "Regex"),
-        .drop_matches = removed && !is_set(settings, "invert"),
-        .drop_gaps = removed && is_set(settings, "invert"),
-    };
-    if (step.pattern.length == 0)
-        return refuse(reader, "pre_tokenizer Split without a Regex pattern");
-    return steps_add(&reader->tokenizer->pre_tokenizer, step, reader->err);
-}
-
-static bool check_metaspace(struct reader *reader, const json_t *settings)
-{
-    return span_is(text_of(settings, "replacement"), SPACE_MARK) ||
-           refuse(reader, "Metaspace with a replacement other than U+2581");
-}
-
-static bool metaspace_prepends(const json_t *settings)
-{
-    return is_not_cleared(settings, "add_prefix_space") &&
-           !span_is(text_of(settings, "prepend_scheme"), "never");
-}
-
-static bool read_metaspace(struct reader *reader, const json_t *settings)
-{
-    struct steps *steps = &reader->tokenizer->pre_tokenizer;
-    struct step replace = {
-        .kind = STEP_REPLACE,
-        .pattern = span_of(" "),
-        .text = span_of(SPACE_MARK),
-    };
-    struct step prepend = {
-        .kind = STEP_PREPEND,
-        .text = span_of(SPACE_MARK),
-        .only_at_start = span_is(text_of(settings, "prepend_scheme"), "first"),
-        .only_if_missing = true,
-    };
-    return check_metaspace(reader, settings) && steps_add(steps, replace, reader->err) &&
-           (!metaspace_prepends(settings) || steps_add(steps, prepend, reader->err)) &&
-           (!is_not_cleared(settings, "split") ||
-            add_split(reader, SPACE_MARK "[^" SPACE_MARK "]*"));
-}
+#include "text/tokenizer/components.h"
 
 /* ---- Post-processors */
 
@@ -179,96 +52,44 @@ static bool read_template(struct reader *reader, const json_t *settings)
     return texts == 1 || refuse(reader, "TemplateProcessing that does not use the text once");
 }
 
-/* ---- Decoders */
-
-static bool decode_byte_level(struct reader *reader, const json_t *settings)
+static bool read_listed_id(struct reader *reader, const json_t *pair, struct token_list *list)
 {
-    (void)settings;
-    reader->tokenizer->decoding.byte_level = true;
-    reader->fused = true;
-    return true;
+    json_t *ids = json_pack("[O?]", json_array_get(pair, 1));
+    bool ok = read_template_ids(reader, ids, list);
+    json_decref(ids);
+    return ok;
 }
 
-static bool decode_byte_fallback(struct reader *reader, const json_t *settings)
+/* Each of the two tokens is a pair of its spelling and its id. */
+static bool read_cls_and_sep(struct reader *reader, const json_t *settings)
 {
-    (void)settings;
-    reader->tokenizer->decoding.byte_fallback = true;
-    return true;
+    struct tokenizer *tokenizer = reader->tokenizer;
+    if (tokenizer->prefix.count + tokenizer->suffix.count > 0)
+        return refuse(reader, "a second post_processor that adds tokens");
+    return read_listed_id(reader, json_object_get(settings, "cls"), &tokenizer->prefix) &&
+           read_listed_id(reader, json_object_get(settings, "sep"), &tokenizer->suffix);
 }
 
-static bool decode_fuse(struct reader *reader, const json_t *settings)
-{
-    (void)settings;
-    reader->fused = true;
-    return true;
-}
-
-static bool decode_replace(struct reader *reader, const json_t *settings)
-{
-    reader->tokenizer->decoding.space_mark = true;
-    return (span_is(text_of(json_object_get(settings, "pattern"), "String"), SPACE_MARK) &&
-            span_is(text_of(settings, "content"), " ")) ||
-           refuse(reader, "decoder Replace of anything but U+2581 by a space");
-}
-
-static bool decode_metaspace(struct reader *reader, const json_t *settings)
-{
-    reader->tokenizer->decoding.space_mark = true;
-    if (metaspace_prepends(settings))
-        reader->tokenizer->decoding.strip = STRIP_FIRST_TOKEN;
-    return check_metaspace(reader, settings);
-}
-
-static bool decode_strip(struct reader *reader, const json_t *settings)
-{
-    double start = json_number_value(json_object_get(settings, "start"));
-    double stop = json_number_value(json_object_get(settings, "stop"));
-    if (!reader->fused || !span_is(text_of(settings, "content"), " ") || start > 1 || stop != 0)
-        return refuse(reader, "decoder Strip of anything but one space before the whole text");
-    if (start == 1)
-        reader->tokenizer->decoding.strip = STRIP_ONE_SPACE;
-    return true;
-}
+static const struct component post_processors[] = {
+    {"BertProcessing", read_cls_and_sep},
+    {"ByteLevel", read_nothing},
+    {"RobertaProcessing", read_cls_and_sep},
+    {"TemplateProcessing", read_template},
+    {0},
+};
 
 /* ---- The file */
 
 struct stage {
     const char *key;
     const char *sequence_key; /* where a Sequence keeps its members */
-    struct component components[7];
+    const struct component *components;
 };
 
-static const struct stage normalizer = {
-    "normalizer",
-    "normalizers",
-    {{"NFC", read_nfc}, {"Prepend", read_prepend}, {"Replace", read_replace}},
-};
-
-static const struct stage pre_tokenizer = {
-    "pre_tokenizer",
-    "pretokenizers",
-    {{"ByteLevel", read_byte_level},
-     {"Digits", read_digits},
-     {"Metaspace", read_metaspace},
-     {"Split", read_split}},
-};
-
-static const struct stage post_processor = {
-    "post_processor",
-    "processors",
-    {{"ByteLevel", read_nothing}, {"TemplateProcessing", read_template}},
-};
-
-static const struct stage decoder = {
-    "decoder",
-    "decoders",
-    {{"ByteFallback", decode_byte_fallback},
-     {"ByteLevel", decode_byte_level},
-     {"Fuse", decode_fuse},
-     {"Metaspace", decode_metaspace},
-     {"Replace", decode_replace},
-     {"Strip", decode_strip}},
-};
+static const struct stage normalizer = {"normalizer", "normalizers", normalizers};
+static const struct stage pre_tokenizer = {"pre_tokenizer", "pretokenizers", pre_tokenizers};
+static const struct stage post_processor = {"post_processor", "processors", post_processors};
+static const struct stage decoder = {"decoder", "decoders", decoders};
 
 static bool read_component(struct reader *reader, const struct stage *stage, const json_t *settings)
 {
@@ -292,11 +113,14 @@ static bool read_stage(struct reader *reader, const struct stage *stage, const j
     return !settings || read_component(reader, stage, settings);
 }
 
-static bool check_decoder(struct reader *reader)
+static bool read_decoder(struct reader *reader, const json_t *file)
 {
+    if (!json_field(file, decoder.key))
+        return decode_with_spaces(reader);
     const struct decoding *decoding = &reader->tokenizer->decoding;
-    return decoding->byte_level != (decoding->space_mark || decoding->byte_fallback) ||
-           refuse(reader, "a decoder that is neither byte-level nor SentencePiece-style");
+    return read_stage(reader, &decoder, file) &&
+           (!decoding->byte_level || !(decoding->space_mark || decoding->byte_fallback) ||
+            refuse(reader, "a decoder that is both byte-level and SentencePiece-style"));
 }
 
 static bool read_merges(struct reader *reader, const json_t *merges)
@@ -325,10 +149,17 @@ static bool check_model(struct reader *reader, const json_t *model)
                     type.data);
     if (json_number_value(json_object_get(model, "dropout")) != 0)
         return refuse(reader, "BPE with dropout");
-    if (text_of(model, "continuing_subword_prefix").length > 0)
-        return refuse(reader, "BPE with continuing_subword_prefix");
-    if (text_of(model, "end_of_word_suffix").length > 0)
-        return refuse(reader, "BPE with end_of_word_suffix");
+    return true;
+}
+
+static bool read_affix(struct reader *reader, const json_t *model, const char *key, char *out)
+{
+    struct span affix = text_of(model, key);
+    if (affix.length > AFFIX_LIMIT_BYTES || (affix.length > 0 && is_set(model, "byte_fallback")))
+        return fail(reader->err, ERR_UNSUPPORTED,
+                    "%s is not supported with byte_fallback or beyond %d bytes", key,
+                    AFFIX_LIMIT_BYTES);
+    memcpy(out, affix.data, affix.length);
     return true;
 }
 
@@ -336,6 +167,8 @@ static bool read_model(struct reader *reader, const json_t *model)
 {
     struct tokenizer *tokenizer = reader->tokenizer;
     if (!check_model(reader, model) ||
+        !read_affix(reader, model, "continuing_subword_prefix", tokenizer->bpe.inner_prefix) ||
+        !read_affix(reader, model, "end_of_word_suffix", tokenizer->bpe.last_suffix) ||
         !read_vocabulary(tokenizer, json_object_get(model, "vocab"), reader->err))
         return false;
     tokenizer->bpe.ignore_merges = is_set(model, "ignore_merges");
@@ -370,8 +203,7 @@ bool read_tokenizer_json(struct tokenizer *tokenizer, const char *folder, struct
     bool ok = file && read_model(&reader, json_object_get(file, "model")) &&
               read_stage(&reader, &normalizer, file) && read_stage(&reader, &pre_tokenizer, file) &&
               read_added_tokens(&reader, json_object_get(file, "added_tokens")) &&
-              read_stage(&reader, &post_processor, file) && read_stage(&reader, &decoder, file) &&
-              check_decoder(&reader);
+              read_stage(&reader, &post_processor, file) && read_decoder(&reader, file);
     if (file && !ok)
         fail_context(err, "%s", path);
     json_decref(file);

@@ -27,28 +27,14 @@ bool read_vocabulary(struct tokenizer *tokenizer, const json_t *ids, struct erro
     return true;
 }
 
-static bool append_piece(void *out, struct piece piece, struct error *err)
-{
-    (void)err;
-    buffer_append(out, piece.text.data, piece.text.length);
-    return true;
-}
-
 /* A token that matches normalized text is normalized itself, and decodes to what it matched. */
 static bool add_normalized(struct tokenizer *tokenizer, struct added_token added, struct error *err)
 {
     struct buffer pattern = {0};
-    struct steps_run run = {
-        .steps = &tokenizer->normalizer,
-        .take = append_piece,
-        .context = &pattern,
-        .allowance_bytes = (size_t)STEP_LIMIT * SPELLING_LIMIT_BYTES,
-    };
-    bool ok = steps_run(&run, (struct piece){added.pattern, true}, err);
+    bool ok = steps_rewrite_token(&tokenizer->normalizer, added.pattern, &pattern, err);
     added.pattern = span_of_buffer(&pattern);
     added_set_add(&tokenizer->added_normalized, added);
     token_decode_as(tokenizer->vocabulary.tokens[added.id], added.pattern);
-    steps_run_free(&run);
     buffer_free(&pattern);
     return ok;
 }
@@ -63,6 +49,7 @@ bool read_added_token(struct tokenizer *tokenizer, const json_t *entry, int64_t 
     if (!token || !json_read_bool(entry, "special", &token->special, err))
         return false;
     added.id = token->id;
+    added.serial = ++token->times_added;
 
     bool normalized = !token->special;
     if (!json_read_bool(entry, "normalized", &normalized, err) ||

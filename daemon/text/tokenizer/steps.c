@@ -1,37 +1,22 @@
 #include "text/tokenizer/steps.h"
 
 #include <stdlib.h>
+#include <utf8proc.h>
 
 #include "base/memory.h"
+#include "text/tokenizer/character_map.h"
+#include "text/tokenizer/oniguruma.h"
 #include "text/tokenizer/vocabulary.h"
 
 #define STEP_TEXT_LIMIT_BYTES 8
+#define TOKEN_WORK_LIMIT 512 /* for each byte */
 
 /* ---- Building */
-
-/* Patterns are written for Oniguruma, whose \s differs from PCRE2's in leaving out U+180E. */
-static void translate_pattern(struct buffer *out, struct span pattern)
-{
-#define SPACES "\\t-\\r\\x{85}\\p{Z}"
-    bool in_class = false;
-    for (size_t at = 0, length = 0; at < pattern.length; at += length) {
-        length = pattern.data[at] == '\\' && at + 1 < pattern.length ? 2 : 1;
-        struct span item = span_part(pattern, at, at + length);
-        if (span_is(item, "[") || span_is(item, "]"))
-            in_class = span_is(item, "[");
-        if (span_is(item, "\\s"))
-            buffer_append_text(out, in_class ? SPACES : "[" SPACES "]");
-        else if (span_is(item, "\\S") && !in_class)
-            buffer_append_text(out, "[^" SPACES "]");
-        else
-            buffer_append(out, item.data, item.length);
-    }
-}
 
 static bool compile(struct step *step, struct error *err)
 {
     struct buffer pattern = {0};
-    translate_pattern(&pattern, step->pattern);
+    oniguruma_translate(&pattern, step->pattern);
     int problem = 0;
     size_t offset = 0;
     step->regex = pcre2_compile((PCRE2_SPTR)buffer_text(&pattern), pattern.length,
@@ -42,7 +27,7 @@ static bool compile(struct step *step, struct error *err)
     if (!step->regex) {
         char reason[128];
         pcre2_get_error_message(problem, (PCRE2_UCHAR *)reason, sizeof reason);
-        return fail(err, ERR_UNSUPPORTED, "the Split pattern does not compile (%s): %.*s", reason,
+        return fail(err, ERR_UNSUPPORTED, "a pattern does not compile (%s): %.*s", reason,
                     (int)step->pattern.length, step->pattern.data);
     }
     /* Where this fails, as when executable memory is denied, the interpreter takes over. */
@@ -58,7 +43,9 @@ bool steps_add(struct steps *steps, struct step step, struct error *err)
     if (step.text.length > STEP_TEXT_LIMIT_BYTES)
         return fail(err, ERR_UNSUPPORTED, "a normalizer inserts more than %d bytes at a time",
                     STEP_TEXT_LIMIT_BYTES);
-    if (step.kind == STEP_SPLIT && !compile(&step, err))
+    bool has_regex = step.kind == STEP_SPLIT || step.kind == STEP_REPLACE_MATCHES ||
+                     step.kind == STEP_SURROUND_MATCHES;
+    if (has_regex && !compile(&step, err))
         return false;
     step.pattern.data = xmemdup(step.pattern.data ? step.pattern.data : "", step.pattern.length);
     step.text.data = xmemdup(step.text.data ? step.text.data : "", step.text.length);
@@ -85,8 +72,12 @@ void steps_hash(const struct steps *steps, struct hasher *hasher)
     hasher_add(hasher, &steps->count, sizeof steps->count);
     for (size_t i = 0; i < steps->count; i++) {
         const struct step *step = &steps->items[i];
-        uint64_t fields[] = {step->kind,          step->pattern.length,  step->text.length,
-                             step->only_at_start, step->only_if_missing, step->drop_matches,
+        uint64_t fields[] = {step->kind | step->joins << 8,
+                             step->pattern.length,
+                             step->text.length,
+                             step->only_at_start,
+                             step->only_if_missing,
+                             step->drop_matches,
                              step->drop_gaps};
         hasher_add(hasher, fields, sizeof fields);
         hasher_add(hasher, step->pattern.data, step->pattern.length);
@@ -105,10 +96,30 @@ void steps_free(struct steps *steps)
 
 /* ---- Rewriting */
 
-static void rewrite_nfc(const struct step *step, struct piece piece, struct buffer *out)
+static void rewrite_form(const struct step *step, struct piece piece, struct buffer *out)
+{
+    struct normal_form form = {
+        .composed = step->kind == STEP_NFC || step->kind == STEP_NFKC,
+        .compatible = step->kind == STEP_NFKC || step->kind == STEP_NFKD,
+    };
+    unicode_append_normalized(out, piece.text, form);
+}
+
+/* Each character on its own, so a final sigma is not special. Only the dotted I becomes two. */
+static void rewrite_lowercase(const struct step *step, struct piece piece, struct buffer *out)
 {
     (void)step;
-    unicode_append_nfc(out, piece.text);
+    for (size_t at = 0; at < piece.text.length;) {
+        int32_t character = unicode_next(piece.text, &at);
+        unicode_append(out, utf8proc_tolower(character));
+        if (character == 0x130)
+            unicode_append(out, 0x307);
+    }
+}
+
+static void rewrite_by_map(const struct step *step, struct piece piece, struct buffer *out)
+{
+    character_map_apply(step->pattern, piece.text, out);
 }
 
 static void rewrite_squeeze(const struct step *step, struct piece piece, struct buffer *out)
@@ -159,7 +170,12 @@ static void rewrite_byte_level(const struct step *step, struct piece piece, stru
 }
 
 static void (*const rewriters[])(const struct step *, struct piece, struct buffer *) = {
-    [STEP_NFC] = rewrite_nfc,
+    [STEP_NFC] = rewrite_form,
+    [STEP_NFD] = rewrite_form,
+    [STEP_NFKC] = rewrite_form,
+    [STEP_NFKD] = rewrite_form,
+    [STEP_LOWERCASE] = rewrite_lowercase,
+    [STEP_CHARACTER_MAP] = rewrite_by_map,
     [STEP_SQUEEZE_SPACES] = rewrite_squeeze,
     [STEP_PREPEND] = rewrite_prepend,
     [STEP_REPLACE] = rewrite_replace,
@@ -197,32 +213,113 @@ static bool start_matching(struct steps_run *run, struct error *err)
     return true;
 }
 
-static bool split(struct steps_run *run, size_t index, struct piece piece, struct error *err)
+struct match {
+    bool found;
+    size_t start; /* without a match, both are the end of the text */
+    size_t end;
+};
+
+/* Moves on to the next match; a zeroed one is before the first. As in Oniguruma a match may be
+ * empty, but not where the last one ended. */
+static bool next_match(struct steps_run *run, const struct step *step, struct span text,
+                       struct match *match, struct error *err)
 {
-    const struct step *step = &run->steps->items[index];
     if (!run->match && !start_matching(run, err))
         return false;
-
-    for (size_t done = 0, end = 0; done < piece.text.length; done = end) {
-        run->position = done;
+    const size_t *bounds = pcre2_get_ovector_pointer(run->match);
+    int result = 0;
+    for (size_t from = match->end;; unicode_next(text, &from)) {
+        run->position = from;
         /* The input was checked once; checking the rest of it at every match would be quadratic. */
-        int result = pcre2_match(step->regex, (PCRE2_SPTR)piece.text.data, piece.text.length, done,
-                                 PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, run->match, run->meter);
-        if (result == PCRE2_ERROR_CALLOUT)
-            return fail(err, ERR_TOO_LARGE,
-                        "the tokenizer's pattern takes too many steps for each byte of this text");
-        if (result < 0 && result != PCRE2_ERROR_NOMATCH)
-            return fail(err, ERR_TOO_LARGE,
-                        "the text has a run of characters too long for the tokenizer's pattern");
-        const size_t *bounds = pcre2_get_ovector_pointer(run->match);
-        size_t start = result < 0 ? piece.text.length : bounds[0];
-        end = result < 0 ? piece.text.length : bounds[1];
-        if (!step->drop_gaps && !run_part(run, index + 1, piece, done, start, err))
+        result = pcre2_match(step->regex, (PCRE2_SPTR)text.data, text.length, from,
+                             PCRE2_NO_UTF_CHECK, run->match, run->meter);
+        if (result < 0 || !match->found || bounds[1] > match->end || from == text.length)
+            break;
+    }
+    if (result == PCRE2_ERROR_CALLOUT)
+        return fail(err, ERR_TOO_LARGE,
+                    "the tokenizer's pattern takes too many steps for each byte of this text");
+    if (result < 0 && result != PCRE2_ERROR_NOMATCH)
+        return fail(err, ERR_TOO_LARGE,
+                    "the text has a run of characters too long for the tokenizer's pattern");
+    *match = result < 0 ? (struct match){false, text.length, text.length}
+                        : (struct match){true, bounds[0], bounds[1]};
+    return true;
+}
+
+/* The library traces a replacement to the last character that it replaces, and only a piece that
+ * traces to the input's first character is at the start. */
+static bool keeps_start(const struct step *step, struct span replaced)
+{
+    return replaced.length == 0 || (step->text.length > 0 && unicode_count(replaced) == 1);
+}
+
+static bool rewrite_matches(struct steps_run *run, const struct step *step, struct piece *piece,
+                            struct buffer *out, struct error *err)
+{
+    struct span text = piece->text;
+    for (struct match match = {0}; match.end < text.length;) {
+        size_t done = match.end;
+        if (!next_match(run, step, text, &match, err))
             return false;
-        if (!step->drop_matches && !run_part(run, index + 1, piece, start, end, err))
-            return false;
+        buffer_append(out, text.data + done, match.start - done);
+        if (!match.found)
+            break;
+        buffer_append(out, step->text.data, step->text.length);
+        if (step->kind == STEP_SURROUND_MATCHES) {
+            buffer_append(out, text.data + match.start, match.end - match.start);
+            buffer_append(out, step->text.data, step->text.length);
+        }
+        if (match.start == 0)
+            piece->at_start &= keeps_start(step, span_part(text, 0, match.end));
     }
     return true;
+}
+
+/* The matches and gaps of a piece come one after another, and the last is held back, since the next
+ * may join it. */
+struct splitter {
+    struct steps_run *run;
+    size_t index;
+    struct piece piece;
+    size_t start;
+    size_t end;
+    bool is_match;
+};
+
+static bool pass_held(const struct splitter *held, struct error *err)
+{
+    const struct step *step = &held->run->steps->items[held->index];
+    return (held->is_match ? step->drop_matches : step->drop_gaps) ||
+           run_part(held->run, held->index + 1, held->piece, held->start, held->end, err);
+}
+
+static bool take_part(struct splitter *held, size_t end, bool is_match, struct error *err)
+{
+    static const enum step_joins joins_of_pair[2][2] = {
+        {JOIN_NOTHING, JOIN_GAP_AND_MATCH},
+        {JOIN_MATCH_AND_GAP, JOIN_MATCHES},
+    };
+    enum step_joins joins = held->run->steps->items[held->index].joins;
+    if (joins == JOIN_NOTHING || joins != joins_of_pair[held->is_match][is_match]) {
+        if (!pass_held(held, err))
+            return false;
+        held->start = held->end;
+    }
+    held->end = end;
+    held->is_match = is_match;
+    return true;
+}
+
+static bool split(struct steps_run *run, size_t index, struct piece piece, struct error *err)
+{
+    struct splitter held = {.run = run, .index = index, .piece = piece};
+    for (struct match match = {0}; match.end < piece.text.length;)
+        if (!next_match(run, &run->steps->items[index], piece.text, &match, err) ||
+            (match.start > held.end && !take_part(&held, match.start, false, err)) ||
+            (match.found && !take_part(&held, match.end, true, err)))
+            return false;
+    return pass_held(&held, err);
 }
 
 static bool run_from(struct steps_run *run, size_t index, struct piece piece, struct error *err)
@@ -237,7 +334,12 @@ static bool run_from(struct steps_run *run, size_t index, struct piece piece, st
 
     struct buffer *rewritten = &run->rewritten[index];
     buffer_truncate(rewritten, 0);
-    rewriters[step->kind](step, piece, rewritten);
+    if (!step->regex)
+        rewriters[step->kind](step, piece, rewritten);
+    else if (!rewrite_matches(run, step, &piece, rewritten, err))
+        return false;
+    if (step->kind == STEP_REPLACE && span_starts_with(piece.text, step->pattern))
+        piece.at_start &= keeps_start(step, step->pattern);
     if (rewritten->length > run->allowance_bytes)
         return fail(err, ERR_TOO_LARGE, "the tokenizer's normalizer makes the text too long");
     run->allowance_bytes -= rewritten->length;
@@ -256,4 +358,26 @@ void steps_run_free(struct steps_run *run)
         buffer_free(&run->rewritten[i]);
     pcre2_match_data_free(run->match);
     pcre2_match_context_free(run->meter);
+}
+
+static bool append_piece(void *out, struct piece piece, struct error *err)
+{
+    (void)err;
+    buffer_append(out, piece.text.data, piece.text.length);
+    return true;
+}
+
+bool steps_rewrite_token(const struct steps *steps, struct span spelling, struct buffer *out,
+                         struct error *err)
+{
+    struct steps_run run = {
+        .steps = steps,
+        .take = append_piece,
+        .context = out,
+        .allowance_bytes = (size_t)STEP_LIMIT * SPELLING_LIMIT_BYTES,
+        .allowance_work = (int64_t)(TOKEN_WORK_LIMIT * (spelling.length + 1)),
+    };
+    bool ok = steps_run(&run, (struct piece){spelling, true}, err);
+    steps_run_free(&run);
+    return ok;
 }

@@ -1,4 +1,4 @@
-/* steps.h - what happens to text before BPE. Every supported normalizer and pre-tokenizer comes
+/* steps.h - what happens to text before BPE. Every normalizer and pre-tokenizer comes
  * down to a few steps, each of which rewrites a piece of text or cuts it into smaller ones.
  */
 #pragma once
@@ -12,6 +12,7 @@
 
 #define STEP_LIMIT 16
 
+/* Digests hold these numbers, so a new kind goes at the end. */
 enum step_kind {
     STEP_NFC,
     STEP_SQUEEZE_SPACES, /* none at the ends, and no two in a row */
@@ -19,6 +20,21 @@ enum step_kind {
     STEP_REPLACE,        /* the literal `pattern` by `text` */
     STEP_BYTE_LEVEL,     /* each byte by the character that stands for it */
     STEP_SPLIT,          /* at both ends of each match of the regular expression `pattern` */
+    STEP_NFD,
+    STEP_NFKC,
+    STEP_NFKD,
+    STEP_LOWERCASE,
+    STEP_REPLACE_MATCHES,  /* of the regular expression `pattern` by `text` */
+    STEP_SURROUND_MATCHES, /* with `text` on both sides */
+    STEP_CHARACTER_MAP,    /* `pattern` is the map */
+};
+
+/* Which neighbours a split leaves together. A gap is what lies between matches. */
+enum step_joins {
+    JOIN_NOTHING,
+    JOIN_MATCHES,
+    JOIN_GAP_AND_MATCH,
+    JOIN_MATCH_AND_GAP,
 };
 
 struct step {
@@ -29,6 +45,7 @@ struct step {
     bool only_if_missing; /* and only when it does not start so already */
     bool drop_matches;    /* split: which pieces are thrown away */
     bool drop_gaps;
+    enum step_joins joins;
     pcre2_code *regex;
 };
 
@@ -69,3 +86,7 @@ struct steps_run {
 /* Passes the piece through the steps, and each non-empty piece that results to `take`. */
 bool steps_run(struct steps_run *run, struct piece piece, struct error *err);
 void steps_run_free(struct steps_run *run);
+
+/* Appends what steps that only rewrite make of one token's spelling. */
+bool steps_rewrite_token(const struct steps *steps, struct span spelling, struct buffer *out,
+                         struct error *err);

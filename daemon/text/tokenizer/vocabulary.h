@@ -18,7 +18,8 @@
 struct token {
     uint32_t id;
     bool special;
-    bool mergeable; /* BPE may produce it from text; otherwise it is only ever added */
+    uint32_t times_added; /* as an added token, which is cut out of a text whole */
+    bool mergeable;       /* BPE may produce it from text; otherwise it is only ever added */
     struct span spelling;
     struct span bytes;        /* set by vocabulary_decode */
     struct token *decoded_as; /* NULL, or a stand-in whose spelling gives the bytes */
@@ -42,6 +43,7 @@ struct decoding {
         STRIP_ONE_SPACE,   /* from the start of a text */
         STRIP_FIRST_TOKEN, /* every space in a text's first token */
     } strip;
+    bool strip_last_space; /* from the end of a text */
 };
 
 /* Returns the token, new or already there. NULL when the id or spelling is out of range or belongs
