@@ -8,6 +8,7 @@ import pytest
 from tests.e2e.daemon import Daemon
 from tests.e2e.loractl import Loractl
 
+PADDED = "qwen2-window"  # Its embedding has rows to spare.
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
@@ -41,3 +42,46 @@ def test_an_empty_template_is_refused_at_import(ctl, plain, tmp_path, name, text
     folder = shutil.copytree(plain["r5"], tmp_path / "adapter")
     (folder / name).write_text(text)
     assert "chat template is empty" in ctl.refused("add", "empty", folder)
+
+
+def with_tokenizer(tiny, adapter, folder, **config):
+    shutil.copytree(adapter, folder)
+    shutil.copy(tiny.model() / "tokenizer.json", folder)
+    base_config = json.loads((tiny.model() / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(base_config | config))
+    return folder
+
+
+def test_add_and_check_say_when_the_tokenizer_differs(ctl, tiny, plain, tmp_path):
+    same = with_tokenizer(tiny, plain["r5"], tmp_path / "same", padding_side="left")
+    other = with_tokenizer(tiny, plain["r5"], tmp_path / "other")
+    file = json.loads((other / "tokenizer.json").read_text())
+    (other / "tokenizer.json").write_text(json.dumps(file | {"normalizer": {"type": "Lowercase"}}))
+
+    def differences(*command):
+        warnings = " ".join(ctl.json(*command)["warnings"])
+        return [words for words in ("the base's", "version 1", "version 2") if words in warnings]
+
+    assert differences("add", "sql", same) == []
+    assert differences("check", other) == ["the base's"]
+    assert differences("check", "sql", other) == ["the base's", "version 1"]
+    assert differences("add", "sql", other) == ["the base's", "version 1"]
+    assert differences("add", "sql", plain["r5"]) == ["version 2"]
+    assert "tokenizer differs" in ctl.run("check", other).stderr
+
+
+def test_a_token_that_only_the_config_has_is_the_adapters_own(serve, tiny, tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    def adding(token):
+        added = {"320": {"content": token, "special": True}}
+        source = tiny.adapter("a", PADDED)
+        return with_tokenizer(tiny, source, tmp_path / token, added_tokens_decoder=added)
+
+    folders, text = {"a": adding("<a>"), "b": adding("<b>")}, "x<a><b>"
+    first = serve(tiny.model(PADDED), adapters=folders)
+    first.stop()
+    restarted = Loractl(serve(tiny.model(PADDED), "--state", first.state))
+    for name, folder in (folders | {"base": tiny.model(PADDED)}).items():
+        expected = PreTrainedTokenizerFast.from_pretrained(folder).encode(text)
+        assert tokens(restarted, name, prompt=text) == expected, name

@@ -209,10 +209,11 @@ static void print_checked(const json_t *result)
 
 bool run_check(struct invocation *invocation, struct error *err)
 {
-    json_t *arguments = arguments_of(invocation, NULL, NULL);
+    size_t last = invocation->operand_count - 1;
+    json_t *arguments = arguments_of(invocation, "name", last ? operand(invocation, 0) : NULL);
     json_object_set_new(arguments, "dry_run", json_true());
     return present(invocation,
-                   import_run(invocation->client, operand(invocation, 0), arguments, err),
+                   import_run(invocation->client, operand(invocation, last), arguments, err),
                    print_checked);
 }
 
