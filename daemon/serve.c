@@ -36,7 +36,7 @@
 struct daemon {
     const struct options *options;
     struct event_base *events;
-    struct event *watches[3];
+    struct event *watches[6];
     struct api *api;
     struct startup startup;
     struct stat socket_file; /* zeros until it is ours */
@@ -117,6 +117,16 @@ static void on_signal(evutil_socket_t number, short what, void *context)
     daemon->startup.cancel = true;
 }
 
+/* A closed terminal or a log rotator sends these. A drain would cut the streams that outlast it. */
+static void on_idle_signal(evutil_socket_t number, short what, void *context)
+{
+    (void)what, (void)context;
+    log_info("ignoring SIG%s: there is nothing to reload, and SIGTERM stops lorad",
+             number == SIGHUP    ? "HUP"
+             : number == SIGUSR1 ? "USR1"
+                                 : "USR2");
+}
+
 static void on_mail(evutil_socket_t descriptor, short what, void *mailbox)
 {
     (void)descriptor, (void)what;
@@ -136,6 +146,9 @@ static void add_watches(struct daemon *daemon)
     daemon->watches[1] = evsignal_new(daemon->events, SIGINT, on_signal, daemon);
     daemon->watches[2] = event_new(daemon->events, mailbox_descriptor(mailbox),
                                    EV_READ | EV_PERSIST, on_mail, mailbox);
+    daemon->watches[3] = evsignal_new(daemon->events, SIGHUP, on_idle_signal, NULL);
+    daemon->watches[4] = evsignal_new(daemon->events, SIGUSR1, on_idle_signal, NULL);
+    daemon->watches[5] = evsignal_new(daemon->events, SIGUSR2, on_idle_signal, NULL);
     for (size_t i = 0; i < COUNT_OF(daemon->watches); i++)
         event_add(daemon->watches[i], NULL);
 }
@@ -228,6 +241,8 @@ static bool live(struct daemon *daemon, struct error *err)
 bool serve(const struct options *options, struct error *err)
 {
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGHUP, SIG_IGN);  /* before the event loop watches it, and after */
+    signal(SIGXFSZ, SIG_IGN); /* A write past `ulimit -f` then fails like any other. */
     sigaction(
         SIGALRM,
         &(struct sigaction){.sa_handler = on_exit_limit, .sa_flags = SA_RESETHAND | SA_NODEFER},

@@ -43,6 +43,10 @@ static int spawn(pid_t *pid, const char *path, const int descriptors[DESCRIPTOR_
     sigset_t blocked;
     sigemptyset(&blocked);
     sigaddset(&blocked, SIGTTOU);
+    /* lorad ignores these, and they may be sent to all processes of its service. */
+    sigaddset(&blocked, SIGHUP);
+    sigaddset(&blocked, SIGUSR1);
+    sigaddset(&blocked, SIGUSR2);
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setsigmask(&attributes, &blocked);
