@@ -14,6 +14,7 @@
 /* All that either side holds of a file at once. */
 #define PIECE_BYTES (4 * MIB)
 #define POLL_S 0.2
+#define TEMPLATE_FOLDER "additional_chat_templates"
 
 /* ---- Sources */
 
@@ -58,13 +59,17 @@ static bool list_files(const char *folder, const char *prefix, json_t *names, st
     DIR *stream = opendir(folder);
     if (!stream)
         return fail_errno(err, "%s", folder);
-    for (const struct dirent *entry; (entry = readdir(stream));) {
+    bool ok = true;
+    for (const struct dirent *entry; ok && (entry = readdir(stream));) {
         if (*entry->d_name == '.')
             continue;
         char *path = path_join(folder, entry->d_name);
         char *name = xasprintf("%s%s%s", prefix, *prefix ? "/" : "", entry->d_name);
-        struct error ignored; /* No file that an adapter needs is in a subfolder. */
-        if (!path_is_folder(path))
+        struct error ignored; /* An adapter needs nothing from its other subfolders. */
+        if (strcmp(name, TEMPLATE_FOLDER) == 0 && !path_is_file(path))
+            ok = list_files(path, name, names, err) ||
+                 fail_context(err, "its chat templates can't be read, as when a link is broken");
+        else if (!path_is_folder(path))
             json_array_append_new(names, json_text(name));
         else if (!*prefix)
             list_files(path, name, names, &ignored);
@@ -72,7 +77,7 @@ static bool list_files(const char *folder, const char *prefix, json_t *names, st
         free(path);
     }
     closedir(stream);
-    return true;
+    return ok;
 }
 
 /* ---- Uploading */

@@ -34,14 +34,25 @@ bool path_is_folder(const char *path)
 bool path_exists(const char *path)
 {
     struct stat status;
-    return lstat(path, &status) == 0;
+    if (lstat(path, &status) == 0)
+        return true;
+    bool is_hidden = errno == EACCES;
+    char *copy = xstrdup(path);
+    const char *parent = dirname(copy);
+    bool unknown = strchr(path, '/') && lstat(parent, &status) == 0 &&
+                   (is_hidden || stat(parent, &status) < 0);
+    free(copy);
+    return unknown;
 }
 
 bool file_open(const char *path, int *fd, uint64_t *size_bytes, struct error *err)
 {
     int opened = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (opened < 0 && (errno == ENOENT || errno == ELOOP) && path_exists(path))
-        return fail(err, ERR_NOT_FOUND, "%s is a link to a file that is missing", path);
+        return fail(
+            err, ERR_NOT_FOUND,
+            "%s is a link to a file that is missing, or lies in a folder that is such a link",
+            path);
     if (opened < 0)
         return fail_errno(err, "%s", path);
     struct stat status;

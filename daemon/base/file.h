@@ -13,7 +13,8 @@ char *path_join(const char *folder, const char *name);
 bool path_is_file(const char *path);
 bool path_is_folder(const char *path);
 
-/* For a file that is optional. A broken link counts, so that it is an error and not an absence. */
+/* For a file that is optional. A broken link counts, so that it is an error and not an absence. So
+ * does a folder above it that is a broken link or can't be searched. */
 bool path_exists(const char *path);
 
 /* Opens a regular file for reading, and refuses anything else without blocking on it. */

@@ -104,6 +104,15 @@ def test_a_broken_link_is_not_taken_for_a_file_that_the_adapter_lacks(ctl, plain
     assert not ctl.rows()
 
 
+def test_nor_is_a_broken_link_in_place_of_the_folder_of_templates(ctl, plain, tmp_path):
+    folder = shutil.copytree(plain["r5"], tmp_path / "snapshot")
+    (folder / "additional_chat_templates").symlink_to("../gone")
+    assert "additional_chat_templates: No such file" in ctl.refused("add", "a", folder)
+    body = {"lora_name": "a", "lora_path": str(folder)}
+    assert "folder that is such a link" in ctl.daemon.post("/v1/load_lora_adapter", body).text
+    assert not ctl.rows()
+
+
 def test_recursive_orders_checkpoints_and_goes_on_past_failures(ctl, plain, peft, tmp_path):
     runs = tmp_path / "runs"
     layout = {
