@@ -14,7 +14,10 @@ static void print_tiers(const json_t *adapters, const char *note)
         grid_add(&grid, "%s@%lld", text_at(adapter, "name"), integer_at(adapter, "version"));
         grid_size(&grid, adapter, "bytes");
         grid_add(&grid, "on %s", text_at(adapter, "tier"));
-        grid_add(&grid, "%s", note);
+        if (json_field(adapter, "kept_by"))
+            grid_add(&grid, "stayed: pinned as %s", text_at(adapter, "kept_by"));
+        else
+            grid_add(&grid, "%s", note);
     }
     grid_finish(&grid);
 }

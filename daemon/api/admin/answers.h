@@ -4,6 +4,7 @@
 #include "api/admin/state.h"
 
 #define DEFAULT_TIMEOUT_US 60000000
+#define MAX_LIST_ITEMS 10000
 
 struct call {
     struct admin *admin;
@@ -51,8 +52,10 @@ answer answer_fsck, answer_gc, answer_backup;
 /* NULL with `err` when it is missing or empty. */
 const char *required_text(const struct call *call, const char *key, struct error *err);
 
-/* An array of strings with no NUL in them. *out is left NULL when the key is unset. */
+/* At most MAX_LIST_ITEMS strings with no NUL in them. *out is NULL when the key is unset. */
 bool read_texts(const struct call *call, const char *key, json_t **out, struct error *err);
+bool read_many_texts(const struct call *call, const char *key, size_t most, json_t **out,
+                     struct error *err);
 
 /* ANY_VERSION when unset. */
 bool read_expected_version(const struct call *call, uint32_t *out, struct error *err);

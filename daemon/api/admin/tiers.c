@@ -9,6 +9,9 @@
 #include "base/memory.h"
 #include "base/size.h"
 
+/* Each glob is matched against the whole catalog. */
+#define MAX_GLOBS 100
+
 /* ---- Targets */
 
 /* What a name without a version stands for. */
@@ -24,29 +27,52 @@ struct target {
     struct version *version; /* held */
     bool pinned;             /* it is the live version of a pinned name */
     bool live;
+    bool named;    /* and not only matched by a glob */
+    char *kept_by; /* the pinned name because of which an eviction leaves it */
 };
 
 struct targets {
     struct target *items;
     size_t count, capacity;
+    json_t *seen;   /* the names and globs that were read, as keys */
+    json_t *places; /* in `items`, by NAME@NUMBER */
+    size_t globs;
+    bool in_glob;
 };
 
 static void add_target(struct targets *targets, const struct adapter_row *row)
 {
-    targets->items = array_reserve(targets->items, &targets->capacity, targets->count + 1,
-                                   sizeof *targets->items);
-    bool live = row->number == row->live;
-    targets->items[targets->count++] = (struct target){
-        xstrdup(row->name), row->number, version_hold(row->version), live && row->pinned, live};
+    char *label = xasprintf("%s@%u", row->name, row->number);
+    const json_t *place = json_object_get(targets->places, label);
+    if (place) {
+        targets->items[json_integer_value(place)].named |= !targets->in_glob;
+    } else {
+        put_count(targets->places, label, targets->count);
+        targets->items = array_reserve(targets->items, &targets->capacity, targets->count + 1,
+                                       sizeof *targets->items);
+        bool live = row->number == row->live;
+        targets->items[targets->count++] = (struct target){
+            .name = xstrdup(row->name),
+            .number = row->number,
+            .version = version_hold(row->version),
+            .pinned = live && row->pinned,
+            .live = live,
+            .named = !targets->in_glob,
+        };
+    }
+    free(label);
 }
 
 static void free_targets(struct targets *targets)
 {
     for (size_t i = 0; i < targets->count; i++) {
         free(targets->items[i].name);
+        free(targets->items[i].kept_by);
         version_release(targets->items[i].version);
     }
     free(targets->items);
+    json_decref(targets->seen);
+    json_decref(targets->places);
 }
 
 static bool add_versions(struct registry *registry, const char *text, enum scope scope,
@@ -87,10 +113,17 @@ static bool add_named(struct registry *registry, const char *text, enum scope sc
 static bool add_matching(struct registry *registry, const char *text, enum scope scope,
                          struct targets *targets, struct error *err)
 {
+    if (json_object_get(targets->seen, text))
+        return true;
+    put(targets->seen, text, json_true());
+    targets->in_glob = false;
     if (add_named(registry, text, scope, targets, err))
         return true;
     if (err->code != ERR_NOT_FOUND || !strpbrk(text, "*?[") || strchr(text, '@'))
         return false;
+    if (++targets->globs > MAX_GLOBS)
+        return fail_field(err, "names", "names may have at most %d globs", MAX_GLOBS);
+    targets->in_glob = true;
     struct adapter_list list = registry_list(registry, text);
     bool ok = list.count || fail(err, ERR_NOT_FOUND, "no adapter matches '%s'", text);
     for (size_t i = 0; ok && i < list.count; i++)
@@ -108,15 +141,17 @@ static json_t *describe_targets(const struct service *service, const struct targ
             rows, json_pack("{s:s, s:i, s:I, s:s}", "name", target->name, "version", target->number,
                             "bytes", (json_int_t)target->version->size_bytes, "tier",
                             tier_names[placement_of(service, target->version).tier]));
+        if (target->kept_by)
+            put(json_array_get(rows, i), "kept_by", json_string(target->kept_by));
     }
     return json_pack("{s:o}", "adapters", rows);
 }
 
-typedef bool mover(const struct call *call, const struct targets *targets, struct error *err);
+typedef bool mover(const struct call *call, struct targets *targets, struct error *err);
 
 static json_t *move_names(const struct call *call, enum scope scope, mover *move, struct error *err)
 {
-    struct targets targets = {0};
+    struct targets targets = {.seen = json_object(), .places = json_object()};
     json_t *names;
     bool ok = read_texts(call, "names", &names, err) &&
               (json_array_size(names) || fail_field(err, "names", "names needs at least one name"));
@@ -134,13 +169,15 @@ static bool command_all(const struct call *call, const struct targets *targets,
                         enum engine_command_kind kind, struct error *err)
 {
     struct outcome **outcomes = xcalloc(targets->count + 1, sizeof *outcomes);
+    size_t count = 0;
     for (size_t i = 0; i < targets->count; i++)
-        outcomes[i] =
-            command_start(call->admin, (struct engine_command){kind, targets->items[i].version,
-                                                               .timeout_us = call->timeout_us});
+        if (!targets->items[i].kept_by)
+            outcomes[count++] =
+                command_start(call->admin, (struct engine_command){kind, targets->items[i].version,
+                                                                   .timeout_us = call->timeout_us});
     bool ok = true;
     struct error later;
-    for (size_t i = 0; i < targets->count; i++)
+    for (size_t i = 0; i < count; i++)
         ok = outcome_finish(outcomes[i], ok ? err : &later) && ok;
     free(outcomes);
     return ok;
@@ -176,7 +213,7 @@ static bool check_together(const struct call *call, const struct targets *target
                 size_text(memory.pinned_bytes).text);
 }
 
-static bool preload(const struct call *call, const struct targets *targets, struct error *err)
+static bool preload(const struct call *call, struct targets *targets, struct error *err)
 {
     return check_together(call, targets, err) && command_all(call, targets, ENGINE_PRELOAD, err);
 }
@@ -193,14 +230,36 @@ static bool keep_on_host(const struct call *call, const struct targets *targets,
 {
     for (size_t i = 0; i < targets->count; i++) {
         struct version *version = targets->items[i].version;
-        if (placement_of(call->service, version).tier == TIER_DEVICE &&
+        if (!targets->items[i].kept_by &&
+            placement_of(call->service, version).tier == TIER_DEVICE &&
             !load_to_host(call->admin, version, call->timeout_us, err))
             return false;
     }
     return true;
 }
 
-static bool evict(const struct call *call, const struct targets *targets, struct error *err)
+/* Names may share content, and a pin is on the content. */
+static void mark_pinned_content(const struct call *call, struct targets *targets)
+{
+    const struct adapter_list *list = registry_share_list(call->service->registry);
+    struct table pinned = {0};
+    for (size_t i = list->count; i-- > 0;) {
+        const struct adapter_row *row = &list->rows[i];
+        if (row->pinned && pin_is_in_force(call->admin, row->name) &&
+            !table_get(&pinned, &row->version->digest, sizeof(struct digest)))
+            table_put(&pinned, &row->version->digest, sizeof(struct digest), row->name);
+    }
+    for (size_t i = 0; i < targets->count; i++) {
+        struct target *target = &targets->items[i];
+        const char *name = table_get(&pinned, &target->version->digest, sizeof(struct digest));
+        if (name)
+            target->kept_by = xstrdup(target->pinned ? target->name : name);
+    }
+    table_free(&pinned);
+    shared_list_release(list);
+}
+
+static bool evict(const struct call *call, struct targets *targets, struct error *err)
 {
     const char *to = tier_names[TIER_HOST];
     if (!json_read_string(call->arguments, "to", &to, err))
@@ -210,15 +269,17 @@ static bool evict(const struct call *call, const struct targets *targets, struct
         return fail_field(err, "to", "an adapter is evicted to host or to disk, not to '%.40s'",
                           to);
     for (size_t i = 0; i < targets->count; i++)
-        if (targets->items[i].pinned)
+        if (targets->items[i].pinned && targets->items[i].named)
             return fail(err, ERR_CONFLICT, "'%s' is pinned; `loractl unpin` it first",
                         targets->items[i].name);
+    mark_pinned_content(call, targets);
 
     if (!to_disk)
         return keep_on_host(call, targets, err) && command_all(call, targets, ENGINE_EVICT, err);
     bool ok = command_all(call, targets, ENGINE_EVICT, err);
     for (size_t i = 0; (ok || err->code == ERR_TIMEOUT) && i < targets->count; i++)
-        host_cache_drop(call->service->host_cache, targets->items[i].version, "on command");
+        if (!targets->items[i].kept_by)
+            host_cache_drop(call->service->host_cache, targets->items[i].version, "on command");
     return ok;
 }
 
@@ -243,7 +304,7 @@ static bool record_pin(const struct call *call, const struct target *target, boo
 }
 
 /* No name is pinned until all of them have fitted. */
-static bool pin(const struct call *call, const struct targets *targets, struct error *err)
+static bool pin(const struct call *call, struct targets *targets, struct error *err)
 {
     for (size_t i = 0; i < targets->count; i++)
         if (!targets->items[i].live)
@@ -264,7 +325,7 @@ static bool pin(const struct call *call, const struct targets *targets, struct e
     return ok;
 }
 
-static bool unpin(const struct call *call, const struct targets *targets, struct error *err)
+static bool unpin(const struct call *call, struct targets *targets, struct error *err)
 {
     for (size_t i = 0; i < targets->count; i++)
         if (!record_pin(call, &targets->items[i], false, err))

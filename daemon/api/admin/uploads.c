@@ -16,6 +16,7 @@
 #include "base/memory.h"
 
 #define ABANDONED_US (600 * (int64_t)1000000)
+#define MAX_OFFERED_FILES 100000 /* A training run's folder may hold its data too. */
 
 void upload_free(struct upload *upload)
 {
@@ -95,7 +96,7 @@ json_t *answer_start_upload(const struct call *call, struct error *err)
     struct adapter_files chosen;
     uploads_expire(admin);
     if (!json_read_string(call->arguments, "source", &source, err) ||
-        !read_texts(call, "files", &offered, err) ||
+        !read_many_texts(call, "files", MAX_OFFERED_FILES, &offered, err) ||
         !adapter_choose_files(source, is_offered, offered, &chosen, err))
         return NULL;
     char *folder = store_staging_folder(call->service->store, err);

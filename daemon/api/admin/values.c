@@ -15,7 +15,16 @@ const char *required_text(const struct call *call, const char *key, struct error
 
 bool read_texts(const struct call *call, const char *key, json_t **out, struct error *err)
 {
+    return read_many_texts(call, key, MAX_LIST_ITEMS, out, err);
+}
+
+bool read_many_texts(const struct call *call, const char *key, size_t most, json_t **out,
+                     struct error *err)
+{
     *out = json_field(call->arguments, key);
+    if (json_array_size(*out) > most)
+        return fail_field(err, key, "%s has %zu items, and the limit is %zu", key,
+                          json_array_size(*out), most);
     bool ok = !*out || json_is_array(*out);
     for (size_t i = 0; ok && i < json_array_size(*out); i++) {
         const json_t *item = json_array_get(*out, i);
