@@ -188,14 +188,14 @@ static bool record_pins(const struct startup *startup, struct error *err)
     return true;
 }
 
+/* Only a running daemon can rebase, promote or enable it. Its requests are refused until then. */
 static bool check_default_adapter(const struct service *service, struct error *err)
 {
-    struct selection selection;
-    if (!service->default_adapter)
+    if (!service->default_adapter || registry_check_default(service->registry, err))
         return true;
-    if (!registry_find(service->registry, service->default_adapter, &selection, err))
+    if (err->code != ERR_CONFLICT)
         return fail_context(err, "--default-adapter");
-    selection_free(&selection);
+    log_warning("--default-adapter: requests that name no adapter are refused: %s", err->message);
     return true;
 }
 
@@ -205,7 +205,8 @@ static bool open_catalog(struct startup *startup, struct error *err)
 {
     const struct options *options = startup->options;
     struct service *service = &startup->service;
-    struct registry_limits limits = {options->keep_versions, options->store_bytes};
+    struct registry_limits limits = {options->keep_versions, options->store_bytes,
+                                     options->default_adapter};
     if (!registry_open(service->store, &service->base, limits, service->history, &service->registry,
                        err))
         return false;

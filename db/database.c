@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -23,6 +24,8 @@ struct database {
     pthread_mutex_t lock;
     struct table statements; /* by their text */
     struct error failure;    /* the first of this transaction */
+    void (*before_write)(void *context);
+    void *context;
 };
 
 static enum error_code code_of(int result)
@@ -133,9 +136,17 @@ void database_begin_read(struct database *db)
     database_run(db, "BEGIN", NULL);
 }
 
+void database_before_write(struct database *db, void (*prepare)(void *context), void *context)
+{
+    db->before_write = prepare;
+    db->context = context;
+}
+
 void database_begin_write(struct database *db)
 {
     pthread_mutex_lock(&db->lock);
+    if (db->before_write)
+        db->before_write(db->context);
     database_run(db, "BEGIN IMMEDIATE", NULL);
 }
 
@@ -245,8 +256,13 @@ static bool migrate(struct database *db, int64_t version, struct error *err)
     return database_finish(db, err);
 }
 
-bool database_open(const char *path, enum durability durability, struct database **out,
-                   struct error *err)
+static bool fail_blank(const char *path, struct error *err)
+{
+    return fail(err, ERR_NOT_FOUND, "%s is missing or empty", path);
+}
+
+static bool open_file(const char *path, bool may_create, enum durability durability,
+                      struct database **out, struct error *err)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, reserve_page_cache);
@@ -264,7 +280,8 @@ bool database_open(const char *path, enum durability durability, struct database
         sqlite3_busy_timeout(db->sqlite, BUSY_TIMEOUT_MS);
 
     int64_t version = 0;
-    if (!read_schema_version(db, &version, err) || !configure(db, durability, err) ||
+    if (!read_schema_version(db, &version, err) ||
+        (!version && !may_create && !fail_blank(path, err)) || !configure(db, durability, err) ||
         !migrate(db, version, err)) {
         /* Closing would otherwise fold the log that was found into the file. */
         sqlite3_db_config(db->sqlite, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, had_log, NULL);
@@ -273,6 +290,24 @@ bool database_open(const char *path, enum durability durability, struct database
     }
     *out = db;
     return true;
+}
+
+bool database_open(const char *path, enum durability durability, struct database **out,
+                   struct error *err)
+{
+    return open_file(path, true, durability, out, err);
+}
+
+bool database_open_existing(const char *path, enum durability durability, struct database **out,
+                            struct error *err)
+{
+    /* SQLite would delete the log beside an empty file, and that may be all that is left. */
+    struct stat status;
+    bool found = stat(path, &status) == 0;
+    if (!found && path_exists(path))
+        return fail(err, ERR_INVALID, "%s is a link to a file that is missing", path);
+    return found && status.st_size ? open_file(path, false, durability, out, err)
+                                   : fail_blank(path, err);
 }
 
 void database_close(struct database *db)

@@ -25,6 +25,13 @@ enum durability {
 bool database_open(const char *path, enum durability durability, struct database **out,
                    struct error *err);
 
+/* The same, but a file that is missing or holds no table is ERR_NOT_FOUND, and is left so. */
+bool database_open_existing(const char *path, enum durability durability, struct database **out,
+                            struct error *err);
+
+/* Has `prepare` called at the start of each write. Set it before other threads use `db`. */
+void database_before_write(struct database *db, void (*prepare)(void *context), void *context);
+
 /* NULL is allowed. */
 void database_close(struct database *db);
 

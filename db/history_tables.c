@@ -18,8 +18,9 @@ void db_add_swap(struct database *db, const struct swap_row *swap)
                  BIND(INTEGER(swap->time_ms), TEXT(swap->stage), TEXT(swap->subject),
                       DIGEST(&swap->content), TEXT(swap->device), INTEGER(swap->size_bytes),
                       INTEGER(swap->duration_us)));
-    database_run(db, "REPLACE INTO last_swaps VALUES (?, ?, ?)",
-                 BIND(DIGEST(&swap->content), TEXT(swap->stage), INTEGER(swap->duration_us)));
+    if (!swap->passing)
+        database_run(db, "REPLACE INTO last_swaps VALUES (?, ?, ?)",
+                     BIND(DIGEST(&swap->content), TEXT(swap->stage), INTEGER(swap->duration_us)));
 }
 
 void db_add_memory_sample(struct database *db, const struct memory_row *sample)

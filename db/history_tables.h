@@ -24,6 +24,7 @@ struct swap_row {
     struct digest content;
     uint64_t size_bytes;
     int64_t duration_us;
+    bool passing; /* the content is in no catalog, so its last swap is not kept */
 };
 
 struct memory_row {

@@ -1,4 +1,6 @@
-/* A blend's only file is its packed copy. After a crash, gc removes those. */
+/* A blend's only file is its packed copy, which is kept while a request uses it. The latest used
+ * stay longer, but together take at most half of the room that the disk and --store-size leave.
+ */
 #include "adapters/blend.h"
 
 #include <stdio.h>
@@ -9,17 +11,25 @@
 #include "adapters/copy.h"
 #include "adapters/registry_state.h"
 #include "base/memory.h"
+#include "base/size.h"
 
 #define KEPT_BLENDS 32
+
+struct kept {
+    struct version *version; /* held */
+    uint64_t file_bytes;
+};
 
 struct blends {
     struct registry *registry;
 
-    pthread_mutex_t making;    /* one at a time, since each takes every core; taken first */
-    struct digest_list copies; /* on disk: the kept ones, and those that others still hold */
+    /* Held to add or delete a file, and taken first. Making a blend takes every core anyway. */
+    pthread_mutex_t making;
+    uint64_t file_bytes; /* of all that are kept */
 
     pthread_mutex_t lock;
-    struct version *kept[KEPT_BLENDS]; /* held, the latest used first; then NULLs */
+    struct kept *kept; /* the latest used last */
+    size_t count, capacity;
 };
 
 struct blends *blends_new(struct registry *registry)
@@ -31,32 +41,101 @@ struct blends *blends_new(struct registry *registry)
     return blends;
 }
 
-static void remove_unheld_copies(struct blends *blends)
+/* ---- Dropping. All of this is with `making` held. */
+
+/* With the lock held too. */
+static struct kept take_out(struct blends *blends, size_t place)
 {
-    struct library *library = &blends->registry->library;
-    struct digest_list *copies = &blends->copies;
-    for (size_t i = copies->count; i-- > 0;) {
-        if (library_holds(library, &copies->items[i]))
-            continue;
-        char *path = store_path(library->store, STORE_PACKED, &copies->items[i]);
-        unlink(path);
-        free(path);
-        copies->items[i] = copies->items[--copies->count];
-    }
+    struct kept taken = blends->kept[place];
+    memmove(&blends->kept[place], &blends->kept[place + 1],
+            (--blends->count - place) * sizeof taken);
+    return taken;
+}
+
+/* False when requests are using all of them. */
+static bool drop_oldest_idle(struct blends *blends)
+{
+    struct kept oldest = {0};
+    pthread_mutex_lock(&blends->lock);
+    for (size_t i = 0; !oldest.version && i < blends->count; i++)
+        if (!shelved_of(blends->kept[i].version)->selections)
+            oldest = take_out(blends, i);
+    pthread_mutex_unlock(&blends->lock);
+    if (!oldest.version)
+        return false;
+
+    char *path = store_merge_path(blends->registry->library.store, &oldest.version->digest);
+    unlink(path);
+    free(path);
+    blends->file_bytes -= oldest.file_bytes;
+    shelved_of(oldest.version)->roles[ROLE_SERVING]--;
+    version_release(oldest.version);
+    return true;
+}
+
+/* What there would be for blends if there were none. */
+static uint64_t room_bytes(const struct blends *blends)
+{
+    struct store *store = blends->registry->library.store;
+    uint64_t bound = blends->registry->limits.store_bytes;
+    if (bound)
+        store_measure_if_due(store);
+    struct store_space space = store_space(store);
+    uint64_t on_disk = space.usable_bytes + blends->file_bytes;
+    return bound ? MIN(on_disk, bound - MIN(space.stored_bytes, bound)) : on_disk;
+}
+
+static size_t kept_count(struct blends *blends)
+{
+    pthread_mutex_lock(&blends->lock);
+    size_t count = blends->count;
+    pthread_mutex_unlock(&blends->lock);
+    return count;
+}
+
+static void drop_beyond(struct blends *blends, size_t count, uint64_t size_bytes)
+{
+    while ((kept_count(blends) > count || blends->file_bytes > size_bytes) &&
+           drop_oldest_idle(blends))
+        continue;
+}
+
+/* One blend alone may take all of the room. */
+static bool make_room(struct blends *blends, uint64_t size_bytes, struct error *err)
+{
+    uint64_t room = room_bytes(blends), for_others = room / 2 - MIN(size_bytes, room / 2);
+    if (size_bytes > room)
+        return fail(err, ERR_DISK_FULL,
+                    "the merge needs %s, which the disk or --store-size does not leave; a mix such "
+                    "as 'a:0.7+b:0.3' needs none",
+                    size_text(size_bytes).text);
+    drop_beyond(blends, KEPT_BLENDS - 1, for_others);
+    return blends->file_bytes <= for_others ||
+           fail(err, ERR_OVERLOADED, "the merges of other requests take all the room for them");
+}
+
+void blends_trim(struct blends *blends)
+{
+    if (pthread_mutex_trylock(&blends->making) != 0)
+        return;
+    size_t count = kept_count(blends);
+    if (count > 0)
+        drop_beyond(blends, KEPT_BLENDS, room_bytes(blends) / (count > 1 ? 2 : 1));
+    pthread_mutex_unlock(&blends->making);
 }
 
 void blends_free(struct blends *blends)
 {
     if (!blends)
         return;
-    for (size_t i = 0; i < KEPT_BLENDS; i++)
-        version_release(blends->kept[i]);
-    remove_unheld_copies(blends);
-    free(blends->copies.items);
+    drop_beyond(blends, 0, 0);
+    free(blends->kept);
     pthread_mutex_destroy(&blends->making);
     pthread_mutex_destroy(&blends->lock);
     free(blends);
 }
+
+/* ---- Finding and making */
 
 /* The recipe decides the weights, so its digest can name them before they exist. */
 static struct digest blend_digest(const struct blend *blend)
@@ -71,14 +150,20 @@ static struct digest blend_digest(const struct blend *blend)
     return hasher_finish(hasher);
 }
 
-/* With the lock held. Returns what was at `place`. */
-static struct version *put_first(struct blends *blends, size_t place, struct version *version)
+/* With the lock held. Returns its version, for blend_release. */
+static struct version *use(struct blends *blends, struct kept kept)
 {
-    struct version *displaced = blends->kept[place];
-    for (; place > 0; place--)
-        blends->kept[place] = blends->kept[place - 1];
-    blends->kept[0] = version_hold(version);
-    return displaced;
+    blends->kept = array_reserve(blends->kept, &blends->capacity, blends->count + 1, sizeof kept);
+    blends->kept[blends->count++] = kept;
+    shelved_of(kept.version)->selections++;
+    return version_hold(kept.version);
+}
+
+void blend_release(struct version *version)
+{
+    if (version)
+        shelved_of(version)->selections--;
+    version_release(version);
 }
 
 struct version *blends_find(struct blends *blends, const struct blend *blend)
@@ -86,39 +171,36 @@ struct version *blends_find(struct blends *blends, const struct blend *blend)
     struct digest digest = blend_digest(blend);
     struct version *found = NULL;
     pthread_mutex_lock(&blends->lock);
-    for (size_t i = 0; !found && i < KEPT_BLENDS && blends->kept[i]; i++)
-        if (digest_equal(&blends->kept[i]->digest, &digest))
-            found = put_first(blends, i, blends->kept[i]);
+    for (size_t i = blends->count; !found && i-- > 0;)
+        if (digest_equal(&blends->kept[i].version->digest, &digest))
+            found = use(blends, take_out(blends, i));
     pthread_mutex_unlock(&blends->lock);
     return found;
 }
 
-/* It is held before its copy is in place, so that gc spares the copy. */
 static struct version *install(struct blends *blends, const struct content *content,
                                const char *folder, struct error *err)
 {
     struct library *library = &blends->registry->library;
-    struct version *version = library_version(library, &content->row, "@merged", 1);
+    uint64_t file_bytes = copy_file_bytes(content);
     char *staged = xasprintf("%s/%s", folder, STORE_PACKED);
-    char *path = store_path(library->store, STORE_PACKED, &version->digest);
-    bool ok = copy_write(library, content, staged, err) &&
-              (rename(staged, path) == 0 || fail_errno(err, "store %s", path));
+    char *path = store_merge_path(library->store, &content->row.digest);
+    bool ok = make_room(blends, file_bytes, err) && copy_write(library, content, staged, err) &&
+              (rename(staged, path) == 0 || fail_errno(err, "store the merge"));
     free(staged);
     free(path);
-    if (!ok) {
-        version_release(version);
+    if (!ok)
         return NULL;
-    }
-    struct digest_list *copies = &blends->copies;
-    copies->items =
-        array_reserve(copies->items, &copies->capacity, copies->count + 1, sizeof *copies->items);
-    copies->items[copies->count++] = version->digest;
 
+    /* If it was made before and is still in memory, other threads are reading its fields. */
+    struct version *version = library_version(library, &content->row, "@merged", 1);
+    if (!version->merged)
+        version->merged = true;
+    shelved_of(version)->roles[ROLE_SERVING]++;
+    blends->file_bytes += file_bytes;
     pthread_mutex_lock(&blends->lock);
-    struct version *oldest = put_first(blends, KEPT_BLENDS - 1, version);
+    use(blends, (struct kept){version, file_bytes});
     pthread_mutex_unlock(&blends->lock);
-    version_release(oldest);
-    remove_unheld_copies(blends);
     return version;
 }
 

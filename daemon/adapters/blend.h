@@ -38,9 +38,16 @@ struct blends *blends_new(struct registry *registry);
 /* Before the registry closes. NULL is allowed. */
 void blends_free(struct blends *blends);
 
-/* Both return a held version, or NULL. The second makes it if need be, and so blocks. */
+/* Both return a version for blend_release, or NULL. The second makes it if need be, and so blocks.
+ */
 struct version *blends_find(struct blends *blends, const struct blend *blend);
 struct version *blends_make(struct blends *blends, const struct blend *blend, struct error *err);
+
+/* NULL is allowed. */
+void blend_release(struct version *version);
+
+/* Gives back the room that imports or other programs have come to need. It blocks. */
+void blends_trim(struct blends *blends);
 
 /* ---- blend_write.c */
 

@@ -54,6 +54,11 @@ static size_t bytes_in_page(uint64_t used_bytes, uint32_t page_bytes, uint32_t p
 
 /* ---- Writing */
 
+uint64_t copy_file_bytes(const struct content *content)
+{
+    return run_offset(content->row.pages) + content->used_bytes;
+}
+
 bool copy_write(const struct library *library, const struct content *content, const char *path,
                 struct error *err)
 {
@@ -95,7 +100,8 @@ void copy_replace(struct library *library, const struct content *content)
 static bool open_copy(struct library *library, const struct digest *content, struct copy *copy,
                       struct error *err)
 {
-    copy->path = store_path(library->store, STORE_PACKED, content);
+    if (!copy->path)
+        copy->path = store_path(library->store, STORE_PACKED, content);
     copy->fd = -1;
     copy->page_bytes = library->base.page.bytes;
     uint64_t file_bytes = 0;
@@ -204,6 +210,8 @@ bool copy_load(struct version *version, char *memory, const uint32_t *pages,
                atomic_uint_least64_t *loaded_bytes, struct error *repacked, struct error *err)
 {
     struct copy copy = {.memory = memory, .pages = pages, .loaded_bytes = loaded_bytes};
+    if (version->merged)
+        copy.path = store_merge_path(shelved_of(version)->library->store, &version->digest);
     repacked->code = ERR_NONE;
     bool ok = open_copy(shelved_of(version)->library, &version->digest, &copy, repacked) &&
               (copy.page_count == version->pages ||

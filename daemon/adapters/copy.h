@@ -14,7 +14,10 @@
 bool copy_write(const struct library *library, const struct content *content, const char *path,
                 struct error *err);
 
-/* The same in its place in the store. A failure is only logged. */
+/* The size of that file. */
+uint64_t copy_file_bytes(const struct content *content);
+
+/* Writes it to its place in the store. A failure is only logged. */
 void copy_replace(struct library *library, const struct content *content);
 
 /* Fills pages[0], pages[1], ... of `memory` with the version, counting in `loaded_bytes`. If it had

@@ -290,8 +290,10 @@ void history_swap(struct history *history, enum swap_stage stage, const struct v
     };
     record.swap.subject = keep(&record, version->label);
     record.swap.device = keep(&record, device);
+    record.swap.passing = version->merged;
     pthread_mutex_lock(&history->lock);
-    note_last_swap(history, &record.swap);
+    if (!record.swap.passing)
+        note_last_swap(history, &record.swap);
     pthread_mutex_unlock(&history->lock);
     enqueue(history, &record);
 }

@@ -1,8 +1,9 @@
 /* A version that is asked for waits in `queue` until there is room, takes its pages, is read by a
  * loading thread, and is then resident. While nobody holds it, it is in `idle` and may be evicted.
  *
- * Eviction looks at the few that have been idle longest and takes the least used, counting each use
- * for half as much every ten minutes. So one pass over many cold adapters leaves the busy ones.
+ * Eviction takes versions with the lowest role first. Of those, it looks at the few that have been
+ * idle longest and takes the least used, counting each use for half as much every ten minutes. So
+ * one pass over many cold adapters leaves the busy ones.
  *
  * Invariant: free + idle + held pages == all pages, where a loading version counts as held.
  */
@@ -126,16 +127,31 @@ static void leave_idle(struct host_cache *cache, struct entry *entry)
     cache->idle_pages -= entry->version->pages;
 }
 
+static struct entry *choose_victim(struct host_cache *cache, int64_t now_us)
+{
+    struct entry *victim = NULL, *entry;
+    enum version_role lowest = ROLE_COUNT;
+    int candidates = 0;
+    TAILQ_FOREACH (entry, &cache->idle, link) {
+        enum version_role role = version_role(entry->version);
+        if (!victim || role < lowest) {
+            victim = entry;
+            lowest = role;
+            candidates = 1;
+        } else if (role == lowest && candidates++ < EVICTION_CANDIDATES &&
+                   uses_at(entry, now_us) < uses_at(victim, now_us)) {
+            victim = entry;
+        }
+        if (lowest == ROLE_NONE && candidates >= EVICTION_CANDIDATES)
+            break;
+    }
+    return victim;
+}
+
 static void evict_one(struct host_cache *cache, const struct version *newcomer)
 {
     int64_t now_us = clock_now_us();
-    struct entry *victim = TAILQ_FIRST(&cache->idle);
-    struct entry *candidate = victim;
-    for (int i = 0; candidate && i < EVICTION_CANDIDATES; i++) {
-        if (uses_at(candidate, now_us) < uses_at(victim, now_us))
-            victim = candidate;
-        candidate = TAILQ_NEXT(candidate, link);
-    }
+    struct entry *victim = choose_victim(cache, now_us);
     assert(victim);
     history_event(cache->history, EVENT_EVICT, victim->version, NULL,
                   "Dropped from the host cache to make room for %s, after %.0f s idle",
@@ -251,7 +267,7 @@ static void load(void *context)
     pthread_mutex_lock(&cache->lock);
     struct waiter *waiters = entry->waiters;
     entry->waiters = NULL;
-    note_outcome(cache, &version->digest, ok);
+    note_outcome(cache, &version->digest, ok || version->merged);
     if (ok) {
         enter_state(entry, HOST_RESIDENT);
         cache->resident++;
@@ -481,6 +497,17 @@ struct host_usage host_cache_usage(struct host_cache *cache)
     };
     pthread_mutex_unlock(&cache->lock);
     return usage;
+}
+
+uint64_t host_cache_no_role_bytes(struct host_cache *cache)
+{
+    uint64_t size_bytes = 0;
+    struct entry *entry;
+    pthread_mutex_lock(&cache->lock);
+    TAILQ_FOREACH (entry, &cache->idle, link)
+        size_bytes += version_role(entry->version) == ROLE_NONE ? entry->version->size_bytes : 0;
+    pthread_mutex_unlock(&cache->lock);
+    return size_bytes;
 }
 
 /* ---- Starting and stopping */

@@ -99,3 +99,6 @@ struct host_usage {
 };
 
 struct host_usage host_cache_usage(struct host_cache *cache);
+
+/* The part of used_bytes that is the first to go. It looks at every version here. */
+uint64_t host_cache_no_role_bytes(struct host_cache *cache);

@@ -40,7 +40,8 @@ struct import_request {
     const char *staged_folder; /* from store_staging_folder; still the caller's to remove */
     bool dry_run;              /* check and measure, and change nothing */
     bool no_promote;
-    uint32_t number;                      /* this version number rather than the next */
+    bool on_demand;  /* a client's request set it off, so it may leave nothing outside the store */
+    uint32_t number; /* this version number rather than the next */
     const uint32_t *expected_live;        /* as in registry.h; 0 for "no live version" */
     const struct digest *expected_digest; /* refuse any other content */
     const char *const *ignored_keys;      /* config keys to overlook, ending with NULL */

@@ -77,6 +77,8 @@ static bool make_room(const struct import *import, struct error *err)
                     "versions or raise it",
                     size_text(registry->store_bytes).text, size_text(size_bytes).text,
                     size_text(registry->limits.store_bytes).text);
+    if (!registry_check_disk(registry, size_bytes, 0, import->request->on_demand, err))
+        return false;
     registry->store_bytes += size_bytes;
     return true;
 }
@@ -217,12 +219,15 @@ bool import_publish(struct import *import, struct import_result *result, struct 
     bool ok = !request->before_live || request->dry_run || request->no_promote ||
               offer_version(import, &offered, err);
     if (offered) {
+        shelved_of(offered)->selections++; /* so that it is not the first to be evicted */
         pthread_mutex_unlock(changing);
         ok = request->before_live(request->progress_context, offered, err);
         pthread_mutex_lock(changing);
     }
     ok = ok && publish(import, result, err);
     pthread_mutex_unlock(changing);
+    if (offered)
+        shelved_of(offered)->selections--;
     version_release(offered);
     return ok;
 }

@@ -117,7 +117,9 @@ static bool check_download_size(const struct import *import, uint64_t file_bytes
     if (store_bytes && file_bytes > store_bytes)
         return fail(err, ERR_TOO_LARGE, "its files have %s, but --store-size is %s",
                     size_text(file_bytes).text, size_text(store_bytes).text);
-    return check_size(file_bytes, err);
+    return check_size(file_bytes, err) &&
+           (!import->request->on_demand ||
+            registry_check_disk(import->registry, file_bytes, file_bytes, true, err));
 }
 
 static bool select_adapter(struct hub_file *files, size_t count, void *context, struct error *err)
@@ -140,6 +142,24 @@ static void report_download(void *context, uint64_t done_bytes, uint64_t total_b
     import_advance(context, IMPORT_DOWNLOAD, done_bytes, total_bytes, &ignored);
 }
 
+/* Nothing bounds the shared cache, so a client's import only reads it, when the hub is away. */
+static bool fetch_for_client(const struct hub_settings *shared, const char *scratch,
+                             const struct hub_request *request, struct hub_snapshot *snapshot,
+                             struct error *err)
+{
+    struct hub_settings settings = *shared;
+    if (shared->offline)
+        return hub_fetch(shared, request, snapshot, err);
+    snprintf(settings.cache_folder, sizeof settings.cache_folder, "%s", scratch);
+    if (hub_fetch(&settings, request, snapshot, err))
+        return true;
+    settings = *shared;
+    settings.offline = true;
+    struct error uncached;
+    return (err->code == ERR_NETWORK || err->code == ERR_TIMEOUT || err->code == ERR_OVERLOADED) &&
+           hub_fetch(&settings, request, snapshot, &uncached);
+}
+
 /* What a caller's token fetches stays out of the shared cache, which anyone's import can read. */
 static bool fetch_hub(struct import *import, const char *scratch, struct error *err)
 {
@@ -158,7 +178,8 @@ static bool fetch_hub(struct import *import, const char *scratch, struct error *
         return false;
     if (request.token && *request.token)
         snprintf(settings.cache_folder, sizeof settings.cache_folder, "%s", scratch);
-    if (!hub_fetch(&settings, &request, &snapshot, err))
+    if (import->request->on_demand ? !fetch_for_client(&settings, scratch, &request, &snapshot, err)
+                                   : !hub_fetch(&settings, &request, &snapshot, err))
         return false;
     import->source = xstrdup(hub_source_text(&request.source).text);
     snprintf(import->commit, sizeof import->commit, "%s", snapshot.commit);

@@ -127,6 +127,8 @@ void version_release(struct version *version)
     if (!last)
         return;
 
+    if (!version->merged)
+        library->released = true;
     own_text_unload(shelved);
     size_t cursor = 0;
     for (char *label; (label = table_next(&shelved->labels, &cursor));)

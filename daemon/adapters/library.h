@@ -20,6 +20,8 @@ struct library {
     struct table tokenizers;        /* struct shared_tokenizer, by digest */
     struct table tokenizer_digests; /* what sets of tokenizer files were found to hold */
     pthread_mutex_t loading_text;   /* so that a tokenizer is loaded once; taken before `lock` */
+
+    atomic_bool released; /* a version has ended since files were last collected */
 };
 
 /* A version with its private part. */
@@ -28,8 +30,9 @@ struct shelved {
     struct library *library;
     atomic_uint holds;
     atomic_uint selections;
-    struct table labels;     /* each that it has had; under the library's lock */
-    struct text_digests own; /* all zeros where it has the base's */
+    atomic_uint roles[ROLE_COUNT]; /* how many names give it each */
+    struct table labels;           /* each that it has had; under the library's lock */
+    struct text_digests own;       /* all zeros where it has the base's */
 
     atomic_bool text_loaded; /* the rest is set once, before this */
     struct model_text text;

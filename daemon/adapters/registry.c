@@ -62,11 +62,13 @@ void registry_insert(void *context, const struct adapter_state *state,
     for (; at && adapter->editions[at - 1].number > row->number; at--)
         adapter->editions[at] = adapter->editions[at - 1];
     adapter->editions[at] = edition;
+    adapter_assign_new_role(registry, adapter, &adapter->editions[at]);
     registry_end_write(registry);
 }
 
 void edition_free(struct edition *edition)
 {
+    edition_set_role(edition, ROLE_NONE);
     version_release(edition->version);
     free(edition->source);
 }

@@ -21,8 +21,9 @@
 struct registry;
 
 struct registry_limits {
-    uint32_t keep_versions; /* of each name; 0 for all */
-    uint64_t store_bytes;   /* of blobs and packed copies; 0 for no bound */
+    uint32_t keep_versions;      /* of each name; 0 for all */
+    uint64_t store_bytes;        /* of blobs and packed copies; 0 for no bound */
+    const char *default_adapter; /* NAME or NAME@VERSION, which is never removed or disabled */
 };
 
 /* Records the base as the one being served. The struct is copied; what it points to, the store and
@@ -82,6 +83,9 @@ bool registry_resolve_for(struct registry *registry, const char *text, const cha
  * and a disabled name is found too. */
 bool registry_find(struct registry *registry, const char *text, struct selection *out,
                    struct error *err);
+
+/* Whether requests for the default adapter, which must be set, are served. */
+bool registry_check_default(struct registry *registry, struct error *err);
 
 /* As version_text, for the heaviest term: a mix has one tokenizer, but may have several templates.
  * The selection must have a term. */

@@ -44,6 +44,7 @@ static bool commit_state(struct registry *registry, struct adapter *adapter,
         return false;
     pthread_rwlock_wrlock(&registry->view);
     adapter->state = *state;
+    adapter_assign_roles(registry, adapter);
     registry_end_write(registry);
     return true;
 }
@@ -207,6 +208,8 @@ bool registry_set_disabled(struct registry *registry, const char *name, bool dis
                            uint32_t expected_live, struct error *err)
 {
     struct adapter *adapter = begin_change(registry, name, expected_live, err);
+    if (adapter && disabled && !adapter_check_not_default(registry, adapter, 0, err))
+        return end_change(registry, false);
     return end_change(registry,
                       adapter && commit_flags(registry, adapter, adapter->state.pinned, disabled,
                                               disabled ? "Disabled" : "Enabled", err));
@@ -285,6 +288,8 @@ bool registry_remove(struct registry *registry, const char *name, uint32_t numbe
                      uint32_t expected_live, struct error *err)
 {
     struct adapter *adapter = begin_change(registry, name, expected_live, err);
+    if (adapter && !adapter_check_not_default(registry, adapter, number, err))
+        return end_change(registry, false);
     return end_change(registry, adapter && (number ? remove_version(registry, adapter, number, err)
                                                    : remove_adapter(registry, adapter, err)));
 }
@@ -298,7 +303,8 @@ bool registry_prune(struct registry *registry, struct adapter *adapter)
         struct edition *edition = &adapter->editions[i];
         struct error err;
         if (edition->number == state->live || edition->number == state->previous ||
-            edition->number == state->canary || shelved_of(edition->version)->selections) {
+            edition->number == state->canary || shelved_of(edition->version)->selections ||
+            edition_is_fixed_default(registry, adapter, edition)) {
             i++;
         } else if (!remove_edition(registry, adapter, edition, " under --keep-versions", &err)) {
             log_warning("could not prune '%s': %s", adapter->name, err.message);
@@ -342,7 +348,9 @@ static bool accept_for_base(struct registry *registry, struct adapter *adapter, 
     struct version *stand_in = edition->version;
     struct version *version = library_version(library, &content->row, adapter->name, number);
     pthread_rwlock_wrlock(&registry->view);
+    edition_set_role(edition, ROLE_NONE);
     edition->version = version;
+    adapter_assign_roles(registry, adapter);
     edition->other_base = false;
     registry_end_write(registry);
     version_release(stand_in);

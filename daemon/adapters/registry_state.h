@@ -19,6 +19,7 @@ struct edition {
     bool restricted;
     char *source;
     int64_t added_ms;
+    enum version_role role; /* as counted in its version */
 };
 
 struct adapter {
@@ -87,6 +88,25 @@ void adapter_state_promote(struct adapter_state *state, uint32_t number);
 /* Applies --keep-versions to one name. True if that leaves files for registry_collect. */
 bool registry_prune(struct registry *registry, struct adapter *adapter);
 
+/* ---- roles.c; call these holding `changing`. */
+
+/* After a change of the name's state, or of what an edition points to. */
+void adapter_assign_roles(const struct registry *registry, struct adapter *adapter);
+
+/* The same after one edition was added, and quick if that has no role. */
+void adapter_assign_new_role(const struct registry *registry, struct adapter *adapter,
+                             struct edition *edition);
+
+void edition_set_role(struct edition *edition, enum version_role role);
+
+/* Whether --default-adapter names it by its number or digest. */
+bool edition_is_fixed_default(const struct registry *registry, const struct adapter *adapter,
+                              const struct edition *edition);
+
+/* ERR_CONFLICT if the default adapter needs that version, or with number 0 the name. */
+bool adapter_check_not_default(const struct registry *registry, const struct adapter *adapter,
+                               uint32_t number, struct error *err);
+
 /* ---- upkeep.c; call these holding `changing`. */
 
 /* Frees the files of contents that nothing names or holds, unless a check or a backup is running.
@@ -95,3 +115,9 @@ void registry_collect(struct registry *registry);
 
 /* Whether --store-size allows so many more bytes. Whoever adds them adds to `store_bytes`. */
 bool registry_has_room(struct registry *registry, uint64_t size_bytes);
+
+/* Whether the disk can spare an import's files, of which `unwritten_bytes` are yet to come. This
+ * needs no lock. Without --store-size, what clients import may not make the store larger than what
+ * it leaves free. */
+bool registry_check_disk(struct registry *registry, uint64_t size_bytes, uint64_t unwritten_bytes,
+                         bool on_demand, struct error *err);

@@ -1,23 +1,28 @@
 #include "adapters/store.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "adapters/store_state.h"
+#include "base/cstring.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "db/catalog.h"
 
-struct store {
-    char *folder; /* absolute, so that links into it work from anywhere */
-    int lock_fd;
-    struct database *db;
-};
+/* What lorad makes for a while has one of these prefixes, and a start deletes nothing else. */
+#define STAGING_PREFIX "lorad-"
+#define STAGING_PATTERN STAGING_PREFIX "XXXXXX"
+#define MERGE_PREFIX "merged-"
+
+static const char *const areas[] = {STORE_BLOBS, STORE_PACKED, STORE_STAGING};
 
 /* The lock is on the folder itself, so the kernel drops it with the process and no file is left. */
 static bool lock_folder(struct store *store, const char *folder, struct error *err)
@@ -41,33 +46,146 @@ static bool lock_folder(struct store *store, const char *folder, struct error *e
                 folder);
 }
 
-static bool prepare_area(struct store *store, const char *area, bool emptied, struct error *err)
+/* ---- Whose folder it is */
+
+/* One entry of the area, or NULL if it has none. The caller frees it. */
+static char *any_entry(const char *path)
+{
+    DIR *folder = opendir(path);
+    char *name = NULL;
+    for (struct dirent *entry; folder && !name && (entry = readdir(folder));)
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            name = xstrdup(entry->d_name);
+    if (folder)
+        closedir(folder);
+    return name;
+}
+
+/* Through a link, gc could delete the files of another state folder. */
+static bool check_area(const struct store *store, const char *area, struct error *err)
+{
+    struct stat status;
+    if (fstatat(store->lock_fd, area, &status, AT_SYMLINK_NOFOLLOW) < 0)
+        return errno == ENOENT || fail_errno(err, "%s/%s", store->folder, area);
+    if (!S_ISDIR(status.st_mode))
+        return fail(err, ERR_INVALID,
+                    "%s/%s is a %s, and not a folder that lorad made; nothing was changed. Move it "
+                    "away, or use another --state",
+                    store->folder, area, S_ISLNK(status.st_mode) ? "link" : "file");
+    return faccessat(store->lock_fd, area, R_OK, 0) == 0 ||
+           fail_errno(err, "%s/%s", store->folder, area);
+}
+
+/* A catalog is made before any file is stored, so a folder that needs one has no such file. */
+static bool check_unused(const struct store *store, const char *area, struct error *err)
 {
     char *path = path_join(store->folder, area);
-    bool ok = (!emptied || folder_remove(path, err)) && folder_create(path, err);
+    char *entry = any_entry(path);
+    struct digest digest;
+    if (entry && digest_parse(entry, &digest))
+        error_set(
+            err, ERR_CORRUPT, "",
+            "%s has stored files, but " STORE_CATALOG " beside it is missing or empty; "
+            "nothing was changed. Put it back with its -wal file, or restore a backup: copy "
+            "it to a new folder and give that as --state. To start empty, use another --state",
+            path);
+    else if (entry)
+        error_set(err, ERR_INVALID, "",
+                  "%s/%s is not lorad's, for the folder has no catalog; nothing was changed. Give "
+                  "--state a new or empty folder, or restore a backup",
+                  path, entry);
+    bool unused = !entry;
+    free(entry);
     free(path);
-    return ok;
+    return unused;
+}
+
+/* ---- Opening */
+
+static bool create_catalog(struct store *store, const char *path, struct error *err)
+{
+    for (size_t i = 0; i < COUNT_OF(areas); i++)
+        if (!check_unused(store, areas[i], err))
+            return false;
+    log_info("starting a new, empty catalog in %s", store->folder);
+    return database_open(path, DURABLE_AT_COMMIT, &store->db, err);
+}
+
+static bool open_existing(struct store *store, const char *path, struct error *err)
+{
+    if (database_open_existing(path, DURABLE_AT_COMMIT, &store->db, err))
+        return true;
+    if (err->code != ERR_DISK_FULL && err->code != ERR_IO)
+        return false;
+    store_make_catalog_room(store);
+    return database_open_existing(path, DURABLE_AT_COMMIT, &store->db, err);
 }
 
 static bool open_catalog(struct store *store, struct error *err)
 {
+    for (size_t i = 0; i < COUNT_OF(areas); i++)
+        if (!check_area(store, areas[i], err))
+            return false;
     char *path = path_join(store->folder, STORE_CATALOG);
-    bool ok = database_open(path, DURABLE_AT_COMMIT, &store->db, err);
+    bool ok = open_existing(store, path, err) ||
+              (err->code == ERR_NOT_FOUND && create_catalog(store, path, err));
+    free(path);
+    if (ok)
+        database_before_write(store->db, store_make_catalog_room, store);
+    return ok;
+}
+
+static bool is_leftover(const char *area, const char *name)
+{
+    struct digest digest;
+    if (strcmp(area, STORE_STAGING) == 0)
+        return text_starts_with(name, STAGING_PREFIX) && strlen(name) == strlen(STAGING_PATTERN);
+    return text_starts_with(name, MERGE_PREFIX) &&
+           digest_parse(name + strlen(MERGE_PREFIX), &digest);
+}
+
+static bool remove_leftovers(const struct store *store, const char *area, struct error *err)
+{
+    char *path = path_join(store->folder, area);
+    DIR *folder = opendir(path);
+    bool ok = folder || fail_errno(err, "%s", path);
+    for (struct dirent *entry; ok && (entry = readdir(folder));) {
+        char *found = path_join(path, entry->d_name);
+        if (is_leftover(area, entry->d_name))
+            ok = folder_remove(found, err);
+        else if (*entry->d_name != '.' && strcmp(area, STORE_STAGING) == 0)
+            log_warning("leaving %s, which this lorad did not make", found);
+        free(found);
+    }
+    if (folder)
+        closedir(folder);
     free(path);
     return ok;
+}
+
+static bool prepare_areas(struct store *store, struct error *err)
+{
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(areas); i++) {
+        char *path = path_join(store->folder, areas[i]);
+        ok = folder_create(path, err);
+        free(path);
+    }
+    return ok && remove_leftovers(store, STORE_STAGING, err) &&
+           remove_leftovers(store, STORE_PACKED, err) && folder_sync(store->folder, err);
 }
 
 bool store_open(const char *folder, struct store **out, struct error *err)
 {
     struct store *store = xcalloc(1, sizeof *store);
     store->lock_fd = -1;
+    pthread_mutex_init(&store->measuring, NULL);
     if (!lock_folder(store, folder, err) || !open_catalog(store, err) ||
-        !prepare_area(store, STORE_BLOBS, false, err) ||
-        !prepare_area(store, STORE_PACKED, false, err) ||
-        !prepare_area(store, STORE_STAGING, true, err) || !folder_sync(store->folder, err)) {
+        !prepare_areas(store, err)) {
         store_close(store);
         return false;
     }
+    store_keep_reserve(store);
     *out = store;
     return true;
 }
@@ -79,6 +197,7 @@ void store_close(struct store *store)
     database_close(store->db);
     if (store->lock_fd >= 0)
         close(store->lock_fd);
+    pthread_mutex_destroy(&store->measuring);
     free(store->folder);
     free(store);
 }
@@ -102,7 +221,7 @@ bool store_base_commit(struct store *store, const char *source, char commit[41])
 
 char *store_staging_folder(struct store *store, struct error *err)
 {
-    char *path = path_join(store->folder, STORE_STAGING "/XXXXXX");
+    char *path = path_join(store->folder, STORE_STAGING "/" STAGING_PATTERN);
     if (mkdtemp(path))
         return path;
     error_set_errno(err, "create a folder in %s/" STORE_STAGING, store->folder);
@@ -126,4 +245,10 @@ struct database *store_database(struct store *store)
 char *store_path(const struct store *store, const char *area, const struct digest *digest)
 {
     return xasprintf("%s/%s/%s", store->folder, area, digest_text(digest).text);
+}
+
+char *store_merge_path(const struct store *store, const struct digest *digest)
+{
+    return xasprintf("%s/" STORE_PACKED "/" MERGE_PREFIX "%s", store->folder,
+                     digest_text(digest).text);
 }

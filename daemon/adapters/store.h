@@ -10,13 +10,13 @@
 
 #include "base/digest.h"
 #include "base/error.h"
+#include "db/catalog.h"
 
-struct database;
 struct store;
 
 /* Creates the folder if need be, locks it against other daemons (ERR_CONFLICT), and clears what an
- * interrupted import left. A catalog that is newer than this build, or no catalog at all, is
- * refused untouched. */
+ * interrupted import left. These are refused untouched: a catalog that is newer than this build or
+ * another program's, and files in the store's areas without a catalog to go with them. */
 bool store_open(const char *folder, struct store **out, struct error *err);
 
 /* NULL is allowed. */
@@ -38,6 +38,25 @@ void store_discard(char *staging_folder);
 /* Its commits are durable when they return. */
 struct database *store_database(struct store *store);
 
+/* ---- Space */
+
+struct store_space {
+    uint64_t stored_bytes; /* of blobs and versions' packed copies, when last measured */
+    uint64_t disk_bytes;
+    uint64_t free_bytes;
+    uint64_t usable_bytes; /* the free bytes, less a margin that is left to the catalog */
+};
+
+/* Quick enough for the event loop. */
+struct store_space store_space(const struct store *store);
+
+/* Both block. The second keeps a large store from being measured too often. */
+uint64_t store_measure(struct store *store);
+void store_measure_if_due(struct store *store);
+
+/* Sets room aside for the catalog again, if that was spent and the disk now has some. */
+void store_keep_reserve(struct store *store);
+
 /* ---- For this folder's other files */
 
 #define STORE_CATALOG "catalog.db"
@@ -47,3 +66,12 @@ struct database *store_database(struct store *store);
 
 /* STATE/AREA/HEX, for STORE_BLOBS or STORE_PACKED. The caller frees it. */
 char *store_path(const struct store *store, const char *area, const struct digest *digest);
+
+/* Where a merge that a request asked for has its packed copy, until the next start at most. */
+char *store_merge_path(const struct store *store, const struct digest *digest);
+
+/* The digests that name the area's files. The caller frees `items`. */
+struct digest_list store_list(const struct store *store, const char *area);
+
+/* 0 when there is no such file. */
+uint64_t store_file_bytes(const struct store *store, const char *area, const struct digest *digest);

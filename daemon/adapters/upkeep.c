@@ -38,22 +38,6 @@ static void remove_file(struct store *store, const char *area, const struct dige
     free(path);
 }
 
-/* The digests that name the area's files. The caller frees `items`. */
-static struct digest_list list_area(struct store *store, const char *area)
-{
-    struct digest_list list = {0};
-    char *path = path_join(store_folder(store), area);
-    DIR *folder = opendir(path);
-    for (struct dirent *entry; folder && (entry = readdir(folder));) {
-        list.items = array_reserve(list.items, &list.capacity, list.count + 1, sizeof *list.items);
-        list.count += digest_parse(entry->d_name, &list.items[list.count]);
-    }
-    if (folder)
-        closedir(folder);
-    free(path);
-    return list;
-}
-
 /* ---- Collecting. An import adds files only while it holds `changing`, as all of these do. */
 
 /* Rows go before files, so a crash between them leaves only files that the next gc finds. */
@@ -95,7 +79,7 @@ static bool sweep(struct registry *registry, const char *area,
     list_needed(registry->db, &needed);
     bool ok = database_finish(registry->db, err);
 
-    struct digest_list found = list_area(registry->library.store, area);
+    struct digest_list found = store_list(registry->library.store, area);
     for (size_t i = 0; ok && i < found.count; i++)
         if (!library_holds(&registry->library, &found.items[i]) &&
             (!needed.count || !bsearch(&found.items[i], needed.items, needed.count,
@@ -127,6 +111,7 @@ void registry_collect(struct registry *registry)
     if (pthread_mutex_trylock(&registry->keeping_files) != 0)
         return;
     struct error err;
+    registry->library.released = false;
     if (!drop_unnamed(registry, &(struct file_count){0}, &err))
         log_warning("could not free the files of removed versions: %s", err.message);
     pthread_mutex_unlock(&registry->keeping_files);
@@ -135,21 +120,32 @@ void registry_collect(struct registry *registry)
 void upkeep_collect(struct registry *registry)
 {
     pthread_mutex_lock(&registry->changing);
-    registry_collect(registry);
+    if (registry->library.released)
+        registry_collect(registry);
     pthread_mutex_unlock(&registry->changing);
 }
 
-static uint64_t area_bytes(struct store *store, const char *area)
+/* Blobs that the catalog does not know are left for gc, since an older catalog may have been put
+ * beside them. */
+void upkeep_sweep(struct registry *registry)
 {
-    struct digest_list found = list_area(store, area);
-    uint64_t size_bytes = 0;
-    for (size_t i = 0; i < found.count; i++) {
-        char *path = store_path(store, area, &found.items[i]);
-        size_bytes += file_size(path);
-        free(path);
-    }
-    free(found.items);
-    return size_bytes;
+    if (pthread_mutex_trylock(&registry->keeping_files) != 0)
+        return;
+    struct file_count removed = {0};
+    struct error err;
+    pthread_mutex_lock(&registry->changing);
+    if (!drop_unnamed(registry, &removed, &err) ||
+        !sweep(registry, STORE_PACKED, db_contents, &removed, &err))
+        log_warning("could not free the files of removed versions: %s", err.message);
+    pthread_mutex_unlock(&registry->changing);
+    pthread_mutex_unlock(&registry->keeping_files);
+}
+
+/* ---- Room */
+
+uint64_t upkeep_store_bound(const struct registry *registry)
+{
+    return registry->limits.store_bytes;
 }
 
 bool registry_has_room(struct registry *registry, uint64_t size_bytes)
@@ -161,8 +157,29 @@ bool registry_has_room(struct registry *registry, uint64_t size_bytes)
 
     /* The running total ignores removals, so only a measurement may refuse. */
     if (!registry->store_bytes || registry->store_bytes + size_bytes > bound)
-        registry->store_bytes = area_bytes(store, STORE_BLOBS) + area_bytes(store, STORE_PACKED);
+        registry->store_bytes = store_measure(store);
     return registry->store_bytes + size_bytes <= bound;
+}
+
+bool registry_check_disk(struct registry *registry, uint64_t size_bytes, uint64_t unwritten_bytes,
+                         bool on_demand, struct error *err)
+{
+    struct store *store = registry->library.store;
+    if (!size_bytes)
+        return true;
+    if (on_demand)
+        store_measure_if_due(store);
+    struct store_space space = store_space(store);
+    if (space.usable_bytes <= unwritten_bytes)
+        return fail(err, ERR_DISK_FULL,
+                    "this needs %s, and the state folder's disk is too full to spare it; remove "
+                    "versions or free some space",
+                    size_text(size_bytes).text);
+    return !on_demand || registry->limits.store_bytes ||
+           space.stored_bytes + size_bytes <= space.free_bytes - unwritten_bytes ||
+           fail(err, ERR_DISK_FULL,
+                "the store would take more of its disk than it leaves free, so requests import no "
+                "more; the operator can add the adapter, or set --store-size");
 }
 
 /* ---- Checking */
@@ -194,14 +211,6 @@ static void check_copy(struct registry *registry, const struct digest *content, 
     add_problem(problems, &problem, json_array());
 }
 
-static uint64_t blob_size(struct store *store, const struct digest *blob)
-{
-    char *path = store_path(store, STORE_BLOBS, blob);
-    uint64_t size_bytes = file_size(path);
-    free(path);
-    return size_bytes;
-}
-
 json_t *upkeep_fsck(struct registry *registry, struct error *err)
 {
     json_t *problems = json_array();
@@ -218,7 +227,7 @@ json_t *upkeep_fsck(struct registry *registry, struct error *err)
     bool ok = database_finish(registry->db, err);
     for (size_t i = 0; ok && i < blobs.count; i++) {
         check_blob(registry, &blobs.items[i], problems);
-        size_bytes += blob_size(registry->library.store, &blobs.items[i]);
+        size_bytes += store_file_bytes(registry->library.store, STORE_BLOBS, &blobs.items[i]);
     }
     for (size_t i = 0; ok && i < contents.count; i++)
         check_copy(registry, &contents.items[i], problems);

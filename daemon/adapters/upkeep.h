@@ -19,8 +19,15 @@ json_t *upkeep_fsck(struct registry *registry, struct error *err);
  *   {"removed_files", "freed_bytes"} */
 json_t *upkeep_gc(struct registry *registry, struct error *err);
 
-/* The quick part of gc, for after a prune. It does nothing while one of the others is running. */
+/* The quick part of gc: the files of versions that were removed, and have ended since the last
+ * call. While one of the others is running, it leaves them for the next call. */
 void upkeep_collect(struct registry *registry);
+
+/* The same for what a crash or a failed import left, except blobs that the catalog never had. */
+void upkeep_sweep(struct registry *registry);
+
+/* --store-size, or 0. */
+uint64_t upkeep_store_bound(const struct registry *registry);
 
 /* Copies the catalog and its blobs, verified, to a folder that is new or empty. catalog.db appears
  * last, so a folder that has it is whole and can be given as --state.

@@ -61,7 +61,19 @@ struct version {
     uint32_t vocab;        /* the base's, unless it adds tokens */
     const char *unmixable; /* why it can't be part of a mix ("uses DoRA"), or NULL */
     bool own_text;         /* its tokenizer, template or end tokens differ from the base's */
+    bool merged;           /* made for a request, and in no catalog; see blend.h */
 };
+
+/* In the order in which versions leave a full tier. */
+enum version_role {
+    ROLE_NONE,
+    ROLE_PREVIOUS, /* where a rollback goes */
+    ROLE_SERVING,  /* live or the canary of an enabled name, or in use */
+    ROLE_COUNT,
+};
+
+/* The highest that any of its names gives it at this moment. It takes no lock. */
+enum version_role version_role(const struct version *version);
 
 /* Returns its argument. */
 struct version *version_hold(struct version *version);

@@ -351,6 +351,6 @@ const char *served_model_label(const struct served_model *model)
 void served_model_free(struct served_model *model)
 {
     selection_free(&model->selection);
-    version_release(model->blend);
+    blend_release(model->blend);
     model->blend = NULL;
 }

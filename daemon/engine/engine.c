@@ -30,6 +30,11 @@ static void on_retain(struct version *version)
     version_hold(version);
 }
 
+static unsigned role_of(const struct version *version)
+{
+    return version_role(version);
+}
+
 static void on_load(void *context, struct resident *resident)
 {
     struct engine *engine = context;
@@ -106,7 +111,8 @@ static void init_scheduler(struct engine *engine)
         settings.draft_rows =
             config->setup.device.kind == DEVICE_CUDA ? GPU_DRAFT_ROWS : CPU_DRAFT_ROWS;
     struct scheduler_hooks hooks = {
-        .residency = {engine, on_retain, version_release, on_load, on_prefetch, on_evicted},
+        .residency = {engine, on_retain, version_release, on_load, on_prefetch, on_evicted,
+                      role_of},
         .report = on_report,
         .order_done = on_order_done,
     };

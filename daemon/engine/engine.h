@@ -119,6 +119,9 @@ void engine_raw_status(struct engine *engine, struct engine_status *out,
 
 struct memory_status engine_memory(struct engine *engine);
 
+/* What idle versions with no role take of the pools of all ranks. */
+uint64_t engine_no_role_bytes(struct engine *engine);
+
 /* False when the version is neither on the device nor on its way. */
 bool engine_find_resident(struct engine *engine, const struct digest *digest,
                           struct resident_status *out);

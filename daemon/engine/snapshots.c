@@ -36,6 +36,16 @@ struct memory_status engine_memory(struct engine *engine)
     return memory;
 }
 
+uint64_t engine_no_role_bytes(struct engine *engine)
+{
+    pthread_mutex_lock(&engine->lock);
+    const struct scheduler *scheduler = &engine->scheduler;
+    uint64_t size_bytes =
+        scheduler_bytes(scheduler, residency_no_role_pages(&scheduler->residency));
+    pthread_mutex_unlock(&engine->lock);
+    return size_bytes;
+}
+
 void engine_raw_status(struct engine *engine, struct engine_status *out,
                        struct swap_latencies *latencies)
 {

@@ -48,7 +48,7 @@ def test_a_migrated_catalog_has_the_schema_of_a_new_one(serve, tiny, state):
 def test_the_catalog_is_copied_aside_as_it_was_before_a_migration(serve, tiny, kept, state):
     serve(tiny.model(), "--state", state).stop()
     schema = schema_version(kept)
-    copies = list(state.glob("catalog.db.*"))
+    copies = list(state.glob("catalog.db.schema-*"))
     assert [copy.name for copy in copies] == [f"catalog.db.schema-{schema}"] * (schema < KEPT[-1])
     for copy in copies:  # The manual's way back.
         copy.replace(state / "catalog.db")

@@ -116,13 +116,16 @@ def test_a_canary_gets_its_share_and_show_compares_the_versions(ctl, plain, peft
 
 def test_a_running_request_finishes_on_a_version_that_was_removed(ctl, peft):
     case = peft["r5"]["cases"][1]
+    digest = ctl.rows()["sql"]["digest"]
     with held_request(ctl.daemon, "sql", case) as choice:
         ctl("rm", "sql")
+        assert (ctl.daemon.state / "packed" / digest).exists()
         assert ask(ctl.daemon, "sql", case).status == 404
         assert ctl.json("gc")["removed_files"] == 0
     assert agrees(choice, case)
     check_ledger(ctl.daemon)
-    assert ctl.json("gc")["removed_files"] == 3
+    wait_until(lambda: not (ctl.daemon.state / "packed" / digest).exists(), "its files to go")
+    assert ctl.json("gc")["removed_files"] == 0
     assert ctl.json("status")["host_cache"]["used"] == 0
 
 

@@ -82,7 +82,9 @@ def record(scratch: Path) -> None:
                 sys.exit(f"{kept} exists, and stands for the folders that operators have")
             contents = fill(daemon, folders, commit)
             daemon.stop()
-            shutil.copytree(daemon.state, kept, ignore=shutil.ignore_patterns("staging"))
+            shutil.copytree(
+                daemon.state, kept, ignore=shutil.ignore_patterns("staging", "*.reserve")
+            )
     (kept / "contents.json").write_text(json.dumps(contents, indent=1, ensure_ascii=False) + "\n")
 
 

@@ -149,6 +149,11 @@ static struct rig_version *own_version(struct version *version)
     return (struct rig_version *)version;
 }
 
+static unsigned role_of(const struct version *version)
+{
+    return !((const struct rig_version *)version)->has_no_role;
+}
+
 static void on_retain(struct version *version)
 {
     own_version(version)->holds++;
@@ -298,7 +303,9 @@ struct rig *rig_new(struct scheduler_config config, uint32_t pool_pages)
         };
     }
     struct scheduler_hooks hooks = {
-        {rig, on_retain, on_release, on_load, on_prefetch, on_evicted}, on_report, on_order_done};
+        {rig, on_retain, on_release, on_load, on_prefetch, on_evicted, role_of},
+        on_report,
+        on_order_done};
     scheduler_init(&rig->scheduler, &config, hooks);
     scheduler_open(&rig->scheduler, pool_pages, config.limits.context);
     return rig;

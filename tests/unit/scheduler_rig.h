@@ -28,6 +28,7 @@ struct rig_version {
     uint32_t prefetches;
     struct resident *loading; /* while a load is under way */
     bool stalled;             /* rig_step does not finish its load */
+    bool has_no_role;
 };
 
 /* A request as its client sees it. */

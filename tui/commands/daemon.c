@@ -33,6 +33,30 @@ static void add_latency(struct grid *grid, const char *label, const json_t *late
         grid_add(grid, "none");
 }
 
+static void add_no_role(struct grid *grid, const json_t *status)
+{
+    const json_t *devices = json_field(status, "devices");
+    long long on_host = integer_at(json_field(status, "host_cache"), "no_role"), on_devices = 0;
+    for (size_t i = 0; i < json_array_size(devices); i++)
+        on_devices += integer_at(json_array_get(devices, i), "no_role");
+    if (!on_devices && !on_host)
+        return;
+    grid_add(grid, "No role");
+    grid_add(grid, "%s on devices, %s in the host cache; these leave first",
+             size_text(on_devices).text, size_text(on_host).text);
+}
+
+static void add_store(struct grid *grid, const json_t *store)
+{
+    if (!store)
+        return;
+    long long limit = integer_at(store, "limit");
+    grid_add(grid, "Store");
+    grid_add(grid, "%s%s%s; %s free on its disk", size_text(integer_at(store, "used")).text,
+             limit ? " of " : "", limit ? size_text(limit).text : "",
+             size_text(integer_at(store, "disk_free")).text);
+}
+
 static void print_summary(const json_t *status)
 {
     const json_t *requests = json_object_get(status, "requests"),
@@ -57,6 +81,8 @@ static void print_summary(const json_t *status)
     grid_add(&grid, "Host cache");
     grid_add(&grid, "%s of %s", size_text(integer_at(host, "used")).text,
              size_text(integer_at(host, "size")).text);
+    add_no_role(&grid, status);
+    add_store(&grid, json_field(status, "store"));
     grid_add(&grid, "Requests");
     grid_add(&grid, "%lld running, %lld waiting", integer_at(requests, "running"),
              integer_at(requests, "waiting"));

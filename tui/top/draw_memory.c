@@ -165,8 +165,21 @@ static void draw_legend(struct canvas *canvas, struct area area, const struct me
     }
 }
 
-static void draw_title(struct pen pen, const json_t *device, const struct meter *meter,
-                       bool has_ruler)
+/* Versions that no name points to stay in memory until their room is wanted. */
+static void draw_no_role(struct pen *pen, const struct console *console, const json_t *device)
+{
+    long long on_device = integer_at(device, "no_role");
+    long long on_host = integer_at(console_reply(console, SOURCE_STATUS, "host_cache"), "no_role");
+    if (!on_device && !on_host)
+        return;
+    pen_title(pen, PLAIN,
+              short_print("no role %s, host %s", size_text(on_device).text, size_text(on_host).text)
+                  .text);
+    pen->x--;
+}
+
+static void draw_title(struct pen pen, const struct console *console, const json_t *device,
+                       const struct meter *meter, bool has_ruler)
 {
     if (has_ruler)
         pen_title_last(
@@ -179,6 +192,8 @@ static void draw_title(struct pen pen, const json_t *device, const struct meter 
                            .text);
     pen_title(&pen, BOLD, text_at(device, "name"));
     pen.x--;
+    if (text_is(device, "state", "ready"))
+        draw_no_role(&pen, console, device);
     if (!text_is(device, "state", "ready"))
         pen_title(&pen, HUE_FAILED | BOLD, short_print("! %s", text_at(device, "state")).text);
     else if (strncmp(text_at(device, "name"), "cpu", 3) != 0) /* That says only why it is no GPU. */
@@ -213,7 +228,7 @@ void draw_memory(struct canvas *canvas, const struct console *console, const str
         draw_bar(pen, &meter, with_tick);
         if (i != selected)
             continue;
-        draw_title(title, device, &meter, layout->ruler_lines);
+        draw_title(title, console, device, &meter, layout->ruler_lines);
         pen.y++;
         if (layout->ruler_lines)
             draw_ruler(pen, &meter);

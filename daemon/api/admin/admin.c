@@ -23,6 +23,7 @@ struct admin *admin_new(const struct service *service)
         [LANE_DOWNLOAD] = {"download", 8}, /* One owner gets half. */
         [LANE_DEMAND] = {"demand", 8},
         [LANE_TRENDS] = {"trends", 1},
+        [LANE_HOUSEKEEPING] = {"housekeeping", 1},
     };
     struct admin *admin = xcalloc(1, sizeof *admin);
     admin->service = service;

@@ -57,7 +57,8 @@ static void queue_job(struct admin *admin, struct import_job *job, const struct 
 }
 
 /* `demand` is NULL for an operator's import. */
-static bool start_job(struct admin *admin, struct import_job *job, const struct demand *demand, struct error *err)
+static bool start_job(struct admin *admin, struct import_job *job, const struct demand *demand,
+                      struct error *err)
 {
     if (drop_old_jobs(admin) >= MOST_UNDER_WAY)
         return fail(err, ERR_OVERLOADED, "%d imports are under way; wait for some", MOST_UNDER_WAY);
@@ -257,6 +258,7 @@ bool admin_import_on_demand(struct admin *admin, const struct demand *demand, st
     if (!own)
         return false;
     own->demand = demand_digest(demand);
+    own->request.on_demand = true;
     own->request.token = own->token = xstrdup(demand->token);
 
     pthread_mutex_lock(&admin->lock);

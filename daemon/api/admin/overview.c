@@ -1,6 +1,7 @@
 /* overview.c - the daemon at this moment: its status, and its live requests. */
 #include <stdlib.h>
 
+#include "adapters/upkeep.h"
 #include "api/admin/answers.h"
 #include "api/admin/imports.h"
 #include "api/admin/problem.h"
@@ -51,8 +52,12 @@ static json_t *devices_json(const struct service *service)
         struct engine_status status;
         engine_status(engine, &status);
         enum engine_state state = engine_state(engine, NULL);
-        for (uint32_t rank = 0; rank < layout->shard_count; rank++)
-            json_array_append_new(devices, device_json(&layout->replicas[i], rank, state, &status));
+        uint64_t no_role_bytes = engine_no_role_bytes(engine);
+        for (uint32_t rank = 0; rank < layout->shard_count; rank++) {
+            json_t *device = device_json(&layout->replicas[i], rank, state, &status);
+            put_count(device, "no_role", no_role_bytes / status.ranks);
+            json_array_append_new(devices, device);
+        }
     }
     return devices;
 }
@@ -91,11 +96,24 @@ static json_t *host_json(struct host_cache *cache)
     put_count(host, "size", usage.size_bytes);
     put_count(host, "used", usage.used_bytes);
     put_count(host, "held", usage.held_bytes);
+    put_count(host, "no_role", host_cache_no_role_bytes(cache));
     put_count(host, "versions", usage.resident);
     put_count(host, "hits", usage.hits);
     put_count(host, "loads", usage.loads);
     put_count(host, "evictions", usage.evictions);
     return host;
+}
+
+static json_t *store_json(const struct service *service)
+{
+    struct store_space space = store_space(service->store);
+    uint64_t bound = upkeep_store_bound(service->registry);
+    json_t *store = json_object();
+    put_count(store, "used", space.stored_bytes);
+    put(store, "limit", bound ? json_integer((json_int_t)bound) : json_null());
+    put_count(store, "disk_size", space.disk_bytes);
+    put_count(store, "disk_free", space.free_bytes);
+    return store;
 }
 
 static json_t *recent_json(struct traffic *traffic)
@@ -148,6 +166,7 @@ json_t *answer_status(const struct call *call, struct error *err)
     put_count(reply, "shards", service->layout.shard_count);
     put(reply, "devices", devices_json(service));
     put(reply, "host_cache", host_json(service->host_cache));
+    put(reply, "store", store_json(service));
     put(reply, "last_minute", recent_json(call->admin->traffic));
     put(reply, "totals", totals_json(&status.totals));
     put(reply, "problem", worst_problem(call->admin, &status));

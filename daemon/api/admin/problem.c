@@ -2,14 +2,20 @@
 
 #include <stdlib.h>
 
+#include "adapters/upkeep.h"
 #include "api/admin/pins.h"
 #include "api/admin/placement.h"
 #include "api/admin/traffic.h"
 #include "base/cstring.h"
 #include "base/memory.h"
+#include "base/size.h"
 
 #define LONG_WAIT_US 1000000
 #define FEWEST_FOR_THRASHING 20
+
+/* A disk is low with under a tenth free, unless that is more than this and than the store takes. */
+#define AMPLE_DISK_BYTES (16 * GIB)
+#define DISK_ADVICE "Remove versions with `loractl rm`, or have --keep-versions prune them; or "
 
 struct signs {
     struct admin *admin;
@@ -130,6 +136,53 @@ static json_t *find_unrebased(const struct signs *signs)
                                "that fit it; disable or remove the rest."));
 }
 
+static json_t *find_default_refused(const struct signs *signs)
+{
+    const struct service *service = signs->admin->service;
+    struct error err;
+    if (!service->default_adapter || registry_check_default(service->registry, &err))
+        return NULL;
+    return problem(json_string("requests that name no adapter are refused"),
+                   json_sprintf("The --default-adapter %s.", err.message));
+}
+
+static json_t *disk_problem(const char *state, struct store_space space)
+{
+    return problem(json_sprintf("the state folder's disk is %s: %s free of %s", state,
+                                size_text(space.free_bytes).text, size_text(space.disk_bytes).text),
+                   json_sprintf("Adapters take %s. " DISK_ADVICE "free other space.",
+                                size_text(space.stored_bytes).text));
+}
+
+static json_t *find_disk_full(const struct signs *signs)
+{
+    struct store_space space = store_space(signs->admin->service->store);
+    return space.usable_bytes ? NULL : disk_problem("too full for imports", space);
+}
+
+static json_t *find_disk_low(const struct signs *signs)
+{
+    struct store_space space = store_space(signs->admin->service->store);
+    bool low = space.free_bytes < space.disk_bytes / 10 &&
+               space.free_bytes < MAX(AMPLE_DISK_BYTES, space.stored_bytes);
+    return low ? disk_problem("nearly full", space) : NULL;
+}
+
+static json_t *find_store_low(const struct signs *signs)
+{
+    const struct service *service = signs->admin->service;
+    uint64_t bound = upkeep_store_bound(service->registry);
+    if (!bound)
+        return NULL;
+    store_measure_if_due(service->store);
+    uint64_t stored_bytes = store_space(service->store).stored_bytes;
+    if (stored_bytes < bound - bound / 10)
+        return NULL;
+    return problem(json_sprintf("the store is nearly full: %s of %s", size_text(stored_bytes).text,
+                                size_text(bound).text),
+                   json_string(DISK_ADVICE "raise --store-size."));
+}
+
 /* Loads into free room are a cold start. They are thrashing only if they evict. */
 static json_t *find_thrashing(const struct signs *signs)
 {
@@ -166,9 +219,13 @@ json_t *worst_problem(struct admin *admin, const struct engine_status *status)
     } worst_first[] = {
         {"worker_down", "error", find_worker_down},
         {"failed_adapter", "error", find_failed_adapters},
+        {"default_refused", "error", find_default_refused},
         {"overload", "error", find_overload},
         {"over_ceiling", "error", find_over_ceiling},
+        {"disk_full", "error", find_disk_full},
         {"needs_rebase", "warning", find_unrebased},
+        {"disk_low", "warning", find_disk_low},
+        {"store_low", "warning", find_store_low},
         {"unkept_pin", "warning", find_unkept_pin},
         {"thrashing", "warning", find_thrashing},
         {"long_wait", "warning", find_long_wait},

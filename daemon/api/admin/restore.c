@@ -3,6 +3,7 @@
 
 #include "api/admin/answers.h"
 #include "api/admin/fraction.h"
+#include "api/admin/housekeeping.h"
 #include "api/admin/pins.h"
 #include "api/admin/trends.h"
 #include "api/admin/waiting.h"
@@ -123,6 +124,7 @@ bool admin_restore(struct admin *admin, bool fraction_given, struct error *err)
     struct pinning pinning = {admin, registry_list(admin->service->registry, NULL)};
     jobs_for_each(PIN_THREADS, pinning.list.count, restore_pin, &pinning);
     adapter_list_free(&pinning.list);
+    jobs_add(admin->lanes[LANE_HOUSEKEEPING], housekeeping_run, admin);
     jobs_add(admin->lanes[LANE_SLOW], warm, admin);
     return true;
 }

@@ -272,6 +272,8 @@ static bool remove_target(struct change *change, struct error *err)
             retire(&change->rollout, row->version);
     }
     put(change->reply, "removed", removed);
+    adapter_list_free(&change->before); /* It holds the versions, and so their files. */
+    upkeep_collect(call->service->registry);
     return true;
 }
 

@@ -23,6 +23,7 @@ enum lane {
     LANE_DOWNLOAD,    /* the operator's imports from the hub or S3 */
     LANE_DEMAND,      /* those that requests asked for */
     LANE_TRENDS,
+    LANE_HOUSEKEEPING,
     LANE_COUNT,
 };
 

@@ -44,7 +44,7 @@ static void add_target(struct targets *targets, const struct adapter_row *row)
 {
     char *label = xasprintf("%s@%u", row->name, row->number);
     const json_t *place = json_object_get(targets->places, label);
-    if (place) {
+    if (place && targets->items) {
         targets->items[json_integer_value(place)].named |= !targets->in_glob;
     } else {
         put_count(targets->places, label, targets->count);

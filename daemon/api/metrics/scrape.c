@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "adapters/host_cache.h"
+#include "adapters/upkeep.h"
 #include "api/metrics/counts.h"
 #include "base/memory.h"
 #include "base/release.h"
@@ -105,6 +106,20 @@ static void expose_residency(struct scrape *scrape)
     expose_family(page, "lorad_host_cache_bytes", "gauge", "The host cache, by use.");
     expose_labelled(page, "kind", "used", (double)host.used_bytes);
     expose_labelled(page, "kind", "free", (double)(host.size_bytes - host.used_bytes));
+}
+
+static void expose_store(struct scrape *scrape)
+{
+    struct exposition *page = &scrape->page;
+    struct store_space space = store_space(scrape->service->store);
+    expose_family(page, "lorad_store_bytes", "gauge", "Adapters' files in the state folder.");
+    expose_sample(page, "", (double)space.stored_bytes);
+    expose_family(page, "lorad_store_limit_bytes", "gauge", "--store-size, or 0 without one.");
+    expose_sample(page, "", (double)upkeep_store_bound(scrape->service->registry));
+    expose_family(page, "lorad_disk_size_bytes", "gauge", "The state folder's disk.");
+    expose_sample(page, "", (double)space.disk_bytes);
+    expose_family(page, "lorad_disk_free_bytes", "gauge", "What is free of it.");
+    expose_sample(page, "", (double)space.free_bytes);
 }
 
 static void expose_swaps(struct scrape *scrape)
@@ -215,6 +230,7 @@ void handle_metrics(struct api *api, struct exchange *exchange)
     expose_memory(&scrape);
     expose_devices(&scrape);
     expose_residency(&scrape);
+    expose_store(&scrape);
     expose_swaps(&scrape);
     expose_waits(&scrape);
     expose_statuses(&scrape);

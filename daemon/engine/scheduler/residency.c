@@ -268,6 +268,16 @@ uint32_t residency_evictable_pages(const struct residency *residency)
     return residency->idle_pages - residency->claimed_idle_pages;
 }
 
+uint32_t residency_no_role_pages(const struct residency *residency)
+{
+    uint32_t pages = 0;
+    const struct resident *resident;
+    TAILQ_FOREACH (resident, &residency->placed, link)
+        if (is_idle(resident) && !residency->hooks.role(resident->facts.version))
+            pages += resident->facts.pages;
+    return pages;
+}
+
 /* ---- Arrival */
 
 uint32_t residency_excess_pages(const struct residency *residency, const struct mix *mix)
@@ -329,8 +339,10 @@ static double worth(const struct resident *resident)
     return resident->warmth + log2(1 + LOAD_OVERHEAD_PAGES / resident->facts.pages);
 }
 
-/* Whether `a` should leave before `b`: what is soonest gone, then what nobody is waiting for. */
-static bool leaves_before(const struct resident *a, const struct resident *b)
+/* Whether `a` should leave before `b`: what is soonest gone, then what nobody is waiting for, then
+ * what no name points to. */
+static bool leaves_before(const struct residency *residency, const struct resident *a,
+                          const struct resident *b)
 {
     if (a->state != b->state)
         return a->state > b->state;
@@ -338,7 +350,9 @@ static bool leaves_before(const struct resident *a, const struct resident *b)
         return a->leases < b->leases;
     if (!a->users != !b->users)
         return !a->users;
-    return worth(a) < worth(b);
+    unsigned role_a = residency->hooks.role(a->facts.version);
+    unsigned role_b = residency->hooks.role(b->facts.version);
+    return role_a != role_b ? role_a < role_b : worth(a) < worth(b);
 }
 
 typedef bool resident_test(const struct residency *residency, const struct resident *resident);
@@ -348,7 +362,7 @@ static struct resident *first_to_leave(const struct residency *residency, reside
     struct resident *best = NULL;
     struct resident *resident;
     TAILQ_FOREACH (resident, &residency->placed, link)
-        if (eligible(residency, resident) && (!best || leaves_before(resident, best)))
+        if (eligible(residency, resident) && (!best || leaves_before(residency, resident, best)))
             best = resident;
     return best;
 }

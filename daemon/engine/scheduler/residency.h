@@ -86,6 +86,8 @@ struct residency_hooks {
     /* The version will be loaded when there is room. Returns false to be told again. */
     bool (*prefetch)(void *context, const struct resident *resident);
     void (*evicted)(void *context, const struct resident *resident, enum eviction_reason reason);
+    /* Lower roles leave first, and 0 is none. It may change at any time. */
+    unsigned (*role)(const struct version *version);
 };
 
 struct residency {
@@ -138,6 +140,9 @@ void residency_next_round(struct residency *residency);
 void residency_claim(struct residency *residency, const struct mix *mix);
 uint32_t residency_evictable_pages(const struct residency *residency);
 
+/* Of idle versions that have no role. It looks at all that are placed. */
+uint32_t residency_no_role_pages(const struct residency *residency);
+
 /* ---- Arrival */
 
 /* By how many pages loading the rest of the mix would pass the ceiling. */
@@ -153,7 +158,7 @@ void residency_load_failed(struct residency *residency, struct resident *residen
 
 /* ---- Departure. Each of these may free the record of a version that no mix names. */
 
-/* Evicts the idle, unclaimed version that is worth least. One must exist. */
+/* Evicts the idle, unclaimed version with the lowest role and worth. One must exist. */
 void residency_evict(struct residency *residency, enum eviction_reason reason);
 
 /* Evicts now if it can, and else as soon as it can. Not for a pinned version. */
