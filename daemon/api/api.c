@@ -136,7 +136,7 @@ json_t *api_parse_body(const struct exchange *exchange, struct error *err)
     size_t length = exchange->body.length;
     if (!json_check_values(json_count_values(text, length), MAX_REQUEST_VALUES, what, err))
         return NULL;
-    json_t *body = json_parse(text, length, what, err);
+    json_t *body = json_parse_exact(text, length, what, err);
     if (!body || json_is_object(body))
         return body;
     json_decref(body);

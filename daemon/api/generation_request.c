@@ -1,5 +1,7 @@
 #include "api/generation_request.h"
 
+#include <stdlib.h>
+
 #include "base/json_size.h"
 #include "base/memory.h"
 
@@ -10,7 +12,7 @@ static json_t *parse_schema(const json_t *string, struct error *err)
     const char *text = json_string_value(string), *what = "the schema";
     size_t length = json_string_length(string);
     return json_check_values(json_count_values(text, length), MAX_REQUEST_VALUES, what, err)
-               ? json_parse(text, length, what, err)
+               ? json_parse_exact(text, length, what, err)
                : NULL;
 }
 
@@ -68,6 +70,22 @@ bool sampling_read_numbers(const json_t *body, struct sampling *sampling, struct
     }
     if (sampling->temperature < GREEDY_BELOW)
         sampling->temperature = 0;
+    return true;
+}
+
+bool generation_request_read_seed(const json_t *body, struct generation_request *request,
+                                  struct error *err)
+{
+    const char *wide = json_wide_integer(json_field(body, "seed"));
+    int64_t seed = -1;
+    if (wide && (*wide == '-' || json_compare_digits(wide, "18446744073709551615") > 0))
+        return fail_field(err, "seed", "seed must fit in 64 bits");
+    if (!wide && !json_read_integer(body, "seed", INT64_MIN, INT64_MAX, &seed, err))
+        return false;
+    if (wide || seed != -1) {
+        request->sampling.seed = wide ? strtoull(wide, NULL, 10) : (uint64_t)seed;
+        request->seeded = true;
+    }
     return true;
 }
 

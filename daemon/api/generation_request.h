@@ -86,6 +86,10 @@ bool generation_request_continues_text(const struct generation_request *request)
 /* The alternatives to keep for each token of the prompt, or -1 if it is not scored. */
 int generation_request_prompt_tops(const struct generation_request *request);
 
+/* Reads `seed`, of 64 bits with or without a sign. Unset or -1, it leaves the request as it is. */
+bool generation_request_read_seed(const json_t *body, struct generation_request *request,
+                                  struct error *err);
+
 /* Members that every dialect spells alike: temperature, the shares and the penalties; and `stop`.
  */
 bool sampling_read_numbers(const json_t *body, struct sampling *sampling, struct error *err);

@@ -82,7 +82,7 @@ static bool open_tool_calls(json_t *message, size_t *values, struct error *err)
             return false;
         json_t *arguments = json_string_length(text) == 0
                                 ? json_object()
-                                : json_parse(json_string_value(text), json_string_length(text),
+                                : json_parse_exact(json_string_value(text), json_string_length(text),
                                              "a tool call's arguments", err);
         if (!arguments)
             return false;

@@ -98,17 +98,15 @@ static bool asks_for_sampling(const json_t *body, const struct sampling *samplin
 
 static bool read_sampling(const json_t *body, struct generation_request *request, struct error *err)
 {
-    int64_t top_k = request->sampling.top_k, seed = 0;
+    int64_t top_k = request->sampling.top_k;
     if (!sampling_read_numbers(body, &request->sampling, err) ||
         !json_read_integer(body, "top_k", -1, INT32_MAX, &top_k, err) ||
-        !json_read_integer(body, "seed", INT64_MIN, INT64_MAX, &seed, err) ||
+        !generation_request_read_seed(body, request, err) ||
         !json_read_count(body, "n", 1, MAX_SAMPLES, &request->samples, err))
         return false;
     request->sampling.top_k = (uint32_t)MAX(top_k, 0);
     if (request->lorax_defaults && !asks_for_sampling(body, &request->sampling))
         request->sampling.temperature = 0;
-    request->sampling.seed = (uint64_t)seed;
-    request->seeded = json_field(body, "seed") != NULL;
     request->allowed_token_ids = json_field(body, "allowed_token_ids");
     request->bad_words = json_field(body, "bad_words");
 

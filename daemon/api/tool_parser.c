@@ -85,7 +85,7 @@ static json_t *parse_held(struct tool_parser *parser, const char *ending)
     size_t length = parser->held.length;
     struct error ignored;
     buffer_append_text(&parser->held, ending);
-    json_t *object = json_parse(parser->held.data + parser->part_start,
+    json_t *object = json_parse_exact(parser->held.data + parser->part_start,
                                 parser->held.length - parser->part_start, "a call", &ignored);
     buffer_truncate(&parser->held, length);
     return object;

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/cstring.h"
 #include "base/file.h"
 #include "base/json_size.h"
 #include "base/size.h"
@@ -14,35 +15,111 @@
 #define FILE_LIMIT_BYTES (256 * MIB)
 #define PARSE_FLAGS (JSON_DECODE_ANY | JSON_ALLOW_NUL)
 
+#define WIDE_KEY "\xef\xb7\x90" /* U+FDD0, a noncharacter */
+#define WIDE_OPENING "{\"" WIDE_KEY "\":\""
+#define WIDE_CLOSING "\"}"
+#define FEWEST_WIDE_DIGITS 19
+
+/* ---- Numbers that jansson can't hold */
+
 static bool word_is(const char *word, size_t length, const char *expected)
 {
     return length == strlen(expected) && memcmp(word, expected, length) == 0;
 }
 
-/* Appends one unquoted word in a form that jansson takes. */
-static void append_word(struct buffer *out, const char *word, size_t length)
+static bool is_not_finite(const char *word, size_t length)
 {
-    if (word_is(word, length, "NaN") || word_is(word, length, "Infinity") ||
-        word_is(word, length, "-Infinity")) {
-        buffer_append_text(out, "null");
+    return word_is(word, length, "NaN") || word_is(word, length, "Infinity") ||
+           word_is(word, length, "-Infinity");
+}
+
+/* The word must be followed by a byte that is no digit. */
+static bool is_wide_integer(const char *word, size_t length)
+{
+    size_t sign = *word == '-', digits = strspn(word + sign, "0123456789");
+    if (digits < FEWEST_WIDE_DIGITS || sign + digits != length || word[sign] == '0')
+        return false;
+    const char *widest = sign ? "9223372036854775808" : "9223372036854775807";
+    return digits > FEWEST_WIDE_DIGITS || memcmp(word + sign, widest, digits) > 0;
+}
+
+const char *json_wide_number(const json_t *value)
+{
+    const json_t *spelling = json_object_size(value) == 1 ? json_object_get(value, WIDE_KEY) : NULL;
+    const char *word = json_string_value(spelling);
+    size_t length = json_string_length(spelling);
+    return word && (is_wide_integer(word, length) || is_not_finite(word, length)) ? word : NULL;
+}
+
+const char *json_wide_integer(const json_t *value)
+{
+    const char *word = json_wide_number(value);
+    return word && !is_not_finite(word, strlen(word)) ? word : NULL;
+}
+
+int json_compare_digits(const char *a, const char *b)
+{
+    int sign = *a == '-' ? -1 : 1;
+    if ((*a == '-') != (*b == '-'))
+        return sign;
+    if (strlen(a) != strlen(b))
+        return strlen(a) > strlen(b) ? sign : -sign;
+    return sign * strcmp(a, b);
+}
+
+json_t *json_unsigned(uint64_t value)
+{
+    return value <= INT64_MAX ? json_integer((json_int_t)value)
+                              : json_pack("{s:o}", WIDE_KEY, json_sprintf("%" PRIu64, value));
+}
+
+/* Replaces the wide numbers that jansson wrote from `start` on by their spellings. Inside a string
+ * a quote is escaped, so WIDE_OPENING can only be the start of an object. */
+static void unwrap_wide_numbers(struct buffer *out, size_t start)
+{
+    if (out->length == start || !strstr(out->data + start, WIDE_OPENING))
         return;
+    char *to = out->data + start;
+    for (const char *from = to; *from;) {
+        const char *word = text_after(from, WIDE_OPENING);
+        size_t length = word ? strcspn(word, "\"") : 0;
+        if (word && text_starts_with(word + length, WIDE_CLOSING) &&
+            (is_wide_integer(word, length) || is_not_finite(word, length))) {
+            to = (char *)memmove(to, word, length) + length;
+            from = word + length + strlen(WIDE_CLOSING);
+        } else {
+            *to++ = *from++;
+        }
     }
+    buffer_truncate(out, to - out->data);
+}
+
+/* ---- Parsing */
+
+/* Appends one unquoted word in a form that jansson takes. */
+static void append_word(struct buffer *out, const char *word, size_t length, bool exact)
+{
     size_t start = out->length;
     buffer_append(out, word, length);
-    if (length < 19 || strspn(out->data + start, "0123456789") != length)
+    bool integer = is_wide_integer(out->data + start, length);
+    if (!integer && !is_not_finite(word, length))
         return;
     errno = 0;
-    uint64_t value = strtoull(out->data + start, NULL, 10);
-    if (errno == ERANGE) {
-        buffer_append_text(out, ".0"); /* such as a tokenizer's model_max_length of 10^30 */
-    } else if (value > INT64_MAX) {
-        buffer_truncate(out, start);
-        buffer_printf(out, "%" PRId64, (int64_t)value);
-    }
+    uint64_t bits = strtoull(out->data + start, NULL, 10);
+    bool fits_bits = *word != '-' && errno != ERANGE;
+    buffer_truncate(out, start);
+    if (exact)
+        buffer_printf(out, WIDE_OPENING "%.*s" WIDE_CLOSING, (int)length, word);
+    else if (!integer)
+        buffer_append_text(out, "null");
+    else if (fits_bits)
+        buffer_printf(out, "%" PRId64, (int64_t)bits);
+    else /* such as a tokenizer's model_max_length of 10^30 */
+        buffer_printf(out, "%.*s.0", (int)length, word);
 }
 
 /* Rewrites the words that Python's json module writes and jansson refuses. */
-static void respell(struct buffer *out, const char *text, size_t length)
+static void respell(struct buffer *out, const char *text, size_t length, bool exact)
 {
     static const char separators[] = "\"{}[],: \t\r\n";
     for (size_t at = 0, end = 0; at < length; at = end) {
@@ -54,14 +131,14 @@ static void respell(struct buffer *out, const char *text, size_t length)
         } else if (!strchr(separators, text[at])) {
             while (end < length && !strchr(separators, text[end]))
                 end++;
-            append_word(out, text + at, end - at);
+            append_word(out, text + at, end - at, exact);
             continue;
         }
         buffer_append(out, text + at, end - at);
     }
 }
 
-json_t *json_parse(const char *text, size_t length, const char *what, struct error *err)
+static json_t *parse(const char *text, size_t length, bool exact, const char *what, struct error *err)
 {
     if (length >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
         text += 3;
@@ -73,13 +150,23 @@ json_t *json_parse(const char *text, size_t length, const char *what, struct err
         return value;
 
     struct buffer respelled = {0};
-    respell(&respelled, text, length);
+    respell(&respelled, text, length, exact);
     value = json_loadb(buffer_text(&respelled), respelled.length, PARSE_FLAGS, &problem);
     buffer_free(&respelled);
     if (!value)
         fail(err, ERR_INVALID, "%s is not valid JSON: %s (line %d, column %d)", what, problem.text,
              problem.line, problem.column);
     return value;
+}
+
+json_t *json_parse(const char *text, size_t length, const char *what, struct error *err)
+{
+    return parse(text, length, false, what, err);
+}
+
+json_t *json_parse_exact(const char *text, size_t length, const char *what, struct error *err)
+{
+    return parse(text, length, true, what, err);
 }
 
 json_t *json_parse_file(const char *path, struct error *err)
@@ -97,6 +184,8 @@ json_t *json_parse_file(const char *path, struct error *err)
     }
     return value;
 }
+
+/* ---- Writing */
 
 json_t *json_bytes(const char *bytes, size_t length)
 {
@@ -127,15 +216,26 @@ static int append_piece(const char *piece, size_t length, void *out)
 
 void json_append(struct buffer *out, const json_t *value)
 {
+    size_t start = out->length;
     /* Fifteen digits print 0.3 as 0.3, and hold every float exactly enough to read it back. */
     json_dump_callback(value, append_piece, out,
                        JSON_COMPACT | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+    unwrap_wide_numbers(out, start);
 }
+
+/* ---- Reading members */
 
 json_t *json_field(const json_t *object, const char *key)
 {
     json_t *value = json_object_get(object, key);
     return json_is_null(value) ? NULL : value;
+}
+
+bool json_as_number(const json_t *value, double *out)
+{
+    const char *wide = json_wide_number(value);
+    *out = wide ? strtod(wide, NULL) : json_number_value(value);
+    return wide || json_is_number(value);
 }
 
 bool json_as_integer(const json_t *value, int64_t *out)
@@ -169,6 +269,9 @@ bool json_read_integer(const json_t *object, const char *key, int64_t lowest, in
     int64_t number = 0;
     if (!value)
         return true;
+    if (json_wide_integer(value))
+        return fail_field(err, key, "%s must be from %" PRId64 " to %" PRId64 ", not %.40s", key,
+                          lowest, highest, json_wide_integer(value));
     if (!json_as_integer(value, &number))
         return fail_field(err, key, "%s must be an integer", key);
     if (number < lowest || number > highest)
@@ -194,9 +297,9 @@ bool json_read_number(const json_t *object, const char *key, double lowest, doub
     const json_t *value = json_field(object, key);
     if (!value)
         return true;
-    if (!json_is_number(value))
+    double number;
+    if (!json_as_number(value, &number) || isnan(number))
         return fail_field(err, key, "%s must be a number", key);
-    double number = json_number_value(value);
     if (number < lowest || number > highest)
         return fail_field(err, key, "%s must be from %g to %g, not %g", key, lowest, highest,
                           number);

@@ -7,12 +7,30 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "base/old_jansson.h"
 
 /* Parses one value; `what` names the source in the error. Beyond jansson's defaults it takes a
- * byte order mark, \u0000 in strings, and what Python writes: Infinity and NaN (read as null) and
- * integers up to 2^64 - 1 (read as the int64_t of the same bits, which suits seeds). */
+ * byte order mark, \u0000 in strings, and what Python writes: Infinity and NaN (read as null),
+ * integers up to 2^64 - 1 (read as the int64_t of the same bits) and larger ones (read as reals).
+ * The digests of stored versions depend on that reading. */
 json_t *json_parse(const char *text, size_t length, const char *what, struct error *err);
+
+/* json_parse for what clients send, where those numbers must keep their values. jansson has no
+ * type for them, so each becomes a "wide number": an object whose only member holds its spelling,
+ * under a key that Unicode reserves for a program's own use. json_append and the typed readers
+ * below treat it as a number. */
+json_t *json_parse_exact(const char *text, size_t length, const char *what, struct error *err);
+
+/* The spelling of a wide number, or NULL for any other value. */
+const char *json_wide_number(const json_t *value);
+
+/* The same, but NULL for Infinity and NaN too. */
+const char *json_wide_integer(const json_t *value);
+
+/* Orders the spellings of two integers, as strcmp does texts. */
+int json_compare_digits(const char *a, const char *b);
+
+/* An integer, which is wide if it has to be. */
+json_t *json_unsigned(uint64_t value);
 
 /* Parses a file that must hold an object. */
 json_t *json_parse_file(const char *path, struct error *err);
@@ -43,6 +61,9 @@ bool json_read_count(const json_t *object, const char *key, uint32_t lowest, uin
 bool json_read_number(const json_t *object, const char *key, double lowest, double highest,
                       double *out, struct error *err);
 bool json_read_string(const json_t *object, const char *key, const char **out, struct error *err);
+
+/* Whether the value is a number, wide or not, and the nearest double. */
+bool json_as_number(const json_t *value, double *out);
 
 /* Whether the value is an integer, however written, and which. */
 bool json_as_integer(const json_t *value, int64_t *out);

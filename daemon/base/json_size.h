@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 
-/* Each key counts as a value, and each array and object as eight. */
+/* Each key counts as a value, and each array, object and wide number as eight. */
 #define MAX_REQUEST_VALUES ((size_t)1 << 22)
 #define MAX_FILE_VALUES ((size_t)1 << 24)
 

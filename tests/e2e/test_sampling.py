@@ -124,7 +124,9 @@ def test_a_seed_repeats_its_samples_wherever_the_prompt_stands(daemon):
     assert generate(daemon, seed=7, **fields) == first[:1]
     assert generate(daemon, [[1, 2], PROMPT], seed=7, n=3, **fields)[3:] == first
     assert generate(daemon, seed=8, n=3, **fields) != first
-    assert generate(daemon, seed=-1, **fields) == generate(daemon, seed=2**64 - 1, **fields)
+    assert generate(daemon, seed=-2, **fields) == generate(daemon, seed=2**64 - 2, **fields)
+    assert generate(daemon, seed=2**64 - 1, **fields) == generate(daemon, seed=2**64 - 1, **fields)
+    assert generate(daemon, seed=-1, **fields) != generate(daemon, seed=-1, **fields)
 
 
 def test_without_a_seed_every_choice_differs(daemon):

@@ -126,7 +126,7 @@ static json_t *summary_json(const struct choice *choice)
 {
     const struct sampling *sampling = &choice->request->sampling;
     uint64_t seed_bits = sampling->seed + choice->index;
-    json_t *seed = sampling->temperature > 0 ? json_integer((json_int_t)seed_bits) : json_null();
+    json_t *seed = sampling->temperature > 0 ? json_unsigned(seed_bits) : json_null();
     return json_pack("{s:s, s:I, s:I, s:i, s:o}", "finish_reason", finish_reason(choice),
                      "prompt_tokens", (json_int_t)choice->prompt->tokens.count, "generated_tokens",
                      (json_int_t)choice->token_count, "skipped_tokens", 0, "seed", seed);

@@ -28,22 +28,21 @@ static bool read_sampling(const json_t *parameters, struct generation_request *r
 {
     struct sampling *sampling = &request->sampling;
     bool sample = false;
-    int64_t seed;
-    evutil_secure_rng_get_bytes(&seed, sizeof seed);
-    seed &= ((int64_t)1 << RANDOM_SEED_BITS) - 1;
+    evutil_secure_rng_get_bytes(&sampling->seed, sizeof sampling->seed);
+    sampling->seed &= ((uint64_t)1 << RANDOM_SEED_BITS) - 1;
     if (!read_numbers(parameters, sampling, err) ||
         !json_read_bool(parameters, "do_sample", &sample, err) ||
-        !json_read_integer(parameters, "seed", INT64_MIN, INT64_MAX, &seed, err) ||
+        !generation_request_read_seed(parameters, request, err) ||
         !json_read_count(parameters, "best_of", 1, MAX_SAMPLES, &request->samples, err))
         return false;
     sample = sample || (sampling->temperature != 0 && sampling->temperature != 1) ||
              sampling->top_k || sampling->top_p < 1 || sampling->typical_p < 1;
     if (!sample)
         sampling->temperature = 0;
-    sampling->seed = (uint64_t)seed;
+    bool has_seed = request->seeded;
     request->seeded = request->seeds_count_up = true;
     return request->samples == 1 ||
-           (sampling->temperature > 0 && !request->stream && !json_field(parameters, "seed")) ||
+           (sampling->temperature > 0 && !request->stream && !has_seed) ||
            fail_field(err, "best_of", "best_of above 1 needs sampling, no seed and no stream");
 }
 

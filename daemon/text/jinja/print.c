@@ -1,6 +1,7 @@
 #include "text/jinja/print.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -102,6 +103,9 @@ void emit_repr(struct run *run, struct value value)
     case VALUE_INTEGER:
         emit_format(run, "%" PRId64, value.integer);
         break;
+    case VALUE_WIDE_INTEGER:
+        emit(run, value.text);
+        break;
     case VALUE_FLOAT:
         emit_float(run, value.real);
         break;
@@ -170,6 +174,8 @@ static void emit_json_scalar(struct run *run, struct value value, const struct j
         emit_text(run, "null");
     else if (value.kind == VALUE_BOOL)
         emit_text(run, value.integer ? "true" : "false");
+    else if (value.kind == VALUE_FLOAT && !isfinite(value.real))
+        emit_text(run, isnan(value.real) ? "NaN" : value.real > 0 ? "Infinity" : "-Infinity");
     else if (value_is_number(value))
         emit_repr(run, value);
     else

@@ -145,6 +145,8 @@ static struct value fallback_or(const struct call *call, struct value zero)
 static struct value filter_int(const struct call *call)
 {
     struct value number = to_number(call->run, call->self);
+    if (number.kind == VALUE_WIDE_INTEGER)
+        return number;
     if (value_is_integer(number))
         return value_integer(number.integer);
     if (number.kind == VALUE_FLOAT && fabs(number.real) < 0x1p63)

@@ -1,5 +1,8 @@
 #include "text/jinja/value.h"
 
+#include <float.h>
+#include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/size.h"
@@ -76,8 +79,11 @@ struct value value_from_json(struct run *run, const json_t *json)
         return value_string((struct span){json_string_value(json), json_string_length(json)});
     if (json_is_integer(json))
         return value_integer(json_integer_value(json));
-    if (json_is_real(json))
-        return value_float(json_real_value(json));
+    if (json_wide_integer(json))
+        return (struct value){.kind = VALUE_WIDE_INTEGER, .text = span_of(json_wide_integer(json))};
+    double real;
+    if (json_as_number(json, &real))
+        return value_float(real);
     if (json_is_boolean(json))
         return value_bool(json_is_true(json));
     if (!json_is_array(json) && !json_is_object(json))
@@ -185,7 +191,7 @@ const char *value_type(struct value value)
         [VALUE_UNDEFINED] = "Undefined", [VALUE_NONE] = "NoneType", [VALUE_BOOL] = "bool",
         [VALUE_INTEGER] = "int",         [VALUE_FLOAT] = "float",   [VALUE_STRING] = "str",
         [VALUE_LIST] = "list",           [VALUE_DICT] = "dict",     [VALUE_NAMESPACE] = "Namespace",
-        [VALUE_LOOP] = "LoopContext",    [VALUE_MACRO] = "Macro",   [VALUE_BUILTIN] = "function",
+        [VALUE_LOOP] = "LoopContext",    [VALUE_MACRO] = "Macro",   [VALUE_BUILTIN] = "function", [VALUE_WIDE_INTEGER] = "int",
     };
     return names[value.kind];
 }
@@ -197,7 +203,7 @@ bool value_is_integer(struct value value)
 
 bool value_is_number(struct value value)
 {
-    return value_is_integer(value) || value.kind == VALUE_FLOAT;
+    return value_is_integer(value) || value.kind == VALUE_FLOAT || value.kind == VALUE_WIDE_INTEGER;
 }
 
 bool value_is_unset(struct value value)
@@ -228,6 +234,8 @@ void value_refuse(struct run *run, struct value value, const char *wanted)
 {
     if (value.kind == VALUE_UNDEFINED)
         run_fail(run, ERR_INVALID, "'%.*s' is undefined", SPAN_ARGS(value.text));
+    if (value.kind == VALUE_WIDE_INTEGER)
+        run_fail(run, ERR_UNSUPPORTED, "integers beyond 64 bits can only be printed and compared");
     run_fail(run, ERR_INVALID, "expected %s, not %s", wanted, value_type(value));
 }
 
@@ -240,7 +248,7 @@ int64_t value_as_integer(struct run *run, struct value value)
 
 double value_as_float(struct run *run, struct value value)
 {
-    if (!value_is_number(value))
+    if (!value_is_number(value) || value.kind == VALUE_WIDE_INTEGER)
         value_refuse(run, value, "a number");
     return value.kind == VALUE_FLOAT ? value.real : (double)value.integer;
 }
@@ -285,6 +293,7 @@ bool value_equal(struct run *run, struct value a, struct value b)
     switch (a.kind) {
     case VALUE_BOOL:
     case VALUE_INTEGER:
+    case VALUE_WIDE_INTEGER:
     case VALUE_FLOAT:
         return value_compare(run, a, b) == 0;
     case VALUE_STRING:
@@ -299,6 +308,23 @@ bool value_equal(struct run *run, struct value a, struct value b)
     default:
         return value_is_unset(a);
     }
+}
+
+/* Any number is written out in full, so that nothing is rounded. */
+static int compare_wide(struct run *run, struct value wide, struct value other)
+{
+    run_spend_bytes(run, wide.text.length);
+    if (other.kind == VALUE_WIDE_INTEGER) {
+        run_spend_bytes(run, other.text.length);
+        return json_compare_digits(wide.text.data, other.text.data);
+    }
+    double real = value_as_float(run, other);
+    if (isinf(real))
+        return real < 0 ? 1 : -1;
+    char digits[DBL_MAX_10_EXP + 3];
+    run_spend(run, sizeof digits);
+    snprintf(digits, sizeof digits, "%.0f", value_is_integer(other) ? 0 : real);
+    return json_compare_digits(wide.text.data, digits);
 }
 
 int value_compare(struct run *run, struct value a, struct value b)
@@ -317,6 +343,10 @@ int value_compare(struct run *run, struct value a, struct value b)
         run_leave(run);
         return sign;
     }
+    if (a.kind == VALUE_WIDE_INTEGER)
+        return compare_wide(run, a, b);
+    if (b.kind == VALUE_WIDE_INTEGER)
+        return -compare_wide(run, b, a);
     if (value_is_integer(a) && value_is_integer(b))
         return (a.integer > b.integer) - (a.integer < b.integer);
     double left = value_as_float(run, a);

@@ -13,6 +13,7 @@ enum value_kind {
     VALUE_NONE,
     VALUE_BOOL, /* `integer` is 0 or 1 */
     VALUE_INTEGER,
+    VALUE_WIDE_INTEGER, /* beyond 64 bits: `text` has its digits, and it takes no arithmetic */
     VALUE_FLOAT,
     VALUE_STRING,
     VALUE_LIST,
@@ -96,7 +97,7 @@ struct list dict_pairs(struct run *run, const struct dict *dict);
 /* Python's name for the type. */
 const char *value_type(struct value value);
 
-/* Booleans count as integers, and integers as numbers. */
+/* Booleans count as integers, and integers as numbers. A wide integer is only a number. */
 bool value_is_integer(struct value value);
 bool value_is_number(struct value value);
 
