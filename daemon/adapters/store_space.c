@@ -80,7 +80,9 @@ static uint64_t area_bytes(const struct store *store, const char *area)
 
 uint64_t store_measure(struct store *store)
 {
-    return store->stored_bytes = area_bytes(store, STORE_BLOBS) + area_bytes(store, STORE_PACKED);
+    uint64_t size_bytes = area_bytes(store, STORE_BLOBS) + area_bytes(store, STORE_PACKED);
+    store->stored_bytes = size_bytes;
+    return size_bytes;
 }
 
 void store_measure_if_due(struct store *store)
