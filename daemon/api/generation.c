@@ -32,8 +32,8 @@ struct run {
     struct api *api;
     struct exchange *exchange;
     const struct dialect *dialect;
-    enum stage stage;    /* of its preparation: the next to run */
-    struct jobs *jobs;   /* where that runs */
+    enum stage stage;  /* of its preparation: the next to run */
+    struct jobs *jobs; /* where that runs */
     uint64_t body_bytes;
     struct sequence *sequences;
     size_t submitted;
@@ -41,6 +41,7 @@ struct run {
     bool counted;   /* against its key's limit */
     bool streaming; /* the status has been sent */
     struct error error;
+    bool load_failed; /* and that is the error */
     struct request_times times;
     struct buffer reply;
 };
@@ -102,6 +103,20 @@ static void send_whole_reply(void *context)
     free_run(run);
 }
 
+/* For the caller's eyes, once the log has the whole of it. */
+static void veil_error(struct run *run)
+{
+    const struct served_model *model = &run->generation.model;
+    const char *label = served_model_label(model);
+    struct error *err = &run->error;
+    if (run->load_failed)
+        error_veil_load(run->generation.caller, label ? label : "the default adapter", err);
+    else if (!label && model->selection.label && strstr(err->message, model->selection.label))
+        error_set(err, err->code, "model", "the default adapter can't be served");
+    else
+        error_veil(run->api, run->exchange, err);
+}
+
 static void conclude(struct run *run)
 {
     const struct error *err = run->error.code ? &run->error : NULL;
@@ -109,7 +124,7 @@ static void conclude(struct run *run)
     if (run->counted)
         keys_leave(run->api->service->keys, &run->exchange->caller.key);
     request_log(run->api->service, run->exchange, &run->generation, &run->times, err);
-    error_veil(run->api, run->exchange, &run->error);
+    veil_error(run);
     if (run->generation.request.stream && run->dialect->streams_refusals)
         start_stream(run);
     if (run->streaming) {
@@ -192,6 +207,7 @@ static void on_end(struct sequence *sequence, const struct request_end *end)
 
     if (!choice->finish && end->error.code) {
         struct error err = constraint_explain(choice->constraint, choice->request, end->error);
+        run->load_failed |= end->load_failed && !run->error.code;
         abandon(run, &err);
     }
     if (!choice->finish && !run->error.code) {
@@ -244,6 +260,7 @@ static struct request shared_request(const struct generation *generation)
         .salt = cache_salt(generation),
         /* A tenant may put its own requests back, but not ahead of the others'. */
         .priority = *generation->caller->key.name ? MAX(asked->priority, 0) : asked->priority,
+        .seat_limit = generation->caller->key.max_concurrent,
         .term_count = selection->count,
         .vocab = generation->model.vocab,
         .stop_tokens = generation->stop_tokens.ids,
@@ -351,7 +368,8 @@ static struct jobs *jobs_for_stage(const struct run *run)
     return api_jobs_for_size(run->api, MAX(run->body_bytes, least_bytes));
 }
 
-/* Among callers who are no tenant, the requests for one slow adapter share threads with the rest. */
+/* Among callers who are no tenant, the requests for one slow adapter share threads with the rest.
+ */
 static const char *owner_of_stage(const struct run *run)
 {
     const struct generation *generation = &run->generation;

@@ -45,6 +45,15 @@ struct prospect engine_prospect(struct engine *engine, const struct digest *dige
     return prospect;
 }
 
+uint32_t engine_tenant_seats(struct engine *engine, const char *tenant_name)
+{
+    pthread_mutex_lock(&engine->lock);
+    const struct tenant *tenant = queue_tenant(&engine->scheduler.queue, tenant_name);
+    uint32_t seats = tenant ? tenant->seats : 0;
+    pthread_mutex_unlock(&engine->lock);
+    return seats;
+}
+
 bool engine_is_down(struct engine *engine)
 {
     pthread_mutex_lock(&engine->lock);

@@ -10,6 +10,9 @@ const char *engine_name(const struct engine *engine);
 struct prospect engine_prospect(struct engine *engine, const struct digest *digests,
                                 uint32_t count);
 
+/* How many of the tenant's sequences may run there. It grows only with the tenant's requests. */
+uint32_t engine_tenant_seats(struct engine *engine, const char *tenant_name);
+
 /* Restarting or failed, whether or not it drains. */
 bool engine_is_down(struct engine *engine);
 

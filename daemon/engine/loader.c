@@ -107,8 +107,7 @@ static void fail_load(struct load_list *list, struct load *load, struct error er
     struct resident *resident = load->resident;
     history_event(config->history, EVENT_FAILURE, version_of(load), config->device_name,
                   "Could not be loaded onto %s: %s", config->device_name, err.message);
-    error_prefix(&err, "load %s", resident->facts.name);
-    log_error("%s: %s", config->device_name, err.message);
+    log_error("%s: load %s: %s", config->device_name, resident->facts.name, err.message);
     free_load(list, load);
     scheduler_load_failed(scheduler, resident, &err, now_us);
 }

@@ -38,6 +38,23 @@ static uint32_t take_best(const struct replicas *set, struct prospect *prospects
     return best;
 }
 
+/* A key's limit is for all replicas together, so each may give it what the others don't hold. One
+ * that could give it nothing is out. */
+static void divide_seat_limit(const struct replicas *set, const struct request *request,
+                              struct prospect *prospects, uint32_t *limits)
+{
+    uint32_t held = 0;
+    for (uint32_t i = 0; i < set->count; i++) {
+        limits[i] = engine_tenant_seats(set->engines[i], request->tenant);
+        held += limits[i];
+    }
+    for (uint32_t i = 0; i < set->count; i++) {
+        limits[i] += request->seat_limit - MIN(held, request->seat_limit);
+        if (limits[i] == 0)
+            prospects[i].standing = STANDING_OUT;
+    }
+}
+
 uint64_t replicas_submit(struct replicas *set, const struct request *request,
                          request_listener *listener, void *context, struct error *err)
 {
@@ -46,18 +63,24 @@ uint64_t replicas_submit(struct replicas *set, const struct request *request,
     for (uint32_t i = 0; i < digest_count; i++)
         digests[i] = request->terms[i].version->digest;
     struct prospect prospects[MAX_DEVICES];
-    uint32_t next = set->count;
+    uint32_t limits[MAX_DEVICES] = {0}, next = set->count;
     if (set->count > 1) {
         survey(set, digests, digest_count, prospects);
+        if (request->seat_limit)
+            divide_seat_limit(set, request, prospects, limits);
         next = take_best(set, prospects);
     }
     if (next == set->count)
         return engine_submit(set->engines[0], request, listener, context, err);
 
-    uint64_t ticket = engine_submit(set->engines[next], request, listener, context, err);
+    struct request placed = *request;
+    placed.seat_limit = limits[next];
+    uint64_t ticket = engine_submit(set->engines[next], &placed, listener, context, err);
     struct error later;
-    while (!ticket && err->code != ERR_INVALID && (next = take_best(set, prospects)) < set->count)
-        ticket = engine_submit(set->engines[next], request, listener, context, &later);
+    while (!ticket && err->code != ERR_INVALID && (next = take_best(set, prospects)) < set->count) {
+        placed.seat_limit = limits[next];
+        ticket = engine_submit(set->engines[next], &placed, listener, context, &later);
+    }
     return ticket;
 }
 

@@ -59,11 +59,12 @@ struct constraint {
 
 /* Submitting copies all of this and takes its own references to the versions. */
 struct request {
-    const char *id;     /* for listing and cancelling; several requests may share one */
-    const char *label;  /* its adapters as it named them, for listing; may be NULL */
-    const char *tenant; /* shares the queue fairly with others, and no prefix; NULL is "" */
-    struct digest salt; /* only requests with equal salts share cached prefixes */
-    int32_t priority;   /* lower goes first, as in vLLM */
+    const char *id;      /* for listing and cancelling; several requests may share one */
+    const char *label;   /* its adapters as it named them, for lists and errors; may be NULL */
+    const char *tenant;  /* shares the queue fairly with others, and no prefix; NULL is "" */
+    struct digest salt;  /* only requests with equal salts share cached prefixes */
+    int32_t priority;    /* lower goes first, as in vLLM */
+    uint32_t seat_limit; /* the most sequences of its tenant that run at once; 0 for no limit */
 
     struct request_term terms[MAX_REQUEST_TERMS]; /* none for the bare base */
     uint32_t term_count;
@@ -119,6 +120,7 @@ struct request_token {
 struct request_end {
     enum end_reason reason;
     struct error error; /* ERR_NONE for END_STOP and END_LENGTH */
+    bool load_failed;   /* the error is that of one of its versions, and may name files */
     uint32_t generated_tokens;
     uint32_t cached_tokens; /* of the prompt, from the prefix cache */
     uint32_t preemptions;

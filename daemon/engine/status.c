@@ -9,6 +9,7 @@ const char *wait_cause_name(enum wait_cause cause)
         [WAIT_ADAPTER_CEILING] = "adapter ceiling",
         [WAIT_KV_PAGES] = "KV pages",
         [WAIT_STEP_ROOM] = "room in the step",
+        [WAIT_KEY_LIMIT] = "the key's limit",
         [WAIT_WORKER_RESTART] = "worker restart",
     };
     return names[cause];

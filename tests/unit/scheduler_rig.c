@@ -506,6 +506,24 @@ static void check_residents(const struct scheduler *scheduler, uint32_t *holders
     assert_true(pinned <= residency->ceiling_pages);
 }
 
+static void check_tenants(const struct scheduler *scheduler)
+{
+    const struct tenant *tenant;
+    TAILQ_FOREACH (tenant, &scheduler->queue.tenant_list, link) {
+        uint32_t running = 0, waiting = 0;
+        const struct sequence *sequence;
+        TAILQ_FOREACH (sequence, &scheduler->running, link) {
+            uint32_t limit = sequence->request.seat_limit;
+            running += sequence->tenant == tenant;
+            assert_true(sequence->tenant != tenant || !limit || running <= limit);
+        }
+        TAILQ_FOREACH (sequence, &tenant->line, tenant_link)
+            waiting++;
+        assert_int_equal(tenant_running(tenant), running);
+        assert_int_equal(tenant->waiting, waiting);
+    }
+}
+
 void rig_check_books(const struct rig *rig)
 {
     const struct scheduler *scheduler = &rig->scheduler;
@@ -521,6 +539,7 @@ void rig_check_books(const struct rig *rig)
             holders[sequence->pages[i]]++;
         }
     }
+    check_tenants(scheduler);
     uint32_t counts[PAGE_USE_COUNT] = {0};
     for (uint32_t page = 0; page < pool->pages; page++) {
         counts[pool->uses[page]]++;

@@ -1,7 +1,8 @@
 /* Seeded worlds of arrivals, cancellations, drafts, commands, slow and failed loads and deaths.
  *
  * The rig checks every token, every step's limits and the books. This adds that nobody waits
- * without bound and that all is given back in the end. LORAD_SIMULATION_SEEDS sets how many worlds
+ * without bound, that a tenant below its share gets a seat within a second, and that all is given
+ * back in the end. LORAD_SIMULATION_SEEDS sets how many worlds
  * run, and LORAD_SIMULATION_SEED the first.
  */
 #include "tests/unit/unit.h"
@@ -12,6 +13,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "base/size.h"
 #include "kernels/random.h"
 #include "tests/unit/scheduler_rig.h"
 
@@ -19,10 +21,17 @@
 #define TICKS 5000
 #define CLIENTS 24
 #define OPERATORS 3
+#define TENANTS 3
+#define TICKS_IN_A_SECOND (1000000 / RIG_STEP_US)
 #define MOST_OUTPUT_TOKENS 40
 
 /* Clients keep the queue full for all TICKS, so a request that can starve overruns this. */
 #define MOST_TICKS_WAITING 2500
+
+/* A request that loses its seat and gets it back at every step overruns this. */
+#define MOST_PREEMPTIONS 30
+
+static const char *const tenant_names[TENANTS] = {"", "acme", "globex"};
 
 struct world {
     struct rig *rig;
@@ -30,8 +39,12 @@ struct world {
     uint64_t draws;
     uint32_t tick;
     uint32_t offline_ticks;
-    bool saturated; /* one version fills the ceiling, and nearly every request is for it */
-    uint32_t calm;  /* trouble is this many times rarer than in the worst world */
+    bool saturated;      /* one version fills the ceiling, and nearly every request is for it */
+    uint32_t calm;       /* trouble is this many times rarer than in the worst world */
+    bool lopsided;       /* one tenant has most of the clients */
+    uint32_t seat_limit; /* of the last tenant's key */
+    uint64_t owed_tickets[TENANTS]; /* see check_shares */
+    uint32_t ticks_behind[TENANTS];
     struct rig_call calls[CLIENTS];
     uint32_t sent_ticks[CLIENTS];
     struct rig_outcome outcomes[OPERATORS];
@@ -40,6 +53,7 @@ struct world {
 
 static struct {
     uint64_t steps, finished, preemptions, evictions, cached_tokens, deaths, drafted, accepted;
+    uint64_t ticks_owed;
 } seen;
 
 static char failure_note[96];
@@ -87,6 +101,8 @@ static void build_world(struct world *world)
         struct version_facts *facts = &world->rig->versions[i].facts;
         facts->rank = facts->pages = draw(world, 1, one_in(world, 6) ? 20 : 6);
     }
+    world->lopsided = one_in(world, 2);
+    world->seat_limit = one_in(world, 2) ? draw(world, 1, 4) : 0;
     for (int i = 0; i < CLIENTS; i++)
         world->calls[i].ended = true;
     for (int i = 0; i < OPERATORS; i++)
@@ -95,7 +111,6 @@ static void build_world(struct world *world)
 
 static void send_request(struct world *world, uint32_t client)
 {
-    static const char *const tenants[] = {NULL, NULL, "acme", "globex"};
     static const uint32_t stop_tokens[] = {7};
     struct rig_call *call = &world->calls[client];
     uint32_t prompt = draw(world, 1, one_in(world, 8) ? RIG_CONTEXT - MOST_OUTPUT_TOKENS : 24);
@@ -106,7 +121,10 @@ static void send_request(struct world *world, uint32_t client)
         int version = draw_version(world);
         rig_add_term(world->rig, &request, version, one_in(world, 8) ? 2 : 1);
     }
-    request.tenant = tenants[client % COUNT_OF(tenants)];
+    uint32_t place = client % (world->lopsided ? CLIENTS / 2 : 4);
+    uint32_t tenant = place < TENANTS ? place : 0;
+    request.tenant = tenant_names[tenant];
+    request.seat_limit = tenant == TENANTS - 1 ? world->seat_limit : 0;
     request.prompt_logprobs = one_in(world, 8);
     request.sampling.repetition_penalty = one_in(world, 4) ? 1.2F : 1;
     request.sampling.seed = draw(world, 1, 3); /* so that outputs repeat, and are shared too */
@@ -144,6 +162,7 @@ static void stir(struct world *world, bool winding_down)
         if (!call->ended && one_in(world, 500 * world->calm)) {
             rig_cancel(rig, call);
         } else if (call->ended && !winding_down && one_in(world, 8)) {
+            assert_true(call->end.preemptions <= MOST_PREEMPTIONS);
             seen.finished += call->generated > 0 && call->end.error.code == ERR_NONE;
             send_request(world, i);
         }
@@ -158,6 +177,33 @@ static void stir(struct world *world, bool winding_down)
     rig_check_books(rig);
 }
 
+/* After a plan. A tenant is owed a seat while its first request lacks a seat or KV pages and
+ * another tenant runs two more. A quarter of the promised second leaves the rest for slow steps. */
+static void check_shares(struct world *world)
+{
+    const struct scheduler *scheduler = &world->rig->scheduler;
+    uint32_t running[TENANTS] = {0}, most = 0;
+    const struct sequence *sequence;
+    TAILQ_FOREACH (sequence, &scheduler->running, link)
+        for (int i = 0; i < TENANTS; i++) {
+            running[i] += strcmp(sequence->request.tenant, tenant_names[i]) == 0;
+            most = MAX(most, running[i]);
+        }
+    for (int i = 0; i < TENANTS; i++) {
+        TAILQ_FOREACH (sequence, &scheduler->queue.waiting, link)
+            if (strcmp(sequence->request.tenant, tenant_names[i]) == 0)
+                break;
+        enum wait_cause cause = sequence ? scheduler_wait_cause(scheduler, sequence) : WAIT_NONE;
+        bool owed = (cause == WAIT_STEP_ROOM || cause == WAIT_KV_PAGES) && running[i] + 2 <= most &&
+                    !mix_wait_cause(sequence->mix);
+        bool same = owed && sequence->ticket == world->owed_tickets[i];
+        world->owed_tickets[i] = owed ? sequence->ticket : 0;
+        world->ticks_behind[i] = same ? world->ticks_behind[i] + 1 : 0;
+        seen.ticks_owed += owed;
+        assert_true(world->ticks_behind[i] < TICKS_IN_A_SECOND / 4);
+    }
+}
+
 static void tick(struct world *world, bool winding_down)
 {
     struct rig *rig = world->rig;
@@ -166,6 +212,7 @@ static void tick(struct world *world, bool winding_down)
         rig->scheduler.online = true;
     bool begun = rig->scheduler.online && rig_begin_step(rig);
     assert_true(begun || rig->scheduler.running_count == 0);
+    check_shares(world);
     rig->now_us += RIG_STEP_US;
     world->tick++;
     stir(world, winding_down);
@@ -241,7 +288,8 @@ static void test_every_world_keeps_every_promise(void **state)
                   (unsigned long long)seen.deaths);
     if (count >= WORLDS)
         assert_true(seen.finished && seen.preemptions && seen.evictions && seen.cached_tokens &&
-                    seen.deaths && seen.accepted && seen.accepted < seen.drafted);
+                    seen.ticks_owed && seen.deaths && seen.accepted &&
+                    seen.accepted < seen.drafted);
 }
 
 /* Also for the scheduler's own assertions, which abort. */

@@ -33,6 +33,7 @@ const char *wait_remedy(enum wait_cause cause)
         [WAIT_KV_PAGES] = "Lower the ceiling with `loractl set adapter-memory-fraction`, or raise "
                           "--pool-size.",
         [WAIT_STEP_ROOM] = "Raise --max-num-seqs or --max-num-batched-tokens, or add a device.",
+        [WAIT_KEY_LIMIT] = "Its key runs as many sequences as its --max-concurrent allows.",
         [WAIT_WORKER_RESTART] = "`loractl events` says why the worker stopped.",
     };
     return remedies[cause];
@@ -200,7 +201,7 @@ static json_t *find_long_wait(const struct signs *signs)
     const struct wait_status *waits = signs->status->waits;
     enum wait_cause worst = WAIT_NONE + 1;
     for (enum wait_cause cause = worst; cause < WAIT_CAUSE_COUNT; cause++)
-        if (waits[cause].oldest_us > waits[worst].oldest_us)
+        if (cause != WAIT_KEY_LIMIT && waits[cause].oldest_us > waits[worst].oldest_us)
             worst = cause;
     if (waits[worst].oldest_us < LONG_WAIT_US)
         return NULL;

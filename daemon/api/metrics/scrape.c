@@ -151,6 +151,7 @@ static void expose_waits(struct scrape *scrape)
         [WAIT_ADAPTER_CEILING] = "adapter_ceiling",
         [WAIT_KV_PAGES] = "kv_pages",
         [WAIT_STEP_ROOM] = "step_room",
+        [WAIT_KEY_LIMIT] = "key_limit",
         [WAIT_WORKER_RESTART] = "worker_restart",
     };
     struct exposition *page = &scrape->page;

@@ -4,11 +4,14 @@
  * those behind it until its patience runs out. Then it is starved, and the room that comes free is
  * kept for it: if it lacks KV pages the walk ends there, and if it lacks room under the ceiling,
  * just enough versions are closed to later requests, so that they fall idle.
+ *
+ * Tenants below their share of the seats are visited before the rest of the queue, and may preempt.
  */
 #include "engine/scheduler/admission.h"
 
 #include "base/size.h"
 #include "engine/scheduler/orders.h"
+#include "engine/scheduler/shares.h"
 
 /* How many requests that can't run yet have their adapters loaded, or their prefixes looked up. */
 #define LOOK_AHEAD 32
@@ -26,7 +29,7 @@ struct walk {
 /* ---- What can ever fit */
 
 bool admission_check_ceiling(const struct scheduler *scheduler, const struct mix *mix,
-                             struct error *err)
+                             const char *label, struct error *err)
 {
     const struct residency *residency = &scheduler->residency;
     uint32_t pages = mix_unpinned_pages(mix);
@@ -35,7 +38,7 @@ bool admission_check_ceiling(const struct scheduler *scheduler, const struct mix
     return fail(err, ERR_TOO_LARGE,
                 "%s%s needs %s, but the adapter ceiling is %s (%g of a %s pool) and %s of it is "
                 "pinned; raise adapter-memory-fraction%s",
-                mix->count > 1 ? "the mix with " : "", mix->residents[0]->facts.name,
+                mix->count > 1 ? "the mix " : "", label ? label : mix->residents[0]->facts.name,
                 size_text(scheduler_bytes(scheduler, pages)).text,
                 size_text(scheduler_bytes(scheduler, residency->ceiling_pages)).text,
                 scheduler->config.adapter_fraction,
@@ -47,7 +50,7 @@ bool admission_check_ceiling(const struct scheduler *scheduler, const struct mix
 bool admission_check(const struct scheduler *scheduler, struct sequence *sequence,
                      struct error *err)
 {
-    if (!admission_check_ceiling(scheduler, sequence->mix, err))
+    if (!admission_check_ceiling(scheduler, sequence->mix, sequence->request.label, err))
         return false;
     struct request *request = &sequence->request;
     uint32_t adapter_pages = scheduler->residency.pinned_pages + mix_unpinned_pages(sequence->mix);
@@ -75,6 +78,12 @@ uint32_t admission_free_seats(const struct scheduler *scheduler)
 {
     const struct step_limits *limits = &scheduler->config.limits;
     return MIN(limits->sequences, limits->rows) - scheduler->running_count;
+}
+
+/* For a tenant with a waiting request: whether its key's limit keeps that from running. */
+static bool is_at_limit(const struct scheduler *scheduler, const struct tenant *tenant)
+{
+    return tenant_running(tenant) + (tenant->seat_kept == scheduler->walks) >= tenant->seats;
 }
 
 static uint32_t reclaimable_pages(const struct scheduler *scheduler)
@@ -110,7 +119,7 @@ static void give_pages(struct scheduler *scheduler, struct sequence *sequence, u
         sequence->pages[sequence->page_count++] = prefix_cache_take(&scheduler->cache);
 }
 
-/* ---- The walk */
+/* ---- Admitting one request */
 
 static bool is_overdue(const struct walk *walk, int64_t since_us)
 {
@@ -174,6 +183,8 @@ static void admit(struct scheduler *scheduler, struct sequence *sequence, int64_
     TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
     scheduler->running_count++;
     sequence->running = true;
+    sequence->has_preempted = false;
+    sequence->passed = 0;
     residency_lease(&scheduler->residency, sequence->mix, now_us);
     sequence_take_cached(sequence, &scheduler->cache);
     give_pages(scheduler, sequence, sequence->token_count);
@@ -184,10 +195,11 @@ static void admit(struct scheduler *scheduler, struct sequence *sequence, int64_
 }
 
 static enum wait_cause try_to_admit(struct scheduler *scheduler, struct walk *walk,
-                                    struct sequence *sequence)
+                                    struct sequence *sequence, int64_t since_us)
 {
-    enum wait_cause cause =
-        seek_adapters(scheduler, walk, sequence->mix, sequence, sequence->arrived_us);
+    if (is_at_limit(scheduler, sequence->tenant))
+        return WAIT_KEY_LIMIT;
+    enum wait_cause cause = seek_adapters(scheduler, walk, sequence->mix, sequence, since_us);
     if (admission_free_seats(scheduler) == 0) {
         walk->looked_ahead++;
         return cause ? cause : WAIT_STEP_ROOM;
@@ -195,9 +207,122 @@ static enum wait_cause try_to_admit(struct scheduler *scheduler, struct walk *wa
     if (cause)
         return cause;
     if (!has_room_for(scheduler, sequence_pages_needed(sequence, &scheduler->cache)))
-        return lack_pages(walk, sequence->arrived_us);
+        return lack_pages(walk, since_us);
     admit(scheduler, sequence, walk->now_us);
     return WAIT_NONE;
+}
+
+/* ---- Tenants below their share */
+
+static void preempt(struct scheduler *scheduler, struct sequence *sequence, int64_t now_us)
+{
+    sequence->preemptions += sequence->started;
+    scheduler->totals.preemptions += sequence->started;
+    admission_requeue(scheduler, sequence, now_us);
+}
+
+/* These two preempt for a waiting request, and return false if nobody has to give way to it. */
+static bool take_seat(struct scheduler *scheduler, const struct sequence *waiting, int64_t now_us)
+{
+    struct sequence *victim = shares_victim(scheduler, waiting->tenant);
+    if (victim)
+        preempt(scheduler, victim, now_us);
+    return victim != NULL;
+}
+
+static bool take_ceiling_room(struct scheduler *scheduler, const struct sequence *waiting,
+                              int64_t now_us)
+{
+    uint32_t excess = residency_excess_pages(&scheduler->residency, waiting->mix);
+    uint32_t evictable = residency_evictable_pages(&scheduler->residency);
+    if (!mix_missing_pages(waiting->mix) || excess <= evictable)
+        return false;
+    const struct resident *version =
+        shares_victim_version(scheduler, waiting->tenant, excess - evictable);
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running), *next; version && sequence;
+         sequence = next) {
+        next = TAILQ_NEXT(sequence, link);
+        if (mix_names(sequence->mix, version))
+            preempt(scheduler, sequence, now_us);
+    }
+    return version != NULL;
+}
+
+/* Once it has preempted it counts as starved, so that its victims don't get the room back. */
+static enum wait_cause admit_to_share(struct scheduler *scheduler, struct walk *walk,
+                                      struct sequence *sequence)
+{
+    const struct walk before = *walk;
+    bool between_steps = scheduler->batch.used.rows == 0;
+    bool may_preempt = between_steps && before.now_us - sequence->arrived_us >= SHARE_PATIENCE_US;
+    for (;; *walk = before, sequence->has_preempted = true) {
+        int64_t since_us =
+            sequence->has_preempted ? before.now_us - PATIENCE_US : sequence->arrived_us;
+        enum wait_cause lack = try_to_admit(scheduler, walk, sequence, since_us);
+        scheduler->versions_closed |= walk->behind_starved;
+        bool took = false;
+        if (may_preempt && (lack == WAIT_STEP_ROOM || lack == WAIT_KV_PAGES))
+            took = take_seat(scheduler, sequence, before.now_us);
+        else if (may_preempt && lack == WAIT_ADAPTER_CEILING && !before.behind_starved)
+            took = take_ceiling_room(scheduler, sequence, before.now_us);
+        if (!took)
+            return lack;
+    }
+}
+
+/* None of them holds up another, but one that is starved holds up the walk that follows. Returns
+ * how many requests it admitted. */
+static uint32_t visit_shares(struct scheduler *scheduler, struct walk *rest)
+{
+    const struct walk fresh = {
+        .now_us = rest->now_us,
+        .behind_starved = rest->behind_starved || scheduler->ceiling_goes_by_turn,
+    };
+    const struct tenant *busiest = shares_busiest(scheduler), *tenant;
+    uint32_t admitted = 0;
+    TAILQ_FOREACH (tenant, &scheduler->queue.tenant_list, link)
+        for (struct sequence *first; (first = TAILQ_FIRST(&tenant->line)) &&
+                                     (first->has_preempted || tenant_is_behind(tenant, busiest));) {
+            struct walk walk = fresh;
+            first->cause = admit_to_share(scheduler, &walk, first);
+            first->walk = scheduler->walks;
+            if (!first->cause || first->has_preempted)
+                busiest = shares_busiest(scheduler);
+            if (walk.over)
+                scheduler->starved = first;
+            rest->over |= walk.over;
+            rest->behind_starved |= walk.behind_starved && !fresh.behind_starved;
+            if (first->cause)
+                break;
+            admitted++;
+        }
+    return admitted;
+}
+
+/* ---- The walk */
+
+/* The first request that is starved under the ceiling lets the shares take one round of the seats.
+ */
+static void visit_queue(struct scheduler *scheduler, struct walk *walk, uint32_t passing)
+{
+    const struct sequence *first_starved = NULL;
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->queue.waiting), *next;
+         sequence && !walk->over && walk->looked_ahead < LOOK_AHEAD; sequence = next) {
+        next = TAILQ_NEXT(sequence, link);
+        sequence->cause = try_to_admit(scheduler, walk, sequence, sequence->arrived_us);
+        sequence->walk = scheduler->walks;
+        if (walk->over)
+            scheduler->starved = sequence;
+        if (sequence->cause != WAIT_ADAPTER_CEILING || !is_overdue(walk, sequence->arrived_us))
+            continue;
+        sequence->tenant->seat_kept = scheduler->walks;
+        if (!first_starved) {
+            sequence->passed += passing;
+            first_starved = sequence;
+        }
+    }
+    scheduler->ceiling_goes_by_turn =
+        first_starved && first_starved->passed >= scheduler->config.limits.sequences;
 }
 
 void admission_walk(struct scheduler *scheduler, int64_t now_us)
@@ -215,14 +340,8 @@ void admission_walk(struct scheduler *scheduler, int64_t now_us)
             seek_adapters(scheduler, &walk, order->mix, NULL, order->begun_us);
     walk.looked_ahead = 0;
 
-    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->queue.waiting), *next;
-         sequence && !walk.over && walk.looked_ahead < LOOK_AHEAD; sequence = next) {
-        next = TAILQ_NEXT(sequence, link);
-        sequence->cause = try_to_admit(scheduler, &walk, sequence);
-        sequence->walk = scheduler->walks;
-        if (walk.over)
-            scheduler->starved = sequence;
-    }
+    uint32_t passing = visit_shares(scheduler, &walk);
+    visit_queue(scheduler, &walk, passing);
     bool stopped_short = walk.over || walk.looked_ahead >= LOOK_AHEAD;
     scheduler->rest_cause =
         stopped_short && admission_free_seats(scheduler) ? WAIT_KV_PAGES : WAIT_STEP_ROOM;
@@ -262,12 +381,12 @@ void admission_requeue(struct scheduler *scheduler, struct sequence *sequence, i
     queue_insert(&scheduler->queue, sequence);
 }
 
-static void preempt_youngest(struct scheduler *scheduler, int64_t now_us)
+/* The youngest, unless its tenant is below its share. */
+static struct sequence *victim_of_growth(const struct scheduler *scheduler)
 {
     struct sequence *youngest = TAILQ_LAST(&scheduler->running, sequence_list);
-    youngest->preemptions += youngest->started;
-    scheduler->totals.preemptions += youngest->started;
-    admission_requeue(scheduler, youngest, now_us);
+    struct sequence *of_busiest = shares_victim(scheduler, youngest->tenant);
+    return of_busiest ? of_busiest : youngest;
 }
 
 void admission_grow(struct scheduler *scheduler, int64_t now_us)
@@ -277,13 +396,16 @@ void admission_grow(struct scheduler *scheduler, int64_t now_us)
     if (scheduler->starved)
         residency_claim(&scheduler->residency, scheduler->starved->mix);
 
-    struct sequence *sequence;
-    TAILQ_FOREACH (sequence, &scheduler->running, link) {
-        while (sequence->running && pages_lacking(sequence) > reclaimable_pages(scheduler))
-            preempt_youngest(scheduler, now_us);
-        if (!sequence->running)
-            break;
-        give_pages(scheduler, sequence, sequence->token_count);
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running), *next; sequence;
+         sequence = next) {
+        if (pages_lacking(sequence) <= reclaimable_pages(scheduler)) {
+            give_pages(scheduler, sequence, sequence->token_count);
+            next = TAILQ_NEXT(sequence, link);
+            continue;
+        }
+        struct sequence *victim = victim_of_growth(scheduler);
+        next = victim == sequence ? TAILQ_NEXT(sequence, link) : sequence;
+        preempt(scheduler, victim, now_us);
     }
 }
 

@@ -9,9 +9,10 @@
 /* How long a request that lacks room lets later ones pass it. */
 #define PATIENCE_US 1000000
 
-/* Refuses a mix that the ceiling has no room for beside the pins. */
+/* Refuses a mix that the ceiling has no room for beside the pins. `label` is what its user calls
+ * it, or NULL. */
 bool admission_check_ceiling(const struct scheduler *scheduler, const struct mix *mix,
-                             struct error *err);
+                             const char *label, struct error *err);
 
 /* Refuses a request that could not finish even alone, or lowers an adjustable max_tokens. */
 bool admission_check(const struct scheduler *scheduler, struct sequence *sequence,

@@ -26,7 +26,7 @@ uint32_t ceiling_pages(double fraction, uint32_t pool_pages)
 
 static bool begin_preload(struct scheduler *scheduler, struct order *order, struct error *err)
 {
-    return admission_check_ceiling(scheduler, order->mix, err);
+    return admission_check_ceiling(scheduler, order->mix, NULL, err);
 }
 
 static enum order_progress check_preload(const struct scheduler *scheduler,
@@ -59,7 +59,7 @@ static bool begin_pin(struct scheduler *scheduler, struct order *order, struct e
     struct resident *resident = subject(order);
     if (resident->pinned)
         return true;
-    if (!admission_check_ceiling(scheduler, order->mix, err))
+    if (!admission_check_ceiling(scheduler, order->mix, NULL, err))
         return false;
     uint32_t pinned = scheduler->residency.pinned_pages + resident->facts.pages;
     uint32_t needed = largest_request_pages(scheduler, resident);

@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "engine/scheduler/admission.h"
 #include "engine/scheduler/scheduler.h"
+#include "engine/scheduler/shares.h"
 
 static int by_rows_pending(const void *a, const void *b)
 {
@@ -39,6 +40,17 @@ static uint32_t offer_effort(struct scheduler *scheduler, struct sequence *seque
     return MIN((uint32_t)(added * each), effort);
 }
 
+/* How many of the busiest tenant's decodes get a row. Where decodes nearly fill the step, up to
+ * half of them leave theirs to the prompt of a tenant that is below its share. */
+static uint32_t decodes_allowed(const struct scheduler *scheduler, const struct tenant *busiest,
+                                const struct sequence *prompt)
+{
+    uint32_t rows = scheduler->batch.limits.rows, own = tenant_running(busiest);
+    uint32_t spare = rows - scheduler->running_count + 1;
+    uint32_t wanted = MIN(2 * sequence_pending(prompt), rows / 2); /* The lead may take half. */
+    return own - MIN(wanted - MIN(spare, wanted), own / 2);
+}
+
 /* Decodes come first. Of the rows left, half go to the prompt whose turn it is, so that a long one
  * always moves, and the rest to the shortest, so that a short one is not stuck behind it. */
 static void choose_rows(struct scheduler *scheduler)
@@ -51,11 +63,15 @@ static void choose_rows(struct scheduler *scheduler)
             return;
         }
 
-    struct sequence *lead = NULL;
+    const struct tenant *busiest = shares_busiest(scheduler);
+    struct sequence *behind = shares_first_prompt(scheduler, busiest), *lead = NULL;
+    uint32_t decodes = behind ? decodes_allowed(scheduler, busiest, behind) : UINT32_MAX;
     size_t prefills = 0;
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
         if (sequence_is_decoding(sequence)) {
-            batch_offer(batch, sequence, 1);
+            if (sequence->tenant != busiest || decodes > 0)
+                batch_offer(batch, sequence, 1);
+            decodes -= sequence->tenant == busiest && decodes > 0;
             continue;
         }
         catch_up(scheduler, sequence);
@@ -70,6 +86,8 @@ static void choose_rows(struct scheduler *scheduler)
     effort -= offer_effort(scheduler, lead, divide_up(effort, 2), has_company);
     if (lead->rows == 0)
         return;
+    if (behind && effort > 0)
+        effort -= offer_effort(scheduler, behind, divide_up(effort, 2), has_company);
     qsort(scheduler->prefills, prefills, sizeof *scheduler->prefills, by_rows_pending);
     for (size_t i = 0; i < prefills && effort > 0; i++)
         effort -= offer_effort(scheduler, scheduler->prefills[i], effort, has_company);

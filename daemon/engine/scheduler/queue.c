@@ -21,6 +21,7 @@ void queue_init(struct queue *queue)
 {
     *queue = (struct queue){0};
     TAILQ_INIT(&queue->waiting);
+    TAILQ_INIT(&queue->tenant_list);
 }
 
 void queue_destroy(struct queue *queue)
@@ -28,16 +29,25 @@ void queue_destroy(struct queue *queue)
     table_free(&queue->tenants);
 }
 
+struct tenant *queue_tenant(const struct queue *queue, const char *name)
+{
+    return table_get(&queue->tenants, name, strlen(name));
+}
+
 void queue_enrol(struct queue *queue, struct sequence *sequence)
 {
     const char *name = sequence->request.tenant;
-    struct tenant *tenant = table_get(&queue->tenants, name, strlen(name));
+    struct tenant *tenant = queue_tenant(queue, name);
     if (!tenant) {
         tenant = xcalloc(1, sizeof *tenant);
         tenant->name = xstrdup(name);
         table_put(&queue->tenants, tenant->name, strlen(name), tenant);
+        TAILQ_INIT(&tenant->line);
+        TAILQ_INSERT_TAIL(&queue->tenant_list, tenant, link);
     }
     tenant->requests++;
+    uint32_t limit = sequence->request.seat_limit;
+    tenant->seats += !limit || tenant->seats < limit;
     sequence->tenant = tenant;
     sequence->fair_turn = MAX(queue->clock, tenant->next_turn);
     tenant->next_turn = sequence->fair_turn + cost(sequence);
@@ -50,11 +60,27 @@ void queue_enrol(struct queue *queue, struct sequence *sequence)
 void queue_withdraw(struct queue *queue, struct sequence *sequence)
 {
     struct tenant *tenant = sequence->tenant;
-    if (--tenant->requests > 0)
+    tenant->requests--;
+    tenant->seats = MIN(tenant->seats, tenant->requests);
+    if (tenant->requests > 0)
         return;
+    TAILQ_REMOVE(&queue->tenant_list, tenant, link);
     table_remove(&queue->tenants, tenant->name, strlen(tenant->name));
     free(tenant->name);
     free(tenant);
+}
+
+static void join_line(struct sequence_list *line, struct sequence *sequence)
+{
+    struct sequence *before = TAILQ_LAST(line, sequence_list);
+    if (before && TAILQ_FIRST(line)->turn > sequence->turn)
+        before = NULL;
+    while (before && before->turn > sequence->turn)
+        before = TAILQ_PREV(before, sequence_list, tenant_link);
+    if (before)
+        TAILQ_INSERT_AFTER(line, before, sequence, tenant_link);
+    else
+        TAILQ_INSERT_HEAD(line, sequence, tenant_link);
 }
 
 void queue_insert(struct queue *queue, struct sequence *sequence)
@@ -68,6 +94,7 @@ void queue_insert(struct queue *queue, struct sequence *sequence)
         TAILQ_INSERT_AFTER(&queue->waiting, before, sequence, link);
     else
         TAILQ_INSERT_HEAD(&queue->waiting, sequence, link);
+    join_line(&sequence->tenant->line, sequence);
     queue->count++;
     sequence->tenant->waiting++;
 }
@@ -75,6 +102,7 @@ void queue_insert(struct queue *queue, struct sequence *sequence)
 void queue_remove(struct queue *queue, struct sequence *sequence)
 {
     TAILQ_REMOVE(&queue->waiting, sequence, link);
+    TAILQ_REMOVE(&sequence->tenant->line, sequence, tenant_link);
     queue->count--;
     sequence->tenant->waiting--;
 }
@@ -88,8 +116,15 @@ void queue_charge(struct queue *queue, const struct sequence *sequence)
 
 struct sequence *queue_displaced_by(const struct queue *queue, const char *tenant_name)
 {
-    const struct tenant *tenant = table_get(&queue->tenants, tenant_name, strlen(tenant_name));
-    uint32_t waiting = tenant ? tenant->waiting : 0;
-    struct sequence *last = TAILQ_LAST(&queue->waiting, sequence_list);
-    return last && !last->started && last->tenant->waiting > waiting + 1 ? last : NULL;
+    const struct tenant *own = queue_tenant(queue, tenant_name), *tenant;
+    uint32_t longest = (own ? own->waiting : 0) + 1;
+    struct sequence *displaced = NULL;
+    TAILQ_FOREACH (tenant, &queue->tenant_list, link) {
+        struct sequence *last = TAILQ_LAST(&tenant->line, sequence_list);
+        if (tenant->waiting > longest && !last->started) {
+            longest = tenant->waiting;
+            displaced = last;
+        }
+    }
+    return displaced;
 }

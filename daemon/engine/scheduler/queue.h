@@ -13,16 +13,26 @@
 
 /* Exists while it has a live request. */
 struct tenant {
+    TAILQ_ENTRY(tenant) link;
     char *name;
     uint32_t requests;
     uint32_t waiting;
+    struct sequence_list line; /* those, by turn */
+    uint32_t seats;     /* how many may run here: all of them, or its part of its key's limit */
+    uint64_t seat_kept; /* the walk of the queue that keeps one of those for a starved request */
     int64_t next_turn;
 };
+
+static inline uint32_t tenant_running(const struct tenant *tenant)
+{
+    return tenant->requests - tenant->waiting;
+}
 
 struct queue {
     struct sequence_list waiting; /* by turn */
     uint32_t count;
     struct table tenants;
+    TAILQ_HEAD(, tenant) tenant_list; /* the same, oldest first */
     int64_t clock;
 };
 
@@ -39,6 +49,9 @@ void queue_remove(struct queue *queue, struct sequence *sequence);
 /* Moves the clock for a request that begins to run. */
 void queue_charge(struct queue *queue, const struct sequence *sequence);
 
-/* Whom a full queue gives up for a request of this tenant: the last in line, if that one's tenant
- * has more waiting. Else NULL. */
+/* NULL for one without a live request. */
+struct tenant *queue_tenant(const struct queue *queue, const char *name);
+
+/* Whom a full queue gives up for a request of this tenant: the last in the longest line, if that is
+ * longer than its own. Else NULL. */
 struct sequence *queue_displaced_by(const struct queue *queue, const char *tenant_name);

@@ -50,8 +50,10 @@ struct resident *residency_find(const struct residency *residency, const struct 
 static struct resident *find_or_add(struct residency *residency, const struct version_facts *facts)
 {
     struct resident *resident = residency_find(residency, &facts->digest);
-    if (resident)
+    if (resident) {
+        resident->facts.name = facts->name; /* Names can share content, and the latest is shown. */
         return resident;
+    }
     resident = xcalloc(1, sizeof *resident);
     resident->facts = *facts;
     resident->warmth = -INFINITY;

@@ -29,6 +29,7 @@ static void report_end(const struct scheduler *scheduler, const struct sequence 
     int64_t first_token_us = sequence_generated(sequence) ? sequence->first_token_us : now_us;
     struct request_end end = {
         .reason = reason,
+        .load_failed = sequence->load_failed,
         .generated_tokens = sequence_generated(sequence),
         .cached_tokens = sequence->started ? sequence->cached_tokens : 0,
         .preemptions = sequence->preemptions,
@@ -76,6 +77,8 @@ enum wait_cause scheduler_wait_cause(const struct scheduler *scheduler,
         return WAIT_WORKER_RESTART;
     if (sequence->running)
         return sequence->rows ? WAIT_NONE : WAIT_STEP_ROOM;
+    if (tenant_running(sequence->tenant) >= sequence->tenant->seats)
+        return WAIT_KEY_LIMIT;
     enum wait_cause loading = mix_wait_cause(sequence->mix);
     if (loading == WAIT_DISK_TO_HOST || loading == WAIT_HOST_TO_DEVICE)
         return loading;
@@ -181,21 +184,13 @@ void scheduler_cancel(struct scheduler *scheduler, struct sequence *sequence, co
     end(scheduler, sequence, END_CANCELLED, &err, now_us);
 }
 
-/* Those that name the version, or all if it is NULL. */
-static void fail_waiters(struct scheduler *scheduler, const struct resident *resident,
-                         const struct error *err, int64_t now_us)
+void scheduler_fail_waiting(struct scheduler *scheduler, const struct error *err, int64_t now_us)
 {
     for (struct sequence *sequence = TAILQ_FIRST(&scheduler->queue.waiting), *next; sequence;
          sequence = next) {
         next = TAILQ_NEXT(sequence, link);
-        if (!resident || mix_names(sequence->mix, resident))
-            end(scheduler, sequence, END_FAILED, err, now_us);
+        end(scheduler, sequence, END_FAILED, err, now_us);
     }
-}
-
-void scheduler_fail_waiting(struct scheduler *scheduler, const struct error *err, int64_t now_us)
-{
-    fail_waiters(scheduler, NULL, err, now_us);
 }
 
 /* ---- Time */
@@ -339,11 +334,28 @@ void scheduler_finish(struct scheduler *scheduler, const struct step_result *res
 
 /* ---- News from the device */
 
+static struct error load_error(const struct error *cause, const char *label,
+                               const struct resident *resident)
+{
+    struct error err = *cause;
+    error_prefix(&err, "load %s", label ? label : resident->facts.name);
+    return err;
+}
+
 void scheduler_load_failed(struct scheduler *scheduler, struct resident *resident,
                            const struct error *err, int64_t now_us)
 {
-    fail_waiters(scheduler, resident, err, now_us);
-    orders_fail(scheduler, resident, err);
+    for (struct sequence *sequence = TAILQ_FIRST(&scheduler->queue.waiting), *next; sequence;
+         sequence = next) {
+        next = TAILQ_NEXT(sequence, link);
+        if (!mix_names(sequence->mix, resident))
+            continue;
+        struct error own = load_error(err, sequence->request.label, resident);
+        sequence->load_failed = true;
+        end(scheduler, sequence, END_FAILED, &own, now_us);
+    }
+    struct error of_orders = load_error(err, NULL, resident);
+    orders_fail(scheduler, resident, &of_orders);
     residency_load_failed(&scheduler->residency, resident);
 }
 
@@ -386,6 +398,7 @@ void scheduler_init(struct scheduler *scheduler, const struct scheduler_config *
         .config = *config,
         .hooks = hooks,
         .prefills = xcalloc(config->limits.sequences, sizeof *scheduler->prefills),
+        .walks = 1, /* Zero is for what no walk has marked. */
         .rest_cause = WAIT_STEP_ROOM,
     };
     residency_init(&scheduler->residency, &scheduler->pool, hooks.residency);

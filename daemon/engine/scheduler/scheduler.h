@@ -5,6 +5,7 @@
  *
  *   scheduler.c   a request's life, from its arrival through its tokens to its end
  *   admission.c   who gets adapter and KV pages
+ *   shares.c      which tenant gives way to which
  *   planning.c    who gets rows in the next step
  *   orders.c      the operator's commands
  *
@@ -74,6 +75,7 @@ struct scheduler {
     enum wait_cause rest_cause; /* for those it did not reach */
     struct sequence *starved;   /* for KV pages; nobody passes it */
     bool versions_closed;
+    bool ceiling_goes_by_turn; /* tenants below their share have passed a starved request enough */
 
     struct engine_totals totals;
 };

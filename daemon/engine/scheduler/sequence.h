@@ -24,7 +24,11 @@ struct sequence {
     int64_t turn;      /* the queue's order; see queue.h */
     int64_t fair_turn; /* the same without its priority */
     struct tenant *tenant;
+    TAILQ_ENTRY(sequence) tenant_link; /* in its tenant's line, while it waits */
     TAILQ_ENTRY(sequence) unstarted_link;
+    bool has_preempted; /* since it last ran */
+    uint32_t passed;    /* by tenants below their share, while it was starved under the ceiling */
+    bool load_failed;
     bool running;
     const char *cancelled; /* the message it ends with once the step in flight is over */
     uint32_t strikes;      /* workers that died under it lately */
