@@ -64,6 +64,10 @@ const struct option_row option_rows[] = {
      .help = "the bearer tokens for TCP"},
     {"admin-key", "KEY", OPTION_TEXT, AT(admin_key), NULL,
      .help = "the bearer token for admin routes on TCP, which has none without it"},
+    {"metrics-key", "KEY", OPTION_TEXT, AT(metrics_key), NULL,
+     .help = "a bearer token that shows adapters' names in /metrics, and opens nothing else"},
+    {"public-metrics", "", OPTION_SWITCH, AT(public_metrics), NULL,
+     .help = "show those names without a key, for a gateway that can't send one"},
     {"no-auth", "", OPTION_SWITCH, AT(no_auth), NULL,
      .help = "let anyone who reaches --listen send requests"},
 

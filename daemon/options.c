@@ -259,6 +259,10 @@ static bool check_together(const struct options *options, struct error *err)
         return fail(err, ERR_INVALID, "--no-auth contradicts --api-key; give one of them");
     if (options->admin_key && text_list_has(&options->api_keys, options->admin_key))
         return fail(err, ERR_INVALID, "--admin-key must differ from --api-key");
+    if (options->metrics_key &&
+        (text_list_has(&options->api_keys, options->metrics_key) ||
+         (options->admin_key && strcmp(options->admin_key, options->metrics_key) == 0)))
+        return fail(err, ERR_INVALID, "--metrics-key must differ from --api-key and --admin-key");
     if (options->command == COMMAND_SERVE && !options->state)
         return fail(err, ERR_INVALID, "--state is needed, since HOME is not set");
     return check_lora_modules(options, err);

@@ -49,8 +49,10 @@ struct options {
     char *listen;
     struct text_list api_keys;
     char *admin_key;
+    char *metrics_key;
     char *admin_group;
     bool no_auth;
+    bool public_metrics;
 
     char *device;
     struct layout_settings layout;

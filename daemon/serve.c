@@ -262,8 +262,12 @@ bool serve(const struct options *options, struct error *err)
     daemon.startup.mailbox = mailbox_new(err);
     bool ok = daemon.startup.mailbox != NULL;
     if (ok) {
-        struct access_rules access = {options->api_keys.items, options->admin_key, NO_GROUP,
-                                      .no_auth = options->no_auth};
+        struct access_rules access = {options->api_keys.items,
+                                      options->admin_key,
+                                      NO_GROUP,
+                                      .no_auth = options->no_auth,
+                                      .metrics_key = options->metrics_key,
+                                      .public_metrics = options->public_metrics};
         daemon.api = api_new(daemon.events, access, (int64_t)(options->client_timeout_s * 1e6));
         http_limit_memory(daemon.api->http, options->client_memory_bytes);
         add_watches(&daemon);

@@ -8,7 +8,7 @@
 struct key_row {
     char name[64];
     struct digest secret_digest;
-    char adapters[256];      /* a glob */
+    char adapters[1024];     /* globs, one on each line */
     uint32_t max_concurrent; /* 0 for no limit */
     int64_t added_ms;
 };

@@ -117,15 +117,18 @@ static enum right identify_tenant(const struct access_rules *rules, const char *
 }
 
 static enum right identify(const struct access_rules *rules, struct exchange *exchange,
-                           bool has_tenants, struct error *why_not)
+                           struct error *why_not)
 {
     struct caller *caller = &exchange->caller;
     const char *token = bearer_token(exchange);
     bool has_admin_key = is_key(token, rules->admin_key);
     bool has_api_key = is_one_of(token, rules->api_keys);
-    if (!has_admin_key && !has_api_key && text_starts_with(token, KEY_PREFIX))
+    bool is_ours = has_admin_key || has_api_key || is_key(token, rules->metrics_key);
+    if (has_api_key) /* so that it shares no cached prefix with another key */
+        caller->key.secret_digest = digest_of(token, strlen(token));
+    if (!is_ours && text_starts_with(token, KEY_PREFIX))
         return identify_tenant(rules, token, caller, why_not);
-    if (!has_admin_key && !has_api_key && text_starts_with(token, HUB_TOKEN_PREFIX))
+    if (!is_ours && text_starts_with(token, HUB_TOKEN_PREFIX))
         snprintf(caller->hub_token, sizeof caller->hub_token, "%s", token);
 
     int socket = exchange_socket(exchange);
@@ -137,7 +140,7 @@ static enum right identify(const struct access_rules *rules, struct exchange *ex
     blame_key(why_not);
     if (has_api_key)
         error_set(why_not, ERR_FORBIDDEN, "", "admin routes need the admin key, not the API key");
-    bool is_open = rules->no_auth || (!rules->api_keys && !has_tenants);
+    bool is_open = rules->no_auth || !(rules->api_keys || (rules->keys && keys_ever(rules->keys)));
     return has_api_key || is_open ? RIGHT_INFERENCE : RIGHT_NONE;
 }
 
@@ -145,12 +148,12 @@ bool access_check(const struct access_rules *rules, struct exchange *exchange, e
                   struct error *err)
 {
     struct caller *caller = &exchange->caller;
-    bool has_tenants = rules->keys && keys_any(rules->keys);
-    enum right right = identify(rules, exchange, has_tenants, err);
+    enum right right = identify(rules, exchange, err);
     caller->is_admin = right == RIGHT_ADMIN;
 
-    /* A stranger's glob is empty, so that /metrics does not give tenants' names away. */
-    caller->is_confined = *caller->key.name || (right == RIGHT_NONE && has_tenants);
+    /* A stranger's glob is empty. Of what it may ask for, only /metrics has adapters' names. */
+    bool monitors = rules->public_metrics || is_key(bearer_token(exchange), rules->metrics_key);
+    caller->is_confined = *caller->key.name || (right == RIGHT_NONE && !monitors);
     if (right >= needed)
         return true;
     if (needed == RIGHT_ADMIN && !rules->admin_key && !is_unix(exchange_socket(exchange)))

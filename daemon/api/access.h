@@ -18,12 +18,13 @@ enum right {
 };
 
 struct access_rules {
-    char *const
-        *api_keys; /* end with NULL; NULL lets every TCP client in, until there are tenants */
-    const char *admin_key; /* NULL leaves TCP without admin routes */
-    gid_t admin_group;     /* or NO_GROUP */
-    bool no_auth;          /* every TCP client may, tenants or not */
-    struct keys *keys;     /* NULL until start-up is done */
+    char *const *api_keys;   /* end with NULL; NULL lets TCP clients in, until there is a tenant */
+    const char *admin_key;   /* NULL leaves TCP without admin routes */
+    gid_t admin_group;       /* or NO_GROUP */
+    bool no_auth;            /* every TCP client may, tenants or not */
+    const char *metrics_key; /* or NULL */
+    bool public_metrics;
+    struct keys *keys; /* NULL until start-up is done */
 };
 
 /* By name or by number. */

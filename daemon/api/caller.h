@@ -9,7 +9,7 @@
 struct caller {
     bool is_admin;
     bool is_confined;    /* to key.adapters */
-    struct key_row key;  /* a tenant's; else its name is empty */
+    struct key_row key;  /* a tenant's; else its name is empty, and an --api-key gives its digest */
     char hub_token[256]; /* a bearer token that is the hub's rather than ours, or empty */
 };
 
@@ -19,7 +19,7 @@ static inline const char *caller_owner(const struct caller *caller, const char *
     return *caller->key.name ? caller->key.name : otherwise;
 }
 
-/* A glob of the names that exist for the caller, or NULL for all. */
+/* Globs of the names that exist for the caller, or NULL for all. */
 static inline const char *caller_adapters(const struct caller *caller)
 {
     return caller->is_confined ? caller->key.adapters : NULL;

@@ -1,6 +1,7 @@
 #include "api/keys.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +10,9 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/table.h"
+#include "db/catalog.h"
+
+#define SETTING_HAD_KEYS "had-keys"
 
 #define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
 
@@ -23,6 +27,7 @@ struct keys {
     pthread_mutex_t changing; /* held throughout a change, and enough to read the table */
     pthread_mutex_t lock;     /* never held across a commit */
     struct table by_secret;   /* by its digest */
+    atomic_bool ever;
 };
 
 static void remember(void *context, const struct key_row *row)
@@ -30,6 +35,7 @@ static void remember(void *context, const struct key_row *row)
     struct keys *keys = context;
     struct key *key = xcalloc(1, sizeof *key);
     key->row = *row;
+    keys->ever = true;
     pthread_mutex_lock(&keys->lock);
     table_put(&keys->by_secret, &key->row.secret_digest, sizeof(struct digest), key);
     pthread_mutex_unlock(&keys->lock);
@@ -42,6 +48,9 @@ bool keys_open(struct store *store, struct keys **out, struct error *err)
     pthread_mutex_init(&keys->changing, NULL);
     pthread_mutex_init(&keys->lock, NULL);
     database_begin_read(keys->db);
+    char *had_keys = db_setting(keys->db, SETTING_HAD_KEYS);
+    keys->ever = had_keys != NULL;
+    free(had_keys);
     db_each_key(keys->db, remember, keys);
     return database_finish(keys->db, err);
 }
@@ -64,8 +73,12 @@ void keys_close(struct keys *keys)
 static json_t *key_json(const struct key *key)
 {
     const struct key_row *row = &key->row;
+    char globs[sizeof row->adapters];
+    memcpy(globs, row->adapters, sizeof globs);
+    for (char *end = globs; (end = strchr(end, '\n'));)
+        *end = ',';
     return json_pack("{s:o, s:o, s:o, s:I, s:I, s:I}", "name", json_text(row->name), "adapters",
-                     json_text(row->adapters), "max_concurrent",
+                     json_text(globs), "max_concurrent",
                      row->max_concurrent ? json_integer(row->max_concurrent) : json_null(),
                      "added_ms", (json_int_t)row->added_ms, "in_flight", (json_int_t)key->in_flight,
                      "requests", (json_int_t)key->requests);
@@ -93,26 +106,29 @@ static bool store_key(struct keys *keys, const struct key_row *row, struct error
     return true;
 }
 
-static bool fill_row(struct key_row *row, const char *name, const char *adapters, struct error *err)
+static bool fill_row(struct key_row *row, const char *name, const json_t *globs, struct error *err)
 {
     if (strlen(name) >= sizeof row->name || name[strspn(name, NAME_LETTERS)])
         return fail_field(err, "name",
                           "a key's name is up to %zu letters, digits, '.', '_' and '-'",
                           sizeof row->name - 1);
-    if (strlen(adapters) >= sizeof row->adapters)
-        return fail_field(err, "adapters", "the glob can have at most %zu bytes",
-                          sizeof row->adapters - 1);
     snprintf(row->name, sizeof row->name, "%s", name);
-    snprintf(row->adapters, sizeof row->adapters, "%s", adapters);
+    for (size_t i = 0, length = 0; i < json_array_size(globs); i++) {
+        length += (size_t)snprintf(row->adapters + length, sizeof row->adapters - length, "%s%s",
+                                   i ? "\n" : "", json_string_value(json_array_get(globs, i)));
+        if (length >= sizeof row->adapters)
+            return fail_field(err, "adapters", "a key's globs can have at most %zu bytes in all",
+                              sizeof row->adapters - 1);
+    }
     return true;
 }
 
-json_t *keys_add(struct keys *keys, const char *name, const char *adapters, uint32_t max_concurrent,
+json_t *keys_add(struct keys *keys, const char *name, const json_t *globs, uint32_t max_concurrent,
                  struct error *err)
 {
     struct key key = {.row = {.max_concurrent = max_concurrent, .added_ms = clock_wall_ms()}};
     struct digest random;
-    if (!fill_row(&key.row, name, adapters, err) ||
+    if (!fill_row(&key.row, name, globs, err) ||
         (getrandom(&random, sizeof random, 0) != sizeof random &&
          !fail_errno(err, "make a secret")))
         return NULL;
@@ -135,6 +151,7 @@ static bool remove_key(struct keys *keys, const char *name, struct error *err)
         return fail(err, ERR_NOT_FOUND, "no key has that name; `loractl key ls` lists them");
     database_begin_write(keys->db);
     db_remove_key(keys->db, name);
+    db_put_setting(keys->db, SETTING_HAD_KEYS, "true");
     if (!database_finish(keys->db, err))
         return false;
     pthread_mutex_lock(&keys->lock);
@@ -176,12 +193,9 @@ json_t *keys_list(struct keys *keys)
 
 /* ---- The requests' side */
 
-bool keys_any(struct keys *keys)
+bool keys_ever(struct keys *keys)
 {
-    pthread_mutex_lock(&keys->lock);
-    bool any = keys->by_secret.count > 0;
-    pthread_mutex_unlock(&keys->lock);
-    return any;
+    return keys->ever;
 }
 
 /* Takes the lock. */

@@ -20,8 +20,8 @@ bool keys_open(struct store *store, struct keys **out, struct error *err);
 /* NULL is allowed. */
 void keys_close(struct keys *keys);
 
-/* Returns the key as keys_list has it, with its secret as "key". */
-json_t *keys_add(struct keys *keys, const char *name, const char *adapters, uint32_t max_concurrent,
+/* `globs` is an array of strings. Returns the key as keys_list has it, with its secret as "key". */
+json_t *keys_add(struct keys *keys, const char *name, const json_t *globs, uint32_t max_concurrent,
                  struct error *err);
 
 /* Its running requests finish. */
@@ -30,7 +30,9 @@ bool keys_remove(struct keys *keys, const char *name, struct error *err);
 /* By name: [{"name", "adapters", "max_concurrent", "added_ms", "in_flight", "requests"}] */
 json_t *keys_list(struct keys *keys);
 
-bool keys_any(struct keys *keys);
+/* Whether this state has ever had a key. Removing the last must not open the listener. */
+bool keys_ever(struct keys *keys);
+
 bool keys_find(struct keys *keys, const char *secret, struct key_row *out);
 
 /* Around a request. Entering is ERR_OVERLOADED at the key's limit. A zeroed row has none. */

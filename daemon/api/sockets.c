@@ -40,6 +40,15 @@ static bool remove_if_stale(const struct sockaddr_un *address, struct error *err
     return unlink(path) == 0 || fail_errno(err, "remove the stale socket %s", path);
 }
 
+/* Others may pass through it to the socket, whose own mode decides who connects. */
+static bool create_socket_folder(const char *path, struct error *err)
+{
+    mode_t before = umask(S_IRGRP | S_IWGRP | S_IROTH | S_IWOTH);
+    bool ok = folder_create(path, err);
+    umask(before);
+    return ok;
+}
+
 bool socket_listen_unix(const char *path, gid_t group, int *out, struct error *err)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -48,7 +57,7 @@ bool socket_listen_unix(const char *path, gid_t group, int *out, struct error *e
                     sizeof address.sun_path - 1, path, strlen(path));
     memcpy(address.sun_path, path, strlen(path));
     struct sockaddr_un scratch = address;
-    if (!folder_create(dirname(scratch.sun_path), err) || !remove_if_stale(&address, err))
+    if (!create_socket_folder(dirname(scratch.sun_path), err) || !remove_if_stale(&address, err))
         return false;
 
     int listener = socket(AF_UNIX, STREAM, 0);

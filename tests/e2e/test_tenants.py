@@ -1,13 +1,17 @@
 """API keys, callers' own hub tokens, and vLLM's routes that load and unload."""
 
+import os
 import re
 import select
 import shutil
+import stat
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from tests.e2e.answers import cached_tokens
-from tests.e2e.daemon import BASE, wait_until
+from tests.e2e.daemon import BASE, Daemon, devices, wait_until
 from tests.e2e.loractl import Loractl
 from tests.e2e.mock_hub import Fault, MockHub
 
@@ -81,7 +85,175 @@ def test_a_key_is_stored_hashed_outlives_a_restart_and_can_be_revoked(ctl):
     ctl("key", "rm", "acme")
     assert ask(ctl.daemon.tcp(secret)).status == 401
     assert ctl.json("key", "ls") == []
+    assert ask(ctl.daemon.tcp()).status == 401
+    ctl.daemon.stop()
+    assert ask(ctl.daemon.start().tcp()).status == 401
+    ctl.daemon.stop()
+    ctl.daemon.command.append("--no-auth")
+    assert ask(ctl.daemon.start().tcp()).status == 200
     assert "no key has that name" in ctl.refused("key", "rm", "acme")
+
+
+@pytest.fixture(scope="module")
+def keyed(tiny):
+    """A daemon with every kind of key, where rival/secret and acme/sql have the same content."""
+    adapters = dict.fromkeys(["rival/secret", "acme/sql"], tiny.adapter("a")) | tiny.adapters("xy")
+    keys = ("--api-key", "first-key", "second-key", "--metrics-key=watching-key")
+    flags = ("--listen", "127.0.0.1:0", "--page-tokens", 4, "--default-adapter", "x", *keys)
+    with Daemon(tiny.model(), *flags, adapters=adapters) as daemon:
+        yield Loractl(daemon)
+
+
+def key_for(ctl, name, *globs):
+    flags = [word for glob in globs for word in ("--adapters", glob)]
+    result = ctl.run("key", "add", name, *flags)
+    assert result.returncode == 0, result.stderr
+    return ctl.daemon.tcp(result.stdout.strip()), result.stderr
+
+
+def listed(caller):
+    return [card["id"] for card in caller.get("/v1/models").ok()["data"][1:]]
+
+
+def test_a_key_takes_several_globs_and_warns_of_one_that_matches_nothing(keyed):
+    for name, globs in ("twice", ["x", "acme/*"]), ("comma", ["x, acme/*"]), ("set", ["[x,],ac*"]):
+        caller, notices = key_for(keyed, name, *globs)
+        assert listed(caller) == ["acme/sql", "x"] and "warning" not in notices
+    caller, notices = key_for(keyed, "slip", "y,acne/*")
+    assert listed(caller) == ["y"] and "no adapter matches 'acne/*'" in notices
+    assert "can't be empty" in keyed.refused("key", "add", "none", "--adapters", ",")
+    assert "1023 bytes" in keyed.refused("key", "add", "long", "--adapters", "abc," * 300)
+
+
+def test_a_scrape_without_a_key_gets_totals_and_the_monitoring_key_gets_names(keyed):
+    def requests(caller):
+        text = caller.get("/metrics").text
+        found = re.findall(r'lorad_adapter_requests_total{adapter="(.+)"} (\d+)', text)
+        return {name: int(count) for name, count in found}
+
+    daemon, monitor = keyed.daemon, keyed.daemon.tcp("watching-key")
+    assert ask(daemon, "rival/secret").status == ask(daemon, "y").status == 200
+    named = requests(monitor)
+    assert named["rival/secret"] and named["y"] and named["@other"] == 0
+    assert (
+        requests(daemon.tcp()) == requests(daemon.tcp("wrong")) == {"@other": sum(named.values())}
+    )
+    assert "rival/" not in daemon.tcp().get("/metrics").text
+    own = requests(key_for(keyed, "scraper", "y")[0])
+    assert own == {"y": named["y"], "@other": sum(named.values()) - named["y"]}
+    assert ask(monitor).status == monitor.get("/v1/models").status == 401
+    assert monitor.get("/admin/status").status == 403
+
+
+def test_public_metrics_name_adapters_to_a_gateway_without_a_key(tiny, serve):
+    flags = ("--listen", "127.0.0.1:0", "--api-key", "secret", "--public-metrics")
+    daemon = serve(tiny.model(), *flags, adapters=tiny.adapters("a"))
+    assert ask(daemon.tcp(), "a").status == 401 and ask(daemon, "a").status == 200
+    assert 'running_lora_adapters="a"' in daemon.tcp().get("/metrics").text
+
+
+def test_api_keys_share_no_cached_prefix_and_leave_the_command_line(keyed):
+    callers = [keyed.daemon.tcp(key) for key in ("first-key", "second-key", "first-key")]
+    cached = [cached_tokens(each.complete(list(range(20)), max_tokens=1)) for each in callers]
+    assert cached == [0, 0, 16]
+    line = Path(f"/proc/{keyed.daemon.process.pid}/cmdline").read_text()
+    assert "--api-key" in line and not re.search("(first|second|watching)-key", line)
+
+
+def test_no_reply_has_a_name_or_a_path_that_is_not_the_callers(keyed):
+    ctl, daemon = keyed, keyed.daemon
+    ctl("merge", "acme/merged", "rival/secret:0.5", "y:0.5")
+    acme, _ = key_for(ctl, "acme", "acme/*")
+    for caller in acme, daemon.tcp("first-key"):
+        assert all(card["root"] == card["id"] for card in caller.get("/v1/models").ok()["data"])
+    assert "rival/secret" in daemon.get("/v1/models").json()["data"][1]["root"]
+    ctl("rm", "acme/merged")
+    by_default = ask(acme)
+    assert by_default.status == 200 and "X-Lorad-Adapter" not in by_default.headers
+
+    assert ask(daemon, "rival/secret").status == 200
+    ctl("evict", "rival/secret", "--to", "disk")
+    assert ask(acme, "acme/sql").status == 200
+    loads = [event for event in ctl.json("events") if event["kind"] == "load"]
+    assert loads[-1]["subject"] == "acme/sql@1"
+
+    ctl("set", "adapter-memory-fraction", "0.00001")
+    too_large, default_too_large = ask(acme, "acme/sql"), ask(acme)
+    ctl("set", "adapter-memory-fraction", "0.5")
+    assert too_large.status == 400 and "acme/sql@1 needs" in too_large.text
+    assert default_too_large.status == 400 and "x@1" not in default_too_large.text
+
+
+def test_a_failed_load_shows_its_files_only_to_an_administrator(tiny, serve):
+    adapters = dict.fromkeys(["rival/secret", "acme/sql"], tiny.adapter("a"))
+    ctl = Loractl(serve(tiny.model(), "--listen", "127.0.0.1:0", adapters=adapters))
+    acme, state = tenant(ctl, "acme"), ctl.daemon.state
+    ctl("evict", "*", "--to", "disk")
+    for path in [*state.glob("packed/**/*"), *state.glob("blobs/*")]:
+        if path.is_file():
+            path.unlink()
+    merge = {"merged_adapters": {"ids": ["acme/sql", "acme/sql"], "weights": [1, 1]}}
+    for reply in (
+        ask(acme, "acme/sql"),
+        acme.post("/generate", {"inputs": "x", "parameters": merge}),
+    ):
+        assert reply.status > 400 and "log has the cause" in reply.text
+        assert "rival" not in reply.text and "blobs" not in reply.text
+    whole = ask(ctl.daemon, "acme/sql").text
+    assert "load acme/sql@1" in whole and "blobs" in whole and "rival" not in whole
+    assert "blobs" in ctl.daemon.log
+
+
+def test_nothing_written_is_readable_by_others(tiny, serve, hub, tmp_path):
+    state, backup, cache = (tmp_path / name for name in ("state", "backup", "cache"))
+    for folder in state, backup, cache:
+        folder.mkdir(mode=0o755)
+    hub.publish("org/private", tiny.adapter("a"))
+    socket = Path(tempfile.mkdtemp(prefix="lorad-")) / "made" / "lorad.sock"
+    before = os.umask(0)
+    try:
+        flags = ("--state", state, "--socket", socket)
+        ctl = Loractl(serve(tiny.model(), *flags, environment=hub.environment(cache)))
+    finally:
+        os.umask(before)
+    ctl("add", "private", "org/private")
+    ctl("backup", backup)
+    for folder in state, backup, cache:
+        modes = {path: stat.filemode(path.stat().st_mode) for path in folder.rglob("*")}
+        assert modes and not {path: mode for path, mode in modes.items() if mode[4:] != "------"}
+    assert stat.filemode(socket.parent.stat().st_mode) == "drwx--x--x"
+    ctl.daemon.stop()
+    shutil.rmtree(socket.parents[1])
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_keys_limit_bounds_its_sequences_on_all_replicas_together(tiny, serve, replicas):
+    flags = ("--listen", "127.0.0.1:0", "--device", devices(replicas), "--replicas", replicas)
+    ctl = Loractl(serve(tiny.model(), *flags))
+    acme = tenant(ctl, "acme", "--max-concurrent", 3)
+    with ctl.daemon.workers_paused():
+        call = acme.send("POST", "/v1/completions", body(prompt=["a", "b"], n=20))
+        wait_until(lambda: sum(ctl.daemon.status()["requests"].values()) == 40, "the choices")
+        status = ctl.daemon.status()
+    assert status["requests"]["running"] <= 3
+    assert "the key's limit" in [wait["cause"] for wait in status["waits"]]
+    assert len(call.reply().ok()["choices"]) == 40
+    most = ctl.daemon.status()["totals"]["max_step_sequences"]
+    assert most == 3 if replicas == 1 else most == 2
+
+
+def test_a_tenant_gets_a_seat_while_anothers_choices_hold_them_all(tiny, serve):
+    ctl = Loractl(serve(tiny.model(), "--listen", "127.0.0.1:0", "--pool-size", "256M"))
+    acme, zeta = tenant(ctl, "acme"), tenant(ctl, "zeta")
+    status = ctl.daemon.status
+    with ctl.daemon.workers_paused():
+        flood = acme.send("POST", "/v1/completions", body(prompt=["a", "b"], n=128, max_tokens=240))
+        wait_until(lambda: sum(status()["requests"].values()) == 256, "the choices")
+        call = zeta.send("POST", "/v1/completions", body())
+        wait_until(lambda: any(wait["oldest_ms"] > 250 for wait in status()["waits"]), "its turn")
+    with flood:
+        assert call.reply().status == 200
+        assert sum(status()["requests"].values()) == 256
 
 
 def test_keys_share_no_cached_prefix(ctl):

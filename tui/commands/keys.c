@@ -9,6 +9,10 @@ static void print_secret(const json_t *key)
 {
     print_notice("added the key %s for %s; its secret is shown only this once",
                  text_at(key, "name"), text_at(key, "adapters"));
+    size_t i;
+    const json_t *warning;
+    json_array_foreach (json_object_get(key, "warnings"), i, warning)
+        print_notice("warning: %s", json_string_value(warning));
     print_line("%s", text_at(key, "key"));
 }
 

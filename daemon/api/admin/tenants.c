@@ -1,4 +1,6 @@
 /* tenants.c - the routes that add, list and remove API keys. */
+#include <string.h>
+
 #include "api/admin/answers.h"
 #include "api/keys.h"
 
@@ -8,18 +10,77 @@ json_t *answer_keys(const struct call *call, struct error *err)
     return json_pack("{s:o}", "keys", keys_list(call->service->keys));
 }
 
+/* Up to the first comma or line end that is not escaped or between brackets. */
+static size_t glob_length(const char *text)
+{
+    const char *at = text;
+    for (bool bracketed = false; *at && *at != '\n' && (*at != ',' || bracketed); at++) {
+        if (*at == '\\' && at[1] && at[1] != '\n')
+            at++;
+        else
+            bracketed = bracketed ? *at != ']' : *at == '[' && strchr(at, ']');
+    }
+    return (size_t)(at - text);
+}
+
+/* No name starts or ends with a space, so those around a comma are dropped. */
+static void split_globs(const char *text, json_t *globs)
+{
+    while (*(text += strspn(text, ", \r\n"))) {
+        size_t length = glob_length(text), kept = length;
+        while (strchr(" \r", text[kept - 1]))
+            kept--;
+        json_array_append_new(globs, json_stringn(text, kept));
+        text += length;
+    }
+}
+
+/* From a string or an array of them. */
+static bool read_globs(const struct call *call, json_t *globs, struct error *err)
+{
+    json_t *texts = NULL;
+    const char *text = "";
+    if (json_is_array(json_field(call->arguments, "adapters"))
+            ? !read_texts(call, "adapters", &texts, err)
+            : !json_read_string(call->arguments, "adapters", &text, err))
+        return false;
+    split_globs(text, globs);
+    for (size_t i = 0; i < json_array_size(texts); i++)
+        split_globs(json_string_value(json_array_get(texts, i)), globs);
+    return json_array_size(globs) > 0 ||
+           fail_field(err, "adapters", "adapters is required, and can't be empty");
+}
+
+static json_t *unmatched_warnings(struct registry *registry, const json_t *globs)
+{
+    json_t *warnings = json_array();
+    const struct adapter_list *list = registry_share_list(registry);
+    for (size_t i = 0; i < json_array_size(globs); i++) {
+        const char *glob = json_string_value(json_array_get(globs, i));
+        size_t row = 0;
+        while (row < list->count && !registry_name_matches(glob, list->rows[row].name))
+            row++;
+        if (row == list->count)
+            json_array_append_new(warnings, json_sprintf("no adapter matches '%s' yet", glob));
+    }
+    shared_list_release(list);
+    return warnings;
+}
+
 json_t *answer_add_key(const struct call *call, struct error *err)
 {
     const char *name = required_text(call, "name", err);
-    const char *adapters = name ? required_text(call, "adapters", err) : NULL;
     uint32_t max_concurrent = 0;
-    if (!adapters ||
-        !json_read_count(call->arguments, "max_concurrent", 1, INT32_MAX, &max_concurrent, err))
-        return NULL;
-    json_t *key = keys_add(call->service->keys, name, adapters, max_concurrent, err);
-    if (key)
+    json_t *globs = json_array(), *key = NULL;
+    if (name && read_globs(call, globs, err) &&
+        json_read_count(call->arguments, "max_concurrent", 1, INT32_MAX, &max_concurrent, err))
+        key = keys_add(call->service->keys, name, globs, max_concurrent, err);
+    if (key) {
+        put(key, "warnings", unmatched_warnings(call->service->registry, globs));
         history_event(call->service->history, EVENT_CHANGE, NULL, NULL, "Added the key %s for %s",
-                      name, adapters);
+                      name, json_string_value(json_field(key, "adapters")));
+    }
+    json_decref(globs);
     return key;
 }
 

@@ -62,6 +62,8 @@ static struct adapter_counts *find_place(struct metrics *metrics, int64_t now_us
         if (now_us - counts->used_us > IDLE_NAME_US) {
             table_remove(&metrics->by_name, counts->name, strlen(counts->name));
             free(counts->name);
+            for (enum tally tally = 0; tally < TALLY_COUNT; tally++)
+                metrics->retired.tallies[tally] += counts->tallies[tally];
             return counts;
         }
     }

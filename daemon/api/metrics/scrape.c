@@ -204,12 +204,18 @@ static void expose_traffic(struct scrape *scrape)
     for (enum tally tally = 0; tally < TALLY_COUNT; tally++) {
         expose_family(page, families[tally].name, "counter", families[tally].help);
         expose_labelled(page, "adapter", "", (double)metrics->base.tallies[tally]);
+        /* What the caller may not see by name still counts, and never counts down. */
+        uint64_t others = metrics->others.tallies[tally];
+        if (scrape->visible)
+            others += metrics->retired.tallies[tally];
         for (size_t i = 0; i < metrics->by_name.count; i++) {
             const struct adapter_counts *counts = &metrics->named[i];
             if (registry_name_matches(scrape->visible, counts->name))
                 expose_labelled(page, "adapter", counts->name, (double)counts->tallies[tally]);
+            else
+                others += counts->tallies[tally];
         }
-        expose_labelled(page, "adapter", OTHER_ADAPTERS, (double)metrics->others.tallies[tally]);
+        expose_labelled(page, "adapter", OTHER_ADAPTERS, (double)others);
     }
 }
 
