@@ -1,6 +1,7 @@
 #include "formats/peft.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/cstring.h"
 #include "base/file.h"
@@ -21,6 +22,39 @@ static bool open_weights(struct peft_adapter *adapter, const char *folder, const
                     "%s holds no tensors: save the adapter again, from a training checkpoint",
                     name);
     return ok;
+}
+
+static bool lists_saved(const struct peft_config *config, const char *name)
+{
+    const json_t *saved = json_field(config->root, "modules_to_save");
+    for (size_t i = 0; i < json_array_size(saved); i++)
+        if (strcmp(json_string_value(json_array_get(saved, i)), name) == 0)
+            return true;
+    return false;
+}
+
+/* Whether the file holds what a PEFT that ties the embedding and the head would have saved. */
+static bool shows_tying(const struct peft_adapter *adapter)
+{
+    const struct peft_parts *table = &adapter->parts[MODULE_EMBEDDING],
+                            *head = &adapter->parts[MODULE_HEAD];
+    const struct peft_selection *both = &adapter->selections[MODULE_HEAD];
+    if (both->saved)
+        return table->of[PART_WEIGHT] && head->of[PART_WEIGHT] &&
+               peft_are_copies(table->of[PART_WEIGHT], head->of[PART_WEIGHT]);
+    return !table->of[PART_A] == !head->of[PART_A];
+}
+
+/* PEFT 0.18 heeds ensure_weight_tying only when modules_to_save lists embed_tokens and not lm_head.
+ * Its development builds already tie as later versions do, so the tensors decide. */
+static bool settle_tying(struct peft_adapter *adapter, struct error *err)
+{
+    struct peft_config *config = &adapter->config;
+    if (!config->keep_tied || !config->ties_less || shows_tying(adapter) ||
+        (lists_saved(config, "embed_tokens") && !lists_saved(config, "lm_head")))
+        return true;
+    config->keep_tied = false;
+    return peft_select(config, adapter->model, adapter->selections, err);
 }
 
 /* The layers go first: their shapes are the plainest sign of another base. */
@@ -54,7 +88,7 @@ struct peft_adapter *peft_open(const char *folder, const struct peft_options *op
         !open_weights(adapter, folder, weights, err) ||
         !peft_sort_tensors(&adapter->weights, adapter->model, adapter->selections, adapter->parts,
                            err) ||
-        !bind_modules(adapter, options->max_added_tokens, err)) {
+        !settle_tying(adapter, err) || !bind_modules(adapter, options->max_added_tokens, err)) {
         err->field[0] = '\0'; /* a key of the config is no field of the caller's request */
         peft_close(adapter);
         return NULL;

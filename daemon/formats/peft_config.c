@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/cstring.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -24,6 +25,9 @@ static const char *const known_keys[] = {
     /* Training only, or idle unless a refused setting is on. */
     "lora_dropout", "eva_config", "corda_config", "astra_config", "loftq_config", "lora_ga_config",
     "velora_config", "monteclora_config", "qalora_group_size", "megatron_core",
+    /* Notes that trainers add: Unsloth, Axolotl and ms-swift. */
+    "unsloth_training_method", "unsloth_load_in_4bit", "nvfp4_merge_aware", "lora_dtype",
+    "lorap_lr_ratio", "lorap_emb_lr",
 };
 // clang-format on
 
@@ -64,6 +68,8 @@ static bool check_method(const json_t *root, struct error *err)
     if (!json_read_string(root, "peft_type", &method, err) ||
         !json_read_string(root, "task_type", &task, err))
         return false;
+    if (json_field(root, "lora_parameters") && (!method || json_field(root, "fine_tune_type")))
+        return fail(err, ERR_UNSUPPORTED, PEFT_IS_MLX);
     if (!method)
         return fail(err, ERR_INVALID, "peft_type is missing: save the adapter with PEFT");
     if (strcasecmp(method, "LORA") != 0)
@@ -115,7 +121,7 @@ static bool check_key(const char *key, const json_t *value, const struct peft_op
     if (!is_listed(key, options->ignore_keys, options->ignore_key_count))
         return fail(err, ERR_UNSUPPORTED,
                     "the unknown key '%.100s' may change the adapter's answers; if it does not, "
-                    "import it with --ignore-key %.100s",
+                    "give --ignore-key %.100s to loractl or to lorad",
                     key, key);
     buffer_printf(&config->overruled_keys, "%s%s", config->overruled_keys.length ? ", " : "", key);
     return true;
@@ -164,6 +170,8 @@ static bool read_settings(struct peft_config *config, struct error *err)
         !json_read_string(root, "base_model_name_or_path", &config->declared_base, err) ||
         !json_read_string(root, "revision", &config->declared_revision, err))
         return false;
+    const char *version = json_string_value(json_field(root, "peft_version"));
+    config->ties_less = version && text_starts_with(version, "0.18.");
     if (config->declared_base && !*config->declared_base)
         config->declared_base = NULL;
     if (config->dora && config->lora_bias)

@@ -7,6 +7,10 @@
 
 #define PEFT_MAX_ALPHA 1e9
 
+#define PEFT_IS_MLX                                                                          \
+    "it is an MLX adapter, whose tensors and settings are not PEFT's: convert it to PEFT's " \
+    "format, or merge it with `mlx_lm.fuse` and serve that model"
+
 struct peft_config {
     json_t *root; /* owns the strings; the keys that select modules are read from it */
     uint32_t rank;
@@ -15,6 +19,8 @@ struct peft_config {
     bool dora;
     bool lora_bias;
     bool keep_tied;
+    bool ties_less; /* it is from PEFT 0.18, where keep_tied only makes a head follow a saved
+                       embedding */
     const char *declared_base;
     const char *declared_revision;
     struct buffer overruled_keys; /* the unknown ones that the options let pass, as a list */

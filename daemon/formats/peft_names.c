@@ -96,7 +96,7 @@ static bool find_part(const char *name, enum module_kind kind, enum peft_part *p
     return false;
 }
 
-static bool are_copies(const struct tensor *a, const struct tensor *b)
+bool peft_are_copies(const struct tensor *a, const struct tensor *b)
 {
     return !a->foreign_dtype && !b->foreign_dtype && a->dimensions == b->dimensions &&
            memcmp(a->shape, b->shape, sizeof a->shape) == 0 && tensors_agree(a, b, 0, a->count);
@@ -128,7 +128,7 @@ bool peft_set_part(struct peft_parts *parts, enum peft_part part, const struct t
                    struct error *err)
 {
     const struct tensor *earlier = parts->of[part];
-    if (earlier && !are_copies(earlier, tensor))
+    if (earlier && !peft_are_copies(earlier, tensor))
         return fail(err, ERR_INVALID,
                     "tensors %.200s and %.200s are the same weight with different values: save "
                     "the adapter with save_pretrained",

@@ -32,3 +32,6 @@ bool peft_set_part(struct peft_parts *parts, enum peft_part part, const struct t
 
 /* How PEFT spells the part after a module's path. */
 const char *peft_part_name(enum peft_part part, enum module_kind kind);
+
+/* Whether two tensors have the same shape and values. */
+bool peft_are_copies(const struct tensor *a, const struct tensor *b);

@@ -206,7 +206,8 @@ static bool targets_an_embedding(struct selector *selector, bool *found, struct 
 /* What is done to one of a tied pair is done to both. */
 static bool select_tied(struct selector *selector, const json_t *value, struct error *err)
 {
-    if (!json_is_true(value) || !selector->model->tied_head)
+    (void)value;
+    if (!selector->config->keep_tied || !selector->model->tied_head)
         return true;
     struct peft_selection *table = &selector->modules[MODULE_EMBEDDING];
     struct peft_selection *head = &selector->modules[MODULE_HEAD];

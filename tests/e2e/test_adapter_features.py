@@ -15,9 +15,11 @@ from tests.oracle.features import (
     CHAT_MESSAGE,
     FEATURES,
     PLAIN,
+    TIED,
     feature_adapters,
     feature_inputs,
 )
+from tests.oracle.older_peft import OLDER_ADAPTERS
 from tests.oracle.real_configs import REAL_CONFIGS, base_for, real_configs, write_real_adapter
 
 
@@ -98,6 +100,12 @@ def test_each_model_takes_the_token_ids_of_its_own_vocabulary(served, name):
 
     for model, size in {name: FEATURES[name].vocabulary, PLAIN: base_size, BASE: base_size}.items():
         assert (status(model, size - 1), status(model, size)) == (200, 400), model
+
+
+def test_ensure_weight_tying_means_what_it_did_to_the_peft_that_saved_it(tiny, serve):
+    expected = read_expected("older-peft", [tiny.model(TIED), *OLDER_ADAPTERS.values()])
+    daemon = serve(tiny.model(TIED), adapters=OLDER_ADAPTERS)
+    Comparison(daemon, expected).all_at_once("in a mixed batch", echo=True)
 
 
 needs_real_configs = pytest.mark.skipif(not real_configs(), reason=f"no {REAL_CONFIGS}")

@@ -15,7 +15,8 @@ from tests.e2e.formats import (
     edited,
     read_tensors,
 )
-from tests.oracle.features import FEATURES, SAVED, UNTIED
+from tests.oracle.features import FEATURES, SAVED, TIED, UNTIED
+from tests.oracle.older_peft import OLDER_ADAPTERS
 from tests.oracle.tiny import Lora
 
 A, B = f"{Q_PROJ}.lora_A.weight", f"{Q_PROJ}.lora_B.weight"
@@ -161,6 +162,37 @@ def test_only_an_unknown_key_can_be_overruled(plain, tmp_path):
     assert "use_magic" in accepted(model, adapter, ignore_key="use_magic")["warnings"][0]
     pooled = edited(adapter, tmp_path / "pooled", {"use_magic": False, "use_qalora": True})
     assert_refused(["use_qalora"], model, pooled, ignore_key="use_qalora")
+
+
+def test_the_notes_of_trainers_change_nothing(tiny, plain):
+    notes = {
+        "unsloth_training_method": "qlora",
+        "unsloth_load_in_4bit": True,
+        "nvfp4_merge_aware": {"scale_mode": "fresh"},
+        "lora_dtype": "bfloat16",
+        "lorap_lr_ratio": 16.0,
+        "lorap_emb_lr": 1e-6,
+    }
+    assert accepted(*plain(notes)) == accepted(tiny.model(UNTIED), tiny.adapter("a", UNTIED))
+
+
+@pytest.mark.parametrize(
+    "name, config, tensors",
+    [
+        ("both-saved", {"peft_version": "0.22.0"}, None),
+        ("embedding-targeted", {"peft_version": "0.22.0"}, None),
+        ("embedding-saved", None, lambda old: {k: v for k, v in old.items() if HEAD not in k}),
+    ],
+)
+def test_a_pair_that_its_peft_would_have_tied_must_be_tied(tiny, tmp_path, name, config, tensors):
+    adapter = edited(OLDER_ADAPTERS[name], tmp_path / name, config, tensors)
+    assert_refused(["lm_head"], tiny.model(TIED), adapter)
+
+
+def test_a_development_build_of_peft_may_tie_more_than_its_release(tiny, saved):
+    name = "embeddings-kept-tied"
+    early = accepted(*saved(name, {"peft_version": "0.18.2.dev0"}))
+    assert early == accepted(tiny.model(TIED), SAVED / name)
 
 
 def test_added_tokens_need_room(saved):

@@ -1,7 +1,7 @@
 """Regenerates the expected values, and the adapters that PEFT saves. `make oracle` runs this.
 
 python -m tests.oracle.generate [families] [features] [real-configs] [model-configs] [demo]
-                                [quantized] [mixtral] [sharded]
+                                [quantized] [mixtral] [sharded] [older-peft]
 """
 
 import json
@@ -27,6 +27,7 @@ from docs.demo.train import UNSEEN_QUESTIONS, prompt_tokens
 from tests.oracle import cases, features, mixtral, quantized, sharded
 from tests.oracle.families import FAMILIES
 from tests.oracle.model_configs import real_model_configs, write_corners
+from tests.oracle.older_peft import OLDER_ADAPTERS, OLDER_FEATURES, OLDER_SAVED
 from tests.oracle.real_configs import REAL_CONFIGS, base_for, real_configs, write_real_adapter
 from tests.oracle.reference import Subject, greedy, record
 from tests.oracle.saving import save_feature, saved_shapes
@@ -114,6 +115,21 @@ def generate_features(tiny: Tiny) -> None:
         write_expected(f"features-{family}", features.feature_inputs(tiny, family), models)
 
 
+def generate_older_peft(tiny: Tiny) -> None:
+    """It starts itself again, with the older PEFT ahead of the installed one."""
+    library = os.environ.get("LORAD_OLDER_PEFT", f"{sys.prefix}/older-peft")
+    if os.environ.get("PYTHONPATH") != library:
+        command = [sys.executable, "-m", "tests.oracle.generate", "older-peft"]
+        subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": library})
+        return
+    shutil.rmtree(OLDER_SAVED, ignore_errors=True)
+    base = tiny.model(features.TIED)
+    for name, feature in OLDER_FEATURES.items():
+        save_feature(feature, base, OLDER_ADAPTERS[name])
+    models = record_all({name: Subject(base, (path,)) for name, path in OLDER_ADAPTERS.items()})
+    write_expected("older-peft", [base, *OLDER_ADAPTERS.values()], models)
+
+
 def generate_quantized(tiny: Tiny) -> None:
     libraries = os.environ.get("LORAD_QUANTIZERS", f"{sys.prefix}/quantizers")
     with tempfile.TemporaryDirectory() as root:
@@ -191,6 +207,7 @@ PARTS = {
     "quantized": generate_quantized,
     "mixtral": generate_mixtral,
     "sharded": generate_sharded,
+    "older-peft": generate_older_peft,
 }
 
 

@@ -5,7 +5,10 @@ $(ORACLE_VENV)/quantizers: tests/oracle/quantizers.txt $(ORACLE_VENV)/installed
 	$(ORACLE_VENV)/bin/pip install --quiet --no-deps --upgrade --target $@ -r $<
 	rm -rf $@/tests # one of them ships a package that would hide ours
 
-oracle: $(ORACLE_VENV)/quantizers ## regenerate the expected values with transformers and PEFT
+$(ORACLE_VENV)/older-peft: $(ORACLE_VENV)/installed
+	$(ORACLE_VENV)/bin/pip install --quiet --no-deps --upgrade --target $@ peft==0.18.1
+
+oracle: $(ORACLE_VENV)/quantizers $(ORACLE_VENV)/older-peft ## regenerate the expected values with transformers and PEFT
 	$(ORACLE_VENV)/bin/python -m tests.oracle.generate
 
 harness: $(PROGRAMS) $(ORACLE_VENV)/installed ## lm-evaluation-harness through lorad, against transformers and PEFT
