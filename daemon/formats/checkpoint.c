@@ -175,7 +175,7 @@ static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tens
 {
     enum packing packing = checkpoint->model.quantization.packing;
     if (is_irrelevant(tensor->name) ||
-        (packing != PACKING_NONE && quantized_is_irrelevant(tensor->name)))
+        (*checkpoint->model.quantization.method && quantized_is_irrelevant(tensor->name)))
         return true;
     uint32_t module = 0;
     const char *part = module_path_find(&checkpoint->model, tensor->name, &module);
@@ -203,49 +203,71 @@ static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tens
     return fits || fail_context(err, "the weights do not fit config.json");
 }
 
-/* Modules that run as one product, being stacked or the same part of each expert, must agree. */
-static bool check_alike(const struct checkpoint *checkpoint, uint32_t module, struct error *err)
+/* The first of the modules that run as one product with this one. */
+static const struct module_tensors *stack_top(const struct module_tensors *bound)
 {
-    const struct module_tensors *own = &checkpoint->modules[module], *other = own;
-    const struct model_shape *shape = &checkpoint->model.shape;
-    if (own->info.stacked)
-        other = own - 1;
-    else if (module >= router_module(shape, 0) && own->info.site != SITE_ROUTER)
-        other = &checkpoint->modules[expert_module(shape, own->info.layer, 0, own->info.site)];
-    if (!own->weight != !other->weight)
-        return fail(err, ERR_UNSUPPORTED,
-                    "only one of %s and %s is quantized, and lorad runs them as one product: "
-                    "serve the unquantized model, with --quantize if it is too large",
-                    other->info.path, own->info.path);
-    if (own->info.stacked && own->packed.order &&
-        memcmp(own->packed.order, other->packed.order, own->info.inputs * sizeof(uint32_t)) != 0)
-        return fail(err, ERR_UNSUPPORTED,
-                    "%s and %s differ in g_idx, and lorad runs them as one product: use a "
-                    "checkpoint without desc_act",
-                    other->info.path, own->info.path);
+    while (bound->info.stacked)
+        bound--;
+    return bound;
+}
+
+static bool can_stay_packed(const struct module_tensors *bound)
+{
+    const uint32_t *order = bound->packed.order, *shared = stack_top(bound)->packed.order;
+    return !bound->weight &&
+           (!order || !shared || memcmp(order, shared, bound->info.inputs * sizeof *order) == 0);
+}
+
+/* The bits of the sites that run as one product with this one. */
+static uint16_t stacked_sites(enum site site)
+{
+    static const uint16_t stacks[] = {1U << SITE_Q | 1U << SITE_K | 1U << SITE_V,
+                                      1U << SITE_GATE | 1U << SITE_UP};
+    for (size_t i = 0; i < COUNT_OF(stacks); i++)
+        if (stacks[i] >> site & 1)
+            return stacks[i];
+    return 1U << site;
+}
+
+static bool check_packed(struct module_tensors *bound, const struct quantization *scheme,
+                         struct error *err)
+{
+    if (!bound->weight)
+        return quantized_check(&bound->packed, scheme, &bound->info, err);
+    for (size_t part = 0; part < QUANTIZED_PART_COUNT; part++)
+        if (bound->packed.parts[part])
+            return fail(err, ERR_INVALID, "tensor %s belongs to a weight that is not quantized",
+                        bound->packed.parts[part]->name);
     return true;
 }
 
-/* The tensors say which projections of a quantized checkpoint are quantized. */
+/* The tensors say which projections of a quantized checkpoint are quantized. Those that are
+ * stacked, or the same part of each expert, run as one product. So if the quantizer skipped one of
+ * them, or sorted their columns differently, they are all unpacked. */
 static bool settle_quantized(struct checkpoint *checkpoint, struct error *err)
 {
     struct quantization *scheme = &checkpoint->model.quantization;
     if (scheme->packing == PACKING_NONE)
         return true;
-    memset(scheme->sites, 0, sizeof scheme->sites);
-    for (uint32_t i = MODULE_FIRST_LAYER; i < module_count(&checkpoint->model.shape); i++) {
+    uint32_t count = module_count(&checkpoint->model.shape);
+    uint16_t plain_sites[MAX_LAYERS] = {0};
+    for (uint32_t i = MODULE_FIRST_LAYER; i < count; i++) {
         struct module_tensors *bound = &checkpoint->modules[i];
         if (bound->info.kind != MODULE_LINEAR)
             continue;
-        for (size_t part = 0; bound->weight && part < QUANTIZED_PART_COUNT; part++)
-            if (bound->packed.parts[part])
-                return fail(err, ERR_INVALID, "tensor %s belongs to a weight that is not quantized",
-                            bound->packed.parts[part]->name);
-        bound->info.quantized = !bound->weight;
-        if ((!bound->weight && !quantized_check(&bound->packed, scheme, &bound->info, err)) ||
-            !check_alike(checkpoint, i, err))
+        if (!check_packed(bound, scheme, err))
             return false;
-        scheme->sites[bound->info.layer] |= bound->info.quantized << bound->info.site;
+        if (!can_stay_packed(bound))
+            plain_sites[bound->info.layer] |= stacked_sites(bound->info.site);
+    }
+    memset(scheme->sites, 0, sizeof scheme->sites);
+    for (uint32_t i = MODULE_FIRST_LAYER; i < count; i++) {
+        struct module_info *info = &checkpoint->modules[i].info;
+        if (info->kind != MODULE_LINEAR)
+            continue;
+        info->quantized = !(plain_sites[info->layer] >> info->site & 1);
+        scheme->sites[info->layer] |= info->quantized << info->site;
+        scheme->unpacks |= !info->quantized && !checkpoint->modules[i].weight;
     }
     return true;
 }
@@ -359,7 +381,8 @@ const struct quantized *checkpoint_quantized(const struct checkpoint *checkpoint
 
 const uint32_t *checkpoint_order(const struct checkpoint *checkpoint, uint32_t module)
 {
-    return checkpoint->modules[module].packed.order;
+    const struct module_tensors *bound = &checkpoint->modules[module];
+    return bound->info.quantized ? bound->packed.order : NULL;
 }
 
 const uint32_t *checkpoint_channel_order(const struct checkpoint *checkpoint, uint32_t module)
@@ -409,7 +432,7 @@ void checkpoint_read_row(const struct checkpoint *checkpoint, uint32_t module, u
                          float *out)
 {
     const struct module_tensors *bound = &checkpoint->modules[module];
-    if (!bound->info.quantized) {
+    if (bound->weight && !bound->info.quantized) {
         tensor_read(bound->weight, row * bound->weight->shape[1], bound->weight->shape[1], out);
         return;
     }

@@ -16,7 +16,7 @@
 enum window_rule {
     WINDOW_NEVER,
     WINDOW_ALL_LAYERS,
-    WINDOW_IF_STATED,  /* on all layers, but none by default */
+    WINDOW_IF_STATED,  /* on all layers whatever layer_types says, but none by default */
     WINDOW_ON_REQUEST, /* use_sliding_window, from layer max_window_layers on */
 };
 
@@ -35,6 +35,7 @@ static const struct family {
 } families[] = {
     {"llama", 0, 0, 2048, WINDOW_NEVER, .reads_attention_bias = true, .reads_mlp_bias = true},
     {"mistral", 8, 0, 131072, .window = WINDOW_ALL_LAYERS},
+    {"ministral", 8, 0, 131072, .window = WINDOW_ALL_LAYERS},
     {"mixtral", 8, 0, 131072, WINDOW_IF_STATED, .mixture = true},
     {"qwen2", 32, 0, 32768, WINDOW_ON_REQUEST, .qkv_bias = true},
     {"qwen3", 32, 128, 32768, WINDOW_ON_REQUEST, .reads_attention_bias = true, .qk_norm = true},
@@ -53,7 +54,8 @@ static const struct family *find_family(const json_t *config, struct error *err)
         if (strcmp(name, families[i].name) == 0)
             return &families[i];
     fail(err, ERR_UNSUPPORTED,
-         "model_type '%s' is not supported; lorad runs llama, mistral, mixtral, qwen2 and qwen3",
+         "model_type '%s' is not supported; lorad runs llama, mistral, ministral, mixtral, qwen2 "
+         "and qwen3",
          name);
     return NULL;
 }
@@ -66,6 +68,21 @@ static bool check_supported(const json_t *config, struct error *err)
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         return fail(err, ERR_UNSUPPORTED, "hidden_act '%s' is not supported; lorad runs silu",
                     activation);
+    if (json_is_false(json_field(config, "is_causal")))
+        return fail(err, ERR_UNSUPPORTED,
+                    "is_causal is false, and lorad runs causal attention only");
+    if (json_object_size(json_field(config, "per_layer_config")) > 0)
+        return fail(err, ERR_UNSUPPORTED,
+                    "per_layer_config is set, and lorad needs layers that are alike");
+    const char *weights = NULL;
+    if (!json_read_string(config, "transformers_weights", &weights, err))
+        return false;
+    if (weights && strcmp(weights, "model.safetensors") != 0 &&
+        strcmp(weights, "model.safetensors.index.json") != 0)
+        return fail(err, ERR_UNSUPPORTED,
+                    "transformers_weights names '%s', and lorad reads model.safetensors or its "
+                    "index: rename the file, and remove the key",
+                    weights);
     return true;
 }
 
@@ -109,6 +126,7 @@ static bool read_experts(const json_t *config, struct model_shape *shape, struct
     shape->experts = 8;
     shape->active_experts = 2;
     return json_read_count(config, "num_local_experts", 1, MAX_EXPERTS, &shape->experts, err) &&
+           json_read_count(config, "num_experts", 1, MAX_EXPERTS, &shape->experts, err) &&
            json_read_count(config, "num_experts_per_tok", 1, MAX_EXPERTS, &shape->active_experts,
                            err) &&
            (shape->active_experts <= shape->experts ||
@@ -128,8 +146,11 @@ static bool read_quantization(const json_t *config, struct model_config *model, 
     const json_t *settings = json_field(config, "quantization_config");
     if (!settings)
         return true;
-    quantize_projections(model);
-    return quantization_config_read(settings, &model->quantization, err);
+    if (!quantization_config_read(settings, &model->quantization, err))
+        return false;
+    if (model->quantization.packing != PACKING_NONE)
+        quantize_projections(model);
+    return true;
 }
 
 bool model_config_quantize(struct model_config *model, enum code_kind kind, struct error *err)
@@ -184,7 +205,7 @@ static bool read_windows(const json_t *config, enum window_rule rule, struct mod
     if (used && !json_read_count(config, "sliding_window", 1, INT32_MAX, &window, err))
         return false;
     const json_t *types = json_field(config, "layer_types");
-    if (types)
+    if (types && rule != WINDOW_IF_STATED)
         return read_layer_types(types, window, model, err);
     for (uint32_t layer = first; layer < model->shape.layers; layer++)
         model->windows[layer] = window;

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/cstring.h"
 #include "base/memory.h"
 #include "formats/model_config.h"
 
@@ -45,6 +46,13 @@ static bool require_bits(const json_t *config, const char *key, int64_t wanted, 
                    wanted == 4 ? "4" : "8", err);
 }
 
+static bool require_unset(const json_t *config, const char *key, struct error *err)
+{
+    const json_t *value = json_field(config, key);
+    bool is_empty = json_is_false(value) || (json_is_object(value) && json_object_size(value) == 0);
+    return require(!value || is_empty, config, key, "none", err);
+}
+
 static bool is_group_size(int64_t columns)
 {
     return columns > 0 && columns <= MAX_INTERMEDIATE && columns % GROUP_UNIT == 0;
@@ -74,6 +82,33 @@ static bool read_tile(const json_t *config, const char *key, struct quantization
     return require(valid, config, key, "[rows, a multiple of 16]", err);
 }
 
+/* GPTQModel's `dynamic` maps patterns of modules to their own settings. With "-:" before it, a
+ * pattern names modules to skip. */
+static bool check_overrides(const json_t *config, struct error *err)
+{
+    static const char *const keys[] = {"bits", "group_size"};
+    const char *pattern = NULL;
+    const json_t *own = NULL;
+    json_object_foreach (json_field(config, "dynamic"), pattern, own) {
+        for (size_t i = 0; !text_starts_with(pattern, "-:") && i < COUNT_OF(keys); i++)
+            if (json_field(own, keys[i]) &&
+                !json_equal(json_field(own, keys[i]), json_field(config, keys[i])))
+                return fail(err, ERR_UNSUPPORTED,
+                            "dynamic gives '%.100s' its own %s, and lorad takes one for the whole "
+                            "model" INSTEAD,
+                            pattern, keys[i]);
+    }
+    return true;
+}
+
+/* GPTQModel writes these with any method. A rotation transforms inputs at run time, and an adapter
+ * corrects the weights from another file. */
+static bool check_additions(const json_t *config, struct error *err)
+{
+    return require_unset(config, "rotation", err) && require_unset(config, "adapter", err) &&
+           check_overrides(config, err);
+}
+
 /* ---- One function for each quant_method, which amends the defaults in its row of the table. */
 
 static bool read_gptq(const json_t *config, struct quantization *out, struct error *err)
@@ -85,6 +120,7 @@ static bool read_gptq(const json_t *config, struct quantization *out, struct err
         return false;
     bool ok =
         require_bits(config, "bits", 4, err) && read_group_size(config, out, err) &&
+        require_word(config, "pack_dtype", "int32", "int32", err) &&
         require(!json_is_true(json_field(config, "is_marlin_format")), config, "is_marlin_format",
                 "false", err) &&
         require(!json_is_true(json_field(config, "lm_head")), config, "lm_head", "false", err) &&
@@ -114,9 +150,11 @@ static bool read_bitsandbytes(const json_t *config, struct quantization *out, st
     return true;
 }
 
+/* GPTQModel, which alone writes weight_scale_semantics, divides by the scales. */
 static bool read_fp8(const json_t *config, struct quantization *out, struct error *err)
 {
     return require_word(config, "fmt", "e4m3", "e4m3", err) &&
+           require_unset(config, "weight_scale_semantics", err) &&
            (!json_field(config, "weight_block_size") ||
             read_tile(config, "weight_block_size", out, err));
 }
@@ -130,7 +168,7 @@ static bool read_compressed_weights(const json_t *weights, struct quantization *
         !require(!json_is_false(json_field(weights, "symmetric")), weights, "symmetric", "true",
                  err))
         return false;
-    if (is_word(weights, "strategy", NULL, "group"))
+    if (is_word(weights, "strategy", json_field(weights, "group_size") ? "group" : NULL, "group"))
         return read_group_size(weights, out, err);
     if (is_word(weights, "strategy", NULL, "block"))
         return read_tile(weights, "block_structure", out, err);
@@ -139,18 +177,47 @@ static bool read_compressed_weights(const json_t *weights, struct quantization *
                    weights, "strategy", "tensor, channel, group or block", err);
 }
 
+/* A group's own format wins over the config's, which is "mixed-precision" if the groups differ. */
+static bool read_compressed_group(const json_t *config, const json_t *group,
+                                  struct quantization *out, struct error *err)
+{
+    const json_t *owner = json_field(group, "format") ? group : config;
+    bool whole_bytes = is_word(owner, "format", NULL, "float-quantized") ||
+                       is_word(owner, "format", NULL, "int-quantized") ||
+                       is_word(owner, "format", NULL, "naive-quantized");
+    return require(whole_bytes, owner, "format", "float-quantized or int-quantized", err) &&
+           read_compressed_weights(json_field(group, "weights"), out, err);
+}
+
+static bool is_same_coding(const struct quantization *a, const struct quantization *b)
+{
+    return a->coding.kind == b->coding.kind && a->coding.group == b->coding.group &&
+           a->scale_rows == b->scale_rows;
+}
+
+/* A group without weights quantizes only activations or attention, and there may be no other. */
 static bool read_compressed(const json_t *config, struct quantization *out, struct error *err)
 {
-    json_t *groups = json_field(config, "config_groups");
-    bool whole_bytes = is_word(config, "format", NULL, "float-quantized") ||
-                       is_word(config, "format", NULL, "int-quantized") ||
-                       is_word(config, "format", NULL, "naive-quantized");
-    return require(whole_bytes, config, "format", "float-quantized or int-quantized", err) &&
-           require(json_object_size(json_field(config, "transform_config")) == 0, config,
-                   "transform_config", "none", err) &&
-           require(json_object_size(groups) == 1, config, "config_groups", "one group", err) &&
-           read_compressed_weights(
-               json_field(json_object_iter_value(json_object_iter(groups)), "weights"), out, err);
+    const struct quantization defaults = *out;
+    bool has_weights = false;
+    const char *name = NULL;
+    const json_t *group = NULL;
+    json_object_foreach (json_field(config, "config_groups"), name, group) {
+        struct quantization own = defaults;
+        if (json_is_object(group) && !json_field(group, "weights"))
+            continue;
+        if (!read_compressed_group(config, group, &own, err) ||
+            !require(json_is_object(group) && (!has_weights || is_same_coding(&own, out)), config,
+                     "config_groups", "groups that spell out one scheme for weights", err))
+            return false;
+        *out = own;
+        has_weights = true;
+    }
+    if (!has_weights) {
+        out->packing = PACKING_NONE;
+        out->coding = (struct coding){0};
+    }
+    return require_unset(config, "transform_config", err);
 }
 
 static const struct method {
@@ -169,14 +236,18 @@ static const struct method {
 
 bool quantization_config_read(const json_t *config, struct quantization *out, struct error *err)
 {
+    /* Early saves of bitsandbytes name no method. */
+    bool loads_in_bits = json_is_true(json_field(config, "load_in_4bit")) ||
+                         json_is_true(json_field(config, "load_in_8bit"));
+    const char *implied = loads_in_bits ? "bitsandbytes" : NULL;
     for (const struct method *method = methods; method < methods + COUNT_OF(methods); method++) {
-        if (!is_word(config, "quant_method", NULL, method->name))
+        if (!is_word(config, "quant_method", implied, method->name))
             continue;
         snprintf(out->method, sizeof out->method, "%s", method->name);
         out->packing = method->packing;
         out->coding = method->coding;
         out->scale_rows = 1;
-        return method->read(config, out, err) ||
+        return (check_additions(config, err) && method->read(config, out, err)) ||
                fail_context(err, "quantization_config (%s)", method->name);
     }
     require(false, config, "quant_method",

@@ -99,7 +99,13 @@ static uint8_t row_nibble(const struct quantized *matrix, enum quantized_part pa
     uint32_t place = row % WORD_CODES;
     if (matrix->scheme->packing == PACKING_AWQ)
         place = place / 2 + place % 2 * (WORD_CODES / 2);
-    return nibble(word_at(matrix->parts[part], (line * matrix->rows + row) / WORD_CODES), place);
+    uint32_t word = word_at(matrix->parts[part], (line * matrix->rows + row) / WORD_CODES);
+
+    /* GPTQ's first format stores each zero less one. GPTQModel subtracts from the whole word, so a
+     * zero of 0 borrows from its neighbour, and adding to the whole word gives that back. */
+    if (part == QUANTIZED_ZEROS && matrix->scheme->packing == PACKING_GPTQ)
+        word += 0x11111111;
+    return nibble(word, place);
 }
 
 /* A column at a time: its rows lie together in the file. */
@@ -119,9 +125,8 @@ static void read_words(const struct quantized *matrix, uint32_t first_row, uint3
     }
     for (uint64_t group = 0; group < groups; group++) {
         for (uint32_t i = 0; i < rows; i++) {
-            /* GPTQ's first format stores each zero less one, so that 0 is stored as 15. */
-            uint8_t stored = row_nibble(matrix, QUANTIZED_ZEROS, group, first_row + i);
-            out.zeros[i * groups + group] = (stored + (packing == PACKING_GPTQ)) & 15;
+            out.zeros[i * groups + group] =
+                row_nibble(matrix, QUANTIZED_ZEROS, group, first_row + i);
             out.scales[i * groups + group] =
                 float_at(matrix->parts[QUANTIZED_SCALES], group * matrix->rows + first_row + i);
         }
@@ -291,8 +296,10 @@ const struct tensor **quantized_slot(struct quantized *matrix, enum packing pack
 bool quantized_is_irrelevant(const char *name)
 {
     static const char *const endings[] = {
-        ".input_scale",  ".input_scale_ub", ".input_zero_point", ".activation_scale",
-        ".output_scale", ".k_scale",        ".v_scale",          ".kv_scale",
+        ".input_scale",  ".input_scale_ub",    ".input_zero_point", ".activation_scale",
+        ".output_scale", ".k_scale",           ".v_scale",          ".kv_scale",
+        ".q_scale",      ".prob_scale",        ".q_zero_point",     ".k_zero_point",
+        ".v_zero_point", ".output_zero_point",
     };
     for (size_t i = 0; i < COUNT_OF(endings); i++)
         if (text_ends_with(name, endings[i]))

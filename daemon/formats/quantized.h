@@ -34,7 +34,7 @@ struct quantized {
 const struct tensor **quantized_slot(struct quantized *matrix, enum packing packing,
                                      const char *name);
 
-/* Whether a tensor only serves to quantize activations or KV. */
+/* Whether a tensor only serves to quantize activations, attention or KV. */
 bool quantized_is_irrelevant(const char *name);
 
 /* Checks types, shapes and indices, so that reading cannot fail. The scheme must outlive it. */

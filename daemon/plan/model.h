@@ -30,6 +30,7 @@ struct quantization {
     struct coding coding;
     uint32_t scale_rows;        /* of the checkpoint that share a scale */
     uint16_t sites[MAX_LAYERS]; /* a bit for each quantized site, which covers all its experts */
+    bool unpacks;               /* some projection is stored quantized but runs as plain weights */
 };
 
 struct model_config {

@@ -79,7 +79,7 @@ uint32_t shard_stacked_outputs(const struct model_config *model, uint32_t ranks,
 
 bool shard_unpacks_weights(const struct model_config *model, uint32_t ranks)
 {
-    return ranks > 1 && model->quantization.coding.permuted;
+    return model->quantization.unpacks || (ranks > 1 && model->quantization.coding.permuted);
 }
 
 uint64_t shard_weight_bytes(const struct model_config *model, uint32_t ranks, enum dtype dtype)

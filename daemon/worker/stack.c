@@ -159,9 +159,25 @@ static void unpack_run(const struct stack *stack, struct run run, float *out)
     free(whole.scales);
 }
 
+/* For a member that is stored quantized, in a stack that runs as plain weights. */
+static void unpack_alone(const struct stack *stack, struct run run, float *out)
+{
+    float *values = xcalloc(stack->whole_columns, sizeof *values);
+    for (size_t i = 0; i < run.count; i++) {
+        checkpoint_read_row(stack->checkpoint, stack->module + run.member, run.first + i, values);
+        memcpy(out + i * stack->columns.count, values + stack->columns.first,
+               stack->columns.count * sizeof *out);
+    }
+    free(values);
+}
+
 static void copy_run(const struct stack *stack, struct run run, float *out)
 {
     const struct tensor *weight = checkpoint_weight(stack->checkpoint, stack->module + run.member);
+    if (!weight) {
+        unpack_alone(stack, run, out);
+        return;
+    }
     for (uint64_t i = 0; i < run.count; i++)
         tensor_read(weight, (run.first + i) * stack->whole_columns + stack->columns.first,
                     stack->columns.count, out + i * stack->columns.count);

@@ -4,15 +4,16 @@ import json
 import shutil
 import struct
 
+import numpy as np
 import pytest
 
 from tests.e2e.answers import compare_briefly, request_body
 from tests.e2e.daemon import DEVICE
-from tests.e2e.formats import accepted, assert_refused, cases, split_safetensors
+from tests.e2e.formats import accepted, assert_refused, cases, edited, split_safetensors
 from tests.e2e.programs import run_lorad
 from tests.oracle.cases import read_expected
 from tests.oracle.quantized import SCHEMES, quantized_adapters, quantized_model
-from tests.oracle.tensors import write_json
+from tests.oracle.tensors import write_json, write_tensors
 
 LAYER = "model.layers.0"
 
@@ -105,10 +106,69 @@ def test_quantize_must_agree_with_a_quantized_checkpoint(tiny):
     assert "already quantized to int4 (awq)" in refusal.stderr
 
 
+def groups_of(name):
+    return SCHEMES[name].config["config_groups"]
+
+
+def with_settings(source, folder, changes):
+    config = json.loads((source / "config.json").read_text())
+    settings = config.get("quantization_config", {}) | changes
+    return edited(source, folder, {"quantization_config": settings})
+
+
+TWO_SCHEMES = groups_of("compressed-int8") | {"other": groups_of("compressed-fp8")["group_0"]}
+ATTENTION = {"targets": ["Qwen2Attention"], "weights": None, "input_activations": {"num_bits": 8}}
+ATTENTION_SCALES = {
+    f"{LAYER}.self_attn.{name}_{part}": np.ones(1)
+    for name in "qkv"
+    for part in ("scale", "zero_point")
+}
+
+
+def test_scales_for_attention_change_nothing(tiny, tmp_path):
+    source = quantized_model(tiny, "compressed-int8")
+    weights = groups_of("compressed-int8")["group_0"] | {"format": "int-quantized"}
+    groups = {"attention": ATTENTION, "mlp": weights, "rest": weights}
+    changes = {"config_groups": groups, "format": "mixed-precision"}
+    model = with_settings(source, tmp_path / "model", changes)
+    write_tensors(model / "scales.safetensors", ATTENTION_SCALES, "BF16")
+    index = json.loads((model / "model.safetensors.index.json").read_text())
+    index["weight_map"] |= dict.fromkeys(ATTENTION_SCALES, "scales.safetensors")
+    write_json(model / "model.safetensors.index.json", index)
+    assert accepted(model) == accepted(source)
+    assert json.loads(plan(model).stdout)["weights"] == json.loads(plan(source).stdout)["weights"]
+
+
+def test_a_checkpoint_that_quantizes_only_attention_is_the_plain_one(tiny, tmp_path):
+    source = tiny.model("qwen2-quantized")
+    settings = {"quant_method": "compressed-tensors", "config_groups": {"attention": ATTENTION}}
+    config = {"quantization_config": settings}
+    model = edited(source, tmp_path / "model", config, ATTENTION_SCALES, "BF16")
+    assert accepted(model) == accepted(source)
+
+
+@pytest.mark.parametrize(
+    "name, changes",
+    [
+        ("nf4-double", {"quant_method": None}),
+        ("gptq-partial", {"dynamic": {"-:.*k_proj": {}, ".*": {"bits": 4}}, "rotation": None}),
+    ],
+)
+def test_other_spellings_give_the_same_model(tiny, tmp_path, name, changes):
+    source = quantized_model(tiny, name)
+    assert accepted(with_settings(source, tmp_path / "model", changes)) == accepted(source)
+
+
 BAD_SETTINGS = {
     "method": ("awq", {"quant_method": "hqq"}, 'quant_method is "hqq"'),
     "three-bits": ("gptq-v2", {"bits": 3}, "bits is 3"),
     "marlin": ("gptq-v2", {"checkpoint_format": "marlin"}, 'checkpoint_format is "marlin"'),
+    "rotated": ("gptq-v2", {"rotation": "hadamard"}, 'rotation is "hadamard"'),
+    "corrected": ("awq", {"adapter": {"name": "lora", "rank": 32}}, "adapter is"),
+    "short-words": ("gptq-v2", {"pack_dtype": "int16"}, 'pack_dtype is "int16"'),
+    "own-bits": ("gptq-v2", {"dynamic": {"+:.*up_proj": {"bits": 8}}}, "its own bits"),
+    "dividing": ("fp8-tiles", {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
+    "two-schemes": ("compressed-int8", {"config_groups": TWO_SCHEMES}, "one scheme"),
     "gemv": ("awq", {"version": "gemv"}, 'version is "gemv"'),
     "fp4": ("nf4-double", {"bnb_4bit_quant_type": "fp4"}, 'bnb_4bit_quant_type is "fp4"'),
     "packed": ("compressed-int8", {"format": "pack-quantized"}, "pack-quantized"),
@@ -122,17 +182,12 @@ BAD_SETTINGS = {
 
 @cases("name, changes, words", BAD_SETTINGS)
 def test_other_schemes_and_wrong_settings_are_refused_by_name(tiny, tmp_path, name, changes, words):
-    model = shutil.copytree(quantized_model(tiny, name), tmp_path / "model")
-    config = json.loads((model / "config.json").read_text())
-    config["quantization_config"] |= changes
-    write_json(model / "config.json", config)
-    assert_refused([words], model)
+    assert_refused([words], with_settings(quantized_model(tiny, name), tmp_path / "model", changes))
 
 
 BAD_GROUPS = {
     "out-of-range": (lambda groups: [-1, *groups[1:]], "k_proj.g_idx does not fit"),
     "uneven": (lambda groups: [1 - groups[0], *groups[1:]], "k_proj.g_idx does not fit"),
-    "unlike-its-stack": (lambda groups: groups[::-1], "differ in g_idx"),
 }
 
 

@@ -299,6 +299,7 @@ CONFIGURED = {
             "additional_special_tokens": ["<s", "a", "<l>"],
         }
     },
+    "split": {"tokenizer_config.json": {"split_special_tokens": True}},
     "older-files": {
         "added_tokens.json": {"<think>": 801, "<|endoftext|>": 800, "<l>": 700},
         "special_tokens_map.json": {"eos_token": "<think>", "pad_token": {"content": "<s"}},

@@ -21,6 +21,8 @@ _SIZES = {
 _LLAMA, _MISTRAL, _QWEN2, _QWEN3 = (
     _SIZES | {"model_type": family} for family in ("llama", "mistral", "qwen2", "qwen3")
 )
+_MINISTRAL = _SIZES | {"model_type": "ministral", "head_dim": 64}
+_MIXTRAL = _SIZES | {"model_type": "mixtral"}
 _MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention"]}
 
 
@@ -37,6 +39,10 @@ CORNERS = {
     "nulls": _MISTRAL | {"head_dim": None, "sliding_window": None},
     "null-kv-heads": _QWEN3 | {"num_attention_heads": 16, "num_key_value_heads": None},
     "mistral-layer-types": _MISTRAL | _MIXED_LAYERS | {"sliding_window": 9, "head_dim": 64},
+    "ministral-defaults": _MINISTRAL,
+    "ministral-layer-types": _MINISTRAL | _MIXED_LAYERS | {"sliding_window": 9},
+    "mixtral-layer-types": _MIXTRAL | _MIXED_LAYERS | {"sliding_window": 9},
+    "mixtral-num-experts": _MIXTRAL | {"num_experts": 3, "num_local_experts": 5},
     "qwen-late-windows": _QWEN2 | {"use_sliding_window": True, "max_window_layers": 1},
     "qwen-layer-types": _QWEN3 | _MIXED_LAYERS | {"use_sliding_window": True},
     "inner-theta-wins": _LLAMA | {"rope_theta": 5e3, "rope_parameters": {"rope_theta": 7e4}},

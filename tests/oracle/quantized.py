@@ -27,6 +27,7 @@ class Scheme:
     flag: str | None = None
     family: str = "qwen2-quantized"
     skipped: tuple[str, ...] = ("gate",)
+    reordered: tuple[str, ...] = ()  # These get an act-order of their own.
 
 
 def _gptq(**settings: Any) -> dict[str, Any]:
@@ -49,6 +50,8 @@ def _compressed(kind: str, **weights: Any) -> dict[str, Any]:
 SCHEMES = {
     "gptq-act-order": Scheme(_gptq(desc_act=True)),
     "gptq-v2": Scheme(_gptq(group_size=-1, checkpoint_format="gptq_v2")),
+    "gptq-zero-points": Scheme(_gptq(meta={"quantizer": ["gptqmodel:7.7.0"]})),
+    "gptq-partial": Scheme(_gptq(desc_act=True), skipped=("k_proj",), reordered=("up_proj",)),
     "awq": Scheme({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}),
     "nf4-double": Scheme(_nf4(bnb_4bit_use_double_quant=True)),
     "nf4-partial": Scheme(_nf4(bnb_4bit_quant_storage="bfloat16"), skipped=("down_proj",)),
@@ -63,6 +66,9 @@ SCHEMES = {
     "load-nf4": Scheme(flag="nf4", family="llama-biased"),
     "mixtral-gptq": Scheme(_gptq(desc_act=True), family="mixtral-quantized"),
     "mixtral-nf4": Scheme(_nf4(), family="mixtral-quantized", skipped=()),
+    "mixtral-partial": Scheme(
+        _gptq(desc_act=True), family="mixtral-quantized", skipped=("gate", "1.w2", "q_proj")
+    ),
     "mixtral-load-int8": Scheme(flag="int8", family="mixtral"),
 }
 

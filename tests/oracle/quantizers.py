@@ -38,17 +38,34 @@ def _import_alone(name: str) -> Any:
     return import_module(name)
 
 
-def _on_a_grid(weight: torch.Tensor, groups: torch.Tensor) -> tuple[Any, Any, Any]:
+def _on_a_grid(
+    weight: torch.Tensor, groups: torch.Tensor, reach_zero: bool = False
+) -> tuple[Any, Any, Any]:
     """A linear layer rounded to 4 bits, with its scales and zeros as [outputs, groups]."""
     parts = [weight[:, groups == group] for group in range(int(groups.max()) + 1)]
     lowest = torch.stack([part.amin(1) for part in parts], 1)
     highest = torch.stack([part.amax(1) for part in parts], 1)
     scales = ((highest - lowest) / 15).half().float()
     zeros = (-lowest / scales).round() + torch.randint(-2, 3, scales.shape)
+    if reach_zero:
+        zeros[torch.rand(zeros.shape) < 0.05] = 0
     codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 15)
     linear = torch.nn.Linear(*reversed(weight.shape), bias=False)
     linear.weight.data = (codes - zeros[:, groups]) * scales[:, groups]
     return linear, scales, zeros
+
+
+def _as_gptqmodel(layer: Any, weight: torch.Tensor, groups: torch.Tensor) -> Packed:
+    """GPTQModel packs zeros as they are, and lowers whole words to save the first format.
+
+    AutoGPTQ lowers each zero before it packs them, and cannot store a 0. So it gets higher ones.
+    """
+    linear, scales, zeros = _on_a_grid(weight, groups, reach_zero=True)
+    layer.pack(linear, scales, zeros + 1, groups.int())
+    lowered = layer.qzeros - 0x11111111
+    layer.pack(linear, scales, zeros, groups.int())
+    tensors = dict(layer.state_dict()) | {"scales": layer.scales.half(), "qzeros": lowered}
+    return tensors, linear.weight.data
 
 
 def _gptq(weight: torch.Tensor, config: dict[str, Any], seed: int) -> Packed:
@@ -58,6 +75,8 @@ def _gptq(weight: torch.Tensor, config: dict[str, Any], seed: int) -> Packed:
     groups = layer.g_idx.long()
     if config.get("desc_act"):
         groups = groups[torch.randperm(columns, generator=torch.Generator().manual_seed(seed))]
+    if "meta" in config:
+        return _as_gptqmodel(layer, weight, groups)
     layer.pack(*_on_a_grid(weight, groups), groups.int())
     layer.autogptq_cuda_available = False
     tensors = dict(layer.state_dict()) | {"scales": layer.scales.half()}
@@ -148,6 +167,7 @@ def write_scheme(tiny: Tiny, name: str, scheme: Scheme, folder: Path) -> None:
             # Act-order follows the input, so projections that share one share their order.
             seed = sum(path[:-1].encode()) + path.endswith("w2") if "experts" in path else 0
             seed += 1 + path.endswith(("o_proj", "down_proj"))
+            seed += path.endswith(scheme.reordered)
             tensors, unpacked = METHODS[scheme.config["quant_method"]](weight, scheme.config, seed)
             packed |= {f"{path}.{key}": part.contiguous().clone() for key, part in tensors.items()}
         else:

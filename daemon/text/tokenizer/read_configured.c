@@ -152,6 +152,14 @@ static void mark_named(struct tokenizer *tokenizer, const json_t *config)
     }
 }
 
+/* Outdates their entries, so that their spellings are encoded as any other text. */
+static void split_special_tokens(struct vocabulary *vocabulary)
+{
+    for (size_t id = 0; id < vocabulary->count; id++)
+        if (vocabulary->tokens[id] && vocabulary->tokens[id]->special)
+            vocabulary->tokens[id]->times_added++;
+}
+
 bool read_configured_tokens(struct tokenizer *tokenizer, const char *folder, struct error *err)
 {
     json_t *config = tokenizer_config_load(folder, err);
@@ -166,6 +174,8 @@ bool read_configured_tokens(struct tokenizer *tokenizer, const char *folder, str
         map &&
         ((add_numbered(tokenizer, config, map, err) && add_specials(tokenizer, config, err)) ||
          fail_context(err, "the added tokens in %s", folder));
+    if (json_is_true(json_field(config, "split_special_tokens")))
+        split_special_tokens(&tokenizer->vocabulary);
     added_set_drop_outdated(&tokenizer->added, &tokenizer->vocabulary);
     added_set_drop_outdated(&tokenizer->added_normalized, &tokenizer->vocabulary);
     json_decref(map);
