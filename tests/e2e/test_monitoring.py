@@ -33,6 +33,13 @@ def test_each_alert_fires_when_it_should_and_not_otherwise():
     assert tested == {rule["alert"] for rule in rules()}
 
 
+def test_the_shipped_scrape_job_is_valid_and_sends_a_key():
+    config = ALERTS.with_name("prometheus.yml")
+    promtool("check", "config", "--syntax-only", config)
+    (job,) = yaml.safe_load(config.read_text())["scrape_configs"]
+    assert job["job_name"] == "lorad" and job["authorization"]["credentials_file"]
+
+
 @pytest.fixture(scope="module")
 def series(tiny):
     """Two scrapes of a daemon with a request between them, as promtool's input."""

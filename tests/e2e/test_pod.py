@@ -56,6 +56,7 @@ def test_a_pod_joins_with_the_whole_catalog_and_returns_without_its_sources(tiny
         daemon.stop()
         assert not has_started()
         shutil.rmtree(tmp_path / "sql")
-        write_catalog("sql", "unreachable")
         daemon.start()
         assert has_started() and daemon.complete("Hi", model="sql", max_tokens=1)
+        write_catalog("sql", "unreachable")
+        assert not has_started()

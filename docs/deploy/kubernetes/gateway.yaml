@@ -1,5 +1,7 @@
 # For a cluster with the Gateway API's inference extension. You supply the Gateway, and an endpoint
 # picker behind the Service lorad-picker, set up as for vLLM: lorad has the same metrics.
+# The picker sees adapters' names only with LORAD_METRICS_KEY as its bearer token. For one that can't
+# send it, set LORAD_PUBLIC_METRICS to "true" in lorad.yaml.
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool
 metadata:

@@ -35,8 +35,9 @@ spec:
         - name: lorad
           image: lorad
           env:
-            # Add @COMMIT, or a pod that joins later may get newer weights than the others.
-            - {name: LORAD_MODEL, value: Qwen/Qwen2.5-7B-Instruct}
+            # With a commit, so that a pod that joins later gets the same weights as the others.
+            - name: LORAD_MODEL
+              value: Qwen/Qwen2.5-7B-Instruct@a09a35458c702b33eeacc393d103063234e8bc28
             - {name: LORAD_SERVED_MODEL_NAME, value: base}
             # Not auto, which would fall back on the CPU.
             - {name: LORAD_DEVICE, value: cuda}
@@ -45,22 +46,17 @@ spec:
             - {name: LORAD_SOCKET, value: /run/lorad/lorad.sock}
             - {name: LORAD_STATE, value: /var/lib/lorad/state}
             - {name: HF_HOME, value: /var/lib/lorad/huggingface}
-          # LORAD_API_KEY and LORAD_ADMIN_KEY, and HF_TOKEN for private repositories.
+          # LORAD_API_KEY, LORAD_ADMIN_KEY and LORAD_METRICS_KEY, and HF_TOKEN for private
+          # repositories.
           envFrom:
             - secretRef: {name: lorad}
           ports:
             - {name: http, containerPort: 8000}
-          # A new pod gets no traffic until it has the whole catalog. One that has had it before
-          # catches up as far as it can, so that a source that is down doesn't keep it out.
+          # A pod gets no traffic until it has the whole catalog, since it would answer with other
+          # versions than the rest. What it has already needs no source.
           startupProbe:
             exec:
-              command:
-                - sh
-                - -c
-                - |
-                  loractl status >/dev/null || exit
-                  loractl apply /etc/lorad/catalog.json && touch /var/lib/lorad/joined
-                  test -e /var/lib/lorad/joined
+              command: [loractl, apply, /etc/lorad/catalog.json]
             periodSeconds: 5
             timeoutSeconds: 600
             failureThreshold: 720
