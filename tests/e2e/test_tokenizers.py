@@ -526,7 +526,8 @@ SMALL = {
         ("pre_tokenizer", {"type": "Novel"}, "Novel"),
         ("pre_tokenizer", {**SPLIT, "behavior": "Novel"}, "Novel"),
         ("pre_tokenizer", {**SPLIT, "pattern": {"Regex": "[a[b]"}}, "does not compile"),
-        ("pre_tokenizer", {**SPLIT, "pattern": {"Regex": "[" * 99999}}, "does not compile"),
+        ("pre_tokenizer", {**SPLIT, "pattern": {"Regex": "[" * 65536}}, "does not compile"),
+        ("pre_tokenizer", {**SPLIT, "pattern": {"Regex": "a" * 65537}}, "longer than 65536"),
         ("pre_tokenizer", {**SPLIT, "pattern": {"Regex": "("}}, "does not compile"),
         ("post_processor", {"type": "Novel"}, "Novel"),
         ("decoder", {"type": "Sequence", "decoders": [{"type": "Fuse"}, REPLACE]}, "span tokens"),
@@ -580,6 +581,14 @@ def test_a_normalizer_cannot_blow_a_text_up(lorad, tmp_path):
     lorad("load_tokenizer", folder=tmp_path)
     with pytest.raises(Refused, match="too long"):
         lorad("encode", text="a")
+
+
+def test_a_decoder_cannot_blow_a_token_up(lorad, tmp_path):
+    grow = {"type": "Replace", "pattern": {"String": "a"}, "content": "a" * 8}
+    file = {**SMALL, "decoder": {"type": "Sequence", "decoders": [grow] * 3}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(file))
+    with pytest.raises(Refused, match="too long"):
+        lorad("load_tokenizer", folder=tmp_path)
 
 
 def test_other_sentencepiece_files_are_refused_by_name(lorad, tmp_path):

@@ -71,28 +71,30 @@ static bool append_replacement(struct span map, struct span text, struct buffer 
     return false;
 }
 
-static void append_grapheme(struct span map, struct span grapheme, struct buffer *out)
+static void append_grapheme(struct span map, struct span grapheme, size_t limit_bytes,
+                            struct buffer *out)
 {
     if (grapheme.length <= LONGEST_GRAPHEME_BYTES && append_replacement(map, grapheme, out))
         return;
-    for (size_t start = 0, end = 0; start < grapheme.length; start = end) {
+    for (size_t start = 0, end = 0; start < grapheme.length && out->length <= limit_bytes;
+         start = end) {
         unicode_next(grapheme, &end);
         if (!append_replacement(map, span_part(grapheme, start, end), out))
             buffer_append(out, grapheme.data + start, end - start);
     }
 }
 
-void character_map_apply(struct span map, struct span text, struct buffer *out)
+void character_map_apply(struct span map, struct span text, size_t limit_bytes, struct buffer *out)
 {
     size_t start = 0;
     int32_t previous = 0, state = 0;
-    for (size_t at = 0, next = 0; at < text.length; at = next) {
+    for (size_t at = 0, next = 0; at < text.length && out->length <= limit_bytes; at = next) {
         int32_t character = unicode_next(text, &next);
         if (at > 0 && utf8proc_grapheme_break_stateful(previous, character, &state)) {
-            append_grapheme(map, span_part(text, start, at), out);
+            append_grapheme(map, span_part(text, start, at), limit_bytes, out);
             start = at;
         }
         previous = character;
     }
-    append_grapheme(map, span_part(text, start, text.length), out);
+    append_grapheme(map, span_part(text, start, text.length), limit_bytes, out);
 }

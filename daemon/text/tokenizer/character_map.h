@@ -12,5 +12,6 @@
 /* Whether the parts lie within the map, and the replacements are short and UTF-8. */
 bool character_map_is_valid(struct span map);
 
-/* Appends the normalized text. The map must be valid. */
-void character_map_apply(struct span map, struct span text, struct buffer *out);
+/* Appends the normalized text, and stops early once `out` is past the limit. The map must be valid.
+ */
+void character_map_apply(struct span map, struct span text, size_t limit_bytes, struct buffer *out);

@@ -9,12 +9,18 @@
 #include "text/tokenizer/vocabulary.h"
 
 #define STEP_TEXT_LIMIT_BYTES 8
-#define TOKEN_WORK_LIMIT 512 /* for each byte */
+#define PATTERN_LIMIT_BYTES 65536
+
+/* For each byte of a token that is rewritten on its own. */
+#define TOKEN_GROWTH_LIMIT 32
+#define TOKEN_WORK_LIMIT 512
 
 /* ---- Building */
 
 static bool compile(struct step *step, struct error *err)
 {
+    if (step->pattern.length > PATTERN_LIMIT_BYTES)
+        return fail(err, ERR_TOO_LARGE, "a pattern is longer than %d bytes", PATTERN_LIMIT_BYTES);
     struct buffer pattern = {0};
     oniguruma_translate(&pattern, step->pattern);
     int problem = 0;
@@ -117,11 +123,6 @@ static void rewrite_lowercase(const struct step *step, struct piece piece, struc
     }
 }
 
-static void rewrite_by_map(const struct step *step, struct piece piece, struct buffer *out)
-{
-    character_map_apply(step->pattern, piece.text, out);
-}
-
 static void rewrite_squeeze(const struct step *step, struct piece piece, struct buffer *out)
 {
     (void)step;
@@ -175,7 +176,6 @@ static void (*const rewriters[])(const struct step *, struct piece, struct buffe
     [STEP_NFKC] = rewrite_form,
     [STEP_NFKD] = rewrite_form,
     [STEP_LOWERCASE] = rewrite_lowercase,
-    [STEP_CHARACTER_MAP] = rewrite_by_map,
     [STEP_SQUEEZE_SPACES] = rewrite_squeeze,
     [STEP_PREPEND] = rewrite_prepend,
     [STEP_REPLACE] = rewrite_replace,
@@ -334,7 +334,9 @@ static bool run_from(struct steps_run *run, size_t index, struct piece piece, st
 
     struct buffer *rewritten = &run->rewritten[index];
     buffer_truncate(rewritten, 0);
-    if (!step->regex)
+    if (step->kind == STEP_CHARACTER_MAP)
+        character_map_apply(step->pattern, piece.text, run->allowance_bytes, rewritten);
+    else if (!step->regex)
         rewriters[step->kind](step, piece, rewritten);
     else if (!rewrite_matches(run, step, &piece, rewritten, err))
         return false;
@@ -374,7 +376,7 @@ bool steps_rewrite_token(const struct steps *steps, struct span spelling, struct
         .steps = steps,
         .take = append_piece,
         .context = out,
-        .allowance_bytes = (size_t)STEP_LIMIT * SPELLING_LIMIT_BYTES,
+        .allowance_bytes = TOKEN_GROWTH_LIMIT * (spelling.length + STEP_TEXT_LIMIT_BYTES),
         .allowance_work = (int64_t)(TOKEN_WORK_LIMIT * (spelling.length + 1)),
     };
     bool ok = steps_run(&run, (struct piece){spelling, true}, err);
