@@ -171,6 +171,15 @@ static void on_started(void *context)
     ((struct daemon *)context)->starting = false;
 }
 
+/* Or the manager's own limit would cut a long drain short. */
+static void ask_for_time_to_stop(const struct options *options)
+{
+    char *state = xasprintf("EXTEND_TIMEOUT_USEC=%.0f",
+                            (options->drain_timeout_s + EXIT_LIMIT_S + FAREWELL_S) * 1e6);
+    service_manager_notify(state);
+    free(state);
+}
+
 static void serve_until_signal(struct daemon *daemon)
 {
     struct service *service = &daemon->startup.service;
@@ -184,6 +193,7 @@ static void serve_until_signal(struct daemon *daemon)
     while (!daemon->signals)
         turn(daemon);
     service_manager_notify("STOPPING=1");
+    ask_for_time_to_stop(daemon->options);
     history_event(service->history, EVENT_DAEMON, NULL, NULL, "Stopped by a signal");
     replicas_drain(service->replicas);
 }

@@ -3,11 +3,13 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "adapters/store_state.h"
@@ -22,7 +24,30 @@
 #define STAGING_PATTERN STAGING_PREFIX "XXXXXX"
 #define MERGE_PREFIX "merged-"
 
+/* Older kernels' headers lack these. */
+#define CEPH_MAGIC 0x00c36400
+#define CIFS_MAGIC 0xff534d42
+#define SMB2_MAGIC 0xfe534d42
+
 static const char *const areas[] = {STORE_BLOBS, STORE_PACKED, STORE_STAGING};
+
+/* There the lock on a folder keeps out no other machine, and neither do those of SQLite's log. */
+static bool check_local(const struct store *store, struct error *err)
+{
+    static const uint32_t networked[] = {NFS_SUPER_MAGIC, SMB_SUPER_MAGIC, CIFS_MAGIC,
+                                         SMB2_MAGIC,      CEPH_MAGIC,      AFS_FS_MAGIC};
+    struct statfs disk;
+    if (fstatfs(store->lock_fd, &disk) < 0)
+        return fail_errno(err, "the state folder (--state) %s", store->folder);
+    for (size_t i = 0; i < COUNT_OF(networked); i++)
+        if ((uint32_t)disk.f_type == networked[i])
+            return fail(err, ERR_UNSUPPORTED,
+                        "the state folder %s is on a network file system, where the catalog can "
+                        "be damaged; give --state a folder on a local disk, and copy this one "
+                        "there if it has a catalog",
+                        store->folder);
+    return true;
+}
 
 /* The lock is on the folder itself, so the kernel drops it with the process and no file is left. */
 static bool lock_folder(struct store *store, const char *folder, struct error *err)
@@ -180,7 +205,7 @@ bool store_open(const char *folder, struct store **out, struct error *err)
     struct store *store = xcalloc(1, sizeof *store);
     store->lock_fd = -1;
     pthread_mutex_init(&store->measuring, NULL);
-    if (!lock_folder(store, folder, err) || !open_catalog(store, err) ||
+    if (!lock_folder(store, folder, err) || !check_local(store, err) || !open_catalog(store, err) ||
         !prepare_areas(store, err)) {
         store_close(store);
         return false;

@@ -126,6 +126,41 @@ tests:
               summary: Most requests on bad push an adapter off its device
               action: Raise the adapter memory fraction, or route requests by adapter.
 
+  - name: a disk that is low or filling fast, and a store near its bound
+    interval: 1m
+    input_series:
+      - {series: 'lorad_disk_size_bytes{instance="bad"}', values: 1000x30}
+      - {series: 'lorad_disk_free_bytes{instance="bad"}', values: 90x30}
+      - {series: 'lorad_disk_size_bytes{instance="bad-soon"}', values: 1000x30}
+      - {series: 'lorad_disk_free_bytes{instance="bad-soon"}', values: 500-5x30}
+      - {series: 'lorad_disk_size_bytes{instance="slow"}', values: 1000x30}
+      - {series: 'lorad_disk_free_bytes{instance="slow"}', values: 400-1x30}
+      - {series: 'lorad_store_bytes{instance="bad"}', values: 95x30}
+      - {series: 'lorad_store_limit_bytes{instance="bad"}', values: 100x30}
+      - {series: 'lorad_store_bytes{instance="roomy"}', values: 85x30}
+      - {series: 'lorad_store_limit_bytes{instance="roomy"}', values: 100x30}
+      - {series: 'lorad_store_bytes{instance="unbounded"}', values: 95x30}
+      - {series: 'lorad_store_limit_bytes{instance="unbounded"}', values: 0x30}
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: LoradDiskFilling
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: The state folder's disk on bad is filling up
+              action: Remove versions, set --keep-versions, or free other space.
+          - exp_labels: {severity: warning, instance: bad-soon}
+            exp_annotations:
+              summary: The state folder's disk on bad-soon is filling up
+              action: Remove versions, set --keep-versions, or free other space.
+      - eval_time: 30m
+        alertname: LoradStoreFilling
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: The store on bad is close to --store-size
+              action: Remove versions, set --keep-versions, or raise --store-size.
+
   - name: catalogs that stay different, but not during a roll-out
     interval: 1m
     input_series:

@@ -52,6 +52,14 @@ def test_a_disk_that_takes_no_writes_fails_changes_and_leaves_serving_alone(
     check_ledger(ctl.daemon)
 
 
+def test_a_state_folder_on_a_network_file_system_is_refused(ctl, disk):
+    daemon = ctl.daemon
+    daemon.stop()
+    (disk / "networked").touch()
+    daemon.launch()
+    assert daemon.wait() == 1 and "is on a network file system" in daemon.log
+
+
 def test_a_stalled_read_holds_up_only_the_requests_for_its_adapter(ctl, disk, peft):
     ctl("preload", "r1", "r5")
     ctl("evict", "r1")

@@ -110,6 +110,9 @@ def test_the_service_manager_hears_of_readiness_and_of_stopping(tiny, abstract):
         assert daemon.complete("Hello", model="a", max_tokens=1)["choices"]
         daemon.stop()
         assert manager.recv(100) == b"STOPPING=1"
+        assert (
+            manager.recv(100) == b"EXTEND_TIMEOUT_USEC=41000000"
+        )  # the drain's 30 s, and the exit
 
 
 def test_a_service_manager_that_cannot_be_reached_is_only_a_warning(serve, tiny):

@@ -1,16 +1,19 @@
 /* bad_disk.c - preloaded into lorad, it makes the disk under BAD_DISK_FOLDER fail or stall.
  *
  * While that folder has a file named "full" or "read-only", every write and every new folder in it
- * fails. While it has one named "stalled", reads of packed adapters wait.
+ * fails. While it has one named "stalled", reads of packed adapters wait. With one named
+ * "networked", it passes for NFS.
  */
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
+#include <linux/magic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #define NEXT(function) ((__typeof__(function) *)dlsym(RTLD_NEXT, #function))
@@ -72,4 +75,12 @@ ssize_t pread(int fd, void *bytes, size_t size_bytes, off_t offset)
     while (strstr(path.text, "/packed/") && disk_is("stalled", path.text))
         usleep(STALL_POLL_US);
     return NEXT(pread)(fd, bytes, size_bytes, offset);
+}
+
+int fstatfs(int fd, struct statfs *disk)
+{
+    int result = NEXT(fstatfs)(fd, disk);
+    if (disk_is("networked", path_of(fd).text))
+        disk->f_type = NFS_SUPER_MAGIC;
+    return result;
 }

@@ -82,6 +82,26 @@ groups:
           summary: "Most requests on {{ $labels.instance }} push an adapter off its device"
           action: Raise the adapter memory fraction, or route requests by adapter.
 
+      # The second half catches a disk that is filling fast: it would be full within four hours.
+      - alert: LoradDiskFilling
+        expr: |
+          lorad_disk_free_bytes < 0.1 * lorad_disk_size_bytes
+            or (lorad_disk_free_bytes < 0.5 * lorad_disk_size_bytes
+                and predict_linear(lorad_disk_free_bytes[30m], 4 * 3600) < 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The state folder's disk on {{ $labels.instance }} is filling up"
+          action: Remove versions, set --keep-versions, or free other space.
+
+      - alert: LoradStoreFilling
+        expr: lorad_store_bytes / (lorad_store_limit_bytes > 0) > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The store on {{ $labels.instance }} is close to --store-size"
+          action: Remove versions, set --keep-versions, or raise --store-size.
+
       # Only the number of names is a metric. `loractl apply --dry-run` compares everything.
       - alert: LoradCatalogsDiffer
         expr: max by (job) (lorad_adapters) != min by (job) (lorad_adapters)
