@@ -12,7 +12,7 @@ struct detokenizer detokenizer_start(const struct tokenizer *tokenizer,
         .tokenizer = tokenizer,
         .skip_special_tokens = options.skip_special_tokens,
         .started = options.continues_text,
-        .holds_space = options.continues_text && tokenizer->bpe.last_suffix[0] &&
+        .holds_space = options.continues_text && tokenizer && tokenizer->bpe.last_suffix[0] &&
                        tokenizer->decoding.strip_last_space,
     };
 }
