@@ -84,6 +84,7 @@ tests:
     input_series:
       - {series: 'lorad_oldest_wait_seconds{instance="bad", cause="kv_pages"}', values: 30x20}
       - {series: 'lorad_oldest_wait_seconds{instance="bad", cause="step_room"}', values: 2x20}
+      - {series: 'lorad_oldest_wait_seconds{instance="bad", cause="key_limit"}', values: 60x20}
       - {series: 'lorad_oldest_wait_seconds{instance="burst", cause="kv_pages"}', values: 0x18 30 30}
       - {series: 'vllm:time_to_first_token_seconds_bucket{job="lorad", instance="bad", le="5"}', values: 0+90x20}
       - {series: 'vllm:time_to_first_token_seconds_bucket{job="lorad", instance="bad", le="10"}', values: 0+100x20}

@@ -54,7 +54,7 @@ groups:
           action: Add capacity, unless the log shows one key at its own limit.
 
       - alert: LoradLongWaits
-        expr: max by (job, instance, cause) (lorad_oldest_wait_seconds) > 10
+        expr: max by (job, instance, cause) (lorad_oldest_wait_seconds{cause!="key_limit"}) > 10
         for: 5m
         labels: {severity: warning}
         annotations:
