@@ -216,12 +216,12 @@ static void on_question_read(void *context)
         send_answer(question);
 }
 
-void api_answer(struct api *api, struct exchange *exchange, json_answerer *answer,
+void api_answer(struct api *api, struct exchange *exchange, json_t *body, json_answerer *answer,
                 error_replier *refuse)
 {
     struct question *question = xmalloc(sizeof *question);
-    *question =
-        (struct question){.api = api, .exchange = exchange, .answer = answer, .refuse = refuse};
+    *question = (struct question){
+        .api = api, .exchange = exchange, .body = body, .answer = answer, .refuse = refuse};
     api_run_for(api, api_jobs_for_size(api, exchange->body.length), exchange->caller.key.name,
                 read_question, on_question_read, question);
 }

@@ -39,7 +39,8 @@ bool api_check_ready(const struct api *api, struct error *err);
 /* The threads for work that takes about as long as tokenizing `size_bytes`. */
 struct jobs *api_jobs_for_size(const struct api *api, uint64_t size_bytes);
 
-/* Runs `work` on one of the threads, and then `done` on the loop. See jobs_add_for for the owner. */
+/* Runs `work` on one of the threads, and then `done` on the loop. See jobs_add_for for the owner.
+ */
 void api_run_for(struct api *api, struct jobs *jobs, const char *owner, void (*work)(void *context),
                  void (*done)(void *context), void *context);
 
@@ -58,10 +59,11 @@ json_t *api_parse_body(const struct exchange *exchange, struct error *err);
 /* Ends the exchange with an error, in one dialect's form. */
 typedef void error_replier(struct exchange *exchange, const struct error *err);
 
-/* Returns new JSON, or NULL with `err`. `body` is NULL for a GET. */
+/* Returns new JSON, or NULL with `err`. A GET's `body` is what api_answer was given. */
 typedef json_t *json_answerer(const struct service *service, const struct caller *caller,
                               const json_t *body, struct error *err);
 
-/* Parses the body, answers it and writes the reply, all off the loop, and ends the exchange. */
-void api_answer(struct api *api, struct exchange *exchange, json_answerer *answer,
+/* Parses the body, answers it and writes the reply, all off the loop, and ends the exchange. It
+ * takes `body`, which stands in for a GET's and is NULL for a POST. */
+void api_answer(struct api *api, struct exchange *exchange, json_t *body, json_answerer *answer,
                 error_replier *refuse);

@@ -214,6 +214,9 @@ void choice_add(struct choice *choice, const struct request_token *token)
                                                                      : FINISH_END_TOKEN);
     else if (choice_generated_tokens(choice) == choice->max_tokens)
         choice_finish(choice, FINISH_LENGTH);
+    else if (repetition_add(&choice->repetition, request->repetition, id) &&
+             choice_generated_tokens(choice) >= request->min_tokens)
+        choice_finish(choice, FINISH_REPETITION);
 }
 
 struct piece choice_take_piece(struct choice *choice)
@@ -241,6 +244,7 @@ void choice_free(struct choice *choice)
 {
     constraint_free(choice->constraint);
     tool_parser_free(&choice->tools);
+    repetition_free(&choice->repetition);
     free(choice->prompt_scores);
     stop_matcher_free(choice->stops);
     buffer_free(&choice->text);

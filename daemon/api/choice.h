@@ -20,6 +20,7 @@ enum finish {
     FINISH_END_TOKEN,  /* one of the model's */
     FINISH_STOP_TOKEN, /* one of the request's */
     FINISH_STOP_STRING,
+    FINISH_REPETITION,
 };
 
 struct choice_token {
@@ -57,6 +58,7 @@ struct choice {
     struct detokenizer detokenizer;
     uint32_t tool_marker; /* the token that starts calls, or NO_TOKEN */
     struct stop_matcher *stops;
+    struct repetition repetition;
     uint32_t characters; /* decoded so far, those held back included */
     bool any_taken;
     size_t taken_bytes;

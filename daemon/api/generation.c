@@ -191,7 +191,8 @@ static void on_token(struct sequence *sequence, const struct request_token *toke
         metrics_note_token_gap(run->api->service->metrics, now_us - sequence->last_token_us);
     sequence->last_token_us = now_us;
     choice_add(sequence->choice, token);
-    if (sequence->choice->finish == FINISH_STOP_STRING)
+    if (sequence->choice->finish == FINISH_STOP_STRING ||
+        sequence->choice->finish == FINISH_REPETITION)
         cancel_sequence(sequence);
     stream_piece(run, sequence->choice);
 }

@@ -12,6 +12,7 @@
 #include "api/prompt.h"
 #include "engine/request.h"
 #include "text/grammar/grammar.h"
+#include "text/repetition.h"
 
 #define MAX_SAMPLES 128
 #define MAX_CHOICES 2048 /* prompts times samples */
@@ -28,11 +29,11 @@ enum tool_choice {
 
 /* Texts and const JSON point into the request's body, which outlives this. */
 struct generation_request {
+    json_t *respelled; /* owned: a copy that the dialect read in place of the body; or NULL */
     struct model_query model;
     const char *id; /* replaces the exchange's; or NULL */
     struct prompt_input input;
-    const char *truncate_field; /* the dialect's name for input.truncate */
-    uint32_t samples;           /* for each prompt */
+    uint32_t samples; /* for each prompt */
 
     bool lorax_defaults; /* for the dialect: unset fields mean what they do in LoRAX */
     struct sampling sampling;
@@ -55,6 +56,7 @@ struct generation_request {
     bool ignore_eos;
     const json_t *stop_token_ids; /* or NULL */
     json_t *stop_strings;         /* an owned array, or NULL */
+    struct repetition_limit repetition;
     bool include_stop;
     bool stop_at_token_ends; /* a stop string counts only where a token ends, and is kept */
 

@@ -79,6 +79,10 @@ static void add_ending(json_t *object, const struct choice *choice)
         cause = json_deep_copy(choice->stop_string);
     if (choice->finish == FINISH_STOP_TOKEN)
         cause = json_integer(choice->tokens[choice->token_count - 1].id);
+    if (choice->finish == FINISH_REPETITION) {
+        reason = "repetition";
+        cause = json_string("repetition_detected");
+    }
     json_object_set_new(object, "finish_reason", json_text(choice->finish ? reason : NULL));
     json_object_set_new(object, "stop_reason", cause);
 }
@@ -228,4 +232,20 @@ json_t *openai_list_models(const struct service *service, const struct caller *c
     }
     adapter_list_free(&list);
     return json_pack("{s:s, s:o}", "object", "list", "data", cards);
+}
+
+json_t *openai_show_model(const struct service *service, const struct caller *caller,
+                          const json_t *body, struct error *err)
+{
+    json_t *list = openai_list_models(service, caller, NULL, err), *card, *found = NULL;
+    const json_t *name = json_field(body, "name");
+    size_t i;
+    json_array_foreach (json_field(list, "data"), i, card)
+        if (!found && json_equal(json_field(card, "id"), name))
+            found = json_incref(card);
+    json_decref(list);
+    if (!found)
+        error_set(err, ERR_NOT_FOUND, "model", "there is no model named '%.200s'",
+                  json_string_value(name));
+    return found;
 }

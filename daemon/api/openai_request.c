@@ -1,9 +1,11 @@
 #include "api/openai_request.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "api/openai_input.h"
+#include "api/openai_spelling.h"
 #include "api/openai_structure.h"
 #include "base/memory.h"
 
@@ -29,6 +31,17 @@ static const struct {
     {"chat_template", {0}},
     {"modalities", {"[\"text\"]"}},
     {"audio", {0}},
+    {"logprob_token_ids", {"[]"}},
+    {"thinking_token_budget", {"-1"}},
+    {"include_reasoning", {"true"}},
+    {"watermarking", {"false"}},
+    {"vllm_xargs", {"{}"}},
+    {"kv_transfer_params", {"{}"}},
+    {"ec_transfer_params", {"{}"}},
+    {"return_prompt_text", {"false"}},
+    {"return_token_offsets", {"false"}},
+    {"return_weight_versions", {"false"}},
+    {"routed_experts_prompt_start", {"0"}},
 };
 
 /* How other servers name an adapter. Ignoring one would let the base answer in its place. */
@@ -79,11 +92,12 @@ static bool read_logit_bias(const json_t *body, struct generation_request *reque
         size_t digits = strspn(key, "0123456789");
         if (digits == 0 || digits > 9 || key[digits])
             return fail_field(err, field, "logit_bias: the key '%.32s' is not a token id", key);
-        if (!json_is_number(value))
+        double bias;
+        if (!json_as_number(value, &bias) || isnan(bias))
             return fail_field(err, field, "logit_bias: the value for %s must be a number", key);
         request->biases[request->bias_count++] = (struct token_bias){
             .token = (uint32_t)strtoul(key, NULL, 10),
-            .bias = (float)MAX(-MAX_BIAS, MIN(json_number_value(value), MAX_BIAS)),
+            .bias = (float)MAX(-MAX_BIAS, MIN(bias, MAX_BIAS)),
         };
     }
     return true;
@@ -100,11 +114,11 @@ static bool read_sampling(const json_t *body, struct generation_request *request
 {
     int64_t top_k = request->sampling.top_k;
     if (!sampling_read_numbers(body, &request->sampling, err) ||
-        !json_read_integer(body, "top_k", -1, INT32_MAX, &top_k, err) ||
+        !json_read_integer(body, "top_k", -1, INT64_MAX, &top_k, err) ||
         !generation_request_read_seed(body, request, err) ||
         !json_read_count(body, "n", 1, MAX_SAMPLES, &request->samples, err))
         return false;
-    request->sampling.top_k = (uint32_t)MAX(top_k, 0);
+    request->sampling.top_k = (uint32_t)MAX(MIN(top_k, INT32_MAX), 0);
     if (request->lorax_defaults && !asks_for_sampling(body, &request->sampling))
         request->sampling.temperature = 0;
     request->allowed_token_ids = json_field(body, "allowed_token_ids");
@@ -126,6 +140,21 @@ static bool read_max_tokens(const json_t *body, const char *field,
     /* Only an echo has anything to return without a token. */
     return json_read_count(body, field, request->echo ? 0 : 1, INT32_MAX, &request->max_tokens,
                            err);
+}
+
+static bool read_repetition_limit(const json_t *body, struct repetition_limit *limit,
+                                  struct error *err)
+{
+    const char *field = "repetition_detection";
+    const json_t *given = json_field(body, field);
+    if (given && !json_is_object(given))
+        return fail_field(err, field, "%s must be an object", field);
+    if (!json_read_count(given, "max_pattern_size", 0, MAX_PATTERN_TOKENS, &limit->longest, err) ||
+        !json_read_count(given, "min_pattern_size", 0, limit->longest, &limit->shortest, err) ||
+        !json_read_count(given, "min_count", 0, INT32_MAX, &limit->times, err))
+        return fail_field(err, field, "%s.%s", field, err->message);
+    return limit->longest == 0 || limit->times >= 2 ||
+           fail_field(err, field, "%s.min_count must be at least 2", field);
 }
 
 /* ---- The rest */
@@ -156,7 +185,7 @@ static bool read_stream_options(const json_t *body, struct generation_request *r
 {
     const char *field = "stream_options";
     const json_t *options = json_field(body, field);
-    if (!options)
+    if (!options || (json_is_object(options) && json_object_size(options) == 0))
         return true;
     if (!json_is_object(options) || !request->stream)
         return fail_field(err, field, "stream_options must be an object, and needs stream: true");
@@ -197,7 +226,7 @@ static bool read_common(const json_t *body, struct generation_request *request, 
 {
     int64_t priority = 0;
     request->stop_token_ids = json_field(body, "stop_token_ids");
-    request->truncate_field = TRUNCATE_FIELD;
+    request->input.truncate_field = TRUNCATE_FIELD;
     bool ok =
         refuse_unsupported(body, err) && read_switches(body, request, err) &&
         json_read_string(body, "model", &request->model.name, err) &&
@@ -208,6 +237,7 @@ static bool read_common(const json_t *body, struct generation_request *request, 
         json_read_count(body, "min_tokens", 0, INT32_MAX, &request->min_tokens, err) &&
         read_max_tokens(body, "max_tokens", request, err) && read_sampling(body, request, err) &&
         generation_request_read_stop(body, request, err) &&
+        read_repetition_limit(body, &request->repetition, err) &&
         read_stream_options(body, request, err) && read_prompt_logprobs(body, request, err) &&
         openai_read_structure(body, request, err) && openai_read_tool_choice(body, request, err) &&
         read_truncation(body, &request->input, err);
@@ -218,6 +248,7 @@ static bool read_common(const json_t *body, struct generation_request *request, 
 bool openai_parse_completion(const json_t *body, struct generation_request *request,
                              struct error *err)
 {
+    body = request->respelled = openai_respell(body, false);
     if (!request->lorax_defaults)
         request->max_tokens = DEFAULT_COMPLETION_TOKENS;
     request->logprobs = json_field(body, "logprobs") != NULL;
@@ -233,6 +264,7 @@ bool openai_parse_completion(const json_t *body, struct generation_request *requ
 
 bool openai_parse_chat(const json_t *body, struct generation_request *request, struct error *err)
 {
+    body = request->respelled = openai_respell(body, true);
     if (!openai_read_messages(body, &request->input, err) || !read_common(body, request, err) ||
         !read_max_tokens(body, "max_completion_tokens", request, err) ||
         !json_read_bool(body, "logprobs", &request->logprobs, err) ||

@@ -42,13 +42,16 @@ static const struct {
 static bool read_structured_outputs(const json_t *body, struct generation_request *request,
                                     struct error *err)
 {
-    static const char *const unsupported[] = {"grammar", "structural_tag", "whitespace_pattern"};
+    static const char *const unsupported[] = {"grammar", "structural_tag", "whitespace_pattern",
+                                              "disable_any_whitespace",
+                                              "disable_additional_properties"};
     const char *field = "structured_outputs";
     const json_t *outputs = json_field(body, field);
     if (outputs && !json_is_object(outputs))
         return fail_field(err, field, "%s must be an object", field);
     for (size_t i = 0; i < COUNT_OF(unsupported); i++)
-        if (json_field(outputs, unsupported[i]))
+        if (json_field(outputs, unsupported[i]) &&
+            !json_is_false(json_field(outputs, unsupported[i])))
             return fail_field(err, field, "%s.%s is not supported; json, regex and choice are",
                               field, unsupported[i]);
     for (size_t i = 0; i < COUNT_OF(structures); i++) {
@@ -87,6 +90,7 @@ bool openai_read_tool_choice(const json_t *body, struct generation_request *requ
     if (!choice || is_word(choice, "auto") || is_word(choice, "none")) {
         request->tool_choice =
             tools && !is_word(choice, "none") ? TOOL_CHOICE_AUTO : TOOL_CHOICE_NONE;
+        request->input.needs_tools = request->tool_choice == TOOL_CHOICE_AUTO;
         return true;
     }
     request->tool_choice = TOOL_CHOICE_FORCED;

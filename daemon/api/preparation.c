@@ -4,6 +4,9 @@
 
 #include "base/memory.h"
 
+/* Starts the refusal of a request that is too long. LiteLLM falls back to another model on it. */
+#define CONTEXT_MESSAGE "This model's maximum context length is %u tokens. "
+
 static struct generation_request default_request(const struct generation_config *defaults)
 {
     struct generation_request request = {
@@ -103,17 +106,16 @@ static bool fit_output(const struct generation_request *request, size_t prompt_t
     if (prompt_tokens == 0)
         return fail_field(err, field, "%s has no tokens", field);
     if (prompt_tokens + (request->max_tokens > 0) > context)
-        return fail_field(
-            err, field,
-            "%s has %zu tokens, which leaves no room for a reply: the maximum context "
-            "length is %u tokens. Shorten it, or set %s",
-            field, prompt_tokens, context, request->truncate_field);
+        return fail_field(err, field,
+                          CONTEXT_MESSAGE
+                          "%s has %zu tokens, which leaves no room for a reply. Shorten it, or "
+                          "set %s",
+                          context, field, prompt_tokens, request->input.truncate_field);
     uint32_t room = context - (uint32_t)prompt_tokens;
     if (request->max_tokens > room && max_field)
         return fail_field(err, max_field,
-                          "%s is %u, and can be at most %u: the maximum context length is %u "
-                          "tokens, and the prompt has %zu",
-                          max_field, request->max_tokens, room, context, prompt_tokens);
+                          CONTEXT_MESSAGE "The prompt has %zu, so %s can be at most %u, not %u",
+                          context, prompt_tokens, max_field, room, request->max_tokens);
     *max_tokens = MIN(request->max_tokens, room);
     if (request->min_tokens > *max_tokens)
         return fail_field(err, "min_tokens", "min_tokens is %u, and the reply can have at most %u",
@@ -225,6 +227,7 @@ static enum stage read_request(struct generation *generation, const struct servi
     request->model.caller = generation->caller;
     if (!dialect->parse(generation->body, request, err))
         return STAGE_FAILED;
+    prompt_input_add_defaults(&request->input, service->template_variables);
     return after[served_model_select(service, &request->model, &generation->model, err)];
 }
 
@@ -291,5 +294,6 @@ void generation_free(struct generation *generation)
     prompt_input_free(&generation->request.input);
     free(generation->request.biases);
     json_decref(generation->request.stop_strings);
+    json_decref(generation->request.respelled);
     json_decref(generation->body);
 }

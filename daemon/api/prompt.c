@@ -3,7 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "text/chat.h"
+#include "api/conversation.h"
+#include "text/tokenizer_config.h"
 
 static bool blame(const char *field, struct error *err)
 {
@@ -58,6 +59,17 @@ size_t prompt_input_count(const struct prompt_input *input)
     return input->messages ? 1 : json_array_size(input->prompts);
 }
 
+void prompt_input_add_defaults(struct prompt_input *input, const json_t *defaults)
+{
+    const char *name;
+    json_t *value;
+    json_object_foreach ((json_t *)defaults, name, value) {
+        const json_t *own = json_field(input->variables, name);
+        if (input->variables && (!own || span_is(span_of_json(own), "auto")))
+            json_object_set_new(input->variables, name, json_deep_copy(value));
+    }
+}
+
 void prompt_input_free(struct prompt_input *input)
 {
     json_decref(input->prompts);
@@ -97,23 +109,38 @@ static bool encode_messages(const struct prompt_input *input, const struct serve
         return fail_field(err, input->field,
                           "the model has no chat template, so it takes no messages; send a plain "
                           "prompt, or start lorad with --chat-template");
+    json_t *messages = conversation_fit(model->text.chat, &chat, input->needs_tools, err);
+    if (!messages)
+        return false;
+    chat.messages = messages;
     struct buffer text = {0};
     bool ok = (chat_render(model->text.chat, &chat, &text, err) || blame(input->field, err)) &&
               encode_text(input, model, buffer_text(&text), text.length, out, err);
     buffer_free(&text);
+    json_decref(messages);
     return ok;
 }
 
-static void truncate_prompt(const struct prompt_input *input, struct prompt *prompt)
+/* As transformers does, it cuts the text and keeps what `tokenizer`, unless NULL, put around it. */
+static bool truncate_prompt(const struct prompt_input *input, const struct tokenizer *tokenizer,
+                            struct prompt *prompt, struct error *err)
 {
     struct token_list *tokens = &prompt->tokens;
     if (input->truncate == 0 || tokens->count <= input->truncate)
-        return;
-    if (!input->keep_start)
-        memmove(tokens->ids, tokens->ids + tokens->count - input->truncate,
-                input->truncate * sizeof *tokens->ids);
+        return true;
+    size_t before = 0, after = 0;
+    if (tokenizer)
+        tokenizer_count_added(tokenizer, &before, &after);
+    if (before + after > input->truncate)
+        return fail_field(err, input->truncate_field,
+                          "%s must be at least %zu, for the tokens that the tokenizer adds",
+                          input->truncate_field, before + after);
+    size_t head = input->keep_start ? input->truncate - after : before;
+    size_t tail = input->truncate - head;
+    memmove(tokens->ids + head, tokens->ids + tokens->count - tail, tail * sizeof *tokens->ids);
     tokens->count = input->truncate;
     prompt->text = NULL;
+    return true;
 }
 
 bool prompt_encode(const struct prompt_input *input, size_t index, const struct served_model *model,
@@ -131,6 +158,6 @@ bool prompt_encode(const struct prompt_input *input, size_t index, const struct 
     else
         ok = encode_text(input, model, json_string_value(item), json_string_length(item),
                          &out->tokens, err);
-    truncate_prompt(input, out);
-    return ok;
+    bool has_added_tokens = input->add_special_tokens && !json_is_array(item);
+    return ok && truncate_prompt(input, has_added_tokens ? model->text.tokenizer : NULL, out, err);
 }

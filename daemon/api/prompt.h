@@ -27,13 +27,19 @@ struct prompt_input {
     json_t *variables;
     bool add_generation_prompt;
     bool continue_final_message;
+    bool needs_tools; /* the model is to choose among them, so the template has to show them */
 
     bool add_special_tokens;
-    uint32_t truncate; /* keep only this many tokens; 0 for all */
+    const char *truncate_field; /* the dialect's name for `truncate` */
+    uint32_t truncate; /* keep this many tokens, with all that the tokenizer adds; 0 for all */
     bool keep_start;   /* the first ones rather than the last */
 };
 
 size_t prompt_input_count(const struct prompt_input *input);
+
+/* Sets the template's variables that the request left out, or gave as null or "auto". The defaults
+ * may be NULL. */
+void prompt_input_add_defaults(struct prompt_input *input, const json_t *defaults);
 void prompt_input_free(struct prompt_input *input);
 
 struct prompt {

@@ -1,5 +1,7 @@
 #include "api/routes.h"
 
+#include <event2/http.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "api/admin/admin.h"
@@ -14,6 +16,8 @@
 #include "base/log.h"
 #include "base/memory.h"
 
+#define MODEL_PATH "/v1/models/"
+
 enum need {
     NEED_NOTHING,
     NEED_SERVICE, /* start-up is done; it may be draining, or have lost its worker */
@@ -22,8 +26,8 @@ enum need {
 
 /* A route has one of the last three members. */
 struct route {
-    const char *method; /* NULL for any, and then the path is a prefix */
-    const char *path;
+    const char *method; /* NULL for any */
+    const char *path;   /* one that ends in a slash is a prefix, unless that is all of it */
     enum right right;
     enum need need;
     error_replier *refuse;
@@ -32,11 +36,22 @@ struct route {
     const struct dialect *generate;
 };
 
+/* The rest of the path is the name. Clients differ in whether they encode its slashes. */
+static void handle_model(struct api *api, struct exchange *exchange)
+{
+    size_t length = 0;
+    char *name = evhttp_uridecode(text_after(exchange->path, MODEL_PATH), false, &length);
+    api_answer(api, exchange, json_pack("{s:o}", "name", json_bytes(name, length)),
+               openai_show_model, openai_refuse);
+    free(name);
+}
+
 /* clang-format off */
 static const struct route routes[] = {
     {"POST", "/v1/completions",      RIGHT_INFERENCE, NEED_READY,   openai_refuse, .generate = &openai_completions},
     {"POST", "/v1/chat/completions", RIGHT_INFERENCE, NEED_READY,   openai_refuse, .generate = &openai_chat},
     {"GET",  "/v1/models",           RIGHT_INFERENCE, NEED_SERVICE, openai_refuse, .answer = openai_list_models},
+    {"GET",  MODEL_PATH,             RIGHT_INFERENCE, NEED_SERVICE, openai_refuse, .handle = handle_model},
     {"POST", "/tokenize",            RIGHT_INFERENCE, NEED_SERVICE, openai_refuse, .answer = answer_tokenize},
     {"POST", "/detokenize",          RIGHT_INFERENCE, NEED_SERVICE, openai_refuse, .answer = answer_detokenize},
     {"GET",  "/tokenizer_info",      RIGHT_INFERENCE, NEED_SERVICE, openai_refuse, .answer = answer_tokenizer_info},
@@ -60,9 +75,9 @@ static const struct route routes[] = {
 
 static bool matches(const struct route *route, const char *method, const char *path)
 {
-    if (!route->method)
-        return text_starts_with(path, route->path);
-    return strcmp(route->path, path) == 0 && (!method || strcmp(route->method, method) == 0);
+    bool is_prefix = text_ends_with(route->path + 1, "/");
+    return (is_prefix ? text_starts_with(path, route->path) : strcmp(route->path, path) == 0) &&
+           (!route->method || !method || strcmp(route->method, method) == 0);
 }
 
 static const struct route *find_route(const char *method, const char *path)
@@ -122,7 +137,7 @@ void routes_dispatch(struct exchange *exchange, void *context)
     else if (route->generate)
         generation_start(api, exchange, route->generate);
     else if (route->answer)
-        api_answer(api, exchange, route->answer, route->refuse);
+        api_answer(api, exchange, NULL, route->answer, route->refuse);
     else
         route->handle(api, exchange);
 }

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include "adapters/version.h"
+#include "base/json.h"
 #include "engine/layout.h"
 #include "formats/model_config.h"
 
@@ -25,7 +26,8 @@ struct service {
     const char *auto_import;     /* a glob, or NULL */
     const char *default_adapter; /* takes the place of the base in requests; or NULL */
 
-    uint32_t tool_format; /* counts in TOOL_FORMAT_NAMES */
+    uint32_t tool_format;       /* counts in TOOL_FORMAT_NAMES */
+    json_t *template_variables; /* for chats that leave them unset; or NULL */
 
     struct grammar_cache *grammars;
     struct store *store;

@@ -2,6 +2,7 @@
 
 #include "api/lorax/lorax.h"
 #include "api/openai_input.h"
+#include "api/openai_spelling.h"
 #include "base/memory.h"
 #include "text/chat.h"
 #include "text/detokenizer.h"
@@ -15,10 +16,14 @@ static bool resolve_model(const struct service *service, const struct caller *ca
            served_model_check_tokenizer(model, "model", err);
 }
 
-static bool read_input(const json_t *body, struct prompt_input *input, struct error *err)
+static bool read_input(const struct service *service, const json_t *body,
+                       struct prompt_input *input, struct error *err)
 {
-    if (json_field(body, "messages"))
-        return openai_read_messages(body, input, err);
+    if (json_field(body, "messages")) {
+        bool ok = openai_read_messages(body, input, err);
+        prompt_input_add_defaults(input, service->template_variables);
+        return ok;
+    }
     if (!json_is_string(json_field(body, "prompt")))
         return fail_field(err, "prompt", "prompt must be a string, unless there are messages");
     return openai_read_prompts(body, input, err);
@@ -44,9 +49,10 @@ json_t *answer_tokenize(const struct service *service, const struct caller *call
     struct prompt_input input = {0};
     struct prompt prompt = {0};
     bool spelled = false;
-    json_t *reply = NULL;
-    if (resolve_model(service, caller, body, &model, err) && read_input(body, &input, err) &&
-        json_read_bool(body, "return_token_strs", &spelled, err) &&
+    json_t *reply = NULL, *fields = openai_respell(body, false);
+    if (resolve_model(service, caller, fields, &model, err) &&
+        read_input(service, fields, &input, err) &&
+        json_read_bool(fields, "return_token_strs", &spelled, err) &&
         prompt_encode(&input, 0, &model, &prompt, err) &&
         (!spelled || token_ids_check_spellable(&prompt.tokens, input.field, err)))
         reply = json_pack(
@@ -55,6 +61,7 @@ json_t *answer_tokenize(const struct service *service, const struct caller *call
             spelled ? spellings_json(model.text.tokenizer, &prompt.tokens) : json_null());
     token_list_free(&prompt.tokens);
     prompt_input_free(&input);
+    json_decref(fields);
     served_model_free(&model);
     return reply;
 }

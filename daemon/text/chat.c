@@ -214,12 +214,28 @@ bool chat_template_mentions(const struct chat *chat, const char *text)
     return false;
 }
 
+static const struct chat_template *template_for(const struct chat *chat, bool has_tools)
+{
+    bool for_tools = has_tools && chat->templates[CHAT_TOOL_USE].present;
+    return &chat->templates[for_tools ? CHAT_TOOL_USE : CHAT_DEFAULT];
+}
+
+bool chat_knows_role(const struct chat *chat, bool has_tools, const char *role)
+{
+    struct span source = span_of_buffer(&template_for(chat, has_tools)->source);
+    bool found = false;
+    for (const char *quote = "'\""; *quote && !found; quote++) {
+        char *quoted = xasprintf("%c%s%c", *quote, role, *quote);
+        found = span_find(source, 0, span_of(quoted)) != SIZE_MAX;
+        free(quoted);
+    }
+    return found;
+}
+
 bool chat_choose(const struct chat *chat, bool has_tools, const struct jinja **out,
                  struct error *err)
 {
-    bool for_tools = has_tools && chat->templates[CHAT_TOOL_USE].present;
-    const struct chat_template *template =
-        &chat->templates[for_tools ? CHAT_TOOL_USE : CHAT_DEFAULT];
+    const struct chat_template *template = template_for(chat, has_tools);
     if (!template->present)
         return fail(err, ERR_INVALID,
                     "the model has no chat template: use /v1/completions, or put a "

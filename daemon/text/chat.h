@@ -47,6 +47,9 @@ const char *chat_template_source(const struct chat *chat);
 /* Whether the source of a template holds this text. */
 bool chat_template_mentions(const struct chat *chat, const char *text);
 
+/* Whether the template for such a request names the role in quotes, which is how vLLM tells. */
+bool chat_knows_role(const struct chat *chat, bool has_tools, const char *role);
+
 /* Fails with the reason when there is no template or one of them does not parse. */
 bool chat_check(const struct chat *chat, struct error *err);
 

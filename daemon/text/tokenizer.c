@@ -180,6 +180,12 @@ void tokenizer_free(struct tokenizer *tokenizer)
     free(tokenizer);
 }
 
+void tokenizer_count_added(const struct tokenizer *tokenizer, size_t *before, size_t *after)
+{
+    *before = tokenizer->prefix.count;
+    *after = tokenizer->suffix.count;
+}
+
 uint32_t tokenizer_count(const struct tokenizer *tokenizer)
 {
     return (uint32_t)tokenizer->vocabulary.count;

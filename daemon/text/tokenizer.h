@@ -42,6 +42,9 @@ void tokenizer_free(struct tokenizer *tokenizer);
 bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t length,
                       bool add_special_tokens, struct token_list *out, struct error *err);
 
+/* How many tokens `add_special_tokens` puts before a text, and after it. */
+void tokenizer_count_added(const struct tokenizer *tokenizer, size_t *before, size_t *after);
+
 /* One more than the highest id. A model's vocabulary may be padded beyond it. */
 uint32_t tokenizer_count(const struct tokenizer *tokenizer);
 

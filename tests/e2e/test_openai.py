@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from urllib.parse import quote
 
 import pytest
+from pydantic import TypeAdapter, ValidationError
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
@@ -311,6 +313,15 @@ def test_models_lists_the_base_first(daemon):
     ]
 
 
+def test_a_model_is_found_by_its_name(daemon):
+    for card in daemon.get("/v1/models").ok()["data"]:
+        for safe in "/", "":
+            assert daemon.get("/v1/models/" + quote(card["id"], safe=safe)).ok() == card
+    for name in "nobody", "a%00", "", "%FF":
+        assert daemon.get("/v1/models/" + name).status == 404
+    assert daemon.post("/v1/models/a", {}).status == 405
+
+
 def test_tokenize_and_detokenize_agree_with_the_library(daemon, tokenizer):
     text = "the café\0 is<|end|>"
     expected = tokenizer.encode(text)
@@ -334,6 +345,11 @@ def test_a_tokenizers_own_bos_is_added_to_prompts_but_not_to_chats(tiny, serve, 
     assert rendered(daemon, prompt="xy") == "<|begin|>xy"
     assert rendered(daemon, prompt="xy", add_special_tokens=False) == "xy"
     assert rendered(daemon, messages=HELLO).count("<|begin|>") == 1
+    for side in "left", "right":
+        library.enable_truncation(3, direction=side)
+        fields = {"truncate_prompt_tokens": 3, "truncation_side": side, "return_token_ids": True}
+        kept = only_choice(daemon.complete("vwxyz", max_tokens=1, **fields))["prompt_token_ids"]
+        assert kept == library.encode("vwxyz").ids and kept[0] == BEGIN
     echoed = only_choice(daemon.complete("xy", echo=True, logprobs=0, max_tokens=0))
     assert (echoed["text"], echoed["logprobs"]["text_offset"]) == ("xy", [0, 0, 1])
 
@@ -347,13 +363,70 @@ def test_dummy_weights_need_only_a_config(tiny, serve, tmp_path):
         assert "no tokenizer" in daemon.post(path, body).json()["error"]["message"]
 
 
+# ---- vLLM's fields
+
+
+SPELLINGS = {
+    ("max_tokens", int): ["3", " 3 ", "+3", "3.0", "0_3", 3.0, True, "3.5", "three", ""],
+    ("presence_penalty", float): ["-2", "-2e0", "-.2e1", False, "-2x"],
+    ("echo", bool): [1, 0, 1.0, "yes", "No", "ON", "off", "t", "F", "1", "True", 2, "", " yes"],
+    ("allowed_token_ids", list[int]): [["97", 98.0], ["a"]],
+    ("logit_bias", dict[str, float]): [{"97": "50"}, {"97": "x"}],
+}
+
+
+def test_a_value_may_be_spelled_in_any_way_that_pydantic_converts(daemon):
+    body = {"prompt": "Hi", "temperature": 0, "max_tokens": 12}
+    for (field, kind), values in SPELLINGS.items():
+        for value in values:
+            reply = daemon.post(COMPLETIONS, body | {field: value})
+            try:
+                plain = TypeAdapter(kind).validate_python(value)
+            except ValidationError:
+                assert reply.status == 400, (field, value)
+                continue
+            expected = daemon.post(COMPLETIONS, body | {field: plain}).ok()
+            assert reply.ok()["choices"] == expected["choices"], (field, value)
+
+
+def test_values_that_ask_for_nothing_are_taken(daemon):
+    fields = {"top_k": 2**63 - 1, "stream_options": {}, "logprob_token_ids": [], "vllm_xargs": {}}
+    fields |= {"thinking_token_budget": -1, "use_beam_search": "false", "repetition_detection": {}}
+    fields |= {"logit_bias": {"5": float("-inf")}, "length_penalty": 2, "stream_interval": 4}
+    assert only_choice(daemon.complete("Hi", max_tokens=1, **fields))["finish_reason"]
+
+
+@pytest.mark.parametrize(("shortest", "longest", "times"), [(0, 1, 4), (2, 3, 2), (1, 3, 3)])
+def test_repetition_detection_ends_a_reply_at_its_first_loop(daemon, shortest, longest, times):
+    fields = {"allowed_token_ids": [97, 98], "temperature": 100, "seed": 1, "n": 4}
+    fields |= {"max_tokens": 200, "min_tokens": 6, "return_token_ids": True}
+    limit = {"min_pattern_size": shortest, "max_pattern_size": longest, "min_count": times}
+    free = daemon.complete("Hi", **fields)["choices"]
+    watched = daemon.complete("Hi", **fields, repetition_detection=limit)["choices"]
+    for whole, cut in zip(free, watched, strict=True):
+        ids, sizes = whole["token_ids"], range(max(shortest, 1), longest + 1)
+        end = next(
+            end
+            for end in range(6, 200)
+            if any(ids[:end][-size * times :] == ids[:end][-size:] * times for size in sizes)
+        )
+        assert cut["token_ids"] == ids[:end]
+        assert (cut["finish_reason"], cut["stop_reason"]) == ("repetition", "repetition_detected")
+
+
+def test_a_request_beyond_the_context_has_the_words_that_litellm_looks_for(daemon):
+    for body in {"prompt": [1] * 300}, {"prompt": [1] * 200, "max_tokens": 100}:
+        message = daemon.post(COMPLETIONS, body).json()["error"]["message"]
+        assert "This model's maximum context length is 256 tokens" in message
+
+
 # ---- Bad requests
 
 BAD_ON_BOTH = {
     "model": [7],
-    "max_tokens": [0, -1, 1.5, "9", 256],
+    "max_tokens": [0, -1, 1.5, "9.5", 256],
     "min_tokens": [-1, 1000],
-    "temperature": [-0.1, "hot"],
+    "temperature": [-0.1, "hot", float("nan"), float("inf"), 10**30],
     "top_p": [0, 1.1],
     "top_k": [-2, 0.5],
     "min_p": [-1, 2],
@@ -363,15 +436,15 @@ BAD_ON_BOTH = {
     "frequency_penalty": [-2.1],
     "n": [0, 129],
     "best_of": [2],
-    "seed": ["x", 0.5],
+    "seed": ["x", 0.5, 2**64, -(2**63) - 1],
     "stop": [3, [3], ["x"] * 65, "x" * 1025],
     "stop_token_ids": [3, [TOKEN_COUNT], [1] * 1025],
     "allowed_token_ids": [[], [-1], "all"],
     "logit_bias": [[], {"x": 1}, {"-1": 1}, {"1": "x"}, {str(TOKEN_COUNT): 1}],
-    "stream": ["yes"],
+    "stream": ["yep", 2],
     "stream_options": [{"include_usage": True}],
-    "ignore_eos": [1],
-    "add_special_tokens": ["no"],
+    "ignore_eos": [-1],
+    "add_special_tokens": ["nope"],
     "truncate_prompt_tokens": [0, -2],
     "truncation_side": ["middle"],
     "priority": [2**40],
@@ -381,6 +454,22 @@ BAD_ON_BOTH = {
     "use_beam_search": [True],
     "adapter_id": ["a"],
     "lora_path": ["a"],
+    "logprob_token_ids": [[1]],
+    "thinking_token_budget": [5],
+    "include_reasoning": [False],
+    "watermarking": [True],
+    "vllm_xargs": [{"a": 1}],
+    "kv_transfer_params": [{"prompt_token_ids": [1]}],
+    "ec_transfer_params": [{"a": 1}],
+    "return_prompt_text": [True],
+    "return_token_offsets": [True],
+    "return_weight_versions": [True],
+    "routed_experts_prompt_start": [1],
+    "structured_outputs": [{"json_object": True, "disable_any_whitespace": True}],
+    "repetition_detection": [
+        *(3, {"max_pattern_size": 2}, {"min_pattern_size": 1}),
+        {"max_pattern_size": 1025, "min_count": 2},
+    ],
     "response_format": [{"type": "yaml"}],
 }
 BAD_COMPLETIONS = {
@@ -393,15 +482,18 @@ BAD_CHATS = {
         *(None, [], "Hi", ["Hi"], [{"content": "Hi"}], [{"role": "user", "content": 5}]),
         [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}],
         [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}],
+        [{"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}],
         [{"role": "user", "content": "x" * 300}],
     ],
     "max_completion_tokens": [0, 256],
-    "logprobs": [1],
+    "logprobs": [2],
     "top_logprobs": [21, 2],
     "echo": [True],
-    "tools": [{}, [{"type": "function"}]],
+    "tools": [{}, [{"type": "function"}], [{"function": {"name": "unseen"}}]],
+    "documents": ["x", [{"text": "unseen"}]],
+    "reasoning_effort": ["off", 0],
     "tool_choice": ["required"],
-    "chat_template_kwargs": [[]],
+    "chat_template_kwargs": [[], {"chat_template": "x"}],
     "chat_template": ["{{ 1 }}"],
 }
 

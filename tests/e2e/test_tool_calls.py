@@ -172,7 +172,12 @@ def test_the_template_decides_the_format_and_takes_the_call_back(tiny, tmp_path,
 def test_the_option_sets_the_format_and_calls_can_be_limited(tiny, tmp_path):
     script = ['<tool_call>{"name": "rest"}', '</tool_call><tool_call>{"name": "adopt"}']
     fields = scripted_model(tiny, tmp_path / "model", script)
-    flags = ["--chat-template", "{{ messages[0].content }}", "--tool-call-parser", "hermes"]
+    flags = [
+        "--chat-template",
+        "{{ tools[0].function.name }}{{ messages[0].content }}",
+        "--tool-call-parser",
+        "hermes",
+    ]
     with connected(tmp_path / "model", *flags) as (client, _):
         choice = both_ways(client, **fields)
         assert summary(choice) == ("", [REST, ["adopt", "{}"]], "tool_calls")

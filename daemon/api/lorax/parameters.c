@@ -41,8 +41,7 @@ static bool read_sampling(const json_t *parameters, struct generation_request *r
         sampling->temperature = 0;
     bool has_seed = request->seeded;
     request->seeded = request->seeds_count_up = true;
-    return request->samples == 1 ||
-           (sampling->temperature > 0 && !request->stream && !has_seed) ||
+    return request->samples == 1 || (sampling->temperature > 0 && !request->stream && !has_seed) ||
            fail_field(err, "best_of", "best_of above 1 needs sampling, no seed and no stream");
 }
 
@@ -188,12 +187,12 @@ bool lorax_read_request(const json_t *body, struct generation_request *request, 
         return fail_field(err, "inputs", "inputs can't be empty");
     if (parameters && !json_is_object(parameters))
         return fail_field(err, "parameters", "parameters must be an object");
-    request->truncate_field = "truncate";
+    request->input.truncate_field = "truncate";
     return refuse_misplaced_adapter(body, err) && refuse_unsupported(parameters, err) &&
            read_adapter(parameters, &request->model, err) &&
            read_sampling(parameters, request, err) && read_ending(parameters, request, err) &&
            read_reporting(parameters, request, err) &&
-           json_read_count(parameters, request->truncate_field, 1, INT32_MAX,
+           json_read_count(parameters, request->input.truncate_field, 1, INT32_MAX,
                            &request->input.truncate, err) &&
            openai_read_structure(parameters, request, err);
 }

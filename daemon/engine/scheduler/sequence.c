@@ -21,7 +21,7 @@ static bool check_request(const struct request *request, const struct step_limit
         return fail_field(err, "prompt", "the prompt has no tokens");
     if ((uint64_t)request->prompt_count + request->max_tokens > limits->context)
         return fail_field(err, request->prompt_count < limits->context ? "max_tokens" : "prompt",
-                          "the maximum context length is %u tokens, but the prompt has %u and "
+                          "This model's maximum context length is %u tokens. The prompt has %u and "
                           "%u more were asked for; shorten one of them",
                           limits->context, request->prompt_count, request->max_tokens);
     if (MAX(request->top_logprobs, request->prompt_top_logprobs) > MAX_TOP_LOGPROBS)
