@@ -10,10 +10,13 @@
 
 #include "adapters/copy.h"
 #include "adapters/registry_state.h"
+#include "base/clock.h"
 #include "base/memory.h"
 #include "base/size.h"
 
 #define KEPT_BLENDS 32
+#define ROOM_WAIT_US 5000000
+#define ROOM_POLL_US 5000
 
 struct kept {
     struct version *version; /* held */
@@ -100,8 +103,9 @@ static void drop_beyond(struct blends *blends, size_t count, uint64_t size_bytes
         continue;
 }
 
-/* One blend alone may take all of the room. */
-static bool make_room(struct blends *blends, uint64_t size_bytes, struct error *err)
+/* Blends that are in use may take all of the room, and this waits for their requests to end. */
+static bool make_room(struct blends *blends, uint64_t size_bytes, int64_t deadline_us,
+                      struct error *err)
 {
     uint64_t room = room_bytes(blends), for_others = room / 2 - MIN(size_bytes, room / 2);
     if (size_bytes > room)
@@ -109,9 +113,15 @@ static bool make_room(struct blends *blends, uint64_t size_bytes, struct error *
                     "the merge needs %s, which the disk or --store-size does not leave; a mix such "
                     "as 'a:0.7+b:0.3' needs none",
                     size_text(size_bytes).text);
-    drop_beyond(blends, KEPT_BLENDS - 1, for_others);
-    return blends->file_bytes <= for_others ||
-           fail(err, ERR_OVERLOADED, "the merges of other requests take all the room for them");
+    for (;;) {
+        drop_beyond(blends, KEPT_BLENDS - 1, for_others);
+        if (blends->file_bytes + size_bytes <= room)
+            return true;
+        if (clock_now_us() >= deadline_us)
+            return fail(err, ERR_OVERLOADED,
+                        "the merges of other requests take all the room for them");
+        clock_sleep_us(ROOM_POLL_US);
+    }
 }
 
 void blends_trim(struct blends *blends)
@@ -179,13 +189,14 @@ struct version *blends_find(struct blends *blends, const struct blend *blend)
 }
 
 static struct version *install(struct blends *blends, const struct content *content,
-                               const char *folder, struct error *err)
+                               const char *folder, int64_t deadline_us, struct error *err)
 {
     struct library *library = &blends->registry->library;
     uint64_t file_bytes = copy_file_bytes(content);
     char *staged = xasprintf("%s/%s", folder, STORE_PACKED);
     char *path = store_merge_path(library->store, &content->row.digest);
-    bool ok = make_room(blends, file_bytes, err) && copy_write(library, content, staged, err) &&
+    bool ok = make_room(blends, file_bytes, deadline_us, err) &&
+              copy_write(library, content, staged, err) &&
               (rename(staged, path) == 0 || fail_errno(err, "store the merge"));
     free(staged);
     free(path);
@@ -204,7 +215,8 @@ static struct version *install(struct blends *blends, const struct content *cont
     return version;
 }
 
-static struct version *make(struct blends *blends, const struct blend *blend, struct error *err)
+static struct version *make(struct blends *blends, const struct blend *blend, int64_t deadline_us,
+                            struct error *err)
 {
     struct library *library = &blends->registry->library;
     struct digest digest = blend_digest(blend);
@@ -216,7 +228,7 @@ static struct version *make(struct blends *blends, const struct blend *blend, st
               content_open(library, folder, NULL, &content, err) &&
               content_pack(library, &content, err);
     content.row.digest = digest;
-    struct version *version = ok ? install(blends, &content, folder, err) : NULL;
+    struct version *version = ok ? install(blends, &content, folder, deadline_us, err) : NULL;
     content_close(&content);
     store_discard(folder);
     return version;
@@ -224,10 +236,11 @@ static struct version *make(struct blends *blends, const struct blend *blend, st
 
 struct version *blends_make(struct blends *blends, const struct blend *blend, struct error *err)
 {
+    int64_t deadline_us = clock_now_us() + ROOM_WAIT_US;
     pthread_mutex_lock(&blends->making);
     struct version *version = blends_find(blends, blend);
     if (!version)
-        version = make(blends, blend, err);
+        version = make(blends, blend, deadline_us, err);
     pthread_mutex_unlock(&blends->making);
     return version;
 }

@@ -8,6 +8,7 @@ import pytest
 
 from tests.e2e.daemon import BASE, wait_until
 from tests.e2e.loractl import Loractl, admin, agrees, ask, held_request, import_path, serves
+from tests.e2e.screen import Screen
 from tests.oracle.tensors import write_tensors
 from tests.oracle.tiny import base_tensors
 
@@ -33,6 +34,9 @@ def test_versions_with_no_role_leave_the_device_and_the_host_cache_first(serve, 
     status = daemon.status()
     assert status["devices"][0]["no_role"] == status["host_cache"]["no_role"] == 2 * size
     assert "No role" in ctl("status")
+    with Screen(daemon.socket, 100, 30) as screen:
+        kib = f"{2 * size / 1024:.1f} KiB"
+        screen.wait_for(f"no role {kib}, host {kib}")
     ctl("disable", "busy")
     assert daemon.status()["devices"][0]["no_role"] == 4 * size
 

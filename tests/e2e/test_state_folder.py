@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.e2e.daemon import Daemon, wait_until
+from tests.e2e.daemon import Daemon, concurrently, wait_until
 from tests.e2e.loractl import Loractl, admin, import_path, serves
 from tests.e2e.small_disk import SmallDisk
 from tests.states.record import STATES, query
@@ -104,6 +104,8 @@ def test_merges_stay_within_the_store_and_leave_no_rows(serve, tiny, plain):
     for step in range(1, bound // size + 5):
         daemon.post("/generate", merge_request(["a"], step / 100)).ok()
         assert stored_bytes(daemon.state) <= bound
+    concurrently(lambda step: daemon.post("/generate", merge_request(["a"], step)).ok(), range(12))
+    assert stored_bytes(daemon.state) <= bound
     assert daemon.post("/generate", merge_request(["a"], 0)).ok() == first
     assert daemon.status()["devices"][0]["no_role"] > 0
     daemon.stop()
