@@ -117,23 +117,28 @@ static bool load_tokenizer(struct startup *startup, struct error *err)
 static bool load_text(struct startup *startup, struct error *err)
 {
     struct service *service = &startup->service;
-    service->defaults = generation_config_neutral();
+    struct end_tokens ends;
     if (!load_tokenizer(startup, err) ||
-        !generation_config_read(service->base.folder, startup->model.shape.vocab,
-                                &service->defaults, err))
+        !end_tokens_read(service->base.folder, startup->model.shape.vocab, &ends, err))
         return false;
     struct model_text *text = &service->base.text;
     text->tokenizer = startup->tokenizer;
     text->chat = startup->chat;
-    text->end_token_count = service->defaults.end_token_count;
-    memcpy(text->end_tokens, service->defaults.end_tokens, sizeof text->end_tokens);
+    text->end_token_count = ends.count;
+    memcpy(text->end_tokens, ends.ids, sizeof text->end_tokens);
     model_text_add_chat_end(text);
-    service->request_defaults = startup->options->request_defaults;
-    if (service->request_defaults != DEFAULTS_OF_MODEL) /* The end tokens count in any case. */
-        service->defaults = generation_config_neutral();
+    return true;
+}
+
+static bool read_defaults(struct startup *startup, struct error *err)
+{
+    struct request_defaults *defaults = &startup->service.defaults;
     const char *overrides = startup->options->sampling_overrides;
-    return !overrides || generation_config_override(overrides, &service->defaults, err) ||
-           fail_context(err, "--override-generation-config");
+    defaults->source = startup->options->request_defaults;
+    return (defaults->source != DEFAULTS_OF_MODEL ||
+            sampling_defaults_read(startup->service.base.folder, &defaults->base, err)) &&
+           (!overrides || sampling_defaults_parse(overrides, &defaults->overrides, err) ||
+            fail_context(err, "--override-generation-config"));
 }
 
 /* ---- --lora-modules */
@@ -154,12 +159,21 @@ static void import_module(void *context, size_t index)
     size_t name_length = strcspn(item, "=");
     char *name = xmemdup(item, name_length);
     struct import_request request = {
-        .name = name, .source = item + name_length + 1, .cancel = &startup->cancel};
+        .name = name,
+        .source = item + name_length + 1,
+        .intent = IMPORT_MODULE,
+        .cancel = &startup->cancel,
+    };
     struct import_result result;
     struct error err;
     if (import_adapter(startup->service.registry, &request, &result, &err)) {
-        log_info("adapter %s@%u: rank %u, %s%s", name, result.number, result.rank,
-                 size_text(result.size_bytes).text, result.added ? "" : ", already in the catalog");
+        if (result.removed)
+            log_info("adapter %s: the version that --lora-modules gives was removed, and stays so",
+                     name);
+        else
+            log_info("adapter %s@%u: rank %u, %s%s", name, result.number, result.rank,
+                     size_text(result.size_bytes).text,
+                     result.added ? "" : ", already in the catalog");
         for (size_t i = 0; i < json_array_size(result.warnings); i++)
             log_warning("adapter %s: %s", name,
                         json_string_value(json_array_get(result.warnings, i)));
@@ -212,6 +226,7 @@ static bool open_catalog(struct startup *startup, struct error *err)
         return false;
     service->metrics = metrics_new();
     service->admin = admin_new(service);
+    service->lora_modules = options->lora_modules.items;
     service->auto_import = options->auto_import;
     service->default_adapter = options->default_adapter;
     service->grants = grants_new();
@@ -234,9 +249,9 @@ bool startup_run(struct startup *startup, struct error *err)
     return locate_model(startup, err) && read_model(startup, err) &&
            history_open(service->store, &service->history, err) &&
            startup_launch_engines(startup, err) && load_text(startup, err) &&
-           open_catalog(startup, err) && import_modules(startup, err) &&
-           record_pins(startup, err) && check_default_adapter(service, err) &&
-           startup_await_engines(startup, err) &&
+           read_defaults(startup, err) && open_catalog(startup, err) &&
+           import_modules(startup, err) && record_pins(startup, err) &&
+           check_default_adapter(service, err) && startup_await_engines(startup, err) &&
            admin_restore(service->admin, options_given(options, &options->plan.adapter_fraction),
                          err);
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/cstring.h"
 #include "base/memory.h"
 
 static char *first_text(struct database *db, sqlite3_stmt *row)
@@ -75,6 +76,19 @@ struct file_row *file_list_add(struct file_list *files, const char *name)
     return file;
 }
 
+bool file_is_weights(const struct file_row *file)
+{
+    return text_starts_with(file->name, "adapter_model.");
+}
+
+const struct digest *file_list_weights(const struct file_list *files)
+{
+    size_t i = 0;
+    while (i + 1 < files->count && !file_is_weights(&files->items[i]))
+        i++;
+    return &files->items[i].blob;
+}
+
 void db_add_content(struct database *db, const struct content_row *content, const json_t *details,
                     const struct file_list *files)
 {
@@ -114,6 +128,32 @@ json_t *db_content(struct database *db, const struct digest *content, struct fil
     row =
         database_query(db, "SELECT details FROM contents WHERE digest = ?", BIND(DIGEST(content)));
     return database_next(db, row) ? column_json(row, 0) : NULL;
+}
+
+static bool has_just_files(struct database *db, const struct digest *content,
+                           const struct file_list *files)
+{
+    bool same = database_integer(db, "SELECT count(*) FROM files WHERE content = ?",
+                                 BIND(DIGEST(content))) == (int64_t)files->count;
+    for (size_t i = 0; same && i < files->count; i++)
+        same = database_integer(
+            db, "SELECT blob = ? FROM files WHERE content = ? AND name = ?",
+            BIND(DIGEST(&files->items[i].blob), DIGEST(content), TEXT(files->items[i].name)));
+    return same;
+}
+
+struct digest db_content_with_files(struct database *db, const struct file_list *files,
+                                    const struct digest *preferred)
+{
+    sqlite3_stmt *row =
+        database_query(db, "SELECT content FROM files WHERE blob = ? ORDER BY content != ?",
+                       BIND(DIGEST(file_list_weights(files)), DIGEST(preferred)));
+    while (database_next(db, row)) {
+        struct digest content = column_digest(row, 0);
+        if (has_just_files(db, &content, files))
+            return content;
+    }
+    return (struct digest){0};
 }
 
 void db_drop_content(struct database *db, const struct digest *content, struct digest_list *freed)
@@ -183,7 +223,7 @@ void db_each_version(struct database *db, version_visitor *visit, void *context)
         "SELECT live, previous, canary, canary_share, pinned, disabled, "
         "name, number, base, source, hub_commit, restricted, added_ms, "
         "digest, tokenizer, chat, end_tokens, packing, pages, rank, features, vocab, "
-        "coalesce(unmixable, '') "
+        "coalesce(unmixable, ''), defaults "
         "FROM versions JOIN adapters USING (name) JOIN contents ON digest = content "
         "ORDER BY name, number",
         NULL);
@@ -203,6 +243,7 @@ void db_each_version(struct database *db, version_visitor *visit, void *context)
             .source = column_text(row, 9),
             .commit = column_text(row, 10),
             .restricted = sqlite3_column_int(row, 11),
+            .defaults = column_text(row, 23),
             .added_ms = sqlite3_column_int64(row, 12),
             .content.digest = column_digest(row, 13),
             .content.text = {column_digest(row, 14), column_digest(row, 15),
@@ -245,20 +286,28 @@ void db_put_adapter(struct database *db, const char *name, const struct adapter_
 void db_remove_adapter(struct database *db, const char *name)
 {
     database_run(db, "DELETE FROM adapters WHERE name = ?", BIND(TEXT(name)));
+    database_run(db, "UPDATE numbers SET name_removed = 1 WHERE name = ? AND NOT name_removed",
+                 BIND(TEXT(name)));
 }
 
 void db_add_version(struct database *db, const struct version_row *version, const json_t *warnings)
 {
     char *text = dump_json(warnings);
-    database_run(db, "INSERT INTO versions VALUES (?, ?, ?, coalesce(?, ''), ?, ?, ?, ?, ?, NULL)",
+    database_run(db, "INSERT INTO versions VALUES (?, ?, ?, coalesce(?, ''), ?, ?, ?, ?, ?, ?)",
                  BIND(TEXT(version->name), INTEGER(version->number),
                       DIGEST(&version->content.digest), DIGEST(&version->base),
                       TEXT(version->source), TEXT(version->commit), INTEGER(version->restricted),
-                      INTEGER(version->added_ms), TEXT(text)));
+                      INTEGER(version->added_ms), TEXT(text), TEXT(version->defaults)));
     free(text);
-    database_run(
-        db, "INSERT OR IGNORE INTO numbers VALUES (?, ?, ?, NULL)",
-        BIND(TEXT(version->name), INTEGER(version->number), DIGEST(&version->content.digest)));
+    database_run(db, "REPLACE INTO numbers VALUES (?, ?, ?, ?, 0)",
+                 BIND(TEXT(version->name), INTEGER(version->number),
+                      DIGEST(&version->content.digest), TEXT(version->defaults)));
+}
+
+void db_restrict_version(struct database *db, const char *name, uint32_t number)
+{
+    database_run(db, "UPDATE versions SET restricted = 1 WHERE name = ? AND number = ?",
+                 BIND(TEXT(name), INTEGER(number)));
 }
 
 void db_rebase_version(struct database *db, const char *name, uint32_t number,
@@ -278,14 +327,75 @@ void db_remove_version(struct database *db, const char *name, uint32_t number)
                  BIND(TEXT(name), INTEGER(number)));
 }
 
+char *db_disabled_name_with(struct database *db, const struct digest *content, const char *commit)
+{
+    return first_text(db, database_query(db,
+                                         "SELECT name FROM versions JOIN adapters USING (name) "
+                                         "WHERE content = ? AND hub_commit = ? AND disabled",
+                                         BIND(DIGEST(content), TEXT(commit))));
+}
+
+/* ---- Numbers */
+
 uint32_t db_last_number(struct database *db, const char *name)
 {
     return database_integer(db, "SELECT max(number) FROM numbers WHERE name = ?", BIND(TEXT(name)));
 }
 
-bool db_number_names_other_content(struct database *db, const char *name, uint32_t number,
-                                   const struct digest *content)
+bool db_number_stood_for_other(struct database *db, const char *name, uint32_t number,
+                               const struct digest *content, const char *defaults)
 {
-    return database_integer(db, "SELECT content != ? FROM numbers WHERE name = ? AND number = ?",
-                            BIND(DIGEST(content), TEXT(name), INTEGER(number)));
+    return database_integer(db,
+                            "SELECT content != ? OR coalesce(defaults, '{}') != ? FROM numbers "
+                            "WHERE name = ? AND number = ?",
+                            BIND(DIGEST(content), TEXT(defaults), TEXT(name), INTEGER(number)));
+}
+
+uint32_t db_number_of(struct database *db, const char *name, const struct digest *content,
+                      const char *defaults, bool schema_1_matches)
+{
+    return database_integer(
+        db,
+        "SELECT max(number) FROM numbers INDEXED BY numbers_by_content WHERE name = ? AND "
+        "content = ? AND NOT name_removed AND "
+        "(coalesce(defaults, '{}') = ? OR (defaults IS NULL AND ?))",
+        BIND(TEXT(name), DIGEST(content), TEXT(defaults), INTEGER(schema_1_matches)));
+}
+
+uint32_t db_number_ever_of(struct database *db, const char *name, const struct digest *content)
+{
+    return database_integer(db, "SELECT max(number) FROM numbers WHERE name = ? AND content = ?",
+                            BIND(TEXT(name), DIGEST(content)));
+}
+
+bool db_name_had_in_schema_1(struct database *db, const char *name, const struct digest *content)
+{
+    return database_integer(db,
+                            "SELECT 1 FROM numbers INDEXED BY numbers_by_content WHERE name = ? "
+                            "AND content = ? AND defaults IS NULL",
+                            BIND(TEXT(name), DIGEST(content)));
+}
+
+/* ---- --lora-modules */
+
+enum module_record db_compare_module(struct database *db, const struct module_row *module)
+{
+    sqlite3_stmt *row = database_query(
+        db,
+        "SELECT (content = ?2 OR files = ?3) AND defaults = ?4 FROM lora_modules WHERE name = ?1",
+        BIND(TEXT(module->name), DIGEST(&module->content), DIGEST(&module->files),
+             TEXT(module->defaults)));
+    if (!database_next(db, row))
+        return MODULE_UNRECORDED;
+    return sqlite3_column_int(row, 0) ? MODULE_UNCHANGED : MODULE_CHANGED;
+}
+
+void db_put_module(struct database *db, const struct module_row *module)
+{
+    database_run(db,
+                 "INSERT INTO lora_modules VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET "
+                 "content = ?2, files = ?3, defaults = ?4 "
+                 "WHERE (content, files, defaults) != (?2, ?3, ?4)",
+                 BIND(TEXT(module->name), DIGEST(&module->content), DIGEST(&module->files),
+                      TEXT(module->defaults)));
 }

@@ -54,6 +54,11 @@ struct digest_list {
 
 struct file_row *file_list_add(struct file_list *files, const char *name);
 
+bool file_is_weights(const struct file_row *file);
+
+/* The blob of the weights, which every content has. */
+const struct digest *file_list_weights(const struct file_list *files);
+
 void db_add_content(struct database *db, const struct content_row *content, const json_t *details,
                     const struct file_list *files);
 
@@ -62,6 +67,10 @@ void db_update_content(struct database *db, const struct content_row *content);
 
 /* Fills `files`, and returns the details as new JSON; NULL when there is no such content. */
 json_t *db_content(struct database *db, const struct digest *content, struct file_list *files);
+
+/* A content that has just these files, `preferred` if it does; or zeros. */
+struct digest db_content_with_files(struct database *db, const struct file_list *files,
+                                    const struct digest *preferred);
 
 /* Adds the blobs that nothing refers to any longer to `freed`. */
 void db_drop_content(struct database *db, const struct digest *content, struct digest_list *freed);
@@ -94,6 +103,7 @@ struct version_row {
     const char *source;
     const char *commit; /* or NULL */
     bool restricted;
+    const char *defaults; /* for sampling, as JSON; NULL if schema 1 stored it */
     int64_t added_ms;
 };
 
@@ -112,9 +122,43 @@ void db_remove_adapter(struct database *db, const char *name);
 void db_add_version(struct database *db, const struct version_row *version, const json_t *warnings);
 void db_rebase_version(struct database *db, const char *name, uint32_t number,
                        const struct digest *base, const json_t *warnings);
+void db_restrict_version(struct database *db, const char *name, uint32_t number);
 void db_remove_version(struct database *db, const char *name, uint32_t number);
 
-/* The numbers a name has given out are remembered for ever, with their content. */
+/* The first of the names that have this content from this hub commit and are disabled, or NULL. */
+char *db_disabled_name_with(struct database *db, const struct digest *content, const char *commit);
+
+/* ---- Numbers. Those that a name has given out are remembered for ever, with their content and
+ * sampling defaults. */
+
 uint32_t db_last_number(struct database *db, const char *name);
-bool db_number_names_other_content(struct database *db, const char *name, uint32_t number,
-                                   const struct digest *content);
+bool db_number_stood_for_other(struct database *db, const char *name, uint32_t number,
+                               const struct digest *content, const char *defaults);
+
+/* The last number that stood for this since the name was last removed whole, or 0. A number from
+ * schema 1 had no defaults, or with `schema_1_matches` any. */
+uint32_t db_number_of(struct database *db, const char *name, const struct digest *content,
+                      const char *defaults, bool schema_1_matches);
+
+/* The last number that ever stood for the content, or 0. */
+uint32_t db_number_ever_of(struct database *db, const char *name, const struct digest *content);
+
+bool db_name_had_in_schema_1(struct database *db, const char *name, const struct digest *content);
+
+/* ---- What --lora-modules last gave for each name. It outlives the name. */
+
+struct module_row {
+    const char *name;
+    struct digest content;
+    struct digest files; /* which stay the same on another base, where the content may not */
+    const char *defaults;
+};
+
+enum module_record {
+    MODULE_UNRECORDED,
+    MODULE_UNCHANGED,
+    MODULE_CHANGED,
+};
+
+enum module_record db_compare_module(struct database *db, const struct module_row *module);
+void db_put_module(struct database *db, const struct module_row *module);

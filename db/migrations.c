@@ -145,11 +145,15 @@ static const char *const migration_1[] = {
 static const char *const migration_2[] = {
     "ALTER TABLE versions ADD COLUMN defaults TEXT",
     "ALTER TABLE numbers ADD COLUMN defaults TEXT",
+    "ALTER TABLE numbers ADD COLUMN name_removed INTEGER NOT NULL DEFAULT 0",
+    "UPDATE numbers SET name_removed = name NOT IN (SELECT name FROM adapters)",
+    "CREATE INDEX numbers_by_content ON numbers (name, content)",
 
     "CREATE TABLE lora_modules (\n"
     "  name TEXT PRIMARY KEY,\n"
     "  content TEXT NOT NULL,\n"
-    "  defaults TEXT\n"
+    "  files TEXT NOT NULL,\n"
+    "  defaults TEXT NOT NULL\n"
     ") WITHOUT ROWID",
     NULL,
 };

@@ -33,3 +33,13 @@ static inline bool true_at(const json_t *object, const char *key)
 {
     return json_is_true(json_object_get(object, key));
 }
+
+/* A version's sampling defaults as JSON, which the caller frees; NULL if it has none. */
+static inline char *defaults_text(const json_t *version)
+{
+    struct buffer text = {0};
+    if (!json_object_size(json_field(version, "defaults")))
+        return NULL;
+    json_append(&text, json_field(version, "defaults"));
+    return buffer_take(&text);
+}

@@ -101,8 +101,7 @@ char *blob_place(const char *folder, const char *name, struct error *err)
 static bool link_file(struct store *store, const char *view, const struct file_row *file,
                       enum blob_check check, struct error *err)
 {
-    bool is_weights = strstr(file->name, "adapter_model.") == file->name;
-    bool verified = check == VERIFY_ALL || (check == VERIFY_TEXT && !is_weights);
+    bool verified = check == VERIFY_ALL || (check == VERIFY_TEXT && !file_is_weights(file));
     if (verified && !blob_verify(store, &file->blob, NULL, err))
         return fail_context(err, "%s", file->name);
 

@@ -12,6 +12,7 @@
 #include "base/file.h"
 #include "base/size.h"
 #include "formats/peft.h"
+#include "hub/s3.h"
 
 const char *import_stage_name(enum import_stage stage)
 {
@@ -31,15 +32,6 @@ bool import_advance(const struct import *import, enum import_stage stage, uint64
         request->progress(request->progress_context, stage, done_bytes, total_bytes);
     return !request->cancel || !*request->cancel ||
            fail(err, ERR_CANCELLED, "the import was cancelled; nothing was changed");
-}
-
-static struct digest version_digest(const struct content *content)
-{
-    struct digest effect = peft_digest(content->peft);
-    struct hasher *hasher = hasher_new();
-    hasher_add(hasher, &effect, sizeof effect);
-    hasher_add(hasher, &content->row.text, sizeof content->row.text);
-    return hasher_finish(hasher);
 }
 
 static uint64_t pool_bytes(const struct import *import)
@@ -67,11 +59,18 @@ static bool check(struct import *import, struct error *err)
                     "it takes %s, but adapters may take %s of the pool; raise "
                     "--adapter-memory-fraction or --pool-size",
                     size_text(pool_bytes(import)).text, size_text(request->max_bytes).text);
-    content->row.digest = version_digest(content);
-    if (request->expected_digest && !digest_equal(request->expected_digest, &content->row.digest))
-        return fail(err, ERR_CONFLICT, "it now holds sha256:%.12s, not the expected sha256:%.12s",
-                    digest_text(&content->row.digest).text,
-                    digest_text(request->expected_digest).text);
+    content->row.digest = import->plain_digest =
+        import_plain_digest(content->peft, &content->row.text);
+    return true;
+}
+
+static bool read_defaults(struct import *import, struct sampling_defaults *out, struct error *err)
+{
+    if (import->request->defaults)
+        *out = *import->request->defaults;
+    else if (!sampling_defaults_read(import->staged, out, err))
+        return false;
+    import->defaults = sampling_defaults_text(out);
     return true;
 }
 
@@ -122,10 +121,14 @@ static bool run(struct import *import, struct import_result *out, struct error *
     if ((request->name || !request->dry_run) &&
         !registry_check_name(import->registry, request->name, err))
         return false;
+    if (request->restricted && (request->origin != IMPORT_HUB || s3_is_source(request->source)))
+        return fail_field(err, "restricted",
+                          "only a version from the hub can be restricted, since the hub decides "
+                          "who may use it");
     import->staged = store_staging_folder(import->registry->library.store, err);
     if (!import->staged || !import_fetch(import, err))
         return false;
-    if (!check(import, err) || !pack(import, err))
+    if (!check(import, err) || !read_defaults(import, &out->defaults, err) || !pack(import, err))
         return blame_source(import, err);
     compare_with_live(import);
     if (!import_publish(import, out, err))

@@ -21,6 +21,15 @@ enum import_origin {
     IMPORT_STAGED, /* `staged_folder`, with `source` only for the record */
 };
 
+/* What becomes of content that the name has, or had until that version was removed. */
+enum import_intent {
+    IMPORT_ADD,    /* nothing changes, unless its sampling defaults differ */
+    IMPORT_REPEAT, /* the same, and a version from before defaults were read counts as equal */
+    IMPORT_FORCE,  /* content that was removed becomes a new version */
+    IMPORT_MODULE, /* for --lora-modules: it goes live if the option gave something else last time
+                    */
+};
+
 enum import_stage {
     IMPORT_DOWNLOAD, /* or the copy from a local folder */
     IMPORT_CHECK,
@@ -40,13 +49,16 @@ struct import_request {
     const char *staged_folder; /* from store_staging_folder; still the caller's to remove */
     bool dry_run;              /* check and measure, and change nothing */
     bool no_promote;
+    enum import_intent intent;
     bool on_demand;  /* a client's request set it off, so it may leave nothing outside the store */
     uint32_t number; /* this version number rather than the next */
     const uint32_t *expected_live;        /* as in registry.h; 0 for "no live version" */
     const struct digest *expected_digest; /* refuse any other content */
     const char *const *ignored_keys;      /* config keys to overlook, ending with NULL */
-    const char *token;  /* the caller's own hub token; makes the version restricted */
-    uint64_t max_bytes; /* refuse a version that would take more of a pool */
+    const char *token; /* the caller's own hub token; makes the version restricted */
+    bool restricted;   /* the same without a token; the source must be on the hub */
+    const struct sampling_defaults *defaults; /* in place of those in its files */
+    uint64_t max_bytes;                       /* refuse a version that would take more of a pool */
 
     /* On the importing thread. `total_bytes` is 0 when unknown. */
     void (*progress)(void *context, enum import_stage stage, uint64_t done_bytes,
@@ -63,9 +75,12 @@ struct import_request {
 
 struct import_result {
     struct digest digest;
-    uint32_t number; /* 0 after a dry run, unless the name has this content already */
-    bool added;      /* false when it has: then nothing changed */
+    uint32_t number; /* 0 after a dry run, unless the name has or had this content */
+    bool added;      /* false when it has or had */
+    bool removed;    /* it had: that version is gone, and stays so */
+    bool repaired;   /* it has, and a stored file of it was damaged */
     bool live;
+    struct sampling_defaults defaults;
     uint32_t rank;
     uint64_t size_bytes; /* in a pool */
     uint64_t file_bytes; /* in the store */

@@ -4,25 +4,26 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "adapters/copy.h"
 #include "adapters/import_state.h"
 #include "adapters/registry_state.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/size.h"
 
-/* The name's version that makes this import a repetition, or NULL. */
-static const struct edition *known_edition(const struct import *import,
-                                           const struct adapter *adapter)
+/* The packed copy names its content, so it is written again in the rare case that this changes. */
+static bool settle_digest(struct import *import, struct error *err)
 {
-    const struct edition *known = NULL;
-    uint32_t number = import->request->number;
-    for (size_t i = 0; adapter && i < adapter->count; i++) {
-        const struct edition *edition = &adapter->editions[i];
-        if (digest_equal(&edition->version->digest, &import->content.row.digest) &&
-            (number ? edition->number == number : !known || edition->number == adapter->state.live))
-            known = edition;
-    }
-    return known;
+    struct digest chosen;
+    if (!import_choose_digest(import, &chosen, err))
+        return false;
+    if (digest_equal(&chosen, &import->content.row.digest))
+        return true;
+    import->content.row.digest = chosen;
+    if (!import->packed)
+        return true;
+    unlink(import->packed);
+    return copy_write(&import->registry->library, &import->content, import->packed, err);
 }
 
 static bool choose_number(const struct import *import, uint32_t *number, struct error *err)
@@ -31,7 +32,8 @@ static bool choose_number(const struct import *import, uint32_t *number, struct 
     const char *name = import->request->name;
     database_begin_read(db);
     *number = import->request->number ? import->request->number : db_last_number(db, name) + 1;
-    bool taken = db_number_names_other_content(db, name, *number, &import->content.row.digest);
+    bool taken = db_number_stood_for_other(db, name, *number, &import->content.row.digest,
+                                           import->defaults.text);
     if (!database_finish(db, err))
         return false;
     if (taken)
@@ -104,7 +106,26 @@ static bool install_files(const struct import *import, bool *was_stored, struct 
     return ok;
 }
 
+static bool is_damaged(const struct import *import)
+{
+    struct library *library = &import->registry->library;
+    const struct digest *digest = &import->content.row.digest;
+    struct error ignored;
+    char *view = blobs_view(library->store, digest, VERIFY_ALL, NULL, &ignored);
+    bool intact = view && copy_verify(library, digest, &ignored);
+    store_discard(view);
+    return !intact;
+}
+
 /* ---- Versions */
+
+/* Inside the transaction that acts on it, so that a crash can't part the two. */
+static void record_module(const struct import *import)
+{
+    struct module_row module = import_module_row(import);
+    if (import->request->intent == IMPORT_MODULE)
+        db_put_module(import->registry->db, &module);
+}
 
 static bool add_version(const struct import *import, const struct adapter *adapter,
                         struct import_result *result, struct error *err)
@@ -117,7 +138,8 @@ static bool add_version(const struct import *import, const struct adapter *adapt
         .base = registry->library.base.fingerprint,
         .source = import->source,
         .commit = *import->commit ? import->commit : NULL,
-        .restricted = *import->commit && request->token && *request->token,
+        .restricted = request->restricted || (*import->commit && request->token && *request->token),
+        .defaults = import->defaults.text,
         .added_ms = clock_wall_ms(),
     };
     bool was_stored = false;
@@ -135,13 +157,14 @@ static bool add_version(const struct import *import, const struct adapter *adapt
         db_add_content(registry->db, &row.content, import->content.details, &import->files);
     db_put_adapter(registry->db, row.name, &state);
     db_add_version(registry->db, &row, import->content.warnings);
+    record_module(import);
     if (!database_finish(registry->db, err))
         return false;
 
     registry_insert(registry, &state, &row);
     history_name_event(registry->history, EVENT_IMPORT, row.name, "Added %s@%u from %s%s", row.name,
                        row.number, row.source, request->no_promote ? ", not live" : "");
-    if (registry_prune(registry, registry_adapter(registry, row.name)))
+    if (registry_prune(registry, registry_adapter(registry, row.name), row.number))
         registry_collect(registry);
     result->number = row.number;
     result->added = true;
@@ -149,15 +172,18 @@ static bool add_version(const struct import *import, const struct adapter *adapt
     return true;
 }
 
-static void describe_known(const struct import *import, const struct adapter *adapter,
-                           const struct edition *known, struct import_result *result)
+static void describe(const struct import *import, const struct adapter *adapter,
+                     const struct verdict *verdict, struct import_result *result)
 {
-    result->number = known->number;
-    result->live = adapter->state.live == known->number;
+    const struct edition *known = verdict->edition;
+    result->number = known ? known->number : verdict->removed_number;
+    result->removed = !known;
+    result->live =
+        known && (adapter->state.live == known->number || verdict->kind == VERDICT_PROMOTE);
     struct error problem;
-    if (!edition_check_servable(import->registry, adapter, known, &problem))
+    if (known && !edition_check_servable(import->registry, adapter, known, &problem))
         json_array_append_new(import->content.warnings, json_text(problem.message));
-    else if (!result->live && !import->request->no_promote)
+    else if (known && !result->live && !import->request->no_promote)
         json_array_append_new(
             import->content.warnings,
             json_sprintf("this is version %u, which is not live; `loractl promote "
@@ -165,36 +191,81 @@ static void describe_known(const struct import *import, const struct adapter *ad
                          known->number, adapter->name, known->number));
 }
 
+/* A repetition adds no version, but its files replace any that were damaged. */
+static bool repeat(const struct import *import, struct adapter *adapter,
+                   const struct verdict *verdict, struct import_result *result, struct error *err)
+{
+    struct registry *registry = import->registry;
+    struct edition *known = adapter_edition(adapter, result->number);
+    bool was_stored = false, was_damaged = known && !result->live && is_damaged(import);
+    if (known && !install_files(import, &was_stored, err))
+        return false;
+    result->repaired = was_damaged && !is_damaged(import);
+
+    struct adapter_state state = adapter->state;
+    bool promotes = verdict->kind == VERDICT_PROMOTE && state.live != result->number;
+    bool restricts = known && import->request->restricted && !known->restricted;
+    if (!promotes && !restricts && import->request->intent != IMPORT_MODULE)
+        return true;
+    database_begin_write(registry->db);
+    if (promotes) {
+        adapter_state_promote(&state, result->number);
+        db_put_adapter(registry->db, adapter->name, &state);
+    }
+    if (restricts)
+        db_restrict_version(registry->db, adapter->name, known->number);
+    record_module(import);
+    if (!database_finish(registry->db, err))
+        return false;
+
+    pthread_rwlock_wrlock(&registry->view);
+    adapter->state = state;
+    if (restricts)
+        known->restricted = true;
+    adapter_assign_roles(registry, adapter);
+    registry_end_write(registry);
+    if (promotes)
+        history_name_event(registry->history, EVENT_PROMOTE, adapter->name,
+                           "Promoted %s@%u, which --lora-modules now gives", adapter->name,
+                           result->number);
+    return true;
+}
+
 static bool publish(struct import *import, struct import_result *result, struct error *err)
 {
     const struct import_request *request = import->request;
-    const struct adapter *adapter =
+    struct adapter *adapter =
         request->name ? registry_adapter(import->registry, request->name) : NULL;
-    const struct edition *known = known_edition(import, adapter);
-    if (adapter && known)
-        describe_known(import, adapter, known, result);
+    struct verdict verdict;
+    if (!settle_digest(import, err) || !import_judge(import, adapter, &verdict, err))
+        return false;
+    bool is_new = !adapter || verdict.kind == VERDICT_NEW;
+    if (!is_new)
+        describe(import, adapter, &verdict, result);
     if (request->dry_run)
         return true;
     if (request->expected_live &&
         !adapter_check_expected(adapter, request->name, *request->expected_live, err))
         return false;
-
-    /* Known content changes no row, but its files replace any that were damaged. */
-    bool was_stored = false;
-    return known ? install_files(import, &was_stored, err)
-                 : add_version(import, adapter, result, err);
+    return is_new ? add_version(import, adapter, result, err)
+                  : repeat(import, adapter, &verdict, result, err);
 }
 
 /* Sets *offered to the version about to go live, held, if there is one. A load needs only the
  * packed copy, so that goes into the store ahead of the rest; if the import then fails, gc finds
  * it. */
-static bool offer_version(const struct import *import, struct version **offered, struct error *err)
+static bool offer_version(struct import *import, struct version **offered, struct error *err)
 {
     struct registry *registry = import->registry;
     const struct import_request *request = import->request;
     const struct adapter *adapter = registry_adapter(registry, request->name);
     uint32_t number = 0;
-    if (!adapter || known_edition(import, adapter))
+    struct verdict verdict;
+    if (!adapter)
+        return true;
+    if (!settle_digest(import, err) || !import_judge(import, adapter, &verdict, err))
+        return false;
+    if (verdict.kind != VERDICT_NEW)
         return true;
     if (!choose_number(import, &number, err) || !make_room(import, err))
         return false;

@@ -176,7 +176,7 @@ static bool fetch_hub(struct import *import, const char *scratch, struct error *
     if (!hub_source_parse(import->request->source, false, &request.source, err) ||
         !hub_settings_from_environment(&settings, err))
         return false;
-    if (request.token && *request.token)
+    if (import->request->restricted || (request.token && *request.token))
         snprintf(settings.cache_folder, sizeof settings.cache_folder, "%s", scratch);
     if (import->request->on_demand ? !fetch_for_client(&settings, scratch, &request, &snapshot, err)
                                    : !hub_fetch(&settings, &request, &snapshot, err))

@@ -14,6 +14,8 @@ struct import {
     uint64_t file_bytes;
     uint64_t copied_bytes;
     struct content content;
+    struct digest plain_digest; /* the content's, unless import_digest.c chooses another */
+    struct sampling_text defaults;
     char *packed; /* the packed copy's path in `staged` */
     uint64_t packed_bytes;
 };
@@ -25,6 +27,37 @@ bool import_advance(const struct import *import, enum import_stage stage, uint64
 /* import_source.c: finds the source's files and copies them to `staged`. */
 bool import_fetch(struct import *import, struct error *err);
 
-/* import_publish.c: sets number, added and live. Unless it is a dry run, it moves the files into
- * the store and commits the version. */
+/* ---- import_digest.c */
+
+struct digest import_plain_digest(const struct peft_adapter *peft, const struct text_digests *text);
+
+/* Of the files' bytes. */
+struct digest import_files_digest(const struct import *import);
+
+/* With `changing` held. Refuses any but the expected digest. */
+bool import_choose_digest(const struct import *import, struct digest *out, struct error *err);
+
+/* ---- import_verdict.c */
+
+struct adapter;
+
+struct verdict {
+    enum {
+        VERDICT_NEW,
+        VERDICT_KNOWN,   /* the name has it */
+        VERDICT_PROMOTE, /* the name has it, and it is to go live */
+        VERDICT_REMOVED, /* the name had it */
+    } kind;
+    const struct edition *edition; /* where the name has it */
+    uint32_t removed_number;
+};
+
+/* With `changing` held. `adapter` is NULL for a new name. */
+bool import_judge(const struct import *import, const struct adapter *adapter, struct verdict *out,
+                  struct error *err);
+
+struct module_row import_module_row(const struct import *import);
+
+/* import_publish.c: sets what the result says of the name. Unless it is a dry run, it moves the
+ * files into the store and commits the version. */
 bool import_publish(struct import *import, struct import_result *result, struct error *err);

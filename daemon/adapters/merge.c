@@ -195,6 +195,12 @@ bool merge_write(struct registry *registry, const struct selection *mix, const c
     bool ok = !first->version->unmixable || fail(err, ERR_INVALID, "%s %s, so it can't be merged",
                                                  first->label, first->version->unmixable);
     for (uint32_t term = 0; ok && term < mix->count; term++)
+        ok = !mix->terms[term].restricted_source ||
+             fail(err, ERR_INVALID,
+                  "%s is restricted to callers who can read it on the hub, and a merge would be "
+                  "served to anyone; add it under another name first",
+                  mix->terms[term].label);
+    for (uint32_t term = 0; ok && term < mix->count; term++)
         ok = content_open_stored(library, &mix->terms[term].version->digest, VERIFY_ALL,
                                  &merge.contents[term], err);
     ok = ok && measure(&merge, err) && write_config(&merge, folder, err) &&

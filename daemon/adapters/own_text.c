@@ -93,14 +93,14 @@ static void add_end_token(struct model_text *text, uint32_t token)
 static bool read_end_tokens(const char *folder, uint32_t vocab, struct model_text *text,
                             struct error *err)
 {
-    struct generation_config config = generation_config_neutral();
-    if (!generation_config_read(folder, vocab, &config, err)) {
+    struct end_tokens ends;
+    if (!end_tokens_read(folder, vocab, &ends, err)) {
         err->field[0] = '\0'; /* A key of the file is no field of the caller's request. */
         return false;
     }
     text->end_token_count = 0;
-    for (uint32_t i = 0; i < config.end_token_count; i++)
-        add_end_token(text, config.end_tokens[i]);
+    for (uint32_t i = 0; i < ends.count; i++)
+        add_end_token(text, ends.ids[i]);
     return true;
 }
 

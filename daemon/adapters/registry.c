@@ -45,8 +45,12 @@ void registry_insert(void *context, const struct adapter_state *state,
         .other_base = other_base,
         .restricted = row->restricted,
         .source = xstrdup(row->source),
+        .defaults_unread = !row->defaults,
         .added_ms = row->added_ms,
     };
+    struct error err;
+    if (row->defaults && !sampling_defaults_parse(row->defaults, &edition.defaults, &err))
+        log_warning("the sampling defaults of %s@%u: %s", row->name, row->number, err.message);
 
     pthread_rwlock_wrlock(&registry->view);
     struct adapter *adapter = registry_adapter(registry, row->name);
@@ -131,20 +135,40 @@ static bool measure_for_new_packing(struct registry *registry, struct error *err
     return ok;
 }
 
+static bool check_base_name(struct registry *registry, const char *name, struct error *err)
+{
+    const struct adapter *taken = table_get(&registry->adapters, name, strcspn(name, "@"));
+    return !taken ||
+           fail(err, ERR_CONFLICT,
+                "the base model can't be named '%s', because it would answer in place of the "
+                "catalog's adapter '%s'; give --served-model-name another name, and use `loractl "
+                "rm` first if the base is to have this one",
+                name, taken->name);
+}
+
+static bool check_base_names(struct registry *registry, struct error *err)
+{
+    const struct base_model *base = &registry->library.base;
+    bool ok = check_base_name(registry, base->served_name, err);
+    for (char *const *other = base->other_names; ok && other && *other; other++)
+        ok = check_base_name(registry, *other, err);
+    return ok;
+}
+
 static bool load_catalog(struct registry *registry, struct error *err)
 {
     const struct base_model *base = &registry->library.base;
     database_begin_write(registry->db);
     db_put_base(registry->db, &base->fingerprint, base->source, base->commit);
     db_each_version(registry->db, registry_insert, registry);
-    if (!database_finish(registry->db, err))
+    if (!database_finish(registry->db, err) || !check_base_names(registry, err))
         return false;
 
     size_t cursor = 0, foreign = 0;
     bool pruned = false;
     pthread_mutex_lock(&registry->changing);
     for (struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));) {
-        pruned |= registry_prune(registry, adapter);
+        pruned |= registry_prune(registry, adapter, 0);
         const struct edition *live = adapter_edition(adapter, adapter->state.live);
         foreign += live && live->other_base;
     }
@@ -195,6 +219,11 @@ void registry_close(struct registry *registry)
     pthread_mutex_destroy(&registry->sharing);
     pthread_rwlock_destroy(&registry->view);
     free(registry);
+}
+
+struct registry_limits registry_limits(const struct registry *registry)
+{
+    return registry->limits;
 }
 
 /* ---- Names */

@@ -15,6 +15,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/name.h"
+#include "formats/sampling_defaults.h"
 
 #define MAX_MIX_TERMS 16
 
@@ -47,6 +48,7 @@ struct selected {
     uint32_t number;
     char *label;             /* NAME@NUMBER */
     char *restricted_source; /* if set, serve only callers whose token can read this hub source */
+    struct sampling_defaults defaults;
 };
 
 /* What a request runs with. Terms are in order of digest, and no version is there twice, so equal
@@ -86,6 +88,10 @@ bool registry_find(struct registry *registry, const char *text, struct selection
 
 /* Whether requests for the default adapter, which must be set, are served. */
 bool registry_check_default(struct registry *registry, struct error *err);
+
+/* The same for a mix. */
+bool registry_find_mix(struct registry *registry, const char *text, struct selection *out,
+                       struct error *err);
 
 /* As version_text, for the heaviest term: a mix has one tokenizer, but may have several templates.
  * The selection must have a term. */
@@ -133,7 +139,12 @@ void adapter_list_free(struct adapter_list *list);
 const struct adapter_list *registry_share_list(struct registry *registry);
 void shared_list_release(const struct adapter_list *list);
 
+/* The name that is a spelling of this hub repository or S3 prefix, or NULL. The caller frees it.
+ * A final slash and "s3://" don't count, and on the hub the case of ORG/NAME doesn't either. */
+char *registry_name_of_repository(struct registry *registry, const char *source);
+
 size_t registry_count(struct registry *registry);
+struct registry_limits registry_limits(const struct registry *registry);
 
 /* The enabled names whose live version is not served until a rebase. */
 size_t registry_count_needing_rebase(struct registry *registry);
@@ -155,7 +166,7 @@ bool registry_has_version(struct registry *registry, const struct version *versi
 /* One name with all its versions, oldest first. It reads the database, so it blocks.
  *   {"name", "version", "previous", "canary": {"version", "share"} | null, "pinned", "disabled",
  *    "versions": [{"version", "digest", "rank", "bytes", "source", "commit", "added_ms",
- *                  "needs_rebase", "restricted", "warnings": [...], "alpha", "targets",
+ *                  "needs_rebase", "restricted", "defaults", "warnings": [...], "alpha", "targets",
  *                  "declared_base", "ignored_keys", "files": [{"name", "digest", "bytes"}]}]} */
 json_t *registry_show(struct registry *registry, const char *name, struct error *err);
 

@@ -96,7 +96,7 @@ static bool make_live(struct registry *registry, struct adapter *adapter, uint32
     if (changes)
         history_name_event(registry->history, EVENT_PROMOTE, adapter->name, "%s %s@%u", verb,
                            adapter->name, number);
-    if (registry_prune(registry, adapter))
+    if (registry_prune(registry, adapter, 0))
         registry_collect(registry);
     return true;
 }
@@ -294,7 +294,18 @@ bool registry_remove(struct registry *registry, const char *name, uint32_t numbe
                                                    : remove_adapter(registry, adapter, err)));
 }
 
-bool registry_prune(struct registry *registry, struct adapter *adapter)
+/* A manifest makes a merge again from its terms. */
+static bool is_term_of_a_merge(struct registry *registry, const char *name, uint32_t number)
+{
+    size_t cursor = 0;
+    for (const struct adapter *other; (other = table_next(&registry->adapters, &cursor));)
+        for (size_t i = 0; i < other->count; i++)
+            if (source_has_term(other->editions[i].source, name, number))
+                return true;
+    return false;
+}
+
+bool registry_prune(struct registry *registry, struct adapter *adapter, uint32_t spared)
 {
     uint32_t kept = registry->limits.keep_versions;
     const struct adapter_state *state = &adapter->state;
@@ -303,8 +314,10 @@ bool registry_prune(struct registry *registry, struct adapter *adapter)
         struct edition *edition = &adapter->editions[i];
         struct error err;
         if (edition->number == state->live || edition->number == state->previous ||
-            edition->number == state->canary || shelved_of(edition->version)->selections ||
-            edition_is_fixed_default(registry, adapter, edition)) {
+            edition->number == state->canary || edition->number == spared ||
+            shelved_of(edition->version)->selections ||
+            edition_is_fixed_default(registry, adapter, edition) ||
+            is_term_of_a_merge(registry, adapter->name, edition->number)) {
             i++;
         } else if (!remove_edition(registry, adapter, edition, " under --keep-versions", &err)) {
             log_warning("could not prune '%s': %s", adapter->name, err.message);

@@ -4,6 +4,7 @@
 
 #include "adapters/registry_state.h"
 #include "base/memory.h"
+#include "hub/s3.h"
 
 static const struct edition *live_or_newest(const struct adapter *adapter)
 {
@@ -153,6 +154,37 @@ bool registry_is_listed(struct registry *registry, const char *name)
     return listed;
 }
 
+static bool spells_repository(const char *name, const char *source)
+{
+    int caseless_parts = s3_is_source(source) ? 0 : 2;
+    if (s3_is_source(source)) {
+        source += strlen(S3_SCHEME);
+        name += s3_is_source(name) ? strlen(S3_SCHEME) : 0;
+    }
+    for (int part = 0; *name || *source; part++) {
+        size_t length = strcspn(name, "/");
+        if (length != strcspn(source, "/") ||
+            (part < caseless_parts ? strncasecmp : strncmp)(name, source, length) != 0)
+            return false;
+        name += length + strspn(name + length, "/");
+        source += length + strspn(source + length, "/");
+    }
+    return true;
+}
+
+char *registry_name_of_repository(struct registry *registry, const char *source)
+{
+    const struct adapter *found = NULL;
+    size_t cursor = 0;
+    pthread_rwlock_rdlock(&registry->view);
+    for (const struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));)
+        if (spells_repository(adapter->name, source) && (!found || adapter->state.disabled))
+            found = adapter;
+    char *name = found ? xstrdup(found->name) : NULL;
+    pthread_rwlock_unlock(&registry->view);
+    return name;
+}
+
 size_t registry_count(struct registry *registry)
 {
     pthread_rwlock_rdlock(&registry->view);
@@ -171,6 +203,7 @@ static json_t *show_edition(struct database *db, const char *name, const struct 
                   json_text(edition->source), "added_ms", (json_int_t)edition->added_ms,
                   "needs_rebase", !version->pages, "restricted", edition->restricted, "files");
     struct file_list files = {0};
+    json_object_set_new(shown, "defaults", sampling_defaults_json(&edition->defaults));
     json_object_update_new(shown, db_version_notes(db, name, edition->number));
     json_object_update_new(shown, db_content(db, &version->digest, &files));
     for (size_t i = 0; i < files.count; i++)

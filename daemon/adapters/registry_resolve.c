@@ -20,6 +20,7 @@ struct lookup {
     struct registry *registry;
     const char *visible;
     bool for_operator;
+    bool one_term;
     const struct reader *reader; /* or NULL, for one who knows every name */
 };
 
@@ -194,6 +195,7 @@ static bool add_term(const struct lookup *lookup, const char *term, float weight
                                .name = adapter->name,
                                .number = edition->number,
                                .restricted_source = edition->restricted ? edition->source : NULL,
+                               .defaults = edition->defaults,
                            });
     return true;
 }
@@ -321,7 +323,7 @@ static void finish(struct selection *selection)
 static bool is_mix(const struct lookup *lookup, const char *text)
 {
     const char *at = strchr(text, '@');
-    if (lookup->for_operator ||
+    if (lookup->one_term ||
         (adapter_of(lookup, text) && (!at || is_number(at + 1) || is_digest(at + 1))))
         return false;
     struct weighted first;
@@ -358,6 +360,13 @@ bool registry_resolve_for(struct registry *registry, const char *text, const cha
 
 bool registry_find(struct registry *registry, const char *text, struct selection *out,
                    struct error *err)
+{
+    return look_up(&(struct lookup){registry, .for_operator = true, .one_term = true}, text, out,
+                   err);
+}
+
+bool registry_find_mix(struct registry *registry, const char *text, struct selection *out,
+                       struct error *err)
 {
     return look_up(&(struct lookup){registry, .for_operator = true}, text, out, err);
 }

@@ -17,6 +17,8 @@ struct edition {
     struct version *version; /* held; a stand-in with no pages while it needs a rebase */
     bool other_base;         /* the cause of that, unless it is files that could not be read */
     bool restricted;
+    struct sampling_defaults defaults;
+    bool defaults_unread; /* schema 1 stored it, so it has none whatever its files say */
     char *source;
     int64_t added_ms;
     enum version_role role; /* as counted in its version */
@@ -85,8 +87,9 @@ bool adapter_check_expected(const struct adapter *adapter, const char *name, uin
 
 void adapter_state_promote(struct adapter_state *state, uint32_t number);
 
-/* Applies --keep-versions to one name. True if that leaves files for registry_collect. */
-bool registry_prune(struct registry *registry, struct adapter *adapter);
+/* Applies --keep-versions to one name, but not to the number `spared`, which may be 0. True if that
+ * leaves files for registry_collect. */
+bool registry_prune(struct registry *registry, struct adapter *adapter, uint32_t spared);
 
 /* ---- roles.c; call these holding `changing`. */
 

@@ -21,8 +21,8 @@ struct generation;
 struct request_times;
 
 struct dialect {
-    /* Off the loop. The request comes with one sample, the model's sampling defaults, special
-     * tokens skipped and the rest of the context to fill. */
+    /* Off the loop. The request comes with one sample, plain sampling, special tokens skipped
+     * and the rest of the context to fill. */
     bool (*parse)(const json_t *body, struct generation_request *request, struct error *err);
 
     /* Off the loop. `pieces` has one for each choice. */
@@ -39,6 +39,7 @@ struct dialect {
     /* Optional, for a whole reply. */
     void (*add_headers)(struct exchange *exchange, const struct service *service,
                         const struct generation *generation, const struct request_times *times);
+    bool takes_defaults;   /* request_defaults.h fills what the top of its body leaves unset */
     bool streams_refusals; /* a stream that fails before its first token is a 200 all the same */
 };
 
@@ -58,6 +59,7 @@ struct generation {
     struct generation_request request;
     const char *model_name; /* as the client wrote it, or the base's first */
     struct served_model model;
+    uint32_t longest_reply; /* by the defaults, whatever the request allows */
     struct prompt *prompts;
     size_t prompt_count;
     struct choice *choices;

@@ -2,10 +2,9 @@
 
 #include <stdlib.h>
 
+#include "api/request_defaults.h"
 #include "base/json_size.h"
 #include "base/memory.h"
-
-#define GREEDY_BELOW 1e-5F
 
 static json_t *parse_schema(const json_t *string, struct error *err)
 {

@@ -185,10 +185,12 @@ static void write_end(const struct generation *generation, const struct error *e
     buffer_append_text(out, "data: [DONE]\n\n");
 }
 
-const struct dialect openai_completions = {openai_parse_completion, whole_reply, write_piece,
-                                           write_end, .refuse = openai_refuse};
-const struct dialect openai_chat = {openai_parse_chat, whole_reply, write_piece, write_end,
-                                    .refuse = openai_refuse};
+const struct dialect openai_completions = {
+    openai_parse_completion, whole_reply,           write_piece, write_end,
+    .refuse = openai_refuse, .takes_defaults = true};
+const struct dialect openai_chat = {
+    openai_parse_chat,       whole_reply,           write_piece, write_end,
+    .refuse = openai_refuse, .takes_defaults = true};
 
 /* ---- Models */
 

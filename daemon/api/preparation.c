@@ -7,22 +7,6 @@
 /* Starts the refusal of a request that is too long. LiteLLM falls back to another model on it. */
 #define CONTEXT_MESSAGE "This model's maximum context length is %u tokens. "
 
-static struct generation_request default_request(const struct generation_config *defaults)
-{
-    struct generation_request request = {
-        .samples = 1,
-        .sampling = SAMPLING_GREEDY,
-        .max_tokens = REST_OF_CONTEXT,
-        .skip_special_tokens = true,
-    };
-    request.sampling.temperature = defaults->temperature;
-    request.sampling.min_p = defaults->min_p;
-    request.sampling.top_k = defaults->top_k;
-    request.sampling.top_p = defaults->top_p;
-    request.sampling.repetition_penalty = defaults->repetition_penalty;
-    return request;
-}
-
 /* ---- Tokens that the request names */
 
 static bool read_stop_tokens(struct generation *generation, struct error *err)
@@ -99,9 +83,10 @@ static bool prepare_structure(struct generation *generation, const struct servic
 
 /* ---- Prompts and choices */
 
-static bool fit_output(const struct generation_request *request, size_t prompt_tokens,
-                       uint32_t context, uint32_t *max_tokens, struct error *err)
+static bool fit_output(const struct generation *generation, size_t prompt_tokens, uint32_t context,
+                       uint32_t *max_tokens, struct error *err)
 {
+    const struct generation_request *request = &generation->request;
     const char *field = request->input.field, *max_field = request->max_tokens_field;
     if (prompt_tokens == 0)
         return fail_field(err, field, "%s has no tokens", field);
@@ -116,7 +101,7 @@ static bool fit_output(const struct generation_request *request, size_t prompt_t
         return fail_field(err, max_field,
                           CONTEXT_MESSAGE "The prompt has %zu, so %s can be at most %u, not %u",
                           context, prompt_tokens, max_field, room, request->max_tokens);
-    *max_tokens = MIN(request->max_tokens, room);
+    *max_tokens = MIN(request->max_tokens, MIN(room, generation->longest_reply));
     if (request->min_tokens > *max_tokens)
         return fail_field(err, "min_tokens", "min_tokens is %u, and the reply can have at most %u",
                           request->min_tokens, *max_tokens);
@@ -146,7 +131,7 @@ static bool add_prompt(struct generation *generation, uint32_t context, struct e
     struct prompt *prompt = &generation->prompts[index];
     uint32_t max_tokens;
     if (!prompt_encode(&request->input, index, &generation->model, prompt, err) ||
-        !fit_output(request, prompt->tokens.count, context, &max_tokens, err))
+        !fit_output(generation, prompt->tokens.count, context, &max_tokens, err))
         return false;
     generation->usage.prompt_tokens += prompt->tokens.count;
     if (!check_total(generation, err))
@@ -222,8 +207,7 @@ static enum stage read_request(struct generation *generation, const struct servi
         [MODEL_REFUSED] = STAGE_FAILED,
     };
     struct generation_request *request = &generation->request;
-    *request = default_request(&service->defaults);
-    request->lorax_defaults = service->request_defaults == DEFAULTS_OF_LORAX;
+    *request = request_defaults_start(&service->defaults, dialect->takes_defaults);
     request->model.caller = generation->caller;
     if (!dialect->parse(generation->body, request, err))
         return STAGE_FAILED;
@@ -239,12 +223,26 @@ static enum stage fetch_model(struct generation *generation, const struct servic
     return ok ? STAGE_ENCODE : STAGE_FAILED;
 }
 
+static void fill_defaults(struct generation *generation, const struct request_defaults *defaults,
+                          const struct dialect *dialect)
+{
+    struct generation_request *request = &generation->request;
+    const struct selection *selection = &generation->model.selection;
+    const struct sampling_defaults *own =
+        selection->count ? &selection_heaviest(selection)->defaults : NULL;
+    if (dialect->takes_defaults)
+        request_defaults_fill(defaults, own, generation->body, request);
+    generation->longest_reply = request_defaults_longest_reply(
+        defaults, own, !dialect->takes_defaults || request->max_tokens != REST_OF_CONTEXT);
+}
+
 static enum stage encode_request(struct generation *generation, const struct service *service,
-                                 struct error *err)
+                                 const struct dialect *dialect, struct error *err)
 {
     struct generation_request *request = &generation->request;
     if (!served_model_load(service, &request->model, &generation->model, err))
         return STAGE_FAILED;
+    fill_defaults(generation, &service->defaults, dialect);
     const char *name = request->model.name;
     generation->model_name = served_model_is_base(service, name) ? service->base.served_name : name;
     if (json_array_size(request->stop_strings) > 0 &&
@@ -266,7 +264,7 @@ enum stage generation_prepare(struct generation *generation, enum stage stage,
     case STAGE_FETCH:
         return fetch_model(generation, service, err);
     case STAGE_ENCODE:
-        return encode_request(generation, service, err);
+        return encode_request(generation, service, dialect, err);
     default:
         return stage;
     }

@@ -66,32 +66,56 @@ static bool may_import(const struct resolution *resolution, const char *source)
                                 : hub_source_parse(source, false, &parsed, &ignored);
 }
 
-/* `err` comes in saying that there is no such name, and stays so if nothing may be imported. */
-static bool import_missing(struct resolution *resolution, const char *name, struct error *err)
+/* The name that the repository has or gets in the catalog, which the caller frees; or NULL. */
+static char *import_repository(struct resolution *resolution, const char *name, const char *source,
+                               struct error *err)
+{
+    const struct model_query *query = resolution->query;
+    struct registry *registry = resolution->service->registry;
+    bool local = query->source == SOURCE_LOCAL;
+    char *known = local ? NULL : registry_name_of_repository(registry, source);
+    if (known || !may_wait(resolution))
+        return known;
+    const char *owner = caller_owner(query->caller, "(no tenant)");
+    struct demand demand = {name, source, local, resolution->token, owner, resolution->given_up};
+    if (admin_import_on_demand(resolution->service->admin, &demand, err))
+        return xstrdup(name);
+    return local ? NULL
+                 : registry_name_of_repository(registry, source); /* It may have lost a race. */
+}
+
+/* As above. `err` comes in saying that there is no such name, and stays so if nothing may be
+ * imported. */
+static char *import_missing(struct resolution *resolution, const char *spelling, struct error *err)
 {
     const struct model_query *query = resolution->query;
     bool local = query->source == SOURCE_LOCAL;
-    if (local && !query->caller->is_admin)
-        return fail(
-            err, ERR_FORBIDDEN,
-            "'%.255s' is not in the catalog, and only an administrator can name a local path",
-            name);
-    if (strchr(name, '@') || !registry_name_matches(caller_adapters(query->caller), name))
-        return false;
+    if (local && !query->caller->is_admin) {
+        error_set(err, ERR_FORBIDDEN, "",
+                  "'%.255s' is not in the catalog, and only an administrator can name a local path",
+                  spelling);
+        return NULL;
+    }
+    size_t length = strlen(spelling);
+    while (!local && length > 0 && spelling[length - 1] == '/')
+        length--;
+    char *name = xmemdup(spelling, length);
     char *source =
         xasprintf("%s%s", query->source == SOURCE_S3 && !s3_is_source(name) ? S3_SCHEME : "", name);
-    const char *owner = caller_owner(query->caller, "(no tenant)");
-    struct demand demand = {name, source, local, resolution->token, owner, resolution->given_up};
     struct error unknown = *err;
-    bool ok = may_import(resolution, source) && may_wait(resolution) &&
-              admin_import_on_demand(resolution->service->admin, &demand, err);
+    bool allowed = !strchr(name, '@') &&
+                   registry_name_matches(caller_adapters(query->caller), name) &&
+                   may_import(resolution, source);
+    char *imported = allowed ? import_repository(resolution, name, source, err) : NULL;
+
     /* The hub's own refusal would tell a client which private repositories exist. */
-    if (!ok && is_denial(err) && !query->caller->is_admin)
+    if (!imported && is_denial(err) && !query->caller->is_admin)
         *err = unknown;
-    if (!ok && is_denial(err))
+    if (!imported && is_denial(err))
         err->code = ERR_NOT_FOUND;
     free(source);
-    return ok;
+    free(name);
+    return imported;
 }
 
 /* ---- One name */
@@ -150,8 +174,14 @@ static bool resolve_name(struct resolution *resolution, const char *name, struct
                          struct error *err)
 {
     bool ok = look_up(resolution, name, out, err);
-    if (!ok && err->code == ERR_NOT_FOUND && import_missing(resolution, name, err))
-        ok = look_up(resolution, name, out, err);
+    if (!ok && err->code == ERR_NOT_FOUND) {
+        struct error unknown = *err;
+        char *imported = import_missing(resolution, name, err);
+        ok = imported && look_up(resolution, imported, out, err);
+        if (!ok && imported && err->code == ERR_NOT_FOUND)
+            *err = unknown; /* It is under a name that the caller may not learn. */
+        free(imported);
+    }
     for (uint32_t i = 0; ok && i < out->count; i++)
         ok = check_readable(resolution, &out->terms[i], err);
     if (!ok) {

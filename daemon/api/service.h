@@ -4,25 +4,19 @@
 #include <stdint.h>
 
 #include "adapters/version.h"
+#include "api/request_defaults.h"
 #include "base/json.h"
 #include "engine/layout.h"
 #include "formats/model_config.h"
 
-/* Whose settings fill what a request on OpenAI's routes leaves unset. */
-enum request_defaults {
-    DEFAULTS_OF_MODEL,
-    DEFAULTS_OF_VLLM,
-    DEFAULTS_OF_LORAX,
-};
-
 /* Once the API has it, only `replicas` changes, so any thread may read the rest. */
 struct service {
     struct base_model base;
-    struct generation_config defaults; /* for sampling; the end tokens are in base.text */
-    enum request_defaults request_defaults;
+    struct request_defaults defaults;
     struct layout layout;
     uint32_t context; /* the most tokens in a prompt and its output */
     int64_t started_ms;
+    char *const *lora_modules;   /* each NAME=SOURCE; ends with NULL, or is NULL */
     const char *auto_import;     /* a glob, or NULL */
     const char *default_adapter; /* takes the place of the base in requests; or NULL */
 

@@ -138,20 +138,21 @@ static void respell(struct buffer *out, const char *text, size_t length, bool ex
     }
 }
 
-static json_t *parse(const char *text, size_t length, bool exact, const char *what, struct error *err)
+static json_t *parse(const char *text, size_t length, bool exact, size_t flags, const char *what,
+                     struct error *err)
 {
     if (length >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
         text += 3;
         length -= 3;
     }
     json_error_t problem;
-    json_t *value = json_loadb(length ? text : "", length, PARSE_FLAGS, &problem);
+    json_t *value = json_loadb(length ? text : "", length, PARSE_FLAGS | flags, &problem);
     if (value)
         return value;
 
     struct buffer respelled = {0};
     respell(&respelled, text, length, exact);
-    value = json_loadb(buffer_text(&respelled), respelled.length, PARSE_FLAGS, &problem);
+    value = json_loadb(buffer_text(&respelled), respelled.length, PARSE_FLAGS | flags, &problem);
     buffer_free(&respelled);
     if (!value)
         fail(err, ERR_INVALID, "%s is not valid JSON: %s (line %d, column %d)", what, problem.text,
@@ -161,12 +162,17 @@ static json_t *parse(const char *text, size_t length, bool exact, const char *wh
 
 json_t *json_parse(const char *text, size_t length, const char *what, struct error *err)
 {
-    return parse(text, length, false, what, err);
+    return parse(text, length, false, 0, what, err);
 }
 
 json_t *json_parse_exact(const char *text, size_t length, const char *what, struct error *err)
 {
-    return parse(text, length, true, what, err);
+    return parse(text, length, true, 0, what, err);
+}
+
+json_t *json_parse_unique(const char *text, size_t length, const char *what, struct error *err)
+{
+    return parse(text, length, false, JSON_REJECT_DUPLICATES, what, err);
 }
 
 json_t *json_parse_file(const char *path, struct error *err)

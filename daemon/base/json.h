@@ -14,6 +14,9 @@
  * The digests of stored versions depend on that reading. */
 json_t *json_parse(const char *text, size_t length, const char *what, struct error *err);
 
+/* json_parse for what people edit, which refuses a key that an object has twice. */
+json_t *json_parse_unique(const char *text, size_t length, const char *what, struct error *err);
+
 /* json_parse for what clients send, where those numbers must keep their values. jansson has no
  * type for them, so each becomes a "wide number": an object whose only member holds its spelling,
  * under a key that Unicode reserves for a program's own use. json_append and the typed readers

@@ -1,7 +1,10 @@
 #include "base/name.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <utf8proc.h>
+
+#include "base/cstring.h"
 
 static bool is_printable(utf8proc_int32_t character)
 {
@@ -37,4 +40,17 @@ bool name_check(const char *name, const char *base_name, struct error *err)
     if (base_name && strcmp(name, base_name) == 0)
         return fail(err, ERR_CONFLICT, "'%s' is the base model's name; choose another", name);
     return true;
+}
+
+bool source_has_term(const char *source, const char *name, long long number)
+{
+    if (!text_starts_with(source, MERGE_SOURCE_PREFIX))
+        return false;
+    const char *mix = source + strlen(MERGE_SOURCE_PREFIX);
+    char term[MAX_NAME_BYTES + 32];
+    snprintf(term, sizeof term, "%s@%lld:", name, number);
+    for (const char *at = mix; (at = strstr(at, term)); at++)
+        if (at == mix || at[-1] == '+')
+            return true;
+    return false;
 }

@@ -8,3 +8,9 @@
 
 /* Printable UTF-8 without '@' or a space at either end, and not `base_name`, which may be NULL. */
 bool name_check(const char *name, const char *base_name, struct error *err);
+
+/* The start of a merged version's source. The mix follows, as in "merge:sql@2:0.7+terse@1:0.3". */
+#define MERGE_SOURCE_PREFIX "merge:"
+
+/* Whether a version with this source is a merge that has NAME@NUMBER as a term. */
+bool source_has_term(const char *source, const char *name, long long number);

@@ -26,26 +26,12 @@ bool model_config_quantize(struct model_config *model, enum code_kind kind, stru
 
 #define MAX_END_TOKENS 32
 
-/* A model's or an adapter's defaults for requests that leave these unset. */
-struct generation_config {
-    uint32_t end_tokens[MAX_END_TOKENS];
-    uint32_t end_token_count;
-    float temperature;
-    float top_p;
-    float min_p;
-    float repetition_penalty;
-    uint32_t top_k; /* 0 for no limit */
+struct end_tokens {
+    uint32_t ids[MAX_END_TOKENS];
+    uint32_t count;
 };
 
-/* No end token, and sampling from the model's own distribution. */
-struct generation_config generation_config_neutral(void);
-
-/* Lays a JSON object of sampling settings over *config, and refuses any other key. */
-bool generation_config_override(const char *text, struct generation_config *config,
-                                struct error *err);
-
-/* Lays what the folder states over *config: the end tokens of config.json, then all of
- * generation_config.json. Either file may be missing, so it suits an adapter's folder too. End
- * tokens outside the vocabulary, which can never be sampled, are dropped. */
-bool generation_config_read(const char *folder, uint32_t vocab, struct generation_config *config,
-                            struct error *err);
+/* Those of generation_config.json, or else of config.json. Either file may be missing, so it suits
+ * an adapter's folder too. Tokens outside the vocabulary, which can never be sampled, are dropped.
+ */
+bool end_tokens_read(const char *folder, uint32_t vocab, struct end_tokens *out, struct error *err);

@@ -54,7 +54,8 @@ struct peft_summary {
     const char *declared_base;     /* base_model_name_or_path, or NULL */
     const char *declared_revision; /* of the base, or NULL */
     uint32_t vocab;
-    const char *unmixable;                   /* NULL, or why not, to follow its name: "uses DoRA" */
+    bool saves_weights;    /* whole ones, which count only where they differ from the base's */
+    const char *unmixable; /* NULL, or why not, to follow its name: "uses DoRA" */
     const char *warnings[PEFT_MAX_WARNINGS]; /* such as that every B is zero */
     size_t warning_count;
 };

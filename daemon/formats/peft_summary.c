@@ -123,8 +123,12 @@ static void warn_if_other_base(struct peft_summary *summary, const char *base_na
 void peft_summarize(struct peft_adapter *adapter, const char *base_name)
 {
     struct peft_summary *summary = &adapter->summary;
-    for (uint32_t i = 0; i < adapter->module_count; i++)
+    for (uint32_t i = 0; i < adapter->module_count; i++) {
+        const struct tensor *const *parts = adapter->parts[i].of;
         summary->largest_rank = MAX(summary->largest_rank, adapter->modules[i].rank);
+        summary->saves_weights |= parts[PART_WEIGHT] || parts[PART_ORIGINAL_WEIGHT] ||
+                                  parts[PART_BIAS] || parts[PART_TOKEN_ROWS];
+    }
     summary->alpha = adapter->config.alpha;
     summary->declared_base = adapter->config.declared_base;
     summary->declared_revision = adapter->config.declared_revision;

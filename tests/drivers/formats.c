@@ -15,6 +15,7 @@
 #include "base/memory.h"
 #include "formats/fingerprint.h"
 #include "formats/model_config.h"
+#include "formats/sampling_defaults.h"
 
 static const json_t *request;
 
@@ -59,14 +60,14 @@ static json_t *describe_model(const struct model_config *model)
 
 static bool describe_generation(const struct model_config *model, json_t *reply, struct error *err)
 {
-    struct generation_config config = generation_config_neutral();
-    if (!generation_config_read(text_option("model"), model->shape.vocab, &config, err))
+    struct end_tokens ends;
+    struct sampling_defaults defaults;
+    if (!end_tokens_read(text_option("model"), model->shape.vocab, &ends, err) ||
+        !sampling_defaults_read(text_option("model"), &defaults, err))
         return false;
-    json_object_set_new(reply, "generation",
-                        json_pack("{so sf sf si sf}", "end_tokens",
-                                  integers(config.end_tokens, config.end_token_count),
-                                  "temperature", config.temperature, "top_p", config.top_p, "top_k",
-                                  config.top_k, "repetition_penalty", config.repetition_penalty));
+    json_t *generation = sampling_defaults_json(&defaults);
+    json_object_set_new(generation, "end_tokens", integers(ends.ids, ends.count));
+    json_object_set_new(reply, "generation", generation);
     return true;
 }
 

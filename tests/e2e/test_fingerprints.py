@@ -104,3 +104,24 @@ def test_nothing_is_derived_from_weights_that_were_overwritten_under_the_daemon(
     assert "overwritten since lorad started" in Loractl(daemon).refused("add", "saving", saving)
     overwrite_with(tiny.model())
     Loractl(daemon)("add", "saving", saving)
+
+
+@pytest.mark.parametrize("order", [["saving", "plain"], ["plain", "saving"]], ids="-".join)
+def test_adapters_that_agree_only_on_this_base_keep_their_own_files(
+    serve, tiny, plain, peft, changed, saving, order, tmp_path
+):
+    ctl = Loractl(serve(tiny.model()))
+    folders = {"saving": saving, "plain": plain["r1"]}
+    for name in order:
+        ctl("add", name, folders[name])
+    manifest = tmp_path / "catalog.json"
+    manifest.write_text(ctl("export"))
+    second = Loractl(serve(tiny.model()))
+    second("apply", manifest)
+    assert second("export") == ctl("export")
+
+    restart_on(ctl.daemon, changed)
+    assert serves(ctl.daemon, "saving", peft["r1"])
+    assert not serves(ctl.daemon, "plain", peft["r1"])  # It has the base's new rows.
+    for name in order:
+        assert "nothing changed" in ctl("add", name, folders[name])

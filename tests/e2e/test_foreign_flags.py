@@ -130,8 +130,6 @@ def test_unset_fields_mean_what_they_did_on_the_old_server(tiny, serve, tmp_path
 
     tuned = serve(model, "--override-generation-config", '{"top_k": 4}')
     assert sample(tuned) == sample(vllm, top_k=4) not in (greedy, random)
-    refused = Daemon(model, "--override-generation-config", '{"top_p": 1, "max_new_tokens": 9}')
-    assert "'max_new_tokens' is not supported" in refused.refusal()
 
     lorax = serve(None, "--model-id", model, "--max-total-tokens", 41, without=["--model"])
     assert (sample(lorax)[:16], len(sample(lorax))) == (greedy, 40)

@@ -25,9 +25,35 @@ static void print_added(const json_t *result)
         print_line("Added %s@%lld: rank %lld, %s, %s", name, number, integer_at(result, "rank"),
                    size_text(integer_at(result, "bytes")).text,
                    true_at(result, "live") ? "live" : "not live");
+    else if (true_at(result, "removed"))
+        print_line("%s@%lld had this content, and was removed; nothing changed", name, number);
+    else if (true_at(result, "repaired"))
+        print_line("Repaired the stored files of %s@%lld", name, number);
     else
         print_line("%s@%lld has this content already; nothing changed", name, number);
     print_warnings(result);
+}
+
+/* Success has to mean that the name answers with what was given, unless nobody asked for that. */
+static bool conclude_add(const struct invocation *invocation, json_t *result, struct error *err)
+{
+    if (!result || invocation->options[OPTION_NO_PROMOTE] || true_at(result, "live") ||
+        true_at(result, "repaired"))
+        return present(invocation, result, print_added);
+    const char *name = text_at(result, "name");
+    long long number = integer_at(result, "version");
+    if (true_at(result, "removed"))
+        error_set(err, ERR_CONFLICT, "",
+                  "this content was %s@%lld, which has been removed; nothing changed. --force adds "
+                  "it as a new version",
+                  name, number);
+    else
+        error_set(err, ERR_CONFLICT, "",
+                  "this content is %s@%lld, which is not live; nothing changed. `loractl promote "
+                  "%s@%lld` makes it live",
+                  name, number, name, number);
+    json_decref(result);
+    return false;
 }
 
 static json_t *import_arguments(const struct invocation *invocation, const char *name, bool promote,
@@ -40,6 +66,8 @@ static json_t *import_arguments(const struct invocation *invocation, const char 
     json_t *arguments = arguments_of(invocation, "name", name);
     json_object_set_new(arguments, "promote",
                         json_boolean(promote && !invocation->options[OPTION_NO_PROMOTE]));
+    if (invocation->options[OPTION_RECURSIVE])
+        json_object_set_new(arguments, "repeat", json_true());
     return arguments;
 }
 
@@ -66,7 +94,7 @@ bool run_merge(struct invocation *invocation, struct error *err)
     if (!arguments)
         return false;
     json_object_set_new(arguments, "merge", operands_json(invocation, 1));
-    return present(invocation, import_run(invocation->client, NULL, arguments, err), print_added);
+    return conclude_add(invocation, import_run(invocation->client, NULL, arguments, err), err);
 }
 
 /* ---- --recursive */
@@ -182,7 +210,7 @@ bool run_add(struct invocation *invocation, struct error *err)
         return add_all(invocation, second ? first : NULL, second ? second : first, err);
     if (!second)
         return fail_usage(invocation, err, "add takes NAME SOURCE, or --recursive [PREFIX] DIR");
-    return present(invocation, add_one(invocation, first, second, true, err), print_added);
+    return conclude_add(invocation, add_one(invocation, first, second, true, err), err);
 }
 
 /* ---- check */

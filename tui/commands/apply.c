@@ -27,7 +27,7 @@ static void print_report(const json_t *report)
         print_line("The catalog matches already");
 }
 
-static bool conclude_one(const struct invocation *invocation, const struct fleet *fleet,
+static bool conclude_one(const struct invocation *invocation, struct fleet *fleet,
                          struct error *err)
 {
     const struct member *member = fleet->members;
@@ -139,6 +139,7 @@ bool run_apply(struct invocation *invocation, struct error *err)
         .named = invocation->operand_count > 1,
         .dry_run = invocation->options[OPTION_DRY_RUN],
         .prune = invocation->options[OPTION_PRUNE],
+        .force = invocation->options[OPTION_FORCE],
         .quiet = invocation->options[OPTION_JSON],
     };
     fleet.members = xcalloc(fleet.count, sizeof *fleet.members);
@@ -150,9 +151,11 @@ bool run_apply(struct invocation *invocation, struct error *err)
         };
 
     fleet_survey(&fleet);
-    fleet_apply(&fleet, wanted);
-    bool ok = fleet.named ? conclude_several(invocation, &fleet, err)
-                          : conclude_one(invocation, &fleet, err);
+    bool ok = fleet_check_bases(&fleet, wanted, err);
+    if (ok) {
+        fleet_apply(&fleet, wanted);
+        ok = (fleet.named ? conclude_several : conclude_one)(invocation, &fleet, err);
+    }
 
     for (size_t i = 0; i < fleet.count; i++) {
         if (fleet.named)

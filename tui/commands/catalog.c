@@ -121,6 +121,12 @@ static void print_facts(const json_t *adapter)
     grid_add(&grid, "LoRA");
     grid_add(&grid, "rank %lld, alpha %g, on %s", integer_at(version, "rank"),
              number_at(version, "alpha"), text_at(version, "targets"));
+    char *defaults = defaults_text(version);
+    if (defaults) {
+        grid_add(&grid, "Defaults");
+        grid_add(&grid, "%s", defaults);
+    }
+    free(defaults);
     grid_add(&grid, "Size");
     grid_add(&grid, "%s, tier %s%s", packed_size(version).text, text_at(version, "tier"),
              true_at(version, "needs_rebase") ? "; not served until `loractl rebase`" : "");

@@ -23,8 +23,9 @@ static void put_fact(json_t *facts, const char *what, json_t *value)
 static json_t *base_facts(const json_t *catalog)
 {
     const char *commit = text_at(catalog, "commit");
-    return json_pack("{s:o}", "base model",
-                     json_sprintf("%s%s%s", text_at(catalog, "model"), *commit ? "@" : "", commit));
+    return json_pack("{s:o, s:s}", "base model",
+                     json_sprintf("%s%s%s", text_at(catalog, "model"), *commit ? "@" : "", commit),
+                     "base weights' fingerprint", text_at(catalog, "fingerprint"));
 }
 
 /* What is absent reads as "none". */
@@ -46,7 +47,12 @@ static json_t *adapter_facts(const json_t *adapter)
              json_string(true_at(adapter, "needs_rebase") ? "yes" : "no"));
     json_array_foreach (json_object_get(adapter, "versions"), i, version) {
         char *what = xasprintf("version %lld", integer_at(version, "version"));
-        put_fact(facts, what, json_sprintf("sha256:%s", text_at(version, "digest")));
+        char *defaults = defaults_text(version);
+        put_fact(facts, what,
+                 json_sprintf("sha256:%s%s%s%s", text_at(version, "digest"),
+                              defaults ? " with " : "", defaults ? defaults : "",
+                              true_at(version, "restricted") ? ", restricted" : ""));
+        free(defaults);
         free(what);
     }
     return facts;

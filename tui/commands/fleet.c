@@ -62,6 +62,7 @@ static bool survey(struct member *member, struct error *err)
     if (!status)
         return false;
     json_object_set_new(member->catalog, "commit", json_string(text_at(status, "commit")));
+    json_object_set(member->catalog, "keep_versions", json_object_get(status, "keep_versions"));
     json_decref(status);
     return mark_unbased(member->client, member->catalog, err);
 }
@@ -83,6 +84,8 @@ void fleet_survey(struct fleet *fleet)
 /* `held` is the member's copy of the version. */
 static void settle_digest(json_t *version, const json_t *held, const struct member *member)
 {
+    if (!json_field(version, "defaults"))
+        json_object_set(version, "defaults", json_field(held, "defaults"));
     if (json_field(version, "digest"))
         return;
     const char *commit = text_at(held, "commit");
@@ -124,6 +127,7 @@ static bool take_import(const struct member *member, const json_t *step, struct 
     json_t *version = json_object_get(step, "import");
     char *source;
     json_t *arguments = manifest_import(text_at(step, "adapter"), version, &source);
+    json_object_set(arguments, "keep", json_field(step, "keep"));
     json_t *result = import_run(member->client, source, arguments, err);
     free(source);
     if (!result && err->code != ERR_NETWORK && json_field(version, "like"))
@@ -205,16 +209,46 @@ static struct course *hindmost(struct course *courses, size_t count)
     return next_stage(found) == NO_STAGE ? NULL : found;
 }
 
+/* By the fingerprint, or where the file has none by the name. */
+static bool check_base(const struct fleet *fleet, const struct member *member, const json_t *wanted,
+                       struct error *err)
+{
+    const char *key = json_field(wanted, "fingerprint") ? "fingerprint" : "model";
+    const json_t *present = member->catalog;
+    if (!member_answers(member) || !json_field(wanted, key) ||
+        text_is(present, key, text_at(wanted, key)))
+        return true;
+    if (strcmp(key, "model") == 0)
+        return fail(err, ERR_CONFLICT,
+                    "%sthe file is for the model '%s', and this daemon serves '%s'",
+                    prefix_of(fleet, member).text, text_at(wanted, key), text_at(present, key));
+    return fail(err, ERR_CONFLICT,
+                "%sthe file is for the model '%s' with the fingerprint %.12s, and this daemon "
+                "serves '%s' with %.12s",
+                prefix_of(fleet, member).text, text_at(wanted, "model"), text_at(wanted, key),
+                text_at(present, "model"), text_at(present, key));
+}
+
+bool fleet_check_bases(const struct fleet *fleet, const json_t *wanted, struct error *err)
+{
+    for (size_t i = 0; i < fleet->count; i++) {
+        struct error other;
+        if (check_base(fleet, &fleet->members[i], wanted, &other))
+            continue;
+        if (fleet->prune && !fleet->force)
+            return fail(err, other.code,
+                        "%s; nothing was changed, because --prune would remove this model's "
+                        "adapters. --force goes ahead",
+                        other.message);
+        print_notice("warning: %s", other.message);
+    }
+    return true;
+}
+
 static json_t *plan_for(const struct fleet *fleet, const struct member *member,
                         const json_t *wanted)
 {
-    if (!member_answers(member))
-        return NULL;
-    const char *model = text_at(member->catalog, "model");
-    if (json_field(wanted, "model") && !text_is(wanted, "model", model))
-        print_notice("%swarning: the file is for the model '%s', and this daemon serves '%s'",
-                     prefix_of(fleet, member).text, text_at(wanted, "model"), model);
-    return manifest_plan(member->catalog, wanted, fleet->prune);
+    return member_answers(member) ? manifest_plan(member->catalog, wanted, fleet->prune) : NULL;
 }
 
 void fleet_apply(struct fleet *fleet, json_t *wanted)

@@ -11,7 +11,7 @@
 struct member {
     struct client *client;
     struct error absence; /* why it can't be reached; ERR_NONE while it can */
-    json_t *catalog;      /* its manifest as last read, with "commit" for its base */
+    json_t *catalog;      /* its manifest as last read, with "commit" and "keep_versions" */
     json_t *changes;      /* the actions taken */
     json_t *failed;       /* {"action", "error"} */
 };
@@ -22,6 +22,7 @@ struct fleet {
     bool named; /* lines say which daemon they are about */
     bool dry_run;
     bool prune;
+    bool force; /* prune even where the base is another */
     bool quiet;
 };
 
@@ -32,6 +33,9 @@ static inline bool member_answers(const struct member *member)
 
 /* Reads each catalog, again if it has been read. */
 void fleet_survey(struct fleet *fleet);
+
+/* Warns of each daemon that serves another base than the manifest's, or refuses to prune there. */
+bool fleet_check_bases(const struct fleet *fleet, const json_t *wanted, struct error *err);
 
 /* Takes the steps from the surveyed catalogs to `wanted`, and prints them. The digests that
  * `wanted` leaves open are filled in from the first daemon to have the version. */

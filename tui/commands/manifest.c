@@ -11,7 +11,7 @@
 #include "base/suggestion.h"
 #include "tui/reply.h"
 
-#define MANIFEST_FORMAT 1
+#define MANIFEST_FORMAT 2
 #define DIGEST_LABEL "sha256:"
 #define LARGEST_BYTES (256 * MIB)
 
@@ -83,16 +83,25 @@ static bool check_ignored_keys(const json_t *version, struct error *err)
     return ok || fail(err, ERR_INVALID, "\"ignored_keys\" must be an array of strings");
 }
 
+static bool check_defaults(const json_t *version, struct error *err)
+{
+    const json_t *defaults = json_field(version, "defaults");
+    return !defaults || json_is_object(defaults) ||
+           fail(err, ERR_INVALID, "\"defaults\" must be an object, such as {\"top_k\": 1}");
+}
+
 static bool check_version(const json_t *adapter, json_t *version, struct error *err)
 {
-    static const char *const keys[] = {"version", "source",       "digest",
-                                       "commit",  "ignored_keys", NULL};
+    static const char *const keys[] = {"version",      "source",   "digest",     "commit",
+                                       "ignored_keys", "defaults", "restricted", NULL};
     const char *source = NULL, *digest = NULL, *commit = NULL;
+    bool restricted = false;
     if (!check_keys(version, keys, 2, err) || !check_set(version, "version", err) ||
         !check_set(version, "source", err) || !read_version_number(version, "version", err) ||
         !json_read_string(version, "source", &source, err) ||
         !json_read_string(version, "digest", &digest, err) ||
-        !json_read_string(version, "commit", &commit, err) || !check_ignored_keys(version, err))
+        !json_read_string(version, "commit", &commit, err) || !check_ignored_keys(version, err) ||
+        !check_defaults(version, err) || !json_read_bool(version, "restricted", &restricted, err))
         return fail_context(err, "in \"versions\"");
     long long number = integer_at(version, "version");
 
@@ -156,9 +165,9 @@ static bool check_adapter(json_t *adapter, struct error *err)
 
 static bool check_manifest(json_t *manifest, struct error *err)
 {
-    static const char *const keys[] = {"adapters", "format", "model", "adapter_memory_fraction",
-                                       NULL};
-    const char *model = NULL;
+    static const char *const keys[] = {
+        "adapters", "format", "model", "fingerprint", "adapter_memory_fraction", NULL};
+    const char *model = NULL, *fingerprint = NULL;
     double fraction = 0;
     uint32_t format = MANIFEST_FORMAT;
     if (!json_read_count(manifest, "format", 1, INT32_MAX, &format, err))
@@ -166,8 +175,11 @@ static bool check_manifest(json_t *manifest, struct error *err)
     if (format > MANIFEST_FORMAT)
         return fail(err, ERR_UNSUPPORTED, "its format is newer than this loractl");
     if (!check_keys(manifest, keys, 1, err) || !json_read_string(manifest, "model", &model, err) ||
+        !json_read_string(manifest, "fingerprint", &fingerprint, err) ||
         !json_read_number(manifest, "adapter_memory_fraction", 0, 1, &fraction, err))
         return false;
+    if (fingerprint && !digest_parse(fingerprint, &(struct digest){0}))
+        return fail(err, ERR_INVALID, "\"fingerprint\" must be 64 hex digits");
     json_t *adapters = json_object_get(manifest, "adapters"), *names = json_object();
     bool ok = json_is_array(adapters) || fail(err, ERR_INVALID, "\"adapters\" must be an array");
     for (size_t i = 0; ok && i < json_array_size(adapters); i++) {
@@ -198,6 +210,17 @@ static void anchor_sources(json_t *manifest, const char *path)
         }
 }
 
+/* The versions that format 1 exported had no sampling defaults, whatever their files say. */
+static void migrate_format_1(json_t *manifest)
+{
+    size_t i, j;
+    json_t *adapter, *version;
+    json_array_foreach (json_object_get(manifest, "adapters"), i, adapter)
+        json_array_foreach (json_object_get(adapter, "versions"), j, version)
+            if (json_field(version, "digest") && !json_field(version, "defaults"))
+                json_object_set_new(version, "defaults", json_object());
+}
+
 /* As a stream, since it may be a pipe. */
 static bool read_text(const char *path, struct buffer *text, struct error *err)
 {
@@ -217,8 +240,9 @@ static bool read_text(const char *path, struct buffer *text, struct error *err)
 json_t *manifest_read(const char *path, struct error *err)
 {
     struct buffer text = {0};
-    json_t *manifest =
-        read_text(path, &text, err) ? json_parse(buffer_text(&text), text.length, path, err) : NULL;
+    json_t *manifest = read_text(path, &text, err)
+                           ? json_parse_unique(buffer_text(&text), text.length, path, err)
+                           : NULL;
     buffer_free(&text);
     if (manifest && !check_manifest(manifest, err)) {
         error_prefix(err, "%s", path);
@@ -226,5 +250,7 @@ json_t *manifest_read(const char *path, struct error *err)
         return NULL;
     }
     anchor_sources(manifest, path);
+    if (number_at(manifest, "format") == 1)
+        migrate_format_1(manifest);
     return manifest;
 }

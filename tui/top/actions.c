@@ -49,7 +49,10 @@ void actions_conclude(struct console *console, struct action *action, const json
             console->imports, text_at(reply, "id"),
             json_pack("{s:o, s:O}", "doing", json_text(action->doing), "form", action->form));
     } else if (reply) {
-        console_notify(console, BOLD, "%s", action->done);
+        console_notify(console, BOLD, "%s%s", action->done,
+                       true_at(reply, "returns_at_start")
+                           ? "; --lora-modules brings it back at the next start"
+                           : "");
         console->acted_us = console->now_us;
         unmark(console, json_field(action->arguments, "names"));
     } else {
@@ -76,9 +79,16 @@ void actions_follow_import(struct console *console, const json_t *job)
     if (text_is(job, "state", "failed"))
         report_failure(console, text_at(started, "doing"), "failed",
                        text_at(json_field(job, "error"), "message"), json_field(started, "form"));
+    else if (true_at(result, "removed"))
+        console_notify(console, HUE_WAITING,
+                       "Nothing changed: this was %s@%lld, which was removed; `loractl add "
+                       "--force` adds it again",
+                       name, integer_at(result, "version"));
     else if (result && !true_at(result, "added"))
-        console_notify(console, BOLD, "Nothing changed: %s@%lld has this content already", name,
-                       integer_at(result, "version"));
+        console_notify(console, true_at(result, "live") ? BOLD : HUE_WAITING,
+                       "Nothing changed: %s@%lld has this content already%s", name,
+                       integer_at(result, "version"),
+                       true_at(result, "live") ? "" : ", and is not live; v promotes it");
     else if (result)
         console_notify(console, warning ? HUE_WAITING : BOLD, "Added %s@%lld, %s%s%s", name,
                        integer_at(result, "version"),

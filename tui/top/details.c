@@ -63,6 +63,10 @@ static void add_version_facts(struct sheet *sheet, const json_t *version)
     add_text(sheet, "Trained on", version, "declared_base");
     sheet_add(sheet, "Shape", "rank %lld, alpha %g, on %s", integer_at(version, "rank"),
               number_at(version, "alpha"), text_at(version, "targets"));
+    char *defaults = defaults_text(version);
+    if (defaults)
+        sheet_add(sheet, "Defaults", "%s", defaults);
+    free(defaults);
     sheet_add(sheet, "Traffic", "%s, %s, %s in, %s out",
               counted(integer_at(version, "requests"), "request").text,
               counted(integer_at(version, "errors"), "error").text,

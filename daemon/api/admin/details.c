@@ -7,7 +7,7 @@
 #include "api/admin/traffic.h"
 #include "base/memory.h"
 
-#define MANIFEST_FORMAT 1
+#define MANIFEST_FORMAT 2
 
 /* ---- One adapter */
 
@@ -91,7 +91,8 @@ json_t *answer_adapter(const struct call *call, struct error *err)
 
 static json_t *manifest_entry(json_t *shown)
 {
-    static const char *const kept[] = {"version", "digest", "source", "commit", "ignored_keys"};
+    static const char *const kept[] = {"version",      "digest",   "source",    "commit",
+                                       "ignored_keys", "defaults", "restricted"};
     json_t *versions = json_array(), *version;
     size_t i;
     json_array_foreach (json_object_get(shown, "versions"), i, version) {
@@ -123,7 +124,8 @@ json_t *answer_export(const struct call *call, struct error *err)
     }
     struct engine_status status;
     replicas_status(service->replicas, &status);
-    return json_pack("{s:i, s:o, s:f, s:o}", "format", MANIFEST_FORMAT, "model",
-                     json_text(service->base.served_name), "adapter_memory_fraction",
+    return json_pack("{s:i, s:o, s:s, s:f, s:o}", "format", MANIFEST_FORMAT, "model",
+                     json_text(service->base.served_name), "fingerprint",
+                     digest_text(&service->base.fingerprint).text, "adapter_memory_fraction",
                      status.adapter_fraction, "adapters", adapters);
 }

@@ -38,11 +38,12 @@ static const struct admin_route routes[] = {
     {"PUT",  "upload",          LANE_SLOW,  answer_upload_piece,   "id file #offset"},
     {"POST", "uploads/discard", LANE_SLOW,  answer_discard_upload, "id"},
     {"POST", "imports",         LANE_QUICK, answer_start_import,
-     "name upload hub path merge promote dry_run ignore_keys version digest expected_version"},
+     "name upload hub path merge promote dry_run ignore_keys version digest expected_version "
+     "force repeat defaults restricted keep"},
     {"GET",  "imports",         LANE_QUICK, answer_imports,        "#ended"},
     {"GET",  "import",          LANE_SLOW,  answer_import,         "id #wait_s"},
 
-    {"POST", "promote",  LANE_SLOW, answer_promote,  "name share previous expected_version timeout_s"},
+    {"POST", "promote",  LANE_SLOW, answer_promote,  "name share previous keep expected_version timeout_s"},
     {"POST", "rollback", LANE_SLOW, answer_rollback, "name expected_version timeout_s"},
     {"POST", "remove",   LANE_SLOW, answer_remove,   "name expected_version timeout_s"},
     {"POST", "disable",  LANE_SLOW, answer_disable,  "name expected_version"},

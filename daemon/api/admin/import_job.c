@@ -56,6 +56,26 @@ static bool read_expectations(const struct call *call, struct import_job *job, s
            fail_field(err, "digest", "digest must be 64 lower-case hex digits");
 }
 
+static bool read_intent(const struct call *call, struct import_request *request, struct error *err)
+{
+    bool force = false, repeat = false;
+    if (!json_read_bool(call->arguments, "force", &force, err) ||
+        !json_read_bool(call->arguments, "repeat", &repeat, err))
+        return false;
+    request->intent = force ? IMPORT_FORCE : repeat ? IMPORT_REPEAT : IMPORT_ADD;
+    return true;
+}
+
+/* What a manifest says of a version, beyond its files. */
+static bool read_properties(const struct call *call, struct import_job *job, struct error *err)
+{
+    const json_t *defaults = json_field(call->arguments, "defaults");
+    job->request.defaults = defaults ? &job->defaults : NULL;
+    return json_read_bool(call->arguments, "restricted", &job->request.restricted, err) &&
+           (!defaults || sampling_defaults_from_json(defaults, &job->defaults, err) ||
+            fail_field(err, "defaults", "defaults: %s", err->message));
+}
+
 static bool read_request(const struct call *call, struct import_job *job, struct error *err)
 {
     struct import_request *request = &job->request;
@@ -65,7 +85,9 @@ static bool read_request(const struct call *call, struct import_job *job, struct
         !json_read_bool(call->arguments, "promote", &promote, err) ||
         !json_read_bool(call->arguments, "dry_run", &request->dry_run, err) ||
         !json_read_count(call->arguments, "version", 1, UINT32_MAX, &request->number, err) ||
-        !read_texts(call, "ignore_keys", &keys, err) || !read_expectations(call, job, err))
+        !read_texts(call, "ignore_keys", &keys, err) || !read_expectations(call, job, err) ||
+        !read_intent(call, request, err) || !read_properties(call, job, err) ||
+        !rollout_check_keep(call->arguments, err))
         return false;
     request->no_promote = !promote;
     request->ignored_keys = job->ignored_keys =
@@ -135,9 +157,11 @@ static bool claim_name(void *context, struct error *err)
         return true;
     job->has_claim =
         name_claim(job->admin, job->request.name, 2 * (int64_t)DEFAULT_TIMEOUT_US, err);
-    if (job->has_claim)
-        registry_versions(job->admin->service->registry, job->request.name, &job->before, NULL);
-    return job->has_claim && check_wanted(job, err);
+    if (!job->has_claim)
+        return false;
+    if (registry_versions(job->admin->service->registry, job->request.name, &job->before, NULL))
+        rollout_keep(&job->rollout, job->arguments);
+    return check_wanted(job, err);
 }
 
 static bool prepare_rollout(void *context, struct version *version, struct error *err)
@@ -163,6 +187,9 @@ static json_t *result_json(const struct import_job *job, const struct import_res
                   json_version_number(result->number), "digest", digest_text(&result->digest).text,
                   "added", result->added, "live", result->live, "commit",
                   json_text(*result->commit ? result->commit : NULL));
+    put(reply, "removed", json_boolean(result->removed));
+    put(reply, "repaired", json_boolean(result->repaired));
+    put(reply, "defaults", sampling_defaults_json(&result->defaults));
     put_count(reply, "rank", result->rank);
     put_count(reply, "bytes", result->size_bytes);
     put_count(reply, "file_bytes", result->file_bytes);
@@ -179,7 +206,11 @@ static bool stage_files(struct import_job *job, struct error *err)
         return true;
     if (!job->upload) {
         set_stage(job, "merge", 0, 0);
-        job->upload = merge_stage(job->admin->service, job->source, err);
+        struct sampling_defaults inherited = {0};
+        job->upload = merge_stage(job->admin->service, job->source, &inherited, err);
+        if (!job->request.defaults)
+            job->defaults = inherited;
+        job->request.defaults = &job->defaults;
     }
     job->request.staged_folder = job->upload ? job->upload->folder : NULL;
     return job->upload != NULL;

@@ -20,6 +20,7 @@ struct import_job {
     struct upload *upload;
     uint32_t expected_live;
     struct digest expected_digest;
+    struct sampling_defaults defaults;
     const char **ignored_keys;
 
     /* The importing thread's own. */

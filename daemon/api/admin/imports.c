@@ -203,8 +203,10 @@ static struct import_job *job_for(struct admin *admin, const char *name, const c
                                                replaces ? json_null() : json_integer(0))};
     struct import_job *job = import_job_new(&call, err);
     json_decref(call.arguments);
-    if (job)
-        job->request.origin = origin;
+    if (!job)
+        return NULL;
+    job->request.origin = origin;
+    job->request.intent = replaces ? IMPORT_FORCE : IMPORT_ADD;
     return job;
 }
 

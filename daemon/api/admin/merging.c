@@ -44,7 +44,7 @@ char *merge_source(struct registry *registry, const json_t *terms, struct error 
         ok = append_term(registry, json_string_value(json_array_get(terms, i)), &text, err);
     }
     struct selection mix = {0};
-    char *source = ok && registry_resolve(registry, buffer_text(&text), NULL, &mix, err)
+    char *source = ok && registry_find_mix(registry, buffer_text(&text), &mix, err)
                        ? xasprintf(MERGE_SOURCE_PREFIX "%s", mix.label)
                        : NULL;
     selection_free(&mix);
@@ -53,11 +53,13 @@ char *merge_source(struct registry *registry, const json_t *terms, struct error 
 }
 
 /* From the source's own text, rounding included, so that the same source gives the same digest. */
-struct upload *merge_stage(const struct service *service, const char *source, struct error *err)
+struct upload *merge_stage(const struct service *service, const char *source,
+                           struct sampling_defaults *defaults, struct error *err)
 {
     struct selection mix;
-    if (!registry_resolve(service->registry, source + strlen(MERGE_SOURCE_PREFIX), NULL, &mix, err))
+    if (!registry_find_mix(service->registry, source + strlen(MERGE_SOURCE_PREFIX), &mix, err))
         return NULL;
+    *defaults = selection_heaviest(&mix)->defaults;
     struct upload *upload = xcalloc(1, sizeof *upload);
     upload->folder = store_staging_folder(service->store, err);
     bool ok = upload->folder && merge_write(service->registry, &mix, upload->folder, err);

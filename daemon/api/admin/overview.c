@@ -158,6 +158,7 @@ json_t *answer_status(const struct call *call, struct error *err)
     put_count(reply, "max_model_len", service->context);
     put(reply, "adapter_memory_fraction", json_real(status.adapter_fraction));
     put_count(reply, "adapters", registry_count(service->registry));
+    put_count(reply, "keep_versions", registry_limits(service->registry).keep_versions);
     put(reply, "requests",
         json_pack("{s:i, s:i}", "running", status.running, "waiting", status.waiting));
     put(reply, "waits", waits_json(&status));

@@ -12,6 +12,8 @@
 #include "base/log.h"
 #include "base/memory.h"
 
+#define MOST_KEPT 10000
+
 /* ---- Preparing */
 
 static bool pin_ahead(struct rollout *rollout, struct version *version, struct error *err)
@@ -53,8 +55,42 @@ bool rollout_prepare(struct rollout *rollout, struct version *version, struct er
     return ok || fail_context(err, "'%s' was not changed", rollout->name);
 }
 
+bool rollout_check_keep(const json_t *arguments, struct error *err)
+{
+    const json_t *numbers = json_field(arguments, "keep");
+    bool ok = !numbers || (json_is_array(numbers) && json_array_size(numbers) <= MOST_KEPT);
+    for (size_t i = 0; ok && i < json_array_size(numbers); i++)
+        ok = json_is_integer(json_array_get(numbers, i));
+    return ok || fail_field(err, "keep", "keep must be an array of at most %d version numbers",
+                            MOST_KEPT);
+}
+
+static void keep_version(struct rollout *rollout, const json_t *number)
+{
+    char *label = xasprintf("%s@%lld", rollout->name, json_integer_value(number));
+    struct error ignored; /* What is not there needs no sparing. */
+    rollout->kept_count += registry_find(rollout->admin->service->registry, label,
+                                         &rollout->kept[rollout->kept_count], &ignored);
+    free(label);
+}
+
+void rollout_keep(struct rollout *rollout, const json_t *arguments)
+{
+    const json_t *numbers = json_field(arguments, "keep");
+    rollout->kept = xcalloc(json_array_size(numbers) + 1, sizeof *rollout->kept);
+    for (size_t i = 0; i < json_array_size(numbers); i++)
+        keep_version(rollout, json_array_get(numbers, i));
+    if (json_field(arguments, "previous"))
+        keep_version(rollout, json_field(arguments, "previous"));
+}
+
 void rollout_finish(struct rollout *rollout)
 {
+    while (rollout->kept_count)
+        selection_free(&rollout->kept[--rollout->kept_count]);
+    free(rollout->kept);
+    rollout->kept = NULL;
+
     struct error err;
     if (!pin_settle(rollout->admin, rollout->name, rollout->timeout_us, &err))
         log_warning("could not keep '%s' pinned: %s", rollout->name, err.message);
@@ -177,12 +213,14 @@ static bool promote_selected(struct change *change, const struct selected *term,
     double share = 1;
     uint32_t previous = 0;
     if (!json_read_number(call->arguments, "share", 0, 1, &share, err) ||
-        !json_read_count(call->arguments, "previous", 0, UINT32_MAX, &previous, err))
+        !json_read_count(call->arguments, "previous", 0, UINT32_MAX, &previous, err) ||
+        !rollout_check_keep(call->arguments, err))
         return false;
     if (previous && (previous == term->number || !adapter_list_find(&change->before, previous)))
         return fail_field(err, "previous", "previous must be another version of '%s'", term->name);
 
     change->rollout.as_canary = share < 1;
+    rollout_keep(&change->rollout, call->arguments);
     bool ok = (share == 0 || rollout_prepare(&change->rollout, term->version, err)) &&
               registry_promote(registry, term->name, term->number, share, ANY_VERSION, err) &&
               (!json_field(call->arguments, "previous") ||
@@ -250,6 +288,15 @@ static bool find_number(const struct change *change, uint32_t *number, struct er
     return true;
 }
 
+static bool is_lora_module(const struct service *service, const char *name)
+{
+    size_t length = strlen(name);
+    for (char *const *item = service->lora_modules; item && *item; item++)
+        if (strcspn(*item, "=") == length && strncmp(*item, name, length) == 0)
+            return true;
+    return false;
+}
+
 static bool remove_target(struct change *change, struct error *err)
 {
     const struct call *call = change->call;
@@ -271,7 +318,10 @@ static bool remove_target(struct change *change, struct error *err)
         if (!row->needs_rebase)
             retire(&change->rollout, row->version);
     }
+    bool is_gone = json_array_size(removed) == change->before.count;
     put(change->reply, "removed", removed);
+    if (is_gone && is_lora_module(call->service, name))
+        put(change->reply, "returns_at_start", json_true());
     adapter_list_free(&change->before); /* It holds the versions, and so their files. */
     upkeep_collect(call->service->registry);
     return true;

@@ -1,6 +1,7 @@
 /* rollout.h - moving a name to another version without making its traffic wait for a load. */
 #pragma once
 
+#include "adapters/registry.h"
 #include "api/admin/state.h"
 
 /* The name's claim is held from before rollout_prepare until after rollout_finish. */
@@ -10,7 +11,16 @@ struct rollout {
     int64_t timeout_us;
     bool as_canary;         /* it will serve beside the live version, and takes no pin */
     struct version *pinned; /* held on the device until the name's own pin has followed */
+    struct selection *kept; /* what --keep-versions spares meanwhile */
+    size_t kept_count;
 };
+
+/* Refuses an argument "keep" that is not a list of version numbers. */
+bool rollout_check_keep(const json_t *arguments, struct error *err);
+
+/* Has --keep-versions spare the versions in the arguments "keep" and "previous", if the name has
+ * them, until rollout_finish. A manifest takes several steps to give each its role. */
+void rollout_keep(struct rollout *rollout, const json_t *arguments);
 
 /* Brings the version to the tier of the name's live one. Then change the catalog. */
 bool rollout_prepare(struct rollout *rollout, struct version *version, struct error *err);

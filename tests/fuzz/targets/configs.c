@@ -11,6 +11,7 @@
 #include "base/size.h"
 #include "formats/fingerprint.h"
 #include "formats/model_config.h"
+#include "formats/sampling_defaults.h"
 #include "tests/fuzz/tensors.h"
 
 #define MOST_DATA_BYTES MIB
@@ -112,12 +113,14 @@ static void bind_adapter(const struct input *input, const struct model_config *m
 
 static bool read_configs(const struct input *input, struct model_config *model, struct error *err)
 {
-    struct generation_config generation = generation_config_neutral();
+    struct end_tokens ends;
+    struct sampling_defaults defaults;
     struct span quantize = input_part(input, "quantize");
     static const enum code_kind kinds[] = {CODES_INT8, CODES_FP8, CODES_NF4};
     return model_config_read(scratch_folder(), input_part(input, "rope_scaling").data, model,
                              err) &&
-           generation_config_read(scratch_folder(), model->shape.vocab, &generation, err) &&
+           end_tokens_read(scratch_folder(), model->shape.vocab, &ends, err) &&
+           sampling_defaults_read(scratch_folder(), &defaults, err) &&
            model_config_quantize(
                model, quantize.data ? kinds[quantize.length % COUNT_OF(kinds)] : CODES_NONE, err);
 }

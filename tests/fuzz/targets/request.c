@@ -61,7 +61,7 @@ static void open_service(void)
 {
     struct error err;
     log_set_level(LEVEL_ERROR);
-    service = (struct service){.defaults = generation_config_neutral(), .context = CONTEXT};
+    service = (struct service){.context = CONTEXT};
     open_base(&service.base);
     require(store_open(scratch_folder(), &service.store, &err) &&
             history_open(service.store, &service.history, &err) &&
@@ -157,8 +157,9 @@ static void ask_dialect(const struct exchange *exchange, const struct dialect *d
                         struct span output)
 {
     struct error err = {0};
-    struct generation generation = {
-        .body = api_parse_body(exchange, &err), .caller = &exchange->caller, .hung_up = &exchange->hung_up};
+    struct generation generation = {.body = api_parse_body(exchange, &err),
+                                    .caller = &exchange->caller,
+                                    .hung_up = &exchange->hung_up};
     enum stage stage = generation.body ? STAGE_READ : STAGE_FAILED;
     while (!stage_is_final(stage))
         stage = generation_prepare(&generation, stage, &service, dialect, &err);
