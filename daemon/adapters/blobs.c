@@ -116,9 +116,9 @@ static bool link_file(struct store *store, const char *view, const struct file_r
 /* Serving needs views, so they must not depend on a disk that takes writes. */
 static char *view_folder(struct store *store, struct error *err)
 {
-    char in_memory[] = "/dev/shm/lorad-XXXXXX";
+    struct error ignored;
     char *folder = store_staging_folder(store, err);
-    return folder || !mkdtemp(in_memory) ? folder : xstrdup(in_memory);
+    return folder ? folder : store_memory_folder(&ignored);
 }
 
 char *blobs_view(struct store *store, const struct digest *content, enum blob_check check,

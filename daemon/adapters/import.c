@@ -24,6 +24,12 @@ const char *import_stage_name(enum import_stage stage)
     return names[stage];
 }
 
+char *import_new_folder(const struct import *import, struct error *err)
+{
+    return import->in_memory ? store_memory_folder(err)
+                             : store_staging_folder(import->registry->library.store, err);
+}
+
 bool import_advance(const struct import *import, enum import_stage stage, uint64_t done_bytes,
                     uint64_t total_bytes, struct error *err)
 {
@@ -94,7 +100,7 @@ static bool pack(struct import *import, struct error *err)
         !content_pack(library, &import->content, err))
         return false;
 
-    if (!import->request->dry_run) {
+    if (!import->request->dry_run && !import->in_memory) {
         import->packed = path_join(import->staged, STORE_PACKED);
         if (!copy_write(library, &import->content, import->packed, err))
             return false;
@@ -125,7 +131,7 @@ static bool run(struct import *import, struct import_result *out, struct error *
         return fail_field(err, "restricted",
                           "only a version from the hub can be restricted, since the hub decides "
                           "who may use it");
-    import->staged = store_staging_folder(import->registry->library.store, err);
+    import->staged = import_new_folder(import, err);
     if (!import->staged || !import_fetch(import, err))
         return false;
     if (!check(import, err) || !read_defaults(import, &out->defaults, err) || !pack(import, err))
@@ -144,13 +150,21 @@ static bool run(struct import *import, struct import_result *out, struct error *
     return true;
 }
 
-bool import_adapter(struct registry *registry, const struct import_request *request,
+/* A start has to work on a full disk, or nobody could remove anything. Finding that the option
+ * gives what the catalog has takes no room there. */
+static bool is_worth_another_try(const struct import_request *request, const struct error *err)
+{
+    return err->code == ERR_DISK_FULL && request->intent == IMPORT_MODULE;
+}
+
+static bool attempt(struct registry *registry, const struct import_request *request, bool in_memory,
                     struct import_result *out, struct error *err)
 {
-    struct import import = {.registry = registry, .request = request};
+    struct import import = {.registry = registry, .request = request, .in_memory = in_memory};
     *out = (struct import_result){0};
     bool ok = run(&import, out, err);
-    if (!ok && !request->dry_run && import.staged && err->code != ERR_CANCELLED)
+    bool goes_on = !ok && !in_memory && is_worth_another_try(request, err);
+    if (!ok && !goes_on && !request->dry_run && import.staged && err->code != ERR_CANCELLED)
         history_name_event(registry->history, EVENT_FAILURE, request->name, "Could not add %s: %s",
                            request->name, err->message);
     content_close(&import.content);
@@ -159,6 +173,14 @@ bool import_adapter(struct registry *registry, const struct import_request *requ
     free(import.files.items);
     free(import.source);
     return ok;
+}
+
+bool import_adapter(struct registry *registry, const struct import_request *request,
+                    struct import_result *out, struct error *err)
+{
+    struct error again;
+    return attempt(registry, request, false, out, err) ||
+           (is_worth_another_try(request, err) && attempt(registry, request, true, out, &again));
 }
 
 void import_result_free(struct import_result *result)

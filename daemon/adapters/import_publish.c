@@ -198,7 +198,7 @@ static bool repeat(const struct import *import, struct adapter *adapter,
     struct registry *registry = import->registry;
     struct edition *known = adapter_edition(adapter, result->number);
     bool was_stored = false, was_damaged = known && !result->live && is_damaged(import);
-    if (known && !install_files(import, &was_stored, err))
+    if (known && !import->in_memory && !install_files(import, &was_stored, err))
         return false;
     result->repaired = was_damaged && !is_damaged(import);
 
@@ -247,6 +247,8 @@ static bool publish(struct import *import, struct import_result *result, struct 
     if (request->expected_live &&
         !adapter_check_expected(adapter, request->name, *request->expected_live, err))
         return false;
+    if (is_new && import->in_memory)
+        return fail(err, ERR_DISK_FULL, "there is no room to store it");
     return is_new ? add_version(import, adapter, result, err)
                   : repeat(import, adapter, &verdict, result, err);
 }

@@ -239,7 +239,7 @@ static bool fetch_s3(struct import *import, const char *scratch, struct error *e
 
 static bool fetch_remote(struct import *import, struct error *err)
 {
-    char *scratch = store_staging_folder(import->registry->library.store, err);
+    char *scratch = import_new_folder(import, err);
     bool ok = scratch &&
               (s3_is_source(import->request->source) ? fetch_s3 : fetch_hub)(import, scratch, err);
     store_discard(scratch);

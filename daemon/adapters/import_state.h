@@ -10,6 +10,7 @@ struct import {
     char *source;    /* as it is recorded */
     char commit[41]; /* or empty */
     char *staged;    /* the store's own copy of the files */
+    bool in_memory;  /* that copy is not on the disk, so nothing of it can be stored */
     struct file_list files;
     uint64_t file_bytes;
     uint64_t copied_bytes;
@@ -19,6 +20,9 @@ struct import {
     char *packed; /* the packed copy's path in `staged` */
     uint64_t packed_bytes;
 };
+
+/* A new folder for its files. The caller ends with store_discard. */
+char *import_new_folder(const struct import *import, struct error *err);
 
 /* Reports progress, and fails if the import has been cancelled. */
 bool import_advance(const struct import *import, enum import_stage stage, uint64_t done_bytes,

@@ -254,6 +254,15 @@ char *store_staging_folder(struct store *store, struct error *err)
     return NULL;
 }
 
+char *store_memory_folder(struct error *err)
+{
+    char path[] = "/dev/shm/" STAGING_PATTERN;
+    if (mkdtemp(path))
+        return xstrdup(path);
+    error_set_errno(err, "create a folder in /dev/shm");
+    return NULL;
+}
+
 void store_discard(char *staging_folder)
 {
     struct error err;

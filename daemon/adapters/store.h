@@ -32,6 +32,9 @@ bool store_base_commit(struct store *store, const char *source, char commit[41])
  * store_discard; the next start removes it otherwise. */
 char *store_staging_folder(struct store *store, struct error *err);
 
+/* The same in /dev/shm, for when the disk takes no writes. No start removes it. */
+char *store_memory_folder(struct error *err);
+
 /* Removes a staging folder and frees the path. NULL is allowed. */
 void store_discard(char *staging_folder);
 

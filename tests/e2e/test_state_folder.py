@@ -197,9 +197,9 @@ def test_clients_imports_stop_at_half_of_the_room(disk, tiny, plain, peft, hub, 
 
 
 def test_on_a_full_disk_lorad_starts_serves_and_removes(disk, tiny, plain, peft):
-    with disk.daemon(tiny.model()) as daemon:
+    with disk.daemon(tiny.model(), adapters={"r16": plain["r16"]}) as daemon:
         ctl = Loractl(daemon)
-        for name in ("r1", "r5", "r16", "r64"):
+        for name in ("r1", "r5", "r64"):
             import_path(daemon, name, plain[name])
         disk.fill()
         ctl("rm", "r1")  # on the reserve
@@ -208,6 +208,14 @@ def test_on_a_full_disk_lorad_starts_serves_and_removes(disk, tiny, plain, peft)
         daemon.start()  # on the room of packed copies
         assert list(ctl.rows()) == ["r16", "r5", "r64"]
         assert all(serves(daemon, name, peft[name]) for name in ("r5", "r16", "r64"))
+        daemon.stop()
+        disk.fill()
+        command = daemon.command
+        daemon.command = [*command[:-1], f"r16={plain['r64']}"]
+        daemon.launch()  # New content can't be stored, and the old must not answer for it.
+        assert daemon.wait() == 1 and "error: --lora-modules r16" in daemon.log
+        daemon.command = command
+        daemon.start()
         ctl("rm", "r64")
         assert ctl.json("fsck")["clean"]
 
