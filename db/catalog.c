@@ -223,7 +223,7 @@ void db_each_version(struct database *db, version_visitor *visit, void *context)
         "SELECT live, previous, canary, canary_share, pinned, disabled, "
         "name, number, base, source, hub_commit, restricted, added_ms, "
         "digest, tokenizer, chat, end_tokens, packing, pages, rank, features, vocab, "
-        "coalesce(unmixable, ''), defaults, rolled_back "
+        "coalesce(unmixable, ''), defaults "
         "FROM versions JOIN adapters USING (name) JOIN contents ON digest = content "
         "ORDER BY name, number",
         NULL);
@@ -235,7 +235,6 @@ void db_each_version(struct database *db, version_visitor *visit, void *context)
             .canary_share = sqlite3_column_double(row, 3),
             .pinned = sqlite3_column_int(row, 4),
             .disabled = sqlite3_column_int(row, 5),
-            .rolled_back = sqlite3_column_int(row, 24),
         };
         struct version_row version = {
             .name = column_text(row, 6),
@@ -276,12 +275,12 @@ void db_put_adapter(struct database *db, const char *name, const struct adapter_
 {
     database_run(db,
                  "INSERT INTO adapters VALUES (?1, nullif(?2, 0), nullif(?3, 0), nullif(?4, 0), "
-                 "?5, ?6, ?7, ?8) ON CONFLICT (name) DO UPDATE SET live = excluded.live, "
+                 "?5, ?6, ?7) ON CONFLICT (name) DO UPDATE SET live = excluded.live, "
                  "previous = excluded.previous, canary = excluded.canary, canary_share = ?5, "
-                 "pinned = ?6, disabled = ?7, rolled_back = ?8",
+                 "pinned = ?6, disabled = ?7",
                  BIND(TEXT(name), INTEGER(state->live), INTEGER(state->previous),
                       INTEGER(state->canary), REAL(state->canary_share), INTEGER(state->pinned),
-                      INTEGER(state->disabled), INTEGER(state->rolled_back)));
+                      INTEGER(state->disabled)));
 }
 
 void db_remove_adapter(struct database *db, const char *name)

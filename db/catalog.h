@@ -93,7 +93,6 @@ struct adapter_state {
     uint32_t live, previous, canary; /* 0 for none */
     double canary_share;
     bool pinned, disabled;
-    bool rolled_back; /* the last move of its versions was a rollback */
 };
 
 struct version_row {

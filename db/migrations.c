@@ -143,7 +143,6 @@ static const char *const migration_1[] = {
 };
 
 static const char *const migration_2[] = {
-    "ALTER TABLE adapters ADD COLUMN rolled_back INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE versions ADD COLUMN defaults TEXT",
     "ALTER TABLE numbers ADD COLUMN defaults TEXT",
     "ALTER TABLE numbers ADD COLUMN name_removed INTEGER NOT NULL DEFAULT 0",

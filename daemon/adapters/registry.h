@@ -181,8 +181,7 @@ json_t *registry_show(struct registry *registry, const char *name, struct error 
 bool registry_promote(struct registry *registry, const char *name, uint32_t number, double share,
                       uint32_t expected_live, struct error *err);
 
-/* Ends the canary if there is one. Otherwise the live version and the one before change places.
- * Straight after another rollback, that needs an `expected_live`. */
+/* Ends the canary if there is one. Otherwise the live version and the one before change places. */
 bool registry_rollback(struct registry *registry, const char *name, uint32_t expected_live,
                        struct error *err);
 

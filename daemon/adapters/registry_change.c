@@ -81,34 +81,30 @@ void adapter_state_promote(struct adapter_state *state, uint32_t number)
     if (state->live != number)
         state->previous = state->live;
     state->live = number;
-    state->rolled_back = false;
     clear_canary(state);
 }
 
 static bool make_live(struct registry *registry, struct adapter *adapter, uint32_t number,
-                      bool rolls_back, struct error *err)
+                      const char *verb, struct error *err)
 {
     struct adapter_state state = adapter->state;
     adapter_state_promote(&state, number);
-    state.rolled_back = rolls_back;
     bool changes = adapter->state.live != number || adapter->state.canary;
     if (!require_servable(registry, adapter, number, err) ||
         (changes && !commit_state(registry, adapter, &state, err)))
         return false;
     if (changes)
-        history_name_event(registry->history, EVENT_PROMOTE, adapter->name, "%s %s@%u",
-                           rolls_back ? "Rolled back to" : "Promoted", adapter->name, number);
+        history_name_event(registry->history, EVENT_PROMOTE, adapter->name, "%s %s@%u", verb,
+                           adapter->name, number);
     if (registry_prune(registry, adapter, 0))
         registry_collect(registry);
     return true;
 }
 
-static bool end_canary(struct registry *registry, struct adapter *adapter, bool rolls_back,
-                       struct error *err)
+static bool end_canary(struct registry *registry, struct adapter *adapter, struct error *err)
 {
     struct adapter_state state = adapter->state;
     uint32_t number = state.canary;
-    state.rolled_back = rolls_back;
     clear_canary(&state);
     if (!commit_state(registry, adapter, &state, err))
         return false;
@@ -127,13 +123,12 @@ static bool set_canary(struct registry *registry, struct adapter *adapter, uint3
         return fail(err, ERR_CONFLICT, "%s@%u is the live version, so it can't be the canary",
                     adapter->name, number);
     if (share == 0)
-        return state.canary != number || end_canary(registry, adapter, false, err);
+        return state.canary != number || end_canary(registry, adapter, err);
     if (!state.live)
         return fail(err, ERR_CONFLICT,
                     "'%s' has no live version to take the other requests; promote one first",
                     adapter->name);
     state.canary = number;
-    state.rolled_back = false;
     state.canary_share = share;
     if (!commit_state(registry, adapter, &state, err))
         return false;
@@ -150,35 +145,27 @@ bool registry_promote(struct registry *registry, const char *name, uint32_t numb
         return fail_field(err, "share", "a share must be between 0 and 1, not %g", share);
     struct adapter *adapter = begin_change(registry, name, expected_live, err);
     return end_change(registry,
-                      adapter && (share == 1 ? make_live(registry, adapter, number, false, err)
+                      adapter && (share == 1 ? make_live(registry, adapter, number, "Promoted", err)
                                              : set_canary(registry, adapter, number, share, err)));
 }
 
-/* A retry, or a second operator, would otherwise bring back what the first rollback took away. */
-static bool roll_back(struct registry *registry, struct adapter *adapter, bool has_looked,
-                      struct error *err)
+static bool roll_back(struct registry *registry, struct adapter *adapter, struct error *err)
 {
     if (adapter->state.canary)
-        return end_canary(registry, adapter, true, err);
+        return end_canary(registry, adapter, err);
     if (!adapter->state.previous)
         return fail(
             err, ERR_CONFLICT,
             "'%s' has no earlier version to roll back to; `loractl show` lists its versions",
             adapter->name);
-    if (adapter->state.rolled_back && !has_looked)
-        return fail(err, ERR_CONFLICT,
-                    "'%s' has been rolled back already, and version %u is live; nothing was "
-                    "changed. `loractl promote %s@%u` goes to the one that was live before it",
-                    adapter->name, adapter->state.live, adapter->name, adapter->state.previous);
-    return make_live(registry, adapter, adapter->state.previous, true, err);
+    return make_live(registry, adapter, adapter->state.previous, "Rolled back to", err);
 }
 
 bool registry_rollback(struct registry *registry, const char *name, uint32_t expected_live,
                        struct error *err)
 {
     struct adapter *adapter = begin_change(registry, name, expected_live, err);
-    return end_change(registry,
-                      adapter && roll_back(registry, adapter, expected_live != ANY_VERSION, err));
+    return end_change(registry, adapter && roll_back(registry, adapter, err));
 }
 
 static bool set_previous(struct registry *registry, struct adapter *adapter, uint32_t number,

@@ -29,11 +29,6 @@ def test_a_new_version_shares_no_cached_prefix_and_a_rollback_matches(ctl, plain
     assert cached_tokens(ctl.daemon, long_case) == 0
     assert serves(ctl.daemon, "sql", peft["r16"]) and serves(ctl.daemon, "sql@1", peft["r5"])
     assert ctl.json("rollback", "sql")["version"] == 1
-    assert ctl.json("rollback", "sql", "--expect", 1)["version"] == 2
-    assert ctl.json("rollback", "sql", "--expect", 2)["version"] == 1
-    ctl.daemon.stop()
-    ctl.daemon.start()
-    assert "rolled back already, and version 1 is live" in ctl.refused("rollback", "sql")
     assert serves(ctl.daemon, "sql", peft["r5"])
 
     ctl("disable", "sql")

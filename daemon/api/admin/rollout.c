@@ -251,10 +251,9 @@ static bool roll_back(struct change *change, struct error *err)
     bool moves = !state->canary && previous && !previous->needs_rebase;
     if (state->canary)
         put_count(change->reply, "ended_canary", state->canary);
-    bool ok =
-        require_bare_name(change, err) &&
-        (!moves || rollout_prepare(&change->rollout, previous->version, err)) &&
-        registry_rollback(change->call->service->registry, state->name, change->expected_live, err);
+    bool ok = require_bare_name(change, err) &&
+              (!moves || rollout_prepare(&change->rollout, previous->version, err)) &&
+              registry_rollback(change->call->service->registry, state->name, ANY_VERSION, err);
     rollout_finish(&change->rollout);
     rollout_free_pruned(&change->rollout, &change->before);
     return ok;
