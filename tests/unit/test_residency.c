@@ -49,6 +49,20 @@ static void test_pinned_adapter_survives_pressure_and_a_restart(void **state)
     rig_free(rig);
 }
 
+static void test_a_version_with_no_role_goes_first_however_busy_it_was(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_with_room_for(2);
+    use(rig, 0);
+    for (int i = 0; i < 10; i++)
+        use(rig, 1);
+    rig->versions[1].has_no_role = true;
+    assert_int_equal(residency_no_role_pages(&rig->scheduler.residency), 4);
+    use(rig, 2);
+    assert_true(rig_is_resident(rig, 0) && !rig_is_resident(rig, 1));
+    rig_free(rig);
+}
+
 static void test_a_popular_adapter_outlasts_a_later_one_but_not_for_ever(void **state)
 {
     (void)state;
@@ -263,6 +277,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_pinned_adapter_survives_pressure_and_a_restart),
+        cmocka_unit_test(test_a_version_with_no_role_goes_first_however_busy_it_was),
         cmocka_unit_test(test_a_popular_adapter_outlasts_a_later_one_but_not_for_ever),
         cmocka_unit_test(test_the_adapter_that_frees_more_for_its_cost_goes_first),
         cmocka_unit_test(test_one_slow_load_serves_many_and_holds_up_nobody_else),
