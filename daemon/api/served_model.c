@@ -66,6 +66,20 @@ static bool may_import(const struct resolution *resolution, const char *source)
                                 : hub_source_parse(source, false, &parsed, &ignored);
 }
 
+/* The daemon's token may be there for the base alone. A client's import reads a private repository
+ * with it only where the glob spells out the organization. */
+static bool check_daemons_token(const struct resolution *resolution, const char *source,
+                                struct error *err)
+{
+    const char *glob = resolution->service->auto_import;
+    if (resolution->query->caller->is_admin || *resolution->token || s3_is_source(source) ||
+        strcspn(glob, "*?[") >= strcspn(glob, "/"))
+        return true;
+    struct hub_settings settings;
+    return hub_settings_from_environment(&settings, err) &&
+           (!*settings.token || grants_obtain(resolution->service->grants, source, "", err));
+}
+
 /* The name that the repository has or gets in the catalog, which the caller frees; or NULL. */
 static char *import_repository(struct resolution *resolution, const char *name, const char *source,
                                struct error *err)
@@ -76,6 +90,8 @@ static char *import_repository(struct resolution *resolution, const char *name, 
     char *known = local ? NULL : registry_name_of_repository(registry, source);
     if (known || !may_wait(resolution))
         return known;
+    if (!check_daemons_token(resolution, source, err))
+        return NULL;
     const char *owner = caller_owner(query->caller, "(no tenant)");
     struct demand demand = {name, source, local, resolution->token, owner, resolution->given_up};
     if (admin_import_on_demand(resolution->service->admin, &demand, err))

@@ -353,6 +353,25 @@ def test_a_private_name_is_refused_as_one_that_does_not_exist(tiny, serve, hub, 
     assert ask(daemon.tcp(), "org/private", api_token="hf_owner").status == 409
 
 
+@pytest.mark.parametrize(("glob", "status"), [("*", 404), ("o*/*", 404), ("org/*", 200)])
+def test_the_daemons_token_serves_clients_only_in_a_named_organization(
+    tiny, serve, hub, tmp_path, glob, status
+):
+    hub.publish("org/private", tiny.adapter("a"))
+    hub.restrict("org/private", "hf_daemon")
+    hub.publish("org/public", tiny.adapter("b"))
+    files = {path.name: path.read_bytes() for path in tiny.adapter("b").iterdir()}
+    hub.publish("org/broken", files | {"adapter_model.safetensors": b"not tensors"})
+    flags = ("--auto-import", glob, "--listen", "127.0.0.1:0")
+    environment = hub.environment(tmp_path, HF_TOKEN="hf_daemon")
+    daemon = serve(tiny.model(), *flags, environment=environment)
+    assert ask(daemon.tcp(), "org/private").status == status
+    assert ask(daemon.tcp(), "org/public").status == 200
+    broken = ask(daemon.tcp(), "org/broken")
+    assert broken.status == 400 and "adapter_model.safetensors" in broken.text
+    assert str(daemon.state) not in broken.text and str(tmp_path) not in broken.text
+
+
 def test_a_silent_hub_holds_up_no_other_import_or_request(tiny, serve, hub, tmp_path):
     hub.inject("silent", Fault(silent=True), times=99)
     hub.publish("acme/new", tiny.adapter("b"))

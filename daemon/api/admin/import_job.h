@@ -8,7 +8,8 @@
 struct import_job {
     struct admin *admin;
     char id[32];
-    struct digest demand; /* of all that a request asked for; zeros for an operator's import */
+    struct digest demand;     /* of all that a request asked for; zeros for an operator's import */
+    char owner[TENANT_BYTES]; /* of that request; empty for an operator's import */
     atomic_bool cancel;
     atomic_bool has_begun;
 

@@ -13,7 +13,7 @@
 #include "hub/s3.h"
 
 #define KEPT_ENDED 256
-#define MOST_UNDER_WAY 1024
+#define MOST_UNDER_WAY 1024 /* for the operator, and for each owner of requests */
 #define LONGEST_WAIT_S 60
 
 /* Requests that come this soon after a failed import on demand get its error, not a new try. */
@@ -24,13 +24,11 @@
 
 /* ---- The list. All of this is with the lock held. */
 
-/* Returns how many are under way. */
-static size_t drop_old_jobs(struct admin *admin)
+static void drop_old_jobs(struct admin *admin)
 {
     size_t ended = 0, kept = 0, total = admin->import_count;
     for (size_t i = 0; i < total; i++)
         ended += admin->imports[i]->ended_us != 0;
-    size_t under_way = total - ended;
     for (size_t i = 0; i < total; i++) {
         struct import_job *job = admin->imports[i];
         if (ended > KEPT_ENDED && job->ended_us && !job->watchers) {
@@ -41,33 +39,39 @@ static size_t drop_old_jobs(struct admin *admin)
         }
     }
     admin->import_count = kept;
-    return under_way;
+}
+
+static size_t count_under_way(const struct admin *admin, const char *owner)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < admin->import_count; i++)
+        count += !admin->imports[i]->ended_us && strcmp(admin->imports[i]->owner, owner) == 0;
+    return count;
 }
 
 /* A source that is silent holds up only its own kind. */
-static void queue_job(struct admin *admin, struct import_job *job, const struct demand *demand)
+static void queue_job(struct admin *admin, struct import_job *job)
 {
     if (!import_is_remote(&job->request))
         jobs_add(admin->lanes[LANE_IMPORT], import_job_run, job);
-    else if (demand)
-        jobs_add_for(admin->lanes[LANE_DEMAND], demand->owner, import_job_run, job);
+    else if (*job->owner)
+        jobs_add_for(admin->lanes[LANE_DEMAND], job->owner, import_job_run, job);
     else
         jobs_add_for(admin->lanes[LANE_DOWNLOAD], s3_is_source(job->source) ? "s3" : "hub",
                      import_job_run, job);
 }
 
-/* `demand` is NULL for an operator's import. */
-static bool start_job(struct admin *admin, struct import_job *job, const struct demand *demand,
-                      struct error *err)
+static bool start_job(struct admin *admin, struct import_job *job, struct error *err)
 {
-    if (drop_old_jobs(admin) >= MOST_UNDER_WAY)
+    drop_old_jobs(admin);
+    if (count_under_way(admin, job->owner) >= MOST_UNDER_WAY)
         return fail(err, ERR_OVERLOADED, "%d imports are under way; wait for some", MOST_UNDER_WAY);
     snprintf(job->id, sizeof job->id, "import-%" PRIu64, ++admin->last_import);
     job->cancel = admin->stopping;
     admin->imports = array_reserve(admin->imports, &admin->import_capacity, admin->import_count + 1,
                                    sizeof *admin->imports);
     admin->imports[admin->import_count++] = job;
-    queue_job(admin, job, demand);
+    queue_job(admin, job);
     return true;
 }
 
@@ -108,7 +112,7 @@ json_t *answer_start_import(const struct call *call, struct error *err)
     if (!job)
         return NULL;
     pthread_mutex_lock(&call->admin->lock);
-    json_t *reply = start_job(call->admin, job, NULL, err) ? import_job_json(job) : NULL;
+    json_t *reply = start_job(call->admin, job, err) ? import_job_json(job) : NULL;
     pthread_mutex_unlock(&call->admin->lock);
     if (!reply)
         import_job_free(job);
@@ -217,7 +221,7 @@ json_t *import_and_wait(struct admin *admin, const char *name, const char *sourc
     if (!job)
         return NULL;
     pthread_mutex_lock(&admin->lock);
-    bool started = start_job(admin, job, NULL, err);
+    bool started = start_job(admin, job, err);
     json_t *result = started && await_result(job, err) ? json_deep_copy(job->result) : NULL;
     pthread_mutex_unlock(&admin->lock);
     if (!started)
@@ -260,12 +264,13 @@ bool admin_import_on_demand(struct admin *admin, const struct demand *demand, st
     if (!own)
         return false;
     own->demand = demand_digest(demand);
+    snprintf(own->owner, sizeof own->owner, "%s", demand->owner);
     own->request.on_demand = true;
     own->request.token = own->token = xstrdup(demand->token);
 
     pthread_mutex_lock(&admin->lock);
     struct import_job *job = find_job_to_join(admin, &own->demand);
-    bool started = !job && start_job(admin, own, demand, err);
+    bool started = !job && start_job(admin, own, err);
     bool ok = (job || started) && await_demand(started ? own : job, demand, err);
     pthread_mutex_unlock(&admin->lock);
     if (!started)
