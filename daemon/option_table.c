@@ -34,6 +34,8 @@ const struct option_row option_rows[] = {
 
     {"lora-modules", "NAME=SOURCE ...", OPTION_LIST, AT(lora_modules), NULL,
      "adapters to add before reporting ready: folders or hub repositories", .heading = "Adapters"},
+    {"ignore-key", "KEY ...", OPTION_LIST, AT(ignored_keys), NULL,
+     .help = "unknown keys of adapter_config.json that every import overlooks"},
     {"pin", "NAME ...", OPTION_LIST, AT(pins), NULL,
      .help = "adapters to pin before reporting ready, as `loractl pin` does"},
     {"default-adapter", "NAME", OPTION_TEXT, AT(default_adapter), NULL,

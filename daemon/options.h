@@ -37,6 +37,7 @@ struct options {
     uint32_t tool_call_parser; /* counts in TOOL_FORMAT_NAMES */
 
     struct text_list lora_modules; /* each NAME=SOURCE */
+    struct text_list ignored_keys;
     struct text_list pins;
     char *default_adapter;
     char *state;

@@ -45,6 +45,7 @@ static bool locate_model(struct startup *startup, struct error *err)
     struct base_model *base = &startup->service.base;
     base->served_name = options->served_model_names.items[0];
     base->other_names = options->served_model_names.items + 1;
+    base->ignored_keys = options->ignored_keys.items;
     base->source = options->model;
     base->commit = *startup->snapshot.commit ? startup->snapshot.commit : NULL;
     base->folder = startup->snapshot.folder;

@@ -7,6 +7,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/other_formats.h"
 #include "base/progress.h"
 #include "base/size.h"
 #include "tui/reply.h"
@@ -36,6 +37,10 @@ static char *find_folder(const char *source, struct error *err)
 {
     const char *name = basename(source);
     bool is_file = path_is_file(source);
+    if (is_file && other_format_advice(name)) {
+        error_set(err, ERR_UNSUPPORTED, "", "%s: %s", source, other_format_advice(name));
+        return NULL;
+    }
     if (is_file && strcmp(name, "adapter_config.json") != 0 &&
         strncmp(name, "adapter_model.", 14) != 0) {
         error_set(err, ERR_INVALID, "",

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "adapters/pack.h"
 #include "base/jobs.h"
@@ -9,6 +10,22 @@
 #include "base/size.h"
 #include "formats/fingerprint.h"
 #include "formats/peft.h"
+
+/* The version records the daemon's keys with its own, so that it still opens after a restart
+ * without them, and on a machine that a manifest takes it to. */
+static json_t *all_ignored_keys(const struct base_model *base, const json_t *own)
+{
+    json_t *keys = own ? json_deep_copy(own) : json_array();
+    for (char *const *key = base->ignored_keys; key && *key; key++) {
+        size_t i = 0;
+        while (i < json_array_size(keys) &&
+               strcmp(json_string_value(json_array_get(keys, i)), *key) != 0)
+            i++;
+        if (i == json_array_size(keys))
+            json_array_append_new(keys, json_text(*key));
+    }
+    return keys;
+}
 
 static struct peft_adapter *open_peft(const struct base_model *base, const char *folder,
                                       const json_t *ignored_keys, struct error *err)
@@ -50,10 +67,13 @@ bool content_open(struct library *library, const char *folder, json_t *ignored_k
                   struct content *out, struct error *err)
 {
     *out = (struct content){0};
+    json_t *keys = all_ignored_keys(&library->base, ignored_keys);
     if (check_base_unchanged(&library->base, err))
-        out->peft = open_peft(&library->base, folder, ignored_keys, err);
-    if (!out->peft)
+        out->peft = open_peft(&library->base, folder, keys, err);
+    if (!out->peft) {
+        json_decref(keys);
         return false;
+    }
 
     const struct peft_summary *summary = peft_summary(out->peft);
     struct pack_size size = pack_measure(out->peft, library->base.page);
@@ -71,10 +91,9 @@ bool content_open(struct library *library, const char *folder, json_t *ignored_k
     out->warnings = json_array();
     for (size_t i = 0; i < summary->warning_count; i++)
         json_array_append_new(out->warnings, json_text(summary->warnings[i]));
-    out->details =
-        json_pack("{s:o, s:o, s:o, s:o}", "alpha", json_finite(summary->alpha), "targets",
-                  json_text(summary->targets), "declared_base", json_text(summary->declared_base),
-                  "ignored_keys", ignored_keys ? json_incref(ignored_keys) : json_array());
+    out->details = json_pack("{s:o, s:o, s:o, s:o}", "alpha", json_finite(summary->alpha),
+                             "targets", json_text(summary->targets), "declared_base",
+                             json_text(summary->declared_base), "ignored_keys", keys);
     return true;
 }
 

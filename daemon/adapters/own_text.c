@@ -7,6 +7,7 @@
 #include "base/cstring.h"
 #include "base/file.h"
 #include "base/json_size.h"
+#include "base/lfs.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "formats/model_config.h"
@@ -39,7 +40,8 @@ static bool append_canonical(const char *path, const char *name, struct buffer *
                              struct error *err)
 {
     struct buffer file = {0};
-    bool ok = file_read(path, MAX_CHAT_FILE_BYTES, &file, err);
+    bool ok = file_read(path, MAX_CHAT_FILE_BYTES, &file, err) &&
+              lfs_check_not_pointer(file.data, file.length, name, err);
     const char *text = buffer_text(&file);
     if (ok && text_ends_with(name, ".json")) {
         json_t *value =

@@ -44,6 +44,7 @@ struct base_model {
     struct page_layout page;
     uint32_t max_vocab; /* the largest vocabulary the memory plan allows; 0 for the base's own */
     struct model_text text;
+    char *const *ignored_keys; /* that every import overlooks; ends with NULL, or is NULL */
 };
 
 /* `name` if it is one of the base's, else NULL. */

@@ -21,7 +21,8 @@
 #define PEFT_CONFIG_FILE "adapter_config.json"
 
 /* The static name of a source's weights: safetensors if it has both kinds. NULL if it lacks them or
- * the config; `source` is for that message. */
+ * the config; `source` is for that message. To say what the source is instead, it asks `exists`
+ * about patterns, which start with a star. */
 const char *peft_choose_weights(const char *source, bool (*exists)(void *context, const char *name),
                                 void *context, struct error *err);
 

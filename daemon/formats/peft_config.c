@@ -7,6 +7,7 @@
 #include "base/cstring.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/other_formats.h"
 #include "base/size.h"
 
 #define CONFIG_LIMIT_BYTES (4 * MIB)
@@ -69,7 +70,7 @@ static bool check_method(const json_t *root, struct error *err)
         !json_read_string(root, "task_type", &task, err))
         return false;
     if (json_field(root, "lora_parameters") && (!method || json_field(root, "fine_tune_type")))
-        return fail(err, ERR_UNSUPPORTED, PEFT_IS_MLX);
+        return fail(err, ERR_UNSUPPORTED, MLX_ADVICE);
     if (!method)
         return fail(err, ERR_INVALID, "peft_type is missing: save the adapter with PEFT");
     if (strcasecmp(method, "LORA") != 0)

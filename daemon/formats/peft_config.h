@@ -7,10 +7,6 @@
 
 #define PEFT_MAX_ALPHA 1e9
 
-#define PEFT_IS_MLX                                                                          \
-    "it is an MLX adapter, whose tensors and settings are not PEFT's: convert it to PEFT's " \
-    "format, or merge it with `mlx_lm.fuse` and serve that model"
-
 struct peft_config {
     json_t *root; /* owns the strings; the keys that select modules are read from it */
     uint32_t rank;

@@ -8,13 +8,16 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/lfs.h"
 #include "base/memory.h"
 #include "base/size.h"
 
-static bool is_lfs_pointer(const void *bytes, uint64_t size_bytes)
+static bool check_not_gguf(const void *bytes, uint64_t size_bytes, const char *name,
+                           struct error *err)
 {
-    static const char start[] = "version https://git-lfs";
-    return size_bytes >= strlen(start) && memcmp(bytes, start, strlen(start)) == 0;
+    return size_bytes < 4 || memcmp(bytes, "GGUF", 4) != 0 ||
+           fail(err, ERR_UNSUPPORTED,
+                "%s is GGUF, llama.cpp's format: use the files that it was converted from", name);
 }
 
 static bool map_descriptor(int fd, const char *path, uint64_t size_bytes, struct tensor_file *file,
@@ -26,12 +29,11 @@ static bool map_descriptor(int fd, const char *path, uint64_t size_bytes, struct
     if (mapping == MAP_FAILED)
         return fail_errno(err, "cannot map %s", path);
     *file = (struct tensor_file){.mapping = mapping, .mapping_bytes = size_bytes};
-    if (!is_lfs_pointer(mapping, size_bytes))
+    if (lfs_check_not_pointer(mapping, size_bytes, basename(path), err) &&
+        check_not_gguf(mapping, size_bytes, basename(path), err))
         return true;
     tensor_file_close(file);
-    return fail(err, ERR_INVALID,
-                "%s is a Git LFS pointer, not the weights: run `git lfs pull` in its repository",
-                basename(path));
+    return false;
 }
 
 bool tensor_file_map(const char *path, struct tensor_file *file, struct error *err)

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "base/lfs.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "text/chat_parts.h"
@@ -106,7 +107,9 @@ static bool parse_template(struct chat_template *template)
 {
     if (is_blank(template))
         return fail(&template->problem, ERR_INVALID, "it is empty");
-    return jinja_parse(span_of_buffer(&template->source), &template->parsed, &template->problem);
+    struct span source = span_of_buffer(&template->source);
+    return lfs_check_not_pointer(source.data, source.length, "it", &template->problem) &&
+           jinja_parse(source, &template->parsed, &template->problem);
 }
 
 static void parse_templates(struct chat *chat)

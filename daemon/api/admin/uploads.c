@@ -2,6 +2,7 @@
 
 #include <event2/util.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -83,7 +84,7 @@ struct upload *upload_take(struct admin *admin, const char *id, struct error *er
 static bool is_offered(void *files, const char *name)
 {
     for (size_t i = 0; i < json_array_size(files); i++)
-        if (strcmp(json_string_value(json_array_get(files, i)), name) == 0)
+        if (fnmatch(name, json_string_value(json_array_get(files, i)), FNM_PATHNAME) == 0)
             return true;
     return false;
 }

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/lfs.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "base/utf8.h"
@@ -177,7 +178,7 @@ static bool read_fields(struct model *model, struct span message, struct error *
     }
     if (model->damaged || !model->ranks || !model->trainer.data)
         return fail(err, ERR_INVALID,
-                    "this is not a whole SentencePiece model; it may be cut off, a Git LFS pointer "
+                    "this is not a whole SentencePiece model; it may be cut off, "
                     "or a tiktoken file. Download it again, or supply tokenizer.json");
     return true;
 }
@@ -271,6 +272,7 @@ bool read_sentencepiece(struct tokenizer *tokenizer, const char *folder, struct 
     json_t *config = tokenizer_config_load(folder, err);
     bool ok =
         config && file_read(path, MODEL_LIMIT_BYTES, &file, err) &&
+        lfs_check_not_pointer(file.data, file.length, path, err) &&
         (read_model(&model, span_of_buffer(&file), config, err) || fail_context(err, "%s", path)) &&
         read_sidecar(tokenizer, folder, config, defaults_of(&model), err);
     json_decref(config);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "base/lfs.h"
 #include "base/size.h"
 #include "base/utf8.h"
 #include "text/tokenizer/parts.h"
@@ -72,6 +73,7 @@ static bool read_merges_file(struct tokenizer *tokenizer, const char *folder, st
     struct buffer text = {0};
     bool ok =
         file_read(path, MERGES_LIMIT_BYTES, &text, err) &&
+        lfs_check_not_pointer(text.data, text.length, path, err) &&
         (read_merge_lines(tokenizer, span_of_buffer(&text), err) || fail_context(err, "%s", path));
     buffer_free(&text);
     free(path);
