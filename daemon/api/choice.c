@@ -101,8 +101,9 @@ void choice_start(struct choice *choice, const struct tokenizer *tokenizer,
     const struct generation_request *request = choice->request;
     struct detokenizer_options options = {
         .skip_special_tokens = request->skip_special_tokens,
-        .continues_text = constraints->grammar ? !grammar_allows_padding(constraints->grammar)
-                                               : generation_request_continues_text(request),
+        .continues_text = constraints->grammar && !constraints->has_free_text
+                              ? !grammar_allows_padding(constraints->grammar)
+                              : generation_request_continues_text(request),
     };
     choice->detokenizer = detokenizer_start(tokenizer, options);
     choice->has_tokenizer = tokenizer != NULL;

@@ -11,17 +11,29 @@
 
 /* ---- Preparing */
 
+static void allow_free_text(struct constraints *out, const struct generation_request *request)
+{
+    out->has_free_text = true;
+    out->skips_specials = request->skip_special_tokens;
+    out->marker = json_string_value(json_field(request->grammar.value, "marker"));
+    for (uint32_t id = 0; id < tokenizer_count(out->tokenizer); id++)
+        if (tokenizer_is_special(out->tokenizer, id))
+            token_list_add(&out->specials, id);
+}
+
 static bool get_grammar(struct constraints *out, const struct generation_request *request,
                         struct grammar_cache *cache, struct error *err)
 {
     const char *field = request->grammar_field;
-    if (request->ignore_eos || request->min_tokens > 0) {
+    if (request->grammar.kind == GRAMMAR_MARKED)
+        allow_free_text(out, request);
+    if (!out->has_free_text && (request->ignore_eos || request->min_tokens > 0)) {
         const char *other = request->ignore_eos ? "ignore_eos" : "min_tokens";
         return fail_field(err, other,
                           "%s can't be used with %s, which decides where the output ends", other,
                           field);
     }
-    if (out->stop_tokens->count == 0)
+    if (!out->has_free_text && out->stop_tokens->count == 0)
         return fail_field(err, field,
                           "%s needs an end token, and the model names none; "
                           "give one in stop_token_ids",
@@ -84,6 +96,7 @@ bool constraints_prepare(struct constraints *out, const struct generation_reques
 void constraints_free(struct constraints *constraints)
 {
     grammar_release(constraints->grammar);
+    token_list_free(&constraints->specials);
     for (size_t i = 0; i < constraints->bad_word_count; i++)
         token_list_free(&constraints->bad_words[i]);
     free(constraints->bad_words);
@@ -96,8 +109,15 @@ struct follower {
     const struct constraints *shared;
     struct grammar_cursor cursor;
     struct token_list output;
+    struct token_list allowed_specials; /* for narrow_mask */
     bool gave_up;
 };
+
+static bool is_hidden(const struct constraints *shared, uint32_t token, const char *bytes)
+{
+    return shared->skips_specials && tokenizer_is_special(shared->tokenizer, token) &&
+           strcmp(bytes, shared->marker) != 0;
+}
 
 static void accept_token(struct constraint *constraint, uint32_t token)
 {
@@ -107,7 +127,8 @@ static void accept_token(struct constraint *constraint, uint32_t token)
     if (follower->shared->grammar) {
         size_t length;
         const char *bytes = tokenizer_bytes(follower->shared->tokenizer, token, &length);
-        grammar_advance(&follower->cursor, bytes, length);
+        if (!is_hidden(follower->shared, token, bytes))
+            grammar_advance(&follower->cursor, bytes, length);
     }
 }
 
@@ -128,18 +149,34 @@ static bool is_about_to_say(const struct token_list *output, const struct token_
            memcmp(output->ids + output->count - before, word->ids, before * sizeof *word->ids) == 0;
 }
 
+static bool narrow_by_grammar(struct follower *follower, uint32_t *mask, uint32_t words)
+{
+    const struct constraints *shared = follower->shared;
+    struct token_list *specials = &follower->allowed_specials;
+    bool may_end = grammar_is_complete(&follower->cursor);
+    specials->count = 0;
+    for (size_t i = 0; i < shared->specials.count && may_end; i++) {
+        uint32_t token = shared->specials.ids[i];
+        if (token / 32 < words && mask[token / 32] >> token % 32 & 1)
+            token_list_add(specials, token);
+    }
+    if (!grammar_narrow(&follower->cursor, PATIENCE_US, mask, words))
+        return false;
+    follower->gave_up = grammar_gave_up(&follower->cursor);
+    for (size_t i = 0; i < specials->count && !follower->gave_up; i++)
+        set_allowed(mask, words, specials->ids[i], true);
+    for (size_t i = 0; i < shared->stop_tokens->count && !follower->gave_up; i++)
+        if (!may_end || !shared->has_free_text)
+            set_allowed(mask, words, shared->stop_tokens->ids[i], may_end);
+    return true;
+}
+
 static bool narrow_mask(struct constraint *constraint, uint32_t *mask, uint32_t words)
 {
     struct follower *follower = (struct follower *)constraint;
     const struct constraints *shared = follower->shared;
-    if (shared->grammar) {
-        if (!grammar_narrow(&follower->cursor, PATIENCE_US, mask, words))
-            return false;
-        follower->gave_up = grammar_gave_up(&follower->cursor);
-        for (size_t i = 0; i < shared->stop_tokens->count && !follower->gave_up; i++)
-            set_allowed(mask, words, shared->stop_tokens->ids[i],
-                        grammar_is_complete(&follower->cursor));
-    }
+    if (shared->grammar && !narrow_by_grammar(follower, mask, words))
+        return false;
     for (size_t i = 0; i < shared->bad_word_count; i++) {
         const struct token_list *word = &shared->bad_words[i];
         if (is_about_to_say(&follower->output, word))
@@ -179,5 +216,6 @@ void constraint_free(struct constraint *constraint)
         return;
     grammar_stop(&follower->cursor);
     token_list_free(&follower->output);
+    token_list_free(&follower->allowed_specials);
     free(follower);
 }

@@ -14,6 +14,14 @@ struct constraints {
     const struct tokenizer *tokenizer;
     const struct token_list *stop_tokens;
     struct grammar *grammar; /* or NULL */
+
+    /* A grammar allows no special token. In the free text of a GRAMMAR_MARKED these may come all
+     * the same, and it is told of those that the tool parser sees. */
+    bool has_free_text;
+    struct token_list specials;
+    bool skips_specials;
+    const char *marker;
+
     struct token_list *bad_words;
     size_t bad_word_count;
 };

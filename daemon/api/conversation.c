@@ -186,8 +186,7 @@ static struct shown *try_template(const struct chat *chat, const struct chat_inp
                                   const json_t *messages, bool in_parts)
 {
     json_t *marked = marked_messages(messages), *variables = marked_variables(input);
-    json_t *tools =
-        input->tools ? with_marked_function(input->tools, mark(MARK_TOOLS, 0)) : NULL;
+    json_t *tools = input->tools ? with_marked_function(input->tools, mark(MARK_TOOLS, 0)) : NULL;
     if (in_parts)
         marked = with_content_in_parts(marked);
     struct chat_input trial = {.messages = marked,
@@ -251,10 +250,12 @@ static bool refuse_lost(const struct chat_input *input, const json_t *lost, stru
                       role);
 }
 
-static bool check_shown(const struct chat_input *input, const json_t *messages,
-                        const struct shown *shown, bool needs_tools, struct error *err)
+static bool check_shown(const struct chat *chat, const struct chat_input *input,
+                        const json_t *messages, const struct shown *shown, bool needs_tools,
+                        struct error *err)
 {
-    if (first_lost(messages, shown))
+    /* A template that never reads a message's text is meant to write the prompt from variables. */
+    if (first_lost(messages, shown) && chat_template_mentions(chat, "content"))
         return refuse_lost(input, first_lost(messages, shown), err);
     if (needs_tools && input->tools && !shown->kinds[MARK_TOOLS])
         return fail_field(err, "tools",
@@ -290,8 +291,8 @@ json_t *conversation_fit(const struct chat *chat, const struct chat_input *input
     struct shown *in_parts =
         shown && first_lost(messages, shown) ? try_template(chat, input, messages, true) : NULL;
     bool takes_parts = in_parts && !first_lost(messages, in_parts);
-    bool ok =
-        !shown || check_shown(input, messages, takes_parts ? in_parts : shown, needs_tools, err);
+    bool ok = !shown ||
+              check_shown(chat, input, messages, takes_parts ? in_parts : shown, needs_tools, err);
     free(shown);
     free(in_parts);
     if (ok)

@@ -93,14 +93,11 @@ static bool flatten_content(json_t *message, struct error *err)
 
 /* On the wire a call's arguments are JSON inside a string. Any that are not an object become {},
  * as in vLLM: a call that max_tokens cut stays in the history, and must not fail every later turn.
- * *values counts over all calls. */
-static bool open_arguments(json_t *function, size_t *values, struct error *err)
+ */
+static void open_arguments(json_t *function)
 {
     json_t *given = json_field(function, "arguments");
     struct span text = span_of_json(given);
-    *values += json_count_values(text.data, text.length);
-    if (!json_check_values(*values, MAX_REQUEST_VALUES, "the tool calls' arguments", err))
-        return false;
     struct error ignored;
     json_t *arguments = json_is_string(given)
                             ? json_parse_exact(text.data, text.length, "arguments", &ignored)
@@ -110,10 +107,21 @@ static bool open_arguments(json_t *function, size_t *values, struct error *err)
         arguments = json_object();
     }
     json_object_set_new(function, "arguments", arguments);
-    return true;
 }
 
-static bool open_tool_calls(json_t *message, size_t *values, struct error *err)
+static size_t count_argument_values(const json_t *messages)
+{
+    size_t values = 0, i, j;
+    json_t *message, *call;
+    json_array_foreach (messages, i, message)
+        json_array_foreach (json_field(message, "tool_calls"), j, call) {
+            struct span text = span_of_json(json_field(json_field(call, "function"), "arguments"));
+            values += json_count_values(text.data, text.length);
+        }
+    return values;
+}
+
+static bool open_tool_calls(json_t *message, struct error *err)
 {
     const json_t *calls = json_field(message, "tool_calls");
     if (calls && !json_is_array(calls))
@@ -125,8 +133,7 @@ static bool open_tool_calls(json_t *message, size_t *values, struct error *err)
         json_t *function = json_field(json_array_get(calls, i), "function");
         if (!json_is_string(json_field(function, "name")))
             return fail(err, ERR_INVALID, "tool_calls[%zu] must have a function with a name", i);
-        if (!open_arguments(function, values, err))
-            return false;
+        open_arguments(function);
     }
     return true;
 }
@@ -141,7 +148,7 @@ static void copy_reasoning(json_t *message)
         json_object_set(message, "reasoning", json_field(message, "reasoning_content"));
 }
 
-static bool normalize_message(json_t *message, size_t *argument_values, struct error *err)
+static bool normalize_message(json_t *message, struct error *err)
 {
     if (!json_is_string(json_field(message, "role")))
         return fail(err, ERR_INVALID, "a message must be an object with a string as its role");
@@ -150,7 +157,7 @@ static bool normalize_message(json_t *message, size_t *argument_values, struct e
     if (json_field(message, "audio"))
         return fail(err, ERR_INVALID, "audio is not supported, only text");
     copy_reasoning(message);
-    return flatten_content(message, err) && open_tool_calls(message, argument_values, err);
+    return flatten_content(message, err) && open_tool_calls(message, err);
 }
 
 static bool read_tools(const json_t *body, struct prompt_input *input, struct error *err)
@@ -223,10 +230,12 @@ bool openai_read_messages(const json_t *body, struct prompt_input *input, struct
     input->field = "messages";
     if (json_array_size(messages) == 0)
         return fail_field(err, "messages", "messages must be an array of at least one message");
+    if (!json_check_values(count_argument_values(messages), MAX_REQUEST_VALUES,
+                           "the tool calls' arguments", err))
+        return fail_field(err, "messages", "messages: %s", err->message);
     input->messages = json_deep_copy(messages);
-    size_t argument_values = 0;
     for (size_t i = 0; i < json_array_size(input->messages); i++)
-        if (!normalize_message(json_array_get(input->messages, i), &argument_values, err))
+        if (!normalize_message(json_array_get(input->messages, i), err))
             return fail_field(err, "messages", "messages[%zu]: %s", i, err->message);
     return read_tools(body, input, err) && read_variables(body, input, err) &&
            read_ending(body, input, err) &&

@@ -64,6 +64,11 @@ static void prepare_tools(struct generation *generation, const struct service *s
         .forced = forced,
         .only_one = !request->parallel_tool_calls || request->tool_name,
     };
+    if (!forced && format && tools_have_strict(request->input.tools)) {
+        request->grammar.kind = GRAMMAR_MARKED;
+        request->grammar.value = tool_format_strict_grammar(format, request->input.tools);
+        request->grammar_field = "tools";
+    }
     if (!forced)
         return;
     json_decref(request->grammar.value);
@@ -273,7 +278,8 @@ enum stage generation_prepare(struct generation *generation, enum stage stage,
 bool generation_has_grammar(const struct generation *generation)
 {
     const struct generation_request *request = &generation->request;
-    return request->grammar.kind || request->tool_choice == TOOL_CHOICE_FORCED;
+    return request->grammar.kind || request->tool_choice == TOOL_CHOICE_FORCED ||
+           (request->tool_choice == TOOL_CHOICE_AUTO && tools_have_strict(request->input.tools));
 }
 
 void generation_free(struct generation *generation)

@@ -1,5 +1,6 @@
 #include "api/tool_format.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -50,15 +51,25 @@ static json_t *arguments_schema(const json_t *tool)
     return schema;
 }
 
-static json_t *call_item(const struct tool_format *format, const json_t *tool)
+/* Takes the schema. `opening` comes before the name's key, and `after` follows the call. */
+static json_t *call_item(const struct tool_format *format, const json_t *tool, json_t *schema,
+                         const char *opening, const char *after)
 {
     struct buffer before = {0};
-    buffer_printf(&before, "%s{\"name\": ", format->before);
+    buffer_printf(&before, "%s\"name\": ", opening);
     json_append(&before, name_of(tool));
     buffer_printf(&before, ", \"%s\": ", format->arguments);
-    json_t *item = json_pack("{s:s, s:o, s:s+}", "before", before.data, "schema",
-                             arguments_schema(tool), "after", "}", format->after);
+    json_t *item = json_pack("{s:O, s:s, s:o, s:s+}", "name", name_of(tool), "before", before.data,
+                             "schema", schema, "after", "}", after);
     buffer_free(&before);
+    return item;
+}
+
+static json_t *forced_item(const struct tool_format *format, const json_t *tool)
+{
+    char *opening = xasprintf("%s{", format->before);
+    json_t *item = call_item(format, tool, arguments_schema(tool), opening, format->after);
+    free(opening);
     return item;
 }
 
@@ -67,9 +78,42 @@ json_t *tool_format_grammar(const struct tool_format *format, const json_t *tool
 {
     json_t *items = json_array();
     if (name)
-        json_array_append_new(items, call_item(format, tools_find(tools, name)));
+        json_array_append_new(items, forced_item(format, tools_find(tools, name)));
     for (size_t i = 0; i < json_array_size(tools) && !name; i++)
-        json_array_append_new(items, call_item(format, json_array_get(tools, i)));
+        json_array_append_new(items, forced_item(format, json_array_get(tools, i)));
     return json_pack("{s:s, s:s, s:s, s:b, s:o}", "open", format->open, "separator",
                      format->separator, "close", format->close, "several", several, "items", items);
+}
+
+static bool is_strict(const json_t *tool)
+{
+    return json_is_true(json_field(json_field(tool, "function"), "strict"));
+}
+
+bool tools_have_strict(const json_t *tools)
+{
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        if (is_strict(json_array_get(tools, i)))
+            return true;
+    return false;
+}
+
+json_t *tool_format_strict_grammar(const struct tool_format *format, const json_t *tools)
+{
+    /* Llama 3.2 often writes a call's type before its name. */
+    static const char opening[] = "\\{[ \n]{0,8}(\"type\": ?\"function\",[ \n]{0,8})?";
+    json_t *items = json_array(), *tool;
+    size_t i;
+    json_array_foreach (tools, i, tool) {
+        json_t *schema =
+            is_strict(tool) ? arguments_schema(tool) : json_pack("{s:s}", "type", "object");
+        json_array_append_new(items, call_item(format, tool, schema, "", ""));
+    }
+    /* Where no marker tells them apart, an object without a name is an answer in JSON. */
+    json_t *other = *format->marker ? NULL
+                                    : json_pack("{s:{s:b}, s:b}", "properties", "name", false,
+                                                "additionalProperties", true);
+    return json_pack("{s:s, s:s, s:s, s:s, s:o, s:o*}", "marker", format->marker, "closer",
+                     format->closer, "filler", format->filler, "opening", opening, "items", items,
+                     "other", other);
 }

@@ -34,5 +34,12 @@ const struct tool_format *tool_format_plain(void);
 json_t *tool_format_grammar(const struct tool_format *format, const json_t *tools, const char *name,
                             bool several);
 
+/* Whether any of the tools has `strict: true`. */
+bool tools_have_strict(const json_t *tools);
+
+/* The source of a GRAMMAR_MARKED: any text, in which whatever the parser would take for a call is
+ * one to one of the tools, with arguments that fit its schema if it is strict. */
+json_t *tool_format_strict_grammar(const struct tool_format *format, const json_t *tools);
+
 /* The tool with that name, or NULL. */
 const json_t *tools_find(const json_t *tools, const char *name);

@@ -1,6 +1,7 @@
 #include "base/json.h"
 
 #include <errno.h>
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -64,7 +65,7 @@ int json_compare_digits(const char *a, const char *b)
         return sign;
     if (strlen(a) != strlen(b))
         return strlen(a) > strlen(b) ? sign : -sign;
-    return sign * strcmp(a, b);
+    return sign > 0 ? strcmp(a, b) : strcmp(b, a);
 }
 
 json_t *json_unsigned(uint64_t value)
@@ -220,13 +221,23 @@ static int append_piece(const char *piece, size_t length, void *out)
     return 0;
 }
 
-void json_append(struct buffer *out, const json_t *value)
+static void append_with_digits(struct buffer *out, const json_t *value, int digits)
 {
     size_t start = out->length;
-    /* Fifteen digits print 0.3 as 0.3, and hold every float exactly enough to read it back. */
     json_dump_callback(value, append_piece, out,
-                       JSON_COMPACT | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+                       JSON_COMPACT | JSON_ENCODE_ANY | JSON_REAL_PRECISION(digits));
     unwrap_wide_numbers(out, start);
+}
+
+void json_append(struct buffer *out, const json_t *value)
+{
+    /* Fifteen digits print 0.3 as 0.3, and hold every float exactly enough to read it back. */
+    append_with_digits(out, value, DBL_DIG);
+}
+
+void json_append_in_full(struct buffer *out, const json_t *value)
+{
+    append_with_digits(out, value, DBL_DECIMAL_DIG);
 }
 
 /* ---- Reading members */

@@ -50,6 +50,9 @@ json_t *json_finite(double value);
 /* Appends the compact form. */
 void json_append(struct buffer *out, const json_t *value);
 
+/* The same, with the seventeen digits that any double reads back from. */
+void json_append_in_full(struct buffer *out, const json_t *value);
+
 /* The member, or NULL when it is absent or null: clients and configs write null for "unset". */
 json_t *json_field(const json_t *object, const char *key);
 

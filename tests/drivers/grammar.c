@@ -2,7 +2,7 @@
  * each line of JSON on its input with one line:
  *
  *   {kind, source, outputs: [[token]]}   {accepted: [bool], costs...}, or {error}
- *   {kind, source, walk: N}              {costs...} of N random tokens that the masks allow
+ *   {kind, source, walk: N, ends_texts}  {texts, costs...} of N random tokens that the masks allow
  *   {format, tools, pieces: [text]}      {content, calls: [[name, arguments]]}
  */
 #include <stdio.h>
@@ -76,16 +76,33 @@ static bool accepts(struct trial *trial, const json_t *tokens)
     return grammar_is_complete(&trial->cursor);
 }
 
-static void walk(struct trial *trial, json_int_t steps)
+/* Returns the texts that it finished. With `ends_texts` it favours the quote, as a byte-level
+ * vocabulary numbers it, so that strings end soon. */
+static json_t *walk(struct trial *trial, json_int_t steps, bool ends_texts)
 {
     uint32_t count = trial->words * 32, token = UINT32_MAX;
+    json_t *texts = json_array();
+    struct buffer text = {0};
     for (json_int_t step = 0; step < steps; step++) {
         move(trial, token);
         uint32_t start = random_bits(1, step) % count, tried = 0;
+        if (ends_texts && random_bits(2, step) % 4 == 0)
+            start = '"';
         while (tried < count && !allows(trial, (start + tried) % count))
             tried++;
         token = tried < count ? (start + tried) % count : UINT32_MAX;
+        size_t length;
+        const char *bytes = tokenizer_bytes(trial->tokenizer, token, &length);
+        buffer_append(&text, bytes, length);
+        if (token != UINT32_MAX)
+            continue;
+        if (!grammar_is_complete(&trial->cursor) && !grammar_gave_up(&trial->cursor))
+            abort(); /* The masks led to a dead end. */
+        json_array_append_new(texts, json_bytes(buffer_text(&text), text.length));
+        buffer_truncate(&text, 0);
     }
+    buffer_free(&text);
+    return texts;
 }
 
 static json_t *try_grammar(struct grammar_cache *cache, const struct tokenizer *tokenizer,
@@ -106,13 +123,14 @@ static json_t *try_grammar(struct grammar_cache *cache, const struct tokenizer *
     json_t *accepted = json_array(), *outputs = json_field(question, "outputs");
     for (size_t i = 0; i < json_array_size(outputs); i++)
         json_array_append_new(accepted, json_boolean(accepts(&trial, json_array_get(outputs, i))));
-    walk(&trial, json_integer_value(json_field(question, "walk")));
+    json_t *texts = walk(&trial, json_integer_value(json_field(question, "walk")),
+                         json_is_true(json_field(question, "ends_texts")));
     free(trial.mask);
     grammar_stop(&trial.cursor);
     grammar_release(trial.grammar);
-    return json_pack("{s:o, s:f, s:I, s:f, s:f}", "accepted", accepted, "compile_us", compile_us,
-                     "masks", trial.masks, "own_us", trial.own_us, "threads_us",
-                     other_threads_us() - started_us);
+    return json_pack("{s:o, s:o, s:f, s:I, s:f, s:f}", "accepted", accepted, "texts", texts,
+                     "compile_us", compile_us, "masks", trial.masks, "own_us", trial.own_us,
+                     "threads_us", other_threads_us() - started_us);
 }
 
 static json_t *parse_calls(const json_t *question)
@@ -147,8 +165,10 @@ int main(int argc, char **argv)
         return 1;
     }
     struct grammar_cache *cache = grammar_cache_new();
-    for (json_t *question;
-         (question = json_loadf(stdin, JSON_DISABLE_EOF_CHECK | JSON_ALLOW_NUL, NULL));) {
+    char *line = NULL;
+    size_t capacity = 0;
+    for (ssize_t length; (length = getline(&line, &capacity, stdin)) > 0;) {
+        json_t *question = json_parse_exact(line, length, "the question", &err);
         json_t *answer = json_field(question, "pieces") ? parse_calls(question)
                                                         : try_grammar(cache, tokenizer, question);
         json_dumpf(answer, stdout, JSON_COMPACT);
@@ -156,6 +176,7 @@ int main(int argc, char **argv)
         json_decref(answer);
         json_decref(question);
     }
+    free(line);
     grammar_cache_free(cache);
     tokenizer_free(tokenizer);
     return 0;

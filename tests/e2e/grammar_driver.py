@@ -1,9 +1,13 @@
 """Talks to tests/drivers/grammar.c."""
 
+import itertools
 import json
 import subprocess
 from pathlib import Path
 from typing import Any
+
+from jsonschema import Draft202012Validator
+from tokenizers import Tokenizer
 
 from tests.e2e.daemon import BUILD, TIMEOUT_S
 
@@ -22,3 +26,31 @@ def ask(tokenizer: Path, questions: list[dict[str, Any]]) -> list[Any]:
     answers = [json.loads(line) for line in result.stdout.splitlines()]
     assert len(answers) == len(questions)
     return answers
+
+
+def is_valid(schema: Any, text: str) -> bool:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return False
+    checker = Draft202012Validator.FORMAT_CHECKER
+    return Draft202012Validator(schema, format_checker=checker).is_valid(value)
+
+
+def allowed(folder: Path, cases: list[Any], kind: int = SCHEMA) -> list[list[str]]:
+    """For each (source, texts): which texts the masks let through, token by token."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    questions = [
+        {
+            "kind": kind,
+            "source": source,
+            "outputs": [tokenizer.encode(text, add_special_tokens=False).ids for text in texts],
+        }
+        for source, texts in cases
+    ]
+    answers = ask(folder, questions)
+    assert not [answer for answer in answers if "error" in answer]
+    return [
+        list(itertools.compress(texts, answer["accepted"]))
+        for (_, texts), answer in zip(cases, answers, strict=True)
+    ]

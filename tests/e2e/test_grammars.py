@@ -8,42 +8,13 @@ from decimal import Decimal
 
 import pytest
 from jsonschema import Draft202012Validator
-from tokenizers import Tokenizer
 
-from tests.e2e.grammar_driver import CHOICE, REGEX, SCHEMA, ask
+from tests.e2e.grammar_driver import CHOICE, REGEX, SCHEMA, allowed, ask, is_valid
 from tests.e2e.schemas import Schemas
 from tests.real_data import REAL_DATA
 
 LAYOUTS = [{}, {"separators": (",", ":")}, {"indent": 2}]
 REAL = REAL_DATA / "tokenizers"
-
-
-def is_valid(schema, text):
-    try:
-        value = json.loads(text)
-    except ValueError:
-        return False
-    checker = Draft202012Validator.FORMAT_CHECKER
-    return Draft202012Validator(schema, format_checker=checker).is_valid(value)
-
-
-def allowed(folder, cases, kind=SCHEMA):
-    """For each (source, texts): which texts the masks let through, token by token."""
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    questions = [
-        {
-            "kind": kind,
-            "source": source,
-            "outputs": [tokenizer.encode(text, add_special_tokens=False).ids for text in texts],
-        }
-        for source, texts in cases
-    ]
-    answers = ask(folder, questions)
-    assert not [answer for answer in answers if "error" in answer]
-    return [
-        list(itertools.compress(texts, answer["accepted"]))
-        for (_, texts), answer in zip(cases, answers, strict=True)
-    ]
 
 
 def generated_cases(count):
@@ -162,17 +133,19 @@ def nested(depth):
 
 EXPLOSIVE = {"allOf": [{"anyOf": [{"minimum": n} for n in range(9)]} for _ in range(12)]}
 REFUSALS = [
-    ({"uniqueItems": True}, "uniqueItems"),
-    ({"properties": {"a": {"multipleOf": 3}}}, "multipleOf"),
-    ({"not": {}}, "keyword not"),
+    ({"uniqueItems": True, "prefixItems": [{}]}, "uniqueItems"),
+    ({"multipleOf": 0}, "multipleOf"),
+    ({"not": {"minimum": 1}}, "keyword not"),
+    ({"not": {}}, "no value"),
     ({"if": {}, "then": {}}, "keyword if"),
-    ({"patternProperties": {"a": {}}}, "patternProperties"),
-    ({"minProperties": 1}, "minProperties"),
+    ({"patternProperties": {"a": {}, "b": {}}}, "patternProperties"),
+    ({"minProperties": 2}, "minProperties"),
+    ({"properties": {"a": {}}, "maxProperties": 0}, "maxProperties"),
     ({"format": "isbn"}, "isbn"),
-    ({"pattern": "(?=a)"}, "lookaround"),
+    ({"pattern": "(?<!a)b"}, "lookbehind"),
     ({"pattern": "(a)\\1"}, "back references"),
     ({"pattern": "[a"}, "ends too early"),
-    ({"pattern": "^a+b+$", "maxLength": 5}, "maxLength"),
+    ({"pattern": "a.{40}z+$", "maxLength": 50}, "too complex"),
     ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
     ({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, "oneOf"),
     ({"$ref": "other.json"}, "$ref"),

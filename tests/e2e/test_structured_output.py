@@ -112,7 +112,7 @@ def test_a_sentencepiece_space_is_not_part_of_the_choice(tiny, tmp_path, serve):
 @pytest.mark.parametrize(
     ("fields", "blamed", "words"),
     [
-        ({"response_format": formatted({"uniqueItems": True})}, "response_format", "uniqueItems"),
+        ({"response_format": formatted({"contains": {}})}, "response_format", "contains"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "needs a schema"),
         ({"structured_outputs": {"grammar": "root ::= x"}}, "structured_outputs", "grammar"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs", "at least one"),

@@ -220,6 +220,50 @@ def test_forced_calls_follow_their_schemas(tiny, parser):
             both_ways(client, tool_choice={"type": "function", "function": {"name": "fly"}})
 
 
+# For each format, the pieces of a reply whose call has the wrong arguments.
+WRONG_CALLS = {
+    "hermes": ["<|python_tag|>", "Ok<tool", '_call>\n{"name": "count", "arguments": {"n": '],
+    "mistral": ["Ok", "[TOOL_CALLS]", ' [{"name": "count", "arguments": {"n": '],
+    "llama3_json": ["<|python_tag|>", '{"type": "function", "name": "count", "parameters": {"n": '],
+}
+
+
+@pytest.mark.parametrize("parser", WRONG_CALLS)
+def test_a_strict_tool_gets_valid_arguments_when_the_model_chooses_to_call(tiny, tmp_path, parser):
+    script = [*WRONG_CALLS[parser], '"many"}}', "7}}"]
+    fields = scripted_model(tiny, tmp_path / "model", script)
+    fields["extra_body"]["min_tokens"] = 1
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    flags = ["--chat-template", "{{ tools[0].function.name }}{{ messages[0].content }}"]
+    with connected(tmp_path / "model", *flags, "--tool-call-parser", parser) as (client, _):
+
+        def reply(strict, name="count", **more):
+            tools = [
+                {"type": "function", "function": {"name": "other", "strict": True}},
+                {"type": "function", "function": {"name": name, "parameters": schema} | strict},
+            ]
+            request = {"model": BASE, "messages": HELLO, "tools": tools} | fields | more
+            return summary(client.chat.completions.create(**request).choices[0])
+
+        text = "" if parser == "llama3_json" else "Ok"
+        assert reply({})[:2] == (text + "7}}", [["count", '{"n": "many"}']])
+        content, calls, _ = reply({"strict": True})
+        assert (content.removesuffix('"many"}}'), calls) == (text, [["count", '{"n": 7}']])
+
+        # Text without a call is as free as it is without `strict`.
+        free = {"logit_bias": {ord("{"): -100}, "temperature": 1, "seed": 1, "max_tokens": 3}
+        free["logit_bias"] |= dict.fromkeys(range(256, 256 + len(script)), -100)
+        request = {"model": BASE, "messages": HELLO} | fields | free
+        unbound = [{"type": "function", "function": {"name": "other"}}]
+        assert reply({"strict": True}, **free) == summary(
+            client.chat.completions.create(**request, tools=unbound).choices[0]
+        )
+
+        schema["if"] = {}
+        with pytest.raises(openai.BadRequestError, match="count: the keyword if"):
+            reply({"strict": True})
+
+
 def test_the_client_parses_a_pydantic_model(tiny):
     with connected(tiny.model()) as (client, _):
         reply = client.chat.completions.parse(model=BASE, messages=HELLO, response_format=Adopt)

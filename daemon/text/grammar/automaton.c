@@ -1,12 +1,10 @@
-#include "text/grammar/automaton.h"
-
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "base/size.h"
-#include "base/table.h"
+#include "text/grammar/automaton_parts.h"
+#include "text/grammar/machine.h"
 
 #define FULL_BYTES (256 * MIB)
 
@@ -17,36 +15,6 @@
 /* What a step takes where the text can be read in one way only. It is not counted, so that a long
  * list of choices is not taken for an ambiguous one; the vocabulary bounds the number of steps. */
 #define PLAIN_STEP_WORK 8
-
-/* `rule`, then `below`. NULL is the empty stack. */
-struct stack {
-    struct stack_key {
-        const struct rule *rule;
-        const struct stack *below;
-        size_t repeats; /* done so far, of a RULE_REPEAT */
-    } top;
-    uint64_t visit;
-};
-
-struct stack_list {
-    const struct stack **items;
-    size_t count;
-    size_t capacity;
-};
-
-struct automaton {
-    const struct rules *rules;
-    atomic_size_t size_bytes;
-    pthread_mutex_t lock; /* for all below */
-    struct table stacks;
-    struct table states;
-
-    /* The state being made. */
-    uint64_t visit;
-    struct stack_list pending;
-    struct stack_list ways;
-    uint32_t free_characters;
-};
 
 struct automaton *automaton_new(const struct rules *rules)
 {
@@ -70,6 +38,7 @@ void automaton_free(struct automaton *automaton)
         return;
     free_values(&automaton->stacks);
     free_values(&automaton->states);
+    free_values(&automaton->kept);
     free(automaton->pending.items);
     free(automaton->ways.items);
     pthread_mutex_destroy(&automaton->lock);
@@ -94,10 +63,9 @@ static void append(struct stack_list *list, const struct stack *stack)
     list->items[list->count++] = stack;
 }
 
-static const struct stack *push(struct automaton *automaton, const struct rule *rule,
-                                size_t repeats, const struct stack *below)
+const struct stack *automaton_push(struct automaton *automaton, struct stack_key top)
 {
-    struct stack key = {.top = {rule, below, repeats}};
+    struct stack key = {.top = top};
     struct stack *stack = table_get(&automaton->stacks, &key.top, sizeof key.top);
     if (!stack) {
         stack = xmemdup(&key, sizeof key);
@@ -107,8 +75,14 @@ static const struct stack *push(struct automaton *automaton, const struct rule *
     return stack;
 }
 
-static void go_on_with(struct automaton *automaton, const struct rule *rule,
-                       const struct stack *below)
+static const struct stack *push(struct automaton *automaton, const struct rule *rule,
+                                size_t repeats, const struct stack *below)
+{
+    return automaton_push(automaton, (struct stack_key){rule, below, {repeats}});
+}
+
+void automaton_go_on(struct automaton *automaton, const struct rule *rule,
+                     const struct stack *below)
 {
     if (rule->possible)
         append(&automaton->pending, push(automaton, rule, 0, below));
@@ -127,7 +101,20 @@ static void expand_repeat(struct automaton *automaton, struct stack_key top)
             MAX(automaton->free_characters, bounded ? rule->most - top.repeats : UNBOUNDED);
     /* Counting stops once it makes no difference, so that the states come round again. */
     size_t repeats = bounded ? top.repeats + 1 : MIN(top.repeats + 1, rule->fewest);
-    go_on_with(automaton, rule->first, push(automaton, rule, repeats, top.below));
+    automaton_go_on(automaton, rule->first, push(automaton, rule, repeats, top.below));
+}
+
+static void expand_machine(struct automaton *automaton, struct stack_key top)
+{
+    const struct machine_state *state = machine_state_at(top.rule, top.repeats);
+    if (machine_may_end(top.rule, top.repeats))
+        append(&automaton->pending, top.below);
+    for (uint32_t i = 0; i < state->edge_count; i++) {
+        const struct machine_edge *edge = &top.rule->machine->edges[state->first_edge + i];
+        size_t place = top.repeats;
+        if (machine_follow(top.rule, &place, edge))
+            automaton_go_on(automaton, edge->label, push(automaton, top.rule, place, top.below));
+    }
 }
 
 static void expand(struct automaton *automaton, const struct stack *stack)
@@ -142,17 +129,25 @@ static void expand(struct automaton *automaton, const struct stack *stack)
         append(&automaton->ways, stack);
         break;
     case RULE_SEQUENCE:
-        go_on_with(automaton, rule->first, push(automaton, rule->second, 0, below));
+        automaton_go_on(automaton, rule->first, push(automaton, rule->second, 0, below));
         break;
     case RULE_EITHER:
-        go_on_with(automaton, rule->first, below);
-        go_on_with(automaton, rule->second, below);
+        automaton_go_on(automaton, rule->first, below);
+        automaton_go_on(automaton, rule->second, below);
         break;
     case RULE_REPEAT:
         expand_repeat(automaton, stack->top);
         break;
     case RULE_ALIAS:
-        go_on_with(automaton, rule->first, below);
+        automaton_go_on(automaton, rule->first, below);
+        break;
+    case RULE_MACHINE:
+        expand_machine(automaton, stack->top);
+        break;
+    case RULE_SET:
+        set_expand(automaton, stack->top);
+        break;
+    default: /* Assertions have become machines. */
         break;
     }
 }
@@ -231,7 +226,7 @@ static struct state *state_of_ways(struct automaton *automaton)
 struct state *automaton_start(struct automaton *automaton, const struct rule *rule)
 {
     pthread_mutex_lock(&automaton->lock);
-    go_on_with(automaton, rule, NULL);
+    automaton_go_on(automaton, rule, NULL);
     find_ways(automaton);
     struct state *state = state_of_ways(automaton);
     pthread_mutex_unlock(&automaton->lock);
@@ -249,8 +244,9 @@ struct state *automaton_adopt(struct automaton *automaton, const struct state *f
             append(levels, level);
         const struct stack *own = NULL;
         while (levels->count > 0) {
-            struct stack_key top = levels->items[--levels->count]->top;
-            own = push(automaton, top.rule, top.repeats, own);
+            struct stack_key top = set_adopt(automaton, levels->items[--levels->count]->top);
+            top.below = own;
+            own = automaton_push(automaton, top);
         }
         append(&automaton->ways, own);
     }
@@ -296,5 +292,25 @@ struct state *automaton_follow(struct automaton *automaton, struct state *state,
     int64_t work_left = INT64_MAX;
     for (size_t i = 0; i < text.length && state; i++)
         state = automaton_step(automaton, state, text.data[i], &work_left);
+    return state;
+}
+
+struct state *automaton_extend(struct automaton *automaton, struct state *state, struct span output,
+                               size_t known)
+{
+    pthread_mutex_lock(&automaton->lock);
+    for (size_t at = known; at < output.length && state; at++) {
+        for (size_t i = 0; i < state->way_count; i++)
+            if (takes(state->ways[i], output.data[at]))
+                append(&automaton->pending, state->ways[i]->top.below);
+        state = NULL;
+        if (automaton->pending.count > 0) {
+            automaton->output = span_part(output, 0, at + 1);
+            find_ways(automaton);
+            state = state_of_ways(automaton);
+        }
+    }
+    automaton->output = (struct span){0};
+    pthread_mutex_unlock(&automaton->lock);
     return state;
 }

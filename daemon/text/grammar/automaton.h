@@ -60,6 +60,11 @@ static inline struct state *automaton_step(struct automaton *automaton, struct s
 /* Takes and passes on NULL. */
 struct state *automaton_follow(struct automaton *automaton, struct state *state, struct span text);
 
+/* automaton_follow for a real output under rules with sets, which note its items. The state is
+ * that after the first `known` bytes. */
+struct state *automaton_extend(struct automaton *automaton, struct state *state, struct span output,
+                               size_t known);
+
 /* Counts memory that its user keeps for states towards the point where it is full. */
 void automaton_charge(struct automaton *automaton, size_t size_bytes);
 size_t automaton_bytes(const struct automaton *automaton);

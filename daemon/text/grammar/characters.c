@@ -106,6 +106,18 @@ static const struct rule *ascii_rule(struct rules *rules, const bool *members,
         rule_then(rules, rule_text(rules, "\\"), rule_one_of(rules, escapes, escape_count)));
 }
 
+/* Frees the set. Inverting it twice puts its ranges in order, and joins those that overlap. */
+static const struct characters *keep_members(struct rules *rules, struct characters *set)
+{
+    characters_invert(set);
+    characters_invert(set);
+    struct characters *kept = rules_keep(rules, set, sizeof *set);
+    kept->ranges = rules_keep(rules, set->ranges, set->count * sizeof *set->ranges);
+    free(set->ranges);
+    *set = (struct characters){0};
+    return kept;
+}
+
 const struct rule *characters_rule(struct rules *rules, struct characters *set,
                                    enum spelling spelling)
 {
@@ -116,9 +128,8 @@ const struct rule *characters_rule(struct rules *rules, struct characters *set,
             ascii[at] = true;
         wide = rule_either(rules, wide, wide_rule(rules, set->ranges[i]));
     }
-    free(set->ranges);
-    *set = (struct characters){0};
-    return rule_character(rules, rule_either(rules, ascii_rule(rules, ascii, spelling), wide));
+    return rule_character(rules, rule_either(rules, ascii_rule(rules, ascii, spelling), wide),
+                          keep_members(rules, set));
 }
 
 static const struct rule *byte_among(struct rules *rules, const char *bytes)
@@ -145,7 +156,8 @@ static const struct rule *code_unit_rule(struct rules *rules)
 
 static const struct rule *free_character_rule(struct rules *rules)
 {
-    struct characters set = {0};
+    struct characters set = {0}, all = {0};
+    characters_invert(&all);
     characters_add(&set, 0, ' ' - 1);
     characters_add(&set, '"', '"');
     characters_add(&set, '\\', '\\');
@@ -153,8 +165,10 @@ static const struct rule *free_character_rule(struct rules *rules)
     const struct rule *escape =
         rule_either(rules, byte_among(rules, "\"\\/bfnrt"),
                     rule_then(rules, rule_text(rules, "u"), code_unit_rule(rules)));
-    return rule_character(rules, rule_either(rules, characters_rule(rules, &set, SPELLING_PLAIN),
-                                             rule_then(rules, rule_text(rules, "\\"), escape)));
+    return rule_character(rules,
+                          rule_either(rules, characters_rule(rules, &set, SPELLING_PLAIN),
+                                      rule_then(rules, rule_text(rules, "\\"), escape)),
+                          keep_members(rules, &all));
 }
 
 const struct rule *any_character_rule(struct rules *rules, enum spelling spelling)

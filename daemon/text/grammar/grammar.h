@@ -21,9 +21,15 @@ enum grammar_kind {
     GRAMMAR_REGEX,  /* a string */
     GRAMMAR_CHOICE, /* an array of strings */
 
-    /* {open, separator, close, several, items: [{before, schema, after}]}: between the texts `open`
-     * and `close`, one item, or any number from one if `several`. */
+    /* {open, separator, close, several, items: [{name, before, schema, after}]}: between the texts
+     * `open` and `close`, one item, or any number from one if `several`. */
     GRAMMAR_LIST,
+
+    /* {marker, closer, filler, opening, items, other}: free text, in which `marker` is followed by
+     * items. Each starts with a text that matches the regex `opening`. Between them may be `closer`
+     * and bytes of `filler`. With an empty marker, items can only start the text, and an object
+     * there that is no item must satisfy the schema `other`. */
+    GRAMMAR_MARKED,
 };
 
 struct grammar_source {
@@ -56,6 +62,7 @@ struct grammar_cursor {
     struct atlas *atlas;
     struct state *state; /* NULL once the output has left the grammar */
     int64_t moved_us;
+    struct buffer output; /* kept only if the grammar has sets */
 };
 
 struct grammar_cursor grammar_start(struct grammar *grammar);

@@ -1,6 +1,7 @@
 /* grammar_parts.h - the inside of a grammar.
  *
  *   source.c   from what was asked for to rules
+ *   calls.c    the same for tool calls
  *   cache.c    the life of grammars and token indexes
  *   masks.c    cursors, and the masks of states
  */
@@ -31,6 +32,11 @@ struct grammar {
 };
 
 bool source_compile(struct rules *rules, struct grammar_source source, const struct rule **out,
+                    struct error *err);
+
+bool compile_list(struct rules *rules, const json_t *list, const struct rule **out,
+                  struct error *err);
+bool compile_marked(struct rules *rules, const json_t *source, const struct rule **out,
                     struct error *err);
 
 /* The states and masks found so far. Whoever uses one must hold its grammar too. */

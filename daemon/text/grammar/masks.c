@@ -83,7 +83,7 @@ size_t grammar_bytes(struct grammar *grammar)
     pthread_mutex_lock(&grammar->lock);
     size_t size_bytes = automaton_bytes(grammar->atlas->automaton);
     pthread_mutex_unlock(&grammar->lock);
-    return size_bytes + grammar->rules.count * sizeof(struct rule);
+    return size_bytes + grammar->rules.count * sizeof(struct rule) + grammar->rules.kept_bytes;
 }
 
 /* ---- Masks */
@@ -167,6 +167,7 @@ struct grammar_cursor grammar_start(struct grammar *grammar)
 void grammar_stop(struct grammar_cursor *cursor)
 {
     atlas_release(cursor->atlas);
+    buffer_free(&cursor->output);
     *cursor = (struct grammar_cursor){0};
 }
 
@@ -178,8 +179,14 @@ void grammar_advance(struct grammar_cursor *cursor, const char *bytes, size_t le
         cursor->state = automaton_adopt(cursor->atlas->automaton, cursor->state);
         atlas_release(old);
     }
-    cursor->state =
-        automaton_follow(cursor->atlas->automaton, cursor->state, (struct span){bytes, length});
+    struct automaton *automaton = cursor->atlas->automaton;
+    if (cursor->grammar->rules.has_sets) {
+        buffer_append(&cursor->output, bytes, length);
+        cursor->state = automaton_extend(automaton, cursor->state, span_of_buffer(&cursor->output),
+                                         cursor->output.length - length);
+    } else {
+        cursor->state = automaton_follow(automaton, cursor->state, (struct span){bytes, length});
+    }
     order_mask(cursor);
 }
 

@@ -12,6 +12,8 @@
 #define ALL_DIGITS (WHOLE_DIGITS + FRACTION_DIGITS)
 #define TOO_LARGE 1e19L
 #define LAST_PLACE 1e-20
+#define MAX_MODULUS 1024
+#define MAX_DIVISOR_DECIMALS 9
 
 /* A magnitude with its point after WHOLE_DIGITS, so that memcmp compares two of them. */
 struct decimal {
@@ -48,7 +50,8 @@ static struct decimal decimal_bound(long double bound, int inward)
 struct digit_range {
     struct rules *rules;
     struct decimal low, high;
-    int end; /* of the digits that may be written */
+    int end;                        /* of the digits that may be written */
+    const struct rule *const *free; /* [at]: any digits from there on */
 };
 
 static const struct rule *any_digits(struct rules *rules, uint32_t fewest, uint32_t most)
@@ -56,15 +59,18 @@ static const struct rule *any_digits(struct rules *rules, uint32_t fewest, uint3
     return rule_repeat(rules, rule_bytes(rules, '0', '9'), fewest, most);
 }
 
-static const struct rule *free_digits(const struct digit_range *range, int at)
+/* Each is built on the next, so that numbers which end alike share their states. */
+static void make_free_digits(struct rules *rules, const struct rule **free, int end)
 {
-    struct rules *rules = range->rules;
-    if (at > WHOLE_DIGITS)
-        return any_digits(rules, 0, range->end - at);
-    const struct rule *fraction =
-        rule_then(rules, rule_text(rules, "."), any_digits(rules, 1, range->end - WHOLE_DIGITS));
-    return rule_then(rules, any_digits(rules, WHOLE_DIGITS - at, WHOLE_DIGITS - at),
-                     rule_optional(rules, fraction));
+    const struct rule *digit = rule_bytes(rules, '0', '9');
+    free[end] = rule_empty();
+    for (int at = end; at-- > 0;) {
+        free[at] = rule_then(rules, digit, free[at + 1]);
+        if (at == WHOLE_DIGITS)
+            free[at] = rule_then(rules, rule_text(rules, "."), free[at]);
+        if (at >= WHOLE_DIGITS)
+            free[at] = rule_optional(rules, free[at]);
+    }
 }
 
 static bool rest_is(const struct digit_range *range, const struct decimal *bound, int at,
@@ -83,11 +89,11 @@ static const struct rule *digits_from(const struct digit_range *range, int at, b
     on_low = on_low && !rest_is(range, &range->low, at, '0');
     on_high = on_high && !rest_is(range, &range->high, at, '9');
     if (!on_low && !on_high)
-        return free_digits(range, at);
+        return range->free[at];
 
     int low = on_low ? range->low.digits[at] : '0', high = on_high ? range->high.digits[at] : '9';
-    const struct rule *rule = rule_then(rules, rule_bytes(rules, low + on_low, high - on_high),
-                                        free_digits(range, at + 1));
+    const struct rule *rule =
+        rule_then(rules, rule_bytes(rules, low + on_low, high - on_high), range->free[at + 1]);
     bool on_both = on_low && on_high && low == high;
     if (on_low)
         rule = rule_either(rules, rule,
@@ -108,10 +114,11 @@ static const struct rule *magnitude_rule(struct rules *rules, long double lowest
     if (lowest > highest || lowest >= TOO_LARGE)
         return NULL;
     struct decimal low = decimal_bound(lowest, +1), high = decimal_bound(highest, -1);
-    const struct rule *rule = NULL;
+    const struct rule *rule = NULL, *free[ALL_DIGITS + 1];
+    make_free_digits(rules, free, end);
     for (int start = 0; start < WHOLE_DIGITS; start++) {
         /* The numbers whose first digit is at `start`. */
-        struct digit_range range = {.rules = rules, .end = end};
+        struct digit_range range = {.rules = rules, .end = end, .free = free};
         memset(range.low.digits, '0', ALL_DIGITS);
         range.high = range.low;
         range.low.digits[start] = start < WHOLE_DIGITS - 1 ? '1' : '0';
@@ -145,7 +152,7 @@ static const struct rule *any_integer(struct rules *rules)
 
 static bool is_open(struct number_range range)
 {
-    return isinf(range.lowest) && isinf(range.highest);
+    return range.lowest == -INFINITY && range.highest == INFINITY;
 }
 
 const struct rule *integer_rule(struct rules *rules, struct number_range range)
@@ -179,4 +186,80 @@ const struct rule *number_rule(struct rules *rules, struct number_range range)
                     rule_optional(rules, sign), any_digits(rules, 1, 2));
     return RULE_SERIES(rules, any_integer(rules), rule_optional(rules, fraction),
                        rule_optional(rules, exponent));
+}
+
+/* ---- Multiples, by the remainder of the digits so far */
+
+/* modulus * 10^zeros / 10^decimals, where one of the two powers is 1. */
+struct divisor {
+    unsigned modulus, zeros, decimals;
+};
+
+static bool split_divisor(double value, struct divisor *out)
+{
+    double scale = 1;
+    *out = (struct divisor){0};
+    for (; out->decimals < MAX_DIVISOR_DECIMALS && round(value * scale) / scale != value;
+         out->decimals++)
+        scale *= 10;
+    double digits = round(value * scale);
+    if (digits / scale != value || digits < 1 || digits >= TOO_LARGE)
+        return false;
+    for (; fmod(digits, 10) == 0; out->zeros++)
+        digits /= 10;
+    out->modulus = (unsigned)fmin(digits, MAX_MODULUS + 1);
+    return out->modulus <= MAX_MODULUS;
+}
+
+/* A digit, and then the rule that `next` has for the new remainder. */
+static const struct rule *digit_after(struct rules *rules, unsigned remainder, unsigned modulus,
+                                      const struct rule *const *next)
+{
+    const struct rule *rule = NULL;
+    for (unsigned digit = 0; digit < 10; digit++)
+        rule =
+            rule_either(rules, rule,
+                        rule_then(rules, rule_span(rules, (struct span){&"0123456789"[digit], 1}),
+                                  next[(remainder * 10 + digit) % modulus]));
+    return rule;
+}
+
+/* Sets what may follow the whole digits, for each of their remainders. */
+static void make_endings(struct rules *rules, struct divisor divisor, const struct rule **endings)
+{
+    const struct rule *zero = rule_text(rules, "0"), *point = rule_text(rules, ".");
+    const struct rule *later[MAX_MODULUS] = {rule_repeat(rules, zero, 0, UNBOUNDED)};
+    endings[0] = rule_then(rules, rule_repeat(rules, zero, divisor.zeros, divisor.zeros),
+                           rule_optional(rules, rule_then(rules, point, later[0])));
+    uint64_t unwritten = 1; /* 10 to the number of decimals still to come */
+    for (unsigned place = divisor.decimals; place-- > 0;) {
+        unwritten *= 10;
+        for (unsigned remainder = 0; remainder < divisor.modulus; remainder++) {
+            const struct rule *more = digit_after(rules, remainder, divisor.modulus, later);
+            more = place == 0 ? rule_then(rules, point, more) : more;
+            bool may_end = remainder * unwritten % divisor.modulus == 0;
+            endings[remainder] = may_end ? rule_optional(rules, more) : more;
+        }
+        memcpy(later, endings, divisor.modulus * sizeof *later);
+    }
+}
+
+const struct rule *multiples_rule(struct rules *rules, double divisor)
+{
+    struct divisor split;
+    if (!split_divisor(divisor, &split))
+        return NULL;
+    const struct rule *endings[MAX_MODULUS] = {0};
+    struct rule *wholes[MAX_MODULUS] = {0};
+    make_endings(rules, split, endings);
+    for (unsigned i = 0; i < split.modulus; i++)
+        wholes[i] = rule_alias(rules);
+    for (unsigned i = 0; i < split.modulus && wholes[i]; i++)
+        wholes[i]->first = rule_either(
+            rules, endings[i], digit_after(rules, i, split.modulus, (const struct rule **)wholes));
+    const struct rule *zeros = rule_repeat(rules, rule_text(rules, "0"), 1, UNBOUNDED);
+    const struct rule *zero = rule_then(
+        rules, zeros, rule_optional(rules, rule_then(rules, rule_text(rules, "."), zeros)));
+    return rule_then(rules, rule_optional(rules, rule_text(rules, "-")),
+                     rule_either(rules, wholes[0], zero));
 }

@@ -15,3 +15,7 @@ struct number_range {
 
 const struct rule *integer_rule(struct rules *rules, struct number_range range);
 const struct rule *number_rule(struct rules *rules, struct number_range range);
+
+/* Digits whose decimal value is a multiple of the divisor, for intersecting with one of the above:
+ * alone it matches more than JSON's numbers. NULL for a divisor with too many digits. */
+const struct rule *multiples_rule(struct rules *rules, double divisor);

@@ -147,10 +147,20 @@ static const struct rule *read_characters(struct reader *reader)
 
 static const struct rule *read_alternatives(struct reader *reader);
 
+static const struct rule *assertion(struct reader *reader, enum rule_kind kind,
+                                    const struct rule *ahead)
+{
+    return rules_add(reader->rules,
+                     (struct rule){.kind = kind, .first = ahead, .has_assertions = true});
+}
+
 static const struct rule *read_group(struct reader *reader)
 {
-    if (take(reader, "?=") || take(reader, "?!") || take(reader, "?<=") || take(reader, "?<!"))
-        complain(reader, "lookaround is not supported");
+    if (take(reader, "?<=") || take(reader, "?<!"))
+        complain(reader, "lookbehind is not supported");
+    enum rule_kind kind = take(reader, "?=")   ? RULE_AHEAD
+                          : take(reader, "?!") ? RULE_NOT_AHEAD
+                                               : RULE_ALIAS;
     if (take(reader, "?P<") || take(reader, "?<")) {
         reader->at += strcspn(reader->at, ">");
         take(reader, ">");
@@ -163,7 +173,7 @@ static const struct rule *read_group(struct reader *reader)
     reader->depth--;
     if (!take(reader, ")"))
         complain(reader, "a group is not closed");
-    return rule;
+    return kind == RULE_ALIAS ? rule : assertion(reader, kind, rule);
 }
 
 static uint32_t read_count(struct reader *reader, uint32_t fallback)
@@ -221,7 +231,9 @@ static const struct rule *read_sequence(struct reader *reader)
         if (next == '$' && outermost && ends_alternative(reader, reader->at + 1)) {
             anchored = take(reader, "$");
         } else if (next == '^' || next == '$') {
-            complain(reader, "^ and $ are supported only at its ends, outside groups");
+            reader->at++;
+            rule = rule_then(reader->rules, rule,
+                             assertion(reader, next == '^' ? RULE_AT_START : RULE_AT_END, NULL));
         } else if (next == '*' || next == '+' || next == '?') {
             complain(reader, "a quantifier has nothing to repeat");
         } else {
@@ -283,6 +295,8 @@ bool pattern_limit_length(struct rules *rules, const struct rule **pattern, uint
                           uint32_t longest)
 {
     const struct rule *rule = *pattern;
+    if (rule && rule->has_assertions)
+        return false;
     if (!rule || (rule->shortest >= shortest && rule->longest <= longest))
         return true;
     if (rule->shortest > longest || rule->longest < shortest) {

@@ -26,13 +26,24 @@ static bool is_possible(const struct rule *rule)
     }
 }
 
-static struct rule *add(struct rules *rules, struct rule rule)
+struct rule *rules_add(struct rules *rules, struct rule rule)
 {
     if (rules_are_full(rules))
         return NULL;
     rule.possible = is_possible(&rule);
+    rule.has_assertions |=
+        (rule.first && rule.first->has_assertions) || (rule.second && rule.second->has_assertions);
     rules->all = array_reserve(rules->all, &rules->capacity, rules->count + 1, sizeof *rules->all);
     return rules->all[rules->count++] = xmemdup(&rule, sizeof rule);
+}
+
+void *rules_keep(struct rules *rules, const void *bytes, size_t size_bytes)
+{
+    rules->kept = array_reserve(rules->kept, &rules->kept_capacity, rules->kept_count + 1,
+                                sizeof *rules->kept);
+    rules->kept_bytes += size_bytes;
+    return rules->kept[rules->kept_count++] =
+               bytes ? xmemdup(bytes, size_bytes) : xcalloc(1, size_bytes + 1);
 }
 
 static uint32_t saturate(uint64_t count)
@@ -51,7 +62,7 @@ const struct rule *rule_bytes(struct rules *rules, uint8_t lowest, uint8_t highe
     struct rule rule = {.kind = RULE_BYTE};
     for (unsigned byte = lowest; byte <= highest; byte++)
         rule.bytes.words[byte / 64] |= 1ULL << byte % 64;
-    return lowest <= highest ? add(rules, rule) : NULL;
+    return lowest <= highest ? rules_add(rules, rule) : NULL;
 }
 
 const struct rule *rule_span(struct rules *rules, struct span text)
@@ -77,11 +88,11 @@ const struct rule *rule_then(struct rules *rules, const struct rule *a, const st
         return NULL;
     if (a->kind == RULE_EMPTY || b->kind == RULE_EMPTY)
         return a->kind == RULE_EMPTY ? b : a;
-    return add(rules, (struct rule){.kind = RULE_SEQUENCE,
-                                    .first = a,
-                                    .second = b,
-                                    .shortest = saturate((uint64_t)a->shortest + b->shortest),
-                                    .longest = saturate((uint64_t)a->longest + b->longest)});
+    return rules_add(rules, (struct rule){.kind = RULE_SEQUENCE,
+                                          .first = a,
+                                          .second = b,
+                                          .shortest = saturate((uint64_t)a->shortest + b->shortest),
+                                          .longest = saturate((uint64_t)a->longest + b->longest)});
 }
 
 const struct rule *rule_series(struct rules *rules, const struct rule *const *parts, size_t count)
@@ -104,7 +115,7 @@ const struct rule *rule_either(struct rules *rules, const struct rule *a, const 
     }
     rule.shortest = MIN(a->shortest, b->shortest);
     rule.longest = MAX(a->longest, b->longest);
-    return add(rules, rule);
+    return rules_add(rules, rule);
 }
 
 const struct rule *rule_optional(struct rules *rules, const struct rule *rule)
@@ -119,12 +130,12 @@ const struct rule *rule_repeat(struct rules *rules, const struct rule *rule, uin
         return NULL;
     if (!rule || most == 0)
         return fewest == 0 ? rule_empty() : NULL;
-    return add(rules, (struct rule){.kind = RULE_REPEAT,
-                                    .first = rule,
-                                    .fewest = fewest,
-                                    .most = most,
-                                    .shortest = saturate((uint64_t)rule->shortest * fewest),
-                                    .longest = saturate((uint64_t)rule->longest * most)});
+    return rules_add(rules, (struct rule){.kind = RULE_REPEAT,
+                                          .first = rule,
+                                          .fewest = fewest,
+                                          .most = most,
+                                          .shortest = saturate((uint64_t)rule->shortest * fewest),
+                                          .longest = saturate((uint64_t)rule->longest * most)});
 }
 
 static int by_bytes(const void *a, const void *b)
@@ -160,15 +171,17 @@ const struct rule *rule_one_of(struct rules *rules, struct span *texts, size_t c
     return endings(rules, texts, count, 0, 0);
 }
 
-const struct rule *rule_character(struct rules *rules, const struct rule *spellings)
+const struct rule *rule_character(struct rules *rules, const struct rule *spellings,
+                                  const struct characters *members)
 {
-    struct rule rule = {.kind = RULE_ALIAS, .first = spellings, .shortest = 1, .longest = 1};
-    return spellings ? add(rules, rule) : NULL;
+    struct rule rule = {
+        .kind = RULE_ALIAS, .first = spellings, .shortest = 1, .longest = 1, .members = members};
+    return spellings ? rules_add(rules, rule) : NULL;
 }
 
 struct rule *rule_alias(struct rules *rules)
 {
-    return add(rules, (struct rule){.kind = RULE_ALIAS});
+    return rules_add(rules, (struct rule){.kind = RULE_ALIAS});
 }
 
 bool rules_settle(struct rules *rules)
@@ -191,4 +204,7 @@ void rules_free(struct rules *rules)
     for (size_t i = 0; i < rules->count; i++)
         free(rules->all[i]);
     free(rules->all);
+    for (size_t i = 0; i < rules->kept_count; i++)
+        free(rules->kept[i]);
+    free(rules->kept);
 }

@@ -14,6 +14,8 @@
 
 static unsigned type_of(const json_t *value)
 {
+    if (json_wide_number(value)) /* JSON has no Infinity or NaN to write. */
+        return json_wide_integer(value) ? TYPE_INTEGER : 0;
     if (json_is_number(value))
         return exact_number(value) == floorl(exact_number(value)) ? TYPE_INTEGER : TYPE_FRACTION;
     return json_is_string(value)    ? TYPE_STRING
@@ -25,8 +27,7 @@ static unsigned type_of(const json_t *value)
 
 static bool are_equal(const json_t *a, const json_t *b)
 {
-    return json_is_number(a) && json_is_number(b) ? exact_number(a) == exact_number(b)
-                                                  : json_equal(a, b);
+    return is_number(a) && is_number(b) ? compare_numbers(a, b) == 0 : json_equal(a, b);
 }
 
 /* Whether each const and enum has the value. `source` is the one that it came from. */
@@ -49,20 +50,21 @@ static bool is_listed_by_all(struct compiler *compiler, const struct demand *dem
 static struct span spell(const json_t *value)
 {
     struct buffer text = {0};
+    struct error ignored;
     json_append(&text, value);
-    json_t *read_back = json_loads(text.data, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
-    bool exact = json_equal(read_back, value);
+    json_t *read_back = json_parse_exact(text.data, text.length, "a value", &ignored);
+    if (!json_equal(read_back, value)) {
+        buffer_truncate(&text, 0);
+        json_append_in_full(&text, value);
+    }
     json_decref(read_back);
-    if (exact)
-        return span_of(buffer_take(&text));
-    buffer_free(&text);
-    return span_of(json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY));
+    return span_of(buffer_take(&text));
 }
 
 /* What the other keywords ask of a listed value. */
 struct value_filter {
     unsigned types, described;
-    struct number_range numbers;
+    const struct demand *demand;
     struct automaton *automaton;
     struct state *strings; /* NULL when no string will do */
 };
@@ -77,12 +79,8 @@ static bool passes(struct compiler *compiler, const struct value_filter *filter,
         const struct state *end = automaton_follow(filter->automaton, filter->strings, text);
         return end && end->complete;
     }
-    if (type & TYPE_NUMBER) {
-        struct number_range range = filter->numbers;
-        long double number = exact_number(value);
-        return (range.above_lowest ? number > range.lowest : number >= range.lowest) &&
-               (range.below_highest ? number < range.highest : number <= range.highest);
-    }
+    if (type & TYPE_NUMBER)
+        return demand_allows_number(compiler, filter->demand, value, text);
     refuse(compiler, "enum and const can't be combined with keywords for arrays or objects");
     return false;
 }
@@ -94,7 +92,7 @@ static const struct rule *listed_rule(struct compiler *compiler, const struct de
     struct value_filter filter = {
         .types = demand_types(compiler, demand),
         .described = demand->rough ? 0 : demand_described_types(demand),
-        .numbers = demand_number_range(demand),
+        .demand = demand,
         .automaton = automaton_new(compiler->rules),
     };
     const struct rule *strings =
@@ -127,13 +125,16 @@ static const struct rule *listed_rule(struct compiler *compiler, const struct de
 static void note_overlaps(struct compiler *compiler, const struct demand *common,
                           const json_t *branches)
 {
+    compiler_spend(compiler, compiler->path.length / 16);
+    const char *path =
+        rules_keep(compiler->rules, buffer_text(&compiler->path), compiler->path.length);
     for (size_t a = 0; a < json_array_size(branches); a++)
         for (size_t b = 0; b < a && compiler_spend(compiler, 1); b++) {
             struct demand both = *common;
             both.rough = true;
             demand_add(compiler, &both, json_array_get(branches, a));
             demand_add(compiler, &both, json_array_get(branches, b));
-            const struct rule *overlap = demand_rule(compiler, &both);
+            struct overlap overlap = {.rule = demand_rule(compiler, &both), .path = path};
             compiler->overlaps = array_reserve(compiler->overlaps, &compiler->overlap_capacity,
                                                compiler->overlap_count + 1, sizeof overlap);
             compiler->overlaps[compiler->overlap_count++] = overlap;
@@ -177,10 +178,8 @@ static const struct rule *types_rule(struct compiler *compiler, const struct dem
     if (types & TYPE_BOOLEAN)
         rule = rule_either(rules, rule,
                            rule_either(rules, rule_text(rules, "true"), rule_text(rules, "false")));
-    if (types & TYPE_FRACTION)
-        rule = rule_either(rules, rule, number_rule(rules, demand_number_range(demand)));
-    else if (types & TYPE_INTEGER)
-        rule = rule_either(rules, rule, integer_rule(rules, demand_number_range(demand)));
+    if (types & TYPE_NUMBER)
+        rule = rule_either(rules, rule, numeric_rule(compiler, demand, types & TYPE_FRACTION));
     if (types & TYPE_STRING)
         rule = rule_either(rules, rule, string_rule(compiler, demand));
     if (types & TYPE_ARRAY)
@@ -251,19 +250,28 @@ static void check_result(struct compiler *compiler, const struct rule *rule)
         return;
     if (!rules_settle(compiler->rules))
         refuse(compiler, "the schema is too complex; make it smaller, or less recursive");
-    for (size_t i = 0; i < compiler->overlap_count; i++)
-        if (compiler->overlaps[i] && compiler->overlaps[i]->possible)
-            refuse(compiler, "oneOf is supported only when its branches differ in type, range or "
-                             "a required constant; use anyOf");
+    for (size_t i = 0; i < compiler->overlap_count && !compiler->error.code; i++) {
+        const struct overlap *overlap = &compiler->overlaps[i];
+        if (!overlap->rule || !overlap->rule->possible)
+            continue;
+        buffer_append_text(&compiler->path, overlap->path);
+        refuse(compiler, "oneOf is supported only when its branches differ in type, range or a "
+                         "required constant; use anyOf");
+    }
+    if (!rule && compiler->unsatisfied)
+        buffer_append_text(&compiler->path, compiler->unsatisfied);
     if (!rule || !rule->possible)
         refuse(compiler, "no value satisfies the schema");
 }
 
-bool schema_compile(struct rules *rules, const json_t *schema, const struct rule **out,
-                    struct error *err)
+bool schema_compile(struct rules *rules, const json_t *schema, int64_t *work_left,
+                    const struct rule **out, struct error *err)
 {
-    struct compiler compiler = {
-        .rules = rules, .root = schema, .made_up = json_object(), .space = space_rule(rules)};
+    struct compiler compiler = {.rules = rules,
+                                .root = schema,
+                                .work_left = work_left,
+                                .made_up = json_object(),
+                                .space = space_rule(rules)};
     struct demand demand = {0};
     demand_add(&compiler, &demand, schema);
     *out = demand_rule(&compiler, &demand);
@@ -273,6 +281,9 @@ bool schema_compile(struct rules *rules, const json_t *schema, const struct rule
     for (void *compiled; (compiled = table_next(&compiler.compiled, &cursor));)
         free(compiled);
     table_free(&compiler.compiled);
+    table_free(&compiler.machines);
+    buffer_free(&compiler.path);
+    free(compiler.unsatisfied);
     free(compiler.overlaps);
     json_decref(compiler.made_up);
     if (compiler.error.code)

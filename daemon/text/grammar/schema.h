@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "text/grammar/rules.h"
 
-/* On success *out is possible: a schema that no value satisfies is an error. */
-bool schema_compile(struct rules *rules, const json_t *schema, const struct rule **out,
-                    struct error *err);
+/* On success *out is possible: a schema that no value satisfies is an error. The work is
+ * taken from *work_left. */
+bool schema_compile(struct rules *rules, const json_t *schema, int64_t *work_left,
+                    const struct rule **out, struct error *err);

@@ -33,15 +33,46 @@ static const json_t *prefix_of(const json_t *schema, const json_t **rest)
     return json_is_array(items) ? items : json_field(schema, "prefixItems");
 }
 
-static const struct rule *item_rule(struct compiler *compiler, const struct demand *array,
-                                    size_t index)
+static struct demand item_demand(struct compiler *compiler, const struct demand *array,
+                                 size_t index)
 {
     struct demand item = {.rough = array->rough};
     for (uint32_t i = 0; i < array->count; i++) {
         const json_t *rest, *own = json_array_get(prefix_of(array->parts[i], &rest), index);
         demand_add(compiler, &item, own ? own : rest);
     }
-    return demand_rule(compiler, &item);
+    return item;
+}
+
+static const struct rule *item_rule(struct compiler *compiler, const struct demand *array,
+                                    size_t index)
+{
+    size_t outer = compiler->path.length;
+    buffer_append_text(&compiler->path, "[]");
+    struct demand item = item_demand(compiler, array, index);
+    const struct rule *rule = demand_rule(compiler, &item);
+    buffer_truncate(&compiler->path, outer);
+    return rule;
+}
+
+static bool is_set(const struct demand *array)
+{
+    for (uint32_t i = 0; i < array->count && !array->rough; i++)
+        if (json_is_true(json_field(array->parts[i], "uniqueItems")))
+            return true;
+    return false;
+}
+
+static const struct rule *set_rule(struct compiler *compiler, const struct demand *array,
+                                   struct count_range count)
+{
+    const json_t *rest;
+    for (uint32_t i = 0; i < array->count; i++)
+        if (prefix_of(array->parts[i], &rest))
+            refuse(compiler, "uniqueItems is not supported beside prefixItems");
+    const struct rule *items = set_items_rule(compiler, item_demand(compiler, array, 0), count,
+                                              after_comma(compiler, rule_empty()));
+    return enclose(compiler, "[", items, count.fewest == 0, "]");
 }
 
 const struct rule *array_rule(struct compiler *compiler, const struct demand *demand)
@@ -50,6 +81,8 @@ const struct rule *array_rule(struct compiler *compiler, const struct demand *de
     struct count_range count = demand_counts(demand, "minItems", "maxItems");
     if (count.fewest > count.most)
         return NULL;
+    if (count.most > 1 && is_set(demand))
+        return set_rule(compiler, demand, count);
     uint32_t singles = 1; /* The first has no comma, so it is never part of the repeat. */
     for (uint32_t i = 0; i < demand->count; i++) {
         const json_t *rest;
@@ -98,20 +131,39 @@ static json_t *declared_names(struct compiler *compiler, const struct demand *de
     return names;
 }
 
+/* The schema of a member that is not declared. With a pattern, only members that match it are
+ * written, and `pattern`, unless NULL, is set to it. */
+static const json_t *extras_of(const json_t *schema, const char **pattern)
+{
+    void *first = json_object_iter(json_field(schema, "patternProperties"));
+    if (pattern)
+        *pattern = json_object_iter_key(first);
+    return first ? json_object_iter_value(first) : json_field(schema, "additionalProperties");
+}
+
 /* `name` is NULL for one that is not declared. */
 static const struct rule *member_rule(struct compiler *compiler, const struct demand *object,
-                                      const struct rule *key, const struct span *name)
+                                      const struct rule *key, const struct span *name,
+                                      bool required)
 {
     struct rules *rules = compiler->rules;
+    struct buffer *path = &compiler->path;
+    size_t outer = path->length;
+    buffer_printf(path, "%s%.*s", outer ? "." : "", name ? (int)name->length : 1,
+                  name ? name->data : "*");
     struct demand value = {.rough = object->rough};
     for (uint32_t i = 0; i < object->count; i++) {
         const json_t *properties = json_field(object->parts[i], "properties");
         const json_t *own = name ? json_object_getn(properties, name->data, name->length) : NULL;
-        demand_add(compiler, &value,
-                   own ? own : json_field(object->parts[i], "additionalProperties"));
+        demand_add(compiler, &value, own ? own : extras_of(object->parts[i], NULL));
     }
-    return RULE_SERIES(rules, key, rule_text(rules, ":"),
-                       rule_optional(rules, rule_text(rules, " ")), demand_rule(compiler, &value));
+    const struct rule *rule =
+        RULE_SERIES(rules, key, rule_text(rules, ":"), rule_optional(rules, rule_text(rules, " ")),
+                    demand_rule(compiler, &value));
+    if (!rule && required && !object->rough && !compiler->unsatisfied)
+        compiler->unsatisfied = xstrdup(buffer_text(path));
+    buffer_truncate(path, outer);
+    return rule;
 }
 
 static const struct rule *key_rule(struct rules *rules, struct span name)
@@ -156,33 +208,64 @@ static int by_bytes(const void *a, const void *b)
     return span_compare(*(const struct span *)a, *(const struct span *)b);
 }
 
-/* A member that is not declared. A schema that lists properties gets these only by asking. */
-static const struct rule *extra_rule(struct compiler *compiler, const struct demand *demand,
-                                     const struct span *names, size_t count)
+/* The names that propertyNames and patternProperties allow. False if they allow any. */
+static bool limit_names(struct compiler *compiler, const struct demand *demand, size_t declared,
+                        const struct rule **allowed)
 {
     struct demand key = {0};
+    for (uint32_t i = 0; i < demand->count; i++) {
+        const char *pattern;
+        extras_of(demand->parts[i], &pattern);
+        if (json_object_size(json_field(demand->parts[i], "patternProperties")) > !declared)
+            refuse(compiler, "patternProperties is supported with one pattern, and not beside "
+                             "properties or required");
+        demand_add(compiler, &key, json_field(demand->parts[i], "propertyNames"));
+        if (pattern)
+            demand_add_new(compiler, &key, json_pack("{s:s}", "pattern", pattern));
+    }
+    bool limited = !demand->rough && (key.count > 0 || key.impossible);
+    demand_add_new(compiler, &key, json_pack("{s:s}", "type", "string"));
+    *allowed = demand->rough || (declared && !limited) ? NULL : demand_rule(compiler, &key);
+    return limited;
+}
+
+/* Whether there may be members that are not declared. A schema that lists properties gets these
+ * only by asking. */
+static bool has_extras(const struct demand *demand)
+{
     bool lists = false, asks = false;
     for (uint32_t i = 0; i < demand->count; i++) {
-        const json_t *extras = json_field(demand->parts[i], "additionalProperties");
-        demand_add(compiler, &key, json_field(demand->parts[i], "propertyNames"));
+        const json_t *extras = extras_of(demand->parts[i], NULL);
+        if (json_is_false(extras))
+            return false;
         lists |= json_field(demand->parts[i], "properties") != NULL;
         asks |= extras != NULL;
-        key.impossible |= json_is_false(extras);
-        if (count > 0 && json_field(demand->parts[i], "propertyNames"))
-            refuse(compiler, "propertyNames is not supported beside properties or required");
     }
-    if (key.impossible || (lists && !asks) || compiler->error.code)
-        return NULL;
-    if (count == 0) {
-        demand_add_new(compiler, &key, json_pack("{s:s}", "type", "string"));
-        return member_rule(compiler, demand, demand_rule(compiler, &key), NULL);
-    }
-    struct rules *rules = compiler->rules;
+    return !demand->rough && (asks || !lists);
+}
+
+static const struct rule *other_name_rule(struct rules *rules, const struct span *names,
+                                          size_t count)
+{
     struct span *sorted = xmemdup(names, count * sizeof *names);
     qsort(sorted, count, sizeof *sorted, by_bytes);
     const struct rule *quote = rule_text(rules, "\""), *name = other_than(rules, sorted, count, 0);
     free(sorted);
-    return member_rule(compiler, demand, RULE_SERIES(rules, quote, name, quote), NULL);
+    return RULE_SERIES(rules, quote, name, quote);
+}
+
+/* Members that are not declared may repeat a name, so only the first counts towards a minimum. */
+static struct count_range member_counts(struct compiler *compiler, const struct demand *demand,
+                                        size_t declared, size_t required)
+{
+    struct count_range count = demand_counts(demand, "minProperties", "maxProperties");
+    if (demand->rough)
+        return (struct count_range){0, UNBOUNDED};
+    if (count.fewest > MAX(required, 1))
+        refuse(compiler, "minProperties is supported up to 1, or the number that are required");
+    if (count.most < declared)
+        refuse(compiler, "maxProperties is supported from the number of properties up");
+    return count;
 }
 
 const struct rule *object_rule(struct compiler *compiler, const struct demand *demand)
@@ -190,25 +273,39 @@ const struct rule *object_rule(struct compiler *compiler, const struct demand *d
     struct rules *rules = compiler->rules;
     json_t *declared = declared_names(compiler, demand), *required;
     struct span *names = xcalloc(json_object_size(declared) + 1, sizeof *names), name;
-    size_t count = 0;
+    size_t count = 0, required_count = 0;
     json_object_keylen_foreach (declared, name.data, name.length, required) {
         if (name.length > MAX_NAME_BYTES)
             refuse(compiler, "a property's name can have at most %d bytes", MAX_NAME_BYTES);
         if (json_is_true(required) || !demand->rough)
             names[count++] = name;
+        required_count += json_is_true(required);
     }
+    struct count_range members = member_counts(compiler, demand, count, required_count);
+    const struct rule *allowed, *extra = NULL;
+    bool limited = limit_names(compiler, demand, json_object_size(declared), &allowed);
+    if (has_extras(demand) && members.most > count && !compiler->error.code) {
+        const struct rule *key = count ? other_name_rule(rules, names, count) : allowed;
+        key = count && limited ? both_rule(compiler, key, allowed) : key;
+        extra = member_rule(compiler, demand, key, NULL, false);
+    }
+    uint32_t extras =
+        members.most == UNBOUNDED ? UNBOUNDED : members.most - MIN(members.most, count);
 
     /* The members from some place on, at least one: without a comma first, and as any number of
      * them that follow others. */
-    const struct rule *extra = demand->rough ? NULL : extra_rule(compiler, demand, names, count);
-    const struct rule *following = rule_repeat(rules, after_comma(compiler, extra), 0, UNBOUNDED);
-    const struct rule *leading = rule_then(rules, extra, following);
+    const struct rule *another = after_comma(compiler, extra);
+    const struct rule *following = rule_repeat(rules, another, 0, extras);
+    const struct rule *leading = rule_then(
+        rules, extra, extras == UNBOUNDED ? following : rule_repeat(rules, another, 0, extras - 1));
     bool may_be_empty = true;
     while (count-- > 0 && !compiler->error.code) {
         name = names[count];
         bool optional = json_is_false(json_object_getn(declared, name.data, name.length));
-        const struct rule *rest = rule_then(
-            rules, member_rule(compiler, demand, key_rule(rules, name), &name), following);
+        const struct rule *key = key_rule(rules, name);
+        key = limited && !both_rule(compiler, key, allowed) ? NULL : key;
+        const struct rule *rest =
+            rule_then(rules, member_rule(compiler, demand, key, &name, !optional), following);
         may_be_empty &= optional;
         leading = optional ? rule_either(rules, rest, leading) : rest;
         following = after_comma(compiler, leading);
@@ -216,5 +313,5 @@ const struct rule *object_rule(struct compiler *compiler, const struct demand *d
     }
     free(names);
     json_decref(declared);
-    return enclose(compiler, "{", leading, may_be_empty, "}");
+    return enclose(compiler, "{", leading, may_be_empty && members.fewest == 0, "}");
 }

@@ -1,6 +1,7 @@
 /* schema_demand.c - checks a schema's keywords, and gathers what they ask of one value. */
 #include <ctype.h>
-#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,10 +9,11 @@
 #include "base/size.h"
 #include "text/grammar/schema_parts.h"
 
-#define MAX_WORK 2000000
+#define MAX_PATH_BYTES 200
 
 enum form {
     FORM_REFUSED,
+    FORM_SWITCH,
     FORM_COUNT,
     FORM_NUMBER,
     FORM_STRING,
@@ -48,12 +50,11 @@ static const struct keyword {
     {"required", FORM_ARRAY, TYPE_OBJECT, NULL},
     {"additionalProperties", FORM_OTHER, TYPE_OBJECT, NULL},
     {"propertyNames", FORM_OTHER, TYPE_OBJECT, NULL},
-    {.name = "uniqueItems", .harmless = "false"},
-    {.name = "minProperties", .harmless = "0"},
-    {.name = "patternProperties", .harmless = "{}"},
-    {.name = "maxProperties"},
-    {.name = "multipleOf"},
-    {.name = "not"},
+    {"patternProperties", FORM_OBJECT, TYPE_OBJECT, NULL},
+    {"minProperties", FORM_COUNT, TYPE_OBJECT, NULL},
+    {"maxProperties", FORM_COUNT, TYPE_OBJECT, NULL},
+    {"uniqueItems", FORM_SWITCH, TYPE_ARRAY, NULL},
+    {"multipleOf", FORM_NUMBER, TYPE_NUMBER, NULL},
     {.name = "if"},
     {.name = "contains"},
     {.name = "dependencies"},
@@ -65,12 +66,46 @@ static const struct keyword {
     {.name = "$recursiveRef"},
 };
 
+void refuse(struct compiler *compiler, const char *format, ...)
+{
+    if (compiler->error.code)
+        return;
+    char message[sizeof compiler->error.message];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(message, sizeof message, format, values);
+    va_end(values);
+    error_set(&compiler->error, ERR_INVALID, "", "%s", message);
+    if (compiler->path.length > 0)
+        error_prefix(&compiler->error, "property '%.*s'", MAX_PATH_BYTES, compiler->path.data);
+}
+
 bool compiler_spend(struct compiler *compiler, size_t steps)
 {
-    compiler->work += steps;
-    if (compiler->work > MAX_WORK || rules_are_full(compiler->rules))
+    *compiler->work_left -= (int64_t)steps;
+    if (*compiler->work_left < 0 || rules_are_full(compiler->rules))
         refuse(compiler, "the schema is too complex; make it smaller, or use fewer alternatives");
     return !compiler->error.code;
+}
+
+const struct machine *compiler_machine(struct compiler *compiler, const struct rule *const *parts,
+                                       size_t count, struct alphabet alphabet)
+{
+    if (!compiler_spend(compiler, 1))
+        return NULL;
+    const struct machine *machine =
+        machine_new(compiler->rules, parts, count, alphabet, compiler->work_left);
+    if (!machine)
+        refuse(compiler, "the schema is too complex; use fewer patterns, formats, multiples or "
+                         "uniqueItems together");
+    return machine;
+}
+
+const struct rule *both_rule(struct compiler *compiler, const struct rule *a, const struct rule *b)
+{
+    const struct machine *machine =
+        compiler_machine(compiler, (const struct rule *[]){a, b}, 2, (struct alphabet){0});
+    return rule_machine(compiler->rules, machine, 0, UNBOUNDED, compiler->work_left);
 }
 
 static bool is_spelled(const json_t *value, const char *spelling)
@@ -82,6 +117,14 @@ static bool is_spelled(const json_t *value, const char *spelling)
     return equal;
 }
 
+/* A count of any size, which is cut to 64 bits. */
+static bool as_count(const json_t *value, int64_t *count)
+{
+    *count = INT64_MAX;
+    const char *wide = json_wide_integer(value);
+    return wide ? *wide != '-' : json_as_integer(value, count) && *count >= 0;
+}
+
 static void check_keyword(struct compiler *compiler, const struct keyword *keyword,
                           const json_t *value)
 {
@@ -90,8 +133,9 @@ static void check_keyword(struct compiler *compiler, const struct keyword *keywo
         bool met;
         const char *wanted;
     } forms[] = {
-        [FORM_COUNT] = {json_as_integer(value, &count) && count >= 0, "a whole number from 0"},
-        [FORM_NUMBER] = {json_is_number(value), "a number"},
+        [FORM_SWITCH] = {json_is_boolean(value), "true or false"},
+        [FORM_COUNT] = {as_count(value, &count), "a whole number from 0"},
+        [FORM_NUMBER] = {is_number(value), "a number"},
         [FORM_STRING] = {json_is_string(value), "a string"},
         [FORM_ARRAY] = {json_is_array(value), "an array"},
         [FORM_OBJECT] = {json_is_object(value), "an object"},
@@ -144,6 +188,16 @@ static const json_t *resolve(struct compiler *compiler, const json_t *reference)
 
 /* ---- Demands */
 
+/* `not` may rule out everything, nothing, or some types, which demand_types takes away. */
+static void add_negation(struct compiler *compiler, struct demand *demand, const json_t *negated)
+{
+    bool is_empty = json_is_object(negated) && json_object_size(negated) == 0;
+    bool only_types = json_object_size(negated) == 1 && json_field(negated, "type");
+    demand->impossible |= is_empty || json_is_true(negated);
+    if (negated && !is_empty && !only_types && !json_is_boolean(negated))
+        refuse(compiler, "the keyword not is supported only with {} or a type");
+}
+
 void demand_add(struct compiler *compiler, struct demand *demand, const json_t *schema)
 {
     demand->impossible |= json_is_false(schema);
@@ -152,7 +206,7 @@ void demand_add(struct compiler *compiler, struct demand *demand, const json_t *
     for (uint32_t i = 0; i < demand->count; i++)
         if (demand->parts[i] == schema)
             return;
-    if (!json_is_object(schema))
+    if (!json_is_object(schema) || json_wide_number(schema))
         refuse(compiler, "a schema must be an object, true or false");
     if (demand->count == MAX_DEMAND_PARTS)
         refuse(compiler, "allOf and $ref put more than %d schemas on one value", MAX_DEMAND_PARTS);
@@ -166,6 +220,7 @@ void demand_add(struct compiler *compiler, struct demand *demand, const json_t *
         return;
 
     demand->parts[demand->count++] = schema;
+    add_negation(compiler, demand, json_field(schema, "not"));
     if (json_field(schema, "$ref"))
         demand_add(compiler, demand, resolve(compiler, json_field(schema, "$ref")));
     const json_t *all = json_field(schema, "allOf");
@@ -202,16 +257,23 @@ static unsigned named_type(struct compiler *compiler, const json_t *name)
     return 0;
 }
 
+static unsigned named_types(struct compiler *compiler, const json_t *schema, unsigned otherwise)
+{
+    const json_t *type = json_field(schema, "type");
+    unsigned named = !type ? otherwise : json_is_array(type) ? 0 : named_type(compiler, type);
+    for (size_t i = 0; i < json_array_size(type) && compiler_spend(compiler, 1); i++)
+        named |= named_type(compiler, json_array_get(type, i));
+    return named;
+}
+
 unsigned demand_types(struct compiler *compiler, const struct demand *demand)
 {
     unsigned types = TYPE_ANY;
-    for (uint32_t part = 0; part < demand->count; part++) {
-        const json_t *type = json_field(demand->parts[part], "type");
-        unsigned named = !type ? TYPE_ANY : json_is_array(type) ? 0 : named_type(compiler, type);
-        for (size_t i = 0; i < json_array_size(type) && compiler_spend(compiler, 1); i++)
-            named |= named_type(compiler, json_array_get(type, i));
-        types &= named;
-    }
+    for (uint32_t i = 0; i < demand->count; i++)
+        types &= named_types(compiler, demand->parts[i], TYPE_ANY) &
+                 ~named_types(compiler, json_field(demand->parts[i], "not"), 0);
+    if ((types & TYPE_NUMBER) == TYPE_FRACTION)
+        refuse(compiler, "the keyword not can't take the integers out of the numbers");
     return types;
 }
 
@@ -231,40 +293,10 @@ struct count_range demand_counts(const struct demand *demand, const char *minimu
     struct count_range range = {0, UNBOUNDED};
     for (uint32_t part = 0; part < demand->count; part++) {
         int64_t count;
-        if (json_as_integer(json_field(demand->parts[part], minimum), &count))
+        if (as_count(json_field(demand->parts[part], minimum), &count))
             range.fewest = MAX(range.fewest, MIN(count, INT32_MAX));
-        if (json_as_integer(json_field(demand->parts[part], maximum), &count))
+        if (as_count(json_field(demand->parts[part], maximum), &count))
             range.most = MIN(range.most, count);
-    }
-    return range;
-}
-
-long double exact_number(const json_t *number)
-{
-    return json_is_integer(number) ? (long double)json_integer_value(number)
-                                   : json_real_value(number);
-}
-
-/* `inward` is +1 for a lower bound and -1 for an upper one. */
-static void tighten(long double *bound, bool *excluded, int inward, const json_t *value,
-                    bool exclusive)
-{
-    if (!value || inward * exact_number(value) < inward * *bound)
-        return;
-    *excluded = exclusive || (*excluded && exact_number(value) == *bound);
-    *bound = exact_number(value);
-}
-
-struct number_range demand_number_range(const struct demand *demand)
-{
-    struct number_range range = {.lowest = -INFINITY, .highest = INFINITY};
-    for (uint32_t i = 0; i < demand->count; i++) {
-        const json_t *part = demand->parts[i];
-        tighten(&range.lowest, &range.above_lowest, +1, json_field(part, "minimum"), false);
-        tighten(&range.lowest, &range.above_lowest, +1, json_field(part, "exclusiveMinimum"), true);
-        tighten(&range.highest, &range.below_highest, -1, json_field(part, "maximum"), false);
-        tighten(&range.highest, &range.below_highest, -1, json_field(part, "exclusiveMaximum"),
-                true);
     }
     return range;
 }

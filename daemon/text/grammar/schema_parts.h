@@ -7,11 +7,14 @@
  *   schema_demand.c       reading keywords, and gathering demands
  *   schema.c              alternatives, enums and the choice of type
  *   schema_strings.c      lengths, patterns and formats
+ *   schema_numbers.c      bounds and multiples
  *   schema_containers.c   objects and arrays
+ *   schema_sets.c         arrays with uniqueItems
  */
 #pragma once
 
 #include "base/table.h"
+#include "text/grammar/machine.h"
 #include "text/grammar/numbers.h"
 #include "text/grammar/schema.h"
 
@@ -40,23 +43,40 @@ struct demand {
     const json_t *parts[MAX_DEMAND_PARTS];
 };
 
+/* What two branches of a oneOf have in common, which must turn out impossible. */
+struct overlap {
+    const struct rule *rule;
+    const char *path;
+};
+
 /* After the first error its functions return NULL or do nothing. */
 struct compiler {
     struct rules *rules;
     const json_t *root;
     struct error error;
-    size_t work;
+    int64_t *work_left;
     unsigned depth;
-    struct table compiled;        /* by demand */
-    json_t *made_up;              /* keeps the schemas that the compiler wrote itself */
-    const struct rule **overlaps; /* of oneOf branches, which must turn out impossible */
+    struct buffer path;    /* of the property being compiled, as "order.items[].id" */
+    char *unsatisfied;     /* the path of the first required property that can have no value */
+    struct table machines; /* of strings, by their patterns */
+    struct table compiled; /* by demand */
+    json_t *made_up;       /* keeps the schemas that the compiler wrote itself */
+    struct overlap *overlaps;
     size_t overlap_count;
     size_t overlap_capacity;
     const struct rule *space;
 };
 
-#define refuse(compiler, ...) \
-    ((compiler)->error.code ? (void)0 : error_set(&(compiler)->error, ERR_INVALID, "", __VA_ARGS__))
+/* Sets the error, naming the present property, unless there is one already. */
+void refuse(struct compiler *compiler, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* machine_new at the compiler's cost. */
+const struct machine *compiler_machine(struct compiler *compiler, const struct rule *const *parts,
+                                       size_t count, struct alphabet alphabet);
+
+/* The texts that both match. Neither may be of arrays or objects. */
+const struct rule *both_rule(struct compiler *compiler, const struct rule *a, const struct rule *b);
 
 /* Counts steps of work. False once there has been an error, such as too much of it. */
 bool compiler_spend(struct compiler *compiler, size_t steps);
@@ -77,10 +97,21 @@ struct count_range {
 };
 struct count_range demand_counts(const struct demand *demand, const char *minimum,
                                  const char *maximum);
-struct number_range demand_number_range(const struct demand *demand);
+
+/* Wide numbers count, but for NaN. A long double is exact up to 2^64. */
+bool is_number(const json_t *value);
 long double exact_number(const json_t *number);
+int compare_numbers(const json_t *a, const json_t *b);
+bool demand_allows_number(struct compiler *compiler, const struct demand *demand,
+                          const json_t *number, struct span spelling);
 
 const struct rule *demand_rule(struct compiler *compiler, const struct demand *demand);
 const struct rule *string_rule(struct compiler *compiler, const struct demand *demand);
+const struct rule *numeric_rule(struct compiler *compiler, const struct demand *demand,
+                                bool fractions);
+
+/* One or more different items, with the separator between them. */
+const struct rule *set_items_rule(struct compiler *compiler, struct demand item,
+                                  struct count_range count, const struct rule *separator);
 const struct rule *array_rule(struct compiler *compiler, const struct demand *demand);
 const struct rule *object_rule(struct compiler *compiler, const struct demand *demand);

@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "text/grammar/grammar_parts.h"
+#include "text/grammar/machine.h"
 #include "text/grammar/pattern.h"
 #include "text/grammar/schema.h"
 
@@ -16,7 +17,16 @@ static bool compile_regex(struct rules *rules, const json_t *regex, const struct
 {
     if (!json_is_string(regex))
         return fail(err, ERR_INVALID, "a regex must be a string");
-    return pattern_compile(rules, text_of(regex), SPELLING_PLAIN, out, err);
+    if (!pattern_compile(rules, text_of(regex), SPELLING_PLAIN, out, err))
+        return false;
+    int64_t work_left = MAX_GRAMMAR_WORK;
+    if (*out && (*out)->has_assertions) {
+        struct alphabet alphabet = {.characters = true, .spelling = SPELLING_PLAIN};
+        const struct machine *machine = machine_new(rules, out, 1, alphabet, &work_left);
+        *out = rule_machine(rules, machine, 0, UNBOUNDED, &work_left);
+    }
+    return work_left >= 0 ||
+           fail(err, ERR_INVALID, "it is too complex for lookahead or anchors inside it");
 }
 
 static bool compile_choice(struct rules *rules, const json_t *choices, const struct rule **out,
@@ -35,31 +45,11 @@ static bool compile_choice(struct rules *rules, const json_t *choices, const str
     return ok || fail(err, ERR_INVALID, "the choices must be an array of at least one string");
 }
 
-static const struct rule *literal(struct rules *rules, const json_t *object, const char *key)
+static bool compile_schema(struct rules *rules, const json_t *schema, const struct rule **out,
+                           struct error *err)
 {
-    return rule_span(rules, text_of(json_field(object, key)));
-}
-
-static bool compile_list(struct rules *rules, const json_t *list, const struct rule **out,
-                         struct error *err)
-{
-    const json_t *items = json_field(list, "items");
-    const struct rule *any = NULL;
-    for (size_t i = 0; i < json_array_size(items); i++) {
-        const json_t *item = json_array_get(items, i);
-        const struct rule *value;
-        if (!schema_compile(rules, json_field(item, "schema"), &value, err))
-            return json_array_size(items) > 1 ? fail_context(err, "item %zu", i) : false;
-        any = rule_either(rules, any,
-                          RULE_SERIES(rules, literal(rules, item, "before"), value,
-                                      literal(rules, item, "after")));
-    }
-    const struct rule *more =
-        rule_repeat(rules, rule_then(rules, literal(rules, list, "separator"), any), 0,
-                    json_is_true(json_field(list, "several")) ? UNBOUNDED : 0);
-    *out =
-        RULE_SERIES(rules, literal(rules, list, "open"), any, more, literal(rules, list, "close"));
-    return true;
+    int64_t work_left = MAX_GRAMMAR_WORK;
+    return schema_compile(rules, schema, &work_left, out, err);
 }
 
 bool source_compile(struct rules *rules, struct grammar_source source, const struct rule **out,
@@ -67,10 +57,9 @@ bool source_compile(struct rules *rules, struct grammar_source source, const str
 {
     static bool (*const compilers[])(struct rules *, const json_t *, const struct rule **,
                                      struct error *) = {
-        [GRAMMAR_SCHEMA] = schema_compile,
-        [GRAMMAR_REGEX] = compile_regex,
-        [GRAMMAR_CHOICE] = compile_choice,
-        [GRAMMAR_LIST] = compile_list,
+        [GRAMMAR_SCHEMA] = compile_schema, [GRAMMAR_REGEX] = compile_regex,
+        [GRAMMAR_CHOICE] = compile_choice, [GRAMMAR_LIST] = compile_list,
+        [GRAMMAR_MARKED] = compile_marked,
     };
     if (!compilers[source.kind](rules, source.value, out, err))
         return false;
