@@ -94,7 +94,7 @@ const struct rule *rule_machine(struct rules *rules, const struct machine *machi
     if (!machine)
         return NULL;
     size_t states = machine->state_count;
-    *work_left -= (int64_t)(fewest * (1 + (states + machine->edge_count) / EDGES_PER_WORK));
+    *work_left -= (int64_t)(fewest * (1 + states / 2 + machine->edge_count / EDGES_PER_WORK));
     if (*work_left < 0)
         return NULL;
     struct rule rule = {.kind = RULE_MACHINE,
