@@ -264,6 +264,27 @@ def test_a_strict_tool_gets_valid_arguments_when_the_model_chooses_to_call(tiny,
             reply({"strict": True})
 
 
+@pytest.mark.parametrize("parser", ["hermes", "mistral", "llama3_json"])
+def test_no_mix_of_tags_and_json_gets_a_call_past_a_strict_tool(tiny, tmp_path, parser):
+    pieces = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<tool", "_call>"]
+    pieces += ['{"name": "count", ', '"arguments": ', '"parameters": ', '{"n": 7}}', '{"n": ""}}']
+    scripted_model(tiny, tmp_path / "model", pieces)
+    schema = {"properties": {"n": {"const": 7}}, "required": ["n"]}
+    function = {"name": "count", "parameters": schema, "strict": True}
+    fields = {"messages": HELLO, "tools": [{"type": "function", "function": function}]}
+    fields |= {"n": 48, "seed": 1, "temperature": 1, "max_tokens": 40, "ignore_eos": True}
+    fields["logit_bias"] = dict.fromkeys([*b" [,;", *range(256, 256 + len(pieces))], 30)
+    flags = ["--chat-template", "{{ tools[0].function.name }}{{ messages[0].content }}"]
+    with connected(tmp_path / "model", *flags, "--tool-call-parser", parser) as (_, daemon):
+        choices = daemon.post("/v1/chat/completions", fields).ok()["choices"]
+    # The last call of each may have been cut.
+    calls = [call for c in choices for call in c["message"].get("tool_calls", [])[:-1]]
+    assert calls
+    for call in calls:
+        assert call["function"]["name"] == "count"
+        assert json.loads(call["function"]["arguments"]) == {"n": 7}
+
+
 def test_the_client_parses_a_pydantic_model(tiny):
     with connected(tiny.model()) as (client, _):
         reply = client.chat.completions.parse(model=BASE, messages=HELLO, response_format=Adopt)
