@@ -1,13 +1,14 @@
-/* cgroup.h - the limits that a container or a systemd unit sets on this process. */
+/* cgroup.h - the limits that a container or a systemd unit sets on this process.
+ *
+ * Each is the least of its own cgroup's and those above it, under version 1 or 2, and UINT64_MAX or
+ * nearly so without a limit.
+ */
 #pragma once
 
 #include <stdint.h>
 
-#define CGROUP_ROOT "/sys/fs/cgroup"
-
-/* The least that `limit_in` says for the folder of this process's cgroup and of each above it. */
-uint64_t cgroup_least(uint64_t (*limit_in)(const char *folder));
-
-/* Both are UINT64_MAX without a limit. */
 uint64_t cgroup_memory_bytes(void);
 uint64_t cgroup_cores(void);
+
+/* The limit less what is in use. Cached files count against a limit too, but they give way. */
+uint64_t cgroup_free_memory_bytes(void);

@@ -120,14 +120,35 @@ def test_a_service_manager_that_cannot_be_reached_is_only_a_warning(serve, tiny)
     assert "warning: NOTIFY_SOCKET: 'not-a-path' is not" in daemon.log
 
 
-def test_the_plan_keeps_to_the_limits_of_a_unit_and_its_slice(tiny, tmp_path):
+VERSION_2 = {
+    "own": "0::/system.slice/lorad.service",
+    "groups/system.slice/lorad.service/memory.max": "max",
+    "groups/system.slice/memory.max": 512 << 20,
+    "groups/system.slice/lorad.service/cpu.max": "50000 100000",
+}
+VERSION_1 = {
+    "own": "11:cpuset:/\n10:memory:/slice/unit\n4:cpu,cpuacct:/slice/unit\n0::/slice/unit",
+    "groups/memory/slice/unit/memory.limit_in_bytes": 9223372036854771712,
+    "groups/memory/slice/memory.limit_in_bytes": 512 << 20,
+    "groups/cpu,cpuacct/slice/unit/cpu.cfs_quota_us": -1,
+    "groups/cpu,cpuacct/slice/unit/cpu.cfs_period_us": 100000,
+    "groups/cpu,cpuacct/slice/cpu.cfs_quota_us": 50000,
+    "groups/cpu,cpuacct/slice/cpu.cfs_period_us": 100000,
+}
+VERSION_1_IN_DOCKER = {
+    "own": "10:memory:/docker/3f2a/inner\n4:cpuacct,cpu:/docker/3f2a",
+    "groups/memory/inner/memory.limit_in_bytes": 512 << 20,
+    "groups/cpu/cpu.cfs_quota_us": 100000,
+    "groups/cpu/cpu.cfs_period_us": 100000,
+}
+
+
+@pytest.mark.parametrize("files", [VERSION_2, VERSION_1, VERSION_1_IN_DOCKER])
+def test_the_plan_keeps_to_the_limits_of_a_unit_and_its_slice(tiny, tmp_path, files):
     """The kernel's files are replaced in a mount namespace of the test's own."""
-    unit = tmp_path / "groups/system.slice/lorad.service"
-    unit.mkdir(parents=True)
-    (tmp_path / "own").write_text("0::/system.slice/lorad.service\n")
-    (unit / "memory.max").write_text("max\n")
-    (unit.parent / "memory.max").write_text(f"{512 << 20}\n")
-    (unit / "cpu.max").write_text("50000 100000\n")
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
     mounts = 'mount --bind "$0/groups" /sys/fs/cgroup && mount --bind "$0/own" /proc/$$/cgroup'
 
     def confined(*command):
