@@ -216,6 +216,8 @@ static void on_end(struct sequence *sequence, const struct request_end *end)
         choice_finish(choice, FINISH_LENGTH);
         stream_piece(run, choice);
     }
+    if (choice->finish)
+        metrics_note_end(run->api->service->metrics, choice, end);
     if (--run->running == 0)
         conclude(run);
 }

@@ -88,6 +88,30 @@ def test_counts_equal_the_reported_usage(daemon):
     assert scrape.value("lorad_queue_seconds_sum", cause="adapter_load") > 0
 
 
+def test_vllms_series_for_each_request_follow_its_definitions(serve, tiny):
+    daemon = serve(tiny.model(), "--page-tokens", 16)
+    prompt = list(range(1, 41))
+    daemon.complete(prompt, max_tokens=5, ignore_eos=True)
+    first = Scrape(daemon)
+    gap = first.value("vllm:request_time_per_output_token_seconds_sum")
+    assert gap == pytest.approx(first.value("vllm:request_decode_time_seconds_sum") / 4, abs=1e-6)
+
+    daemon.complete(prompt, max_tokens=1, n=3)
+    scrape = Scrape(daemon)
+    for name, count, total in [
+        ("time_per_output_token_seconds", 4, gap),
+        ("prefill_kv_computed_tokens", 4, 40 + 3 * 8),
+        ("params_max_tokens", 4, 5 + 3),
+        ("num_preemptions", 4, 0),
+        ("params_n", 2, 1 + 3),
+        ("max_num_generation_tokens", 2, 5 + 1),
+    ]:
+        found = [scrape.value(f"vllm:request_{name}_{part}") for part in ("count", "sum")]
+        assert found == [count, total], name
+    assert scrape.value("vllm:prompt_tokens_cached_total") == 3 * 32
+    assert scrape.value("vllm:prompt_tokens_by_source_total", source="local_compute") == 40 + 3 * 8
+
+
 def test_memory_and_residency_agree_with_the_status(daemon):
     scrape = Scrape(daemon)
     memory = daemon.status()["devices"][0]["memory"]

@@ -26,14 +26,18 @@ static const struct buckets durations =
             480, 960, 1920, 7680);
 static const struct buckets lengths =
     BUCKETS(1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 1e4, 2e4, 5e4, 1e5, 2e5);
+static const struct buckets few = BUCKETS(0, 1, 2, 5, 10, 20);
 
 const struct buckets *const measure_buckets[] = {
-    [MEASURE_FIRST_TOKEN] = &delays,    [MEASURE_TOKEN_GAP] = &delays,
-    [MEASURE_TOTAL] = &durations,       [MEASURE_WAIT] = &durations,
-    [MEASURE_WAIT_FOR_ROOM] = &delays,  [MEASURE_WAIT_FOR_LOAD] = &delays,
-    [MEASURE_PREFILL] = &durations,     [MEASURE_DECODE] = &durations,
-    [MEASURE_INFERENCE] = &durations,   [MEASURE_PROMPT_TOKENS] = &lengths,
-    [MEASURE_OUTPUT_TOKENS] = &lengths,
+    [MEASURE_FIRST_TOKEN] = &delays,      [MEASURE_TOKEN_GAP] = &delays,
+    [MEASURE_TOTAL] = &durations,         [MEASURE_WAIT] = &durations,
+    [MEASURE_WAIT_FOR_ROOM] = &delays,    [MEASURE_WAIT_FOR_LOAD] = &delays,
+    [MEASURE_PREFILL] = &durations,       [MEASURE_DECODE] = &durations,
+    [MEASURE_INFERENCE] = &durations,     [MEASURE_PROMPT_TOKENS] = &lengths,
+    [MEASURE_OUTPUT_TOKENS] = &lengths,   [MEASURE_MEAN_TOKEN_GAP] = &delays,
+    [MEASURE_COMPUTED_TOKENS] = &lengths, [MEASURE_MAX_TOKENS] = &lengths,
+    [MEASURE_PREEMPTIONS] = &few,         [MEASURE_SAMPLES] = &few,
+    [MEASURE_LONGEST_OUTPUT] = &lengths,
 };
 
 struct metrics *metrics_new(void)
@@ -114,6 +118,27 @@ void metrics_note_token_gap(struct metrics *metrics, int64_t gap_us)
     measure_time(metrics, MEASURE_TOKEN_GAP, gap_us);
 }
 
+void metrics_note_end(struct metrics *metrics, const struct choice *choice,
+                      const struct request_end *end)
+{
+    measure_time(metrics, MEASURE_MEAN_TOKEN_GAP,
+                 end->generated_tokens > 1 ? end->decode_us / (end->generated_tokens - 1) : 0);
+    measure(metrics, MEASURE_COMPUTED_TOKENS,
+            (double)choice->prompt->tokens.count - end->cached_tokens);
+    measure(metrics, MEASURE_MAX_TOKENS, choice->max_tokens);
+    measure(metrics, MEASURE_PREEMPTIONS, end->preemptions);
+}
+
+/* vLLM counts each prompt with its samples as a request. */
+static void note_samples(struct metrics *metrics, const struct choice *first)
+{
+    uint32_t samples = first->request->samples, longest = 0;
+    for (uint32_t i = 0; i < samples; i++)
+        longest = MAX(longest, choice_generated_tokens(&first[i]));
+    measure(metrics, MEASURE_SAMPLES, samples);
+    measure(metrics, MEASURE_LONGEST_OUTPUT, longest);
+}
+
 static void note_times(struct metrics *metrics, const struct request_times *times, int64_t total_us)
 {
     measure_time(metrics, MEASURE_FIRST_TOKEN, times->first_token_us);
@@ -149,6 +174,9 @@ void metrics_note_request(struct metrics *metrics, const struct generation *gene
         note_times(metrics, times, total_us);
     for (size_t i = 0; i < generation->choice_count; i++)
         note_choice(metrics, &generation->choices[i], status);
+    for (size_t i = 0; status == 200 && i < generation->choice_count;
+         i += generation->choices->request->samples)
+        note_samples(metrics, &generation->choices[i]);
     if (selection->count == 0)
         add_usage(&metrics->base, generation, status);
     for (uint32_t i = 0; i < selection->count; i++)

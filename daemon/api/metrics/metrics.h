@@ -19,6 +19,10 @@ void metrics_free(struct metrics *metrics);
 void metrics_note_request(struct metrics *metrics, const struct generation *generation,
                           const struct request_times *times, int64_t total_us, int status);
 
+/* For a choice that has finished, when the engine ends its sequence. */
+void metrics_note_end(struct metrics *metrics, const struct choice *choice,
+                      const struct request_end *end);
+
 /* The time between two tokens of one choice. */
 void metrics_note_token_gap(struct metrics *metrics, int64_t gap_us);
 

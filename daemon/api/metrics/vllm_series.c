@@ -51,11 +51,35 @@ static void expose_totals(struct scrape *scrape)
          "Tokens looked for in the prefix cache."},
         {"vllm:prefix_cache_hits_total", "counter", (double)totals->cached_tokens,
          "Tokens found there."},
+        {"vllm:prompt_tokens_cached_total", "counter", (double)totals->cached_tokens,
+         "Prompt tokens that were not computed."},
+        {"vllm:spec_decode_num_draft_tokens_total", "counter", (double)totals->drafted_tokens,
+         "Tokens guessed ahead."},
+        {"vllm:spec_decode_num_accepted_tokens_total", "counter", (double)totals->accepted_tokens,
+         "Guesses that were right."},
     };
     for (size_t i = 0; i < COUNT_OF(series); i++) {
         model_family(scrape, series[i].name, series[i].type, series[i].help);
         expose_sample(&scrape->page, "", series[i].value);
     }
+
+    uint32_t deferred =
+        status->waits[WAIT_DISK_TO_HOST].count + status->waits[WAIT_HOST_TO_DEVICE].count +
+        status->waits[WAIT_ADAPTER_CEILING].count + status->waits[WAIT_WORKER_RESTART].count;
+    deferred = MIN(deferred, status->waiting);
+    model_family(scrape, "vllm:num_requests_waiting_by_reason", "gauge",
+                 "Sequences that wait, by why.");
+    expose_labelled(&scrape->page, "reason", "capacity", status->waiting - deferred);
+    expose_labelled(&scrape->page, "reason", "deferred", deferred);
+
+    model_family(scrape, "vllm:prompt_tokens_by_source_total", "counter",
+                 "Prompt tokens, by origin.");
+    expose_labelled(&scrape->page, "source", "local_compute",
+                    (double)(totals->prompt_tokens - totals->cached_tokens));
+    expose_labelled(&scrape->page, "source", "local_cache_hit", (double)totals->cached_tokens);
+
+    model_family(scrape, "vllm:engine_sleep_state", "gauge", "lorad is always awake.");
+    expose_labelled(&scrape->page, "sleep_state", "awake", 1);
 
     const struct metrics *metrics = scrape->metrics;
     model_family(scrape, "vllm:request_success_total", "counter", "Choices, by how they ended.");
@@ -89,6 +113,15 @@ static void expose_histograms(struct scrape *scrape)
         {"vllm:request_inference_time_seconds", MEASURE_INFERENCE, "Prefill and decode."},
         {"vllm:request_prompt_tokens", MEASURE_PROMPT_TOKENS, "A choice's prompt tokens."},
         {"vllm:request_generation_tokens", MEASURE_OUTPUT_TOKENS, "A choice's generated tokens."},
+        {"vllm:request_time_per_output_token_seconds", MEASURE_MEAN_TOKEN_GAP,
+         "A choice's mean time from one token to the next."},
+        {"vllm:request_prefill_kv_computed_tokens", MEASURE_COMPUTED_TOKENS,
+         "A choice's prompt tokens that were not cached."},
+        {"vllm:request_params_max_tokens", MEASURE_MAX_TOKENS, "A choice's limit on its output."},
+        {"vllm:request_num_preemptions", MEASURE_PREEMPTIONS, "How often a choice was preempted."},
+        {"vllm:request_params_n", MEASURE_SAMPLES, "A prompt's choices."},
+        {"vllm:request_max_num_generation_tokens", MEASURE_LONGEST_OUTPUT,
+         "The longest of a prompt's choices."},
     };
     for (size_t i = 0; i < COUNT_OF(series); i++) {
         enum measure measure = series[i].measure;
