@@ -62,6 +62,8 @@ const struct option_row option_rows[] = {
      .help = "its members may use the socket, admin routes included"},
     {"listen", "HOST:PORT", OPTION_TEXT, AT(listen), NULL,
      .help = "TCP too; other than loopback it needs --api-key or --no-auth"},
+    {"root-path", "PREFIX", OPTION_TEXT, AT(root_path), NULL,
+     .help = "routes also answer below this path, for a proxy that passes it on"},
     {"api-key", "KEY ...", OPTION_TEXTS, AT(api_keys), NULL,
      .help = "the bearer tokens for TCP"},
     {"admin-key", "KEY", OPTION_TEXT, AT(admin_key), NULL,

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/arguments.h"
+#include "base/cstring.h"
 #include "base/environment.h"
 #include "base/file.h"
 #include "base/memory.h"
@@ -133,47 +135,34 @@ static const struct option_row *find_row(const char *name, struct error *err)
     return NULL;
 }
 
-static bool is_option(const char *argument)
+static bool read_option(struct options *options, const struct argument *argument,
+                        struct arguments *walk, struct error *err)
 {
-    return strncmp(argument, "--", 2) == 0 || strcmp(argument, "-h") == 0;
-}
-
-/* Takes one option and its values from *next, a list that ends with NULL. */
-static bool read_option(struct options *options, char ***next, struct error *err)
-{
-    const char *argument = *(*next)++;
-    if (!is_option(argument) && *argument == '-')
-        return fail(err, ERR_INVALID, "unknown option %s", argument);
-    if (!is_option(argument))
+    if (!argument->is_option)
         return fail(err, ERR_INVALID, "unexpected argument '%s'; the model goes after --model",
-                    argument);
-    argument = strcmp(argument, "-h") == 0 ? "help" : argument + 2;
-    const char *equals = strchrnul(argument, '=');
-    char *name = xmemdup(argument, equals - argument);
+                    argument->text);
+    const char *name =
+        strcmp(argument->text, "-h") == 0 ? "help" : text_after(argument->name, "--");
+    if (!name)
+        return fail(err, ERR_INVALID, "unknown option %s", argument->text);
     const struct option_row *row = find_row(name, err);
-    free(name);
     if (!row)
         return false;
     if (row->plan_only && options->command != COMMAND_PLAN)
         return fail(err, ERR_INVALID, "--%s is only for `lorad plan`", row->name);
 
-    const char *value;
-    if (*equals)
-        value = equals + 1;
-    else if (row->kind == OPTION_SWITCH)
-        value = "true";
-    else if (**next && !is_option(**next))
-        value = *(*next)++;
-    else
+    const char *value = row->kind == OPTION_SWITCH && !argument->attached
+                            ? "true"
+                            : arguments_value(walk, argument, VALUE_IS_NO_LONG_OPTION);
+    if (!value)
         return fail(err, ERR_INVALID, "--%s needs a value: %s", row->name, row->operand);
-
     if (row->kind == OPTION_TEXTS)
         text_list_free(member_of(options, row));
     bool ok = give(options, row, value, err);
 
     /* Only the first value may start with a dash, so that a mistyped flag never becomes a key. */
-    while (ok && option_takes_several(row) && **next && ***next != '-')
-        ok = give(options, row, *(*next)++, err);
+    while (ok && option_takes_several(row) && (value = arguments_take(walk, VALUE_IS_NO_OPTION)))
+        ok = give(options, row, value, err);
     return ok || fail_context(err, "--%s", row->name);
 }
 
@@ -181,8 +170,9 @@ static bool read_arguments(struct options *options, char **arguments, struct err
 {
     struct text_list native = {0};
     bool ok = foreign_translate(arguments, &native, &options->notices, err);
-    for (char **next = native.items; ok && next && *next;)
-        ok = read_option(options, &next, err);
+    struct argument argument;
+    for (struct arguments walk = {.next = native.items}; ok && arguments_next(&walk, &argument);)
+        ok = read_option(options, &argument, &walk, err);
     text_list_free(&native);
     return ok;
 }
@@ -263,6 +253,9 @@ static bool check_together(const struct options *options, struct error *err)
         (text_list_has(&options->api_keys, options->metrics_key) ||
          (options->admin_key && strcmp(options->admin_key, options->metrics_key) == 0)))
         return fail(err, ERR_INVALID, "--metrics-key must differ from --api-key and --admin-key");
+    if (options->root_path && (*options->root_path != '/' || strpbrk(options->root_path, "?# ")))
+        return fail(err, ERR_INVALID, "--root-path: '%s' is not a path such as /llm",
+                    options->root_path);
     if (options->command == COMMAND_SERVE && !options->state)
         return fail(err, ERR_INVALID, "--state is needed, since HOME is not set");
     return check_lora_modules(options, err);

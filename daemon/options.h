@@ -48,6 +48,7 @@ struct options {
 
     char *socket;
     char *listen;
+    char *root_path;
     struct text_list api_keys;
     char *admin_key;
     char *metrics_key;

@@ -279,6 +279,7 @@ bool serve(const struct options *options, struct error *err)
                                       .metrics_key = options->metrics_key,
                                       .public_metrics = options->public_metrics};
         daemon.api = api_new(daemon.events, access, (int64_t)(options->client_timeout_s * 1e6));
+        daemon.api->root_path = options->root_path;
         http_limit_memory(daemon.api->http, options->client_memory_bytes);
         add_watches(&daemon);
         ok = live(&daemon, err);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/arguments.h"
 #include "base/environment.h"
 #include "base/memory.h"
 #include "base/suggestion.h"
@@ -21,7 +22,7 @@ bool parse_number(const char *text, double *out)
 static bool find_option(const char *argument, enum option *out, struct error *err)
 {
     bool is_long = argument[1] == '-';
-    char *name = xmemdup(argument + 1 + is_long, strcspn(argument + 1 + is_long, "="));
+    const char *name = argument + 1 + is_long;
     struct suggestion suggestion = suggestion_for(name);
     for (*out = 0; *out < OPTION_COUNT; ++*out) {
         const struct option_row *row = &option_rows[*out];
@@ -35,7 +36,6 @@ static bool find_option(const char *argument, enum option *out, struct error *er
                   suggestion.best);
     else if (!found)
         error_set(err, ERR_INVALID, "", "there is no option %s%s", is_long ? "--" : "-", name);
-    free(name);
     return found;
 }
 
@@ -55,30 +55,23 @@ static bool store_value(const struct option_row *row, const char *text, json_t *
     return true;
 }
 
-/* Moves *cursor past a value that is an argument of its own. */
-static bool read_option(char ***cursor, struct invocation *invocation, struct error *err)
+static bool read_option(const struct argument *argument, struct arguments *walk,
+                        struct invocation *invocation, struct error *err)
 {
     enum option option;
-    if (!find_option(**cursor, &option, err))
+    if (!find_option(argument->name, &option, err))
         return false;
     const struct option_row *row = &option_rows[option];
-    const char *equals = strchr(**cursor, '=');
     if (row->kind == VALUE_NONE) {
         invocation->options[option] = json_true();
-        return !equals || fail(err, ERR_INVALID, "--%s takes no value", row->name);
+        return !argument->attached || fail(err, ERR_INVALID, "--%s takes no value", row->name);
     }
-    if (!equals && !(*cursor)[1])
+    const char *text = arguments_value(walk, argument, VALUE_IS_ANYTHING);
+    if (!text)
         return fail(err, ERR_INVALID, "--%s needs a value: %s", row->name, row->value_name);
-    const char *text = equals ? equals + 1 : *++*cursor;
     if (row->key && !utf8_is_valid(text, strlen(text)))
         return fail(err, ERR_INVALID, "the value of --%s must be UTF-8", row->name);
     return store_value(row, text, &invocation->options[option], err);
-}
-
-static bool is_option(const char *argument)
-{
-    double number;
-    return argument[0] == '-' && argument[1] && !parse_number(argument, &number);
 }
 
 /* ---- The command */
@@ -156,14 +149,11 @@ bool invocation_parse(char **arguments, struct invocation *out, struct error *er
         count++;
     *out =
         (struct invocation){.operands = xcalloc(count + 1, sizeof *out->operands), .misused = true};
-    bool more_options = true;
-    for (char **cursor = arguments; *cursor; cursor++) {
-        if (more_options && strcmp(*cursor, "--") == 0)
-            more_options = false;
-        else if (!(more_options && is_option(*cursor) ? read_option(&cursor, out, err)
-                                                      : read_word(*cursor, out, err)))
+    struct argument argument;
+    for (struct arguments walk = {.next = arguments}; arguments_next(&walk, &argument);)
+        if (!(argument.is_option ? read_option(&argument, &walk, out, err)
+                                 : read_word(argument.text, out, err)))
             return false;
-    }
     out->address = address_of(out);
     out->misused = !check_use(out, err);
     return !out->misused;

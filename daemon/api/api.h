@@ -20,6 +20,7 @@ struct api {
     struct event_base *events;
     struct http *http;
     struct access_rules access;
+    const char *root_path;   /* a prefix that routes may have; or NULL */
     struct service *service; /* NULL until start-up is done */
     atomic_bool stopping;
     struct jobs *jobs[WORK_CLASSES]; /* by the size of the work, smallest first */

@@ -122,9 +122,21 @@ static bool check_need(const struct api *api, enum need need, struct error *err)
     return api_check_ready(api, err);
 }
 
+/* A proxy may or may not take its prefix off, so both forms of a path are served. */
+static void drop_root_path(struct exchange *exchange, const char *root)
+{
+    size_t length = root ? strlen(root) - text_ends_with(root, "/") : 0;
+    char *path = exchange->path;
+    if (length == 0 || strncmp(path, root, length) != 0 || (path[length] && path[length] != '/'))
+        return;
+    exchange->path = xstrdup(path[length] ? path + length : "/");
+    free(path);
+}
+
 void routes_dispatch(struct exchange *exchange, void *context)
 {
     struct api *api = context;
+    drop_root_path(exchange, api->root_path);
     const char *method = strcmp(exchange->method, "HEAD") == 0 ? "GET" : exchange->method;
     const struct route *route = find_route(method, exchange->path);
     struct error err;

@@ -1,4 +1,5 @@
-/* flag_table.c - every flag of vLLM and LoRAX that is not simply an option of lorad too. */
+/* flag_table.c - the flags of vLLM and LoRAX that are not simply options of lorad too. The rest
+ * of vLLM's are in vllm_tuning.c. */
 #include "base/memory.h"
 #include "foreign/translation.h"
 
@@ -15,6 +16,7 @@
 #define OWN_TOKENIZER "the tokenizer is the one in the model's folder"
 #define OWN_KERNELS "lorad has one set of kernels"
 #define ONE_SERVER "one process serves HTTP, on several threads"
+#define BUILT_IN "structured output is built in"
 #define ONLY_TEXT "lorad only generates text"
 #define NO_CORS "lorad sends no CORS headers; put a proxy in front for pages of other origins"
 #define NO_TRACES "lorad sends no traces; the log has each request's timings"
@@ -39,6 +41,13 @@ const struct foreign_flag foreign_flags[] = {
     {"--block-size",             TAKES_ONE,  rename_flag, .text = "page-tokens"},
     {"--kv-cache-memory-bytes",  TAKES_ONE,  rename_flag, .text = "pool-size"},
     {"--lora-extra-vocab-size",  TAKES_ONE,  rename_flag, .text = "max-added-tokens"},
+    {"--device-memory-utilization", TAKES_ONE, rename_flag, .text = "gpu-memory-utilization"},
+    {"--shutdown-timeout",       TAKES_ONE,  rename_flag, .text = "drain-timeout"},
+    {"--max-num-queued-reqs",    TAKES_ONE,  rename_flag, .text = "max-waiting"},
+    {"--device-ids",             TAKES_ONE,  .translate = translate_device_ids},
+    {"--structured-outputs-config", TAKES_ONE, translate_structured_outputs, .text = BUILT_IN},
+    {"--structured-outputs-config.backend", TAKES_ONE, not_needed, .text = BUILT_IN},
+    {"--tokenizer-revision",     TAKES_ONE,  keep_part, .part = PART_TOKENIZER_REVISION},
     {"--uvicorn-log-level",      TAKES_ONE,  .translate = translate_log_level},
     {"--quantization",           TAKES_ONE,  translate_quantization, "nf4", .harmless = "none"},
     {"-q",                       TAKES_ONE,  translate_quantization, "nf4", .harmless = "none"},
@@ -66,9 +75,9 @@ const struct foreign_flag foreign_flags[] = {
     {"--seed",                   TAKES_ONE,  not_needed, .text = "each request has a seed of its own"},
     {"--max-logprobs",           TAKES_ONE,  not_needed, .text = "a request can have up to 20"},
     {"--download-dir",           TAKES_ONE,  set_variable, .text = "HF_HUB_CACHE"},
-    {"--hf-token",               TAKES_OPTIONAL, set_variable, "HF_TOKEN", .harmless = "true|false"},
+    {"--hf-token",               TAKES_OPTIONAL, translate_hub_token, .text = "HF_TOKEN", .harmless = "false"},
     {"--enable-auto-tool-choice", TAKES_NONE, not_needed, .text = "tools are always on"},
-    {"--guided-decoding-backend", TAKES_ONE, not_needed, .text = "structured output is built in"},
+    {"--guided-decoding-backend", TAKES_ONE, not_needed, .text = BUILT_IN},
     {"--speculative-config",     TAKES_ONE,  not_needed, .text = "it changes no answer; lorad's own is --speculative-ngram"},
     {"--enable-prompt-tokens-details", TAKES_NONE, not_needed, .text = "usage always has cached_tokens"},
     {"--enable-request-id-headers", TAKES_NONE, not_needed, .text = "replies always have X-Request-Id"},

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/arguments.h"
 #include "base/cstring.h"
 #include "base/environment.h"
 #include "base/file.h"
@@ -15,24 +16,21 @@
 #define VLLM_PORT "8000"
 #define LORAX_PORT "3000"
 
-static bool is_flag(const char *argument)
+/* As arguments_next, with '_' standing for '-' in a name, as vLLM allows. */
+static bool next_argument(struct arguments *walk, struct argument *out)
 {
-    return argument[0] == '-' && (argument[1] == '-' || isalpha((unsigned char)argument[1]));
-}
-
-/* Whether the argument is the flag, perhaps with "=VALUE", and with '_' for '-' as vLLM allows. */
-static bool spells(const char *argument, const char *name)
-{
-    for (; *name; name++, argument++)
-        if (*argument != *name && !(*argument == '_' && *name == '-'))
-            return false;
-    return !*argument || *argument == '=';
+    if (!arguments_next(walk, out))
+        return false;
+    for (char *letter = out->name; (letter = strchr(letter, '_'));)
+        *letter = '-';
+    return true;
 }
 
 static bool has_flag(char **arguments, const char *name)
 {
-    for (; arguments && *arguments; arguments++)
-        if (spells(*arguments, name))
+    struct argument argument;
+    for (struct arguments walk = {.next = arguments}; next_argument(&walk, &argument);)
+        if (strcmp(argument.name, name) == 0)
             return true;
     return false;
 }
@@ -56,74 +54,102 @@ static bool translate_value(struct translation *translation, const struct foreig
     return is_harmless(flag, value) || flag->translate(translation, flag, value, err);
 }
 
-static bool value_follows(char **next)
-{
-    return *next && !is_flag(*next);
-}
-
-/* Takes the flag's values from *next. */
 static bool translate_flag(struct translation *translation, const struct foreign_flag *flag,
-                           const char *argument, char ***next, struct error *err)
+                           const struct argument *argument, struct arguments *walk,
+                           struct error *err)
 {
-    const char *equals = strchr(argument, '='), *value = "true";
-    if (equals)
-        value = equals + 1;
-    else if (flag->arity != TAKES_NONE && value_follows(*next))
-        value = *(*next)++;
-    else if (flag->arity == TAKES_ONE || flag->arity == TAKES_MANY)
+    const char *value = flag->arity == TAKES_NONE
+                            ? argument->attached
+                            : arguments_value(walk, argument, VALUE_IS_NO_OPTION);
+    if (!value && (flag->arity == TAKES_ONE || flag->arity == TAKES_MANY))
         return fail(err, ERR_INVALID, "%s needs a value", flag->name);
 
-    bool ok = translate_value(translation, flag, value, err);
-    while (ok && flag->arity == TAKES_MANY && value_follows(*next))
-        ok = translate_value(translation, flag, *(*next)++, err);
+    bool ok = translate_value(translation, flag, value ? value : "true", err);
+    while (ok && flag->arity == TAKES_MANY && (value = arguments_take(walk, VALUE_IS_NO_OPTION)))
+        ok = translate_value(translation, flag, value, err);
     return ok || fail_context(err, "%s", flag->name);
 }
 
-static void pass_through(struct translation *translation, const char *argument)
+static const struct foreign_flag *find_flag(const char *name)
 {
-    struct text_list *native = translation->native;
-    text_list_add(native, "%s", argument);
-    for (char *at = native->items[native->count - 1];
-         argument[0] == '-' && argument[1] == '-' && *at && *at != '='; at++)
-        if (*at == '_')
-            *at = '-';
-}
-
-static const struct foreign_flag *find_flag(const char *argument)
-{
-    for (size_t i = 0; *argument == '-' && i < foreign_flag_count; i++)
-        if (spells(argument, foreign_flags[i].name))
-            return &foreign_flags[i];
+    for (size_t i = 0; i < foreign_flag_count + vllm_tuning_flag_count; i++) {
+        const struct foreign_flag *flag =
+            i < foreign_flag_count ? &foreign_flags[i] : &vllm_tuning_flags[i - foreign_flag_count];
+        if (strcmp(name, flag->name) == 0)
+            return flag;
+    }
     return NULL;
 }
 
-/* Each of vLLM's switches has an opposite, such as --no-enforce-eager. */
-static bool translate_opposite(struct translation *translation, const char *argument)
+/* vLLM takes one member of a flag's JSON as --FLAG.MEMBER VALUE, and -O3 for an optimization level.
+ * Both are rewritten as the plain flag. */
+static const struct foreign_flag *find_short_form(struct argument *argument)
 {
-    if (!text_starts_with(argument, "--no-") || strchr(argument, '='))
-        return false;
-    char *name = xasprintf("--%s", argument + strlen("--no-"));
+    if (text_starts_with(argument->name, "-O")) {
+        if (!argument->attached && argument->text[2])
+            argument->attached = argument->text + 2;
+        return find_flag("--optimization-level");
+    }
+    char *name = xmemdup(argument->name, strcspn(argument->name, "."));
     const struct foreign_flag *flag = find_flag(name);
     free(name);
-    if (!flag || (flag->arity != TAKES_NONE && flag->arity != TAKES_OPTIONAL))
-        return false;
-    if (!is_harmless(flag, "false"))
-        text_list_add(translation->notices, "%s is not needed: %s", argument, flag->text);
+    bool ignores_value = flag && (flag->translate == not_needed || flag->translate == not_there);
+    return ignores_value ? flag : NULL;
+}
+
+/* Each of vLLM's switches has an opposite, such as --no-enforce-eager. */
+static const struct foreign_flag *find_opposite(const struct argument *argument)
+{
+    if (!text_starts_with(argument->name, "--no-") || argument->attached)
+        return NULL;
+    char *name = xasprintf("--%s", argument->name + strlen("--no-"));
+    const struct foreign_flag *flag = find_flag(name);
+    free(name);
+    return flag && (flag->arity == TAKES_NONE || flag->arity == TAKES_OPTIONAL) ? flag : NULL;
+}
+
+/* lorad's own options go on with the spelling that it knows. One dash may also start a key. */
+static bool pass_through(struct translation *translation, const struct argument *argument,
+                         struct error *err)
+{
+    if (!text_starts_with(argument->name, "--"))
+        text_list_add(translation->native, "%s", argument->text);
+    else if (strchr(argument->name, '.'))
+        return fail(err, ERR_UNSUPPORTED, "%.*s: give the flag before the dot its whole JSON",
+                    (int)strcspn(argument->text, "="), argument->text);
+    else
+        text_list_add(translation->native, "%s%s", argument->name, strchrnul(argument->text, '='));
     return true;
 }
 
-static bool translate_arguments(struct translation *translation, char **next, struct error *err)
+static bool translate_argument(struct translation *translation, struct argument *argument,
+                               struct arguments *walk, struct error *err)
 {
-    while (*next) {
-        const char *argument = *next++;
-        const struct foreign_flag *flag = find_flag(argument);
-        if (flag && !translate_flag(translation, flag, argument, &next, err))
+    const struct foreign_flag *flag = find_flag(argument->name),
+                              *opposite = find_opposite(argument);
+    flag = flag ? flag : find_short_form(argument);
+    if (!flag && !opposite)
+        return pass_through(translation, argument, err);
+    if (flag && !translate_flag(translation, flag, argument, walk, err))
+        return false;
+    if (!flag && !is_harmless(opposite, "false"))
+        text_list_add(translation->notices, "%s is not needed: %s", argument->text, opposite->text);
+
+    /* It would join an earlier list, such as that of the keys. */
+    const char *stray = arguments_take(walk, VALUE_IS_NO_OPTION);
+    return !stray ||
+           fail(err, ERR_INVALID, "unexpected argument '%s' after %s", stray, argument->name);
+}
+
+static bool translate_arguments(struct translation *translation, char **arguments,
+                                struct error *err)
+{
+    struct argument argument;
+    for (struct arguments walk = {.next = arguments}; next_argument(&walk, &argument);) {
+        if (walk.only_operands)
+            return fail(err, ERR_INVALID, "unexpected argument '%s' after --", argument.text);
+        if (!translate_argument(translation, &argument, &walk, err))
             return false;
-        if (!flag && !translate_opposite(translation, argument))
-            pass_through(translation, argument);
-        else if (value_follows(next)) /* It would join an earlier list, such as that of the keys. */
-            return fail(err, ERR_INVALID, "unexpected argument '%s' after %.*s", *next,
-                        (int)strcspn(argument, "="), argument);
     }
     return true;
 }
@@ -186,6 +212,13 @@ static bool check_tokenizer(const struct translation *translation, struct error 
 {
     const char *tokenizer = translation->parts[PART_TOKENIZER];
     const char *model = translation->parts[PART_MODEL];
+    const char *wanted = translation->parts[PART_TOKENIZER_REVISION];
+    const char *revision = translation->parts[PART_REVISION];
+    if (wanted && strcmp(wanted, revision ? revision : "main") != 0)
+        return fail(
+            err, ERR_UNSUPPORTED,
+            "--tokenizer-revision: '%s' is not supported: the tokenizer is that of --revision",
+            wanted);
     return !tokenizer || (model && strcmp(tokenizer, model) == 0) ||
            fail(err, ERR_UNSUPPORTED,
                 "--tokenizer: '%s' is not supported: the tokenizer is the model's own", tokenizer);
@@ -279,9 +312,9 @@ bool foreign_translate(char **arguments, struct text_list *native, struct text_l
 {
     struct translation translation = {.native = native, .notices = notices};
     bool serves = *arguments && strcmp(*arguments, "serve") == 0;
-    arguments += serves;
-    if (serves && value_follows(arguments))
-        translation.parts[PART_MODEL] = *arguments++;
+    struct arguments walk = {.next = arguments + serves};
+    translation.parts[PART_MODEL] = serves ? arguments_take(&walk, VALUE_IS_NO_OPTION) : NULL;
+    arguments = walk.next;
 
     /* PORT and DTYPE could be anyone's, so they count only beside LoRAX's name for the model. */
     if (has_flag(arguments, "--model-id") ||

@@ -17,6 +17,7 @@ enum part {
     PART_PORT,
     PART_SOCKET,
     PART_TOKENIZER,
+    PART_TOKENIZER_REVISION,
     PART_SHARDS, /* vLLM's count */
     PART_SHARDED,
     PART_COUNT,
@@ -54,10 +55,13 @@ struct foreign_flag {
 
 extern const struct foreign_flag foreign_flags[];
 extern const size_t foreign_flag_count;
+extern const struct foreign_flag vllm_tuning_flags[];
+extern const size_t vllm_tuning_flag_count;
 
 /* ---- translators.c */
 
 translator rename_flag, keep_part, set_variable, not_needed, not_there, not_supported;
 translator translate_dtype, translate_load_format, translate_quantization, translate_context,
     translate_step_budget, translate_lora_module, translate_preloaded, translate_default_adapter,
-    translate_adapter_source, translate_log_level, translate_config_overrides;
+    translate_adapter_source, translate_log_level, translate_config_overrides, translate_hub_token,
+    translate_device_ids, translate_structured_outputs;

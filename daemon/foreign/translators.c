@@ -48,6 +48,14 @@ bool set_variable(struct translation *translation, const struct foreign_flag *fl
     return setenv(flag->text, value, true) == 0 || fail_errno(err, "set %s", flag->text);
 }
 
+/* The flag asks for a token in so many words. With no value, that is the login's. */
+bool translate_hub_token(struct translation *translation, const struct foreign_flag *flag,
+                         const char *value, struct error *err)
+{
+    unsetenv("HF_HUB_DISABLE_IMPLICIT_TOKEN");
+    return strcasecmp(value, "true") == 0 || set_variable(translation, flag, value, err);
+}
+
 /* Once for a flag, however many values it has. */
 static void explain(struct translation *translation, const struct foreign_flag *flag,
                     const char *verdict)
@@ -175,6 +183,31 @@ bool translate_config_overrides(struct translation *translation, const struct fo
     }
     json_decref(overrides);
     return ok;
+}
+
+/* Which library makes the masks changes no answer. Its other settings do. */
+bool translate_structured_outputs(struct translation *translation, const struct foreign_flag *flag,
+                                  const char *value, struct error *err)
+{
+    const char *key;
+    json_t *member, *config = json_parse(value, strlen(value), "the JSON", err);
+    bool ok =
+        config && (json_is_object(config) || fail(err, ERR_INVALID, "the JSON must be an object"));
+    json_object_foreach (config, key, member)
+        if (ok && strcmp(key, "backend") != 0 && !json_is_false(member))
+            ok = fail(err, ERR_UNSUPPORTED, "'%s' is not supported", key);
+    json_decref(config);
+    return ok && not_needed(translation, flag, value, err);
+}
+
+bool translate_device_ids(struct translation *translation, const struct foreign_flag *flag,
+                          const char *value, struct error *err)
+{
+    (void)flag;
+    text_list_add(translation->native, "--device=cuda:%s", value);
+    return !value[strspn(value, "0123456789,")] ||
+           fail(err, ERR_UNSUPPORTED,
+                "'%s' is not supported: give numbers, or UUIDs in CUDA_VISIBLE_DEVICES", value);
 }
 
 /* ---- Token counts */

@@ -318,7 +318,7 @@ def test_sharded_settings_that_broke_lorax_fit_their_cards(
         ("--api-key k --enforce-eager True", "unexpected argument 'True' after --enforce-eager"),
         ("""--hf-overrides '{"sliding_window": 8}'""", "'sliding_window' is not supported"),
         ("--runner pooling", "only generates text"),
-        ("--served-model-name one -O3", "unknown option -O3"),
+        ("--served-model-name one -X3", "unknown option -X3"),
         ("--max-loras", "--max-loras needs a value"),
         ("--max-total-tokens many", "--max-total-tokens: 'many'"),
         ("--lora-modules {broken", "--lora-modules: the JSON"),

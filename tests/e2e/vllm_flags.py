@@ -1,0 +1,110 @@
+"""The flags of `vllm serve` in vLLM 0.36, from the names and types in its argument parsers."""
+
+SWITCHES = """
+    --trust-remote-code --allow-deprecated-quantization --enforce-eager
+    --enable-return-routed-experts --return-sampling-mask --use-fp64-gumbel
+    --enable-trace-replay --disable-sliding-window --skip-tokenizer-init --enable-prompt-embeds
+    --hf-token --enable-sleep-mode --sleep-mode-offload-cudagraph --enable-cumem-allocator
+    --enable-nccl-comm-suspend --checkpoint-prepare-on-startup --use-tqdm-on-load
+    --release-weight-page-cache --shuffle-safetensors-files
+    --enable-mamba-cache-stochastic-rounding --numa-bind --dcp-q-replicate
+    --data-parallel-hybrid-lb -dph --data-parallel-external-lb -dpe
+    --data-parallel-multi-port-external-lb -dpm --enable-hc-sp --enable-expert-parallel -ep
+    --enable-batch-sharded-sampling --enable-ep-weight-filter --enable-dbo
+    --enable-shm-tensor-arena --enable-elastic-ep --disable-nccl-for-dp-synchronization
+    --enable-eplb --ray-workers-use-nsight --disable-custom-all-reduce --enable-fault-tolerance
+    --enable-extensible-kv-cache --enable-prefix-caching --kv-sharing-fast-prefill
+    --swa-bounded-replay --enable-mamba-shared-prefix-checkpoint --use-replayssm
+    --language-model-only --enable-mm-embeds --mm-encoder-only
+    --mm-encoder-fp8-scale-save-every-wrap --interleave-mm-strings --skip-mm-profiling
+    --mm-device-do-normalize --enable-lora --enable-tower-connector-lora --fully-sharded-loras
+    --enable-lora-embedding-modules --specialize-active-lora --enable-mixed-moe-lora-format
+    --enable-moe-shared-loras --kv-cache-metrics --cudagraph-metrics
+    --enable-layerwise-nvtx-tracing --enable-mfu-metrics --enable-logging-iteration-details
+    --jit-monitor-verbose --long-prefill-token-threshold-adaptive --enable-chunked-prefill
+    --disable-chunked-mm-input --scheduler-reserve-full-isl --enable-prefill-hold
+    --disable-hybrid-kv-cache-manager --async-scheduling --enable-flashinfer-autotune
+    --monokernel --disable-log-stats --aggregate-engine-logging --fail-on-environ-validation
+    --enable-log-requests --trust-request-chat-template --trust-request-mm-kwargs
+    --enable-prompt-token-ids --return-tokens-as-token-ids --enable-auto-tool-choice
+    --exclude-tools-when-tool-choice-none --enable-prompt-tokens-details
+    --enable-per-request-metrics --enable-server-load-tracking --enable-force-include-usage
+    --enable-tokenizer-info-endpoint --enable-log-outputs --enable-log-deltas
+    --cohere-is-reasoning-model --log-error-stack --tokens-only --enable-scale-out
+    --disable-uvicorn-access-log --allow-credentials --enable-ssl-refresh
+    --enable-request-id-headers --disable-fastapi-docs --enable-offline-docs
+    --enable-flash-late-interaction --headless --grpc
+""".split()  # noqa: SIM905
+
+WITH_A_VALUE = """
+    --runner --convert --tokenizer --tokenizer-mode --dtype --seed --hf-config-path
+    --allowed-local-media-path --revision --code-revision --tokenizer-revision --max-model-len
+    --quantization -q --quantization-config --max-logprobs --logprobs-mode --served-model-name
+    --config-format --hf-overrides --model-class-overrides --pooler-config --generation-config
+    --override-generation-config --sleep-mode-backend --model-impl --io-processor-plugin
+    --renderer-num-workers --load-format --download-dir --safetensors-load-strategy
+    --safetensors-prefetch-num-threads --safetensors-prefetch-block-size
+    --model-loader-extra-config --pt-load-map-location --attention-backend --mamba-backend
+    --mamba-ssu-algorithm --mamba-prefill-backend --mamba-cache-philox-rounds --reasoning-parser
+    --reasoning-parser-plugin --distributed-executor-backend --pipeline-parallel-size -pp
+    --master-addr --master-port --nnodes -n --node-rank -r --distributed-timeout-seconds
+    --cpu-distributed-timeout-seconds --device-ids --tensor-parallel-size -tp
+    --decode-context-parallel-size -dcp --dcp-comm-backend --dcp-kv-cache-interleave-size
+    --cp-kv-cache-interleave-size --prefill-context-parallel-size -pcp --data-parallel-size -dp
+    --data-parallel-rank -dpn --data-parallel-start-rank -dpr --data-parallel-size-local -dpl
+    --data-parallel-address -dpa --data-parallel-rpc-port -dpp
+    --data-parallel-coordinator-startup-timeout-seconds --data-parallel-backend -dpb
+    --all2all-backend --all2all-timeout-seconds --ubatch-size --elastic-ep-max-dp-size
+    --dbo-decode-token-threshold --dp-sync-interval --dbo-prefill-token-threshold --dbo-schedule
+    --eplb-config --expert-placement-strategy --max-parallel-loading-workers --worker-cls
+    --worker-extension-cls --fault-tolerance-config --block-size --gpu-memory-utilization
+    --device-memory-utilization --kv-cache-memory-bytes --kv-cache-dtype
+    --num-gpu-blocks-override --prefix-caching-hash-algo --prefix-cache-retention-interval
+    --mamba-cache-dtype --mamba-ssm-cache-dtype --mamba-block-size --prefix-match-unit
+    --replayssm-buffer-len --kv-offloading-size --kv-offloading-backend --offload-backend
+    --cpu-offload-gb --offload-group-size --offload-num-in-group --offload-prefetch-step
+    --limit-mm-per-prompt --media-io-kwargs --mm-processor-kwargs --mm-processor-cache-gb
+    --mm-processor-cache-type --mm-hasher-algorithm --mm-shm-cache-max-object-size-mb
+    --mm-shm-cache-buffer-name --mm-encoder-tp-mode --mm-encoder-attn-backend
+    --mm-encoder-attn-dtype --mm-encoder-fp8-scale-path --mm-encoder-fp8-scale-save-path
+    --mm-encoder-fp8-scale-save-margin --video-pruning-rate --video-pruning-method
+    --mm-tensor-ipc --mm-processor-device --mm-ipc-gpu-memory-gb --max-loras --max-lora-rank
+    --max-expert-lora-rank --lora-split-k-reduction --lora-dtype --max-cpu-loras
+    --default-mm-loras --max-lora-cls-labels --logging-config --log-level
+    --show-hidden-metrics-for-version --otlp-traces-endpoint --per-request-spec-decode-metrics
+    --kv-cache-metrics-sample --custom-histogram-buckets --jit-monitor-mode
+    --max-num-batched-tokens --max-num-scheduled-tokens --max-num-seqs --max-num-active-seqs
+    --max-num-inflight-kv-loads --max-async-kv-loads-per-step --max-num-queued-reqs
+    --max-num-queued-tokens --long-prefill-token-threshold --pp-microbatch-min-tokens
+    --scheduling-policy --encoder-cache-size --scheduler-cls --watermark
+    --prefill-schedule-interval --prefill-hold-ttft-weight --prefill-hold-max-wait
+    --cache-aware-admission-window --cache-aware-admission-threshold --async-scheduling-depth
+    --stream-interval --max-cudagraph-capture-size --ir-op-priority --moe-backend
+    --linear-backend --sparse-indexer-topk-backend --speculative-config -sc --spec-method
+    --spec-model --spec-tokens --watermark-config --diffusion-config -dc --kv-transfer-config
+    --kv-events-config --ec-events-config --ec-transfer-config --ec-manager-config
+    --compilation-config -cc --attention-config -ac --engram-config --reasoning-config
+    --kernel-config --additional-config --structured-outputs-config --aux-output-config
+    --profiler-config --watchdog-config --optimization-level --performance-mode
+    --model-share-config --weight-transfer-config --shutdown-timeout --gdn-prefill-backend
+    --kda-prefill-backend --kda-decode-backend --model --chat-template
+    --chat-template-content-format --default-chat-template-kwargs --reasoning-effort-map
+    --response-role --tool-call-parser --tool-parser-plugin --tool-strict-level --tool-server
+    --max-log-len --sse-keep-alive-interval --cohere-format --anthropic-disabled-thinking-effort
+    --fingerprint-mode --fingerprint-value --max-tokenize-tokens --host --port
+    --mm-tensor-refs-config --grpc-port --data-parallel-supervisor-port
+    --dp-supervisor-probe-interval-s --dp-supervisor-probe-timeout-s
+    --dp-supervisor-probe-failure-threshold --uds --uvicorn-log-level
+    --disable-access-log-for-endpoints --allowed-origins --allowed-methods --allowed-headers
+    --ssl-keyfile --ssl-certfile --ssl-ca-certs --ssl-cert-reqs --ssl-ciphers --root-path
+    --middleware --h11-max-incomplete-event-size --h11-max-header-count
+    --endpoint-plugin-stop-timeout --headless-client-handshake-address --api-server-count -asc
+    --config
+""".split()  # noqa: SIM905
+
+WITH_SEVERAL = """
+    --allowed-media-domains --sleep-preserve-parameter-names --masked-token-ids
+    --logits-processors --ignore-patterns --numa-bind-nodes --numa-bind-cpus
+    --kv-cache-dtype-skip-layers --cpu-offload-params --offload-params --lora-target-modules
+    --collect-detailed-traces --cudagraph-capture-sizes --lora-modules --api-key
+""".split()  # noqa: SIM905
