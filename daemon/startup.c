@@ -32,7 +32,7 @@
 static bool locate_model(struct startup *startup, struct error *err)
 {
     const struct options *options = startup->options;
-    char commit[41];
+    char commit[HUB_COMMIT_BYTES];
     struct model_source source = {
         .text = options->model,
         .select = options->load_format == LOAD_DUMMY ? hub_select_model_without_weights

@@ -10,6 +10,7 @@
 #include "base/other_formats.h"
 #include "base/progress.h"
 #include "base/size.h"
+#include "tui/output.h"
 #include "tui/reply.h"
 
 /* All that either side holds of a file at once. */
@@ -238,7 +239,14 @@ static void draw_bar(void *context, const char *stage, uint64_t done_bytes, uint
 static json_t *import_follow(struct client *client, json_t *job, struct error *err)
 {
     struct bar bar = {0};
+    json_t *told = NULL;
     while (job && text_is(job, "state", "running")) {
+        if (json_field(job, "notice") && !json_equal(json_field(job, "notice"), told)) {
+            progress_finish(&bar.progress);
+            print_notice("%s", text_at(job, "notice"));
+        }
+        json_decref(told);
+        told = json_incref(json_field(job, "notice"));
         draw_bar(&bar, text_at(job, "stage"), integer_at(job, "done_bytes"),
                  integer_at(job, "total_bytes"));
         json_t *query = json_pack("{s:s, s:f}", "id", text_at(job, "id"), "wait_s", POLL_S);
@@ -251,6 +259,7 @@ static json_t *import_follow(struct client *client, json_t *job, struct error *e
         job = later;
     }
     progress_finish(&bar.progress);
+    json_decref(told);
     json_t *result = json_incref(json_field(job, "result"));
     if (job && !result)
         error_set(err, ERR_INVALID, "", "%s", text_at(json_object_get(job, "error"), "message"));

@@ -13,6 +13,7 @@
 #include "adapters/registry.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "hub/hub.h"
 
 enum import_origin {
     IMPORT_PATH_OR_HUB, /* an existing path wins, and what can only be a path is never a hub id */
@@ -50,8 +51,9 @@ struct import_request {
     bool dry_run;              /* check and measure, and change nothing */
     bool no_promote;
     enum import_intent intent;
-    bool on_demand;  /* a client's request set it off, so it may leave nothing outside the store */
-    uint32_t number; /* this version number rather than the next */
+    bool on_demand; /* a client's request set it off, so it may leave nothing outside the store */
+    bool needs_latest;                    /* as in hub_request */
+    uint32_t number;                      /* this version number rather than the next */
     const uint32_t *expected_live;        /* as in registry.h; 0 for "no live version" */
     const struct digest *expected_digest; /* refuse any other content */
     const char *const *ignored_keys;      /* config keys to overlook, ending with NULL */
@@ -63,6 +65,9 @@ struct import_request {
     /* On the importing thread. `total_bytes` is 0 when unknown. */
     void (*progress)(void *context, enum import_stage stage, uint64_t done_bytes,
                      uint64_t total_bytes);
+
+    /* As in hub_request: why and how long a download waits, and NULL once it goes on. */
+    void (*waiting)(void *context, const char *notice);
 
     /* These two get `progress_context` too, and no lock is held. The first comes before the catalog
      * is looked at. The second comes before a new version goes live, which can by then be loaded.
@@ -82,11 +87,11 @@ struct import_result {
     bool live;
     struct sampling_defaults defaults;
     uint32_t rank;
-    uint64_t size_bytes; /* in a pool */
-    uint64_t file_bytes; /* in the store */
-    char commit[41];     /* empty unless from the hub */
-    json_t *details;     /* {"alpha", "targets", "declared_base", "ignored_keys"} */
-    json_t *warnings;    /* an array of sentences */
+    uint64_t size_bytes;           /* in a pool */
+    uint64_t file_bytes;           /* in the store */
+    char commit[HUB_COMMIT_BYTES]; /* empty unless from the hub */
+    json_t *details;               /* {"alpha", "targets", "declared_base", "ignored_keys"} */
+    json_t *warnings;              /* an array of sentences */
 };
 
 /* On success the caller ends with import_result_free. */

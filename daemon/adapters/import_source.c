@@ -142,6 +142,25 @@ static void report_download(void *context, uint64_t done_bytes, uint64_t total_b
     import_advance(context, IMPORT_DOWNLOAD, done_bytes, total_bytes, &ignored);
 }
 
+static void report_wait(void *context, const char *notice)
+{
+    const struct import_request *request = ((struct import *)context)->request;
+    if (request->waiting)
+        request->waiting(request->progress_context, notice);
+}
+
+static struct hub_request request_for(struct import *import)
+{
+    return (struct hub_request){
+        .needs_latest = import->request->needs_latest,
+        .is_urgent = import->request->on_demand,
+        .progress = report_download,
+        .waiting = report_wait,
+        .progress_context = import,
+        .cancel = import->request->cancel,
+    };
+}
+
 /* Nothing bounds the shared cache, so a client's import only reads it, when the hub is away. */
 static bool fetch_for_client(const struct hub_settings *shared, const char *scratch,
                              const struct hub_request *request, struct hub_snapshot *snapshot,
@@ -156,21 +175,18 @@ static bool fetch_for_client(const struct hub_settings *shared, const char *scra
     settings = *shared;
     settings.offline = true;
     struct error uncached;
-    return (err->code == ERR_NETWORK || err->code == ERR_TIMEOUT || err->code == ERR_OVERLOADED) &&
+    return (err->code == ERR_NETWORK || err->code == ERR_TIMEOUT || err->code == ERR_OVERLOADED ||
+            err->code == ERR_UNAVAILABLE) &&
            hub_fetch(&settings, request, snapshot, &uncached);
 }
 
 /* What a caller's token fetches stays out of the shared cache, which anyone's import can read. */
 static bool fetch_hub(struct import *import, const char *scratch, struct error *err)
 {
-    struct hub_request request = {
-        .select = select_adapter,
-        .select_context = import,
-        .token = import->request->token,
-        .progress = report_download,
-        .progress_context = import,
-        .cancel = import->request->cancel,
-    };
+    struct hub_request request = request_for(import);
+    request.select = select_adapter;
+    request.select_context = import;
+    request.token = import->request->token;
     struct hub_settings settings;
     struct hub_snapshot snapshot;
     if (!hub_source_parse(import->request->source, false, &request.source, err) ||
@@ -221,13 +237,15 @@ static bool download_object(void *context, const char *name)
 static bool fetch_s3(struct import *import, const char *scratch, struct error *err)
 {
     const char *source = import->source = xstrdup(import->request->source);
-    struct bucket_visit visit = {import, s3_open(source, import->request->cancel, err),
+    struct bucket_visit visit = {import, s3_open(source, request_for(import), err),
                                  .folder = scratch};
     if (!visit.s3)
         return fail_context(err, "%s", source);
     struct adapter_files chosen;
     bool exists = download_object(&visit, PEFT_CONFIG_FILE);
     bool whole = exists && adapter_choose_files(source, download_object, &visit, &chosen, err);
+    if (whole && !visit.failure.code && !s3_check_unchanged(visit.s3, err))
+        visit.failure = *err;
     s3_close(visit.s3);
     if (visit.failure.code)
         return fail(err, visit.failure.code, "%s: %s", source, visit.failure.message);

@@ -8,7 +8,7 @@ struct import {
     struct registry *registry;
     const struct import_request *request;
     char *source;    /* as it is recorded */
-    char commit[41]; /* or empty */
+    char commit[HUB_COMMIT_BYTES]; /* or empty */
     char *staged;    /* the store's own copy of the files */
     bool in_memory;  /* that copy is not on the disk, so nothing of it can be stored */
     struct file_list files;

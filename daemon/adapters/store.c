@@ -232,14 +232,14 @@ const char *store_folder(const struct store *store)
     return store->folder;
 }
 
-bool store_base_commit(struct store *store, const char *source, char commit[41])
+bool store_base_commit(struct store *store, const char *source, char commit[HUB_COMMIT_BYTES])
 {
     struct error err;
     database_begin_read(store->db);
     char *recorded = db_base_commit(store->db, source);
     bool found = database_finish(store->db, &err) && recorded;
     if (found)
-        snprintf(commit, 41, "%s", recorded);
+        snprintf(commit, HUB_COMMIT_BYTES, "%s", recorded);
     free(recorded);
     return found;
 }

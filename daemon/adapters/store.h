@@ -11,6 +11,7 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "db/catalog.h"
+#include "hub/hub.h"
 
 struct store;
 
@@ -26,7 +27,7 @@ const char *store_folder(const struct store *store);
 
 /* The hub commit that the base had when it was last served from this source, so that a restart
  * needs no network and follows no branch. False when there is none. */
-bool store_base_commit(struct store *store, const char *source, char commit[41]);
+bool store_base_commit(struct store *store, const char *source, char commit[HUB_COMMIT_BYTES]);
 
 /* A new empty folder on the store's file system, for an upload to fill. The caller ends with
  * store_discard; the next start removes it otherwise. */

@@ -122,9 +122,14 @@ bool file_write_all(int fd, const char *path, const void *bytes, size_t size_byt
     return true;
 }
 
+char *path_unique(const char *path, const char *ending)
+{
+    return xasprintf("%s.%08x%08x.%s", path, arc4random(), arc4random(), ending);
+}
+
 bool file_replace(const char *path, const void *bytes, size_t size_bytes, struct error *err)
 {
-    char *temporary = xasprintf("%s.%d.tmp", path, (int)gettid());
+    char *temporary = path_unique(path, "tmp");
     int fd = open(temporary, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0666);
     bool ok =
         (fd >= 0 || fail_errno(err, "create %s", path)) &&

@@ -29,6 +29,9 @@ bool file_read_at(int fd, const char *path, void *bytes, size_t size_bytes, uint
 bool file_write_all(int fd, const char *path, const void *bytes, size_t size_bytes,
                     struct error *err);
 
+/* "PATH.RANDOM.ENDING", which no other thread, container or machine picks. The caller frees it. */
+char *path_unique(const char *path, const char *ending);
+
 /* After a crash the path holds its old content or the new one, whole. */
 bool file_replace(const char *path, const void *bytes, size_t size_bytes, struct error *err);
 

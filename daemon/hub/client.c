@@ -1,6 +1,5 @@
 #include "hub/client.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -18,12 +17,15 @@ enum {
     POLL_MS = 50, /* how soon a cancellation is noticed */
     REDIRECT_LIMIT = 20,
     BACKOFF_DOUBLINGS = 3,
-    LONGEST_WAIT_SECONDS = 60, /* past this, the user is better told than kept waiting */
+
+    /* Past these, the user is better told than kept waiting. The hub counts in five minutes. */
+    LONGEST_WAIT_SECONDS = 900,
+    LONGEST_URGENT_WAIT_SECONDS = 60,
 };
 
 #define JSON_LIMIT_BYTES (32 * MIB)
 #define HEADERS_LIMIT_BYTES (256 * KIB)
-#define IGNORED_LIMIT_BYTES (64 * KIB)
+#define REFUSAL_LIMIT_BYTES (64 * KIB)
 
 /* One request and its response. */
 struct exchange {
@@ -33,12 +35,13 @@ struct exchange {
     char *origin;
     bool to_hub;
     int64_t heard_us;
-    uint64_t ignored_bytes;
+    uint64_t header_bytes;
     bool body_started;
     bool stopped; /* by us, with `err` filled */
 
     /* After a failure. */
     bool may_retry;
+    bool rejected_token;
     int64_t asked_wait_seconds;
 };
 
@@ -64,33 +67,21 @@ static long response_status(const struct hub_client *client)
     return status;
 }
 
-/* We keep the headers ourselves because libcurl does so only from 7.84. */
-static size_t on_header(char *line, size_t size, size_t count, void *context)
+/* libcurl keeps every header, however many a server sends. */
+static size_t on_header(const char *line, size_t size, size_t count, void *context)
 {
-    struct buffer *headers = context;
-    size_t length = size * count;
-    /* A proxy's response or an interim one may have come before. */
-    if (length >= strlen("HTTP/") && memcmp(line, "HTTP/", strlen("HTTP/")) == 0)
-        buffer_free(headers);
-    while (length > 0 && isspace((unsigned char)line[length - 1]))
-        length--;
-    buffer_append(headers, line, length);
-    buffer_append_byte(headers, '\0');
-    return headers->length <= HEADERS_LIMIT_BYTES ? size * count : 0;
+    (void)line;
+    struct exchange *exchange = context;
+    exchange->header_bytes += size * count;
+    return exchange->header_bytes <= HEADERS_LIMIT_BYTES ? size * count : 0;
 }
 
-/* Empty when absent. Valid until the next request. */
-static const char *response_header(const struct hub_client *client, const char *name, size_t index)
+char *hub_client_header(const struct hub_client *client, const char *name, size_t index)
 {
-    size_t name_length = strlen(name);
-    for (size_t at = 0; at < client->headers.length; at += strlen(client->headers.data + at) + 1) {
-        const char *line = client->headers.data + at;
-        if (strncasecmp(line, name, name_length) == 0 && line[name_length] == ':' && index-- == 0) {
-            const char *value = line + name_length + 1;
-            return value + strspn(value, " \t");
-        }
-    }
-    return "";
+    struct curl_header *header;
+    bool found =
+        curl_easy_header(client->easy, name, index, CURLH_HEADER, -1, &header) == CURLHE_OK;
+    return xstrdup(found ? header->value : "");
 }
 
 static bool is_content(long status)
@@ -113,8 +104,10 @@ static bool start_body(struct exchange *exchange)
 
     char expected[40];
     snprintf(expected, sizeof expected, "bytes %" PRIu64 "-", exchange->sink->held_bytes);
-    const char *range = response_header(exchange->client, "Content-Range", 0);
-    if (strncasecmp(range, expected, strlen(expected)) == 0)
+    char *range = hub_client_header(exchange->client, "Content-Range", 0);
+    bool continues = strncasecmp(range, expected, strlen(expected)) == 0;
+    free(range);
+    if (continues)
         return true;
     exchange->may_retry = clear_sink(exchange->sink, exchange->err);
     return exchange->may_retry &&
@@ -140,8 +133,9 @@ static size_t on_body(char *bytes, size_t size, size_t count, void *context)
     size_t size_bytes = size * count;
     if (!is_content(response_status(exchange->client))) {
         /* Reading a short body to its end keeps the connection usable. */
-        exchange->ignored_bytes += size_bytes;
-        return exchange->ignored_bytes <= IGNORED_LIMIT_BYTES ? size_bytes : 0;
+        struct buffer *body = &exchange->client->refusal_body;
+        buffer_append(body, bytes, size_bytes);
+        return body->length <= REFUSAL_LIMIT_BYTES ? size_bytes : 0;
     }
     exchange->stopped = !store_body(exchange, bytes, size_bytes);
     exchange->heard_us = clock_now_us();
@@ -151,13 +145,13 @@ static size_t on_body(char *bytes, size_t size, size_t count, void *context)
 /* RateLimit reads "api";r=REMAINING;t=SECONDS, with the seconds rounded down. */
 static int64_t asked_wait_seconds(const struct hub_client *client)
 {
-    static const char exhausted[] = "r=0;t=";
-    const char *limit = strstr(response_header(client, "RateLimit", 0), exhausted);
+    char *limit = hub_client_header(client, "RateLimit", 0), digits[10];
     curl_off_t seconds = 0;
-    if (limit)
-        seconds = 1 + (curl_off_t)MIN(strtoull(limit + strlen(exhausted), NULL, 10), INT32_MAX);
+    if (sscanf(limit, "%*[^;]; r = 0 ; t = %9[0-9]", digits) == 1)
+        seconds = 1 + strtol(digits, NULL, 10);
     else
         curl_easy_getinfo(client->easy, CURLINFO_RETRY_AFTER, &seconds);
+    free(limit);
     return MAX(seconds, 0);
 }
 
@@ -166,33 +160,45 @@ static bool fail_status(struct exchange *exchange, long status)
     const struct hub_client *client = exchange->client;
     if (status == 416 && !clear_sink(exchange->sink, exchange->err))
         return false;
-    exchange->may_retry = status == 416 || refusal_is_passing(status);
-    exchange->asked_wait_seconds = asked_wait_seconds(client);
+    char *code = hub_client_header(client, "X-Error-Code", 0);
+    char *message = hub_client_header(client, "X-Error-Message", 0);
     struct refusal refusal = {
         .origin = exchange->origin,
         .status = status,
-        .code = response_header(client, "X-Error-Code", 0),
-        .message = response_header(client, "X-Error-Message", 0),
+        .code = code,
+        .message = message,
+        .body = buffer_text(&client->refusal_body),
+        .token = exchange->to_hub ? client->token : NULL,
         .from_hub = exchange->to_hub,
-        .sent_token = exchange->to_hub && client->authorization,
     };
-    return client->explain(&refusal, exchange->err);
+    client->explain(&refusal, exchange->err);
+    exchange->may_retry =
+        (status == 416 || refusal_is_passing(status)) && exchange->err->code != ERR_UNAVAILABLE;
+    exchange->asked_wait_seconds = asked_wait_seconds(client);
+    exchange->rejected_token = status == 401 && refusal.token;
+    free(message);
+    free(code);
+    return false;
 }
 
 static bool fail_transport(struct exchange *exchange, CURLcode result)
 {
+    const struct hub_client *client = exchange->client;
     if (result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE)
         return fail(exchange->err, ERR_NETWORK,
-                    "cannot verify the certificate of %s (%s); set SSL_CERT_FILE to your CA bundle",
-                    exchange->origin, curl_easy_strerror(result));
+                    "cannot verify the certificate of %s (%s); set %s to your CA bundle",
+                    exchange->origin, curl_easy_strerror(result), client->ca_variable);
+    if (result == CURLE_BAD_CONTENT_ENCODING)
+        return fail(exchange->err, ERR_NETWORK, "%s sent a Content-Encoding that can't be decoded",
+                    exchange->origin);
     exchange->may_retry = true;
     if (result == CURLE_OPERATION_TIMEDOUT)
         return fail(exchange->err, ERR_TIMEOUT,
-                    "%s sent nothing for %g s; check the network, or raise HF_HUB_DOWNLOAD_TIMEOUT",
-                    exchange->origin, exchange->client->stall_ms / 1000.0);
+                    "%s sent nothing for %g s; check the network, or raise %s", exchange->origin,
+                    client->stall_ms / 1000.0, client->timeout_variable);
     return fail(exchange->err, ERR_NETWORK,
                 "the connection to %s failed (%s); check the network, %s and any proxy",
-                exchange->origin, curl_easy_strerror(result), exchange->client->endpoint_variable);
+                exchange->origin, curl_easy_strerror(result), client->endpoint_variable);
 }
 
 /* ---- Requests */
@@ -232,25 +238,28 @@ static bool request_once(struct exchange *exchange, const char *url, char **redi
     char range[32];
     snprintf(range, sizeof range, "%" PRIu64 "-", sink->held_bytes);
     curl_easy_setopt(client->easy, CURLOPT_URL, url);
-    curl_easy_setopt(client->easy, CURLOPT_HTTPHEADER,
-                     exchange->to_hub ? client->authorization : NULL);
+    curl_easy_setopt(client->easy, CURLOPT_HTTPHEADER, exchange->to_hub ? client->headers : NULL);
     curl_easy_setopt(client->easy, CURLOPT_RANGE, sink->is_file && sink->held_bytes ? range : NULL);
-    curl_easy_setopt(client->easy, CURLOPT_ACCEPT_ENCODING, sink->is_file ? "identity" : "");
+    curl_easy_setopt(client->easy, CURLOPT_ACCEPT_ENCODING,
+                     client->keeps_encoding ? NULL
+                     : sink->is_file        ? "identity"
+                                            : "");
     curl_easy_setopt(client->easy, CURLOPT_WRITEDATA, exchange);
-    curl_easy_setopt(client->easy, CURLOPT_HEADERDATA, &client->headers);
-    buffer_free(&client->headers);
+    curl_easy_setopt(client->easy, CURLOPT_HEADERDATA, exchange);
+    buffer_free(&client->refusal_body);
 
     CURLcode result = run_transfer(exchange);
     if (exchange->stopped)
         return false;
     long status = response_status(client);
-    const char *location = response_header(client, "Location", 0);
-    if (status / 100 == 3 && *location && !client->refuses_redirects) {
-        *redirect = url_follow(url, location);
+    char *location = hub_client_header(client, "Location", 0);
+    bool moved = status / 100 == 3 && *location && !client->refuses_redirects;
+    *redirect = moved ? url_follow(url, location) : NULL;
+    free(location);
+    if (moved)
         return *redirect ||
                fail(exchange->err, ERR_NETWORK,
                     "%s redirected to an invalid or less secure address", exchange->origin);
-    }
     if (status >= 200 && !is_content(status))
         return fail_status(exchange, status);
     if (sink->is_file && sink->held_bytes == sink->limit_bytes)
@@ -287,37 +296,72 @@ static bool attempt(struct exchange *exchange, const char *first_url)
     return ok;
 }
 
+/* The hub turns an expired token away even from a public repository. A caller's own token is kept,
+ * because what it fetches is recorded as needing that token. */
+static bool go_on_without_token(const struct exchange *exchange)
+{
+    struct hub_client *client = exchange->client;
+    if (!exchange->rejected_token || client->token != client->settings->token)
+        return false;
+    log_warning("%s: trying without a token: %s", client->request->source.repository,
+                exchange->err->message);
+    client->rejection = *exchange->err;
+    hub_client_drop_headers(client);
+    return true;
+}
+
+static bool wait_to_retry(const struct exchange *exchange, uint32_t failures)
+{
+    const struct hub_client *client = exchange->client;
+    const struct hub_request *request = client->request;
+    struct error *err = exchange->err;
+    if (exchange->asked_wait_seconds > (request->cancel && !request->is_urgent
+                                            ? LONGEST_WAIT_SECONDS
+                                            : LONGEST_URGENT_WAIT_SECONDS))
+        return fail(err, err->code, "%s (it asks for a wait of %" PRId64 " s)", err->message,
+                    exchange->asked_wait_seconds);
+
+    int64_t wait_ms = (int64_t)client->settings->backoff_ms << MIN(failures, BACKOFF_DOUBLINGS);
+    wait_ms = MAX(wait_ms, 1000 * exchange->asked_wait_seconds);
+    char *notice = xasprintf("retrying in %g s: %s", (double)wait_ms / 1000, err->message);
+    log_warning("%s: %s", request->source.repository, notice);
+    if (request->waiting)
+        request->waiting(request->progress_context, notice);
+    bool ok = hub_client_wait(client, wait_ms, err);
+    if (request->waiting)
+        request->waiting(request->progress_context, NULL);
+    free(notice);
+    return ok;
+}
+
 bool hub_client_get(struct hub_client *client, const char *url, struct hub_sink *sink,
                     struct error *err)
 {
     uint64_t furthest_bytes = sink->held_bytes;
     for (uint32_t failures = 0; hub_client_proceed(client, err); failures++) {
         struct exchange exchange = {.client = client, .sink = sink, .err = err};
+        const struct exchange fresh = exchange;
         if (attempt(&exchange, url))
             return true;
+        if (go_on_without_token(&exchange)) {
+            exchange = fresh;
+            if (attempt(&exchange, url))
+                return true;
+        }
 
         /* A long download may break often, so long as it gets further each time. */
         if (sink->is_file && sink->held_bytes > furthest_bytes) {
             furthest_bytes = sink->held_bytes;
             failures = 0;
         }
-        if (!exchange.may_retry || failures >= client->retries)
-            return false;
-        if (exchange.asked_wait_seconds > LONGEST_WAIT_SECONDS)
-            return fail(err, err->code, "%s (it asks for a wait of %" PRId64 " s)", err->message,
-                        exchange.asked_wait_seconds);
-
-        int64_t wait_ms = (int64_t)client->settings->backoff_ms << MIN(failures, BACKOFF_DOUBLINGS);
-        wait_ms = MAX(wait_ms, 1000 * exchange.asked_wait_seconds);
-        log_warning("%s: retrying in %g s: %s", client->request->source.repository,
-                    (double)wait_ms / 1000, err->message);
-        if (!hub_client_wait(client, wait_ms, err))
+        if (!exchange.may_retry || failures >= client->retries ||
+            !wait_to_retry(&exchange, failures))
             return false;
     }
     return false;
 }
 
-/* ---- JSON */
+/* ---- Text and JSON */
 
 static bool append_text(void *context, const void *bytes, size_t size_bytes, struct error *err)
 {
@@ -333,11 +377,22 @@ static bool clear_text(void *context, struct error *err)
     return true;
 }
 
+bool hub_client_get_text(struct hub_client *client, const char *url, struct buffer *out,
+                         struct error *err)
+{
+    struct hub_sink sink = {append_text, clear_text, out, .limit_bytes = JSON_LIMIT_BYTES};
+    return hub_client_get(client, url, &sink, err);
+}
+
 static bool find_next_page(const struct hub_client *client, char **next_url, struct error *err)
 {
     char *link = NULL;
-    for (size_t i = 0; !link && *response_header(client, "Link", i); i++)
-        link = url_next_link(response_header(client, "Link", i));
+    for (size_t i = 0, more = true; !link && more; i++) {
+        char *header = hub_client_header(client, "Link", i);
+        link = url_next_link(header);
+        more = *header != '\0';
+        free(header);
+    }
     if (!link)
         return true;
     const char *page_url = NULL;
@@ -352,14 +407,10 @@ json_t *hub_client_get_json(struct hub_client *client, const char *url, char **n
                             struct error *err)
 {
     struct buffer text = {0};
-    struct hub_sink sink = {.append = append_text,
-                            .clear = clear_text,
-                            .context = &text,
-                            .limit_bytes = JSON_LIMIT_BYTES};
     json_t *value = NULL;
     if (next_url)
         *next_url = NULL;
-    if (hub_client_get(client, url, &sink, err)) {
+    if (hub_client_get_text(client, url, &text, err)) {
         value = json_parse(buffer_text(&text), text.length, "the hub's answer", err);
         if (!value)
             error_set(err, ERR_NETWORK, "",
@@ -381,6 +432,20 @@ static void start_libcurl(void)
     curl_global_init(CURL_GLOBAL_DEFAULT);
 }
 
+void hub_client_add_header(struct hub_client *client, const char *name, const char *value)
+{
+    char *header = xasprintf("%s: %.*s", name, (int)strcspn(value, "\r\n"), value);
+    client->headers = curl_slist_append(client->headers, header);
+    free(header);
+}
+
+void hub_client_drop_headers(struct hub_client *client)
+{
+    curl_slist_free_all(client->headers);
+    client->headers = NULL;
+    client->token = NULL;
+}
+
 static bool set_token(struct hub_client *client, const char *token, struct error *err)
 {
     if (!*token)
@@ -390,10 +455,11 @@ static bool set_token(struct hub_client *client, const char *token, struct error
             return fail(err, ERR_INVALID,
                         "the hub token holds a space, a line break or a character outside ASCII; "
                         "copy it again");
-    char *header = xasprintf("Authorization: Bearer %s", token);
-    client->authorization = curl_slist_append(NULL, header);
-    free(header);
-    return client->authorization || fail(err, ERR_MEMORY, "out of memory");
+    char *value = xasprintf("Bearer %s", token);
+    hub_client_add_header(client, "Authorization", value);
+    free(value);
+    client->token = token;
+    return true;
 }
 
 bool hub_client_open(struct hub_client *client, const struct hub_settings *settings,
@@ -411,6 +477,8 @@ bool hub_client_open(struct hub_client *client, const struct hub_settings *setti
         .multi = curl_multi_init(),
         .explain = refusal_explain,
         .endpoint_variable = "HF_ENDPOINT",
+        .ca_variable = "SSL_CERT_FILE",
+        .timeout_variable = "HF_HUB_DOWNLOAD_TIMEOUT",
     };
     if (!client->easy || !client->multi)
         return fail(err, ERR_MEMORY, "libcurl cannot start");
@@ -440,7 +508,7 @@ void hub_client_close(struct hub_client *client)
 {
     curl_easy_cleanup(client->easy);
     curl_multi_cleanup(client->multi);
-    curl_slist_free_all(client->authorization);
-    buffer_free(&client->headers);
+    curl_slist_free_all(client->headers);
+    buffer_free(&client->refusal_body);
     free(client->origin);
 }

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "base/memory.h"
@@ -25,7 +26,7 @@ enum {
 
 const char *hub_entry_etag(const struct hub_entry *entry)
 {
-    return *entry->lfs_sha256 ? entry->lfs_sha256 : entry->git_sha1;
+    return *entry->lfs_sha256 ? entry->lfs_sha256 : entry->git_id;
 }
 
 void hub_listing_free(struct hub_listing *listing)
@@ -70,10 +71,15 @@ static bool copy_digest(const json_t *value, char *out, size_t digits)
     return true;
 }
 
+static bool copy_git_id(const json_t *value, char out[HUB_COMMIT_BYTES])
+{
+    return copy_digest(value, out, 40) || copy_digest(value, out, 64);
+}
+
 /* The hub and the cache give the same facts under different keys. */
 struct entry_fields {
     const char *path;
-    const json_t *size, *git_sha1, *lfs_sha256, *xet_hash;
+    const json_t *size, *git_id, *lfs_sha256, *xet_hash;
 };
 
 static bool add_checked(struct hub_listing *listing, struct entry_fields fields, struct error *err)
@@ -85,7 +91,7 @@ static bool add_checked(struct hub_listing *listing, struct entry_fields fields,
     if (!fields.size || !json_as_integer(fields.size, &size_bytes) || size_bytes < 0 ||
         size_bytes > SIZE_LIMIT_BYTES)
         return fail(err, ERR_INVALID, "the hub lists an invalid size for %.200s", fields.path);
-    if (!copy_digest(fields.git_sha1, entry.git_sha1, 40) ||
+    if (!copy_git_id(fields.git_id, entry.git_id) ||
         (fields.lfs_sha256 && !copy_digest(fields.lfs_sha256, entry.lfs_sha256, 64)))
         return fail(err, ERR_INVALID, "the hub lists an invalid digest for %.200s", fields.path);
     if (listing->count == FILE_LIMIT)
@@ -98,14 +104,15 @@ static bool add_checked(struct hub_listing *listing, struct entry_fields fields,
 
 /* ---- From the hub */
 
-bool hub_resolve_revision(struct hub_client *client, char commit[41], struct error *err)
+bool hub_resolve_revision(struct hub_client *client, char commit[HUB_COMMIT_BYTES],
+                          struct error *err)
 {
     const struct hub_source *source = &client->request->source;
     char *revision = url_escape(source->revision, false);
     char *url = xasprintf("%s/api/models/%s/revision/%s", client->settings->endpoint,
                           source->repository, revision);
     json_t *model = hub_client_get_json(client, url, NULL, err);
-    bool ok = model && (copy_digest(json_field(model, "sha"), commit, 40) ||
+    bool ok = model && (copy_git_id(json_field(model, "sha"), commit) ||
                         fail(err, ERR_INVALID, "the hub gave an invalid commit for the revision"));
     json_decref(model);
     free(url);
@@ -125,7 +132,7 @@ static bool add_page(struct hub_listing *listing, const json_t *page, bool sent_
         struct entry_fields fields = {
             .path = text_of(json_field(item, "path")),
             .size = json_field(item, "size"),
-            .git_sha1 = json_field(item, "oid"),
+            .git_id = json_field(item, "oid"),
             .lfs_sha256 = json_field(json_field(item, "lfs"), "oid"),
             .xet_hash = json_field(item, "xetHash"),
         };
@@ -147,7 +154,7 @@ bool hub_listing_request(struct hub_listing *listing, struct hub_client *client,
     for (int pages = 1; ok && url; pages++) {
         char *next_url = NULL;
         json_t *page = hub_client_get_json(client, url, &next_url, err);
-        ok = page && add_page(listing, page, client->authorization != NULL, err);
+        ok = page && add_page(listing, page, client->token != NULL, err);
         if (ok && next_url && pages == PAGE_LIMIT)
             ok = fail(err, ERR_TOO_LARGE, "the file list has more than %d pages", PAGE_LIMIT);
         json_decref(page);
@@ -173,7 +180,7 @@ bool hub_listing_load(struct hub_listing *listing, const char *path)
         struct entry_fields fields = {
             .path = json_object_iter_key(at),
             .size = json_field(item, "size"),
-            .git_sha1 = json_field(item, "blob_id"),
+            .git_id = json_field(item, "blob_id"),
             .lfs_sha256 = json_field(item, "lfs_sha256"),
             .xet_hash = json_field(item, "xet_hash"),
         };
@@ -189,7 +196,7 @@ bool hub_listing_load(struct hub_listing *listing, const char *path)
 static json_t *entry_json(const struct hub_entry *entry)
 {
     json_int_t size = (json_int_t)entry->size_bytes;
-    json_t *item = json_pack("{sIss}", "size", size, "blob_id", entry->git_sha1);
+    json_t *item = json_pack("{sIss}", "size", size, "blob_id", entry->git_id);
     if (*entry->lfs_sha256) {
         json_object_set_new(item, "lfs_sha256", json_text(entry->lfs_sha256));
         json_object_set_new(item, "lfs_size", json_integer(size));
@@ -213,6 +220,16 @@ bool hub_listing_save(const struct hub_listing *listing, const char *path, struc
     return ok;
 }
 
+static struct hub_entry scanned_entry(const char *path, uint64_t size_bytes)
+{
+    struct hub_entry entry = {.size_bytes = size_bytes};
+    char target[PATH_MAX] = "";
+    const char *name = readlink(path, target, sizeof target - 1) > 0 ? basename(target) : "";
+    if (hub_is_commit(name))
+        snprintf(entry.git_id, sizeof entry.git_id, "%s", name);
+    return entry;
+}
+
 void hub_listing_scan(struct hub_listing *listing, const char *folder)
 {
     char *roots[] = {(char *)folder, NULL};
@@ -223,7 +240,7 @@ void hub_listing_scan(struct hub_listing *listing, const char *folder)
         struct stat status;
         if (found->fts_level > 0 && stat(found->fts_path, &status) == 0 && S_ISREG(status.st_mode))
             append(listing, found->fts_path + strlen(folder) + 1,
-                   (struct hub_entry){.size_bytes = (uint64_t)status.st_size});
+                   scanned_entry(found->fts_path, (uint64_t)status.st_size));
     }
     fts_close(walk);
     sort(listing);

@@ -10,7 +10,7 @@
 struct hub_entry {
     char *path; /* from the top of the repository */
     uint64_t size_bytes;
-    char git_sha1[41];
+    char git_id[HUB_COMMIT_BYTES];
     char lfs_sha256[65]; /* empty unless the file is stored in LFS */
     char xet_hash[65];   /* only kept for huggingface_hub, which reads our listings */
 };
@@ -24,7 +24,8 @@ struct hub_listing {
 const char *hub_entry_etag(const struct hub_entry *entry);
 
 /* Asks the hub which commit the request's revision means now. */
-bool hub_resolve_revision(struct hub_client *client, char commit[41], struct error *err);
+bool hub_resolve_revision(struct hub_client *client, char commit[HUB_COMMIT_BYTES],
+                          struct error *err);
 
 bool hub_listing_request(struct hub_listing *listing, struct hub_client *client, const char *commit,
                          struct error *err);
@@ -33,7 +34,8 @@ bool hub_listing_request(struct hub_listing *listing, struct hub_client *client,
 bool hub_listing_load(struct hub_listing *listing, const char *path);
 bool hub_listing_save(const struct hub_listing *listing, const char *path, struct error *err);
 
-/* What a snapshot folder holds, for one that came without a listing. The entries lack digests. */
+/* What a snapshot folder holds, for one that came without a listing. An entry's digest is the name
+ * of the blob that it links to, and empty if it is no such link. */
 void hub_listing_scan(struct hub_listing *listing, const char *folder);
 
 void hub_listing_free(struct hub_listing *listing);

@@ -24,7 +24,7 @@ bool hub_is_hex(const char *text, size_t digits)
 
 bool hub_is_commit(const char *revision)
 {
-    return hub_is_hex(revision, 40);
+    return hub_is_hex(revision, 40) || hub_is_hex(revision, 64);
 }
 
 bool hub_is_inner_path(const char *path)

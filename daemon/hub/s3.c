@@ -9,11 +9,10 @@
 
 #include "base/cstring.h"
 #include "base/digest.h"
-#include "base/environment.h"
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "hub/client.h"
+#include "hub/aws_key.h"
 #include "hub/names.h"
 #include "hub/url.h"
 
@@ -21,10 +20,13 @@
 #define NAME_LETTERS "abcdefghijklmnopqrstuvwxyz0123456789-"
 
 struct s3 {
-    struct hub_settings settings;
     struct hub_request request;
-    struct hub_client client;
-    char *url; /* of the prefix, with no slash at its end */
+    struct aws_config config;
+    struct aws_client client;
+    struct aws_key key;
+    char *region;
+    char *url;     /* of the prefix, with no slash at its end */
+    json_t *etags; /* of what was downloaded, by name */
 };
 
 bool s3_is_source(const char *text)
@@ -33,17 +35,6 @@ bool s3_is_source(const char *text)
 }
 
 /* ---- Set-up */
-
-/* The first of the variables, which end with NULL, that is set and not empty. */
-static const char *first_variable(const char *const *names, const char *otherwise)
-{
-    for (; *names; names++)
-        if (variable(*names))
-            return variable(*names);
-    return otherwise;
-}
-
-#define VARIABLE(otherwise, ...) first_variable((const char *[]){__VA_ARGS__, NULL}, otherwise)
 
 static bool parse_source(const char *text, struct hub_source *out, struct error *err)
 {
@@ -63,95 +54,62 @@ static bool parse_source(const char *text, struct hub_source *out, struct error 
 }
 
 /* Amazon wants the bucket in the host's name, where its certificate allows that. */
-static bool locate(struct s3 *s3, const char *region, struct error *err)
+static char *prefix_url(const struct s3 *s3)
 {
     const struct hub_source *source = &s3->request.source;
-    const char *own = VARIABLE(NULL, "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL");
-    bool in_host = !own && !strpbrk(source->repository, "._");
-    char *endpoint = s3->settings.endpoint;
-    size_t room = sizeof s3->settings.endpoint;
-    if (own)
-        snprintf(endpoint, room, "%.*s", (int)strlen(own) - (own[strlen(own) - 1] == '/'), own);
+    const char *style = aws_setting(NULL, s3->config.profile, "s3.addressing_style");
+    bool in_host = style && strcmp(style, "auto") != 0 ? strcmp(style, "virtual") == 0
+                                                       : !aws_own_endpoint(&s3->config, AWS_S3);
+    char *endpoint = aws_endpoint(&s3->config, AWS_S3, s3->region);
+    const char *host = strstr(endpoint, "://");
+    struct buffer url = {0};
+    if (in_host && host && !strpbrk(source->repository, "._"))
+        buffer_printf(&url, "%.*s://%s.%s", (int)(host - endpoint), endpoint, source->repository,
+                      host + strlen("://"));
     else
-        snprintf(endpoint, room, "https://%s%ss3.%s.amazonaws.com",
-                 in_host ? source->repository : "", in_host ? "." : "", region);
-    char *prefix = url_escape(source->subfolder, true), *origin = url_origin(endpoint);
-    s3->url = xasprintf("%s%s%s%s%s", endpoint, in_host ? "" : "/",
-                        in_host ? "" : source->repository, *prefix ? "/" : "", prefix);
-    bool valid = origin && strncasecmp(endpoint, "http", strlen("http")) == 0;
+        buffer_printf(&url, "%s/%s", endpoint, source->repository);
+    char *prefix = url_escape(source->subfolder, true);
+    buffer_printf(&url, "%s%s", *prefix ? "/" : "", prefix);
     free(prefix);
-    free(origin);
-    return valid ||
-           fail(err, ERR_INVALID, "AWS_ENDPOINT_URL must be an https:// or http:// address");
+    free(endpoint);
+    return buffer_take(&url);
 }
 
-static void add_header(struct hub_client *client, const char *name, const char *value)
-{
-    char *header = xasprintf("%s: %.*s", name, (int)strcspn(value, "\r\n"), value);
-    client->authorization = curl_slist_append(client->authorization, header);
-    free(header);
-}
-
-/* Without a key the requests are anonymous, which a public bucket allows. */
-static bool sign_requests(struct hub_client *client, const char *region, struct error *err)
-{
-    const char *key = variable("AWS_ACCESS_KEY_ID");
-    const char *secret = variable("AWS_SECRET_ACCESS_KEY");
-    const char *session = variable("AWS_SESSION_TOKEN");
-    if (!key || !secret)
-        return (!key && !secret) ||
-               fail(err, ERR_INVALID, "set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
-    char *scope = xasprintf("aws:amz:%s:s3", region);
-    CURLcode result = curl_easy_setopt(client->easy, CURLOPT_AWS_SIGV4, scope);
-    free(scope);
-    curl_easy_setopt(client->easy, CURLOPT_USERNAME, key);
-    curl_easy_setopt(client->easy, CURLOPT_PASSWORD, secret);
-
-    /* S3 demands this header, and libcurl before 8.1 does not add it. */
-    struct digest empty_body = digest_of("", 0);
-    add_header(client, "x-amz-content-sha256", digest_text(&empty_body).text);
-    if (session)
-        add_header(client, "x-amz-security-token", session);
-    return result == CURLE_OK || fail(err, ERR_UNSUPPORTED, "this libcurl can't sign S3 requests");
-}
-
+/* explain_refusal says more, once the retries are over. */
 static bool explain(const struct refusal *refusal, struct error *err)
 {
     long status = refusal->status;
     if (status == 404)
         return fail(err, ERR_NOT_FOUND, "no such bucket or object");
     if (status == 401 || status == 403)
-        return fail(err, ERR_FORBIDDEN, "%s denied access (HTTP %ld); %s", refusal->origin, status,
-                    refusal->sent_token
-                        ? "check the key, and that it has s3:GetObject and s3:ListBucket"
-                        : "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
-    return fail(err, ERR_NETWORK, "%s answered HTTP %ld; %s", refusal->origin, status,
-                refusal_is_passing(status) ? "try again later"
-                                           : "check that AWS_REGION is the bucket's");
+        return fail(err, ERR_FORBIDDEN, "%s denied access (HTTP %ld)", refusal->origin, status);
+    return fail(err, ERR_NETWORK, "%s answered HTTP %ld%s", refusal->origin, status,
+                refusal_is_passing(status) ? "; try again later"
+                : status / 100 == 3        ? "; check that AWS_REGION is the bucket's"
+                                           : "");
 }
 
-static bool set_up(struct s3 *s3, const char *source, struct error *err)
+/* Takes `region`. */
+static bool aim(struct s3 *s3, char *region, struct error *err)
 {
-    const char *region = VARIABLE("us-east-1", "AWS_REGION", "AWS_DEFAULT_REGION");
-    if (region[strspn(region, NAME_LETTERS)])
-        return fail(err, ERR_INVALID, "AWS_REGION is not a region's name, such as us-east-1");
-    if (!parse_source(source, &s3->request.source, err) ||
-        !hub_settings_from_environment(&s3->settings, err) || !locate(s3, region, err))
+    hub_client_close(&s3->client.http);
+    free(s3->region);
+    free(s3->url);
+    s3->region = region;
+    s3->url = prefix_url(s3);
+    if (!aws_client_open(&s3->client, &s3->config, s3->url, "AWS_ENDPOINT_URL", &s3->request, err))
         return false;
-    *s3->settings.token = '\0';
-    if (!hub_client_open(&s3->client, &s3->settings, &s3->request, err))
-        return false;
-    s3->client.explain = explain;
-    s3->client.endpoint_variable = "AWS_ENDPOINT_URL";
-    s3->client.refuses_redirects = true;
-    return sign_requests(&s3->client, region, err);
+    s3->client.http.explain = explain;
+    return true;
 }
 
-struct s3 *s3_open(const char *source, const atomic_bool *cancel, struct error *err)
+struct s3 *s3_open(const char *source, struct hub_request watch, struct error *err)
 {
     struct s3 *s3 = xcalloc(1, sizeof *s3);
-    s3->request.cancel = cancel;
-    if (set_up(s3, source, err))
+    s3->request = watch;
+    s3->etags = json_object();
+    if (parse_source(source, &s3->request.source, err) && aws_config_read(&s3->config, err) &&
+        aim(s3, xstrdup(s3->config.region), err))
         return s3;
     s3_close(s3);
     return NULL;
@@ -161,9 +119,102 @@ void s3_close(struct s3 *s3)
 {
     if (!s3)
         return;
-    hub_client_close(&s3->client);
+    hub_client_close(&s3->client.http);
+    aws_config_free(&s3->config);
+    json_decref(s3->etags);
+    free(s3->region);
     free(s3->url);
     free(s3);
+}
+
+/* ---- Requests */
+
+enum method {
+    GET_STORED, /* Content-Encoding is only a label that the uploader chose, such as aws-chunked */
+    GET_DECODED,
+    HEAD,
+};
+
+static bool request_once(struct s3 *s3, enum method method, const char *name, struct hub_sink *sink,
+                         struct error *err)
+{
+    struct hub_client *http = &s3->client.http;
+    aws_client_sign(&s3->client, &s3->key, s3->region, "s3");
+    /* S3 demands this header, and libcurl before 8.1 does not add it. */
+    struct digest empty_body = digest_of("", 0);
+    hub_client_add_header(http, "x-amz-content-sha256", digest_text(&empty_body).text);
+    http->keeps_encoding = method != GET_DECODED;
+    curl_easy_setopt(http->easy, CURLOPT_NOBODY, (long)(method == HEAD));
+    char *url = path_join(s3->url, name);
+    bool ok = hub_client_get(http, url, sink, err);
+    free(url);
+    return ok;
+}
+
+static bool calls_key_expired(const struct s3 *s3)
+{
+    char *code = aws_xml_text(buffer_text(&s3->client.http.refusal_body), "Code");
+    bool expired = strcmp(code, "ExpiredToken") == 0 || strcmp(code, "TokenRefreshRequired") == 0;
+    free(code);
+    return expired;
+}
+
+/* The region that a refusal says the bucket is in, if that is another one. */
+static char *other_region(const struct s3 *s3)
+{
+    char *region = hub_client_header(&s3->client.http, "x-amz-bucket-region", 0);
+    if (!*region) {
+        free(region);
+        region = aws_xml_text(buffer_text(&s3->client.http.refusal_body), "Region");
+    }
+    if (aws_is_region(region) && strcmp(region, s3->region) != 0)
+        return region;
+    free(region);
+    return NULL;
+}
+
+static bool explain_refusal(const struct s3 *s3, struct error *err)
+{
+    if (calls_key_expired(s3))
+        return fail(err, ERR_UNAUTHORIZED, "the key from %s has expired; renew it", s3->key.origin);
+    if (err->code == ERR_FORBIDDEN && *s3->key.id)
+        error_set(err, err->code, "",
+                  "%s; check the key from %s, and that it has s3:GetObject and s3:ListBucket",
+                  err->message, s3->key.origin);
+    else if (err->code == ERR_FORBIDDEN)
+        error_set(err, err->code, "",
+                  "%s, and lorad has no key; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or "
+                  "AWS_PROFILE (an EC2 instance's role is not read)",
+                  err->message);
+    return aws_quote_error(buffer_text(&s3->client.http.refusal_body), s3->key.session_token, err);
+}
+
+/* An expired key and a wrong region each get one correction. */
+static bool request(struct s3 *s3, enum method method, const char *name, struct hub_sink *sink,
+                    struct error *err)
+{
+    for (bool renewed = false, moved = false;;) {
+        if (!aws_key_get(&s3->config, &s3->request, &s3->key, err))
+            return false;
+        if (request_once(s3, method, name, sink, err))
+            return true;
+        if (err->code == ERR_CANCELLED)
+            return false;
+        char *region = moved || err->code == ERR_NOT_FOUND ? NULL : other_region(s3);
+        if (region) {
+            moved = true;
+            if (!aim(s3, region, err))
+                return false;
+        } else if (!renewed && calls_key_expired(s3)) {
+            renewed = true;
+            aws_key_forget(&s3->key);
+            aws_config_free(&s3->config);
+            if (!aws_config_read(&s3->config, err))
+                return false;
+        } else {
+            return explain_refusal(s3, err);
+        }
+    }
 }
 
 /* ---- Objects */
@@ -188,21 +239,55 @@ static bool clear(void *context, struct error *err)
     return ftruncate(download->fd, 0) == 0 || fail_errno(err, "empty %s", download->path);
 }
 
+/* The label alone proves nothing: some tools set it on plain files. */
+static bool is_compressed(const struct s3 *s3, int fd)
+{
+    char *encoding = hub_client_header(&s3->client.http, "Content-Encoding", 0), start[2];
+    bool compressed = strcasestr(encoding, "gzip") &&
+                      pread(fd, start, sizeof start, 0) == sizeof start &&
+                      memcmp(start, "\x1f\x8b", sizeof start) == 0;
+    free(encoding);
+    return compressed;
+}
+
 /* A broken transfer starts over, because the object may have been replaced meanwhile. */
 bool s3_download(struct s3 *s3, const char *name, const char *path,
                  void (*progress)(void *context, uint64_t size_bytes), void *context,
                  struct error *err)
 {
-    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0600);
+    int fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0600);
     if (fd < 0)
         return fail_errno(err, "create %s", path);
     struct download download = {fd, path, progress, context};
     struct hub_sink sink = {append, clear, &download, .limit_bytes = MAX_OBJECT_BYTES};
-    char *url = path_join(s3->url, name);
-    bool ok = hub_client_get(&s3->client, url, &sink, err);
-    free(url);
+    bool ok = request(s3, GET_STORED, name, &sink, err) &&
+              (!is_compressed(s3, fd) || request(s3, GET_DECODED, name, &sink, err));
     close(fd);
-    if (!ok)
+    if (!ok) {
         unlink(path);
-    return ok;
+        return false;
+    }
+    char *etag = hub_client_header(&s3->client.http, "ETag", 0);
+    json_object_set_new(s3->etags, name, json_text(etag));
+    free(etag);
+    return true;
+}
+
+bool s3_check_unchanged(struct s3 *s3, struct error *err)
+{
+    const char *name;
+    json_t *before;
+    json_object_foreach (s3->etags, name, before) {
+        struct hub_sink no_body = {0};
+        if (!request(s3, HEAD, name, &no_body, err) && err->code != ERR_NOT_FOUND)
+            return false;
+        char *etag = hub_client_header(&s3->client.http, "ETag", 0);
+        bool same = strcmp(etag, json_string_value(before)) == 0;
+        free(etag);
+        if (!same)
+            return fail(err, ERR_CONFLICT,
+                        "%s was replaced during the import; try again once the upload is complete",
+                        name);
+    }
+    return true;
 }

@@ -1,11 +1,11 @@
 /* s3.h - objects from S3 and servers like it. docs/hub.md lists the variables that it reads. */
 #pragma once
 
-#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 
 #include "base/error.h"
+#include "hub/hub.h"
 
 #define S3_SCHEME "s3://"
 
@@ -13,9 +13,9 @@ struct s3;
 
 bool s3_is_source(const char *text);
 
-/* For s3://BUCKET[/PREFIX]. It makes no connection yet, and belongs to one thread. `cancel` may be
- * NULL. */
-struct s3 *s3_open(const char *source, const atomic_bool *cancel, struct error *err);
+/* For s3://BUCKET[/PREFIX]. It makes no connection yet, and belongs to one thread. Of `watch`,
+ * only `cancel`, `is_urgent`, `waiting` and `progress_context` count. */
+struct s3 *s3_open(const char *source, struct hub_request watch, struct error *err);
 
 /* NULL is allowed. */
 void s3_close(struct s3 *s3);
@@ -25,3 +25,7 @@ void s3_close(struct s3 *s3);
 bool s3_download(struct s3 *s3, const char *name, const char *path,
                  void (*progress)(void *context, uint64_t size_bytes), void *context,
                  struct error *err);
+
+/* ERR_CONFLICT if an object has been replaced since it was downloaded. A bucket has no commits, so
+ * this is how a mix of two uploads shows. */
+bool s3_check_unchanged(struct s3 *s3, struct error *err);

@@ -3,14 +3,20 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "base/memory.h"
 #include "hub/hub.h"
 
+#define INDEX_FILE "model.safetensors.index.json"
+
 static const char *const optional_files[] = {
-    "generation_config.json", "tokenizer.json",
-    "tokenizer_config.json",  "special_tokens_map.json",
-    "added_tokens.json",      "chat_template.jinja",
-    "chat_template.json",     "additional_chat_templates/*.jinja",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 };
 
 static bool matches(const char *pattern, const char *path)
@@ -18,50 +24,67 @@ static bool matches(const char *pattern, const char *path)
     return fnmatch(pattern, path, FNM_PATHNAME) == 0;
 }
 
+static int compare_path(const void *path, const void *file)
+{
+    return strcmp(path, ((const struct hub_file *)file)->path);
+}
+
+static struct hub_file *find(struct hub_file *files, size_t count, const char *path)
+{
+    return bsearch(path, files, count, sizeof *files, compare_path);
+}
+
 bool hub_want(struct hub_file *files, size_t count, const char *path)
 {
-    for (size_t i = 0; i < count; i++) {
-        if (strcmp(files[i].path, path) == 0) {
-            files[i].wanted = true;
-            return true;
-        }
+    struct hub_file *file = find(files, count, path);
+    if (file)
+        file->wanted = true;
+    return file != NULL;
+}
+
+/* In the order in which text/tokenizer.c looks for them. */
+static bool want_tokenizer(struct hub_file *files, size_t count)
+{
+    return hub_want(files, count, "tokenizer.json") || hub_want(files, count, "tokenizer.model") ||
+           (find(files, count, "merges.txt") && hub_want(files, count, "vocab.json") &&
+            hub_want(files, count, "merges.txt"));
+}
+
+/* Wants all the shards or none. */
+static bool want_shards(struct hub_file *files, size_t count, const char *index_path,
+                        struct error *err)
+{
+    json_t *index = json_parse_file(index_path, err), *shard;
+    json_t *weight_map = json_field(index, "weight_map");
+    bool ok = index && (json_object_size(weight_map) > 0 ||
+                        fail(err, ERR_INVALID, INDEX_FILE " has no weight_map"));
+    const char *tensor;
+    json_object_foreach (weight_map, tensor, shard) {
+        const char *name = json_string_value(shard);
+        if (ok && !name)
+            ok = fail(err, ERR_INVALID, INDEX_FILE " names no file for %.200s", tensor);
+        if (ok && !find(files, count, name))
+            ok = fail(err, ERR_NOT_FOUND, "%.200s, one of the shards of " INDEX_FILE ", is missing",
+                      name);
     }
-    return false;
+    json_object_foreach (weight_map, tensor, shard)
+        ok = ok && hub_want(files, count, json_string_value(shard));
+    json_decref(index);
+    return ok;
 }
 
-/* Mistral's repositories hold the weights a second time, as consolidated.safetensors. */
-static bool is_shard(const char *path)
-{
-    return matches("*.safetensors", path) && !matches("consolidated*", path) &&
-           !matches("adapter_model*", path);
-}
-
-/* A name such as model-00001-of-00004.safetensors says how many shards belong with it. */
-static bool has_its_series(const struct hub_file *files, size_t count, const char *path)
-{
-    const char *series = strstr(path, "-of-");
-    if (!series)
-        return true;
-    size_t present = 0;
-    for (size_t i = 0; i < count; i++)
-        present += files[i].wanted && strstr(files[i].path, series);
-    return present >= strtoul(series + strlen("-of-"), NULL, 10);
-}
-
+/* A quantizer that writes one file often copies the index of the model that it started from. */
 static bool want_weights(struct hub_file *files, size_t count, struct error *err)
 {
-    if (!hub_want(files, count, "model.safetensors.index.json"))
+    struct hub_file *index = find(files, count, INDEX_FILE);
+    if (!index)
         return hub_want(files, count, "model.safetensors") ||
                fail(err, ERR_UNSUPPORTED,
-                    "there is no model.safetensors or model.safetensors.index.json; lorad reads "
-                    "base models only in the safetensors format");
-
-    for (size_t i = 0; i < count; i++)
-        files[i].wanted |= is_shard(files[i].path);
-    for (size_t i = 0; i < count; i++)
-        if (is_shard(files[i].path) && has_its_series(files, count, files[i].path))
-            return true;
-    return fail(err, ERR_NOT_FOUND, "shards of model.safetensors.index.json are missing");
+                    "there is no model.safetensors or " INDEX_FILE
+                    "; lorad reads base models only in the safetensors format");
+    index->wanted = index->needs_copy = true;
+    return !index->copy || want_shards(files, count, index->copy, err) ||
+           hub_want(files, count, "model.safetensors");
 }
 
 bool hub_select_config(struct hub_file *files, size_t count, void *context, struct error *err)
@@ -82,6 +105,7 @@ bool hub_select_model_without_weights(struct hub_file *files, size_t count, void
     for (size_t i = 0; i < count; i++)
         for (size_t j = 0; j < COUNT_OF(optional_files); j++)
             files[i].wanted |= matches(optional_files[j], files[i].path);
+    want_tokenizer(files, count);
     return hub_select_config(files, count, context, err);
 }
 
@@ -89,7 +113,8 @@ bool hub_select_model(struct hub_file *files, size_t count, void *context, struc
 {
     return hub_select_model_without_weights(files, count, context, err) &&
            want_weights(files, count, err) &&
-           (hub_want(files, count, "tokenizer.json") ||
+           (want_tokenizer(files, count) ||
             fail(err, ERR_UNSUPPORTED,
-                 "there is no tokenizer.json; transformers' save_pretrained writes one"));
+                 "there is no tokenizer.json, tokenizer.model, or vocab.json with merges.txt; "
+                 "transformers' save_pretrained writes the first"));
 }

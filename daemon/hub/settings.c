@@ -8,6 +8,7 @@
 #include "base/environment.h"
 #include "base/file.h"
 #include "base/home.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "hub/hub.h"
@@ -48,7 +49,7 @@ static char *locate(const char *chosen, const char *name)
 {
     char *usual_home = path_join(variable_or("XDG_CACHE_HOME", "~/.cache"), "huggingface");
     char *usual = path_join(variable_or("HF_HOME", usual_home), name);
-    char *path = expand_home(chosen ? chosen : usual);
+    char *path = expand_path(chosen ? chosen : usual);
     free(usual);
     free(usual_home);
     return path;
@@ -77,6 +78,10 @@ static bool read_cache_folder(struct hub_settings *out, struct error *err)
 
 static bool read_token(struct hub_settings *out, struct error *err)
 {
+    if (is_true(variable_or("HF_HUB_DISABLE_IMPLICIT_TOKEN", "")))
+        return true;
+    if (variable("HF_OIDC_RESOURCE"))
+        log_warning("HF_OIDC_RESOURCE is not supported; give the hub's token as HF_TOKEN");
     const char *token = variable_or("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN"));
     if (token)
         return store(out->token, sizeof out->token, token, "HF_TOKEN", err);
@@ -104,28 +109,37 @@ static bool read_certificates(struct hub_settings *out, struct error *err)
            store(out->ca_folder, sizeof out->ca_folder, folder, "the CA folder's path", err);
 }
 
-static bool read_stall(struct hub_settings *out, struct error *err)
+static bool read_timeout(const char *name, uint32_t *out_ms, struct error *err)
 {
-    const char *text = variable("HF_HUB_DOWNLOAD_TIMEOUT");
+    const char *text = variable(name);
     if (!text)
         return true;
     char *end = NULL;
     double seconds = strtod(text, &end);
     if (*end != '\0' || !(seconds >= 0.001))
-        return fail(err, ERR_INVALID,
-                    "HF_HUB_DOWNLOAD_TIMEOUT must be a positive number of seconds, not '%s'", text);
-    out->stall_ms = (uint32_t)(1000 * MIN(seconds, LONGEST_STALL_SECONDS));
+        return fail(err, ERR_INVALID, "%s must be a positive number of seconds, not '%s'", name,
+                    text);
+    *out_ms = (uint32_t)(1000 * MIN(seconds, LONGEST_STALL_SECONDS));
     return true;
 }
 
-bool hub_settings_from_environment(struct hub_settings *out, struct error *err)
+bool hub_transfer_settings_from_environment(struct hub_settings *out, struct error *err)
 {
     *out = (struct hub_settings){
-        .offline = is_true(variable_or("HF_HUB_OFFLINE", variable_or("TRANSFORMERS_OFFLINE", ""))),
         .stall_ms = DEFAULT_STALL_MS,
         .retries = DEFAULT_RETRIES,
         .backoff_ms = DEFAULT_BACKOFF_MS,
     };
+    return read_certificates(out, err) &&
+           read_timeout("HF_HUB_DOWNLOAD_TIMEOUT", &out->stall_ms, err);
+}
+
+bool hub_settings_from_environment(struct hub_settings *out, struct error *err)
+{
+    if (!hub_transfer_settings_from_environment(out, err))
+        return false;
+    out->offline = is_true(variable_or("HF_HUB_OFFLINE", variable_or("TRANSFORMERS_OFFLINE", "")));
+    out->lookup_stall_ms = out->stall_ms;
     return read_endpoint(out, err) && read_cache_folder(out, err) && read_token(out, err) &&
-           read_certificates(out, err) && read_stall(out, err);
+           read_timeout("HF_HUB_ETAG_TIMEOUT", &out->lookup_stall_ms, err);
 }

@@ -1,3 +1,4 @@
+import os
 import shutil
 from contextlib import ExitStack
 
@@ -7,6 +8,17 @@ from tests.e2e.daemon import BUILD, Daemon
 from tests.e2e.mock_hub import MockHub
 from tests.oracle.cases import plain_adapters, read_expected
 from tests.oracle.tiny import Tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_aws_account():
+    """No program that a test starts finds the developer's keys, or an issuer of them."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "S3_"))]:
+            patch.delenv(name)
+        for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE":
+            patch.setenv(name, os.devnull)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -118,13 +118,16 @@ class MockHub:
         kept = {name: value for name, value in os.environ.items() if not foreign.match(name)}
         return kept | {"HF_ENDPOINT": self.url, "HF_HOME": str(hf_home)} | extra
 
-    def publish(self, name: str, files: dict[str, bytes] | Path, revision: str = "main") -> str:
+    def publish(
+        self, name: str, files: dict[str, bytes] | Path, revision: str = "main", digits: int = 40
+    ) -> str:
         """Commits exactly these files, or this folder, moves the revision, returns the commit."""
         if isinstance(files, Path):
             found = [path for path in files.rglob("*") if path.is_file()]
             files = {str(path.relative_to(files)): path.read_bytes() for path in found}
         repository = self.repositories.setdefault(name, Repository())
         commit = git_sha1(repr(sorted((path, git_sha1(files[path])) for path in files)).encode())
+        commit = (commit * 2)[:digits]
         repository.commits[commit] = dict(files)
         repository.refs[revision] = commit
         return commit

@@ -1,6 +1,8 @@
 """The hub client, against a mock hub and against huggingface_hub's use of the same cache."""
 
+import errno
 import fcntl
+import hashlib
 import json
 import os
 import pty
@@ -10,14 +12,16 @@ import shutil
 import ssl
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 
-from tests.e2e.daemon import wait_until
-from tests.e2e.loractl import slow_if_sanitized
+from tests.e2e.certificates import self_signed
+from tests.e2e.daemon import BUILD, wait_until
+from tests.e2e.loractl import Loractl, slow_if_sanitized
 from tests.e2e.mock_hub import Fault, MockHub, etag, tree_entry
 
 DRIVER = Path(os.environ.get("LORAD_BUILD", "build")).resolve() / "tests/drivers/hub"
@@ -42,7 +46,8 @@ CLUTTER = {
     "original/model.safetensors": b"the same once more",
 }
 SHARDS = {
-    "model.safetensors.index.json": b'{"weight_map": {}}',
+    "model.safetensors.index.json": b"""{"weight_map": {
+        "a": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.safetensors"}}""",
     "model-00001-of-00002.safetensors": b"one",
     "model-00002-of-00002.safetensors": b"two",
 }
@@ -84,7 +89,7 @@ class Client:
         self.cache = home / "hub"
         self.repository = self.cache / "models--org--model"
         self.blob = self.repository / "blobs" / etag(WEIGHTS, MODEL[WEIGHTS])
-        self.partial = self.blob.with_suffix(".incomplete")
+        self.partial = self.blob.with_suffix(".lorad.paused.incomplete")
 
     def start(self, source=NAME, stderr=subprocess.PIPE, **options):
         variables = {name: value for name, value in options.items() if name not in ARGUMENTS}
@@ -107,10 +112,15 @@ class Client:
             NAME, cache_dir=self.cache, endpoint=self.hub.url, token=False, **options
         )
 
+    def partial_sizes(self):
+        sizes = []
+        for path in self.blob.parent.glob(f"{self.blob.name}.*.incomplete"):
+            with suppress(FileNotFoundError):
+                sizes.append(path.stat().st_size)
+        return sorted(sizes)
+
     def wait_for_partial(self, size):
-        wait_until(
-            lambda: self.partial.exists() and self.partial.stat().st_size == size, "the bytes"
-        )
+        wait_until(lambda: size in self.partial_sizes(), "the bytes")
 
 
 @pytest.fixture
@@ -167,6 +177,46 @@ def test_shards_and_templates_are_found_across_pages(hub, client):
     assert len(hub.seen("/tree/")) == 5
 
 
+def test_only_the_shards_that_the_index_names_are_fetched(hub, client):
+    files = without(MODEL, WEIGHTS) | SHARDS
+    strays = dict.fromkeys(["model-00001-of-00003.safetensors", "optimizer.safetensors"], b"old")
+    hub.publish(NAME, files | strays)
+    assert_holds(client.fetch(), files)
+    assert hub.downloads() == sorted(files)
+    assert_holds(client.fetch(HF_HUB_OFFLINE="1"), files)
+
+    hub.publish(NAME, without(files, "model-00002-of-00002.safetensors") | strays)
+    assert_fails(client.fetch(), "not_found", "model-00002-of-00002.safetensors, one of the shards")
+    stale_index = MODEL | {"model.safetensors.index.json": SHARDS["model.safetensors.index.json"]}
+    hub.publish(NAME, stale_index)
+    assert_holds(client.fetch(), stale_index)
+
+
+@pytest.mark.parametrize("kept", [["tokenizer.model"], ["vocab.json", "merges.txt"]])
+def test_an_older_tokenizer_is_fetched_only_where_it_is_the_only_one(hub, client, kept):
+    older = dict.fromkeys(kept, b"older")
+    hub.publish(NAME, MODEL | older)
+    assert_holds(client.fetch(), MODEL)
+    hub.publish(NAME, files := without(MODEL, "tokenizer.json") | older)
+    assert_holds(client.fetch(), files)
+
+
+def test_a_repository_may_use_sha256_for_commits_and_files(hub, client):
+    def sha256_entry(path, content):
+        blob = hashlib.sha256(b"blob %d\0" % len(content) + content)
+        return tree_entry(path, content) | {"oid": blob.hexdigest()}
+
+    commit = hub.publish(NAME, MODEL, digits=64)
+    listing = [sha256_entry(path, content) for path, content in MODEL.items()]
+    hub.inject("/tree/", Fault(body=json.dumps(listing).encode()))
+    result = client.fetch()
+    assert (result.commit, len(commit)) == (commit, 64)
+    assert client.python_fetch(local_files_only=True) == result.folder
+    hub.stop()
+    assert_holds(client.fetch(), MODEL)
+    assert client.fetch(f"{NAME}@{commit}").log == ""
+
+
 def test_subfolder_revision_and_odd_names_reach_the_hub_intact(hub, client):
     files = {"a b#?%é.json": b"odd", "empty": b"", "deep/er/x.bin": b"deep"}
     inside = {f"runs/v 1/{path}": content for path, content in files.items()}
@@ -196,6 +246,7 @@ def test_malformed_sources_never_reach_the_hub(hub, client):
     [
         (without(MODEL, WEIGHTS) | CLUTTER, "unsupported", "safetensors format"),
         (without(MODEL, "tokenizer.json"), "unsupported", "no tokenizer.json"),
+        (without(MODEL, "tokenizer.json") | {"vocab.json": b"{}"}, "unsupported", "merges.txt"),
         (without(MODEL, "config.json"), "not_found", "no config.json"),
         ({"adapter_config.json": b"{}"}, "invalid", "this is an adapter"),
     ],
@@ -309,9 +360,23 @@ def test_a_damaged_cache_is_repaired(hub, client):
     assert_holds(client.fetch(HF_HUB_OFFLINE="1"), MODEL)
 
 
+@pytest.mark.parametrize("with_listing", [True, False])
+def test_a_cached_file_of_the_right_size_must_match_its_digest(hub, client, with_listing):
+    client.python_fetch(allow_patterns=list(MODEL))
+    if not with_listing:
+        shutil.rmtree(client.repository / "trees")
+    assert_holds(client.fetch(HF_HUB_OFFLINE="1"), MODEL)
+    client.blob.chmod(0o644)
+    client.blob.write_bytes(bytes(len(MODEL[WEIGHTS])))
+    assert_fails(client.fetch(HF_HUB_OFFLINE="1"), "unavailable", "does not match its digest")
+    assert_holds(result := client.fetch(f"{NAME}@{hub.commit}"), MODEL)
+    assert "is downloaded again" in result.log
+
+
 def test_the_cache_is_where_the_environment_says(client, tmp_path):
     for variables, cache in [
         ({"HF_HUB_CACHE": "~/a"}, "a"),
+        ({"HF_HOME": "$HOME/${PART}s/$UNSET", "PART": "model"}, "models/$UNSET/hub"),
         ({"HF_HOME": "", "XDG_CACHE_HOME": f"{tmp_path}/b"}, "b/huggingface/hub"),
         ({"HF_HOME": "", "XDG_CACHE_HOME": ""}, ".cache/huggingface/hub"),
     ]:
@@ -319,7 +384,9 @@ def test_the_cache_is_where_the_environment_says(client, tmp_path):
         assert Path(result.folder).parents[2] == tmp_path / cache
 
 
-@pytest.mark.parametrize("variable", ["HF_ENDPOINT", "HF_HUB_DOWNLOAD_TIMEOUT"])
+@pytest.mark.parametrize(
+    "variable", ["HF_ENDPOINT", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"]
+)
 def test_a_bad_setting_is_named(client, variable):
     assert_fails(client.fetch(**{variable: "-"}), "invalid", variable)
 
@@ -348,9 +415,12 @@ def test_each_refusal_has_its_own_message(hub, client):
 
 @pytest.mark.parametrize(
     ("message", "words"),
-    [("Access to this resource is disabled.", "disabled"), (f"Not with {TOKEN}", "denied access")],
+    [
+        ("Access to this resource is disabled.", "disabled"),
+        (f"Not with {TOKEN}", "Not with [token]"),
+    ],
 )
-def test_a_403_is_explained_without_quoting_the_server(hub, client, message, words):
+def test_a_403_is_explained_without_quoting_the_token(hub, client, message, words):
     hub.inject("", Fault(status=403, headers={"X-Error-Message": message}))
     assert_fails(client.fetch(token=TOKEN), "forbidden", words)
 
@@ -360,9 +430,63 @@ def test_the_calls_token_beats_the_variable_which_beats_the_file(hub, client):
     client.home.mkdir()
     (client.home / "token").write_text(f" {TOKEN}\n")
     assert_holds(client.fetch(), MODEL)
-    assert client.fetch(HF_TOKEN="hf_wrong").error == "unauthorized"
-    assert_holds(client.fetch(HF_TOKEN="hf_wrong", token=TOKEN), MODEL)
+    assert "rejected the token" in client.fetch(HF_TOKEN="hf_wrong").log
+    assert client.fetch(HF_TOKEN="hf_wrong", token=TOKEN).log == ""
     assert not any(TOKEN.encode() in content for content in contents(client.cache).values())
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_an_expired_login_still_gets_what_is_public_or_cached(hub, client, gated):
+    client.home.mkdir()
+    (client.home / "token").write_text(TOKEN)
+    assert_holds(result := client.fetch(), MODEL)
+    assert result.log.count("may have expired") == 1
+    assert sum("authorization" in request.headers for request in hub.requests) == 1
+    assert_fails(client.fetch(token=TOKEN), "unauthorized", "rejected the token")
+
+    hub.restrict(NAME, "hf_owner", gated)
+    hub.publish(NAME, NEWER_MODEL)
+    assert_holds(result := client.fetch(), MODEL)
+    assert f"using the cached commit {hub.commit}" in result.log
+    shutil.rmtree(client.cache)
+    assert_fails(client.fetch(), "unauthorized", "hf auth login")
+
+
+def test_implicit_tokens_can_be_turned_off(hub, client):
+    hub.restrict(NAME, TOKEN)
+    client.home.mkdir()
+    (client.home / "token").write_text(TOKEN)
+    off = {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    assert client.fetch(**off).error == client.fetch(HF_TOKEN=TOKEN, **off).error == "unauthorized"
+    assert not any("authorization" in request.headers for request in hub.requests)
+    assert_holds(client.fetch(token=TOKEN, **off), MODEL)
+
+
+def test_the_hubs_own_explanation_is_shown_as_text(hub, client):
+    for status, code, headers, body, words in [
+        (
+            402,
+            "unavailable",
+            {"X-Error-Message": "Buy more egress."},
+            b"",
+            "says: Buy more egress.)",
+        ),
+        (
+            429,
+            "unavailable",
+            {"X-Error-Code": "EgressLimitReached"},
+            b"No\n more",
+            "says: No more)",
+        ),
+        (402, "unavailable", {}, b'{"error": "Pay \\u001b[2J"}', "says: Pay \\x1b[2J)"),
+        (400, "network", {}, b'{"error": ["First", "Second"]}', "says: First"),
+        (451, "network", {}, b'{"errors": [{"message": "Not here"}]}', "says: Not here"),
+        (400, "network", {}, "é".encode() * 900, "éé...)"),
+    ]:
+        hub.inject("", Fault(status=status, headers=headers, body=body))
+        assert_fails(client.fetch(), code, words)
+    hub.inject("", Fault(status=400, body=b"<html>a page</html>"))
+    assert client.fetch().message.endswith("answered HTTP 400")
 
 
 def test_a_token_cannot_add_headers(hub, client):
@@ -400,14 +524,7 @@ def test_redirects_end_and_stay_on_the_web(hub, client, tmp_path):
 
 
 def test_tls_trusts_the_configured_ca_and_never_steps_down(hub, client, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "ca/certificate.pem"
-    certificate.parent.mkdir()
-    request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=mock"
-    request += f" -addext subjectAltName=IP:127.0.0.1 -keyout {key} -out {certificate}"
-    subprocess.run(["openssl", *request.split()], check=True, capture_output=True)
-    subprocess.run(["openssl", "rehash", certificate.parent], check=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
+    context, certificate = self_signed(tmp_path)
 
     with MockHub(context) as client.hub:
         client.hub.publish(NAME, MODEL)
@@ -491,6 +608,16 @@ def test_the_hubs_wait_is_honoured(hub, client, headers):
     assert time.monotonic() - started >= 1
 
 
+@pytest.mark.parametrize("headers", [{"Retry-After": "300"}, {"RateLimit": '"api"; r = 0; t=299'}])
+def test_a_wait_of_five_minutes_is_kept_until_cancelled(hub, client, headers):
+    hub.inject("", Fault(status=429, headers=headers | {"X-Error-Message": "Slow down."}))
+    process = client.start()
+    notice = process.stderr.readline()
+    assert "retrying in 300 s" in notice and "Slow down." in notice
+    process.terminate()
+    assert (finish(process)[0].error, len(hub.requests)) == ("cancelled", 1)
+
+
 def test_a_long_wait_is_reported_instead(hub, client):
     hub.inject("", Fault(status=429, headers={"Retry-After": "3600"}))
     assert_fails(client.fetch(), "overloaded", "3600 s")
@@ -560,7 +687,7 @@ def test_a_failed_write_is_not_retried_and_keeps_what_arrived(hub, client):
     process = client.start()
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (50_000, 50_000))
     hub.release()
-    assert_fails(finish(process)[0], "io", str(client.partial))
+    assert_fails(finish(process)[0], "io", str(client.blob))
     assert_holds(client.fetch(), MODEL)
     assert ranges(hub) == [None, "bytes=50000-"]
 
@@ -595,6 +722,37 @@ def test_an_interrupted_download_resumes(hub, client, killed):
     assert ranges(hub) == [None, "bytes=1000-"]
 
 
+@pytest.mark.parametrize("variables", [{}, {"FLOCK_ERRNO": str(errno.ENOSYS)}])
+def test_machines_that_cannot_lock_share_no_partial_file(hub, client, variables):
+    variables = variables | {
+        "LD_PRELOAD": str(BUILD / "tests/preload/no_flock.so"),
+        "ASAN_OPTIONS": "verify_asan_link_order=0",
+    }
+    hub.inject(WEIGHTS, Fault(hold_after=1000))
+    first = client.start(**variables)
+    client.wait_for_partial(1000)
+    hub.inject(WEIGHTS, Fault(hold_after=500))
+    second = client.start(**variables)
+    client.wait_for_partial(1500)
+    assert client.partial_sizes() == [1000, 1500]
+
+    assert_holds(client.fetch(**variables), MODEL)
+    hub.release()
+    assert_holds(finish(first)[0], MODEL)
+    assert_holds(finish(second)[0], MODEL)
+    assert (ranges(hub), client.partial_sizes()) == ([None, "bytes=1000-", "bytes=1500-"], [])
+
+
+def test_the_digest_is_of_the_file_and_not_of_what_arrived(hub, client):
+    hub.inject(WEIGHTS, Fault(hold_after=1000))
+    process = client.start()
+    client.wait_for_partial(1000)
+    next(client.blob.parent.glob("*.incomplete")).write_bytes(bytes(1000))
+    hub.release()
+    assert_holds(finish(process)[0], MODEL)
+    assert ranges(hub) == [None, None]
+
+
 def test_a_back_off_can_be_cancelled(hub, client):
     hub.inject("", Fault(status=503))
     process = client.start(backoff_ms=600_000)
@@ -613,6 +771,30 @@ def test_another_programs_lock_is_awaited_until_cancelled(hub, client):
         process.terminate()
         assert finish(process)[0].error == "cancelled"
     assert hub.seen(WEIGHTS) == []
+
+
+def test_a_daemon_shows_a_wait_and_never_imports_a_stale_branch(hub, serve, tiny, tmp_path):
+    base = hub.publish("org/base", tiny.model(), digits=64)
+    commit = hub.publish("org/a", tiny.adapter("a"), digits=64)
+    environment = hub.environment(tmp_path, HF_TOKEN="hf_expired")
+    ctl = Loractl(serve("org/base", environment=environment))
+    assert ctl.daemon.status()["commit"] == base
+    assert ctl.json("add", "a", "org/a")["commit"] == commit
+
+    hub.inject("org/a/", Fault(status=429, headers={"Retry-After": "300"}))
+    adding = ctl.start("add", "b", "org/a")
+    assert "retrying in 300 s" in adding.stderr.readline()
+    job = ctl.json("imports")[-1]
+    assert job["stage"] == "wait" and "retrying in 300 s" in ctl("imports")
+    ctl("cancel", job["id"])
+    assert "cancelled" in adding.communicate(timeout=30)[1]
+
+    hub.inject("org/a/", Fault(status=402))
+    assert f"name @{commit}" in ctl.refused("add", "b", "org/a")
+    hub.stop()
+    assert ctl.json("add", "b", f"org/a@{commit}")["added"]
+    ctl.daemon.stop()
+    assert ctl.daemon.start().status()["commit"] == base
 
 
 def test_a_terminal_gets_a_bar_that_is_erased(hub, client):

@@ -17,45 +17,10 @@ import pytest
 
 from tests.e2e.daemon import wait_until
 from tests.e2e.loractl import Loractl
+from tests.e2e.mock_aws import KEY, REGION, SECRET, Key, MockAws
 
-KEY, SECRET, REGION = "AKIDTEST", "se/cr+et:1", "eu-west-1"
 PREFIX = "runs/sql v1+é"
 SOURCE = f"s3://bucket/{PREFIX}"
-
-
-def signature_of(request, signed_headers):
-    """Signature version 4, from its specification."""
-    when = request.headers["x-amz-date"]
-    scope = [when[:8], REGION, "s3", "aws4_request"]
-    headers = "".join(f"{name}:{request.headers[name]}\n" for name in signed_headers.split(";"))
-    body = request.headers["x-amz-content-sha256"]
-    canonical = "\n".join(["GET", quote(unquote(request.path)), "", headers, signed_headers, body])
-    digest = hashlib.sha256(canonical.encode()).hexdigest()
-    key = f"AWS4{SECRET}".encode()
-    for part in [*scope, "\n".join(["AWS4-HMAC-SHA256", when, "/".join(scope), digest])]:
-        key = hmac.digest(key, part.encode(), "sha256")
-    return key.hex()
-
-
-class MockS3(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def do_GET(self):
-        self.server.seen.append(self.headers)
-        pattern = rf"Credential={KEY}/.*SignedHeaders=(.+), *Signature=(.+)"
-        signed = re.search(pattern, self.headers.get("Authorization", ""))
-        content = self.server.objects.get(unquote(self.path), 404)
-        if not signed or signed[2] != signature_of(self, signed[1]):
-            content = 403
-        status, body = (200, content) if isinstance(content, bytes) else (content, b"")
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        if status == 307:
-            self.send_header("Location", "/bucket/elsewhere")
-        self.end_headers()
-        cut = self.server.cuts.pop(unquote(self.path), None)
-        self.wfile.write(body[:cut])
 
 
 def objects_of(folder):
@@ -64,11 +29,9 @@ def objects_of(folder):
 
 @pytest.fixture
 def mock(tiny):
-    with ThreadingHTTPServer(("127.0.0.1", 0), MockS3) as server:
-        server.objects, server.seen, server.cuts = objects_of(tiny.adapter("a")), [], {}
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with MockAws() as server:
+        server.objects = objects_of(tiny.adapter("a"))
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -103,16 +66,25 @@ def check_imports(start, port, tiny):
 
 
 def test_an_import_is_signed_and_equals_the_local_one(start, mock, tiny):
+    mock.labels = dict.fromkeys(mock.objects, {"Content-Encoding": "aws-chunked"})
     check_imports(start, mock.server_port, tiny)
     assert "hf_secret" not in "".join(map(str, mock.seen))
 
 
 def test_a_broken_download_starts_over_and_a_refusal_is_not_a_missing_file(start, mock, tiny):
+    mock.keys[KEY] = Key("static", session="session")
     ctl = start(mock.server_port, AWS_SESSION_TOKEN="session")
     mock.cuts[f"/bucket/{PREFIX}/adapter_model.safetensors"] = 1000
     assert ctl.json("check", SOURCE)["digest"] == ctl.json("check", tiny.adapter("a"))["digest"]
     assert not mock.cuts
     assert "x-amz-security-token" in mock.seen[0]["Authorization"]
+
+    weights = f"/bucket/{PREFIX}/adapter_model.safetensors"
+    mock.after[weights] = lambda: mock.objects.update(
+        {f"/bucket/{PREFIX}/adapter_config.json": b"{}"}
+    )
+    assert "adapter_config.json was replaced during the import" in ctl.refused("add", "x", SOURCE)
+    mock.objects = objects_of(tiny.adapter("a"))
     for status, message in (403, "s3:ListBucket"), (307, "AWS_REGION"):
         mock.objects[f"/bucket/{PREFIX}/tokenizer.json"] = status
         assert message in ctl.refused("check", SOURCE)

@@ -112,7 +112,7 @@ static void test_a_restart_keeps_every_change(void **state)
     char *fraction = registry_setting(rig->registry, "fraction");
     assert_string_equal(fraction, "0.3");
     free(fraction);
-    char commit[41];
+    char commit[HUB_COMMIT_BYTES];
     assert_false(store_base_commit(rig->store, "acme/other", commit));
     assert_true(store_base_commit(rig->store, "acme/base", commit));
     assert_string_equal(commit, rig->base.commit);

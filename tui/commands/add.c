@@ -257,7 +257,9 @@ static void print_imports(const json_t *jobs)
         grid_text(&grid, job, "name");
         grid_text(&grid, job, "source");
         grid_age(&grid, job, "started_ms");
-        if (text_is(job, "state", "running") && integer_at(job, "total_bytes"))
+        if (json_field(job, "notice"))
+            grid_text(&grid, job, "notice");
+        else if (text_is(job, "state", "running") && integer_at(job, "total_bytes"))
             grid_add(&grid, "%s: %s of %s", text_at(job, "stage"),
                      size_text(integer_at(job, "done_bytes")).text,
                      size_text(integer_at(job, "total_bytes")).text);

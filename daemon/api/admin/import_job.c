@@ -122,6 +122,7 @@ void import_job_free(struct import_job *job)
     free(job->ignored_keys);
     free(job->source);
     free(job->token);
+    free(job->notice);
     free(job);
 }
 
@@ -141,6 +142,16 @@ static void on_progress(void *job, enum import_stage stage, uint64_t done_bytes,
                         uint64_t total_bytes)
 {
     set_stage(job, import_stage_name(stage), done_bytes, total_bytes);
+}
+
+static void on_wait(void *context, const char *notice)
+{
+    struct import_job *job = context;
+    pthread_mutex_lock(&job->admin->lock);
+    job->stage = notice ? "wait" : import_stage_name(IMPORT_DOWNLOAD);
+    free(job->notice);
+    job->notice = notice ? xstrdup(notice) : NULL;
+    pthread_mutex_unlock(&job->admin->lock);
 }
 
 static bool check_wanted(const struct import_job *job, struct error *err)
@@ -219,7 +230,9 @@ static bool stage_files(struct import_job *job, struct error *err)
 static json_t *run(struct import_job *job, struct error *err)
 {
     struct import_request *request = &job->request;
+    request->needs_latest = true;
     request->progress = on_progress;
+    request->waiting = on_wait;
     request->before_publish = claim_name;
     request->before_live = prepare_rollout;
     request->progress_context = job;
@@ -278,6 +291,7 @@ json_t *import_job_json(const struct import_job *job)
         json_pack("{s:s, s:o, s:o, s:b, s:s, s:s}", "id", job->id, "name",
                   json_text(job->request.name), "source", json_text(job->source), "dry_run",
                   job->request.dry_run, "state", state_of(job), "stage", job->stage);
+    put(reply, "notice", json_text(job->notice));
     put_count(reply, "done_bytes", job->done_bytes);
     put_count(reply, "total_bytes", job->total_bytes);
     put_count(reply, "started_ms", job->started_ms);

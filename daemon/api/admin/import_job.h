@@ -31,6 +31,7 @@ struct import_job {
 
     /* Under the admin's lock. */
     const char *stage;
+    char *notice; /* why the download waits; or NULL */
     uint64_t done_bytes, total_bytes;
     int64_t started_ms;
     int64_t ended_us; /* 0 until then */
