@@ -7,10 +7,10 @@
 struct import {
     struct registry *registry;
     const struct import_request *request;
-    char *source;    /* as it is recorded */
+    char *source;                  /* as it is recorded */
     char commit[HUB_COMMIT_BYTES]; /* or empty */
-    char *staged;    /* the store's own copy of the files */
-    bool in_memory;  /* that copy is not on the disk, so nothing of it can be stored */
+    char *staged;                  /* the store's own copy of the files */
+    bool in_memory; /* that copy is not on the disk, so nothing of it can be stored */
     struct file_list files;
     uint64_t file_bytes;
     uint64_t copied_bytes;

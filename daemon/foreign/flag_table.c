@@ -48,6 +48,7 @@ const struct foreign_flag foreign_flags[] = {
     {"--structured-outputs-config", TAKES_ONE, translate_structured_outputs, .text = BUILT_IN},
     {"--structured-outputs-config.backend", TAKES_ONE, not_needed, .text = BUILT_IN},
     {"--tokenizer-revision",     TAKES_ONE,  keep_part, .part = PART_TOKENIZER_REVISION},
+    {"--log-level",              TAKES_ONE,  .translate = translate_log_level},
     {"--uvicorn-log-level",      TAKES_ONE,  .translate = translate_log_level},
     {"--quantization",           TAKES_ONE,  translate_quantization, "nf4", .harmless = "none"},
     {"-q",                       TAKES_ONE,  translate_quantization, "nf4", .harmless = "none"},

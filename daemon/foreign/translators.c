@@ -119,7 +119,8 @@ bool translate_load_format(struct translation *translation, const struct foreign
 bool translate_log_level(struct translation *translation, const struct foreign_flag *flag,
                          const char *value, struct error *err)
 {
-    static const struct synonym levels[] = {{"critical", "error"}, {"trace", "debug"}, {0}};
+    static const struct synonym levels[] = {
+        {"critical", "error"}, {"CRITICAL", "error"}, {"trace", "debug"}, {0}};
     (void)flag, (void)err;
     text_list_add(translation->native, "--log-level=%s", own_word(levels, value));
     return true;

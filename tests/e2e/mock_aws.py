@@ -1,4 +1,4 @@
-"""S3, STS and a container's credentials endpoint in one server on loopback. It checks signatures."""
+"""S3, STS and a container's endpoint in one server on loopback, which checks signatures."""
 
 import hashlib
 import hmac

@@ -9,7 +9,6 @@ import pty
 import random
 import resource
 import shutil
-import ssl
 import subprocess
 import time
 from contextlib import suppress

@@ -1,17 +1,12 @@
 """s3:// sources, from a mock that checks signatures and from SeaweedFS if it is installed."""
 
-import hashlib
-import hmac
 import json
-import re
 import shutil
 import socket
 import subprocess
-import threading
 from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import pytest
 

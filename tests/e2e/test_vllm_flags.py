@@ -20,6 +20,7 @@ def test_no_flag_is_unknown_and_the_manual_has_each():
     """All are given at once, and the one that an error names is taken out."""
     given = {flag: [] for flag in SWITCHES} | {flag: ["1"] for flag in WITH_A_VALUE}
     given |= {flag: ["a=1", "b=2"] for flag in WITH_SEVERAL}
+    given |= {"--log-level": ["CRITICAL"], "--uvicorn-log-level": ["trace"]}
     manual = (ROOT / "docs/migrating.md").read_text() + (ROOT / "docs/options.md").read_text()
     assert [flag for flag in given if not re.search(rf"`{flag}[` ]", manual)] == []
 
@@ -33,7 +34,13 @@ def test_no_flag_is_unknown_and_the_manual_has_each():
         assert named and named[1] in given.keys() - refused, result.stderr
         refused.add(named[1])
     assert {"--middleware", "--lora-target-modules", "--masked-token-ids", "--headless"} <= refused
-    assert not refused & {"--shutdown-timeout", "--nnodes", "--stream-interval", "-ep"}
+    assert not refused & {
+        "--shutdown-timeout",
+        "--log-level",
+        "--nnodes",
+        "--stream-interval",
+        "-ep",
+    }
 
 
 def test_short_forms_are_explained_and_defaults_pass_in_silence(tiny):
