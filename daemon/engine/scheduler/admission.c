@@ -274,16 +274,14 @@ static enum wait_cause admit_to_share(struct scheduler *scheduler, struct walk *
  * how many requests it admitted. */
 static uint32_t visit_shares(struct scheduler *scheduler, struct walk *rest)
 {
-    const struct walk fresh = {
-        .now_us = rest->now_us,
-        .behind_starved = rest->behind_starved || scheduler->ceiling_goes_by_turn,
-    };
+    bool behind_order = rest->behind_starved;
     const struct tenant *busiest = shares_busiest(scheduler), *tenant;
     uint32_t admitted = 0;
     TAILQ_FOREACH (tenant, &scheduler->queue.tenant_list, link)
         for (struct sequence *first; (first = TAILQ_FIRST(&tenant->line)) &&
                                      (first->has_preempted || tenant_is_behind(tenant, busiest));) {
-            struct walk walk = fresh;
+            bool held_back = behind_order || first->turn > scheduler->last_passing_turn;
+            struct walk walk = {.now_us = rest->now_us, .behind_starved = held_back};
             first->cause = admit_to_share(scheduler, &walk, first);
             first->walk = scheduler->walks;
             if (!first->cause || first->has_preempted)
@@ -291,7 +289,7 @@ static uint32_t visit_shares(struct scheduler *scheduler, struct walk *rest)
             if (walk.over)
                 scheduler->starved = first;
             rest->over |= walk.over;
-            rest->behind_starved |= walk.behind_starved && !fresh.behind_starved;
+            rest->behind_starved |= walk.behind_starved && !held_back;
             if (first->cause)
                 break;
             admitted++;
@@ -321,8 +319,9 @@ static void visit_queue(struct scheduler *scheduler, struct walk *walk, uint32_t
             first_starved = sequence;
         }
     }
-    scheduler->ceiling_goes_by_turn =
+    bool passed_enough =
         first_starved && first_starved->passed >= scheduler->config.limits.sequences;
+    scheduler->last_passing_turn = passed_enough ? first_starved->turn : INT64_MAX;
 }
 
 void admission_walk(struct scheduler *scheduler, int64_t now_us)

@@ -400,6 +400,7 @@ void scheduler_init(struct scheduler *scheduler, const struct scheduler_config *
         .prefills = xcalloc(config->limits.sequences, sizeof *scheduler->prefills),
         .walks = 1, /* Zero is for what no walk has marked. */
         .rest_cause = WAIT_STEP_ROOM,
+        .last_passing_turn = INT64_MAX,
     };
     residency_init(&scheduler->residency, &scheduler->pool, hooks.residency);
     batch_init(&scheduler->batch, &config->limits);

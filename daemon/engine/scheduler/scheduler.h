@@ -75,7 +75,7 @@ struct scheduler {
     enum wait_cause rest_cause; /* for those it did not reach */
     struct sequence *starved;   /* for KV pages; nobody passes it */
     bool versions_closed;
-    bool ceiling_goes_by_turn; /* tenants below their share have passed a starved request enough */
+    int64_t last_passing_turn; /* tenants' shares give later turns no room under the ceiling */
 
     struct engine_totals totals;
 };
