@@ -272,8 +272,9 @@ def test_no_mix_of_tags_and_json_gets_a_call_past_a_strict_tool(tiny, tmp_path, 
     schema = {"properties": {"n": {"const": 7}}, "required": ["n"]}
     function = {"name": "count", "parameters": schema, "strict": True}
     fields = {"messages": HELLO, "tools": [{"type": "function", "function": function}]}
-    fields |= {"n": 48, "seed": 1, "temperature": 1, "max_tokens": 40, "ignore_eos": True}
-    fields["logit_bias"] = dict.fromkeys([*b" [,;", *range(256, 256 + len(pieces))], 30)
+    fields |= {"n": 24, "seed": 1, "temperature": 5, "max_tokens": 30, "ignore_eos": True}
+    fields["logit_bias"] = dict.fromkeys([*b" [,;", *range(256, 256 + len(pieces))], 90)
+    fields["logit_bias"][256 + pieces.index('{"name": "count", ')] = 100
     flags = ["--chat-template", "{{ tools[0].function.name }}{{ messages[0].content }}"]
     with connected(tmp_path / "model", *flags, "--tool-call-parser", parser) as (_, daemon):
         choices = daemon.post("/v1/chat/completions", fields).ok()["choices"]
