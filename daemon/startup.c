@@ -136,10 +136,14 @@ static bool read_defaults(struct startup *startup, struct error *err)
     struct request_defaults *defaults = &startup->service.defaults;
     const char *overrides = startup->options->sampling_overrides;
     defaults->source = startup->options->request_defaults;
-    return (defaults->source != DEFAULTS_OF_MODEL ||
-            sampling_defaults_read(startup->service.base.folder, &defaults->base, err)) &&
-           (!overrides || sampling_defaults_parse(overrides, &defaults->overrides, err) ||
-            fail_context(err, "--override-generation-config"));
+    json_t *warnings = json_array();
+    bool ok = defaults->source != DEFAULTS_OF_MODEL ||
+              sampling_defaults_read(startup->service.base.folder, &defaults->base, warnings, err);
+    if (json_array_size(warnings))
+        log_warning("%s", json_string_value(json_array_get(warnings, 0)));
+    json_decref(warnings);
+    return ok && (!overrides || sampling_defaults_parse(overrides, &defaults->overrides, err) ||
+                  fail_context(err, "--override-generation-config"));
 }
 
 /* ---- --lora-modules */

@@ -74,7 +74,7 @@ static bool read_defaults(struct import *import, struct sampling_defaults *out, 
 {
     if (import->request->defaults)
         *out = *import->request->defaults;
-    else if (!sampling_defaults_read(import->staged, out, err))
+    else if (!sampling_defaults_read(import->staged, out, import->content.warnings, err))
         return false;
     import->defaults = sampling_defaults_text(out);
     return true;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/memory.h"
 #include "base/size.h"
 
 #define FILE_NAME "generation_config.json"
@@ -61,13 +62,61 @@ static bool read_values(const json_t *object, struct sampling_defaults *out, str
     return true;
 }
 
-bool sampling_defaults_read(const char *folder, struct sampling_defaults *out, struct error *err)
+/* vLLM does not apply these either. */
+static void warn_of_unapplied(const json_t *file, json_t *warnings)
+{
+    static const struct {
+        const char *name;
+        double neutral;
+    } others[] = {
+        {"do_sample", 1},
+        {"num_beams", 1},
+        {"typical_p", 1},
+        {"guidance_scale", 1},
+        {"encoder_repetition_penalty", 1},
+        {"top_h", 0},
+        {"epsilon_cutoff", 0},
+        {"eta_cutoff", 0},
+        {"penalty_alpha", 0},
+        {"no_repeat_ngram_size", 0},
+        {"min_length", 0},
+        {"min_new_tokens", 0},
+        {"stop_strings", 0},
+        {"bad_words_ids", 0},
+        {"sequence_bias", 0},
+        {"suppress_tokens", 0},
+        {"begin_suppress_tokens", 0},
+        {"forced_bos_token_id", -1},
+        {"forced_eos_token_id", -1},
+        {"exponential_decay_length_penalty", 0},
+        {"watermarking_config", 0},
+    };
+    struct buffer names = {0};
+    for (size_t i = 0; i < COUNT_OF(others); i++) {
+        const json_t *value = json_field(file, others[i].name);
+        double number = json_is_number(value)  ? json_number_value(value)
+                        : json_is_array(value) ? (double)json_array_size(value)
+                                               : !json_is_false(value);
+        if (value && number != others[i].neutral)
+            buffer_printf(&names, "%s%s", names.length ? ", " : "", others[i].name);
+    }
+    if (names.length)
+        json_array_append_new(warnings, json_sprintf(FILE_NAME " sets %s, which lorad does not "
+                                                               "apply; requests set their own",
+                                                     buffer_text(&names)));
+    buffer_free(&names);
+}
+
+bool sampling_defaults_read(const char *folder, struct sampling_defaults *out, json_t *warnings,
+                            struct error *err)
 {
     *out = (struct sampling_defaults){0};
     char *path = path_join(folder, FILE_NAME);
     json_t *file = path_exists(path) ? json_parse_file(path, err) : json_object();
     bool ok = file && (read_values(file, out, err) || fail_context(err, FILE_NAME));
-    if (!ok)
+    if (ok)
+        warn_of_unapplied(file, warnings);
+    else
         err->field[0] = '\0'; /* A key of the file is no field of the caller's request. */
     json_decref(file);
     free(path);

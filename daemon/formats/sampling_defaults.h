@@ -31,8 +31,11 @@ struct sampling_defaults {
 
 const char *sampling_key_name(enum sampling_key key);
 
-/* From a folder's generation_config.json, which may be missing and may have any other keys. */
-bool sampling_defaults_read(const char *folder, struct sampling_defaults *out, struct error *err);
+/* From a folder's generation_config.json, which may be missing and may have any other keys. If some
+ * of those steer transformers' generate(), a sentence that names them is added to the array
+ * `warnings`, which may be NULL. */
+bool sampling_defaults_read(const char *folder, struct sampling_defaults *out, json_t *warnings,
+                            struct error *err);
 
 /* From an object, or the text of one, that has no other key. */
 bool sampling_defaults_from_json(const json_t *object, struct sampling_defaults *out,

@@ -63,7 +63,7 @@ static bool describe_generation(const struct model_config *model, json_t *reply,
     struct end_tokens ends;
     struct sampling_defaults defaults;
     if (!end_tokens_read(text_option("model"), model->shape.vocab, &ends, err) ||
-        !sampling_defaults_read(text_option("model"), &defaults, err))
+        !sampling_defaults_read(text_option("model"), &defaults, NULL, err))
         return false;
     json_t *generation = sampling_defaults_json(&defaults);
     json_object_set_new(generation, "end_tokens", integers(ends.ids, ends.count));

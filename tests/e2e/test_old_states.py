@@ -86,6 +86,8 @@ def test_names_keys_and_history_are_as_they_were_left(serve, tiny, kept, state, 
         expected = expected | contents["usage"].get(name, {})
         assert {field: shown[field] for field in expected} == expected
         assert shown["versions"][0]["commit"] == contents["commits"].get(name)
+        defaults = contents.get("defaults", {}).get(name, [{}] * len(shown["versions"]))
+        assert [version["defaults"] for version in shown["versions"]] == defaults
         assert shown["tier"] == "device" or not expected["pinned"]
 
     rows = daemon.get("/admin/keys").ok()["keys"]
@@ -114,7 +116,8 @@ def test_every_version_answers_as_peft_does(serve, tiny, plain, peft, state, con
         for number, adapter in enumerate(adapters, 1):
             assert serves(daemon, f"{name}@{number}", peft[adapter])
             # The same files still have the same digest, so adding them again changes nothing.
-            assert not import_path(daemon, name, plain[adapter])["added"]
+            defaults = show(daemon, name)["versions"][number - 1]["defaults"]
+            assert not import_path(daemon, name, plain[adapter], defaults=defaults)["added"]
 
     for name, removed in contents["removed"].items():
         added = import_path(daemon, name, plain[removed["unused"]])

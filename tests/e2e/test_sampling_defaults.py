@@ -88,9 +88,16 @@ def test_penalties_and_the_length_are_defaults_as_in_vllm(serve, tiny, plain, tm
     assert sample(capped, "base", max_tokens=2) == sample(daemon, "base")[:2]
 
 
-def test_a_bad_default_is_refused_by_name(serve, tiny, plain, tmp_path):
+def test_a_bad_default_is_refused_and_one_that_is_not_applied_is_named(
+    serve, tiny, plain, tmp_path
+):
     bad = with_defaults(plain["r1"], tmp_path / "bad", top_p=7)
-    message = Loractl(serve(tiny.model())).refused("add", "bad", bad)
+    beams = {"num_beams": 4, "typical_p": 1.0, "suppress_tokens": [7], "do_sample": True}
+    ctl = Loractl(serve(with_defaults(tiny.model(), tmp_path / "model", **beams)))
+    unapplied = "sets num_beams, suppress_tokens, which lorad does not apply"
+    assert unapplied in ctl.daemon.log
+    assert unapplied in ctl.run("check", with_defaults(plain["r1"], tmp_path / "b", **beams)).stderr
+    message = ctl.refused("add", "bad", bad)
     assert "generation_config.json" in message and "top_p" in message
     log = Daemon(tiny.model(), "--override-generation-config", '{"num_beams": 4}').refusal()
     assert "'num_beams' is not supported" in log

@@ -40,7 +40,7 @@ def fill(daemon: Daemon, folders: dict[str, Path], commit: str) -> dict[str, Any
     for name in ("sql", NAME, "gone"):
         import_path(daemon, name, folders[FIRST])
     import_path(daemon, "sql", folders[SECOND])
-    import_path(daemon, NAME, folders[SECOND], promote=False)
+    import_path(daemon, NAME, folders[SECOND], promote=False, defaults={"top_k": 40})
     admin(daemon, "promote", name=f"{NAME}@2", share=0.25)
     admin(daemon, "pin", names=["sql"])
     admin(daemon, "disable", name="remote")
@@ -59,6 +59,7 @@ def fill(daemon: Daemon, folders: dict[str, Path], commit: str) -> dict[str, Any
             "remote": usual | {"disabled": True},
         },
         "versions": {"sql": [FIRST, SECOND], NAME: [FIRST, SECOND], "remote": [FIRST]},
+        "defaults": {NAME: [{}, {"top_k": 40}]},
         "commits": {"remote": commit},
         "removed": {"gone": {"numbers": 1, "unused": SECOND}},
         "usage": {"sql": {"requests": 3, "prompt_tokens": 9, "output_tokens": 6}},

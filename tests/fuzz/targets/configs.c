@@ -120,7 +120,7 @@ static bool read_configs(const struct input *input, struct model_config *model, 
     return model_config_read(scratch_folder(), input_part(input, "rope_scaling").data, model,
                              err) &&
            end_tokens_read(scratch_folder(), model->shape.vocab, &ends, err) &&
-           sampling_defaults_read(scratch_folder(), &defaults, err) &&
+           sampling_defaults_read(scratch_folder(), &defaults, NULL, err) &&
            model_config_quantize(
                model, quantize.data ? kinds[quantize.length % COUNT_OF(kinds)] : CODES_NONE, err);
 }
