@@ -1,4 +1,5 @@
 /* import_source.c - finds an adapter's files in a folder, on the hub or in S3, and copies them. */
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -105,7 +106,7 @@ static bool listing_has(void *context, const char *name)
 {
     const struct listing *listing = context;
     for (size_t i = 0; i < listing->count; i++)
-        if (strcmp(listing->files[i].path, name) == 0)
+        if (fnmatch(name, listing->files[i].path, FNM_PATHNAME) == 0)
             return true;
     return false;
 }
@@ -222,7 +223,7 @@ static void count_downloaded(void *context, uint64_t size_bytes)
 static bool download_object(void *context, const char *name)
 {
     struct bucket_visit *visit = context;
-    if (visit->failure.code)
+    if (visit->failure.code || *name == '*') /* A pattern would need a listing. */
         return false;
     struct error err;
     char *path = blob_place(visit->folder, name, &err);

@@ -10,6 +10,7 @@
 #include "base/cstring.h"
 #include "base/file.h"
 #include "base/json_size.h"
+#include "base/lfs.h"
 #include "base/size.h"
 #include "base/utf8.h"
 
@@ -148,7 +149,7 @@ static json_t *parse(const char *text, size_t length, bool exact, size_t flags, 
     }
     json_error_t problem;
     json_t *value = json_loadb(length ? text : "", length, PARSE_FLAGS | flags, &problem);
-    if (value)
+    if (value || !lfs_check_not_pointer(text, length, what, err))
         return value;
 
     struct buffer respelled = {0};
