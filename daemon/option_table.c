@@ -25,6 +25,8 @@ const struct option_row option_rows[] = {
      .help = "replaces the position scaling of config.json"},
     {"chat-template", "FILE|TEXT", OPTION_TEXT, AT(chat_template), NULL,
      .help = "replaces the base model's chat template"},
+    {"default-chat-template-kwargs", "JSON", OPTION_TEXT, AT(template_variables), NULL,
+     .help = "variables for chat templates, where a request sets none, as in '{\"enable_thinking\": false}'"},
     {"generation-config", "auto|vllm|lorax", OPTION_CHOICE, AT(request_defaults), "auto",
      .help = "what fills a request's unset fields: the model's generation_config.json, or that server's defaults"},
     {"override-generation-config", "JSON", OPTION_TEXT, AT(sampling_overrides), NULL,

@@ -32,6 +32,7 @@ struct options {
     uint32_t quantize;    /* enum code_kind */
     char *rope_scaling;
     char *chat_template;
+    char *template_variables;
     uint32_t request_defaults; /* enum request_defaults */
     char *sampling_overrides;
     uint32_t tool_call_parser; /* counts in TOOL_FORMAT_NAMES */

@@ -97,6 +97,21 @@ static bool replace_template(struct startup *startup, const char *value, struct 
     return true;
 }
 
+/* `text` may be NULL. */
+static bool read_template_variables(struct service *service, const char *text, struct error *err)
+{
+    const char *option = "--default-chat-template-kwargs";
+    if (!text)
+        return true;
+    json_t *variables = service->template_variables =
+        json_parse_exact(text, strlen(text), option, err);
+    if (variables && (!json_is_object(variables) || json_wide_number(variables)))
+        return fail(err, ERR_INVALID, "%s must be a JSON object", option);
+    if (json_field(variables, "chat_template"))
+        return fail(err, ERR_INVALID, "%s can't set chat_template; use --chat-template", option);
+    return variables != NULL;
+}
+
 static bool load_tokenizer(struct startup *startup, struct error *err)
 {
     const struct options *options = startup->options;
@@ -246,7 +261,8 @@ bool startup_run(struct startup *startup, struct error *err)
     service->started_ms = clock_wall_ms();
     service->tool_format = options->tool_call_parser;
     service->grammars = grammar_cache_new();
-    if (!store_open(options->state, &service->store, err) ||
+    if (!read_template_variables(service, options->template_variables, err) ||
+        !store_open(options->state, &service->store, err) ||
         !devices_choose(options->device, &startup->devices, err))
         return false;
 
@@ -275,6 +291,7 @@ void startup_stop_engines(struct startup *startup)
 void startup_free(struct startup *startup)
 {
     struct service *service = &startup->service;
+    json_decref(service->template_variables);
     grammar_cache_free(service->grammars);
     host_cache_free(service->host_cache);
     admin_free(service->admin);

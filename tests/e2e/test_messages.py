@@ -48,7 +48,8 @@ HELLO = said("user", "Hello")
 
 @pytest.fixture(scope="module")
 def daemon(tiny):
-    with Daemon(tiny.model(), "--chat-template", TEMPLATE) as running:
+    defaults = ["--default-chat-template-kwargs", '{"enable_thinking": false, "mood": "calm"}']
+    with Daemon(tiny.model(), "--chat-template", TEMPLATE, *defaults) as running:
         yield running
 
 
@@ -150,6 +151,35 @@ def test_tools_and_documents_that_the_model_would_not_see_are_refused(daemon):
         ask(daemon, "tools", [HELLO], **{field: value}).ok()
     for choice in "none", "required", {"type": "function", "function": {"name": "say"}}:
         ask(daemon, "plain", [HELLO], tools=[tool()], tool_choice=choice).ok()
+
+
+@pytest.mark.parametrize(
+    ("variables", "effort", "shown"),
+    [
+        ({}, None, "False  calm"),
+        ({"enable_thinking": True, "mood": "sad"}, None, "True  sad"),
+        ({"enable_thinking": None, "mood": "auto"}, None, "False  calm"),
+        ({}, "low", "True low calm"),
+        ({}, "none", "False none calm"),
+        ({"enable_thinking": True}, "none", "True none calm"),
+    ],
+)
+def test_a_variable_comes_from_the_request_then_its_effort_then_the_option(
+    daemon, variables, effort, shown
+):
+    body = {"messages": [HELLO], "reasoning_effort": effort}
+    body["chat_template_kwargs"] = {"style": "variables"} | variables
+    for tokens in (
+        daemon.post("/tokenize", body).ok()["tokens"],
+        ask(daemon, "variables", **body).ok()["prompt_token_ids"],
+    ):
+        assert daemon.post("/detokenize", {"tokens": tokens}).ok()["prompt"] == f"Hello {shown}"
+
+
+@pytest.mark.parametrize("value", ["{", "[]", '{"chat_template": "x"}'])
+def test_bad_default_variables_stop_the_start(tiny, value):
+    option = "--default-chat-template-kwargs"
+    assert option in Daemon(tiny.model(), option, value).refusal()
 
 
 def test_a_template_that_knows_the_developer_role_gets_it(tiny, serve):
