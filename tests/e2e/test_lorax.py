@@ -117,7 +117,8 @@ def test_sampling_is_off_unless_a_parameter_implies_it(daemon):
 
     assert not any([samples(), samples(temperature=1), samples(temperature=0), samples(top_p=1)])
     assert all([samples(temperature=0.5), samples(top_k=5), samples(typical_p=0.5)])
-    assert samples(do_sample=True, seed=2**64 - 1)
+    widest = generate(daemon, max_new_tokens=1, do_sample=True, seed=2**64 - 1).ok()
+    assert widest["details"]["seed"] == 2**64 - 1
 
 
 def test_a_stop_counts_only_at_a_tokens_end_and_is_kept(daemon):

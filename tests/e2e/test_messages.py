@@ -132,6 +132,14 @@ def test_wide_numbers_keep_their_values_in_a_template(daemon, expected):
         )
 
 
+def test_a_wide_number_keeps_its_value_in_a_forced_call(daemon):
+    tools = [tool(properties={"id": {"enum": [12345678901234567890]}}, required=["id"])]
+    fields = {"tools": tools, "tool_choice": tools[0], "max_tokens": 200}
+    [choice] = ask(daemon, "plain", [HELLO], **fields).ok()["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"id": 12345678901234567890}
+
+
 @pytest.mark.parametrize("role", ["system", "developer", "tool", "function", "narrator"])
 def test_a_message_that_the_template_would_skip_is_refused(daemon, role):
     error = refusal(daemon, "picky", [HELLO, said(role, "Hello")])
