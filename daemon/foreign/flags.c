@@ -12,6 +12,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "foreign/translation.h"
+#include "hub/s3.h"
 
 #define VLLM_PORT "8000"
 #define LORAX_PORT "3000"
@@ -279,6 +280,43 @@ static bool add_layout(const struct translation *translation, struct error *err)
     return true;
 }
 
+/* The last value of one of lorad's own options, or NULL. */
+static const char *option_value(const struct translation *translation, const char *flag,
+                                const char *name)
+{
+    const char *value = variable(name);
+    struct argument argument;
+    for (struct arguments walk = {.next = translation->native->items};
+         next_argument(&walk, &argument);)
+        if (strcmp(argument.name, flag) == 0)
+            value = arguments_value(&walk, &argument, VALUE_IS_NO_LONG_OPTION);
+    return value;
+}
+
+/* Here an id such as "bucket/prefix" is a repository on the hub, which anyone may have made. */
+static bool check_adapter_source(const struct translation *translation, struct error *err)
+{
+    const char *own = translation->parts[PART_ADAPTER_SOURCE];
+    const char *requests = translation->parts[PART_DEFAULT_ADAPTER_SOURCE];
+    const char *glob = option_value(translation, "--auto-import", "LORAD_AUTO_IMPORT");
+    requests = requests ? requests : own;
+    if (requests && strcmp(requests, "hub") != 0 && glob && !s3_is_source(glob))
+        return fail(err, ERR_INVALID,
+                    "the adapters' source is '%s', but --auto-import '%s' would fetch their ids "
+                    "from the hub; give a glob that starts with s3://, or none",
+                    requests, glob);
+
+    for (size_t i = 0; own && i < translation->preloaded.count; i++) {
+        const char *id = translation->preloaded.items[i];
+        if (strcmp(own, "s3") == 0 && !s3_is_source(id))
+            return fail(err, ERR_INVALID, "--adapter-source s3: write '%s' as s3://BUCKET/PREFIX",
+                        id);
+        if (strcmp(own, "local") == 0 && !path_exists(id))
+            return fail(err, ERR_INVALID, "--adapter-source local: there is no folder '%s'", id);
+    }
+    return true;
+}
+
 static void add_consequences(const struct translation *translation)
 {
     const char *key = variable("VLLM_API_KEY");
@@ -325,10 +363,12 @@ bool foreign_translate(char **arguments, struct text_list *native, struct text_l
         translation.origin = FROM_VLLM;
 
     /* The variables come first, so that a flag for the same option wins. */
-    if ((translation.origin == FROM_LORAX && !translate_variables(&translation, arguments, err)) ||
-        !translate_arguments(&translation, arguments, err) || !check_tokenizer(&translation, err) ||
-        !add_layout(&translation, err))
-        return false;
-    add_consequences(&translation);
-    return true;
+    bool ok =
+        (translation.origin != FROM_LORAX || translate_variables(&translation, arguments, err)) &&
+        translate_arguments(&translation, arguments, err) && check_tokenizer(&translation, err) &&
+        check_adapter_source(&translation, err) && add_layout(&translation, err);
+    if (ok)
+        add_consequences(&translation);
+    text_list_free(&translation.preloaded);
+    return ok;
 }

@@ -20,6 +20,8 @@ enum part {
     PART_TOKENIZER_REVISION,
     PART_SHARDS, /* vLLM's count */
     PART_SHARDED,
+    PART_ADAPTER_SOURCE,
+    PART_DEFAULT_ADAPTER_SOURCE,
     PART_COUNT,
 };
 
@@ -28,6 +30,7 @@ struct translation {
     struct text_list *notices;
     enum origin origin;            /* whose way the model was named in */
     const char *parts[PART_COUNT]; /* borrowed, or NULL */
+    struct text_list preloaded;    /* LoRAX's ids */
 };
 
 enum arity {

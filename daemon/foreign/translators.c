@@ -283,6 +283,7 @@ static void preload(struct translation *translation, const char *id, int length)
     if (!text_list_has(translation->native, module)) {
         text_list_add(translation->native, "%s", module);
         text_list_add(translation->native, "--pin=%.*s", name_length, id);
+        text_list_add(&translation->preloaded, "%.*s", length, id);
     }
     free(module);
 }
@@ -327,5 +328,5 @@ bool translate_adapter_source(struct translation *translation, const struct fore
         return fail(err, ERR_UNSUPPORTED,
                     "'%s' is not supported: adapters come from the hub, S3 or a folder", value);
     text_list_add(translation->notices, "%s %s is not needed: %s", flag->name, value, reason);
-    return true;
+    return keep_part(translation, flag, value, err);
 }

@@ -158,6 +158,10 @@ def test_the_download_folder_and_the_token_are_used(tiny, hub, tmp_path):
     ("flags", "notices"),
     [
         ("serve MODEL --tokenizer MODEL --task generate --no-trust-remote-code --hf-token", []),
+        (
+            "--model-id MODEL --adapter-source s3 --adapter-id s3://bucket/a --auto-import 's3://bucket/*'",
+            [],
+        ),
         ("serve MODEL --no-enable-log-requests", ["--no-enable-log-requests is not needed"]),
         ("serve MODEL --cudagraph-capture-sizes 1 2", ["--cudagraph-capture-sizes is not needed"]),
         (
@@ -314,6 +318,10 @@ def test_sharded_settings_that_broke_lorax_fit_their_cards(
         ("--pipeline-parallel-size=2", "--num-shard"),
         ("--kv-cache-dtype fp8", "--kv-cache-dtype: 'fp8' is not supported"),
         ("--default-adapter-source pbase", "'pbase' is not supported"),
+        ("--default-adapter-source s3 --auto-import '*'", "would fetch their ids from the hub"),
+        ("--auto-import=a/* --adapter-source local", "would fetch their ids from the hub"),
+        ("--adapter-id bucket/sql --adapter-source s3", "write 'bucket/sql' as s3://"),
+        ("--adapter-source local --preloaded-adapter-ids absent/sql", "no folder 'absent/sql'"),
         ("--tokenizer org/other", "--tokenizer: 'org/other' is not supported"),
         ("--api-key k --enforce-eager True", "unexpected argument 'True' after --enforce-eager"),
         ("""--hf-overrides '{"sliding_window": 8}'""", "'sliding_window' is not supported"),
