@@ -1,16 +1,16 @@
 #include "api/http.h"
 
-#include <event2/buffer.h>
-#include <event2/http.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "api/connections.h"
+#include "api/openai.h"
 #include "base/clock.h"
 #include "base/memory.h"
 
 struct http {
-    struct evhttp *server;
     struct connections *connections;
     http_handler *handler;
     void *context;
@@ -19,69 +19,48 @@ struct http {
 
 /* ---- Requests */
 
-static const char *method_name(enum evhttp_cmd_type method)
-{
-    static const struct {
-        enum evhttp_cmd_type method;
-        const char *name;
-    } names[] = {
-        {EVHTTP_REQ_GET, "GET"}, {EVHTTP_REQ_POST, "POST"},     {EVHTTP_REQ_HEAD, "HEAD"},
-        {EVHTTP_REQ_PUT, "PUT"}, {EVHTTP_REQ_DELETE, "DELETE"},
-    };
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (names[i].method == method)
-            return names[i].name;
-    return "";
-}
-
 static void choose_id(struct exchange *exchange)
 {
     const char *given = exchange_header(exchange, "X-Request-Id");
     if (given && exchange_set_id(exchange, given))
         return;
     unsigned long long random[2];
-    evutil_secure_rng_get_bytes(random, sizeof random);
+    arc4random_buf(random, sizeof random);
     snprintf(exchange->id, sizeof exchange->id, "%016llx%016llx", random[0], random[1]);
 }
 
-static struct exchange *exchange_new(struct http *http, struct connection *connection)
+static void answer(struct connection *connection, void *context)
 {
-    const struct evhttp_uri *uri = evhttp_request_get_evhttp_uri(connection->request);
-    const char *path = evhttp_uri_get_path(uri), *query = evhttp_uri_get_query(uri);
-    struct exchange *exchange = xmalloc(sizeof *exchange);
+    struct http *http = context;
+    struct http_reader *request = &connection->request;
+    struct exchange *exchange = connection->exchange = xmalloc(sizeof *exchange);
     *exchange = (struct exchange){
-        .method = method_name(evhttp_request_get_command(connection->request)),
-        .path = xstrdup(path ? path : ""),
-        .query = xstrdup(query ? query : ""),
+        .method = request->method,
+        .path = buffer_take(&request->path),
+        .query = buffer_take(&request->query),
+        .body = request->body,
+        .counted_bytes = request->body.length,
         .arrived_us = clock_now_us(),
         .http = http,
         .connection = connection,
     };
-    struct evbuffer *input = evhttp_request_get_input_buffer(connection->request);
-    for (size_t length; (length = evbuffer_get_contiguous_space(input)) > 0;) {
-        buffer_append(&exchange->body, evbuffer_pullup(input, length), length);
-        evbuffer_drain(input, length);
-    }
-    exchange->counted_bytes = exchange->body.length;
+    request->body = (struct buffer){0};
     choose_id(exchange);
     http->exchanges++;
-    return exchange;
+    http->handler(exchange, http->context);
 }
 
-static void on_request(struct evhttp_request *request, void *context)
+static void tell_of_hang_up(struct exchange *exchange)
 {
-    struct http *http = context;
-    struct connection *connection = connections_take_request(http->connections, request);
-    connection->exchange = exchange_new(http, connection);
-    http->handler(connection->exchange, http->context);
+    exchange->connection = NULL;
+    exchange->hung_up = true;
+    if (exchange->on_hang_up)
+        exchange->on_hang_up(exchange->hang_up_context);
 }
 
 const char *exchange_header(const struct exchange *exchange, const char *name)
 {
-    if (!exchange->connection)
-        return NULL;
-    return evhttp_find_header(evhttp_request_get_input_headers(exchange->connection->request),
-                              name);
+    return exchange->connection ? http_reader_header(&exchange->connection->request, name) : NULL;
 }
 
 int exchange_socket(const struct exchange *exchange)
@@ -104,9 +83,7 @@ bool exchange_set_id(struct exchange *exchange, const char *id)
 
 static void add_raw_header(struct exchange *exchange, const char *name, const char *value)
 {
-    if (exchange->connection)
-        evhttp_add_header(evhttp_request_get_output_headers(exchange->connection->request), name,
-                          value);
+    buffer_printf(&exchange->reply_headers, "%s: %s\r\n", name, value);
 }
 
 void exchange_add_header(struct exchange *exchange, const char *name, const char *value)
@@ -119,35 +96,65 @@ void exchange_add_header(struct exchange *exchange, const char *name, const char
     buffer_free(&encoded);
 }
 
-/* Frees the exchange, and returns the request that is now to be finished, if the client is there.
- */
-static struct evhttp_request *end_exchange(struct exchange *exchange)
+/* `headers` are whole lines. */
+static void send_head(struct connection *connection, int status, const struct buffer *headers)
 {
-    struct connection *connection = exchange->connection;
+    time_t now = time(NULL);
+    struct tm parts;
+    char date[32];
+    strftime(date, sizeof date, "%a, %d %b %Y %H:%M:%S GMT", gmtime_r(&now, &parts));
+    const char *persistence = connection->closes                ? "Connection: close\r\n"
+                              : connection->request.is_http_1_0 ? "Connection: keep-alive\r\n"
+                                                                : "";
+    struct buffer head = {0};
+    buffer_printf(&head, "HTTP/1.1 %d %s\r\nDate: %s\r\n%s%s\r\n", status, http_status_str(status),
+                  date, buffer_text(headers), persistence);
+    connection_send(connection, head.data, head.length);
+    buffer_free(&head);
+}
+
+/* There is no route yet to choose the error's form, so it is OpenAI's. */
+static void refuse_unread(struct connection *connection, int status, const struct error *err)
+{
+    struct buffer body = {0}, headers = {0};
+    json_t *value = openai_error(err, status);
+    json_append(&body, value);
+    json_decref(value);
+    buffer_printf(&headers, "Content-Type: application/json\r\nContent-Length: %zu\r\n%s",
+                  body.length, status == 429 ? "Retry-After: 1\r\n" : "");
+    send_head(connection, status, &headers);
+    connection_send(connection, body.data, body.length);
+    buffer_free(&headers);
+    buffer_free(&body);
+}
+
+static void end_exchange(struct exchange *exchange)
+{
+    if (exchange->connection) {
+        exchange->connection->exchange = NULL;
+        connection_end_reply(exchange->connection);
+    }
     exchange->http->exchanges--;
     connections_release_body(exchange->http->connections, exchange->counted_bytes);
     free(exchange->path);
     free(exchange->query);
     buffer_free(&exchange->body);
+    buffer_free(&exchange->reply_headers);
     free(exchange);
-    if (!connection)
-        return NULL;
-    connection->exchange = NULL;
-    return connection->request;
 }
 
 void exchange_reply(struct exchange *exchange, int status, const char *content_type,
                     const struct buffer *body)
 {
-    bool with_body = strcmp(exchange->method, "HEAD") != 0;
     add_raw_header(exchange, "X-Request-Id", exchange->id);
     add_raw_header(exchange, "Content-Type", content_type);
-    struct evhttp_request *request = end_exchange(exchange);
-    if (!request)
-        return;
-    if (with_body)
-        evbuffer_add(evhttp_request_get_output_buffer(request), buffer_text(body), body->length);
-    evhttp_send_reply(request, status, status == 429 ? "Too Many Requests" : NULL, NULL);
+    buffer_printf(&exchange->reply_headers, "Content-Length: %zu\r\n", body->length);
+    if (exchange->connection) {
+        send_head(exchange->connection, status, &exchange->reply_headers);
+        if (strcmp(exchange->method, "HEAD") != 0)
+            connection_send(exchange->connection, buffer_text(body), body->length);
+    }
+    end_exchange(exchange);
 }
 
 void exchange_reply_json(struct exchange *exchange, int status, json_t *value)
@@ -168,14 +175,32 @@ void exchange_refuse(struct exchange *exchange, int status, json_t *value)
     exchange_reply_json(exchange, status, value);
 }
 
+/* HTTP/1.0 has no chunks, so there a stream ends with its connection. */
+static void send_chunk(struct connection *connection, const char *bytes, size_t size_bytes)
+{
+    char line[24];
+    bool framed = !connection->request.is_http_1_0;
+    if (framed)
+        connection_send(connection, line, snprintf(line, sizeof line, "%zx\r\n", size_bytes));
+    connection_send(connection, bytes, size_bytes);
+    if (framed)
+        connection_send(connection, "\r\n", strlen("\r\n"));
+}
+
 void exchange_start_stream(struct exchange *exchange, const char *content_type)
 {
     add_raw_header(exchange, "X-Request-Id", exchange->id);
     add_raw_header(exchange, "Content-Type", content_type);
     add_raw_header(exchange, "Cache-Control", "no-cache");
     add_raw_header(exchange, "X-Accel-Buffering", "no"); /* or nginx holds tokens back */
-    if (exchange->connection)
-        evhttp_send_reply_start(exchange->connection->request, 200, NULL);
+    struct connection *connection = exchange->connection;
+    if (!connection)
+        return;
+    if (connection->request.is_http_1_0)
+        connection->closes = true;
+    else
+        add_raw_header(exchange, "Transfer-Encoding", "chunked");
+    send_head(connection, 200, &exchange->reply_headers);
 }
 
 bool exchange_write(struct exchange *exchange, const struct buffer *piece)
@@ -188,17 +213,15 @@ bool exchange_write(struct exchange *exchange, const struct buffer *piece)
         connection_drop(connection);
         return false;
     }
-    struct evbuffer *chunk = evhttp_request_get_output_buffer(connection->request);
-    evbuffer_add(chunk, piece->data, piece->length);
-    evhttp_send_reply_chunk(connection->request, chunk);
+    send_chunk(connection, piece->data, piece->length);
     return true;
 }
 
 void exchange_end_stream(struct exchange *exchange)
 {
-    struct evhttp_request *request = end_exchange(exchange);
-    if (request)
-        evhttp_send_reply_end(request);
+    if (exchange->connection)
+        send_chunk(exchange->connection, "", 0);
+    end_exchange(exchange);
 }
 
 int http_status_of(enum error_code code)
@@ -219,9 +242,9 @@ struct http *http_new(struct event_base *events, int64_t client_timeout_us, http
                       void *context)
 {
     struct http *http = xmalloc(sizeof *http);
-    *http = (struct http){.server = evhttp_new(events), .handler = handler, .context = context};
-    http->connections = connections_new(events, http->server, client_timeout_us);
-    evhttp_set_gencb(http->server, on_request, http);
+    struct connection_hooks hooks = {answer, refuse_unread, tell_of_hang_up, http};
+    *http = (struct http){connections_new(events, client_timeout_us, hooks), handler,
+                          .context = context};
     return http;
 }
 
@@ -242,7 +265,6 @@ bool http_is_busy(const struct http *http)
 
 void http_free(struct http *http)
 {
-    evhttp_free(http->server);
     connections_free(http->connections);
     free(http);
 }

@@ -1,4 +1,4 @@
-/* http.h - requests and replies, over libevent's HTTP server.
+/* http.h - requests and replies in HTTP/1.1.
  *
  * Beneath it, connections.h keeps clients from costing more than their share, and notices a hang-up
  * at any time.
@@ -44,6 +44,7 @@ struct exchange {
     struct http *http;
     struct connection *connection; /* NULL after a hang-up */
     atomic_bool hung_up;           /* for other threads */
+    struct buffer reply_headers;   /* lines, until the reply starts */
     uint64_t counted_bytes;        /* the body's length on arrival */
 };
 

@@ -156,6 +156,53 @@ def test_a_client_that_expects_100_continue_gets_it_and_then_its_reply(daemon):
         assert client.makefile("rb").read().startswith(b"HTTP/1.1 200")
 
 
+def read_reply(client):
+    with http.client.HTTPResponse(client) as response:
+        response.begin()
+        return response, response.read()
+
+
+def test_a_request_may_arrive_in_any_pieces_and_trailers_are_not_headers(daemon):
+    request = (
+        b"POST http://x/v1/completions?a=b HTTP/1.1\r\nHost: x\r\nEmpty:\r\n"
+        b"x-request-id: \tpieces \r\nTransfer-Encoding: chunked\r\n\r\n"
+        b'a;note=1\r\n{"prompt":\r\n4\r\n[1]}\r\n0\r\nAuthorization: Bearer user-key\r\n\r\n'
+    )
+    with connect(daemon) as client:
+        for byte in request:
+            client.send(bytes([byte]))
+            daemon.get("/version")  # The loop reads the byte before it answers this.
+        assert json.loads(read_reply(client)[1])["id"] == "cmpl-pieces"
+    with socket.create_connection(("127.0.0.1", daemon.port)) as client:
+        client.sendall(request)
+        assert read_reply(client)[0].status == 401
+
+
+def test_an_offer_of_http_2_is_passed_over(daemon):
+    """Java's client makes one by default."""
+    offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+    with connect(daemon) as client:
+        for request in (
+            raw_request({"prompt": [1]}, offer),
+            f"GET /health HTTP/1.1\r\n{offer}\r\n".encode(),
+        ):
+            for _ in range(2):
+                client.sendall(request)
+                assert read_reply(client)[0].status == 200
+
+
+def test_http_1_0_keeps_a_connection_if_asked_and_ends_a_stream_by_closing(daemon):
+    """nginx speaks it to its upstreams by default."""
+    with connect(daemon) as client:
+        client.sendall(b"GET /version HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
+        assert read_reply(client)[0].headers["Connection"] == "keep-alive"
+        request = raw_request({"prompt": [1], "stream": True}, "Connection: keep-alive\r\n")
+        client.sendall(request.replace(b"HTTP/1.1", b"HTTP/1.0"))
+        response, body = read_reply(client)
+    assert "Transfer-Encoding" not in response.headers
+    assert body.startswith(b"data: {") and body.endswith(b"data: [DONE]\n\n")
+
+
 def test_hundreds_of_clients_at_once_are_all_answered(daemon):
     replies = concurrently(lambda token: daemon.complete([token], max_tokens=1), range(300))
     assert len({reply["id"] for reply in replies}) == 300

@@ -76,6 +76,14 @@ UNREADABLE = {
     "long-header": (POST + b"X-Long: " + b"x" * 70_000 + b"\r\n\r\n", 400, "64.0 KiB"),
     "not-http": (b"hello\r\n\r\n", 400, "not valid HTTP"),
     "method": (b"PATCH /health HTTP/1.1\r\nHost: x\r\n\r\n", 501, "method"),
+    "no-version": (b"GET /health\r\n\r\n", 400, "not valid HTTP"),
+    "bad-chunk": (CHUNKED + b"two\r\n{}\r\n", 400, "not valid HTTP"),
+    "two-framings": (POST + b"Content-Length: 2\r\n" + CHUNKED[len(POST) :], 400, "not valid HTTP"),
+    "two-lengths": (
+        POST + b"Content-Length: 2\r\nContent-Length: 3\r\n\r\n",
+        400,
+        "not valid HTTP",
+    ),
     "expectation": (POST + b"Expect: more\r\nContent-Length: 2\r\n\r\n", 417, "Expect"),
 }
 
@@ -85,6 +93,22 @@ def test_what_cannot_be_read_as_a_request_gets_a_json_error_at_once(daemon, conn
     request, status, words = UNREADABLE[name]
     found, message = refusal(connect(daemon, request))
     assert found == status and words in message
+
+
+def test_the_framing_of_chunks_counts_towards_the_limit(daemon, connect):
+    status, message = refusal(connect(daemon, CHUNKED + b"1;" + b"x" * 37 * MIB))
+    assert status in (400, 413) and "larger than" in message
+
+
+def test_a_client_that_sends_far_ahead_of_its_reply_is_not_read(daemon, connect):
+    body = b'{"prompt": [1], "max_tokens": 1}'
+    with daemon.workers_paused():
+        client = connect(daemon, POST + b"Content-Length: %d\r\n\r\n" % len(body) + body)
+        client.settimeout(0.2)
+        with pytest.raises(TimeoutError):
+            client.sendall(POST + b"Content-Length: 9000000\r\n\r\n" + bytes(8 * MIB))
+    client.settimeout(30)
+    assert client.recv(12) == b"HTTP/1.1 200"
 
 
 @pytest.mark.parametrize(
