@@ -88,7 +88,7 @@ WITH_A_VALUE = """
     --profiler-config --watchdog-config --optimization-level --performance-mode
     --model-share-config --weight-transfer-config --shutdown-timeout --gdn-prefill-backend
     --kda-prefill-backend --kda-decode-backend --model --chat-template
-    --chat-template-content-format --reasoning-effort-map
+    --chat-template-content-format --default-chat-template-kwargs --reasoning-effort-map
     --response-role --tool-call-parser --tool-parser-plugin --tool-strict-level --tool-server
     --max-log-len --sse-keep-alive-interval --cohere-format --anthropic-disabled-thinking-effort
     --fingerprint-mode --fingerprint-value --max-tokenize-tokens --host --port
