@@ -109,8 +109,8 @@ def test_loraxs_start_up_adapter_takes_the_place_of_the_base(tiny, serve):
     assert daemon.complete("Hi", model=f"{default}:0", max_tokens=8)["choices"] != reply["choices"]
 
     Loractl(daemon)("unpin", default)
-    assert daemon.post("/v1/unload_lora_adapter", {"lora_name": default}).status == 200
-    assert generate().status == 424
+    assert daemon.post("/v1/unload_lora_adapter", {"lora_name": default}).status == 409
+    assert generate().ok() == named
     assert "--default-adapter: no" in Daemon(tiny.model(), "--default-adapter", "x").refusal()
 
 
