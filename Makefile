@@ -68,6 +68,9 @@ LINK = mkdir -p $(@D) && $(CC) $(SANITIZERS) $(LDFLAGS) -o $@ $^ $(LIBS)
 ARCHIVE = rm -f $@ && $(AR) qcsT $@ $^
 
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(wildcard $(1))))
+below = $(sort $(shell find $(1) -name '$(2)'))
+# The C files below these folders, less those that only one program links.
+parts = $(filter-out %/main.o %/man_page.o,$(call objects,$(call below,$(1),*.c)))
 programs = $(patsubst %,$(BUILD)/%,$(basename $(wildcard $(1))))
 
 LIBRARY := $(BUILD)/liblorad.a
@@ -78,7 +81,7 @@ $(BUILD)/obj/%.o: %.c | $(BUILD)/installed/build
 	@mkdir -p $(@D) && echo "CC $<"
 	@$(CC) $(LANGUAGE) $(CPPFLAGS) $(WARNINGS) $(SANITIZERS) $(CFLAGS) -MMD -MP -c -o $@ $<
 
-$(LIBRARY): $(filter-out %/main.o,$(call objects,daemon/*.c daemon/*/*.c daemon/*/*/*.c db/*.c kernels/*.c))
+$(LIBRARY): $(call parts,daemon db) $(call objects,kernels/*.c)
 	@$(ARCHIVE)
 
 $(BUILD)/lorad: $(BUILD)/obj/daemon/main.o $(LIBRARY)
@@ -92,7 +95,7 @@ $(BUILD)/lorad-cpu: $(BUILD)/obj/daemon/worker/main.o $(filter-out $(LOOP_OBJECT
 	$(WORKER_LOOPS) $(LIBRARY)
 	@$(LINK)
 
-$(BUILD)/loractl: $(call objects,tui/*.c tui/*/*.c) $(LIBRARY)
+$(BUILD)/loractl: $(BUILD)/obj/tui/main.o $(call parts,tui) $(LIBRARY)
 	@$(LINK)
 
 PROGRAMS := $(BUILD)/lorad $(BUILD)/lorad-cpu $(BUILD)/loractl

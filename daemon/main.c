@@ -4,14 +4,14 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "base/environment.h"
+#include "app/options/completion.h"
+#include "app/options/options.h"
+#include "app/options/slips.h"
+#include "app/plan_command.h"
+#include "app/serve.h"
 #include "base/log.h"
+#include "base/os/environment.h"
 #include "base/release.h"
-#include "option_completion.h"
-#include "option_slips.h"
-#include "options.h"
-#include "plan_command.h"
-#include "serve.h"
 
 enum exit_status {
     EXIT_DONE,

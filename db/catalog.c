@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "base/cstring.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
+#include "base/text/cstring.h"
 
 static char *first_text(struct database *db, sqlite3_stmt *row)
 {

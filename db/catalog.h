@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/json.h"
+#include "base/json/json.h"
 #include "db/database.h"
 
 /* ---- Settings and bases. Strings that are returned are the caller's, and NULL when unset. */

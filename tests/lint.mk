@@ -1,7 +1,7 @@
 # make lint and make format.
 .PHONY: lint lint-format lint-includes lint-python format
 
-sources = $(shell find daemon db docs kernels tests tui -name '$(1)' 2>/dev/null)
+sources = $(call below,daemon db docs kernels tests tui,$(1))
 C_FILES := $(call sources,*.c)
 FORMATTED := $(C_FILES) $(call sources,*.h) $(call sources,*.cu) $(call sources,*.cuh)
 TYPED_PYTHON := $(filter-out tests/e2e/% tests/gpu/% tests/twin/% tests/unit/%,$(call sources,*.py))

@@ -7,10 +7,10 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "base/cstring.h"
-#include "base/environment.h"
-#include "base/file.h"
+#include "base/files/file.h"
 #include "base/memory.h"
+#include "base/os/environment.h"
+#include "base/text/cstring.h"
 
 #define SYSTEM_SOCKET "/run/lorad/lorad.sock"
 #define CONNECT_TIMEOUT_MS 10000L

@@ -12,7 +12,7 @@
 #include <stdint.h>
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/json/json.h"
 
 /* All of it is borrowed, and may be NULL. With neither a socket nor a URL, the user's socket is
  * tried and then the system's. */

@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/arguments.h"
-#include "base/environment.h"
+#include "base/cli/arguments.h"
+#include "base/cli/suggestion.h"
 #include "base/memory.h"
-#include "base/suggestion.h"
-#include "base/utf8.h"
+#include "base/os/environment.h"
+#include "base/text/utf8.h"
 #include "tui/command.h"
 
 bool parse_number(const char *text, double *out)

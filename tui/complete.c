@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "base/completion.h"
+#include "base/cli/completion.h"
 #include "base/memory.h"
 #include "tui/command.h"
 #include "tui/commands/runners.h"

@@ -1,4 +1,4 @@
-/* complete.h - `loractl --complete`, from the tables and the daemon. See base/completion.h. */
+/* complete.h - `loractl --complete`, from the tables and the daemon. See base/cli/completion.h. */
 #pragma once
 
 #include <stddef.h>

@@ -5,10 +5,10 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/duration.h"
+#include "base/os/clock.h"
 #include "base/size.h"
-#include "base/utf8.h"
+#include "base/text/duration.h"
+#include "base/text/utf8.h"
 #include "tui/output.h"
 #include "tui/reply.h"
 

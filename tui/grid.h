@@ -9,7 +9,7 @@
 #include <stddef.h>
 
 #include "base/buffer.h"
-#include "base/json.h"
+#include "base/json/json.h"
 
 #define MAX_COLUMNS 16
 

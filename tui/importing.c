@@ -5,10 +5,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/file.h"
+#include "base/cli/progress.h"
+#include "base/files/file.h"
+#include "base/files/other_formats.h"
 #include "base/memory.h"
-#include "base/other_formats.h"
-#include "base/progress.h"
 #include "base/size.h"
 #include "tui/output.h"
 #include "tui/reply.h"

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/environment.h"
+#include "base/os/environment.h"
 #include "base/release.h"
 #include "tui/command.h"
 #include "tui/complete.h"

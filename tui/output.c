@@ -6,7 +6,7 @@
 #include <utf8proc.h>
 
 #include "base/size.h"
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 
 size_t text_cells(const char *text)
 {

@@ -7,7 +7,7 @@
 #include <stdio.h>
 
 #include "base/buffer.h"
-#include "base/json.h"
+#include "base/json/json.h"
 
 /* The cells that valid UTF-8 takes: two for a CJK character, none for a combining one. */
 size_t text_cells(const char *text);

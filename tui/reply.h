@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "base/json.h"
+#include "base/json/json.h"
 
 static inline const char *text_at(const json_t *object, const char *key)
 {

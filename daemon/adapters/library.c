@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "adapters/own_text.h"
-#include "adapters/pack.h"
+#include "adapters/pack/pack.h"
 #include "base/memory.h"
 
 /* Packing reads the base for DoRA's gains, and to leave out saved weights that equal its own. So

@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "adapters/store.h"
+#include "adapters/store/store.h"
 #include "adapters/version.h"
 #include "base/table.h"
 #include "db/catalog.h"

@@ -3,17 +3,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "adapters/blobs.h"
-#include "base/cstring.h"
-#include "base/file.h"
-#include "base/json_size.h"
-#include "base/lfs.h"
+#include "adapters/store/blobs.h"
+#include "base/files/file.h"
+#include "base/files/lfs.h"
+#include "base/json/size.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "formats/model_config.h"
-#include "formats/peft.h"
-#include "text/chat.h"
-#include "text/tokenizer.h"
+#include "base/text/cstring.h"
+#include "formats/peft/peft.h"
+#include "model/config/config.h"
+#include "text/chat/chat.h"
+#include "text/tokenizer/tokenizer.h"
 
 #define MAX_CHAT_FILE_BYTES (64 * MIB)
 #define ADDED_TOKENS_FILE "added_tokens.json"

@@ -2,9 +2,9 @@
  * digest, and loaded for the first request that needs them. */
 #pragma once
 
-#include "adapters/content.h"
 #include "adapters/library.h"
-#include "base/json.h"
+#include "adapters/pack/content.h"
+#include "base/json/json.h"
 
 /* Sets library->base_text. */
 bool own_text_digest_base(struct library *library, struct error *err);

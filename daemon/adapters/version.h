@@ -11,8 +11,8 @@
 
 #include "base/digest.h"
 #include "base/error.h"
-#include "formats/model_config.h"
-#include "plan/model.h"
+#include "model/config/config.h"
+#include "model/model.h"
 
 struct chat;
 struct checkpoint;

@@ -4,13 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/discretion.h"
+#include "api/access/discretion.h"
+#include "api/generation/served_model.h"
 #include "api/routes.h"
-#include "api/served_model.h"
-#include "base/jobs.h"
-#include "base/json_size.h"
+#include "base/json/size.h"
 #include "base/memory.h"
-#include "engine/replicas.h"
+#include "base/os/jobs.h"
+#include "engine/replicas/replicas.h"
 
 /* Several even on one core, so that a long prompt does not keep the short ones waiting. */
 #define FEWEST_THREADS 4

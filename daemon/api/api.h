@@ -5,11 +5,11 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "api/access.h"
-#include "api/http.h"
+#include "api/access/access.h"
+#include "api/http/http.h"
 #include "api/service.h"
 #include "base/error.h"
-#include "base/json.h"
+#include "base/json/json.h"
 
 #define WORK_CLASSES 3
 #define QUICK_WORK_BYTES (16 * KIB) /* where the first ends */

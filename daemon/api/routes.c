@@ -4,17 +4,17 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/access/discretion.h"
 #include "api/admin/admin.h"
-#include "api/discretion.h"
-#include "api/generation.h"
-#include "api/lorax/lorax.h"
+#include "api/dialects/lorax/lorax.h"
+#include "api/dialects/openai/openai.h"
+#include "api/dialects/openai/tokenize.h"
+#include "api/generation/generation.h"
 #include "api/metrics/metrics.h"
-#include "api/openai.h"
 #include "api/status.h"
-#include "api/tokenize.h"
-#include "base/cstring.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/text/cstring.h"
 
 #define MODEL_PATH "/v1/models/"
 

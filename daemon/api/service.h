@@ -4,10 +4,10 @@
 #include <stdint.h>
 
 #include "adapters/version.h"
-#include "api/request_defaults.h"
-#include "base/json.h"
-#include "engine/layout.h"
-#include "formats/model_config.h"
+#include "api/generation/input/defaults.h"
+#include "base/json/json.h"
+#include "engine/planning/layout.h"
+#include "model/config/config.h"
 
 /* Once the API has it, only `replicas` changes, so any thread may read the rest. */
 struct service {

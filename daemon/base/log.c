@@ -12,9 +12,9 @@
 #include <unistd.h>
 
 #include "base/buffer.h"
-#include "base/clock.h"
+#include "base/os/clock.h"
 #include "base/size.h"
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 
 /* A reader that takes nothing for this long loses lines, so that it can't stop the writer. */
 #define PATIENCE_MS 1000

@@ -10,14 +10,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "adapters/history.h"
-#include "adapters/host_cache.h"
+#include "adapters/host_cache/host_cache.h"
 #include "adapters/version.h"
-#include "base/clock.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 #include "engine/scheduler/orders.h"
 #include "engine/supervisor.h"
-#include "plan/step_memory.h"
+#include "history/history.h"
+#include "protocol/step_memory.h"
 
 /* About where a step's time turns from reading the weights to computing its rows. */
 #define GPU_DRAFT_ROWS 64

@@ -14,7 +14,7 @@
 #include "engine/mailbox.h"
 #include "engine/request.h"
 #include "engine/status.h"
-#include "plan/protocol.h"
+#include "protocol/protocol.h"
 
 struct engine;
 struct history;

@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 
-#include "adapters/history.h"
-#include "adapters/host_cache.h"
-#include "base/clock.h"
+#include "adapters/host_cache/host_cache.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 #include "base/size.h"
+#include "history/history.h"
 
 /* Enough to keep the worker's copies back to back, and few enough that a send never blocks. */
 #define MOST_UNANSWERED 8

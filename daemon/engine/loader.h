@@ -14,7 +14,7 @@
 #include "engine/engine.h"
 #include "engine/latency.h"
 #include "engine/scheduler/scheduler.h"
-#include "engine/worker_group.h"
+#include "engine/workers/group.h"
 
 TAILQ_HEAD(load_list, load);
 

@@ -3,11 +3,11 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
-#include "adapters/history.h"
-#include "base/clock.h"
 #include "base/log.h"
+#include "base/os/clock.h"
 #include "base/size.h"
 #include "engine/scheduler/orders.h"
+#include "history/history.h"
 
 #define REAP_INTERVAL_US 2000
 #define FIRST_BACKOFF_US 50000

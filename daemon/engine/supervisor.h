@@ -14,7 +14,7 @@
 #include "engine/engine.h"
 #include "engine/loader.h"
 #include "engine/scheduler/scheduler.h"
-#include "engine/worker_group.h"
+#include "engine/workers/group.h"
 
 /*   ABSENT -> LOADING -> IDLE <-> STEPPING, and from the last three -> DYING -> ABSENT */
 enum worker_phase {

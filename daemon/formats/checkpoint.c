@@ -5,14 +5,14 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "base/cstring.h"
-#include "base/file.h"
-#include "base/json.h"
+#include "base/files/file.h"
+#include "base/json/json.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "formats/module_path.h"
+#include "base/text/cstring.h"
 #include "formats/quantized.h"
-#include "formats/safetensors.h"
+#include "formats/tensors/safetensors.h"
+#include "model/module_path.h"
 
 #define SINGLE_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"

@@ -7,8 +7,8 @@
 #include <stdint.h>
 
 #include "base/error.h"
-#include "formats/tensor.h"
-#include "plan/model.h"
+#include "formats/tensors/tensor.h"
+#include "model/model.h"
 
 struct checkpoint;
 struct quantized;

@@ -5,8 +5,8 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "base/jobs.h"
 #include "base/memory.h"
+#include "base/os/jobs.h"
 #include "base/size.h"
 #include "formats/quantized.h"
 

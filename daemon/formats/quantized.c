@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/cstring.h"
-#include "base/json.h"
+#include "base/json/json.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "base/text/cstring.h"
 
 #define WORD_CODES 8 /* in the 32-bit words of GPTQ and AWQ */
 #define NESTED_CODES 256

@@ -2,8 +2,8 @@
  */
 #pragma once
 
-#include "formats/tensor.h"
-#include "plan/model.h"
+#include "formats/tensors/tensor.h"
+#include "model/model.h"
 
 enum quantized_part {
     QUANTIZED_CODES,

@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/file.h"
+#include "base/files/file.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "hub/partial.h"
-#include "hub/url.h"
+#include "hub/cache/partial.h"
+#include "hub/http/url.h"
 
 enum {
     LOCK_POLL_MS = 50

@@ -1,7 +1,7 @@
 /* download.h - one file, from the hub to a verified blob in the cache. */
 #pragma once
 
-#include "hub/cache.h"
+#include "hub/cache/cache.h"
 
 /* Running totals over the files of one fetch. */
 struct hub_tally {

@@ -8,14 +8,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/cstring.h"
-#include "base/file.h"
-#include "base/jobs.h"
+#include "base/files/file.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/os/jobs.h"
 #include "base/size.h"
+#include "base/text/cstring.h"
+#include "hub/cache/partial.h"
 #include "hub/download.h"
-#include "hub/partial.h"
 
 /* With a complete snapshot at hand, the hub gets one try of this length. */
 enum {

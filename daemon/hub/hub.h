@@ -106,7 +106,7 @@ struct hub_request {
     bool is_urgent;    /* a client waits for it, so no long wait is kept */
 
     /* Called often, on the fetching thread, over the files that the cache lacks. Never called when
-     * it lacks none. progress_report in base/progress.h fits. */
+     * it lacks none. progress_report in base/cli/progress.h fits. */
     void (*progress)(void *context, uint64_t done_bytes, uint64_t total_bytes);
     void *progress_context;
 

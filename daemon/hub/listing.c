@@ -7,12 +7,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/file.h"
+#include "base/files/file.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "hub/http/refusal.h"
+#include "hub/http/url.h"
 #include "hub/names.h"
-#include "hub/refusal.h"
-#include "hub/url.h"
 
 enum {
     PAGE_LIMIT = 1000,

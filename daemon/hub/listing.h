@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "hub/client.h"
+#include "hub/http/client.h"
 
 struct hub_entry {
     char *path; /* from the top of the repository */

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/cstring.h"
 #include "base/memory.h"
-#include "base/utf8.h"
+#include "base/text/cstring.h"
+#include "base/text/utf8.h"
 #include "hub/hub.h"
 
 enum {

@@ -1,10 +1,10 @@
 /* permission.c - asks the hub whether a token may read a source. */
 #include <stdlib.h>
 
-#include "base/file.h"
+#include "base/files/file.h"
 #include "base/memory.h"
-#include "hub/client.h"
-#include "hub/url.h"
+#include "hub/http/client.h"
+#include "hub/http/url.h"
 
 /* A file rather than the listing, because anyone may list a gated repository. */
 static bool read_file(struct hub_client *client, const char *name, struct error *err)

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/json.h"
+#include "base/json/json.h"
 #include "base/memory.h"
 #include "hub/hub.h"
 
@@ -42,7 +42,7 @@ bool hub_want(struct hub_file *files, size_t count, const char *path)
     return file != NULL;
 }
 
-/* In the order in which text/tokenizer.c looks for them. */
+/* In the order in which text/tokenizer/tokenizer.c looks for them. */
 static bool want_tokenizer(struct hub_file *files, size_t count)
 {
     return hub_want(files, count, "tokenizer.json") || hub_want(files, count, "tokenizer.model") ||

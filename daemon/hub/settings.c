@@ -4,13 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/cstring.h"
-#include "base/environment.h"
-#include "base/file.h"
-#include "base/home.h"
+#include "base/files/file.h"
+#include "base/files/home.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/os/environment.h"
 #include "base/size.h"
+#include "base/text/cstring.h"
 #include "hub/hub.h"
 
 enum {

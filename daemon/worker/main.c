@@ -1,4 +1,4 @@
-/* main.c - a worker: one device's process. It decides nothing; plan/protocol.h says what it is
+/* main.c - a worker: one device's process. It decides nothing; protocol/protocol.h says what it is
  * told.
  *
  * The main thread runs steps, a second one copies adapters in, and a third ends the process when
@@ -14,15 +14,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/jobs.h"
-#include "base/json.h"
+#include "base/json/json.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
+#include "base/os/jobs.h"
 #include "base/size.h"
 #include "formats/fingerprint.h"
 #include "kernels/kernels.h"
-#include "plan/protocol.h"
-#include "plan/step_memory.h"
+#include "protocol/protocol.h"
+#include "protocol/step_memory.h"
 #include "worker/forward.h"
 #include "worker/weights.h"
 

@@ -7,7 +7,7 @@
 
 #include "formats/checkpoint.h"
 #include "kernels/kernels.h"
-#include "plan/shard.h"
+#include "model/shard.h"
 
 struct stack_member {
     struct range rows;  /* in the rank's matrix */

@@ -3,8 +3,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "base/jobs.h"
 #include "base/memory.h"
+#include "base/os/jobs.h"
 #include "base/size.h"
 #include "worker/stack.h"
 

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "formats/checkpoint.h"
 #include "kernels/kernels.h"
-#include "plan/shard.h"
+#include "model/shard.h"
 
 struct layer_weights {
     struct norm attention_norm;

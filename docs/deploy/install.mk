@@ -13,13 +13,15 @@ ZSH_FUNCTIONS := share/zsh/$(if $(filter /usr,$(PREFIX)),vendor-completions,site
 
 MAN_PAGES := $(BUILD)/man/lorad.8 $(BUILD)/man/loractl.1
 
-$(BUILD)/man/lorad.8.writer: $(call objects,docs/man/lorad.c docs/man/page.c) $(LIBRARY)
+$(BUILD)/man/lorad.8.writer: $(call objects,daemon/app/options/man_page.c daemon/base/cli/man_page.c) $(LIBRARY)
 	@$(LINK)
-$(BUILD)/man/loractl.1.writer: $(call objects,docs/man/loractl.c docs/man/page.c) \
-	$(filter-out %/main.o,$(call objects,tui/*.c tui/*/*.c)) $(LIBRARY)
+$(BUILD)/man/loractl.1.writer: $(call objects,tui/cli/man_page.c daemon/base/cli/man_page.c) \
+	$(call parts,tui) $(LIBRARY)
 	@$(LINK)
-$(MAN_PAGES): $(BUILD)/man/%: docs/man/%.in $(BUILD)/man/%.writer
-	@$@.writer <$< >$@
+$(BUILD)/man/lorad.8: daemon/app/options/lorad.8.in
+$(BUILD)/man/loractl.1: tui/cli/loractl.1.in
+$(MAN_PAGES): %: %.writer
+	@$< <$(filter %.in,$^) >$@
 
 # So that `sudo make install` after `make` has nothing to build.
 all test-programs: $(MAN_PAGES)

@@ -9,10 +9,10 @@
 #include <sys/mman.h>
 
 #include "base/buffer.h"
-#include "base/clock.h"
-#include "base/jobs.h"
-#include "plan/protocol.h"
-#include "plan/step_memory.h"
+#include "base/os/clock.h"
+#include "base/os/jobs.h"
+#include "protocol/protocol.h"
+#include "protocol/step_memory.h"
 
 #define STEP_US 10000
 #define BUSY_US 1500

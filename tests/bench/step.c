@@ -9,14 +9,14 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "adapters/pack_writer.h"
-#include "base/clock.h"
+#include "adapters/pack/writer.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 #include "base/size.h"
-#include "formats/model_config.h"
 #include "kernels/random.h"
-#include "plan/shard.h"
-#include "plan/step_memory.h"
+#include "model/config/config.h"
+#include "model/shard.h"
+#include "protocol/step_memory.h"
 #include "worker/forward.h"
 #include "worker/weights.h"
 

@@ -9,13 +9,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "adapters/pack.h"
-#include "base/file.h"
-#include "base/json.h"
+#include "adapters/pack/pack.h"
+#include "base/files/file.h"
+#include "base/json/json.h"
 #include "base/memory.h"
 #include "formats/fingerprint.h"
-#include "formats/model_config.h"
-#include "formats/sampling_defaults.h"
+#include "model/config/config.h"
+#include "model/config/sampling_defaults.h"
 
 static const json_t *request;
 

@@ -10,10 +10,10 @@
 #include <string.h>
 #include <time.h>
 
-#include "api/tool_parser.h"
 #include "base/memory.h"
 #include "kernels/random.h"
 #include "text/grammar/grammar.h"
+#include "text/output/tool_parser.h"
 
 #define PATIENCE_US 60000000
 

@@ -9,10 +9,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/jobs.h"
-#include "base/json.h"
+#include "base/cli/progress.h"
+#include "base/json/json.h"
 #include "base/memory.h"
-#include "base/progress.h"
+#include "base/os/jobs.h"
 #include "hub/hub.h"
 
 static atomic_bool cancelled;

@@ -8,8 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "hub/aws_config.h"
-#include "hub/s3.h"
+#include "hub/s3/config.h"
+#include "hub/s3/s3.h"
 
 static void ignore_progress(void *context, uint64_t size_bytes)
 {

@@ -6,11 +6,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/json.h"
+#include "base/json/json.h"
 #include "base/memory.h"
-#include "text/chat.h"
-#include "text/detokenizer.h"
-#include "text/tokenizer_config.h"
+#include "text/chat/chat.h"
+#include "text/output/detokenizer.h"
+#include "text/tokenizer/config.h"
 
 static struct tokenizer *tokenizer;
 static struct chat *chat;

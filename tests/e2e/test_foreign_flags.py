@@ -26,7 +26,9 @@ def plan(tiny):
 
 
 def test_the_manual_lists_every_flag():
-    flags = re.findall(r'\{"(-[\w-]+)",', (ROOT / "daemon/foreign/flag_table.c").read_text())
+    flags = re.findall(
+        r'\{"(-[\w-]+)",', (ROOT / "daemon/app/options/foreign/flag_table.c").read_text()
+    )
     manual = (ROOT / "docs/migrating.md").read_text()
     assert len(flags) > 80
     assert [flag for flag in flags if not re.search(rf"`{flag}[` ]", manual)] == []

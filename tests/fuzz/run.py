@@ -35,9 +35,13 @@ _JINJA = "{{ }} {% %} {%- -%} {# #} ** // == != <= ~ [::-1] %s {} \\u 9223372036
 _REGEX = r"(?: (a|b) [^a-z] {2,} {0,999} {99} .* +? \d \W \s \x \u \p{L} #/$defs/ #"
 _MIX = "a b a@1 :0.5 + @sha256: :1e39 :nan & = %ff * [!a] NaN 18446744073709551615"
 TARGETS = {
-    "safetensors": Target(seeds.safetensors, ("formats/safetensors.c", "formats/tensor.c")),
-    "pickle": Target(seeds.pickle, ("formats/pickle.c", "formats/torch_zip.c"), most_bytes=32768),
-    "configs": Target(seeds.configs, ("formats/*.c", "plan/model.c"), _REGEX, 32768),
+    "safetensors": Target(
+        seeds.safetensors, ("formats/tensors/safetensors.c", "formats/tensors/tensor.c")
+    ),
+    "pickle": Target(
+        seeds.pickle, ("formats/tensors/pickle.c", "formats/tensors/torch_zip.c"), most_bytes=32768
+    ),
+    "configs": Target(seeds.configs, ("formats/*.c", "model/model.c"), _REGEX, 32768),
     "tokenizer": Target(seeds.tokenizer, ("text/*.c", "text/tokenizer/*.c"), _REGEX, 16384),
     "template": Target(seeds.template, ("text/chat*.c", "text/jinja/*.c"), _JINJA, 4096),
     "schema": Target(seeds.schema, ("text/grammar/*.c",), _REGEX, 4096),

@@ -1,7 +1,7 @@
 /* tensors.h - writing and reading tensor files, for the targets that share it. */
 #pragma once
 
-#include "formats/tensor.h"
+#include "formats/tensors/tensor.h"
 #include "tests/fuzz/input.h"
 
 /* Writes a safetensors file to the scratch folder or, for a header of NULL, removes it. */

@@ -15,8 +15,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "plan/protocol.h"
-#include "plan/step_memory.h"
+#include "protocol/protocol.h"
+#include "protocol/step_memory.h"
 
 /* Terabytes away, with the tests' pages. */
 #define WILD_PAGE (1U << 28)

@@ -2,7 +2,7 @@
 .PHONY: overload-gpu soak simulation test-tsan
 
 # It reads the step's memory, so it is rebuilt whenever the worker is.
-$(BUILD)/tests/preload/wild_page.so: tests/preload/wild_page.c daemon/plan/step_memory.c \
+$(BUILD)/tests/preload/wild_page.so: tests/preload/wild_page.c daemon/protocol/step_memory.c \
 		$(BUILD)/obj/daemon/worker/main.o
 	@mkdir -p $(@D) && $(CC) $(LANGUAGE) $(WARNINGS) $(CFLAGS) -shared -fPIC -o $@ $(filter %.c,$^)
 test-programs gpu-programs: $(BUILD)/tests/preload/wild_page.so

@@ -8,14 +8,14 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "adapters/blobs.h"
-#include "adapters/upkeep.h"
-#include "base/file.h"
+#include "adapters/registry/upkeep.h"
+#include "adapters/store/blobs.h"
+#include "base/files/file.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "formats/model_config.h"
-#include "text/chat.h"
-#include "text/tokenizer.h"
+#include "model/config/config.h"
+#include "text/chat/chat.h"
+#include "text/tokenizer/tokenizer.h"
 
 #define HIDDEN 64
 #define LAYERS 2

@@ -1,10 +1,10 @@
 /* catalog_rig.h - a state folder opened for a small made-up base, and adapters to put in it. */
 #pragma once
 
-#include "adapters/history.h"
-#include "adapters/import.h"
-#include "adapters/registry.h"
-#include "adapters/store.h"
+#include "adapters/import/import.h"
+#include "adapters/registry/registry.h"
+#include "adapters/store/store.h"
+#include "history/history.h"
 
 #define RIG_PAGE_BYTES 4096
 #define RIG_VOCAB 8

@@ -9,7 +9,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "kernels/random.h"
-#include "plan/step_memory.h"
+#include "protocol/step_memory.h"
 
 #define GARBAGE 0xdeadU
 #define MOST_STEPS 20000

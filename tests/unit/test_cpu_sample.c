@@ -6,7 +6,7 @@
 
 #include "base/memory.h"
 #include "kernels/kernels.h"
-#include "plan/step_memory.h"
+#include "protocol/step_memory.h"
 
 #define TOKENS 6
 #define VOCAB_LIMIT 64

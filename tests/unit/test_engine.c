@@ -5,11 +5,11 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#include "adapters/host_cache.h"
+#include "adapters/host_cache/host_cache.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "engine/engine.h"
-#include "engine/memory_plan.h"
+#include "engine/planning/memory_plan.h"
 
 #define CONTEXT 256
 #define PAGE_TOKENS 16

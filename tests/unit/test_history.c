@@ -1,7 +1,7 @@
 /* Events, swaps, memory samples and usage: what the queries give, and what a restart keeps. */
 #include "tests/unit/unit.h"
 
-#include "adapters/upkeep.h"
+#include "adapters/registry/upkeep.h"
 #include "db/database.h"
 #include "tests/unit/catalog_rig.h"
 

@@ -7,13 +7,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "adapters/free_pages.h"
-#include "adapters/host_cache.h"
-#include "adapters/pack.h"
-#include "base/clock.h"
-#include "base/file.h"
-#include "base/jobs.h"
+#include "adapters/host_cache/free_pages.h"
+#include "adapters/host_cache/host_cache.h"
+#include "adapters/pack/pack.h"
+#include "base/files/file.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
+#include "base/os/jobs.h"
 #include "tests/unit/catalog_rig.h"
 
 #define VERSIONS 6

@@ -4,13 +4,13 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "adapters/upkeep.h"
-#include "base/file.h"
-#include "base/jobs.h"
+#include "adapters/registry/upkeep.h"
+#include "base/files/file.h"
 #include "base/memory.h"
+#include "base/os/jobs.h"
 #include "tests/unit/catalog_rig.h"
-#include "text/chat.h"
-#include "text/tokenizer.h"
+#include "text/chat/chat.h"
+#include "text/tokenizer/tokenizer.h"
 
 #define WEIGHTS "adapter_model.safetensors"
 

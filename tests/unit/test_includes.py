@@ -15,7 +15,7 @@ def test_wrong_directions_and_unlisted_folders_are_named(tmp_path):
     shutil.copy(ROOT / "docs/architecture.md", tmp_path / "docs")
     added = {
         "daemon/base/up.c": '#include "db/catalog.h"',
-        "daemon/engine/relay.h": '#include "adapters/history.h"',  # allowed, but not to the pool
+        "daemon/engine/relay.h": '#include "history/history.h"',  # allowed, but not to the pool
         "daemon/engine/scheduler/pool.cu": '#include "engine/relay.h"',
         "daemon/text/jinja/sideways.c": '#include "../../hub/hub.h"',
         "daemon/unlisted/new.c": "",
@@ -31,4 +31,4 @@ def test_wrong_directions_and_unlisted_folders_are_named(tmp_path):
     assert result.returncode == 1
     blamed = {line.partition(":")[0] for line in result.stderr.splitlines()}
     assert blamed & added.keys() == added.keys() - {"daemon/engine/relay.h"}
-    assert "daemon/engine/relay.h -> daemon/adapters/history.h" in result.stderr
+    assert "daemon/engine/relay.h -> daemon/history/history.h" in result.stderr

@@ -4,7 +4,7 @@
 #include <semaphore.h>
 #include <stdatomic.h>
 
-#include "base/jobs.h"
+#include "base/os/jobs.h"
 
 #define THREADS 4
 #define BACKLOG 20

@@ -1,6 +1,6 @@
 #include "tests/unit/unit.h"
 
-#include "engine/scheduler/prefix_cache.h"
+#include "engine/scheduler/memory/prefix_cache.h"
 
 static void assert_ledger(const struct pool *pool, uint32_t adapters, uint32_t kv, uint32_t cached)
 {

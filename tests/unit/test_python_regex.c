@@ -1,6 +1,6 @@
 #include "tests/unit/unit.h"
 
-#include "formats/python_regex.h"
+#include "formats/peft/python_regex.h"
 
 #define BUDGET 100000
 

@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "adapters/registry_state.h"
-#include "base/file.h"
+#include "adapters/registry/state.h"
+#include "base/files/file.h"
 #include "base/memory.h"
 #include "tests/unit/catalog_rig.h"
 

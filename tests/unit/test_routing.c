@@ -1,7 +1,7 @@
 #include "tests/unit/unit.h"
 
 #include "base/memory.h"
-#include "engine/routing.h"
+#include "engine/replicas/routing.h"
 #include "tests/unit/scheduler_rig.h"
 
 #define HOME(count)         \

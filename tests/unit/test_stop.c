@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 #include "base/size.h"
-#include "text/stop.h"
+#include "text/output/stop.h"
 
 static bool feed(struct stop_matcher *matcher, const char *text, struct buffer *out)
 {

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "adapters/blobs.h"
-#include "adapters/upkeep.h"
-#include "base/file.h"
+#include "adapters/registry/upkeep.h"
+#include "adapters/store/blobs.h"
+#include "base/files/file.h"
 #include "base/memory.h"
 #include "tests/unit/catalog_rig.h"
 

@@ -10,8 +10,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "adapters/upkeep.h"
-#include "base/file.h"
+#include "adapters/registry/upkeep.h"
+#include "base/files/file.h"
 #include "tests/unit/catalog_rig.h"
 
 static _Thread_local int writes_left; /* 0 for no fault */

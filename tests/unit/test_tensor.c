@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "formats/tensor.h"
+#include "formats/tensors/tensor.h"
 
 /* The scans look at words, so each value is tried at every place of an unaligned, ragged array. */
 #define LENGTH 7

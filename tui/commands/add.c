@@ -1,6 +1,6 @@
 /* add.c - add, merge, check and imports. */
 #include "base/size.h"
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 #include "tui/commands/discovery.h"
 #include "tui/commands/runners.h"
 #include "tui/grid.h"

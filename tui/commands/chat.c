@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 #include "tui/commands/runners.h"
 #include "tui/output.h"
 #include "tui/reply.h"

@@ -2,10 +2,10 @@
 #include <string.h>
 #include <time.h>
 
-#include "base/clock.h"
-#include "base/cstring.h"
-#include "base/duration.h"
+#include "base/os/clock.h"
 #include "base/size.h"
+#include "base/text/cstring.h"
+#include "base/text/duration.h"
 #include "tui/commands/runners.h"
 #include "tui/grid.h"
 #include "tui/output.h"

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/cstring.h"
-#include "base/file.h"
+#include "base/files/file.h"
 #include "base/memory.h"
+#include "base/text/cstring.h"
 
 #define CHECKPOINT_PREFIX "checkpoint-"
 

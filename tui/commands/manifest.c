@@ -4,11 +4,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/cli/suggestion.h"
 #include "base/digest.h"
 #include "base/memory.h"
-#include "base/name.h"
 #include "base/size.h"
-#include "base/suggestion.h"
+#include "base/text/name.h"
 #include "tui/reply.h"
 
 #define MANIFEST_FORMAT 2

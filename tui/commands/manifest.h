@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "base/json.h"
+#include "base/json/json.h"
 
 /* Reads and checks all of it, so that a mistake is found before anything changes. "-" is standard
  * input. A source that starts with "." is made relative to the file. */

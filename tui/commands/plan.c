@@ -2,9 +2,9 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "base/cstring.h"
 #include "base/memory.h"
-#include "base/name.h"
+#include "base/text/cstring.h"
+#include "base/text/name.h"
 #include "tui/commands/manifest.h"
 #include "tui/reply.h"
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/file.h"
+#include "base/files/file.h"
 #include "base/size.h"
 #include "tui/commands/runners.h"
 #include "tui/output.h"

@@ -7,7 +7,7 @@
 
 #include <stdint.h>
 
-#include "base/json.h"
+#include "base/json/json.h"
 
 #define LATENCY_BUCKETS 13000 /* up to two days */
 

@@ -1,8 +1,8 @@
 /* load.c - `loractl load`: sends a workload, and reports it with the swaps that the daemon made. */
 #include <inttypes.h>
 
-#include "base/clock.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 #include "tui/commands/runners.h"
 #include "tui/load/report.h"
 #include "tui/reply.h"

@@ -2,9 +2,9 @@
 
 #include <math.h>
 
-#include "base/cstring.h"
-#include "base/duration.h"
 #include "base/memory.h"
+#include "base/text/cstring.h"
+#include "base/text/duration.h"
 #include "tui/grid.h"
 #include "tui/output.h"
 #include "tui/reply.h"

@@ -11,9 +11,9 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "base/clock.h"
-#include "base/cstring.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
+#include "base/text/cstring.h"
 #include "tui/reply.h"
 
 #define LONGEST_WAIT_US 100000 /* bounds the delay of Ctrl-C */

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "base/home.h"
+#include "base/files/home.h"
 #include "base/memory.h"
 #include "tui/top/format.h"
 #include "tui/top/sources.h"

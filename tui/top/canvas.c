@@ -8,7 +8,7 @@
 
 #include "base/memory.h"
 #include "base/size.h"
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 
 static const struct cell blank = {.text = L" "};
 

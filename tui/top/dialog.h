@@ -1,7 +1,7 @@
 /* dialog.h - what is open over the view, and the action that it may lead to. */
 #pragma once
 
-#include "base/json.h"
+#include "base/json/json.h"
 
 /* One change, with its target fixed. It is sent at most once. */
 struct action {

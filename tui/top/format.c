@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <time.h>
 
-#include "base/cstring.h"
 #include "base/memory.h"
+#include "base/text/cstring.h"
 
 #define GENERATED_ID_LENGTH 32
 #define LARGEST 1e15 /* keeps any number of a reply within a long long, in microseconds too */

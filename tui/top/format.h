@@ -2,8 +2,8 @@
  * count_text(n).text in a call. */
 #pragma once
 
-#include "base/duration.h"
 #include "base/size.h"
+#include "base/text/duration.h"
 #include "tui/reply.h"
 
 struct short_text {

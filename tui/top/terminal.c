@@ -13,8 +13,8 @@
 #include <term.h>
 #include <unistd.h>
 
-#include "base/environment.h"
 #include "base/memory.h"
+#include "base/os/environment.h"
 
 #define ESCAPE_DELAY_MS 25
 #define CTRL_L 12

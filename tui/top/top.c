@@ -1,7 +1,7 @@
 /* top.c - `loractl top`: the loop that joins the terminal, the daemon and the console's state. */
 #include <signal.h>
 
-#include "base/clock.h"
+#include "base/os/clock.h"
 #include "tui/commands/runners.h"
 #include "tui/top/draw.h"
 #include "tui/top/fetch.h"

@@ -6,8 +6,8 @@
 #include "api/admin/traffic.h"
 #include "api/admin/trends.h"
 #include "api/admin/uploads.h"
-#include "base/jobs.h"
 #include "base/memory.h"
+#include "base/os/jobs.h"
 
 struct admin *admin_new(const struct service *service)
 {

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 
 #include "api/api.h"
-#include "api/request_log.h"
+#include "api/generation/log.h"
 
 struct admin;
 
@@ -54,7 +54,8 @@ struct demand {
     bool is_local;
     const char *token; /* the caller's own for the hub, or "" */
     const char *owner; /* shares the importing threads with others: see jobs_add_for */
-    const atomic_bool *given_up; /* ends the wait, and an import that nobody else wants and that has not begun */
+    const atomic_bool
+        *given_up; /* ends the wait, and an import that nobody else wants and that has not begun */
 };
 
 /* Imports a name that a request asked for, or joins the import that is doing so. */

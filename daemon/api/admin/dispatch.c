@@ -6,10 +6,10 @@
 #include <sys/queue.h>
 
 #include "api/admin/answers.h"
-#include "api/openai.h"
+#include "api/dialects/openai/openai.h"
 #include "api/routes.h"
 #include "base/memory.h"
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 
 #define LONGEST_TIMEOUT_S 86400
 

@@ -1,10 +1,10 @@
 #include "api/admin/housekeeping.h"
 
-#include "adapters/blend.h"
-#include "adapters/upkeep.h"
+#include "adapters/merge/blend.h"
+#include "adapters/registry/upkeep.h"
 #include "api/admin/uploads.h"
 #include "api/admin/waiting.h"
-#include "base/clock.h"
+#include "base/os/clock.h"
 
 #define ROUND_US 1000000
 #define ROUNDS_PER_SWEEP 600

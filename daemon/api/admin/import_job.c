@@ -6,9 +6,9 @@
 #include "api/admin/merging.h"
 #include "api/admin/uploads.h"
 #include "api/admin/waiting.h"
-#include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 
 /* ---- What was asked for */
 

@@ -1,7 +1,7 @@
 /* import_job.h - one import, from the arguments that ask for it to its result. */
 #pragma once
 
-#include "adapters/import.h"
+#include "adapters/import/import.h"
 #include "api/admin/answers.h"
 #include "api/admin/rollout.h"
 
@@ -44,7 +44,7 @@ struct import_job {
 struct import_job *import_job_new(const struct call *call, struct error *err);
 void import_job_free(struct import_job *job);
 
-/* Blocks. It is a void pointer so that this can be a job of base/jobs.h. */
+/* Blocks. It is a void pointer so that this can be a job of base/os/jobs.h. */
 void import_job_run(void *job);
 
 /* With the lock held. */

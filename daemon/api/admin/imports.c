@@ -7,10 +7,10 @@
 
 #include "api/admin/import_job.h"
 #include "api/admin/waiting.h"
-#include "base/clock.h"
-#include "base/jobs.h"
 #include "base/memory.h"
-#include "hub/s3.h"
+#include "base/os/clock.h"
+#include "base/os/jobs.h"
+#include "hub/s3/s3.h"
 
 #define KEPT_ENDED 256
 #define MOST_UNDER_WAY 1024 /* for the operator, and for each owner of requests */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "adapters/merge.h"
+#include "adapters/merge/merge.h"
 #include "base/memory.h"
 
 /* With its number, so that a canary is never drawn for it. */

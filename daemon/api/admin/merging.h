@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/admin/uploads.h"
-#include "formats/sampling_defaults.h"
+#include "model/config/sampling_defaults.h"
 
 /* Each term is NAME:WEIGHT, for the live version, or NAME@V:WEIGHT. Returns the new source. */
 char *merge_source(struct registry *registry, const json_t *terms, struct error *err);

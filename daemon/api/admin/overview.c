@@ -1,12 +1,12 @@
 /* overview.c - the daemon at this moment: its status, and its live requests. */
 #include <stdlib.h>
 
-#include "adapters/upkeep.h"
+#include "adapters/registry/upkeep.h"
 #include "api/admin/answers.h"
 #include "api/admin/imports.h"
 #include "api/admin/problem.h"
 #include "api/admin/traffic.h"
-#include "base/clock.h"
+#include "base/os/clock.h"
 #include "base/release.h"
 
 /* ---- Status */

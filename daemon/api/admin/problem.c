@@ -2,13 +2,13 @@
 
 #include <stdlib.h>
 
-#include "adapters/upkeep.h"
+#include "adapters/registry/upkeep.h"
 #include "api/admin/pins.h"
 #include "api/admin/placement.h"
 #include "api/admin/traffic.h"
-#include "base/cstring.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "base/text/cstring.h"
 
 #define LONG_WAIT_US 1000000
 #define FEWEST_FOR_THRASHING 20

@@ -7,9 +7,9 @@
 #include "api/admin/pins.h"
 #include "api/admin/trends.h"
 #include "api/admin/waiting.h"
-#include "base/jobs.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/os/jobs.h"
 #include "base/size.h"
 
 #define PIN_TIMEOUT_US (10 * (int64_t)DEFAULT_TIMEOUT_US)

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "adapters/upkeep.h"
+#include "adapters/registry/upkeep.h"
 #include "api/admin/answers.h"
 #include "api/admin/pins.h"
 #include "api/admin/placement.h"

@@ -1,7 +1,7 @@
 /* rollout.h - moving a name to another version without making its traffic wait for a load. */
 #pragma once
 
-#include "adapters/registry.h"
+#include "adapters/registry/registry.h"
 #include "api/admin/state.h"
 
 /* The name's claim is held from before rollout_prepare until after rollout_finish. */

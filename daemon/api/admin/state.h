@@ -8,11 +8,11 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "adapters/host_cache.h"
-#include "adapters/registry.h"
+#include "adapters/host_cache/host_cache.h"
+#include "adapters/registry/registry.h"
 #include "api/admin/admin.h"
 #include "base/table.h"
-#include "engine/replicas.h"
+#include "engine/replicas/replicas.h"
 
 enum lane {
     LANE_QUICK, /* never waits for the engine or the network */

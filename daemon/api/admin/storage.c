@@ -1,5 +1,5 @@
 /* storage.c - the routes that look after the state folder. */
-#include "adapters/upkeep.h"
+#include "adapters/registry/upkeep.h"
 #include "api/admin/answers.h"
 #include "api/admin/uploads.h"
 

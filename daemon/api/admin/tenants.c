@@ -1,8 +1,8 @@
 /* tenants.c - the routes that add, list and remove API keys. */
 #include <string.h>
 
+#include "api/access/keys.h"
 #include "api/admin/answers.h"
-#include "api/keys.h"
 
 json_t *answer_keys(const struct call *call, struct error *err)
 {

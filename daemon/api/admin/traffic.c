@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "api/admin/placement.h"
-#include "base/clock.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 #include "engine/latency.h"
 
 #define KEPT_REQUESTS 1024

@@ -5,8 +5,8 @@
 #include "api/admin/answers.h"
 #include "api/admin/traffic.h"
 #include "api/admin/waiting.h"
-#include "base/clock.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 
 #define SECOND_US 1000000L
 #define KEPT_SECONDS 600

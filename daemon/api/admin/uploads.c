@@ -8,13 +8,13 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "adapters/blobs.h"
-#include "adapters/files.h"
-#include "adapters/import.h"
+#include "adapters/import/files.h"
+#include "adapters/import/import.h"
+#include "adapters/store/blobs.h"
 #include "api/admin/answers.h"
-#include "base/clock.h"
-#include "base/file.h"
+#include "base/files/file.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 
 #define ABANDONED_US (600 * (int64_t)1000000)
 #define MAX_OFFERED_FILES 100000 /* A training run's folder may hold its data too. */

@@ -7,11 +7,11 @@
 
 #include "api/admin/answers.h"
 #include "api/admin/waiting.h"
-#include "api/prompt.h"
-#include "base/clock.h"
+#include "api/generation/input/prompt.h"
 #include "base/memory.h"
-#include "text/chat.h"
-#include "text/detokenizer.h"
+#include "base/os/clock.h"
+#include "text/chat/chat.h"
+#include "text/output/detokenizer.h"
 
 #define MOST_PROMPTS 16
 #define MOST_PROMPT_TOKENS 256

@@ -3,7 +3,7 @@
 
 #include "api/admin/answers.h"
 #include "api/admin/imports.h"
-#include "api/openai.h"
+#include "api/dialects/openai/openai.h"
 #include "base/memory.h"
 
 struct change {

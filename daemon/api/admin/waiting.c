@@ -4,8 +4,8 @@
 #include <string.h>
 #include <time.h>
 
-#include "base/clock.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 
 bool wait_for_change(struct admin *admin, int64_t deadline_us)
 {

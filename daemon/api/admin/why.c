@@ -9,9 +9,9 @@
 #include "api/admin/placement.h"
 #include "api/admin/problem.h"
 #include "api/admin/traffic.h"
-#include "base/clock.h"
-#include "base/duration.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
+#include "base/text/duration.h"
 
 #define SHOWN_EVENTS 6
 

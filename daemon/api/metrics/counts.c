@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 
 /* Longer than any usual scrape interval, so that a series' last value is seen before it goes. */
 #define IDLE_NAME_US 600000000

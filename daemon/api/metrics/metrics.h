@@ -7,7 +7,7 @@
 
 #include <stdint.h>
 
-#include "api/request_log.h"
+#include "api/generation/log.h"
 
 struct metrics;
 

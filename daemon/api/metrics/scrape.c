@@ -2,12 +2,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "adapters/host_cache.h"
-#include "adapters/upkeep.h"
+#include "adapters/host_cache/host_cache.h"
+#include "adapters/registry/upkeep.h"
 #include "api/metrics/counts.h"
 #include "base/memory.h"
 #include "base/release.h"
-#include "engine/replicas.h"
+#include "engine/replicas/replicas.h"
 
 /* No adapter's name has an '@'. */
 #define OTHER_ADAPTERS "@other"

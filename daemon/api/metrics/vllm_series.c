@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "api/metrics/counts.h"
-#include "base/clock.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 
 static void model_family(struct scrape *scrape, const char *name, const char *type,
                          const char *help)

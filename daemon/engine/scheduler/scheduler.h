@@ -6,7 +6,7 @@
  *   scheduler.c   a request's life, from its arrival through its tokens to its end
  *   admission.c   who gets adapter and KV pages
  *   shares.c      which tenant gives way to which
- *   planning.c    who gets rows in the next step
+ *   next_step.c    who gets rows in the next step
  *   orders.c      the operator's commands
  *
  * A step is in flight from a scheduler_plan that returns true until scheduler_finish or
@@ -18,10 +18,10 @@
 #include <stdint.h>
 
 #include "engine/scheduler/batch.h"
-#include "engine/scheduler/pool.h"
-#include "engine/scheduler/prefix_cache.h"
+#include "engine/scheduler/memory/pool.h"
+#include "engine/scheduler/memory/prefix_cache.h"
+#include "engine/scheduler/memory/residency.h"
 #include "engine/scheduler/queue.h"
-#include "engine/scheduler/residency.h"
 #include "engine/scheduler/sequence.h"
 #include "engine/status.h"
 

@@ -11,8 +11,8 @@
 #include "engine/request.h"
 #include "engine/scheduler/adjustments.h"
 #include "engine/scheduler/drafter.h"
-#include "engine/scheduler/prefix_cache.h"
-#include "engine/scheduler/residency.h"
+#include "engine/scheduler/memory/prefix_cache.h"
+#include "engine/scheduler/memory/residency.h"
 
 struct sequence {
     /* Its place in the scheduler. What a walk of the queue reads comes first. */

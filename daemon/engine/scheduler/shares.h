@@ -2,7 +2,7 @@
  *
  * A tenant is below its share while another runs at least two sequences more. Moving a seat from
  * the second to the first ends with equal shares, of which a tenant that wants less leaves the rest
- * to the others. These functions only choose, and admission.c and planning.c act.
+ * to the others. These functions only choose, and admission.c and next_step.c act.
  */
 #pragma once
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "text/grammar/grammar_parts.h"
+#include "text/grammar/parts.h"
 #include "text/tokenizer/parts.h"
 
 #define MOST_GRAMMARS 1024

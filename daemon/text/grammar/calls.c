@@ -1,9 +1,9 @@
 /* calls.c - the grammars of tool calls: GRAMMAR_LIST and GRAMMAR_MARKED. */
 #include "base/memory.h"
-#include "text/grammar/grammar_parts.h"
+#include "text/grammar/parts.h"
 #include "text/grammar/pattern.h"
-#include "text/grammar/schema.h"
-#include "text/tokenizer_config.h"
+#include "text/grammar/schema/schema.h"
+#include "text/tokenizer/config.h"
 
 /* Between a marker and its item, so that the item has to come. */
 #define MAX_FILLER 8

@@ -8,9 +8,9 @@
 #include <string.h>
 #include <time.h>
 
-#include "base/clock.h"
 #include "base/memory.h"
-#include "text/grammar/grammar_parts.h"
+#include "base/os/clock.h"
+#include "text/grammar/parts.h"
 
 #define RENEW_BYTES (64 * MIB)
 

@@ -5,9 +5,9 @@
 #include <string.h>
 #include <utf8proc.h>
 
-#include "base/cstring.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "base/text/cstring.h"
 
 #define MAX_PATTERN_BYTES 8192
 #define MAX_GROUP_DEPTH 64

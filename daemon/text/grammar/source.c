@@ -2,10 +2,10 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "text/grammar/grammar_parts.h"
-#include "text/grammar/machine.h"
+#include "text/grammar/machine/machine.h"
+#include "text/grammar/parts.h"
 #include "text/grammar/pattern.h"
-#include "text/grammar/schema.h"
+#include "text/grammar/schema/schema.h"
 
 static struct span text_of(const json_t *string)
 {

@@ -5,7 +5,7 @@
 
 #include "base/memory.h"
 #include "base/size.h"
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 
 #define MAX_PLAIN_CHARACTERS 24
 #define MAX_TOKEN_BYTES 1024 /* longer ones are never allowed */

@@ -6,8 +6,8 @@
  */
 #pragma once
 
-#include "text/grammar/automaton.h"
-#include "text/tokenizer.h"
+#include "text/grammar/automaton/automaton.h"
+#include "text/tokenizer/tokenizer.h"
 
 struct token_index;
 

@@ -1,6 +1,6 @@
 #include "text/jinja/evaluate.h"
 
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
 
 struct scope *scope_new(struct run *run, struct scope *parent)
 {

@@ -1,7 +1,7 @@
 /* evaluate.h - walks the tree: evaluate.c for expressions, execute.c for statements. */
 #pragma once
 
-#include "text/jinja/syntax.h"
+#include "text/jinja/parse/syntax.h"
 
 /* The template, each pass of a loop, a macro call and a captured block have a scope each. A "set"
  * writes to the innermost. */

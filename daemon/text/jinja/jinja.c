@@ -4,9 +4,9 @@
 
 #include "base/memory.h"
 #include "base/size.h"
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 #include "text/jinja/evaluate.h"
-#include "text/jinja/parser.h"
+#include "text/jinja/parse/parser.h"
 
 #define SOURCE_LIMIT_BYTES MIB
 

@@ -8,7 +8,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "base/json.h"
+#include "base/json/json.h"
 #include "text/unicode.h"
 
 struct jinja;

@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 #include "base/size.h"
-#include "text/jinja/builtins.h"
+#include "text/jinja/builtins/builtins.h"
 #include "text/jinja/print.h"
 #include "text/jinja/text.h"
 

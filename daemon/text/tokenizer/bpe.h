@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/digest.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 #include "text/tokenizer/vocabulary.h"
 
 #define AFFIX_LIMIT_BYTES 15

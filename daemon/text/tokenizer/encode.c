@@ -2,7 +2,7 @@
  * belongs to one call.
  */
 #include "base/size.h"
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 #include "text/tokenizer/parts.h"
 
 #define TEXT_LIMIT_BYTES (64 * MIB)

@@ -5,11 +5,11 @@
  */
 #pragma once
 
-#include "base/json.h"
-#include "text/tokenizer.h"
+#include "base/json/json.h"
 #include "text/tokenizer/added.h"
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/steps.h"
+#include "text/tokenizer/tokenizer.h"
 #include "text/tokenizer/vocabulary.h"
 
 struct tokenizer {

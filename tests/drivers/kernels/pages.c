@@ -5,7 +5,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "adapters/pack_writer.h"
+#include "adapters/pack/writer.h"
 #include "base/memory.h"
 #include "kernels/random.h"
 

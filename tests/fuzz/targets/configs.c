@@ -6,12 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "adapters/pack.h"
+#include "adapters/pack/pack.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "formats/fingerprint.h"
-#include "formats/model_config.h"
-#include "formats/sampling_defaults.h"
+#include "model/config/config.h"
+#include "model/config/sampling_defaults.h"
 #include "tests/fuzz/tensors.h"
 
 #define MOST_DATA_BYTES MIB

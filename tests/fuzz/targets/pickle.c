@@ -1,13 +1,13 @@
 /* pickle.c - a whole `file` of torch.save's, or its members, which get the right checksums. */
-#include "formats/pickle.h"
+#include "formats/tensors/pickle.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <zip.h>
 
-#include "base/file.h"
+#include "base/files/file.h"
 #include "base/memory.h"
-#include "formats/torch_zip.h"
+#include "formats/tensors/torch_zip.h"
 #include "tests/fuzz/tensors.h"
 
 static void write_archive(const struct input *input, const char *path)

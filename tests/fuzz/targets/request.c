@@ -7,18 +7,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "adapters/import.h"
+#include "adapters/import/import.h"
+#include "api/access/keys.h"
 #include "api/admin/answers.h"
 #include "api/admin/import_job.h"
 #include "api/admin/uploads.h"
-#include "api/keys.h"
-#include "api/lorax/lorax.h"
-#include "api/openai.h"
-#include "api/preparation.h"
-#include "api/tokenize.h"
+#include "api/dialects/lorax/lorax.h"
+#include "api/dialects/openai/openai.h"
+#include "api/dialects/openai/tokenize.h"
+#include "api/generation/preparation.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 #include "tests/fuzz/input.h"
 
 #define CONTEXT 512

@@ -1,9 +1,9 @@
 /* safetensors.c - a whole `file`, or a `header` and its `data` behind the right length. */
-#include "formats/safetensors.h"
+#include "formats/tensors/safetensors.h"
 
 #include <stdlib.h>
 
-#include "base/file.h"
+#include "base/files/file.h"
 #include "tests/fuzz/tensors.h"
 
 /* ASan does not watch a mapping, so this is checked here. */

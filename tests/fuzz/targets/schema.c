@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 #include "tests/fuzz/input.h"
 #include "text/grammar/grammar.h"
 

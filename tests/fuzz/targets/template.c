@@ -1,7 +1,7 @@
 /* template.c - a `template`, rendered for the `request`: {messages, tools, variables, options}. */
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 #include "tests/fuzz/input.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 /* As the API guarantees. */
 static bool is_conversation(const json_t *messages)

@@ -1,12 +1,12 @@
 /* tokenizer.c - a tokenizer's files, with which the part `text` is encoded and decoded. */
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 #include "base/size.h"
-#include "base/utf8.h"
+#include "base/text/utf8.h"
 #include "tests/fuzz/input.h"
-#include "text/chat.h"
-#include "text/detokenizer.h"
+#include "text/chat/chat.h"
 #include "text/grammar/token_index.h"
+#include "text/output/detokenizer.h"
 
 #define MOST_LISTED_TOKENS 1024
 

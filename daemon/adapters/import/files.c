@@ -1,0 +1,32 @@
+#include "adapters/import/files.h"
+
+#include <assert.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "text/chat/chat.h"
+#include "text/tokenizer/tokenizer.h"
+
+static bool is_chosen(const struct adapter_files *files, const char *name)
+{
+    for (size_t i = 0; i < files->count; i++)
+        if (strcmp(files->names[i], name) == 0)
+            return true;
+    return false;
+}
+
+bool adapter_choose_files(const char *source, bool (*exists)(void *context, const char *name),
+                          void *context, struct adapter_files *out, struct error *err)
+{
+    static const char *const generation_file_names[] = {"generation_config.json", NULL};
+    const char *const *lists[] = {tokenizer_file_names, chat_file_names, generation_file_names};
+    const char *weights = peft_choose_weights(source, exists, context, err);
+    *out = (struct adapter_files){{PEFT_CONFIG_FILE, weights}, weights ? FIRST_TEXT_FILE : 0};
+    for (size_t i = 0; weights && i < COUNT_OF(lists); i++)
+        for (const char *const *name = lists[i]; *name; name++)
+            if (!is_chosen(out, *name) && exists(context, *name)) {
+                assert(out->count < MAX_ADAPTER_FILES);
+                out->names[out->count++] = *name;
+            }
+    return weights != NULL;
+}

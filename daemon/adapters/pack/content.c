@@ -1,0 +1,130 @@
+#include "adapters/pack/content.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "adapters/pack/pack.h"
+#include "base/memory.h"
+#include "base/os/jobs.h"
+#include "base/size.h"
+#include "formats/fingerprint.h"
+#include "formats/peft/peft.h"
+
+/* The version records the daemon's keys with its own, so that it still opens after a restart
+ * without them, and on a machine that a manifest takes it to. */
+static json_t *all_ignored_keys(const struct base_model *base, const json_t *own)
+{
+    json_t *keys = own ? json_deep_copy(own) : json_array();
+    for (char *const *key = base->ignored_keys; key && *key; key++) {
+        size_t i = 0;
+        while (i < json_array_size(keys) &&
+               strcmp(json_string_value(json_array_get(keys, i)), *key) != 0)
+            i++;
+        if (i == json_array_size(keys))
+            json_array_append_new(keys, json_text(*key));
+    }
+    return keys;
+}
+
+static struct peft_adapter *open_peft(const struct base_model *base, const char *folder,
+                                      const json_t *ignored_keys, struct error *err)
+{
+    size_t key_count = json_array_size(ignored_keys);
+    const char **keys = xcalloc(key_count + 1, sizeof *keys);
+    for (size_t i = 0; i < key_count; i++)
+        keys[i] = json_string_value(json_array_get(ignored_keys, i));
+
+    uint32_t vocab = base->config->shape.vocab;
+    struct peft_options options = {
+        .model = base->config,
+        .base = base->checkpoint,
+        .base_name = base->source,
+        .ignore_keys = keys,
+        .ignore_key_count = key_count,
+        .max_added_tokens = MAX(base->max_vocab, vocab) - vocab,
+    };
+    struct peft_adapter *peft = peft_open(folder, &options, err);
+    free(keys);
+    return peft;
+}
+
+/* The workers have the weights as they were at the start, so nothing may be derived from others. */
+static bool check_base_unchanged(const struct base_model *base, struct error *err)
+{
+    if (!base->checkpoint || !checkpoint_was_overwritten(base->checkpoint))
+        return true;
+    struct checkpoint *now = checkpoint_open(base->folder, base->config, err);
+    struct digest checksum = now ? checkpoint_checksum(now, NULL) : (struct digest){0};
+    checkpoint_close(now);
+    return digest_equal(&checksum, &base->checksum) ||
+           fail(err, ERR_CONFLICT,
+                "the base's weights have been overwritten since lorad started; put the earlier "
+                "ones back, or restart lorad");
+}
+
+bool content_open(struct library *library, const char *folder, json_t *ignored_keys,
+                  struct content *out, struct error *err)
+{
+    *out = (struct content){0};
+    json_t *keys = all_ignored_keys(&library->base, ignored_keys);
+    if (check_base_unchanged(&library->base, err))
+        out->peft = open_peft(&library->base, folder, keys, err);
+    if (!out->peft) {
+        json_decref(keys);
+        return false;
+    }
+
+    const struct peft_summary *summary = peft_summary(out->peft);
+    struct pack_size size = pack_measure(out->peft, library->base.page);
+    out->used_bytes = size.used_bytes;
+    out->row = (struct content_row){
+        .packing = library->packing,
+        .pages = size.pages,
+        .rank = size.largest_rank,
+        .features = size.features,
+        .vocab = size.vocab,
+    };
+    if (summary->unmixable)
+        snprintf(out->row.unmixable, sizeof out->row.unmixable, "%s", summary->unmixable);
+
+    out->warnings = json_array();
+    for (size_t i = 0; i < summary->warning_count; i++)
+        json_array_append_new(out->warnings, json_text(summary->warnings[i]));
+    out->details = json_pack("{s:o, s:o, s:o, s:o}", "alpha", json_finite(summary->alpha),
+                             "targets", json_text(summary->targets), "declared_base",
+                             json_text(summary->declared_base), "ignored_keys", keys);
+    return true;
+}
+
+bool content_open_stored(struct library *library, const struct digest *digest,
+                         enum blob_check check, struct content *out, struct error *err)
+{
+    *out = (struct content){0};
+    json_t *details = NULL;
+    char *view = blobs_view(library->store, digest, check, &details, err);
+    bool ok = view && content_open(library, view, json_field(details, "ignored_keys"), out, err);
+    json_decref(details);
+    out->view = view;
+    out->row.digest = *digest;
+    return ok;
+}
+
+bool content_pack(struct library *library, struct content *content, struct error *err)
+{
+    content->run = malloc(content->used_bytes);
+    if (!content->run)
+        return fail(err, ERR_MEMORY, "packing needs %s of RAM",
+                    size_text(content->used_bytes).text);
+    return pack_write(content->peft, library->base.page, jobs_core_count(), content->run, err);
+}
+
+void content_close(struct content *content)
+{
+    peft_close(content->peft);
+    store_discard(content->view);
+    json_decref(content->warnings);
+    json_decref(content->details);
+    free(content->run);
+    *content = (struct content){0};
+}

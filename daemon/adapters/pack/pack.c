@@ -1,0 +1,335 @@
+/* Measuring and writing take the same path, so they cannot disagree. Without a run, values are
+ * neither read nor computed. */
+#include "adapters/pack/pack.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "adapters/pack/dora.h"
+#include "adapters/pack/writer.h"
+#include "base/memory.h"
+#include "base/size.h"
+#include "model/shard.h"
+
+struct packer {
+    const struct peft_adapter *adapter;
+    struct page_layout page;
+    uint32_t ranks;
+    struct pack_writer writers[MAX_SHARDS];
+    bool writes;
+    unsigned threads;
+    struct error *err;
+};
+
+/* The inputs or the outputs that a rank has of a module. */
+struct cut {
+    struct range range;
+    const uint32_t *order; /* which of the module's is at each place, or NULL */
+};
+
+/* One module on one rank. */
+struct slice {
+    struct pack_writer *writer;
+    const struct peft_module *module;
+    struct cut inputs;
+    struct cut outputs;
+    bool takes_bias;
+};
+
+static struct slice slice_of(struct packer *packer, uint32_t rank, uint32_t index)
+{
+    const struct peft_module *module = peft_module(packer->adapter, index);
+    struct slice slice = {&packer->writers[rank],
+                          module,
+                          {.range = {0, module->inputs}},
+                          {.range = {0, module->outputs}},
+                          true};
+    if (packer->ranks == 1 || index < MODULE_FIRST_LAYER)
+        return slice;
+    const struct checkpoint *base = peft_base(packer->adapter);
+    const uint32_t *order = base ? checkpoint_channel_order(base, index) : NULL;
+    struct module_part part =
+        shard_module(peft_model(packer->adapter), (struct shard){rank, packer->ranks}, index);
+    slice.inputs = (struct cut){part.inputs, part.inputs.count < module->inputs ? order : NULL};
+    slice.outputs = (struct cut){part.outputs, part.outputs.count < module->outputs ? order : NULL};
+    slice.takes_bias = part.takes_bias;
+    return slice;
+}
+
+/* Copies the cut's items to consecutive ones. */
+static void gather(char *to, const char *from, struct cut cut, size_t item_bytes)
+{
+    if (!cut.order)
+        memcpy(to, from + cut.range.first * item_bytes, cut.range.count * item_bytes);
+    for (size_t i = 0; cut.order && i < cut.range.count; i++)
+        memcpy(to + i * item_bytes, from + cut.order[cut.range.first + i] * item_bytes, item_bytes);
+}
+
+static bool check_finite(const struct tensor *tensor, struct error *err)
+{
+    if (!tensor || values_are_finite(tensor->data, tensor->dtype, tensor->count))
+        return true;
+    return fail(err, ERR_INVALID,
+                "tensor %s holds NaN or infinite values: training diverged, so use an earlier "
+                "checkpoint",
+                tensor->name);
+}
+
+/* Tiles are checked as they are written, while they are in the cache. This finds the cause. */
+static bool check_tiles(const struct pack_writer *writer, const struct tensor *source,
+                        struct error *err)
+{
+    if (!writer->not_finite)
+        return true;
+    return check_finite(source, err) &&
+           fail(err, ERR_UNSUPPORTED,
+                "tensor %s holds values too large for %s: start lorad with --dtype %s",
+                source->name, dtype_name(writer->page.dtype),
+                writer->page.dtype == DTYPE_F16 ? "bf16" : "f32");
+}
+
+/* A is cut by its columns, and B, which is stored transposed, by its rows. */
+static bool add_factor(const struct slice *slice, bool is_b, struct tiled_matrix *out,
+                       struct error *err)
+{
+    const struct tensor *tensor = is_b ? slice->module->b : slice->module->a;
+    struct cut cut = is_b ? slice->outputs : slice->inputs;
+    struct pack_matrix matrix = {tensor->data, tensor->dtype, tensor->shape[is_b], cut.range.count,
+                                 .transposed = is_b};
+    size_t whole = tensor->shape[!is_b], element_bytes = dtype_bytes(tensor->dtype);
+    char *part = NULL;
+    if (slice->writer->run && cut.range.count < whole) {
+        matrix.data = part = xcalloc((size_t)matrix.rows * matrix.columns, element_bytes);
+        if (is_b)
+            gather(part, tensor->data, cut, matrix.rows * element_bytes);
+        for (size_t row = 0; !is_b && row < matrix.rows; row++)
+            gather(part + row * matrix.columns * element_bytes, tensor_at(tensor, row * whole), cut,
+                   element_bytes);
+    }
+    *out = pack_writer_add_matrix(slice->writer, matrix);
+    free(part);
+    return check_tiles(slice->writer, tensor, err);
+}
+
+/* The tensor of the first row that did not survive packing. */
+static const struct tensor *find_bad_row(const struct peft_module *module,
+                                         const struct pack_row *rows, uint32_t columns,
+                                         enum dtype dtype)
+{
+    float *packed = xcalloc(columns, sizeof *packed);
+    uint32_t i = 0;
+    for (; i + 1 < module->row_count; i++) {
+        dtype_convert(packed, dtype, rows[i].data, rows[i].dtype, columns);
+        if (!values_are_finite(packed, dtype, columns))
+            break;
+    }
+    free(packed);
+    return module->rows[i].tensor;
+}
+
+static bool add_rows(const struct packer *packer, const struct slice *slice,
+                     struct packed_module *out)
+{
+    const struct peft_module *module = slice->module;
+    uint32_t count = module->row_count, hidden = peft_model(packer->adapter)->shape.hidden;
+    uint32_t *tokens = xcalloc(count, sizeof *tokens);
+    struct pack_row *rows = xcalloc(count, sizeof *rows);
+    for (uint32_t i = 0; i < count; i++) {
+        const struct peft_row *row = &module->rows[i];
+        tokens[i] = row->token;
+        rows[i] = (struct pack_row){tensor_at(row->tensor, (uint64_t)row->index * hidden),
+                                    row->tensor->dtype};
+    }
+    out->row_count = count;
+    out->row_tokens = pack_writer_add_vector(slice->writer, tokens, count);
+    out->rows = pack_writer_add_rows(slice->writer, rows, count, hidden);
+    bool ok = !slice->writer->not_finite ||
+              check_tiles(slice->writer, find_bad_row(module, rows, hidden, packer->page.dtype),
+                          packer->err);
+    free(rows);
+    free(tokens);
+    return ok;
+}
+
+/* Each of the two functions below fills zeroed `values`, one for each output. */
+static bool compute_gain(struct packer *packer, uint32_t index, float *values)
+{
+    const struct peft_module *module = peft_module(packer->adapter, index);
+    if (!check_finite(module->norm, packer->err) || !check_finite(module->magnitude, packer->err))
+        return false;
+    if (module->norm) {
+        tensor_read(module->norm, 0, module->outputs, values);
+        return true;
+    }
+    dora_gains(packer->adapter, index, packer->threads, values);
+    return values_are_finite(values, DTYPE_F32, module->outputs) ||
+           fail(
+               packer->err, ERR_INVALID,
+               "tensor %s scales weights whose length is zero, for which PEFT gives NaN too: train "
+               "without DoRA on that module",
+               module->magnitude->name);
+}
+
+static void add_multiple(float *values, float factor, const struct tensor *tensor)
+{
+    for (uint64_t i = 0; tensor && i < tensor->count; i++) {
+        float value = 0;
+        tensor_read(tensor, i, 1, &value);
+        values[i] += factor * value;
+    }
+}
+
+/* The kernels add the base's bias anyway, so a trained one goes in as its difference. */
+static bool compute_bias(struct packer *packer, uint32_t index, float *values)
+{
+    const struct peft_module *module = peft_module(packer->adapter, index);
+    if (!check_finite(module->bias, packer->err) || !check_finite(module->b_bias, packer->err))
+        return false;
+    if (module->bias) {
+        add_multiple(values, 1, module->bias);
+        add_multiple(values, -1, checkpoint_bias(peft_base(packer->adapter), index));
+    }
+    add_multiple(values, module->scale, module->b_bias);
+    return values_are_finite(values, DTYPE_F32, module->outputs) ||
+           fail(packer->err, ERR_INVALID, "the bias of %s overflows: use an earlier checkpoint",
+                model_module(peft_model(packer->adapter), index).path);
+}
+
+/* Without values it is all zeros, so that every rank's run has the same length. */
+static struct place add_vector(const struct slice *slice, const float *values)
+{
+    uint32_t count = slice->outputs.range.count;
+    float *part = xcalloc(count, sizeof *part);
+    if (values)
+        gather((char *)part, (const char *)values, slice->outputs, sizeof *part);
+    struct place place = pack_writer_add_vector(slice->writer, part, count);
+    free(part);
+    return place;
+}
+
+static uint32_t feature_of(uint32_t index, const struct peft_module *module,
+                           const struct packed_module *packed)
+{
+    bool has_vector = packed->has_gain || packed->has_bias;
+    if (!has_vector && !packed->rank && !packed->row_count)
+        return 0;
+    if (index == MODULE_EMBEDDING)
+        return FEATURE_EMBEDDING;
+    if (index == MODULE_HEAD)
+        return FEATURE_HEAD;
+    if (module->norm)
+        return FEATURE_NORMS;
+    return has_vector ? FEATURE_VECTORS : 0;
+}
+
+static bool add_matrices(const struct packer *packer, const struct slice *slice,
+                         struct packed_module *packed)
+{
+    if (packed->rank && (!add_factor(slice, false, &packed->a, packer->err) ||
+                         !add_factor(slice, true, &packed->b, packer->err)))
+        return false;
+    return !slice->module->row_count || add_rows(packer, slice, packed);
+}
+
+/* Gains and biases are those of the whole module, so they are computed once for all ranks. */
+static bool add_vectors(struct packer *packer, uint32_t index, struct packed_module *each_rank)
+{
+    uint32_t count = peft_module(packer->adapter, index)->outputs;
+    bool has_gain = each_rank->has_gain, has_bias = each_rank->has_bias;
+    if (!has_gain && !has_bias)
+        return true;
+    float *gain = xcalloc(count, 2 * sizeof *gain), *bias = gain + count;
+    bool ok = !packer->writes || ((!has_gain || compute_gain(packer, index, gain)) &&
+                                  (!has_bias || compute_bias(packer, index, bias)));
+    for (uint32_t rank = 0; rank < packer->ranks; rank++) {
+        struct slice slice = slice_of(packer, rank, index);
+        if (has_gain)
+            each_rank[rank].gain = add_vector(&slice, gain);
+        if (has_bias)
+            each_rank[rank].bias = add_vector(&slice, slice.takes_bias ? bias : NULL);
+    }
+    free(gain);
+    return ok;
+}
+
+static bool add_module(struct packer *packer, uint32_t index, uint32_t *features)
+{
+    const struct peft_module *module = peft_module(packer->adapter, index);
+    struct packed_module each_rank[MAX_SHARDS] = {0};
+    for (uint32_t rank = 0; rank < packer->ranks; rank++) {
+        struct slice slice = slice_of(packer, rank, index);
+        each_rank[rank] = (struct packed_module){.rank = module->rank,
+                                                 .scale = module->scale,
+                                                 .has_gain = module->magnitude || module->norm,
+                                                 .has_bias = module->bias || module->b_bias};
+        if (!add_matrices(packer, &slice, &each_rank[rank]))
+            return false;
+    }
+    if (!add_vectors(packer, index, each_rank))
+        return false;
+    for (uint32_t rank = 0; rank < packer->ranks; rank++)
+        pack_writer_set_module(&packer->writers[rank], index, &each_rank[rank]);
+    *features |= feature_of(index, module, each_rank);
+    return true;
+}
+
+/* From the first rank's writer. */
+static void count_pages(const struct pack_writer *writer, struct pack_size *size)
+{
+    uint32_t each = pack_writer_pages(writer);
+    size->pages = each * page_slices(writer->page);
+    size->used_bytes = (uint64_t)(size->pages - each) * writer->page.bytes + writer->used_bytes;
+}
+
+static bool lay_out(struct packer *packer, char *run, uint64_t rank_bytes, struct pack_size *size)
+{
+    const struct model_shape *shape = &peft_model(packer->adapter)->shape;
+    packer->ranks = page_slices(packer->page);
+    packer->writes = run;
+    for (uint32_t rank = 0; rank < packer->ranks; rank++)
+        packer->writers[rank] =
+            pack_writer_start(shape, packer->page, run ? run + rank * rank_bytes : NULL);
+    *size = (struct pack_size){.largest_rank = peft_summary(packer->adapter)->largest_rank,
+                               .vocab = peft_summary(packer->adapter)->vocab};
+    for (uint32_t index = 0; index < module_count(shape); index++)
+        if (!add_module(packer, index, &size->features))
+            return false;
+    count_pages(packer->writers, size);
+    for (uint32_t rank = 0; rank + 1 < packer->ranks; rank++)
+        pack_writer_fill_page(&packer->writers[rank]);
+    return true;
+}
+
+struct pack_size pack_measure(const struct peft_adapter *adapter, struct page_layout page)
+{
+    struct pack_size size;
+    struct error never;
+    lay_out(&(struct packer){adapter, page, .err = &never}, NULL, 0, &size);
+    return size;
+}
+
+bool pack_write(const struct peft_adapter *adapter, struct page_layout page, unsigned threads,
+                void *run, struct error *err)
+{
+    struct pack_size size = pack_measure(adapter, page);
+    return lay_out(&(struct packer){adapter, page, .threads = threads, .err = err}, run,
+                   (uint64_t)(size.pages / page_slices(page)) * page.bytes, &size);
+}
+
+struct pack_size pack_measure_plain(const struct model_config *model, struct page_layout page,
+                                    uint32_t rank)
+{
+    struct pack_writer writer = pack_writer_start(&model->shape, page, NULL);
+    for (uint32_t index = MODULE_FIRST_LAYER; index < module_count(&model->shape); index++) {
+        if (model_module(model, index).kind != MODULE_LINEAR)
+            continue;
+        struct module_part part = shard_module(model, (struct shard){0, page_slices(page)}, index);
+        pack_writer_add_matrix(&writer,
+                               (struct pack_matrix){.rows = rank, .columns = part.inputs.count});
+        pack_writer_add_matrix(&writer,
+                               (struct pack_matrix){.rows = rank, .columns = part.outputs.count});
+    }
+    struct pack_size size = {.largest_rank = rank, .vocab = model->shape.vocab};
+    count_pages(&writer, &size);
+    return size;
+}

@@ -1,0 +1,252 @@
+/* list.c - copies of the names and their versions, for those who list or show them. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "adapters/registry/state.h"
+#include "base/memory.h"
+#include "hub/s3/s3.h"
+
+static const struct edition *live_or_newest(const struct adapter *adapter)
+{
+    const struct edition *live = adapter_edition(adapter, adapter->state.live);
+    return live ? live : &adapter->editions[adapter->count - 1];
+}
+
+static struct adapter_row row_of(const struct adapter *adapter, const struct edition *shown)
+{
+    const struct adapter_state *state = &adapter->state;
+    return (struct adapter_row){
+        .name = xstrdup(adapter->name),
+        .live = state->live,
+        .previous = state->previous,
+        .canary = state->canary,
+        .canary_share = state->canary_share,
+        .pinned = state->pinned,
+        .disabled = state->disabled,
+        .version_count = adapter->count,
+        .number = shown->number,
+        .version = version_hold(shown->version),
+        .needs_rebase = !shown->version->pages,
+        .restricted = shown->restricted,
+        .source = xstrdup(shown->source),
+        .added_ms = shown->added_ms,
+    };
+}
+
+static int by_name(const void *left, const void *right)
+{
+    const struct adapter_row *a = left, *b = right;
+    return strcmp(a->name, b->name);
+}
+
+/* Call it holding `view`. */
+static struct adapter_list copy_rows(const struct registry *registry, const char *glob)
+{
+    struct adapter_list list = {xcalloc(registry->adapters.count + 1, sizeof *list.rows), 0};
+    size_t cursor = 0;
+    for (const struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));)
+        if (registry_name_matches(glob, adapter->name))
+            list.rows[list.count++] = row_of(adapter, live_or_newest(adapter));
+    return list;
+}
+
+struct adapter_list registry_list(struct registry *registry, const char *glob)
+{
+    pthread_rwlock_rdlock(&registry->view);
+    struct adapter_list list = copy_rows(registry, glob);
+    pthread_rwlock_unlock(&registry->view);
+    qsort(list.rows, list.count, sizeof *list.rows, by_name);
+    return list;
+}
+
+const struct adapter_list *registry_share_list(struct registry *registry)
+{
+    pthread_rwlock_rdlock(&registry->view);
+    pthread_mutex_lock(&registry->sharing);
+    struct shared_list *shared = registry->shared;
+    if (!shared) {
+        shared = registry->shared = xcalloc(1, sizeof *shared);
+        shared->list = copy_rows(registry, NULL);
+        shared->holds = 1;
+        qsort(shared->list.rows, shared->list.count, sizeof *shared->list.rows, by_name);
+    }
+    shared->holds++;
+    pthread_mutex_unlock(&registry->sharing);
+    pthread_rwlock_unlock(&registry->view);
+    return &shared->list;
+}
+
+void shared_list_release(const struct adapter_list *list)
+{
+    struct shared_list *shared = (struct shared_list *)list;
+    if (--shared->holds > 0)
+        return;
+    adapter_list_free(&shared->list);
+    free(shared);
+}
+
+bool registry_versions(struct registry *registry, const char *name, struct adapter_list *out,
+                       struct error *err)
+{
+    *out = (struct adapter_list){0};
+    pthread_rwlock_rdlock(&registry->view);
+    const struct adapter *adapter = registry_adapter(registry, name);
+    if (adapter) {
+        out->rows = xcalloc(adapter->count, sizeof *out->rows);
+        for (; out->count < adapter->count; out->count++)
+            out->rows[out->count] = row_of(adapter, &adapter->editions[out->count]);
+    } else if (err) {
+        registry_fail_unknown(registry, name, NULL, err);
+    }
+    pthread_rwlock_unlock(&registry->view);
+    return adapter != NULL;
+}
+
+const struct adapter_row *adapter_list_find(const struct adapter_list *versions, uint32_t number)
+{
+    for (size_t i = 0; i < versions->count; i++)
+        if (versions->rows[i].number == number)
+            return &versions->rows[i];
+    return NULL;
+}
+
+bool registry_has_version(struct registry *registry, const struct version *version)
+{
+    bool found = false;
+    size_t cursor = 0;
+    pthread_rwlock_rdlock(&registry->view);
+    for (const struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));)
+        for (size_t i = 0; i < adapter->count; i++)
+            found = found || adapter->editions[i].version == version;
+    pthread_rwlock_unlock(&registry->view);
+    return found;
+}
+
+void adapter_list_free(struct adapter_list *list)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        version_release(list->rows[i].version);
+        free(list->rows[i].name);
+        free(list->rows[i].source);
+    }
+    free(list->rows);
+    *list = (struct adapter_list){0};
+}
+
+size_t registry_count_needing_rebase(struct registry *registry)
+{
+    size_t cursor = 0, count = 0;
+    pthread_rwlock_rdlock(&registry->view);
+    for (const struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));) {
+        const struct edition *live = adapter_edition(adapter, adapter->state.live);
+        count += live && !live->version->pages && !adapter->state.disabled;
+    }
+    pthread_rwlock_unlock(&registry->view);
+    return count;
+}
+
+bool registry_is_listed(struct registry *registry, const char *name)
+{
+    pthread_rwlock_rdlock(&registry->view);
+    const struct adapter *adapter = registry_adapter(registry, name);
+    bool listed = adapter && !adapter->editions[adapter->count - 1].restricted;
+    pthread_rwlock_unlock(&registry->view);
+    return listed;
+}
+
+static bool spells_repository(const char *name, const char *source)
+{
+    int caseless_parts = s3_is_source(source) ? 0 : 2;
+    if (s3_is_source(source)) {
+        source += strlen(S3_SCHEME);
+        name += s3_is_source(name) ? strlen(S3_SCHEME) : 0;
+    }
+    for (int part = 0; *name || *source; part++) {
+        size_t length = strcspn(name, "/");
+        if (length != strcspn(source, "/") ||
+            (part < caseless_parts ? strncasecmp : strncmp)(name, source, length) != 0)
+            return false;
+        name += length + strspn(name + length, "/");
+        source += length + strspn(source + length, "/");
+    }
+    return true;
+}
+
+char *registry_name_of_repository(struct registry *registry, const char *source)
+{
+    const struct adapter *found = NULL;
+    size_t cursor = 0;
+    pthread_rwlock_rdlock(&registry->view);
+    for (const struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));)
+        if (spells_repository(adapter->name, source) && (!found || adapter->state.disabled))
+            found = adapter;
+    char *name = found ? xstrdup(found->name) : NULL;
+    pthread_rwlock_unlock(&registry->view);
+    return name;
+}
+
+size_t registry_count(struct registry *registry)
+{
+    pthread_rwlock_rdlock(&registry->view);
+    size_t count = registry->adapters.count;
+    pthread_rwlock_unlock(&registry->view);
+    return count;
+}
+
+static json_t *show_edition(struct database *db, const char *name, const struct edition *edition)
+{
+    const struct version *version = edition->version;
+    json_t *shown =
+        json_pack("{s:I, s:s, s:I, s:I, s:o, s:I, s:b, s:b, s:[]}", "version",
+                  (json_int_t)edition->number, "digest", digest_text(&version->digest).text, "rank",
+                  (json_int_t)version->rank, "bytes", (json_int_t)version->size_bytes, "source",
+                  json_text(edition->source), "added_ms", (json_int_t)edition->added_ms,
+                  "needs_rebase", !version->pages, "restricted", edition->restricted, "files");
+    struct file_list files = {0};
+    json_object_set_new(shown, "defaults", sampling_defaults_json(&edition->defaults));
+    json_object_update_new(shown, db_version_notes(db, name, edition->number));
+    json_object_update_new(shown, db_content(db, &version->digest, &files));
+    for (size_t i = 0; i < files.count; i++)
+        json_array_append_new(json_object_get(shown, "files"),
+                              json_pack("{s:s, s:s, s:I}", "name", files.items[i].name, "digest",
+                                        digest_text(&files.items[i].blob).text, "bytes",
+                                        (json_int_t)files.items[i].size_bytes));
+    free(files.items);
+    return shown;
+}
+
+static json_t *number_or_null(uint32_t number)
+{
+    return number ? json_integer(number) : json_null();
+}
+
+static json_t *show_adapter(struct database *db, const struct adapter *adapter, struct error *err)
+{
+    json_t *versions = json_array();
+    database_begin_read(db);
+    for (size_t i = 0; i < adapter->count; i++)
+        json_array_append_new(versions, show_edition(db, adapter->name, &adapter->editions[i]));
+    if (!database_finish(db, err)) {
+        json_decref(versions);
+        return NULL;
+    }
+    const struct adapter_state *state = &adapter->state;
+    json_t *canary = state->canary ? json_pack("{s:I, s:f}", "version", (json_int_t)state->canary,
+                                               "share", state->canary_share)
+                                   : json_null();
+    return json_pack("{s:o, s:o, s:o, s:o, s:b, s:b, s:o}", "name", json_text(adapter->name),
+                     "version", number_or_null(state->live), "previous",
+                     number_or_null(state->previous), "canary", canary, "pinned", state->pinned,
+                     "disabled", state->disabled, "versions", versions);
+}
+
+json_t *registry_show(struct registry *registry, const char *name, struct error *err)
+{
+    pthread_mutex_lock(&registry->changing);
+    const struct adapter *adapter = registry_adapter(registry, name);
+    json_t *shown = adapter ? show_adapter(registry->db, adapter, err) : NULL;
+    if (!adapter)
+        registry_fail_unknown(registry, name, NULL, err);
+    pthread_mutex_unlock(&registry->changing);
+    return shown;
+}

@@ -1,0 +1,403 @@
+/* resolve.c - from what a request calls its adapter to held versions and weights. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "adapters/registry/state.h"
+#include "base/cli/suggestion.h"
+#include "base/memory.h"
+#include "base/size.h"
+#include "base/text/cstring.h"
+
+#define DIGEST_PREFIX "sha256:"
+#define FEWEST_DIGEST_DIGITS 8
+#define MAX_TERM_BYTES (MAX_NAME_BYTES + 128)
+#define MAX_WEIGHT 1000
+#define MOST_SLIPS 3 /* keeps a search of thousands of long names short */
+
+struct lookup {
+    struct registry *registry;
+    const char *visible;
+    bool for_operator;
+    bool one_term;
+    const struct reader *reader; /* or NULL, for one who knows every name */
+};
+
+/* ---- Refusals */
+
+static const char *nearest_name(struct registry *registry, const char *name, const char *visible)
+{
+    struct suggestion suggestion = suggestion_for(name);
+    suggestion.distance = MIN(suggestion.distance, MOST_SLIPS + 1);
+    size_t cursor = 0;
+    for (const struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));)
+        if (!adapter->editions[adapter->count - 1].restricted &&
+            registry_name_matches(visible, adapter->name))
+            suggestion_consider(&suggestion, adapter->name);
+    return suggestion.best;
+}
+
+bool registry_fail_unknown(struct registry *registry, const char *name, const char *visible,
+                           struct error *err)
+{
+    const char *nearest = nearest_name(registry, name, visible);
+    if (nearest)
+        return fail(err, ERR_NOT_FOUND, "no adapter is named '%s'; did you mean '%s'?", name,
+                    nearest);
+    return fail(err, ERR_NOT_FOUND, "no adapter is named '%.*s'; %s", MAX_NAME_BYTES, name,
+                strchr(name, '+') ? "a mix needs a weight for each term, as in 'a:0.7+b:0.3'"
+                                  : "`loractl ls` and /v1/models list them");
+}
+
+bool adapter_fail_no_version(const struct adapter *adapter, const char *version, struct error *err)
+{
+    return fail(err, ERR_NOT_FOUND,
+                "'%s' has no version '%.80s'; its newest is %u, and `loractl show` lists them all",
+                adapter->name, version, adapter->editions[adapter->count - 1].number);
+}
+
+bool edition_check_servable(const struct registry *registry, const struct adapter *adapter,
+                            const struct edition *edition, struct error *err)
+{
+    const struct base_model *base = &registry->library.base;
+    uint32_t room = MAX(base->max_vocab, base->config->shape.vocab);
+    if (!edition->version->pages)
+        return fail(err, ERR_CONFLICT, "%s@%u %s, and is not served until `loractl rebase %s`",
+                    adapter->name, edition->number,
+                    edition->other_base ? "was checked against another base model"
+                                        : "could not be read for the base model's page layout",
+                    adapter->name);
+    if (edition->version->vocab > room)
+        return fail(err, ERR_CONFLICT, "%s@%u has %u tokens, but the memory plan has room for %u",
+                    adapter->name, edition->number, edition->version->vocab, room);
+    return true;
+}
+
+/* ---- One term */
+
+/* To a caller who may read none of its versions, a name does not exist. */
+static bool is_secret(const struct lookup *lookup, const struct adapter *adapter)
+{
+    for (size_t i = 0; i < adapter->count; i++) {
+        const struct edition *edition = &adapter->editions[i];
+        if (!edition->restricted || !lookup->reader ||
+            lookup->reader->may_read(lookup->reader->context, edition->source))
+            return false;
+    }
+    return true;
+}
+
+/* The adapter that NAME or NAME@VERSION is of. */
+static struct adapter *adapter_of(const struct lookup *lookup, const char *term)
+{
+    struct adapter *adapter = table_get(&lookup->registry->adapters, term, strcspn(term, "@"));
+    bool exists = adapter && registry_name_matches(lookup->visible, adapter->name) &&
+                  !is_secret(lookup, adapter);
+    return exists ? adapter : NULL;
+}
+
+static bool is_number(const char *text)
+{
+    return *text && strlen(text) < 10 && !text[strspn(text, "0123456789")];
+}
+
+static bool is_digest(const char *text)
+{
+    if (!text_starts_with(text, DIGEST_PREFIX))
+        return false;
+    const char *hex = text + strlen(DIGEST_PREFIX);
+    return strlen(hex) >= FEWEST_DIGEST_DIGITS && !hex[strspn(hex, "0123456789abcdefABCDEF")];
+}
+
+static struct edition *edition_by_digest(const struct adapter *adapter, const char *hex)
+{
+    struct edition *found = NULL;
+    for (size_t i = 0; i < adapter->count; i++) {
+        struct edition *edition = &adapter->editions[i];
+        if (strncasecmp(digest_text(&edition->version->digest).text, hex, strlen(hex)) != 0)
+            continue;
+        if (found && !digest_equal(&found->version->digest, &edition->version->digest))
+            return NULL;
+        found = edition;
+    }
+    return found;
+}
+
+/* Multiples of the golden ratio spread evenly, so even a few requests split close to the share. */
+static bool draw_canary(struct adapter *adapter)
+{
+    if (!adapter->state.canary)
+        return false;
+    uint32_t draw = ++adapter->draws * 0x9e3779b9u;
+    return draw / 0x1p32 < adapter->state.canary_share;
+}
+
+static struct edition *choose_edition(const struct lookup *lookup, struct adapter *adapter,
+                                      const char *version, struct error *err)
+{
+    struct edition *edition = NULL;
+    if (!version) {
+        bool canary = !lookup->for_operator && draw_canary(adapter);
+        edition = adapter_edition(adapter, canary ? adapter->state.canary : adapter->state.live);
+        if (!edition)
+            error_set(err, ERR_CONFLICT, "",
+                      "'%s' has no live version; run `loractl promote %s@%u`", adapter->name,
+                      adapter->name, adapter->editions[adapter->count - 1].number);
+        return edition;
+    }
+    if (is_number(version))
+        edition = adapter_edition(adapter, strtoul(version, NULL, 10));
+    else if (is_digest(version))
+        edition = edition_by_digest(adapter, version + strlen(DIGEST_PREFIX));
+    if (!edition)
+        adapter_fail_no_version(adapter, version, err);
+    return edition;
+}
+
+static void append_term(struct selection *selection, struct selected term)
+{
+    shelved_of(version_hold(term.version))->selections++;
+    term.label = xasprintf("%s@%u", term.name, term.number);
+    library_relabel(term.version, term.label);
+    term.name = xstrdup(term.name);
+    term.restricted_source = term.restricted_source ? xstrdup(term.restricted_source) : NULL;
+    selection->terms = xreallocarray(selection->terms, selection->count + 1, sizeof term);
+    selection->terms[selection->count++] = term;
+}
+
+static bool add_term(const struct lookup *lookup, const char *term, float weight,
+                     struct selection *selection, struct error *err)
+{
+    struct adapter *adapter = adapter_of(lookup, term);
+    if (!adapter) {
+        char *name = xmemdup(term, strcspn(term, "@"));
+        registry_fail_unknown(lookup->registry, name, lookup->visible, err);
+        free(name);
+        return false;
+    }
+    if (adapter->state.disabled && !lookup->for_operator)
+        return fail(err, ERR_CONFLICT, "'%s' is disabled; `loractl enable %s` serves it again",
+                    adapter->name, adapter->name);
+    const char *at = strchr(term, '@');
+    struct edition *edition = choose_edition(lookup, adapter, at ? at + 1 : NULL, err);
+    if (!edition || !edition_check_servable(lookup->registry, adapter, edition, err))
+        return false;
+
+    for (uint32_t i = 0; i < selection->count; i++)
+        if (selection->terms[i].version == edition->version) {
+            selection->terms[i].weight += weight;
+            return true;
+        }
+    append_term(selection, (struct selected){
+                               .version = edition->version,
+                               .weight = weight,
+                               .name = adapter->name,
+                               .number = edition->number,
+                               .restricted_source = edition->restricted ? edition->source : NULL,
+                               .defaults = edition->defaults,
+                           });
+    return true;
+}
+
+/* ---- Mixes */
+
+struct weighted {
+    char term[MAX_TERM_BYTES];
+    double weight;
+    size_t length; /* of TERM:WEIGHT */
+};
+
+static bool split_weight(const char *text, size_t length, struct weighted *out)
+{
+    out->length = length;
+    while (length > 0 && text[length - 1] == ' ')
+        length--;
+    memcpy(out->term, text, length);
+    out->term[length] = '\0';
+    char *colon = strrchr(out->term, ':');
+    if (!colon || !colon[1] || colon[1 + strspn(colon + 1, "0123456789.eE+-")])
+        return false;
+    char *end = NULL;
+    out->weight = strtod(colon + 1, &end);
+    *colon = '\0';
+    return !*end;
+}
+
+/* A name may hold '+', so this takes the shortest TERM:WEIGHT whose name is known, and failing that
+ * the shortest. */
+static bool next_weighted(const struct lookup *lookup, const char *text, struct weighted *out)
+{
+    bool found = false;
+    for (size_t length = 0; length < MAX_TERM_BYTES; length++) {
+        struct weighted candidate;
+        if ((text[length] == '+' || !text[length]) && split_weight(text, length, &candidate)) {
+            bool known = adapter_of(lookup, candidate.term);
+            if (known || !found)
+                *out = candidate;
+            if (known)
+                return true;
+            found = true;
+        }
+        if (!text[length])
+            break;
+    }
+    return found;
+}
+
+static bool add_mix(const struct lookup *lookup, const char *text, struct selection *selection,
+                    struct error *err)
+{
+    for (int count = 0; count < MAX_MIX_TERMS; count++) {
+        struct weighted next;
+        if (!next_weighted(lookup, text, &next))
+            return fail(err, ERR_INVALID,
+                        "'%.100s' is not NAME:WEIGHT; a mix is written as 'a:0.7+b:0.3'", text);
+        if (fabs(next.weight) > MAX_WEIGHT)
+            return fail(err, ERR_INVALID, "the weight of '%s' must be between -%d and %d",
+                        next.term, MAX_WEIGHT, MAX_WEIGHT);
+        if (!add_term(lookup, next.term, next.weight, selection, err))
+            return false;
+        if (!text[next.length])
+            return true;
+        text += next.length + 1;
+        text += strspn(text, " "); /* no name starts with a space */
+    }
+    return fail(err, ERR_INVALID, "a mix has at most %d terms", MAX_MIX_TERMS);
+}
+
+static bool is_plain(const struct selection *selection)
+{
+    return selection->count == 1 && selection->terms[0].weight == 1;
+}
+
+static bool check_mixable(const struct selection *selection, struct error *err)
+{
+    const struct selected *first = &selection->terms[0];
+    for (uint32_t i = 0; !is_plain(selection) && i < selection->count; i++) {
+        const struct selected *term = &selection->terms[i];
+        if (term->version->unmixable)
+            return fail(err, ERR_INVALID,
+                        "%s %s, so it can't be mixed or weighted; request it alone", term->label,
+                        term->version->unmixable);
+        if (!digest_equal(&shelved_of(term->version)->own.tokenizer,
+                          &shelved_of(first->version)->own.tokenizer))
+            return fail(err, ERR_INVALID,
+                        "%s and %s have different tokenizers, so they can't be mixed; a trainer "
+                        "may have saved a rewritten one, so if no tokens were added, import the "
+                        "adapter without its tokenizer's files",
+                        first->label, term->label);
+    }
+    return true;
+}
+
+static int by_digest(const void *left, const void *right)
+{
+    const struct selected *a = left, *b = right;
+    return memcmp(&a->version->digest, &b->version->digest, sizeof(struct digest));
+}
+
+/* The label keeps the order of the request; the terms and the digest don't depend on it. */
+static void finish(struct selection *selection)
+{
+    if (is_plain(selection)) {
+        selection->label = xstrdup(selection->terms[0].label);
+        selection->digest = selection->terms[0].version->digest;
+        return;
+    }
+    struct buffer label = {0};
+    for (uint32_t i = 0; i < selection->count; i++)
+        buffer_printf(&label, "%s%s:%g", i ? "+" : "", selection->terms[i].label,
+                      selection->terms[i].weight);
+    selection->label = buffer_take(&label);
+
+    qsort(selection->terms, selection->count, sizeof *selection->terms, by_digest);
+    struct hasher *hasher = hasher_new();
+    for (uint32_t i = 0; i < selection->count; i++) {
+        hasher_add(hasher, &selection->terms[i].version->digest, sizeof(struct digest));
+        hasher_add(hasher, &selection->terms[i].weight, sizeof(float));
+    }
+    selection->digest = hasher_finish(hasher);
+}
+
+static bool is_mix(const struct lookup *lookup, const char *text)
+{
+    const char *at = strchr(text, '@');
+    if (lookup->one_term ||
+        (adapter_of(lookup, text) && (!at || is_number(at + 1) || is_digest(at + 1))))
+        return false;
+    struct weighted first;
+    return next_weighted(lookup, text, &first);
+}
+
+static bool look_up(const struct lookup *lookup, const char *text, struct selection *out,
+                    struct error *err)
+{
+    *out = (struct selection){0};
+    pthread_rwlock_rdlock(&lookup->registry->view);
+    bool ok = is_mix(lookup, text) ? add_mix(lookup, text, out, err)
+                                   : add_term(lookup, text, 1, out, err);
+    pthread_rwlock_unlock(&lookup->registry->view);
+    if (!ok || !check_mixable(out, err)) {
+        selection_free(out);
+        return false;
+    }
+    finish(out);
+    return true;
+}
+
+bool registry_resolve(struct registry *registry, const char *text, const char *visible,
+                      struct selection *out, struct error *err)
+{
+    return look_up(&(struct lookup){registry, .visible = visible}, text, out, err);
+}
+
+bool registry_resolve_for(struct registry *registry, const char *text, const char *visible,
+                          const struct reader *reader, struct selection *out, struct error *err)
+{
+    return look_up(&(struct lookup){registry, visible, .reader = reader}, text, out, err);
+}
+
+bool registry_find(struct registry *registry, const char *text, struct selection *out,
+                   struct error *err)
+{
+    return look_up(&(struct lookup){registry, .for_operator = true, .one_term = true}, text, out,
+                   err);
+}
+
+bool registry_find_mix(struct registry *registry, const char *text, struct selection *out,
+                       struct error *err)
+{
+    return look_up(&(struct lookup){registry, .for_operator = true}, text, out, err);
+}
+
+/* ---- Selections */
+
+const struct selected *selection_heaviest(const struct selection *selection)
+{
+    const struct selected *heaviest = &selection->terms[0];
+    for (uint32_t i = 1; i < selection->count; i++)
+        if (selection->terms[i].weight > heaviest->weight)
+            heaviest = &selection->terms[i];
+    return heaviest;
+}
+
+bool selection_text(const struct selection *selection, struct model_text *out, struct error *err)
+{
+    return version_text(selection_heaviest(selection)->version, out, err);
+}
+
+void selection_free(struct selection *selection)
+{
+    for (uint32_t i = 0; i < selection->count; i++) {
+        struct selected *term = &selection->terms[i];
+        shelved_of(term->version)->selections--;
+        version_release(term->version);
+        free(term->name);
+        free(term->label);
+        free(term->restricted_source);
+    }
+    free(selection->terms);
+    free(selection->label);
+    *selection = (struct selection){0};
+}

@@ -1,0 +1,163 @@
+#include "api/access/access.h"
+
+#include <grp.h>
+#include <openssl/crypto.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "api/access/keys.h"
+#include "api/http/sockets.h"
+#include "base/digest.h"
+#include "base/memory.h"
+#include "base/text/cstring.h"
+
+/* Clients send all kinds of keys as bearer tokens, and only the hub's own may go to the hub. */
+#define HUB_TOKEN_PREFIX "hf_"
+
+bool access_find_group(const char *name, gid_t *out, struct error *err)
+{
+    const struct group *group = getgrnam(name);
+    char *end;
+    unsigned long number = group ? group->gr_gid : strtoul(name, &end, 10);
+    if (!group && (*end || number >= NO_GROUP))
+        return fail(err, ERR_NOT_FOUND, "there is no group '%s'", name);
+    *out = (gid_t)number;
+    return true;
+}
+
+/* ---- The Unix socket */
+
+static bool is_unix(int socket)
+{
+    int domain;
+    socklen_t length = sizeof domain;
+    return getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &domain, &length) == 0 && domain == AF_UNIX;
+}
+
+static bool peer_has_supplementary_group(int socket, gid_t group)
+{
+    socklen_t length = 0; /* Asking with no room gives the size. */
+    getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, NULL, &length);
+    gid_t *groups = xmalloc(length + sizeof *groups);
+    bool found = false;
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, groups, &length) == 0)
+        for (size_t i = 0; i < length / sizeof *groups; i++)
+            found = found || groups[i] == group;
+    free(groups);
+    return found;
+}
+
+static bool check_peer_is_admin(int socket, gid_t group, struct error *err)
+{
+    struct ucred peer;
+    socklen_t length = sizeof peer;
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0)
+        return fail_errno(err, "read the caller's credentials");
+    if (peer.uid == 0 || peer.uid == geteuid())
+        return true;
+    if (group != NO_GROUP && (peer.gid == group || peer_has_supplementary_group(socket, group)))
+        return true;
+    return fail(err, ERR_FORBIDDEN,
+                "admin routes are for root, the daemon's user and --admin-group, not user %u",
+                peer.uid);
+}
+
+/* ---- Keys */
+
+/* Empty without one. */
+static const char *bearer_token(const struct exchange *exchange)
+{
+    static const char scheme[] = "Bearer ";
+    const char *header = exchange_header(exchange, "Authorization");
+    return header && strncasecmp(header, scheme, strlen(scheme)) == 0 ? header + strlen(scheme)
+                                                                      : "";
+}
+
+/* Compares digests, so that the time taken tells nothing about the key, not even its length. */
+static bool is_key(const char *token, const char *key)
+{
+    if (!key)
+        return false;
+    struct digest given = digest_of(token, strlen(token)), wanted = digest_of(key, strlen(key));
+    return CRYPTO_memcmp(&given, &wanted, sizeof given) == 0;
+}
+
+static bool is_one_of(const char *token, char *const *keys)
+{
+    bool found = false;
+    for (; keys && *keys; keys++)
+        found |= is_key(token, *keys);
+    return found;
+}
+
+static void blame_key(struct error *err)
+{
+    error_set(err, ERR_UNAUTHORIZED, "",
+              "the key is missing or wrong; send the header 'Authorization: Bearer KEY'");
+}
+
+/* ---- Callers. Each function returns the highest right, and in `why_not` what the next needs. */
+
+static enum right identify_tenant(const struct access_rules *rules, const char *token,
+                                  struct caller *caller, struct error *why_not)
+{
+    if (!rules->keys) {
+        error_set(why_not, ERR_UNAVAILABLE, "", "lorad is starting, and knows no keys yet");
+        return RIGHT_NONE;
+    }
+    if (!keys_find(rules->keys, token, &caller->key)) {
+        blame_key(why_not);
+        return RIGHT_NONE;
+    }
+    error_set(why_not, ERR_FORBIDDEN, "", "a tenant's key has no admin rights");
+    return RIGHT_INFERENCE;
+}
+
+static enum right identify(const struct access_rules *rules, struct exchange *exchange,
+                           struct error *why_not)
+{
+    struct caller *caller = &exchange->caller;
+    const char *token = bearer_token(exchange);
+    bool has_admin_key = is_key(token, rules->admin_key);
+    bool has_api_key = is_one_of(token, rules->api_keys);
+    bool is_ours = has_admin_key || has_api_key || is_key(token, rules->metrics_key);
+    if (has_api_key) /* so that it shares no cached prefix with another key */
+        caller->key.secret_digest = digest_of(token, strlen(token));
+    if (!is_ours && text_starts_with(token, KEY_PREFIX))
+        return identify_tenant(rules, token, caller, why_not);
+    if (!is_ours && text_starts_with(token, HUB_TOKEN_PREFIX))
+        snprintf(caller->hub_token, sizeof caller->hub_token, "%s", token);
+
+    int socket = exchange_socket(exchange);
+    if (is_unix(socket))
+        return check_peer_is_admin(socket, rules->admin_group, why_not) ? RIGHT_ADMIN
+                                                                        : RIGHT_INFERENCE;
+    if (has_admin_key)
+        return RIGHT_ADMIN;
+    blame_key(why_not);
+    if (has_api_key)
+        error_set(why_not, ERR_FORBIDDEN, "", "admin routes need the admin key, not the API key");
+    bool is_open = rules->no_auth || !(rules->api_keys || (rules->keys && keys_ever(rules->keys)));
+    return has_api_key || is_open ? RIGHT_INFERENCE : RIGHT_NONE;
+}
+
+bool access_check(const struct access_rules *rules, struct exchange *exchange, enum right needed,
+                  struct error *err)
+{
+    struct caller *caller = &exchange->caller;
+    enum right right = identify(rules, exchange, err);
+    caller->is_admin = right == RIGHT_ADMIN;
+
+    /* A stranger's glob is empty. Of what it may ask for, only /metrics has adapters' names. */
+    bool monitors = rules->public_metrics || is_key(bearer_token(exchange), rules->metrics_key);
+    caller->is_confined = *caller->key.name || (right == RIGHT_NONE && !monitors);
+    if (right >= needed)
+        return true;
+    if (needed == RIGHT_ADMIN && !rules->admin_key && !is_unix(exchange_socket(exchange)))
+        return fail(err, ERR_FORBIDDEN,
+                    "admin routes are on the Unix socket only, unless lorad has an --admin-key");
+    return false;
+}

@@ -1,0 +1,253 @@
+/* Replies, whole and streamed. request.c reads the bodies. */
+#include "api/dialects/openai/openai.h"
+
+#include "api/dialects/openai/logprobs.h"
+#include "api/dialects/openai/request.h"
+#include "api/dialects/openai/structure.h"
+#include "base/memory.h"
+
+/* ---- Errors */
+
+json_t *openai_error(const struct error *err, int status)
+{
+    static const struct {
+        int status;
+        const char *type;
+    } types[] = {
+        {401, "AuthenticationError"},     {403, "PermissionDeniedError"}, {404, "NotFoundError"},
+        {409, "ConflictError"},           {429, "RateLimitError"},        {499, "CancelledError"},
+        {503, "ServiceUnavailableError"},
+    };
+    const char *type = status < 500 ? "BadRequestError" : "InternalServerError";
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        if (types[i].status == status)
+            type = types[i].type;
+    return json_pack("{s:{s:o, s:s, s:o, s:i}}", "error", "message", json_text(err->message),
+                     "type", type, "param", json_text(*err->field ? err->field : NULL), "code",
+                     status);
+}
+
+void openai_refuse(struct exchange *exchange, const struct error *err)
+{
+    int status = http_status_of(err->code);
+    if (status == 409) /* openai-python would try again at once, to no purpose */
+        exchange_add_header(exchange, "X-Should-Retry", "false");
+    exchange_refuse(exchange, status, openai_error(err, status));
+}
+
+/* ---- What completions and chat share */
+
+static bool is_chat(const struct generation *generation)
+{
+    return generation->request.input.messages != NULL;
+}
+
+static json_t *envelope(const struct generation *generation, json_t *choices)
+{
+    bool chat = is_chat(generation);
+    const char *object = !chat                        ? "text_completion"
+                         : generation->request.stream ? "chat.completion.chunk"
+                                                      : "chat.completion";
+    return json_pack("{s:s+, s:s, s:I, s:o, s:o}", "id", chat ? "chatcmpl-" : "cmpl-",
+                     generation->id, "object", object, "created", (json_int_t)generation->created_s,
+                     "model", json_text(generation->model_name), "choices", choices);
+}
+
+static json_t *usage_json(uint64_t prompt_tokens, uint64_t generated_tokens)
+{
+    return json_pack("{s:I, s:I, s:I}", "prompt_tokens", (json_int_t)prompt_tokens,
+                     "completion_tokens", (json_int_t)generated_tokens, "total_tokens",
+                     (json_int_t)prompt_tokens + (json_int_t)generated_tokens);
+}
+
+static json_t *with_final_usage(const struct generation *generation, json_t *reply)
+{
+    const struct generation_usage *usage = &generation->usage;
+    json_t *counts = usage_json(usage->prompt_tokens, usage->generated_tokens);
+    json_object_set_new(counts, "prompt_tokens_details",
+                        json_pack("{s:I}", "cached_tokens", (json_int_t)usage->cached_tokens));
+    json_object_set_new(reply, "usage", counts);
+    return reply;
+}
+
+static void add_ending(json_t *object, const struct choice *choice)
+{
+    bool calls = choice->tools.call_count > 0 && !choice->request->tool_name;
+    const char *reason = choice->finish == FINISH_LENGTH ? "length" : calls ? "tool_calls" : "stop";
+    json_t *cause = json_null();
+    if (choice->finish == FINISH_STOP_STRING)
+        cause = json_deep_copy(choice->stop_string);
+    if (choice->finish == FINISH_STOP_TOKEN)
+        cause = json_integer(choice->tokens[choice->token_count - 1].id);
+    if (choice->finish == FINISH_REPETITION) {
+        reason = "repetition";
+        cause = json_string("repetition_detected");
+    }
+    json_object_set_new(object, "finish_reason", json_text(choice->finish ? reason : NULL));
+    json_object_set_new(object, "stop_reason", cause);
+}
+
+static void add_token_ids(json_t *object, const struct piece *piece)
+{
+    const struct choice *choice = piece->choice;
+    json_t *ids = json_array();
+    for (size_t i = MAX(piece->first_token, choice->echoed_tokens); i < choice->token_count; i++)
+        json_array_append_new(ids, json_integer(choice->tokens[i].id));
+    json_object_set_new(object, "token_ids", ids);
+}
+
+/* A completion has them in each choice, and a chat once, beside the choices. */
+static void add_prompt_details(const struct generation *generation, json_t *object,
+                               const struct choice *choice)
+{
+    if (choice->prompt_scores)
+        json_object_set_new(object, "prompt_logprobs", openai_prompt_logprobs(generation, choice));
+    if (choice->request->return_token_ids)
+        json_object_set_new(object, "prompt_token_ids", token_ids_json(&choice->prompt->tokens));
+}
+
+static json_t *choice_json(const struct generation *generation, const struct piece *piece)
+{
+    int index = (int)piece->choice->index;
+    json_t *text = json_bytes(piece->text, piece->text_length), *object;
+    if (!is_chat(generation)) {
+        object = json_pack("{s:i, s:o, s:o}", "index", index, "text", text, "logprobs",
+                           openai_completion_logprobs(generation, piece));
+        if (piece->first)
+            add_prompt_details(generation, object, piece->choice);
+    } else {
+        bool stream = generation->request.stream;
+        json_t *calls = openai_tool_calls(piece);
+        if (calls && piece->text_length == 0) {
+            json_decref(text);
+            text = json_null();
+        }
+        object = json_pack("{s:i, s:{s:s*, s:o, s:o*}, s:o}", "index", index,
+                           stream ? "delta" : "message", "role", stream ? NULL : "assistant",
+                           "content", text, "tool_calls", calls, "logprobs",
+                           openai_chat_logprobs(generation, piece));
+    }
+    add_ending(object, piece->choice);
+    if (generation->request.return_token_ids)
+        add_token_ids(object, piece);
+    return object;
+}
+
+/* ---- Whole replies */
+
+static json_t *whole_reply(const struct generation *generation, const struct piece *pieces)
+{
+    json_t *choices = json_array();
+    for (size_t i = 0; i < generation->choice_count; i++)
+        json_array_append_new(choices, choice_json(generation, &pieces[i]));
+    json_t *reply = envelope(generation, choices);
+    if (is_chat(generation))
+        add_prompt_details(generation, reply, pieces->choice);
+    return with_final_usage(generation, reply);
+}
+
+/* ---- Streams */
+
+static json_t *chunk(const struct generation *generation, const struct choice *choice,
+                     json_t *content, uint32_t generated_tokens)
+{
+    json_t *frame = envelope(generation, json_pack("[o]", content));
+    if (generation->request.usage_in_every_frame)
+        json_object_set_new(frame, "usage",
+                            usage_json(choice->prompt->tokens.count, generated_tokens));
+    return frame;
+}
+
+static void write_piece(const struct generation *generation, const struct piece *piece,
+                        struct buffer *out)
+{
+    const struct choice *choice = piece->choice;
+    if (is_chat(generation) && piece->first) {
+        json_t *role =
+            json_pack("{s:i, s:{s:s, s:s}, s:n, s:n}", "index", (int)choice->index, "delta", "role",
+                      "assistant", "content", "", "logprobs", "finish_reason");
+        json_t *opening = chunk(generation, choice, role, 0);
+        add_prompt_details(generation, opening, choice);
+        generation_write_frame(out, opening);
+    }
+    generation_write_frame(out, chunk(generation, choice, choice_json(generation, piece),
+                                      choice_generated_tokens(choice)));
+}
+
+static void write_end(const struct generation *generation, const struct error *err,
+                      struct buffer *out)
+{
+    if (err)
+        generation_write_frame(out, openai_error(err, http_status_of(err->code)));
+    else if (generation->request.usage_at_end)
+        generation_write_frame(out,
+                               with_final_usage(generation, envelope(generation, json_array())));
+    buffer_append_text(out, "data: [DONE]\n\n");
+}
+
+const struct dialect openai_completions = {
+    openai_parse_completion, whole_reply,           write_piece, write_end,
+    .refuse = openai_refuse, .takes_defaults = true};
+const struct dialect openai_chat = {
+    openai_parse_chat,       whole_reply,           write_piece, write_end,
+    .refuse = openai_refuse, .takes_defaults = true};
+
+/* ---- Models */
+
+static json_t *model_card(const char *name, int64_t created_ms, const char *root,
+                          const char *parent, json_t *context)
+{
+    return json_pack("{s:o, s:s, s:I, s:s, s:o, s:o, s:o, s:[]}", "id", json_text(name), "object",
+                     "model", "created", (json_int_t)created_ms / 1000, "owned_by", "lorad", "root",
+                     json_text(root), "parent", json_text(parent), "max_model_len", context,
+                     "permission");
+}
+
+/* A source is a path, a repository or the names in a merge, which only administrators may know. */
+static const char *root_for(const struct caller *caller, const char *name, const char *source)
+{
+    return caller->is_admin ? source : name;
+}
+
+static json_t *base_card(const struct service *service, const struct caller *caller,
+                         const char *name)
+{
+    return model_card(name, service->started_ms, root_for(caller, name, service->base.source), NULL,
+                      json_integer(service->context));
+}
+
+json_t *openai_list_models(const struct service *service, const struct caller *caller,
+                           const json_t *body, struct error *err)
+{
+    (void)body, (void)err;
+    const struct base_model *base = &service->base;
+    json_t *cards = json_pack("[o]", base_card(service, caller, base->served_name));
+    for (char *const *name = base->other_names; name && *name; name++)
+        json_array_append_new(cards, base_card(service, caller, *name));
+    struct adapter_list list = registry_list(service->registry, caller_adapters(caller));
+    for (size_t i = 0; i < list.count; i++) {
+        const struct adapter_row *row = &list.rows[i];
+        if (row->live && !row->disabled && !row->needs_rebase && !row->restricted)
+            json_array_append_new(cards, model_card(row->name, row->added_ms,
+                                                    root_for(caller, row->name, row->source),
+                                                    base->served_name, json_null()));
+    }
+    adapter_list_free(&list);
+    return json_pack("{s:s, s:o}", "object", "list", "data", cards);
+}
+
+json_t *openai_show_model(const struct service *service, const struct caller *caller,
+                          const json_t *body, struct error *err)
+{
+    json_t *list = openai_list_models(service, caller, NULL, err), *card, *found = NULL;
+    const json_t *name = json_field(body, "name");
+    size_t i;
+    json_array_foreach (json_field(list, "data"), i, card)
+        if (!found && json_equal(json_field(card, "id"), name))
+            found = json_incref(card);
+    json_decref(list);
+    if (!found)
+        error_set(err, ERR_NOT_FOUND, "model", "there is no model named '%.200s'",
+                  json_string_value(name));
+    return found;
+}

@@ -1,0 +1,254 @@
+#include "api/generation/choice.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "text/output/stop.h"
+#include "text/unicode.h"
+
+static uint32_t count_characters(const struct buffer *text)
+{
+    return (uint32_t)unicode_count(span_of_buffer(text));
+}
+
+static struct choice_token *append_token(struct choice *choice, uint32_t id)
+{
+    choice->tokens = array_reserve(choice->tokens, &choice->token_capacity, choice->token_count + 1,
+                                   sizeof *choice->tokens);
+    struct choice_token *token = &choice->tokens[choice->token_count++];
+    *token = (struct choice_token){
+        .id = id, .logprob = NAN, .offset = choice->characters, .first_byte = choice->text.length};
+    return token;
+}
+
+static void score(struct choice *choice, struct choice_token *token,
+                  const struct request_token *scores)
+{
+    token->logprob = scores->chosen.logprob;
+    token->top_count = scores->top_count;
+    token->first_top = choice->top_count;
+    if (scores->top_count == 0)
+        return;
+    choice->top_count += scores->top_count;
+    choice->tops =
+        array_reserve(choice->tops, &choice->top_capacity, choice->top_count, sizeof *choice->tops);
+    memcpy(choice->tops + token->first_top, scores->top, scores->top_count * sizeof *scores->top);
+}
+
+/* ---- The echoed prompt */
+
+/* The tokenizer may have added tokens, such as BOS, that the client's text does not spell. */
+static bool was_added(const struct prompt *prompt, const struct tokenizer *tokenizer, uint32_t id,
+                      size_t at_byte)
+{
+    if (!prompt->text || !tokenizer_is_special(tokenizer, id))
+        return false;
+    size_t length, text_length = json_string_length(prompt->text);
+    const char *bytes = tokenizer_bytes(tokenizer, id, &length);
+    return at_byte + length > text_length ||
+           memcmp(json_string_value(prompt->text) + at_byte, bytes, length) != 0;
+}
+
+static void echo_prompt(struct choice *choice, const struct tokenizer *tokenizer)
+{
+    const struct prompt *prompt = choice->prompt;
+    struct detokenizer detokenizer = detokenizer_start(tokenizer, (struct detokenizer_options){0});
+    struct buffer part = {0};
+    for (size_t i = 0; i < prompt->tokens.count; i++) {
+        uint32_t id = prompt->tokens.ids[i];
+        if (choice->request->logprobs)
+            append_token(choice, id);
+        if (!tokenizer || was_added(prompt, tokenizer, id, choice->text.length))
+            continue;
+        buffer_truncate(&part, 0);
+        detokenizer_add(&detokenizer, id, &part);
+        choice->characters += count_characters(&part);
+        buffer_append(&choice->text, buffer_text(&part), part.length);
+    }
+    buffer_free(&part);
+    detokenizer_flush(&detokenizer, &choice->text);
+    if (prompt->text) {
+        /* Decoding need not give the same text back. */
+        buffer_truncate(&choice->text, 0);
+        buffer_append(&choice->text, json_string_value(prompt->text),
+                      json_string_length(prompt->text));
+    }
+    choice->characters = count_characters(&choice->text);
+    choice->echoed_tokens = choice->token_count;
+}
+
+void choice_score_prompt(struct choice *choice, const struct request_token *token)
+{
+    const struct generation_request *request = choice->request;
+    struct request_token scores = *token;
+    if (choice->echoed_tokens > 0) {
+        scores.top_count = MIN(token->top_count, request->top_logprobs);
+        score(choice, &choice->tokens[token->index], &scores);
+    }
+    if (choice->prompt_scores) {
+        scores.top_count = MIN(token->top_count, request->prompt_top_logprobs);
+        score(choice, &choice->prompt_scores[token->index], &scores);
+    }
+}
+
+/* ---- The output */
+
+void choice_start(struct choice *choice, const struct tokenizer *tokenizer,
+                  const struct constraints *constraints, struct tool_settings tools)
+{
+    const struct generation_request *request = choice->request;
+    struct detokenizer_options options = {
+        .skip_special_tokens = request->skip_special_tokens,
+        .continues_text = constraints->grammar && !constraints->has_free_text
+                              ? !grammar_allows_padding(constraints->grammar)
+                              : generation_request_continues_text(request),
+    };
+    choice->detokenizer = detokenizer_start(tokenizer, options);
+    choice->has_tokenizer = tokenizer != NULL;
+    choice->constraint = constraint_new(constraints);
+    choice->tools = tool_parser_start(tools);
+    choice->tool_marker = NO_TOKEN;
+    if (tools.format && tokenizer)
+        tokenizer_find(tokenizer, tools.format->marker, strlen(tools.format->marker),
+                       &choice->tool_marker);
+    if (request->prompt_logprobs)
+        choice->prompt_scores =
+            xcalloc(choice->prompt->tokens.count, sizeof *choice->prompt_scores);
+    choice->stops = stop_matcher_new(request->include_stop);
+    for (size_t i = 0; !request->stop_at_token_ends && i < json_array_size(request->stop_strings);
+         i++) {
+        const json_t *stop = json_array_get(request->stop_strings, i);
+        stop_matcher_add(choice->stops, json_string_value(stop), json_string_length(stop));
+    }
+    if (request->echo)
+        echo_prompt(choice, tokenizer);
+}
+
+uint32_t choice_generated_tokens(const struct choice *choice)
+{
+    return (uint32_t)(choice->token_count - choice->echoed_tokens);
+}
+
+/* Frees `shown`, which is past the stop strings. */
+static void show_text(struct choice *choice, struct buffer *shown)
+{
+    tool_parser_feed(&choice->tools, buffer_text(shown), shown->length, &choice->text);
+    buffer_free(shown);
+}
+
+/* Frees `decoded`. The text of the first min_tokens tokens is not searched for stop strings. */
+static void pass_text(struct choice *choice, struct buffer *decoded)
+{
+    const struct generation_request *request = choice->request;
+    struct buffer shown = {0};
+    choice->characters += count_characters(decoded);
+    if (choice_generated_tokens(choice) <= request->min_tokens) {
+        buffer_append(&shown, buffer_text(decoded), decoded->length);
+    } else if (stop_matcher_feed(choice->stops, buffer_text(decoded), decoded->length, &shown)) {
+        choice->finish = FINISH_STOP_STRING;
+        choice->stop_string =
+            json_array_get(request->stop_strings, stop_matcher_matched(choice->stops));
+    }
+    buffer_free(decoded);
+    show_text(choice, &shown);
+    if (choice->finish)
+        tool_parser_flush(&choice->tools, &choice->text);
+}
+
+void choice_finish(struct choice *choice, enum finish finish)
+{
+    struct buffer decoded = {0};
+    detokenizer_flush(&choice->detokenizer, &decoded);
+    pass_text(choice, &decoded);
+    if (choice->finish)
+        return;
+    struct buffer held = {0};
+    stop_matcher_flush(choice->stops, &held);
+    show_text(choice, &held);
+    tool_parser_flush(&choice->tools, &choice->text);
+    choice->finish = finish;
+}
+
+static bool is_listed(const json_t *ids, uint32_t id)
+{
+    for (size_t i = 0; i < json_array_size(ids); i++)
+        if (json_number_value(json_array_get(ids, i)) == id)
+            return true;
+    return false;
+}
+
+static void stop_if_text_ends_so(struct choice *choice)
+{
+    const struct buffer *text = &choice->text;
+    for (size_t i = 0; i < json_array_size(choice->request->stop_strings); i++) {
+        const json_t *stop = json_array_get(choice->request->stop_strings, i);
+        size_t length = json_string_length(stop);
+        if (length > 0 && length <= text->length &&
+            memcmp(text->data + text->length - length, json_string_value(stop), length) == 0) {
+            choice->finish = FINISH_STOP_STRING;
+            choice->stop_string = stop;
+        }
+    }
+}
+
+void choice_add(struct choice *choice, const struct request_token *token)
+{
+    const struct generation_request *request = choice->request;
+    uint32_t id = token->chosen.token;
+    score(choice, append_token(choice, id), token);
+    if (choice->has_tokenizer && (!token->stops || request->include_stop)) {
+        struct buffer decoded = {0};
+        /* A tool marker may be a special token, and the parser has to see it all the same. */
+        choice->detokenizer.skip_special_tokens =
+            request->skip_special_tokens && id != choice->tool_marker;
+        detokenizer_add(&choice->detokenizer, id, &decoded);
+        pass_text(choice, &decoded);
+    }
+    if (request->stop_at_token_ends)
+        stop_if_text_ends_so(choice);
+    if (choice->finish)
+        return;
+    if (token->stops)
+        choice_finish(choice, is_listed(request->stop_token_ids, id) ? FINISH_STOP_TOKEN
+                                                                     : FINISH_END_TOKEN);
+    else if (choice_generated_tokens(choice) == choice->max_tokens)
+        choice_finish(choice, FINISH_LENGTH);
+    else if (repetition_add(&choice->repetition, request->repetition, id) &&
+             choice_generated_tokens(choice) >= request->min_tokens)
+        choice_finish(choice, FINISH_REPETITION);
+}
+
+struct piece choice_take_piece(struct choice *choice)
+{
+    struct piece piece = {
+        .choice = choice,
+        .first = !choice->any_taken,
+        .text = buffer_text(&choice->text) + choice->taken_bytes,
+        .text_length = choice->text.length - choice->taken_bytes,
+        .first_token = choice->taken_tokens,
+        .known_calls = choice->taken_calls,
+        .known_argument_bytes = choice->taken_argument_bytes,
+    };
+    choice->taken_calls = choice->tools.call_count;
+    if (choice->taken_calls > 0)
+        choice->taken_argument_bytes =
+            choice->tools.calls[choice->taken_calls - 1].arguments.length;
+    choice->any_taken = true;
+    choice->taken_bytes = choice->text.length;
+    choice->taken_tokens = choice->token_count;
+    return piece;
+}
+
+void choice_free(struct choice *choice)
+{
+    constraint_free(choice->constraint);
+    tool_parser_free(&choice->tools);
+    repetition_free(&choice->repetition);
+    free(choice->prompt_scores);
+    stop_matcher_free(choice->stops);
+    buffer_free(&choice->text);
+    free(choice->tokens);
+    free(choice->tops);
+}

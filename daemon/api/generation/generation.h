@@ -1,0 +1,78 @@
+/* generation.h - one request for text, from its body to its last byte, in any dialect.
+ *
+ *   off the loop   parse, resolve the model, render and tokenize     (preparation.c)
+ *   on the loop    submit a sequence for each choice, and take the engine's events
+ *   then           frames as tokens come, or one reply that is written off the loop
+ *
+ * A dialect only reads a body and spells a reply. Nothing is sent before the first token, so that a
+ * request that fails earlier gets a real status, streamed or not.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "api/api.h"
+#include "api/generation/choice.h"
+#include "api/generation/request.h"
+
+struct generation;
+struct request_times;
+
+struct dialect {
+    /* Off the loop. The request comes with one sample, plain sampling, special tokens skipped
+     * and the rest of the context to fill. */
+    bool (*parse)(const json_t *body, struct generation_request *request, struct error *err);
+
+    /* Off the loop. `pieces` has one for each choice. */
+    json_t *(*whole_reply)(const struct generation *generation, const struct piece *pieces);
+
+    /* These append server-sent events. `err` is NULL unless the stream ends with a failure. */
+    void (*write_piece)(const struct generation *generation, const struct piece *piece,
+                        struct buffer *out);
+    void (*write_end)(const struct generation *generation, const struct error *err,
+                      struct buffer *out);
+
+    error_replier *refuse;
+
+    /* Optional, for a whole reply. */
+    void (*add_headers)(struct exchange *exchange, const struct service *service,
+                        const struct generation *generation, const struct request_times *times);
+    bool takes_defaults;   /* input/defaults.h fills what the top of its body leaves unset */
+    bool streams_refusals; /* a stream that fails before its first token is a 200 all the same */
+};
+
+struct generation_usage {
+    uint64_t prompt_tokens; /* each prompt once, however many samples it has */
+    uint64_t cached_tokens; /* of those; known when the generation ends */
+    uint64_t generated_tokens;
+};
+
+/* What a dialect may read. */
+struct generation {
+    char id[HTTP_ID_BYTES];
+    int64_t created_s;
+    json_t *body;
+    const struct caller *caller; /* the exchange's */
+    const atomic_bool *hung_up;  /* likewise */
+    struct generation_request request;
+    const char *model_name; /* as the client wrote it, or the base's first */
+    struct served_model model;
+    uint32_t longest_reply; /* by the defaults, whatever the request allows */
+    struct prompt *prompts;
+    size_t prompt_count;
+    struct choice *choices;
+    size_t choice_count;
+    struct token_list stop_tokens; /* the model's end tokens and the request's own */
+    struct token_list allowed_tokens;
+    struct constraints constraints;
+    struct tool_settings tools;
+    struct generation_usage usage;
+};
+
+/* Takes over the exchange. */
+void generation_start(struct api *api, struct exchange *exchange, const struct dialect *dialect);
+
+/* Appends one event with this data, and takes the caller's reference to it. */
+void generation_write_frame(struct buffer *out, json_t *data);

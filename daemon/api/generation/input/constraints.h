@@ -1,0 +1,45 @@
+/* constraints.h - what limits a request's tokens as its output grows: a grammar, and bad words. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "api/generation/request.h"
+#include "text/grammar/grammar.h"
+
+#define MAX_BAD_WORDS 1024
+#define MAX_BAD_WORD_BYTES 256
+
+/* What a request's choices share. A zeroed struct limits nothing. */
+struct constraints {
+    const struct tokenizer *tokenizer;
+    const struct token_list *stop_tokens;
+    struct grammar *grammar; /* or NULL */
+
+    /* A grammar allows no special token. In the free text of a GRAMMAR_MARKED these may come all
+     * the same, and it is told of those that the tool parser sees. */
+    bool has_free_text;
+    struct token_list specials;
+    bool skips_specials;
+    const char *marker;
+
+    struct token_list *bad_words;
+    size_t bad_word_count;
+};
+
+/* It may compile, so call it off the event loop. It borrows `stop_tokens` and the model's
+ * tokenizer. Free `out` after a failure as well. */
+bool constraints_prepare(struct constraints *out, const struct generation_request *request,
+                         const struct served_model *model, const struct token_list *stop_tokens,
+                         struct grammar_cache *cache, struct error *err);
+void constraints_free(struct constraints *constraints);
+
+/* The engine's constraint for one choice, or NULL if there is nothing to limit. */
+struct constraint *constraint_new(const struct constraints *constraints);
+
+/* Takes the error with which the engine ended the choice. If the grammar is why no token was left,
+ * gives one that says so. The constraint may be NULL. */
+struct error constraint_explain(const struct constraint *constraint,
+                                const struct generation_request *request, struct error failure);
+
+/* NULL is allowed. */
+void constraint_free(struct constraint *constraint);

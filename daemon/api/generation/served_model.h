@@ -1,0 +1,82 @@
+/* served_model.h - from what a request calls its model to the versions that serve it.
+ *
+ * It takes two steps, both off the event loop. Selecting finds the versions, and can wait for the
+ * hub. Loading makes a blend and reads a version's own tokenizer and template.
+ */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "adapters/merge/blend.h"
+#include "adapters/registry/registry.h"
+#include "api/access/caller.h"
+#include "api/service.h"
+
+/* Where to look for a name that is not in the catalog. */
+enum adapter_source {
+    SOURCE_HUB, /* or S3, for a name that starts with s3:// */
+    SOURCE_S3,
+    SOURCE_LOCAL,
+};
+
+/* Everything is borrowed. A zeroed struct asks for the base, even beside a default adapter. */
+struct model_query {
+    const struct caller *caller; /* needed for an adapter */
+    const char *name;            /* NULL and "" name the base too */
+    enum adapter_source source;
+    const char *token; /* the caller's own for the hub, or NULL */
+
+    uint32_t part_count; /* of a blend, which takes the place of the name */
+    const char *part_names[MAX_MIX_TERMS];
+    float part_weights[MAX_MIX_TERMS];
+    struct blend_recipe recipe;
+};
+
+/* Reads LoRAX's adapter_source and api_token. */
+bool model_query_read_source(const json_t *object, struct model_query *query, struct error *err);
+
+/* The base, or the versions that a name stood for when the request came. */
+struct served_model {
+    struct selection selection;
+    struct version
+        *blend; /* held; it runs in place of the selection's terms, which are its parts */
+    struct model_text text;
+    uint32_t vocab;
+    bool is_unnamed; /* it is the default adapter, whose name the caller may not use */
+};
+
+/* Whether a request's name for its model, which may be NULL, names no adapter. */
+bool served_model_is_base(const struct service *service, const char *name);
+
+enum selection_outcome {
+    MODEL_SELECTED,
+    MODEL_REFUSED,
+    MODEL_NEEDS_HUB, /* for an import, or to check a token; `err` says that it is unknown */
+};
+
+/* Never waits. Free `out` whatever the outcome. */
+enum selection_outcome served_model_select(const struct service *service,
+                                           const struct model_query *query,
+                                           struct served_model *out, struct error *err);
+
+/* The same, but it waits for the hub, until `given_up` is set. */
+bool served_model_fetch(const struct service *service, const struct model_query *query,
+                        const atomic_bool *given_up, struct served_model *out, struct error *err);
+
+/* Whether loading or using a selected model takes work whose length an adapter's author decides. */
+bool served_model_may_be_slow(const struct model_query *query, const struct served_model *model);
+
+/* Completes a selected model. */
+bool served_model_load(const struct service *service, const struct model_query *query,
+                       struct served_model *model, struct error *err);
+
+/* Selects and loads, without the hub. Free `out` after a failure as well. */
+bool served_model_resolve(const struct service *service, const struct model_query *query,
+                          struct served_model *out, struct error *err);
+
+/* The versions as the caller may see them named. NULL for the base and what stands in for it. */
+const char *served_model_label(const struct served_model *model);
+
+void served_model_free(struct served_model *model);

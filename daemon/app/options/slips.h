@@ -1,0 +1,5 @@
+/* slips.h - variables that nearly name an option, and so do nothing. */
+#pragma once
+
+/* Only near misses are logged: loractl and Kubernetes have LORAD_ variables of their own. */
+void warn_of_misspelt_variables(void);

@@ -1,0 +1,262 @@
+#include "engine/planning/memory_plan.h"
+
+#include <string.h>
+
+#include "adapters/pack/pack.h"
+#include "base/os/jobs.h"
+#include "base/size.h"
+#include "model/shard.h"
+
+/* Copies run at full speed from about 2 MiB. Larger pages waste more at the end of a sequence, and
+ * make a prefix hit coarser. */
+#define PAGE_TARGET_BYTES (5 * MIB / 2)
+#define PAGE_TARGET_TOKENS 64
+#define MAX_PAGE_BYTES GIB
+#define MAX_POOL_PAGES (1U << 24)
+
+#define GPU_RUNTIME_BYTES GIB
+#define CPU_POOL_BYTES GIB
+#define GPU_STEP_TOKENS 2048
+#define CPU_STEP_TOKENS 256
+
+/* Polling pays only on cores that nobody else wants. A CPU worker wants them all. */
+#define CORES_TO_POLL 4
+
+/* ---- Precision and pages */
+
+static bool check_gpu_shape(const struct model_shape *shape, struct error *err)
+{
+    if (shape->head_dim != 32 && shape->head_dim != 64 && shape->head_dim != 128)
+        return fail(err, ERR_UNSUPPORTED,
+                    "the GPU kernels take heads 32, 64 or 128 wide, and this model's are %u; "
+                    "use --device cpu",
+                    shape->head_dim);
+    if (shape->hidden % 8 != 0 || shape->intermediate % 8 != 0)
+        return fail(err, ERR_UNSUPPORTED,
+                    "the GPU kernels take widths that are multiples of 8, and this model's are %u "
+                    "and %u; use --device cpu",
+                    shape->hidden, shape->intermediate);
+    return true;
+}
+
+static bool choose_dtypes(const struct model_config *model, enum dtype_setting setting,
+                          struct device_config *config, struct error *err)
+{
+    static const enum dtype named[] = {
+        [SETTING_F32] = DTYPE_F32, [SETTING_F16] = DTYPE_F16, [SETTING_BF16] = DTYPE_BF16};
+    enum dtype stored = model->stored_dtype;
+    enum dtype dtype = setting == SETTING_AUTO ? stored : named[setting];
+    if (dtype == DTYPE_F32 && config->kind == DEVICE_CUDA) {
+        if (setting == SETTING_F32)
+            return fail(err, ERR_UNSUPPORTED,
+                        "--dtype f32 is for the CPU; use bf16 or f16 on a GPU, or --device cpu");
+        dtype = DTYPE_BF16;
+    }
+    config->page.dtype = dtype;
+    /* Widening is exact, so in f32 the weights can stay as small as they are stored. */
+    bool as_stored = dtype == DTYPE_F32 && !shard_unpacks_weights(model, config->ranks);
+    config->weight_dtype = as_stored ? stored : dtype;
+    return true;
+}
+
+static bool choose_page(uint32_t wanted_tokens, struct device_config *config, struct error *err)
+{
+    const struct model_shape *shape = &config->shape;
+    uint64_t element_bytes = dtype_bytes(config->page.dtype);
+    uint64_t token_bytes = element_bytes * shape->layers * 2 * shape->kv_heads * shape->head_dim;
+    uint64_t tile_bytes = element_bytes * TILE_ROWS * TILE_COLUMNS;
+
+    uint32_t tokens = wanted_tokens;
+    if (tokens & (tokens - 1))
+        return fail(err, ERR_INVALID, "--page-tokens must be a power of two, not %u", tokens);
+    if (!wanted_tokens) {
+        tokens = PAGE_TARGET_TOKENS;
+        while (tokens > 1 && tokens * token_bytes > PAGE_TARGET_BYTES)
+            tokens /= 2;
+        while (tokens * token_bytes < tile_bytes)
+            tokens *= 2;
+    }
+    uint64_t bytes = round_up(MAX(tokens * token_bytes, tile_bytes), DEVICE_ALIGNMENT);
+    if (bytes > MAX_PAGE_BYTES)
+        return fail(err, ERR_INVALID, "a page of %u tokens would take %s; lower --page-tokens",
+                    tokens, size_text(bytes).text);
+    config->page.slices = config->ranks;
+    config->page.tokens = tokens;
+    config->page.bytes = (uint32_t)bytes;
+    return true;
+}
+
+/* ---- The step */
+
+static bool choose_limits(const struct plan_settings *settings, uint32_t context,
+                          struct device_config *config, struct error *err)
+{
+    uint32_t rows = settings->max_step_tokens;
+    if (!rows)
+        rows = MAX(config->kind == DEVICE_CUDA ? GPU_STEP_TOKENS : CPU_STEP_TOKENS,
+                   settings->max_sequences);
+    uint32_t sequences = settings->max_sequences;
+    uint32_t vocab = round_up(config->shape.vocab + settings->max_added_tokens, 64);
+
+    /* Every sequence at full length, and a generous share for the adapters' page lists. */
+    uint64_t page_ids = sequences * divide_up(context, config->page.tokens) + (1 << 18);
+    if (page_ids > INT32_MAX)
+        return fail(err, ERR_INVALID,
+                    "%u sequences of %u tokens need too long a page table; lower --max-num-seqs "
+                    "or --max-model-len",
+                    sequences, context);
+    config->limits = (struct step_limits){
+        .rows = rows,
+        .sequences = sequences,
+        .terms = 4 * sequences + 16,
+        .outputs = MAX(sequences, 64),
+        .page_ids = (uint32_t)page_ids,
+        .adjustments = vocab + 2048 * sequences,
+        .bands = (band_count(rows) + sequences) * band_count(MAX_RANK),
+        .context = context,
+        .vocab = vocab,
+    };
+    return true;
+}
+
+/* ---- The pool */
+
+static uint64_t fixed_bytes(const struct memory_plan *plan)
+{
+    return plan->weight_bytes + plan->workspace_bytes + plan->runtime_bytes;
+}
+
+/* CPU ranks share their exchange, and each is charged a part of it. */
+static uint64_t workspace_bytes(const struct device_config *config)
+{
+    bool shares = config->kind == DEVICE_CPU && config->ranks > 1;
+    return device_workspace_bytes(config) +
+           (shares ? divide_up(device_exchange_bytes(config), config->ranks) : 0);
+}
+
+static bool refuse_too_large(const struct memory_plan *plan, const struct device_choice *device,
+                             const struct plan_settings *settings, uint64_t pool_bytes,
+                             struct error *err)
+{
+    const char *for_weights = plan->setup.device.quantized
+                                  ? "use a smaller model or a larger device"
+                                  : "use --quantize, a smaller model or a larger device";
+    const char *remedy = fixed_bytes(plan) < plan->budget_bytes && settings->pool_bytes
+                             ? "lower --pool-size"
+                         : plan->weight_bytes + plan->runtime_bytes < plan->budget_bytes
+                             ? "lower --max-num-batched-tokens or --max-num-seqs"
+                             : for_weights;
+    bool on_gpu = device->kind == DEVICE_CUDA;
+    return fail(err, ERR_MEMORY,
+                "the plan needs %s (weights %s, workspace %s, runtime %s, pool %s), and %s of %s's "
+                "%s may be used; %s%s",
+                size_text(fixed_bytes(plan) + pool_bytes).text, size_text(plan->weight_bytes).text,
+                size_text(plan->workspace_bytes).text, size_text(plan->runtime_bytes).text,
+                size_text(pool_bytes).text, size_text(plan->budget_bytes).text, device->name,
+                size_text(device->memory_bytes).text, remedy,
+                on_gpu && fixed_bytes(plan) + pool_bytes <= device->memory_bytes
+                    ? ", or raise --gpu-memory-utilization"
+                    : "");
+}
+
+static bool size_pool(const struct device_choice *device, const struct plan_settings *settings,
+                      struct memory_plan *plan, struct error *err)
+{
+    const struct page_layout *page = &plan->setup.device.page;
+    plan->workspace_bytes = workspace_bytes(&plan->setup.device);
+    uint64_t left = plan->budget_bytes - MIN(fixed_bytes(plan), plan->budget_bytes);
+    uint64_t wanted = settings->pool_bytes;
+    if (!wanted)
+        wanted =
+            MAX(device->kind == DEVICE_CUDA ? left : MIN(CPU_POOL_BYTES, left / 2), page->bytes);
+    if (wanted < page->bytes)
+        return fail(err, ERR_INVALID, "a pool of %s holds no page of %s; raise --pool-size",
+                    size_text(wanted).text, size_text(page->bytes).text);
+    if (wanted > left)
+        return refuse_too_large(plan, device, settings, wanted, err);
+
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): choose_page makes a page at least a tile. */
+    plan->pool_pages = MIN(wanted / page->bytes, MAX_POOL_PAGES);
+    plan->pool_bytes = (uint64_t)plan->pool_pages * page->bytes;
+    plan->pool_tokens = (uint64_t)plan->pool_pages * page->tokens;
+    uint64_t ceiling_pages = (uint64_t)(settings->adapter_fraction * plan->pool_pages);
+    plan->adapter_count = ceiling_pages * page->bytes / plan->adapter_bytes;
+
+    plan->setup.pool_pages = plan->pool_pages;
+    if (device->kind == DEVICE_CUDA && !settings->pool_bytes) {
+        /* The worker sees what the runtime really took, and gives the pool the rest. */
+        plan->setup.pool_pages = MIN((left + plan->runtime_bytes) / page->bytes, MAX_POOL_PAGES);
+        plan->setup.budget_bytes = plan->budget_bytes;
+    }
+    return true;
+}
+
+/* A context that was asked for has to fit. The default shrinks until it does, with room beside it
+ * for one adapter. */
+static bool fit_context(const struct device_choice *device, const struct plan_settings *settings,
+                        struct memory_plan *plan, struct error *err)
+{
+    struct device_config *config = &plan->setup.device;
+    struct page_layout page = config->page;
+    uint32_t context = config->limits.context;
+    if (settings->max_model_len)
+        return context <= plan->pool_tokens ||
+               fail(err, ERR_MEMORY,
+                    "a context of %u tokens needs %s, and the pool's %s hold %llu; lower "
+                    "--max-model-len or raise %s",
+                    context, size_text(divide_up(context, page.tokens) * page.bytes).text,
+                    size_text(plan->pool_bytes).text, (unsigned long long)plan->pool_tokens,
+                    plan->setup.budget_bytes ? "--gpu-memory-utilization" : "--pool-size");
+
+    uint64_t spare_bytes = plan->adapter_count ? MIN(plan->adapter_bytes, plan->pool_bytes / 2) : 0;
+    uint64_t fitting = (plan->pool_pages - spare_bytes / page.bytes) * page.tokens;
+    if (context <= fitting)
+        return true;
+    plan->context_lowered = true;
+    /* A shorter page table frees a little workspace, so the pool can only grow. */
+    return choose_limits(settings, (uint32_t)fitting, config, err) &&
+           size_pool(device, settings, plan, err);
+}
+
+bool memory_plan_make(const struct model_config *model, const struct device_choice *device,
+                      const struct plan_settings *settings, struct memory_plan *out,
+                      struct error *err)
+{
+    bool on_gpu = device->kind == DEVICE_CUDA;
+    *out = (struct memory_plan){.setup.model = *model};
+    struct device_config *config = &out->setup.device;
+    config->kind = device->kind;
+    config->ordinal = device->ordinal;
+    config->ranks = MAX(settings->shards, 1);
+    if (!shard_check(model, device->kind, config->ranks, err))
+        return false;
+    uint32_t sharers = MAX(settings->sharers, 1), cores = jobs_core_count();
+    config->threads = settings->threads ? settings->threads : MAX(cores / sharers, 1);
+    out->setup.polls = on_gpu && config->threads >= CORES_TO_POLL * config->ranks;
+    config->shape = shard_shape(&model->shape, config->ranks);
+    config->quantized = model->quantization.coding.kind != CODES_NONE;
+    config->permutes_inputs = model->quantization.coding.permuted;
+    config->norm_epsilon = model->norm_epsilon;
+    config->rope_scale = model->rope_scale;
+    memcpy(config->rope_frequencies, model->rope_frequencies, sizeof config->rope_frequencies);
+
+    uint32_t context = settings->max_model_len ? settings->max_model_len : model->max_positions;
+    if (context > model->max_positions)
+        return fail(err, ERR_INVALID,
+                    "--max-model-len %u is beyond the model's %u positions; lower it, or extend "
+                    "the model with --rope-scaling",
+                    context, model->max_positions);
+    if ((on_gpu && !check_gpu_shape(&model->shape, err)) ||
+        !choose_dtypes(model, settings->dtype, config, err) ||
+        !choose_page(settings->page_tokens, config, err) ||
+        !choose_limits(settings, context, config, err))
+        return false;
+
+    out->budget_bytes =
+        (uint64_t)((on_gpu ? settings->gpu_utilization : 1) * device->memory_bytes) / sharers;
+    out->weight_bytes = shard_weight_bytes(model, config->ranks, config->weight_dtype);
+    out->runtime_bytes = on_gpu ? GPU_RUNTIME_BYTES : 0;
+    uint64_t adapter_pages = pack_measure_plain(model, config->page, PLAN_RANK).pages;
+    out->adapter_bytes = adapter_pages / config->ranks * config->page.bytes;
+    return size_pool(device, settings, out, err) && fit_context(device, settings, out, err);
+}

@@ -1,0 +1,159 @@
+/* bind.c - checks one module's tensors against the config and against the base. */
+#include <math.h>
+
+#include "formats/peft/adapter.h"
+
+#define NEEDS_WEIGHTS "the base's weights, which --load-format dummy does not have"
+
+/* A part must be in the file exactly when the config calls for it. */
+static bool check_presence(const struct peft_adapter *adapter, uint32_t module, enum peft_part part,
+                           bool wanted, const char *key, struct error *err)
+{
+    const struct module_info *info = &adapter->selections[module].info;
+    const struct tensor *tensor = adapter->parts[module].of[part];
+    if (tensor && !wanted)
+        return fail(
+            err, ERR_INVALID,
+            "tensor %s is not called for by %s, so PEFT would ignore it: use the " PEFT_CONFIG_FILE
+            " that was saved with these weights",
+            tensor->name, key);
+    const char *name = peft_part_name(part, info->kind);
+    if (!tensor && wanted && name)
+        return fail(err, ERR_INVALID,
+                    "tensor %s.%s is missing, though %s calls for it: use the " PEFT_CONFIG_FILE
+                    " that was saved with these weights, and " WRONG_BASE,
+                    info->path, name, key);
+    return true;
+}
+
+static bool check_parts(const struct peft_adapter *adapter, uint32_t module, struct error *err)
+{
+    const struct peft_selection *selection = &adapter->selections[module];
+    const struct peft_config *config = &adapter->config;
+    bool targeted = selection->targeted;
+    if (targeted && selection->info.kind == MODULE_NORM)
+        return fail(err, ERR_INVALID,
+                    "target_modules selects %s, and PEFT puts no LoRA on a norm: narrow it",
+                    selection->info.path);
+    if (selection->fused && (config->dora || config->lora_bias))
+        return fail(err, ERR_INVALID,
+                    "target_parameters is set with use_dora or lora_bias, which PEFT forbids");
+    const char *key = selection->fused ? "target_parameters" : "target_modules";
+    if (config->keep_tied && module == MODULE_HEAD)
+        key = "target_modules with ensure_weight_tying";
+    return check_presence(adapter, module, PART_A, targeted, key, err) &&
+           check_presence(adapter, module, PART_B, targeted, key, err) &&
+           check_presence(adapter, module, PART_B_BIAS, targeted && config->lora_bias, "lora_bias",
+                          err) &&
+           check_presence(adapter, module, PART_MAGNITUDE, targeted && config->dora, "use_dora",
+                          err) &&
+           (!selection->saved ||
+            check_presence(adapter, module, PART_WEIGHT, true, "modules_to_save", err));
+}
+
+/* An absent tensor fits. */
+static bool check_fit(const struct tensor *tensor, uint64_t rows, uint64_t columns,
+                      struct error *err)
+{
+    if (!tensor || tensor_expect(tensor, rows, columns, err))
+        return true;
+    return !tensor->foreign_dtype ? fail_context(err, "it was trained on another base") : false;
+}
+
+/* PEFT takes the first key of rank_pattern that matches, but sorts the keys when it saves them. The
+ * tensor shows which one held in training. */
+static uint32_t trained_rank(const struct peft_selection *selection, const struct tensor *a)
+{
+    bool offered =
+        a->dimensions == 2 && a->shape[0] <= MAX_RANK && selection->pattern_ranks[a->shape[0]];
+    return offered ? (uint32_t)a->shape[0] : selection->rank;
+}
+
+static bool bind_factors(struct peft_adapter *adapter, uint32_t module, struct error *err)
+{
+    const struct peft_selection *selection = &adapter->selections[module];
+    const struct tensor *const *parts = adapter->parts[module].of;
+    struct peft_module *bound = &adapter->modules[module];
+    if (!selection->targeted)
+        return true;
+    bound->rank = trained_rank(selection, parts[PART_A]);
+    bound->scale =
+        (float)(selection->alpha / (adapter->config.rslora ? sqrt(bound->rank) : bound->rank));
+    bound->a = parts[PART_A];
+    bound->b = parts[PART_B];
+    bound->b_bias = parts[PART_B_BIAS];
+    bound->magnitude = parts[PART_MAGNITUDE];
+    if (bound->a->dimensions == 2 && bound->a->shape[0] != bound->rank)
+        return fail(err, ERR_INVALID,
+                    "tensor %s has shape %s, but r and rank_pattern give it rank %u: use "
+                    "the " PEFT_CONFIG_FILE " that was saved with these weights",
+                    bound->a->name, tensor_shape_text(bound->a).text, bound->rank);
+    if (bound->a->count == 0)
+        return fail(err, ERR_INVALID,
+                    "tensor %s is empty, as when ZeRO-3 or FSDP weights are saved without being "
+                    "gathered: gather them and save the adapter again",
+                    bound->a->name);
+    if (bound->magnitude && !adapter->base)
+        return fail(err, ERR_UNSUPPORTED, "use_dora needs " NEEDS_WEIGHTS);
+    return check_fit(bound->a, bound->rank, bound->inputs, err) &&
+           check_fit(bound->b, bound->outputs, bound->rank, err) &&
+           check_fit(bound->b_bias, bound->outputs, 0, err) &&
+           check_fit(bound->magnitude, bound->outputs, 0, err);
+}
+
+static bool bind_bias(struct peft_adapter *adapter, uint32_t module, struct error *err)
+{
+    const struct tensor *bias = adapter->parts[module].of[PART_BIAS];
+    if (!bias)
+        return true;
+    if (!adapter->selections[module].info.has_bias)
+        return fail(err, ERR_INVALID, "tensor %s replaces a bias that the base lacks: " WRONG_BASE,
+                    bias->name);
+    if (!check_fit(bias, adapter->modules[module].outputs, 0, err))
+        return false;
+    if (!adapter->base)
+        return fail(err, ERR_UNSUPPORTED, "tensor %s, a trained bias, needs " NEEDS_WEIGHTS,
+                    bias->name);
+    if (!tensors_agree(bias, checkpoint_bias(adapter->base, module), 0, bias->count))
+        adapter->modules[module].bias = bias;
+    return true;
+}
+
+/* A whole weight of a norm or of one of the seven projections. */
+static bool bind_weight(struct peft_adapter *adapter, uint32_t module, struct error *err)
+{
+    const struct tensor *const *parts = adapter->parts[module].of;
+    const struct tensor *weight = parts[PART_WEIGHT];
+    struct peft_module *bound = &adapter->modules[module];
+    if (!check_presence(adapter, module, PART_TOKEN_ROWS, false, "trainable_token_indices", err) ||
+        !check_fit(weight, bound->outputs, bound->inputs, err))
+        return false;
+    const struct tensor *own = adapter->base ? checkpoint_weight(adapter->base, module) : NULL;
+    if (!weight || (own && tensors_agree(weight, own, 0, weight->count)))
+        return true;
+    if (adapter->selections[module].info.kind != MODULE_NORM)
+        return fail(err, ERR_UNSUPPORTED,
+                    "tensor %s replaces a whole projection, and lorad takes modules_to_save only "
+                    "for embeddings, the head and norms: put LoRA on it instead, or merge the "
+                    "adapter into its base and serve that model",
+                    weight->name);
+    bound->norm = weight;
+    return true;
+}
+
+bool peft_bind_module(struct peft_adapter *adapter, uint32_t module, struct error *err)
+{
+    const struct module_info *info = &adapter->selections[module].info;
+    struct peft_module *bound = &adapter->modules[module];
+    bound->inputs = module == MODULE_EMBEDDING ? adapter->summary.vocab : info->inputs;
+    bound->outputs = module == MODULE_HEAD ? adapter->summary.vocab : info->outputs;
+    if (!check_parts(adapter, module, err) || !bind_factors(adapter, module, err) ||
+        !bind_bias(adapter, module, err))
+        return false;
+    if (module != MODULE_EMBEDDING && module != MODULE_HEAD)
+        return bind_weight(adapter, module, err);
+    const struct tensor *const *parts = adapter->parts[module].of;
+    uint32_t vocab = adapter->summary.vocab, hidden = adapter->model->shape.hidden;
+    return check_fit(parts[PART_WEIGHT], vocab, hidden, err) &&
+           check_fit(parts[PART_ORIGINAL_WEIGHT], vocab, hidden, err);
+}

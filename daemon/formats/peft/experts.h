@@ -1,0 +1,20 @@
+/* experts.h - LoRA on a mixture's fused parameters, as PEFT saves it under transformers 5.
+ *
+ * There, a layer's experts are two stacks, mlp.experts.gate_up_proj and mlp.experts.down_proj, and
+ * each stack has one pair of factors. These are cut into a pair for each expert's module.
+ */
+#pragma once
+
+#include "formats/peft/names.h"
+
+/* The path that target_parameters knows a router's or an expert's module by. False for others. */
+bool peft_parameter_path(const struct model_config *model, const struct module_info *info,
+                         char path[MODULE_PATH_BYTES]);
+
+/* Whether a tensor's name, without wrappers, is that of a factor of a parameter of this model. */
+bool peft_is_fused(const struct model_config *model, const char *name);
+
+/* Gives the modules their parts of such a tensor. The file owns the parts. */
+bool peft_split_fused(struct tensor_file *file, const struct tensor *tensor, const char *name,
+                      const struct model_config *model, const struct peft_selection *selections,
+                      struct peft_parts *out, struct error *err);

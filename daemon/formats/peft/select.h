@@ -1,0 +1,20 @@
+/* select.h - which modules a config selects, and with what rank, by PEFT's matching rules. */
+#pragma once
+
+#include "formats/peft/config.h"
+
+struct peft_selection {
+    struct module_info info;
+    bool targeted; /* it has factors */
+    bool saved;    /* modules_to_save replaces it by a trained copy */
+    bool fused;    /* target_parameters selects it, and patterns then see this path: */
+    char parameter[MODULE_PATH_BYTES];
+    uint32_t rank;
+    bool pattern_ranks[MAX_RANK + 1]; /* those of all the keys of rank_pattern that match */
+    double alpha;
+    const json_t *trained_tokens; /* NULL, or a list of integers below MAX_VOCAB */
+};
+
+/* Fills one selection for each module of the model. */
+bool peft_select(const struct peft_config *config, const struct model_config *model,
+                 struct peft_selection *out, struct error *err);

@@ -1,9 +1,0 @@
-/* quantization_config.h - how config.json says that a checkpoint is quantized. */
-#pragma once
-
-#include "base/json.h"
-#include "plan/model.h"
-
-/* Fills a zeroed *out from quantization_config's object. A scheme that lorad lacks is refused by
- * the key that names it. Settings for activations are passed over: those are never quantized. */
-bool quantization_config_read(const json_t *config, struct quantization *out, struct error *err);

@@ -1,0 +1,9 @@
+/* quantization.h - how config.json says that a checkpoint is quantized. */
+#pragma once
+
+#include "base/json/json.h"
+#include "model/model.h"
+
+/* Fills a zeroed *out from quantization_config's object. A scheme that lorad lacks is refused by
+ * the key that names it. Settings for activations are passed over: those are never quantized. */
+bool quantization_config_read(const json_t *config, struct quantization *out, struct error *err);

@@ -1,0 +1,163 @@
+#include "model/shard.h"
+
+#include "base/buffer.h"
+#include "base/size.h"
+
+/* A GPU reads rows 16 bytes at a time. */
+#define GPU_WIDTH_UNIT 8
+
+struct model_shape shard_shape(const struct model_shape *whole, uint32_t ranks)
+{
+    struct model_shape shape = *whole;
+    shape.heads /= ranks;
+    shape.kv_heads = MAX(shape.kv_heads / ranks, 1);
+    shape.intermediate /= ranks;
+    return shape;
+}
+
+/* Slice `rank` of `ranks`, of a range of whole units. Ranks share a unit when there are too few. */
+static struct range slice_range(struct range whole, uint32_t unit, struct shard shard)
+{
+    uint64_t units = whole.count / unit;
+    return (struct range){units * shard.rank / shard.ranks * unit,
+                          MAX(units / shard.ranks, 1) * unit};
+}
+
+static uint32_t common_divisor(uint32_t a, uint32_t b)
+{
+    while (b) {
+        uint32_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
+/* Where a cut falls inside a group, all groups are split, and the pieces repeat their scale. */
+static struct coding cut_coding(struct coding coding, uint32_t columns)
+{
+    uint32_t group = coding.group ? common_divisor(coding.group, columns) : 0;
+    if (group != coding.group)
+        coding.group = group == columns ? 0 : group;
+    return coding;
+}
+
+struct module_part shard_module(const struct model_config *model, struct shard shard,
+                                uint32_t module)
+{
+    struct module_info info = model_module(model, module);
+    struct module_part part = {{0, info.inputs}, {0, info.outputs}, .takes_bias = true};
+    if (info.quantized)
+        part.coding = model->quantization.coding;
+    if (shard.ranks == 1 || module < MODULE_FIRST_LAYER || info.kind != MODULE_LINEAR ||
+        info.site == SITE_ROUTER)
+        return part;
+
+    uint32_t unit = info.site <= SITE_O ? model->shape.head_dim : 1;
+    if (info.site != SITE_O && info.site != SITE_DOWN) {
+        part.outputs = slice_range(part.outputs, unit, shard);
+        return part;
+    }
+    part.inputs = slice_range(part.inputs, unit, shard);
+    part.takes_bias = shard.rank == 0;
+
+    /* Act-order scatters a head's columns over all groups, unevenly, so a rank's are no longer
+     * runs that share a scale. An MLP escapes this by taking its channels in down's order. */
+    bool scattered = part.coding.permuted && info.site == SITE_O;
+    part.coding = scattered ? (struct coding){0} : cut_coding(part.coding, part.inputs.count);
+    return part;
+}
+
+uint32_t shard_stacked_outputs(const struct model_config *model, uint32_t ranks, uint32_t module)
+{
+    uint32_t outputs = 0;
+    do
+        outputs += shard_module(model, (struct shard){0, ranks}, module).outputs.count;
+    while (++module < module_count(&model->shape) && model_module(model, module).stacked);
+    return outputs;
+}
+
+bool shard_unpacks_weights(const struct model_config *model, uint32_t ranks)
+{
+    return model->quantization.unpacks || (ranks > 1 && model->quantization.coding.permuted);
+}
+
+uint64_t shard_weight_bytes(const struct model_config *model, uint32_t ranks, enum dtype dtype)
+{
+    uint64_t total = 0;
+    for (uint32_t module = 0; module < module_count(&model->shape); module++) {
+        struct module_info info = model_module(model, module);
+        if (info.stacked || (module == MODULE_HEAD && model->tied_head))
+            continue;
+        struct module_part part = shard_module(model, (struct shard){0, ranks}, module);
+        uint32_t outputs = shard_stacked_outputs(model, ranks, module);
+        if (info.kind == MODULE_TABLE)
+            total += matrix_bytes(part.inputs.count, outputs, dtype);
+        if (part.coding.kind != CODES_NONE)
+            total += coded_parts_of(part.coding, outputs, part.inputs.count).end;
+        else if (info.kind == MODULE_LINEAR)
+            total += matrix_bytes(outputs, part.inputs.count, dtype);
+        if (info.kind == MODULE_NORM || info.has_bias)
+            total += vector_bytes(outputs);
+    }
+    return total;
+}
+
+/* ---- Which counts work */
+
+static bool check_groups(const struct model_config *model, enum device_kind kind, uint32_t ranks,
+                         struct error *err)
+{
+    for (uint32_t module = MODULE_FIRST_LAYER; module < module_count(&model->shape); module++) {
+        struct module_part part = shard_module(model, (struct shard){0, ranks}, module);
+        if (part.coding.group % GROUP_UNIT)
+            return fail(err, ERR_UNSUPPORTED,
+                        "slices of %u inputs would cut its %s groups of %u finer than %d",
+                        part.inputs.count, code_kind_name(part.coding.kind),
+                        model->quantization.coding.group, GROUP_UNIT);
+        if (kind == DEVICE_CUDA && part.coding.kind != CODES_NONE && part.inputs.count % GROUP_UNIT)
+            return fail(err, ERR_UNSUPPORTED,
+                        "its %s slices would have %u inputs, and a GPU takes multiples of %d",
+                        code_kind_name(part.coding.kind), part.inputs.count, GROUP_UNIT);
+    }
+    return true;
+}
+
+static bool divides(const struct model_config *model, enum device_kind kind, uint32_t ranks,
+                    struct error *err)
+{
+    const struct model_shape *shape = &model->shape;
+    if (ranks == 1)
+        return true;
+    if (ranks > MAX_SHARDS)
+        return fail(err, ERR_UNSUPPORTED, "the most is %d", MAX_SHARDS);
+    if (shape->heads % ranks)
+        return fail(err, ERR_UNSUPPORTED, "its %u attention heads don't divide", shape->heads);
+    if (shape->kv_heads % ranks && ranks % shape->kv_heads)
+        return fail(err, ERR_UNSUPPORTED, "its %u KV heads can be neither divided nor repeated",
+                    shape->kv_heads);
+    if (shape->intermediate % ranks)
+        return fail(err, ERR_UNSUPPORTED, "its MLP's width of %u doesn't divide",
+                    shape->intermediate);
+    if (kind == DEVICE_CUDA && shape->intermediate / ranks % GPU_WIDTH_UNIT)
+        return fail(err, ERR_UNSUPPORTED,
+                    "its MLP's slices would be %u wide, and a GPU takes multiples of %d",
+                    shape->intermediate / ranks, GPU_WIDTH_UNIT);
+    return check_groups(model, kind, ranks, err);
+}
+
+bool shard_check(const struct model_config *model, enum device_kind kind, uint32_t ranks,
+                 struct error *err)
+{
+    struct error why, ignored;
+    if (divides(model, kind, ranks, &why))
+        return true;
+    struct buffer counts = {0};
+    for (uint32_t count = 1; count <= MAX_SHARDS; count++)
+        if (divides(model, kind, count, &ignored))
+            buffer_printf(&counts, count == 1 ? "%u" : ", %u", count);
+    error_set(err, why.code, "", "the model can't be cut into %u shards: %s; --num-shard can be %s",
+              ranks, why.message, buffer_text(&counts));
+    buffer_free(&counts);
+    return false;
+}

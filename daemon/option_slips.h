@@ -1,5 +1,0 @@
-/* option_slips.h - variables that nearly name an option, and so do nothing. */
-#pragma once
-
-/* Only near misses are logged: loractl and Kubernetes have LORAD_ variables of their own. */
-void warn_of_misspelt_variables(void);

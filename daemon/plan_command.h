@@ -1,9 +1,0 @@
-/* plan_command.h - `lorad plan`: the memory plan from config.json alone, on standard output. */
-#pragma once
-
-#include <stdbool.h>
-
-#include "base/error.h"
-#include "options.h"
-
-bool plan_command_run(const struct options *options, struct error *err);

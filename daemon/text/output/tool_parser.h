@@ -1,0 +1,59 @@
+/* tool_parser.h - parts a model's text into content and tool calls, as it arrives.
+ *
+ * It decides a byte at a time, so the result does not depend on how the text was cut. What may
+ * become a call is held back. It becomes one when the name is known and the arguments begin, and
+ * those then pass straight through; if it never does, it is content after all.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/buffer.h"
+#include "text/output/tool_format.h"
+
+struct tool_call {
+    char id[32];
+    char *name;
+    struct buffer arguments;
+};
+
+struct tool_settings {
+    const struct tool_format *format; /* NULL when calls are not looked for */
+    const json_t *tools;
+    bool forced;   /* the text is all calls */
+    bool only_one; /* whatever follows the first call is dropped */
+};
+
+struct tool_parser {
+    struct tool_call *calls; /* only the last can still grow */
+    size_t call_count;
+
+    /* The rest is private. */
+    size_t call_capacity;
+    struct tool_settings settings;
+    enum {
+        TOOLS_IN_TEXT,
+        TOOLS_BETWEEN_CALLS,
+        TOOLS_IN_HEAD, /* of an object that may be a call */
+        TOOLS_IN_ARGUMENTS,
+        TOOLS_IN_TAIL,
+        TOOLS_DONE,
+    } place;
+    struct buffer held;
+    size_t part_start; /* in `held`: of the object, or of what may be a tag */
+    bool follows_call; /* so what is held before part_start is not content */
+    unsigned members;
+    size_t depth;
+    bool in_string, escaped;
+};
+
+struct tool_parser tool_parser_start(struct tool_settings settings);
+
+/* Appends the content that this text settles. */
+void tool_parser_feed(struct tool_parser *parser, const char *text, size_t length,
+                      struct buffer *content);
+
+/* At the end: appends what was held back and never became a call. */
+void tool_parser_flush(struct tool_parser *parser, struct buffer *content);
+void tool_parser_free(struct tool_parser *parser);
