@@ -4,9 +4,9 @@
 
 #include "base/os/environment.h"
 #include "base/release.h"
-#include "tui/command.h"
-#include "tui/complete.h"
-#include "tui/output.h"
+#include "tui/cli/command.h"
+#include "tui/cli/complete.h"
+#include "tui/cli/output.h"
 
 enum exit_status {
     EXIT_DONE,

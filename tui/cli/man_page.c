@@ -5,7 +5,7 @@
 
 #include "base/memory.h"
 #include "daemon/base/cli/man_page.h"
-#include "tui/command.h"
+#include "tui/cli/command.h"
 
 static void print_option(const struct option_row *row)
 {

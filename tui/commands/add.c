@@ -1,12 +1,12 @@
 /* add.c - add, merge, check and imports. */
 #include "base/size.h"
 #include "base/text/utf8.h"
+#include "tui/cli/grid.h"
+#include "tui/cli/output.h"
+#include "tui/client/importing.h"
+#include "tui/client/reply.h"
 #include "tui/commands/discovery.h"
 #include "tui/commands/runners.h"
-#include "tui/grid.h"
-#include "tui/importing.h"
-#include "tui/output.h"
-#include "tui/reply.h"
 
 static void print_warnings(const json_t *result)
 {

@@ -2,10 +2,10 @@
 #include <unistd.h>
 
 #include "base/size.h"
+#include "tui/cli/grid.h"
+#include "tui/cli/output.h"
+#include "tui/client/reply.h"
 #include "tui/commands/runners.h"
-#include "tui/grid.h"
-#include "tui/output.h"
-#include "tui/reply.h"
 
 /* A version that awaits a rebase has not been measured for this base. */
 static struct size_text packed_size(const json_t *version)

@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include "base/text/utf8.h"
+#include "tui/cli/output.h"
+#include "tui/client/reply.h"
 #include "tui/commands/runners.h"
-#include "tui/output.h"
-#include "tui/reply.h"
 
 struct conversation {
     const struct invocation *invocation;

@@ -6,10 +6,10 @@
 #include "base/size.h"
 #include "base/text/cstring.h"
 #include "base/text/duration.h"
+#include "tui/cli/grid.h"
+#include "tui/cli/output.h"
+#include "tui/client/reply.h"
 #include "tui/commands/runners.h"
-#include "tui/grid.h"
-#include "tui/output.h"
-#include "tui/reply.h"
 
 #define FOLLOW_POLL_US 200000
 #define FOLLOW_BATCH 1000

@@ -1,8 +1,8 @@
 /* keys.c - key add, key ls and key rm. */
+#include "tui/cli/grid.h"
+#include "tui/cli/output.h"
+#include "tui/client/reply.h"
 #include "tui/commands/runners.h"
-#include "tui/grid.h"
-#include "tui/output.h"
-#include "tui/reply.h"
 
 /* Alone on standard output, so that a script can take it. */
 static void print_secret(const json_t *key)

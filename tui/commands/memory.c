@@ -1,9 +1,9 @@
 /* memory.c - the commands that move adapters between tiers, and the ceiling on them. */
 #include "base/size.h"
+#include "tui/cli/grid.h"
+#include "tui/cli/output.h"
+#include "tui/client/reply.h"
 #include "tui/commands/runners.h"
-#include "tui/grid.h"
-#include "tui/output.h"
-#include "tui/reply.h"
 
 static void print_tiers(const json_t *adapters, const char *note)
 {

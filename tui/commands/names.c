@@ -1,7 +1,7 @@
 /* names.c - the commands that move, remove, disable and rebase names. */
+#include "tui/cli/output.h"
+#include "tui/client/reply.h"
 #include "tui/commands/runners.h"
-#include "tui/output.h"
-#include "tui/reply.h"
 
 static bool change(const struct invocation *invocation, const char *path,
                    void (*print)(const json_t *reply), struct error *err)

@@ -1,7 +1,7 @@
 /* runners.h - the function behind each command, by file. */
 #pragma once
 
-#include "tui/command.h"
+#include "tui/cli/command.h"
 
 /* daemon.c */
 command_runner run_status, run_requests, run_cancel, run_why, run_events;

@@ -4,9 +4,9 @@
 
 #include "base/files/file.h"
 #include "base/size.h"
+#include "tui/cli/output.h"
+#include "tui/client/reply.h"
 #include "tui/commands/runners.h"
-#include "tui/output.h"
-#include "tui/reply.h"
 
 static void print_backup(const json_t *report)
 {

@@ -1,7 +1,7 @@
 /* verify.c - shows how far an adapter moves the outputs. */
+#include "tui/cli/output.h"
+#include "tui/client/reply.h"
 #include "tui/commands/runners.h"
-#include "tui/output.h"
-#include "tui/reply.h"
 
 static void print_report(const json_t *report)
 {

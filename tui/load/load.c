@@ -3,9 +3,9 @@
 
 #include "base/memory.h"
 #include "base/os/clock.h"
+#include "tui/client/reply.h"
 #include "tui/commands/runners.h"
 #include "tui/load/report.h"
-#include "tui/reply.h"
 
 /* A daemon that hangs must not hold the report back for long. */
 #define SWAPS_TIMEOUT_MS 10000

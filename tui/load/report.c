@@ -5,9 +5,9 @@
 #include "base/memory.h"
 #include "base/text/cstring.h"
 #include "base/text/duration.h"
-#include "tui/grid.h"
-#include "tui/output.h"
-#include "tui/reply.h"
+#include "tui/cli/grid.h"
+#include "tui/cli/output.h"
+#include "tui/client/reply.h"
 
 static double per_second(const struct measurements *measurements, int64_t count)
 {

@@ -14,7 +14,7 @@
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "base/text/cstring.h"
-#include "tui/reply.h"
+#include "tui/client/reply.h"
 
 #define LONGEST_WAIT_US 100000 /* bounds the delay of Ctrl-C */
 #define PROGRESS_EVERY_US 500000

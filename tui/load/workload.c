@@ -10,7 +10,7 @@
 
 #include "base/memory.h"
 #include "base/os/clock.h"
-#include "tui/reply.h"
+#include "tui/client/reply.h"
 
 #define MOST_TOKENS (1U << 24)
 

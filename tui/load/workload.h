@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "tui/command.h"
+#include "tui/cli/command.h"
 
 #define MOST_IN_FLIGHT 8192
 

@@ -5,10 +5,10 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "tui/reply.h"
-#include "tui/top/format.h"
-#include "tui/top/layout.h"
-#include "tui/top/views.h"
+#include "tui/client/reply.h"
+#include "tui/top/draw/layout.h"
+#include "tui/top/views/format.h"
+#include "tui/top/views/views.h"
 
 #define SECOND_US 1000000L
 #define SILENCE_US (2 * SECOND_US)

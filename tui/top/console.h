@@ -6,8 +6,8 @@
 #pragma once
 
 #include "base/error.h"
-#include "tui/top/dialog.h"
-#include "tui/top/list.h"
+#include "tui/top/input/dialog.h"
+#include "tui/top/views/list.h"
 
 enum view {
     VIEW_OVERVIEW,

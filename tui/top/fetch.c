@@ -7,8 +7,8 @@
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "base/size.h"
-#include "tui/importing.h"
-#include "tui/top/actions.h"
+#include "tui/client/importing.h"
+#include "tui/top/input/actions.h"
 #include "tui/top/sources.h"
 
 #define ROUND_US 500000

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "tui/client.h"
+#include "tui/client/client.h"
 #include "tui/top/console.h"
 
 struct fetcher;

@@ -1,11 +1,11 @@
 #include "tui/top/sources.h"
 
 #include "base/memory.h"
-#include "tui/top/actions.h"
-#include "tui/top/format.h"
-#include "tui/top/layout.h"
-#include "tui/top/rows.h"
-#include "tui/top/views.h"
+#include "tui/top/draw/layout.h"
+#include "tui/top/input/actions.h"
+#include "tui/top/views/format.h"
+#include "tui/top/views/rows.h"
+#include "tui/top/views/views.h"
 
 #define MOST_REQUESTS 1000
 #define MOST_EVENTS 1000

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/error.h"
-#include "tui/top/canvas.h"
-#include "tui/top/input.h"
+#include "tui/top/draw/canvas.h"
+#include "tui/top/input/input.h"
 
 #define TERMINAL_DESCRIPTORS 2
 

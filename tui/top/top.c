@@ -3,9 +3,9 @@
 
 #include "base/os/clock.h"
 #include "tui/commands/runners.h"
-#include "tui/top/draw.h"
+#include "tui/top/draw/draw.h"
 #include "tui/top/fetch.h"
-#include "tui/top/keys.h"
+#include "tui/top/input/keys.h"
 #include "tui/top/sources.h"
 #include "tui/top/terminal.h"
 
