@@ -1,9 +1,10 @@
 # The tests' programs, and the runs that need no GPU.
 .PHONY: test test-programs test-sanitized-programs test-hub state-folder
 
-# Each tests/unit/test_*.c is a program, and the other files there are shared by all of them.
-$(call objects,tests/unit/*.c): | $(BUILD)/installed/test
-$(BUILD)/libunit.a: $(call objects,$(filter-out tests/unit/test_%,$(wildcard tests/unit/*.c))) $(CPU_OBJECTS)
+# Each test_*.c below tests/unit is a program, and the other files there are shared by all of them.
+UNIT_TESTS := $(call below,tests/unit,test_*.c)
+$(call parts,tests/unit): | $(BUILD)/installed/test
+$(BUILD)/libunit.a: $(filter-out $(call objects,$(UNIT_TESTS)),$(call parts,tests/unit)) $(CPU_OBJECTS)
 	@$(ARCHIVE)
 $(BUILD)/tests/unit/%: $(BUILD)/obj/tests/unit/%.o $(BUILD)/libunit.a $(LIBRARY)
 	@$(LINK) -lcmocka
@@ -19,7 +20,7 @@ KERNEL_DRIVER := $(call objects,tests/drivers/kernels/*.c)
 $(BUILD)/tests/drivers/kernels-cpu: $(KERNEL_DRIVER) $(CPU_OBJECTS) $(LIBRARY)
 	@$(LINK)
 
-test-programs: $(PROGRAMS) $(BUILD)/tests/drivers/kernels-cpu $(call programs,tests/unit/test_*.c \
+test-programs: $(PROGRAMS) $(BUILD)/tests/drivers/kernels-cpu $(call programs,$(UNIT_TESTS) \
 	tests/drivers/*.c)
 
 test-sanitized-programs: $(LOOP_OBJECTS) | $(BUILD)/installed/test
@@ -29,7 +30,7 @@ test-sanitized-programs: $(LOOP_OBJECTS) | $(BUILD)/installed/test
 # $(call pytest,BUILD,REPORT,ARGUMENTS). A failure shows in the report, which the summary reads.
 pytest = rm -f $(BUILD)/$(2).xml; LORAD_BUILD=$(1) $(PYTHON) -m pytest -q --junitxml=$(BUILD)/$(2).xml $(3) || true
 summary = @$(PYTHON) tests/summary.py $(patsubst %,$(BUILD)/%.xml,$(1))
-CPU_TESTS := -n $(shell echo $$(( $(CORES) < 8 ? $(CORES) + 1 : 8 ))) --dist worksteal -m 'not hub' tests/unit tests/e2e
+CPU_TESTS := -n $(shell echo $$(( $(CORES) < 8 ? $(CORES) + 1 : 8 ))) --dist worksteal -m 'not hub' tests/unit tests/component tests/e2e
 
 test: test-programs test-sanitized-programs $(if $(NVCC),cuda-compiles) $(PYTHON_READY) ## all tests that need no GPU or hub, plain and under ASan and UBSan
 	$(call pytest,$(BUILD),plain,$(CPU_TESTS))
@@ -37,7 +38,7 @@ test: test-programs test-sanitized-programs $(if $(NVCC),cuda-compiles) $(PYTHON
 	$(call summary,plain sanitized)
 
 test-hub: test-programs $(PYTHON_READY) ## the tests that download the demo's model
-	$(call pytest,$(BUILD),hub,-m hub tests/e2e)
+	$(call pytest,$(BUILD),hub,-m hub tests/component tests/e2e)
 	$(call summary,hub)
 
 state-folder: $(PROGRAMS) $(PYTHON_READY) ## after a migration, keep a state folder of the new schema in tests/states

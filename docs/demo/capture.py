@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw, ImageFont
 from pyte.screens import Char
 from top import under_load
 
-from tests.e2e.daemon import BUILD
-from tests.e2e.screen import DOWN, Screen
+from tests.support.daemon import BUILD
+from tests.support.screen import DOWN, Screen
 
 COLUMNS, LINES = 120, 38
 WARM_UP_S = 65  # fills the graphs

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.e2e.daemon import BUILD, Daemon
 from tests.oracle.tiny import Lora, Tiny, write_adapter
+from tests.support.daemon import BUILD, Daemon
 
 FAMILY = "llama3"
 SMALL = Lora(rank=1, targets=("q_proj",), layers=(0,))

@@ -17,9 +17,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.bench.catalog import FAMILY, IMPORT_THREADS, add, step
-from tests.e2e.daemon import BUILD, Daemon
-from tests.e2e.screen import BACKSPACE, DOWN, END, ENTER, HOME, UP, Screen
 from tests.oracle.tiny import Tiny
+from tests.support.daemon import BUILD, Daemon
+from tests.support.screen import BACKSPACE, DOWN, END, ENTER, HOME, UP, Screen
 
 SIZES = [(100, 30), (250, 70)]
 KEY_PAUSE_S = 0.1

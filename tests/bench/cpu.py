@@ -27,8 +27,8 @@ from tests.bench.cpu_gguf import WEIGHT_TYPES, Converter
 from tests.bench.cpu_servers import Llama, Lorad, Server, serve_llama
 from tests.bench.rig import RANK, control
 from tests.bench.shapes import Shapes
-from tests.e2e.daemon import Daemon, concurrently
 from tests.oracle.cases import DEMO_MODEL
+from tests.support.daemon import Daemon, concurrently
 
 ADAPTERS = 8
 ALPHA = 64 * RANK  # large enough for noise to move the logits, so that a missing adapter shows

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from tests.e2e.daemon import BASE, Call, Daemon, UnixConnection, wait_until
+from tests.support.daemon import BASE, Call, Daemon, UnixConnection, wait_until
 
 TOP_TOKENS = 20
 PATIENCE_S = 900  # A build without vector instructions takes minutes over a batch.

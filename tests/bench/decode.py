@@ -12,7 +12,7 @@ from tests.bench.large_tokenizer import write_large_tokenizer
 from tests.bench.masks import RECORDS
 from tests.bench.rig import PROMPT_TOKENS, RANK, Figure, Rig, control
 from tests.bench.streams import Stream, run
-from tests.e2e.daemon import BASE, Daemon
+from tests.support.daemon import BASE, Daemon
 
 # (requests, adapters, the most time over the floor)
 BATCHES = ((1, 1, 1.25), (8, 8, 1.25), (32, 32, 1.25), (64, 64, 1.25), (256, 32, 1.4))

@@ -17,7 +17,7 @@ from typing import Any
 
 from tests.bench import decode, mixtral, prefill, quantized, report, start, swaps
 from tests.bench.rig import CONFIG, MIXTRAL_CONFIG, RANK, Figure, Rig, measure_card
-from tests.e2e.daemon import BUILD
+from tests.support.daemon import BUILD
 
 SHARING_A_DAEMON = {"decode", "ranks", "swap", "long", "churn"}
 

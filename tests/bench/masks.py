@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from tests.bench.large_tokenizer import write_large_tokenizer
-from tests.e2e.grammar_driver import REGEX, SCHEMA, ask
+from tests.support.grammar_driver import REGEX, SCHEMA, ask
 
 TOKENS = 2000
 RECORD = {

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tests.bench.decode import time_together
 from tests.bench.rig import RANK, Figure, Rig, control
 from tests.bench.streams import Stream, run
-from tests.e2e.daemon import BASE, Daemon
+from tests.support.daemon import BASE, Daemon
 
 PIPELINE_RANK = 32
 PIPELINE_TURNS = 2

@@ -19,7 +19,7 @@ from statistics import mean, median, quantiles
 from tests.bench.rig import PROMPT_TOKENS
 from tests.bench.shapes import Shapes
 from tests.bench.streams import Stream, run
-from tests.e2e.daemon import BASE, BUILD, Daemon
+from tests.support.daemon import BASE, BUILD, Daemon
 
 CONFIG = Path(__file__).with_name("llama-3-8b.json")
 BATCHES = (1, 32, 256)

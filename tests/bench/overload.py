@@ -1,7 +1,7 @@
 """`make overload-gpu`: far more requests at once than a step holds, at Llama-3-8B shapes.
 
 All must finish, no step may exceed its budget, and the memory that the driver reports must match
-the plan and never rise. Nothing else may use the card meanwhile. tests/e2e/test_overload.py runs
+the plan and never rise. Nothing else may use the card meanwhile. test_overload.py runs
 the same code small, on the CPU.
 """
 
@@ -25,8 +25,8 @@ from tests.bench import streams
 from tests.bench.rig import CONFIG, control
 from tests.bench.shapes import Shapes
 from tests.bench.streams import Stream
-from tests.e2e.daemon import BASE, Daemon
-from tests.e2e.programs import run_lorad
+from tests.support.daemon import BASE, Daemon
+from tests.support.programs import run_lorad
 
 MIB = 1 << 20
 SAMPLE_S = 0.25

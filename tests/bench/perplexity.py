@@ -10,8 +10,8 @@ import argparse
 import math
 from pathlib import Path
 
-from tests.e2e.daemon import Daemon
 from tests.oracle.cases import DEMO_MODEL
+from tests.support.daemon import Daemon
 
 TEXT = Path(__file__).with_suffix(".txt")
 MODES = ("none", "int8", "fp8", "nf4")

@@ -5,7 +5,7 @@ from statistics import median
 
 from tests.bench.rig import PROMPT_TOKENS, RANK, Figure, Rig, control, percentile
 from tests.bench.streams import Stream, run
-from tests.e2e.daemon import Daemon
+from tests.support.daemon import Daemon
 
 
 def measure_prefill_ms(rig: Rig) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 
 from tests.bench.decode import Batch
 from tests.bench.rig import Figure
-from tests.e2e.daemon import ROOT
+from tests.support.daemon import ROOT
 
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/images/decode.svg"

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tests.bench.shapes import ALL_PROJECTIONS, Shapes
-from tests.e2e.daemon import BUILD, Daemon
+from tests.support.daemon import BUILD, Daemon
 
 CONFIG = Path(__file__).with_name("llama-3-8b.json")
 MIXTRAL_CONFIG = CONFIG.with_name("mixtral-8x7b.json")

@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.e2e.daemon import BUILD, Daemon, concurrently
-from tests.e2e.haproxy import SERVERS, Haproxy
-from tests.e2e.loractl import admin, import_path
 from tests.oracle.tiny import Lora, Tiny, write_adapter
+from tests.support.daemon import BUILD, Daemon, concurrently
+from tests.support.haproxy import SERVERS, Haproxy
+from tests.support.loractl import admin, import_path
 
 FAMILY = "llama3"
 SMALL = Lora(rank=1, targets=("q_proj",), layers=(0,))

@@ -14,7 +14,7 @@ from statistics import median
 
 from tests.bench.rig import CONFIG, PROMPT_TOKENS, RANK, Rig, control, percentile
 from tests.bench.streams import Stream, run
-from tests.e2e.daemon import BUILD, Daemon, wait_until
+from tests.support.daemon import BUILD, Daemon, wait_until
 
 STREAMS = 8
 STALL_S = 5

@@ -12,8 +12,8 @@ import time
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 
-from tests.e2e.daemon import Daemon
 from tests.oracle.cases import DEMO_MODEL
+from tests.support.daemon import Daemon
 
 MAX_TOKENS = 128
 REPEATS = 3

@@ -6,7 +6,7 @@ from statistics import median
 
 from tests.bench.rig import PROMPT_TOKENS, RANK, Figure, Rig, control, percentile
 from tests.bench.streams import Stream, run
-from tests.e2e.daemon import Daemon
+from tests.support.daemon import Daemon
 
 IN_FLIGHT = 64
 OUTPUT_TOKENS = 256

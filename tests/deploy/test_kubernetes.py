@@ -17,7 +17,7 @@ from typing import Any
 import pytest
 import yaml
 
-from tests.e2e.daemon import ROOT, wait_until
+from tests.support.daemon import ROOT, wait_until
 
 FOLDER = ROOT / "docs/deploy/kubernetes"
 GATEWAY = {each["kind"]: each for each in yaml.safe_load_all((FOLDER / "gateway.yaml").read_text())}

@@ -110,7 +110,7 @@ def configs(_: Path) -> Iterator[Parts]:
 
 
 def tokenizer(folder: Path) -> Iterator[Parts]:
-    from tests.e2e import test_tokenizers as tested
+    from tests.component import test_tokenizers as tested
 
     text = "".join([*tested.FRAGMENTS[::3], *tested.SPECIALS[:2], " ".join(tested.ADDED)])
     names = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "unk_token": "<unk>"}
@@ -148,7 +148,7 @@ def tokenizer(folder: Path) -> Iterator[Parts]:
 
 
 def template(_: Path) -> Iterator[Parts]:
-    from tests.e2e import test_templates as tested
+    from tests.component import test_templates as tested
 
     request = {"messages": [tested.USER], "variables": tested.VARIABLES}
     for source in [*(f"{{{{ {line} }}}}" for line in tested.EXPRESSIONS), *tested.STATEMENTS]:
@@ -161,8 +161,8 @@ def template(_: Path) -> Iterator[Parts]:
 
 
 def schema(_: Path) -> Iterator[Parts]:
-    from tests.e2e.schemas import PATTERNS, Schemas
-    from tests.e2e.test_grammars import EDGES
+    from tests.component.test_grammars import EDGES
+    from tests.support.schemas import PATTERNS, Schemas
 
     for seed in range(60):
         source, draw = Schemas(seed).root()
@@ -210,7 +210,7 @@ def _generations() -> Iterator[tuple[str, Parts]]:
 
 
 def request(_: Path) -> Iterator[Parts]:
-    from tests.e2e.test_tool_calls import TEXTS, TOOLS
+    from tests.e2e.api.test_tool_calls import TEXTS, TOOLS
 
     for route, body in _generations():
         yield {"body": body, "route": f"POST {route}", "output": "aé!b"}

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.daemon import BUILD
 from tests.fuzz.run import REGRESSIONS, TARGETS, command, prepare
+from tests.support.daemon import BUILD
 
 RUNS = 1000
 

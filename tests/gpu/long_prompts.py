@@ -20,10 +20,10 @@ from statistics import mean, median
 from typing import Any
 
 from tests.bench.shapes import Shapes
-from tests.e2e.answers import WORST_RATIO, cached_tokens
-from tests.e2e.daemon import BASE, BUILD, ROOT, wait_until
 from tests.gpu.watched import MEMCHECK, Fault, WatchedDaemon
 from tests.oracle.cases import ERROR_RATIO, F32_TOLERANCE, read_unchecked
+from tests.support.answers import WORST_RATIO, cached_tokens
+from tests.support.daemon import BASE, BUILD, ROOT, wait_until
 
 SETUPS = ("planted", "mistral", "mistral-sharded", "mixtral", "mixtral-sharded")
 LENGTHS = (4096, 8192, 16384, 32768, 65536)

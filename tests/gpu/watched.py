@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from tests.e2e.daemon import Daemon
+from tests.support.daemon import Daemon
 
 PATIENCE_S = 3600
 MEMCHECK = (

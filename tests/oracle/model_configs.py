@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.oracle.tensors import write_json
-from tests.real_data import REAL_DATA
+from tests.support.real_data import REAL_DATA
 
 REAL_MODEL_CONFIGS = REAL_DATA / "model-configs"
 

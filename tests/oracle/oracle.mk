@@ -1,7 +1,7 @@
 # What needs PyTorch, which goes in an environment of its own.
 .PHONY: oracle harness
 
-$(ORACLE_VENV)/quantizers: tests/oracle/quantizers.txt $(ORACLE_VENV)/installed
+$(ORACLE_VENV)/quantizers: tests/oracle/record/quantizers.txt $(ORACLE_VENV)/installed
 	$(ORACLE_VENV)/bin/pip install --quiet --no-deps --upgrade --target $@ -r $<
 	rm -rf $@/tests # one of them ships a package that would hide ours
 
@@ -9,7 +9,7 @@ $(ORACLE_VENV)/older-peft: $(ORACLE_VENV)/installed
 	$(ORACLE_VENV)/bin/pip install --quiet --no-deps --upgrade --target $@ peft==0.18.1
 
 oracle: $(ORACLE_VENV)/quantizers $(ORACLE_VENV)/older-peft ## regenerate the expected values with transformers and PEFT
-	$(ORACLE_VENV)/bin/python -m tests.oracle.generate
+	$(ORACLE_VENV)/bin/python -m tests.oracle.record.generate
 
 harness: $(PROGRAMS) $(ORACLE_VENV)/installed ## lm-evaluation-harness through lorad, against transformers and PEFT
-	LORAD_BUILD=$(BUILD) $(ORACLE_VENV)/bin/python -m tests.oracle.harness
+	LORAD_BUILD=$(BUILD) $(ORACLE_VENV)/bin/python -m tests.oracle.record.harness

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tests.oracle.tensors import seeded, write_tensors
-from tests.real_data import REAL_DATA
+from tests.support.real_data import REAL_DATA
 
 REAL_CONFIGS = REAL_DATA / "adapter-configs"
 

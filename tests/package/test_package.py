@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.daemon import BUILD, ROOT
 from tests.oracle.cases import DEMO_ADAPTERS, DEMO_MODEL, read_expected
+from tests.support.daemon import BUILD, ROOT
 
 pytestmark = pytest.mark.timeout(3600)
 

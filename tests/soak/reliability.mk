@@ -17,7 +17,7 @@ soak: $(PROGRAMS) $(PYTHON_READY) ## traffic, swaps, roll-outs, cancellations an
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.soak.soak --minutes $(SOAK_MINUTES) $(SOAK_FLAGS)
 
 SIMULATION_SEEDS ?= 1000
-simulation: $(BUILD)/tests/unit/test_simulation ## the scheduler through millions of simulated steps
+simulation: $(BUILD)/tests/unit/scheduler/test_simulation ## the scheduler through millions of simulated steps
 	LORAD_SIMULATION_SEEDS=$(SIMULATION_SEEDS) $<
 
 TSAN_TESTS ?= $(CPU_TESTS)

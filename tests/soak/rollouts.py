@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tests.e2e.daemon import Daemon
-from tests.e2e.loractl import admin, import_path
 from tests.oracle.cases import plain_loras
 from tests.oracle.tensors import write_tensors
 from tests.oracle.tiny import adapter_tensors, write_adapter
+from tests.support.daemon import Daemon
+from tests.support.loractl import admin, import_path
 
 FAMILY = "llama3"
 

@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from tests.e2e.answers import request_body
-from tests.e2e.daemon import BASE, Call, Daemon, wait_until
-from tests.e2e.loractl import admin, agrees, check_ledger
 from tests.oracle.cases import NEW_TOKENS, plain_adapters, read_expected
 from tests.oracle.tiny import Tiny
 from tests.soak.rollouts import FAMILY, Name
+from tests.support.answers import request_body
+from tests.support.daemon import BASE, Call, Daemon, wait_until
+from tests.support.loractl import admin, agrees, check_ledger
 
 # The adapters of a pair have recorded answers for some of the same prompts.
 PAIRS = (("r1", "r5"), ("r8-rslora", "r16"), ("r17-part", "r64"))

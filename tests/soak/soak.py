@@ -11,11 +11,11 @@ import time
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from tests.e2e.daemon import Daemon
-from tests.e2e.loractl import memory_bytes
 from tests.oracle.tiny import Tiny
 from tests.soak.rollouts import FAMILY
 from tests.soak.rounds import FLAGS, Rounds
+from tests.support.daemon import Daemon
+from tests.support.loractl import memory_bytes
 
 MIB = 1 << 20
 # Caches and histories fill during the first parts. The last is compared with the middle one.

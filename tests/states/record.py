@@ -13,11 +13,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tests.e2e.daemon import Daemon, wait_until
-from tests.e2e.loractl import admin, import_path
-from tests.e2e.mock_hub import MockHub
 from tests.oracle.cases import plain_adapters
 from tests.oracle.tiny import Tiny
+from tests.support.daemon import Daemon, wait_until
+from tests.support.loractl import admin, import_path
+from tests.support.mocks.hub import MockHub
 
 STATES = Path(__file__).parent
 

@@ -5,7 +5,7 @@ A GPU kernel rounds a few times on the way (the base product, A x, attention's w
 output), which adds up to about 1 u of a row's size, or 2 u in a narrow row after SwiGLU. So a row
 may be off by 3 u of its size. One value may be off by 12 u of its own size plus the row's, since
 it can be the small sum of parts several times the row's size. Leaving out one band of a rank-256
-adapter costs over 20 u even in bf16. tests/e2e/test_cpu_kernels.py checks both ends of this.
+adapter costs over 20 u even in bf16. tests/component/test_cpu_kernels.py checks both ends of this.
 """
 
 import os

@@ -4,8 +4,8 @@ import shutil
 import subprocess
 import sys
 
-from tests.e2e.daemon import ROOT
 from tests.includes import CHECKED
+from tests.support.daemon import ROOT
 
 
 def test_wrong_directions_and_unlisted_folders_are_named(tmp_path):

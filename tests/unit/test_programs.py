@@ -5,14 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.daemon import BUILD, ROOT
+from tests.support.daemon import BUILD, ROOT
 
-PROGRAMS = sorted(path.stem for path in Path(__file__).parent.glob("test_*.c"))
+UNIT = Path(__file__).parent
+PROGRAMS = sorted(str(path.relative_to(UNIT).with_suffix("")) for path in UNIT.rglob("test_*.c"))
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_program_passes(program):
-    if (program, BUILD.name) == ("test_simulation", "tsan"):
+    if (program, BUILD.name) == ("scheduler/test_simulation", "tsan"):
         pytest.skip("it has one thread, and takes minutes under TSan")
     run = subprocess.run(
         [BUILD / "tests" / "unit" / program],

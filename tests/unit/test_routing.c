@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 #include "engine/replicas/routing.h"
-#include "tests/unit/scheduler_rig.h"
+#include "tests/unit/scheduler/rig.h"
 
 #define HOME(count)         \
     {                       \
