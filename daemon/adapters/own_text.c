@@ -27,7 +27,7 @@ struct shared_tokenizer {
 /* Trainers save a tokenizer beside every checkpoint, and parsing one takes longer than the rest of
  * an import. */
 struct known_tokenizer {
-    struct digest key; /* of its files, or from key_of_version */
+    struct digest key; /* of its files, or from key_of_content */
     struct digest identity;
     struct digest digest;
     uint32_t count;
@@ -127,14 +127,14 @@ static bool digest_end_tokens(const char *folder, uint32_t vocab, struct digest 
 
 /* ---- Checking */
 
-bool own_text_digest_base(struct library *library, struct error *err)
+bool own_text_digest_base(struct content_table *contents, struct error *err)
 {
-    const struct base_model *base = &library->base;
+    const struct base_model *base = &contents->base;
     if (base->text.tokenizer)
-        library->base_text.tokenizer = *tokenizer_identity(base->text.tokenizer);
+        contents->base_text.tokenizer = *tokenizer_identity(base->text.tokenizer);
     return !base->folder || (digest_end_tokens(base->folder, base->config->shape.vocab,
-                                               &library->base_text.end_tokens, err) &&
-                             digest_chat(base->folder, &library->base_text.chat, err));
+                                               &contents->base_text.end_tokens, err) &&
+                             digest_chat(base->folder, &contents->base_text.chat, err));
 }
 
 static struct digest digest_tokenizer_files(const struct file_list *files)
@@ -151,7 +151,7 @@ static struct digest digest_tokenizer_files(const struct file_list *files)
 
 /* A version's digest for the tokenizer leaves out the tokens that other files add to
  * tokenizer.json. Its digest for the chat covers all those files but one. */
-static bool key_of_version(const struct text_digests *own, const char *folder, struct digest *out,
+static bool key_of_content(const struct text_digests *own, const char *folder, struct digest *out,
                            struct error *err)
 {
     struct buffer all = {0};
@@ -166,26 +166,27 @@ static bool key_of_version(const struct text_digests *own, const char *folder, s
 }
 
 /* This and the next need library->loading_text. */
-static const struct known_tokenizer *remember(struct library *library, struct known_tokenizer entry)
+static const struct known_tokenizer *remember(struct content_table *contents,
+                                              struct known_tokenizer entry)
 {
     struct known_tokenizer *known =
-        table_get(&library->tokenizer_digests, &entry.key, sizeof entry.key);
+        table_get(&contents->tokenizer_digests, &entry.key, sizeof entry.key);
     if (!known) {
         known = xmemdup(&entry, sizeof entry);
-        table_put(&library->tokenizer_digests, &known->key, sizeof known->key, known);
+        table_put(&contents->tokenizer_digests, &known->key, sizeof known->key, known);
     }
     return known;
 }
 
 /* If it has to load the tokenizer, it leaves that in *loaded for the caller. */
-static const struct known_tokenizer *identify(struct library *library, const char *folder,
+static const struct known_tokenizer *identify(struct content_table *contents, const char *folder,
                                               struct digest key, struct tokenizer **loaded,
                                               struct error *err)
 {
-    const struct known_tokenizer *known = table_get(&library->tokenizer_digests, &key, sizeof key);
+    const struct known_tokenizer *known = table_get(&contents->tokenizer_digests, &key, sizeof key);
     if (known || !tokenizer_load(folder, loaded, err))
         return known;
-    return remember(library,
+    return remember(contents,
                     (struct known_tokenizer){key, *tokenizer_identity(*loaded),
                                              *tokenizer_digest(*loaded), tokenizer_count(*loaded)});
 }
@@ -202,65 +203,66 @@ static bool may_have_own_tokenizer(const struct text_digests *own)
 
 /* Sets the identity in `text`, whose other digests are set, and spares the first request a parse.
  */
-static const struct known_tokenizer *identify_imported(struct library *library, const char *folder,
+static const struct known_tokenizer *identify_imported(struct content_table *contents,
+                                                       const char *folder,
                                                        const struct file_list *files,
                                                        struct text_digests *text, struct error *err)
 {
     struct tokenizer *loaded = NULL;
-    pthread_mutex_lock(&library->loading_text);
+    pthread_mutex_lock(&contents->loading_text);
     const struct known_tokenizer *known =
-        identify(library, folder, digest_tokenizer_files(files), &loaded, err);
+        identify(contents, folder, digest_tokenizer_files(files), &loaded, err);
     if (known) {
         text->tokenizer = known->identity;
-        struct text_digests own = own_text_beyond_base(library, text);
+        struct text_digests own = own_text_beyond_base(contents, text);
         struct known_tokenizer entry = *known;
-        if (key_of_version(&own, folder, &entry.key, err))
-            remember(library, entry);
+        if (key_of_content(&own, folder, &entry.key, err))
+            remember(contents, entry);
         else
             known = NULL;
     }
-    pthread_mutex_unlock(&library->loading_text);
+    pthread_mutex_unlock(&contents->loading_text);
     tokenizer_free(loaded);
     return known;
 }
 
-static bool check_tokenizer(struct library *library, const char *folder,
-                            const struct file_list *files, struct content *content,
+static bool check_tokenizer(struct content_table *contents, const char *folder,
+                            const struct file_list *files, struct binding *binding,
                             struct error *err)
 {
-    const struct tokenizer *base = library->base.text.tokenizer;
+    const struct tokenizer *base = contents->base.text.tokenizer;
     const struct known_tokenizer *known =
-        identify_imported(library, folder, files, &content->row.text, err);
-    if (!known || digest_equal(&known->digest, &content->tokenizer))
+        identify_imported(contents, folder, files, &binding->row.text, err);
+    if (!known || digest_equal(&known->digest, &binding->tokenizer))
         return known;
-    struct text_digests own = own_text_beyond_base(library, &content->row.text);
+    struct text_digests own = own_text_beyond_base(contents, &binding->row.text);
     if (!may_have_own_tokenizer(&own))
         return !exists_in_folder((void *)folder, ADDED_TOKENS_FILE) ||
                fail(err, ERR_UNSUPPORTED,
                     "its tokenizer differs from the base's only by " ADDED_TOKENS_FILE
                     ": load the tokenizer with transformers and save it again");
 
-    content->tokenizer = known->digest;
+    binding->tokenizer = known->digest;
     if (base)
-        json_array_append_new(content->warnings,
+        json_array_append_new(binding->warnings,
                               json_sprintf("its tokenizer differs from the base's (%u tokens "
                                            "against %u), and its requests will use its own",
                                            known->count, tokenizer_count(base)));
-    if (known->count > content->row.vocab)
-        json_array_append_new(content->warnings,
+    if (known->count > binding->row.vocab)
+        json_array_append_new(binding->warnings,
                               json_sprintf("its tokenizer has %u tokens but its embedding only "
                                            "%u rows; prompts with the others will be refused",
-                                           known->count, content->row.vocab));
+                                           known->count, binding->row.vocab));
     return true;
 }
 
-static bool check_chat(struct library *library, const char *folder, json_t *warnings,
+static bool check_chat(struct content_table *contents, const char *folder, json_t *warnings,
                        struct error *err)
 {
     struct chat *chat = NULL;
-    if (!chat_load(folder, library->base.text.chat, &chat, err))
+    if (!chat_load(folder, contents->base.text.chat, &chat, err))
         return false;
-    const struct chat *base = library->base.text.chat;
+    const struct chat *base = contents->base.text.chat;
     bool ok = !chat_has_blank_template(chat) || (base && chat_has_blank_template(base)) ||
               fail(err, ERR_INVALID,
                    "its chat template is empty: copy the template again, or delete "
@@ -274,36 +276,36 @@ static bool check_chat(struct library *library, const char *folder, json_t *warn
     return ok;
 }
 
-bool own_text_check(struct library *library, const char *folder, const struct file_list *files,
-                    struct content *content, struct error *err)
+bool own_text_check(struct content_table *contents, const char *folder,
+                    const struct file_list *files, struct binding *binding, struct error *err)
 {
-    struct text_digests *text = &content->row.text;
+    struct text_digests *text = &binding->row.text;
     *text = (struct text_digests){0};
-    content->tokenizer = digest_or_zeros(library->base.text.tokenizer);
-    if (!digest_end_tokens(folder, content->row.vocab, &text->end_tokens, err) ||
+    binding->tokenizer = digest_or_zeros(contents->base.text.tokenizer);
+    if (!digest_end_tokens(folder, binding->row.vocab, &text->end_tokens, err) ||
         !digest_chat(folder, &text->chat, err))
         return false;
     if (tokenizer_exists(folder)) {
-        if (!check_tokenizer(library, folder, files, content, err))
+        if (!check_tokenizer(contents, folder, files, binding, err))
             return false;
-    } else if (content->row.vocab > library->base.config->shape.vocab) {
-        json_array_append_new(content->warnings,
+    } else if (binding->row.vocab > contents->base.config->shape.vocab) {
+        json_array_append_new(binding->warnings,
                               json_string("it adds tokens but has no tokenizer, so they "
                                           "have no text; save the tokenizer beside it"));
     }
-    struct text_digests own = own_text_beyond_base(library, text);
-    return !digest_is_set(&own.chat) || check_chat(library, folder, content->warnings, err);
+    struct text_digests own = own_text_beyond_base(contents, text);
+    return !digest_is_set(&own.chat) || check_chat(contents, folder, binding->warnings, err);
 }
 
-void own_text_compare(struct content *content, struct version *live, uint32_t number)
+void own_text_compare(struct binding *binding, struct content *live, uint32_t number)
 {
     struct model_text text;
     struct error unused;
-    if (!version_text(live, &text, &unused))
+    if (!content_text(live, &text, &unused))
         return;
     struct digest before = digest_or_zeros(text.tokenizer);
-    if (!digest_equal(&before, &content->tokenizer))
-        json_array_append_new(content->warnings,
+    if (!digest_equal(&before, &binding->tokenizer))
+        json_array_append_new(binding->warnings,
                               json_sprintf("its tokenizer differs from that of version %u, so the "
                                            "same prompt may give other tokens",
                                            number));
@@ -314,29 +316,29 @@ static struct digest unless_equal(const struct digest *digest, const struct dige
     return digest_equal(digest, other) ? (struct digest){0} : *digest;
 }
 
-struct text_digests own_text_beyond_base(const struct library *library,
+struct text_digests own_text_beyond_base(const struct content_table *contents,
                                          const struct text_digests *text)
 {
     return (struct text_digests){
-        unless_equal(&text->tokenizer, &library->base_text.tokenizer),
-        unless_equal(&text->chat, &library->base_text.chat),
-        unless_equal(&text->end_tokens, &library->base_text.end_tokens),
+        unless_equal(&text->tokenizer, &contents->base_text.tokenizer),
+        unless_equal(&text->chat, &contents->base_text.chat),
+        unless_equal(&text->end_tokens, &contents->base_text.end_tokens),
     };
 }
 
 /* ---- Loading */
 
 /* Uses the tokenizer with this digest that is in memory, or else takes *loaded or loads it. */
-static bool share_tokenizer(struct shelved *shelved, const char *folder,
+static bool share_tokenizer(struct content_internals *internals, const char *folder,
                             const struct digest *digest, struct tokenizer **loaded,
                             struct error *err)
 {
-    struct library *library = shelved->library;
-    pthread_mutex_lock(&library->lock);
-    struct shared_tokenizer *shared = table_get(&library->tokenizers, digest, sizeof *digest);
+    struct content_table *contents = internals->contents;
+    pthread_mutex_lock(&contents->lock);
+    struct shared_tokenizer *shared = table_get(&contents->tokenizers, digest, sizeof *digest);
     if (shared)
         shared->users++;
-    pthread_mutex_unlock(&library->lock);
+    pthread_mutex_unlock(&contents->lock);
 
     if (!shared) {
         if (!*loaded && !tokenizer_load(folder, loaded, err))
@@ -344,26 +346,27 @@ static bool share_tokenizer(struct shelved *shelved, const char *folder,
         shared = xmalloc(sizeof *shared);
         *shared = (struct shared_tokenizer){*digest, *loaded, 1};
         *loaded = NULL;
-        pthread_mutex_lock(&library->lock);
-        table_put(&library->tokenizers, &shared->digest, sizeof *digest, shared);
-        pthread_mutex_unlock(&library->lock);
+        pthread_mutex_lock(&contents->lock);
+        table_put(&contents->tokenizers, &shared->digest, sizeof *digest, shared);
+        pthread_mutex_unlock(&contents->lock);
     }
-    shelved->tokenizer = shared;
-    shelved->text.tokenizer = shared->tokenizer;
+    internals->tokenizer = shared;
+    internals->text.tokenizer = shared->tokenizer;
     return true;
 }
 
-static bool choose_tokenizer(struct shelved *shelved, const char *folder, struct error *err)
+static bool choose_tokenizer(struct content_internals *internals, const char *folder,
+                             struct error *err)
 {
-    if (!may_have_own_tokenizer(&shelved->own) || !tokenizer_exists(folder))
+    if (!may_have_own_tokenizer(&internals->own) || !tokenizer_exists(folder))
         return true;
-    struct digest key, base = digest_or_zeros(shelved->library->base.text.tokenizer);
-    if (!key_of_version(&shelved->own, folder, &key, err))
+    struct digest key, base = digest_or_zeros(internals->contents->base.text.tokenizer);
+    if (!key_of_content(&internals->own, folder, &key, err))
         return false;
     struct tokenizer *loaded = NULL;
-    const struct known_tokenizer *known = identify(shelved->library, folder, key, &loaded, err);
+    const struct known_tokenizer *known = identify(internals->contents, folder, key, &loaded, err);
     bool ok = known && (digest_equal(&known->digest, &base) ||
-                        share_tokenizer(shelved, folder, &known->digest, &loaded, err));
+                        share_tokenizer(internals, folder, &known->digest, &loaded, err));
     tokenizer_free(loaded);
     return ok;
 }
@@ -377,59 +380,59 @@ void model_text_add_chat_end(struct model_text *text)
         add_end_token(text, id);
 }
 
-static bool load_text(struct shelved *shelved, struct error *err)
+static bool load_text(struct content_internals *internals, struct error *err)
 {
-    struct library *library = shelved->library;
-    const struct text_digests *own = &shelved->own;
-    char *view = blobs_view(library->store, &shelved->version.digest, VERIFY_TEXT, NULL, err);
-    shelved->text = library->base.text;
-    bool ok = view && choose_tokenizer(shelved, view, err) &&
+    struct content_table *contents = internals->contents;
+    const struct text_digests *own = &internals->own;
+    char *view = blobs_view(contents->store, &internals->content.digest, VERIFY_TEXT, NULL, err);
+    internals->text = contents->base.text;
+    bool ok = view && choose_tokenizer(internals, view, err) &&
               (!digest_is_set(&own->end_tokens) ||
-               read_end_tokens(view, shelved->version.vocab, &shelved->text, err)) &&
+               read_end_tokens(view, internals->content.vocab, &internals->text, err)) &&
               (!digest_is_set(&own->chat) ||
-               chat_load(view, library->base.text.chat, &shelved->chat, err));
+               chat_load(view, contents->base.text.chat, &internals->chat, err));
     store_discard(view);
     if (!ok) {
-        own_text_unload(shelved);
-        return fail_context(err, "%s", shelved->version.label);
+        own_text_unload(internals);
+        return fail_context(err, "%s", internals->content.label);
     }
-    if (shelved->chat)
-        shelved->text.chat = shelved->chat;
-    model_text_add_chat_end(&shelved->text);
-    shelved->text_loaded = true;
+    if (internals->chat)
+        internals->text.chat = internals->chat;
+    model_text_add_chat_end(&internals->text);
+    internals->text_loaded = true;
     return true;
 }
 
-bool version_text(struct version *version, struct model_text *out, struct error *err)
+bool content_text(struct content *content, struct model_text *out, struct error *err)
 {
-    struct shelved *shelved = shelved_of(version);
-    struct library *library = shelved->library;
-    if (version->own_text && !shelved->text_loaded) {
-        pthread_mutex_lock(&library->loading_text);
-        bool ok = shelved->text_loaded || load_text(shelved, err);
-        pthread_mutex_unlock(&library->loading_text);
+    struct content_internals *internals = internals_of(content);
+    struct content_table *contents = internals->contents;
+    if (content->own_text && !internals->text_loaded) {
+        pthread_mutex_lock(&contents->loading_text);
+        bool ok = internals->text_loaded || load_text(internals, err);
+        pthread_mutex_unlock(&contents->loading_text);
         if (!ok)
             return false;
     }
-    *out = version->own_text ? shelved->text : library->base.text;
+    *out = content->own_text ? internals->text : contents->base.text;
     return true;
 }
 
-void own_text_unload(struct shelved *shelved)
+void own_text_unload(struct content_internals *internals)
 {
-    struct library *library = shelved->library;
-    struct shared_tokenizer *shared = shelved->tokenizer;
-    chat_free(shelved->chat);
-    shelved->chat = NULL;
-    shelved->tokenizer = NULL;
+    struct content_table *contents = internals->contents;
+    struct shared_tokenizer *shared = internals->tokenizer;
+    chat_free(internals->chat);
+    internals->chat = NULL;
+    internals->tokenizer = NULL;
     if (!shared)
         return;
 
-    pthread_mutex_lock(&library->lock);
+    pthread_mutex_lock(&contents->lock);
     bool last = --shared->users == 0;
     if (last)
-        table_remove(&library->tokenizers, &shared->digest, sizeof shared->digest);
-    pthread_mutex_unlock(&library->lock);
+        table_remove(&contents->tokenizers, &shared->digest, sizeof shared->digest);
+    pthread_mutex_unlock(&contents->lock);
     if (last) {
         tokenizer_free(shared->tokenizer);
         free(shared);

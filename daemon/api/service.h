@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "adapters/version.h"
+#include "adapters/content.h"
 #include "api/generation/input/defaults.h"
 #include "base/json/json.h"
 #include "engine/planning/layout.h"
@@ -26,7 +26,7 @@ struct service {
     struct grammar_cache *grammars;
     struct store *store;
     struct history *history;
-    struct registry *registry;
+    struct catalog *catalog;
     struct host_cache *host_cache;
     struct admin *admin;
     struct metrics *metrics;

@@ -86,8 +86,8 @@ static struct engine_config configure(const struct startup *startup,
         .max_queue_us = (int64_t)(options->max_queue_time_s * 1e6),
         .draft_tokens = options->speculative_ngram,
     };
-    for (uint32_t rank = 0; rank < startup->service.layout.shard_count; rank++)
-        config.ordinals[rank] = replica->devices[rank].ordinal;
+    for (uint32_t shard = 0; shard < startup->service.layout.shard_count; shard++)
+        config.ordinals[shard] = replica->devices[shard].ordinal;
     memcpy(config.setup.folder, startup->snapshot.folder, sizeof config.setup.folder);
     config.setup.checksum = startup->service.base.checksum;
     config.setup.dummy_weights = options->load_format == LOAD_DUMMY;

@@ -55,12 +55,12 @@ static void put_figures(json_t *object, const struct figure *figures, size_t cou
         json_object_set_new(object, figures[i].key, json_integer((json_int_t)figures[i].value));
 }
 
-static json_t *device_json(const struct replica_plan *replica, uint32_t rank)
+static json_t *device_json(const struct replica_plan *replica, uint32_t shard)
 {
     const struct memory_plan *plan = &replica->memory;
     const struct figure figures[] = {
-        {"shard", rank},
-        {"device_memory", replica->devices[rank].memory_bytes},
+        {"shard", shard},
+        {"device_memory", replica->devices[shard].memory_bytes},
         {"budget", plan->budget_bytes},
         {"weights", plan->weight_bytes},
         {"workspace", plan->workspace_bytes},
@@ -71,7 +71,7 @@ static json_t *device_json(const struct replica_plan *replica, uint32_t rank)
         {"adapters", plan->adapter_count},
     };
     json_t *device =
-        json_pack("{s:s, s:s}", "device", replica->devices[rank].name, "replica", replica->name);
+        json_pack("{s:s, s:s}", "device", replica->devices[shard].name, "replica", replica->name);
     put_figures(device, figures, COUNT_OF(figures));
     return device;
 }
@@ -110,8 +110,8 @@ static json_t *plan_json(const struct options *options, const struct model_confi
     put_figures(report, figures, COUNT_OF(figures));
     json_t *devices = json_array();
     for (uint32_t i = 0; i < layout->replica_count; i++)
-        for (uint32_t rank = 0; rank < layout->shard_count; rank++)
-            json_array_append_new(devices, device_json(&layout->replicas[i], rank));
+        for (uint32_t shard = 0; shard < layout->shard_count; shard++)
+            json_array_append_new(devices, device_json(&layout->replicas[i], shard));
     json_object_set_new(report, "layout", devices);
     return report;
 }

@@ -12,7 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "adapters/registry/registry.h"
+#include "adapters/catalog/catalog.h"
 #include "api/api.h"
 #include "api/http/sockets.h"
 #include "app/service_manager.h"
@@ -187,7 +187,7 @@ static void serve_until_signal(struct daemon *daemon)
     daemon->api->access.keys = service->keys;
     log_info("ready in %.1f s on %s: %s with %zu adapters",
              (double)(clock_wall_ms() - service->started_ms) / 1000, daemon->options->socket,
-             service->base.served_name, registry_count(service->registry));
+             service->base.served_name, catalog_count(service->catalog));
     history_event(service->history, EVENT_DAEMON, NULL, NULL, "Started lorad %s", LORAD_VERSION);
     service_manager_notify("READY=1");
     while (!daemon->signals)

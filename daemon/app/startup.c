@@ -186,7 +186,7 @@ static void import_module(void *context, size_t index)
     };
     struct import_result result;
     struct error err;
-    if (import_adapter(startup->service.registry, &request, &result, &err)) {
+    if (import_adapter(startup->service.catalog, &request, &result, &err)) {
         if (result.removed)
             log_info("adapter %s: the version that --lora-modules gives was removed, and stays so",
                      name);
@@ -217,7 +217,7 @@ static bool record_pins(const struct startup *startup, struct error *err)
 {
     const struct text_list *pins = &startup->options->pins;
     for (size_t i = 0; i < pins->count; i++)
-        if (!registry_set_pinned(startup->service.registry, pins->items[i], true, ANY_VERSION, err))
+        if (!catalog_set_pinned(startup->service.catalog, pins->items[i], true, ANY_VERSION, err))
             return fail_context(err, "--pin");
     return true;
 }
@@ -225,7 +225,7 @@ static bool record_pins(const struct startup *startup, struct error *err)
 /* Only a running daemon can rebase, promote or enable it. Its requests are refused until then. */
 static bool check_default_adapter(const struct service *service, struct error *err)
 {
-    if (!service->default_adapter || registry_check_default(service->registry, err))
+    if (!service->default_adapter || catalog_check_default(service->catalog, err))
         return true;
     if (err->code != ERR_CONFLICT)
         return fail_context(err, "--default-adapter");
@@ -239,10 +239,10 @@ static bool open_catalog(struct startup *startup, struct error *err)
 {
     const struct options *options = startup->options;
     struct service *service = &startup->service;
-    struct registry_limits limits = {options->keep_versions, options->store_bytes,
-                                     options->default_adapter};
-    if (!registry_open(service->store, &service->base, limits, service->history, &service->registry,
-                       err))
+    struct catalog_limits limits = {options->keep_versions, options->store_bytes,
+                                    options->default_adapter};
+    if (!catalog_open(service->store, &service->base, limits, service->history, &service->catalog,
+                      err))
         return false;
     service->metrics = metrics_new();
     service->admin = admin_new(service);
@@ -250,7 +250,7 @@ static bool open_catalog(struct startup *startup, struct error *err)
     service->auto_import = options->auto_import;
     service->default_adapter = options->default_adapter;
     service->grants = grants_new();
-    service->blends = blends_new(service->registry);
+    service->blends = blends_new(service->catalog);
     return keys_open(service->store, &service->keys, err);
 }
 
@@ -299,7 +299,7 @@ void startup_free(struct startup *startup)
     keys_close(service->keys);
     grants_free(service->grants);
     blends_free(service->blends);
-    registry_close(service->registry);
+    catalog_close(service->catalog);
     history_close(service->history);
     store_close(service->store);
     layout_free(&service->layout);

@@ -10,8 +10,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "adapters/content.h"
 #include "adapters/host_cache/host_cache.h"
-#include "adapters/version.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "engine/scheduler/orders.h"
@@ -25,14 +25,14 @@
 
 /* ---- The scheduler's hooks, called with the lock held */
 
-static void on_retain(struct version *version)
+static void on_retain(struct content *content)
 {
-    version_hold(version);
+    content_hold(content);
 }
 
-static unsigned role_of(const struct version *version)
+static unsigned role_of(const struct content *content)
 {
-    return version_role(version);
+    return content_role(content);
 }
 
 static void on_load(void *context, struct resident *resident)
@@ -44,7 +44,7 @@ static void on_load(void *context, struct resident *resident)
 static bool on_prefetch(void *context, const struct resident *resident)
 {
     const struct engine *engine = context;
-    return host_cache_prefetch(engine->config.host_cache, resident->facts.version);
+    return host_cache_prefetch(engine->config.host_cache, resident->facts.content);
 }
 
 static void on_evicted(void *context, const struct resident *resident, enum eviction_reason reason)
@@ -57,7 +57,7 @@ static void on_evicted(void *context, const struct resident *resident, enum evic
         [EVICTED_WITH_WORKER] = "when its worker died",
     };
     const struct engine_config *config = &((struct engine *)context)->config;
-    history_event(config->history, EVENT_EVICT, resident->facts.version, config->device_name,
+    history_event(config->history, EVENT_EVICT, resident->facts.content, config->device_name,
                   "Evicted from %s %s, after %.1f s idle", config->device_name, reasons[reason],
                   (double)(clock_now_us() - resident->used_us) / 1e6);
 }
@@ -111,7 +111,7 @@ static void init_scheduler(struct engine *engine)
         settings.draft_rows =
             config->setup.device.kind == DEVICE_CUDA ? GPU_DRAFT_ROWS : CPU_DRAFT_ROWS;
     struct scheduler_hooks hooks = {
-        .residency = {engine, on_retain, version_release, on_load, on_prefetch, on_evicted,
+        .residency = {engine, on_retain, content_release, on_load, on_prefetch, on_evicted,
                       role_of},
         .report = on_report,
         .order_done = on_order_done,
@@ -255,16 +255,16 @@ uint32_t engine_context_length(struct engine *engine)
 
 /* ---- Requests */
 
-static struct version_facts facts_of(const struct engine *engine, struct version *version)
+static struct content_facts facts_of(const struct engine *engine, struct content *content)
 {
-    return (struct version_facts){
-        .version = version,
-        .name = version->label,
-        .digest = version->digest,
-        .pages = version->pages / engine->workers.count,
-        .rank = version->rank,
-        .features = version->features,
-        .vocab = version->vocab,
+    return (struct content_facts){
+        .content = content,
+        .name = content->label,
+        .digest = content->digest,
+        .pages = content->pages / engine->workers.count,
+        .rank = content->rank,
+        .features = content->features,
+        .vocab = content->vocab,
     };
 }
 
@@ -276,11 +276,11 @@ static bool read_terms(const struct engine *engine, const struct request *reques
     for (uint32_t i = 0; i < request->term_count; i++) {
         const struct request_term *term = &request->terms[i];
         if (!isfinite(term->weight))
-            return fail(err, ERR_INVALID, "the weight of %s is not finite", term->version->label);
-        if (term->version->unmixable && (request->term_count > 1 || term->weight != 1))
-            return fail(err, ERR_INVALID, "%s can't be mixed or weighted: %s", term->version->label,
-                        term->version->unmixable);
-        terms[i] = (struct mix_term){facts_of(engine, term->version), term->weight};
+            return fail(err, ERR_INVALID, "the weight of %s is not finite", term->content->label);
+        if (term->content->unmixable && (request->term_count > 1 || term->weight != 1))
+            return fail(err, ERR_INVALID, "%s can't be mixed or weighted: %s", term->content->label,
+                        term->content->unmixable);
+        terms[i] = (struct mix_term){facts_of(engine, term->content), term->weight};
     }
     return true;
 }
@@ -376,7 +376,7 @@ void engine_command(struct engine *engine, const struct engine_command *command,
     } else if (command->kind == ENGINE_SET_FRACTION) {
         orders_add(&engine->scheduler, &order, NULL);
     } else {
-        struct version_facts facts = facts_of(engine, command->version);
+        struct content_facts facts = facts_of(engine, command->content);
         orders_add(&engine->scheduler, &order, &facts);
     }
     unlock_and_wake(engine);

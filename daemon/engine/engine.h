@@ -1,4 +1,4 @@
-/* engine.h - one device, or one group of ranks, at work: its workers, its pool and its requests.
+/* engine.h - one device, or one group of shards, at work: its workers, its pool and its requests.
  *
  * Every function may be called from any thread, and only those that say so block. Listeners are
  * called from mailbox_deliver, never from inside these functions.
@@ -26,8 +26,8 @@ struct swap_latencies;
 struct engine_config {
     const char *device_name; /* "cuda:0", for logs and the history */
     const char *worker_path;
-    struct worker_setup setup;     /* rank 0's, whose device.ranks is the number of workers */
-    uint32_t ordinals[MAX_SHARDS]; /* each rank's device, when there are several ranks */
+    struct worker_setup setup;     /* shard 0's, whose device.ranks is the number of workers */
+    uint32_t ordinals[MAX_SHARDS]; /* each shard's device, when there are several shards */
     bool context_adjustable; /* lower setup's context to what the pool holds, rather than fail */
     struct mailbox *mailbox;
     struct host_cache *host_cache;
@@ -99,7 +99,7 @@ enum engine_command_kind {
 
 struct engine_command {
     enum engine_command_kind kind;
-    struct version *version; /* the engine takes its own reference */
+    struct content *content; /* the engine takes its own reference */
     double fraction;
     int64_t timeout_us; /* then ERR_TIMEOUT: a pin is undone, an eviction or a fraction goes on */
 };
@@ -119,7 +119,7 @@ void engine_raw_status(struct engine *engine, struct engine_status *out,
 
 struct memory_status engine_memory(struct engine *engine);
 
-/* What idle versions with no role take of the pools of all ranks. */
+/* What idle versions with no role take of the pools of all shards. */
 uint64_t engine_no_role_bytes(struct engine *engine);
 
 /* False when the version is neither on the device nor on its way. */

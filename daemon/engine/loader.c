@@ -37,9 +37,9 @@ struct load {
     uint32_t deaths;
 };
 
-static struct version *version_of(const struct load *load)
+static struct content *version_of(const struct load *load)
 {
-    return load->resident->facts.version;
+    return load->resident->facts.content;
 }
 
 void loader_init(struct loader *loader, const struct engine_config *config,
@@ -125,10 +125,10 @@ static void start_over(struct load_list *list, struct load *load)
 
 /* ---- Disk to host */
 
-static void on_host_answer(void *context, struct version *version, const uint32_t *pages,
+static void on_host_answer(void *context, struct content *content, const uint32_t *pages,
                            const struct error *err)
 {
-    (void)version;
+    (void)content;
     struct load *load = context;
     struct loader *loader = load->loader;
     pthread_mutex_lock(&loader->answer_lock);
@@ -201,15 +201,15 @@ static void add_page(struct copy_order *order, uint32_t from, uint32_t to)
         order->runs[order->run_count++] = (struct page_run){from, to, 1};
 }
 
-/* Each rank's order covers the same pages. Their slices follow one another in the host's list. */
-static void fill_orders(struct copy_order *orders, uint32_t ranks, struct load *load)
+/* Each shard's order covers the same pages. Their slices follow one another in the host's list. */
+static void fill_orders(struct copy_order *orders, uint32_t shards, struct load *load)
 {
     uint32_t pages = load->resident->facts.pages;
     for (bool full = false; !full && load->sent_pages < pages; load->sent_pages++)
-        for (uint32_t rank = 0; rank < ranks; rank++) {
-            add_page(&orders[rank], load->host_pages[rank * pages + load->sent_pages],
+        for (uint32_t shard = 0; shard < shards; shard++) {
+            add_page(&orders[shard], load->host_pages[shard * pages + load->sent_pages],
                      load->resident->pages[load->sent_pages]);
-            full |= orders[rank].run_count == COPY_ORDER_RUNS;
+            full |= orders[shard].run_count == COPY_ORDER_RUNS;
         }
 }
 
@@ -217,8 +217,8 @@ static void fill_orders(struct copy_order *orders, uint32_t ranks, struct load *
 static bool send_orders(struct loader *loader, struct load *load, int64_t now_us, struct error *err)
 {
     struct copy_order orders[MAX_SHARDS];
-    for (uint32_t rank = 0; rank < loader->workers->count; rank++)
-        orders[rank] = (struct copy_order){.lock_bytes = loader->lock_bytes};
+    for (uint32_t shard = 0; shard < loader->workers->count; shard++)
+        orders[shard] = (struct copy_order){.lock_bytes = loader->lock_bytes};
     if (load)
         fill_orders(orders, loader->workers->count, load);
     if (loader->unanswered++ == 0)
@@ -274,18 +274,18 @@ static void finish_load(struct loader *loader, struct load *load, int64_t now_us
     residency_loaded(&loader->scheduler->residency, resident, now_us);
 }
 
-bool loader_receive(struct loader *loader, uint32_t rank, int64_t now_us, struct error *err)
+bool loader_receive(struct loader *loader, uint32_t shard, int64_t now_us, struct error *err)
 {
     struct worker_reply reply;
-    if (!worker_group_receive_copy(loader->workers, rank, &reply, err))
+    if (!worker_group_receive_copy(loader->workers, shard, &reply, err))
         return false;
     if (loader->unanswered == 0)
         return fail(err, ERR_INTERNAL, "the worker answered a copy that it was not given");
-    loader->slowest_us = MAX(loader->ranks_done ? loader->slowest_us : 0, reply.duration_us);
-    loader->ranks_done |= 1U << rank;
-    if (!all_ranks(loader->workers, loader->ranks_done))
+    loader->slowest_us = MAX(loader->shards_done ? loader->slowest_us : 0, reply.duration_us);
+    loader->shards_done |= 1U << shard;
+    if (!all_shards(loader->workers, loader->shards_done))
         return true;
-    loader->ranks_done = 0;
+    loader->shards_done = 0;
     loader->unanswered--;
     loader->progress_us = now_us;
     if (loader->only_told) {
@@ -307,7 +307,7 @@ void loader_lose_worker(struct loader *loader, const struct error *why, int64_t 
         next = TAILQ_NEXT(load, link);
         start_over(&loader->copying, load);
     }
-    loader->unanswered = loader->ranks_done = 0;
+    loader->unanswered = loader->shards_done = 0;
     loader->lock_bytes = 0;
     loader->only_told = false;
     if (hopeless)

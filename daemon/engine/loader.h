@@ -1,5 +1,5 @@
 /* loader.h - carries out the scheduler's loads: from the host cache, through the worker, into the
- * pages that residency set aside. Loads outlive a worker, and start over with the next. Each rank
+ * pages that residency set aside. Loads outlive a worker, and start over with the next. Each shard
  * copies its own slice, and a load ends only when all have.
  *
  * Only the engine's thread calls in, with the engine's lock held.
@@ -28,7 +28,7 @@ struct loader {
     struct load_list reading; /* asked */
     struct load_list copying; /* held in the host cache, in the order of their copies */
     uint32_t unanswered;      /* copy orders */
-    uint32_t ranks_done;      /* a bit for each that has answered the oldest of them */
+    uint32_t shards_done;     /* a bit for each that has answered the oldest of them */
     int64_t slowest_us;       /* of those answers */
     int64_t progress_us;      /* when the worker last answered one, or was given the first */
     uint64_t lock_bytes;      /* as the worker was last told */
@@ -52,12 +52,12 @@ bool loader_read(struct loader *loader, int64_t now_us);
 
 /* These two return false when the worker is lost. Receive when a copy socket is readable. */
 bool loader_send(struct loader *loader, int64_t now_us, struct error *err);
-bool loader_receive(struct loader *loader, uint32_t rank, int64_t now_us, struct error *err);
+bool loader_receive(struct loader *loader, uint32_t shard, int64_t now_us, struct error *err);
 
-/* A rank that is ahead goes on copying, and its answers wait in its socket. */
-static inline bool loader_listens_to(const struct loader *loader, uint32_t rank)
+/* A shard that is ahead goes on copying, and its answers wait in its socket. */
+static inline bool loader_listens_to(const struct loader *loader, uint32_t shard)
 {
-    return !(loader->ranks_done >> rank & 1);
+    return !(loader->shards_done >> shard & 1);
 }
 
 void loader_lose_worker(struct loader *loader, const struct error *why, int64_t now_us);

@@ -16,10 +16,10 @@
 #define REQUEST_ID_BYTES 128
 #define TENANT_BYTES 64
 
-struct version;
+struct content;
 
 struct request_term {
-    struct version *version;
+    struct content *content;
     float weight;
 };
 

@@ -52,7 +52,7 @@ void engine_raw_status(struct engine *engine, struct engine_status *out,
     const struct scheduler *scheduler = &engine->scheduler;
     pthread_mutex_lock(&engine->lock);
     *out = (struct engine_status){
-        .ranks = engine->workers.count,
+        .shards = engine->workers.count,
         .step_us = engine->all_steps_us,
         .exchange_us = engine->all_exchanges_us,
         .restarts = engine->restarts,
@@ -62,9 +62,9 @@ void engine_raw_status(struct engine *engine, struct engine_status *out,
         .waiting = scheduler->queue.count,
         .totals = scheduler->totals,
     };
-    for (uint32_t rank = 0; engine->phase != WORKER_DYING && rank < out->ranks; rank++)
-        out->rank_pids[rank] = engine->workers.ranks[rank].pid;
-    out->pid = out->rank_pids[0];
+    for (uint32_t shard = 0; engine->phase != WORKER_DYING && shard < out->shards; shard++)
+        out->shard_pids[shard] = engine->workers.shards[shard].pid;
+    out->pid = out->shard_pids[0];
     out->totals.evictions = scheduler->residency.evictions;
     int64_t now_us = clock_now_us();
     const struct sequence *sequence;

@@ -41,7 +41,7 @@ enum resident_state {
 const char *wait_cause_name(enum wait_cause cause);
 const char *request_state_name(enum request_state state);
 
-/* Of all ranks together. adapters + kv + cached + free == pool. */
+/* Of all shards together. adapters + kv + cached + free == pool. */
 struct memory_status {
     uint64_t pool_bytes;
     uint64_t adapter_bytes;
@@ -79,11 +79,11 @@ struct wait_status {
 };
 
 struct engine_status {
-    int pid; /* the first rank's worker, or 0 */
-    uint32_t ranks;
-    int rank_pids[MAX_SHARDS];
+    int pid; /* the first shard's worker, or 0 */
+    uint32_t shards;
+    int shard_pids[MAX_SHARDS];
     int64_t step_us;     /* all steps' time in the workers */
-    int64_t exchange_us; /* the part that ranks spent on their sums, where the back end knows it */
+    int64_t exchange_us; /* the part that shards spent on their sums, where the back end knows it */
     uint32_t restarts;
     double adapter_fraction;
     struct memory_status memory;

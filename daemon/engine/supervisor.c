@@ -174,7 +174,7 @@ static bool accept_worker(struct engine *engine, const struct worker_reply *repl
         engine->restarts++;
         engine->scheduler.online = true;
         log_info("%s: a new worker is ready, with pid %d", config->device_name,
-                 engine->workers.ranks[0].pid);
+                 engine->workers.shards[0].pid);
     }
     history_event(config->history, EVENT_WORKER, NULL, config->device_name,
                   "A worker started on %s in %.1f s", config->device_name,
@@ -191,7 +191,7 @@ static bool accept_worker(struct engine *engine, const struct worker_reply *repl
 static bool start_step(struct engine *engine, int64_t now_us, struct error *err)
 {
     struct scheduler *scheduler = &engine->scheduler;
-    if (!scheduler_plan(scheduler, now_us))
+    if (!scheduler_next_step(scheduler, now_us))
         return true;
     enter(engine, WORKER_STEPPING, now_us + engine->config.step_timeout_us);
     batch_write_forward(&scheduler->batch, &engine->step);
@@ -205,10 +205,10 @@ static bool start_step(struct engine *engine, int64_t now_us, struct error *err)
     return true;
 }
 
-static bool receive_reply(struct engine *engine, uint32_t rank, int64_t now_us, struct error *err)
+static bool receive_reply(struct engine *engine, uint32_t shard, int64_t now_us, struct error *err)
 {
     struct worker_reply reply;
-    if (!worker_group_receive_step(&engine->workers, rank, err))
+    if (!worker_group_receive_step(&engine->workers, shard, err))
         return false;
     if (!worker_group_take_reply(&engine->workers, &reply))
         return true;
@@ -227,11 +227,11 @@ static bool receive_reply(struct engine *engine, uint32_t rank, int64_t now_us, 
 
 /* ---- The loop */
 
-/* What the thread waits for: its wake-up, then each rank's step socket and copy socket. */
+/* What the thread waits for: its wake-up, then each shard's step socket and copy socket. */
 #define SOURCE_WAKE 0
-#define SOURCE_STEPS(rank) (1 + 2 * (size_t)(rank))
-#define SOURCE_COPIES(rank) (SOURCE_STEPS(rank) + 1)
-#define SOURCE_COUNT(ranks) SOURCE_STEPS(ranks)
+#define SOURCE_STEPS(shard) (1 + 2 * (size_t)(shard))
+#define SOURCE_COPIES(shard) (SOURCE_STEPS(shard) + 1)
+#define SOURCE_COUNT(shards) SOURCE_STEPS(shards)
 
 static int64_t copy_deadline(const struct engine *engine)
 {
@@ -261,9 +261,9 @@ static bool take_turn(struct engine *engine, const struct pollfd *sources, int64
                       struct error *err)
 {
     struct loader *loader = &engine->loader;
-    for (uint32_t rank = 0; rank < engine->workers.count; rank++)
-        if ((sources[SOURCE_STEPS(rank)].revents && !receive_reply(engine, rank, now_us, err)) ||
-            (sources[SOURCE_COPIES(rank)].revents && !loader_receive(loader, rank, now_us, err)))
+    for (uint32_t shard = 0; shard < engine->workers.count; shard++)
+        if ((sources[SOURCE_STEPS(shard)].revents && !receive_reply(engine, shard, now_us, err)) ||
+            (sources[SOURCE_COPIES(shard)].revents && !loader_receive(loader, shard, now_us, err)))
             return false;
     if (now_us >= copy_deadline(engine))
         return fail(err, ERR_TIMEOUT, "an adapter's copy took more than %g s (--step-timeout)",
@@ -314,12 +314,12 @@ static void wait_for(struct pollfd *sources, nfds_t count, int64_t due_us, int64
 static void await_news(struct engine *engine, struct pollfd *sources)
 {
     sources[SOURCE_WAKE] = (struct pollfd){.fd = engine->wake_descriptor, .events = POLLIN};
-    for (uint32_t rank = 0; rank < engine->workers.count; rank++) {
-        const struct worker_process *worker = &engine->workers.ranks[rank];
+    for (uint32_t shard = 0; shard < engine->workers.count; shard++) {
+        const struct worker_process *worker = &engine->workers.shards[shard];
         /* A starting worker explains its failure on the step socket, so the other's close waits. */
-        bool copies = engine->scheduler.online && loader_listens_to(&engine->loader, rank);
-        sources[SOURCE_STEPS(rank)] = (struct pollfd){.fd = worker->step_socket, .events = POLLIN};
-        sources[SOURCE_COPIES(rank)] =
+        bool copies = engine->scheduler.online && loader_listens_to(&engine->loader, shard);
+        sources[SOURCE_STEPS(shard)] = (struct pollfd){.fd = worker->step_socket, .events = POLLIN};
+        sources[SOURCE_COPIES(shard)] =
             (struct pollfd){.fd = copies ? worker->copy_socket : -1, .events = POLLIN};
     }
     nfds_t count = SOURCE_COUNT(engine->workers.count);

@@ -2,7 +2,7 @@
  *
  * One lock covers the whole engine. The thread holds it except while it waits, and it waits
  * through every step, so callers never wait for one. They only queue work, end requests that are in
- * no step, and read; the thread alone talks to the worker. With several ranks, "the worker" is
+ * no step, and read; the thread alone talks to the worker. With several shards, "the worker" is
  * their whole group.
  */
 #pragma once

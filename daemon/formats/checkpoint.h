@@ -46,7 +46,7 @@ const uint32_t *checkpoint_order(const struct checkpoint *checkpoint, uint32_t m
 void checkpoint_read_codes(const struct checkpoint *checkpoint, uint32_t module, uint32_t first_row,
                            uint32_t rows, struct coded_rows out);
 
-/* Ranks divide an act-order MLP by the sorted columns of its down projection, so that each has
+/* Shards divide an act-order MLP by the sorted columns of its down projection, so that each has
  * whole groups. For its gate, up and down this gives the channel at each place; else NULL. */
 const uint32_t *checkpoint_channel_order(const struct checkpoint *checkpoint, uint32_t module);
 

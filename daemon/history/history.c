@@ -207,35 +207,35 @@ static void enqueue(struct history *history, struct record *record)
 /* ---- Events and memory */
 
 static __attribute__((format(printf, 6, 0))) void
-add_event(struct history *history, enum event_kind kind, const struct version *version,
+add_event(struct history *history, enum event_kind kind, const struct content *content,
           const char *name, const char *device, const char *format, va_list arguments)
 {
     if (!history)
         return;
     char message[1024];
     vsnprintf(message, sizeof message, format, arguments);
-    const char *label = version ? version->label : NULL;
+    const char *label = content ? content->label : NULL;
     char *label_name = label ? xmemdup(label, strcspn(label, "@")) : NULL;
 
     struct record record = {.type = RECORD_EVENT};
     record.event.time_ms = clock_wall_ms();
     record.event.kind = event_names[kind];
     record.event.residency = kind == EVENT_LOAD || kind == EVENT_EVICT;
-    record.event.content = version ? version->digest : (struct digest){0};
+    record.event.content = content ? content->digest : (struct digest){0};
     record.event.subject = keep(&record, label ? label : name);
-    record.event.name = keep(&record, version ? label_name : name);
+    record.event.name = keep(&record, content ? label_name : name);
     record.event.device = keep(&record, device);
     record.event.message = keep(&record, message);
     free(label_name);
     enqueue(history, &record);
 }
 
-void history_event(struct history *history, enum event_kind kind, const struct version *version,
+void history_event(struct history *history, enum event_kind kind, const struct content *content,
                    const char *device, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    add_event(history, kind, version, NULL, device, format, arguments);
+    add_event(history, kind, content, NULL, device, format, arguments);
     va_end(arguments);
 }
 
@@ -275,7 +275,7 @@ static void note_last_swap(void *context, const struct swap_row *swap)
             last->duration_us[stage] = swap->duration_us;
 }
 
-void history_swap(struct history *history, enum swap_stage stage, const struct version *version,
+void history_swap(struct history *history, enum swap_stage stage, const struct content *content,
                   const char *device, int64_t duration_us)
 {
     if (!history)
@@ -284,13 +284,13 @@ void history_swap(struct history *history, enum swap_stage stage, const struct v
         .type = RECORD_SWAP,
         .swap = {.time_ms = clock_wall_ms(),
                  .stage = swap_stage_name(stage),
-                 .content = version->digest,
-                 .size_bytes = version->size_bytes,
+                 .content = content->digest,
+                 .size_bytes = content->size_bytes,
                  .duration_us = duration_us},
     };
-    record.swap.subject = keep(&record, version->label);
+    record.swap.subject = keep(&record, content->label);
     record.swap.device = keep(&record, device);
-    record.swap.passing = version->merged;
+    record.swap.passing = content->merged;
     pthread_mutex_lock(&history->lock);
     if (!record.swap.passing)
         note_last_swap(history, &record.swap);
@@ -298,12 +298,12 @@ void history_swap(struct history *history, enum swap_stage stage, const struct v
     enqueue(history, &record);
 }
 
-int64_t history_last_swap_us(struct history *history, const struct version *version,
+int64_t history_last_swap_us(struct history *history, const struct content *content,
                              enum swap_stage stage)
 {
     pthread_mutex_lock(&history->lock);
     const struct last_swaps *last =
-        table_get(&history->last_swaps, &version->digest, sizeof version->digest);
+        table_get(&history->last_swaps, &content->digest, sizeof content->digest);
     int64_t duration_us = last ? last->duration_us[stage] : -1;
     pthread_mutex_unlock(&history->lock);
     return duration_us;
@@ -417,13 +417,13 @@ json_t *history_events(struct history *history, struct event_filter filter, stru
         history, db_events(db, filter.after_id, filter.name, filter.digest, filter.limit), err);
 }
 
-json_t *history_swaps(struct history *history, enum swap_stage stage, const struct version *version,
+json_t *history_swaps(struct history *history, enum swap_stage stage, const struct content *content,
                       int64_t window_ms, uint32_t slices, struct error *err)
 {
     struct database *db = begin_query(history);
-    const struct digest *content = version ? &version->digest : NULL;
+    const struct digest *digest = content ? &content->digest : NULL;
     return finish_query(history,
-                        swap_summary(db, swap_stage_name(stage), content, window_ms, slices), err);
+                        swap_summary(db, swap_stage_name(stage), digest, window_ms, slices), err);
 }
 
 json_t *history_memory_samples(struct history *history, int64_t window_ms, int64_t step_ms,

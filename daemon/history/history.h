@@ -10,8 +10,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "adapters/content.h"
 #include "adapters/store/store.h"
-#include "adapters/version.h"
 #include "base/error.h"
 #include "base/json/json.h"
 
@@ -27,7 +27,7 @@ void history_close(struct history *history);
 enum event_kind {
     EVENT_LOAD,    /* up a tier */
     EVENT_EVICT,   /* down a tier */
-    EVENT_IMPORT,  /* the registry records this and the next three itself */
+    EVENT_IMPORT,  /* the catalog records this and the next three itself */
     EVENT_PROMOTE, /* a rollback and a canary too */
     EVENT_REMOVE,
     EVENT_CHANGE, /* pin, disable, rebase, a setting */
@@ -36,9 +36,9 @@ enum event_kind {
     EVENT_FAILURE,
 };
 
-/* The message is a sentence with the cause: "Evicted from cuda:0 to make room for sql@2". `version`
+/* The message is a sentence with the cause: "Evicted from cuda:0 to make room for sql@2". `content`
  * and `device` may be NULL. */
-void history_event(struct history *history, enum event_kind kind, const struct version *version,
+void history_event(struct history *history, enum event_kind kind, const struct content *content,
                    const char *device, const char *format, ...)
     __attribute__((format(printf, 5, 6)));
 
@@ -57,7 +57,7 @@ enum swap_stage {
 /* "disk_to_host", "host_to_device". */
 const char *swap_stage_name(enum swap_stage stage);
 
-void history_swap(struct history *history, enum swap_stage stage, const struct version *version,
+void history_swap(struct history *history, enum swap_stage stage, const struct content *content,
                   const char *device, int64_t duration_us);
 
 /* In bytes. About one a second for each device keeps some hours. */
@@ -92,7 +92,7 @@ void history_forget_content(struct history *history, const struct digest *conten
 struct usage history_usage(struct history *history, const char *name, uint32_t number);
 
 /* Negative without any. */
-int64_t history_last_swap_us(struct history *history, const struct version *version,
+int64_t history_last_swap_us(struct history *history, const struct content *content,
                              enum swap_stage stage);
 
 /* ---- Queries that read the database. They see all that was recorded before the call, and they
@@ -114,7 +114,7 @@ json_t *history_events(struct history *history, struct event_filter filter, stru
  *    "histogram": [{"le_ms", "count"}],     powers of two, up to the slowest
  *    "trend_p99_ms": [...],                 the window in `slices` parts, oldest first
  *    "slowest": [{"time_ms", "subject", "device", "bytes", "ms"}]} */
-json_t *history_swaps(struct history *history, enum swap_stage stage, const struct version *version,
+json_t *history_swaps(struct history *history, enum swap_stage stage, const struct content *content,
                       int64_t window_ms, uint32_t slices, struct error *err);
 
 /* Oldest first, at most one for each device and `step_ms`:

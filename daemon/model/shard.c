@@ -6,21 +6,21 @@
 /* A GPU reads rows 16 bytes at a time. */
 #define GPU_WIDTH_UNIT 8
 
-struct model_shape shard_shape(const struct model_shape *whole, uint32_t ranks)
+struct model_shape shard_shape(const struct model_shape *whole, uint32_t shards)
 {
     struct model_shape shape = *whole;
-    shape.heads /= ranks;
-    shape.kv_heads = MAX(shape.kv_heads / ranks, 1);
-    shape.intermediate /= ranks;
+    shape.heads /= shards;
+    shape.kv_heads = MAX(shape.kv_heads / shards, 1);
+    shape.intermediate /= shards;
     return shape;
 }
 
-/* Slice `rank` of `ranks`, of a range of whole units. Ranks share a unit when there are too few. */
+/* A shard's slice of a range of whole units. Shards share a unit when there are too few. */
 static struct range slice_range(struct range whole, uint32_t unit, struct shard shard)
 {
     uint64_t units = whole.count / unit;
-    return (struct range){units * shard.rank / shard.ranks * unit,
-                          MAX(units / shard.ranks, 1) * unit};
+    return (struct range){units * shard.index / shard.count * unit,
+                          MAX(units / shard.count, 1) * unit};
 }
 
 static uint32_t common_divisor(uint32_t a, uint32_t b)
@@ -49,7 +49,7 @@ struct module_part shard_module(const struct model_config *model, struct shard s
     struct module_part part = {{0, info.inputs}, {0, info.outputs}, .takes_bias = true};
     if (info.quantized)
         part.coding = model->quantization.coding;
-    if (shard.ranks == 1 || module < MODULE_FIRST_LAYER || info.kind != MODULE_LINEAR ||
+    if (shard.count == 1 || module < MODULE_FIRST_LAYER || info.kind != MODULE_LINEAR ||
         info.site == SITE_ROUTER)
         return part;
 
@@ -59,38 +59,38 @@ struct module_part shard_module(const struct model_config *model, struct shard s
         return part;
     }
     part.inputs = slice_range(part.inputs, unit, shard);
-    part.takes_bias = shard.rank == 0;
+    part.takes_bias = shard.index == 0;
 
-    /* Act-order scatters a head's columns over all groups, unevenly, so a rank's are no longer
+    /* Act-order scatters a head's columns over all groups, unevenly, so a shard's are no longer
      * runs that share a scale. An MLP escapes this by taking its channels in down's order. */
     bool scattered = part.coding.permuted && info.site == SITE_O;
     part.coding = scattered ? (struct coding){0} : cut_coding(part.coding, part.inputs.count);
     return part;
 }
 
-uint32_t shard_stacked_outputs(const struct model_config *model, uint32_t ranks, uint32_t module)
+uint32_t shard_stacked_outputs(const struct model_config *model, uint32_t shards, uint32_t module)
 {
     uint32_t outputs = 0;
     do
-        outputs += shard_module(model, (struct shard){0, ranks}, module).outputs.count;
+        outputs += shard_module(model, (struct shard){0, shards}, module).outputs.count;
     while (++module < module_count(&model->shape) && model_module(model, module).stacked);
     return outputs;
 }
 
-bool shard_unpacks_weights(const struct model_config *model, uint32_t ranks)
+bool shard_unpacks_weights(const struct model_config *model, uint32_t shards)
 {
-    return model->quantization.unpacks || (ranks > 1 && model->quantization.coding.permuted);
+    return model->quantization.unpacks || (shards > 1 && model->quantization.coding.permuted);
 }
 
-uint64_t shard_weight_bytes(const struct model_config *model, uint32_t ranks, enum dtype dtype)
+uint64_t shard_weight_bytes(const struct model_config *model, uint32_t shards, enum dtype dtype)
 {
     uint64_t total = 0;
     for (uint32_t module = 0; module < module_count(&model->shape); module++) {
         struct module_info info = model_module(model, module);
         if (info.stacked || (module == MODULE_HEAD && model->tied_head))
             continue;
-        struct module_part part = shard_module(model, (struct shard){0, ranks}, module);
-        uint32_t outputs = shard_stacked_outputs(model, ranks, module);
+        struct module_part part = shard_module(model, (struct shard){0, shards}, module);
+        uint32_t outputs = shard_stacked_outputs(model, shards, module);
         if (info.kind == MODULE_TABLE)
             total += matrix_bytes(part.inputs.count, outputs, dtype);
         if (part.coding.kind != CODES_NONE)
@@ -105,11 +105,11 @@ uint64_t shard_weight_bytes(const struct model_config *model, uint32_t ranks, en
 
 /* ---- Which counts work */
 
-static bool check_groups(const struct model_config *model, enum device_kind kind, uint32_t ranks,
+static bool check_groups(const struct model_config *model, enum device_kind kind, uint32_t shards,
                          struct error *err)
 {
     for (uint32_t module = MODULE_FIRST_LAYER; module < module_count(&model->shape); module++) {
-        struct module_part part = shard_module(model, (struct shard){0, ranks}, module);
+        struct module_part part = shard_module(model, (struct shard){0, shards}, module);
         if (part.coding.group % GROUP_UNIT)
             return fail(err, ERR_UNSUPPORTED,
                         "slices of %u inputs would cut its %s groups of %u finer than %d",
@@ -123,41 +123,41 @@ static bool check_groups(const struct model_config *model, enum device_kind kind
     return true;
 }
 
-static bool divides(const struct model_config *model, enum device_kind kind, uint32_t ranks,
+static bool divides(const struct model_config *model, enum device_kind kind, uint32_t shards,
                     struct error *err)
 {
     const struct model_shape *shape = &model->shape;
-    if (ranks == 1)
+    if (shards == 1)
         return true;
-    if (ranks > MAX_SHARDS)
+    if (shards > MAX_SHARDS)
         return fail(err, ERR_UNSUPPORTED, "the most is %d", MAX_SHARDS);
-    if (shape->heads % ranks)
+    if (shape->heads % shards)
         return fail(err, ERR_UNSUPPORTED, "its %u attention heads don't divide", shape->heads);
-    if (shape->kv_heads % ranks && ranks % shape->kv_heads)
+    if (shape->kv_heads % shards && shards % shape->kv_heads)
         return fail(err, ERR_UNSUPPORTED, "its %u KV heads can be neither divided nor repeated",
                     shape->kv_heads);
-    if (shape->intermediate % ranks)
+    if (shape->intermediate % shards)
         return fail(err, ERR_UNSUPPORTED, "its MLP's width of %u doesn't divide",
                     shape->intermediate);
-    if (kind == DEVICE_CUDA && shape->intermediate / ranks % GPU_WIDTH_UNIT)
+    if (kind == DEVICE_CUDA && shape->intermediate / shards % GPU_WIDTH_UNIT)
         return fail(err, ERR_UNSUPPORTED,
                     "its MLP's slices would be %u wide, and a GPU takes multiples of %d",
-                    shape->intermediate / ranks, GPU_WIDTH_UNIT);
-    return check_groups(model, kind, ranks, err);
+                    shape->intermediate / shards, GPU_WIDTH_UNIT);
+    return check_groups(model, kind, shards, err);
 }
 
-bool shard_check(const struct model_config *model, enum device_kind kind, uint32_t ranks,
+bool shard_check(const struct model_config *model, enum device_kind kind, uint32_t shards,
                  struct error *err)
 {
     struct error why, ignored;
-    if (divides(model, kind, ranks, &why))
+    if (divides(model, kind, shards, &why))
         return true;
     struct buffer counts = {0};
     for (uint32_t count = 1; count <= MAX_SHARDS; count++)
         if (divides(model, kind, count, &ignored))
             buffer_printf(&counts, count == 1 ? "%u" : ", %u", count);
     error_set(err, why.code, "", "the model can't be cut into %u shards: %s; --num-shard can be %s",
-              ranks, why.message, buffer_text(&counts));
+              shards, why.message, buffer_text(&counts));
     buffer_free(&counts);
     return false;
 }

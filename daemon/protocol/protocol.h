@@ -12,8 +12,8 @@
  * and the masks. A worker that replies with an error then exits. It also exits as soon as lorad's
  * end of the sockets closes, whatever it is doing, so it dies with lorad.
  *
- * The ranks of a group share one step's memory, and each gets every command. Their copy orders name
- * the same pages of the pool, and each rank's own slice in the host cache.
+ * The shards of a group share one step's memory, and each gets every command. Their copy orders
+ * name the same pages of the pool, and each shard's own slice in the host cache.
  *
  * With `--list` in place of `--serve`, a worker prints its devices and exits:
  *   {"devices": [{"name": "NVIDIA H100 80GB HBM3", "memory_bytes": 85017493504}]}
@@ -36,7 +36,7 @@ enum worker_descriptor {
     WORKER_COPY_SOCKET,
     WORKER_STEP_MEMORY, /* a memfd of step_memory_bytes() */
     WORKER_HOST_CACHE,  /* a memfd of whole pages, whose size never changes */
-    WORKER_EXCHANGE,    /* a memfd of device_exchange_bytes(); empty without other ranks */
+    WORKER_EXCHANGE,    /* a memfd of device_exchange_bytes(); empty without other shards */
 };
 
 struct worker_setup {
@@ -68,7 +68,7 @@ struct worker_reply {
     struct error error;  /* its code is ERR_NONE on success */
     uint32_t pool_pages; /* to the setup */
     int64_t duration_us; /* of the start, the step or the copy */
-    int64_t exchange_us; /* the part of a step that went to sums with other ranks, if known */
+    int64_t exchange_us; /* the part of a step that went to sums with other shards, if known */
 };
 
 /* Whole messages, blocking. A closed socket is ERR_UNAVAILABLE and raises no signal. */

@@ -195,7 +195,7 @@ bool weights_load(struct device *device, const struct device_config *config,
                                       model->stored_dtype != DTYPE_F32,
                             .err = err};
     out->embedding = load_matrix(&loader, MODULE_EMBEDDING);
-    out->has_logits = shard.rank == 0;
+    out->has_logits = shard.index == 0;
     out->layer_count = model->shape.layers;
     for (uint32_t i = 0; i < out->layer_count; i++)
         load_layer(&loader, i, &out->layers[i]);

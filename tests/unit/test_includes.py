@@ -14,13 +14,13 @@ def test_wrong_directions_and_unlisted_folders_are_named(tmp_path):
     (tmp_path / "docs").mkdir()
     shutil.copy(ROOT / "docs/architecture.md", tmp_path / "docs")
     added = {
-        "daemon/base/up.c": '#include "db/catalog.h"',
+        "daemon/base/up.c": '#include "db/catalog_tables.h"',
         "daemon/engine/relay.h": '#include "history/history.h"',  # allowed, but not to the pool
         "daemon/engine/scheduler/pool.cu": '#include "engine/relay.h"',
         "daemon/text/jinja/sideways.c": '#include "../../hub/hub.h"',
         "daemon/unlisted/new.c": "",
         "kernels/cuda/twin.cu": '#include "kernels/cpu/device.h"',
-        "tui/shortcut.c": "#include <db/catalog.h>",
+        "tui/shortcut.c": "#include <db/catalog_tables.h>",
     }
     for name, text in added.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)

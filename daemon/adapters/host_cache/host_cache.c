@@ -38,7 +38,7 @@ struct waiter {
 
 struct entry {
     struct host_cache *cache;
-    struct version *version; /* held */
+    struct content *content; /* held */
     enum host_state state;
     int64_t since_us;
     uint32_t *pages; /* NULL while in the queue */
@@ -79,9 +79,9 @@ static uint64_t bytes_of(const struct host_cache *cache, uint32_t pages)
     return (uint64_t)pages * cache->page_bytes;
 }
 
-static struct entry *find_entry(struct host_cache *cache, const struct version *version)
+static struct entry *find_entry(struct host_cache *cache, const struct content *content)
 {
-    return table_get(&cache->entries, &version->digest, sizeof version->digest);
+    return table_get(&cache->entries, &content->digest, sizeof content->digest);
 }
 
 static void enter_state(struct entry *entry, enum host_state state)
@@ -93,22 +93,22 @@ static void enter_state(struct entry *entry, enum host_state state)
 /* The entry must be in neither list. */
 static void forget(struct host_cache *cache, struct entry *entry)
 {
-    table_remove(&cache->entries, &entry->version->digest, sizeof(struct digest));
+    table_remove(&cache->entries, &entry->content->digest, sizeof(struct digest));
     if (entry->pages)
-        free_pages_give(&cache->free_pages, entry->version->pages, entry->pages);
+        free_pages_give(&cache->free_pages, entry->content->pages, entry->pages);
     cache->resident -= entry->state == HOST_RESIDENT;
-    version_release(entry->version);
+    content_release(entry->content);
     free(entry->pages);
     free(entry->drop_reason);
     free(entry);
 }
 
-static void call_back(struct waiter *waiter, struct version *version, const uint32_t *pages,
+static void call_back(struct waiter *waiter, struct content *content, const uint32_t *pages,
                       const struct error *err)
 {
     while (waiter) {
         struct waiter *next = waiter->next;
-        waiter->callback(waiter->context, version, pages, err);
+        waiter->callback(waiter->context, content, pages, err);
         free(waiter);
         waiter = next;
     }
@@ -124,16 +124,16 @@ static double uses_at(const struct entry *entry, int64_t now_us)
 static void leave_idle(struct host_cache *cache, struct entry *entry)
 {
     TAILQ_REMOVE(&cache->idle, entry, link);
-    cache->idle_pages -= entry->version->pages;
+    cache->idle_pages -= entry->content->pages;
 }
 
 static struct entry *choose_victim(struct host_cache *cache, int64_t now_us)
 {
     struct entry *victim = NULL, *entry;
-    enum version_role lowest = ROLE_COUNT;
+    enum content_role lowest = ROLE_COUNT;
     int candidates = 0;
     TAILQ_FOREACH (entry, &cache->idle, link) {
-        enum version_role role = version_role(entry->version);
+        enum content_role role = content_role(entry->content);
         if (!victim || role < lowest) {
             victim = entry;
             lowest = role;
@@ -148,12 +148,12 @@ static struct entry *choose_victim(struct host_cache *cache, int64_t now_us)
     return victim;
 }
 
-static void evict_one(struct host_cache *cache, const struct version *newcomer)
+static void evict_one(struct host_cache *cache, const struct content *newcomer)
 {
     int64_t now_us = clock_now_us();
     struct entry *victim = choose_victim(cache, now_us);
     assert(victim);
-    history_event(cache->history, EVENT_EVICT, victim->version, NULL,
+    history_event(cache->history, EVENT_EVICT, victim->content, NULL,
                   "Dropped from the host cache to make room for %s, after %.0f s idle",
                   newcomer->label, (now_us - victim->used_us) / 1e6);
     cache->evictions++;
@@ -166,10 +166,10 @@ static void retire(struct host_cache *cache, struct entry *entry)
 {
     if (!entry->drop_reason) {
         TAILQ_INSERT_TAIL(&cache->idle, entry, link);
-        cache->idle_pages += entry->version->pages;
+        cache->idle_pages += entry->content->pages;
         return;
     }
-    history_event(cache->history, EVENT_EVICT, entry->version, NULL,
+    history_event(cache->history, EVENT_EVICT, entry->content, NULL,
                   "Dropped from the host cache: %s", entry->drop_reason);
     forget(cache, entry);
 }
@@ -198,10 +198,10 @@ static void start_loads(struct host_cache *cache)
 {
     struct entry *entry;
     while (!cache->closing && (entry = TAILQ_FIRST(&cache->queue)) &&
-           entry->version->pages <= cache->free_pages.count + cache->idle_pages) {
-        uint32_t count = entry->version->pages;
+           entry->content->pages <= cache->free_pages.count + cache->idle_pages) {
+        uint32_t count = entry->content->pages;
         while (cache->free_pages.count < count)
-            evict_one(cache, entry->version);
+            evict_one(cache, entry->content);
         TAILQ_REMOVE(&cache->queue, entry, link);
         entry->pages = xcalloc(count, sizeof *entry->pages);
         free_pages_take(&cache->free_pages, count, entry->pages);
@@ -218,24 +218,24 @@ static bool fail_closing(struct error *err)
 
 static bool read_version(struct host_cache *cache, struct entry *entry, struct error *err)
 {
-    struct version *version = entry->version;
+    struct content *content = entry->content;
     int64_t started_us = clock_now_us();
     struct error repacked;
-    if (!copy_load(version, cache->memory, entry->pages, &entry->loaded_bytes, &repacked, err)) {
+    if (!copy_load(content, cache->memory, entry->pages, &entry->loaded_bytes, &repacked, err)) {
         log_error("%s", err->message);
-        history_event(cache->history, EVENT_FAILURE, version, NULL, "Could not load %s",
+        history_event(cache->history, EVENT_FAILURE, content, NULL, "Could not load %s",
                       err->message);
         return false;
     }
     int64_t duration_us = clock_now_us() - started_us;
     if (repacked.code == ERR_CORRUPT)
-        log_warning("%s was packed again: %s", version->label, repacked.message);
-    history_swap(cache->history, SWAP_DISK_TO_HOST, version, NULL, duration_us);
+        log_warning("%s was packed again: %s", content->label, repacked.message);
+    history_swap(cache->history, SWAP_DISK_TO_HOST, content, NULL, duration_us);
     const char *cause = repacked.code == ERR_NOT_FOUND ? "it had no packed copy, as after a restore"
                                                        : repacked.message;
-    history_event(cache->history, EVENT_LOAD, version, NULL,
+    history_event(cache->history, EVENT_LOAD, content, NULL,
                   "Read %s from disk into the host cache in %.1f ms%s%s",
-                  size_text(version->size_bytes).text, duration_us / 1e3,
+                  size_text(content->size_bytes).text, duration_us / 1e3,
                   repacked.code ? ", packing it again: " : "", repacked.code ? cause : "");
     return true;
 }
@@ -253,7 +253,7 @@ static void load(void *context)
 {
     struct entry *entry = context;
     struct host_cache *cache = entry->cache;
-    struct version *version = version_hold(entry->version);
+    struct content *content = content_hold(entry->content);
     const uint32_t *pages = entry->pages;
 
     pthread_mutex_lock(&cache->lock);
@@ -267,7 +267,7 @@ static void load(void *context)
     pthread_mutex_lock(&cache->lock);
     struct waiter *waiters = entry->waiters;
     entry->waiters = NULL;
-    note_outcome(cache, &version->digest, ok || version->merged);
+    note_outcome(cache, &content->digest, ok || content->merged);
     if (ok) {
         enter_state(entry, HOST_RESIDENT);
         cache->resident++;
@@ -282,32 +282,32 @@ static void load(void *context)
     start_loads(cache);
     pthread_mutex_unlock(&cache->lock);
 
-    call_back(waiters, version, ok ? pages : NULL, ok ? NULL : &err);
-    version_release(version);
+    call_back(waiters, content, ok ? pages : NULL, ok ? NULL : &err);
+    content_release(content);
 }
 
 /* ---- Holding */
 
-static bool can_load(const struct host_cache *cache, const struct version *version,
+static bool can_load(const struct host_cache *cache, const struct content *content,
                      struct error *err)
 {
     if (cache->closing)
         return fail_closing(err);
-    if (!version->pages)
-        return fail(err, ERR_CONFLICT, "%s needs `loractl rebase` first", version->label);
-    return version->pages <= cache->page_count ||
+    if (!content->pages)
+        return fail(err, ERR_CONFLICT, "%s needs `loractl rebase` first", content->label);
+    return content->pages <= cache->page_count ||
            fail(err, ERR_TOO_LARGE, "%s takes %s, but the host cache holds %s; raise --host-cache",
-                version->label, size_text(version->size_bytes).text,
+                content->label, size_text(content->size_bytes).text,
                 size_text(bytes_of(cache, cache->page_count)).text);
 }
 
-static struct entry *enqueue(struct host_cache *cache, struct version *version)
+static struct entry *enqueue(struct host_cache *cache, struct content *content)
 {
     struct entry *entry = xcalloc(1, sizeof *entry);
     entry->cache = cache;
-    entry->version = version_hold(version);
+    entry->content = content_hold(content);
     enter_state(entry, HOST_WAITING);
-    table_put(&cache->entries, &version->digest, sizeof version->digest, entry);
+    table_put(&cache->entries, &content->digest, sizeof content->digest, entry);
     TAILQ_INSERT_TAIL(&cache->queue, entry, link);
     return entry;
 }
@@ -319,19 +319,19 @@ static void count_use(struct entry *entry)
     entry->used_us = now_us;
 }
 
-void host_cache_acquire(struct host_cache *cache, struct version *version,
+void host_cache_acquire(struct host_cache *cache, struct content *content,
                         host_cache_callback *callback, void *context)
 {
     struct error err;
     pthread_mutex_lock(&cache->lock);
-    if (!can_load(cache, version, &err)) {
+    if (!can_load(cache, content, &err)) {
         pthread_mutex_unlock(&cache->lock);
-        callback(context, version, NULL, &err);
+        callback(context, content, NULL, &err);
         return;
     }
-    struct entry *entry = find_entry(cache, version);
+    struct entry *entry = find_entry(cache, content);
     if (!entry)
-        entry = enqueue(cache, version);
+        entry = enqueue(cache, content);
     count_use(entry);
 
     const uint32_t *pages = entry->state == HOST_RESIDENT ? entry->pages : NULL;
@@ -348,7 +348,7 @@ void host_cache_acquire(struct host_cache *cache, struct version *version,
     }
     pthread_mutex_unlock(&cache->lock);
     if (pages)
-        callback(context, version, pages, NULL);
+        callback(context, content, pages, NULL);
 }
 
 /* Half of the room and of the loading threads stay for those who are waiting. */
@@ -359,14 +359,14 @@ static bool can_spare_a_load(const struct host_cache *cache, uint32_t pages)
            pages + cache->page_count / 2 <= cache->free_pages.count + cache->idle_pages;
 }
 
-bool host_cache_prefetch(struct host_cache *cache, struct version *version)
+bool host_cache_prefetch(struct host_cache *cache, struct content *content)
 {
     struct error ignored;
     pthread_mutex_lock(&cache->lock);
-    bool needed = can_load(cache, version, &ignored) && !find_entry(cache, version);
-    bool starts = needed && can_spare_a_load(cache, version->pages);
+    bool needed = can_load(cache, content, &ignored) && !find_entry(cache, content);
+    bool starts = needed && can_spare_a_load(cache, content->pages);
     if (starts) {
-        count_use(enqueue(cache, version));
+        count_use(enqueue(cache, content));
         start_loads(cache);
     }
     pthread_mutex_unlock(&cache->lock);
@@ -385,10 +385,10 @@ static bool remove_waiter(struct entry *entry, void *context)
     return false;
 }
 
-bool host_cache_cancel(struct host_cache *cache, struct version *version, void *context)
+bool host_cache_cancel(struct host_cache *cache, struct content *content, void *context)
 {
     pthread_mutex_lock(&cache->lock);
-    struct entry *entry = find_entry(cache, version);
+    struct entry *entry = find_entry(cache, content);
     bool withdrawn = entry && remove_waiter(entry, context);
     if (withdrawn && !entry->waiters && !entry->pages) {
         TAILQ_REMOVE(&cache->queue, entry, link);
@@ -399,10 +399,10 @@ bool host_cache_cancel(struct host_cache *cache, struct version *version, void *
     return withdrawn;
 }
 
-void host_cache_release(struct host_cache *cache, struct version *version)
+void host_cache_release(struct host_cache *cache, struct content *content)
 {
     pthread_mutex_lock(&cache->lock);
-    struct entry *entry = find_entry(cache, version);
+    struct entry *entry = find_entry(cache, content);
     assert(entry && entry->holds);
     if (--entry->holds == 0) {
         retire(cache, entry);
@@ -411,10 +411,10 @@ void host_cache_release(struct host_cache *cache, struct version *version)
     pthread_mutex_unlock(&cache->lock);
 }
 
-bool host_cache_drop(struct host_cache *cache, struct version *version, const char *reason)
+bool host_cache_drop(struct host_cache *cache, struct content *content, const char *reason)
 {
     pthread_mutex_lock(&cache->lock);
-    struct entry *entry = find_entry(cache, version);
+    struct entry *entry = find_entry(cache, content);
     bool gone = !entry || (entry->state == HOST_RESIDENT && !entry->holds);
     if (entry && !entry->drop_reason)
         entry->drop_reason = xstrdup(reason);
@@ -444,20 +444,20 @@ static struct host_status status_of(const struct entry *entry)
         .state = entry->state,
         .holds = entry->holds,
         .loaded_bytes =
-            entry->state == HOST_RESIDENT ? entry->version->size_bytes : entry->loaded_bytes,
+            entry->state == HOST_RESIDENT ? entry->content->size_bytes : entry->loaded_bytes,
         .since_us = entry->since_us,
     };
 }
 
-struct host_status host_cache_status(struct host_cache *cache, const struct version *version)
+struct host_status host_cache_status(struct host_cache *cache, const struct content *content)
 {
     struct host_status status = {.state = HOST_ABSENT};
     pthread_mutex_lock(&cache->lock);
-    const struct entry *entry = find_entry(cache, version);
+    const struct entry *entry = find_entry(cache, content);
     if (entry)
         status = status_of(entry);
     else
-        status.failed = table_get(&cache->failures, &version->digest, sizeof version->digest);
+        status.failed = table_get(&cache->failures, &content->digest, sizeof content->digest);
     pthread_mutex_unlock(&cache->lock);
     return status;
 }
@@ -470,7 +470,7 @@ struct host_listing *host_cache_list(struct host_cache *cache, size_t *count)
     size_t cursor = 0;
     *count = 0;
     for (const struct entry *entry; (entry = table_next(&cache->entries, &cursor));)
-        all[(*count)++] = (struct host_listing){entry->version->digest, status_of(entry)};
+        all[(*count)++] = (struct host_listing){entry->content->digest, status_of(entry)};
     cursor = 0;
     for (const struct digest *digest; (digest = table_next(&cache->failures, &cursor));)
         if (!table_get(&cache->entries, digest, sizeof *digest))
@@ -505,7 +505,7 @@ uint64_t host_cache_no_role_bytes(struct host_cache *cache)
     struct entry *entry;
     pthread_mutex_lock(&cache->lock);
     TAILQ_FOREACH (entry, &cache->idle, link)
-        size_bytes += version_role(entry->version) == ROLE_NONE ? entry->version->size_bytes : 0;
+        size_bytes += content_role(entry->content) == ROLE_NONE ? entry->content->size_bytes : 0;
     pthread_mutex_unlock(&cache->lock);
     return size_bytes;
 }
@@ -558,12 +558,12 @@ static void refuse_queue(struct host_cache *cache)
     struct error err;
     fail_closing(&err);
     for (struct entry *entry; (entry = TAILQ_FIRST(&cache->queue));) {
-        struct version *version = version_hold(entry->version);
+        struct content *content = content_hold(entry->content);
         struct waiter *waiters = entry->waiters;
         TAILQ_REMOVE(&cache->queue, entry, link);
         forget(cache, entry);
-        call_back(waiters, version, NULL, &err);
-        version_release(version);
+        call_back(waiters, content, NULL, &err);
+        content_release(content);
     }
 }
 
@@ -580,7 +580,7 @@ void host_cache_free(struct host_cache *cache)
 
     size_t cursor = 0;
     for (struct entry *entry; (entry = table_next(&cache->entries, &cursor));) {
-        version_release(entry->version);
+        content_release(entry->content);
         free(entry->pages);
         free(entry->drop_reason);
         free(entry);

@@ -9,7 +9,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "adapters/version.h"
+#include "adapters/content.h"
 #include "base/error.h"
 #include "history/history.h"
 
@@ -38,28 +38,28 @@ uint64_t host_cache_reach_bytes(const struct host_cache *cache);
 /* On success `err` is NULL, and `pages` lists the version's version->pages host pages in order; the
  * list and their content stay as they are until host_cache_release. On failure `pages` is NULL and
  * there is nothing to release. No lock is held, so it may call the cache; it should be brief. */
-typedef void host_cache_callback(void *context, struct version *version, const uint32_t *pages,
+typedef void host_cache_callback(void *context, struct content *content, const uint32_t *pages,
                                  const struct error *err);
 
 /* Brings the version into RAM and holds it there. Calls back exactly once: on a loading thread, or
  * before returning if the answer is known. Concurrent acquires share one load. While held versions
  * leave no room it waits, in order of arrival. One that could never fit is ERR_TOO_LARGE. */
-void host_cache_acquire(struct host_cache *cache, struct version *version,
+void host_cache_acquire(struct host_cache *cache, struct content *content,
                         host_cache_callback *callback, void *context);
 
 /* Starts to bring in a version that will be acquired soon. False when that could delay an acquire,
  * so that it is worth asking again later. */
-bool host_cache_prefetch(struct host_cache *cache, struct version *version);
+bool host_cache_prefetch(struct host_cache *cache, struct content *content);
 
 /* Withdraws an acquire. True: it will not be called back. False: it has been, or is being. */
-bool host_cache_cancel(struct host_cache *cache, struct version *version, void *context);
+bool host_cache_cancel(struct host_cache *cache, struct content *content, void *context);
 
 /* Once for each successful acquire. The version stays cached until its room is needed. */
-void host_cache_release(struct host_cache *cache, struct version *version);
+void host_cache_release(struct host_cache *cache, struct content *content);
 
 /* Sends the version back to disk: now, which returns true, or else once it is no longer held.
  * `reason` completes "Dropped from the host cache: ...". */
-bool host_cache_drop(struct host_cache *cache, struct version *version, const char *reason);
+bool host_cache_drop(struct host_cache *cache, struct content *content, const char *reason);
 
 enum host_state {
     HOST_ABSENT,
@@ -76,7 +76,7 @@ struct host_status {
     bool failed;           /* absent because its last load failed; the history says why */
 };
 
-struct host_status host_cache_status(struct host_cache *cache, const struct version *version);
+struct host_status host_cache_status(struct host_cache *cache, const struct content *content);
 
 struct host_listing {
     struct digest digest;

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "adapters/catalog/state.h"
 #include "adapters/import/state.h"
-#include "adapters/registry/state.h"
 #include "formats/peft/peft.h"
 
 static struct digest digest_pair(const struct digest *first, const void *second, size_t size_bytes)
@@ -43,7 +43,7 @@ struct lookup {
 
 static bool look_up(const struct import *import, struct lookup *out, struct error *err)
 {
-    struct database *db = import->registry->db;
+    struct database *db = import->catalog->db;
     const struct digest *plain = &import->plain_digest;
     struct file_list stored = {0};
     database_begin_read(db);
@@ -59,17 +59,17 @@ static bool look_up(const struct import *import, struct lookup *out, struct erro
 /* `if_equal_here` asks only that the stored files do the same to this base. */
 static bool may_share_files(const struct import *import, bool if_equal_here)
 {
-    struct content stored;
+    struct binding stored;
     struct error ignored; /* Then it is damaged, and only the import's own side is known. */
-    bool opened = content_open_stored(&import->registry->library, &import->plain_digest,
+    bool opened = binding_open_stored(&import->catalog->contents, &import->plain_digest,
                                       VERIFY_NOTHING, &stored, &ignored);
-    bool shares = !peft_summary(import->content.peft)->saves_weights &&
+    bool shares = !peft_summary(import->binding.peft)->saves_weights &&
                   !(opened && peft_summary(stored.peft)->saves_weights);
     if (!shares && opened && if_equal_here) {
-        struct digest here = import_plain_digest(stored.peft, &import->content.row.text);
+        struct digest here = import_plain_digest(stored.peft, &import->binding.row.text);
         shares = digest_equal(&here, &import->plain_digest);
     }
-    content_close(&stored);
+    binding_close(&stored);
     return shares;
 }
 

@@ -5,10 +5,10 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "adapters/catalog/state.h"
 #include "adapters/import/state.h"
 #include "adapters/own_text.h"
 #include "adapters/pack/copy.h"
-#include "adapters/registry/state.h"
 #include "base/files/file.h"
 #include "base/size.h"
 #include "formats/peft/peft.h"
@@ -27,7 +27,7 @@ const char *import_stage_name(enum import_stage stage)
 char *import_new_folder(const struct import *import, struct error *err)
 {
     return import->in_memory ? store_memory_folder(err)
-                             : store_staging_folder(import->registry->library.store, err);
+                             : store_staging_folder(import->catalog->contents.store, err);
 }
 
 bool import_advance(const struct import *import, enum import_stage stage, uint64_t done_bytes,
@@ -42,20 +42,20 @@ bool import_advance(const struct import *import, enum import_stage stage, uint64
 
 static uint64_t pool_bytes(const struct import *import)
 {
-    return (uint64_t)import->content.row.pages * import->registry->library.base.page.bytes;
+    return (uint64_t)import->binding.row.pages * import->catalog->contents.base.page.bytes;
 }
 
 static bool check(struct import *import, struct error *err)
 {
     const struct import_request *request = import->request;
-    struct library *library = &import->registry->library;
-    struct content *content = &import->content;
+    struct content_table *contents = &import->catalog->contents;
+    struct binding *binding = &import->binding;
     json_t *ignored_keys = json_array();
     for (const char *const *key = request->ignored_keys; key && *key; key++)
         json_array_append_new(ignored_keys, json_text(*key));
     bool ok = import_advance(import, IMPORT_CHECK, 0, import->file_bytes, err) &&
-              content_open(library, import->staged, ignored_keys, content, err) &&
-              own_text_check(library, import->staged, &import->files, content, err);
+              binding_open(contents, import->staged, ignored_keys, binding, err) &&
+              own_text_check(contents, import->staged, &import->files, binding, err);
     json_decref(ignored_keys);
     if (!ok)
         return false;
@@ -65,8 +65,8 @@ static bool check(struct import *import, struct error *err)
                     "it takes %s, but adapters may take %s of the pool; raise "
                     "--adapter-memory-fraction or --pool-size",
                     size_text(pool_bytes(import)).text, size_text(request->max_bytes).text);
-    content->row.digest = import->plain_digest =
-        import_plain_digest(content->peft, &content->row.text);
+    binding->row.digest = import->plain_digest =
+        import_plain_digest(binding->peft, &binding->row.text);
     return true;
 }
 
@@ -74,7 +74,7 @@ static bool read_defaults(struct import *import, struct sampling_defaults *out, 
 {
     if (import->request->defaults)
         *out = *import->request->defaults;
-    else if (!sampling_defaults_read(import->staged, out, import->content.warnings, err))
+    else if (!sampling_defaults_read(import->staged, out, import->binding.warnings, err))
         return false;
     import->defaults = sampling_defaults_text(out);
     return true;
@@ -84,25 +84,25 @@ static void compare_with_live(struct import *import)
 {
     const char *name = import->request->name;
     struct adapter_list versions = {0};
-    if (!name || !registry_versions(import->registry, name, &versions, NULL))
+    if (!name || !catalog_versions(import->catalog, name, &versions, NULL))
         return;
     const struct adapter_row *live = adapter_list_find(&versions, versions.rows[0].live);
     if (live && !live->needs_rebase)
-        own_text_compare(&import->content, live->version, live->number);
+        own_text_compare(&import->binding, live->content, live->number);
     adapter_list_free(&versions);
 }
 
 static bool pack(struct import *import, struct error *err)
 {
-    struct library *library = &import->registry->library;
-    uint64_t total_bytes = import->content.used_bytes;
+    struct content_table *contents = &import->catalog->contents;
+    uint64_t total_bytes = import->binding.used_bytes;
     if (!import_advance(import, IMPORT_PACK, 0, total_bytes, err) ||
-        !content_pack(library, &import->content, err))
+        !binding_pack(contents, &import->binding, err))
         return false;
 
     if (!import->request->dry_run && !import->in_memory) {
         import->packed = path_join(import->staged, STORE_PACKED);
-        if (!copy_write(library, &import->content, import->packed, err))
+        if (!copy_write(contents, &import->binding, import->packed, err))
             return false;
         struct stat status;
         import->packed_bytes = stat(import->packed, &status) == 0 ? status.st_size : 0;
@@ -125,7 +125,7 @@ static bool run(struct import *import, struct import_result *out, struct error *
 {
     const struct import_request *request = import->request;
     if ((request->name || !request->dry_run) &&
-        !registry_check_name(import->registry, request->name, err))
+        !catalog_check_name(import->catalog, request->name, err))
         return false;
     if (request->restricted && (request->origin != IMPORT_HUB || s3_is_source(request->source)))
         return fail_field(err, "restricted",
@@ -140,13 +140,13 @@ static bool run(struct import *import, struct import_result *out, struct error *
     if (!import_publish(import, out, err))
         return false;
 
-    out->digest = import->content.row.digest;
-    out->rank = import->content.row.rank;
+    out->digest = import->binding.row.digest;
+    out->rank = import->binding.row.rank;
     out->size_bytes = pool_bytes(import);
     out->file_bytes = import->file_bytes;
     snprintf(out->commit, sizeof out->commit, "%s", import->commit);
-    out->details = json_incref(import->content.details);
-    out->warnings = json_incref(import->content.warnings);
+    out->details = json_incref(import->binding.details);
+    out->warnings = json_incref(import->binding.warnings);
     return true;
 }
 
@@ -157,17 +157,17 @@ static bool is_worth_another_try(const struct import_request *request, const str
     return err->code == ERR_DISK_FULL && request->intent == IMPORT_MODULE;
 }
 
-static bool attempt(struct registry *registry, const struct import_request *request, bool in_memory,
+static bool attempt(struct catalog *catalog, const struct import_request *request, bool in_memory,
                     struct import_result *out, struct error *err)
 {
-    struct import import = {.registry = registry, .request = request, .in_memory = in_memory};
+    struct import import = {.catalog = catalog, .request = request, .in_memory = in_memory};
     *out = (struct import_result){0};
     bool ok = run(&import, out, err);
     bool goes_on = !ok && !in_memory && is_worth_another_try(request, err);
     if (!ok && !goes_on && !request->dry_run && import.staged && err->code != ERR_CANCELLED)
-        history_name_event(registry->history, EVENT_FAILURE, request->name, "Could not add %s: %s",
+        history_name_event(catalog->history, EVENT_FAILURE, request->name, "Could not add %s: %s",
                            request->name, err->message);
-    content_close(&import.content);
+    binding_close(&import.binding);
     store_discard(import.staged);
     free(import.packed);
     free(import.files.items);
@@ -175,12 +175,12 @@ static bool attempt(struct registry *registry, const struct import_request *requ
     return ok;
 }
 
-bool import_adapter(struct registry *registry, const struct import_request *request,
+bool import_adapter(struct catalog *catalog, const struct import_request *request,
                     struct import_result *out, struct error *err)
 {
     struct error again;
-    return attempt(registry, request, false, out, err) ||
-           (is_worth_another_try(request, err) && attempt(registry, request, true, out, &again));
+    return attempt(catalog, request, false, out, err) ||
+           (is_worth_another_try(request, err) && attempt(catalog, request, true, out, &again));
 }
 
 void import_result_free(struct import_result *result)

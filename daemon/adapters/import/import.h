@@ -10,7 +10,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "adapters/registry/registry.h"
+#include "adapters/catalog/catalog.h"
 #include "base/error.h"
 #include "base/json/json.h"
 #include "hub/hub.h"
@@ -54,7 +54,7 @@ struct import_request {
     bool on_demand; /* a client's request set it off, so it may leave nothing outside the store */
     bool needs_latest;                    /* as in hub_request */
     uint32_t number;                      /* this version number rather than the next */
-    const uint32_t *expected_live;        /* as in registry.h; 0 for "no live version" */
+    const uint32_t *expected_live;        /* as in catalog.h; 0 for "no live version" */
     const struct digest *expected_digest; /* refuse any other content */
     const char *const *ignored_keys;      /* config keys to overlook, ending with NULL */
     const char *token; /* the caller's own hub token; makes the version restricted */
@@ -73,7 +73,7 @@ struct import_request {
      * is looked at. The second comes before a new version goes live, which can by then be loaded.
      */
     bool (*before_publish)(void *context, struct error *err);
-    bool (*before_live)(void *context, struct version *version, struct error *err);
+    bool (*before_live)(void *context, struct content *content, struct error *err);
     void *progress_context;
     const atomic_bool *cancel; /* once set, the import soon ends with ERR_CANCELLED */
 };
@@ -95,7 +95,7 @@ struct import_result {
 };
 
 /* On success the caller ends with import_result_free. */
-bool import_adapter(struct registry *registry, const struct import_request *request,
+bool import_adapter(struct catalog *catalog, const struct import_request *request,
                     struct import_result *out, struct error *err);
 void import_result_free(struct import_result *result);
 

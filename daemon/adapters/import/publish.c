@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "adapters/catalog/state.h"
 #include "adapters/import/state.h"
 #include "adapters/pack/copy.h"
-#include "adapters/registry/state.h"
 #include "base/files/file.h"
 #include "base/os/clock.h"
 #include "base/size.h"
@@ -17,22 +17,22 @@ static bool settle_digest(struct import *import, struct error *err)
     struct digest chosen;
     if (!import_choose_digest(import, &chosen, err))
         return false;
-    if (digest_equal(&chosen, &import->content.row.digest))
+    if (digest_equal(&chosen, &import->binding.row.digest))
         return true;
-    import->content.row.digest = chosen;
+    import->binding.row.digest = chosen;
     if (!import->packed)
         return true;
     unlink(import->packed);
-    return copy_write(&import->registry->library, &import->content, import->packed, err);
+    return copy_write(&import->catalog->contents, &import->binding, import->packed, err);
 }
 
 static bool choose_number(const struct import *import, uint32_t *number, struct error *err)
 {
-    struct database *db = import->registry->db;
+    struct database *db = import->catalog->db;
     const char *name = import->request->name;
     database_begin_read(db);
     *number = import->request->number ? import->request->number : db_last_number(db, name) + 1;
-    bool taken = db_number_stood_for_other(db, name, *number, &import->content.row.digest,
+    bool taken = db_number_stood_for_other(db, name, *number, &import->binding.row.digest,
                                            import->defaults.text);
     if (!database_finish(db, err))
         return false;
@@ -57,9 +57,9 @@ static uint64_t bytes_if_absent(struct store *store, const char *area, const str
 
 static uint64_t added_bytes(const struct import *import)
 {
-    struct store *store = import->registry->library.store;
+    struct store *store = import->catalog->contents.store;
     uint64_t size_bytes =
-        bytes_if_absent(store, STORE_PACKED, &import->content.row.digest, import->packed_bytes);
+        bytes_if_absent(store, STORE_PACKED, &import->binding.row.digest, import->packed_bytes);
     for (size_t i = 0; i < import->files.count; i++) {
         const struct file_row *file = &import->files.items[i];
         size_bytes += bytes_if_absent(store, STORE_BLOBS, &file->blob, file->size_bytes);
@@ -69,28 +69,28 @@ static uint64_t added_bytes(const struct import *import)
 
 static bool make_room(const struct import *import, struct error *err)
 {
-    struct registry *registry = import->registry;
-    if (!registry_has_room(registry, added_bytes(import)))
-        registry_collect(registry);
+    struct catalog *catalog = import->catalog;
+    if (!catalog_has_room(catalog, added_bytes(import)))
+        catalog_collect(catalog);
     uint64_t size_bytes = added_bytes(import);
-    if (!registry_has_room(registry, size_bytes))
+    if (!catalog_has_room(catalog, size_bytes))
         return fail(err, ERR_DISK_FULL,
                     "the store holds %s and this needs %s more, but --store-size is %s; remove "
                     "versions or raise it",
-                    size_text(registry->store_bytes).text, size_text(size_bytes).text,
-                    size_text(registry->limits.store_bytes).text);
-    if (!registry_check_disk(registry, size_bytes, 0, import->request->on_demand, err))
+                    size_text(catalog->store_bytes).text, size_text(size_bytes).text,
+                    size_text(catalog->limits.store_bytes).text);
+    if (!catalog_check_disk(catalog, size_bytes, 0, import->request->on_demand, err))
         return false;
-    registry->store_bytes += size_bytes;
+    catalog->store_bytes += size_bytes;
     return true;
 }
 
 /* Content that is stored already keeps the files it has, however this source spells them. */
 static bool install_files(const struct import *import, bool *was_stored, struct error *err)
 {
-    struct database *db = import->registry->db;
-    struct store *store = import->registry->library.store;
-    const struct digest *digest = &import->content.row.digest;
+    struct database *db = import->catalog->db;
+    struct store *store = import->catalog->contents.store;
+    const struct digest *digest = &import->binding.row.digest;
     struct file_list stored = {0};
     database_begin_read(db);
     json_decref(db_content(db, digest, &stored));
@@ -108,11 +108,11 @@ static bool install_files(const struct import *import, bool *was_stored, struct 
 
 static bool is_damaged(const struct import *import)
 {
-    struct library *library = &import->registry->library;
-    const struct digest *digest = &import->content.row.digest;
+    struct content_table *contents = &import->catalog->contents;
+    const struct digest *digest = &import->binding.row.digest;
     struct error ignored;
-    char *view = blobs_view(library->store, digest, VERIFY_ALL, NULL, &ignored);
-    bool intact = view && copy_verify(library, digest, &ignored);
+    char *view = blobs_view(contents->store, digest, VERIFY_ALL, NULL, &ignored);
+    bool intact = view && copy_verify(contents, digest, &ignored);
     store_discard(view);
     return !intact;
 }
@@ -124,18 +124,18 @@ static void record_module(const struct import *import)
 {
     struct module_row module = import_module_row(import);
     if (import->request->intent == IMPORT_MODULE)
-        db_put_module(import->registry->db, &module);
+        db_put_module(import->catalog->db, &module);
 }
 
 static bool add_version(const struct import *import, const struct adapter *adapter,
                         struct import_result *result, struct error *err)
 {
-    struct registry *registry = import->registry;
+    struct catalog *catalog = import->catalog;
     const struct import_request *request = import->request;
     struct version_row row = {
         .name = request->name,
-        .content = import->content.row,
-        .base = registry->library.base.fingerprint,
+        .content = import->binding.row,
+        .base = catalog->contents.base.fingerprint,
         .source = import->source,
         .commit = *import->commit ? import->commit : NULL,
         .restricted = request->restricted || (*import->commit && request->token && *request->token),
@@ -150,22 +150,22 @@ static bool add_version(const struct import *import, const struct adapter *adapt
     struct adapter_state state = adapter ? adapter->state : (struct adapter_state){0};
     if (!request->no_promote)
         adapter_state_promote(&state, row.number);
-    database_begin_write(registry->db);
+    database_begin_write(catalog->db);
     if (was_stored)
-        db_update_content(registry->db, &row.content);
+        db_update_content(catalog->db, &row.content);
     else
-        db_add_content(registry->db, &row.content, import->content.details, &import->files);
-    db_put_adapter(registry->db, row.name, &state);
-    db_add_version(registry->db, &row, import->content.warnings);
+        db_add_content(catalog->db, &row.content, import->binding.details, &import->files);
+    db_put_adapter(catalog->db, row.name, &state);
+    db_add_version(catalog->db, &row, import->binding.warnings);
     record_module(import);
-    if (!database_finish(registry->db, err))
+    if (!database_finish(catalog->db, err))
         return false;
 
-    registry_insert(registry, &state, &row);
-    history_name_event(registry->history, EVENT_IMPORT, row.name, "Added %s@%u from %s%s", row.name,
+    catalog_insert(catalog, &state, &row);
+    history_name_event(catalog->history, EVENT_IMPORT, row.name, "Added %s@%u from %s%s", row.name,
                        row.number, row.source, request->no_promote ? ", not live" : "");
-    if (registry_prune(registry, registry_adapter(registry, row.name), row.number))
-        registry_collect(registry);
+    if (catalog_prune(catalog, catalog_adapter(catalog, row.name), row.number))
+        catalog_collect(catalog);
     result->number = row.number;
     result->added = true;
     result->live = !request->no_promote;
@@ -175,17 +175,17 @@ static bool add_version(const struct import *import, const struct adapter *adapt
 static void describe(const struct import *import, const struct adapter *adapter,
                      const struct verdict *verdict, struct import_result *result)
 {
-    const struct edition *known = verdict->edition;
+    const struct version *known = verdict->version;
     result->number = known ? known->number : verdict->removed_number;
     result->removed = !known;
     result->live =
         known && (adapter->state.live == known->number || verdict->kind == VERDICT_PROMOTE);
     struct error problem;
-    if (known && !edition_check_servable(import->registry, adapter, known, &problem))
-        json_array_append_new(import->content.warnings, json_text(problem.message));
+    if (known && !version_check_servable(import->catalog, adapter, known, &problem))
+        json_array_append_new(import->binding.warnings, json_text(problem.message));
     else if (known && !result->live && !import->request->no_promote)
         json_array_append_new(
-            import->content.warnings,
+            import->binding.warnings,
             json_sprintf("this is version %u, which is not live; `loractl promote "
                          "%s@%u` would make it so",
                          known->number, adapter->name, known->number));
@@ -195,8 +195,8 @@ static void describe(const struct import *import, const struct adapter *adapter,
 static bool repeat(const struct import *import, struct adapter *adapter,
                    const struct verdict *verdict, struct import_result *result, struct error *err)
 {
-    struct registry *registry = import->registry;
-    struct edition *known = adapter_edition(adapter, result->number);
+    struct catalog *catalog = import->catalog;
+    struct version *known = adapter_version(adapter, result->number);
     bool was_stored = false, was_damaged = known && !result->live && is_damaged(import);
     if (known && !import->in_memory && !install_files(import, &was_stored, err))
         return false;
@@ -207,25 +207,25 @@ static bool repeat(const struct import *import, struct adapter *adapter,
     bool restricts = known && import->request->restricted && !known->restricted;
     if (!promotes && !restricts && import->request->intent != IMPORT_MODULE)
         return true;
-    database_begin_write(registry->db);
+    database_begin_write(catalog->db);
     if (promotes) {
         adapter_state_promote(&state, result->number);
-        db_put_adapter(registry->db, adapter->name, &state);
+        db_put_adapter(catalog->db, adapter->name, &state);
     }
     if (restricts)
-        db_restrict_version(registry->db, adapter->name, known->number);
+        db_restrict_version(catalog->db, adapter->name, known->number);
     record_module(import);
-    if (!database_finish(registry->db, err))
+    if (!database_finish(catalog->db, err))
         return false;
 
-    pthread_rwlock_wrlock(&registry->view);
+    pthread_rwlock_wrlock(&catalog->view);
     adapter->state = state;
     if (restricts)
         known->restricted = true;
-    adapter_assign_roles(registry, adapter);
-    registry_end_write(registry);
+    adapter_assign_roles(catalog, adapter);
+    catalog_end_write(catalog);
     if (promotes)
-        history_name_event(registry->history, EVENT_PROMOTE, adapter->name,
+        history_name_event(catalog->history, EVENT_PROMOTE, adapter->name,
                            "Promoted %s@%u, which --lora-modules now gives", adapter->name,
                            result->number);
     return true;
@@ -235,7 +235,7 @@ static bool publish(struct import *import, struct import_result *result, struct 
 {
     const struct import_request *request = import->request;
     struct adapter *adapter =
-        request->name ? registry_adapter(import->registry, request->name) : NULL;
+        request->name ? catalog_adapter(import->catalog, request->name) : NULL;
     struct verdict verdict;
     if (!settle_digest(import, err) || !import_judge(import, adapter, &verdict, err))
         return false;
@@ -256,11 +256,11 @@ static bool publish(struct import *import, struct import_result *result, struct 
 /* Sets *offered to the version about to go live, held, if there is one. A load needs only the
  * packed copy, so that goes into the store ahead of the rest; if the import then fails, gc finds
  * it. */
-static bool offer_version(struct import *import, struct version **offered, struct error *err)
+static bool offer_version(struct import *import, struct content **offered, struct error *err)
 {
-    struct registry *registry = import->registry;
+    struct catalog *catalog = import->catalog;
     const struct import_request *request = import->request;
-    const struct adapter *adapter = registry_adapter(registry, request->name);
+    const struct adapter *adapter = catalog_adapter(catalog, request->name);
     uint32_t number = 0;
     struct verdict verdict;
     if (!adapter)
@@ -271,28 +271,29 @@ static bool offer_version(struct import *import, struct version **offered, struc
         return true;
     if (!choose_number(import, &number, err) || !make_room(import, err))
         return false;
-    char *packed = store_path(registry->library.store, STORE_PACKED, &import->content.row.digest);
+    char *packed = store_path(catalog->contents.store, STORE_PACKED, &import->binding.row.digest);
     bool ok =
         link(import->packed, packed) == 0 || errno == EEXIST || fail_errno(err, "store %s", packed);
     free(packed);
     if (ok)
-        *offered = library_version(&registry->library, &import->content.row, request->name, number);
+        *offered =
+            content_table_get(&catalog->contents, &import->binding.row, request->name, number);
     return ok;
 }
 
 bool import_publish(struct import *import, struct import_result *result, struct error *err)
 {
     const struct import_request *request = import->request;
-    pthread_mutex_t *changing = &import->registry->changing;
+    pthread_mutex_t *changing = &import->catalog->changing;
     if (request->before_publish && !request->before_publish(request->progress_context, err))
         return false;
 
-    struct version *offered = NULL;
+    struct content *offered = NULL;
     pthread_mutex_lock(changing);
     bool ok = !request->before_live || request->dry_run || request->no_promote ||
               offer_version(import, &offered, err);
     if (offered) {
-        shelved_of(offered)->selections++; /* so that it is not the first to be evicted */
+        internals_of(offered)->selections++; /* so that it is not the first to be evicted */
         pthread_mutex_unlock(changing);
         ok = request->before_live(request->progress_context, offered, err);
         pthread_mutex_lock(changing);
@@ -300,7 +301,7 @@ bool import_publish(struct import *import, struct import_result *result, struct 
     ok = ok && publish(import, result, err);
     pthread_mutex_unlock(changing);
     if (offered)
-        shelved_of(offered)->selections--;
-    version_release(offered);
+        internals_of(offered)->selections--;
+    content_release(offered);
     return ok;
 }

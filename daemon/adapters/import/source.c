@@ -5,9 +5,9 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "adapters/catalog/state.h"
 #include "adapters/import/files.h"
 #include "adapters/import/state.h"
-#include "adapters/registry/state.h"
 #include "base/files/file.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -114,13 +114,13 @@ static bool listing_has(void *context, const char *name)
 /* Before the download, which a client can set off and which lands outside the store. */
 static bool check_download_size(const struct import *import, uint64_t file_bytes, struct error *err)
 {
-    uint64_t store_bytes = import->registry->limits.store_bytes;
+    uint64_t store_bytes = import->catalog->limits.store_bytes;
     if (store_bytes && file_bytes > store_bytes)
         return fail(err, ERR_TOO_LARGE, "its files have %s, but --store-size is %s",
                     size_text(file_bytes).text, size_text(store_bytes).text);
     return check_size(file_bytes, err) &&
            (!import->request->on_demand ||
-            registry_check_disk(import->registry, file_bytes, file_bytes, true, err));
+            catalog_check_disk(import->catalog, file_bytes, file_bytes, true, err));
 }
 
 static bool select_adapter(struct hub_file *files, size_t count, void *context, struct error *err)

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "adapters/import/import.h"
-#include "adapters/pack/content.h"
+#include "adapters/pack/binding.h"
 
 struct import {
-    struct registry *registry;
+    struct catalog *catalog;
     const struct import_request *request;
     char *source;                  /* as it is recorded */
     char commit[HUB_COMMIT_BYTES]; /* or empty */
@@ -14,7 +14,7 @@ struct import {
     struct file_list files;
     uint64_t file_bytes;
     uint64_t copied_bytes;
-    struct content content;
+    struct binding binding;
     struct digest plain_digest; /* the content's, unless digest.c chooses another */
     struct sampling_text defaults;
     char *packed; /* the packed copy's path in `staged` */
@@ -52,7 +52,7 @@ struct verdict {
         VERDICT_PROMOTE, /* the name has it, and it is to go live */
         VERDICT_REMOVED, /* the name had it */
     } kind;
-    const struct edition *edition; /* where the name has it */
+    const struct version *version; /* where the name has it */
     uint32_t removed_number;
 };
 

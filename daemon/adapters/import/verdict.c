@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "adapters/catalog/state.h"
 #include "adapters/import/state.h"
-#include "adapters/registry/state.h"
 
 /* What is known of the name's past. */
 struct past {
@@ -18,9 +18,9 @@ struct past {
 
 static bool read_past(const struct import *import, struct past *out, struct error *err)
 {
-    struct database *db = import->registry->db;
+    struct database *db = import->catalog->db;
     const struct import_request *request = import->request;
-    const struct digest *content = &import->content.row.digest;
+    const struct digest *content = &import->binding.row.digest;
     struct module_row module = import_module_row(import);
     database_begin_read(db);
     out->number = db_number_of(db, request->name, content, import->defaults.text,
@@ -32,28 +32,28 @@ static bool read_past(const struct import *import, struct past *out, struct erro
 
 struct module_row import_module_row(const struct import *import)
 {
-    return (struct module_row){import->request->name, import->content.row.digest,
+    return (struct module_row){import->request->name, import->binding.row.digest,
                                import_files_digest(import), import->defaults.text};
 }
 
-static bool has_same_defaults(const struct import *import, const struct edition *edition)
+static bool has_same_defaults(const struct import *import, const struct version *version)
 {
-    return strcmp(sampling_defaults_text(&edition->defaults).text, import->defaults.text) == 0 ||
-           (edition->defaults_unread && import->request->intent == IMPORT_REPEAT);
+    return strcmp(sampling_defaults_text(&version->defaults).text, import->defaults.text) == 0 ||
+           (version->defaults_unread && import->request->intent == IMPORT_REPEAT);
 }
 
 /* The name's version with this content: the live one if several have it. */
-static const struct edition *find_edition(const struct import *import,
+static const struct version *find_version(const struct import *import,
                                           const struct adapter *adapter, bool with_any_defaults)
 {
-    const struct edition *found = NULL;
+    const struct version *found = NULL;
     uint32_t number = import->request->number;
     for (size_t i = 0; i < adapter->count; i++) {
-        const struct edition *edition = &adapter->editions[i];
-        if (digest_equal(&edition->version->digest, &import->content.row.digest) &&
-            (with_any_defaults || has_same_defaults(import, edition)) &&
-            (number ? edition->number == number : !found || edition->number == adapter->state.live))
-            found = edition;
+        const struct version *version = &adapter->versions[i];
+        if (digest_equal(&version->content->digest, &import->binding.row.digest) &&
+            (with_any_defaults || has_same_defaults(import, version)) &&
+            (number ? version->number == number : !found || version->number == adapter->state.live))
+            found = version;
     }
     return found;
 }
@@ -62,13 +62,13 @@ static const struct edition *find_edition(const struct import *import,
 static struct verdict judge_module(const struct import *import, const struct adapter *adapter,
                                    const struct past *past)
 {
-    const struct edition *known = find_edition(import, adapter, false);
+    const struct version *known = find_version(import, adapter, false);
     if (past->record == MODULE_CHANGED)
-        return (struct verdict){known ? VERDICT_PROMOTE : VERDICT_NEW, .edition = known};
+        return (struct verdict){known ? VERDICT_PROMOTE : VERDICT_NEW, .version = known};
     if (!known)
-        known = find_edition(import, adapter, true);
+        known = find_version(import, adapter, true);
     if (known)
-        return (struct verdict){VERDICT_KNOWN, .edition = known};
+        return (struct verdict){VERDICT_KNOWN, .version = known};
     if (past->record == MODULE_UNCHANGED || past->ever_number)
         return (struct verdict){VERDICT_REMOVED, .removed_number = past->ever_number};
     return (struct verdict){VERDICT_NEW};
@@ -78,11 +78,11 @@ static struct verdict judge_module(const struct import *import, const struct ada
  * is disabled, by one that the hub redirects. */
 static bool check_only_name(const struct import *import, struct error *err)
 {
-    struct database *db = import->registry->db;
+    struct database *db = import->catalog->db;
     const char *source = import->request->source;
-    char *other = registry_name_of_repository(import->registry, source);
+    char *other = catalog_name_of_repository(import->catalog, source);
     database_begin_read(db);
-    char *disabled = db_disabled_name_with(db, &import->content.row.digest, import->commit);
+    char *disabled = db_disabled_name_with(db, &import->binding.row.digest, import->commit);
     bool ok = database_finish(db, err) &&
               ((!disabled && !other) || fail(err, ERR_CONFLICT, "'%s' is %s under another name",
                                              source, disabled ? "disabled" : "in the catalog"));
@@ -101,11 +101,11 @@ bool import_judge(const struct import *import, const struct adapter *adapter, st
         return !request->on_demand || !import_is_remote(request) || check_only_name(import, err);
     if (!read_past(import, &past, err))
         return false;
-    const struct edition *known = find_edition(import, adapter, false);
+    const struct version *known = find_version(import, adapter, false);
     if (request->intent == IMPORT_MODULE)
         *out = judge_module(import, adapter, &past);
     else if (known)
-        *out = (struct verdict){VERDICT_KNOWN, .edition = known};
+        *out = (struct verdict){VERDICT_KNOWN, .version = known};
     else if (past.number && !request->number && request->intent != IMPORT_FORCE)
         *out = (struct verdict){VERDICT_REMOVED, .removed_number = past.number};
     return true;

@@ -8,8 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "adapters/catalog/state.h"
 #include "adapters/pack/copy.h"
-#include "adapters/registry/state.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "base/size.h"
@@ -19,12 +19,12 @@
 #define ROOM_POLL_US 5000
 
 struct kept {
-    struct version *version; /* held */
+    struct content *content; /* held */
     uint64_t file_bytes;
 };
 
 struct blends {
-    struct registry *registry;
+    struct catalog *catalog;
 
     /* Held to add or delete a file, and taken first. Making a blend takes every core anyway. */
     pthread_mutex_t making;
@@ -35,10 +35,10 @@ struct blends {
     size_t count, capacity;
 };
 
-struct blends *blends_new(struct registry *registry)
+struct blends *blends_new(struct catalog *catalog)
 {
     struct blends *blends = xcalloc(1, sizeof *blends);
-    blends->registry = registry;
+    blends->catalog = catalog;
     pthread_mutex_init(&blends->making, NULL);
     pthread_mutex_init(&blends->lock, NULL);
     return blends;
@@ -60,27 +60,27 @@ static bool drop_oldest_idle(struct blends *blends)
 {
     struct kept oldest = {0};
     pthread_mutex_lock(&blends->lock);
-    for (size_t i = 0; !oldest.version && i < blends->count; i++)
-        if (!shelved_of(blends->kept[i].version)->selections)
+    for (size_t i = 0; !oldest.content && i < blends->count; i++)
+        if (!internals_of(blends->kept[i].content)->selections)
             oldest = take_out(blends, i);
     pthread_mutex_unlock(&blends->lock);
-    if (!oldest.version)
+    if (!oldest.content)
         return false;
 
-    char *path = store_merge_path(blends->registry->library.store, &oldest.version->digest);
+    char *path = store_merge_path(blends->catalog->contents.store, &oldest.content->digest);
     unlink(path);
     free(path);
     blends->file_bytes -= oldest.file_bytes;
-    shelved_of(oldest.version)->roles[ROLE_SERVING]--;
-    version_release(oldest.version);
+    internals_of(oldest.content)->roles[ROLE_SERVING]--;
+    content_release(oldest.content);
     return true;
 }
 
 /* What there would be for blends if there were none. */
 static uint64_t room_bytes(const struct blends *blends)
 {
-    struct store *store = blends->registry->library.store;
-    uint64_t bound = blends->registry->limits.store_bytes;
+    struct store *store = blends->catalog->contents.store;
+    uint64_t bound = blends->catalog->limits.store_bytes;
     if (bound)
         store_measure_if_due(store);
     struct store_space space = store_space(store);
@@ -154,49 +154,49 @@ static struct digest blend_digest(const struct blend *blend)
     hasher_add(hasher, "blend", strlen("blend"));
     hasher_add(hasher, &blend->recipe, sizeof blend->recipe);
     for (uint32_t i = 0; i < blend->count; i++) {
-        hasher_add(hasher, &blend->parts[i].version->digest, sizeof(struct digest));
+        hasher_add(hasher, &blend->parts[i].content->digest, sizeof(struct digest));
         hasher_add(hasher, &blend->parts[i].weight, sizeof(float));
     }
     return hasher_finish(hasher);
 }
 
 /* With the lock held. Returns its version, for blend_release. */
-static struct version *use(struct blends *blends, struct kept kept)
+static struct content *use(struct blends *blends, struct kept kept)
 {
     blends->kept = array_reserve(blends->kept, &blends->capacity, blends->count + 1, sizeof kept);
     blends->kept[blends->count++] = kept;
-    shelved_of(kept.version)->selections++;
-    return version_hold(kept.version);
+    internals_of(kept.content)->selections++;
+    return content_hold(kept.content);
 }
 
-void blend_release(struct version *version)
+void blend_release(struct content *content)
 {
-    if (version)
-        shelved_of(version)->selections--;
-    version_release(version);
+    if (content)
+        internals_of(content)->selections--;
+    content_release(content);
 }
 
-struct version *blends_find(struct blends *blends, const struct blend *blend)
+struct content *blends_find(struct blends *blends, const struct blend *blend)
 {
     struct digest digest = blend_digest(blend);
-    struct version *found = NULL;
+    struct content *found = NULL;
     pthread_mutex_lock(&blends->lock);
     for (size_t i = blends->count; !found && i-- > 0;)
-        if (digest_equal(&blends->kept[i].version->digest, &digest))
+        if (digest_equal(&blends->kept[i].content->digest, &digest))
             found = use(blends, take_out(blends, i));
     pthread_mutex_unlock(&blends->lock);
     return found;
 }
 
-static struct version *install(struct blends *blends, const struct content *content,
+static struct content *install(struct blends *blends, const struct binding *binding,
                                const char *folder, int64_t deadline_us, struct error *err)
 {
-    struct library *library = &blends->registry->library;
-    uint64_t file_bytes = copy_file_bytes(content);
+    struct content_table *contents = &blends->catalog->contents;
+    uint64_t file_bytes = copy_file_bytes(binding);
     char *staged = xasprintf("%s/%s", folder, STORE_PACKED);
-    char *path = store_merge_path(library->store, &content->row.digest);
+    char *path = store_merge_path(contents->store, &binding->row.digest);
     bool ok = make_room(blends, file_bytes, deadline_us, err) &&
-              copy_write(library, content, staged, err) &&
+              copy_write(contents, binding, staged, err) &&
               (rename(staged, path) == 0 || fail_errno(err, "store the merge"));
     free(staged);
     free(path);
@@ -204,43 +204,43 @@ static struct version *install(struct blends *blends, const struct content *cont
         return NULL;
 
     /* If it was made before and is still in memory, other threads are reading its fields. */
-    struct version *version = library_version(library, &content->row, "@merged", 1);
-    if (!version->merged)
-        version->merged = true;
-    shelved_of(version)->roles[ROLE_SERVING]++;
+    struct content *content = content_table_get(contents, &binding->row, "@merged", 1);
+    if (!content->merged)
+        content->merged = true;
+    internals_of(content)->roles[ROLE_SERVING]++;
     blends->file_bytes += file_bytes;
     pthread_mutex_lock(&blends->lock);
-    use(blends, (struct kept){version, file_bytes});
+    use(blends, (struct kept){content, file_bytes});
     pthread_mutex_unlock(&blends->lock);
-    return version;
+    return content;
 }
 
-static struct version *make(struct blends *blends, const struct blend *blend, int64_t deadline_us,
+static struct content *make(struct blends *blends, const struct blend *blend, int64_t deadline_us,
                             struct error *err)
 {
-    struct library *library = &blends->registry->library;
+    struct content_table *contents = &blends->catalog->contents;
     struct digest digest = blend_digest(blend);
     uint64_t seed;
     memcpy(&seed, &digest, sizeof seed);
-    struct content content = {0};
-    char *folder = store_staging_folder(library->store, err);
-    bool ok = folder && blend_write(library, blend, seed, folder, err) &&
-              content_open(library, folder, NULL, &content, err) &&
-              content_pack(library, &content, err);
-    content.row.digest = digest;
-    struct version *version = ok ? install(blends, &content, folder, deadline_us, err) : NULL;
-    content_close(&content);
+    struct binding binding = {0};
+    char *folder = store_staging_folder(contents->store, err);
+    bool ok = folder && blend_write(contents, blend, seed, folder, err) &&
+              binding_open(contents, folder, NULL, &binding, err) &&
+              binding_pack(contents, &binding, err);
+    binding.row.digest = digest;
+    struct content *content = ok ? install(blends, &binding, folder, deadline_us, err) : NULL;
+    binding_close(&binding);
     store_discard(folder);
-    return version;
+    return content;
 }
 
-struct version *blends_make(struct blends *blends, const struct blend *blend, struct error *err)
+struct content *blends_make(struct blends *blends, const struct blend *blend, struct error *err)
 {
     int64_t deadline_us = clock_now_us() + ROOM_WAIT_US;
     pthread_mutex_lock(&blends->making);
-    struct version *version = blends_find(blends, blend);
-    if (!version)
-        version = make(blends, blend, deadline_us, err);
+    struct content *content = blends_find(blends, blend);
+    if (!content)
+        content = make(blends, blend, deadline_us, err);
     pthread_mutex_unlock(&blends->making);
-    return version;
+    return content;
 }

@@ -9,7 +9,7 @@
 
 #include <stdbool.h>
 
-#include "adapters/registry/registry.h"
+#include "adapters/catalog/catalog.h"
 
 struct blend_recipe {
     enum blend_pruning {
@@ -33,26 +33,26 @@ struct blend {
 
 struct blends;
 
-struct blends *blends_new(struct registry *registry);
+struct blends *blends_new(struct catalog *catalog);
 
-/* Before the registry closes. NULL is allowed. */
+/* Before the catalog closes. NULL is allowed. */
 void blends_free(struct blends *blends);
 
 /* Both return a version for blend_release, or NULL. The second makes it if need be, and so blocks.
  */
-struct version *blends_find(struct blends *blends, const struct blend *blend);
-struct version *blends_make(struct blends *blends, const struct blend *blend, struct error *err);
+struct content *blends_find(struct blends *blends, const struct blend *blend);
+struct content *blends_make(struct blends *blends, const struct blend *blend, struct error *err);
 
 /* NULL is allowed. */
-void blend_release(struct version *version);
+void blend_release(struct content *content);
 
 /* Gives back the room that imports or other programs have come to need. It blocks. */
 void blends_trim(struct blends *blends);
 
 /* ---- blend_write.c */
 
-struct library;
+struct content_table;
 
 /* Writes it as a PEFT adapter. `seed` decides what random pruning keeps. */
-bool blend_write(struct library *library, const struct blend *blend, uint64_t seed,
+bool blend_write(struct content_table *contents, const struct blend *blend, uint64_t seed,
                  const char *folder, struct error *err);

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "adapters/merge/blend.h"
-#include "adapters/pack/content.h"
+#include "adapters/pack/binding.h"
 #include "base/memory.h"
 #include "formats/peft/peft.h"
 #include "formats/peft/write.h"
@@ -14,7 +14,7 @@ struct blending {
     const struct blend *blend;
     const struct model_config *model;
     uint64_t seed;
-    struct content contents[MAX_MIX_TERMS];
+    struct binding bindings[MAX_MIX_TERMS];
     uint32_t rank;
     float scale;
 };
@@ -95,7 +95,7 @@ static void fill_tensor(const void *context, const struct peft_output *tensor, f
     float *values = xcalloc(elements * blend->count, sizeof *values), weights[MAX_MIX_TERMS];
     uint32_t count = 0;
     for (uint32_t i = 0; i < blend->count; i++) {
-        const struct peft_module *module = peft_module(blending->contents[i].peft, tensor->module);
+        const struct peft_module *module = peft_module(blending->bindings[i].peft, tensor->module);
         if (!module->rank)
             continue;
         float *own = values + count * elements;
@@ -114,10 +114,10 @@ static void fill_tensor(const void *context, const struct peft_output *tensor, f
 static bool check_part(struct blending *blending, uint32_t index, struct error *err)
 {
     const struct selected *part = &blending->blend->parts[index];
-    const char *flaw = part->version->unmixable;
+    const char *flaw = part->content->unmixable;
     float scale = NAN;
     for (uint32_t i = 0; !flaw && i < module_count(&blending->model->shape); i++) {
-        const struct peft_module *module = peft_module(blending->contents[index].peft, i);
+        const struct peft_module *module = peft_module(blending->bindings[index].peft, i);
         if (module->bias || module->b_bias)
             flaw = "has trained biases";
         if (!module->rank)
@@ -125,24 +125,24 @@ static bool check_part(struct blending *blending, uint32_t index, struct error *
         scale = isnan(scale) ? module->scale : scale;
         if (i == MODULE_EMBEDDING)
             flaw = "changes the embeddings";
-        else if (module->rank != part->version->rank || module->scale != scale)
+        else if (module->rank != part->content->rank || module->scale != scale)
             flaw = "has a rank or alpha pattern";
     }
     if (flaw)
         return fail(err, ERR_INVALID, "%s %s, so it can't be merged", part->label, flaw);
     if (index == 0)
         blending->scale = scale;
-    return part->version->rank == blending->rank ||
+    return part->content->rank == blending->rank ||
            fail(err, ERR_INVALID,
                 "%s has rank %u and %s has %u; a merge needs equal ranks, unlike a mix such as "
                 "'a:0.7+b:0.3'",
-                blending->blend->parts->label, blending->rank, part->label, part->version->rank);
+                blending->blend->parts->label, blending->rank, part->label, part->content->rank);
 }
 
 static bool any_part_has(const struct blending *blending, uint32_t module)
 {
     for (uint32_t i = 0; i < blending->blend->count; i++)
-        if (peft_module(blending->contents[i].peft, module)->rank)
+        if (peft_module(blending->bindings[i].peft, module)->rank)
             return true;
     return false;
 }
@@ -171,18 +171,18 @@ static bool write_files(const struct blending *blending, const char *folder, str
     return ok;
 }
 
-bool blend_write(struct library *library, const struct blend *blend, uint64_t seed,
+bool blend_write(struct content_table *contents, const struct blend *blend, uint64_t seed,
                  const char *folder, struct error *err)
 {
-    struct blending blending = {blend, library->base.config, seed,
-                                .rank = blend->parts->version->rank};
+    struct blending blending = {blend, contents->base.config, seed,
+                                .rank = blend->parts->content->rank};
     bool ok = true;
     for (uint32_t i = 0; ok && i < blend->count; i++)
-        ok = content_open_stored(library, &blend->parts[i].version->digest, VERIFY_ALL,
-                                 &blending.contents[i], err) &&
+        ok = binding_open_stored(contents, &blend->parts[i].content->digest, VERIFY_ALL,
+                                 &blending.bindings[i], err) &&
              check_part(&blending, i, err);
     ok = ok && write_files(&blending, folder, err);
     for (uint32_t i = 0; i < blend->count; i++)
-        content_close(&blending.contents[i]);
+        binding_close(&blending.bindings[i]);
     return ok;
 }

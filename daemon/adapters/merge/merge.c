@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "adapters/catalog/state.h"
 #include "adapters/import/files.h"
-#include "adapters/pack/content.h"
-#include "adapters/registry/state.h"
+#include "adapters/pack/binding.h"
 #include "base/files/file.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -16,7 +16,7 @@
 struct merge {
     const struct selection *mix;
     const struct model_config *model;
-    struct content contents[MAX_MIX_TERMS];
+    struct binding bindings[MAX_MIX_TERMS];
     uint32_t module_count;
     uint32_t largest_rank;
     bool lora_bias; /* PEFT has it on every projection or on none */
@@ -26,7 +26,7 @@ struct merge {
 static const struct peft_module *term_module(const struct merge *merge, uint32_t term,
                                              uint32_t module)
 {
-    return peft_module(merge->contents[term].peft, module);
+    return peft_module(merge->bindings[term].peft, module);
 }
 
 static uint32_t merged_rank(const struct merge *merge, uint32_t module)
@@ -118,7 +118,7 @@ static void fill_b_bias_row(const struct merge *merge, uint32_t module, uint32_t
 static void fill_bias_row(const struct merge *merge, uint32_t module, uint32_t row, float *out)
 {
     float base, trained;
-    tensor_read(checkpoint_bias(peft_base(merge->contents->peft), module), row, 1, &base);
+    tensor_read(checkpoint_bias(peft_base(merge->bindings->peft), module), row, 1, &base);
     *out = base;
     for (uint32_t term = 0; term < merge->mix->count; term++) {
         const struct tensor *bias = term_module(merge, term, module)->bias;
@@ -172,7 +172,7 @@ static bool write_weights(const struct merge *merge, const char *folder, struct 
 
 static bool copy_text_files(const struct merge *merge, const char *folder, struct error *err)
 {
-    const char *view = merge->contents[selection_heaviest(merge->mix) - merge->mix->terms].view;
+    const char *view = merge->bindings[selection_heaviest(merge->mix) - merge->mix->terms].view;
     struct adapter_files files;
     bool ok = adapter_choose_files(view, exists_in_folder, (void *)view, &files, err);
     for (size_t i = FIRST_TEXT_FILE; ok && i < files.count; i++) {
@@ -185,15 +185,15 @@ static bool copy_text_files(const struct merge *merge, const char *folder, struc
     return ok;
 }
 
-bool merge_write(struct registry *registry, const struct selection *mix, const char *folder,
+bool merge_write(struct catalog *catalog, const struct selection *mix, const char *folder,
                  struct error *err)
 {
-    struct library *library = &registry->library;
-    struct merge merge = {mix, library->base.config,
-                          .module_count = module_count(&library->base.config->shape)};
+    struct content_table *contents = &catalog->contents;
+    struct merge merge = {mix, contents->base.config,
+                          .module_count = module_count(&contents->base.config->shape)};
     const struct selected *first = mix->terms;
-    bool ok = !first->version->unmixable || fail(err, ERR_INVALID, "%s %s, so it can't be merged",
-                                                 first->label, first->version->unmixable);
+    bool ok = !first->content->unmixable || fail(err, ERR_INVALID, "%s %s, so it can't be merged",
+                                                 first->label, first->content->unmixable);
     for (uint32_t term = 0; ok && term < mix->count; term++)
         ok = !mix->terms[term].restricted_source ||
              fail(err, ERR_INVALID,
@@ -201,11 +201,11 @@ bool merge_write(struct registry *registry, const struct selection *mix, const c
                   "served to anyone; add it under another name first",
                   mix->terms[term].label);
     for (uint32_t term = 0; ok && term < mix->count; term++)
-        ok = content_open_stored(library, &mix->terms[term].version->digest, VERIFY_ALL,
-                                 &merge.contents[term], err);
+        ok = binding_open_stored(contents, &mix->terms[term].content->digest, VERIFY_ALL,
+                                 &merge.bindings[term], err);
     ok = ok && measure(&merge, err) && write_config(&merge, folder, err) &&
          write_weights(&merge, folder, err) && copy_text_files(&merge, folder, err);
     for (uint32_t term = 0; term < mix->count; term++)
-        content_close(&merge.contents[term]);
+        binding_close(&merge.bindings[term]);
     return ok;
 }

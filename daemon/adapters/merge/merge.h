@@ -5,9 +5,9 @@
  */
 #pragma once
 
-#include "adapters/registry/registry.h"
+#include "adapters/catalog/catalog.h"
 
 /* Fills an empty folder, for an import to take. The tokenizer and template are those that the mix
  * has in a request. It blocks. */
-bool merge_write(struct registry *registry, const struct selection *mix, const char *folder,
+bool merge_write(struct catalog *catalog, const struct selection *mix, const char *folder,
                  struct error *err);

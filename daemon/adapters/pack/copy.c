@@ -54,40 +54,40 @@ static size_t bytes_in_page(uint64_t used_bytes, uint32_t page_bytes, uint32_t p
 
 /* ---- Writing */
 
-uint64_t copy_file_bytes(const struct content *content)
+uint64_t copy_file_bytes(const struct binding *binding)
 {
-    return run_offset(content->row.pages) + content->used_bytes;
+    return run_offset(binding->row.pages) + binding->used_bytes;
 }
 
-bool copy_write(const struct library *library, const struct content *content, const char *path,
-                struct error *err)
+bool copy_write(const struct content_table *contents, const struct binding *binding,
+                const char *path, struct error *err)
 {
-    uint32_t page_bytes = library->base.page.bytes;
-    size_t head_bytes = run_offset(content->row.pages);
+    uint32_t page_bytes = contents->base.page.bytes;
+    size_t head_bytes = run_offset(binding->row.pages);
     struct copy_header *header = xcalloc(1, head_bytes);
-    *header = (struct copy_header){"", library->packing, content->row.digest, content->used_bytes};
+    *header = (struct copy_header){"", contents->packing, binding->row.digest, binding->used_bytes};
     memcpy(header->magic, copy_magic, sizeof copy_magic);
     uint64_t *checksums = (uint64_t *)(header + 1);
-    for (uint32_t page = 0; page < content->row.pages; page++)
-        checksums[page] = XXH3_64bits(content->run + (uint64_t)page * page_bytes,
-                                      bytes_in_page(content->used_bytes, page_bytes, page));
+    for (uint32_t page = 0; page < binding->row.pages; page++)
+        checksums[page] = XXH3_64bits(binding->run + (uint64_t)page * page_bytes,
+                                      bytes_in_page(binding->used_bytes, page_bytes, page));
 
     int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     bool ok = (fd >= 0 || fail_errno(err, "create %s", path)) &&
               file_write_all(fd, path, header, head_bytes, err) &&
-              file_write_all(fd, path, content->run, content->used_bytes, err);
+              file_write_all(fd, path, binding->run, binding->used_bytes, err);
     if (fd >= 0)
         close(fd);
     free(header);
     return ok;
 }
 
-void copy_replace(struct library *library, const struct content *content)
+void copy_replace(struct content_table *contents, const struct binding *binding)
 {
-    char *staged = path_join(content->view, STORE_PACKED);
-    char *path = store_path(library->store, STORE_PACKED, &content->row.digest);
+    char *staged = path_join(binding->view, STORE_PACKED);
+    char *path = store_path(contents->store, STORE_PACKED, &binding->row.digest);
     struct error err;
-    if (!copy_write(library, content, staged, &err) ||
+    if (!copy_write(contents, binding, staged, &err) ||
         (rename(staged, path) < 0 && !fail_errno(&err, "store %s", path)))
         log_warning("keeping no packed copy, so the next load will be slow too: %s", err.message);
     free(path);
@@ -97,13 +97,13 @@ void copy_replace(struct library *library, const struct content *content)
 /* ---- Reading */
 
 /* ERR_NOT_FOUND when there is none for this packing. Whatever it returns, end with close_copy. */
-static bool open_copy(struct library *library, const struct digest *content, struct copy *copy,
-                      struct error *err)
+static bool open_copy(struct content_table *contents, const struct digest *content,
+                      struct copy *copy, struct error *err)
 {
     if (!copy->path)
-        copy->path = store_path(library->store, STORE_PACKED, content);
+        copy->path = store_path(contents->store, STORE_PACKED, content);
     copy->fd = -1;
-    copy->page_bytes = library->base.page.bytes;
+    copy->page_bytes = contents->base.page.bytes;
     uint64_t file_bytes = 0;
     struct copy_header header;
     if (!file_open(copy->path, &copy->fd, &file_bytes, err) ||
@@ -112,7 +112,7 @@ static bool open_copy(struct library *library, const struct digest *content, str
 
     bool intact = memcmp(header.magic, copy_magic, sizeof copy_magic) == 0 &&
                   digest_equal(&header.content, content) && header.used_bytes < file_bytes;
-    if (intact && !digest_equal(&header.packing, &library->packing))
+    if (intact && !digest_equal(&header.packing, &contents->packing))
         return fail(err, ERR_NOT_FOUND, "its packed copy was for another base or page layout");
     copy->used_bytes = header.used_bytes;
     copy->page_count = divide_up(header.used_bytes, copy->page_bytes);
@@ -183,51 +183,51 @@ static bool read_all(struct copy *copy, struct error *err)
     return !copy->failed;
 }
 
-static bool repack(struct version *version, char *memory, const uint32_t *pages, struct error *err)
+static bool repack(struct content *content, char *memory, const uint32_t *pages, struct error *err)
 {
-    struct library *library = shelved_of(version)->library;
-    struct content content;
-    bool ok = content_open_stored(library, &version->digest, VERIFY_ALL, &content, err) &&
-              (content.row.pages == version->pages ||
+    struct content_table *contents = internals_of(content)->contents;
+    struct binding binding;
+    bool ok = binding_open_stored(contents, &content->digest, VERIFY_ALL, &binding, err) &&
+              (binding.row.pages == content->pages ||
                fail(err, ERR_CORRUPT, "it packs to %u pages, but the catalog says %u",
-                    content.row.pages, version->pages)) &&
-              content_pack(library, &content, err);
+                    binding.row.pages, content->pages)) &&
+              binding_pack(contents, &binding, err);
 
-    uint32_t page_bytes = library->base.page.bytes;
-    for (uint32_t page = 0; ok && page < version->pages; page++) {
+    uint32_t page_bytes = contents->base.page.bytes;
+    for (uint32_t page = 0; ok && page < content->pages; page++) {
         char *to = memory + (uint64_t)pages[page] * page_bytes;
-        size_t length = bytes_in_page(content.used_bytes, page_bytes, page);
-        memcpy(to, content.run + (uint64_t)page * page_bytes, length);
+        size_t length = bytes_in_page(binding.used_bytes, page_bytes, page);
+        memcpy(to, binding.run + (uint64_t)page * page_bytes, length);
         memset(to + length, 0, page_bytes - length);
     }
     if (ok)
-        copy_replace(library, &content);
-    content_close(&content);
+        copy_replace(contents, &binding);
+    binding_close(&binding);
     return ok;
 }
 
-bool copy_load(struct version *version, char *memory, const uint32_t *pages,
+bool copy_load(struct content *content, char *memory, const uint32_t *pages,
                atomic_uint_least64_t *loaded_bytes, struct error *repacked, struct error *err)
 {
     struct copy copy = {.memory = memory, .pages = pages, .loaded_bytes = loaded_bytes};
-    if (version->merged)
-        copy.path = store_merge_path(shelved_of(version)->library->store, &version->digest);
+    if (content->merged)
+        copy.path = store_merge_path(internals_of(content)->contents->store, &content->digest);
     repacked->code = ERR_NONE;
-    bool ok = open_copy(shelved_of(version)->library, &version->digest, &copy, repacked) &&
-              (copy.page_count == version->pages ||
+    bool ok = open_copy(internals_of(content)->contents, &content->digest, &copy, repacked) &&
+              (copy.page_count == content->pages ||
                fail(repacked, ERR_CORRUPT, "%s has the wrong size", copy.path)) &&
               read_all(&copy, repacked);
     close_copy(&copy);
     if (ok)
         return true;
     *loaded_bytes = 0;
-    return repack(version, memory, pages, err) || fail_context(err, "%s", version->label);
+    return repack(content, memory, pages, err) || fail_context(err, "%s", content->label);
 }
 
-bool copy_verify(struct library *library, const struct digest *content, struct error *err)
+bool copy_verify(struct content_table *contents, const struct digest *content, struct error *err)
 {
     struct copy copy = {0};
-    bool ok = open_copy(library, content, &copy, err);
+    bool ok = open_copy(contents, content, &copy, err);
     char *page_memory = xmalloc(copy.page_bytes);
     for (uint32_t page = 0; ok && page < copy.page_count; page++)
         ok = read_pages(&copy, page, 1, page_memory, err);

@@ -8,22 +8,22 @@
 
 #include <stdatomic.h>
 
-#include "adapters/pack/content.h"
+#include "adapters/pack/binding.h"
 
 /* Writes a packed content, whose digest is set, to a new file. */
-bool copy_write(const struct library *library, const struct content *content, const char *path,
-                struct error *err);
+bool copy_write(const struct content_table *contents, const struct binding *binding,
+                const char *path, struct error *err);
 
 /* The size of that file. */
-uint64_t copy_file_bytes(const struct content *content);
+uint64_t copy_file_bytes(const struct binding *binding);
 
 /* Writes it to its place in the store. A failure is only logged. */
-void copy_replace(struct library *library, const struct content *content);
+void copy_replace(struct content_table *contents, const struct binding *binding);
 
 /* Fills pages[0], pages[1], ... of `memory` with the version, counting in `loaded_bytes`. If it had
  * to be packed again, `repacked` says why; its code is ERR_NONE otherwise. */
-bool copy_load(struct version *version, char *memory, const uint32_t *pages,
+bool copy_load(struct content *content, char *memory, const uint32_t *pages,
                atomic_uint_least64_t *loaded_bytes, struct error *repacked, struct error *err);
 
 /* ERR_CORRUPT when the content has a copy for this packing that fails its checksums. */
-bool copy_verify(struct library *library, const struct digest *content, struct error *err);
+bool copy_verify(struct content_table *contents, const struct digest *content, struct error *err);

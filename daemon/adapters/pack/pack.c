@@ -14,20 +14,20 @@
 struct packer {
     const struct peft_adapter *adapter;
     struct page_layout page;
-    uint32_t ranks;
+    uint32_t shards;
     struct pack_writer writers[MAX_SHARDS];
     bool writes;
     unsigned threads;
     struct error *err;
 };
 
-/* The inputs or the outputs that a rank has of a module. */
+/* The inputs or the outputs that a shard has of a module. */
 struct cut {
     struct range range;
     const uint32_t *order; /* which of the module's is at each place, or NULL */
 };
 
-/* One module on one rank. */
+/* One module on one shard. */
 struct slice {
     struct pack_writer *writer;
     const struct peft_module *module;
@@ -36,20 +36,20 @@ struct slice {
     bool takes_bias;
 };
 
-static struct slice slice_of(struct packer *packer, uint32_t rank, uint32_t index)
+static struct slice slice_of(struct packer *packer, uint32_t shard, uint32_t index)
 {
     const struct peft_module *module = peft_module(packer->adapter, index);
-    struct slice slice = {&packer->writers[rank],
+    struct slice slice = {&packer->writers[shard],
                           module,
                           {.range = {0, module->inputs}},
                           {.range = {0, module->outputs}},
                           true};
-    if (packer->ranks == 1 || index < MODULE_FIRST_LAYER)
+    if (packer->shards == 1 || index < MODULE_FIRST_LAYER)
         return slice;
     const struct checkpoint *base = peft_base(packer->adapter);
     const uint32_t *order = base ? checkpoint_channel_order(base, index) : NULL;
     struct module_part part =
-        shard_module(peft_model(packer->adapter), (struct shard){rank, packer->ranks}, index);
+        shard_module(peft_model(packer->adapter), (struct shard){shard, packer->shards}, index);
     slice.inputs = (struct cut){part.inputs, part.inputs.count < module->inputs ? order : NULL};
     slice.outputs = (struct cut){part.outputs, part.outputs.count < module->outputs ? order : NULL};
     slice.takes_bias = part.takes_bias;
@@ -195,7 +195,7 @@ static bool compute_bias(struct packer *packer, uint32_t index, float *values)
                 model_module(peft_model(packer->adapter), index).path);
 }
 
-/* Without values it is all zeros, so that every rank's run has the same length. */
+/* Without values it is all zeros, so that every shard's run has the same length. */
 static struct place add_vector(const struct slice *slice, const float *values)
 {
     uint32_t count = slice->outputs.range.count;
@@ -231,22 +231,22 @@ static bool add_matrices(const struct packer *packer, const struct slice *slice,
     return !slice->module->row_count || add_rows(packer, slice, packed);
 }
 
-/* Gains and biases are those of the whole module, so they are computed once for all ranks. */
-static bool add_vectors(struct packer *packer, uint32_t index, struct packed_module *each_rank)
+/* Gains and biases are those of the whole module, so they are computed once for all shards. */
+static bool add_vectors(struct packer *packer, uint32_t index, struct packed_module *each_shard)
 {
     uint32_t count = peft_module(packer->adapter, index)->outputs;
-    bool has_gain = each_rank->has_gain, has_bias = each_rank->has_bias;
+    bool has_gain = each_shard->has_gain, has_bias = each_shard->has_bias;
     if (!has_gain && !has_bias)
         return true;
     float *gain = xcalloc(count, 2 * sizeof *gain), *bias = gain + count;
     bool ok = !packer->writes || ((!has_gain || compute_gain(packer, index, gain)) &&
                                   (!has_bias || compute_bias(packer, index, bias)));
-    for (uint32_t rank = 0; rank < packer->ranks; rank++) {
-        struct slice slice = slice_of(packer, rank, index);
+    for (uint32_t shard = 0; shard < packer->shards; shard++) {
+        struct slice slice = slice_of(packer, shard, index);
         if (has_gain)
-            each_rank[rank].gain = add_vector(&slice, gain);
+            each_shard[shard].gain = add_vector(&slice, gain);
         if (has_bias)
-            each_rank[rank].bias = add_vector(&slice, slice.takes_bias ? bias : NULL);
+            each_shard[shard].bias = add_vector(&slice, slice.takes_bias ? bias : NULL);
     }
     free(gain);
     return ok;
@@ -255,25 +255,25 @@ static bool add_vectors(struct packer *packer, uint32_t index, struct packed_mod
 static bool add_module(struct packer *packer, uint32_t index, uint32_t *features)
 {
     const struct peft_module *module = peft_module(packer->adapter, index);
-    struct packed_module each_rank[MAX_SHARDS] = {0};
-    for (uint32_t rank = 0; rank < packer->ranks; rank++) {
-        struct slice slice = slice_of(packer, rank, index);
-        each_rank[rank] = (struct packed_module){.rank = module->rank,
-                                                 .scale = module->scale,
-                                                 .has_gain = module->magnitude || module->norm,
-                                                 .has_bias = module->bias || module->b_bias};
-        if (!add_matrices(packer, &slice, &each_rank[rank]))
+    struct packed_module each_shard[MAX_SHARDS] = {0};
+    for (uint32_t shard = 0; shard < packer->shards; shard++) {
+        struct slice slice = slice_of(packer, shard, index);
+        each_shard[shard] = (struct packed_module){.rank = module->rank,
+                                                   .scale = module->scale,
+                                                   .has_gain = module->magnitude || module->norm,
+                                                   .has_bias = module->bias || module->b_bias};
+        if (!add_matrices(packer, &slice, &each_shard[shard]))
             return false;
     }
-    if (!add_vectors(packer, index, each_rank))
+    if (!add_vectors(packer, index, each_shard))
         return false;
-    for (uint32_t rank = 0; rank < packer->ranks; rank++)
-        pack_writer_set_module(&packer->writers[rank], index, &each_rank[rank]);
-    *features |= feature_of(index, module, each_rank);
+    for (uint32_t shard = 0; shard < packer->shards; shard++)
+        pack_writer_set_module(&packer->writers[shard], index, &each_shard[shard]);
+    *features |= feature_of(index, module, each_shard);
     return true;
 }
 
-/* From the first rank's writer. */
+/* From the first shard's writer. */
 static void count_pages(const struct pack_writer *writer, struct pack_size *size)
 {
     uint32_t each = pack_writer_pages(writer);
@@ -281,22 +281,22 @@ static void count_pages(const struct pack_writer *writer, struct pack_size *size
     size->used_bytes = (uint64_t)(size->pages - each) * writer->page.bytes + writer->used_bytes;
 }
 
-static bool lay_out(struct packer *packer, char *run, uint64_t rank_bytes, struct pack_size *size)
+static bool lay_out(struct packer *packer, char *run, uint64_t shard_bytes, struct pack_size *size)
 {
     const struct model_shape *shape = &peft_model(packer->adapter)->shape;
-    packer->ranks = page_slices(packer->page);
+    packer->shards = page_slices(packer->page);
     packer->writes = run;
-    for (uint32_t rank = 0; rank < packer->ranks; rank++)
-        packer->writers[rank] =
-            pack_writer_start(shape, packer->page, run ? run + rank * rank_bytes : NULL);
+    for (uint32_t shard = 0; shard < packer->shards; shard++)
+        packer->writers[shard] =
+            pack_writer_start(shape, packer->page, run ? run + shard * shard_bytes : NULL);
     *size = (struct pack_size){.largest_rank = peft_summary(packer->adapter)->largest_rank,
                                .vocab = peft_summary(packer->adapter)->vocab};
     for (uint32_t index = 0; index < module_count(shape); index++)
         if (!add_module(packer, index, &size->features))
             return false;
     count_pages(packer->writers, size);
-    for (uint32_t rank = 0; rank + 1 < packer->ranks; rank++)
-        pack_writer_fill_page(&packer->writers[rank]);
+    for (uint32_t shard = 0; shard + 1 < packer->shards; shard++)
+        pack_writer_fill_page(&packer->writers[shard]);
     return true;
 }
 

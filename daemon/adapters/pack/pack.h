@@ -1,7 +1,7 @@
 /* pack.h - from an opened adapter to the packed run that kernels/layout.h describes.
  *
- * For a page layout with several slices, the run is one of equal length for each rank in turn: an
- * ordinary packed adapter, for a model of that rank's shape.
+ * For a page layout with several slices, the run is one of equal length for each shard in turn: an
+ * ordinary packed adapter, for a model of that shard's shape.
  */
 #pragma once
 

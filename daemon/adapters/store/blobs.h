@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 #include "adapters/store/store.h"
-#include "db/catalog.h"
+#include "db/catalog_tables.h"
 
 /* Told of each piece that is read. Returning false, with `err`, stops the work. */
 struct blob_meter {

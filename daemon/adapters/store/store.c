@@ -17,7 +17,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/text/cstring.h"
-#include "db/catalog.h"
+#include "db/catalog_tables.h"
 
 /* What lorad makes for a while has one of these prefixes, and a start deletes nothing else. */
 #define STAGING_PREFIX "lorad-"

@@ -1,7 +1,7 @@
 /* store.h - the state folder: the catalog, blobs by digest, packed copies and staging space.
  *
  * Open in this order, and close in the reverse:
- *   store_open, (find and load the base), history_open, registry_open, host_cache_new
+ *   store_open, (find and load the base), history_open, catalog_open, host_cache_new
  * Any thread may call in.
  */
 #pragma once
@@ -10,7 +10,7 @@
 
 #include "base/digest.h"
 #include "base/error.h"
-#include "db/catalog.h"
+#include "db/catalog_tables.h"
 #include "hub/hub.h"
 
 struct store;

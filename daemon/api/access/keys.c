@@ -10,7 +10,7 @@
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "base/table.h"
-#include "db/catalog.h"
+#include "db/catalog_tables.h"
 
 #define SETTING_HAD_KEYS "had-keys"
 

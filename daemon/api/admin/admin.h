@@ -1,5 +1,5 @@
 /* admin.h - the operator's side of the daemon: the /admin routes, and what they keep up between the
- * registry, the host cache and the engine. docs/admin-api.md describes the routes.
+ * catalog, the host cache and the engine. docs/admin-api.md describes the routes.
  */
 #pragma once
 
@@ -21,7 +21,7 @@ bool admin_restore(struct admin *admin, bool fraction_given, struct error *err);
 /* Cancels imports and waits, and blocks until nothing here calls the engine. NULL is allowed. */
 void admin_stop(struct admin *admin);
 
-/* After the engine's last events and the host cache's end, before the registry's. */
+/* After the engine's last events and the host cache's end, before the catalog's. */
 void admin_free(struct admin *admin);
 
 /* ---- For the event loop */

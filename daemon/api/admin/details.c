@@ -33,9 +33,9 @@ static void put_placement(json_t *object, const struct survey *survey,
                           const struct adapter_row *row)
 {
     struct placement placement = survey_place(survey, row);
-    put(object, "digest", json_string(digest_text(&row->version->digest).text));
-    put_count(object, "rank", row->version->rank);
-    put_count(object, "bytes", row->version->size_bytes);
+    put(object, "digest", json_string(digest_text(&row->content->digest).text));
+    put_count(object, "rank", row->content->rank);
+    put_count(object, "bytes", row->content->size_bytes);
     put(object, "tier", json_string(tier_names[placement.tier]));
     put(object, "replicas", replica_names_json(survey->service, placement_holders(&placement)));
     put(object, "state", placement_state_json(&placement));
@@ -74,8 +74,8 @@ json_t *answer_adapter(const struct call *call, struct error *err)
         return NULL;
     char *name = xmemdup(text, strcspn(text, "@"));
     struct adapter_list rows = {0};
-    json_t *shown = registry_show(call->service->registry, name, err);
-    if (shown && registry_versions(call->service->registry, name, &rows, err)) {
+    json_t *shown = catalog_show(call->service->catalog, name, err);
+    if (shown && catalog_versions(call->service->catalog, name, &rows, err)) {
         add_present(call, &rows, shown);
     } else {
         json_decref(shown);
@@ -108,11 +108,11 @@ static json_t *manifest_entry(json_t *shown)
 json_t *answer_export(const struct call *call, struct error *err)
 {
     const struct service *service = call->service;
-    struct adapter_list list = registry_list(service->registry, NULL);
+    struct adapter_list list = catalog_list(service->catalog, NULL);
     json_t *adapters = json_array();
     bool ok = true;
     for (size_t i = 0; ok && i < list.count; i++) {
-        json_t *shown = registry_show(service->registry, list.rows[i].name, err);
+        json_t *shown = catalog_show(service->catalog, list.rows[i].name, err);
         if (shown)
             json_array_append_new(adapters, manifest_entry(shown));
         ok = shown || err->code == ERR_NOT_FOUND; /* It was removed meanwhile. */

@@ -24,14 +24,14 @@ bool fraction_save(struct admin *admin, struct error *err)
     char text[32];
     snprintf(text, sizeof text, "%.15g", status.adapter_fraction);
     bool ok =
-        registry_set_setting(admin->service->registry, SETTING_ADAPTER_MEMORY_FRACTION, text, err);
+        catalog_set_setting(admin->service->catalog, SETTING_ADAPTER_MEMORY_FRACTION, text, err);
     name_give_up(admin, SETTING_CLAIM);
     return ok;
 }
 
 bool fraction_restore(struct admin *admin, struct error *err)
 {
-    char *text = registry_setting(admin->service->registry, SETTING_ADAPTER_MEMORY_FRACTION);
+    char *text = catalog_setting(admin->service->catalog, SETTING_ADAPTER_MEMORY_FRACTION);
     if (!text)
         return true;
     struct engine_command command = {ENGINE_SET_FRACTION, .fraction = strtod(text, NULL)};
@@ -93,7 +93,7 @@ static void add_replica(const struct service *service, struct engine *engine, do
 static void note_unfit(const struct service *service, const struct adapter_row *row,
                        const struct memory_status *memory, json_t *unfit)
 {
-    if (!row || row->needs_rebase || version_has_room(service, row->version, memory))
+    if (!row || row->needs_rebase || version_has_room(service, row->content, memory))
         return;
     json_t *names = json_object_get(unfit, "first");
     if (json_array_size(names) < MOST_NAMED_UNFIT)
@@ -107,13 +107,13 @@ static json_t *find_unfit(const struct service *service, double fraction)
     struct memory_status memory = replicas_largest_pool(service->replicas);
     memory.ceiling_bytes = ceiling_of(service, &memory, fraction);
     json_t *unfit = json_pack("{s:i, s:[]}", "versions", 0, "first");
-    struct adapter_list list = registry_list(service->registry, NULL);
+    struct adapter_list list = catalog_list(service->catalog, NULL);
     for (const struct adapter_row *row = list.rows; row < list.rows + list.count; row++) {
         if (!row->live || row->disabled)
             continue;
         note_unfit(service, row, &memory, unfit);
         struct adapter_list versions = {0};
-        if (row->canary && registry_versions(service->registry, row->name, &versions, NULL))
+        if (row->canary && catalog_versions(service->catalog, row->name, &versions, NULL))
             note_unfit(service, adapter_list_find(&versions, row->canary), &memory, unfit);
         adapter_list_free(&versions);
     }

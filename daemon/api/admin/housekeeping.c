@@ -1,7 +1,7 @@
 #include "api/admin/housekeeping.h"
 
+#include "adapters/catalog/upkeep.h"
 #include "adapters/merge/blend.h"
-#include "adapters/registry/upkeep.h"
 #include "api/admin/uploads.h"
 #include "api/admin/waiting.h"
 #include "base/os/clock.h"
@@ -27,8 +27,8 @@ void housekeeping_run(void *context)
     uint64_t round = 0;
     do {
         if (round++ % ROUNDS_PER_SWEEP == 0)
-            upkeep_sweep(service->registry);
-        upkeep_collect(service->registry);
+            upkeep_sweep(service->catalog);
+        upkeep_collect(service->catalog);
         uploads_expire(admin);
         store_measure_if_due(service->store);
         blends_trim(service->blends);

@@ -35,7 +35,7 @@ static bool read_source(const struct call *call, struct import_job *job, struct 
     if (uploaded) {
         job->source = take_upload(call, job, err);
     } else if (terms) {
-        job->source = merge_source(call->service->registry, terms, err);
+        job->source = merge_source(call->service->catalog, terms, err);
     } else {
         job->request.origin = hub ? IMPORT_HUB : IMPORT_PATH;
         job->source = xstrdup(hub ? hub : path);
@@ -95,7 +95,7 @@ static bool read_request(const struct call *call, struct import_job *job, struct
     for (size_t i = 0; i < json_array_size(keys); i++)
         job->ignored_keys[i] = json_string_value(json_array_get(keys, i));
     return (request->dry_run && !request->name) ||
-           registry_check_name(call->service->registry, request->name, err);
+           catalog_check_name(call->service->catalog, request->name, err);
 }
 
 struct import_job *import_job_new(const struct call *call, struct error *err)
@@ -170,16 +170,16 @@ static bool claim_name(void *context, struct error *err)
         name_claim(job->admin, job->request.name, 2 * (int64_t)DEFAULT_TIMEOUT_US, err);
     if (!job->has_claim)
         return false;
-    if (registry_versions(job->admin->service->registry, job->request.name, &job->before, NULL))
+    if (catalog_versions(job->admin->service->catalog, job->request.name, &job->before, NULL))
         rollout_keep(&job->rollout, job->arguments);
     return check_wanted(job, err);
 }
 
-static bool prepare_rollout(void *context, struct version *version, struct error *err)
+static bool prepare_rollout(void *context, struct content *content, struct error *err)
 {
     struct import_job *job = context;
-    set_stage(job, "load", 0, version->size_bytes);
-    return rollout_prepare(&job->rollout, version, err) && check_wanted(job, err);
+    set_stage(job, "load", 0, content->size_bytes);
+    return rollout_prepare(&job->rollout, content, err) && check_wanted(job, err);
 }
 
 static json_t *result_json(const struct import_job *job, const struct import_result *result)
@@ -241,7 +241,7 @@ static json_t *run(struct import_job *job, struct error *err)
 
     struct import_result result;
     bool ok = check_wanted(job, err) && stage_files(job, err) &&
-              import_adapter(job->admin->service->registry, request, &result, err);
+              import_adapter(job->admin->service->catalog, request, &result, err);
     if (job->has_claim) {
         rollout_finish(&job->rollout);
         rollout_free_pruned(&job->rollout, &job->before);

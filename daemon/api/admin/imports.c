@@ -183,7 +183,7 @@ static struct import_job *find_job_to_join(const struct admin *admin, const stru
 bool name_is_in_catalog(struct admin *admin, const char *name)
 {
     struct adapter_list versions;
-    bool found = registry_versions(admin->service->registry, name, &versions, NULL);
+    bool found = catalog_versions(admin->service->catalog, name, &versions, NULL);
     adapter_list_free(&versions);
     return found;
 }

@@ -97,8 +97,8 @@ static double number_of(const struct entry *entry, enum field field)
     /* clang-format off */
     switch (field) {
     case FIELD_VERSION:   return row->number;
-    case FIELD_RANK:      return row->version->rank;
-    case FIELD_BYTES:     return (double)row->version->size_bytes;
+    case FIELD_RANK:      return row->content->rank;
+    case FIELD_BYTES:     return (double)row->content->size_bytes;
     case FIELD_TIER:      return placement->tier;
     case FIELD_PINNED:    return row->pinned;
     case FIELD_REQUESTS:  return (double)entry->usage.requests;
@@ -145,7 +145,7 @@ static void append_text(struct buffer *out, const struct entry *entry, enum fiel
     if (field == FIELD_NAME || field == FIELD_SOURCE)
         append_user_text(out, field == FIELD_NAME ? entry->row->name : entry->row->source);
     else if (field == FIELD_DIGEST)
-        append_word(out, digest_text(&entry->row->version->digest).text);
+        append_word(out, digest_text(&entry->row->content->digest).text);
     else if (field == FIELD_TIER)
         append_word(out, tier_names[placement->tier]);
     else if (placement->states)
@@ -314,7 +314,7 @@ static int compare_field(const struct match *a, const struct match *b, enum fiel
     if (field == FIELD_SOURCE)
         return strcmp(a->row->source, b->row->source);
     if (field == FIELD_DIGEST)
-        return memcmp(&a->row->version->digest, &b->row->version->digest, sizeof(struct digest));
+        return memcmp(&a->row->content->digest, &b->row->content->digest, sizeof(struct digest));
     return compare_numbers(a->key, b->key);
 }
 
@@ -390,7 +390,7 @@ static void gather(struct listing *listing, struct traffic *traffic)
     listing->matches = xcalloc(list->count + 1, sizeof *listing->matches);
     for (size_t i = 0; i < list->count; i++) {
         const struct adapter_row *row = &list->rows[i];
-        if (!registry_name_matches(query->glob, row->name))
+        if (!catalog_name_matches(query->glob, row->name))
             continue;
         struct entry entry = {row, survey_glance(&listing->survey, row), .rate = rates[i]};
         listing->total++;
@@ -470,7 +470,7 @@ json_t *answer_adapters(const struct call *call, struct error *err)
     struct query *query = &listing.query;
     if (!read_query(call->arguments, query, err))
         return NULL;
-    listing.list = registry_share_list(call->service->registry);
+    listing.list = catalog_share_list(call->service->catalog);
     listing.survey = survey_take(call->service);
     gather(&listing, call->admin->traffic);
 

@@ -7,7 +7,7 @@
 #include "base/memory.h"
 
 /* With its number, so that a canary is never drawn for it. */
-static bool append_term(struct registry *registry, const char *term, struct buffer *mix,
+static bool append_term(struct catalog *catalog, const char *term, struct buffer *mix,
                         struct error *err)
 {
     const char *weight = strrchr(term, ':');
@@ -24,7 +24,7 @@ static bool append_term(struct registry *registry, const char *term, struct buff
         return fail_field(err, "merge", "the weight in '%.100s' is not a number such as 0.7", term);
     char *name = xmemdup(term, weight - term);
     struct selection live;
-    bool ok = registry_find(registry, name, &live, err);
+    bool ok = catalog_find(catalog, name, &live, err);
     if (ok)
         buffer_printf(mix, "%s%s", live.label, weight);
     else if (err->code == ERR_NOT_FOUND && strchr(name, '+'))
@@ -35,16 +35,16 @@ static bool append_term(struct registry *registry, const char *term, struct buff
     return ok;
 }
 
-char *merge_source(struct registry *registry, const json_t *terms, struct error *err)
+char *merge_source(struct catalog *catalog, const json_t *terms, struct error *err)
 {
     struct buffer text = {0};
     bool ok = json_array_size(terms) || fail_field(err, "merge", "a merge needs at least one term");
     for (size_t i = 0; ok && i < json_array_size(terms); i++) {
         buffer_append_text(&text, i ? "+" : "");
-        ok = append_term(registry, json_string_value(json_array_get(terms, i)), &text, err);
+        ok = append_term(catalog, json_string_value(json_array_get(terms, i)), &text, err);
     }
     struct selection mix = {0};
-    char *source = ok && registry_find_mix(registry, buffer_text(&text), &mix, err)
+    char *source = ok && catalog_find_mix(catalog, buffer_text(&text), &mix, err)
                        ? xasprintf(MERGE_SOURCE_PREFIX "%s", mix.label)
                        : NULL;
     selection_free(&mix);
@@ -57,12 +57,12 @@ struct upload *merge_stage(const struct service *service, const char *source,
                            struct sampling_defaults *defaults, struct error *err)
 {
     struct selection mix;
-    if (!registry_find_mix(service->registry, source + strlen(MERGE_SOURCE_PREFIX), &mix, err))
+    if (!catalog_find_mix(service->catalog, source + strlen(MERGE_SOURCE_PREFIX), &mix, err))
         return NULL;
     *defaults = selection_heaviest(&mix)->defaults;
     struct upload *upload = xcalloc(1, sizeof *upload);
     upload->folder = store_staging_folder(service->store, err);
-    bool ok = upload->folder && merge_write(service->registry, &mix, upload->folder, err);
+    bool ok = upload->folder && merge_write(service->catalog, &mix, upload->folder, err);
     selection_free(&mix);
     if (!ok)
         upload_free(upload);

@@ -5,7 +5,7 @@
 #include "model/config/sampling_defaults.h"
 
 /* Each term is NAME:WEIGHT, for the live version, or NAME@V:WEIGHT. Returns the new source. */
-char *merge_source(struct registry *registry, const json_t *terms, struct error *err);
+char *merge_source(struct catalog *catalog, const json_t *terms, struct error *err);
 
 /* Blocks. `defaults` gets those that the mix has in a request. */
 struct upload *merge_stage(const struct service *service, const char *source,

@@ -1,7 +1,7 @@
 /* overview.c - the daemon at this moment: its status, and its live requests. */
 #include <stdlib.h>
 
-#include "adapters/registry/upkeep.h"
+#include "adapters/catalog/upkeep.h"
 #include "api/admin/answers.h"
 #include "api/admin/imports.h"
 #include "api/admin/problem.h"
@@ -11,7 +11,7 @@
 
 /* ---- Status */
 
-static json_t *device_json(const struct replica_plan *plan, uint32_t rank, enum engine_state state,
+static json_t *device_json(const struct replica_plan *plan, uint32_t shard, enum engine_state state,
                            const struct engine_status *status)
 {
     static const char *const states[] = {
@@ -22,19 +22,19 @@ static json_t *device_json(const struct replica_plan *plan, uint32_t rank, enum 
     json_t *memory = json_object();
     put_count(memory, "weights", plan->memory.weight_bytes);
     put_count(memory, "workspace", plan->memory.workspace_bytes);
-    put_count(memory, "pool", status->memory.pool_bytes / status->ranks);
-    put_count(memory, "adapters", status->memory.adapter_bytes / status->ranks);
-    put_count(memory, "kv", status->memory.kv_bytes / status->ranks);
-    put_count(memory, "cached", status->memory.cached_bytes / status->ranks);
-    put_count(memory, "free", status->memory.free_bytes / status->ranks);
-    json_t *device =
-        json_pack("{s:s, s:o, s:s, s:i, s:i, s:o}", "name", plan->devices[rank].name, "description",
-                  json_text(plan->devices[rank].description), "state", states[state], "pid",
-                  status->rank_pids[rank], "restarts", (int)status->restarts, "memory", memory);
-    put_count(device, "adapter_ceiling", status->memory.ceiling_bytes / status->ranks);
-    put_count(device, "pinned", status->memory.pinned_bytes / status->ranks);
+    put_count(memory, "pool", status->memory.pool_bytes / status->shards);
+    put_count(memory, "adapters", status->memory.adapter_bytes / status->shards);
+    put_count(memory, "kv", status->memory.kv_bytes / status->shards);
+    put_count(memory, "cached", status->memory.cached_bytes / status->shards);
+    put_count(memory, "free", status->memory.free_bytes / status->shards);
+    json_t *device = json_pack("{s:s, s:o, s:s, s:i, s:i, s:o}", "name", plan->devices[shard].name,
+                               "description", json_text(plan->devices[shard].description), "state",
+                               states[state], "pid", status->shard_pids[shard], "restarts",
+                               (int)status->restarts, "memory", memory);
+    put_count(device, "adapter_ceiling", status->memory.ceiling_bytes / status->shards);
+    put_count(device, "pinned", status->memory.pinned_bytes / status->shards);
     put(device, "replica", json_string(plan->name));
-    put_count(device, "shard", rank);
+    put_count(device, "shard", shard);
     put(device, "requests",
         json_pack("{s:i, s:i}", "running", status->running, "waiting", status->waiting));
     put(device, "step_ms", json_milliseconds(status->step_us));
@@ -53,9 +53,9 @@ static json_t *devices_json(const struct service *service)
         engine_status(engine, &status);
         enum engine_state state = engine_state(engine, NULL);
         uint64_t no_role_bytes = engine_no_role_bytes(engine);
-        for (uint32_t rank = 0; rank < layout->shard_count; rank++) {
-            json_t *device = device_json(&layout->replicas[i], rank, state, &status);
-            put_count(device, "no_role", no_role_bytes / status.ranks);
+        for (uint32_t shard = 0; shard < layout->shard_count; shard++) {
+            json_t *device = device_json(&layout->replicas[i], shard, state, &status);
+            put_count(device, "no_role", no_role_bytes / status.shards);
             json_array_append_new(devices, device);
         }
     }
@@ -107,7 +107,7 @@ static json_t *host_json(struct host_cache *cache)
 static json_t *store_json(const struct service *service)
 {
     struct store_space space = store_space(service->store);
-    uint64_t bound = upkeep_store_bound(service->registry);
+    uint64_t bound = upkeep_store_bound(service->catalog);
     json_t *store = json_object();
     put_count(store, "used", space.stored_bytes);
     put(store, "limit", bound ? json_integer((json_int_t)bound) : json_null());
@@ -157,8 +157,8 @@ json_t *answer_status(const struct call *call, struct error *err)
     put_count(reply, "time_ms", clock_wall_ms());
     put_count(reply, "max_model_len", service->context);
     put(reply, "adapter_memory_fraction", json_real(status.adapter_fraction));
-    put_count(reply, "adapters", registry_count(service->registry));
-    put_count(reply, "keep_versions", registry_limits(service->registry).keep_versions);
+    put_count(reply, "adapters", catalog_count(service->catalog));
+    put_count(reply, "keep_versions", catalog_limits(service->catalog).keep_versions);
     put(reply, "requests",
         json_pack("{s:i, s:i}", "running", status.running, "waiting", status.waiting));
     put(reply, "waits", waits_json(&status));

@@ -7,47 +7,47 @@
 #include "base/memory.h"
 
 struct pin_count {
-    struct version *version; /* held */
+    struct content *content; /* held */
     size_t holds;
 };
 
 struct pin {
     char *name;
-    struct version *version;
+    struct content *content;
 };
 
 /* The engine is told under the lock, so that it hears of pins and unpins in the order counted. */
-bool pin_hold(struct admin *admin, struct version *version, int64_t timeout_us, struct error *err)
+bool pin_hold(struct admin *admin, struct content *content, int64_t timeout_us, struct error *err)
 {
     pthread_mutex_lock(&admin->lock);
     struct pin_count *count =
-        table_get(&admin->pin_counts, &version->digest, sizeof(struct digest));
+        table_get(&admin->pin_counts, &content->digest, sizeof(struct digest));
     if (!count) {
         count = xcalloc(1, sizeof *count);
-        count->version = version_hold(version);
-        table_put(&admin->pin_counts, &version->digest, sizeof(struct digest), count);
+        count->content = content_hold(content);
+        table_put(&admin->pin_counts, &content->digest, sizeof(struct digest), count);
     }
     count->holds++;
     struct outcome *outcome = command_start(
-        admin, (struct engine_command){ENGINE_PIN, version, .timeout_us = timeout_us});
+        admin, (struct engine_command){ENGINE_PIN, content, .timeout_us = timeout_us});
     pthread_mutex_unlock(&admin->lock);
 
     if (outcome_finish(outcome, err))
         return true;
-    pin_release(admin, version);
+    pin_release(admin, content);
     return false;
 }
 
-void pin_release(struct admin *admin, struct version *version)
+void pin_release(struct admin *admin, struct content *content)
 {
     struct outcome *outcome = NULL;
     pthread_mutex_lock(&admin->lock);
     struct pin_count *count =
-        table_get(&admin->pin_counts, &version->digest, sizeof(struct digest));
+        table_get(&admin->pin_counts, &content->digest, sizeof(struct digest));
     if (--count->holds == 0) {
-        outcome = command_start(admin, (struct engine_command){ENGINE_UNPIN, .version = version});
-        table_remove(&admin->pin_counts, &version->digest, sizeof(struct digest));
-        version_release(count->version);
+        outcome = command_start(admin, (struct engine_command){ENGINE_UNPIN, .content = content});
+        table_remove(&admin->pin_counts, &content->digest, sizeof(struct digest));
+        content_release(count->content);
         free(count);
     }
     pthread_mutex_unlock(&admin->lock);
@@ -57,21 +57,21 @@ void pin_release(struct admin *admin, struct version *version)
         outcome_finish(outcome, &ignored);
 }
 
-bool pin_move(struct admin *admin, const char *name, struct version *version, int64_t timeout_us,
+bool pin_move(struct admin *admin, const char *name, struct content *content, int64_t timeout_us,
               struct error *err)
 {
-    if (version && !pin_hold(admin, version, timeout_us, err))
+    if (content && !pin_hold(admin, content, timeout_us, err))
         return false;
     pthread_mutex_lock(&admin->lock);
     struct pin *before = table_remove(&admin->pins, name, strlen(name));
-    if (version) {
+    if (content) {
         struct pin *pin = xmalloc(sizeof *pin);
-        *pin = (struct pin){xstrdup(name), version};
+        *pin = (struct pin){xstrdup(name), content};
         table_put(&admin->pins, pin->name, strlen(name), pin);
     }
     pthread_mutex_unlock(&admin->lock);
     if (before) {
-        pin_release(admin, before->version);
+        pin_release(admin, before->content);
         free(before->name);
         free(before);
     }
@@ -82,10 +82,10 @@ bool pin_settle(struct admin *admin, const char *name, int64_t timeout_us, struc
 {
     struct adapter_list versions;
     const struct adapter_row *live = NULL;
-    if (registry_versions(admin->service->registry, name, &versions, err))
+    if (catalog_versions(admin->service->catalog, name, &versions, err))
         live = adapter_list_find(&versions, versions.rows->live);
     bool wanted = live && live->pinned && !live->needs_rebase;
-    bool ok = pin_move(admin, name, wanted ? live->version : NULL, timeout_us, err);
+    bool ok = pin_move(admin, name, wanted ? live->content : NULL, timeout_us, err);
     adapter_list_free(&versions);
     return ok;
 }
@@ -107,7 +107,7 @@ void pins_free(struct admin *admin)
     }
     cursor = 0;
     for (struct pin_count *count; (count = table_next(&admin->pin_counts, &cursor));) {
-        version_release(count->version);
+        content_release(count->content);
         free(count);
     }
     table_free(&admin->pins);

@@ -7,11 +7,11 @@
 #include "api/admin/state.h"
 
 /* Keeps the version on the device, and blocks until it is there. Holds are counted. */
-bool pin_hold(struct admin *admin, struct version *version, int64_t timeout_us, struct error *err);
-void pin_release(struct admin *admin, struct version *version);
+bool pin_hold(struct admin *admin, struct content *content, int64_t timeout_us, struct error *err);
+void pin_release(struct admin *admin, struct content *content);
 
 /* Makes the version the one that the name pins, in place of any other. NULL ends the name's pin. */
-bool pin_move(struct admin *admin, const char *name, struct version *version, int64_t timeout_us,
+bool pin_move(struct admin *admin, const char *name, struct content *content, int64_t timeout_us,
               struct error *err);
 
 /* Brings the name's pin in line with the catalog: its live version if it is pinned, else none. */

@@ -79,7 +79,7 @@ static void add_devices(struct placement *placement, const struct resident_statu
 }
 
 /* `resident` is NULL when no engine knows the version. */
-static struct placement place(const struct version *version, struct host_status host,
+static struct placement place(const struct content *content, struct host_status host,
                               const struct resident_status *resident)
 {
     struct placement placement = {
@@ -91,7 +91,7 @@ static struct placement place(const struct version *version, struct host_status 
     };
     if (host.state == HOST_WAITING || host.state == HOST_LOADING) {
         mark(&placement, STATE_LOADING, true);
-        placement.progress = (double)host.loaded_bytes / (double)version->size_bytes;
+        placement.progress = (double)host.loaded_bytes / (double)content->size_bytes;
     }
     mark(&placement, STATE_FAILED, host.failed);
     if (resident)
@@ -100,29 +100,29 @@ static struct placement place(const struct version *version, struct host_status 
 }
 
 static void add_times(struct placement *placement, struct history *history,
-                      const struct version *version)
+                      const struct content *content)
 {
-    placement->last_read_us = history_last_swap_us(history, version, SWAP_DISK_TO_HOST);
-    placement->last_swap_us = history_last_swap_us(history, version, SWAP_HOST_TO_DEVICE);
+    placement->last_read_us = history_last_swap_us(history, content, SWAP_DISK_TO_HOST);
+    placement->last_swap_us = history_last_swap_us(history, content, SWAP_HOST_TO_DEVICE);
 }
 
-struct placement placement_of(const struct service *service, const struct version *version)
+struct placement placement_of(const struct service *service, const struct content *content)
 {
     struct resident_status resident;
-    bool known = replicas_find_resident(service->replicas, &version->digest, &resident);
+    bool known = replicas_find_resident(service->replicas, &content->digest, &resident);
     struct placement placement =
-        place(version, host_cache_status(service->host_cache, version), known ? &resident : NULL);
-    add_times(&placement, service->history, version);
+        place(content, host_cache_status(service->host_cache, content), known ? &resident : NULL);
+    add_times(&placement, service->history, content);
     return placement;
 }
 
-bool version_has_room(const struct service *service, const struct version *version,
+bool version_has_room(const struct service *service, const struct content *content,
                       const struct memory_status *memory)
 {
     struct resident_status resident;
-    return memory->pinned_bytes + version->size_bytes <= memory->ceiling_bytes ||
-           (memory->pinned_bytes >= version->size_bytes &&
-            replicas_find_resident(service->replicas, &version->digest, &resident) &&
+    return memory->pinned_bytes + content->size_bytes <= memory->ceiling_bytes ||
+           (memory->pinned_bytes >= content->size_bytes &&
+            replicas_find_resident(service->replicas, &content->digest, &resident) &&
             resident.pinned);
 }
 
@@ -153,10 +153,10 @@ struct placement survey_glance(const struct survey *survey, const struct adapter
 {
     struct placement placement = {.progress = -1, .last_read_us = -1, .last_swap_us = -1};
     if (!row->needs_rebase) {
-        const struct digest *digest = &row->version->digest;
+        const struct digest *digest = &row->content->digest;
         const struct host_status *host =
             table_get(&survey->cached_by_digest, digest, sizeof *digest);
-        placement = place(row->version, host ? *host : (struct host_status){.state = HOST_ABSENT},
+        placement = place(row->content, host ? *host : (struct host_status){.state = HOST_ABSENT},
                           table_get(&survey->by_digest, digest, sizeof *digest));
     }
     bool is_live = row->number == row->live;
@@ -172,6 +172,6 @@ struct placement survey_place(const struct survey *survey, const struct adapter_
 {
     struct placement placement = survey_glance(survey, row);
     if (!row->needs_rebase)
-        add_times(&placement, survey->service->history, row->version);
+        add_times(&placement, survey->service->history, row->content);
     return placement;
 }

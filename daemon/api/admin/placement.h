@@ -62,7 +62,7 @@ static inline bool placement_is(const struct placement *placement, enum adapter_
 }
 
 /* Whether a request for the version would be taken under the ceiling and the pins of `memory`. */
-bool version_has_room(const struct service *service, const struct version *version,
+bool version_has_room(const struct service *service, const struct content *content,
                       const struct memory_status *memory);
 
 /* The first state that holds, or STATE_COUNT. */
@@ -91,4 +91,4 @@ struct placement survey_place(const struct survey *survey, const struct adapter_
 struct placement survey_glance(const struct survey *survey, const struct adapter_row *row);
 
 /* Of one version, with only the states that concern its content. */
-struct placement placement_of(const struct service *service, const struct version *version);
+struct placement placement_of(const struct service *service, const struct content *content);

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "adapters/registry/upkeep.h"
+#include "adapters/catalog/upkeep.h"
 #include "api/admin/pins.h"
 #include "api/admin/placement.h"
 #include "api/admin/traffic.h"
@@ -71,11 +71,11 @@ static json_t *find_failed_adapters(const struct signs *signs)
     if (!host_cache_usage(service->host_cache).failed)
         return NULL;
     /* The host cache also remembers content that has since been removed. */
-    struct adapter_list list = registry_list(service->registry, NULL);
+    struct adapter_list list = catalog_list(service->catalog, NULL);
     const char *first = NULL;
     size_t count = 0;
     for (size_t i = 0; i < list.count; i++)
-        if (host_cache_status(service->host_cache, list.rows[i].version).failed && count++ == 0)
+        if (host_cache_status(service->host_cache, list.rows[i].content).failed && count++ == 0)
             first = list.rows[i].name;
     json_t *found = NULL;
     if (first)
@@ -94,7 +94,7 @@ static json_t *find_unkept_pin(const struct signs *signs)
     json_t *reason;
     json_object_foreach (admin->unkept_pins, name, reason) {
         struct adapter_list versions;
-        bool pinned = registry_versions(admin->service->registry, name, &versions, NULL) &&
+        bool pinned = catalog_versions(admin->service->catalog, name, &versions, NULL) &&
                       versions.rows->pinned;
         adapter_list_free(&versions);
         if (pinned && !pin_is_in_force(admin, name))
@@ -129,7 +129,7 @@ static json_t *find_over_ceiling(const struct signs *signs)
 
 static json_t *find_unrebased(const struct signs *signs)
 {
-    size_t count = registry_count_needing_rebase(signs->admin->service->registry);
+    size_t count = catalog_count_needing_rebase(signs->admin->service->catalog);
     if (!count)
         return NULL;
     return problem(json_sprintf("%zu adapter%s not served until a rebase", count, plural(count)),
@@ -141,7 +141,7 @@ static json_t *find_default_refused(const struct signs *signs)
 {
     const struct service *service = signs->admin->service;
     struct error err;
-    if (!service->default_adapter || registry_check_default(service->registry, &err))
+    if (!service->default_adapter || catalog_check_default(service->catalog, &err))
         return NULL;
     return problem(json_string("requests that name no adapter are refused"),
                    json_sprintf("The --default-adapter %s.", err.message));
@@ -172,7 +172,7 @@ static json_t *find_disk_low(const struct signs *signs)
 static json_t *find_store_low(const struct signs *signs)
 {
     const struct service *service = signs->admin->service;
-    uint64_t bound = upkeep_store_bound(service->registry);
+    uint64_t bound = upkeep_store_bound(service->catalog);
     if (!bound)
         return NULL;
     store_measure_if_due(service->store);

@@ -62,11 +62,11 @@ static uint64_t free_for_adapters(struct engine *engine)
 
 /* Onto one replica, and only into room that is free, so that it never pushes out what requests have
  * loaded since. */
-static void warm_version(struct admin *admin, struct version *version)
+static void warm_content(struct admin *admin, struct content *content)
 {
     struct replicas *replicas = admin->service->replicas;
     struct resident_status resident;
-    if (replicas_find_resident(replicas, &version->digest, &resident))
+    if (replicas_find_resident(replicas, &content->digest, &resident))
         return;
     uint32_t roomiest = 0;
     uint64_t room_bytes = 0;
@@ -76,29 +76,29 @@ static void warm_version(struct admin *admin, struct version *version)
         room_bytes = MAX(room_bytes, own_bytes);
     }
     struct host_usage host = host_cache_usage(admin->service->host_cache);
-    uint64_t size_bytes = version->size_bytes;
-    struct engine_command preload = {ENGINE_PRELOAD, version, .timeout_us = DEFAULT_TIMEOUT_US};
+    uint64_t size_bytes = content->size_bytes;
+    struct engine_command preload = {ENGINE_PRELOAD, content, .timeout_us = DEFAULT_TIMEOUT_US};
     struct error ignored; /* A failed load is in the history. */
     if (size_bytes <= room_bytes)
         command_run_on(admin, ONE_REPLICA(roomiest), preload, &ignored);
     else if (host.used_bytes + size_bytes <= host.size_bytes)
-        load_to_host(admin, version, DEFAULT_TIMEOUT_US, &ignored);
+        load_to_host(admin, content, DEFAULT_TIMEOUT_US, &ignored);
 }
 
 static void warm_name(struct admin *admin, const char *name)
 {
     struct selection selection;
     struct error ignored;
-    if (!registry_find(admin->service->registry, name, &selection, &ignored))
+    if (!catalog_find(admin->service->catalog, name, &selection, &ignored))
         return;
-    warm_version(admin, selection.terms->version);
+    warm_content(admin, selection.terms->content);
     selection_free(&selection);
 }
 
 static void warm(void *context)
 {
     struct admin *admin = context;
-    struct adapter_list list = registry_list(admin->service->registry, NULL);
+    struct adapter_list list = catalog_list(admin->service->catalog, NULL);
     struct candidate *candidates = xcalloc(list.count + 1, sizeof *candidates);
     int64_t started_ms = admin->service->started_ms;
     size_t count = 0;
@@ -121,7 +121,7 @@ bool admin_restore(struct admin *admin, bool fraction_given, struct error *err)
     if (!(fraction_given ? fraction_save : fraction_restore)(admin, err))
         return false;
     admin->unkept_pins = json_object();
-    struct pinning pinning = {admin, registry_list(admin->service->registry, NULL)};
+    struct pinning pinning = {admin, catalog_list(admin->service->catalog, NULL)};
     jobs_for_each(PIN_THREADS, pinning.list.count, restore_pin, &pinning);
     adapter_list_free(&pinning.list);
     jobs_add(admin->lanes[LANE_HOUSEKEEPING], housekeeping_run, admin);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "adapters/registry/upkeep.h"
+#include "adapters/catalog/upkeep.h"
 #include "api/admin/answers.h"
 #include "api/admin/pins.h"
 #include "api/admin/placement.h"
@@ -16,41 +16,41 @@
 
 /* ---- Preparing */
 
-static bool pin_ahead(struct rollout *rollout, struct version *version, struct error *err)
+static bool pin_ahead(struct rollout *rollout, struct content *content, struct error *err)
 {
     struct admin *admin = rollout->admin;
-    bool ok = pin_hold(admin, version, rollout->timeout_us, err);
+    bool ok = pin_hold(admin, content, rollout->timeout_us, err);
 
     /* Where only one of the two fits, the old one gives way; rollout_finish may pin it again. */
     if (!ok && err->code == ERR_TOO_LARGE)
         ok = pin_move(admin, rollout->name, NULL, rollout->timeout_us, err) &&
-             pin_hold(admin, version, rollout->timeout_us, err);
-    rollout->pinned = ok ? version : NULL;
+             pin_hold(admin, content, rollout->timeout_us, err);
+    rollout->pinned = ok ? content : NULL;
     return ok;
 }
 
-static bool raise_to(const struct rollout *rollout, struct version *version, struct placement like,
+static bool raise_to(const struct rollout *rollout, struct content *content, struct placement like,
                      struct error *err)
 {
-    struct engine_command preload = {ENGINE_PRELOAD, version, .timeout_us = rollout->timeout_us};
+    struct engine_command preload = {ENGINE_PRELOAD, content, .timeout_us = rollout->timeout_us};
     if (like.tier == TIER_DEVICE)
         return command_run_on(rollout->admin, placement_holders(&like), preload, err);
     return like.tier == TIER_DISK ||
-           load_to_host(rollout->admin, version, rollout->timeout_us, err);
+           load_to_host(rollout->admin, content, rollout->timeout_us, err);
 }
 
-bool rollout_prepare(struct rollout *rollout, struct version *version, struct error *err)
+bool rollout_prepare(struct rollout *rollout, struct content *content, struct error *err)
 {
     const struct service *service = rollout->admin->service;
     struct adapter_list versions;
-    if (!registry_versions(service->registry, rollout->name, &versions, err))
+    if (!catalog_versions(service->catalog, rollout->name, &versions, err))
         return false;
     const struct adapter_row *live = adapter_list_find(&versions, versions.rows->live);
     bool ok = true;
     if (versions.rows->pinned && !rollout->as_canary)
-        ok = pin_ahead(rollout, version, err);
+        ok = pin_ahead(rollout, content, err);
     else if (live && !live->needs_rebase)
-        ok = raise_to(rollout, version, placement_of(service, live->version), err);
+        ok = raise_to(rollout, content, placement_of(service, live->content), err);
     adapter_list_free(&versions);
     return ok || fail_context(err, "'%s' was not changed", rollout->name);
 }
@@ -69,8 +69,8 @@ static void keep_version(struct rollout *rollout, const json_t *number)
 {
     char *label = xasprintf("%s@%lld", rollout->name, json_integer_value(number));
     struct error ignored; /* What is not there needs no sparing. */
-    rollout->kept_count += registry_find(rollout->admin->service->registry, label,
-                                         &rollout->kept[rollout->kept_count], &ignored);
+    rollout->kept_count += catalog_find(rollout->admin->service->catalog, label,
+                                        &rollout->kept[rollout->kept_count], &ignored);
     free(label);
 }
 
@@ -102,27 +102,27 @@ void rollout_finish(struct rollout *rollout)
 /* ---- Cleaning up */
 
 /* Frees the memory of content that has lost its last name: now, or after its requests. */
-static void retire(const struct rollout *rollout, struct version *version)
+static void retire(const struct rollout *rollout, struct content *content)
 {
     const struct service *service = rollout->admin->service;
-    if (registry_has_version(service->registry, version))
+    if (catalog_has_content(service->catalog, content))
         return;
-    struct placement placement = placement_of(service, version);
+    struct placement placement = placement_of(service, content);
     struct outcome *eviction =
-        command_start(rollout->admin, (struct engine_command){ENGINE_EVICT, version,
+        command_start(rollout->admin, (struct engine_command){ENGINE_EVICT, content,
                                                               .timeout_us = rollout->timeout_us});
     struct error ignored; /* The name is gone, whatever becomes of this. */
     if (!placement.running && !placement.waiting)
         outcome_wait(eviction, NO_DEADLINE, &ignored);
     outcome_release(eviction);
-    host_cache_drop(service->host_cache, version, "it was removed");
+    host_cache_drop(service->host_cache, content, "it was removed");
 }
 
 void rollout_free_pruned(const struct rollout *rollout, struct adapter_list *before)
 {
-    struct registry *registry = rollout->admin->service->registry;
+    struct catalog *catalog = rollout->admin->service->catalog;
     struct adapter_list after;
-    registry_versions(registry, rollout->name, &after, NULL);
+    catalog_versions(catalog, rollout->name, &after, NULL);
     bool pruned = false;
     for (size_t i = 0; i < before->count; i++) {
         const struct adapter_row *row = &before->rows[i];
@@ -130,12 +130,12 @@ void rollout_free_pruned(const struct rollout *rollout, struct adapter_list *bef
             continue;
         pruned = true;
         if (!row->needs_rebase)
-            retire(rollout, row->version);
+            retire(rollout, row->content);
     }
     adapter_list_free(&after);
     adapter_list_free(before);
     if (pruned)
-        upkeep_collect(registry);
+        upkeep_collect(catalog);
 }
 
 /* ---- A command on one name */
@@ -154,7 +154,7 @@ typedef bool change_maker(struct change *change, struct error *err);
 static void put_name_state(const struct service *service, const char *name, json_t *reply)
 {
     struct adapter_list versions;
-    if (!registry_versions(service->registry, name, &versions, NULL))
+    if (!catalog_versions(service->catalog, name, &versions, NULL))
         return;
     const struct adapter_row *row = versions.rows;
     put(reply, "version", json_version_number(row->live));
@@ -166,7 +166,7 @@ static void put_name_state(const struct service *service, const char *name, json
     adapter_list_free(&versions);
 }
 
-/* The registry checks this too, but only after a load that would have been for nothing. */
+/* The catalog checks this too, but only after a load that would have been for nothing. */
 static bool check_expected(const struct change *change, struct error *err)
 {
     uint32_t live = change->before.rows->live;
@@ -185,7 +185,7 @@ static json_t *change_name(const struct call *call, change_maker *make, struct e
     change.reply = json_pack("{s:o}", "name", json_text(name));
     bool ok = name_claim(call->admin, name, call->timeout_us, err);
     if (ok) {
-        ok = registry_versions(call->service->registry, name, &change.before, err) &&
+        ok = catalog_versions(call->service->catalog, name, &change.before, err) &&
              check_expected(&change, err) && make(&change, err);
         put_name_state(call->service, name, change.reply);
         name_give_up(call->admin, name);
@@ -209,7 +209,7 @@ static bool require_bare_name(const struct change *change, struct error *err)
 static bool promote_selected(struct change *change, const struct selected *term, struct error *err)
 {
     const struct call *call = change->call;
-    struct registry *registry = call->service->registry;
+    struct catalog *catalog = call->service->catalog;
     double share = 1;
     uint32_t previous = 0;
     if (!json_read_number(call->arguments, "share", 0, 1, &share, err) ||
@@ -221,10 +221,10 @@ static bool promote_selected(struct change *change, const struct selected *term,
 
     change->rollout.as_canary = share < 1;
     rollout_keep(&change->rollout, call->arguments);
-    bool ok = (share == 0 || rollout_prepare(&change->rollout, term->version, err)) &&
-              registry_promote(registry, term->name, term->number, share, ANY_VERSION, err) &&
+    bool ok = (share == 0 || rollout_prepare(&change->rollout, term->content, err)) &&
+              catalog_promote(catalog, term->name, term->number, share, ANY_VERSION, err) &&
               (!json_field(call->arguments, "previous") ||
-               registry_set_previous(registry, term->name, previous, err));
+               catalog_set_previous(catalog, term->name, previous, err));
     rollout_finish(&change->rollout);
     return ok;
 }
@@ -236,7 +236,7 @@ static bool promote(struct change *change, struct error *err)
         return fail_field(err, "name", "say which version to promote; the newest is %s@%u",
                           newest->name, newest->number);
     struct selection selection;
-    if (!registry_find(change->call->service->registry, change->target, &selection, err))
+    if (!catalog_find(change->call->service->catalog, change->target, &selection, err))
         return false;
     bool ok = promote_selected(change, selection.terms, err);
     selection_free(&selection);
@@ -252,8 +252,8 @@ static bool roll_back(struct change *change, struct error *err)
     if (state->canary)
         put_count(change->reply, "ended_canary", state->canary);
     bool ok = require_bare_name(change, err) &&
-              (!moves || rollout_prepare(&change->rollout, previous->version, err)) &&
-              registry_rollback(change->call->service->registry, state->name, ANY_VERSION, err);
+              (!moves || rollout_prepare(&change->rollout, previous->content, err)) &&
+              catalog_rollback(change->call->service->catalog, state->name, ANY_VERSION, err);
     rollout_finish(&change->rollout);
     rollout_free_pruned(&change->rollout, &change->before);
     return ok;
@@ -281,7 +281,7 @@ static bool find_number(const struct change *change, uint32_t *number, struct er
     if (!at || (!*end && written == *number && adapter_list_find(&change->before, *number)))
         return true;
     struct selection selection;
-    if (!registry_find(change->call->service->registry, change->target, &selection, err))
+    if (!catalog_find(change->call->service->catalog, change->target, &selection, err))
         return false;
     *number = selection.terms->number;
     selection_free(&selection);
@@ -303,7 +303,7 @@ static bool remove_target(struct change *change, struct error *err)
     const char *name = change->rollout.name;
     uint32_t number;
     if (!find_number(change, &number, err) ||
-        !registry_remove(call->service->registry, name, number, ANY_VERSION, err))
+        !catalog_remove(call->service->catalog, name, number, ANY_VERSION, err))
         return false;
     rollout_finish(&change->rollout);
     if (!number)
@@ -316,14 +316,14 @@ static bool remove_target(struct change *change, struct error *err)
             continue;
         json_array_append_new(removed, json_integer(row->number));
         if (!row->needs_rebase)
-            retire(&change->rollout, row->version);
+            retire(&change->rollout, row->content);
     }
     bool is_gone = json_array_size(removed) == change->before.count;
     put(change->reply, "removed", removed);
     if (is_gone && is_lora_module(call->service, name))
         put(change->reply, "returns_at_start", json_true());
     adapter_list_free(&change->before); /* It holds the versions, and so their files. */
-    upkeep_collect(call->service->registry);
+    upkeep_collect(call->service->catalog);
     return true;
 }
 
@@ -337,8 +337,8 @@ json_t *answer_remove(const struct call *call, struct error *err)
 static bool set_disabled(struct change *change, bool disabled, struct error *err)
 {
     return require_bare_name(change, err) &&
-           registry_set_disabled(change->call->service->registry, change->target, disabled,
-                                 ANY_VERSION, err);
+           catalog_set_disabled(change->call->service->catalog, change->target, disabled,
+                                ANY_VERSION, err);
 }
 
 static bool disable(struct change *change, struct error *err)
@@ -364,10 +364,10 @@ json_t *answer_enable(const struct call *call, struct error *err)
 json_t *answer_rebase(const struct call *call, struct error *err)
 {
     const char *glob = required_text(call, "glob", err);
-    json_t *report = glob ? registry_rebase(call->service->registry, glob, err) : NULL;
+    json_t *report = glob ? catalog_rebase(call->service->catalog, glob, err) : NULL;
     if (!report)
         return NULL;
-    struct adapter_list list = registry_list(call->service->registry, glob);
+    struct adapter_list list = catalog_list(call->service->catalog, glob);
     for (size_t i = 0; i < list.count; i++) {
         struct rollout rollout = {call->admin, list.rows[i].name, .timeout_us = call->timeout_us};
         struct error busy; /* Then the command that has the name settles its pin. */

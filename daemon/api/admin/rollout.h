@@ -1,7 +1,7 @@
 /* rollout.h - moving a name to another version without making its traffic wait for a load. */
 #pragma once
 
-#include "adapters/registry/registry.h"
+#include "adapters/catalog/catalog.h"
 #include "api/admin/state.h"
 
 /* The name's claim is held from before rollout_prepare until after rollout_finish. */
@@ -10,7 +10,7 @@ struct rollout {
     const char *name;
     int64_t timeout_us;
     bool as_canary;         /* it will serve beside the live version, and takes no pin */
-    struct version *pinned; /* held on the device until the name's own pin has followed */
+    struct content *pinned; /* held on the device until the name's own pin has followed */
     struct selection *kept; /* what --keep-versions spares meanwhile */
     size_t kept_count;
 };
@@ -23,7 +23,7 @@ bool rollout_check_keep(const json_t *arguments, struct error *err);
 void rollout_keep(struct rollout *rollout, const json_t *arguments);
 
 /* Brings the version to the tier of the name's live one. Then change the catalog. */
-bool rollout_prepare(struct rollout *rollout, struct version *version, struct error *err);
+bool rollout_prepare(struct rollout *rollout, struct content *content, struct error *err);
 
 /* Whether or not anything was prepared or changed: the pin goes to the version now live. */
 void rollout_finish(struct rollout *rollout);

@@ -8,8 +8,8 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "adapters/catalog/catalog.h"
 #include "adapters/host_cache/host_cache.h"
-#include "adapters/registry/registry.h"
 #include "api/admin/admin.h"
 #include "base/table.h"
 #include "engine/replicas/replicas.h"

@@ -1,17 +1,17 @@
 /* storage.c - the routes that look after the state folder. */
-#include "adapters/registry/upkeep.h"
+#include "adapters/catalog/upkeep.h"
 #include "api/admin/answers.h"
 #include "api/admin/uploads.h"
 
 json_t *answer_fsck(const struct call *call, struct error *err)
 {
-    return upkeep_fsck(call->service->registry, err);
+    return upkeep_fsck(call->service->catalog, err);
 }
 
 json_t *answer_gc(const struct call *call, struct error *err)
 {
     uploads_expire(call->admin);
-    return upkeep_gc(call->service->registry, err);
+    return upkeep_gc(call->service->catalog, err);
 }
 
 json_t *answer_backup(const struct call *call, struct error *err)
@@ -23,5 +23,5 @@ json_t *answer_backup(const struct call *call, struct error *err)
         error_set(err, ERR_INVALID, "folder", "folder must be an absolute path, not '%s'", folder);
         return NULL;
     }
-    return upkeep_backup(call->service->registry, folder, err);
+    return upkeep_backup(call->service->catalog, folder, err);
 }

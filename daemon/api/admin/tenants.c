@@ -51,14 +51,14 @@ static bool read_globs(const struct call *call, json_t *globs, struct error *err
            fail_field(err, "adapters", "adapters is required, and can't be empty");
 }
 
-static json_t *unmatched_warnings(struct registry *registry, const json_t *globs)
+static json_t *unmatched_warnings(struct catalog *catalog, const json_t *globs)
 {
     json_t *warnings = json_array();
-    const struct adapter_list *list = registry_share_list(registry);
+    const struct adapter_list *list = catalog_share_list(catalog);
     for (size_t i = 0; i < json_array_size(globs); i++) {
         const char *glob = json_string_value(json_array_get(globs, i));
         size_t row = 0;
-        while (row < list->count && !registry_name_matches(glob, list->rows[row].name))
+        while (row < list->count && !catalog_name_matches(glob, list->rows[row].name))
             row++;
         if (row == list->count)
             json_array_append_new(warnings, json_sprintf("no adapter matches '%s' yet", glob));
@@ -76,7 +76,7 @@ json_t *answer_add_key(const struct call *call, struct error *err)
         json_read_count(call->arguments, "max_concurrent", 1, INT32_MAX, &max_concurrent, err))
         key = keys_add(call->service->keys, name, globs, max_concurrent, err);
     if (key) {
-        put(key, "warnings", unmatched_warnings(call->service->registry, globs));
+        put(key, "warnings", unmatched_warnings(call->service->catalog, globs));
         history_event(call->service->history, EVENT_CHANGE, NULL, NULL, "Added the key %s for %s",
                       name, json_string_value(json_field(key, "adapters")));
     }

@@ -24,7 +24,7 @@ enum scope {
 struct target {
     char *name;
     uint32_t number;
-    struct version *version; /* held */
+    struct content *content; /* held */
     bool pinned;             /* it is the live version of a pinned name */
     bool live;
     bool named;    /* and not only matched by a glob */
@@ -54,7 +54,7 @@ static void add_target(struct targets *targets, const struct adapter_row *row)
         targets->items[targets->count++] = (struct target){
             .name = xstrdup(row->name),
             .number = row->number,
-            .version = version_hold(row->version),
+            .content = content_hold(row->content),
             .pinned = live && row->pinned,
             .live = live,
             .named = !targets->in_glob,
@@ -68,20 +68,20 @@ static void free_targets(struct targets *targets)
     for (size_t i = 0; i < targets->count; i++) {
         free(targets->items[i].name);
         free(targets->items[i].kept_by);
-        version_release(targets->items[i].version);
+        content_release(targets->items[i].content);
     }
     free(targets->items);
     json_decref(targets->seen);
     json_decref(targets->places);
 }
 
-static bool add_versions(struct registry *registry, const char *text, enum scope scope,
+static bool add_versions(struct catalog *catalog, const char *text, enum scope scope,
                          const struct adapter_list *versions, struct targets *targets,
                          struct error *err)
 {
     if (scope == SCOPE_LIVE || strchr(text, '@')) {
         struct selection selection;
-        if (!registry_find(registry, text, &selection, err))
+        if (!catalog_find(catalog, text, &selection, err))
             return false;
         const struct adapter_row *row = adapter_list_find(versions, selection.terms->number);
         selection_free(&selection);
@@ -97,37 +97,37 @@ static bool add_versions(struct registry *registry, const char *text, enum scope
     return true;
 }
 
-static bool add_named(struct registry *registry, const char *text, enum scope scope,
+static bool add_named(struct catalog *catalog, const char *text, enum scope scope,
                       struct targets *targets, struct error *err)
 {
     char *name = xmemdup(text, strcspn(text, "@"));
     struct adapter_list versions;
-    bool ok = registry_versions(registry, name, &versions, err) &&
-              add_versions(registry, text, scope, &versions, targets, err);
+    bool ok = catalog_versions(catalog, name, &versions, err) &&
+              add_versions(catalog, text, scope, &versions, targets, err);
     adapter_list_free(&versions);
     free(name);
     return ok;
 }
 
 /* A name in the catalog wins over reading it as a glob. */
-static bool add_matching(struct registry *registry, const char *text, enum scope scope,
+static bool add_matching(struct catalog *catalog, const char *text, enum scope scope,
                          struct targets *targets, struct error *err)
 {
     if (json_object_get(targets->seen, text))
         return true;
     put(targets->seen, text, json_true());
     targets->in_glob = false;
-    if (add_named(registry, text, scope, targets, err))
+    if (add_named(catalog, text, scope, targets, err))
         return true;
     if (err->code != ERR_NOT_FOUND || !strpbrk(text, "*?[") || strchr(text, '@'))
         return false;
     if (++targets->globs > MAX_GLOBS)
         return fail_field(err, "names", "names may have at most %d globs", MAX_GLOBS);
     targets->in_glob = true;
-    struct adapter_list list = registry_list(registry, text);
+    struct adapter_list list = catalog_list(catalog, text);
     bool ok = list.count || fail(err, ERR_NOT_FOUND, "no adapter matches '%s'", text);
     for (size_t i = 0; ok && i < list.count; i++)
-        ok = add_named(registry, list.rows[i].name, scope, targets, err);
+        ok = add_named(catalog, list.rows[i].name, scope, targets, err);
     adapter_list_free(&list);
     return ok;
 }
@@ -139,8 +139,8 @@ static json_t *describe_targets(const struct service *service, const struct targ
         const struct target *target = &targets->items[i];
         json_array_append_new(
             rows, json_pack("{s:s, s:i, s:I, s:s}", "name", target->name, "version", target->number,
-                            "bytes", (json_int_t)target->version->size_bytes, "tier",
-                            tier_names[placement_of(service, target->version).tier]));
+                            "bytes", (json_int_t)target->content->size_bytes, "tier",
+                            tier_names[placement_of(service, target->content).tier]));
         if (target->kept_by)
             put(json_array_get(rows, i), "kept_by", json_string(target->kept_by));
     }
@@ -156,7 +156,7 @@ static json_t *move_names(const struct call *call, enum scope scope, mover *move
     bool ok = read_texts(call, "names", &names, err) &&
               (json_array_size(names) || fail_field(err, "names", "names needs at least one name"));
     for (size_t i = 0; ok && i < json_array_size(names); i++)
-        ok = add_matching(call->service->registry, json_string_value(json_array_get(names, i)),
+        ok = add_matching(call->service->catalog, json_string_value(json_array_get(names, i)),
                           scope, &targets, err);
     json_t *reply =
         ok && move(call, &targets, err) ? describe_targets(call->service, &targets) : NULL;
@@ -173,7 +173,7 @@ static bool command_all(const struct call *call, const struct targets *targets,
     for (size_t i = 0; i < targets->count; i++)
         if (!targets->items[i].kept_by)
             outcomes[count++] =
-                command_start(call->admin, (struct engine_command){kind, targets->items[i].version,
+                command_start(call->admin, (struct engine_command){kind, targets->items[i].content,
                                                                    .timeout_us = call->timeout_us});
     bool ok = true;
     struct error later;
@@ -192,14 +192,14 @@ static bool check_together(const struct call *call, const struct targets *target
     struct table counted = {0};
     uint64_t size_bytes = 0;
     for (size_t i = 0; i < targets->count; i++) {
-        struct version *version = targets->items[i].version;
+        struct content *content = targets->items[i].content;
         struct resident_status resident;
-        if (table_get(&counted, &version->digest, sizeof version->digest) ||
-            (replicas_find_resident(call->service->replicas, &version->digest, &resident) &&
+        if (table_get(&counted, &content->digest, sizeof content->digest) ||
+            (replicas_find_resident(call->service->replicas, &content->digest, &resident) &&
              resident.pinned))
             continue;
-        table_put(&counted, &version->digest, sizeof version->digest, version);
-        size_bytes += version->size_bytes;
+        table_put(&counted, &content->digest, sizeof content->digest, content);
+        size_bytes += content->size_bytes;
     }
     size_t count = counted.count;
     table_free(&counted);
@@ -229,10 +229,10 @@ json_t *answer_preload(const struct call *call, struct error *err)
 static bool keep_on_host(const struct call *call, const struct targets *targets, struct error *err)
 {
     for (size_t i = 0; i < targets->count; i++) {
-        struct version *version = targets->items[i].version;
+        struct content *content = targets->items[i].content;
         if (!targets->items[i].kept_by &&
-            placement_of(call->service, version).tier == TIER_DEVICE &&
-            !load_to_host(call->admin, version, call->timeout_us, err))
+            placement_of(call->service, content).tier == TIER_DEVICE &&
+            !load_to_host(call->admin, content, call->timeout_us, err))
             return false;
     }
     return true;
@@ -241,17 +241,17 @@ static bool keep_on_host(const struct call *call, const struct targets *targets,
 /* Names may share content, and a pin is on the content. */
 static void mark_pinned_content(const struct call *call, struct targets *targets)
 {
-    const struct adapter_list *list = registry_share_list(call->service->registry);
+    const struct adapter_list *list = catalog_share_list(call->service->catalog);
     struct table pinned = {0};
     for (size_t i = list->count; i-- > 0;) {
         const struct adapter_row *row = &list->rows[i];
         if (row->pinned && pin_is_in_force(call->admin, row->name) &&
-            !table_get(&pinned, &row->version->digest, sizeof(struct digest)))
-            table_put(&pinned, &row->version->digest, sizeof(struct digest), row->name);
+            !table_get(&pinned, &row->content->digest, sizeof(struct digest)))
+            table_put(&pinned, &row->content->digest, sizeof(struct digest), row->name);
     }
     for (size_t i = 0; i < targets->count; i++) {
         struct target *target = &targets->items[i];
-        const char *name = table_get(&pinned, &target->version->digest, sizeof(struct digest));
+        const char *name = table_get(&pinned, &target->content->digest, sizeof(struct digest));
         if (name)
             target->kept_by = xstrdup(target->pinned ? target->name : name);
     }
@@ -279,7 +279,7 @@ static bool evict(const struct call *call, struct targets *targets, struct error
     bool ok = command_all(call, targets, ENGINE_EVICT, err);
     for (size_t i = 0; (ok || err->code == ERR_TIMEOUT) && i < targets->count; i++)
         if (!targets->items[i].kept_by)
-            host_cache_drop(call->service->host_cache, targets->items[i].version, "on command");
+            host_cache_drop(call->service->host_cache, targets->items[i].content, "on command");
     return ok;
 }
 
@@ -296,8 +296,8 @@ static bool record_pin(const struct call *call, const struct target *target, boo
 {
     if (!name_claim(call->admin, target->name, call->timeout_us, err))
         return false;
-    bool ok = registry_set_pinned(call->service->registry, target->name, pinned,
-                                  pinned ? target->number : ANY_VERSION, err) &&
+    bool ok = catalog_set_pinned(call->service->catalog, target->name, pinned,
+                                 pinned ? target->number : ANY_VERSION, err) &&
               pin_settle(call->admin, target->name, call->timeout_us, err);
     name_give_up(call->admin, target->name);
     return ok;
@@ -315,13 +315,13 @@ static bool pin(const struct call *call, struct targets *targets, struct error *
     size_t held = 0;
     bool ok = check_together(call, targets, err);
     while (ok && held < targets->count) {
-        ok = pin_hold(call->admin, targets->items[held].version, call->timeout_us, err);
+        ok = pin_hold(call->admin, targets->items[held].content, call->timeout_us, err);
         held += ok;
     }
     for (size_t i = 0; ok && i < targets->count; i++)
         ok = record_pin(call, &targets->items[i], true, err);
     while (held > 0)
-        pin_release(call->admin, targets->items[--held].version);
+        pin_release(call->admin, targets->items[--held].content);
     return ok;
 }
 

@@ -17,7 +17,7 @@ json_t *answer_events(const struct call *call, struct error *err)
 
     /* Loads and evictions are recorded by content. A removed name has none, but has a past. */
     struct selection live = {0};
-    if (filter.name && registry_find(call->service->registry, filter.name, &live, err))
+    if (filter.name && catalog_find(call->service->catalog, filter.name, &live, err))
         filter.digest = &live.digest;
     json_t *events = history_events(call->service->history, filter, err);
     selection_free(&live);
@@ -34,7 +34,7 @@ static json_t *load_json(const struct service *service, const char *device,
                          const struct resident_status *resident)
 {
     bool reading = resident->state == RESIDENT_READING;
-    struct version key = {.digest = resident->digest}; /* The cache looks only at the digest. */
+    struct content key = {.digest = resident->digest}; /* The cache looks only at the digest. */
     uint64_t loaded_bytes = host_cache_status(service->host_cache, &key).loaded_bytes;
     return json_pack("{s:o, s:s, s:s, s:s, s:I, s:o, s:i}", "subject", json_text(resident->name),
                      "digest", digest_text(&resident->digest).text, "device", device, "stage",
@@ -71,14 +71,14 @@ json_t *answer_swaps(const struct call *call, struct error *err)
     if (!json_read_number(call->arguments, "window_s", 0, LONGEST_WINDOW_S, &window_s, err) ||
         !json_read_count(call->arguments, "slices", 1, MOST_SLICES, &slices, err) ||
         !json_read_string(call->arguments, "name", &name, err) ||
-        (name && !registry_find(service->registry, name, &selection, err)))
+        (name && !catalog_find(service->catalog, name, &selection, err)))
         return NULL;
 
     json_t *reply =
         json_pack("{s:f, s:o}", "window_s", window_s, "loading", loads_in_flight(service));
     for (enum swap_stage stage = 0; reply && stage < SWAP_STAGE_COUNT; stage++) {
         json_t *summary =
-            history_swaps(service->history, stage, name ? selection.terms->version : NULL,
+            history_swaps(service->history, stage, name ? selection.terms->content : NULL,
                           (int64_t)(window_s * 1000), slices, err);
         if (summary) {
             put(reply, swap_stage_name(stage), summary);

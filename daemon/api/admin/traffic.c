@@ -118,7 +118,7 @@ bool admin_was_over_ceiling(const struct admin *admin, const struct selection *s
     const struct service *service = admin->service;
     struct memory_status memory = replicas_largest_pool(service->replicas);
     for (uint32_t i = 0; i < selection->count; i++)
-        if (!version_has_room(service, selection->terms[i].version, &memory))
+        if (!version_has_room(service, selection->terms[i].content, &memory))
             return true;
     return false;
 }

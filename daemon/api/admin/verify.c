@@ -56,7 +56,7 @@ static struct probe *run_probe(const struct call *call, const struct served_mode
         .id = "verify",
         .label = model->selection.label,
         .term_count = model->selection.count,
-        .terms = {{model->selection.count ? model->selection.terms->version : NULL, 1}},
+        .terms = {{model->selection.count ? model->selection.terms->content : NULL, 1}},
         .vocab = model->vocab,
         .prompt = prompt->ids,
         .prompt_count = (uint32_t)prompt->count,
@@ -179,9 +179,9 @@ static bool find_models(const struct call *call, struct comparison *comparison, 
     if (!name ||
         !served_model_resolve(call->service, &(struct model_query){0}, &comparison->base, err) ||
         !served_model_check_tokenizer(&comparison->base, "prompts", err) ||
-        !registry_find(call->service->registry, name, &adapted->selection, err))
+        !catalog_find(call->service->catalog, name, &adapted->selection, err))
         return false;
-    adapted->vocab = adapted->selection.terms->version->vocab;
+    adapted->vocab = adapted->selection.terms->content->vocab;
     return selection_text(&adapted->selection, &adapted->text, err);
 }
 

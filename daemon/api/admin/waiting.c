@@ -102,20 +102,20 @@ bool command_run(struct admin *admin, struct engine_command command, struct erro
     return outcome_finish(command_start(admin, command), err);
 }
 
-static void on_host_load(void *context, struct version *version, const uint32_t *pages,
+static void on_host_load(void *context, struct content *content, const uint32_t *pages,
                          const struct error *err)
 {
     struct outcome *outcome = context;
     if (pages)
-        host_cache_release(outcome->admin->service->host_cache, version);
+        host_cache_release(outcome->admin->service->host_cache, content);
     outcome_report(outcome, err);
 }
 
-bool load_to_host(struct admin *admin, struct version *version, int64_t timeout_us,
+bool load_to_host(struct admin *admin, struct content *content, int64_t timeout_us,
                   struct error *err)
 {
     struct outcome *outcome = outcome_new(admin, sizeof *outcome);
-    host_cache_acquire(admin->service->host_cache, version, on_host_load, outcome);
+    host_cache_acquire(admin->service->host_cache, content, on_host_load, outcome);
     bool ok = outcome_wait(outcome, clock_now_us() + timeout_us, err);
     outcome_release(outcome);
     return ok;

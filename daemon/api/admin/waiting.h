@@ -40,7 +40,7 @@ bool command_run(struct admin *admin, struct engine_command command, struct erro
 bool command_run_on(struct admin *admin, uint64_t which, struct engine_command command,
                     struct error *err);
 
-bool load_to_host(struct admin *admin, struct version *version, int64_t timeout_us,
+bool load_to_host(struct admin *admin, struct content *content, int64_t timeout_us,
                   struct error *err);
 
 /* ---- Claims. Changing a name takes several steps, and one command at a time makes them. The name

@@ -41,7 +41,7 @@ static void say_where(const struct service *service, const struct adapter_row *r
     uint64_t arriving = in[RESIDENT_READING] | in[RESIDENT_COPYING];
     uint64_t expecting = arriving | in[RESIDENT_WANTED];
     struct replica_names holders = replica_names(service, placement_holders(placement));
-    struct size_text size = size_text(row->version->size_bytes);
+    struct size_text size = size_text(row->content->size_bytes);
     struct memory_status memory = replicas_largest_pool(service->replicas);
     if (row->needs_rebase)
         say(reply, "It was checked against another base model; `loractl rebase` checks it again.");
@@ -61,7 +61,7 @@ static void say_where(const struct service *service, const struct adapter_row *r
     else if (placement->tier == TIER_DEVICE)
         say(reply, "On %s%s, taking %s. Its requests wait for no load.", holders.text,
             placement_is(placement, STATE_PINNED) ? " and pinned" : "", size.text);
-    else if (!version_has_room(service, row->version, &memory))
+    else if (!version_has_room(service, row->content, &memory))
         say(reply, "%s.", placement->tier == TIER_HOST ? "In the host cache" : "On disk");
     else if (placement->tier == TIER_HOST)
         say(reply, "In the host cache. Its next request waits while %s is copied to %s.", size.text,
@@ -83,10 +83,10 @@ static void say_obstacles(const struct service *service, const struct adapter_ro
         say(reply, "It is disabled; `loractl enable` serves it again.");
     if (!row->live)
         say(reply, "No version is live; `loractl promote` chooses one.");
-    if (row->version->size_bytes > memory.ceiling_bytes)
+    if (row->content->size_bytes > memory.ceiling_bytes)
         say(reply, "It is larger than the adapter ceiling of %s, so its requests are refused.",
             size_text(memory.ceiling_bytes).text);
-    else if (!version_has_room(service, row->version, &memory))
+    else if (!version_has_room(service, row->content, &memory))
         say(reply, "Pins take %s of the adapter ceiling of %s, so its requests are refused. %s",
             size_text(memory.pinned_bytes).text, size_text(memory.ceiling_bytes).text,
             wait_remedy(WAIT_ADAPTER_CEILING));
@@ -103,8 +103,8 @@ static void say_canary(const struct adapter_row *row, json_t *reply)
 
 static void say_times(const struct service *service, const struct adapter_row *row, json_t *reply)
 {
-    int64_t read_us = history_last_swap_us(service->history, row->version, SWAP_DISK_TO_HOST);
-    int64_t copy_us = history_last_swap_us(service->history, row->version, SWAP_HOST_TO_DEVICE);
+    int64_t read_us = history_last_swap_us(service->history, row->content, SWAP_DISK_TO_HOST);
+    int64_t copy_us = history_last_swap_us(service->history, row->content, SWAP_HOST_TO_DEVICE);
     put(reply, "last_swap",
         json_pack("{s:o, s:o}", "disk_to_host_ms", json_milliseconds(read_us), "host_to_device_ms",
                   json_milliseconds(copy_us)));
@@ -126,7 +126,7 @@ static void say_last_move(const struct service *service, const struct adapter_ro
                           json_t *reply)
 {
     struct error ignored;
-    struct event_filter filter = {.digest = &row->version->digest, .limit = 1};
+    struct event_filter filter = {.digest = &row->content->digest, .limit = 1};
     json_t *events = history_events(service->history, filter, &ignored);
     const json_t *last = json_array_get(events, 0);
     int64_t time_ms = json_integer_value(json_object_get(last, "time_ms"));
@@ -140,7 +140,7 @@ static json_t *explain_version(const struct service *service, const struct adapt
                                struct error *err)
 {
     struct event_filter filter = {
-        .name = row->name, .digest = &row->version->digest, .limit = SHOWN_EVENTS};
+        .name = row->name, .digest = &row->content->digest, .limit = SHOWN_EVENTS};
     json_t *events = history_events(service->history, filter, err);
     if (!events)
         return NULL;
@@ -168,12 +168,12 @@ static json_t *explain_version(const struct service *service, const struct adapt
 static json_t *explain_adapter(const struct service *service, const char *text, struct error *err)
 {
     struct selection selection = {0};
-    if (strchr(text, '@') && !registry_find(service->registry, text, &selection, err))
+    if (strchr(text, '@') && !catalog_find(service->catalog, text, &selection, err))
         return NULL;
     struct adapter_list versions;
     json_t *reply = NULL;
-    if (registry_versions(service->registry, selection.count ? selection.terms->name : text,
-                          &versions, err)) {
+    if (catalog_versions(service->catalog, selection.count ? selection.terms->name : text,
+                         &versions, err)) {
         const struct adapter_row *row = adapter_list_find(
             &versions, selection.count ? selection.terms->number : versions.rows->live);
         reply = explain_version(service, row ? row : &versions.rows[versions.count - 1], err);

@@ -281,7 +281,7 @@ static struct request shared_request(const struct generation *generation)
     };
     for (uint32_t i = 0; i < selection->count; i++)
         request.terms[i] =
-            (struct request_term){selection->terms[i].version, selection->terms[i].weight};
+            (struct request_term){selection->terms[i].content, selection->terms[i].weight};
     if (generation->model.blend) {
         request.terms[0] = (struct request_term){generation->model.blend, 1};
         request.term_count = 1;

@@ -60,7 +60,7 @@ static bool may_import(const struct resolution *resolution, const char *source)
     struct error ignored;
     if (resolution->query->source == SOURCE_LOCAL)
         return true;
-    if (!glob || !registry_name_matches(glob, source))
+    if (!glob || !catalog_name_matches(glob, source))
         return false;
     return s3_is_source(source) ? s3_is_source(glob)
                                 : hub_source_parse(source, false, &parsed, &ignored);
@@ -85,9 +85,9 @@ static char *import_repository(struct resolution *resolution, const char *name, 
                                struct error *err)
 {
     const struct model_query *query = resolution->query;
-    struct registry *registry = resolution->service->registry;
+    struct catalog *catalog = resolution->service->catalog;
     bool local = query->source == SOURCE_LOCAL;
-    char *known = local ? NULL : registry_name_of_repository(registry, source);
+    char *known = local ? NULL : catalog_name_of_repository(catalog, source);
     if (known || !may_wait(resolution))
         return known;
     if (!check_daemons_token(resolution, source, err))
@@ -97,7 +97,7 @@ static char *import_repository(struct resolution *resolution, const char *name, 
     if (admin_import_on_demand(resolution->service->admin, &demand, err))
         return xstrdup(name);
     return local ? NULL
-                 : registry_name_of_repository(registry, source); /* It may have lost a race. */
+                 : catalog_name_of_repository(catalog, source); /* It may have lost a race. */
 }
 
 /* As above. `err` comes in saying that there is no such name, and stays so if nothing may be
@@ -120,7 +120,7 @@ static char *import_missing(struct resolution *resolution, const char *spelling,
         xasprintf("%s%s", query->source == SOURCE_S3 && !s3_is_source(name) ? S3_SCHEME : "", name);
     struct error unknown = *err;
     bool allowed = !strchr(name, '@') &&
-                   registry_name_matches(caller_adapters(query->caller), name) &&
+                   catalog_name_matches(caller_adapters(query->caller), name) &&
                    may_import(resolution, source);
     char *imported = allowed ? import_repository(resolution, name, source, err) : NULL;
 
@@ -171,7 +171,7 @@ static bool look_up(struct resolution *resolution, const char *name, struct sele
     const char *visible = caller_adapters(resolution->query->caller);
     struct reader reader = {has_grant, resolution};
     for (int grants = 0;; grants++) {
-        bool found = registry_resolve_for(service->registry, name, visible, &reader, out, err);
+        bool found = catalog_resolve_for(service->catalog, name, visible, &reader, out, err);
         char *source = resolution->unchecked_source;
         resolution->unchecked_source = NULL;
         struct error refusal = {.code = ERR_NOT_FOUND};
@@ -273,10 +273,10 @@ static bool select_default(struct resolution *asked, struct error *err)
     const char *name = asked->service->default_adapter;
     struct served_model *model = asked->model;
     char *bare_name = xmemdup(name, strcspn(name, "@"));
-    model->is_unnamed = !registry_name_matches(caller_adapters(asked->query->caller), bare_name);
+    model->is_unnamed = !catalog_name_matches(caller_adapters(asked->query->caller), bare_name);
     free(bare_name);
 
-    bool found = registry_resolve(asked->service->registry, name, NULL, &model->selection, err);
+    bool found = catalog_resolve(asked->service->catalog, name, NULL, &model->selection, err);
     if (found && check_readable(asked, model->selection.terms, err))
         return true;
     if (model->is_unnamed)
@@ -337,14 +337,14 @@ static const struct selected *speaker(const struct model_query *query,
 bool served_model_may_be_slow(const struct model_query *query, const struct served_model *model)
 {
     return model->selection.count > 0 &&
-           ((query->part_count && !model->blend) || speaker(query, model)->version->own_text);
+           ((query->part_count && !model->blend) || speaker(query, model)->content->own_text);
 }
 
 static bool load_text(const struct model_query *query, struct served_model *model,
                       struct error *err)
 {
     const struct selected *term = speaker(query, model);
-    if (version_text(term->version, &model->text, err))
+    if (content_text(term->content, &model->text, err))
         return true;
     log_warning("%s", err->message);
     error_veil_load(query->caller, model->is_unnamed ? "the default adapter" : term->label, err);
@@ -374,7 +374,7 @@ bool served_model_load(const struct service *service, const struct model_query *
     if (model->selection.count == 0)
         return true;
     if (!query->part_count)
-        model->vocab = model->selection.terms->version->vocab; /* A mix has only one. */
+        model->vocab = model->selection.terms->content->vocab; /* A mix has only one. */
     if ((!query->part_count || load_blend(service, query, model, err)) &&
         load_text(query, model, err))
         return true;

@@ -9,8 +9,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "adapters/catalog/catalog.h"
 #include "adapters/merge/blend.h"
-#include "adapters/registry/registry.h"
 #include "api/access/caller.h"
 #include "api/service.h"
 
@@ -40,7 +40,7 @@ bool model_query_read_source(const json_t *object, struct model_query *query, st
 /* The base, or the versions that a name stood for when the request came. */
 struct served_model {
     struct selection selection;
-    struct version
+    struct content
         *blend; /* held; it runs in place of the selection's terms, which are its parts */
     struct model_text text;
     uint32_t vocab;

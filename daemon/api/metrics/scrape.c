@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "adapters/catalog/upkeep.h"
 #include "adapters/host_cache/host_cache.h"
-#include "adapters/registry/upkeep.h"
 #include "api/metrics/counts.h"
 #include "base/memory.h"
 #include "base/release.h"
@@ -99,7 +99,7 @@ static void expose_residency(struct scrape *scrape)
     for (size_t i = 0; i < scrape->resident_count; i++)
         on_device += resident_is_on_device(&scrape->residents[i]);
     expose_family(page, "lorad_adapters", "gauge", "Names in the catalog, all of them on disk.");
-    expose_sample(page, "", (double)registry_count(scrape->service->registry));
+    expose_sample(page, "", (double)catalog_count(scrape->service->catalog));
     expose_family(page, "lorad_resident_versions", "gauge", "Versions with a copy in a tier.");
     expose_labelled(page, "tier", "device", on_device);
     expose_labelled(page, "tier", "host", host.resident);
@@ -115,7 +115,7 @@ static void expose_store(struct scrape *scrape)
     expose_family(page, "lorad_store_bytes", "gauge", "Adapters' files in the state folder.");
     expose_sample(page, "", (double)space.stored_bytes);
     expose_family(page, "lorad_store_limit_bytes", "gauge", "--store-size, or 0 without one.");
-    expose_sample(page, "", (double)upkeep_store_bound(scrape->service->registry));
+    expose_sample(page, "", (double)upkeep_store_bound(scrape->service->catalog));
     expose_family(page, "lorad_disk_size_bytes", "gauge", "The state folder's disk.");
     expose_sample(page, "", (double)space.disk_bytes);
     expose_family(page, "lorad_disk_free_bytes", "gauge", "What is free of it.");
@@ -210,7 +210,7 @@ static void expose_traffic(struct scrape *scrape)
             others += metrics->retired.tallies[tally];
         for (size_t i = 0; i < metrics->by_name.count; i++) {
             const struct adapter_counts *counts = &metrics->named[i];
-            if (registry_name_matches(scrape->visible, counts->name))
+            if (catalog_name_matches(scrape->visible, counts->name))
                 expose_labelled(page, "adapter", counts->name, (double)counts->tallies[tally]);
             else
                 others += counts->tallies[tally];

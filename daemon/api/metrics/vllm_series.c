@@ -156,8 +156,8 @@ static size_t add_names_label(struct scrape *scrape, const char *label, size_t c
         const struct resident_status *resident = &scrape->residents[i];
         if (resident_is_on_device(resident) != on_device || strchr(resident->name, ',') ||
             strcmp(resident->name, last) == 0 ||
-            !registry_is_listed(scrape->service->registry, resident->name) ||
-            !registry_name_matches(scrape->visible, resident->name))
+            !catalog_is_listed(scrape->service->catalog, resident->name) ||
+            !catalog_name_matches(scrape->visible, resident->name))
             continue;
         buffer_printf(&list, "%s%s", listed++ ? "," : "", resident->name);
         last = resident->name;

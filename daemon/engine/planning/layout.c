@@ -156,10 +156,11 @@ static bool plan_replica(const struct search *search, uint32_t shards, struct re
     bool shares = devices->sharers > 1;
     struct buffer name = {0};
     buffer_append_text(&name, devices[0].name);
-    for (uint32_t rank = 1; rank < shards; rank++) {
-        buffer_printf(&name, "+%s", strchr(devices[rank].name, ':') + 1);
-        smallest = share_bytes(&devices[rank]) < share_bytes(smallest) ? &devices[rank] : smallest;
-        shares |= devices[rank].sharers > 1;
+    for (uint32_t shard = 1; shard < shards; shard++) {
+        buffer_printf(&name, "+%s", strchr(devices[shard].name, ':') + 1);
+        smallest =
+            share_bytes(&devices[shard]) < share_bytes(smallest) ? &devices[shard] : smallest;
+        shares |= devices[shard].sharers > 1;
     }
     snprintf(replica->name, sizeof replica->name, "%s", buffer_text(&name));
     buffer_free(&name);

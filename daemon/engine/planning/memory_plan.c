@@ -126,7 +126,7 @@ static uint64_t fixed_bytes(const struct memory_plan *plan)
     return plan->weight_bytes + plan->workspace_bytes + plan->runtime_bytes;
 }
 
-/* CPU ranks share their exchange, and each is charged a part of it. */
+/* CPU shards share their exchange, and each is charged a part of it. */
 static uint64_t workspace_bytes(const struct device_config *config)
 {
     bool shares = config->kind == DEVICE_CPU && config->ranks > 1;

@@ -39,7 +39,7 @@ struct plan_settings {
     double adapter_fraction;
 };
 
-/* Bytes are each rank's. Counts of pages, tokens and adapters are the group's too. */
+/* Bytes are each shard's. Counts of pages, tokens and adapters are the group's too. */
 struct memory_plan {
     struct worker_setup setup; /* all but its folder and dummy_weights */
 

@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "adapters/version.h"
+#include "adapters/content.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/os/jobs.h"
@@ -61,7 +61,7 @@ uint64_t replicas_submit(struct replicas *set, const struct request *request,
     struct digest digests[MAX_REQUEST_TERMS];
     uint32_t digest_count = MIN(request->term_count, MAX_REQUEST_TERMS);
     for (uint32_t i = 0; i < digest_count; i++)
-        digests[i] = request->terms[i].version->digest;
+        digests[i] = request->terms[i].content->digest;
     struct prospect prospects[MAX_DEVICES];
     uint32_t limits[MAX_DEVICES] = {0}, next = set->count;
     if (set->count > 1) {

@@ -238,7 +238,7 @@ static bool take_ceiling_room(struct scheduler *scheduler, const struct sequence
     if (!mix_missing_pages(waiting->mix) || excess <= evictable)
         return false;
     const struct resident *version =
-        shares_victim_version(scheduler, waiting->tenant, excess - evictable);
+        shares_victim_content(scheduler, waiting->tenant, excess - evictable);
     for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running), *next; version && sequence;
          sequence = next) {
         next = TAILQ_NEXT(sequence, link);

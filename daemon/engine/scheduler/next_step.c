@@ -138,7 +138,7 @@ static void count_step(struct scheduler *scheduler)
     totals->max_step_adapters = MAX(totals->max_step_adapters, adapters);
 }
 
-bool scheduler_plan(struct scheduler *scheduler, int64_t now_us)
+bool scheduler_next_step(struct scheduler *scheduler, int64_t now_us)
 {
     struct batch *batch = &scheduler->batch;
     assert(batch->used.rows == 0);

@@ -151,7 +151,7 @@ static const struct {
 };
 
 void orders_add(struct scheduler *scheduler, const struct order *order,
-                const struct version_facts *facts)
+                const struct content_facts *facts)
 {
     struct order *own = xmemdup(order, sizeof *order);
     if (facts)

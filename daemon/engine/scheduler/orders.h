@@ -23,7 +23,7 @@ struct order {
 
 /* Copies the first five fields. `facts` is NULL for a fraction. It begins at the next advance. */
 void orders_add(struct scheduler *scheduler, const struct order *order,
-                const struct version_facts *facts);
+                const struct content_facts *facts);
 
 /* Begins new orders, and ends those that are fulfilled or out of time. */
 void orders_advance(struct scheduler *scheduler, int64_t now_us);

@@ -9,7 +9,7 @@
  *   next_step.c    who gets rows in the next step
  *   orders.c      the operator's commands
  *
- * A step is in flight from a scheduler_plan that returns true until scheduler_finish or
+ * A step is in flight from a scheduler_next_step that returns true until scheduler_finish or
  * scheduler_lose_worker. Everything else may be called at any time, and leaves its pages alone.
  */
 #pragma once
@@ -117,7 +117,7 @@ void scheduler_advance(struct scheduler *scheduler, int64_t now_us);
 int64_t scheduler_deadline(const struct scheduler *scheduler);
 
 /* Advances, and fills scheduler->batch. False when there is nothing to run. */
-bool scheduler_plan(struct scheduler *scheduler, int64_t now_us);
+bool scheduler_next_step(struct scheduler *scheduler, int64_t now_us);
 
 /* Does now, while the step runs, what would otherwise delay a later one. It may be left out. */
 void scheduler_work_ahead(struct scheduler *scheduler);

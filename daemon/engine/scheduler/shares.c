@@ -41,7 +41,7 @@ static const struct tenant *sole_holder(const struct scheduler *scheduler,
     return holder;
 }
 
-const struct resident *shares_victim_version(const struct scheduler *scheduler,
+const struct resident *shares_victim_content(const struct scheduler *scheduler,
                                              const struct tenant *tenant, uint32_t pages)
 {
     const struct resident *resident, *first = NULL;

@@ -25,7 +25,7 @@ struct sequence *shares_victim(const struct scheduler *scheduler, const struct t
 /* The first of some versions that together have `pages`, and fall idle if other tenants' sequences
  * are preempted. Those tenants keep more running than this one has now. NULL if that can't be had.
  */
-const struct resident *shares_victim_version(const struct scheduler *scheduler,
+const struct resident *shares_victim_content(const struct scheduler *scheduler,
                                              const struct tenant *tenant, uint32_t pages);
 
 /* Of the prompts that run for tenants behind the busiest, the one whose turn is first, or NULL. */

@@ -15,8 +15,8 @@
 void worker_group_init(struct worker_group *group, uint32_t count)
 {
     *group = (struct worker_group){.count = count};
-    for (uint32_t rank = 0; rank < count; rank++)
-        group->ranks[rank] = NO_WORKER_PROCESS;
+    for (uint32_t shard = 0; shard < count; shard++)
+        group->shards[shard] = NO_WORKER_PROCESS;
 }
 
 void worker_group_name_culprit(const struct worker_group *group, struct error *err)
@@ -36,21 +36,21 @@ static void read_last_word(int socket, struct error *err)
             *err = reply.error;
 }
 
-static bool blame(struct worker_group *group, uint32_t rank, struct error *err)
+static bool blame(struct worker_group *group, uint32_t shard, struct error *err)
 {
     if (err->code == ERR_UNAVAILABLE) {
-        read_last_word(group->ranks[rank].step_socket, err);
-        read_last_word(group->ranks[rank].copy_socket, err);
+        read_last_word(group->shards[shard].step_socket, err);
+        read_last_word(group->shards[shard].copy_socket, err);
     }
-    group->culprit = rank;
+    group->culprit = shard;
     worker_group_name_culprit(group, err);
     return false;
 }
 
-static bool send_to(struct worker_group *group, uint32_t rank, int socket, const void *message,
+static bool send_to(struct worker_group *group, uint32_t shard, int socket, const void *message,
                     size_t size_bytes, struct error *err)
 {
-    return protocol_send(socket, message, size_bytes, err) || blame(group, rank, err);
+    return protocol_send(socket, message, size_bytes, err) || blame(group, shard, err);
 }
 
 bool worker_group_start(struct worker_group *group, const struct engine_config *config,
@@ -64,13 +64,13 @@ bool worker_group_start(struct worker_group *group, const struct engine_config *
                                    memfd_create("lorad-exchange", MFD_CLOEXEC)};
     bool ok = (memory.exchange >= 0 && ftruncate(memory.exchange, (off_t)exchange_bytes) == 0) ||
               fail_errno(err, "create the memory shared among the workers");
-    for (uint32_t rank = 0; ok && rank < group->count; rank++) {
-        struct worker_process *process = &group->ranks[rank];
-        setup.device.rank = rank;
+    for (uint32_t shard = 0; ok && shard < group->count; shard++) {
+        struct worker_process *process = &group->shards[shard];
+        setup.device.rank = shard;
         if (group->count > 1)
-            setup.device.ordinal = config->ordinals[rank];
+            setup.device.ordinal = config->ordinals[shard];
         ok = worker_process_spawn(process, config->worker_path, memory, err) &&
-             send_to(group, rank, process->step_socket, &setup, sizeof setup, err);
+             send_to(group, shard, process->step_socket, &setup, sizeof setup, err);
     }
     if (memory.exchange >= 0)
         close(memory.exchange);
@@ -82,47 +82,47 @@ bool worker_group_start(struct worker_group *group, const struct engine_config *
 bool worker_group_command(struct worker_group *group, enum worker_command command,
                           struct error *err)
 {
-    for (uint32_t rank = 0; rank < group->count; rank++)
-        if (!send_to(group, rank, group->ranks[rank].step_socket, &command, sizeof command, err))
+    for (uint32_t shard = 0; shard < group->count; shard++)
+        if (!send_to(group, shard, group->shards[shard].step_socket, &command, sizeof command, err))
             return false;
     return true;
 }
 
-bool worker_group_order(struct worker_group *group, const struct copy_order *each_rank,
+bool worker_group_order(struct worker_group *group, const struct copy_order *each_shard,
                         struct error *err)
 {
-    for (uint32_t rank = 0; rank < group->count; rank++)
-        if (!send_to(group, rank, group->ranks[rank].copy_socket, &each_rank[rank],
-                     sizeof *each_rank, err))
+    for (uint32_t shard = 0; shard < group->count; shard++)
+        if (!send_to(group, shard, group->shards[shard].copy_socket, &each_shard[shard],
+                     sizeof *each_shard, err))
             return false;
     return true;
 }
 
-static bool receive_from(struct worker_group *group, uint32_t rank, int socket,
+static bool receive_from(struct worker_group *group, uint32_t shard, int socket,
                          struct worker_reply *reply, struct error *err)
 {
     if (!protocol_receive(socket, reply, sizeof *reply, err))
-        return blame(group, rank, err);
+        return blame(group, shard, err);
     if (reply->error.code == ERR_NONE)
         return true;
     *err = reply->error;
-    return blame(group, rank, err);
+    return blame(group, shard, err);
 }
 
-bool worker_group_receive_copy(struct worker_group *group, uint32_t rank,
+bool worker_group_receive_copy(struct worker_group *group, uint32_t shard,
                                struct worker_reply *reply, struct error *err)
 {
-    return receive_from(group, rank, group->ranks[rank].copy_socket, reply, err);
+    return receive_from(group, shard, group->shards[shard].copy_socket, reply, err);
 }
 
-bool worker_group_receive_step(struct worker_group *group, uint32_t rank, struct error *err)
+bool worker_group_receive_step(struct worker_group *group, uint32_t shard, struct error *err)
 {
     struct worker_reply own, *all = &group->reply;
-    if (!receive_from(group, rank, group->ranks[rank].step_socket, &own, err))
+    if (!receive_from(group, shard, group->shards[shard].step_socket, &own, err))
         return false;
     if (!group->replied)
         *all = own;
-    group->replied |= 1U << rank;
+    group->replied |= 1U << shard;
     all->pool_pages = MIN(all->pool_pages, own.pool_pages);
     all->duration_us = MAX(all->duration_us, own.duration_us);
     all->exchange_us = MIN(all->exchange_us, own.exchange_us);
@@ -131,7 +131,7 @@ bool worker_group_receive_step(struct worker_group *group, uint32_t rank, struct
 
 bool worker_group_take_reply(struct worker_group *group, struct worker_reply *out)
 {
-    if (!all_ranks(group, group->replied))
+    if (!all_shards(group, group->replied))
         return false;
     *out = group->reply;
     group->replied = 0;
@@ -142,24 +142,24 @@ bool worker_group_take_reply(struct worker_group *group, struct worker_reply *ou
 
 void worker_group_kill(struct worker_group *group)
 {
-    for (uint32_t rank = 0; rank < group->count; rank++)
-        worker_process_kill(&group->ranks[rank]);
+    for (uint32_t shard = 0; shard < group->count; shard++)
+        worker_process_kill(&group->shards[shard]);
     group->replied = 0;
 }
 
 /* The culprit goes last, as a process tells only once how it ended. */
 bool worker_group_reap(struct worker_group *group, struct worker_exit *out)
 {
-    for (uint32_t rank = 0; rank < group->count; rank++)
-        if (rank != group->culprit && !worker_process_reap(&group->ranks[rank], out))
+    for (uint32_t shard = 0; shard < group->count; shard++)
+        if (shard != group->culprit && !worker_process_reap(&group->shards[shard], out))
             return false;
-    return worker_process_reap(&group->ranks[group->culprit], out);
+    return worker_process_reap(&group->shards[group->culprit], out);
 }
 
 void worker_group_stop(struct worker_group *group)
 {
-    for (uint32_t rank = 0; rank < group->count; rank++)
-        worker_process_hang_up(&group->ranks[rank]);
+    for (uint32_t shard = 0; shard < group->count; shard++)
+        worker_process_hang_up(&group->shards[shard]);
     int64_t kill_at_us = clock_now_us() + STOP_GRACE_US;
     struct worker_exit ending;
     while (!worker_group_reap(group, &ending)) {

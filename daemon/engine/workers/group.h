@@ -1,5 +1,5 @@
-/* group.h - an engine's workers, one for each rank. They start together and end together,
- * since a rank can't finish a step without the others. */
+/* group.h - an engine's workers, one for each shard. They start together and end together,
+ * since a shard can't finish a step without the others. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,11 +10,11 @@
 
 struct worker_group {
     uint32_t count;
-    struct worker_process ranks[MAX_SHARDS];
-    uint32_t culprit; /* the rank last found at fault */
+    struct worker_process shards[MAX_SHARDS];
+    uint32_t culprit; /* the shard last found at fault */
 
     /* What has come so far in answer to the start or the step. */
-    uint32_t replied; /* a bit for each rank */
+    uint32_t replied; /* a bit for each shard */
     struct worker_reply reply;
 };
 
@@ -24,20 +24,20 @@ void worker_group_init(struct worker_group *group, uint32_t count);
 bool worker_group_start(struct worker_group *group, const struct engine_config *config,
                         struct worker_setup setup, int step_memory, struct error *err);
 
-/* These return false when a rank is lost. */
+/* These return false when a shard is lost. */
 bool worker_group_command(struct worker_group *group, enum worker_command command,
                           struct error *err);
-bool worker_group_order(struct worker_group *group, const struct copy_order *each_rank,
+bool worker_group_order(struct worker_group *group, const struct copy_order *each_shard,
                         struct error *err);
-bool worker_group_receive_copy(struct worker_group *group, uint32_t rank,
+bool worker_group_receive_copy(struct worker_group *group, uint32_t shard,
                                struct worker_reply *reply, struct error *err);
-bool worker_group_receive_step(struct worker_group *group, uint32_t rank, struct error *err);
+bool worker_group_receive_step(struct worker_group *group, uint32_t shard, struct error *err);
 
-/* True once, when every rank has answered the start or the step: with the smallest pool, the
- * longest duration, and the least time in exchanges, which is the slowest rank's. */
+/* True once, when every shard has answered the start or the step: with the smallest pool, the
+ * longest duration, and the least time in exchanges, which is the slowest shard's. */
 bool worker_group_take_reply(struct worker_group *group, struct worker_reply *out);
 
-/* Starts the message with the culprit's rank, if there are several. The above do so themselves. */
+/* Starts the message with the culprit's shard, if there are several. The above do so themselves. */
 void worker_group_name_culprit(const struct worker_group *group, struct error *err);
 
 /* As for one process; `out` is about the culprit. */
@@ -47,7 +47,7 @@ bool worker_group_reap(struct worker_group *group, struct worker_exit *out);
 /* Gives them a moment to exit by themselves, then kills them. Blocks until they are gone. */
 void worker_group_stop(struct worker_group *group);
 
-static inline bool all_ranks(const struct worker_group *group, uint32_t bits)
+static inline bool all_shards(const struct worker_group *group, uint32_t bits)
 {
     return bits == (1U << group->count) - 1;
 }

@@ -52,7 +52,7 @@ static void add_adapter(const char *name)
     struct import_request request = {.name = name, .source = folder, .origin = IMPORT_PATH};
     struct import_result result;
     struct error err;
-    require(import_adapter(service.registry, &request, &result, &err));
+    require(import_adapter(service.catalog, &request, &result, &err));
     import_result_free(&result);
     free(folder);
 }
@@ -65,10 +65,10 @@ static void open_service(void)
     open_base(&service.base);
     require(store_open(scratch_folder(), &service.store, &err) &&
             history_open(service.store, &service.history, &err) &&
-            registry_open(service.store, &service.base, (struct registry_limits){0},
-                          service.history, &service.registry, &err) &&
+            catalog_open(service.store, &service.base, (struct catalog_limits){0}, service.history,
+                         &service.catalog, &err) &&
             keys_open(service.store, &service.keys, &err));
-    service.blends = blends_new(service.registry);
+    service.blends = blends_new(service.catalog);
     service.grammars = grammar_cache_new();
     service.admin = admin_new(&service);
     add_adapter("a");

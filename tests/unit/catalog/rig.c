@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "adapters/registry/upkeep.h"
+#include "adapters/catalog/upkeep.h"
 #include "adapters/store/blobs.h"
 #include "base/files/file.h"
 #include "base/log.h"
@@ -86,16 +86,16 @@ void rig_open(struct rig *rig)
 {
     assert_ok(rig, store_open(rig->state, &rig->store, &rig->err));
     assert_ok(rig, history_open(rig->store, &rig->history, &rig->err));
-    assert_ok(rig, registry_open(rig->store, &rig->base, rig->limits, rig->history, &rig->registry,
-                                 &rig->err));
+    assert_ok(rig, catalog_open(rig->store, &rig->base, rig->limits, rig->history, &rig->catalog,
+                                &rig->err));
 }
 
 void rig_close(struct rig *rig)
 {
-    registry_close(rig->registry);
+    catalog_close(rig->catalog);
     history_close(rig->history);
     store_close(rig->store);
-    rig->registry = NULL;
+    rig->catalog = NULL;
     rig->history = NULL;
     rig->store = NULL;
 }
@@ -192,7 +192,7 @@ const char *rig_adapter(struct rig *rig, unsigned seed)
 bool rig_import(struct rig *rig, struct import_request request, struct import_result *result)
 {
     struct import_result whole;
-    if (!import_adapter(rig->registry, &request, &whole, &rig->err))
+    if (!import_adapter(rig->catalog, &request, &whole, &rig->err))
         return false;
     if (result) {
         *result = whole;
@@ -213,20 +213,20 @@ struct import_result rig_add(struct rig *rig, const char *name, unsigned seed)
 const char *rig_label(struct rig *rig, const char *text)
 {
     struct selection selection;
-    if (!registry_resolve(rig->registry, text, NULL, &selection, &rig->err))
+    if (!catalog_resolve(rig->catalog, text, NULL, &selection, &rig->err))
         return "";
     const char *label = keep(rig, xstrdup(selection.label));
     selection_free(&selection);
     return label;
 }
 
-struct version *rig_version(struct rig *rig, const char *text)
+struct content *rig_version(struct rig *rig, const char *text)
 {
     struct selection selection;
-    assert_ok(rig, registry_find(rig->registry, text, &selection, &rig->err));
-    struct version *version = version_hold(selection.terms[0].version);
+    assert_ok(rig, catalog_find(rig->catalog, text, &selection, &rig->err));
+    struct content *content = content_hold(selection.terms[0].content);
     selection_free(&selection);
-    return version;
+    return content;
 }
 
 /* ---- The store's files */
@@ -268,7 +268,7 @@ void rig_flip_last_byte(const char *path)
 
 bool rig_is_clean(struct rig *rig)
 {
-    json_t *report = upkeep_fsck(rig->registry, &rig->err);
+    json_t *report = upkeep_fsck(rig->catalog, &rig->err);
     assert_ok(rig, report);
     bool clean = json_is_true(json_object_get(report, "clean"));
     json_decref(report);

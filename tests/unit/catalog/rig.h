@@ -1,8 +1,8 @@
 /* rig.h - a state folder opened for a small made-up base, and adapters to put in it. */
 #pragma once
 
+#include "adapters/catalog/catalog.h"
 #include "adapters/import/import.h"
-#include "adapters/registry/registry.h"
 #include "adapters/store/store.h"
 #include "history/history.h"
 
@@ -14,10 +14,10 @@ struct rig {
     char *state;
     struct model_config model;
     struct base_model base; /* these two may be changed before rig_reopen */
-    struct registry_limits limits;
+    struct catalog_limits limits;
     struct store *store;
     struct history *history;
-    struct registry *registry;
+    struct catalog *catalog;
     struct error err; /* of the last call that was given it */
 
     struct tokenizer *tokenizer;
@@ -67,7 +67,7 @@ struct import_result rig_add(struct rig *rig, const char *name, unsigned seed);
 const char *rig_label(struct rig *rig, const char *text);
 
 /* Held. */
-struct version *rig_version(struct rig *rig, const char *text);
+struct content *rig_version(struct rig *rig, const char *text);
 
 /* How many files an area of the store holds. */
 size_t rig_file_count(struct rig *rig, const char *area);

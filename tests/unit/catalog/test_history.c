@@ -1,7 +1,7 @@
 /* Events, swaps, memory samples and usage: what the queries give, and what a restart keeps. */
 #include "tests/unit/unit.h"
 
-#include "adapters/registry/upkeep.h"
+#include "adapters/catalog/upkeep.h"
 #include "db/database.h"
 #include "tests/unit/catalog/rig.h"
 
@@ -28,10 +28,10 @@ static void test_events_are_found_by_cursor_name_or_content(void **state)
     struct rig *rig = *state;
     struct digest digest = rig_add(rig, "sql", 1).digest;
     rig_add(rig, "twin", 1);
-    struct version *version = rig_version(rig, "twin");
-    history_event(rig->history, EVENT_EVICT, version, "cpu:0", "Evicted");
+    struct content *content = rig_version(rig, "twin");
+    history_event(rig->history, EVENT_EVICT, content, "cpu:0", "Evicted");
     history_event(rig->history, EVENT_WORKER, NULL, "cpu:0", "Restarted");
-    version_release(version);
+    content_release(content);
     rig_reopen(rig);
 
     json_t *newest = events(rig, (struct event_filter){.limit = 3});
@@ -53,17 +53,17 @@ static void test_swaps_are_summarized_by_stage(void **state)
 {
     struct rig *rig = *state;
     rig_add(rig, "sql", 1);
-    struct version *version = rig_version(rig, "sql");
+    struct content *content = rig_version(rig, "sql");
     for (int64_t ms = 200; ms >= 1; ms--)
-        history_swap(rig->history, SWAP_HOST_TO_DEVICE, version, "cpu:0", ms * 1000);
-    version_release(version);
+        history_swap(rig->history, SWAP_HOST_TO_DEVICE, content, "cpu:0", ms * 1000);
+    content_release(content);
     rig_reopen(rig);
 
-    version = rig_version(rig, "sql");
-    assert_int_equal(history_last_swap_us(rig->history, version, SWAP_HOST_TO_DEVICE), 1000);
-    assert_true(history_last_swap_us(rig->history, version, SWAP_DISK_TO_HOST) < 0);
+    content = rig_version(rig, "sql");
+    assert_int_equal(history_last_swap_us(rig->history, content, SWAP_HOST_TO_DEVICE), 1000);
+    assert_true(history_last_swap_us(rig->history, content, SWAP_DISK_TO_HOST) < 0);
     json_t *swaps =
-        history_swaps(rig->history, SWAP_HOST_TO_DEVICE, version, 86400000, 2, &rig->err);
+        history_swaps(rig->history, SWAP_HOST_TO_DEVICE, content, 86400000, 2, &rig->err);
     assert_true(number(swaps, "count") == 200 && number(swaps, "p50_ms") == 100 &&
                 number(swaps, "p99_ms") == 198 && number(swaps, "max_ms") == 200);
     json_t *trend = json_object_get(swaps, "trend_p99_ms");
@@ -78,7 +78,7 @@ static void test_swaps_are_summarized_by_stage(void **state)
     assert_true(number(none, "count") == 0 && json_is_null(json_object_get(none, "p50_ms")));
     json_decref(none);
     json_decref(swaps);
-    version_release(version);
+    content_release(content);
 }
 
 static void test_usage_adds_up_across_versions_and_restarts(void **state)
@@ -102,17 +102,17 @@ static void test_memory_keeps_nothing_of_a_removed_version_but_the_names_sum(voi
     struct rig *rig = *state;
     const struct usage one = {.requests = 1};
     rig_add(rig, "sql", 1);
-    struct version *version = rig_version(rig, "sql");
-    const struct version removed = {.digest = version->digest};
-    history_swap(rig->history, SWAP_HOST_TO_DEVICE, version, "cpu:0", 1000);
-    version_release(version);
+    struct content *content = rig_version(rig, "sql");
+    const struct content removed = {.digest = content->digest};
+    history_swap(rig->history, SWAP_HOST_TO_DEVICE, content, "cpu:0", 1000);
+    content_release(content);
     history_request(rig->history, "sql", 1, one);
     history_request(rig->history, "sql", 1, one);
     rig_add(rig, "sql", 2);
     rig_reopen(rig);
 
-    assert_true(registry_remove(rig->registry, "sql", 1, ANY_VERSION, &rig->err));
-    upkeep_collect(rig->registry);
+    assert_true(catalog_remove(rig->catalog, "sql", 1, ANY_VERSION, &rig->err));
+    upkeep_collect(rig->catalog);
     assert_int_equal(history_usage(rig->history, "sql", 1).requests, 0);
     assert_true(history_last_swap_us(rig->history, &removed, SWAP_HOST_TO_DEVICE) < 0);
 

@@ -21,7 +21,7 @@
 struct bench {
     struct rig *rig;
     struct host_cache *cache;
-    struct version *versions[VERSIONS]; /* of equal size */
+    struct content *versions[VERSIONS]; /* of equal size */
     char *runs[VERSIONS];               /* each one's source, packed into whole pages */
     atomic_int wrong;
 };
@@ -64,15 +64,15 @@ static void bench_free(struct bench *bench)
         assert_int_equal(host_cache_usage(bench->cache).held_bytes, 0);
     host_cache_free(bench->cache);
     for (unsigned i = 0; i < VERSIONS; i++) {
-        version_release(bench->versions[i]);
+        content_release(bench->versions[i]);
         free(bench->runs[i]);
     }
 }
 
-static void take_answer(void *context, struct version *version, const uint32_t *pages,
+static void take_answer(void *context, struct content *content, const uint32_t *pages,
                         const struct error *err)
 {
-    (void)version;
+    (void)content;
     struct answer *answer = context;
     answer->pages = pages;
     if (err)
@@ -80,10 +80,10 @@ static void take_answer(void *context, struct version *version, const uint32_t *
     sem_post(&answer->given);
 }
 
-static void ask(struct bench *bench, struct version *version, struct answer *answer)
+static void ask(struct bench *bench, struct content *content, struct answer *answer)
 {
     sem_init(&answer->given, 0, 0);
-    host_cache_acquire(bench->cache, version, take_answer, answer);
+    host_cache_acquire(bench->cache, content, take_answer, answer);
 }
 
 static const uint32_t *await(struct answer *answer)
@@ -93,13 +93,13 @@ static const uint32_t *await(struct answer *answer)
 }
 
 /* Reads through the descriptor, as a worker would. */
-static bool holds_run(struct bench *bench, const struct version *version, const uint32_t *pages,
+static bool holds_run(struct bench *bench, const struct content *content, const uint32_t *pages,
                       const char *run)
 {
     size_t page_bytes = bench->rig->base.page.bytes;
     char *page = xmalloc(page_bytes);
     bool equal = true;
-    for (uint32_t i = 0; equal && i < version->pages; i++)
+    for (uint32_t i = 0; equal && i < content->pages; i++)
         equal = pread(host_cache_fd(bench->cache), page, page_bytes,
                       (off_t)(pages[i] * page_bytes)) == (ssize_t)page_bytes &&
                 memcmp(page, run + i * page_bytes, page_bytes) == 0;
@@ -107,18 +107,18 @@ static bool holds_run(struct bench *bench, const struct version *version, const 
     return equal;
 }
 
-static bool use_version(struct bench *bench, struct version *version, const char *run,
+static bool use_version(struct bench *bench, struct content *content, const char *run,
                         struct error *err)
 {
     struct answer answer;
-    ask(bench, version, &answer);
+    ask(bench, content, &answer);
     if (!await(&answer)) {
         *err = answer.err;
         return false;
     }
-    bool right = holds_run(bench, version, answer.pages, run);
-    host_cache_release(bench->cache, version);
-    return right || fail_field(err, "", "%s has the wrong bytes", version->label);
+    bool right = holds_run(bench, content, answer.pages, run);
+    host_cache_release(bench->cache, content);
+    return right || fail_field(err, "", "%s has the wrong bytes", content->label);
 }
 
 static bool use(struct bench *bench, unsigned index)
@@ -134,18 +134,18 @@ static enum host_state state_of(struct bench *bench, unsigned index)
 static void test_many_acquires_of_a_cold_version_share_one_load(void **state)
 {
     struct bench bench = bench_with_room_for(*state, 2);
-    struct version *version = bench.versions[0];
+    struct content *content = bench.versions[0];
     static struct answer answers[100];
     for (size_t i = 0; i < COUNT_OF(answers); i++)
-        ask(&bench, version, &answers[i]);
+        ask(&bench, content, &answers[i]);
     for (size_t i = 0; i < COUNT_OF(answers); i++)
         assert_true(await(&answers[i]) &&
-                    holds_run(&bench, version, answers[i].pages, bench.runs[0]));
+                    holds_run(&bench, content, answers[i].pages, bench.runs[0]));
     assert_int_equal(host_cache_usage(bench.cache).loads, 1);
-    assert_int_equal(host_cache_status(bench.cache, version).holds, COUNT_OF(answers));
-    assert_true(history_last_swap_us(bench.rig->history, version, SWAP_DISK_TO_HOST) >= 0);
+    assert_int_equal(host_cache_status(bench.cache, content).holds, COUNT_OF(answers));
+    assert_true(history_last_swap_us(bench.rig->history, content, SWAP_DISK_TO_HOST) >= 0);
     for (size_t i = 0; i < COUNT_OF(answers); i++)
-        host_cache_release(bench.cache, version);
+        host_cache_release(bench.cache, content);
     bench_free(&bench);
 }
 
@@ -240,10 +240,10 @@ static void test_a_version_that_can_never_fit_fails_with_the_numbers(void **stat
     struct bench bench = bench_with_room_for(rig, 1);
     struct import_request request = {.name = "large", .source = rig_adapter_of_rank(rig, 9, 64)};
     assert_ok(rig, rig_import(rig, request, NULL));
-    struct version *large = rig_version(rig, "large");
+    struct content *large = rig_version(rig, "large");
     assert_refused(rig, use_version(&bench, large, "", &rig->err), ERR_TOO_LARGE,
                    "large@1 takes 68.0 KiB, but the host cache holds 8.0 KiB");
-    version_release(large);
+    content_release(large);
     bench_free(&bench);
 }
 
@@ -253,7 +253,7 @@ static void test_a_large_version_loads_into_scattered_pages(void **state)
     const char *source = rig_adapter_of_rank(rig, 9, 8);
     assert_ok(rig,
               rig_import(rig, (struct import_request){.name = "large", .source = source}, NULL));
-    struct version *large = rig_version(rig, "large");
+    struct content *large = rig_version(rig, "large");
     struct bench bench = bench_with_room_for(rig, 4);
     assert_true(large->pages > bench.versions[0]->pages);
     for (unsigned i = 0; i < 4; i++)
@@ -265,7 +265,7 @@ static void test_a_large_version_loads_into_scattered_pages(void **state)
     assert_ok(rig, use_version(&bench, large, run, &rig->err) && use(&bench, 1) && use(&bench, 3));
     assert_int_equal(host_cache_usage(bench.cache).evictions, 0);
     free(run);
-    version_release(large);
+    content_release(large);
     bench_free(&bench);
 }
 
@@ -277,7 +277,7 @@ static void test_a_version_of_several_slices_is_read_whole(void **state)
     const char *source = rig_adapter_of_rank(rig, 9, MAX_RANK);
     assert_ok(rig,
               rig_import(rig, (struct import_request){.name = "large", .source = source}, NULL));
-    struct version *large = rig_version(rig, "large");
+    struct content *large = rig_version(rig, "large");
     struct bench bench = {.rig = rig};
     assert_ok(rig,
               host_cache_new(large->size_bytes, RIG_PAGE_BYTES, NULL, &bench.cache, &rig->err));
@@ -289,7 +289,7 @@ static void test_a_version_of_several_slices_is_read_whole(void **state)
     rig_flip_last_byte(rig_packed_copy(rig, &large->digest));
     assert_refused(rig, use_version(&bench, large, run, &rig->err), ERR_CORRUPT, "missing");
     free(run);
-    version_release(large);
+    content_release(large);
     bench_free(&bench);
 }
 

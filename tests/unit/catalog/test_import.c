@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "adapters/registry/upkeep.h"
+#include "adapters/catalog/upkeep.h"
 #include "base/files/file.h"
 #include "base/memory.h"
 #include "base/os/jobs.h"
@@ -21,7 +21,7 @@ static bool add_from(struct rig *rig, const char *source, struct import_result *
 
 static void assert_nothing_kept(struct rig *rig)
 {
-    assert_int_equal(registry_count(rig->registry), 0);
+    assert_int_equal(catalog_count(rig->catalog), 0);
     assert_int_equal(rig_file_count(rig, STORE_BLOBS) + rig_file_count(rig, STORE_PACKED) +
                          rig_file_count(rig, STORE_STAGING),
                      0);
@@ -89,7 +89,7 @@ static void test_an_upload_is_recorded_under_its_source(void **state)
                                      .origin = IMPORT_STAGED,
                                      .staged_folder = rig_adapter(rig, 1)};
     assert_ok(rig, rig_import(rig, request, NULL));
-    struct adapter_list list = registry_list(rig->registry, "x");
+    struct adapter_list list = catalog_list(rig->catalog, "x");
     assert_string_equal(list.rows[0].source, "/home/ada/sql");
     adapter_list_free(&list);
 }
@@ -162,7 +162,7 @@ static void test_warnings_and_ignored_keys_are_kept(void **state)
     rig->base.page.bytes *= 2; /* so that the stored files are opened again */
     rig_reopen(rig);
     assert_string_equal(rig_label(rig, "x"), "x@1");
-    json_t *shown = registry_show(rig->registry, "x", &rig->err);
+    json_t *shown = catalog_show(rig->catalog, "x", &rig->err);
     json_t *version = json_array_get(json_object_get(shown, "versions"), 0);
     struct buffer warnings = {0};
     json_append(&warnings, json_object_get(version, "warnings"));
@@ -173,7 +173,7 @@ static void test_warnings_and_ignored_keys_are_kept(void **state)
 }
 
 struct crowd {
-    struct registry *registry;
+    struct catalog *catalog;
     const char *sources[4];
     atomic_int added, failed;
 };
@@ -184,18 +184,18 @@ static void import_or_collect(void *context, size_t index)
     struct error err;
     struct import_result result;
     struct import_request request = {.name = "x", .source = crowd->sources[index % 4]};
-    if (import_adapter(crowd->registry, &request, &result, &err))
+    if (import_adapter(crowd->catalog, &request, &result, &err))
         crowd->added += result.added;
     else
         crowd->failed++;
     import_result_free(&result);
-    json_decref(upkeep_gc(crowd->registry, &err));
+    json_decref(upkeep_gc(crowd->catalog, &err));
 }
 
 static void test_concurrent_imports_beside_gc_add_each_content_once(void **state)
 {
     struct rig *rig = *state;
-    struct crowd crowd = {.registry = rig->registry};
+    struct crowd crowd = {.catalog = rig->catalog};
     for (unsigned i = 0; i < 4; i++)
         crowd.sources[i] = rig_adapter(rig, i);
     jobs_for_each(8, 24, import_or_collect, &crowd);
@@ -208,10 +208,10 @@ static void test_concurrent_imports_beside_gc_add_each_content_once(void **state
 
 static struct model_text text_of(struct rig *rig, const char *name)
 {
-    struct version *version = rig_version(rig, name);
+    struct content *content = rig_version(rig, name);
     struct model_text text;
-    assert_ok(rig, version_text(version, &text, &rig->err));
-    version_release(version); /* The name still holds it. */
+    assert_ok(rig, content_text(content, &text, &rig->err));
+    content_release(content); /* The name still holds it. */
     return text;
 }
 
@@ -225,9 +225,9 @@ static void test_copies_of_the_bases_text_files_cost_nothing(void **state)
               "{\"chat_template\": \"base template\",\r\n \"eos_token\": \"<end>\"}");
     rig_add(rig, "copy", 1);
     rig_add(rig, "plain", 2);
-    struct version *version = rig_version(rig, "copy");
-    assert_false(version->own_text);
-    version_release(version);
+    struct content *content = rig_version(rig, "copy");
+    assert_false(content->own_text);
+    content_release(content);
     assert_ptr_equal(text_of(rig, "copy").tokenizer, rig->tokenizer);
     assert_string_equal(rig_label(rig, "copy:1+plain:1"), "copy@1:1+plain@1:1");
 }

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "adapters/registry/upkeep.h"
+#include "adapters/catalog/upkeep.h"
 #include "adapters/store/blobs.h"
 #include "base/files/file.h"
 #include "base/memory.h"
@@ -13,7 +13,7 @@
 
 static json_int_t collect(struct rig *rig)
 {
-    json_t *report = upkeep_gc(rig->registry, &rig->err);
+    json_t *report = upkeep_gc(rig->catalog, &rig->err);
     assert_ok(rig, report);
     json_int_t removed = json_integer_value(json_object_get(report, "removed_files"));
     json_decref(report);
@@ -74,7 +74,7 @@ static void test_fsck_finds_a_corrupt_blob_and_adding_again_repairs_it(void **st
     assert_true(rig_is_clean(rig));
     rig_flip_last_byte(rig_weights_blob(rig, 1));
 
-    json_t *report = upkeep_fsck(rig->registry, &rig->err);
+    json_t *report = upkeep_fsck(rig->catalog, &rig->err);
     const char *user = NULL;
     int clean = true;
     assert_int_equal(
@@ -106,12 +106,12 @@ static void test_gc_spares_what_is_named_shared_or_held(void **state)
     rig_add(rig, "kept", 1);
     rig_add(rig, "twin", 1);
     rig_add(rig, "running", 2);
-    struct version *held = rig_version(rig, "running");
-    assert_ok(rig, registry_remove(rig->registry, "twin", 0, ANY_VERSION, &rig->err));
-    assert_ok(rig, registry_remove(rig->registry, "running", 0, ANY_VERSION, &rig->err));
+    struct content *held = rig_version(rig, "running");
+    assert_ok(rig, catalog_remove(rig->catalog, "twin", 0, ANY_VERSION, &rig->err));
+    assert_ok(rig, catalog_remove(rig->catalog, "running", 0, ANY_VERSION, &rig->err));
     assert_int_equal(collect(rig), 0);
 
-    version_release(held);
+    content_release(held);
     struct digest stray = digest_of("stray", 5);
     rig_write(rig, rig_path(rig, rig->state, STORE_BLOBS), digest_text(&stray).text, "stray");
     assert_int_equal(collect(rig), 3); /* with the weights and their packed copy; not the config */
@@ -125,15 +125,15 @@ static void test_a_backup_is_a_state_folder(void **state)
     rig_add(rig, "sql", 1);
     rig_add(rig, "sql", 2);
     const char *backup = rig_path(rig, rig->folder, "backups/monday");
-    json_t *report = upkeep_backup(rig->registry, backup, &rig->err);
+    json_t *report = upkeep_backup(rig->catalog, backup, &rig->err);
     assert_ok(rig, report);
     json_decref(report);
     rig_add(rig, "sql", 3);
-    assert_refused(rig, upkeep_backup(rig->registry, backup, &rig->err), ERR_CONFLICT, "not empty");
+    assert_refused(rig, upkeep_backup(rig->catalog, backup, &rig->err), ERR_CONFLICT, "not empty");
 
     rig_flip_last_byte(rig_weights_blob(rig, 1));
     const char *failed = rig_path(rig, rig->folder, "backups/tuesday");
-    assert_refused(rig, upkeep_backup(rig->registry, failed, &rig->err), ERR_CORRUPT, "corrupt");
+    assert_refused(rig, upkeep_backup(rig->catalog, failed, &rig->err), ERR_CORRUPT, "corrupt");
     assert_int_equal(rmdir(failed), 0);
 
     free(rig->state);
@@ -154,7 +154,7 @@ static void test_the_store_stays_within_its_bound(void **state)
     struct import_request request = {.name = "c", .source = rig_adapter(rig, 3)};
     assert_refused(rig, rig_import(rig, request, NULL), ERR_DISK_FULL, "--store-size is 39.1 KiB");
     assert_int_equal(rig_file_count(rig, STORE_PACKED), 2);
-    assert_ok(rig, registry_remove(rig->registry, "a", 0, ANY_VERSION, &rig->err));
+    assert_ok(rig, catalog_remove(rig->catalog, "a", 0, ANY_VERSION, &rig->err));
     assert_ok(rig, rig_import(rig, request, NULL));
     assert_true(rig_is_clean(rig));
 }

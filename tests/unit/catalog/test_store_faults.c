@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "adapters/registry/upkeep.h"
+#include "adapters/catalog/upkeep.h"
 #include "base/files/file.h"
 #include "tests/unit/catalog/rig.h"
 
@@ -65,14 +65,14 @@ static bool add(struct rig *rig)
 
 static bool promote(struct rig *rig)
 {
-    return registry_promote(rig->registry, "sql", 1, 1, ANY_VERSION, &rig->err);
+    return catalog_promote(rig->catalog, "sql", 1, 1, ANY_VERSION, &rig->err);
 }
 
 static bool remove_and_collect(struct rig *rig)
 {
-    if (!registry_remove(rig->registry, "sql", 0, ANY_VERSION, &rig->err))
+    if (!catalog_remove(rig->catalog, "sql", 0, ANY_VERSION, &rig->err))
         return false;
-    json_decref(upkeep_gc(rig->registry, &rig->err));
+    json_decref(upkeep_gc(rig->catalog, &rig->err));
     return true;
 }
 
@@ -83,7 +83,7 @@ static void start_afresh(struct rig *rig)
     /* Without a history there is no other thread, so the process may fork. */
     assert_ok(rig, store_open(rig->state, &rig->store, &rig->err));
     assert_ok(rig,
-              registry_open(rig->store, &rig->base, rig->limits, NULL, &rig->registry, &rig->err));
+              catalog_open(rig->store, &rig->base, rig->limits, NULL, &rig->catalog, &rig->err));
     rig_add(rig, "sql", 1);
     rig_add(rig, "sql", 2);
     rig_adapter(rig, 3);
@@ -97,7 +97,7 @@ static bool change_in_child(struct rig *rig, bool (*change)(struct rig *), int f
     if (child == 0) {
         bool open =
             store_open(rig->state, &rig->store, &rig->err) &&
-            registry_open(rig->store, &rig->base, rig->limits, NULL, &rig->registry, &rig->err);
+            catalog_open(rig->store, &rig->base, rig->limits, NULL, &rig->catalog, &rig->err);
         fault_kills = true;
         writes_left = fatal_write;
         _exit(open && change(rig) ? 0 : 1);

@@ -144,30 +144,30 @@ static void check_limits(const struct step *step, const struct step_limits *limi
 
 /* ---- Hooks. The scheduler's opaque versions are the rig's. */
 
-static struct rig_version *own_version(struct version *version)
+static struct rig_version *own_version(struct content *content)
 {
-    return (struct rig_version *)version;
+    return (struct rig_version *)content;
 }
 
-static unsigned role_of(const struct version *version)
+static unsigned role_of(const struct content *content)
 {
-    return !((const struct rig_version *)version)->has_no_role;
+    return !((const struct rig_version *)content)->has_no_role;
 }
 
-static void on_retain(struct version *version)
+static void on_retain(struct content *content)
 {
-    own_version(version)->holds++;
+    own_version(content)->holds++;
 }
 
-static void on_release(struct version *version)
+static void on_release(struct content *content)
 {
-    assert_true(own_version(version)->holds-- > 0);
+    assert_true(own_version(content)->holds-- > 0);
 }
 
 static void on_load(void *context, struct resident *resident)
 {
     struct rig *rig = context;
-    struct rig_version *version = own_version(resident->facts.version);
+    struct rig_version *version = own_version(resident->facts.content);
     assert_null(version->loading);
     version->loading = resident;
     version->loads++;
@@ -180,7 +180,7 @@ static bool on_prefetch(void *context, const struct resident *resident)
 {
     (void)context;
     assert_null(resident->pages);
-    own_version(resident->facts.version)->prefetches++;
+    own_version(resident->facts.content)->prefetches++;
     return true;
 }
 
@@ -293,8 +293,8 @@ struct rig *rig_new(struct scheduler_config config, uint32_t pool_pages)
     for (int i = 0; i < RIG_VERSIONS; i++) {
         struct rig_version *version = &rig->versions[i];
         snprintf(version->name, sizeof version->name, "v%d", i);
-        version->facts = (struct version_facts){
-            .version = (struct version *)version,
+        version->facts = (struct content_facts){
+            .content = (struct content *)version,
             .name = version->name,
             .digest = {{i + 1}},
             .pages = 4,
@@ -325,7 +325,7 @@ void rig_free(struct rig *rig)
 void rig_add_term(struct rig *rig, struct request *request, int version, float weight)
 {
     request->terms[request->term_count++] =
-        (struct request_term){rig->versions[version].facts.version, weight};
+        (struct request_term){rig->versions[version].facts.content, weight};
 }
 
 struct request rig_request(struct rig *rig, struct rig_call *call, int version, uint64_t text,
@@ -351,7 +351,7 @@ bool rig_submit(struct rig *rig, struct rig_call *call, struct request request)
 {
     struct mix_term terms[MAX_REQUEST_TERMS] = {0};
     for (uint32_t i = 0; i < request.term_count; i++) {
-        const struct rig_version *version = own_version(request.terms[i].version);
+        const struct rig_version *version = own_version(request.terms[i].content);
         terms[i] = (struct mix_term){version->facts, request.terms[i].weight};
         uint64_t tags = 0;
         for (uint32_t page = 0; page < version->facts.pages; page++)
@@ -398,7 +398,7 @@ void rig_order(struct rig *rig, struct order order, int version, struct rig_outc
 bool rig_begin_step(struct rig *rig)
 {
     struct scheduler *scheduler = &rig->scheduler;
-    if (!scheduler_plan(scheduler, rig->now_us))
+    if (!scheduler_next_step(scheduler, rig->now_us))
         return false;
     batch_write_forward(&scheduler->batch, &rig->step);
     batch_write_sampling(&scheduler->batch, &rig->step);

@@ -21,7 +21,7 @@
 #define RIG_CYCLING (1ULL << 40)
 
 struct rig_version {
-    struct version_facts facts;
+    struct content_facts facts;
     char name[8];
     int holds;
     uint32_t loads;

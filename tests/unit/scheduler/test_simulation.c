@@ -98,7 +98,7 @@ static void build_world(struct world *world)
     world->rig->draft_tokens = one_in(world, 2) ? draw(world, 1, 16) : 0;
     world->calm = world->saturated || one_in(world, 2) ? 100 : 1;
     for (int i = 0; i < RIG_VERSIONS && !world->saturated; i++) {
-        struct version_facts *facts = &world->rig->versions[i].facts;
+        struct content_facts *facts = &world->rig->versions[i].facts;
         facts->rank = facts->pages = draw(world, 1, one_in(world, 6) ? 20 : 6);
     }
     world->lopsided = one_in(world, 2);

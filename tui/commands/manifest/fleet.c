@@ -245,10 +245,10 @@ bool fleet_check_bases(const struct fleet *fleet, const json_t *wanted, struct e
     return true;
 }
 
-static json_t *plan_for(const struct fleet *fleet, const struct member *member,
-                        const json_t *wanted)
+static json_t *steps_for(const struct fleet *fleet, const struct member *member,
+                         const json_t *wanted)
 {
-    return member_answers(member) ? manifest_plan(member->catalog, wanted, fleet->prune) : NULL;
+    return member_answers(member) ? manifest_steps(member->catalog, wanted, fleet->prune) : NULL;
 }
 
 void fleet_apply(struct fleet *fleet, json_t *wanted)
@@ -260,7 +260,7 @@ void fleet_apply(struct fleet *fleet, json_t *wanted)
             settle_from(&fleet->members[i], wanted);
     for (size_t i = 0; i < fleet->count; i++) {
         struct member *member = &fleet->members[i];
-        courses[i] = (struct course){fleet, member, plan_for(fleet, member, wanted),
+        courses[i] = (struct course){fleet, member, steps_for(fleet, member, wanted),
                                      .stuck = json_object(), .lacking = lacking};
     }
     for (struct course *course; (course = hindmost(courses, fleet->count));)

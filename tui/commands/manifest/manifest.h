@@ -9,7 +9,7 @@
 json_t *manifest_read(const char *path, struct error *err);
 
 /* A new array of steps, in an order that keeps every name serving. It is empty when they agree.
- * Each has "action", "adapter" and a "stage", which never falls and means the same in every plan
+ * Each has "action", "adapter" and a "stage", which never falls and means the same in every list
  * for one `wanted`. Then it has one of:
  *   "import": the version in `wanted` itself, not a copy; and perhaps "keep", an argument for it
  *   "route" and "arguments", with "serves" if that NAME@V gets requests by it
@@ -18,7 +18,7 @@ json_t *manifest_read(const char *path, struct error *err);
  *
  * Beyond a manifest's keys, it reads "keep_versions" in `present`, "needs_rebase" on its adapters,
  * and on a wanted version "like": the daemon from which its digest was taken. */
-json_t *manifest_plan(const json_t *present, const json_t *wanted, bool prune);
+json_t *manifest_steps(const json_t *present, const json_t *wanted, bool prune);
 
 /* New arguments of POST /admin/imports for a version. The caller frees *source, which is NULL for a
  * merge. */

@@ -18,7 +18,7 @@ struct pair {
     const json_t *wanted;
 };
 
-struct plan {
+struct diff {
     json_t *steps;
     long long stage;
     const char *base_name;
@@ -28,18 +28,18 @@ struct plan {
 };
 
 /* Takes the references. */
-static json_t *add_step(struct plan *plan, const char *name, json_t *action, const char *route,
+static json_t *add_step(struct diff *diff, const char *name, json_t *action, const char *route,
                         json_t *arguments)
 {
     json_t *step = json_pack("{s:o, s:s?, s:I, s:s*, s:o*}", "action", action, "adapter", name,
-                             "stage", plan->stage, "route", route, "arguments", arguments);
-    json_array_append_new(plan->steps, step);
+                             "stage", diff->stage, "route", route, "arguments", arguments);
+    json_array_append_new(diff->steps, step);
     return step;
 }
 
-static json_t *add_obstacle(struct plan *plan, const char *name, json_t *action, json_t *error)
+static json_t *add_obstacle(struct diff *diff, const char *name, json_t *action, json_t *error)
 {
-    json_t *step = add_step(plan, name, action, NULL, NULL);
+    json_t *step = add_step(diff, name, action, NULL, NULL);
     json_object_set_new(step, "error", error);
     return step;
 }
@@ -116,25 +116,25 @@ static long long count_above(const json_t *adapter, long long number, const json
 }
 
 /* Whether --keep-versions would remove it again once the name is as the file says. */
-static bool is_surplus(const struct plan *plan, const struct pair *pair, long long number)
+static bool is_surplus(const struct diff *diff, const struct pair *pair, long long number)
 {
-    if (!plan->keep_versions || number == integer_at(pair->wanted, "version") ||
+    if (!diff->keep_versions || number == integer_at(pair->wanted, "version") ||
         number == integer_at(pair->wanted, "previous") ||
         number == integer_at(json_field(pair->wanted, "canary"), "version"))
         return false;
     long long newer = count_above(pair->wanted, number, NULL) +
-                      (plan->prune ? 0 : count_above(pair->present, number, pair->wanted));
-    return newer >= plan->keep_versions && !is_term(plan->merges, pair->name, number);
+                      (diff->prune ? 0 : count_above(pair->present, number, pair->wanted));
+    return newer >= diff->keep_versions && !is_term(diff->merges, pair->name, number);
 }
 
 /* The argument "keep", so that no step prunes a version before a later one gives it its role. */
-static json_t *kept_numbers(const struct plan *plan, const struct pair *pair)
+static json_t *kept_numbers(const struct diff *diff, const struct pair *pair)
 {
     size_t i;
     const json_t *version;
-    json_t *numbers = plan->keep_versions ? json_array() : NULL;
+    json_t *numbers = diff->keep_versions ? json_array() : NULL;
     json_array_foreach (json_object_get(pair->wanted, "versions"), i, version)
-        if (numbers && !is_surplus(plan, pair, integer_at(version, "version")))
+        if (numbers && !is_surplus(diff, pair, integer_at(version, "version")))
             json_array_append(numbers, json_object_get(version, "version"));
     return numbers;
 }
@@ -171,41 +171,41 @@ static json_t *describe_clash(const json_t *present, const json_t *version)
                         what, *like ? "on " : "in the file", like);
 }
 
-static void plan_version(struct plan *plan, const struct pair *pair, json_t *version)
+static void diff_version(struct diff *diff, const struct pair *pair, json_t *version)
 {
     long long number = integer_at(version, "version");
     const json_t *present = manifest_version(pair->present, number);
     json_t *clash = present ? describe_clash(present, version) : NULL;
     bool restricts = present && true_at(version, "restricted") && !true_at(present, "restricted");
-    if (present ? !clash && !restricts : is_surplus(plan, pair, number))
+    if (present ? !clash && !restricts : is_surplus(diff, pair, number))
         return;
     json_t *action =
         json_sprintf("%s %s@%lld", restricts && !clash ? "restrict" : "add", pair->name, number);
-    json_t *step = add_step(plan, pair->name, action, NULL, NULL);
+    json_t *step = add_step(diff, pair->name, action, NULL, NULL);
     json_object_set_new(step, "lacks", label(pair->name, number));
     json_object_update_new(step, clash ? json_pack("{s:o}", "error", clash)
                                        : json_pack("{s:O, s:o*}", "import", version, "keep",
-                                                   kept_numbers(plan, pair)));
+                                                   kept_numbers(diff, pair)));
 }
 
 /* All but the merges. */
-static void plan_versions(struct plan *plan, const struct pair *pair)
+static void diff_versions(struct diff *diff, const struct pair *pair)
 {
     struct error refusal;
-    plan->stage++;
-    if (!name_check(pair->name, plan->base_name, &refusal))
-        add_obstacle(plan, pair->name, json_sprintf("add %s", pair->name),
+    diff->stage++;
+    if (!name_check(pair->name, diff->base_name, &refusal))
+        add_obstacle(diff, pair->name, json_sprintf("add %s", pair->name),
                      json_text(refusal.message));
     size_t i;
     json_t *version;
     json_array_foreach (json_object_get(pair->wanted, "versions"), i, version)
         if (!is_merge(version))
-            plan_version(plan, pair, version);
+            diff_version(diff, pair, version);
 }
 
 /* True if it promotes, which also ends any canary. A "previous" of null asks for no rollback
  * target, and a missing one leaves it to the daemon. */
-static bool plan_live(struct plan *plan, const struct pair *pair)
+static bool diff_live(struct diff *diff, const struct pair *pair)
 {
     const char *name = pair->name;
     long long live = integer_at(pair->wanted, "version"),
@@ -213,27 +213,27 @@ static bool plan_live(struct plan *plan, const struct pair *pair)
     long long present_live = integer_at(pair->present, "version");
     bool sets_previous = json_object_get(pair->wanted, "previous") && previous != live;
     if (!live && present_live)
-        add_obstacle(plan, name, json_sprintf("leave %s without a live version", name),
+        add_obstacle(diff, name, json_sprintf("leave %s without a live version", name),
                      json_string("a name that has one keeps one; mark it disabled instead"));
     if (!live || (live == present_live &&
                   (!sets_previous || previous == integer_at(pair->present, "previous"))))
         return false;
     json_t *arguments = naming(name, live);
     json_object_set_new(arguments, "expected_version", json_integer(present_live));
-    if (plan->keep_versions)
-        json_object_set_new(arguments, "keep", kept_numbers(plan, pair));
+    if (diff->keep_versions)
+        json_object_set_new(arguments, "keep", kept_numbers(diff, pair));
     if (sets_previous && (previous || present_live))
         json_object_set_new(arguments, "previous", json_integer(previous));
     json_t *action = live != present_live ? json_sprintf("promote %s@%lld", name, live)
                      : previous ? json_sprintf("make %s@%lld the rollback", name, previous)
                                 : json_sprintf("leave %s without a rollback", name);
-    json_t *step = add_step(plan, name, action, "/admin/promote", arguments);
+    json_t *step = add_step(diff, name, action, "/admin/promote", arguments);
     if (live != present_live)
         json_object_set_new(step, "serves", label(name, live));
     return true;
 }
 
-static void plan_canary(struct plan *plan, const struct pair *pair, const json_t *present)
+static void diff_canary(struct diff *diff, const struct pair *pair, const json_t *present)
 {
     const json_t *wanted = json_field(pair->wanted, "canary");
     double share = number_at(wanted, "share");
@@ -244,7 +244,7 @@ static void plan_canary(struct plan *plan, const struct pair *pair, const json_t
     json_t *arguments = naming(pair->name, number);
     json_object_set_new(arguments, "share", json_real(share));
     json_t *step = add_step(
-        plan, pair->name,
+        diff, pair->name,
         wanted ? json_sprintf("send %g%% of requests to %s@%lld", 100 * share, pair->name, number)
                : json_sprintf("end the canary %s@%lld", pair->name, number),
         "/admin/promote", arguments);
@@ -253,42 +253,42 @@ static void plan_canary(struct plan *plan, const struct pair *pair, const json_t
 }
 
 /* Whether the adapter suits the new base is a person's decision, so this is only reported. */
-static void plan_rebase(struct plan *plan, const struct pair *pair)
+static void diff_rebase(struct diff *diff, const struct pair *pair)
 {
     long long live = integer_at(pair->wanted, "version");
     if (true_at(pair->present, "needs_rebase") && !true_at(pair->wanted, "disabled") && live &&
         live == integer_at(pair->present, "version"))
         add_obstacle(
-            plan, pair->name, json_sprintf("serve %s@%lld", pair->name, live),
+            diff, pair->name, json_sprintf("serve %s@%lld", pair->name, live),
             json_string("it was added for other base weights, and awaits `loractl rebase`"));
 }
 
-static void plan_pruning(struct plan *plan, const struct pair *pair)
+static void diff_pruning(struct diff *diff, const struct pair *pair)
 {
     size_t i;
     const json_t *version;
     json_array_foreach (json_object_get(pair->present, "versions"), i, version) {
         long long number = integer_at(version, "version");
         if (!manifest_version(pair->wanted, number))
-            add_step(plan, pair->name, json_sprintf("remove %s@%lld", pair->name, number),
+            add_step(diff, pair->name, json_sprintf("remove %s@%lld", pair->name, number),
                      "/admin/remove", naming(pair->name, number));
     }
 }
 
 /* A name to be disabled is so before its version moves, and one to be enabled only after. */
-static void plan_roles(struct plan *plan, const struct pair *pair)
+static void diff_roles(struct diff *diff, const struct pair *pair)
 {
     const char *name = pair->name;
-    plan->stage++;
+    diff->stage++;
     if (turns(pair, "disabled", true))
-        add_step(plan, name, json_sprintf("disable %s", name), "/admin/disable", naming(name, 0));
-    bool promoted = plan_live(plan, pair);
-    plan_canary(plan, pair, promoted ? NULL : json_field(pair->present, "canary"));
+        add_step(diff, name, json_sprintf("disable %s", name), "/admin/disable", naming(name, 0));
+    bool promoted = diff_live(diff, pair);
+    diff_canary(diff, pair, promoted ? NULL : json_field(pair->present, "canary"));
     if (turns(pair, "disabled", false))
-        add_step(plan, name, json_sprintf("enable %s", name), "/admin/enable", naming(name, 0));
-    if (plan->prune)
-        plan_pruning(plan, pair);
-    plan_rebase(plan, pair);
+        add_step(diff, name, json_sprintf("enable %s", name), "/admin/enable", naming(name, 0));
+    if (diff->prune)
+        diff_pruning(diff, pair);
+    diff_rebase(diff, pair);
 }
 
 /* ---- The catalog */
@@ -318,9 +318,9 @@ static bool needs_one_of(const json_t *merge, const json_t *merges)
 }
 
 /* Each comes after the merges among its terms. A circle of them fails for a missing term. */
-static void plan_merges(struct plan *plan, const json_t *present, const json_t *wanted)
+static void diff_merges(struct diff *diff, const json_t *present, const json_t *wanted)
 {
-    json_t *left = json_copy(plan->merges);
+    json_t *left = json_copy(diff->merges);
     while (json_array_size(left)) {
         size_t next = 0;
         while (next + 1 < json_array_size(left) && needs_one_of(json_array_get(left, next), left))
@@ -328,76 +328,76 @@ static void plan_merges(struct plan *plan, const json_t *present, const json_t *
         const json_t *merge = json_array_get(left, next);
         const char *name = json_string_value(json_array_get(merge, 0));
         struct pair pair = {name, json_object_get(present, name), json_object_get(wanted, name)};
-        plan->stage++;
-        plan_version(plan, &pair, json_array_get(merge, 1));
+        diff->stage++;
+        diff_version(diff, &pair, json_array_get(merge, 1));
         json_array_remove(left, next);
     }
     json_decref(left);
 }
 
-static void plan_names(struct plan *plan, const json_t *present, json_t *wanted)
+static void diff_names(struct diff *diff, const json_t *present, json_t *wanted)
 {
     const char *name;
     json_t *adapter;
     json_object_foreach (wanted, name, adapter) {
         struct pair pair = {name, json_object_get(present, name), adapter};
-        plan_versions(plan, &pair);
+        diff_versions(diff, &pair);
         if (!has_merge(adapter))
-            plan_roles(plan, &pair);
+            diff_roles(diff, &pair);
     }
-    plan_merges(plan, present, wanted);
+    diff_merges(diff, present, wanted);
     json_object_foreach (wanted, name, adapter)
         if (has_merge(adapter))
-            plan_roles(plan, &(struct pair){name, json_object_get(present, name), adapter});
+            diff_roles(diff, &(struct pair){name, json_object_get(present, name), adapter});
 }
 
-static void plan_pins(struct plan *plan, json_t *present, json_t *wanted, bool pinned)
+static void diff_pins(struct diff *diff, json_t *present, json_t *wanted, bool pinned)
 {
     const char *name;
     json_t *adapter;
     json_object_foreach (wanted, name, adapter)
         if (turns(&(struct pair){name, json_object_get(present, name), adapter}, "pinned", pinned))
-            add_step(plan, name, json_sprintf("%s %s", pinned ? "pin" : "unpin", name),
+            add_step(diff, name, json_sprintf("%s %s", pinned ? "pin" : "unpin", name),
                      pinned ? "/admin/pin" : "/admin/unpin", json_pack("{s:[s]}", "names", name));
 }
 
-static void add_fraction(struct plan *plan, double fraction)
+static void add_fraction(struct diff *diff, double fraction)
 {
-    add_step(plan, NULL, json_sprintf("set adapter-memory-fraction %g", fraction),
+    add_step(diff, NULL, json_sprintf("set adapter-memory-fraction %g", fraction),
              "/admin/fraction", json_pack("{s:f}", "value", fraction));
 }
 
 /* After a failure the name may be all that is left of one that was renamed or mistyped. */
-static void add_removal(struct plan *plan, const char *name)
+static void add_removal(struct diff *diff, const char *name)
 {
     json_t *step =
-        add_step(plan, name, json_sprintf("remove %s", name), "/admin/remove", naming(name, 0));
+        add_step(diff, name, json_sprintf("remove %s", name), "/admin/remove", naming(name, 0));
     json_object_set_new(step, "unless_failed", json_true());
 }
 
 /* What makes room for pins comes before them, and what takes room away comes after. */
-json_t *manifest_plan(const json_t *present, const json_t *wanted, bool prune)
+json_t *manifest_steps(const json_t *present, const json_t *wanted, bool prune)
 {
     json_t *have = manifest_by_name(present), *want = manifest_by_name(wanted), *adapter;
-    struct plan *plan = &(struct plan){
+    struct diff *diff = &(struct diff){
         json_array(), .base_name = text_at(present, "model"), .prune = prune,
         .keep_versions = integer_at(present, "keep_versions"), .merges = list_merges(want)};
     const char *name, *key = "adapter_memory_fraction";
     double fraction = number_at(wanted, key);
     double rise = json_field(wanted, key) ? fraction - number_at(present, key) : 0;
     if (rise > SAME_NUMBER)
-        add_fraction(plan, fraction);
-    plan_pins(plan, have, want, false);
-    plan_names(plan, have, want);
-    plan->stage++;
+        add_fraction(diff, fraction);
+    diff_pins(diff, have, want, false);
+    diff_names(diff, have, want);
+    diff->stage++;
     json_object_foreach (have, name, adapter)
         if (prune && !json_object_get(want, name))
-            add_removal(plan, name);
-    plan_pins(plan, have, want, true);
+            add_removal(diff, name);
+    diff_pins(diff, have, want, true);
     if (rise < -SAME_NUMBER)
-        add_fraction(plan, fraction);
-    json_decref(plan->merges);
+        add_fraction(diff, fraction);
+    json_decref(diff->merges);
     json_decref(have);
     json_decref(want);
-    return plan->steps;
+    return diff->steps;
 }

@@ -224,7 +224,7 @@ json_t *openai_list_models(const struct service *service, const struct caller *c
     json_t *cards = json_pack("[o]", base_card(service, caller, base->served_name));
     for (char *const *name = base->other_names; name && *name; name++)
         json_array_append_new(cards, base_card(service, caller, *name));
-    struct adapter_list list = registry_list(service->registry, caller_adapters(caller));
+    struct adapter_list list = catalog_list(service->catalog, caller_adapters(caller));
     for (size_t i = 0; i < list.count; i++) {
         const struct adapter_row *row = &list.rows[i];
         if (row->live && !row->disabled && !row->needs_rebase && !row->restricted)

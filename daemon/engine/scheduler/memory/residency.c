@@ -27,7 +27,7 @@ void residency_init(struct residency *residency, struct pool *pool, struct resid
 
 static void free_resident(struct residency *residency, struct resident *resident)
 {
-    residency->hooks.release(resident->facts.version);
+    residency->hooks.release(resident->facts.content);
     free(resident->pages);
     free(resident);
 }
@@ -47,7 +47,7 @@ struct resident *residency_find(const struct residency *residency, const struct 
     return table_get(&residency->residents, digest, sizeof *digest);
 }
 
-static struct resident *find_or_add(struct residency *residency, const struct version_facts *facts)
+static struct resident *find_or_add(struct residency *residency, const struct content_facts *facts)
 {
     struct resident *resident = residency_find(residency, &facts->digest);
     if (resident) {
@@ -57,7 +57,7 @@ static struct resident *find_or_add(struct residency *residency, const struct ve
     resident = xcalloc(1, sizeof *resident);
     resident->facts = *facts;
     resident->warmth = -INFINITY;
-    residency->hooks.retain(facts->version);
+    residency->hooks.retain(facts->content);
     table_put(&residency->residents, &resident->facts.digest, sizeof facts->digest, resident);
     return resident;
 }
@@ -275,7 +275,7 @@ uint32_t residency_no_role_pages(const struct residency *residency)
     uint32_t pages = 0;
     const struct resident *resident;
     TAILQ_FOREACH (resident, &residency->placed, link)
-        if (is_idle(resident) && !residency->hooks.role(resident->facts.version))
+        if (is_idle(resident) && !residency->hooks.role(resident->facts.content))
             pages += resident->facts.pages;
     return pages;
 }
@@ -352,8 +352,8 @@ static bool leaves_before(const struct residency *residency, const struct reside
         return a->leases < b->leases;
     if (!a->users != !b->users)
         return !a->users;
-    unsigned role_a = residency->hooks.role(a->facts.version);
-    unsigned role_b = residency->hooks.role(b->facts.version);
+    unsigned role_a = residency->hooks.role(a->facts.content);
+    unsigned role_b = residency->hooks.role(b->facts.content);
     return role_a != role_b ? role_a < role_b : worth(a) < worth(b);
 }
 

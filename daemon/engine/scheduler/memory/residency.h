@@ -20,8 +20,8 @@
 #include "engine/status.h"
 
 /* All that scheduling knows of a version. */
-struct version_facts {
-    struct version *version; /* opaque here; it owns the name */
+struct content_facts {
+    struct content *content; /* opaque here; it owns the name */
     const char *name;
     struct digest digest;
     uint32_t pages;
@@ -39,7 +39,7 @@ enum eviction_reason {
 };
 
 struct resident {
-    struct version_facts facts;
+    struct content_facts facts;
     enum resident_state state; /* never RESIDENT_DRAINING, which is `draining` here */
     uint32_t *pages;
     uint32_t mixes;
@@ -61,7 +61,7 @@ struct resident {
 };
 
 struct mix_term {
-    struct version_facts facts;
+    struct content_facts facts;
     float weight;
 };
 
@@ -79,15 +79,15 @@ struct mix {
 
 struct residency_hooks {
     void *context;
-    void (*retain)(struct version *version);
-    void (*release)(struct version *version);
+    void (*retain)(struct content *content);
+    void (*release)(struct content *content);
     /* Start to fill resident->pages. The outcome is reported later, never from inside the call. */
     void (*load)(void *context, struct resident *resident);
     /* The version will be loaded when there is room. Returns false to be told again. */
     bool (*prefetch)(void *context, const struct resident *resident);
     void (*evicted)(void *context, const struct resident *resident, enum eviction_reason reason);
     /* Lower roles leave first, and 0 is none. It may change at any time. */
-    unsigned (*role)(const struct version *version);
+    unsigned (*role)(const struct content *content);
 };
 
 struct residency {

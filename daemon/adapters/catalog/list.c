@@ -2,17 +2,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "adapters/registry/state.h"
+#include "adapters/catalog/state.h"
 #include "base/memory.h"
 #include "hub/s3/s3.h"
 
-static const struct edition *live_or_newest(const struct adapter *adapter)
+static const struct version *live_or_newest(const struct adapter *adapter)
 {
-    const struct edition *live = adapter_edition(adapter, adapter->state.live);
-    return live ? live : &adapter->editions[adapter->count - 1];
+    const struct version *live = adapter_version(adapter, adapter->state.live);
+    return live ? live : &adapter->versions[adapter->count - 1];
 }
 
-static struct adapter_row row_of(const struct adapter *adapter, const struct edition *shown)
+static struct adapter_row row_of(const struct adapter *adapter, const struct version *shown)
 {
     const struct adapter_state *state = &adapter->state;
     return (struct adapter_row){
@@ -25,8 +25,8 @@ static struct adapter_row row_of(const struct adapter *adapter, const struct edi
         .disabled = state->disabled,
         .version_count = adapter->count,
         .number = shown->number,
-        .version = version_hold(shown->version),
-        .needs_rebase = !shown->version->pages,
+        .content = content_hold(shown->content),
+        .needs_rebase = !shown->content->pages,
         .restricted = shown->restricted,
         .source = xstrdup(shown->source),
         .added_ms = shown->added_ms,
@@ -40,39 +40,39 @@ static int by_name(const void *left, const void *right)
 }
 
 /* Call it holding `view`. */
-static struct adapter_list copy_rows(const struct registry *registry, const char *glob)
+static struct adapter_list copy_rows(const struct catalog *catalog, const char *glob)
 {
-    struct adapter_list list = {xcalloc(registry->adapters.count + 1, sizeof *list.rows), 0};
+    struct adapter_list list = {xcalloc(catalog->adapters.count + 1, sizeof *list.rows), 0};
     size_t cursor = 0;
-    for (const struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));)
-        if (registry_name_matches(glob, adapter->name))
+    for (const struct adapter *adapter; (adapter = table_next(&catalog->adapters, &cursor));)
+        if (catalog_name_matches(glob, adapter->name))
             list.rows[list.count++] = row_of(adapter, live_or_newest(adapter));
     return list;
 }
 
-struct adapter_list registry_list(struct registry *registry, const char *glob)
+struct adapter_list catalog_list(struct catalog *catalog, const char *glob)
 {
-    pthread_rwlock_rdlock(&registry->view);
-    struct adapter_list list = copy_rows(registry, glob);
-    pthread_rwlock_unlock(&registry->view);
+    pthread_rwlock_rdlock(&catalog->view);
+    struct adapter_list list = copy_rows(catalog, glob);
+    pthread_rwlock_unlock(&catalog->view);
     qsort(list.rows, list.count, sizeof *list.rows, by_name);
     return list;
 }
 
-const struct adapter_list *registry_share_list(struct registry *registry)
+const struct adapter_list *catalog_share_list(struct catalog *catalog)
 {
-    pthread_rwlock_rdlock(&registry->view);
-    pthread_mutex_lock(&registry->sharing);
-    struct shared_list *shared = registry->shared;
+    pthread_rwlock_rdlock(&catalog->view);
+    pthread_mutex_lock(&catalog->sharing);
+    struct shared_list *shared = catalog->shared;
     if (!shared) {
-        shared = registry->shared = xcalloc(1, sizeof *shared);
-        shared->list = copy_rows(registry, NULL);
+        shared = catalog->shared = xcalloc(1, sizeof *shared);
+        shared->list = copy_rows(catalog, NULL);
         shared->holds = 1;
         qsort(shared->list.rows, shared->list.count, sizeof *shared->list.rows, by_name);
     }
     shared->holds++;
-    pthread_mutex_unlock(&registry->sharing);
-    pthread_rwlock_unlock(&registry->view);
+    pthread_mutex_unlock(&catalog->sharing);
+    pthread_rwlock_unlock(&catalog->view);
     return &shared->list;
 }
 
@@ -85,20 +85,20 @@ void shared_list_release(const struct adapter_list *list)
     free(shared);
 }
 
-bool registry_versions(struct registry *registry, const char *name, struct adapter_list *out,
-                       struct error *err)
+bool catalog_versions(struct catalog *catalog, const char *name, struct adapter_list *out,
+                      struct error *err)
 {
     *out = (struct adapter_list){0};
-    pthread_rwlock_rdlock(&registry->view);
-    const struct adapter *adapter = registry_adapter(registry, name);
+    pthread_rwlock_rdlock(&catalog->view);
+    const struct adapter *adapter = catalog_adapter(catalog, name);
     if (adapter) {
         out->rows = xcalloc(adapter->count, sizeof *out->rows);
         for (; out->count < adapter->count; out->count++)
-            out->rows[out->count] = row_of(adapter, &adapter->editions[out->count]);
+            out->rows[out->count] = row_of(adapter, &adapter->versions[out->count]);
     } else if (err) {
-        registry_fail_unknown(registry, name, NULL, err);
+        catalog_fail_unknown(catalog, name, NULL, err);
     }
-    pthread_rwlock_unlock(&registry->view);
+    pthread_rwlock_unlock(&catalog->view);
     return adapter != NULL;
 }
 
@@ -110,22 +110,22 @@ const struct adapter_row *adapter_list_find(const struct adapter_list *versions,
     return NULL;
 }
 
-bool registry_has_version(struct registry *registry, const struct version *version)
+bool catalog_has_content(struct catalog *catalog, const struct content *content)
 {
     bool found = false;
     size_t cursor = 0;
-    pthread_rwlock_rdlock(&registry->view);
-    for (const struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));)
+    pthread_rwlock_rdlock(&catalog->view);
+    for (const struct adapter *adapter; (adapter = table_next(&catalog->adapters, &cursor));)
         for (size_t i = 0; i < adapter->count; i++)
-            found = found || adapter->editions[i].version == version;
-    pthread_rwlock_unlock(&registry->view);
+            found = found || adapter->versions[i].content == content;
+    pthread_rwlock_unlock(&catalog->view);
     return found;
 }
 
 void adapter_list_free(struct adapter_list *list)
 {
     for (size_t i = 0; i < list->count; i++) {
-        version_release(list->rows[i].version);
+        content_release(list->rows[i].content);
         free(list->rows[i].name);
         free(list->rows[i].source);
     }
@@ -133,24 +133,24 @@ void adapter_list_free(struct adapter_list *list)
     *list = (struct adapter_list){0};
 }
 
-size_t registry_count_needing_rebase(struct registry *registry)
+size_t catalog_count_needing_rebase(struct catalog *catalog)
 {
     size_t cursor = 0, count = 0;
-    pthread_rwlock_rdlock(&registry->view);
-    for (const struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));) {
-        const struct edition *live = adapter_edition(adapter, adapter->state.live);
-        count += live && !live->version->pages && !adapter->state.disabled;
+    pthread_rwlock_rdlock(&catalog->view);
+    for (const struct adapter *adapter; (adapter = table_next(&catalog->adapters, &cursor));) {
+        const struct version *live = adapter_version(adapter, adapter->state.live);
+        count += live && !live->content->pages && !adapter->state.disabled;
     }
-    pthread_rwlock_unlock(&registry->view);
+    pthread_rwlock_unlock(&catalog->view);
     return count;
 }
 
-bool registry_is_listed(struct registry *registry, const char *name)
+bool catalog_is_listed(struct catalog *catalog, const char *name)
 {
-    pthread_rwlock_rdlock(&registry->view);
-    const struct adapter *adapter = registry_adapter(registry, name);
-    bool listed = adapter && !adapter->editions[adapter->count - 1].restricted;
-    pthread_rwlock_unlock(&registry->view);
+    pthread_rwlock_rdlock(&catalog->view);
+    const struct adapter *adapter = catalog_adapter(catalog, name);
+    bool listed = adapter && !adapter->versions[adapter->count - 1].restricted;
+    pthread_rwlock_unlock(&catalog->view);
     return listed;
 }
 
@@ -172,40 +172,40 @@ static bool spells_repository(const char *name, const char *source)
     return true;
 }
 
-char *registry_name_of_repository(struct registry *registry, const char *source)
+char *catalog_name_of_repository(struct catalog *catalog, const char *source)
 {
     const struct adapter *found = NULL;
     size_t cursor = 0;
-    pthread_rwlock_rdlock(&registry->view);
-    for (const struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));)
+    pthread_rwlock_rdlock(&catalog->view);
+    for (const struct adapter *adapter; (adapter = table_next(&catalog->adapters, &cursor));)
         if (spells_repository(adapter->name, source) && (!found || adapter->state.disabled))
             found = adapter;
     char *name = found ? xstrdup(found->name) : NULL;
-    pthread_rwlock_unlock(&registry->view);
+    pthread_rwlock_unlock(&catalog->view);
     return name;
 }
 
-size_t registry_count(struct registry *registry)
+size_t catalog_count(struct catalog *catalog)
 {
-    pthread_rwlock_rdlock(&registry->view);
-    size_t count = registry->adapters.count;
-    pthread_rwlock_unlock(&registry->view);
+    pthread_rwlock_rdlock(&catalog->view);
+    size_t count = catalog->adapters.count;
+    pthread_rwlock_unlock(&catalog->view);
     return count;
 }
 
-static json_t *show_edition(struct database *db, const char *name, const struct edition *edition)
+static json_t *show_version(struct database *db, const char *name, const struct version *version)
 {
-    const struct version *version = edition->version;
+    const struct content *content = version->content;
     json_t *shown =
         json_pack("{s:I, s:s, s:I, s:I, s:o, s:I, s:b, s:b, s:[]}", "version",
-                  (json_int_t)edition->number, "digest", digest_text(&version->digest).text, "rank",
-                  (json_int_t)version->rank, "bytes", (json_int_t)version->size_bytes, "source",
-                  json_text(edition->source), "added_ms", (json_int_t)edition->added_ms,
-                  "needs_rebase", !version->pages, "restricted", edition->restricted, "files");
+                  (json_int_t)version->number, "digest", digest_text(&content->digest).text, "rank",
+                  (json_int_t)content->rank, "bytes", (json_int_t)content->size_bytes, "source",
+                  json_text(version->source), "added_ms", (json_int_t)version->added_ms,
+                  "needs_rebase", !content->pages, "restricted", version->restricted, "files");
     struct file_list files = {0};
-    json_object_set_new(shown, "defaults", sampling_defaults_json(&edition->defaults));
-    json_object_update_new(shown, db_version_notes(db, name, edition->number));
-    json_object_update_new(shown, db_content(db, &version->digest, &files));
+    json_object_set_new(shown, "defaults", sampling_defaults_json(&version->defaults));
+    json_object_update_new(shown, db_version_notes(db, name, version->number));
+    json_object_update_new(shown, db_content(db, &content->digest, &files));
     for (size_t i = 0; i < files.count; i++)
         json_array_append_new(json_object_get(shown, "files"),
                               json_pack("{s:s, s:s, s:I}", "name", files.items[i].name, "digest",
@@ -225,7 +225,7 @@ static json_t *show_adapter(struct database *db, const struct adapter *adapter, 
     json_t *versions = json_array();
     database_begin_read(db);
     for (size_t i = 0; i < adapter->count; i++)
-        json_array_append_new(versions, show_edition(db, adapter->name, &adapter->editions[i]));
+        json_array_append_new(versions, show_version(db, adapter->name, &adapter->versions[i]));
     if (!database_finish(db, err)) {
         json_decref(versions);
         return NULL;
@@ -240,13 +240,13 @@ static json_t *show_adapter(struct database *db, const struct adapter *adapter, 
                      "disabled", state->disabled, "versions", versions);
 }
 
-json_t *registry_show(struct registry *registry, const char *name, struct error *err)
+json_t *catalog_show(struct catalog *catalog, const char *name, struct error *err)
 {
-    pthread_mutex_lock(&registry->changing);
-    const struct adapter *adapter = registry_adapter(registry, name);
-    json_t *shown = adapter ? show_adapter(registry->db, adapter, err) : NULL;
+    pthread_mutex_lock(&catalog->changing);
+    const struct adapter *adapter = catalog_adapter(catalog, name);
+    json_t *shown = adapter ? show_adapter(catalog->db, adapter, err) : NULL;
     if (!adapter)
-        registry_fail_unknown(registry, name, NULL, err);
-    pthread_mutex_unlock(&registry->changing);
+        catalog_fail_unknown(catalog, name, NULL, err);
+    pthread_mutex_unlock(&catalog->changing);
     return shown;
 }

@@ -1,4 +1,4 @@
-#include "db/catalog.h"
+#include "db/catalog_tables.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "adapters/registry/state.h"
+#include "adapters/catalog/state.h"
 #include "base/files/file.h"
 #include "base/memory.h"
 #include "tests/unit/catalog/rig.h"
@@ -15,23 +15,23 @@
 
 static bool promote(struct rig *rig, const char *name, uint32_t number, double share)
 {
-    return registry_promote(rig->registry, name, number, share, ANY_VERSION, &rig->err);
+    return catalog_promote(rig->catalog, name, number, share, ANY_VERSION, &rig->err);
 }
 
 static bool roll_back(struct rig *rig, const char *name)
 {
-    return registry_rollback(rig->registry, name, ANY_VERSION, &rig->err);
+    return catalog_rollback(rig->catalog, name, ANY_VERSION, &rig->err);
 }
 
 static bool remove_version(struct rig *rig, const char *name, uint32_t number)
 {
-    return registry_remove(rig->registry, name, number, ANY_VERSION, &rig->err);
+    return catalog_remove(rig->catalog, name, number, ANY_VERSION, &rig->err);
 }
 
 static struct selection resolve(struct rig *rig, const char *text)
 {
     struct selection selection;
-    assert_ok(rig, registry_resolve(rig->registry, text, NULL, &selection, &rig->err));
+    assert_ok(rig, catalog_resolve(rig->catalog, text, NULL, &selection, &rig->err));
     return selection;
 }
 
@@ -64,7 +64,7 @@ static void test_hidden_names_neither_resolve_nor_are_suggested(void **state)
     const char *hidden[] = {"acne/sql", "acne/sql@1", "acme/sql:1+acne/sql:1"};
     for (size_t i = 0; i < COUNT_OF(hidden); i++)
         assert_refused(rig,
-                       registry_resolve(rig->registry, hidden[i], "acme/*", &selection, &rig->err),
+                       catalog_resolve(rig->catalog, hidden[i], "acme/*", &selection, &rig->err),
                        ERR_NOT_FOUND, "did you mean 'acme/sql'");
 }
 
@@ -83,7 +83,7 @@ static void test_names_are_printable_text_and_never_paths(void **state)
     const char *bad[] = {"",   "a@1",          "a\n",  "\x1b[2J", "\xff",
                          " a", "\xe2\x80\xa8", "base", too_long};
     for (size_t i = 0; i < COUNT_OF(bad); i++)
-        assert_false(registry_check_name(rig->registry, bad[i], &rig->err));
+        assert_false(catalog_check_name(rig->catalog, bad[i], &rig->err));
 }
 
 static void test_a_restart_keeps_every_change(void **state)
@@ -95,21 +95,21 @@ static void test_a_restart_keeps_every_change(void **state)
         rig_add(rig, "sql", seed);
     rig_add(rig, "off", 4);
     assert_ok(rig, roll_back(rig, "sql") && promote(rig, "sql", 1, 0.25));
-    assert_ok(rig, registry_set_pinned(rig->registry, "sql", true, 2, &rig->err));
-    assert_ok(rig, registry_set_disabled(rig->registry, "off", true, 1, &rig->err));
-    assert_ok(rig, registry_set_setting(rig->registry, "fraction", "0.3", &rig->err));
+    assert_ok(rig, catalog_set_pinned(rig->catalog, "sql", true, 2, &rig->err));
+    assert_ok(rig, catalog_set_disabled(rig->catalog, "off", true, 1, &rig->err));
+    assert_ok(rig, catalog_set_setting(rig->catalog, "fraction", "0.3", &rig->err));
     rig_reopen(rig);
 
-    struct adapter_list list = registry_list(rig->registry, "s*");
+    struct adapter_list list = catalog_list(rig->catalog, "s*");
     assert_int_equal(list.count, 1);
     struct adapter_row row = list.rows[0];
     assert_true(row.live == 2 && row.previous == 3 && row.canary == 1 && row.canary_share == 0.25);
-    assert_true(row.pinned && !row.disabled && row.version_count == 3 && row.version->rank == 4);
+    assert_true(row.pinned && !row.disabled && row.version_count == 3 && row.content->rank == 4);
     adapter_list_free(&list);
     assert_unresolved(rig, "off@1", ERR_CONFLICT, "disabled");
-    version_release(rig_version(rig, "off"));
+    content_release(rig_version(rig, "off"));
 
-    char *fraction = registry_setting(rig->registry, "fraction");
+    char *fraction = catalog_setting(rig->catalog, "fraction");
     assert_string_equal(fraction, "0.3");
     free(fraction);
     char commit[HUB_COMMIT_BYTES];
@@ -140,7 +140,7 @@ static void test_numbers_are_never_reused(void **state)
     assert_refused(rig, roll_back(rig, "sql"), ERR_CONFLICT, "no earlier version");
     assert_ok(rig, remove_version(rig, "sql", 0));
     rig_reopen(rig);
-    assert_int_equal(registry_count(rig->registry), 0);
+    assert_int_equal(catalog_count(rig->catalog), 0);
     assert_int_equal(rig_add(rig, "sql", 1).number, 3);
 
     struct import_request request = {.name = "sql", .source = rig_adapter(rig, 9), .number = 2};
@@ -158,14 +158,14 @@ static void test_numbers_are_never_reused(void **state)
 static void test_a_change_from_a_stale_view_is_refused(void **state)
 {
     struct rig *rig = *state;
-    struct registry *registry = rig->registry;
+    struct catalog *catalog = rig->catalog;
     struct error *err = &rig->err;
     rig_add(rig, "sql", 1);
     rig_add(rig, "sql", 2);
     const char *now = "is now 2, not 1";
-    assert_refused(rig, registry_promote(registry, "sql", 1, 1, 1, err), ERR_CONFLICT, now);
-    assert_refused(rig, registry_rollback(registry, "sql", 1, err), ERR_CONFLICT, now);
-    assert_refused(rig, registry_remove(registry, "sql", 0, 1, err), ERR_CONFLICT, now);
+    assert_refused(rig, catalog_promote(catalog, "sql", 1, 1, 1, err), ERR_CONFLICT, now);
+    assert_refused(rig, catalog_rollback(catalog, "sql", 1, err), ERR_CONFLICT, now);
+    assert_refused(rig, catalog_remove(catalog, "sql", 0, 1, err), ERR_CONFLICT, now);
     struct import_request request = {
         .name = "sql", .source = rig_adapter(rig, 3), .expected_live = &(uint32_t){1}};
     assert_refused(rig, rig_import(rig, request, NULL), ERR_CONFLICT, now);
@@ -206,7 +206,7 @@ static void test_equal_mixes_are_equal_lists(void **state)
     assert_string_equal(one.label, "a@1:0.75+b@1:-0.5");
     assert_int_equal(same.count, 2);
     for (int i = 0; i < 2; i++)
-        assert_true(one.terms[i].version == same.terms[i].version &&
+        assert_true(one.terms[i].content == same.terms[i].content &&
                     one.terms[i].weight == same.terms[i].weight);
     assert_true(digest_equal(&one.digest, &same.digest));
     assert_false(digest_equal(&one.digest, &other.digest));
@@ -251,7 +251,7 @@ static void test_another_base_serves_nothing_until_rebase(void **state)
     assert_false(rig_add(rig, "a", 1).added);
     assert_unresolved(rig, "a", ERR_CONFLICT, "another base model");
 
-    json_t *report = registry_rebase(rig->registry, "[ad]*", &rig->err);
+    json_t *report = catalog_rebase(rig->catalog, "[ad]*", &rig->err);
     assert_string_equal(json_string_value(json_array_get(json_object_get(report, "rebased"), 0)),
                         "a@1");
     json_t *failure = json_array_get(json_object_get(report, "failed"), 0);
@@ -272,9 +272,9 @@ static void test_opening_reads_no_adapter_file(void **state)
     assert_ok(rig, folder_remove(rig_path(rig, rig->state, STORE_BLOBS), &rig->err) &&
                        folder_remove(rig_path(rig, rig->state, STORE_PACKED), &rig->err));
     rig_open(rig);
-    struct version *version = rig_version(rig, "sql");
-    assert_int_equal(version->size_bytes, size_bytes);
-    version_release(version);
+    struct content *content = rig_version(rig, "sql");
+    assert_int_equal(content->size_bytes, size_bytes);
+    content_release(content);
 }
 
 static void test_pruning_spares_live_rollback_canary_and_leased_versions(void **state)
@@ -307,12 +307,12 @@ static void test_resolving_does_not_wait_for_a_commit(void **state)
 {
     struct rig *rig = *state;
     rig_add(rig, "sql", 1);
-    pthread_mutex_lock(&rig->registry->changing);
-    database_begin_write(rig->registry->db);
+    pthread_mutex_lock(&rig->catalog->changing);
+    database_begin_write(rig->catalog->db);
     const char *label = rig_label(rig, "sql");
-    struct adapter_list list = registry_list(rig->registry, NULL);
-    assert_ok(rig, database_finish(rig->registry->db, &rig->err));
-    pthread_mutex_unlock(&rig->registry->changing);
+    struct adapter_list list = catalog_list(rig->catalog, NULL);
+    assert_ok(rig, database_finish(rig->catalog->db, &rig->err));
+    pthread_mutex_unlock(&rig->catalog->changing);
     assert_string_equal(label, "sql@1");
     assert_int_equal(list.count, 1);
     adapter_list_free(&list);

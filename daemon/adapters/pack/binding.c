@@ -1,4 +1,4 @@
-#include "adapters/pack/content.h"
+#include "adapters/pack/binding.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -63,23 +63,23 @@ static bool check_base_unchanged(const struct base_model *base, struct error *er
                 "ones back, or restart lorad");
 }
 
-bool content_open(struct library *library, const char *folder, json_t *ignored_keys,
-                  struct content *out, struct error *err)
+bool binding_open(struct content_table *contents, const char *folder, json_t *ignored_keys,
+                  struct binding *out, struct error *err)
 {
-    *out = (struct content){0};
-    json_t *keys = all_ignored_keys(&library->base, ignored_keys);
-    if (check_base_unchanged(&library->base, err))
-        out->peft = open_peft(&library->base, folder, keys, err);
+    *out = (struct binding){0};
+    json_t *keys = all_ignored_keys(&contents->base, ignored_keys);
+    if (check_base_unchanged(&contents->base, err))
+        out->peft = open_peft(&contents->base, folder, keys, err);
     if (!out->peft) {
         json_decref(keys);
         return false;
     }
 
     const struct peft_summary *summary = peft_summary(out->peft);
-    struct pack_size size = pack_measure(out->peft, library->base.page);
+    struct pack_size size = pack_measure(out->peft, contents->base.page);
     out->used_bytes = size.used_bytes;
     out->row = (struct content_row){
-        .packing = library->packing,
+        .packing = contents->packing,
         .pages = size.pages,
         .rank = size.largest_rank,
         .features = size.features,
@@ -97,34 +97,34 @@ bool content_open(struct library *library, const char *folder, json_t *ignored_k
     return true;
 }
 
-bool content_open_stored(struct library *library, const struct digest *digest,
-                         enum blob_check check, struct content *out, struct error *err)
+bool binding_open_stored(struct content_table *contents, const struct digest *digest,
+                         enum blob_check check, struct binding *out, struct error *err)
 {
-    *out = (struct content){0};
+    *out = (struct binding){0};
     json_t *details = NULL;
-    char *view = blobs_view(library->store, digest, check, &details, err);
-    bool ok = view && content_open(library, view, json_field(details, "ignored_keys"), out, err);
+    char *view = blobs_view(contents->store, digest, check, &details, err);
+    bool ok = view && binding_open(contents, view, json_field(details, "ignored_keys"), out, err);
     json_decref(details);
     out->view = view;
     out->row.digest = *digest;
     return ok;
 }
 
-bool content_pack(struct library *library, struct content *content, struct error *err)
+bool binding_pack(struct content_table *contents, struct binding *binding, struct error *err)
 {
-    content->run = malloc(content->used_bytes);
-    if (!content->run)
+    binding->run = malloc(binding->used_bytes);
+    if (!binding->run)
         return fail(err, ERR_MEMORY, "packing needs %s of RAM",
-                    size_text(content->used_bytes).text);
-    return pack_write(content->peft, library->base.page, jobs_core_count(), content->run, err);
+                    size_text(binding->used_bytes).text);
+    return pack_write(binding->peft, contents->base.page, jobs_core_count(), binding->run, err);
 }
 
-void content_close(struct content *content)
+void binding_close(struct binding *binding)
 {
-    peft_close(content->peft);
-    store_discard(content->view);
-    json_decref(content->warnings);
-    json_decref(content->details);
-    free(content->run);
-    *content = (struct content){0};
+    peft_close(binding->peft);
+    store_discard(binding->view);
+    json_decref(binding->warnings);
+    json_decref(binding->details);
+    free(binding->run);
+    *binding = (struct binding){0};
 }

@@ -1,4 +1,4 @@
-#include "adapters/registry/upkeep.h"
+#include "adapters/catalog/upkeep.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -8,8 +8,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "adapters/catalog/state.h"
 #include "adapters/pack/copy.h"
-#include "adapters/registry/state.h"
 #include "base/files/file.h"
 #include "base/log.h"
 #include "base/memory.h"
@@ -41,25 +41,25 @@ static void remove_file(struct store *store, const char *area, const struct dige
 /* ---- Collecting. An import adds files only while it holds `changing`, as all of these do. */
 
 /* Rows go before files, so a crash between them leaves only files that the next gc finds. */
-static bool drop_unnamed(struct registry *registry, struct file_count *removed, struct error *err)
+static bool drop_unnamed(struct catalog *catalog, struct file_count *removed, struct error *err)
 {
     struct digest_list contents = {0}, blobs = {0};
     size_t dropped = 0;
-    database_begin_write(registry->db);
-    db_unnamed_contents(registry->db, &contents);
+    database_begin_write(catalog->db);
+    db_unnamed_contents(catalog->db, &contents);
     for (size_t i = 0; i < contents.count; i++)
-        if (!library_holds(&registry->library, &contents.items[i])) {
-            db_drop_content(registry->db, &contents.items[i], &blobs);
+        if (!content_table_holds(&catalog->contents, &contents.items[i])) {
+            db_drop_content(catalog->db, &contents.items[i], &blobs);
             contents.items[dropped++] = contents.items[i];
         }
-    bool ok = database_finish(registry->db, err);
+    bool ok = database_finish(catalog->db, err);
 
     for (size_t i = 0; ok && i < dropped; i++) {
-        remove_file(registry->library.store, STORE_PACKED, &contents.items[i], removed);
-        history_forget_content(registry->history, &contents.items[i]);
+        remove_file(catalog->contents.store, STORE_PACKED, &contents.items[i], removed);
+        history_forget_content(catalog->history, &contents.items[i]);
     }
     for (size_t i = 0; ok && i < blobs.count; i++)
-        remove_file(registry->library.store, STORE_BLOBS, &blobs.items[i], removed);
+        remove_file(catalog->contents.store, STORE_BLOBS, &blobs.items[i], removed);
     free(contents.items);
     free(blobs.items);
     return ok;
@@ -70,101 +70,101 @@ static int by_bytes(const void *a, const void *b)
     return memcmp(a, b, sizeof(struct digest));
 }
 
-static bool sweep(struct registry *registry, const char *area,
+static bool sweep(struct catalog *catalog, const char *area,
                   void (*list_needed)(struct database *, struct digest_list *),
                   struct file_count *removed, struct error *err)
 {
     struct digest_list needed = {0};
-    database_begin_read(registry->db);
-    list_needed(registry->db, &needed);
-    bool ok = database_finish(registry->db, err);
+    database_begin_read(catalog->db);
+    list_needed(catalog->db, &needed);
+    bool ok = database_finish(catalog->db, err);
 
-    struct digest_list found = store_list(registry->library.store, area);
+    struct digest_list found = store_list(catalog->contents.store, area);
     for (size_t i = 0; ok && i < found.count; i++)
-        if (!library_holds(&registry->library, &found.items[i]) &&
+        if (!content_table_holds(&catalog->contents, &found.items[i]) &&
             (!needed.count || !bsearch(&found.items[i], needed.items, needed.count,
                                        sizeof(struct digest), by_bytes)))
-            remove_file(registry->library.store, area, &found.items[i], removed);
+            remove_file(catalog->contents.store, area, &found.items[i], removed);
     free(found.items);
     free(needed.items);
     return ok;
 }
 
-json_t *upkeep_gc(struct registry *registry, struct error *err)
+json_t *upkeep_gc(struct catalog *catalog, struct error *err)
 {
     struct file_count removed = {0};
-    pthread_mutex_lock(&registry->keeping_files);
-    pthread_mutex_lock(&registry->changing);
-    bool ok = drop_unnamed(registry, &removed, err) &&
-              sweep(registry, STORE_BLOBS, db_blobs, &removed, err) &&
-              sweep(registry, STORE_PACKED, db_contents, &removed, err);
-    pthread_mutex_unlock(&registry->changing);
-    pthread_mutex_unlock(&registry->keeping_files);
+    pthread_mutex_lock(&catalog->keeping_files);
+    pthread_mutex_lock(&catalog->changing);
+    bool ok = drop_unnamed(catalog, &removed, err) &&
+              sweep(catalog, STORE_BLOBS, db_blobs, &removed, err) &&
+              sweep(catalog, STORE_PACKED, db_contents, &removed, err);
+    pthread_mutex_unlock(&catalog->changing);
+    pthread_mutex_unlock(&catalog->keeping_files);
     if (!ok)
         return NULL;
     return json_pack("{s:I, s:I}", "removed_files", (json_int_t)removed.files, "freed_bytes",
                      (json_int_t)removed.size_bytes);
 }
 
-void registry_collect(struct registry *registry)
+void catalog_collect(struct catalog *catalog)
 {
-    if (pthread_mutex_trylock(&registry->keeping_files) != 0)
+    if (pthread_mutex_trylock(&catalog->keeping_files) != 0)
         return;
     struct error err;
-    registry->library.released = false;
-    if (!drop_unnamed(registry, &(struct file_count){0}, &err))
+    catalog->contents.released = false;
+    if (!drop_unnamed(catalog, &(struct file_count){0}, &err))
         log_warning("could not free the files of removed versions: %s", err.message);
-    pthread_mutex_unlock(&registry->keeping_files);
+    pthread_mutex_unlock(&catalog->keeping_files);
 }
 
-void upkeep_collect(struct registry *registry)
+void upkeep_collect(struct catalog *catalog)
 {
-    pthread_mutex_lock(&registry->changing);
-    if (registry->library.released)
-        registry_collect(registry);
-    pthread_mutex_unlock(&registry->changing);
+    pthread_mutex_lock(&catalog->changing);
+    if (catalog->contents.released)
+        catalog_collect(catalog);
+    pthread_mutex_unlock(&catalog->changing);
 }
 
 /* Blobs that the catalog does not know are left for gc, since an older catalog may have been put
  * beside them. */
-void upkeep_sweep(struct registry *registry)
+void upkeep_sweep(struct catalog *catalog)
 {
-    if (pthread_mutex_trylock(&registry->keeping_files) != 0)
+    if (pthread_mutex_trylock(&catalog->keeping_files) != 0)
         return;
     struct file_count removed = {0};
     struct error err;
-    pthread_mutex_lock(&registry->changing);
-    if (!drop_unnamed(registry, &removed, &err) ||
-        !sweep(registry, STORE_PACKED, db_contents, &removed, &err))
+    pthread_mutex_lock(&catalog->changing);
+    if (!drop_unnamed(catalog, &removed, &err) ||
+        !sweep(catalog, STORE_PACKED, db_contents, &removed, &err))
         log_warning("could not free the files of removed versions: %s", err.message);
-    pthread_mutex_unlock(&registry->changing);
-    pthread_mutex_unlock(&registry->keeping_files);
+    pthread_mutex_unlock(&catalog->changing);
+    pthread_mutex_unlock(&catalog->keeping_files);
 }
 
 /* ---- Room */
 
-uint64_t upkeep_store_bound(const struct registry *registry)
+uint64_t upkeep_store_bound(const struct catalog *catalog)
 {
-    return registry->limits.store_bytes;
+    return catalog->limits.store_bytes;
 }
 
-bool registry_has_room(struct registry *registry, uint64_t size_bytes)
+bool catalog_has_room(struct catalog *catalog, uint64_t size_bytes)
 {
-    struct store *store = registry->library.store;
-    uint64_t bound = registry->limits.store_bytes;
+    struct store *store = catalog->contents.store;
+    uint64_t bound = catalog->limits.store_bytes;
     if (!bound || !size_bytes)
         return true;
 
     /* The running total ignores removals, so only a measurement may refuse. */
-    if (!registry->store_bytes || registry->store_bytes + size_bytes > bound)
-        registry->store_bytes = store_measure(store);
-    return registry->store_bytes + size_bytes <= bound;
+    if (!catalog->store_bytes || catalog->store_bytes + size_bytes > bound)
+        catalog->store_bytes = store_measure(store);
+    return catalog->store_bytes + size_bytes <= bound;
 }
 
-bool registry_check_disk(struct registry *registry, uint64_t size_bytes, uint64_t unwritten_bytes,
-                         bool on_demand, struct error *err)
+bool catalog_check_disk(struct catalog *catalog, uint64_t size_bytes, uint64_t unwritten_bytes,
+                        bool on_demand, struct error *err)
 {
-    struct store *store = registry->library.store;
+    struct store *store = catalog->contents.store;
     if (!size_bytes)
         return true;
     if (on_demand)
@@ -175,7 +175,7 @@ bool registry_check_disk(struct registry *registry, uint64_t size_bytes, uint64_
                     "this needs %s, and the state folder's disk is too full to spare it; remove "
                     "versions or free some space",
                     size_text(size_bytes).text);
-    return !on_demand || registry->limits.store_bytes ||
+    return !on_demand || catalog->limits.store_bytes ||
            space.stored_bytes + size_bytes <= space.free_bytes - unwritten_bytes ||
            fail(err, ERR_DISK_FULL,
                 "the store would take more of its disk than it leaves free, so requests import no "
@@ -190,48 +190,48 @@ static void add_problem(json_t *problems, const struct error *problem, json_t *a
                                               "adapters", adapters));
 }
 
-static void check_blob(struct registry *registry, const struct digest *blob, json_t *problems)
+static void check_blob(struct catalog *catalog, const struct digest *blob, json_t *problems)
 {
     struct error problem, ignored;
-    if (blob_verify(registry->library.store, blob, NULL, &problem))
+    if (blob_verify(catalog->contents.store, blob, NULL, &problem))
         return;
-    database_begin_read(registry->db);
-    add_problem(problems, &problem, db_blob_users(registry->db, blob));
-    database_finish(registry->db, &ignored);
-    history_name_event(registry->history, EVENT_FAILURE, NULL, "fsck: %s", problem.message);
+    database_begin_read(catalog->db);
+    add_problem(problems, &problem, db_blob_users(catalog->db, blob));
+    database_finish(catalog->db, &ignored);
+    history_name_event(catalog->history, EVENT_FAILURE, NULL, "fsck: %s", problem.message);
 }
 
-static void check_copy(struct registry *registry, const struct digest *content, json_t *problems)
+static void check_copy(struct catalog *catalog, const struct digest *content, json_t *problems)
 {
     struct error problem;
-    if (copy_verify(&registry->library, content, &problem))
+    if (copy_verify(&catalog->contents, content, &problem))
         return;
-    remove_file(registry->library.store, STORE_PACKED, content, &(struct file_count){0});
+    remove_file(catalog->contents.store, STORE_PACKED, content, &(struct file_count){0});
     error_prefix(&problem, "removed a packed copy, which the next load makes again");
     add_problem(problems, &problem, json_array());
 }
 
-json_t *upkeep_fsck(struct registry *registry, struct error *err)
+json_t *upkeep_fsck(struct catalog *catalog, struct error *err)
 {
     json_t *problems = json_array();
     struct digest_list blobs = {0}, contents = {0};
     uint64_t size_bytes = 0;
-    pthread_mutex_lock(&registry->keeping_files);
+    pthread_mutex_lock(&catalog->keeping_files);
     struct error problem;
-    if (!database_check(registry->db, &problem))
+    if (!database_check(catalog->db, &problem))
         add_problem(problems, &problem, json_array());
 
-    database_begin_read(registry->db);
-    db_blobs(registry->db, &blobs);
-    db_contents(registry->db, &contents);
-    bool ok = database_finish(registry->db, err);
+    database_begin_read(catalog->db);
+    db_blobs(catalog->db, &blobs);
+    db_contents(catalog->db, &contents);
+    bool ok = database_finish(catalog->db, err);
     for (size_t i = 0; ok && i < blobs.count; i++) {
-        check_blob(registry, &blobs.items[i], problems);
-        size_bytes += store_file_bytes(registry->library.store, STORE_BLOBS, &blobs.items[i]);
+        check_blob(catalog, &blobs.items[i], problems);
+        size_bytes += store_file_bytes(catalog->contents.store, STORE_BLOBS, &blobs.items[i]);
     }
     for (size_t i = 0; ok && i < contents.count; i++)
-        check_copy(registry, &contents.items[i], problems);
-    pthread_mutex_unlock(&registry->keeping_files);
+        check_copy(catalog, &contents.items[i], problems);
+    pthread_mutex_unlock(&catalog->keeping_files);
 
     json_t *report = ok ? json_pack("{s:b, s:I, s:I, s:O}", "clean", !json_array_size(problems),
                                     "blobs", (json_int_t)blobs.count, "bytes",
@@ -258,11 +258,11 @@ static bool require_empty(const char *path, struct error *err)
 }
 
 /* Takes the list from the copy, because the catalog itself may have changed since. */
-static bool copy_catalog(struct registry *registry, const char *path, struct digest_list *blobs,
+static bool copy_catalog(struct catalog *catalog, const char *path, struct digest_list *blobs,
                          struct error *err)
 {
     struct database *copy = NULL;
-    if (!database_copy(registry->db, path, err) ||
+    if (!database_copy(catalog->db, path, err) ||
         !database_open(path, DURABLE_AT_COMMIT, &copy, err))
         return false;
     database_begin_read(copy);
@@ -277,15 +277,15 @@ static bool copy_catalog(struct registry *registry, const char *path, struct dig
     return ok;
 }
 
-static bool write_backup(struct registry *registry, const char *folder, struct file_count *copied,
+static bool write_backup(struct catalog *catalog, const char *folder, struct file_count *copied,
                          struct error *err)
 {
-    struct store *store = registry->library.store;
+    struct store *store = catalog->contents.store;
     char *partial = path_join(folder, STORE_CATALOG ".partial");
-    char *catalog = path_join(folder, STORE_CATALOG);
+    char *catalog_path = path_join(folder, STORE_CATALOG);
     char *blob_folder = path_join(folder, STORE_BLOBS);
     struct digest_list blobs = {0};
-    bool ok = folder_create(blob_folder, err) && copy_catalog(registry, partial, &blobs, err);
+    bool ok = folder_create(blob_folder, err) && copy_catalog(catalog, partial, &blobs, err);
     for (size_t i = 0; ok && i < blobs.count; i++) {
         char *path = path_join(blob_folder, digest_text(&blobs.items[i]).text);
         ok = blob_verify(store, &blobs.items[i], path, err);
@@ -294,7 +294,7 @@ static bool write_backup(struct registry *registry, const char *folder, struct f
         free(path);
     }
     ok = ok && folder_sync(blob_folder, err) &&
-         (rename(partial, catalog) == 0 || fail_errno(err, "create %s", catalog)) &&
+         (rename(partial, catalog_path) == 0 || fail_errno(err, "create %s", catalog_path)) &&
          folder_sync(folder, err);
     if (!ok) {
         struct error ignored;
@@ -303,21 +303,21 @@ static bool write_backup(struct registry *registry, const char *folder, struct f
     }
     free(blobs.items);
     free(blob_folder);
-    free(catalog);
+    free(catalog_path);
     free(partial);
     return ok;
 }
 
-json_t *upkeep_backup(struct registry *registry, const char *folder, struct error *err)
+json_t *upkeep_backup(struct catalog *catalog, const char *folder, struct error *err)
 {
     struct file_count copied = {0};
-    pthread_mutex_lock(&registry->keeping_files);
+    pthread_mutex_lock(&catalog->keeping_files);
     bool is_new = !path_is_folder(folder);
     bool ok = folder_create(folder, err) && require_empty(folder, err);
     if (ok && is_new)
         chmod(folder, 0700); /* as the state folder is, which it may become */
-    ok = ok && write_backup(registry, folder, &copied, err);
-    pthread_mutex_unlock(&registry->keeping_files);
+    ok = ok && write_backup(catalog, folder, &copied, err);
+    pthread_mutex_unlock(&catalog->keeping_files);
     if (!ok)
         return NULL;
     return json_pack("{s:I, s:I}", "blobs", (json_int_t)copied.files, "bytes",

@@ -1,4 +1,4 @@
-/* version.h - one adapter's content, as it applies to the base model being served.
+/* content.h - one adapter's content, as it applies to the base model being served.
  *
  * There is one object for each digest, so pointers can be compared and used as keys while held. Its
  * fields but the label never change, and any thread may read them, hold it and release it. While a
@@ -50,12 +50,12 @@ struct base_model {
 /* `name` if it is one of the base's, else NULL. */
 const char *base_model_match(const struct base_model *base, const char *name);
 
-struct version {
+struct content {
     struct digest digest;
     /* NAME@NUMBER as it was last asked for, for events and the log. Names can share content, so it
      * changes, and is not for a client's eyes. Each text lasts as long as the version. */
     const char *_Atomic label;
-    uint32_t pages;        /* packed, for all ranks */
+    uint32_t pages;        /* packed, for all shards */
     uint64_t size_bytes;   /* those pages: what it takes in a group's pools or the host cache */
     uint32_t rank;         /* the largest */
     uint32_t features;     /* enum adapter_feature */
@@ -66,7 +66,7 @@ struct version {
 };
 
 /* In the order in which versions leave a full tier. */
-enum version_role {
+enum content_role {
     ROLE_NONE,
     ROLE_PREVIOUS, /* where a rollback goes */
     ROLE_SERVING,  /* live or the canary of an enabled name, or in use */
@@ -74,15 +74,15 @@ enum version_role {
 };
 
 /* The highest that any of its names gives it at this moment. It takes no lock. */
-enum version_role version_role(const struct version *version);
+enum content_role content_role(const struct content *content);
 
 /* Returns its argument. */
-struct version *version_hold(struct version *version);
+struct content *content_hold(struct content *content);
 
 /* Never waits for the disk. NULL is allowed. */
-void version_release(struct version *version);
+void content_release(struct content *content);
 
 /* The version's tokenizer, template and end tokens, each the base's unless it has its own. They
  * last while the version is held. With `own_text` the first call reads files, so make it off the
  * event loop; without, it returns at once. */
-bool version_text(struct version *version, struct model_text *out, struct error *err);
+bool content_text(struct content *content, struct model_text *out, struct error *err);

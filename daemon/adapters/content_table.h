@@ -1,22 +1,23 @@
-/* library.h - the versions that exist in memory, and what they share. Private to this folder. */
+/* content_table.h - the versions that exist in memory, and what they share. Private to this folder.
+ */
 #pragma once
 
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "adapters/content.h"
 #include "adapters/store/store.h"
-#include "adapters/version.h"
 #include "base/table.h"
-#include "db/catalog.h"
+#include "db/catalog_tables.h"
 
-struct library {
+struct content_table {
     struct store *store;
     struct base_model base;
     struct text_digests base_text;
     struct digest packing; /* names the base, the page layout and the packed format together */
 
     pthread_mutex_t lock;           /* for the tables; never held across a read or a write */
-    struct table versions;          /* struct shelved, by digest */
+    struct table versions;          /* struct content_internals, by digest */
     struct table tokenizers;        /* struct shared_tokenizer, by digest */
     struct table tokenizer_digests; /* what sets of tokenizer files were found to hold */
     pthread_mutex_t loading_text;   /* so that a tokenizer is loaded once; taken before `lock` */
@@ -25,9 +26,9 @@ struct library {
 };
 
 /* A version with its private part. */
-struct shelved {
-    struct version version;
-    struct library *library;
+struct content_internals {
+    struct content content;
+    struct content_table *contents;
     atomic_uint holds;
     atomic_uint selections;
     atomic_uint roles[ROLE_COUNT]; /* how many names give it each */
@@ -40,9 +41,9 @@ struct shelved {
     struct chat *chat;
 };
 
-static inline struct shelved *shelved_of(struct version *version)
+static inline struct content_internals *internals_of(struct content *content)
 {
-    return (struct shelved *)version;
+    return (struct content_internals *)content;
 }
 
 static inline bool digest_is_set(const struct digest *digest)
@@ -50,19 +51,20 @@ static inline bool digest_is_set(const struct digest *digest)
     return !digest_equal(digest, &(struct digest){0});
 }
 
-bool library_open(struct library *library, struct store *store, const struct base_model *base,
-                  struct error *err);
-void library_close(struct library *library);
+bool content_table_open(struct content_table *contents, struct store *store,
+                        const struct base_model *base, struct error *err);
+void content_table_close(struct content_table *contents);
 
 /* The content's version, held. It is made, and labelled by this name, if nobody holds it yet. */
-struct version *library_version(struct library *library, const struct content_row *content,
-                                const char *name, uint32_t number);
+struct content *content_table_get(struct content_table *contents, const struct content_row *content,
+                                  const char *name, uint32_t number);
 
 /* A held stand-in with no pages, for listing content that this base does not serve. */
-struct version *library_stand_in(struct library *library, const struct content_row *content,
-                                 const char *name, uint32_t number);
+struct content *content_table_stand_in(struct content_table *contents,
+                                       const struct content_row *content, const char *name,
+                                       uint32_t number);
 
 /* Makes this the version's label. */
-void library_relabel(struct version *version, const char *label);
+void content_table_relabel(struct content *content, const char *label);
 
-bool library_holds(struct library *library, const struct digest *digest);
+bool content_table_holds(struct content_table *contents, const struct digest *digest);

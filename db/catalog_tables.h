@@ -1,4 +1,4 @@
-/* catalog.h - rows of names, versions, contents, files, bases and settings.
+/* catalog_tables.h - rows of names, versions, contents, files, bases and settings.
  *
  * Call these inside a transaction of database.h. Strings in a visited row last for that visit.
  */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "adapters/registry/state.h"
+#include "adapters/catalog/state.h"
 #include "base/cli/suggestion.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -17,7 +17,7 @@
 #define MOST_SLIPS 3 /* keeps a search of thousands of long names short */
 
 struct lookup {
-    struct registry *registry;
+    struct catalog *catalog;
     const char *visible;
     bool for_operator;
     bool one_term;
@@ -26,22 +26,22 @@ struct lookup {
 
 /* ---- Refusals */
 
-static const char *nearest_name(struct registry *registry, const char *name, const char *visible)
+static const char *nearest_name(struct catalog *catalog, const char *name, const char *visible)
 {
     struct suggestion suggestion = suggestion_for(name);
     suggestion.distance = MIN(suggestion.distance, MOST_SLIPS + 1);
     size_t cursor = 0;
-    for (const struct adapter *adapter; (adapter = table_next(&registry->adapters, &cursor));)
-        if (!adapter->editions[adapter->count - 1].restricted &&
-            registry_name_matches(visible, adapter->name))
+    for (const struct adapter *adapter; (adapter = table_next(&catalog->adapters, &cursor));)
+        if (!adapter->versions[adapter->count - 1].restricted &&
+            catalog_name_matches(visible, adapter->name))
             suggestion_consider(&suggestion, adapter->name);
     return suggestion.best;
 }
 
-bool registry_fail_unknown(struct registry *registry, const char *name, const char *visible,
-                           struct error *err)
+bool catalog_fail_unknown(struct catalog *catalog, const char *name, const char *visible,
+                          struct error *err)
 {
-    const char *nearest = nearest_name(registry, name, visible);
+    const char *nearest = nearest_name(catalog, name, visible);
     if (nearest)
         return fail(err, ERR_NOT_FOUND, "no adapter is named '%s'; did you mean '%s'?", name,
                     nearest);
@@ -50,27 +50,27 @@ bool registry_fail_unknown(struct registry *registry, const char *name, const ch
                                   : "`loractl ls` and /v1/models list them");
 }
 
-bool adapter_fail_no_version(const struct adapter *adapter, const char *version, struct error *err)
+bool adapter_fail_no_version(const struct adapter *adapter, const char *which, struct error *err)
 {
     return fail(err, ERR_NOT_FOUND,
                 "'%s' has no version '%.80s'; its newest is %u, and `loractl show` lists them all",
-                adapter->name, version, adapter->editions[adapter->count - 1].number);
+                adapter->name, which, adapter->versions[adapter->count - 1].number);
 }
 
-bool edition_check_servable(const struct registry *registry, const struct adapter *adapter,
-                            const struct edition *edition, struct error *err)
+bool version_check_servable(const struct catalog *catalog, const struct adapter *adapter,
+                            const struct version *version, struct error *err)
 {
-    const struct base_model *base = &registry->library.base;
+    const struct base_model *base = &catalog->contents.base;
     uint32_t room = MAX(base->max_vocab, base->config->shape.vocab);
-    if (!edition->version->pages)
+    if (!version->content->pages)
         return fail(err, ERR_CONFLICT, "%s@%u %s, and is not served until `loractl rebase %s`",
-                    adapter->name, edition->number,
-                    edition->other_base ? "was checked against another base model"
+                    adapter->name, version->number,
+                    version->other_base ? "was checked against another base model"
                                         : "could not be read for the base model's page layout",
                     adapter->name);
-    if (edition->version->vocab > room)
+    if (version->content->vocab > room)
         return fail(err, ERR_CONFLICT, "%s@%u has %u tokens, but the memory plan has room for %u",
-                    adapter->name, edition->number, edition->version->vocab, room);
+                    adapter->name, version->number, version->content->vocab, room);
     return true;
 }
 
@@ -80,9 +80,9 @@ bool edition_check_servable(const struct registry *registry, const struct adapte
 static bool is_secret(const struct lookup *lookup, const struct adapter *adapter)
 {
     for (size_t i = 0; i < adapter->count; i++) {
-        const struct edition *edition = &adapter->editions[i];
-        if (!edition->restricted || !lookup->reader ||
-            lookup->reader->may_read(lookup->reader->context, edition->source))
+        const struct version *version = &adapter->versions[i];
+        if (!version->restricted || !lookup->reader ||
+            lookup->reader->may_read(lookup->reader->context, version->source))
             return false;
     }
     return true;
@@ -91,8 +91,8 @@ static bool is_secret(const struct lookup *lookup, const struct adapter *adapter
 /* The adapter that NAME or NAME@VERSION is of. */
 static struct adapter *adapter_of(const struct lookup *lookup, const char *term)
 {
-    struct adapter *adapter = table_get(&lookup->registry->adapters, term, strcspn(term, "@"));
-    bool exists = adapter && registry_name_matches(lookup->visible, adapter->name) &&
+    struct adapter *adapter = table_get(&lookup->catalog->adapters, term, strcspn(term, "@"));
+    bool exists = adapter && catalog_name_matches(lookup->visible, adapter->name) &&
                   !is_secret(lookup, adapter);
     return exists ? adapter : NULL;
 }
@@ -110,16 +110,16 @@ static bool is_digest(const char *text)
     return strlen(hex) >= FEWEST_DIGEST_DIGITS && !hex[strspn(hex, "0123456789abcdefABCDEF")];
 }
 
-static struct edition *edition_by_digest(const struct adapter *adapter, const char *hex)
+static struct version *version_by_digest(const struct adapter *adapter, const char *hex)
 {
-    struct edition *found = NULL;
+    struct version *found = NULL;
     for (size_t i = 0; i < adapter->count; i++) {
-        struct edition *edition = &adapter->editions[i];
-        if (strncasecmp(digest_text(&edition->version->digest).text, hex, strlen(hex)) != 0)
+        struct version *version = &adapter->versions[i];
+        if (strncasecmp(digest_text(&version->content->digest).text, hex, strlen(hex)) != 0)
             continue;
-        if (found && !digest_equal(&found->version->digest, &edition->version->digest))
+        if (found && !digest_equal(&found->content->digest, &version->content->digest))
             return NULL;
-        found = edition;
+        found = version;
     }
     return found;
 }
@@ -133,33 +133,33 @@ static bool draw_canary(struct adapter *adapter)
     return draw / 0x1p32 < adapter->state.canary_share;
 }
 
-static struct edition *choose_edition(const struct lookup *lookup, struct adapter *adapter,
-                                      const char *version, struct error *err)
+static struct version *choose_version(const struct lookup *lookup, struct adapter *adapter,
+                                      const char *which, struct error *err)
 {
-    struct edition *edition = NULL;
-    if (!version) {
+    struct version *version = NULL;
+    if (!which) {
         bool canary = !lookup->for_operator && draw_canary(adapter);
-        edition = adapter_edition(adapter, canary ? adapter->state.canary : adapter->state.live);
-        if (!edition)
+        version = adapter_version(adapter, canary ? adapter->state.canary : adapter->state.live);
+        if (!version)
             error_set(err, ERR_CONFLICT, "",
                       "'%s' has no live version; run `loractl promote %s@%u`", adapter->name,
-                      adapter->name, adapter->editions[adapter->count - 1].number);
-        return edition;
+                      adapter->name, adapter->versions[adapter->count - 1].number);
+        return version;
     }
-    if (is_number(version))
-        edition = adapter_edition(adapter, strtoul(version, NULL, 10));
-    else if (is_digest(version))
-        edition = edition_by_digest(adapter, version + strlen(DIGEST_PREFIX));
-    if (!edition)
-        adapter_fail_no_version(adapter, version, err);
-    return edition;
+    if (is_number(which))
+        version = adapter_version(adapter, strtoul(which, NULL, 10));
+    else if (is_digest(which))
+        version = version_by_digest(adapter, which + strlen(DIGEST_PREFIX));
+    if (!version)
+        adapter_fail_no_version(adapter, which, err);
+    return version;
 }
 
 static void append_term(struct selection *selection, struct selected term)
 {
-    shelved_of(version_hold(term.version))->selections++;
+    internals_of(content_hold(term.content))->selections++;
     term.label = xasprintf("%s@%u", term.name, term.number);
-    library_relabel(term.version, term.label);
+    content_table_relabel(term.content, term.label);
     term.name = xstrdup(term.name);
     term.restricted_source = term.restricted_source ? xstrdup(term.restricted_source) : NULL;
     selection->terms = xreallocarray(selection->terms, selection->count + 1, sizeof term);
@@ -172,7 +172,7 @@ static bool add_term(const struct lookup *lookup, const char *term, float weight
     struct adapter *adapter = adapter_of(lookup, term);
     if (!adapter) {
         char *name = xmemdup(term, strcspn(term, "@"));
-        registry_fail_unknown(lookup->registry, name, lookup->visible, err);
+        catalog_fail_unknown(lookup->catalog, name, lookup->visible, err);
         free(name);
         return false;
     }
@@ -180,22 +180,22 @@ static bool add_term(const struct lookup *lookup, const char *term, float weight
         return fail(err, ERR_CONFLICT, "'%s' is disabled; `loractl enable %s` serves it again",
                     adapter->name, adapter->name);
     const char *at = strchr(term, '@');
-    struct edition *edition = choose_edition(lookup, adapter, at ? at + 1 : NULL, err);
-    if (!edition || !edition_check_servable(lookup->registry, adapter, edition, err))
+    struct version *version = choose_version(lookup, adapter, at ? at + 1 : NULL, err);
+    if (!version || !version_check_servable(lookup->catalog, adapter, version, err))
         return false;
 
     for (uint32_t i = 0; i < selection->count; i++)
-        if (selection->terms[i].version == edition->version) {
+        if (selection->terms[i].content == version->content) {
             selection->terms[i].weight += weight;
             return true;
         }
     append_term(selection, (struct selected){
-                               .version = edition->version,
+                               .content = version->content,
                                .weight = weight,
                                .name = adapter->name,
-                               .number = edition->number,
-                               .restricted_source = edition->restricted ? edition->source : NULL,
-                               .defaults = edition->defaults,
+                               .number = version->number,
+                               .restricted_source = version->restricted ? version->source : NULL,
+                               .defaults = version->defaults,
                            });
     return true;
 }
@@ -276,12 +276,12 @@ static bool check_mixable(const struct selection *selection, struct error *err)
     const struct selected *first = &selection->terms[0];
     for (uint32_t i = 0; !is_plain(selection) && i < selection->count; i++) {
         const struct selected *term = &selection->terms[i];
-        if (term->version->unmixable)
+        if (term->content->unmixable)
             return fail(err, ERR_INVALID,
                         "%s %s, so it can't be mixed or weighted; request it alone", term->label,
-                        term->version->unmixable);
-        if (!digest_equal(&shelved_of(term->version)->own.tokenizer,
-                          &shelved_of(first->version)->own.tokenizer))
+                        term->content->unmixable);
+        if (!digest_equal(&internals_of(term->content)->own.tokenizer,
+                          &internals_of(first->content)->own.tokenizer))
             return fail(err, ERR_INVALID,
                         "%s and %s have different tokenizers, so they can't be mixed; a trainer "
                         "may have saved a rewritten one, so if no tokens were added, import the "
@@ -294,7 +294,7 @@ static bool check_mixable(const struct selection *selection, struct error *err)
 static int by_digest(const void *left, const void *right)
 {
     const struct selected *a = left, *b = right;
-    return memcmp(&a->version->digest, &b->version->digest, sizeof(struct digest));
+    return memcmp(&a->content->digest, &b->content->digest, sizeof(struct digest));
 }
 
 /* The label keeps the order of the request; the terms and the digest don't depend on it. */
@@ -302,7 +302,7 @@ static void finish(struct selection *selection)
 {
     if (is_plain(selection)) {
         selection->label = xstrdup(selection->terms[0].label);
-        selection->digest = selection->terms[0].version->digest;
+        selection->digest = selection->terms[0].content->digest;
         return;
     }
     struct buffer label = {0};
@@ -314,7 +314,7 @@ static void finish(struct selection *selection)
     qsort(selection->terms, selection->count, sizeof *selection->terms, by_digest);
     struct hasher *hasher = hasher_new();
     for (uint32_t i = 0; i < selection->count; i++) {
-        hasher_add(hasher, &selection->terms[i].version->digest, sizeof(struct digest));
+        hasher_add(hasher, &selection->terms[i].content->digest, sizeof(struct digest));
         hasher_add(hasher, &selection->terms[i].weight, sizeof(float));
     }
     selection->digest = hasher_finish(hasher);
@@ -334,10 +334,10 @@ static bool look_up(const struct lookup *lookup, const char *text, struct select
                     struct error *err)
 {
     *out = (struct selection){0};
-    pthread_rwlock_rdlock(&lookup->registry->view);
+    pthread_rwlock_rdlock(&lookup->catalog->view);
     bool ok = is_mix(lookup, text) ? add_mix(lookup, text, out, err)
                                    : add_term(lookup, text, 1, out, err);
-    pthread_rwlock_unlock(&lookup->registry->view);
+    pthread_rwlock_unlock(&lookup->catalog->view);
     if (!ok || !check_mixable(out, err)) {
         selection_free(out);
         return false;
@@ -346,29 +346,29 @@ static bool look_up(const struct lookup *lookup, const char *text, struct select
     return true;
 }
 
-bool registry_resolve(struct registry *registry, const char *text, const char *visible,
-                      struct selection *out, struct error *err)
+bool catalog_resolve(struct catalog *catalog, const char *text, const char *visible,
+                     struct selection *out, struct error *err)
 {
-    return look_up(&(struct lookup){registry, .visible = visible}, text, out, err);
+    return look_up(&(struct lookup){catalog, .visible = visible}, text, out, err);
 }
 
-bool registry_resolve_for(struct registry *registry, const char *text, const char *visible,
-                          const struct reader *reader, struct selection *out, struct error *err)
+bool catalog_resolve_for(struct catalog *catalog, const char *text, const char *visible,
+                         const struct reader *reader, struct selection *out, struct error *err)
 {
-    return look_up(&(struct lookup){registry, visible, .reader = reader}, text, out, err);
+    return look_up(&(struct lookup){catalog, visible, .reader = reader}, text, out, err);
 }
 
-bool registry_find(struct registry *registry, const char *text, struct selection *out,
-                   struct error *err)
+bool catalog_find(struct catalog *catalog, const char *text, struct selection *out,
+                  struct error *err)
 {
-    return look_up(&(struct lookup){registry, .for_operator = true, .one_term = true}, text, out,
+    return look_up(&(struct lookup){catalog, .for_operator = true, .one_term = true}, text, out,
                    err);
 }
 
-bool registry_find_mix(struct registry *registry, const char *text, struct selection *out,
-                       struct error *err)
+bool catalog_find_mix(struct catalog *catalog, const char *text, struct selection *out,
+                      struct error *err)
 {
-    return look_up(&(struct lookup){registry, .for_operator = true}, text, out, err);
+    return look_up(&(struct lookup){catalog, .for_operator = true}, text, out, err);
 }
 
 /* ---- Selections */
@@ -384,15 +384,15 @@ const struct selected *selection_heaviest(const struct selection *selection)
 
 bool selection_text(const struct selection *selection, struct model_text *out, struct error *err)
 {
-    return version_text(selection_heaviest(selection)->version, out, err);
+    return content_text(selection_heaviest(selection)->content, out, err);
 }
 
 void selection_free(struct selection *selection)
 {
     for (uint32_t i = 0; i < selection->count; i++) {
         struct selected *term = &selection->terms[i];
-        shelved_of(term->version)->selections--;
-        version_release(term->version);
+        internals_of(term->content)->selections--;
+        content_release(term->content);
         free(term->name);
         free(term->label);
         free(term->restricted_source);

@@ -1,4 +1,4 @@
-/* registry.h - the catalog's names and versions, in memory.
+/* catalog.h - the catalog's names and versions, in memory.
  *
  * Any thread may call in. Reading never touches SQLite or waits for a commit, so the event loop may
  * resolve and list. A change blocks until it is durable, and only then becomes visible.
@@ -9,8 +9,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "adapters/content.h"
 #include "adapters/store/store.h"
-#include "adapters/version.h"
 #include "base/error.h"
 #include "base/json/json.h"
 #include "base/text/name.h"
@@ -19,30 +19,29 @@
 
 #define MAX_MIX_TERMS 16
 
-struct registry;
+struct catalog;
 
-struct registry_limits {
+struct catalog_limits {
     uint32_t keep_versions;      /* of each name; 0 for all */
     uint64_t store_bytes;        /* of blobs and packed copies; 0 for no bound */
     const char *default_adapter; /* NAME or NAME@VERSION, which is never removed or disabled */
 };
 
 /* Records the base as the one being served. The struct is copied; what it points to, the store and
- * the history (which may be NULL) must outlive the registry. */
-bool registry_open(struct store *store, const struct base_model *base,
-                   struct registry_limits limits, struct history *history, struct registry **out,
-                   struct error *err);
+ * the history (which may be NULL) must outlive the catalog. */
+bool catalog_open(struct store *store, const struct base_model *base, struct catalog_limits limits,
+                  struct history *history, struct catalog **out, struct error *err);
 
 /* Every version must have been released. NULL is allowed. */
-void registry_close(struct registry *registry);
+void catalog_close(struct catalog *catalog);
 
 /* Printable UTF-8 without '@' or a space at either end, and not the base's served name. */
-bool registry_check_name(const struct registry *registry, const char *name, struct error *err);
+bool catalog_check_name(const struct catalog *catalog, const char *name, struct error *err);
 
 /* ---- Resolving */
 
 struct selected {
-    struct version *version; /* held */
+    struct content *content; /* held */
     float weight;
     char *name;
     uint32_t number;
@@ -68,32 +67,32 @@ struct selection {
  *   ERR_NOT_FOUND  no such name or version; the message suggests a near one
  *   ERR_CONFLICT   disabled, without a live version, or checked against another base
  *   ERR_INVALID    a malformed mix, or versions that can't be mixed */
-bool registry_resolve(struct registry *registry, const char *text, const char *visible,
-                      struct selection *out, struct error *err);
+bool catalog_resolve(struct catalog *catalog, const char *text, const char *visible,
+                     struct selection *out, struct error *err);
 
-/* Says whether a caller may read a restricted source. It is called under the registry's lock. */
+/* Says whether a caller may read a restricted source. It is called under the catalog's lock. */
 struct reader {
     bool (*may_read)(void *context, const char *source);
     void *context;
 };
 
 /* The same, and a name whose versions the reader may not read doesn't exist either. */
-bool registry_resolve_for(struct registry *registry, const char *text, const char *visible,
-                          const struct reader *reader, struct selection *out, struct error *err);
+bool catalog_resolve_for(struct catalog *catalog, const char *text, const char *visible,
+                         const struct reader *reader, struct selection *out, struct error *err);
 
 /* The same for the operator's commands: one term, never the canary in place of the live version,
  * and a disabled name is found too. */
-bool registry_find(struct registry *registry, const char *text, struct selection *out,
-                   struct error *err);
+bool catalog_find(struct catalog *catalog, const char *text, struct selection *out,
+                  struct error *err);
 
 /* Whether requests for the default adapter, which must be set, are served. */
-bool registry_check_default(struct registry *registry, struct error *err);
+bool catalog_check_default(struct catalog *catalog, struct error *err);
 
 /* The same for a mix. */
-bool registry_find_mix(struct registry *registry, const char *text, struct selection *out,
-                       struct error *err);
+bool catalog_find_mix(struct catalog *catalog, const char *text, struct selection *out,
+                      struct error *err);
 
-/* As version_text, for the heaviest term: a mix has one tokenizer, but may have several templates.
+/* As content_text, for the heaviest term: a mix has one tokenizer, but may have several templates.
  * The selection must have a term. */
 bool selection_text(const struct selection *selection, struct model_text *out, struct error *err);
 
@@ -116,7 +115,7 @@ struct adapter_row {
 
     /* Of the live version, or else the newest. */
     uint32_t number;
-    struct version *version; /* held */
+    struct content *content; /* held */
     bool needs_rebase;       /* then its pages and size are 0 */
     bool restricted;
     char *source;
@@ -130,45 +129,45 @@ struct adapter_list {
 
 /* Globs are fnmatch's, with '*' matching '/' too. A name also matches itself, and NULL all.
  * Several globs can stand on a line each, since no name has a newline. */
-bool registry_name_matches(const char *glob, const char *name);
-struct adapter_list registry_list(struct registry *registry, const char *glob);
+bool catalog_name_matches(const char *glob, const char *name);
+struct adapter_list catalog_list(struct catalog *catalog, const char *glob);
 void adapter_list_free(struct adapter_list *list);
 
 /* Every row, for those who ask often. The list is made once after each change and shared, so it
  * must not be altered. Release it soon: it holds its versions. */
-const struct adapter_list *registry_share_list(struct registry *registry);
+const struct adapter_list *catalog_share_list(struct catalog *catalog);
 void shared_list_release(const struct adapter_list *list);
 
 /* The name that is a spelling of this hub repository or S3 prefix, or NULL. The caller frees it.
  * A final slash and "s3://" don't count, and on the hub the case of ORG/NAME doesn't either. */
-char *registry_name_of_repository(struct registry *registry, const char *source);
+char *catalog_name_of_repository(struct catalog *catalog, const char *source);
 
-size_t registry_count(struct registry *registry);
-struct registry_limits registry_limits(const struct registry *registry);
+size_t catalog_count(struct catalog *catalog);
+struct catalog_limits catalog_limits(const struct catalog *catalog);
 
 /* The enabled names whose live version is not served until a rebase. */
-size_t registry_count_needing_rebase(struct registry *registry);
+size_t catalog_count_needing_rebase(struct catalog *catalog);
 
 /* Whether the name exists, and its newest version was not imported with a caller's token. */
-bool registry_is_listed(struct registry *registry, const char *name);
+bool catalog_is_listed(struct catalog *catalog, const char *name);
 
 /* One name's row for each of its versions, oldest first. ERR_NOT_FOUND suggests a near name, for
  * which it reads them all: where an unknown name is no mistake, pass NULL for `err`. */
-bool registry_versions(struct registry *registry, const char *name, struct adapter_list *out,
-                       struct error *err);
+bool catalog_versions(struct catalog *catalog, const char *name, struct adapter_list *out,
+                      struct error *err);
 
 /* The row of that version, or NULL. */
 const struct adapter_row *adapter_list_find(const struct adapter_list *versions, uint32_t number);
 
 /* Whether any name has this content. It looks at them all. */
-bool registry_has_version(struct registry *registry, const struct version *version);
+bool catalog_has_content(struct catalog *catalog, const struct content *content);
 
 /* One name with all its versions, oldest first. It reads the database, so it blocks.
  *   {"name", "version", "previous", "canary": {"version", "share"} | null, "pinned", "disabled",
  *    "versions": [{"version", "digest", "rank", "bytes", "source", "commit", "added_ms",
  *                  "needs_rebase", "restricted", "defaults", "warnings": [...], "alpha", "targets",
  *                  "declared_base", "ignored_keys", "files": [{"name", "digest", "bytes"}]}]} */
-json_t *registry_show(struct registry *registry, const char *name, struct error *err);
+json_t *catalog_show(struct catalog *catalog, const char *name, struct error *err);
 
 /* ---- Changing. Versions are added by import.h.
  *
@@ -178,35 +177,35 @@ json_t *registry_show(struct registry *registry, const char *name, struct error 
 #define ANY_VERSION UINT32_MAX
 
 /* A share of 1 makes the version live. A smaller one makes it the canary, and 0 ends its canary. */
-bool registry_promote(struct registry *registry, const char *name, uint32_t number, double share,
-                      uint32_t expected_live, struct error *err);
-
-/* Ends the canary if there is one. Otherwise the live version and the one before change places. */
-bool registry_rollback(struct registry *registry, const char *name, uint32_t expected_live,
-                       struct error *err);
-
-/* Chooses where a rollback goes; 0 is nowhere. */
-bool registry_set_previous(struct registry *registry, const char *name, uint32_t number,
-                           struct error *err);
-
-/* Number 0 removes the name with all its versions. The live version can't be removed alone. */
-bool registry_remove(struct registry *registry, const char *name, uint32_t number,
+bool catalog_promote(struct catalog *catalog, const char *name, uint32_t number, double share,
                      uint32_t expected_live, struct error *err);
 
-bool registry_set_disabled(struct registry *registry, const char *name, bool disabled,
-                           uint32_t expected_live, struct error *err);
-bool registry_set_pinned(struct registry *registry, const char *name, bool pinned,
-                         uint32_t expected_live, struct error *err);
+/* Ends the canary if there is one. Otherwise the live version and the one before change places. */
+bool catalog_rollback(struct catalog *catalog, const char *name, uint32_t expected_live,
+                      struct error *err);
+
+/* Chooses where a rollback goes; 0 is nowhere. */
+bool catalog_set_previous(struct catalog *catalog, const char *name, uint32_t number,
+                          struct error *err);
+
+/* Number 0 removes the name with all its versions. The live version can't be removed alone. */
+bool catalog_remove(struct catalog *catalog, const char *name, uint32_t number,
+                    uint32_t expected_live, struct error *err);
+
+bool catalog_set_disabled(struct catalog *catalog, const char *name, bool disabled,
+                          uint32_t expected_live, struct error *err);
+bool catalog_set_pinned(struct catalog *catalog, const char *name, bool pinned,
+                        uint32_t expected_live, struct error *err);
 
 /* Checks the matching names' versions against the base being served, and accepts those that fit.
  *   {"rebased": ["sql@2"], "failed": [{"adapter": "old@1", "error": "..."}]} */
-json_t *registry_rebase(struct registry *registry, const char *glob, struct error *err);
+json_t *catalog_rebase(struct catalog *catalog, const char *glob, struct error *err);
 
 /* ---- Settings that outlive a restart. Both block. */
 
 #define SETTING_ADAPTER_MEMORY_FRACTION "adapter-memory-fraction"
 
 /* The caller frees it. NULL when unset. */
-char *registry_setting(struct registry *registry, const char *key);
-bool registry_set_setting(struct registry *registry, const char *key, const char *value,
-                          struct error *err);
+char *catalog_setting(struct catalog *catalog, const char *key);
+bool catalog_set_setting(struct catalog *catalog, const char *key, const char *value,
+                         struct error *err);

@@ -1,4 +1,4 @@
-/* state.h - the registry's insides, for the files that implement it.
+/* state.h - the catalog's insides, for the files that implement it.
  *
  * A change holds `changing` throughout, commits, and then takes `view` just long enough to alter
  * memory. So readers need only `view`, and whoever holds `changing` may read without it.
@@ -8,26 +8,26 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "adapters/library.h"
-#include "adapters/registry/registry.h"
+#include "adapters/catalog/catalog.h"
+#include "adapters/content_table.h"
 
 /* One version of a name. */
-struct edition {
+struct version {
     uint32_t number;
-    struct version *version; /* held; a stand-in with no pages while it needs a rebase */
+    struct content *content; /* held; a stand-in with no pages while it needs a rebase */
     bool other_base;         /* the cause of that, unless it is files that could not be read */
     bool restricted;
     struct sampling_defaults defaults;
     bool defaults_unread; /* schema 1 stored it, so it has none whatever its files say */
     char *source;
     int64_t added_ms;
-    enum version_role role; /* as counted in its version */
+    enum content_role role; /* as counted in its version */
 };
 
 struct adapter {
     char *name;
     struct adapter_state state;
-    struct edition *editions; /* by number; never empty */
+    struct version *versions; /* by number; never empty */
     size_t count, capacity;
     atomic_uint draws; /* requests that could have gone to the canary */
 };
@@ -37,11 +37,11 @@ struct shared_list {
     atomic_uint holds;
 };
 
-struct registry {
-    struct library library;
+struct catalog {
+    struct content_table contents;
     struct database *db;
     struct history *history;
-    struct registry_limits limits;
+    struct catalog_limits limits;
 
     pthread_mutex_t keeping_files; /* held by gc, and by what gc must not disturb; taken first */
     pthread_mutex_t changing;
@@ -53,31 +53,31 @@ struct registry {
     struct shared_list *shared; /* NULL until someone asks, and after each change */
 };
 
-/* ---- registry.c */
+/* ---- catalog.c */
 
-struct adapter *registry_adapter(struct registry *registry, const char *name);
-struct edition *adapter_edition(const struct adapter *adapter, uint32_t number);
+struct adapter *catalog_adapter(struct catalog *catalog, const char *name);
+struct version *adapter_version(const struct adapter *adapter, uint32_t number);
 
 /* Gives up the write lock on `view`. The shared list goes too, so it keeps nothing removed alive.
  */
-void registry_end_write(struct registry *registry);
+void catalog_end_write(struct catalog *catalog);
 
 /* Puts a committed version in memory, with its name's state. */
-void registry_insert(void *registry, const struct adapter_state *state,
-                     const struct version_row *row);
+void catalog_insert(void *catalog, const struct adapter_state *state,
+                    const struct version_row *row);
 
 void adapter_free(struct adapter *adapter);
-void edition_free(struct edition *edition);
+void version_free(struct version *version);
 
 /* ---- resolve.c */
 
 /* Each fills `err` and returns false. */
-bool registry_fail_unknown(struct registry *registry, const char *name, const char *visible,
-                           struct error *err);
+bool catalog_fail_unknown(struct catalog *catalog, const char *name, const char *visible,
+                          struct error *err);
 bool adapter_fail_no_version(const struct adapter *adapter, const char *version, struct error *err);
 
-bool edition_check_servable(const struct registry *registry, const struct adapter *adapter,
-                            const struct edition *edition, struct error *err);
+bool version_check_servable(const struct catalog *catalog, const struct adapter *adapter,
+                            const struct version *version, struct error *err);
 
 /* ---- change.c; call these holding `changing`. */
 
@@ -88,39 +88,39 @@ bool adapter_check_expected(const struct adapter *adapter, const char *name, uin
 void adapter_state_promote(struct adapter_state *state, uint32_t number);
 
 /* Applies --keep-versions to one name, but not to the number `spared`, which may be 0. True if that
- * leaves files for registry_collect. */
-bool registry_prune(struct registry *registry, struct adapter *adapter, uint32_t spared);
+ * leaves files for catalog_collect. */
+bool catalog_prune(struct catalog *catalog, struct adapter *adapter, uint32_t spared);
 
 /* ---- roles.c; call these holding `changing`. */
 
-/* After a change of the name's state, or of what an edition points to. */
-void adapter_assign_roles(const struct registry *registry, struct adapter *adapter);
+/* After a change of the name's state, or of what an version points to. */
+void adapter_assign_roles(const struct catalog *catalog, struct adapter *adapter);
 
-/* The same after one edition was added, and quick if that has no role. */
-void adapter_assign_new_role(const struct registry *registry, struct adapter *adapter,
-                             struct edition *edition);
+/* The same after one version was added, and quick if that has no role. */
+void adapter_assign_new_role(const struct catalog *catalog, struct adapter *adapter,
+                             struct version *version);
 
-void edition_set_role(struct edition *edition, enum version_role role);
+void version_set_role(struct version *version, enum content_role role);
 
 /* Whether --default-adapter names it by its number or digest. */
-bool edition_is_fixed_default(const struct registry *registry, const struct adapter *adapter,
-                              const struct edition *edition);
+bool version_is_fixed_default(const struct catalog *catalog, const struct adapter *adapter,
+                              const struct version *version);
 
 /* ERR_CONFLICT if the default adapter needs that version, or with number 0 the name. */
-bool adapter_check_not_default(const struct registry *registry, const struct adapter *adapter,
+bool adapter_check_not_default(const struct catalog *catalog, const struct adapter *adapter,
                                uint32_t number, struct error *err);
 
 /* ---- upkeep.c; call these holding `changing`. */
 
 /* Frees the files of contents that nothing names or holds, unless a check or a backup is running.
  */
-void registry_collect(struct registry *registry);
+void catalog_collect(struct catalog *catalog);
 
 /* Whether --store-size allows so many more bytes. Whoever adds them adds to `store_bytes`. */
-bool registry_has_room(struct registry *registry, uint64_t size_bytes);
+bool catalog_has_room(struct catalog *catalog, uint64_t size_bytes);
 
 /* Whether the disk can spare an import's files, of which `unwritten_bytes` are yet to come. This
  * needs no lock. Without --store-size, what clients import may not make the store larger than what
  * it leaves free. */
-bool registry_check_disk(struct registry *registry, uint64_t size_bytes, uint64_t unwritten_bytes,
-                         bool on_demand, struct error *err);
+bool catalog_check_disk(struct catalog *catalog, uint64_t size_bytes, uint64_t unwritten_bytes,
+                        bool on_demand, struct error *err);
