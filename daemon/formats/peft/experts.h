@@ -5,7 +5,8 @@
  */
 #pragma once
 
-#include "formats/peft/names.h"
+#include "formats/peft/parts.h"
+#include "formats/peft/select.h"
 
 /* The path that target_parameters knows a router's or an expert's module by. False for others. */
 bool peft_parameter_path(const struct model_config *model, const struct module_info *info,
