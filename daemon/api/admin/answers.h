@@ -1,7 +1,7 @@
 /* answers.h - the functions behind the routes, and what they read their arguments with. */
 #pragma once
 
-#include "api/admin/state.h"
+#include "control/state.h"
 
 #define DEFAULT_TIMEOUT_US 60000000
 #define MAX_LIST_ITEMS 10000

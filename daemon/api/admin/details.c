@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "api/admin/answers.h"
-#include "api/admin/placement.h"
-#include "api/admin/traffic.h"
 #include "base/memory.h"
+#include "control/reports/traffic.h"
+#include "control/tiers/placement.h"
 
 #define MANIFEST_FORMAT 2
 

@@ -4,9 +4,9 @@
 #include <utf8proc.h>
 
 #include "api/admin/answers.h"
-#include "api/admin/placement.h"
-#include "api/admin/traffic.h"
 #include "base/memory.h"
+#include "control/reports/traffic.h"
+#include "control/tiers/placement.h"
 
 struct entry {
     const struct adapter_row *row;

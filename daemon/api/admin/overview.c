@@ -3,11 +3,11 @@
 
 #include "adapters/catalog/upkeep.h"
 #include "api/admin/answers.h"
-#include "api/admin/imports.h"
-#include "api/admin/problem.h"
-#include "api/admin/traffic.h"
 #include "base/os/clock.h"
 #include "base/release.h"
+#include "control/imports/imports.h"
+#include "control/reports/problem.h"
+#include "control/reports/traffic.h"
 
 /* ---- Status */
 

@@ -1,7 +1,7 @@
 /* storage.c - the routes that look after the state folder. */
 #include "adapters/catalog/upkeep.h"
 #include "api/admin/answers.h"
-#include "api/admin/uploads.h"
+#include "control/imports/uploads.h"
 
 json_t *answer_fsck(const struct call *call, struct error *err)
 {

@@ -6,10 +6,10 @@
 #include <stdlib.h>
 
 #include "api/admin/answers.h"
-#include "api/admin/waiting.h"
 #include "api/generation/input/prompt.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
+#include "control/waiting.h"
 #include "text/chat/chat.h"
 #include "text/output/detokenizer.h"
 

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 
 #include "api/admin/answers.h"
-#include "api/admin/imports.h"
 #include "api/dialects/openai/openai.h"
 #include "base/memory.h"
+#include "control/imports/imports.h"
 
 struct change {
     struct admin *admin;

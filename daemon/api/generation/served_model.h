@@ -11,7 +11,7 @@
 
 #include "adapters/catalog/catalog.h"
 #include "adapters/merge/blend.h"
-#include "api/access/caller.h"
+#include "api/http/caller.h"
 #include "api/service.h"
 
 /* Where to look for a name that is not in the catalog. */

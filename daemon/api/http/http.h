@@ -11,7 +11,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "api/access/caller.h"
+#include "api/http/caller.h"
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/json/json.h"

@@ -10,8 +10,6 @@
 #include "adapters/import/import.h"
 #include "api/access/keys.h"
 #include "api/admin/answers.h"
-#include "api/admin/import_job.h"
-#include "api/admin/uploads.h"
 #include "api/dialects/lorax/lorax.h"
 #include "api/dialects/openai/openai.h"
 #include "api/dialects/openai/tokenize.h"
@@ -19,6 +17,8 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/text/utf8.h"
+#include "control/imports/import_job.h"
+#include "control/imports/uploads.h"
 #include "tests/fuzz/input.h"
 
 #define CONTEXT 512

@@ -1,7 +1,7 @@
 /* traffic.h - the latest finished requests, and each name's rate. Any thread may call in. */
 #pragma once
 
-#include "api/admin/state.h"
+#include "control/state.h"
 
 #define TRAFFIC_WINDOW_US 60000000
 

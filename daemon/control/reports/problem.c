@@ -1,14 +1,14 @@
-#include "api/admin/problem.h"
+#include "control/reports/problem.h"
 
 #include <stdlib.h>
 
 #include "adapters/catalog/upkeep.h"
-#include "api/admin/pins.h"
-#include "api/admin/placement.h"
-#include "api/admin/traffic.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "base/text/cstring.h"
+#include "control/reports/traffic.h"
+#include "control/tiers/pins.h"
+#include "control/tiers/placement.h"
 
 #define LONG_WAIT_US 1000000
 #define FEWEST_FOR_THRASHING 20

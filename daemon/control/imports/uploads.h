@@ -1,7 +1,7 @@
 /* uploads.h - an adapter's files, sent in pieces to a staging folder, for an import to take. */
 #pragma once
 
-#include "api/admin/state.h"
+#include "control/state.h"
 
 struct upload {
     char id[33];

@@ -1,12 +1,12 @@
-#include "api/admin/fraction.h"
+#include "control/tiers/fraction.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "api/admin/answers.h"
-#include "api/admin/placement.h"
-#include "api/admin/waiting.h"
 #include "base/log.h"
+#include "control/tiers/placement.h"
+#include "control/waiting.h"
 #include "engine/scheduler/orders.h"
 
 #define MOST_NAMED_UNFIT 5

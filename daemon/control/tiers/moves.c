@@ -3,11 +3,11 @@
 #include <string.h>
 
 #include "api/admin/answers.h"
-#include "api/admin/pins.h"
-#include "api/admin/placement.h"
-#include "api/admin/waiting.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "control/tiers/pins.h"
+#include "control/tiers/placement.h"
+#include "control/waiting.h"
 
 /* Each glob is matched against the whole catalog. */
 #define MAX_GLOBS 100

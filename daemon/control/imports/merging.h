@@ -1,7 +1,7 @@
 /* merging.h - from the terms of a merge to staged files, which are then imported like an upload. */
 #pragma once
 
-#include "api/admin/uploads.h"
+#include "control/imports/uploads.h"
 #include "model/config/sampling_defaults.h"
 
 /* Each term is NAME:WEIGHT, for the live version, or NAME@V:WEIGHT. Returns the new source. */

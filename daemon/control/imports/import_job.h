@@ -3,7 +3,7 @@
 
 #include "adapters/import/import.h"
 #include "api/admin/answers.h"
-#include "api/admin/rollout.h"
+#include "control/names/rollout.h"
 
 struct import_job {
     struct admin *admin;

@@ -1,13 +1,13 @@
 /* admin.c - the life of the operator's side. */
 #include <stdlib.h>
 
-#include "api/admin/imports.h"
-#include "api/admin/pins.h"
-#include "api/admin/traffic.h"
-#include "api/admin/trends.h"
-#include "api/admin/uploads.h"
 #include "base/memory.h"
 #include "base/os/jobs.h"
+#include "control/imports/imports.h"
+#include "control/imports/uploads.h"
+#include "control/reports/traffic.h"
+#include "control/reports/trends.h"
+#include "control/tiers/pins.h"
 
 struct admin *admin_new(const struct service *service)
 {

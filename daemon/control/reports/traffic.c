@@ -1,13 +1,13 @@
-#include "api/admin/traffic.h"
+#include "control/reports/traffic.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/admin/placement.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
+#include "control/tiers/placement.h"
 #include "engine/latency.h"
 
 #define KEPT_REQUESTS 1024

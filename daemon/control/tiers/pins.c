@@ -1,10 +1,10 @@
-#include "api/admin/pins.h"
+#include "control/tiers/pins.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/admin/waiting.h"
 #include "base/memory.h"
+#include "control/waiting.h"
 
 struct pin_count {
     struct content *content; /* held */

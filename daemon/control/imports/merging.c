@@ -1,4 +1,4 @@
-#include "api/admin/merging.h"
+#include "control/imports/merging.h"
 
 #include <stdlib.h>
 #include <string.h>

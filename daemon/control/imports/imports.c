@@ -1,15 +1,15 @@
-#include "api/admin/imports.h"
+#include "control/imports/imports.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/admin/import_job.h"
-#include "api/admin/waiting.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "base/os/jobs.h"
+#include "control/imports/import_job.h"
+#include "control/waiting.h"
 #include "hub/s3/s3.h"
 
 #define KEPT_ENDED 256

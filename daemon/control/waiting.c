@@ -1,4 +1,4 @@
-#include "api/admin/waiting.h"
+#include "control/waiting.h"
 
 #include <stdlib.h>
 #include <string.h>

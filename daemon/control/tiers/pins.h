@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "api/admin/state.h"
+#include "control/state.h"
 
 /* Keeps the version on the device, and blocks until it is there. Holds are counted. */
 bool pin_hold(struct admin *admin, struct content *content, int64_t timeout_us, struct error *err);

@@ -1,4 +1,4 @@
-#include "api/admin/uploads.h"
+#include "control/imports/uploads.h"
 
 #include <event2/util.h>
 #include <fcntl.h>

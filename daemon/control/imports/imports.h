@@ -1,7 +1,7 @@
 /* imports.h - imports as jobs, which belong to the daemon and outlive the client that asked. */
 #pragma once
 
-#include "api/admin/state.h"
+#include "control/state.h"
 
 /* False unless an import with this id is under way. */
 bool import_cancel(struct admin *admin, const char *id);

@@ -1,7 +1,7 @@
 /* waiting.h - how a command's thread waits. Every wait here ends when the daemon stops. */
 #pragma once
 
-#include "api/admin/state.h"
+#include "control/state.h"
 
 #define NO_DEADLINE 0
 

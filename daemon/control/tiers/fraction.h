@@ -1,7 +1,7 @@
 /* fraction.h - the adapter memory fraction, in the engine and in the catalog. */
 #pragma once
 
-#include "api/admin/state.h"
+#include "control/state.h"
 
 /* Records the engine's fraction, for the next start. */
 bool fraction_save(struct admin *admin, struct error *err);

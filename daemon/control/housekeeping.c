@@ -1,10 +1,10 @@
-#include "api/admin/housekeeping.h"
+#include "control/housekeeping.h"
 
 #include "adapters/catalog/upkeep.h"
 #include "adapters/merge/blend.h"
-#include "api/admin/uploads.h"
-#include "api/admin/waiting.h"
 #include "base/os/clock.h"
+#include "control/imports/uploads.h"
+#include "control/waiting.h"
 
 #define ROUND_US 1000000
 #define ROUNDS_PER_SWEEP 600

@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "api/admin/state.h"
+#include "control/state.h"
 
 enum tier {
     TIER_DISK,

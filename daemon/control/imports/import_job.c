@@ -1,14 +1,14 @@
-#include "api/admin/import_job.h"
+#include "control/imports/import_job.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/admin/merging.h"
-#include "api/admin/uploads.h"
-#include "api/admin/waiting.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
+#include "control/imports/merging.h"
+#include "control/imports/uploads.h"
+#include "control/waiting.h"
 
 /* ---- What was asked for */
 

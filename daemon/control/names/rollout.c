@@ -1,16 +1,16 @@
-#include "api/admin/rollout.h"
+#include "control/names/rollout.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "adapters/catalog/upkeep.h"
 #include "api/admin/answers.h"
-#include "api/admin/pins.h"
-#include "api/admin/placement.h"
-#include "api/admin/traffic.h"
-#include "api/admin/waiting.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "control/reports/traffic.h"
+#include "control/tiers/pins.h"
+#include "control/tiers/placement.h"
+#include "control/waiting.h"
 
 #define MOST_KEPT 10000
 

@@ -2,15 +2,15 @@
 #include <stdlib.h>
 
 #include "api/admin/answers.h"
-#include "api/admin/fraction.h"
-#include "api/admin/housekeeping.h"
-#include "api/admin/pins.h"
-#include "api/admin/trends.h"
-#include "api/admin/waiting.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/os/jobs.h"
 #include "base/size.h"
+#include "control/housekeeping.h"
+#include "control/reports/trends.h"
+#include "control/tiers/fraction.h"
+#include "control/tiers/pins.h"
+#include "control/waiting.h"
 
 #define PIN_TIMEOUT_US (10 * (int64_t)DEFAULT_TIMEOUT_US)
 #define PIN_THREADS 4

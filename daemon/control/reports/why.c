@@ -6,12 +6,12 @@
 #include <string.h>
 
 #include "api/admin/answers.h"
-#include "api/admin/placement.h"
-#include "api/admin/problem.h"
-#include "api/admin/traffic.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "base/text/duration.h"
+#include "control/reports/problem.h"
+#include "control/reports/traffic.h"
+#include "control/tiers/placement.h"
 
 #define SHOWN_EVENTS 6
 

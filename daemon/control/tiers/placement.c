@@ -1,4 +1,4 @@
-#include "api/admin/placement.h"
+#include "control/tiers/placement.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "adapters/catalog/catalog.h"
-#include "api/admin/state.h"
+#include "control/state.h"
 
 /* The name's claim is held from before rollout_prepare until after rollout_finish. */
 struct rollout {

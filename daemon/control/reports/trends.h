@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "api/admin/state.h"
+#include "control/state.h"
 
 struct trends *trends_new(void); /* for free() */
 

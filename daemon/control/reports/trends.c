@@ -1,12 +1,12 @@
-#include "api/admin/trends.h"
+#include "control/reports/trends.h"
 
 #include <math.h>
 
 #include "api/admin/answers.h"
-#include "api/admin/traffic.h"
-#include "api/admin/waiting.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
+#include "control/reports/traffic.h"
+#include "control/waiting.h"
 
 #define SECOND_US 1000000L
 #define KEPT_SECONDS 600

@@ -1,7 +1,7 @@
 /* problem.h - the worst thing that is wrong at present. */
 #pragma once
 
-#include "api/admin/state.h"
+#include "control/state.h"
 
 /* New JSON: null, or {"kind", "severity", "summary", "advice"}. */
 json_t *worst_problem(struct admin *admin, const struct engine_status *status);
