@@ -1,8 +1,11 @@
-/* content.h - one adapter's content, as it applies to the base model being served.
+/* content.h - what a digest stands for: an adapter's weights and text, fitted to the served base.
+ *
+ * A version is a number under a name, and points at content. Several versions may point at the
+ * same, and the engine and the host cache know only content.
  *
  * There is one object for each digest, so pointers can be compared and used as keys while held. Its
- * fields but the label never change, and any thread may read them, hold it and release it. While a
- * version is held its files stay in the store, whatever happens to the names that pointed at it.
+ * fields but the label never change, and any thread may read them, hold it and release it. While
+ * content is held its files stay in the store, whatever happens to the versions that pointed at it.
  */
 #pragma once
 
@@ -53,7 +56,7 @@ const char *base_model_match(const struct base_model *base, const char *name);
 struct content {
     struct digest digest;
     /* NAME@NUMBER as it was last asked for, for events and the log. Names can share content, so it
-     * changes, and is not for a client's eyes. Each text lasts as long as the version. */
+     * changes, and is not for a client's eyes. Each text lasts as long as the content. */
     const char *_Atomic label;
     uint32_t pages;        /* packed, for all shards */
     uint64_t size_bytes;   /* those pages: what it takes in a group's pools or the host cache */
@@ -65,7 +68,7 @@ struct content {
     bool merged;           /* made for a request, and in no catalog; see blend.h */
 };
 
-/* In the order in which versions leave a full tier. */
+/* In the order in which content leaves a full tier. */
 enum content_role {
     ROLE_NONE,
     ROLE_PREVIOUS, /* where a rollback goes */
@@ -82,7 +85,7 @@ struct content *content_hold(struct content *content);
 /* Never waits for the disk. NULL is allowed. */
 void content_release(struct content *content);
 
-/* The version's tokenizer, template and end tokens, each the base's unless it has its own. They
- * last while the version is held. With `own_text` the first call reads files, so make it off the
+/* Its tokenizer, template and end tokens, each the base's unless it has its own. They
+ * last while the content is held. With `own_text` the first call reads files, so make it off the
  * event loop; without, it returns at once. */
 bool content_text(struct content *content, struct model_text *out, struct error *err);

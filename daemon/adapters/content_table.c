@@ -36,7 +36,7 @@ void content_table_close(struct content_table *contents)
         free(known);
     table_free(&contents->tokenizer_digests);
     table_free(&contents->tokenizers);
-    table_free(&contents->versions);
+    table_free(&contents->by_digest);
     pthread_mutex_destroy(&contents->lock);
     pthread_mutex_destroy(&contents->loading_text);
 }
@@ -69,14 +69,14 @@ struct content *content_table_get(struct content_table *contents, const struct c
                                   const char *name, uint32_t number)
 {
     pthread_mutex_lock(&contents->lock);
-    struct content *content = table_get(&contents->versions, &row->digest, sizeof(struct digest));
+    struct content *content = table_get(&contents->by_digest, &row->digest, sizeof(struct digest));
     if (content) {
         content_hold(content);
     } else {
         content = content_table_stand_in(contents, row, name, number);
         content->pages = row->pages;
         content->size_bytes = (uint64_t)row->pages * contents->base.page.bytes;
-        table_put(&contents->versions, &content->digest, sizeof(struct digest), content);
+        table_put(&contents->by_digest, &content->digest, sizeof(struct digest), content);
     }
     pthread_mutex_unlock(&contents->lock);
     return content;
@@ -100,7 +100,7 @@ void content_table_relabel(struct content *content, const char *label)
 bool content_table_holds(struct content_table *contents, const struct digest *digest)
 {
     pthread_mutex_lock(&contents->lock);
-    bool held = table_get(&contents->versions, digest, sizeof *digest);
+    bool held = table_get(&contents->by_digest, digest, sizeof *digest);
     pthread_mutex_unlock(&contents->lock);
     return held;
 }
@@ -123,7 +123,7 @@ void content_release(struct content *content)
     pthread_mutex_lock(&contents->lock);
     bool last = --internals->holds == 0;
     if (last && content->pages)
-        table_remove(&contents->versions, &content->digest, sizeof(struct digest));
+        table_remove(&contents->by_digest, &content->digest, sizeof(struct digest));
     pthread_mutex_unlock(&contents->lock);
     if (!last)
         return;

@@ -1,5 +1,4 @@
-/* content_table.h - the versions that exist in memory, and what they share. Private to this folder.
- */
+/* content_table.h - the content that is held in memory, by digest. Private to daemon/adapters. */
 #pragma once
 
 #include <pthread.h>
@@ -17,22 +16,22 @@ struct content_table {
     struct digest packing; /* names the base, the page layout and the packed format together */
 
     pthread_mutex_t lock;           /* for the tables; never held across a read or a write */
-    struct table versions;          /* struct content_internals, by digest */
+    struct table by_digest;         /* struct content_internals */
     struct table tokenizers;        /* struct shared_tokenizer, by digest */
     struct table tokenizer_digests; /* what sets of tokenizer files were found to hold */
     pthread_mutex_t loading_text;   /* so that a tokenizer is loaded once; taken before `lock` */
 
-    atomic_bool released; /* a version has ended since files were last collected */
+    atomic_bool released; /* some content has been let go since files were last collected */
 };
 
-/* A version with its private part. */
+/* Content with the fields that only daemon/adapters sees. */
 struct content_internals {
     struct content content;
     struct content_table *contents;
     atomic_uint holds;
     atomic_uint selections;
     atomic_uint roles[ROLE_COUNT]; /* how many names give it each */
-    struct table labels;           /* each that it has had; under the library's lock */
+    struct table labels;           /* each that it has had; under the table's lock */
     struct text_digests own;       /* all zeros where it has the base's */
 
     atomic_bool text_loaded; /* the rest is set once, before this */
@@ -55,16 +54,16 @@ bool content_table_open(struct content_table *contents, struct store *store,
                         const struct base_model *base, struct error *err);
 void content_table_close(struct content_table *contents);
 
-/* The content's version, held. It is made, and labelled by this name, if nobody holds it yet. */
-struct content *content_table_get(struct content_table *contents, const struct content_row *content,
+/* The row's content, held. It is made, and labelled by this name, if nobody holds it yet. */
+struct content *content_table_get(struct content_table *contents, const struct content_row *row,
                                   const char *name, uint32_t number);
 
 /* A held stand-in with no pages, for listing content that this base does not serve. */
 struct content *content_table_stand_in(struct content_table *contents,
-                                       const struct content_row *content, const char *name,
+                                       const struct content_row *row, const char *name,
                                        uint32_t number);
 
-/* Makes this the version's label. */
+/* Makes this the content's label. */
 void content_table_relabel(struct content *content, const char *label);
 
 bool content_table_holds(struct content_table *contents, const struct digest *digest);

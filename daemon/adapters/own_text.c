@@ -165,7 +165,7 @@ static bool key_of_content(const struct text_digests *own, const char *folder, s
     return ok;
 }
 
-/* This and the next need library->loading_text. */
+/* This and the next need contents->loading_text. */
 static const struct known_tokenizer *remember(struct content_table *contents,
                                               struct known_tokenizer entry)
 {

@@ -6,7 +6,7 @@
 #include "adapters/pack/binding.h"
 #include "base/json/json.h"
 
-/* Sets library->base_text. */
+/* Sets contents->base_text. */
 bool own_text_digest_base(struct content_table *contents, struct error *err);
 
 /* Checks an adapter's text files, and digests what they say rather than how they spell it. Sets the

@@ -32,7 +32,7 @@ struct catalog_limits {
 bool catalog_open(struct store *store, const struct base_model *base, struct catalog_limits limits,
                   struct history *history, struct catalog **out, struct error *err);
 
-/* Every version must have been released. NULL is allowed. */
+/* All content must have been released. NULL is allowed. */
 void catalog_close(struct catalog *catalog);
 
 /* Printable UTF-8 without '@' or a space at either end, and not the base's served name. */
@@ -50,7 +50,7 @@ struct selected {
     struct sampling_defaults defaults;
 };
 
-/* What a request runs with. Terms are in order of digest, and no version is there twice, so equal
+/* What a request runs with. Terms are in order of digest, and no content is there twice, so equal
  * mixes are equal lists. A zeroed struct, with no terms, is the base model. --keep-versions spares
  * a version while a selection has it. */
 struct selection {
@@ -85,12 +85,12 @@ bool catalog_resolve_for(struct catalog *catalog, const char *text, const char *
 bool catalog_find(struct catalog *catalog, const char *text, struct selection *out,
                   struct error *err);
 
-/* Whether requests for the default adapter, which must be set, are served. */
-bool catalog_check_default(struct catalog *catalog, struct error *err);
-
 /* The same for a mix. */
 bool catalog_find_mix(struct catalog *catalog, const char *text, struct selection *out,
                       struct error *err);
+
+/* Whether requests for the default adapter, which must be set, are served. */
+bool catalog_check_default(struct catalog *catalog, struct error *err);
 
 /* As content_text, for the heaviest term: a mix has one tokenizer, but may have several templates.
  * The selection must have a term. */

@@ -1,5 +1,4 @@
 /* open.c - loads the catalog into memory. */
-#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,85 +7,6 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/os/jobs.h"
-
-void catalog_end_write(struct catalog *catalog)
-{
-    struct shared_list *outdated = catalog->shared; /* `view` keeps all its users out */
-    catalog->shared = NULL;
-    pthread_rwlock_unlock(&catalog->view);
-    if (outdated)
-        shared_list_release(&outdated->list);
-}
-
-struct adapter *catalog_adapter(struct catalog *catalog, const char *name)
-{
-    return table_get(&catalog->adapters, name, strlen(name));
-}
-
-struct version *adapter_version(const struct adapter *adapter, uint32_t number)
-{
-    for (size_t i = adapter->count; i-- > 0;)
-        if (adapter->versions[i].number == number)
-            return &adapter->versions[i];
-    return NULL;
-}
-
-void catalog_insert(void *context, const struct adapter_state *state, const struct version_row *row)
-{
-    struct catalog *catalog = context;
-    struct content_table *contents = &catalog->contents;
-    bool other_base = !digest_equal(&row->base, &contents->base.fingerprint);
-    bool servable = !other_base && digest_equal(&row->content.packing, &contents->packing);
-    struct version version = {
-        .number = row->number,
-        .content = servable
-                       ? content_table_get(contents, &row->content, row->name, row->number)
-                       : content_table_stand_in(contents, &row->content, row->name, row->number),
-        .other_base = other_base,
-        .restricted = row->restricted,
-        .source = xstrdup(row->source),
-        .defaults_unread = !row->defaults,
-        .added_ms = row->added_ms,
-    };
-    struct error err;
-    if (row->defaults && !sampling_defaults_parse(row->defaults, &version.defaults, &err))
-        log_warning("the sampling defaults of %s@%u: %s", row->name, row->number, err.message);
-
-    pthread_rwlock_wrlock(&catalog->view);
-    struct adapter *adapter = catalog_adapter(catalog, row->name);
-    if (!adapter) {
-        adapter = xcalloc(1, sizeof *adapter);
-        adapter->name = xstrdup(row->name);
-        table_put(&catalog->adapters, adapter->name, strlen(adapter->name), adapter);
-    }
-    adapter->state = *state;
-    adapter->versions =
-        array_reserve(adapter->versions, &adapter->capacity, adapter->count + 1, sizeof version);
-    size_t at = adapter->count++;
-    for (; at && adapter->versions[at - 1].number > row->number; at--)
-        adapter->versions[at] = adapter->versions[at - 1];
-    adapter->versions[at] = version;
-    adapter_assign_new_role(catalog, adapter, &adapter->versions[at]);
-    catalog_end_write(catalog);
-}
-
-void version_free(struct version *version)
-{
-    version_set_role(version, ROLE_NONE);
-    content_release(version->content);
-    free(version->source);
-}
-
-void adapter_free(struct adapter *adapter)
-{
-    for (size_t i = 0; i < adapter->count; i++)
-        version_free(&adapter->versions[i]);
-    free(adapter->versions);
-    free(adapter->name);
-    free(adapter);
-}
-
-/* ---- Opening */
 
 struct measuring {
     struct content_table *contents;
@@ -223,38 +143,4 @@ void catalog_close(struct catalog *catalog)
 struct catalog_limits catalog_limits(const struct catalog *catalog)
 {
     return catalog->limits;
-}
-
-/* ---- Names */
-
-const char *base_model_match(const struct base_model *base, const char *name)
-{
-    for (char *const *other = base->other_names; name && other && *other; other++)
-        if (strcmp(name, *other) == 0)
-            return name;
-    return name && strcmp(name, base->served_name) == 0 ? name : NULL;
-}
-
-bool catalog_check_name(const struct catalog *catalog, const char *name, struct error *err)
-{
-    return name_check(name, base_model_match(&catalog->contents.base, name), err);
-}
-
-static bool is_match(const char *glob, const char *name)
-{
-    return strcmp(glob, name) == 0 || fnmatch(glob, name, 0) == 0;
-}
-
-bool catalog_name_matches(const char *glob, const char *name)
-{
-    if (!glob)
-        return true;
-    for (const char *end; (end = strchr(glob, '\n')); glob = end + 1) {
-        char *first = xmemdup(glob, (size_t)(end - glob));
-        bool matches = is_match(first, name);
-        free(first);
-        if (matches)
-            return true;
-    }
-    return is_match(glob, name);
 }

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "adapters/catalog/state.h"
-#include "base/cli/suggestion.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "base/text/cstring.h"
@@ -14,7 +13,6 @@
 #define FEWEST_DIGEST_DIGITS 8
 #define MAX_TERM_BYTES (MAX_NAME_BYTES + 128)
 #define MAX_WEIGHT 1000
-#define MOST_SLIPS 3 /* keeps a search of thousands of long names short */
 
 struct lookup {
     struct catalog *catalog;
@@ -23,56 +21,6 @@ struct lookup {
     bool one_term;
     const struct reader *reader; /* or NULL, for one who knows every name */
 };
-
-/* ---- Refusals */
-
-static const char *nearest_name(struct catalog *catalog, const char *name, const char *visible)
-{
-    struct suggestion suggestion = suggestion_for(name);
-    suggestion.distance = MIN(suggestion.distance, MOST_SLIPS + 1);
-    size_t cursor = 0;
-    for (const struct adapter *adapter; (adapter = table_next(&catalog->adapters, &cursor));)
-        if (!adapter->versions[adapter->count - 1].restricted &&
-            catalog_name_matches(visible, adapter->name))
-            suggestion_consider(&suggestion, adapter->name);
-    return suggestion.best;
-}
-
-bool catalog_fail_unknown(struct catalog *catalog, const char *name, const char *visible,
-                          struct error *err)
-{
-    const char *nearest = nearest_name(catalog, name, visible);
-    if (nearest)
-        return fail(err, ERR_NOT_FOUND, "no adapter is named '%s'; did you mean '%s'?", name,
-                    nearest);
-    return fail(err, ERR_NOT_FOUND, "no adapter is named '%.*s'; %s", MAX_NAME_BYTES, name,
-                strchr(name, '+') ? "a mix needs a weight for each term, as in 'a:0.7+b:0.3'"
-                                  : "`loractl ls` and /v1/models list them");
-}
-
-bool adapter_fail_no_version(const struct adapter *adapter, const char *which, struct error *err)
-{
-    return fail(err, ERR_NOT_FOUND,
-                "'%s' has no version '%.80s'; its newest is %u, and `loractl show` lists them all",
-                adapter->name, which, adapter->versions[adapter->count - 1].number);
-}
-
-bool version_check_servable(const struct catalog *catalog, const struct adapter *adapter,
-                            const struct version *version, struct error *err)
-{
-    const struct base_model *base = &catalog->contents.base;
-    uint32_t room = MAX(base->max_vocab, base->config->shape.vocab);
-    if (!version->content->pages)
-        return fail(err, ERR_CONFLICT, "%s@%u %s, and is not served until `loractl rebase %s`",
-                    adapter->name, version->number,
-                    version->other_base ? "was checked against another base model"
-                                        : "could not be read for the base model's page layout",
-                    adapter->name);
-    if (version->content->vocab > room)
-        return fail(err, ERR_CONFLICT, "%s@%u has %u tokens, but the memory plan has room for %u",
-                    adapter->name, version->number, version->content->vocab, room);
-    return true;
-}
 
 /* ---- One term */
 
@@ -371,33 +319,19 @@ bool catalog_find_mix(struct catalog *catalog, const char *text, struct selectio
     return look_up(&(struct lookup){catalog, .for_operator = true}, text, out, err);
 }
 
-/* ---- Selections */
-
-const struct selected *selection_heaviest(const struct selection *selection)
+/* It does not resolve as a request would, because that would count as a draw for the canary. */
+bool catalog_check_default(struct catalog *catalog, struct error *err)
 {
-    const struct selected *heaviest = &selection->terms[0];
-    for (uint32_t i = 1; i < selection->count; i++)
-        if (selection->terms[i].weight > heaviest->weight)
-            heaviest = &selection->terms[i];
-    return heaviest;
-}
-
-bool selection_text(const struct selection *selection, struct model_text *out, struct error *err)
-{
-    return content_text(selection_heaviest(selection)->content, out, err);
-}
-
-void selection_free(struct selection *selection)
-{
-    for (uint32_t i = 0; i < selection->count; i++) {
-        struct selected *term = &selection->terms[i];
-        internals_of(term->content)->selections--;
-        content_release(term->content);
-        free(term->name);
-        free(term->label);
-        free(term->restricted_source);
-    }
-    free(selection->terms);
-    free(selection->label);
-    *selection = (struct selection){0};
+    struct selection selection;
+    if (!catalog_find(catalog, catalog->limits.default_adapter, &selection, err))
+        return false;
+    const char *name = selection.terms->name;
+    pthread_rwlock_rdlock(&catalog->view);
+    const struct adapter *adapter = catalog_adapter(catalog, name);
+    bool ok = (adapter && !adapter->state.disabled) ||
+              fail(err, ERR_CONFLICT, "'%s' is disabled; `loractl enable %s` serves it again", name,
+                   name);
+    pthread_rwlock_unlock(&catalog->view);
+    selection_free(&selection);
+    return ok;
 }

@@ -44,23 +44,6 @@ bool adapter_check_not_default(const struct catalog *catalog, const struct adapt
                 catalog->limits.default_adapter);
 }
 
-/* It does not resolve as a request would, because that would count as a draw for the canary. */
-bool catalog_check_default(struct catalog *catalog, struct error *err)
-{
-    struct selection selection;
-    if (!catalog_find(catalog, catalog->limits.default_adapter, &selection, err))
-        return false;
-    const char *name = selection.terms->name;
-    pthread_rwlock_rdlock(&catalog->view);
-    const struct adapter *adapter = catalog_adapter(catalog, name);
-    bool ok = (adapter && !adapter->state.disabled) ||
-              fail(err, ERR_CONFLICT, "'%s' is disabled; `loractl enable %s` serves it again", name,
-                   name);
-    pthread_rwlock_unlock(&catalog->view);
-    selection_free(&selection);
-    return ok;
-}
-
 /* ---- Roles */
 
 void version_set_role(struct version *version, enum content_role role)

@@ -21,7 +21,7 @@ struct version {
     bool defaults_unread; /* schema 1 stored it, so it has none whatever its files say */
     char *source;
     int64_t added_ms;
-    enum content_role role; /* as counted in its version */
+    enum content_role role; /* as counted in its content */
 };
 
 struct adapter {
@@ -53,47 +53,32 @@ struct catalog {
     struct shared_list *shared; /* NULL until someone asks, and after each change */
 };
 
-/* ---- catalog.c */
+/* The files below call only those above them. */
+
+/* ---- names.c */
 
 struct adapter *catalog_adapter(struct catalog *catalog, const char *name);
 struct version *adapter_version(const struct adapter *adapter, uint32_t number);
 
-/* Gives up the write lock on `view`. The shared list goes too, so it keeps nothing removed alive.
- */
-void catalog_end_write(struct catalog *catalog);
-
-/* Puts a committed version in memory, with its name's state. */
-void catalog_insert(void *catalog, const struct adapter_state *state,
-                    const struct version_row *row);
-
-void adapter_free(struct adapter *adapter);
-void version_free(struct version *version);
-
-/* ---- resolve.c */
+/* The same, with an error where there is none. */
+struct version *adapter_require_version(const struct adapter *adapter, uint32_t number,
+                                        struct error *err);
 
 /* Each fills `err` and returns false. */
 bool catalog_fail_unknown(struct catalog *catalog, const char *name, const char *visible,
                           struct error *err);
-bool adapter_fail_no_version(const struct adapter *adapter, const char *version, struct error *err);
+bool adapter_fail_no_version(const struct adapter *adapter, const char *which, struct error *err);
 
 bool version_check_servable(const struct catalog *catalog, const struct adapter *adapter,
                             const struct version *version, struct error *err);
-
-/* ---- change.c; call these holding `changing`. */
 
 /* `adapter` is NULL for a name that does not exist. */
 bool adapter_check_expected(const struct adapter *adapter, const char *name, uint32_t expected_live,
                             struct error *err);
 
-void adapter_state_promote(struct adapter_state *state, uint32_t number);
-
-/* Applies --keep-versions to one name, but not to the number `spared`, which may be 0. True if that
- * leaves files for catalog_collect. */
-bool catalog_prune(struct catalog *catalog, struct adapter *adapter, uint32_t spared);
-
 /* ---- roles.c; call these holding `changing`. */
 
-/* After a change of the name's state, or of what an version points to. */
+/* After a change of the name's state, or of a version's content. */
 void adapter_assign_roles(const struct catalog *catalog, struct adapter *adapter);
 
 /* The same after one version was added, and quick if that has no role. */
@@ -110,6 +95,30 @@ bool version_is_fixed_default(const struct catalog *catalog, const struct adapte
 bool adapter_check_not_default(const struct catalog *catalog, const struct adapter *adapter,
                                uint32_t number, struct error *err);
 
+/* ---- change.c */
+
+/* Takes `changing`, whatever it returns. The second gives it back, and returns `ok`. */
+struct adapter *catalog_begin_change(struct catalog *catalog, const char *name,
+                                     uint32_t expected_live, struct error *err);
+bool catalog_end_change(struct catalog *catalog, bool ok);
+
+/* Gives up the write lock on `view`, and drops the shared list, which is now out of date. */
+void catalog_end_write(struct catalog *catalog);
+
+/* Writes a name's new state to the database, and then to memory. */
+bool catalog_commit_state(struct catalog *catalog, struct adapter *adapter,
+                          const struct adapter_state *state, struct error *err);
+
+void adapter_state_promote(struct adapter_state *state, uint32_t number);
+void adapter_state_end_canary(struct adapter_state *state);
+
+/* Puts a committed version in memory, with its name's state. */
+void catalog_insert(void *catalog, const struct adapter_state *state,
+                    const struct version_row *row);
+
+void adapter_free(struct adapter *adapter);
+void version_free(struct version *version);
+
 /* ---- upkeep.c; call these holding `changing`. */
 
 /* Frees the files of contents that nothing names or holds, unless a check or a backup is running.
@@ -124,3 +133,9 @@ bool catalog_has_room(struct catalog *catalog, uint64_t size_bytes);
  * it leaves free. */
 bool catalog_check_disk(struct catalog *catalog, uint64_t size_bytes, uint64_t unwritten_bytes,
                         bool on_demand, struct error *err);
+
+/* ---- remove.c; call it holding `changing`. */
+
+/* Applies --keep-versions to one name, but not to the number `spared`, which may be 0. True if that
+ * leaves files for catalog_collect. */
+bool catalog_prune(struct catalog *catalog, struct adapter *adapter, uint32_t spared);

@@ -24,22 +24,6 @@ const char *import_stage_name(enum import_stage stage)
     return names[stage];
 }
 
-char *import_new_folder(const struct import *import, struct error *err)
-{
-    return import->in_memory ? store_memory_folder(err)
-                             : store_staging_folder(import->catalog->contents.store, err);
-}
-
-bool import_advance(const struct import *import, enum import_stage stage, uint64_t done_bytes,
-                    uint64_t total_bytes, struct error *err)
-{
-    const struct import_request *request = import->request;
-    if (request->progress)
-        request->progress(request->progress_context, stage, done_bytes, total_bytes);
-    return !request->cancel || !*request->cancel ||
-           fail(err, ERR_CANCELLED, "the import was cancelled; nothing was changed");
-}
-
 static uint64_t pool_bytes(const struct import *import)
 {
     return (uint64_t)import->binding.row.pages * import->catalog->contents.base.page.bytes;

@@ -98,7 +98,7 @@ bool import_judge(const struct import *import, const struct adapter *adapter, st
     struct past past;
     *out = (struct verdict){VERDICT_NEW};
     if (!adapter)
-        return !request->on_demand || !import_is_remote(request) || check_only_name(import, err);
+        return !request->on_demand || request->origin != IMPORT_HUB || check_only_name(import, err);
     if (!read_past(import, &past, err))
         return false;
     const struct version *known = find_version(import, adapter, false);

@@ -227,11 +227,6 @@ void store_close(struct store *store)
     free(store);
 }
 
-const char *store_folder(const struct store *store)
-{
-    return store->folder;
-}
-
 bool store_base_commit(struct store *store, const char *source, char commit[HUB_COMMIT_BYTES])
 {
     struct error err;
@@ -269,16 +264,6 @@ void store_discard(char *staging_folder)
     if (staging_folder && !folder_remove(staging_folder, &err))
         log_warning("%s", err.message);
     free(staging_folder);
-}
-
-struct database *store_database(struct store *store)
-{
-    return store->db;
-}
-
-char *store_path(const struct store *store, const char *area, const struct digest *digest)
-{
-    return xasprintf("%s/%s/%s", store->folder, area, digest_text(digest).text);
 }
 
 char *store_merge_path(const struct store *store, const struct digest *digest)
