@@ -4,7 +4,8 @@ import re
 
 from tests.support.daemon import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TOP_PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
+PAGES = [*TOP_PAGES, *sorted((ROOT / "docs").rglob("*.md"))]
 MAKE_PARTS = [*(ROOT / "docs").rglob("*.mk"), *(ROOT / "tests").rglob("*.mk")]
 
 
