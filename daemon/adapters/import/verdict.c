@@ -71,7 +71,7 @@ static struct verdict judge_module(const struct import *import, const struct ada
         return (struct verdict){VERDICT_KNOWN, .version = known};
     if (past->record == MODULE_UNCHANGED || past->ever_number)
         return (struct verdict){VERDICT_REMOVED, .removed_number = past->ever_number};
-    return (struct verdict){VERDICT_NEW};
+    return (struct verdict){.kind = VERDICT_NEW};
 }
 
 /* A request may give a repository no second name: not by another spelling, and not, where the first
@@ -96,7 +96,7 @@ bool import_judge(const struct import *import, const struct adapter *adapter, st
 {
     const struct import_request *request = import->request;
     struct past past;
-    *out = (struct verdict){VERDICT_NEW};
+    *out = (struct verdict){.kind = VERDICT_NEW};
     if (!adapter)
         return !request->on_demand || request->origin != IMPORT_HUB || check_only_name(import, err);
     if (!read_past(import, &past, err))
