@@ -54,8 +54,10 @@ class Screen:
         self.resize(width, height)
         kept = {name: value for name, value in os.environ.items() if INHERITED.search(name)}
         kept["NCURSES_GPM_TERMS"] = ""  # This is no Linux console, and libgpm leaks.
+        # As from a shell's prompt, even if the tests run under nohup or in the background.
+        launcher = ["env", "--default-signal", "setsid", "--ctty"]
         self.process = subprocess.Popen(
-            ["setsid", "--ctty", BUILD / "loractl", "--socket", socket, "top", *flags],
+            [*launcher, BUILD / "loractl", "--socket", socket, "top", *flags],
             stdin=self.theirs,
             stdout=self.theirs,
             stderr=self.theirs,
