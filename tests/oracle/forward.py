@@ -1,6 +1,7 @@
 """The tiny llama3 with a plain adapter, in numpy and float64.
 
-For tests with more adapters than there are recorded answers. A test holds it to the recorded ones.
+For tests with more adapters or tokens than there are recorded answers. A test holds it to the
+recorded ones.
 """
 
 from functools import cache
@@ -41,10 +42,10 @@ def _log_softmax(x: np.ndarray) -> np.ndarray:
 
 
 class Forward:
-    """The model with `tiny.adapter(seed, lora=lora)`."""
+    """The model with `tiny.adapter(seed, lora=lora)`, or without a seed the base."""
 
-    def __init__(self, seed: str, lora: Lora) -> None:
-        tensors = adapter_tensors(FAMILY, seed, lora)
+    def __init__(self, seed: str | None, lora: Lora) -> None:
+        tensors = {} if seed is None else adapter_tensors(FAMILY, seed, lora)
         self._factors = {name: as_stored(values, lora.dtype) for name, values in tensors.items()}
         self._scale = lora.scale
 
@@ -68,21 +69,22 @@ class Forward:
         gate, up = (self._project(x, f"{module}.{name}_proj") for name in ("gate", "up"))
         return self._project(gate / (1 + np.exp(-gate)) * up, f"{module}.down_proj")
 
-    def _next_logprobs(self, tokens: list[int]) -> np.ndarray:
+    def logits(self, tokens: list[int]) -> np.ndarray:
+        """A row for each token, which scores the one after it."""
         x = _base()["model.embed_tokens.weight"][tokens]
         for layer in (f"model.layers.{i}" for i in range(_MODEL.layers)):
             x = x + self._attend(_norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
             x = x + self._feed_forward(
                 _norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp"
             )
-        return _log_softmax(self._project(_norm(x[-1], "model.norm"), "lm_head"))
+        return self._project(_norm(x, "model.norm"), "lm_head")
 
     def case(self, prompt: list[int], new_tokens: int) -> dict[str, list]:
         """The greedy continuation, in the form of a recorded case."""
         path: list[int] = []
         top_logprobs = []
         for _ in range(new_tokens):
-            logprobs = self._next_logprobs(prompt + path)
+            logprobs = _log_softmax(self.logits(prompt + path)[-1])
             path.append(int(logprobs.argmax()))
             top_logprobs.append([float(logprobs.max())])
         return {

@@ -1,9 +1,11 @@
 """Runs lorad for commands that end by themselves, and tells what a process has cost."""
 
 import ctypes
+import json
 import os
 import subprocess
 import time
+from pathlib import Path
 
 from tests.support.daemon import BUILD, SANITIZER_REPORT, TIMEOUT_S
 
@@ -27,3 +29,16 @@ def processor_seconds(pid):
     clock = ctypes.c_int()
     assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
     return time.clock_gettime(clock.value)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def plan(model, *flags, **options):
+    result = run_lorad("plan", "--json", "--model", model, *flags, **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)

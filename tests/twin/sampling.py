@@ -128,8 +128,9 @@ def random_signed(seed: int, counters: np.ndarray) -> np.ndarray:
     return ((random_bits(seed, counters) >> np.uint64(41)) + 0.5) * 2.0**-22 - 1
 
 
-def _gumbel(output: np.void, tokens: np.ndarray) -> np.ndarray:
-    bits = random_bits(random_bits(random_bits(output["seed"], 0), output["position"]), tokens)
+def gumbel(seed: np.ndarray | int, position: int, tokens: np.ndarray) -> np.ndarray:
+    """The noise that is added to these tokens' scores, of which the largest is then chosen."""
+    bits = random_bits(random_bits(random_bits(seed, 0), position), tokens)
     distance = np.minimum((bits | np.uint64(1)).astype(np.float32) * 2.0**-64, 1 - 2.0**-24)
     return -np.log(-np.log1p(-distance.astype(np.float64)))
 
@@ -185,7 +186,7 @@ def _candidates(output: np.void, scores: np.ndarray, nudges: tuple[float, ...]) 
 
 def _winners(output: np.void, scores: np.ndarray, nudges: tuple[float, ...]) -> set[int]:
     tokens = _candidates(output, scores, nudges)
-    values = scores[tokens] + _gumbel(output, tokens)
+    values = scores[tokens] + gumbel(output["seed"], output["position"], tokens)
     return set(tokens[values >= values.max() - NEAR].tolist())
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.daemon import Daemon
 from tests.support.mocks.hub import MockHub
-from tests.support.programs import run_lorad
+from tests.support.programs import plan, run_lorad
 from tests.support.real_data import REAL_DATA
 
 CONFIGS = REAL_DATA / "model-configs"
@@ -36,12 +36,6 @@ def real(tmp_path):
         return tmp_path
 
     return folder
-
-
-def plan(model, *flags, **options):
-    result = run_lorad("plan", "--json", "--model", model, *flags, **options)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.e2e.cli.test_plan import plan
 from tests.oracle.cases import F32_TOLERANCE
 from tests.support.answers import Comparison, request_body
 from tests.support.daemon import DEVICE, Daemon, concurrently
 from tests.support.loractl import SANITIZED, memory_bytes
+from tests.support.programs import plan
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="it takes four workers, and f32")
 

@@ -3,40 +3,27 @@
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 
 from tests.oracle.tiny import Lora
-from tests.support.daemon import BASE, BUILD, DEVICE, DTYPE, Daemon, wait_until
+from tests.support.daemon import BASE, DEVICE, Daemon, wait_until
+from tests.support.faults import POISON, wild_pages
+from tests.support.programs import is_running
+from tests.support.streams import (
+    BODIES,
+    COMMON,
+    TOKENS,
+    check_tokens,
+    read_tokens,
+    unlikely_positions,
+)
 
-# Enough to outlast the stopping of the worker, whose steps TSan makes dozens of times longer.
-TOKENS = 100 if BUILD.name == "tsan" else 1000
-BODIES = [
-    {"model": BASE, "temperature": 0},
-    {"model": "a", "temperature": 0, "repetition_penalty": 1.2, "frequency_penalty": 0.1},
-    {"model": "b", "temperature": 1, "seed": 7},
-]
-COMMON = {"prompt": [5, 6, 7], "max_tokens": TOKENS, "ignore_eos": True, "return_token_ids": True}
-
-# As in tests/preload/wild_page.c.
-POISON = [201, 13, 202, 17, 203]
 ILLEGAL_ACCESS = "signal 11" if DEVICE == "cpu" else "illegal"
 
 
 def device(daemon):
     return daemon.status()["devices"][0]
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
-def read_tokens(events):
-    return [token for event in events for token in event["choices"][0]["token_ids"]]
 
 
 def freeze_mid_stream(daemon):
@@ -60,10 +47,9 @@ def expected(tiny):
     return tokens
 
 
-def check_tokens(tokens, expected, count):
-    assert list(map(len, tokens)) == [count] * len(expected)
-    # In 16 bits a prefill rounds differently from the decodes that it replaces.
-    assert DTYPE != "f32" or tokens == [whole[:count] for whole in expected]
+def check_all(tokens, expected, count):
+    for body, found, whole in zip(BODIES, tokens, expected, strict=True):
+        check_tokens(body, found, whole[:count])
 
 
 def among_neighbours(daemon, body, expected):
@@ -73,7 +59,7 @@ def among_neighbours(daemon, body, expected):
     with daemon.workers_paused(until_requests=len(bodies)):
         calls = [daemon.send("POST", "/v1/completions", each) for each in bodies]
     *neighbours, reply = (call.reply() for call in calls)
-    check_tokens([each.ok()["choices"][0]["token_ids"] for each in neighbours], expected, 40)
+    check_all([each.ok()["choices"][0]["token_ids"] for each in neighbours], expected, 40)
     return reply
 
 
@@ -83,14 +69,15 @@ def short_answers(daemon):
     return [daemon.complete(**fields | body)["choices"] for body in BODIES]
 
 
-def wild_pages(trigger):
-    """The environment for wild_page.c. The sanitizers have to let the access end the process."""
-    return {
-        "LD_PRELOAD": str(BUILD / "tests/preload/wild_page.so"),
-        "WILD_PAGE_FILE": str(trigger),
-        "ASAN_OPTIONS": "verify_asan_link_order=0:handle_segv=0:replace_intrin=0",
-        "TSAN_OPTIONS": "handle_segv=0",
-    }
+@pytest.mark.parametrize("index", range(len(BODIES)))
+def test_the_scores_tell_a_lost_or_repeated_token_from_rounding(serve, tiny, index):
+    daemon = serve(tiny.model(), "--dtype", "bf16", adapters=tiny.adapters("ab"))
+    body = BODIES[index]
+    tokens = daemon.complete(**COMMON | body)["choices"][0]["token_ids"]
+    assert not unlikely_positions(body, tokens, "bf16")
+    for at in 1, 10, 50:
+        assert unlikely_positions(body, tokens[:at] + tokens[at + 1 : 80], "bf16")
+        assert unlikely_positions(body, tokens[: at + 1] + tokens[at:80], "bf16")
 
 
 @pytest.mark.parametrize("fault", ["killed", "hung", "illegal-access"])
@@ -110,7 +97,7 @@ def test_streams_lose_and_repeat_no_token(serve, tiny, tmp_path, expected, fault
     for call, stream, first in streams:
         with call:
             tokens.append(first + read_tokens(stream))
-    check_tokens(tokens, expected, TOKENS)
+    check_all(tokens, expected, TOKENS)
 
     after = device(daemon)
     assert after["restarts"] == 1 and after["pid"] != pid and not is_running(pid)

@@ -9,13 +9,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.e2e.api.test_metrics import Scrape
-from tests.e2e.engine.test_recovery import BODIES, COMMON, POISON, TOKENS, read_tokens, wild_pages
 from tests.oracle.tiny import Lora
 from tests.support.answers import Comparison, request_body
 from tests.support.daemon import BASE, BUILD, DEVICE, DTYPE, Daemon, devices, freeze, wait_until
+from tests.support.faults import POISON, wild_pages
 from tests.support.loractl import Loractl, admin, import_path, show
+from tests.support.metrics import Scrape
 from tests.support.programs import run_lorad
+from tests.support.streams import BODIES, COMMON, check_tokens, read_tokens
 
 SHORT = {"prompt": [5, 6, 7], "max_tokens": 2, "ignore_eos": True}
 
@@ -187,10 +188,7 @@ def test_streams_of_a_replica_that_cannot_return_end_on_the_other(pair, model):
         assert names[0] in (row["replica"] for row in live_requests(daemon)), "it ended too soon"
         kill_for_good(daemon, model, doomed)
         for index, (first, stream) in enumerate(zip(firsts, streams, strict=True)):
-            tokens = first + read_tokens(stream)
-            assert len(tokens) == TOKENS
-            # In 16 bits a prefill rounds differently from the decodes that it replaces.
-            assert DTYPE != "f32" or tokens == expected[index // 2]
+            check_tokens(BODIES[index // 2], first + read_tokens(stream), expected[index // 2])
     assert each(daemon, "pid")[1] == spared
 
 

@@ -11,7 +11,6 @@ from itertools import islice
 
 import pytest
 
-from tests.e2e.engine.test_recovery import BODIES, COMMON, is_running
 from tests.oracle.cases import F32_TOLERANCE, plain_adapters, read_expected
 from tests.oracle.features import BASES, PLAIN, feature_adapters, feature_inputs
 from tests.oracle.mixtral import ALL_TARGETS, mixtral_adapters
@@ -31,7 +30,8 @@ from tests.support.daemon import (
     freeze,
     wait_until,
 )
-from tests.support.programs import run_lorad
+from tests.support.programs import is_running, run_lorad
+from tests.support.streams import BODIES, COMMON, check_tokens
 
 cpu_only = pytest.mark.skipif(
     DEVICE != "cpu", reason="ranks that share a GPU are slow, and slices must be 8 wide"
@@ -303,9 +303,8 @@ def test_one_lost_rank_restarts_all_and_streams_lose_no_token(tiny, serve, fault
         with call:
             found.append([first, *islice(stream, count - 1)])
     replies = concurrently(lambda b: daemon.complete(**COMMON | b | {"max_tokens": count}), BODIES)
-    assert [len(streamed) for streamed in found] == [count] * len(BODIES)
-    # In 16 bits a prefill rounds differently from the decodes that it replaces.
-    assert DTYPE != "f32" or found == [reply["choices"][0]["token_ids"] for reply in replies]
+    for body, streamed, reply in zip(BODIES, found, replies, strict=True):
+        check_tokens(body, streamed, reply["choices"][0]["token_ids"])
     assert not any(map(is_running, before)) and all(map(is_running, pids(daemon)))
     assert [device["restarts"] for device in daemon.status()["devices"]] == [1, 1]
     cause = f"shard 1: {BUILD.resolve()}/lorad-{DEVICE} was ended by signal 9"
