@@ -11,6 +11,7 @@ from jsonschema import Draft202012Validator
 
 from tests.support.grammar_driver import CHOICE, REGEX, SCHEMA, allowed, ask, is_valid
 from tests.support.real_data import REAL_DATA
+from tests.support.samples.schema_edges import EDGES
 from tests.support.schemas import Schemas
 
 LAYOUTS = [{}, {"separators": (",", ":")}, {"indent": 2}]
@@ -75,25 +76,6 @@ def test_number_bounds_are_exact(tiny):
     for schema, passed in zip(schemas, found, strict=True):
         validator = Draft202012Validator(schema)
         assert passed == [text for text in texts if validator.is_valid(json.loads(text))], schema
-
-
-EDGES = [
-    ({"exclusiveMinimum": 0, "exclusiveMaximum": 1}, ["0", "0.0", "0." + "9" * 18, "0.5", "1"]),
-    (
-        {"type": "string", "maxLength": 1},
-        ['"\\ud83d\\ude00"', '"\\u00e9"', '"\\/"', '"\\x"', '"\t"'],
-    ),
-    ({"enum": ["a", "bb", 3, 9], "minLength": 2, "maximum": 5}, ['"a"', '"bb"', "3", "9"]),
-    ({"pattern": "^x[ab]+$", "minLength": 3, "maxLength": 4}, [f'"x{"a" * n}"' for n in range(6)]),
-    ({"format": "date"}, ['"1900-02-29"', '"2000-02-29"', '"2023-04-31"', '"0000-01-01"']),
-    ({"propertyNames": {"enum": ["a"]}}, ['{"a": 1}', '{"b": 1}', "{}"]),
-    ({"oneOf": [{"type": "integer", "maximum": 3}, {"type": "integer", "minimum": 5}]}, "345"),
-    ({"anyOf": [{"$ref": "#/$defs/a~1b"}], "$defs": {"a/b": {"type": "null"}}}, ["null", "1"]),
-    (
-        {"properties": {"a": {"type": "null"}}, "additionalProperties": True},
-        ['{"a": null, "a": 1}', '{"a": null, "\\u0061": 1}', '{"a": null, "aa": [1, {}]}'],
-    ),
-]
 
 
 def test_edges_agree_with_the_validator(tiny):

@@ -15,6 +15,10 @@ from tests.oracle.quantized import PACKED, SCHEMES, quantized_paths
 from tests.oracle.tensors import seeded, write_tensors
 from tests.oracle.tiny import base_tensors
 from tests.oracle.tokenizer import CHAT_TEMPLATE
+from tests.support.samples import templates, tokenizers
+from tests.support.samples.schema_edges import EDGES
+from tests.support.samples.tool_calls import TEXTS, TOOLS
+from tests.support.schemas import PATTERNS, Schemas
 
 # Bytes and text stand for themselves, and anything else for its JSON.
 Parts = dict[str, Any]
@@ -110,9 +114,9 @@ def configs(_: Path) -> Iterator[Parts]:
 
 
 def tokenizer(folder: Path) -> Iterator[Parts]:
-    from tests.component import test_tokenizers as tested
-
-    text = "".join([*tested.FRAGMENTS[::3], *tested.SPECIALS[:2], " ".join(tested.ADDED)])
+    text = "".join(
+        [*tokenizers.FRAGMENTS[::3], *tokenizers.SPECIALS[:2], " ".join(tokenizers.ADDED)]
+    )
     names = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "unk_token": "<unk>"}
     config = names | {
         "add_bos_token": True,
@@ -121,12 +125,12 @@ def tokenizer(folder: Path) -> Iterator[Parts]:
         "additional_special_tokens": ["<|im_end|>"],
         "chat_template": [{"name": "default", "template": CHAT_TEMPLATE}],
     }
-    for pipeline in tested.PIPELINES:
-        tested.saved(folder, pipeline)
+    for pipeline in tokenizers.PIPELINES:
+        tokenizers.saved(folder, pipeline)
         file = json.loads((folder / "tokenizer.json").read_text())
         # A few merges are as good as all, and load many times faster.
         merges = file["model"]["merges"] = file["model"]["merges"][:12]
-        kept = {*tested.SPECIALS, *"Ġ▁abehtT", "<0x41>", "<0xC3>", "<0xA9>"}
+        kept = {*tokenizers.SPECIALS, *"Ġ▁abehtT", "<0x41>", "<0xC3>", "<0xA9>"}
         kept |= {token for pair in merges for token in (*pair, "".join(pair))}
         vocab = [token for token in file["model"]["vocab"] if token in kept]
         file["model"]["vocab"] = {token: number for number, token in enumerate(vocab)}
@@ -141,29 +145,24 @@ def tokenizer(folder: Path) -> Iterator[Parts]:
                     "text": text,
                 }
     for options in ({}, {"byte_fallback": True, "user_defined_symbols": ["<tool>"]}):
-        tested.train_sentencepiece(folder, vocab_size=470 if options else 210, **options)
+        tokenizers.train_sentencepiece(folder, vocab_size=470 if options else 210, **options)
         model = {"tokenizer.model": (folder / "tokenizer.model").read_bytes(), "text": text}
         yield model
         yield model | {"tokenizer_config.json": config, "special_tokens_map.json": names}
 
 
 def template(_: Path) -> Iterator[Parts]:
-    from tests.component import test_templates as tested
-
-    request = {"messages": [tested.USER], "variables": tested.VARIABLES}
-    for source in [*(f"{{{{ {line} }}}}" for line in tested.EXPRESSIONS), *tested.STATEMENTS]:
+    request = {"messages": [templates.USER], "variables": templates.VARIABLES}
+    for source in [*(f"{{{{ {line} }}}}" for line in templates.EXPRESSIONS), *templates.STATEMENTS]:
         yield {"template": source, "request": request}
     dump = "{{ tools | tojson }}{% for m in messages %}{{ m }}{{ m.content | trim }}{% endfor %}"
-    for number, messages in enumerate(tested.CONVERSATIONS):
-        options: Any = tested.OPTIONS[number % len(tested.OPTIONS)]
+    for number, messages in enumerate(templates.CONVERSATIONS):
+        options: Any = templates.OPTIONS[number % len(templates.OPTIONS)]
         source = dump if number % 3 else CHAT_TEMPLATE
         yield {"template": source, "request": {"messages": messages, **options}}
 
 
 def schema(_: Path) -> Iterator[Parts]:
-    from tests.component.test_grammars import EDGES
-    from tests.support.schemas import PATTERNS, Schemas
-
     for seed in range(60):
         source, draw = Schemas(seed).root()
         yield {"schema": source, "walk": json.dumps(draw(), separators=(",", ":"))[:24]}
@@ -210,8 +209,6 @@ def _generations() -> Iterator[tuple[str, Parts]]:
 
 
 def request(_: Path) -> Iterator[Parts]:
-    from tests.e2e.api.test_tool_calls import TEXTS, TOOLS
-
     for route, body in _generations():
         yield {"body": body, "route": f"POST {route}", "output": "aé!b"}
     for number, (form, text, _content, _calls) in enumerate(TEXTS):

@@ -9,9 +9,10 @@ import shutil
 import pydantic
 import pytest
 
-from tests.component.test_grammars import REAL, is_valid
 from tests.oracle.tokenizer import END
 from tests.support.daemon import BASE, Daemon, concurrently
+from tests.support.grammar_driver import is_valid
+from tests.support.real_data import REAL_DATA
 from tests.support.schemas import Schemas
 
 COMPLETIONS = "/v1/completions"
@@ -96,11 +97,11 @@ def test_a_seeded_stream_equals_the_whole_reply(daemon):
 
 
 def test_a_sentencepiece_space_is_not_part_of_the_choice(tiny, tmp_path, serve):
-    if not REAL.exists():
+    if not REAL_DATA.exists():
         pytest.skip("the real tokenizers are not here")
     config = json.loads((tiny.model() / "config.json").read_text()) | {"vocab_size": 32000}
     (tmp_path / "config.json").write_text(json.dumps(config | {"eos_token_id": 2}))
-    shutil.copy(REAL / "llama2/tokenizer.json", tmp_path)
+    shutil.copy(REAL_DATA / "tokenizers/llama2/tokenizer.json", tmp_path)
     daemon = serve(tmp_path, "--load-format", "dummy", "--chat-template", "{{ messages[0].role }}")
     spaced = json.loads((tmp_path / "tokenizer.json").read_text())["model"]["vocab"]["▁yes"]
     for wanted in ("yes", " yes"):
