@@ -20,6 +20,7 @@
 struct module_tensors {
     const struct tensor *weight, *bias;
     struct quantized packed; /* in place of the weight */
+    struct tensor slice;     /* the weight, where it is a part of a source */
     struct module_info info;
 };
 
@@ -148,6 +149,9 @@ static bool is_irrelevant(const char *name)
 
 static bool bind_slot(const struct tensor **slot, const struct tensor *tensor, struct error *err)
 {
+    if (*slot && strcmp((*slot)->name, tensor->name) != 0)
+        return fail(err, ERR_INVALID, "tensors %s and %s hold the same weight", (*slot)->name,
+                    tensor->name);
     if (*slot)
         return fail(err, ERR_INVALID, "tensor %s is in two shards", tensor->name);
     *slot = tensor;
@@ -170,6 +174,43 @@ static bool is_idle_bias(const struct module_info *info, const char *part,
            values_are_zero(tensor->data, tensor->dtype, tensor->count);
 }
 
+static bool check_source(const struct model_config *model, const struct module_spec *spec,
+                         const struct tensor *tensor, struct error *err)
+{
+    if (tensor->foreign_dtype)
+        return fail(err, ERR_UNSUPPORTED,
+                    "tensor %s has type %s, and lorad reads quantized weights only with a tensor "
+                    "for each projection, as save_pretrained writes them by default",
+                    tensor->name, tensor->foreign_dtype);
+    if (!spec->per_expert)
+        return tensor_expect(tensor, spec->source_rows, spec->inputs, err);
+    const uint64_t shape[] = {model->shape.experts, spec->source_rows, spec->inputs};
+    if (tensor->dimensions == COUNT_OF(shape) && memcmp(tensor->shape, shape, sizeof shape) == 0)
+        return true;
+    return fail(err, ERR_INVALID, "tensor %s has shape %s where [%u, %u, %u] is expected",
+                tensor->name, tensor_shape_text(tensor).text, model->shape.experts,
+                spec->source_rows, spec->inputs);
+}
+
+/* Gives each module that has this source its rows, which stay where they are in the file. */
+static bool bind_source(struct checkpoint *checkpoint, const struct tensor *tensor, uint32_t module,
+                        struct error *err)
+{
+    const struct model_config *model = &checkpoint->model;
+    if (!check_source(model, &model->specs[checkpoint->modules[module].info.spec], tensor, err))
+        return fail_context(err, "the weights do not fit config.json");
+    do {
+        struct module_tensors *bound = &checkpoint->modules[module];
+        const struct module_spec *spec = &model->specs[bound->info.spec];
+        uint64_t row = (uint64_t)bound->info.expert * spec->source_rows + spec->first_row;
+        bound->slice = tensor_matrix(tensor, tensor_at(tensor, row * spec->inputs), spec->outputs,
+                                     spec->inputs);
+        if (!bind_slot(&bound->weight, &bound->slice, err))
+            return false;
+    } while (module_source_next(model, &module));
+    return true;
+}
+
 static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tensor,
                         struct error *err)
 {
@@ -179,6 +220,8 @@ static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tens
         return true;
     uint32_t module = 0;
     const char *part = module_path_find(&checkpoint->model, tensor->name, &module);
+    if (!part && module_source_find(&checkpoint->model, tensor->name, &module))
+        return bind_source(checkpoint, tensor, module, err);
     struct module_tensors *bound = &checkpoint->modules[part ? module : 0];
     const struct module_info *info = &bound->info;
     if (part && packing != PACKING_NONE && module >= MODULE_FIRST_LAYER &&
@@ -218,17 +261,6 @@ static bool can_stay_packed(const struct module_tensors *bound)
            (!order || !shared || memcmp(order, shared, bound->info.inputs * sizeof *order) == 0);
 }
 
-/* The bits of the sites that run as one product with this one. */
-static uint16_t stacked_sites(enum site site)
-{
-    static const uint16_t stacks[] = {1U << SITE_Q | 1U << SITE_K | 1U << SITE_V,
-                                      1U << SITE_GATE | 1U << SITE_UP};
-    for (size_t i = 0; i < COUNT_OF(stacks); i++)
-        if (stacks[i] >> site & 1)
-            return stacks[i];
-    return 1U << site;
-}
-
 static bool check_packed(struct module_tensors *bound, const struct quantization *scheme,
                          struct error *err)
 {
@@ -250,7 +282,7 @@ static bool settle_quantized(struct checkpoint *checkpoint, struct error *err)
     if (scheme->packing == PACKING_NONE)
         return true;
     uint32_t count = module_count(&checkpoint->model.shape);
-    uint16_t plain_sites[MAX_LAYERS] = {0};
+    uint32_t plain_stacks[MAX_LAYERS] = {0}; /* a bit for the spec of each one's top */
     for (uint32_t i = MODULE_FIRST_LAYER; i < count; i++) {
         struct module_tensors *bound = &checkpoint->modules[i];
         if (bound->info.kind != MODULE_LINEAR)
@@ -258,16 +290,17 @@ static bool settle_quantized(struct checkpoint *checkpoint, struct error *err)
         if (!check_packed(bound, scheme, err))
             return false;
         if (!can_stay_packed(bound))
-            plain_sites[bound->info.layer] |= stacked_sites(bound->info.site);
+            plain_stacks[bound->info.layer] |= 1U << stack_top(bound)->info.spec;
     }
-    memset(scheme->sites, 0, sizeof scheme->sites);
+    memset(scheme->specs, 0, sizeof scheme->specs);
     for (uint32_t i = MODULE_FIRST_LAYER; i < count; i++) {
-        struct module_info *info = &checkpoint->modules[i].info;
+        struct module_tensors *bound = &checkpoint->modules[i];
+        struct module_info *info = &bound->info;
         if (info->kind != MODULE_LINEAR)
             continue;
-        info->quantized = !(plain_sites[info->layer] >> info->site & 1);
-        scheme->sites[info->layer] |= info->quantized << info->site;
-        scheme->unpacks |= !info->quantized && !checkpoint->modules[i].weight;
+        info->quantized = !(plain_stacks[info->layer] >> stack_top(bound)->info.spec & 1);
+        scheme->specs[info->layer] |= (uint32_t)info->quantized << info->spec;
+        scheme->unpacks |= !info->quantized && !bound->weight;
     }
     return true;
 }
@@ -387,10 +420,13 @@ const uint32_t *checkpoint_order(const struct checkpoint *checkpoint, uint32_t m
 
 const uint32_t *checkpoint_channel_order(const struct checkpoint *checkpoint, uint32_t module)
 {
-    enum site site = checkpoint->modules[module].info.site;
-    if (!checkpoint->model.quantization.coding.permuted || site < SITE_GATE || site > SITE_DOWN)
+    const struct module_spec *specs = checkpoint->model.specs;
+    const struct module_spec *own = &specs[checkpoint->modules[module].info.spec];
+    if (!checkpoint->model.quantization.coding.permuted || own->cut == CUT_NOTHING || own->cut_head)
         return NULL;
-    return checkpoint_order(checkpoint, module + SITE_DOWN - site);
+    while (specs[checkpoint->modules[module].info.spec].cut != CUT_INPUTS)
+        module++;
+    return checkpoint_order(checkpoint, module);
 }
 
 struct coded_rows coded_rows_new(struct coding coding, uint32_t rows, uint32_t columns)

@@ -28,7 +28,7 @@ void checkpoint_close(struct checkpoint *checkpoint);
  * One that was replaced by another does not count. */
 bool checkpoint_was_overwritten(const struct checkpoint *checkpoint);
 
-/* The model it was opened against, with stored_dtype, tied_head and the quantized sites as the
+/* The model it was opened against, with stored_dtype, tied_head and the quantized specs as the
  * weights have them. */
 const struct model_config *checkpoint_model(const struct checkpoint *checkpoint);
 

@@ -55,6 +55,11 @@ static uint32_t packing_number(enum packing packing)
     return 0;
 }
 
+static struct module_info first_layer(const struct model_config *model, enum site site)
+{
+    return model_module(model, module_at(0, site));
+}
+
 static struct hasher *hash_model(const struct model_config *model)
 {
     const struct model_shape *shape = &model->shape;
@@ -62,8 +67,10 @@ static struct hasher *hash_model(const struct model_config *model)
                               shape->kv_heads, shape->head_dim, shape->vocab};
     const uint32_t experts[] = {shape->experts, shape->active_experts};
     const float epsilon = model->norm_epsilon;
-    const uint8_t flags[] = {model->tied_head, model->qkv_bias, model->o_bias, model->mlp_bias,
-                             model->qk_norm};
+    const uint8_t flags[] = {model->tied_head, first_layer(model, SITE_Q).has_bias,
+                             first_layer(model, SITE_O).has_bias,
+                             first_layer(model, SITE_GATE).has_bias,
+                             first_layer(model, SITE_Q_NORM).kind != MODULE_ABSENT};
     struct hasher *hasher = hasher_new();
     hasher_add(hasher, sizes, sizeof sizes);
     if (shape->experts)

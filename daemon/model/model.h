@@ -1,4 +1,8 @@
-/* model.h - a base model as its config.json describes it. Plain data, so it can go to a worker. */
+/* model.h - a base model as its config.json describes it. Plain data, so it can go to a worker.
+ *
+ * A family's file fills in the layers and the module table. Checkpoints, adapters and shards learn
+ * every name and shape from that table, so they are the same code for all families.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -29,25 +33,22 @@ struct quantization {
     enum packing packing;
     struct coding coding;
     uint32_t scale_rows;        /* of the checkpoint that share a scale */
-    uint16_t sites[MAX_LAYERS]; /* a bit for each quantized site, which covers all its experts */
+    uint32_t specs[MAX_LAYERS]; /* a bit for each quantized spec, which covers all its experts */
     bool unpacks;               /* some projection is stored quantized but runs as plain weights */
 };
 
-struct model_config {
-    char family[16]; /* config.json's model_type */
-    struct model_shape shape;
-    enum dtype stored_dtype; /* holds every weight of the checkpoint exactly */
-    uint32_t max_positions;  /* the context it supports, position scaling included */
-    float norm_epsilon;
-    bool tied_head;
-    bool qkv_bias;
-    bool o_bias;
-    bool mlp_bias;
-    bool qk_norm;
-    uint32_t windows[MAX_LAYERS];             /* each layer's sliding window, or 0 */
-    float rope_frequencies[MAX_HEAD_DIM / 2]; /* as in struct device_config */
-    float rope_scale;
-    struct quantization quantization;
+/* A layer is a mixer, which looks at earlier tokens, and then an MLP. Each is a block. */
+enum block {
+    BLOCK_OUTER, /* what lies before and after the layers */
+    BLOCK_ATTENTION,
+    BLOCK_DENSE_MLP,
+    BLOCK_EXPERTS,
+};
+
+struct layer {
+    enum block mixer;
+    enum block mlp;
+    uint32_t window; /* the sliding window, or 0 */
 };
 
 enum module_kind {
@@ -57,6 +58,59 @@ enum module_kind {
     MODULE_NORM,
 };
 
+/* What the shards divide among them. */
+enum shard_cut {
+    CUT_NOTHING,
+    CUT_OUTPUTS,
+    CUT_INPUTS, /* they then add up their results */
+};
+
+/* A row of the module table. It stands for one module in each layer that has its block, or for one
+ * in each expert there. In its paths, the first # is the layer's number and the second the
+ * expert's. */
+struct module_spec {
+    enum module_kind kind;
+    enum block block;
+    uint32_t site; /* where the kernels look for it: an enum site, or an outer module's index */
+    bool per_expert;
+    char path[MODULE_PATH_BYTES];
+    uint32_t inputs;
+    uint32_t outputs;
+    bool has_bias;
+    bool stacked;
+
+    /* Empty, or the parameter in which transformers keeps the weight, where that is no linear
+     * layer. A checkpoint may hold it in place of the module, and PEFT's target_parameters names
+     * it. It is [source_rows, inputs] with the module from first_row on, and one such for each
+     * expert. */
+    char source[MODULE_PATH_BYTES];
+    uint32_t source_rows;
+    uint32_t first_row;
+
+    enum shard_cut cut;
+    uint32_t cut_head;   /* the width of a head if cuts fall between heads, or 0 */
+    bool quantizable;    /* by --quantize; a quantized checkpoint decides for itself */
+    bool default_target; /* PEFT adapts it when target_modules is unset */
+};
+
+#define MAX_SPECS 32 /* one for each bit in struct quantization */
+
+struct model_config {
+    char family[16]; /* config.json's model_type */
+    struct model_shape shape;
+    enum dtype stored_dtype; /* holds every weight of the checkpoint exactly */
+    uint32_t max_positions;  /* the context it supports, position scaling included */
+    float norm_epsilon;
+    bool tied_head;
+    struct layer layers[MAX_LAYERS];
+    struct module_spec specs[MAX_SPECS];
+    uint32_t spec_count;
+    float rope_frequencies[MAX_HEAD_DIM / 2]; /* as in struct device_config */
+    float rope_scale;
+    struct quantization quantization;
+};
+
+/* One module. Modules are numbered as kernels/layout.h says. */
 struct module_info {
     enum module_kind kind;
     char path[MODULE_PATH_BYTES]; /* as transformers names it: "model.layers.3.self_attn.q_proj" */
@@ -65,12 +119,18 @@ struct module_info {
     bool has_bias;
     bool stacked; /* its matrix lies under the one before it, as k and v do under q */
     bool quantized;
-    uint32_t layer; /* these two from MODULE_FIRST_LAYER on */
-    enum site site;
+    uint32_t layer;
+    uint32_t expert;
+    uint32_t spec; /* its row of the table; for an absent module, a row of zeros */
 };
 
 /* For a module below module_count(). */
 struct module_info model_module(const struct model_config *model, uint32_t module);
 
-/* The outputs of a module and of those stacked under it. */
-uint32_t model_stacked_outputs(const struct model_config *model, uint32_t module);
+/* Whether the model has a spec's module in that layer and expert, and if so its number. */
+bool model_find_module(const struct model_config *model, const struct module_spec *spec,
+                       uint32_t layer, uint32_t expert, uint32_t *module);
+
+/* Writes a spec's path or source with a module's numbers. */
+void model_spell_path(const char *pattern, const struct module_info *info,
+                      char out[MODULE_PATH_BYTES]);

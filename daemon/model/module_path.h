@@ -9,3 +9,14 @@
 /* Finds the module whose path, followed by a dot, starts `name`. Returns what follows the dot, or
  * NULL when the model has no such module. */
 const char *module_path_find(const struct model_config *model, const char *name, uint32_t *module);
+
+/* Finds the first of the modules whose source is `name`. */
+bool module_source_find(const struct model_config *model, const char *name, uint32_t *module);
+
+/* Moves on to the next module with the same source. False after the last. */
+bool module_source_next(const struct model_config *model, uint32_t *module);
+
+/* Finds the sources whose names are `holder`, a dot and one more step. Returns how many there are,
+ * with the first module of each in the table's order. */
+uint32_t module_sources_in(const struct model_config *model, const char *holder,
+                           uint32_t modules[MAX_SPECS]);

@@ -49,12 +49,12 @@ struct module_part shard_module(const struct model_config *model, struct shard s
     struct module_part part = {{0, info.inputs}, {0, info.outputs}, .takes_bias = true};
     if (info.quantized)
         part.coding = model->quantization.coding;
-    if (shard.count == 1 || module < MODULE_FIRST_LAYER || info.kind != MODULE_LINEAR ||
-        info.site == SITE_ROUTER)
+    const struct module_spec *spec = &model->specs[info.spec];
+    if (shard.count == 1 || spec->cut == CUT_NOTHING)
         return part;
 
-    uint32_t unit = info.site <= SITE_O ? model->shape.head_dim : 1;
-    if (info.site != SITE_O && info.site != SITE_DOWN) {
+    uint32_t unit = MAX(spec->cut_head, 1);
+    if (spec->cut == CUT_OUTPUTS) {
         part.outputs = slice_range(part.outputs, unit, shard);
         return part;
     }
@@ -63,7 +63,7 @@ struct module_part shard_module(const struct model_config *model, struct shard s
 
     /* Act-order scatters a head's columns over all groups, unevenly, so a shard's are no longer
      * runs that share a scale. An MLP escapes this by taking its channels in down's order. */
-    bool scattered = part.coding.permuted && info.site == SITE_O;
+    bool scattered = part.coding.permuted && spec->cut_head;
     part.coding = scattered ? (struct coding){0} : cut_coding(part.coding, part.inputs.count);
     return part;
 }

@@ -170,10 +170,10 @@ static void load_layer(struct loader *loader, uint32_t index, struct layer_weigh
     layer->qkv = load_projection(loader, module_at(index, SITE_Q));
     layer->q_norm = load_norm(loader, module_at(index, SITE_Q_NORM));
     layer->k_norm = load_norm(loader, module_at(index, SITE_K_NORM));
-    layer->window = loader->model->windows[index];
+    layer->window = loader->model->layers[index].window;
     layer->o = load_projection(loader, module_at(index, SITE_O));
     layer->mlp_norm = load_norm(loader, module_at(index, SITE_MLP_NORM));
-    if (loader->model->shape.experts) {
+    if (loader->model->layers[index].mlp == BLOCK_EXPERTS) {
         layer->mixture = load_mixture(loader, index);
         return;
     }

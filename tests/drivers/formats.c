@@ -51,11 +51,13 @@ static json_t *describe_model(const struct model_config *model)
                                                        info.inputs, "outputs", info.outputs, "bias",
                                                        info.has_bias));
     }
+    json_t *windows = json_array();
+    for (uint32_t i = 0; i < model->shape.layers; i++)
+        json_array_append_new(windows, json_integer(model->layers[i].window));
     return json_pack("{so so so sf sf sb si ss}", "modules", modules, "frequencies", frequencies,
-                     "windows", integers(model->windows, model->shape.layers), "rope_scale",
-                     model->rope_scale, "epsilon", model->norm_epsilon, "tied", model->tied_head,
-                     "max_positions", model->max_positions, "dtype",
-                     dtype_name(model->stored_dtype));
+                     "windows", windows, "rope_scale", model->rope_scale, "epsilon",
+                     model->norm_epsilon, "tied", model->tied_head, "max_positions",
+                     model->max_positions, "dtype", dtype_name(model->stored_dtype));
 }
 
 static bool describe_generation(const struct model_config *model, json_t *reply, struct error *err)

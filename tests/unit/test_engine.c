@@ -10,6 +10,7 @@
 #include "base/size.h"
 #include "engine/engine.h"
 #include "engine/planning/memory_plan.h"
+#include "model/families/blocks.h"
 
 #define CONTEXT 256
 #define PAGE_TOKENS 16
@@ -28,7 +29,7 @@ struct client {
 
 static int set_up(void **state)
 {
-    static const struct model_config model = {
+    struct model_config model = {
         .family = "llama",
         .shape = {.layers = 2,
                   .hidden = 64,
@@ -41,6 +42,9 @@ static int set_up(void **state)
         .norm_epsilon = 1e-5F,
         .rope_scale = 1,
     };
+    describe_outer(&model);
+    describe_attention(&model, (struct attention_options){0});
+    describe_dense_mlp(&model, false);
     static const struct plan_settings settings = {.dtype = SETTING_F32,
                                                   .threads = 1,
                                                   .pool_bytes = MIB,

@@ -1,47 +1,29 @@
 #include "formats/peft/experts.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "base/text/cstring.h"
+#include "model/module_path.h"
 
-bool peft_parameter_path(const struct model_config *model, const struct module_info *info,
-                         char path[MODULE_PATH_BYTES])
-{
-    static const char *const names[SITE_ROUTER + 1] = {
-        [SITE_GATE] = "experts.gate_up_proj",
-        [SITE_UP] = "experts.gate_up_proj",
-        [SITE_DOWN] = "experts.down_proj",
-        [SITE_ROUTER] = "gate.weight",
-    };
-    if (!model->shape.experts || info->kind != MODULE_LINEAR || !names[info->site])
-        return false;
-    snprintf(path, MODULE_PATH_BYTES, "model.layers.%u.mlp.%s", info->layer, names[info->site]);
-    return true;
-}
-
+/* PEFT names a factor for the module that holds the parameter, which may hold others too. */
 struct fused_name {
-    uint32_t layer;
-    bool of_router;
     enum peft_part part;
+    uint32_t sources[MAX_SPECS]; /* the first module of each parameter there */
+    uint32_t source_count;
 };
 
 static bool parse_name(const struct model_config *model, const char *name, struct fused_name *out)
 {
-    const char *number = text_after(name, "model.layers.");
-    if (!model->shape.experts || !number)
+    bool is_a = text_ends_with(name, ".lora_A.weight");
+    if (!is_a && !text_ends_with(name, ".lora_B.weight"))
         return false;
-    char *rest = NULL;
-    unsigned long layer = strtoul(number, &rest, 10);
-    const char *of_router = text_after(rest, ".mlp.gate.");
-    const char *factor = of_router ? of_router : text_after(rest, ".mlp.experts.");
-    if (rest == number || layer >= model->shape.layers || !factor)
-        return false;
-    bool is_a = strcmp(factor, "lora_A.weight") == 0;
-    *out = (struct fused_name){layer, of_router != NULL, is_a ? PART_A : PART_B};
-    return is_a || strcmp(factor, "lora_B.weight") == 0;
+    char *holder = xmemdup(name, strlen(name) - strlen(".lora_A.weight"));
+    out->part = is_a ? PART_A : PART_B;
+    out->source_count = module_sources_in(model, holder, out->sources);
+    free(holder);
+    return out->source_count > 0;
 }
 
 bool peft_is_fused(const struct model_config *model, const char *name)
@@ -50,47 +32,53 @@ bool peft_is_fused(const struct model_config *model, const char *name)
     return parse_name(model, name, &unused);
 }
 
-/* A matrix of the tensor's type and name, for the caller to give its data. */
-static struct tensor *new_part(struct tensor_file *file, const struct tensor *whole, uint64_t rows,
-                               uint64_t columns)
+/* PEFT wraps the holder once for each adapted parameter, and each wrapper has the earlier one as
+ * its base layer. */
+static uint32_t choose_source(const struct fused_name *fused, const char *stored_name,
+                              const struct peft_selection *selections)
 {
-    struct tensor *part = tensor_file_adopt(file, xmemdup(whole, sizeof *whole));
-    part->shape[0] = rows;
-    part->shape[1] = columns;
-    part->count = rows * columns;
-    part->size_bytes = part->count * dtype_bytes(part->dtype);
-    return part;
+    const char *inner = strstr(stored_name, ".base_layer.");
+    for (uint32_t i = fused->source_count - 1; i > 0; i--) {
+        if (!selections[fused->sources[i]].fused)
+            continue;
+        if (!inner)
+            return fused->sources[i];
+        inner = strstr(inner + 1, ".base_layer.");
+    }
+    return fused->sources[0];
+}
+
+static const struct tensor *keep(struct tensor_file *file, struct tensor part)
+{
+    return tensor_file_adopt(file, xmemdup(&part, sizeof part));
 }
 
 /* A is [experts][rank][inputs]. */
 static const struct tensor *cut_a(struct tensor_file *file, const struct tensor *a,
                                   uint32_t experts, uint32_t expert)
 {
-    struct tensor *part = new_part(file, a, a->shape[0] / experts, a->shape[1]);
-    part->data = tensor_at(a, expert * part->count);
-    return part;
+    uint64_t rank = a->shape[0] / experts, inputs = a->shape[1];
+    return keep(file, tensor_matrix(a, tensor_at(a, expert * rank * inputs), rank, inputs));
 }
 
-/* B is [outputs][rank][experts], with the gate's outputs before the up projection's. */
+/* B is [the source's rows][rank][experts]. */
 static const struct tensor *cut_b(struct tensor_file *file, const struct tensor *b,
-                                  uint32_t experts, uint32_t expert, const struct module_info *info)
+                                  uint32_t experts, uint32_t expert, const struct module_spec *spec)
 {
-    struct tensor *part = new_part(file, b, info->outputs, b->shape[1] / experts);
-    char *values = tensor_file_adopt(file, xmalloc(part->size_bytes + 1));
-    uint64_t first = info->stacked ? part->count : 0, item_bytes = dtype_bytes(b->dtype);
-    for (uint64_t i = 0; i < part->count; i++)
+    uint64_t rank = b->shape[1] / experts, item_bytes = dtype_bytes(b->dtype);
+    uint64_t first = spec->first_row * rank, count = spec->outputs * rank;
+    char *values = tensor_file_adopt(file, xmalloc(count * item_bytes));
+    for (uint64_t i = 0; i < count; i++)
         memcpy(values + i * item_bytes, tensor_at(b, (first + i) * experts + expert), item_bytes);
-    part->data = values;
-    return part;
+    return keep(file, tensor_matrix(b, values, spec->outputs, rank));
 }
 
-static bool check_stack(const struct tensor *tensor, enum peft_part part,
-                        const struct model_config *model, uint32_t module, struct error *err)
+static bool check_stack(const struct tensor *tensor, enum peft_part part, uint32_t experts,
+                        const struct module_spec *spec, struct error *err)
 {
-    uint64_t ranks = round_up(tensor->shape[part == PART_B], model->shape.experts);
-    bool fits = part == PART_A
-                    ? tensor_expect(tensor, ranks, model_module(model, module).inputs, err)
-                    : tensor_expect(tensor, model_stacked_outputs(model, module), ranks, err);
+    uint64_t ranks = round_up(tensor->shape[part == PART_B], experts);
+    bool fits = part == PART_A ? tensor_expect(tensor, ranks, spec->inputs, err)
+                               : tensor_expect(tensor, spec->source_rows, ranks, err);
     return (fits &&
             (tensor->count || fail(err, ERR_INVALID, "tensor %s is empty", tensor->name))) ||
            fail_context(err, "it was trained on another base, or saved by PEFT 0.18 or older, "
@@ -101,28 +89,23 @@ bool peft_split_fused(struct tensor_file *file, const struct tensor *tensor, con
                       const struct model_config *model, const struct peft_selection *selections,
                       struct peft_parts *out, struct error *err)
 {
-    const struct model_shape *shape = &model->shape;
     struct fused_name fused = {0};
     parse_name(model, name, &fused);
-    if (fused.of_router)
-        return peft_set_part(&out[router_module(shape, fused.layer)], fused.part, tensor, err);
-
-    /* With both stacks adapted, down_proj's wrapper holds gate_up_proj's as its base layer. */
-    bool is_down = selections[expert_module(shape, fused.layer, 0, SITE_DOWN)].fused &&
-                   !strstr(tensor->name, ".experts.base_layer.");
-    enum site first = is_down ? SITE_DOWN : SITE_GATE, last = is_down ? SITE_DOWN : SITE_UP;
-    if (!check_stack(tensor, fused.part, model, expert_module(shape, fused.layer, 0, first), err))
+    uint32_t module = choose_source(&fused, tensor->name, selections);
+    uint32_t experts = model->shape.experts;
+    const struct module_spec *first = &model->specs[selections[module].info.spec];
+    if (!first->per_expert)
+        return peft_set_part(&out[module], fused.part, tensor, err);
+    if (!check_stack(tensor, fused.part, experts, first, err))
         return false;
-    for (uint32_t expert = 0; expert < shape->experts; expert++) {
-        for (enum site site = first; site <= last; site++) {
-            uint32_t module = expert_module(shape, fused.layer, expert, site);
-            const struct tensor *part =
-                fused.part == PART_A
-                    ? cut_a(file, tensor, shape->experts, expert)
-                    : cut_b(file, tensor, shape->experts, expert, &selections[module].info);
-            if (!peft_set_part(&out[module], fused.part, part, err))
-                return false;
-        }
-    }
+    do {
+        const struct module_info *info = &selections[module].info;
+        const struct tensor *part =
+            fused.part == PART_A
+                ? cut_a(file, tensor, experts, info->expert)
+                : cut_b(file, tensor, experts, info->expert, &model->specs[info->spec]);
+        if (!peft_set_part(&out[module], fused.part, part, err))
+            return false;
+    } while (module_source_next(model, &module));
     return true;
 }

@@ -1,16 +1,12 @@
 /* experts.h - LoRA on a mixture's fused parameters, as PEFT saves it under transformers 5.
  *
- * There, a layer's experts are two stacks, mlp.experts.gate_up_proj and mlp.experts.down_proj, and
- * each stack has one pair of factors. These are cut into a pair for each expert's module.
+ * There, a parameter holds a projection or two of all a layer's experts, and has one pair of
+ * factors. These are cut into a pair for each module that has the parameter as its source.
  */
 #pragma once
 
 #include "formats/peft/parts.h"
 #include "formats/peft/select.h"
-
-/* The path that target_parameters knows a router's or an expert's module by. False for others. */
-bool peft_parameter_path(const struct model_config *model, const struct module_info *info,
-                         char path[MODULE_PATH_BYTES]);
 
 /* Whether a tensor's name, without wrappers, is that of a factor of a parameter of this model. */
 bool peft_is_fused(const struct model_config *model, const char *name);

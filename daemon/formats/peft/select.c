@@ -6,7 +6,6 @@
 
 #include "base/memory.h"
 #include "base/text/cstring.h"
-#include "formats/peft/experts.h"
 #include "formats/peft/python_regex.h"
 #include "model/config/config.h"
 
@@ -24,6 +23,11 @@ struct selector {
     bool *marks;        /* for each module, whether the rule at hand matches it */
     int64_t steps_left; /* for all regular expressions */
 };
+
+static const struct module_spec *spec_of(const struct selector *selector, uint32_t module)
+{
+    return &selector->model->specs[selector->modules[module].info.spec];
+}
 
 static void clear_marks(struct selector *selector)
 {
@@ -112,8 +116,8 @@ static bool mark_regex_or_names(struct selector *selector, const json_t *value, 
 static bool select_targets(struct selector *selector, const json_t *value, struct error *err)
 {
     if (!value) {
-        mark_name(selector, "q_proj");
-        mark_name(selector, "v_proj");
+        for (uint32_t i = 0; i < selector->count; i++)
+            selector->marks[i] = spec_of(selector, i)->default_target;
     } else if (json_is_string(value) && strcasecmp(json_string_value(value), "all-linear") == 0) {
         for (uint32_t i = MODULE_FIRST_LAYER; i < selector->count; i++)
             selector->marks[i] = selector->modules[i].info.kind == MODULE_LINEAR;
@@ -138,8 +142,11 @@ static bool is_targeted_by_full_path(const struct selector *selector, uint32_t m
 static bool mark_numbered(struct selector *selector, struct error *err)
 {
     const json_t *patterns = json_field(selector->config->root, "layers_pattern");
-    if (json_string_length(patterns) + json_array_size(patterns) == 0)
-        return mark_regex(selector, "", "model\\.layers\\..*", "", err);
+    if (json_string_length(patterns) + json_array_size(patterns) == 0) {
+        for (uint32_t i = MODULE_FIRST_LAYER; i < selector->count; i++)
+            selector->marks[i] = true;
+        return true;
+    }
     bool ok = check_strings(patterns, err);
     for (size_t i = 0; ok && string_at(patterns, i); i++)
         ok = mark_regex(selector, "(?:^|.*?\\.)", string_at(patterns, i), "\\.\\d+\\..*", err);
@@ -185,7 +192,8 @@ static bool select_saved(struct selector *selector, const json_t *value, struct 
     return ok;
 }
 
-/* PEFT tries a regular expression on the bare names here, not on the paths. */
+/* PEFT has these two names for every family, and tries a regular expression on them, not on the
+ * paths. */
 static bool targets_an_embedding(struct selector *selector, bool *found, struct error *err)
 {
     const json_t *targets = json_field(selector->config->root, "target_modules");
@@ -235,12 +243,14 @@ static bool select_parameters(struct selector *selector, const json_t *value, st
 {
     if (!check_strings(value, err))
         return false;
+    for (uint32_t i = 0; value && i < selector->count; i++)
+        model_spell_path(spec_of(selector, i)->source, &selector->modules[i].info,
+                         selector->modules[i].parameter);
     for (size_t n = 0; string_at(value, n); n++) {
         bool found = false;
         for (uint32_t i = MODULE_FIRST_LAYER; i < selector->count; i++) {
             struct peft_selection *module = &selector->modules[i];
-            if (peft_parameter_path(selector->model, &module->info, module->parameter) &&
-                path_ends_in(module->parameter, string_at(value, n)))
+            if (*module->parameter && path_ends_in(module->parameter, string_at(value, n)))
                 found = module->targeted = module->fused = true;
         }
         if (!found)
@@ -337,7 +347,8 @@ static bool set_tokens(struct selector *selector, const char *name, const json_t
 static bool select_tokens(struct selector *selector, const json_t *value, struct error *err)
 {
     if (!json_is_object(value))
-        return !value || set_tokens(selector, "embed_tokens", value, err);
+        return !value ||
+               set_tokens(selector, selector->modules[MODULE_EMBEDDING].info.path, value, err);
     const char *name = NULL;
     const json_t *tokens = NULL;
     json_object_foreach ((json_t *)value, name, tokens) {

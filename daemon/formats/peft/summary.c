@@ -29,9 +29,11 @@ static bool list_target(const struct peft_adapter *adapter, uint32_t module, str
 
 static void list_site(const struct peft_adapter *adapter, enum site site, struct buffer *list)
 {
-    for (uint32_t module = MODULE_FIRST_LAYER; module < adapter->module_count; module++)
-        if (adapter->selections[module].info.site == site && list_target(adapter, module, list))
+    for (uint32_t module = MODULE_FIRST_LAYER; module < adapter->module_count; module++) {
+        uint32_t spec = adapter->selections[module].info.spec;
+        if (adapter->model->specs[spec].site == site && list_target(adapter, module, list))
             return;
+    }
 }
 
 static char *list_targets(const struct peft_adapter *adapter)

@@ -107,6 +107,18 @@ static void widen_bf16(const char *from, size_t runs, float *out)
 }
 
 /* DoRA's norms read a whole base model through this, and most bases are bf16. */
+struct tensor tensor_matrix(const struct tensor *like, const void *data, uint64_t rows,
+                            uint64_t columns)
+{
+    return (struct tensor){.name = like->name,
+                           .data = data,
+                           .dtype = like->dtype,
+                           .dimensions = 2,
+                           .shape = {rows, columns},
+                           .count = rows * columns,
+                           .size_bytes = rows * columns * dtype_bytes(like->dtype)};
+}
+
 void tensor_read(const struct tensor *tensor, uint64_t first, size_t count, float *out)
 {
     size_t runs = tensor->dtype == DTYPE_BF16 ? count / WIDEN_RUN : 0, done = runs * WIDEN_RUN;

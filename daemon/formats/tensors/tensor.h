@@ -57,6 +57,10 @@ static inline const void *tensor_at(const struct tensor *tensor, uint64_t index)
     return (const char *)tensor->data + index * dtype_bytes(tensor->dtype);
 }
 
+/* A matrix with the name and the floating-point type of `like`, over other values. */
+struct tensor tensor_matrix(const struct tensor *like, const void *data, uint64_t rows,
+                            uint64_t columns);
+
 /* Reads `count` elements, from index `first`, as floats. */
 void tensor_read(const struct tensor *tensor, uint64_t first, size_t count, float *out);
 

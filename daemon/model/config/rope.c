@@ -9,9 +9,6 @@
 #include "base/size.h"
 #include "model/config/config.h"
 
-#define DEFAULT_THETA 10000
-#define MIXTRAL_THETA 1000000
-
 struct rope {
     const json_t *parameters;
     double theta;
@@ -167,14 +164,14 @@ static bool find_parameters(const json_t *config, const json_t **out, struct err
     return true;
 }
 
-bool rope_read(const json_t *config, const json_t *override, struct model_config *model,
-               struct error *err)
+bool rope_read(const json_t *config, const json_t *override, double default_theta,
+               struct model_config *model, struct error *err)
 {
     const json_t *stored = NULL;
     if (!find_parameters(config, &stored, err))
         return false;
     struct rope rope = {.parameters = override ? override : stored,
-                        .theta = model->shape.experts ? MIXTRAL_THETA : DEFAULT_THETA,
+                        .theta = default_theta,
                         .original_positions = model->max_positions,
                         .head_dim = model->shape.head_dim};
     const char *kind = NULL;

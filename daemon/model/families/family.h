@@ -1,0 +1,27 @@
+/* family.h - the families of models, by config.json's model_type. Each has a file in this folder.
+ */
+#pragma once
+
+#include "base/json/json.h"
+#include "model/model.h"
+
+struct family {
+    const char *name;
+
+    /* transformers' defaults for the keys that every family has. */
+    uint32_t kv_heads; /* 0: as many as there are heads */
+    uint32_t head_dim; /* 0: hidden / heads */
+    uint32_t max_positions;
+    double norm_epsilon;
+    double rope_theta;
+
+    /* Reads the family's own keys, and fills in the layers and the module table. The shape is set,
+     * but for the MLP's part of it. What the kernels can't run exactly is refused by its key. */
+    bool (*describe)(const json_t *config, struct model_config *model, struct error *err);
+};
+
+extern const struct family llama_family, mistral_family, ministral_family, mixtral_family,
+    qwen2_family, qwen3_family;
+
+/* NULL, with a refusal that lists the families, if there is no such one. */
+const struct family *family_find(const char *name, struct error *err);
