@@ -21,7 +21,8 @@ struct table_slot {
 
 static uint32_t hash_of(const void *key, size_t key_bytes)
 {
-    /* Where the kernel put this process's random bytes is itself random. */
+    /* The seed is the address of the process's AT_RANDOM bytes, which address-space randomization
+     * makes different in each process. */
     return (uint32_t)XXH3_64bits_withSeed(key, key_bytes, getauxval(AT_RANDOM));
 }
 

@@ -232,7 +232,8 @@ static bool fetch_current(struct fetch *fetch, bool hurried, bool *listed, struc
     return *listed && choose(fetch, &fetch->current, fill_snapshot, err);
 }
 
-/* A refusal is an answer, and the cache must not override it. */
+/* Only a hub that can't be reached lets us fall back on the cache. If the hub refuses access, the
+ * cache must not override that. */
 static bool is_unreachable(const struct error *err)
 {
     return err->code == ERR_NETWORK || err->code == ERR_TIMEOUT || err->code == ERR_OVERLOADED ||
@@ -269,7 +270,8 @@ static const struct choice *obtain(struct fetch *fetch, struct error *err)
         return &fetch->current;
     }
 
-    /* What the hub refuses an anonymous caller says nothing about the token's owner. */
+    /* After the hub rejected our token we went on anonymously. If that is refused too, the rejected
+     * token is the error to report. */
     bool lacks_token =
         client->rejection.code && (err->code == ERR_UNAUTHORIZED || err->code == ERR_FORBIDDEN);
     if (lacks_token)

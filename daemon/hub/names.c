@@ -39,7 +39,8 @@ bool hub_is_inner_path(const char *path)
     }
 }
 
-/* The hub's rule. Without "--", each repository has a cache folder of its own. */
+/* The hub's rule for names. It forbids "--", which the cache uses as a separator, so no two
+ * repositories share a cache folder. */
 static bool is_name(const char *name)
 {
     size_t length = strlen(name);

@@ -1,4 +1,5 @@
-/* What fits an operand is read off the command's usage, such as "NAME [PROMPT...]". */
+/* The candidates for an operand follow from its placeholder in the command's usage, such as "NAME
+ * [PROMPT...]". */
 #include "tui/cli/complete.h"
 
 #include <stdlib.h>
@@ -9,7 +10,7 @@
 #include "tui/client/reply.h"
 #include "tui/commands/runners.h"
 
-/* The user's shell stands still for this long if the daemon does. */
+/* Completion blocks the user's shell, so it gives up on a silent daemon after this long. */
 #define TIMEOUT_MS 2000
 
 /* ---- What the daemon knows */
@@ -75,7 +76,8 @@ static void offer_known(struct completion at, const struct invocation *invocatio
 
 /* ---- What the tables know */
 
-/* That of the next operand, or an empty one. The caller frees it. */
+/* The usage's placeholder for the next operand, or "" if the command takes no more. The caller
+ * frees it. */
 static char *next_placeholder(const struct invocation *invocation)
 {
     const struct command *command = invocation->command;
@@ -135,7 +137,8 @@ void complete_command_line(char **words, size_t count)
         return;
     }
 
-    /* An unfinished line is a usage error, but says which command and which daemon. */
+    /* Parsing fails on an unfinished line, but still tells us the command and the daemon's
+     * address. */
     struct invocation invocation;
     struct error ignored;
     invocation_parse(words, &invocation, &ignored);

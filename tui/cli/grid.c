@@ -13,7 +13,8 @@
 #include "tui/client/reply.h"
 
 #define COLUMN_GAP 2
-#define NARROWEST_WRAP 24 /* With less room beside its row, a text goes below it. */
+/* If the last column would be narrower than this, its text goes below the row instead. */
+#define NARROWEST_WRAP 24
 #define BELOW_INDENT 5
 
 struct grid grid_start(const char *headings)

@@ -26,7 +26,7 @@ struct client {
 
 /* ---- Life */
 
-/* A daemon that was killed leaves its socket behind, so being there is not enough. */
+/* A daemon that was killed leaves its socket file behind, so this connects to find out. */
 static bool is_listening(const char *path)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};

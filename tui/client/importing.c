@@ -13,7 +13,7 @@
 #include "tui/cli/output.h"
 #include "tui/client/reply.h"
 
-/* All that either side holds of a file at once. */
+/* A file is uploaded in pieces of this size, which bounds the memory on both sides. */
 #define PIECE_BYTES (4 * MIB)
 #define POLL_S 0.2
 #define TEMPLATE_FOLDER "additional_chat_templates"
@@ -59,7 +59,7 @@ static char *find_folder(const char *source, struct error *err)
     return folder;
 }
 
-/* The daemon chooses among these, so what it has no use for never leaves this machine. */
+/* Lists the files to offer. The daemon asks for those that it needs, and only they are uploaded. */
 static bool list_files(const char *folder, const char *prefix, json_t *names, struct error *err)
 {
     DIR *stream = opendir(folder);

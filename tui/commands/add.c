@@ -34,7 +34,8 @@ static void print_added(const json_t *result)
     print_warnings(result);
 }
 
-/* Success has to mean that the name answers with what was given, unless nobody asked for that. */
+/* Fails unless the name now serves what was added. With --no-promote, or after a repair of stored
+ * files, the version need not be live. */
 static bool conclude_add(const struct invocation *invocation, json_t *result, struct error *err)
 {
     if (!result || invocation->options[OPTION_NO_PROMOTE] || true_at(result, "live") ||
@@ -86,7 +87,8 @@ static bool ends_in_weight(const char *text)
 
 bool run_merge(struct invocation *invocation, struct error *err)
 {
-    /* As a name, it would take the requests that mean a weighted adapter. */
+    /* The user probably left out the new name. A name such as "sql:0.7" would also capture the
+     * requests that mean that mix. */
     if (ends_in_weight(operand(invocation, 0)))
         return fail_usage(invocation, err, "'%s' looks like a term; the new name comes first",
                           operand(invocation, 0));
@@ -138,7 +140,8 @@ static bool promote_newest(struct batch *batch, const struct finding *last, json
     return true;
 }
 
-/* `count` findings with one name. False only when it is no use going on. */
+/* Adds `count` findings that have the same name. Returns false only if the whole batch has to
+ * stop. */
 static bool add_versions(struct batch *batch, const struct finding *findings, size_t count,
                          struct error *err)
 {

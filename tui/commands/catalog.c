@@ -39,7 +39,7 @@ static void print_adapters(const json_t *adapters)
     grid_finish(&grid);
 }
 
-/* For another program, the rows need not be parsed here. */
+/* For --json into a pipe or a file, the daemon's rows are printed without being parsed here. */
 static bool pass_rows_on(struct client *client, json_t *query, struct error *err)
 {
     struct buffer rows = {0};
@@ -53,7 +53,8 @@ static bool pass_rows_on(struct client *client, json_t *query, struct error *err
 
 #define TABLE_FIELDS "name,version,rank,bytes,tier,copies,state,requests,last_read_ms,last_swap_ms"
 
-/* Only what is shown is asked for: a large catalog's time goes into writing and reading JSON. */
+/* Asks only for the fields that it shows, because listing a large catalog spends its time on
+ * writing and reading JSON. */
 bool run_ls(struct invocation *invocation, struct error *err)
 {
     bool as_json = invocation->options[OPTION_JSON];

@@ -17,7 +17,8 @@ struct conversation {
     struct error error;
 };
 
-/* A model's output is no more to be trusted with the terminal than a name is. */
+/* Escapes control characters, since a model's output could otherwise send commands to the
+ * terminal. */
 static void print_text(const char *text, size_t length)
 {
     struct buffer shown = {0};
@@ -143,7 +144,8 @@ bool run_chat(struct invocation *invocation, struct error *err)
         add_message(&conversation, "system",
                     json_text(json_string_value(invocation->options[OPTION_SYSTEM])));
 
-    /* Before anyone types: this route refuses an unknown name just as a request would. */
+    /* Checks the name before the user types anything. /detokenize refuses an unknown name just as a
+     * chat would, and generates nothing. */
     json_t *known = prompt ? json_null()
                            : client_post(invocation->client, "/detokenize",
                                          json_pack("{s:o, s:[]}", "model",

@@ -201,7 +201,8 @@ static void print_events(const json_t *events)
         char when[32];
         strftime(when, sizeof when, "%F %T", &local);
         const char *subject = text_at(event, "subject"), *message = text_at(event, "message");
-        bool named = json_field(event, "digest"); /* The other messages name their subject. */
+        /* An event without a digest already names its subject in its message. */
+        bool named = json_field(event, "digest");
         print_line("%s  %-7s  %s%s%s", when, text_at(event, "kind"), named ? subject : "",
                    named ? ": " : "", message);
     }

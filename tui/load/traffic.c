@@ -19,7 +19,8 @@
 #define LONGEST_WAIT_US 100000 /* bounds the delay of Ctrl-C */
 #define PROGRESS_EVERY_US 500000
 
-/* Without it, a fixed concurrency would ask a daemon that refuses as fast as it can. */
+/* The pause after a failed request. Without it, a fixed concurrency would flood a daemon that is
+ * refusing requests. */
 #define REST_AFTER_FAILURE_US 100000
 
 struct slot {

@@ -212,7 +212,7 @@ size_t workload_name(const struct workload *workload, uint64_t request)
     return low;
 }
 
-/* Exponential pauses are those between users who don't know of each other. */
+/* The pauses are exponentially distributed, so requests arrive as a Poisson process. */
 int64_t workload_pause_us(const struct workload *workload, uint64_t request)
 {
     return llround(-log1p(-draw_share(workload, request, DRAW_PAUSE)) / workload->rate * 1e6);

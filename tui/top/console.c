@@ -117,7 +117,8 @@ void console_refuse(struct console *console, const char *title, const char *mess
 void console_take_rows(struct console *console, json_t *rows, long first, long count)
 {
     json_t *lost = list_update(&console->lists[console->view], rows, first, count, console->now_us);
-    if (lost && console->now_us - console->acted_us > SECOND_US) /* Else the outcome says why. */
+    /* Within a second of an action, that action's own notice explains why the row has gone. */
+    if (lost && console->now_us - console->acted_us > SECOND_US)
         console_notify(console, HUE_WAITING, "%s is no longer listed; nothing is selected.",
                        console->view == VIEW_REQUESTS
                            ? short_print("Request %s", request_name(lost).text).text

@@ -1,6 +1,6 @@
 /* console.h - all that the console knows. A frame is a function of this and nothing else.
  *
- * Input (keys.c) and replies (sources.c) change it, and the draw_* files only read it. No part of
+ * Input (keys.c) and replies (sources.c) change it, and the files in draw/ only read it. No part of
  * it does I/O: top.c carries questions and actions to the daemon.
  */
 #pragma once

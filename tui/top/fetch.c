@@ -12,9 +12,10 @@
 #include "tui/top/sources.h"
 
 #define ROUND_US 500000
-#define QUESTION_TIMEOUT_MS 4000 /* with a round, the longest between two tries */
-#define SHORTEST_GAP_US 20000    /* before the same question is asked again */
-#define GATHER_US 15000          /* how long an answer waits for others, to share their frame */
+/* This and ROUND_US together are the longest time between two tries. */
+#define QUESTION_TIMEOUT_MS 4000
+#define SHORTEST_GAP_US 20000 /* before the same question is asked again */
+#define GATHER_US 15000       /* how long an answer waits for others, to share their frame */
 
 struct line {
     struct client *client;

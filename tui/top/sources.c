@@ -189,7 +189,8 @@ json_t *source_question(const struct console *console, enum source source)
 bool source_is_urgent(const struct console *console, enum source source, const json_t *question,
                       const json_t *last_asked)
 {
-    if (source == SOURCE_EVENTS) /* Its cursor moves with each answer. */
+    /* The events' cursor changes with each answer, so a changed question is not urgent. */
+    if (source == SOURCE_EVENTS)
         return !last_asked;
     bool unanswered = source == SOURCE_ADAPTERS && console->lists[console->view].outdated;
     return unanswered || !json_equal(question, last_asked);

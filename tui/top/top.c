@@ -64,7 +64,8 @@ bool run_top(struct invocation *invocation, struct error *err)
     }
     client_set_timeout(invocation->client, FIRST_ANSWER_TIMEOUT_MS);
     json_t *status = client_get(invocation->client, source_path(SOURCE_STATUS), NULL, err);
-    if (!status && err->code != ERR_UNAVAILABLE) /* One that is starting is worth waiting for. */
+    /* The console opens on a daemon that is still starting, and waits for it. */
+    if (!status && err->code != ERR_UNAVAILABLE)
         return false;
 
     /* A reconnection must not find another daemon at the other default socket. */

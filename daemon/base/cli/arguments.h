@@ -22,7 +22,7 @@ struct argument {
 /* What may be taken for an option's value. */
 enum value_rule {
     VALUE_IS_ANYTHING,
-    VALUE_IS_NO_LONG_OPTION, /* nor -h; so it may start with one dash */
+    VALUE_IS_NO_LONG_OPTION, /* anything but "--name" and -h, so it may start with one dash */
     VALUE_IS_NO_OPTION,
 };
 

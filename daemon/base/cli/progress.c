@@ -42,7 +42,8 @@ static void draw_bar(const char *label, double fraction, const char *figures)
     buffer_printf(&line, "] %s  ", figures);
     utf8_append_escaped(&line, label, strlen(label));
 
-    /* A line that wraps cannot be redrawn. No character is wider than its bytes. */
+    /* A line that wraps cannot be redrawn, so it is cut to the terminal's width. Counting bytes is
+     * safe, since no character takes more cells than it has bytes. */
     size_t length = MIN(line.length, terminal_columns() - 1);
     while (!utf8_is_valid(line.data, length))
         length--;

@@ -7,7 +7,7 @@
 
 #define LONGEST_NAME 255
 
-/* Levenshtein's, without regard to case, keeping one row of its table. It gives up
+/* The Levenshtein distance, without regard to case, keeping one row of its table. It gives up
  * at `limit`, which most of a large catalog's names reach within a few letters. */
 static size_t edit_distance(const char *a, const char *b, size_t b_length, size_t limit)
 {

@@ -1,4 +1,4 @@
-/* json.h - jansson, with its refusals dealt with once. */
+/* json.h - wrappers around jansson, which take the input that jansson alone would refuse. */
 #pragma once
 
 #include <jansson.h>

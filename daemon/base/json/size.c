@@ -2,7 +2,8 @@
 
 #define CONTAINER_VALUES 8
 
-/* These are held as objects. A long integer is found by its last 19 digits. */
+/* Whether a wide number is here: Infinity, NaN, or the last 19 digits of a long integer.
+ * json_parse_exact makes an object of each, so they cost more. */
 static bool marks_wide_number(const char *text, size_t length)
 {
     size_t digits = 0;

@@ -8,8 +8,8 @@
 
 static bool is_printable(utf8proc_int32_t character)
 {
-    const utf8proc_int32_t non_joiner = 0x200c,
-                           joiner = 0x200d; /* Some scripts and emoji need them. */
+    /* These two format characters are allowed, because some scripts and emoji need them. */
+    const utf8proc_int32_t non_joiner = 0x200c, joiner = 0x200d;
     utf8proc_category_t category = utf8proc_category(character);
     return category != UTF8PROC_CATEGORY_CC && category != UTF8PROC_CATEGORY_ZL &&
            category != UTF8PROC_CATEGORY_ZP &&

@@ -97,7 +97,8 @@ static void add_stamp(const struct hub_cache *cache, const char *path, const cha
         file_replace(path, stamp, strlen(stamp), &ignored);
 }
 
-/* `trusts_stamp` is for a file that has been in the cache. */
+/* With `trusts_stamp`, a file whose size and time are as recorded at its last check is not read
+ * again. That is only for files that are already in the cache. */
 static bool matches(const struct hub_cache *cache, const struct hub_entry *entry, int fd,
                     bool trusts_stamp)
 {

@@ -18,7 +18,8 @@ enum {
     REDIRECT_LIMIT = 20,
     BACKOFF_DOUBLINGS = 3,
 
-    /* Past these, the user is better told than kept waiting. The hub counts in five minutes. */
+    /* If the hub asks for a longer wait than these, the fetch fails and says so. The hub's rate
+     * limits count in windows of five minutes. */
     LONGEST_WAIT_SECONDS = 900,
     LONGEST_URGENT_WAIT_SECONDS = 60,
 };
@@ -491,7 +492,8 @@ bool hub_client_open(struct hub_client *client, const struct hub_settings *setti
     curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, (long)(512 * KIB));
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, on_body);
     curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, on_header);
-    curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* or giving up waits for a stuck DNS query */
+    /* Without this, abandoning a transfer would wait for a stuck DNS query. */
+    curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L);
     if (*settings->ca_file) {
         curl_easy_setopt(easy, CURLOPT_CAINFO, settings->ca_file);
         curl_easy_setopt(easy, CURLOPT_PROXY_CAINFO, settings->ca_file);

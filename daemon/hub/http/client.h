@@ -22,7 +22,8 @@ struct hub_client {
     CURL *easy;
     CURLM *multi;
 
-    /* The hub's, unless the caller changes them after opening. */
+    /* These start out as suits the hub. A caller that talks to another server changes them after
+     * opening. */
     bool (*explain)(const struct refusal *refusal, struct error *err);
     const char *endpoint_variable, *ca_variable, *timeout_variable;
     bool refuses_redirects;

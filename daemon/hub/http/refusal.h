@@ -26,5 +26,5 @@ bool refusal_quote(const char *words, const char *secret, struct error *err);
 /* The same for a gated repository, however that came to light. */
 bool refusal_gated(bool sent_token, struct error *err);
 
-/* Whether the same request may work later. */
+/* Whether the failure is transient, so that the same request may work later. */
 bool refusal_is_passing(long status);

@@ -17,7 +17,8 @@ enum {
     ROLE_CHAIN_LIMIT = 8,
 };
 
-/* The steps below leave the key without an id when they have nothing to say. */
+/* Each source below leaves the key's id empty if it is not set up, and the next source is then
+ * tried. */
 struct search {
     const struct aws_config *config;
     const struct hub_request *request;
@@ -202,7 +203,7 @@ bool aws_key_get(const struct aws_config *config, const struct hub_request *requ
     if (recall(&profiles, out) > RENEW_AHEAD_MS)
         return true;
     if (!find_key(&(struct search){config, request, out, err})) {
-        /* To S3's callers, "not found" means a missing object. */
+        /* S3's callers read ERR_NOT_FOUND as a missing object, so a missing key must not use it. */
         err->code = err->code == ERR_NOT_FOUND ? ERR_INVALID : err->code;
         if (err->code == ERR_CANCELLED || recall(&profiles, out) <= 0)
             return false;

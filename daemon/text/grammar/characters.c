@@ -179,7 +179,8 @@ const struct rule *any_character_rule(struct rules *rules, enum spelling spellin
         return characters_rule(rules, &all, spelling);
     }
     if (!rules->free_character) {
-        rule_text(rules, "\\u"); /* Other rules share these two bytes, so they come first. */
+        /* Other rules share the bytes of "\u", so they are made first and stay unmarked below. */
+        rule_text(rules, "\\u");
         size_t first = rules->count;
         rules->free_character = free_character_rule(rules);
         for (size_t i = first; i < rules->count; i++)

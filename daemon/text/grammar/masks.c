@@ -101,7 +101,7 @@ static const uint32_t *share_mask(struct atlas *atlas, uint32_t *mask, size_t si
     return mask;
 }
 
-/* Only a state that was too much work to make has no way on. */
+/* A state has no way to go on only if making it took too much work. */
 static bool is_dead_end(const struct state *state)
 {
     static const struct byte_set none;

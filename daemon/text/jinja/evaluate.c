@@ -106,7 +106,8 @@ static bool take_keyword(struct run *run, struct dict *left, struct span name, s
     return true;
 }
 
-/* A parameter of the same name stands in for an extra. */
+/* Whether the macro takes varargs, kwargs or caller. A declared parameter of the same name takes
+ * its place. */
 static bool takes_extra(struct run *run, const struct scope *scope, const struct node *macro,
                         enum macro_extra extra, const char *name)
 {

@@ -9,7 +9,8 @@
 #include "tui/client/reply.h"
 #include "tui/commands/manifest/manifest.h"
 
-/* A frozen machine must not hold up the others. Steps have no limit, since a download is one. */
+/* Bounds the reading of a catalog, so that a frozen machine does not hold up the others. Steps have
+ * no time limit, since one may be a long download. */
 #define SURVEY_TIMEOUT_MS 60000
 
 #define NO_STAGE INT64_MAX
@@ -95,8 +96,9 @@ static void settle_digest(json_t *version, const json_t *held, const struct memb
                                      *commit ? ", which has commit " : "", commit));
 }
 
-/* The commit is not taken over: if this copy is a stray import, the others' must fail on the digest
- * instead of fetching it too. */
+/* Fills in the digests that `wanted` leaves open from this daemon's versions, but not their hub
+ * commits. If this daemon's copy is a stray import, the others must fail on the digest, and not
+ * fetch the same commit. */
 static void settle_from(const struct member *member, json_t *wanted)
 {
     json_t *present = manifest_by_name(member->catalog), *adapter, *version;
@@ -209,7 +211,7 @@ static struct course *hindmost(struct course *courses, size_t count)
     return next_stage(found) == NO_STAGE ? NULL : found;
 }
 
-/* By the fingerprint, or where the file has none by the name. */
+/* Compares the bases by fingerprint, or by the model's name if the file has no fingerprint. */
 static bool check_base(const struct fleet *fleet, const struct member *member, const json_t *wanted,
                        struct error *err)
 {

@@ -8,7 +8,8 @@
 #include "tui/client/reply.h"
 #include "tui/commands/manifest/manifest.h"
 
-/* A number that has been through JSON's fifteen digits. */
+/* Numbers that differ by less than this are equal, since JSON is written with only fifteen
+ * digits. */
 #define SAME_NUMBER 1e-12
 
 /* One name, as it is and as it should be. `present` is NULL for a new one. */
@@ -275,7 +276,7 @@ static void diff_pruning(struct diff *diff, const struct pair *pair)
     }
 }
 
-/* A name to be disabled is so before its version moves, and one to be enabled only after. */
+/* A name is disabled before its live version changes, and enabled only afterwards. */
 static void diff_roles(struct diff *diff, const struct pair *pair)
 {
     const char *name = pair->name;
@@ -317,7 +318,8 @@ static bool needs_one_of(const json_t *merge, const json_t *merges)
     return false;
 }
 
-/* Each comes after the merges among its terms. A circle of them fails for a missing term. */
+/* Orders the merges so that each comes after any merge that is one of its terms. Merges that depend
+ * on each other in a circle fail later, for a missing term. */
 static void diff_merges(struct diff *diff, const json_t *present, const json_t *wanted)
 {
     json_t *left = json_copy(diff->merges);
@@ -367,7 +369,8 @@ static void add_fraction(struct diff *diff, double fraction)
              "/admin/fraction", json_pack("{s:f}", "value", fraction));
 }
 
-/* After a failure the name may be all that is left of one that was renamed or mistyped. */
+/* The removal is skipped if an earlier step has failed. The file may have renamed or mistyped this
+ * name, and then it holds the only copy. */
 static void add_removal(struct diff *diff, const char *name)
 {
     json_t *step =
@@ -375,7 +378,8 @@ static void add_removal(struct diff *diff, const char *name)
     json_object_set_new(step, "unless_failed", json_true());
 }
 
-/* What makes room for pins comes before them, and what takes room away comes after. */
+/* Steps that make room on the device come before the pins, and steps that take room away come after
+ * them. */
 json_t *manifest_steps(const json_t *present, const json_t *wanted, bool prune)
 {
     json_t *have = manifest_by_name(present), *want = manifest_by_name(wanted), *adapter;

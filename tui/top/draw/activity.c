@@ -155,7 +155,8 @@ static void draw_waits(struct canvas *canvas, const struct console *console, str
         sorted[i] = json_array_get(waits, i);
     qsort(sorted, count, sizeof *sorted, most_waiting_first);
     int line = 0;
-    if (area.height > 1 && (int)count < area.height) /* A cause matters more than the heading. */
+    /* The heading is left out if it would take the line of a cause. */
+    if (area.height > 1 && (int)count < area.height)
         pen_wait_cells(pen_at(canvas, area, line++), FAINT, "WAITING FOR", "COUNT", "OLDEST");
     if (!count)
         pen_wait_cells(pen_at(canvas, area, line), FAINT, "nothing waits", "", "");

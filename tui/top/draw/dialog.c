@@ -56,7 +56,7 @@ static int draw_lines(struct canvas *canvas, struct area area, int scroll,
     return height;
 }
 
-/* The brackets are around what Enter does. */
+/* The button that Enter would press is drawn in brackets. */
 static void draw_buttons(struct pen pen, const struct console *console)
 {
     const struct dialog *dialog = &console->dialog;
@@ -79,8 +79,8 @@ static void draw_buttons(struct pen pen, const struct console *console)
     }
 }
 
-/* It covers all of a panel or none, since half of one would read as its own. The list may keep
- * some rows, and only the help covers the memory. */
+/* A dialog covers a panel whole or not at all, since half of a panel would look like part of the
+ * dialog. The list may keep some rows, and only the help covers the memory panel. */
 static int place_top(const struct console *console, const struct layout *layout, int height)
 {
     int top = layout->bottom - height, below_memory = layout->memory.y + layout->memory.height + 1;

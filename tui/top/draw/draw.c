@@ -68,7 +68,8 @@ static void draw_headline(struct canvas *canvas, const struct console *console)
         pen_figure(&pen, "up ", span_text(up_ms).text, "");
 }
 
-/* Its kind stands in for a summary that has no room. The Why panel has all of it. */
+/* Shows the problem's summary, or only its kind if the summary does not fit. The Why panel has the
+ * whole text. */
 static void draw_alert(struct pen *pen, const json_t *problem)
 {
     unsigned style = BOLD | (text_is(problem, "severity", "error") ? HUE_FAILED : HUE_WAITING);

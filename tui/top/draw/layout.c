@@ -30,7 +30,8 @@ static int summary_height(enum view view, int width, int height)
     return height < SHORT_HEIGHT || width < NARROW_WIDTH ? 1 : 4;
 }
 
-/* Of the Why panel, or in Events of the one that has a cause in full where its column is narrow. */
+/* The height of the Why panel. In the Events view, it is that of the panel which shows the selected
+ * cause in full on a narrow terminal. */
 static int explanation_height(enum view view, int width, int height)
 {
     if (view == VIEW_EVENTS)

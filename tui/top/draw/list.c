@@ -175,7 +175,8 @@ void draw_list(struct canvas *canvas, const struct console *console, const struc
 
 /* ---- Why */
 
-/* The first that holds of the daemon's explanation, or of its problem, names the key to press. */
+/* Draws a hint for the key that would help. It takes the first remedy that matches the daemon's
+ * explanation or its problem. */
 static void draw_remedy(struct pen pen, const struct console *console, const json_t *why)
 {
     static const struct {

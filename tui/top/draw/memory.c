@@ -109,7 +109,8 @@ static void draw_bar(struct pen pen, const struct meter *meter, bool with_tick)
         }
 }
 
-/* Writes in the first stretch that has room. Before the pool, a label leans against it. */
+/* Writes the label in the first stretch of the ruler that has room. In the stretch before the pool
+ * it is right-aligned, to touch the pool. */
 static void label_ruler(struct pen *stretches[3], const struct pen *before_pool, unsigned style,
                         const char *text)
 {
@@ -196,7 +197,8 @@ static void draw_title(struct pen pen, const struct console *console, const json
         draw_no_role(&pen, console, device);
     if (!text_is(device, "state", "ready"))
         pen_title(&pen, HUE_FAILED | BOLD, short_print("! %s", text_at(device, "state")).text);
-    else if (strncmp(text_at(device, "name"), "cpu", 3) != 0) /* That says only why it is no GPU. */
+    /* A CPU's description only says why no GPU is used, so it is not shown. */
+    else if (strncmp(text_at(device, "name"), "cpu", 3) != 0)
         pen_title(&pen, PLAIN, text_at(device, "description"));
 }
 

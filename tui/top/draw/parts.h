@@ -1,4 +1,5 @@
-/* parts.h - what the draw_* files share: the parts of a frame, and what they are drawn with. */
+/* parts.h - what the files in this folder share: the parts of a frame, and what they are drawn
+ * with. */
 #pragma once
 
 #include "tui/top/draw/layout.h"

@@ -120,7 +120,8 @@ static void draw_bar(struct canvas *canvas, struct area column, unsigned style, 
 {
     static const char *const blocks[] = {"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
     static const char *const letters[] = {"_", ".", "-", "-", "=", "#", "#", "#"};
-    /* The tallest stops short of the line above, and a zero is not a gap. */
+    /* The tallest bar stops short of the line above. A zero gets the lowest bar, so that it differs
+     * from a missing sample. */
     int eighths = MAX((int)lround(share * (column.height * 8 - 2)), 1);
     for (int line = column.height - 1; line >= 0 && eighths > 0; line--, eighths -= 8) {
         struct pen pen = pen_at(canvas, column, line);

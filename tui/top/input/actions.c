@@ -196,7 +196,8 @@ static void say_running(struct dialog *dialog, long long running, const char *ho
 
 /* ---- Memory */
 
-/* Only for marked rows is there a question first. Takes the rows. */
+/* Acts at once on the selected row, but asks first for marked rows. Takes the reference to the
+ * rows. */
 static void bring_to_device(struct console *console, json_t *rows, const char *verb,
                             struct action *action)
 {
@@ -272,7 +273,7 @@ void act_fraction(struct console *console, int key)
     dialog->suggested = true;
 }
 
-/* Only a value whose effect the user has been shown. */
+/* Submits the fraction only once the daemon's preview of that value has arrived and allows it. */
 void consent_fraction(struct console *console, int key)
 {
     (void)key;

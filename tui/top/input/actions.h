@@ -10,7 +10,7 @@ typedef void key_handler(struct console *console, int key);
 key_handler act_preload, act_evict, act_pin, act_add, act_versions, act_promote, act_roll_back,
     act_remove, act_fraction, act_cancel;
 
-/* Yes, in each dialog that asks. */
+/* These run when the user says yes in a dialog. */
 key_handler consent_confirm, consent_evict, consent_remove, consent_add, consent_fraction;
 
 /* Reports the daemon's answer, or the error if it is NULL, and frees the action. */

@@ -100,7 +100,8 @@ static void press(struct console *console, int key)
     else if (binding)
         binding->run(console, key);
     if (console->view != view || (console->dialog.kind && console->dialog.kind != dialog))
-        console->notice_until_us = 0; /* It was about what the user has left. */
+        /* The notice was about the view or dialog that the user has just left. */
+        console->notice_until_us = 0;
 }
 
 static void click(struct console *console, const struct spot *spot)

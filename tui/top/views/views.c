@@ -129,7 +129,8 @@ static unsigned as_request_state(struct cell_source cell, struct buffer *out)
     if (text_is(cell.row, "state", "prefill"))
         buffer_printf(out, " %s/%s", count_text(integer_at(cell.row, "computed_tokens")).text,
                       count_text(integer_at(cell.row, "prompt_tokens")).text);
-    else if (cell.console->width < ROOMY_WIDTH) /* There is no column for them. */
+    /* A narrow terminal has no column for the generated tokens, so they go here. */
+    else if (cell.console->width < ROOMY_WIDTH)
         buffer_printf(out, ", %s", counted(integer_at(cell.row, "generated_tokens"), "token").text);
     return style;
 }
@@ -234,7 +235,8 @@ void view_sort_by(enum view view, struct list *list, int column)
                     strcmp(chosen->key, "state") == 0;
 }
 
-/* Where rows come and go by themselves, a first selection would drag the view after it. */
+/* In a view whose rows come and go by themselves, nothing is selected at first. A selection would
+ * make the view scroll to follow its row. */
 struct list view_new_list(enum view view)
 {
     struct list list = {

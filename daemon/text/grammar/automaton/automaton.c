@@ -99,7 +99,8 @@ static void expand_repeat(struct automaton *automaton, struct stack_key top)
     if (rule->first == automaton->rules->free_character)
         automaton->free_characters =
             MAX(automaton->free_characters, bounded ? rule->most - top.repeats : UNBOUNDED);
-    /* Counting stops once it makes no difference, so that the states come round again. */
+    /* The count stops growing once it makes no difference, so that states repeat and their number
+     * stays finite. */
     size_t repeats = bounded ? top.repeats + 1 : MIN(top.repeats + 1, rule->fewest);
     automaton_go_on(automaton, rule->first, push(automaton, rule, repeats, top.below));
 }
@@ -147,7 +148,8 @@ static void expand(struct automaton *automaton, const struct stack *stack)
     case RULE_SET:
         set_expand(automaton, stack->top);
         break;
-    default: /* Assertions have become machines. */
+    /* Assertions never get here: rules that have them were compiled to machines. */
+    default:
         break;
     }
 }
@@ -171,11 +173,15 @@ static size_t find_ways(struct automaton *automaton)
         }
     }
     if (pending->count > 0)
-        automaton->free_characters = 0; /* Some of the ways that it speaks for may be missing. */
+        /* The work ran out, so some ways are missing, and the shortcut for free text may no longer
+         * hold. */
+        automaton->free_characters = 0;
     pending->count = 0;
     if (complete)
         append(&automaton->ways, NULL);
-    if (automaton->ways.count == 0) /* The work ran out first. This way takes no byte. */
+    /* The work ran out before any way was found. A way that takes no byte marks the state as a dead
+     * end. */
+    if (automaton->ways.count == 0)
         append(&automaton->ways, push(automaton, rule_empty(), 0, NULL));
     return work;
 }

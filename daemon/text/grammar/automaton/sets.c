@@ -41,7 +41,8 @@ static const void *keep(struct automaton *automaton, const void *bytes, size_t s
 static const struct rule *bytes_rule(struct automaton *automaton, struct byte_set bytes)
 {
     struct rule rule;
-    memset(&rule, 0, sizeof rule); /* Its padding is part of the key. */
+    /* The rule's bytes are a table's key, so its padding has to be zero too. */
+    memset(&rule, 0, sizeof rule);
     rule.kind = RULE_BYTE;
     rule.possible = rule.in_automaton = true;
     rule.bytes = bytes;

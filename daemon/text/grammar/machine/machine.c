@@ -127,7 +127,8 @@ bool machine_may_end(const struct rule *rule, size_t place)
 bool machine_follow(const struct rule *rule, size_t *place, const struct machine_edge *edge)
 {
     uint32_t taken = (uint32_t)(*place / rule->machine->state_count) + 1;
-    /* Counting stops once it makes no difference, so that the places come round again. */
+    /* The count stops growing once it makes no difference, so that places repeat and their number
+     * stays finite. */
     size_t kept = rule->most == UNBOUNDED ? MIN(taken, rule->fewest) : taken;
     *place = kept * rule->machine->state_count + edge->target;
     return can_finish(rule, edge->target, taken);

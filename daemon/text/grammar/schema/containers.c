@@ -83,7 +83,8 @@ const struct rule *array_rule(struct compiler *compiler, const struct demand *de
         return NULL;
     if (count.most > 1 && is_set(demand))
         return set_rule(compiler, demand, count);
-    uint32_t singles = 1; /* The first has no comma, so it is never part of the repeat. */
+    /* The first item has no comma before it, so it is never part of the repeat. */
+    uint32_t singles = 1;
     for (uint32_t i = 0; i < demand->count; i++) {
         const json_t *rest;
         singles = MAX(singles, json_array_size(prefix_of(demand->parts[i], &rest)));
@@ -292,8 +293,9 @@ const struct rule *object_rule(struct compiler *compiler, const struct demand *d
     uint32_t extras =
         members.most == UNBOUNDED ? UNBOUNDED : members.most - MIN(members.most, count);
 
-    /* The members from some place on, at least one: without a comma first, and as any number of
-     * them that follow others. */
+    /* The rules are built from the last member backwards. `leading` matches the remaining members
+     * where they start the object: at least one, with no comma first. `following` matches any
+     * number of them after an earlier member. */
     const struct rule *another = after_comma(compiler, extra);
     const struct rule *following = rule_repeat(rules, another, 0, extras);
     const struct rule *leading = rule_then(

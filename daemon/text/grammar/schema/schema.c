@@ -172,7 +172,9 @@ static const struct rule *types_rule(struct compiler *compiler, const struct dem
     struct rules *rules = compiler->rules;
     unsigned types = demand_types(compiler, demand), described = demand_described_types(demand);
     if (types == TYPE_ANY && described && !demand->rough)
-        types = described; /* Whoever lists properties and no type wants an object. */
+        /* Without `type`, only the types that other keywords describe are written: `properties`
+         * means an object. */
+        types = described;
 
     const struct rule *rule = types & TYPE_NULL ? rule_text(rules, "null") : NULL;
     if (types & TYPE_BOOLEAN)

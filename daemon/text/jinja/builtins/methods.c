@@ -39,7 +39,7 @@ static struct value reversed(struct run *run, struct value value)
     return get_slice(run, value, value_none(), value_none(), value_integer(-1));
 }
 
-/* Splitting from the right is splitting the mirror image. */
+/* rsplit is split on the reversed text. */
 static struct value string_rsplit(const struct call *call)
 {
     struct run *run = call->run;

@@ -152,7 +152,8 @@ static void mark_named(struct tokenizer *tokenizer, const json_t *config)
     }
 }
 
-/* Outdates their entries, so that their spellings are encoded as any other text. */
+/* Makes the special tokens' entries in the added sets outdated, so that their spellings are encoded
+ * like any other text. */
 static void split_special_tokens(struct vocabulary *vocabulary)
 {
     for (size_t id = 0; id < vocabulary->count; id++)
