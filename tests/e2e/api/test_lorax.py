@@ -121,6 +121,12 @@ def test_sampling_is_off_unless_a_parameter_implies_it(daemon):
     assert widest["details"]["seed"] == 2**64 - 1
 
 
+@pytest.mark.parametrize("seed", [None, -1])
+def test_a_request_without_a_seed_gets_a_new_one(daemon, seed):
+    replies = [generate(daemon, max_new_tokens=1, do_sample=True, seed=seed) for _ in range(3)]
+    assert len({reply.ok()["details"]["seed"] for reply in replies}) == 3
+
+
 def test_a_stop_counts_only_at_a_tokens_end_and_is_kept(daemon):
     texts = tokens_of(generate(daemon, **STEADY), "text")
     index = next(i for i, text in enumerate(texts[:-1]) if i and len(text) > 1)

@@ -28,8 +28,6 @@ static bool read_sampling(const json_t *parameters, struct generation_request *r
 {
     struct sampling *sampling = &request->sampling;
     bool sample = false;
-    evutil_secure_rng_get_bytes(&sampling->seed, sizeof sampling->seed);
-    sampling->seed &= ((uint64_t)1 << RANDOM_SEED_BITS) - 1;
     if (!read_numbers(parameters, sampling, err) ||
         !json_read_bool(parameters, "do_sample", &sample, err) ||
         !generation_request_read_seed(parameters, request, err) ||
@@ -40,6 +38,10 @@ static bool read_sampling(const json_t *parameters, struct generation_request *r
     if (!sample)
         sampling->temperature = 0;
     bool has_seed = request->seeded;
+    if (!has_seed) {
+        evutil_secure_rng_get_bytes(&sampling->seed, sizeof sampling->seed);
+        sampling->seed &= ((uint64_t)1 << RANDOM_SEED_BITS) - 1;
+    }
     request->seeded = request->seeds_count_up = true;
     return request->samples == 1 || (sampling->temperature > 0 && !request->stream && !has_seed) ||
            fail_field(err, "best_of", "best_of above 1 needs sampling, no seed and no stream");
