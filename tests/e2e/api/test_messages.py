@@ -10,6 +10,7 @@ from tests.support.real_data import REAL_DATA
 
 CHAT = "/v1/chat/completions"
 QWEN3 = REAL_DATA / "chat-templates/qwen3.jinja"
+MISTRAL = REAL_DATA / "chat-templates/mistral-v0.3.jinja"
 
 # One daemon serves them all: `chat_template_kwargs` picks the style.
 STYLES = {
@@ -154,7 +155,8 @@ def test_a_template_gets_a_message_in_a_form_that_it_shows(daemon):
 
 
 def test_tools_and_documents_that_the_model_would_not_see_are_refused(daemon):
-    for field, value in ("tools", [tool()]), ("documents", [{"text": "Notes"}]):
+    documents = [("documents", [document]) for document in ({"text": "Notes"}, "Notes")]
+    for field, value in ("tools", [tool()]), *documents:
         assert f"ignores {field}" in refusal(daemon, "plain", [HELLO], **{field: value})["message"]
         ask(daemon, "tools", [HELLO], **{field: value}).ok()
     for choice in "none", "required", {"type": "function", "function": {"name": "say"}}:
@@ -205,3 +207,16 @@ def test_qwen3_takes_a_developer_and_an_effort_of_none(tiny, serve, expected):
     assert prompt(daemon, "", sent, reasoning_effort="none") == expected(
         QWEN3.read_text(), meant, enable_thinking=False
     )
+
+
+def test_mistral_keeps_the_system_text_after_a_call(tiny, serve):
+    """Its template shows that text only when the user speaks last."""
+    if not MISTRAL.exists():
+        pytest.skip("the real templates are not here")
+    daemon = serve(tiny.model(), "--chat-template", MISTRAL)
+    asked = [said("system", "Welsh."), said("user", "Hi"), said("assistant", "Yes?"), HELLO]
+    call = calling("{}")
+    call["tool_calls"][0]["id"] = "abcdefghi"
+    answered = [*asked, call, said("tool", "Done", tool_call_id="abcdefghi")]
+    before, after = (prompt(daemon, "", turn, tools=[tool()]) for turn in (asked, answered))
+    assert "Welsh." in before and after.startswith(before) and "Done" in after

@@ -36,7 +36,7 @@ static json_t *copy_with(const json_t *object, const char *key, json_t *value)
     return copy;
 }
 
-/* ---- Other forms of a conversation. Each takes the array, and returns one. */
+/* ---- Other forms of a conversation. Unless it says otherwise, each takes the array. */
 
 /* As in vLLM, all system messages are then joined at the start, where every template takes one. */
 static json_t *with_developer_as_system(json_t *messages)
@@ -58,6 +58,30 @@ static json_t *with_developer_as_system(json_t *messages)
                                     json_bytes(buffer_text(&instructions), instructions.length)));
     buffer_free(&instructions);
     json_decref(messages);
+    return changed;
+}
+
+/* Mistral's template writes the system text at the head of the user's message, but only if that
+ * message ends the chat. This puts it there when a tool's result or a begun reply follows. Leaves
+ * the array to the caller, and returns NULL if there is no such pair of messages. */
+static json_t *with_system_in_last_question(const json_t *messages)
+{
+    const json_t *system = json_array_get(messages, 0);
+    size_t last = json_array_size(messages) - 1;
+    while (last > 0 && !has_role(json_array_get(messages, last), "user"))
+        last--;
+    if (last == 0 || !has_role(system, "system"))
+        return NULL;
+    const json_t *question = json_array_get(messages, last);
+    struct buffer text = {0};
+    buffer_append(&text, content_of(system).data, content_of(system).length);
+    buffer_append_text(&text, "\n\n");
+    buffer_append(&text, content_of(question).data, content_of(question).length);
+    json_t *changed = json_copy((json_t *)messages);
+    json_array_set_new(changed, last,
+                       copy_with(question, "content", json_bytes(text.data, text.length)));
+    json_array_remove(changed, 0);
+    buffer_free(&text);
     return changed;
 }
 
@@ -150,14 +174,16 @@ static json_t *marked_messages(const json_t *messages)
 static const json_t *first_document(const struct chat_input *input)
 {
     const json_t *first = json_array_get(json_field(input->variables, "documents"), 0);
-    return json_object_size(first) > 0 ? first : NULL;
+    return json_object_size(first) + json_string_length(first) > 0 ? first : NULL;
 }
 
 static json_t *marked_variables(const struct chat_input *input)
 {
     if (!first_document(input))
         return json_incref((json_t *)input->variables);
-    json_t *text = mark(MARK_DOCUMENTS, 0), *document = filled_with(first_document(input), text);
+    const json_t *first = first_document(input);
+    json_t *text = mark(MARK_DOCUMENTS, 0);
+    json_t *document = json_is_string(first) ? json_incref(text) : filled_with(first, text);
     json_decref(text);
     return copy_with(input->variables, "documents", json_pack("[o]", document));
 }
@@ -277,6 +303,24 @@ static bool has_unknown_developer(const struct chat *chat, const struct chat_inp
     return false;
 }
 
+/* Replaces *messages and *shown if the template, which knows the role, has lost the system text. */
+static void move_lost_system(const struct chat *chat, const struct chat_input *input,
+                             json_t **messages, struct shown **shown)
+{
+    if (first_lost(*messages, *shown) != json_array_get(*messages, 0) ||
+        !chat_knows_role(chat, input->tools != NULL, "system"))
+        return;
+    json_t *moved = with_system_in_last_question(*messages);
+    struct shown *shown_then = moved ? try_template(chat, input, moved, false) : NULL;
+    bool helps = shown_then && !first_lost(moved, shown_then);
+    json_decref(helps ? *messages : moved);
+    free(helps ? *shown : shown_then);
+    if (helps) {
+        *messages = moved;
+        *shown = shown_then;
+    }
+}
+
 json_t *conversation_fit(const struct chat *chat, const struct chat_input *input, bool needs_tools,
                          struct error *err)
 {
@@ -291,6 +335,8 @@ json_t *conversation_fit(const struct chat *chat, const struct chat_input *input
     struct shown *in_parts =
         shown && first_lost(messages, shown) ? try_template(chat, input, messages, true) : NULL;
     bool takes_parts = in_parts && !first_lost(messages, in_parts);
+    if (shown && !takes_parts)
+        move_lost_system(chat, input, &messages, &shown);
     bool ok = !shown ||
               check_shown(chat, input, messages, takes_parts ? in_parts : shown, needs_tools, err);
     free(shown);
