@@ -108,6 +108,20 @@ def test_hundredths_are_exact_multiples(tiny):
         assert found == [text for text in texts if Decimal(text) % Decimal(divisor) == 0]
 
 
+def test_a_time_lacks_its_offset_or_seconds_only_if_its_pattern_says_so(tiny):
+    """zod writes the first two for `z.iso.time()` and `z.iso.datetime({precision: -1})`."""
+    clock = r"(?:[01]\d|2[0-3]):[0-5]\d"
+    cases = [
+        ("time", rf"^{clock}(?::[0-5]\d(?:\.\d+)?)?$", ["09:30", "09:30:05.25"]),
+        ("date-time", rf"^\d{{4}}-\d\d-\d\dT{clock}Z$", ["2024-02-29T09:30Z"]),
+        ("time", "^09", ["09:30:05Z"]),
+    ]
+    values = [value for *_, valid in cases for value in valid] + ["2023-02-29T09:30Z", "09"]
+    texts = [json.dumps(value) for value in values]
+    found = allowed(tiny.model(), [(string(format=f, pattern=p), texts) for f, p, _ in cases])
+    assert found == [[json.dumps(value) for value in valid] for *_, valid in cases]
+
+
 def test_a_set_takes_no_other_spelling_of_an_item(tiny):
     texts = ['["a", "\\u0061"]', '["/", "\\/"]', "[1, 1.0]", "[0, -0]", "[10, 1e1]", "[1,\n 1]"]
     assert allowed(tiny.model(), [(array({}), [*texts, "[1,\n 2\n]"])]) == [["[1,\n 2\n]"]]

@@ -13,6 +13,7 @@
 #define DATE "(" YEAR "-" DAY "|([0-9]{2}" BY_FOUR "|" BY_FOUR "00)-02-29)"
 #define CLOCK "([01][0-9]|2[0-3]):[0-5][0-9]"
 #define TIME CLOCK ":[0-5][0-9](\\.[0-9]{1,9})?(Z|[+-]" CLOCK ")"
+#define ISO_TIME CLOCK "(:[0-5][0-9](\\.[0-9]{1,9})?)?(Z|[+-]" CLOCK ")?"
 #define AMOUNT "[0-9]{1,6}"
 #define HOURS "T(" AMOUNT "H(" AMOUNT "M(" AMOUNT "S)?)?|" AMOUNT "M(" AMOUNT "S)?|" AMOUNT "S)"
 #define DAYS "(" AMOUNT "Y(" AMOUNT "M(" AMOUNT "D)?)?|" AMOUNT "M(" AMOUNT "D)?|" AMOUNT "D)"
@@ -69,6 +70,14 @@ static const struct {
     {"directory-path", NULL},
 };
 
+/* zod names these formats for ISO 8601's times too, which may lack the seconds and the offset. */
+static const char *iso_pattern(const char *format, const char *otherwise)
+{
+    return strcmp(format, "time") == 0        ? "^" ISO_TIME "$"
+           : strcmp(format, "date-time") == 0 ? "^" DATE "T" ISO_TIME "$"
+                                              : otherwise;
+}
+
 /* All that a string has to match. */
 struct patterns {
     struct span texts[2 * MAX_DEMAND_PARTS];
@@ -84,7 +93,8 @@ static void add_pattern(struct patterns *patterns, struct span text)
     patterns->texts[patterns->count++] = text;
 }
 
-static struct patterns patterns_of(struct compiler *compiler, const struct demand *demand)
+static struct patterns patterns_of(struct compiler *compiler, const struct demand *demand,
+                                   bool iso_times)
 {
     struct patterns patterns = {0};
     for (uint32_t i = 0; i < demand->count && !demand->rough; i++)
@@ -101,7 +111,8 @@ static struct patterns patterns_of(struct compiler *compiler, const struct deman
         if (at == COUNT_OF(formats) && !patterns.has_own)
             refuse(compiler, "the format '%.40s' is not supported; use a pattern", name);
         if (name && at < COUNT_OF(formats) && formats[at].pattern) {
-            add_pattern(&patterns, span_of(formats[at].pattern));
+            const char *pattern = formats[at].pattern;
+            add_pattern(&patterns, span_of(iso_times ? iso_pattern(name, pattern) : pattern));
             patterns.has_format = true;
         }
     }
@@ -143,10 +154,15 @@ static const struct machine *machine_of(struct compiler *compiler, const struct 
     if (machine)
         table_put(&compiler->machines, rules_keep(compiler->rules, &key, sizeof key), sizeof key,
                   (void *)machine);
-    /* The format's pattern has only its common forms, so a valid string may exist all the same. */
-    if (machine && machine->states[0].texts == 0 && patterns->has_format && patterns->has_own)
-        refuse(compiler, "no common form of the format matches the pattern; leave the format out");
     return machine;
+}
+
+static bool format_contradicts_pattern(struct compiler *compiler, const struct patterns *patterns)
+{
+    if (compiler->error.code || !patterns->has_format || !patterns->has_own)
+        return false;
+    const struct machine *machine = machine_of(compiler, patterns);
+    return machine && machine->states[0].texts == 0;
 }
 
 static const struct rule *content_rule(struct compiler *compiler, const struct patterns *patterns,
@@ -169,8 +185,15 @@ static const struct rule *content_rule(struct compiler *compiler, const struct p
 const struct rule *string_rule(struct compiler *compiler, const struct demand *demand)
 {
     struct count_range length = demand_counts(demand, "minLength", "maxLength");
-    struct patterns patterns = patterns_of(compiler, demand);
-    if (compiler->error.code || length.fewest > length.most)
+    struct patterns patterns = patterns_of(compiler, demand, false);
+    if (length.fewest > length.most)
+        return NULL;
+    if (format_contradicts_pattern(compiler, &patterns))
+        patterns = patterns_of(compiler, demand, true);
+    /* The format's pattern has only its common forms, so a valid string may exist all the same. */
+    if (format_contradicts_pattern(compiler, &patterns))
+        refuse(compiler, "no common form of the format matches the pattern; leave the format out");
+    if (compiler->error.code)
         return NULL;
     const struct rule *quote = rule_text(compiler->rules, "\"");
     return RULE_SERIES(compiler->rules, quote, content_rule(compiler, &patterns, length), quote);
