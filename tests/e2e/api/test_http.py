@@ -214,6 +214,7 @@ def test_an_oversized_body_or_prompt_is_refused(daemon):
     error = daemon.post(COMPLETIONS, {"prompt": "x" * (8 * 2**20 + 1)}).json()["error"]
     assert error["param"] == "prompt"
     assert "limit is 8.0 MiB" in error["message"]
+    assert "prompt is too long" in error["message"], "LiteLLM falls back on these words"
 
 
 def test_a_full_queue_answers_429_and_recovers(tiny, serve):

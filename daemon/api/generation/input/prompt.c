@@ -82,9 +82,10 @@ static bool encode_text(const struct prompt_input *input, const struct served_mo
                         const char *text, size_t length, struct token_list *out, struct error *err)
 {
     const char *field = input->field;
-    if (length > MAX_PROMPT_BYTES)
-        return fail_field(err, field, "%s has %s of text, and the limit is %s", field,
-                          size_text(length).text, size_text(MAX_PROMPT_BYTES).text);
+    if (length > MAX_PROMPT_BYTES) /* LiteLLM falls back on "prompt is too long" too. */
+        return fail_field(err, field,
+                          "%s: the prompt is too long: it has %s of text, and the limit is %s",
+                          field, size_text(length).text, size_text(MAX_PROMPT_BYTES).text);
     if (!tokenizer_encode(model->text.tokenizer, text, length, input->add_special_tokens, out, err))
         return blame(field, err);
     for (size_t i = 0; i < out->count; i++)
