@@ -52,13 +52,15 @@ static bool read_line(struct reader *reader, char *line)
         return reader->section != NULL;
     }
 
+    bool nested = reader->parent && indent > reader->parent_indent;
+    if (nested && !strpbrk(line, "=:"))
+        return true; /* It continues a value. None that lorad reads has several lines. */
     char *value = line;
     char *key = trim(strsep(&value, "=:"), SPACES);
     if (!value || !reader->section)
         return false;
     for (char *letter = key; *letter; letter++)
         *letter = (char)tolower((unsigned char)*letter);
-    bool nested = reader->parent && indent > reader->parent_indent;
     char *name = nested ? xasprintf("%s.%s", reader->parent, key) : xstrdup(key);
     json_object_set_new(reader->section, name, json_text(trim(value, SPACES)));
     free(name);

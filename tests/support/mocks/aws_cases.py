@@ -37,6 +37,10 @@ IDENTITIES = {
         "other",
     ),
     "as typed": ({"config": AS_TYPED, "AWS_PROFILE": "a b"}, "config"),
+    "value of several lines": (
+        {"config": f"[default]\nnote = one\n  two\n{key_of('config')}"},
+        "config",
+    ),
     "moved file": (
         {"config": STORED["credentials"], "AWS_SHARED_CREDENTIALS_FILE": "$HOME/.aws/config"},
         "stored",
