@@ -29,6 +29,7 @@ struct shared_tokenizer {
 struct known_tokenizer {
     struct digest key; /* of its files, or from key_of_content */
     struct digest identity;
+    struct digest file_digest;
     struct digest digest;
     uint32_t count;
 };
@@ -149,7 +150,7 @@ static struct digest digest_tokenizer_files(const struct file_list *files)
     return hasher_finish(hasher);
 }
 
-/* A version's digest for the tokenizer leaves out the tokens that other files add to
+/* A version's digest for the tokenizer may leave out the tokens that other files add to
  * tokenizer.json. Its digest for the chat covers all those files but one. */
 static bool key_of_content(const struct text_digests *own, const char *folder, struct digest *out,
                            struct error *err)
@@ -188,6 +189,7 @@ static const struct known_tokenizer *identify(struct content_table *contents, co
         return known;
     return remember(contents,
                     (struct known_tokenizer){key, *tokenizer_identity(*loaded),
+                                             *tokenizer_file_digest(*loaded),
                                              *tokenizer_digest(*loaded), tokenizer_count(*loaded)});
 }
 
@@ -233,14 +235,12 @@ static bool check_tokenizer(struct content_table *contents, const char *folder,
     const struct tokenizer *base = contents->base.text.tokenizer;
     const struct known_tokenizer *known =
         identify_imported(contents, folder, files, &binding->row.text, err);
-    if (!known || digest_equal(&known->digest, &binding->tokenizer))
-        return known;
+    if (!known)
+        return false;
+    binding->tokenizer_file = known->file_digest;
     struct text_digests own = own_text_beyond_base(contents, &binding->row.text);
-    if (!may_have_own_tokenizer(&own))
-        return !exists_in_folder((void *)folder, ADDED_TOKENS_FILE) ||
-               fail(err, ERR_UNSUPPORTED,
-                    "its tokenizer differs from the base's only by " ADDED_TOKENS_FILE
-                    ": load the tokenizer with transformers and save it again");
+    if (digest_equal(&known->digest, &binding->tokenizer) || !may_have_own_tokenizer(&own))
+        return true;
 
     binding->tokenizer = known->digest;
     if (base)

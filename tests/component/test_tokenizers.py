@@ -190,6 +190,10 @@ CONFIGURED = {
         }
     },
     "split": {"tokenizer_config.json": {"split_special_tokens": True}},
+    "stale-map": {
+        "tokenizer_config.json": {"added_tokens_decoder": {"900": entry("<think>")}},
+        "special_tokens_map.json": {"pad_token": "<|im_", "additional_special_tokens": ["<s"]},
+    },
     "older-files": {
         "added_tokens.json": {"<think>": 801, "<|endoftext|>": 800, "<l>": 700},
         "special_tokens_map.json": {"eos_token": "<think>", "pad_token": {"content": "<s"}},
@@ -208,7 +212,9 @@ def test_tokens_named_beside_tokenizer_json_are_added_as_in_transformers(lorad, 
     reference = PreTrainedTokenizerFast.from_pretrained(tmp_path).backend_tokenizer
     assert_matches(lorad, tmp_path, reference)
     after = lorad("load_tokenizer", folder=tmp_path)
-    assert after["identity"] == before["digest"] != after["digest"]
+    assert before["digest"] != after["digest"]
+    named_by = after if "added_tokens.json" in CONFIGURED[name] else before
+    assert after["identity"] == named_by["digest"]
 
 
 @pytest.mark.parametrize("name", ["llama2", "mistral", "smollm2"])

@@ -29,6 +29,18 @@ static uint64_t pool_bytes(const struct import *import)
     return (uint64_t)import->binding.row.pages * import->catalog->contents.base.page.bytes;
 }
 
+/* A manifest may come from a catalog of schema 1, whose digests leave added_tokens.json out. */
+static void keep_expected_digest(struct binding *binding, const struct digest *expected)
+{
+    struct text_digests text = binding->row.text;
+    if (!expected || digest_equal(&text.tokenizer, &binding->tokenizer_file))
+        return;
+    text.tokenizer = binding->tokenizer_file;
+    struct digest digest = import_plain_digest(binding->peft, &text);
+    if (digest_equal(&digest, expected))
+        binding->row.text = text;
+}
+
 static bool check(struct import *import, struct error *err)
 {
     const struct import_request *request = import->request;
@@ -49,6 +61,7 @@ static bool check(struct import *import, struct error *err)
                     "it takes %s, but adapters may take %s of the pool; raise "
                     "--adapter-memory-fraction or --pool-size",
                     size_text(pool_bytes(import)).text, size_text(request->max_bytes).text);
+    keep_expected_digest(binding, request->expected_digest);
     binding->row.digest = import->plain_digest =
         import_plain_digest(binding->peft, &binding->row.text);
     return true;

@@ -7,8 +7,9 @@
 
 struct binding {
     struct peft_adapter *peft;
-    struct content_row row;  /* the digests are the caller's to fill */
-    struct digest tokenizer; /* of the one that its requests use; set by own_text_check */
+    struct content_row row;       /* the digests are the caller's to fill */
+    struct digest tokenizer;      /* of the one that its requests use; set by own_text_check */
+    struct digest tokenizer_file; /* the tokenizer_file_digest of its own, or zeros */
     json_t *warnings;
     json_t *details;
     char *view;          /* of stored files, or NULL */

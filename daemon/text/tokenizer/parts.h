@@ -25,7 +25,8 @@ struct tokenizer {
     struct steps decoder; /* rewrite each token's spelling, before `decoding` applies */
     struct decoding decoding;
     struct digest digest;
-    struct digest identity;
+    struct digest file_digest;
+    bool uses_added_tokens_file; /* it adds to what tokenizer.json has */
 };
 
 /* The readers. Each fills an empty tokenizer, which the caller frees on failure. */

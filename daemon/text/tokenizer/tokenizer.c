@@ -137,7 +137,7 @@ static bool read_folder(struct tokenizer *tokenizer, const struct format *format
     if (!format->read(tokenizer, folder, err))
         return false;
     bpe_finish(&tokenizer->bpe, &tokenizer->vocabulary);
-    tokenizer->digest = tokenizer->identity = sort_and_digest(tokenizer);
+    tokenizer->digest = tokenizer->file_digest = sort_and_digest(tokenizer);
     if (format->amend) {
         if (!format->amend(tokenizer, folder, err))
             return false;
@@ -228,5 +228,10 @@ const struct digest *tokenizer_digest(const struct tokenizer *tokenizer)
 
 const struct digest *tokenizer_identity(const struct tokenizer *tokenizer)
 {
-    return &tokenizer->identity;
+    return tokenizer->uses_added_tokens_file ? &tokenizer->digest : &tokenizer->file_digest;
+}
+
+const struct digest *tokenizer_file_digest(const struct tokenizer *tokenizer)
+{
+    return &tokenizer->file_digest;
 }

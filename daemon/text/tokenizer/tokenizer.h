@@ -65,6 +65,10 @@ bool tokenizer_find(const struct tokenizer *tokenizer, const char *spelling, siz
  * equal digests can stand in for each other. */
 const struct digest *tokenizer_digest(const struct tokenizer *tokenizer);
 
-/* The same without the tokens that other files add to a tokenizer.json. Versions are named by it,
- * so for given files it must never change. */
+/* The same without the tokens that other files add to a tokenizer.json. */
+const struct digest *tokenizer_file_digest(const struct tokenizer *tokenizer);
+
+/* What versions are named by, so for given files it must never change. It is the file's digest,
+ * since a version's digest covers the tokenizer's configs with the chat templates. Where
+ * added_tokens.json adds a token, which nothing else would cover, it is the whole digest. */
 const struct digest *tokenizer_identity(const struct tokenizer *tokenizer);

@@ -85,3 +85,37 @@ def test_a_token_that_only_the_config_has_is_the_adapters_own(serve, tiny, tmp_p
     for name, folder in (folders | {"base": tiny.model(PADDED)}).items():
         expected = PreTrainedTokenizerFast.from_pretrained(folder).encode(text)
         assert tokens(restarted, name, prompt=text) == expected, name
+
+
+def with_added_tokens_file(tiny, folder, **config):
+    with_tokenizer(tiny, tiny.adapter("added"), folder, **config)
+    (folder / "added_tokens.json").write_text('{"a": 97}')  # It parts the merged "at".
+    return folder
+
+
+@pytest.mark.parametrize("config", [{}, {"padding_side": "left"}], ids=["alone", "with-config"])
+def test_a_token_in_added_tokens_json_makes_a_version_of_its_own(ctl, tiny, tmp_path, config):
+    from transformers import PreTrainedTokenizerFast
+
+    without = with_tokenizer(tiny, tiny.adapter("added"), tmp_path / "without", **config)
+    adding = with_added_tokens_file(tiny, tmp_path / "adding", **config)
+    name = f"added-{len(config)}"
+    ctl.json("add", name, without)
+    assert "differs from the base's" in " ".join(ctl.json("add", name, adding)["warnings"])
+    first, second = (PreTrainedTokenizerFast.from_pretrained(f) for f in (without, adding))
+    assert first.encode("at") != second.encode("at")
+    assert tokens(ctl, f"{name}@1", prompt="at") == first.encode("at")
+    assert tokens(ctl, f"{name}@2", prompt="at") == second.encode("at")
+
+
+def test_a_manifest_whose_digest_leaves_added_tokens_json_out_applies(ctl, tiny, tmp_path):
+    config = {"padding_side": "right"}
+    without = with_tokenizer(tiny, tiny.adapter("added"), tmp_path / "without", **config)
+    digest = ctl.json("check", without)["digest"]
+    source = with_added_tokens_file(tiny, tmp_path / "adding", **config)
+    version = {"version": 1, "source": str(source), "digest": digest}
+    adapter = {"name": "exported", "version": 1, "versions": [version]}
+    (tmp_path / "manifest.json").write_text(json.dumps({"format": 1, "adapters": [adapter]}))
+    ctl.json("apply", tmp_path / "manifest.json")
+    assert ctl.json("ls", "exported")[0]["digest"] == digest
+    assert tokens(ctl, "exported", prompt="at") == list(b"at")

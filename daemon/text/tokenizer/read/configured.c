@@ -81,12 +81,14 @@ static bool add_numbered(struct tokenizer *tokenizer, const json_t *config, cons
     json_t *value = NULL;
     json_object_foreach ((json_t *)map, key, value) {
         const struct token *known = vocabulary_find(&tokenizer->vocabulary, span_of(key));
-        if (json_is_object(value))
+        if (json_is_object(value)) {
             all[count++] = (struct numbered){strtoll(key, NULL, 10), json_copy(value)};
-        else if (json_is_integer(value) && !(known && known->times_added))
+        } else if (json_is_integer(value) && !(known && known->times_added)) {
+            tokenizer->uses_added_tokens_file = true;
             all[count++] = (struct numbered){
                 json_integer_value(value),
                 json_pack("{sssb}", "content", key, "special", json_field(extra, key) != NULL)};
+        }
     }
     json_decref(extra);
     qsort(all, count, sizeof *all, by_id);
@@ -161,9 +163,19 @@ static void split_special_tokens(struct vocabulary *vocabulary)
             vocabulary->tokens[id]->times_added++;
 }
 
+/* Beside added_tokens_decoder, transformers does not read special_tokens_map.json. */
+static json_t *read_config(const char *folder, struct error *err)
+{
+    json_t *config = tokenizer_config_read_file(folder, "tokenizer_config.json", err);
+    if (!config || json_field(config, "added_tokens_decoder"))
+        return config;
+    json_decref(config);
+    return tokenizer_config_load(folder, err);
+}
+
 bool read_configured_tokens(struct tokenizer *tokenizer, const char *folder, struct error *err)
 {
-    json_t *config = tokenizer_config_load(folder, err);
+    json_t *config = read_config(folder, err);
     if (!config)
         return false;
     json_t *map = json_incref(json_field(config, "added_tokens_decoder"));
