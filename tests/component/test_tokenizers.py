@@ -154,6 +154,16 @@ def test_each_decoder_matches_the_library(lorad, tmp_path, name):
         assert lorad("decode", ids=ids) == expected, ascii(text)
 
 
+def test_metaspace_keeps_the_spaces_of_an_added_token_that_starts_a_text(lorad, tmp_path):
+    tokenizer = Tokenizer(models.BPE({"▁": 0, "a": 1}, []))
+    tokenizer.decoder = decoders.Metaspace()
+    tokenizer.add_tokens(["<tool call>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    lorad("load_tokenizer", folder=tmp_path)
+    for ids in [2, 0, 1], [0, 1, 2]:
+        assert lorad("decode", ids=ids) == tokenizer.decode(ids)
+
+
 def entry(content, **flags):
     plain = dict.fromkeys(["special", "normalized", "lstrip", "rstrip", "single_word"], False)
     return {"content": content, **plain, **flags}

@@ -44,14 +44,17 @@ static void add_byte(struct detokenizer *detokenizer, char byte, struct buffer *
 }
 
 /* Whether a space at this offset of a text's first token was put there by the encoder. */
-static bool is_stripped(const struct decoding *decoding, size_t offset)
+static bool is_stripped(const struct decoding *decoding, const struct token *token, size_t offset)
 {
-    return decoding->strip == STRIP_FIRST_TOKEN ||
+    bool has_marks = span_compare(token->bytes, token->spelling) != 0;
+    return (decoding->strip == STRIP_FIRST_TOKEN && has_marks) ||
            (decoding->strip == STRIP_ONE_SPACE && offset == 0);
 }
 
-static void add_token(struct detokenizer *detokenizer, struct span bytes, struct buffer *out)
+static void add_token(struct detokenizer *detokenizer, const struct token *token,
+                      struct buffer *out)
 {
+    struct span bytes = token->bytes;
     if (detokenizer->started && detokenizer->held_length == 0 &&
         utf8_is_valid(bytes.data, bytes.length)) {
         buffer_append(out, bytes.data, bytes.length);
@@ -59,7 +62,7 @@ static void add_token(struct detokenizer *detokenizer, struct span bytes, struct
     }
     for (size_t at = 0; at < bytes.length; at++)
         if (detokenizer->started || bytes.data[at] != ' ' ||
-            !is_stripped(&detokenizer->tokenizer->decoding, at))
+            !is_stripped(&detokenizer->tokenizer->decoding, token, at))
             add_byte(detokenizer, bytes.data[at], out);
     detokenizer->started = true;
 }
@@ -73,7 +76,7 @@ void detokenizer_add(struct detokenizer *detokenizer, uint32_t id, struct buffer
     size_t before = out->length;
     if (detokenizer->holds_space)
         buffer_append_byte(out, ' ');
-    add_token(detokenizer, token->bytes, out);
+    add_token(detokenizer, token, out);
     detokenizer->holds_space = tokenizer->decoding.strip_last_space && out->length > before &&
                                out->data[out->length - 1] == ' ';
     if (detokenizer->holds_space)
