@@ -9,6 +9,7 @@
 #include "adapters/import/files.h"
 #include "adapters/import/state.h"
 #include "base/files/file.h"
+#include "base/files/other_formats.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "hub/hub.h"
@@ -223,7 +224,8 @@ static void count_downloaded(void *context, uint64_t size_bytes)
 static bool download_object(void *context, const char *name)
 {
     struct bucket_visit *visit = context;
-    if (visit->failure.code || *name == '*') /* A pattern would need a listing. */
+    name += *name == '*'; /* Without a listing, only a pattern's shortest match is found. */
+    if (visit->failure.code)
         return false;
     struct error err;
     char *path = blob_place(visit->folder, name, &err);
@@ -250,9 +252,13 @@ static bool fetch_s3(struct import *import, const char *scratch, struct error *e
     s3_close(visit.s3);
     if (visit.failure.code)
         return fail(err, visit.failure.code, "%s: %s", source, visit.failure.message);
+    if (!exists && other_format_advice(source))
+        return fail(err, ERR_UNSUPPORTED, "%s: %s", source, other_format_advice(source));
     if (!exists)
         return fail(err, ERR_NOT_FOUND,
-                    "%s has no " PEFT_CONFIG_FILE "; check the bucket and the prefix", source);
+                    "%s has no " PEFT_CONFIG_FILE "; check the bucket and the prefix, and that "
+                    "the adapter is in PEFT's format and not GGUF",
+                    source);
     return whole && copy_folder(import, scratch, err);
 }
 

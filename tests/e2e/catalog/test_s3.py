@@ -153,3 +153,14 @@ def test_an_import_from_a_real_server(start, tiny, tmp_path):
         for path, content in objects_of(tiny.adapter("a")).items():
             assert status_of(ports["filer.port"], "PUT", f"/buckets{path}", content) == 201
         check_imports(start, ports["s3.port"], tiny)
+
+
+def test_mlx_and_gguf_adapters_are_named(start, mock):
+    mock.objects = {
+        "/bucket/mlx/adapter_config.json": b'{"fine_tune_type": "lora", "lora_parameters": {}}',
+        "/bucket/mlx/adapters.safetensors": b"tensors",
+        "/bucket/sql.gguf": b"GGUF",
+    }
+    ctl = start(mock.server_port)
+    assert "it is an MLX adapter" in ctl.refused("add", "x", "s3://bucket/mlx")
+    assert "it is GGUF" in ctl.refused("add", "x", "s3://bucket/sql.gguf")
