@@ -6,6 +6,7 @@
  * just enough versions are closed to later requests, so that they fall idle.
  *
  * Tenants below their share of the seats are visited before the rest of the queue, and may preempt.
+ * Those with nothing running are visited after it, and may pass one that is starved of KV pages.
  */
 #include "engine/scheduler/admission.h"
 
@@ -324,6 +325,27 @@ static void visit_queue(struct scheduler *scheduler, struct walk *walk, uint32_t
     scheduler->last_passing_turn = passed_enough ? first_starved->turn : INT64_MAX;
 }
 
+/* A request that waits for a long one's pages must not keep every other tenant out meanwhile. Once
+ * only those that passed it are left, no more do, so that its turn comes. */
+static void visit_idle_tenants(struct scheduler *scheduler, const struct walk *rest)
+{
+    const struct sequence *starved = scheduler->starved, *oldest = TAILQ_FIRST(&scheduler->running);
+    if (!starved || !oldest || oldest->overtook == starved->ticket)
+        return;
+    const struct tenant *tenant;
+    TAILQ_FOREACH (tenant, &scheduler->queue.tenant_list, link) {
+        struct sequence *first = TAILQ_FIRST(&tenant->line);
+        if (!first || first->started || first->walk == scheduler->walks || tenant_running(tenant) ||
+            tenant == starved->tenant)
+            continue;
+        struct walk walk = {.now_us = rest->now_us, .behind_starved = rest->behind_starved};
+        first->cause = try_to_admit(scheduler, &walk, first, walk.now_us);
+        first->walk = scheduler->walks;
+        if (!first->cause)
+            first->overtook = starved->ticket;
+    }
+}
+
 void admission_walk(struct scheduler *scheduler, int64_t now_us)
 {
     struct residency *residency = &scheduler->residency;
@@ -341,6 +363,7 @@ void admission_walk(struct scheduler *scheduler, int64_t now_us)
 
     uint32_t passing = visit_shares(scheduler, &walk);
     visit_queue(scheduler, &walk, passing);
+    visit_idle_tenants(scheduler, &walk);
     bool stopped_short = walk.over || walk.looked_ahead >= LOOK_AHEAD;
     scheduler->rest_cause =
         stopped_short && admission_free_seats(scheduler) ? WAIT_KV_PAGES : WAIT_STEP_ROOM;

@@ -28,6 +28,7 @@ struct sequence {
     TAILQ_ENTRY(sequence) unstarted_link;
     bool has_preempted; /* since it last ran */
     uint32_t passed;    /* by tenants below their share, while it was starved under the ceiling */
+    uint64_t overtook;  /* the ticket of the request, starved of KV pages, that it went before */
     bool load_failed;
     bool running;
     const char *cancelled; /* the message it ends with once the step in flight is over */

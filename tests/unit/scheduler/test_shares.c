@@ -66,6 +66,30 @@ static void test_a_tenant_takes_kv_pages_from_one_that_has_them_all(void **state
     check_served_in_time(rig, flood, 4, &quiet);
 }
 
+static void test_a_request_that_is_starved_of_pages_keeps_no_idle_tenant_out(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_new(rig_config(), 34);
+    struct rig_call running, starved, quiet[2] = {{.ended = true}, {.ended = true}};
+    send_as(rig, &running, "large", RIG_BASE, 1, LONG_OUTPUT + 7);
+    run_steps(rig, 10);
+    send_as(rig, &starved, "large", RIG_BASE, 127, 1);
+    run_steps(rig, STEPS_IN_A_SECOND + 2);
+    send_as(rig, &quiet[0], "0", RIG_BASE, 1, 19);
+    run_steps(rig, 3);
+    assert_true(quiet[0].generated > 0 && !running.ended && !starved.generated);
+
+    /* Two tenants that take turns would always have one request in its way. */
+    for (int step = 0; step < STEPS_IN_A_SECOND && !starved.ended; step++) {
+        for (int i = 0; i < 2; i++)
+            if (quiet[i].ended)
+                send_as(rig, &quiet[i], i ? "1" : "0", RIG_BASE, 17, 7 + 4 * i);
+        rig_step(rig);
+    }
+    assert_true(starved.ended);
+    rig_free(rig);
+}
+
 static void test_a_tenant_takes_room_under_the_ceiling_from_one_that_has_it_all(void **state)
 {
     (void)state;
@@ -165,6 +189,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_tenant_takes_a_seat_from_one_that_has_them_all),
         cmocka_unit_test(test_a_tenant_takes_kv_pages_from_one_that_has_them_all),
+        cmocka_unit_test(test_a_request_that_is_starved_of_pages_keeps_no_idle_tenant_out),
         cmocka_unit_test(test_a_tenant_takes_room_under_the_ceiling_from_one_that_has_it_all),
         cmocka_unit_test(test_a_prompt_gets_rows_although_anothers_decodes_fill_the_step),
         cmocka_unit_test(test_shares_are_equal_but_for_what_a_tenant_does_not_want),
