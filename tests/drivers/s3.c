@@ -11,9 +11,10 @@
 #include "hub/s3/config.h"
 #include "hub/s3/s3.h"
 
-static void ignore_progress(void *context, uint64_t size_bytes)
+static bool ignore_progress(void *context, uint64_t file_bytes, struct error *err)
 {
-    (void)context, (void)size_bytes;
+    (void)context, (void)file_bytes, (void)err;
+    return true;
 }
 
 static bool print_endpoints(void)

@@ -112,16 +112,18 @@ static bool listing_has(void *context, const char *name)
     return false;
 }
 
-/* Before the download, which a client can set off and which lands outside the store. */
-static bool check_download_size(const struct import *import, uint64_t file_bytes, struct error *err)
+/* For a download, which a client can set off and which lands outside the store. */
+static bool check_download_size(const struct import *import, uint64_t file_bytes,
+                                uint64_t unwritten_bytes, struct error *err)
 {
     uint64_t store_bytes = import->catalog->limits.store_bytes;
     if (store_bytes && file_bytes > store_bytes)
-        return fail(err, ERR_TOO_LARGE, "its files have %s, but --store-size is %s",
-                    size_text(file_bytes).text, size_text(store_bytes).text);
+        return fail(err, ERR_TOO_LARGE, "its files have %s%s, but --store-size is %s",
+                    unwritten_bytes ? "" : "at least ", size_text(file_bytes).text,
+                    size_text(store_bytes).text);
     return check_size(file_bytes, err) &&
            (!import->request->on_demand ||
-            catalog_check_disk(import->catalog, file_bytes, file_bytes, true, err));
+            catalog_check_disk(import->catalog, file_bytes, unwritten_bytes, true, err));
 }
 
 static bool select_adapter(struct hub_file *files, size_t count, void *context, struct error *err)
@@ -135,7 +137,7 @@ static bool select_adapter(struct hub_file *files, size_t count, void *context, 
     uint64_t file_bytes = 0;
     for (size_t i = 0; i < count; i++)
         file_bytes += files[i].wanted ? files[i].size_bytes : 0;
-    return check_download_size(context, file_bytes, err);
+    return check_download_size(context, file_bytes, file_bytes, err);
 }
 
 static void report_download(void *context, uint64_t done_bytes, uint64_t total_bytes)
@@ -210,14 +212,18 @@ struct bucket_visit {
     struct import *import;
     struct s3 *s3;
     const char *folder;
+    uint64_t earlier_bytes; /* of the objects before the one under way */
     uint64_t done_bytes;
     struct error failure; /* the first that is not a missing object */
 };
 
-static void count_downloaded(void *context, uint64_t size_bytes)
+/* No listing gives the sizes beforehand, so the bounds are checked as the bytes arrive. */
+static bool count_downloaded(void *context, uint64_t file_bytes, struct error *err)
 {
     struct bucket_visit *visit = context;
-    report_download(visit->import, visit->done_bytes += size_bytes, 0);
+    visit->done_bytes = visit->earlier_bytes + file_bytes;
+    report_download(visit->import, visit->done_bytes, 0);
+    return check_download_size(visit->import, visit->done_bytes, 0, err);
 }
 
 /* Asking for an object is downloading it, so the bucket need not be listed. */
@@ -227,6 +233,7 @@ static bool download_object(void *context, const char *name)
     name += *name == '*'; /* Without a listing, only a pattern's shortest match is found. */
     if (visit->failure.code)
         return false;
+    visit->earlier_bytes = visit->done_bytes;
     struct error err;
     char *path = blob_place(visit->folder, name, &err);
     bool found = path && (path_is_file(path) ||

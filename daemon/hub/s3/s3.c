@@ -222,20 +222,23 @@ static bool request(struct s3 *s3, enum method method, const char *name, struct 
 struct download {
     int fd;
     const char *path;
-    void (*progress)(void *context, uint64_t size_bytes);
+    s3_progress *progress;
     void *context;
+    uint64_t file_bytes;
 };
 
 static bool append(void *context, const void *bytes, size_t size_bytes, struct error *err)
 {
-    const struct download *download = context;
-    download->progress(download->context, size_bytes);
-    return file_write_all(download->fd, download->path, bytes, size_bytes, err);
+    struct download *download = context;
+    download->file_bytes += size_bytes;
+    return download->progress(download->context, download->file_bytes, err) &&
+           file_write_all(download->fd, download->path, bytes, size_bytes, err);
 }
 
 static bool clear(void *context, struct error *err)
 {
-    const struct download *download = context;
+    struct download *download = context;
+    download->file_bytes = 0;
     return ftruncate(download->fd, 0) == 0 || fail_errno(err, "empty %s", download->path);
 }
 
@@ -251,14 +254,13 @@ static bool is_compressed(const struct s3 *s3, int fd)
 }
 
 /* A broken transfer starts over, because the object may have been replaced meanwhile. */
-bool s3_download(struct s3 *s3, const char *name, const char *path,
-                 void (*progress)(void *context, uint64_t size_bytes), void *context,
-                 struct error *err)
+bool s3_download(struct s3 *s3, const char *name, const char *path, s3_progress *progress,
+                 void *context, struct error *err)
 {
     int fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0600);
     if (fd < 0)
         return fail_errno(err, "create %s", path);
-    struct download download = {fd, path, progress, context};
+    struct download download = {fd, path, progress, context, 0};
     struct hub_sink sink = {append, clear, &download, .limit_bytes = MAX_OBJECT_BYTES};
     bool ok = request(s3, GET_STORED, name, &sink, err) &&
               (!is_compressed(s3, fd) || request(s3, GET_DECODED, name, &sink, err));

@@ -20,11 +20,14 @@ struct s3 *s3_open(const char *source, struct hub_request watch, struct error *e
 /* NULL is allowed. */
 void s3_close(struct s3 *s3);
 
-/* Writes the object `name` below the prefix to a new file, and calls `progress` with the size of
- * each piece. ERR_NOT_FOUND when there is no such object or bucket; no failure leaves a file. */
-bool s3_download(struct s3 *s3, const char *name, const char *path,
-                 void (*progress)(void *context, uint64_t size_bytes), void *context,
-                 struct error *err);
+/* Called before each piece is written, with the size that the file will then have. It may fail the
+ * download. */
+typedef bool s3_progress(void *context, uint64_t file_bytes, struct error *err);
+
+/* Writes the object `name` below the prefix to a new file.
+ * ERR_NOT_FOUND when there is no such object or bucket; no failure leaves a file. */
+bool s3_download(struct s3 *s3, const char *name, const char *path, s3_progress *progress,
+                 void *context, struct error *err);
 
 /* ERR_CONFLICT if an object has been replaced since it was downloaded. A bucket has no commits, so
  * this is how a mix of two uploads shows. */

@@ -66,6 +66,16 @@ def test_an_import_is_signed_and_equals_the_local_one(start, mock, tiny):
     assert "hf_secret" not in "".join(map(str, mock.seen))
 
 
+def test_a_download_stops_once_it_has_passed_the_stores_bound(start, mock):
+    weights = f"/bucket/{PREFIX}/adapter_model.safetensors"
+    mock.objects[weights] = bytes(4 << 20)
+    mock.cuts[weights] = 2 << 20  # A download that got this far would be tried again.
+    ctl = start(mock.server_port, "--store-size", "1M", "--auto-import", "s3://bucket/*")
+    reply = ctl.daemon.post("/v1/completions", {"model": SOURCE, "prompt": "a"})
+    assert "at least 1.0 MiB, but --store-size is 1.0 MiB" in reply.text
+    assert len(mock.seen) == 2 and not list((ctl.daemon.state / "staging").iterdir())
+
+
 def test_a_broken_download_starts_over_and_a_refusal_is_not_a_missing_file(start, mock, tiny):
     mock.keys[KEY] = Key("static", session="session")
     ctl = start(mock.server_port, AWS_SESSION_TOKEN="session")
