@@ -161,6 +161,7 @@ static bool add_version(const struct import *import, const struct adapter *adapt
     if (!database_finish(catalog->db, err))
         return false;
 
+    store_note_import(catalog->contents.store, row.name, &row.content.digest);
     catalog_insert(catalog, &state, &row);
     history_name_event(catalog->history, EVENT_IMPORT, row.name, "Added %s@%u from %s%s", row.name,
                        row.number, row.source, request->no_promote ? ", not live" : "");

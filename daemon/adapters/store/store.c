@@ -16,6 +16,7 @@
 #include "base/files/file.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/size.h"
 #include "base/text/cstring.h"
 #include "db/catalog_tables.h"
 
@@ -23,6 +24,9 @@
 #define STAGING_PREFIX "lorad-"
 #define STAGING_PATTERN STAGING_PREFIX "XXXXXX"
 #define MERGE_PREFIX "merged-"
+
+/* Holds "DIGEST NAME" and a newline. */
+#define LAST_IMPORT_FILE STORE_CATALOG ".last-import"
 
 /* Older kernels' headers lack these. */
 #define CEPH_MAGIC 0x00c36400
@@ -125,6 +129,51 @@ static bool check_unused(const struct store *store, const char *area, struct err
     return unused;
 }
 
+/* ---- Whether the catalog is up to date */
+
+/* A note that is lost or cut short only leaves the check out, so this needs no sync. */
+void store_note_import(struct store *store, const char *name, const struct digest *content)
+{
+    int fd = openat(store->lock_fd, LAST_IMPORT_FILE,
+                    O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
+    if (fd < 0)
+        return;
+    dprintf(fd, "%s %s\n", digest_text(content).text, name);
+    close(fd);
+}
+
+static bool knows_import(const struct store *store, char *note, struct error *err)
+{
+    char *rest = note;
+    const char *hex = strsep(&rest, " "), *name = strsep(&rest, "\n");
+    struct digest content;
+    if (!rest || !digest_parse(hex, &content))
+        return true;
+    database_begin_read(store->db);
+    bool known = db_number_ever_of(store->db, name, &content);
+    return database_finish(store->db, err) &&
+           (known ||
+            fail(err, ERR_CORRUPT,
+                 "%s/" STORE_CATALOG " is older than the files beside it: it lacks an import of "
+                 "'%s'. Put the newer one back with its -wal file, or restore a backup in a new "
+                 "folder. To go on with this one and give up what it lacks, delete the "
+                 "file " LAST_IMPORT_FILE,
+                 store->folder, name));
+}
+
+/* An older catalog would serve older versions, and gc would delete the files of the newer. */
+static bool check_up_to_date(const struct store *store, struct error *err)
+{
+    char *path = path_join(store->folder, LAST_IMPORT_FILE);
+    struct buffer note = {0};
+    struct error absent;
+    bool ok = !file_read(path, KIB, &note, &absent) || !note.length ||
+              knows_import(store, note.data, err);
+    buffer_free(&note);
+    free(path);
+    return ok;
+}
+
 /* ---- Opening */
 
 static bool create_catalog(struct store *store, const char *path, struct error *err)
@@ -132,6 +181,7 @@ static bool create_catalog(struct store *store, const char *path, struct error *
     for (size_t i = 0; i < COUNT_OF(areas); i++)
         if (!check_unused(store, areas[i], err))
             return false;
+    unlinkat(store->lock_fd, LAST_IMPORT_FILE, 0);
     log_info("starting a new, empty catalog in %s", store->folder);
     return database_open(path, DURABLE_AT_COMMIT, &store->db, err);
 }
@@ -152,8 +202,9 @@ static bool open_catalog(struct store *store, struct error *err)
         if (!check_area(store, areas[i], err))
             return false;
     char *path = path_join(store->folder, STORE_CATALOG);
-    bool ok = open_existing(store, path, err) ||
-              (err->code == ERR_NOT_FOUND && create_catalog(store, path, err));
+    bool ok = open_existing(store, path, err)
+                  ? check_up_to_date(store, err)
+                  : err->code == ERR_NOT_FOUND && create_catalog(store, path, err);
     free(path);
     if (ok)
         database_before_write(store->db, store_make_catalog_room, store);

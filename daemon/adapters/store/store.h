@@ -17,7 +17,8 @@ struct store;
 
 /* Creates the folder if need be, locks it against other daemons (ERR_CONFLICT), and clears what an
  * interrupted import left. These are refused untouched: a catalog that is newer than this build or
- * another program's, and files in the store's areas without a catalog to go with them. */
+ * another program's, one that lacks the folder's last import, and files in the store's areas
+ * without a catalog to go with them. */
 bool store_open(const char *folder, struct store **out, struct error *err);
 
 /* NULL is allowed. */
@@ -28,6 +29,9 @@ const char *store_folder(const struct store *store);
 /* The hub commit that the base had when it was last served from this source, so that a restart
  * needs no network and follows no branch. False when there is none. */
 bool store_base_commit(struct store *store, const char *source, char commit[HUB_COMMIT_BYTES]);
+
+/* After a version's commit, so that a start can tell when an older catalog has taken its place. */
+void store_note_import(struct store *store, const char *name, const struct digest *content);
 
 /* A new empty folder on the store's file system, for an upload to fill. The caller ends with
  * store_discard; the next start removes it otherwise. */

@@ -68,6 +68,22 @@ def test_stored_files_without_their_catalog_are_refused_untouched(tiny, tmp_path
     assert files_of(state) == before
 
 
+def test_a_catalog_that_is_older_than_the_stored_files_is_refused(serve, tiny, plain):
+    daemon = serve(tiny.model(), adapters={"a": plain["r1"]})
+    daemon.stop()
+    daemon.start()
+    import_path(daemon, "a b", plain["r5"])
+    daemon.kill()
+    (daemon.state / "catalog.db-wal").unlink()
+    before = stored(daemon.state)
+    daemon.launch()
+    assert daemon.wait() == 1 and "lacks an import of 'a b'" in daemon.log
+    assert stored(daemon.state) == before
+
+    (daemon.state / "catalog.db.last-import").unlink()  # as the message says
+    assert list(Loractl(daemon.start()).rows()) == ["a"]
+
+
 def test_a_start_deletes_its_own_leftovers_and_nothing_else(serve, tiny, plain):
     daemon = serve(tiny.model(), adapters={"a": plain["r5"]})
     admin(daemon, "uploads", files=["adapter_config.json", "adapter_model.safetensors"])
