@@ -2,11 +2,8 @@
 
 #include <event2/event.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "api/access/discretion.h"
-#include "api/generation/served_model.h"
-#include "api/routes.h"
+#include "api/access/redaction.h"
 #include "base/json/size.h"
 #include "base/memory.h"
 #include "base/os/jobs.h"
@@ -27,13 +24,13 @@ static const struct {
 };
 
 struct api *api_new(struct event_base *events, struct access_rules access,
-                    int64_t client_timeout_us)
+                    int64_t client_timeout_us, http_handler *handler, void *context)
 {
     unsigned cores = jobs_core_count(), threads = MIN(MAX(cores, FEWEST_THREADS), MOST_THREADS);
     struct api *api = xmalloc(sizeof *api);
     *api = (struct api){
         .events = events,
-        .http = http_new(events, client_timeout_us, routes_dispatch, api),
+        .http = http_new(events, client_timeout_us, handler, context),
         .access = access,
     };
     for (size_t i = 0; i < WORK_CLASSES; i++)
@@ -60,9 +57,9 @@ bool api_check_ready(const struct api *api, struct error *err)
 {
     if (!check_running(api, err))
         return false;
-    if (!api->service)
+    if (!api->replicas)
         return fail(err, ERR_UNAVAILABLE, "lorad is starting; /health says 200 once it is ready");
-    return replicas_can_serve(api->service->replicas, err);
+    return replicas_can_serve(api->replicas, err);
 }
 
 /* ---- Work off the loop */
@@ -128,7 +125,7 @@ bool api_check_wanted(const struct api *api, const struct exchange *exchange, st
     return check_running(api, err);
 }
 
-/* ---- JSON in, JSON out */
+/* ---- Bodies and errors */
 
 json_t *api_parse_body(const struct exchange *exchange, struct error *err)
 {
@@ -144,84 +141,7 @@ json_t *api_parse_body(const struct exchange *exchange, struct error *err)
     return NULL;
 }
 
-struct question {
-    struct api *api;
-    struct exchange *exchange;
-    json_answerer *answer;
-    error_replier *refuse;
-    json_t *body;
-    const char *adapter; /* that the body names */
-    struct buffer reply; /* empty after a failure */
-    struct error error;
-};
-
-static void answer_question(void *context)
+void api_redact_error(const struct api *api, const struct exchange *exchange, struct error *err)
 {
-    struct question *question = context;
-    if (!api_check_wanted(question->api, question->exchange, &question->error))
-        return;
-    json_t *reply = question->answer(question->api->service, &question->exchange->caller,
-                                     question->body, &question->error);
-    if (reply)
-        json_append(&question->reply, reply);
-    json_decref(reply);
-    json_decref(question->body);
-    question->body = NULL;
-}
-
-/* The adapter that answers the body, or NULL for the bare base. */
-static const char *adapter_named(const struct service *service, const json_t *body)
-{
-    const char *name = json_string_value(json_field(body, "model"));
-    return served_model_is_base(service, name) ? service->default_adapter : name;
-}
-
-/* It answers too, unless that may take an adapter's own tokenizer or template. */
-static void read_question(void *context)
-{
-    struct question *question = context;
-    if (strcmp(question->exchange->method, "POST") == 0) {
-        if (api_check_wanted(question->api, question->exchange, &question->error))
-            question->body = api_parse_body(question->exchange, &question->error);
-        if (!question->body)
-            return;
-        question->adapter = adapter_named(question->api->service, question->body);
-    }
-    if (!question->adapter)
-        answer_question(question);
-}
-
-static void send_answer(void *context)
-{
-    struct question *question = context;
-    if (question->reply.length > 0) {
-        exchange_reply(question->exchange, 200, "application/json", &question->reply);
-    } else {
-        error_veil(question->api, question->exchange, &question->error);
-        question->refuse(question->exchange, &question->error);
-    }
-    json_decref(question->body);
-    buffer_free(&question->reply);
-    free(question);
-}
-
-static void on_question_read(void *context)
-{
-    struct question *question = context;
-    if (question->adapter)
-        api_run_for(question->api, question->api->adapter_jobs,
-                    caller_owner(&question->exchange->caller, question->adapter), answer_question,
-                    send_answer, question);
-    else
-        send_answer(question);
-}
-
-void api_answer(struct api *api, struct exchange *exchange, json_t *body, json_answerer *answer,
-                error_replier *refuse)
-{
-    struct question *question = xmalloc(sizeof *question);
-    *question = (struct question){
-        .api = api, .exchange = exchange, .body = body, .answer = answer, .refuse = refuse};
-    api_run_for(api, api_jobs_for_size(api, exchange->body.length), exchange->caller.key.name,
-                read_question, on_question_read, question);
+    error_redact(&exchange->caller, api->replicas && !api->stopping, err);
 }

@@ -1,4 +1,4 @@
-/* api.h - what every route handler is given, and its way to do slow work off the event loop. */
+/* api.h - what all routes share: whether the daemon is ready, and threads for slow work. */
 #pragma once
 
 #include <stdatomic.h>
@@ -7,12 +7,11 @@
 
 #include "api/access/access.h"
 #include "api/http/http.h"
-#include "api/service.h"
 #include "base/error.h"
 #include "base/json/json.h"
 
 #define WORK_CLASSES 3
-#define QUICK_WORK_BYTES (16 * KIB) /* where the first ends */
+#define QUICK_WORK_BYTES (16 * KIB) /* the largest work of the first class */
 #define HUNG_UP_MESSAGE "the client hung up"
 
 /* For the event loop's thread. */
@@ -20,8 +19,7 @@ struct api {
     struct event_base *events;
     struct http *http;
     struct access_rules access;
-    const char *root_path;   /* a prefix that routes may have; or NULL */
-    struct service *service; /* NULL until start-up is done */
+    struct replicas *replicas; /* NULL until start-up is done, and again once they are stopped */
     atomic_bool stopping;
     struct jobs *jobs[WORK_CLASSES]; /* by the size of the work, smallest first */
     struct jobs *adapter_jobs;       /* for merges, and adapters' own tokenizers and templates */
@@ -29,9 +27,9 @@ struct api {
 };
 
 struct api *api_new(struct event_base *events, struct access_rules access,
-                    int64_t client_timeout_us);
+                    int64_t client_timeout_us, http_handler *handler, void *context);
 
-/* Hangs up on the clients that are left. No task may be. */
+/* Hangs up on the clients that are left. All tasks must have ended. */
 void api_free(struct api *api);
 
 /* ERR_UNAVAILABLE, with the reason, while the daemon starts or stops or has no worker. */
@@ -57,14 +55,5 @@ bool api_check_wanted(const struct api *api, const struct exchange *exchange, st
 /* The request's body, which has to be a JSON object. Any thread may call it. */
 json_t *api_parse_body(const struct exchange *exchange, struct error *err);
 
-/* Ends the exchange with an error, in one dialect's form. */
-typedef void error_replier(struct exchange *exchange, const struct error *err);
-
-/* Returns new JSON, or NULL with `err`. A GET's `body` is what api_answer was given. */
-typedef json_t *json_answerer(const struct service *service, const struct caller *caller,
-                              const json_t *body, struct error *err);
-
-/* Parses the body, answers it and writes the reply, all off the loop, and ends the exchange. It
- * takes `body`, which stands in for a GET's and is NULL for a POST. */
-void api_answer(struct api *api, struct exchange *exchange, json_t *body, json_answerer *answer,
-                error_replier *refuse);
+/* Takes out of the message what the exchange's caller may not read: see access/redaction.h. */
+void api_redact_error(const struct api *api, const struct exchange *exchange, struct error *err);

@@ -4,16 +4,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/access/discretion.h"
 #include "api/admin/admin.h"
 #include "api/dialects/lorax/lorax.h"
 #include "api/dialects/openai/openai.h"
 #include "api/dialects/openai/tokenize.h"
 #include "api/generation/generation.h"
 #include "api/metrics/metrics.h"
-#include "api/status.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/release.h"
 #include "base/text/cstring.h"
 
 #define MODEL_PATH "/v1/models/"
@@ -31,33 +30,67 @@ struct route {
     enum right right;
     enum need need;
     error_replier *refuse;
-    void (*handle)(struct api *api, struct exchange *exchange); /* on the loop */
-    json_answerer *answer;                                      /* off it */
+    void (*handle)(const struct router *router, struct exchange *exchange); /* on the loop */
+    json_answerer *answer;                                                  /* off it */
     const struct dialect *generate;
 };
 
 /* The rest of the path is the name. Clients differ in whether they encode its slashes. */
-static void handle_model(struct api *api, struct exchange *exchange)
+static void handle_model(const struct router *router, struct exchange *exchange)
 {
     size_t length = 0;
     char *name = evhttp_uridecode(text_after(exchange->path, MODEL_PATH), false, &length);
-    api_answer(api, exchange, json_pack("{s:o}", "name", json_bytes(name, length)),
-               openai_show_model, openai_refuse);
+    question_start(router->api, &router->service->inference, exchange,
+                   json_pack("{s:o}", "name", json_bytes(name, length)), openai_show_model,
+                   http_refuse);
     free(name);
+}
+
+/* The route's need has already turned away a daemon that is not ready. */
+static void handle_health(const struct router *router, struct exchange *exchange)
+{
+    (void)router;
+    exchange_reply(exchange, 200, "text/plain", &(struct buffer){0});
+}
+
+static void handle_version(const struct router *router, struct exchange *exchange)
+{
+    (void)router;
+    exchange_reply_json(exchange, 200, json_pack("{s:s}", "version", LORAD_VERSION));
+}
+
+static void handle_metrics(const struct router *router, struct exchange *exchange)
+{
+    metrics_scrape(&router->service->metric_sources, exchange);
+}
+
+static void handle_load_adapter(const struct router *router, struct exchange *exchange)
+{
+    admin_load_adapter(router->api, &router->service->admin, exchange);
+}
+
+static void handle_unload_adapter(const struct router *router, struct exchange *exchange)
+{
+    admin_unload_adapter(router->api, &router->service->admin, exchange);
+}
+
+static void handle_admin(const struct router *router, struct exchange *exchange)
+{
+    admin_dispatch(router->api, &router->service->admin, exchange);
 }
 
 /* clang-format off */
 static const struct route routes[] = {
-    {"POST", "/v1/completions",      RIGHT_INFERENCE, NEED_READY,   openai_refuse, .generate = &openai_completions},
-    {"POST", "/v1/chat/completions", RIGHT_INFERENCE, NEED_READY,   openai_refuse, .generate = &openai_chat},
-    {"GET",  "/v1/models",           RIGHT_INFERENCE, NEED_SERVICE, openai_refuse, .answer = openai_list_models},
-    {"GET",  MODEL_PATH,             RIGHT_INFERENCE, NEED_SERVICE, openai_refuse, .handle = handle_model},
-    {"POST", "/tokenize",            RIGHT_INFERENCE, NEED_SERVICE, openai_refuse, .answer = answer_tokenize},
-    {"POST", "/detokenize",          RIGHT_INFERENCE, NEED_SERVICE, openai_refuse, .answer = answer_detokenize},
-    {"GET",  "/tokenizer_info",      RIGHT_INFERENCE, NEED_SERVICE, openai_refuse, .answer = answer_tokenizer_info},
-    {"GET",  "/metrics",             RIGHT_NONE,      NEED_SERVICE, openai_refuse, .handle = handle_metrics},
-    {"GET",  "/health",              RIGHT_NONE,      NEED_READY,   openai_refuse, .handle = handle_health},
-    {"GET",  "/version",             RIGHT_NONE,      NEED_NOTHING, openai_refuse, .handle = handle_version},
+    {"POST", "/v1/completions",      RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &openai_completions},
+    {"POST", "/v1/chat/completions", RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &openai_chat},
+    {"GET",  "/v1/models",           RIGHT_INFERENCE, NEED_SERVICE, http_refuse,   .answer = openai_list_models},
+    {"GET",  MODEL_PATH,             RIGHT_INFERENCE, NEED_SERVICE, http_refuse,   .handle = handle_model},
+    {"POST", "/tokenize",            RIGHT_INFERENCE, NEED_SERVICE, http_refuse,   .answer = answer_tokenize},
+    {"POST", "/detokenize",          RIGHT_INFERENCE, NEED_SERVICE, http_refuse,   .answer = answer_detokenize},
+    {"GET",  "/tokenizer_info",      RIGHT_INFERENCE, NEED_SERVICE, http_refuse,   .answer = answer_tokenizer_info},
+    {"GET",  "/metrics",             RIGHT_NONE,      NEED_SERVICE, http_refuse,   .handle = handle_metrics},
+    {"GET",  "/health",              RIGHT_NONE,      NEED_READY,   http_refuse,   .handle = handle_health},
+    {"GET",  "/version",             RIGHT_NONE,      NEED_NOTHING, http_refuse,   .handle = handle_version},
 
     {"POST", "/generate",            RIGHT_INFERENCE, NEED_READY,   lorax_refuse,  .generate = &lorax_generate},
     {"POST", "/generate_stream",     RIGHT_INFERENCE, NEED_READY,   lorax_refuse,  .generate = &lorax_generate_stream},
@@ -67,9 +100,9 @@ static const struct route routes[] = {
     {"GET",  "/",                    RIGHT_NONE,      NEED_READY,   lorax_refuse_unhealthy, .handle = handle_health},
     {"GET",  "/ping",                RIGHT_NONE,      NEED_READY,   lorax_refuse_unhealthy, .handle = handle_health},
 
-    {"POST", "/v1/load_lora_adapter",   RIGHT_ADMIN,  NEED_READY,   openai_refuse, .handle = handle_load_adapter},
-    {"POST", "/v1/unload_lora_adapter", RIGHT_ADMIN,  NEED_READY,   openai_refuse, .handle = handle_unload_adapter},
-    {NULL,   "/admin/",              RIGHT_ADMIN,     NEED_SERVICE, openai_refuse, .handle = admin_dispatch},
+    {"POST", "/v1/load_lora_adapter",   RIGHT_ADMIN,  NEED_READY,   http_refuse,   .handle = handle_load_adapter},
+    {"POST", "/v1/unload_lora_adapter", RIGHT_ADMIN,  NEED_READY,   http_refuse,   .handle = handle_unload_adapter},
+    {NULL,   "/admin/",              RIGHT_ADMIN,     NEED_SERVICE, http_refuse,   .handle = handle_admin},
 };
 /* clang-format on */
 
@@ -88,36 +121,22 @@ static const struct route *find_route(const char *method, const char *path)
     return NULL;
 }
 
-void routes_refuse(struct exchange *exchange, const char *allowed_method)
-{
-    struct error err;
-    if (allowed_method) {
-        error_set(&err, ERR_INVALID, "", "%s takes %s, not %s", exchange->path, allowed_method,
-                  exchange->method);
-        exchange_add_header(exchange, "Allow", allowed_method);
-    } else {
-        error_set(&err, ERR_NOT_FOUND, "", "there is no route %s", exchange->path);
-    }
-    int status = allowed_method ? 405 : 404;
-    exchange_reply_json(exchange, status, openai_error(&err, status));
-}
-
 static void refuse_unrouted(struct exchange *exchange)
 {
     const struct route *other = find_route(NULL, exchange->path);
-    routes_refuse(exchange, other ? other->method : NULL);
+    http_refuse_unrouted(exchange, other ? other->method : NULL);
 }
 
 static void refuse_routed(const struct api *api, struct exchange *exchange,
                           const struct route *route, struct error *err)
 {
-    error_veil(api, exchange, err);
+    api_redact_error(api, exchange, err);
     route->refuse(exchange, err);
 }
 
 static bool check_need(const struct api *api, enum need need, struct error *err)
 {
-    if (need == NEED_NOTHING || (need == NEED_SERVICE && api->service && api->service->replicas))
+    if (need == NEED_NOTHING || (need == NEED_SERVICE && api->replicas))
         return true;
     return api_check_ready(api, err);
 }
@@ -135,8 +154,10 @@ static void drop_root_path(struct exchange *exchange, const char *root)
 
 void routes_dispatch(struct exchange *exchange, void *context)
 {
-    struct api *api = context;
-    drop_root_path(exchange, api->root_path);
+    const struct router *router = context;
+    struct api *api = router->api;
+    const struct inference *inference = &router->service->inference;
+    drop_root_path(exchange, router->root_path);
     const char *method = strcmp(exchange->method, "HEAD") == 0 ? "GET" : exchange->method;
     const struct route *route = find_route(method, exchange->path);
     struct error err;
@@ -147,9 +168,9 @@ void routes_dispatch(struct exchange *exchange, void *context)
              !check_need(api, route->need, &err))
         refuse_routed(api, exchange, route, &err);
     else if (route->generate)
-        generation_start(api, exchange, route->generate);
+        generation_start(api, inference, exchange, route->generate);
     else if (route->answer)
-        api_answer(api, exchange, NULL, route->answer, route->refuse);
+        question_start(api, inference, exchange, NULL, route->answer, route->refuse);
     else
-        route->handle(api, exchange);
+        route->handle(router, exchange);
 }

@@ -1,10 +1,14 @@
 /* routes.h - the table of routes: who may call each, when, and what answers it. */
 #pragma once
 
-#include "api/http/http.h"
+#include "api/api.h"
+#include "api/service.h"
 
-/* Its context is the struct api. */
+struct router {
+    struct api *api;
+    const char *root_path;         /* a prefix that routes may have; or NULL */
+    const struct service *service; /* to be read only while the API has its replicas */
+};
+
+/* Its context is the struct router. */
 http_handler routes_dispatch;
-
-/* 405 for a path that takes another method, or with NULL, 404. */
-void routes_refuse(struct exchange *exchange, const char *allowed_method);

@@ -32,13 +32,12 @@ static void log_layout(const char *model, const struct layout *layout)
 static bool lay_out(struct startup *startup, struct error *err)
 {
     const struct options *options = startup->options;
-    struct service *service = &startup->service;
     if (!layout_choose(&startup->model, &startup->devices, options->layout, &options->plan,
-                       &service->layout, err))
+                       &startup->layout, err))
         return false;
-    service->base.page = service->layout.replicas->memory.setup.device.page;
-    service->base.max_vocab = startup->model.shape.vocab + options->plan.max_added_tokens;
-    log_layout(options->model, &service->layout);
+    startup->base.page = startup->layout.replicas->memory.setup.device.page;
+    startup->base.max_vocab = startup->model.shape.vocab + options->plan.max_added_tokens;
+    log_layout(options->model, &startup->layout);
     return true;
 }
 
@@ -53,12 +52,11 @@ static uint64_t ram_of_workers(const struct layout *layout)
 
 static bool open_host_cache(struct startup *startup, struct error *err)
 {
-    struct service *service = &startup->service;
     uint64_t size_bytes = startup->options->host_cache_bytes;
     if (!size_bytes)
-        size_bytes = host_cache_default_bytes(ram_of_workers(&service->layout));
-    return host_cache_new(size_bytes, service->base.page.bytes, service->history,
-                          &service->host_cache, err) ||
+        size_bytes = host_cache_default_bytes(ram_of_workers(&startup->layout));
+    return host_cache_new(size_bytes, startup->base.page.bytes, startup->history,
+                          &startup->host_cache, err) ||
            fail_context(err, "--host-cache");
 }
 
@@ -78,45 +76,44 @@ static struct engine_config configure(const struct startup *startup,
         .worker_path = replica->devices->worker_path,
         .setup = replica->memory.setup,
         .context_adjustable = !options_given(options, &options->plan.max_model_len),
-        .host_cache = startup->service.host_cache,
-        .history = startup->service.history,
+        .host_cache = startup->host_cache,
+        .history = startup->history,
         .adapter_fraction = options->plan.adapter_fraction,
         .step_timeout_us = (int64_t)(step_timeout_s(options, replica->devices->kind) * 1e6),
         .max_waiting = options->max_waiting,
         .max_queue_us = (int64_t)(options->max_queue_time_s * 1e6),
         .draft_tokens = options->speculative_ngram,
     };
-    for (uint32_t shard = 0; shard < startup->service.layout.shard_count; shard++)
+    for (uint32_t shard = 0; shard < startup->layout.shard_count; shard++)
         config.ordinals[shard] = replica->devices[shard].ordinal;
     memcpy(config.setup.folder, startup->snapshot.folder, sizeof config.setup.folder);
-    config.setup.checksum = startup->service.base.checksum;
+    config.setup.checksum = startup->base.checksum;
     config.setup.dummy_weights = options->load_format == LOAD_DUMMY;
     return config;
 }
 
 bool startup_launch_engines(struct startup *startup, struct error *err)
 {
-    struct service *service = &startup->service;
-    const struct layout *layout = &service->layout;
+    const struct layout *layout = &startup->layout;
     if (!lay_out(startup, err) || !open_host_cache(startup, err))
         return false;
 
     /* After the plan, so that a model that doesn't fit is refused before it is read. */
     if (startup->checkpoint)
-        service->base.checksum = checkpoint_checksum(startup->checkpoint, &startup->cancel);
+        startup->base.checksum = checkpoint_checksum(startup->checkpoint, &startup->cancel);
     if (startup->cancel)
         return fail(err, ERR_CANCELLED, "start-up was interrupted");
-    service->replicas = replicas_new(layout->replica_count, startup->mailbox);
+    startup->replicas = replicas_new(layout->replica_count, startup->mailbox);
     for (uint32_t i = 0; i < layout->replica_count; i++)
-        if (!replicas_start_next(service->replicas, configure(startup, &layout->replicas[i]), err))
+        if (!replicas_start_next(startup->replicas, configure(startup, &layout->replicas[i]), err))
             return false;
     return true;
 }
 
 static bool await_engine(struct startup *startup, uint32_t index, struct error *err)
 {
-    const struct layout *layout = &startup->service.layout;
-    struct engine *engine = replicas_engine(startup->service.replicas, index);
+    const struct layout *layout = &startup->layout;
+    struct engine *engine = replicas_engine(startup->replicas, index);
 
     /* A first start has no time limit, and GPUs that can't reach each other hang without a word. */
     bool may_hang = layout->shard_count > 1 && layout->devices->kind == DEVICE_CUDA;
@@ -143,17 +140,16 @@ static bool await_engine(struct startup *startup, uint32_t index, struct error *
 
 bool startup_await_engines(struct startup *startup, struct error *err)
 {
-    struct service *service = &startup->service;
-    service->context = UINT32_MAX;
-    for (uint32_t i = 0; i < service->layout.replica_count; i++) {
+    startup->context = UINT32_MAX;
+    for (uint32_t i = 0; i < startup->layout.replica_count; i++) {
         if (!await_engine(startup, i, err))
             return false;
-        uint32_t context = engine_context_length(replicas_engine(service->replicas, i));
-        service->context = MIN(service->context, context);
+        uint32_t context = engine_context_length(replicas_engine(startup->replicas, i));
+        startup->context = MIN(startup->context, context);
     }
-    if (service->context < startup->model.max_positions && !startup->options->plan.max_model_len)
+    if (startup->context < startup->model.max_positions && !startup->options->plan.max_model_len)
         log_warning("requests can have %u tokens, not the model's %u, because the pool holds no "
                     "more; `lorad plan` shows the numbers",
-                    service->context, startup->model.max_positions);
+                    startup->context, startup->model.max_positions);
     return true;
 }

@@ -3,8 +3,8 @@
 
 #include "app/startup.h"
 
-/* Fills the service's layout, host cache and replicas. The workers go on loading afterwards. */
+/* Fills in the layout, host cache and replicas. The workers go on loading afterwards. */
 bool startup_launch_engines(struct startup *startup, struct error *err);
 
-/* Blocks until all are ready, and sets the service's context. One that fails, fails start-up. */
+/* Blocks until all are ready, and sets the context. If one fails, so does start-up. */
 bool startup_await_engines(struct startup *startup, struct error *err);

@@ -15,6 +15,7 @@
 #include "adapters/catalog/catalog.h"
 #include "api/api.h"
 #include "api/http/sockets.h"
+#include "api/routes.h"
 #include "app/service_manager.h"
 #include "app/startup.h"
 #include "base/log.h"
@@ -24,7 +25,7 @@
 #include "engine/replicas/replicas.h"
 
 /* How long the last error frames get to reach their clients. */
-#define FAREWELL_S 1
+#define LAST_FRAMES_S 1
 
 /* How long everything after the drain may take. The catalog is safe from an exit at any point. */
 #define EXIT_LIMIT_S 10
@@ -38,6 +39,7 @@ struct daemon {
     struct event_base *events;
     struct event *watches[6];
     struct api *api;
+    struct router router;
     struct startup startup;
     struct stat socket_file; /* zeros until it is ours */
     bool failed;             /* start-up did, with `error` */
@@ -117,8 +119,8 @@ static void on_signal(evutil_socket_t number, short what, void *context)
     daemon->startup.cancel = true;
 }
 
-/* A closed terminal or a log rotator sends these. A drain would cut the streams that outlast it. */
-static void on_idle_signal(evutil_socket_t number, short what, void *context)
+/* A closed terminal or a log rotator sends these, and neither means to stop the daemon. */
+static void on_ignored_signal(evutil_socket_t number, short what, void *context)
 {
     (void)what, (void)context;
     log_info("ignoring SIG%s: there is nothing to reload, and SIGTERM stops lorad",
@@ -146,14 +148,14 @@ static void add_watches(struct daemon *daemon)
     daemon->watches[1] = evsignal_new(daemon->events, SIGINT, on_signal, daemon);
     daemon->watches[2] = event_new(daemon->events, mailbox_descriptor(mailbox),
                                    EV_READ | EV_PERSIST, on_mail, mailbox);
-    daemon->watches[3] = evsignal_new(daemon->events, SIGHUP, on_idle_signal, NULL);
-    daemon->watches[4] = evsignal_new(daemon->events, SIGUSR1, on_idle_signal, NULL);
-    daemon->watches[5] = evsignal_new(daemon->events, SIGUSR2, on_idle_signal, NULL);
+    daemon->watches[3] = evsignal_new(daemon->events, SIGHUP, on_ignored_signal, NULL);
+    daemon->watches[4] = evsignal_new(daemon->events, SIGUSR1, on_ignored_signal, NULL);
+    daemon->watches[5] = evsignal_new(daemon->events, SIGUSR2, on_ignored_signal, NULL);
     for (size_t i = 0; i < COUNT_OF(daemon->watches); i++)
         event_add(daemon->watches[i], NULL);
 }
 
-static void turn(struct daemon *daemon)
+static void run_loop_once(struct daemon *daemon)
 {
     event_base_loop(daemon->events, EVLOOP_ONCE);
 }
@@ -171,31 +173,31 @@ static void on_started(void *context)
     ((struct daemon *)context)->starting = false;
 }
 
-/* Or the manager's own limit would cut a long drain short. */
+/* Without this, systemd's own time limit would cut a long drain short. */
 static void ask_for_time_to_stop(const struct options *options)
 {
     char *state = xasprintf("EXTEND_TIMEOUT_USEC=%.0f",
-                            (options->drain_timeout_s + EXIT_LIMIT_S + FAREWELL_S) * 1e6);
+                            (options->drain_timeout_s + EXIT_LIMIT_S + LAST_FRAMES_S) * 1e6);
     service_manager_notify(state);
     free(state);
 }
 
 static void serve_until_signal(struct daemon *daemon)
 {
-    struct service *service = &daemon->startup.service;
-    daemon->api->service = service;
-    daemon->api->access.keys = service->keys;
+    const struct startup *startup = &daemon->startup;
+    daemon->api->replicas = startup->replicas;
+    daemon->api->access.keys = startup->keys;
     log_info("ready in %.1f s on %s: %s with %zu adapters",
-             (double)(clock_wall_ms() - service->started_ms) / 1000, daemon->options->socket,
-             service->base.served_name, catalog_count(service->catalog));
-    history_event(service->history, EVENT_DAEMON, NULL, NULL, "Started lorad %s", LORAD_VERSION);
+             (double)(clock_wall_ms() - startup->started_ms) / 1000, daemon->options->socket,
+             startup->base.served_name, catalog_count(startup->catalog));
+    history_event(startup->history, EVENT_DAEMON, NULL, NULL, "Started lorad %s", LORAD_VERSION);
     service_manager_notify("READY=1");
     while (!daemon->signals)
-        turn(daemon);
+        run_loop_once(daemon);
     service_manager_notify("STOPPING=1");
     ask_for_time_to_stop(daemon->options);
-    history_event(service->history, EVENT_DAEMON, NULL, NULL, "Stopped by a signal");
-    replicas_drain(service->replicas);
+    history_event(startup->history, EVENT_DAEMON, NULL, NULL, "Stopped by a signal");
+    replicas_drain(startup->replicas);
 }
 
 /* Until every reply has been sent, the time is up, or another signal comes. */
@@ -208,22 +210,23 @@ static void finish_replies(struct daemon *daemon, double limit_s)
     daemon->out_of_time = false;
     unsigned signals = daemon->signals;
     while (http_is_busy(daemon->api->http) && !daemon->out_of_time && daemon->signals == signals)
-        turn(daemon);
+        run_loop_once(daemon);
     event_free(timer);
 }
 
 static void shut_down(struct daemon *daemon)
 {
     daemon->api->stopping = true;
-    if (daemon->api->service && http_is_busy(daemon->api->http))
+    if (daemon->api->replicas && http_is_busy(daemon->api->http))
         log_info("stopping: requests have %g s to finish; another signal ends them now",
                  daemon->options->drain_timeout_s);
     finish_replies(daemon, daemon->options->drain_timeout_s);
     alarm(EXIT_LIMIT_S);
+    daemon->api->replicas = NULL;
     startup_stop_engines(&daemon->startup);
-    finish_replies(daemon, FAREWELL_S);
+    finish_replies(daemon, LAST_FRAMES_S);
     while (daemon->api->tasks > 0)
-        turn(daemon);
+        run_loop_once(daemon);
 
     remove_socket(daemon);
     api_free(daemon->api);
@@ -234,14 +237,14 @@ static void shut_down(struct daemon *daemon)
     alarm(0);
 }
 
-static bool live(struct daemon *daemon, struct error *err)
+static bool run(struct daemon *daemon, struct error *err)
 {
     if (!listen_on_sockets(daemon, err))
         return false;
     daemon->starting = true;
     api_run_sized(daemon->api, 0, start_up, on_started, daemon);
     while (daemon->starting)
-        turn(daemon);
+        run_loop_once(daemon);
     if (!daemon->failed)
         serve_until_signal(daemon);
     *err = daemon->error;
@@ -278,11 +281,12 @@ bool serve(const struct options *options, struct error *err)
                                       .no_auth = options->no_auth,
                                       .metrics_key = options->metrics_key,
                                       .public_metrics = options->public_metrics};
-        daemon.api = api_new(daemon.events, access, (int64_t)(options->client_timeout_s * 1e6));
-        daemon.api->root_path = options->root_path;
+        daemon.api = api_new(daemon.events, access, (int64_t)(options->client_timeout_s * 1e6),
+                             routes_dispatch, &daemon.router);
+        daemon.router = (struct router){daemon.api, options->root_path, &daemon.startup.service};
         http_limit_memory(daemon.api->http, options->client_memory_bytes);
         add_watches(&daemon);
-        ok = live(&daemon, err);
+        ok = run(&daemon, err);
         shut_down(&daemon);
     }
     event_base_free(daemon.events);

@@ -7,7 +7,6 @@
 #include "adapters/import/import.h"
 #include "api/access/grants.h"
 #include "api/access/keys.h"
-#include "api/admin/admin.h"
 #include "api/metrics/metrics.h"
 #include "app/engines.h"
 #include "app/model_source.h"
@@ -18,6 +17,7 @@
 #include "base/os/jobs.h"
 #include "base/size.h"
 #include "base/text/cstring.h"
+#include "control/control.h"
 #include "engine/replicas/replicas.h"
 #include "formats/fingerprint.h"
 #include "text/chat/chat.h"
@@ -37,12 +37,12 @@ static bool locate_model(struct startup *startup, struct error *err)
         .text = options->model,
         .select = options->load_format == LOAD_DUMMY ? hub_select_model_without_weights
                                                      : hub_select_model,
-        .commit = store_base_commit(startup->service.store, options->model, commit) ? commit : NULL,
+        .commit = store_base_commit(startup->store, options->model, commit) ? commit : NULL,
         .cancel = &startup->cancel,
     };
     if (!model_source_locate(source, &startup->snapshot, err))
         return false;
-    struct base_model *base = &startup->service.base;
+    struct base_model *base = &startup->base;
     base->served_name = options->served_model_names.items[0];
     base->other_names = options->served_model_names.items + 1;
     base->ignored_keys = options->ignored_keys.items;
@@ -55,7 +55,7 @@ static bool locate_model(struct startup *startup, struct error *err)
 
 static bool read_model(struct startup *startup, struct error *err)
 {
-    struct base_model *base = &startup->service.base;
+    struct base_model *base = &startup->base;
     if (!model_config_read(base->folder, startup->options->rope_scaling, &startup->model, err) ||
         !model_config_quantize(&startup->model, startup->options->quantize, err))
         return false;
@@ -98,12 +98,13 @@ static bool replace_template(struct startup *startup, const char *value, struct 
 }
 
 /* `text` may be NULL. */
-static bool read_template_variables(struct service *service, const char *text, struct error *err)
+static bool read_template_variables(struct inference *inference, const char *text,
+                                    struct error *err)
 {
     const char *option = "--default-chat-template-kwargs";
     if (!text)
         return true;
-    json_t *variables = service->template_variables =
+    json_t *variables = inference->template_variables =
         json_parse_exact(text, strlen(text), option, err);
     if (variables && (!json_is_object(variables) || json_wide_number(variables)))
         return fail(err, ERR_INVALID, "%s must be a JSON object", option);
@@ -115,7 +116,7 @@ static bool read_template_variables(struct service *service, const char *text, s
 static bool load_tokenizer(struct startup *startup, struct error *err)
 {
     const struct options *options = startup->options;
-    const char *folder = startup->service.base.folder;
+    const char *folder = startup->base.folder;
     if (options->load_format == LOAD_DUMMY && !tokenizer_exists(folder)) {
         log_info("the model has no tokenizer: prompts must be token ids, and replies have no text");
         return true;
@@ -132,12 +133,11 @@ static bool load_tokenizer(struct startup *startup, struct error *err)
 
 static bool load_text(struct startup *startup, struct error *err)
 {
-    struct service *service = &startup->service;
     struct end_tokens ends;
     if (!load_tokenizer(startup, err) ||
-        !end_tokens_read(service->base.folder, startup->model.shape.vocab, &ends, err))
+        !end_tokens_read(startup->base.folder, startup->model.shape.vocab, &ends, err))
         return false;
-    struct model_text *text = &service->base.text;
+    struct model_text *text = &startup->base.text;
     text->tokenizer = startup->tokenizer;
     text->chat = startup->chat;
     text->end_token_count = ends.count;
@@ -148,12 +148,12 @@ static bool load_text(struct startup *startup, struct error *err)
 
 static bool read_defaults(struct startup *startup, struct error *err)
 {
-    struct request_defaults *defaults = &startup->service.defaults;
+    struct request_defaults *defaults = &startup->service.inference.defaults;
     const char *overrides = startup->options->sampling_overrides;
     defaults->source = startup->options->request_defaults;
     json_t *warnings = json_array();
     bool ok = defaults->source != DEFAULTS_OF_MODEL ||
-              sampling_defaults_read(startup->service.base.folder, &defaults->base, warnings, err);
+              sampling_defaults_read(startup->base.folder, &defaults->base, warnings, err);
     if (json_array_size(warnings))
         log_warning("%s", json_string_value(json_array_get(warnings, 0)));
     json_decref(warnings);
@@ -186,7 +186,7 @@ static void import_module(void *context, size_t index)
     };
     struct import_result result;
     struct error err;
-    if (import_adapter(startup->service.catalog, &request, &result, &err)) {
+    if (import_adapter(startup->catalog, &request, &result, &err)) {
         if (result.removed)
             log_info("adapter %s: the version that --lora-modules gives was removed, and stays so",
                      name);
@@ -212,20 +212,21 @@ static bool import_modules(struct startup *startup, struct error *err)
     return !imports.failed;
 }
 
-/* Only in the catalog: admin_restore loads what is pinned there. */
+/* This only marks them in the catalog. control_restore loads what is pinned there. */
 static bool record_pins(const struct startup *startup, struct error *err)
 {
     const struct text_list *pins = &startup->options->pins;
     for (size_t i = 0; i < pins->count; i++)
-        if (!catalog_set_pinned(startup->service.catalog, pins->items[i], true, ANY_VERSION, err))
+        if (!catalog_set_pinned(startup->catalog, pins->items[i], true, ANY_VERSION, err))
             return fail_context(err, "--pin");
     return true;
 }
 
-/* Only a running daemon can rebase, promote or enable it. Its requests are refused until then. */
-static bool check_default_adapter(const struct service *service, struct error *err)
+/* A default adapter that needs a rebase, a promotion or enabling does not stop start-up, because
+ * only a running daemon can do those. Its requests are refused until then. */
+static bool check_default_adapter(const struct startup *startup, struct error *err)
 {
-    if (!service->default_adapter || catalog_check_default(service->catalog, err))
+    if (!startup->options->default_adapter || catalog_check_default(startup->catalog, err))
         return true;
     if (err->code != ERR_CONFLICT)
         return fail_context(err, "--default-adapter");
@@ -235,54 +236,104 @@ static bool check_default_adapter(const struct service *service, struct error *e
 
 /* ---- The whole */
 
+static struct tiers tiers_of(const struct startup *startup)
+{
+    return (struct tiers){&startup->layout, startup->replicas, startup->host_cache,
+                          startup->history};
+}
+
 static bool open_catalog(struct startup *startup, struct error *err)
 {
     const struct options *options = startup->options;
-    struct service *service = &startup->service;
     struct catalog_limits limits = {options->keep_versions, options->store_bytes,
                                     options->default_adapter};
-    if (!catalog_open(service->store, &service->base, limits, service->history, &service->catalog,
+    if (!catalog_open(startup->store, &startup->base, limits, startup->history, &startup->catalog,
                       err))
         return false;
-    service->metrics = metrics_new();
-    service->admin = admin_new(service);
-    service->lora_modules = options->lora_modules.items;
-    service->auto_import = options->auto_import;
-    service->default_adapter = options->default_adapter;
-    service->grants = grants_new();
-    service->blends = blends_new(service->catalog);
-    return keys_open(service->store, &service->keys, err);
+    startup->metrics = metrics_new();
+    startup->grants = grants_new();
+    startup->blends = blends_new(startup->catalog);
+    startup->control = control_new((struct control_config){
+        .catalog = startup->catalog,
+        .store = startup->store,
+        .blends = startup->blends,
+        .tiers = tiers_of(startup),
+        .lora_modules = options->lora_modules.items,
+        .default_adapter = options->default_adapter,
+        .started_ms = startup->started_ms,
+    });
+    return keys_open(startup->store, &startup->keys, err);
+}
+
+/* Hands each kind of route the parts that it needs. */
+static void complete_service(struct startup *startup)
+{
+    struct service *service = &startup->service;
+    service->inference.models = (struct models){
+        .base = &startup->base,
+        .context = startup->context,
+        .started_ms = startup->started_ms,
+        .catalog = startup->catalog,
+        .blends = startup->blends,
+        .default_adapter = startup->options->default_adapter,
+        .auto_import = startup->options->auto_import,
+        .control = startup->control,
+        .grants = startup->grants,
+    };
+    service->inference.layout = &startup->layout;
+    service->inference.history = startup->history;
+    service->inference.metrics = startup->metrics;
+    service->admin = (struct admin){
+        .control = startup->control,
+        .models = &service->inference.models,
+        .catalog = startup->catalog,
+        .store = startup->store,
+        .tiers = tiers_of(startup),
+        .keys = startup->keys,
+    };
+    service->metric_sources = (struct metric_sources){
+        .metrics = startup->metrics,
+        .base = &startup->base,
+        .layout = &startup->layout,
+        .replicas = startup->replicas,
+        .host_cache = startup->host_cache,
+        .catalog = startup->catalog,
+        .store = startup->store,
+    };
 }
 
 bool startup_run(struct startup *startup, struct error *err)
 {
     const struct options *options = startup->options;
-    struct service *service = &startup->service;
-    service->started_ms = clock_wall_ms();
-    service->tool_format = options->tool_call_parser;
-    service->grammars = grammar_cache_new();
-    if (!read_template_variables(service, options->template_variables, err) ||
-        !store_open(options->state, &service->store, err) ||
+    struct inference *inference = &startup->service.inference;
+    startup->started_ms = clock_wall_ms();
+    inference->tool_format = options->tool_call_parser;
+    inference->grammars = grammar_cache_new();
+    if (!read_template_variables(inference, options->template_variables, err) ||
+        !store_open(options->state, &startup->store, err) ||
         !devices_choose(options->device, &startup->devices, err))
         return false;
 
     /* The workers start as early as they can, and load their weights during the rest. */
-    return locate_model(startup, err) && read_model(startup, err) &&
-           history_open(service->store, &service->history, err) &&
-           startup_launch_engines(startup, err) && load_text(startup, err) &&
-           read_defaults(startup, err) && open_catalog(startup, err) &&
-           import_modules(startup, err) && record_pins(startup, err) &&
-           check_default_adapter(service, err) && startup_await_engines(startup, err) &&
-           admin_restore(service->admin, options_given(options, &options->plan.adapter_fraction),
-                         err);
+    bool ok = locate_model(startup, err) && read_model(startup, err) &&
+              history_open(startup->store, &startup->history, err) &&
+              startup_launch_engines(startup, err) && load_text(startup, err) &&
+              read_defaults(startup, err) && open_catalog(startup, err) &&
+              import_modules(startup, err) && record_pins(startup, err) &&
+              check_default_adapter(startup, err) && startup_await_engines(startup, err) &&
+              control_restore(startup->control,
+                              options_given(options, &options->plan.adapter_fraction), err);
+    if (ok)
+        complete_service(startup);
+    return ok;
 }
 
 void startup_stop_engines(struct startup *startup)
 {
-    struct replicas *replicas = startup->service.replicas;
-    admin_stop(startup->service.admin);
+    struct replicas *replicas = startup->replicas;
+    control_stop(startup->control);
     replicas_stop(replicas);
-    startup->service.replicas = NULL;
+    startup->replicas = NULL;
     while (mailbox_deliver(startup->mailbox))
         continue;
     replicas_free(replicas);
@@ -290,19 +341,18 @@ void startup_stop_engines(struct startup *startup)
 
 void startup_free(struct startup *startup)
 {
-    struct service *service = &startup->service;
-    json_decref(service->template_variables);
-    grammar_cache_free(service->grammars);
-    host_cache_free(service->host_cache);
-    admin_free(service->admin);
-    metrics_free(service->metrics);
-    keys_close(service->keys);
-    grants_free(service->grants);
-    blends_free(service->blends);
-    catalog_close(service->catalog);
-    history_close(service->history);
-    store_close(service->store);
-    layout_free(&service->layout);
+    json_decref(startup->service.inference.template_variables);
+    grammar_cache_free(startup->service.inference.grammars);
+    host_cache_free(startup->host_cache);
+    control_free(startup->control);
+    metrics_free(startup->metrics);
+    keys_close(startup->keys);
+    grants_free(startup->grants);
+    blends_free(startup->blends);
+    catalog_close(startup->catalog);
+    history_close(startup->history);
+    store_close(startup->store);
+    layout_free(&startup->layout);
     free(startup->devices.items);
     chat_free(startup->chat);
     tokenizer_free(startup->tokenizer);

@@ -15,10 +15,26 @@ struct startup {
     struct mailbox *mailbox;
     atomic_bool cancel; /* set it from any thread, and start-up soon ends with ERR_CANCELLED */
 
-    struct service service;
-    struct device_list devices; /* all that --device offers */
+    struct service service; /* for the routes; whole once startup_run has succeeded */
 
-    /* What service.base points to. */
+    /* The daemon's parts, which start-up owns. */
+    int64_t started_ms;
+    struct device_list devices; /* all that --device offers */
+    struct layout layout;
+    uint32_t context; /* the most tokens in a prompt and its output */
+    struct store *store;
+    struct history *history;
+    struct catalog *catalog;
+    struct blends *blends;
+    struct host_cache *host_cache;
+    struct replicas *replicas;
+    struct control *control;
+    struct keys *keys;
+    struct grants *grants;
+    struct metrics *metrics;
+
+    /* The base model, and what it points to. */
+    struct base_model base;
     struct hub_snapshot snapshot;
     struct model_config model;
     struct tokenizer *tokenizer;

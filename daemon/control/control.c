@@ -1,4 +1,5 @@
-/* admin.c - the life of the operator's side. */
+#include "control/control.h"
+
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -7,9 +8,10 @@
 #include "control/imports/uploads.h"
 #include "control/reports/traffic.h"
 #include "control/reports/trends.h"
+#include "control/state.h"
 #include "control/tiers/pins.h"
 
-struct admin *admin_new(const struct service *service)
+struct control *control_new(struct control_config config)
 {
     static const struct {
         const char *name;
@@ -25,48 +27,66 @@ struct admin *admin_new(const struct service *service)
         [LANE_TRENDS] = {"trends", 1},
         [LANE_HOUSEKEEPING] = {"housekeeping", 1},
     };
-    struct admin *admin = xcalloc(1, sizeof *admin);
-    admin->service = service;
-    admin->traffic = traffic_new();
-    admin->trends = trends_new();
-    pthread_mutex_init(&admin->lock, NULL);
-    pthread_cond_init(&admin->changed, NULL);
+    struct control *control = xmalloc(sizeof *control);
+    *control = (struct control){
+        .catalog = config.catalog,
+        .store = config.store,
+        .blends = config.blends,
+        .tiers = config.tiers,
+        .lora_modules = config.lora_modules,
+        .default_adapter = config.default_adapter,
+        .started_ms = config.started_ms,
+        .traffic = traffic_new(),
+        .trends = trends_new(),
+    };
+    pthread_mutex_init(&control->lock, NULL);
+    pthread_cond_init(&control->changed, NULL);
     for (int lane = 0; lane < LANE_COUNT; lane++)
-        admin->lanes[lane] = jobs_start(lanes[lane].name, lanes[lane].threads);
-    return admin;
+        control->lanes[lane] = jobs_start(lanes[lane].name, lanes[lane].threads);
+    return control;
 }
 
-struct jobs *admin_waiting_room(struct admin *admin)
+struct jobs *control_lane(const struct control *control, enum lane lane)
 {
-    return admin->stopping ? NULL : admin->lanes[LANE_AUTO_IMPORT];
+    return control->lanes[lane];
 }
 
-void admin_stop(struct admin *admin)
+struct traffic *control_traffic(const struct control *control)
 {
-    if (!admin)
+    return control->traffic;
+}
+
+bool control_check_running(const struct control *control, struct error *err)
+{
+    return !control->stopping || fail(err, ERR_UNAVAILABLE, "lorad is shutting down");
+}
+
+void control_stop(struct control *control)
+{
+    if (!control)
         return;
-    pthread_mutex_lock(&admin->lock);
-    admin->stopping = true;
-    imports_cancel_all(admin);
-    pthread_cond_broadcast(&admin->changed);
-    pthread_mutex_unlock(&admin->lock);
+    pthread_mutex_lock(&control->lock);
+    control->stopping = true;
+    imports_cancel_all(control);
+    pthread_cond_broadcast(&control->changed);
+    pthread_mutex_unlock(&control->lock);
 
     /* In this order, because the other lanes give work to those of imports. */
     for (int lane = 0; lane < LANE_COUNT; lane++)
-        jobs_stop(admin->lanes[lane]);
+        jobs_stop(control->lanes[lane]);
 }
 
-void admin_free(struct admin *admin)
+void control_free(struct control *control)
 {
-    if (!admin)
+    if (!control)
         return;
-    imports_free(admin);
-    uploads_free(admin);
-    pins_free(admin);
-    traffic_free(admin->traffic);
-    free(admin->trends);
-    table_free(&admin->claims);
-    pthread_cond_destroy(&admin->changed);
-    pthread_mutex_destroy(&admin->lock);
-    free(admin);
+    imports_free(control);
+    uploads_free(control);
+    pins_free(control);
+    traffic_free(control->traffic);
+    free(control->trends);
+    table_free(&control->claims);
+    pthread_cond_destroy(&control->changed);
+    pthread_mutex_destroy(&control->lock);
+    free(control);
 }

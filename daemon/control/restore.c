@@ -1,13 +1,13 @@
 /* restore.c - after a start: the fraction, the pins, and then what was lately in use. */
 #include <stdlib.h>
 
-#include "api/admin/answers.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/os/jobs.h"
 #include "base/size.h"
 #include "control/housekeeping.h"
 #include "control/reports/trends.h"
+#include "control/state.h"
 #include "control/tiers/fraction.h"
 #include "control/tiers/pins.h"
 #include "control/waiting.h"
@@ -19,7 +19,7 @@
 /* ---- Pins */
 
 struct pinning {
-    struct admin *admin;
+    struct control *control;
     struct adapter_list list;
 };
 
@@ -27,17 +27,17 @@ struct pinning {
 static void restore_pin(void *context, size_t index)
 {
     const struct pinning *pinning = context;
-    struct admin *admin = pinning->admin;
+    struct control *control = pinning->control;
     const struct adapter_row *row = &pinning->list.rows[index];
     struct error err;
-    if (!row->pinned || pin_settle(admin, row->name, PIN_TIMEOUT_US, &err))
+    if (!row->pinned || pin_settle(control, row->name, PIN_TIMEOUT_US, &err))
         return;
     log_warning("'%s' is pinned, but will be loaded only on demand: %s", row->name, err.message);
-    history_name_event(admin->service->history, EVENT_FAILURE, row->name,
+    history_name_event(control->tiers.history, EVENT_FAILURE, row->name,
                        "Could not restore the pin of %s: %s", row->name, err.message);
-    pthread_mutex_lock(&admin->lock);
-    put(admin->unkept_pins, row->name, json_text(err.message));
-    pthread_mutex_unlock(&admin->lock);
+    pthread_mutex_lock(&control->lock);
+    json_put(control->unkept_pins, row->name, json_text(err.message));
+    pthread_mutex_unlock(&control->lock);
 }
 
 /* ---- Warming */
@@ -62,9 +62,9 @@ static uint64_t free_for_adapters(struct engine *engine)
 
 /* Onto one replica, and only into room that is free, so that it never pushes out what requests have
  * loaded since. */
-static void warm_content(struct admin *admin, struct content *content)
+static void warm_content(struct control *control, struct content *content)
 {
-    struct replicas *replicas = admin->service->replicas;
+    struct replicas *replicas = control->tiers.replicas;
     struct resident_status resident;
     if (replicas_find_resident(replicas, &content->digest, &resident))
         return;
@@ -75,56 +75,56 @@ static void warm_content(struct admin *admin, struct content *content)
         roomiest = own_bytes > room_bytes ? i : roomiest;
         room_bytes = MAX(room_bytes, own_bytes);
     }
-    struct host_usage host = host_cache_usage(admin->service->host_cache);
+    struct host_usage host = host_cache_usage(control->tiers.host_cache);
     uint64_t size_bytes = content->size_bytes;
     struct engine_command preload = {ENGINE_PRELOAD, content, .timeout_us = DEFAULT_TIMEOUT_US};
     struct error ignored; /* A failed load is in the history. */
     if (size_bytes <= room_bytes)
-        command_run_on(admin, ONE_REPLICA(roomiest), preload, &ignored);
+        command_run_on(control, ONE_REPLICA(roomiest), preload, &ignored);
     else if (host.used_bytes + size_bytes <= host.size_bytes)
-        load_to_host(admin, content, DEFAULT_TIMEOUT_US, &ignored);
+        load_to_host(control, content, DEFAULT_TIMEOUT_US, &ignored);
 }
 
-static void warm_name(struct admin *admin, const char *name)
+static void warm_name(struct control *control, const char *name)
 {
     struct selection selection;
     struct error ignored;
-    if (!catalog_find(admin->service->catalog, name, &selection, &ignored))
+    if (!catalog_find(control->catalog, name, &selection, &ignored))
         return;
-    warm_content(admin, selection.terms->content);
+    warm_content(control, selection.terms->content);
     selection_free(&selection);
 }
 
 static void warm(void *context)
 {
-    struct admin *admin = context;
-    struct adapter_list list = catalog_list(admin->service->catalog, NULL);
+    struct control *control = context;
+    struct adapter_list list = catalog_list(control->catalog, NULL);
     struct candidate *candidates = xcalloc(list.count + 1, sizeof *candidates);
-    int64_t started_ms = admin->service->started_ms;
+    int64_t started_ms = control->started_ms;
     size_t count = 0;
     for (size_t i = 0; i < list.count; i++) {
         const char *name = list.rows[i].name;
-        int64_t used_ms = history_usage(admin->service->history, name, 0).last_used_ms;
+        int64_t used_ms = history_usage(control->tiers.history, name, 0).last_used_ms;
         if (!list.rows[i].disabled && used_ms > started_ms - RECENT_MS && used_ms <= started_ms)
             candidates[count++] = (struct candidate){name, used_ms};
     }
     qsort(candidates, count, sizeof *candidates, latest_first);
-    for (size_t i = 0; i < count && !admin->stopping; i++)
-        warm_name(admin, candidates[i].name);
+    for (size_t i = 0; i < count && !control->stopping; i++)
+        warm_name(control, candidates[i].name);
     free(candidates);
     adapter_list_free(&list);
 }
 
-bool admin_restore(struct admin *admin, bool fraction_given, struct error *err)
+bool control_restore(struct control *control, bool fraction_given, struct error *err)
 {
-    jobs_add(admin->lanes[LANE_TRENDS], trends_record, admin);
-    if (!(fraction_given ? fraction_save : fraction_restore)(admin, err))
+    jobs_add(control->lanes[LANE_TRENDS], trends_record, control);
+    if (!(fraction_given ? fraction_save : fraction_restore)(control, err))
         return false;
-    admin->unkept_pins = json_object();
-    struct pinning pinning = {admin, catalog_list(admin->service->catalog, NULL)};
+    control->unkept_pins = json_object();
+    struct pinning pinning = {control, catalog_list(control->catalog, NULL)};
     jobs_for_each(PIN_THREADS, pinning.list.count, restore_pin, &pinning);
     adapter_list_free(&pinning.list);
-    jobs_add(admin->lanes[LANE_HOUSEKEEPING], housekeeping_run, admin);
-    jobs_add(admin->lanes[LANE_SLOW], warm, admin);
+    jobs_add(control->lanes[LANE_HOUSEKEEPING], housekeeping_run, control);
+    jobs_add(control->lanes[LANE_SLOW], warm, control);
     return true;
 }

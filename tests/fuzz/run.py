@@ -45,7 +45,7 @@ TARGETS = {
     "tokenizer": Target(seeds.tokenizer, ("text/*.c", "text/tokenizer/*.c"), _REGEX, 16384),
     "template": Target(seeds.template, ("text/chat*.c", "text/jinja/*.c"), _JINJA, 4096),
     "schema": Target(seeds.schema, ("text/grammar/*.c",), _REGEX, 4096),
-    "request": Target(seeds.request, ("api/*.c", "api/lorax/*.c", "api/admin/*.c"), _MIX, 4096),
+    "request": Target(seeds.request, ("api/**/*.c", "control/imports/*.c"), _MIX, 4096),
 }
 
 

@@ -1,14 +1,13 @@
 /* answers.h - the functions behind the routes, and what they read their arguments with. */
 #pragma once
 
-#include "control/state.h"
+#include "api/admin/admin.h"
+#include "control/imports/imports.h"
 
-#define DEFAULT_TIMEOUT_US 60000000
 #define MAX_LIST_ITEMS 10000
 
 struct call {
-    struct admin *admin;
-    const struct service *service;
+    const struct admin *admin;
     json_t *arguments;         /* a POST's body, or else the query; only keys that the route has */
     const struct buffer *body; /* a PUT's */
     int64_t timeout_us;
@@ -22,30 +21,38 @@ typedef json_t *answer(const struct call *call, struct error *err);
 answer *admin_read_call(const struct exchange *exchange, struct call *call, struct error *err);
 
 /* overview.c */
-answer answer_status, answer_requests, answer_cancel;
+answer answer_status, answer_why, answer_requests, answer_cancel;
 /* timeline.c */
-answer answer_events, answer_swaps, answer_memory;
-/* trends.c */
-answer answer_trends;
+answer answer_events, answer_swaps, answer_memory, answer_trends;
 /* listing.c */
 answer answer_adapters;
 /* details.c */
 answer answer_adapter, answer_export;
-/* why.c, verify.c */
-answer answer_why, answer_verify;
-/* rollout.c */
+/* verify.c */
+answer answer_verify;
+/* names.c */
 answer answer_promote, answer_rollback, answer_remove, answer_disable, answer_enable, answer_rebase;
 /* tiers.c */
-answer answer_preload, answer_evict, answer_pin, answer_unpin;
-/* fraction.c */
-answer answer_fraction, answer_set_fraction;
-/* imports.c, uploads.c */
+answer answer_preload, answer_evict, answer_pin, answer_unpin, answer_fraction, answer_set_fraction;
+/* imports.c */
 answer answer_start_import, answer_import, answer_imports;
 answer answer_start_upload, answer_upload_piece, answer_discard_upload;
 /* tenants.c */
 answer answer_keys, answer_add_key, answer_remove_key;
 /* storage.c */
 answer answer_fsck, answer_gc, answer_backup;
+
+/* ---- imports.c */
+
+/* The order points to the other members, and into the call's arguments. */
+struct import_arguments {
+    struct import_order order;
+    struct digest digest;
+    struct sampling_defaults defaults;
+};
+
+bool read_import_arguments(const struct call *call, struct import_arguments *out,
+                           struct error *err);
 
 /* ---- values.c */
 
@@ -60,11 +67,8 @@ bool read_many_texts(const struct call *call, const char *key, size_t most, json
 /* ANY_VERSION when unset. */
 bool read_expected_version(const struct call *call, uint32_t *out, struct error *err);
 
-void put(json_t *object, const char *key, json_t *value); /* takes the reference */
-void put_count(json_t *object, const char *key, uint64_t count);
-
-/* Null for a negative duration. */
-json_t *json_milliseconds(int64_t duration_us);
+/* "keep", an array of version numbers. *out is NULL when it is unset. */
+bool read_kept_versions(const struct call *call, const json_t **out, struct error *err);
 
 /* Null for 0, which is no version's number. */
 json_t *json_version_number(uint32_t number);

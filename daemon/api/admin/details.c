@@ -18,42 +18,42 @@ static json_t *mean_ms(uint64_t total_us, uint64_t count)
 
 static void put_usage(json_t *object, struct usage usage)
 {
-    put_count(object, "requests", usage.requests);
-    put_count(object, "errors", usage.errors);
-    put_count(object, "prompt_tokens", usage.prompt_tokens);
-    put_count(object, "output_tokens", usage.output_tokens);
-    put(object, "mean_first_token_ms",
-        mean_ms(usage.first_token_us, usage.requests - usage.errors));
-    put(object, "mean_duration_ms", mean_ms(usage.duration_us, usage.requests - usage.errors));
-    put(object, "last_used_ms",
-        usage.last_used_ms ? json_integer(usage.last_used_ms) : json_null());
+    json_put_count(object, "requests", usage.requests);
+    json_put_count(object, "errors", usage.errors);
+    json_put_count(object, "prompt_tokens", usage.prompt_tokens);
+    json_put_count(object, "output_tokens", usage.output_tokens);
+    json_put(object, "mean_first_token_ms",
+             mean_ms(usage.first_token_us, usage.requests - usage.errors));
+    json_put(object, "mean_duration_ms", mean_ms(usage.duration_us, usage.requests - usage.errors));
+    json_put(object, "last_used_ms",
+             usage.last_used_ms ? json_integer(usage.last_used_ms) : json_null());
 }
 
 static void put_placement(json_t *object, const struct survey *survey,
                           const struct adapter_row *row)
 {
     struct placement placement = survey_place(survey, row);
-    put(object, "digest", json_string(digest_text(&row->content->digest).text));
-    put_count(object, "rank", row->content->rank);
-    put_count(object, "bytes", row->content->size_bytes);
-    put(object, "tier", json_string(tier_names[placement.tier]));
-    put(object, "replicas", replica_names_json(survey->service, placement_holders(&placement)));
-    put(object, "state", placement_state_json(&placement));
-    put_count(object, "running", placement.running);
-    put_count(object, "waiting", placement.waiting);
-    put(object, "last_read_ms", json_milliseconds(placement.last_read_us));
-    put(object, "last_swap_ms", json_milliseconds(placement.last_swap_us));
+    json_put(object, "digest", json_string(digest_text(&row->content->digest).text));
+    json_put_count(object, "rank", row->content->rank);
+    json_put_count(object, "bytes", row->content->size_bytes);
+    json_put(object, "tier", json_string(tier_names[placement.tier]));
+    json_put(object, "replicas", replica_names_json(survey->tiers, placement_holders(&placement)));
+    json_put(object, "state", placement_state_json(&placement));
+    json_put_count(object, "running", placement.running);
+    json_put_count(object, "waiting", placement.waiting);
+    json_put(object, "last_read_ms", json_milliseconds(placement.last_read_us));
+    json_put(object, "last_swap_ms", json_milliseconds(placement.last_swap_us));
 }
 
 static void add_present(const struct call *call, const struct adapter_list *rows, json_t *shown)
 {
-    struct history *history = call->service->history;
-    struct survey survey = survey_take(call->service);
+    struct history *history = call->admin->tiers.history;
+    struct survey survey = survey_take(&call->admin->tiers);
     const char *name = rows->rows->name;
     const struct adapter_row *live = adapter_list_find(rows, rows->rows->live);
     put_placement(shown, &survey, live ? live : &rows->rows[rows->count - 1]);
     put_usage(shown, history_usage(history, name, 0));
-    put(shown, "rate", json_real(traffic_rate(call->admin->traffic, name)));
+    json_put(shown, "rate", json_real(traffic_rate(control_traffic(call->admin->control), name)));
 
     size_t i;
     json_t *version;
@@ -74,8 +74,8 @@ json_t *answer_adapter(const struct call *call, struct error *err)
         return NULL;
     char *name = xmemdup(text, strcspn(text, "@"));
     struct adapter_list rows = {0};
-    json_t *shown = catalog_show(call->service->catalog, name, err);
-    if (shown && catalog_versions(call->service->catalog, name, &rows, err)) {
+    json_t *shown = catalog_show(call->admin->catalog, name, err);
+    if (shown && catalog_versions(call->admin->catalog, name, &rows, err)) {
         add_present(call, &rows, shown);
     } else {
         json_decref(shown);
@@ -101,18 +101,18 @@ static json_t *manifest_entry(json_t *shown)
             json_object_set(entry, kept[key], json_object_get(version, kept[key]));
         json_array_append_new(versions, entry);
     }
-    put(shown, "versions", versions);
+    json_put(shown, "versions", versions);
     return shown;
 }
 
 json_t *answer_export(const struct call *call, struct error *err)
 {
-    const struct service *service = call->service;
-    struct adapter_list list = catalog_list(service->catalog, NULL);
+    const struct admin *admin = call->admin;
+    struct adapter_list list = catalog_list(admin->catalog, NULL);
     json_t *adapters = json_array();
     bool ok = true;
     for (size_t i = 0; ok && i < list.count; i++) {
-        json_t *shown = catalog_show(service->catalog, list.rows[i].name, err);
+        json_t *shown = catalog_show(admin->catalog, list.rows[i].name, err);
         if (shown)
             json_array_append_new(adapters, manifest_entry(shown));
         ok = shown || err->code == ERR_NOT_FOUND; /* It was removed meanwhile. */
@@ -123,9 +123,9 @@ json_t *answer_export(const struct call *call, struct error *err)
         return NULL;
     }
     struct engine_status status;
-    replicas_status(service->replicas, &status);
+    replicas_status(admin->tiers.replicas, &status);
     return json_pack("{s:i, s:o, s:s, s:f, s:o}", "format", MANIFEST_FORMAT, "model",
-                     json_text(service->base.served_name), "fingerprint",
-                     digest_text(&service->base.fingerprint).text, "adapter_memory_fraction",
+                     json_text(admin->models->base->served_name), "fingerprint",
+                     digest_text(&admin->models->base->fingerprint).text, "adapter_memory_fraction",
                      status.adapter_fraction, "adapters", adapters);
 }

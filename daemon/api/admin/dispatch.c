@@ -6,8 +6,7 @@
 #include <sys/queue.h>
 
 #include "api/admin/answers.h"
-#include "api/dialects/openai/openai.h"
-#include "api/routes.h"
+#include "api/http/errors.h"
 #include "base/memory.h"
 #include "base/text/utf8.h"
 
@@ -104,7 +103,7 @@ static bool add_parameter(const struct admin_route *route, const char *key, cons
         return fail_field(err, key, "%s must be UTF-8", key);
     /* What does not parse stays text, which the answer then refuses in its own words. */
     json_t *value = is_text ? NULL : json_parse(text, strlen(text), key, err);
-    put(arguments, key, value ? value : json_text(text));
+    json_put(arguments, key, value ? value : json_text(text));
     return true;
 }
 
@@ -171,7 +170,7 @@ answer *admin_read_call(const struct exchange *exchange, struct call *call, stru
 /* ---- Answering */
 
 struct admin_task {
-    struct admin *admin;
+    const struct admin *admin;
     struct exchange *exchange;
     struct buffer reply; /* empty after a failure */
     struct error error;
@@ -181,15 +180,15 @@ static void run_answer(void *context)
 {
     struct admin_task *task = context;
     struct call call = {.admin = task->admin,
-                        .service = task->admin->service,
+
                         .arguments = json_object(),
                         .body = &task->exchange->body,
                         .reply = &task->reply};
     json_t *reply = NULL;
-    answer *respond;
-    if (task->admin->stopping)
-        error_set(&task->error, ERR_UNAVAILABLE, "", "lorad is shutting down");
-    else if ((respond = admin_read_call(task->exchange, &call, &task->error)))
+    answer *respond = NULL;
+    if (control_check_running(task->admin->control, &task->error))
+        respond = admin_read_call(task->exchange, &call, &task->error);
+    if (respond)
         reply = respond(&call, &task->error);
     if (reply && task->reply.length == 0)
         json_append(&task->reply, reply);
@@ -201,22 +200,22 @@ static void send_reply(void *context)
 {
     struct admin_task *task = context;
     if (task->reply.length == 0)
-        openai_refuse(task->exchange, &task->error);
+        http_refuse(task->exchange, &task->error);
     else
         exchange_reply(task->exchange, 200, "application/json", &task->reply);
     buffer_free(&task->reply);
     free(task);
 }
 
-void admin_dispatch(struct api *api, struct exchange *exchange)
+void admin_dispatch(struct api *api, const struct admin *admin, struct exchange *exchange)
 {
     const struct admin_route *route = route_of(exchange);
     if (!route) {
         route = find_route(NULL, exchange->path + strlen("/admin/"));
-        routes_refuse(exchange, route ? route->method : NULL);
+        http_refuse_unrouted(exchange, route ? route->method : NULL);
         return;
     }
     struct admin_task *task = xmalloc(sizeof *task);
-    *task = (struct admin_task){.admin = api->service->admin, .exchange = exchange};
-    api_run_on(api, task->admin->lanes[route->lane], run_answer, send_reply, task);
+    *task = (struct admin_task){.admin = admin, .exchange = exchange};
+    api_run_on(api, control_lane(admin->control, route->lane), run_answer, send_reply, task);
 }

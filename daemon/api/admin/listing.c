@@ -379,7 +379,7 @@ static struct entry describe(const struct survey *survey, const struct adapter_r
                              double rate)
 {
     return (struct entry){row, survey_place(survey, row),
-                          history_usage(survey->service->history, row->name, 0), rate};
+                          history_usage(survey->tiers->history, row->name, 0), rate};
 }
 
 static void gather(struct listing *listing, struct traffic *traffic)
@@ -450,7 +450,7 @@ static json_t *counts_json(struct listing *listing)
 {
     json_t *tiers = json_object();
     for (enum tier tier = 0; tier < TIER_COUNT; tier++)
-        put_count(tiers, tier_names[tier], listing->in_tier[tier]);
+        json_put_count(tiers, tier_names[tier], listing->in_tier[tier]);
     return json_pack("{s:I, s:o, s:I, s:o}", "total", (json_int_t)listing->total, "tiers", tiers,
                      "matched", (json_int_t)listing->count, "position", position_json(listing));
 }
@@ -470,14 +470,14 @@ json_t *answer_adapters(const struct call *call, struct error *err)
     struct query *query = &listing.query;
     if (!read_query(call->arguments, query, err))
         return NULL;
-    listing.list = catalog_share_list(call->service->catalog);
-    listing.survey = survey_take(call->service);
-    gather(&listing, call->admin->traffic);
+    listing.list = catalog_share_list(call->admin->catalog);
+    listing.survey = survey_take(&call->admin->tiers);
+    gather(&listing, control_traffic(call->admin->control));
 
     json_t *counts = counts_json(&listing);
     if (query->follow)
         follow_position(query, json_field(counts, "position"), listing.count);
-    put_count(counts, "offset", query->offset);
+    json_put_count(counts, "offset", query->offset);
     if (!query->bare) {
         json_append(call->reply, counts);
         buffer_truncate(call->reply, call->reply->length - 1); /* One more member follows. */

@@ -5,13 +5,13 @@
 
 json_t *answer_fsck(const struct call *call, struct error *err)
 {
-    return upkeep_fsck(call->service->catalog, err);
+    return upkeep_fsck(call->admin->catalog, err);
 }
 
 json_t *answer_gc(const struct call *call, struct error *err)
 {
-    uploads_expire(call->admin);
-    return upkeep_gc(call->service->catalog, err);
+    uploads_expire(call->admin->control);
+    return upkeep_gc(call->admin->catalog, err);
 }
 
 json_t *answer_backup(const struct call *call, struct error *err)
@@ -23,5 +23,5 @@ json_t *answer_backup(const struct call *call, struct error *err)
         error_set(err, ERR_INVALID, "folder", "folder must be an absolute path, not '%s'", folder);
         return NULL;
     }
-    return upkeep_backup(call->service->catalog, folder, err);
+    return upkeep_backup(call->admin->catalog, folder, err);
 }

@@ -7,7 +7,7 @@
 json_t *answer_keys(const struct call *call, struct error *err)
 {
     (void)err;
-    return json_pack("{s:o}", "keys", keys_list(call->service->keys));
+    return json_pack("{s:o}", "keys", keys_list(call->admin->keys));
 }
 
 /* Up to the first comma or line end that is not escaped or between brackets. */
@@ -74,11 +74,12 @@ json_t *answer_add_key(const struct call *call, struct error *err)
     json_t *globs = json_array(), *key = NULL;
     if (name && read_globs(call, globs, err) &&
         json_read_count(call->arguments, "max_concurrent", 1, INT32_MAX, &max_concurrent, err))
-        key = keys_add(call->service->keys, name, globs, max_concurrent, err);
+        key = keys_add(call->admin->keys, name, globs, max_concurrent, err);
     if (key) {
-        put(key, "warnings", unmatched_warnings(call->service->catalog, globs));
-        history_event(call->service->history, EVENT_CHANGE, NULL, NULL, "Added the key %s for %s",
-                      name, json_string_value(json_field(key, "adapters")));
+        json_put(key, "warnings", unmatched_warnings(call->admin->catalog, globs));
+        history_event(call->admin->tiers.history, EVENT_CHANGE, NULL, NULL,
+                      "Added the key %s for %s", name,
+                      json_string_value(json_field(key, "adapters")));
     }
     json_decref(globs);
     return key;
@@ -87,8 +88,8 @@ json_t *answer_add_key(const struct call *call, struct error *err)
 json_t *answer_remove_key(const struct call *call, struct error *err)
 {
     const char *name = required_text(call, "name", err);
-    if (!name || !keys_remove(call->service->keys, name, err))
+    if (!name || !keys_remove(call->admin->keys, name, err))
         return NULL;
-    history_event(call->service->history, EVENT_CHANGE, NULL, NULL, "Removed the key %s", name);
+    history_event(call->admin->tiers.history, EVENT_CHANGE, NULL, NULL, "Removed the key %s", name);
     return json_pack("{s:s}", "name", name);
 }

@@ -1,7 +1,9 @@
-/* timeline.c - the history's routes: events, swap latencies and memory samples. */
+/* timeline.c - the routes about the past: events, swap latencies, memory samples and trends. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "api/admin/answers.h"
+#include "control/reports/trends.h"
 
 #define MOST_EVENTS 10000
 #define MOST_SLICES 500
@@ -17,9 +19,9 @@ json_t *answer_events(const struct call *call, struct error *err)
 
     /* Loads and evictions are recorded by content. A removed name has none, but has a past. */
     struct selection live = {0};
-    if (filter.name && catalog_find(call->service->catalog, filter.name, &live, err))
+    if (filter.name && catalog_find(call->admin->catalog, filter.name, &live, err))
         filter.digest = &live.digest;
-    json_t *events = history_events(call->service->history, filter, err);
+    json_t *events = history_events(call->admin->tiers.history, filter, err);
     selection_free(&live);
     if (!events)
         return NULL;
@@ -30,12 +32,12 @@ json_t *answer_events(const struct call *call, struct error *err)
 
 /* ---- Swaps */
 
-static json_t *load_json(const struct service *service, const char *device,
+static json_t *load_json(const struct admin *admin, const char *device,
                          const struct resident_status *resident)
 {
     bool reading = resident->state == RESIDENT_READING;
     struct content key = {.digest = resident->digest}; /* The cache looks only at the digest. */
-    uint64_t loaded_bytes = host_cache_status(service->host_cache, &key).loaded_bytes;
+    uint64_t loaded_bytes = host_cache_status(admin->tiers.host_cache, &key).loaded_bytes;
     return json_pack("{s:o, s:s, s:s, s:s, s:I, s:o, s:i}", "subject", json_text(resident->name),
                      "digest", digest_text(&resident->digest).text, "device", device, "stage",
                      swap_stage_name(reading ? SWAP_DISK_TO_HOST : SWAP_HOST_TO_DEVICE), "bytes",
@@ -45,17 +47,17 @@ static json_t *load_json(const struct service *service, const char *device,
                      "waiting", resident->waiting);
 }
 
-static json_t *loads_in_flight(const struct service *service)
+static json_t *loads_in_flight(const struct admin *admin)
 {
     json_t *loads = json_array();
-    for (uint32_t replica = 0; replica < service->layout.replica_count; replica++) {
-        const char *device = service->layout.replicas[replica].name;
+    for (uint32_t replica = 0; replica < admin->tiers.layout->replica_count; replica++) {
+        const char *device = admin->tiers.layout->replicas[replica].name;
         size_t count;
         struct resident_status *residents =
-            engine_list_residents(replicas_engine(service->replicas, replica), &count);
+            engine_list_residents(replicas_engine(admin->tiers.replicas, replica), &count);
         for (size_t i = 0; i < count; i++)
             if (residents[i].state == RESIDENT_READING || residents[i].state == RESIDENT_COPYING)
-                json_array_append_new(loads, load_json(service, device, &residents[i]));
+                json_array_append_new(loads, load_json(admin, device, &residents[i]));
         free(residents);
     }
     return loads;
@@ -63,7 +65,7 @@ static json_t *loads_in_flight(const struct service *service)
 
 json_t *answer_swaps(const struct call *call, struct error *err)
 {
-    const struct service *service = call->service;
+    const struct admin *admin = call->admin;
     double window_s = 60;
     uint32_t slices = 12;
     const char *name = NULL;
@@ -71,17 +73,17 @@ json_t *answer_swaps(const struct call *call, struct error *err)
     if (!json_read_number(call->arguments, "window_s", 0, LONGEST_WINDOW_S, &window_s, err) ||
         !json_read_count(call->arguments, "slices", 1, MOST_SLICES, &slices, err) ||
         !json_read_string(call->arguments, "name", &name, err) ||
-        (name && !catalog_find(service->catalog, name, &selection, err)))
+        (name && !catalog_find(admin->catalog, name, &selection, err)))
         return NULL;
 
     json_t *reply =
-        json_pack("{s:f, s:o}", "window_s", window_s, "loading", loads_in_flight(service));
+        json_pack("{s:f, s:o}", "window_s", window_s, "loading", loads_in_flight(admin));
     for (enum swap_stage stage = 0; reply && stage < SWAP_STAGE_COUNT; stage++) {
         json_t *summary =
-            history_swaps(service->history, stage, name ? selection.terms->content : NULL,
+            history_swaps(admin->tiers.history, stage, name ? selection.terms->content : NULL,
                           (int64_t)(window_s * 1000), slices, err);
         if (summary) {
-            put(reply, swap_stage_name(stage), summary);
+            json_put(reply, swap_stage_name(stage), summary);
         } else {
             json_decref(reply);
             reply = NULL;
@@ -97,7 +99,34 @@ json_t *answer_memory(const struct call *call, struct error *err)
     if (!json_read_number(call->arguments, "window_s", 0, LONGEST_WINDOW_S, &window_s, err) ||
         !json_read_number(call->arguments, "step_s", 0, LONGEST_WINDOW_S, &step_s, err))
         return NULL;
-    json_t *samples = history_memory_samples(call->service->history, (int64_t)(window_s * 1000),
+    json_t *samples = history_memory_samples(call->admin->tiers.history, (int64_t)(window_s * 1000),
                                              (int64_t)(step_s * 1000), err);
     return samples ? json_pack("{s:o}", "samples", samples) : NULL;
+}
+
+/* ---- Trends */
+
+static const char *const series_keys[] = {
+    [SERIES_TOKENS] = "tokens_per_s",
+    [SERIES_EVICTIONS] = "evictions_per_s",
+    [SERIES_FIRST_TOKEN] = "first_token_p99_ms",
+    [SERIES_RUNNING] = "running",
+    [SERIES_WAITING] = "waiting",
+};
+
+json_t *answer_trends(const struct call *call, struct error *err)
+{
+    uint32_t window_s = 60;
+    if (!json_read_count(call->arguments, "window_s", 1, TREND_SECONDS, &window_s, err))
+        return NULL;
+    json_t *reply = json_pack("{s:i}", "window_s", window_s);
+    struct trend_point *points = trends_read(call->admin->control, window_s);
+    for (enum series series = 0; series < SERIES_COUNT; series++) {
+        json_t *values = json_array();
+        for (uint32_t i = 0; i < window_s; i++)
+            json_array_append_new(values, json_finite(round(points[i].values[series] * 10) / 10));
+        json_put(reply, series_keys[series], values);
+    }
+    free(points);
+    return reply;
 }

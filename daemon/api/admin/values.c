@@ -1,4 +1,4 @@
-/* values.c - arguments in, and small JSON values out. */
+/* values.c - readers of the arguments that several routes share. */
 #include <string.h>
 
 #include "api/admin/answers.h"
@@ -39,19 +39,14 @@ bool read_expected_version(const struct call *call, uint32_t *out, struct error 
     return json_read_count(call->arguments, "expected_version", 0, ANY_VERSION - 1, out, err);
 }
 
-void put(json_t *object, const char *key, json_t *value)
+bool read_kept_versions(const struct call *call, const json_t **out, struct error *err)
 {
-    json_object_set_new_nocheck(object, key, value);
-}
-
-void put_count(json_t *object, const char *key, uint64_t count)
-{
-    put(object, key, json_integer((json_int_t)count));
-}
-
-json_t *json_milliseconds(int64_t duration_us)
-{
-    return duration_us < 0 ? json_null() : json_real((double)duration_us / 1000);
+    const json_t *numbers = *out = json_field(call->arguments, "keep");
+    bool ok = !numbers || (json_is_array(numbers) && json_array_size(numbers) <= MAX_LIST_ITEMS);
+    for (size_t i = 0; ok && i < json_array_size(numbers); i++)
+        ok = json_is_integer(json_array_get(numbers, i));
+    return ok || fail_field(err, "keep", "keep must be an array of at most %d version numbers",
+                            MAX_LIST_ITEMS);
 }
 
 json_t *json_version_number(uint32_t number)

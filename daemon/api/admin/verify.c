@@ -62,18 +62,18 @@ static struct probe *run_probe(const struct call *call, const struct served_mode
         .prompt_count = (uint32_t)prompt->count,
         .stop_tokens = model->text.end_tokens,
         .stop_count = model->text.end_token_count,
-        .max_tokens = MIN(NEW_TOKENS, call->service->context - (uint32_t)prompt->count),
+        .max_tokens = MIN(NEW_TOKENS, call->admin->models->context - (uint32_t)prompt->count),
         .sampling = SAMPLING_GREEDY,
         .prompt_logprobs = true,
         .prompt_top_logprobs = 1,
     };
-    struct probe *probe = outcome_new(call->admin, sizeof *probe);
-    uint64_t ticket = replicas_submit(call->service->replicas, &request, on_event, probe, err);
+    struct probe *probe = outcome_new(call->admin->control, sizeof *probe);
+    uint64_t ticket = replicas_submit(call->admin->tiers.replicas, &request, on_event, probe, err);
     if (!ticket)
         outcome_report(probe, err);
     if (outcome_wait(&probe->outcome, clock_now_us() + call->timeout_us, err))
         return probe;
-    replicas_cancel(call->service->replicas, ticket);
+    replicas_cancel(call->admin->tiers.replicas, ticket);
     outcome_release(&probe->outcome);
     return NULL;
 }
@@ -123,7 +123,7 @@ static void compare(struct comparison *comparison, const char *prompt, size_t to
 static bool encode(const struct comparison *comparison, const char *text, struct prompt *out,
                    struct error *err)
 {
-    uint32_t context = comparison->call->service->context;
+    uint32_t context = comparison->call->admin->models->context;
     struct prompt_input input = {
         .field = "prompts",
         .truncate = MIN(MOST_PROMPT_TOKENS, MAX(context / 2, context - MIN(context, NEW_TOKENS)))};
@@ -177,9 +177,10 @@ static bool find_models(const struct call *call, struct comparison *comparison, 
     const char *name = required_text(call, "name", err);
     struct served_model *adapted = &comparison->adapted;
     if (!name ||
-        !served_model_resolve(call->service, &(struct model_query){0}, &comparison->base, err) ||
+        !served_model_resolve(call->admin->models, &(struct model_query){0}, &comparison->base,
+                              err) ||
         !served_model_check_tokenizer(&comparison->base, "prompts", err) ||
-        !catalog_find(call->service->catalog, name, &adapted->selection, err))
+        !catalog_find(call->admin->catalog, name, &adapted->selection, err))
         return false;
     adapted->vocab = adapted->selection.terms->content->vocab;
     return selection_text(&adapted->selection, &adapted->text, err);

@@ -2,12 +2,13 @@
 #include <stdlib.h>
 
 #include "api/admin/answers.h"
-#include "api/dialects/openai/openai.h"
+#include "api/http/errors.h"
 #include "base/memory.h"
 #include "control/imports/imports.h"
+#include "control/names/changes.h"
 
 struct change {
-    struct admin *admin;
+    const struct admin *admin;
     struct exchange *exchange;
     bool (*make)(const struct call *call, const char *name, struct error *err);
     const char *verb;
@@ -15,55 +16,37 @@ struct change {
     struct error error;
 };
 
-/* Takes the reference to the name. */
-static bool ask_about(const struct call *call, answer *question, json_t *name, struct error *err)
-{
-    struct call own = *call;
-    own.arguments = json_pack("{s:o}", "name", name);
-    json_t *reply = question(&own, err);
-    bool ok = reply != NULL;
-    json_decref(own.arguments);
-    json_decref(reply);
-    return ok;
-}
-
 static bool load(const struct call *call, const char *name, struct error *err)
 {
     const char *source = required_text(call, "lora_path", err);
     bool in_place = false;
     if (!source || !json_read_bool(call->arguments, "load_inplace", &in_place, err))
         return false;
-    bool taken = !in_place && name_is_in_catalog(call->admin, name);
-    json_t *result = taken ? NULL : import_and_wait(call->admin, name, source, in_place, err);
-    if (!result && !in_place && name_is_in_catalog(call->admin, name))
+    struct control *control = call->admin->control;
+    bool taken = !in_place && name_is_in_catalog(control, name);
+    if (!taken && import_and_promote(control, name, source, in_place, err))
+        return true;
+    if (taken || (!in_place && name_is_in_catalog(control, name)))
         return fail_field(err, "lora_name",
                           "The lora adapter '%s' has already been loaded; load_inplace replaces it",
                           name);
-    if (!result && (err->code == ERR_UNAUTHORIZED || err->code == ERR_FORBIDDEN))
-        err->code = ERR_NOT_FOUND; /* The source refused the daemon, not the daemon the caller. */
-
-    /* Content that the name has had before is not a new version, so it has to be promoted. */
-    bool ok =
-        result &&
-        (json_is_true(json_field(result, "live")) ||
-         ask_about(call, answer_promote,
-                   json_sprintf("%s@%lld", name, json_integer_value(json_field(result, "version"))),
-                   err));
-    json_decref(result);
-    return ok;
+    if (err->code == ERR_UNAUTHORIZED || err->code == ERR_FORBIDDEN)
+        err->code = ERR_NOT_FOUND; /* A 401 or 403 would seem to be about the caller's own key. */
+    return false;
 }
 
 static bool unload(const struct call *call, const char *name, struct error *err)
 {
-    return ask_about(call, answer_remove, json_text(name), err);
+    struct name_order order = {name, ANY_VERSION, .timeout_us = call->timeout_us};
+    return name_remove(call->admin->control, &order, NULL, err);
 }
 
 static void make_change(void *context)
 {
     struct change *change = context;
     struct error *err = &change->error;
-    struct call call = {change->admin, change->admin->service,
-                        api_parse_body(change->exchange, err), .timeout_us = DEFAULT_TIMEOUT_US};
+    struct call call = {change->admin, api_parse_body(change->exchange, err),
+                        .timeout_us = DEFAULT_TIMEOUT_US};
     const char *name = call.arguments ? required_text(&call, "lora_name", err) : NULL;
     if (name && change->make(&call, name, err))
         buffer_printf(&change->reply, "Success: LoRA adapter '%s' %s successfully.", name,
@@ -77,11 +60,11 @@ static void send_outcome(void *context)
     if (change->reply.length > 0) {
         exchange_reply(change->exchange, 200, "text/plain; charset=utf-8", &change->reply);
     } else if (*change->error.field && change->error.code == ERR_INVALID) {
-        json_t *body = openai_error(&change->error, 400);
-        put(json_field(body, "error"), "type", json_string("InvalidUserInput"));
+        json_t *body = http_error_json(&change->error, 400);
+        json_put(json_field(body, "error"), "type", json_string("InvalidUserInput"));
         exchange_reply_json(change->exchange, 400, body);
     } else {
-        openai_refuse(change->exchange, &change->error);
+        http_refuse(change->exchange, &change->error);
     }
     buffer_free(&change->reply);
     free(change);
@@ -89,17 +72,16 @@ static void send_outcome(void *context)
 
 static void start(struct api *api, enum lane lane, struct change change)
 {
-    change.admin = api->service->admin;
-    api_run_on(api, change.admin->lanes[lane], make_change, send_outcome,
+    api_run_on(api, control_lane(change.admin->control, lane), make_change, send_outcome,
                xmemdup(&change, sizeof change));
 }
 
-void handle_load_adapter(struct api *api, struct exchange *exchange)
+void admin_load_adapter(struct api *api, const struct admin *admin, struct exchange *exchange)
 {
-    start(api, LANE_LOAD, (struct change){.exchange = exchange, .make = load, .verb = "added"});
+    start(api, LANE_LOAD, (struct change){admin, exchange, .make = load, .verb = "added"});
 }
 
-void handle_unload_adapter(struct api *api, struct exchange *exchange)
+void admin_unload_adapter(struct api *api, const struct admin *admin, struct exchange *exchange)
 {
-    start(api, LANE_SLOW, (struct change){.exchange = exchange, .make = unload, .verb = "removed"});
+    start(api, LANE_SLOW, (struct change){admin, exchange, .make = unload, .verb = "removed"});
 }

@@ -6,9 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/access/discretion.h"
 #include "api/access/keys.h"
-#include "api/admin/admin.h"
+#include "api/access/redaction.h"
 #include "api/generation/log.h"
 #include "api/generation/preparation.h"
 #include "api/metrics/metrics.h"
@@ -30,6 +29,7 @@ struct sequence {
 struct run {
     struct generation generation;
     struct api *api;
+    const struct inference *inference;
     struct exchange *exchange;
     const struct dialect *dialect;
     enum stage stage;  /* of its preparation: the next to run */
@@ -74,7 +74,7 @@ static void free_run(struct run *run)
 static uint64_t reply_work_bytes(const struct generation *generation)
 {
     const struct generation_request *request = &generation->request;
-    const struct generation_usage *usage = &generation->usage;
+    const struct token_usage *usage = &generation->usage;
     uint64_t scores =
         usage->generated_tokens * (request->logprobs + request->top_logprobs) +
         usage->prompt_tokens * request->samples * (1 + generation_request_prompt_tops(request));
@@ -98,23 +98,24 @@ static void send_whole_reply(void *context)
 {
     struct run *run = context;
     if (run->dialect->add_headers)
-        run->dialect->add_headers(run->exchange, run->api->service, &run->generation, &run->times);
+        run->dialect->add_headers(run->exchange, &run->inference->models, &run->generation,
+                                  &run->times);
     exchange_reply(run->exchange, 200, "application/json", &run->reply);
     free_run(run);
 }
 
-/* For the caller's eyes, once the log has the whole of it. */
-static void veil_error(struct run *run)
+/* Takes out what the caller may not read. The log has the whole message by now. */
+static void redact_error(struct run *run)
 {
     const struct served_model *model = &run->generation.model;
     const char *label = served_model_label(model);
     struct error *err = &run->error;
     if (run->load_failed)
-        error_veil_load(run->generation.caller, label ? label : "the default adapter", err);
+        error_redact_load(run->generation.caller, label ? label : "the default adapter", err);
     else if (!label && model->selection.label && strstr(err->message, model->selection.label))
         error_set(err, err->code, "model", "the default adapter can't be served");
     else
-        error_veil(run->api, run->exchange, err);
+        api_redact_error(run->api, run->exchange, err);
 }
 
 static void conclude(struct run *run)
@@ -122,9 +123,9 @@ static void conclude(struct run *run)
     const struct error *err = run->error.code ? &run->error : NULL;
     run->exchange->on_hang_up = NULL;
     if (run->counted)
-        keys_leave(run->api->service->keys, &run->exchange->caller.key);
-    request_log(run->api->service, run->exchange, &run->generation, &run->times, err);
-    veil_error(run);
+        keys_leave(run->api->access.keys, &run->exchange->caller.key);
+    request_log(run->inference, run->exchange, &run->generation, &run->times, err);
+    redact_error(run);
     if (run->generation.request.stream && run->dialect->streams_refusals)
         start_stream(run);
     if (run->streaming) {
@@ -143,7 +144,7 @@ static void conclude(struct run *run)
 
 static void cancel_sequence(const struct sequence *sequence)
 {
-    struct replicas *replicas = sequence->run->api->service->replicas;
+    struct replicas *replicas = sequence->run->api->replicas;
     if (replicas && sequence->ticket)
         replicas_cancel(replicas, sequence->ticket);
 }
@@ -188,7 +189,7 @@ static void on_token(struct sequence *sequence, const struct request_token *toke
     if (run->generation.usage.generated_tokens++ == 0)
         run->times.first_token_us = now_us - run->exchange->arrived_us;
     if (sequence->last_token_us)
-        metrics_note_token_gap(run->api->service->metrics, now_us - sequence->last_token_us);
+        metrics_note_token_gap(run->inference->metrics, now_us - sequence->last_token_us);
     sequence->last_token_us = now_us;
     choice_add(sequence->choice, token);
     if (sequence->choice->finish == FINISH_STOP_STRING ||
@@ -217,7 +218,8 @@ static void on_end(struct sequence *sequence, const struct request_end *end)
         stream_piece(run, choice);
     }
     if (choice->finish)
-        metrics_note_end(run->api->service->metrics, choice, end);
+        metrics_note_end(run->inference->metrics, choice->prompt->tokens.count, choice->max_tokens,
+                         end);
     if (--run->running == 0)
         conclude(run);
 }
@@ -349,7 +351,7 @@ static void submit(struct run *run)
     if (!api_check_ready(run->api, &err))
         abandon(run, &err);
     if (!run->error.code)
-        submit_sequences(run, run->api->service->replicas);
+        submit_sequences(run, run->api->replicas);
     if (run->running == 0)
         conclude(run);
 }
@@ -362,7 +364,7 @@ static struct jobs *jobs_for_stage(const struct run *run)
 {
     const struct generation *generation = &run->generation;
     if (run->stage == STAGE_FETCH)
-        return admin_waiting_room(run->api->service->admin);
+        return control_hub_jobs(run->inference->models.control);
     if (run->stage == STAGE_READ)
         return api_jobs_for_size(run->api, run->body_bytes);
     if (served_model_may_be_slow(&generation->request.model, &generation->model))
@@ -371,8 +373,8 @@ static struct jobs *jobs_for_stage(const struct run *run)
     return api_jobs_for_size(run->api, MAX(run->body_bytes, least_bytes));
 }
 
-/* Among callers who are no tenant, the requests for one slow adapter share threads with the rest.
- */
+/* Whose share of the threads the stage counts against. Without a tenant it is the adapter's, so
+ * that the requests for one slow adapter can't take them all. */
 static const char *owner_of_stage(const struct run *run)
 {
     const struct generation *generation = &run->generation;
@@ -394,7 +396,7 @@ static enum stage run_stage(struct run *run, struct error *err)
         if (!run->generation.body)
             return STAGE_FAILED;
     }
-    return generation_prepare(&run->generation, run->stage, run->api->service, run->dialect, err);
+    return generation_prepare(&run->generation, run->stage, run->inference, run->dialect, err);
 }
 
 /* Runs stages for as long as they belong on these threads. The loop leaves the run alone meanwhile,
@@ -420,17 +422,19 @@ static void start_next_stage(void *context)
         submit(run);
 }
 
-void generation_start(struct api *api, struct exchange *exchange, const struct dialect *dialect)
+void generation_start(struct api *api, const struct inference *inference, struct exchange *exchange,
+                      const struct dialect *dialect)
 {
     struct run *run = xcalloc(1, sizeof *run);
     run->api = api;
+    run->inference = inference;
     run->exchange = exchange;
     run->dialect = dialect;
     run->body_bytes = exchange->body.length;
     run->generation.created_s = clock_wall_ms() / 1000;
     run->generation.caller = &exchange->caller;
     run->generation.hung_up = &exchange->hung_up;
-    run->counted = keys_enter(api->service->keys, &exchange->caller.key, &run->error);
+    run->counted = keys_enter(api->access.keys, &exchange->caller.key, &run->error);
     if (run->counted)
         start_next_stage(run);
     else

@@ -15,10 +15,12 @@
 
 #include "api/api.h"
 #include "api/generation/choice.h"
+#include "api/generation/inference.h"
 #include "api/generation/request.h"
+#include "api/http/errors.h"
+#include "control/requests.h"
 
 struct generation;
-struct request_times;
 
 struct dialect {
     /* Off the loop. The request comes with one sample, plain sampling, special tokens skipped
@@ -37,16 +39,10 @@ struct dialect {
     error_replier *refuse;
 
     /* Optional, for a whole reply. */
-    void (*add_headers)(struct exchange *exchange, const struct service *service,
+    void (*add_headers)(struct exchange *exchange, const struct models *models,
                         const struct generation *generation, const struct request_times *times);
     bool takes_defaults;   /* input/defaults.h fills what the top of its body leaves unset */
     bool streams_refusals; /* a stream that fails before its first token is a 200 all the same */
-};
-
-struct generation_usage {
-    uint64_t prompt_tokens; /* each prompt once, however many samples it has */
-    uint64_t cached_tokens; /* of those; known when the generation ends */
-    uint64_t generated_tokens;
 };
 
 /* What a dialect may read. */
@@ -68,11 +64,12 @@ struct generation {
     struct token_list allowed_tokens;
     struct constraints constraints;
     struct tool_settings tools;
-    struct generation_usage usage;
+    struct token_usage usage;
 };
 
 /* Takes over the exchange. */
-void generation_start(struct api *api, struct exchange *exchange, const struct dialect *dialect);
+void generation_start(struct api *api, const struct inference *inference, struct exchange *exchange,
+                      const struct dialect *dialect);
 
 /* Appends one event with this data, and takes the caller's reference to it. */
 void generation_write_frame(struct buffer *out, json_t *data);

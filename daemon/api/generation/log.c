@@ -1,8 +1,8 @@
 #include "api/generation/log.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
-#include "api/admin/admin.h"
 #include "api/metrics/metrics.h"
 #include "base/log.h"
 #include "base/os/clock.h"
@@ -32,38 +32,90 @@ static void append_time(struct buffer *line, const char *key, int64_t duration_u
     buffer_printf(line, " %s_ms=%.1f", key, (double)duration_us / 1000);
 }
 
-static void record_usage(struct history *history, const struct generation *generation,
-                         const struct request_times *times, int64_t total_us, bool failed)
+static struct finished_request summarize(const struct control *control,
+                                         const struct exchange *exchange,
+                                         const struct generation *generation,
+                                         const struct request_times *times, const struct error *err)
 {
     const struct selection *selection = &generation->model.selection;
+    int64_t now_us = clock_now_us();
+    struct finished_request request = {
+        .status = err ? http_status_of(err->code) : 200,
+        .overloaded = err && err->code == ERR_OVERLOADED,
+        .over_ceiling = control_was_over_ceiling(control, selection, err),
+        .ended_us = now_us,
+        .total_us = now_us - exchange->arrived_us,
+        .times = *times,
+        .usage = generation->usage,
+    };
+    snprintf(request.id, sizeof request.id, "%s", exchange->id);
+    if (selection->count > 0)
+        snprintf(request.adapter, sizeof request.adapter, "%s", selection->label);
+    /* The message of any other 400 may quote the prompt. */
+    if (err && (request.status != 400 || request.over_ceiling))
+        snprintf(request.error, sizeof request.error, "%s", err->message);
+    return request;
+}
+
+static void record_usage(struct history *history, const struct selection *selection,
+                         const struct finished_request *request, bool failed)
+{
     struct usage usage = {
         .requests = 1,
         .errors = failed,
-        .prompt_tokens = generation->usage.prompt_tokens,
-        .output_tokens = generation->usage.generated_tokens,
+        .prompt_tokens = request->usage.prompt_tokens,
+        .output_tokens = request->usage.generated_tokens,
         /* A version that fails at once must not look fast. */
-        .first_token_us = failed ? 0 : times->first_token_us,
-        .duration_us = failed ? 0 : total_us,
+        .first_token_us = failed ? 0 : request->times.first_token_us,
+        .duration_us = failed ? 0 : request->total_us,
     };
     for (uint32_t i = 0; i < selection->count; i++)
         history_request(history, selection->terms[i].name, selection->terms[i].number, usage);
 }
 
-void request_log(const struct service *service, const struct exchange *exchange,
+static void record_samples(struct metrics *metrics, const struct choice *first)
+{
+    uint32_t samples = first->request->samples, longest = 0;
+    for (uint32_t i = 0; i < samples; i++)
+        longest = MAX(longest, choice_generated_tokens(&first[i]));
+    metrics_note_samples(metrics, samples, longest);
+}
+
+static void record_metrics(struct metrics *metrics, const struct generation *generation,
+                           const struct finished_request *request)
+{
+    metrics_note_status(metrics, request->status);
+    if (generation->choice_count == 0 || request->status == 400)
+        return;
+    metrics_note_request(metrics, request, &generation->model.selection);
+    for (size_t i = 0; i < generation->choice_count; i++) {
+        const struct choice *choice = &generation->choices[i];
+        if (choice->finish)
+            metrics_note_choice(metrics, choice->finish == FINISH_LENGTH,
+                                choice->prompt->tokens.count, choice_generated_tokens(choice));
+        else if (request->status == http_status_of(ERR_CANCELLED))
+            metrics_note_abort(metrics);
+    }
+    for (size_t i = 0; request->status == 200 && i < generation->choice_count;
+         i += generation->request.samples)
+        record_samples(metrics, &generation->choices[i]);
+}
+
+void request_log(const struct inference *inference, const struct exchange *exchange,
                  const struct generation *generation, const struct request_times *times,
                  const struct error *err)
 {
     const struct selection *selection = &generation->model.selection;
-    const struct generation_usage *usage = &generation->usage;
-    int status = err ? http_status_of(err->code) : 200;
-    int64_t total_us = clock_now_us() - exchange->arrived_us;
-    bool over_ceiling = admin_was_over_ceiling(service->admin, selection, err);
-    bool bad_request = (status == 400 || status == 404) && !over_ceiling;
-    bool failed = status >= 500 || over_ceiling; /* A client's mistake is not the version's. */
+    const struct token_usage *usage = &generation->usage;
+    struct control *control = inference->models.control;
+    struct finished_request request = summarize(control, exchange, generation, times, err);
+    int status = request.status;
+    bool bad_request = (status == 400 || status == 404) && !request.over_ceiling;
+    bool failed = status >= 500 || request.over_ceiling; /* A client's mistake is no failure. */
     if (!bad_request)
-        record_usage(service->history, generation, times, total_us, failed);
-    metrics_note_request(service->metrics, generation, times, total_us, status);
-    admin_note_request(service->admin, exchange, generation, times, err);
+        record_usage(inference->history, selection, &request, failed);
+    record_metrics(inference->metrics, generation, &request);
+    control_note_request(control, &request, selection);
 
     struct buffer line = {0};
     buffer_printf(&line, "request id=%s route=%s status=%d", exchange->id, exchange->path, status);
@@ -84,7 +136,7 @@ void request_log(const struct service *service, const struct exchange *exchange,
         append_time(&line, "prefill", times->prefill_us);
         append_time(&line, "decode", times->decode_us);
         append_time(&line, "first_token", times->first_token_us);
-        append_time(&line, "total", total_us);
+        append_time(&line, "total", request.total_us);
     }
     /* The message for a bad request may quote it. */
     if (err)

@@ -50,14 +50,14 @@ static bool check_biases(const struct generation *generation, struct error *err)
 /* ---- Tool calls and grammars */
 
 /* A forced call takes the place of any other structure, and a structure that of optional calls. */
-static void prepare_tools(struct generation *generation, const struct service *service)
+static void prepare_tools(struct generation *generation, const struct inference *inference)
 {
     struct generation_request *request = &generation->request;
     bool forced = request->tool_choice == TOOL_CHOICE_FORCED;
     if (!forced && (request->tool_choice == TOOL_CHOICE_NONE || request->grammar.kind))
         return;
     const struct tool_format *format =
-        tool_format_choose(service->tool_format, generation->model.text.chat);
+        tool_format_choose(inference->tool_format, generation->model.text.chat);
     generation->tools = (struct tool_settings){
         .format = format || !forced ? format : tool_format_plain(),
         .tools = request->input.tools,
@@ -78,12 +78,12 @@ static void prepare_tools(struct generation *generation, const struct service *s
     request->grammar_field = "tools";
 }
 
-static bool prepare_structure(struct generation *generation, const struct service *service,
+static bool prepare_structure(struct generation *generation, const struct inference *inference,
                               struct error *err)
 {
-    prepare_tools(generation, service);
+    prepare_tools(generation, inference);
     return constraints_prepare(&generation->constraints, &generation->request, &generation->model,
-                               &generation->stop_tokens, service->grammars, err);
+                               &generation->stop_tokens, inference->grammars, err);
 }
 
 /* ---- Prompts and choices */
@@ -203,7 +203,7 @@ static bool add_prompts(struct generation *generation, uint32_t context, struct 
 
 /* ---- The stages */
 
-static enum stage read_request(struct generation *generation, const struct service *service,
+static enum stage read_request(struct generation *generation, const struct inference *inference,
                                const struct dialect *dialect, struct error *err)
 {
     static const enum stage after[] = {
@@ -212,19 +212,19 @@ static enum stage read_request(struct generation *generation, const struct servi
         [MODEL_REFUSED] = STAGE_FAILED,
     };
     struct generation_request *request = &generation->request;
-    *request = request_defaults_start(&service->defaults, dialect->takes_defaults);
+    *request = request_defaults_start(&inference->defaults, dialect->takes_defaults);
     request->model.caller = generation->caller;
     if (!dialect->parse(generation->body, request, err))
         return STAGE_FAILED;
-    prompt_input_add_defaults(&request->input, service->template_variables);
-    return after[served_model_select(service, &request->model, &generation->model, err)];
+    prompt_input_add_defaults(&request->input, inference->template_variables);
+    return after[served_model_select(&inference->models, &request->model, &generation->model, err)];
 }
 
-static enum stage fetch_model(struct generation *generation, const struct service *service,
+static enum stage fetch_model(struct generation *generation, const struct inference *inference,
                               struct error *err)
 {
-    bool ok = served_model_fetch(service, &generation->request.model, generation->hung_up,
-                                 &generation->model, err);
+    bool ok = served_model_fetch(&inference->models, &generation->request.model,
+                                 generation->hung_up, &generation->model, err);
     return ok ? STAGE_ENCODE : STAGE_FAILED;
 }
 
@@ -241,35 +241,36 @@ static void fill_defaults(struct generation *generation, const struct request_de
         defaults, own, !dialect->takes_defaults || request->max_tokens != REST_OF_CONTEXT);
 }
 
-static enum stage encode_request(struct generation *generation, const struct service *service,
+static enum stage encode_request(struct generation *generation, const struct inference *inference,
                                  const struct dialect *dialect, struct error *err)
 {
     struct generation_request *request = &generation->request;
-    if (!served_model_load(service, &request->model, &generation->model, err))
+    if (!served_model_load(&inference->models, &request->model, &generation->model, err))
         return STAGE_FAILED;
-    fill_defaults(generation, &service->defaults, dialect);
+    fill_defaults(generation, &inference->defaults, dialect);
     const char *name = request->model.name;
-    generation->model_name = served_model_is_base(service, name) ? service->base.served_name : name;
+    generation->model_name =
+        served_model_is_base(&inference->models, name) ? inference->models.base->served_name : name;
     if (json_array_size(request->stop_strings) > 0 &&
         !served_model_check_tokenizer(&generation->model, "stop", err))
         return STAGE_FAILED;
     bool ok = read_stop_tokens(generation, err) && read_allowed_tokens(generation, err) &&
-              check_biases(generation, err) && prepare_structure(generation, service, err) &&
-              add_prompts(generation, service->context, err);
+              check_biases(generation, err) && prepare_structure(generation, inference, err) &&
+              add_prompts(generation, inference->models.context, err);
     return ok ? STAGE_READY : STAGE_FAILED;
 }
 
 enum stage generation_prepare(struct generation *generation, enum stage stage,
-                              const struct service *service, const struct dialect *dialect,
+                              const struct inference *inference, const struct dialect *dialect,
                               struct error *err)
 {
     switch (stage) {
     case STAGE_READ:
-        return read_request(generation, service, dialect, err);
+        return read_request(generation, inference, dialect, err);
     case STAGE_FETCH:
-        return fetch_model(generation, service, err);
+        return fetch_model(generation, inference, err);
     case STAGE_ENCODE:
-        return encode_request(generation, service, dialect, err);
+        return encode_request(generation, inference, dialect, err);
     default:
         return stage;
     }

@@ -29,7 +29,7 @@ static inline bool stage_is_final(enum stage stage)
 /* Runs one stage, and returns the next. The first takes a zeroed generation with its `body`,
  * `caller` and `hung_up`. It blocks, so call it off the event loop. */
 enum stage generation_prepare(struct generation *generation, enum stage stage,
-                              const struct service *service, const struct dialect *dialect,
+                              const struct inference *inference, const struct dialect *dialect,
                               struct error *err);
 
 /* Once it is read: whether it has a grammar, which may take long to compile. */

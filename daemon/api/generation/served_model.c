@@ -4,17 +4,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/access/discretion.h"
 #include "api/access/grants.h"
-#include "api/admin/admin.h"
+#include "api/access/redaction.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/text/cstring.h"
+#include "control/requests.h"
 #include "hub/hub.h"
 #include "hub/s3/s3.h"
 
 struct resolution {
-    const struct service *service;
+    const struct models *models;
     const struct model_query *query;
     const char *token; /* empty without one */
     struct served_model *model;
@@ -55,7 +55,7 @@ static bool is_denial(const struct error *err)
 /* S3 is read with the daemon's key, so a glob opens it only by saying so. */
 static bool may_import(const struct resolution *resolution, const char *source)
 {
-    const char *glob = resolution->service->auto_import;
+    const char *glob = resolution->models->auto_import;
     struct hub_source parsed;
     struct error ignored;
     if (resolution->query->source == SOURCE_LOCAL)
@@ -71,13 +71,13 @@ static bool may_import(const struct resolution *resolution, const char *source)
 static bool check_daemons_token(const struct resolution *resolution, const char *source,
                                 struct error *err)
 {
-    const char *glob = resolution->service->auto_import;
+    const char *glob = resolution->models->auto_import;
     if (resolution->query->caller->is_admin || *resolution->token || s3_is_source(source) ||
         strcspn(glob, "*?[") >= strcspn(glob, "/"))
         return true;
     struct hub_settings settings;
     return hub_settings_from_environment(&settings, err) &&
-           (!*settings.token || grants_obtain(resolution->service->grants, source, "", err));
+           (!*settings.token || grants_obtain(resolution->models->grants, source, "", err));
 }
 
 /* The name that the repository has or gets in the catalog, which the caller frees; or NULL. */
@@ -85,7 +85,7 @@ static char *import_repository(struct resolution *resolution, const char *name, 
                                struct error *err)
 {
     const struct model_query *query = resolution->query;
-    struct catalog *catalog = resolution->service->catalog;
+    struct catalog *catalog = resolution->models->catalog;
     bool local = query->source == SOURCE_LOCAL;
     char *known = local ? NULL : catalog_name_of_repository(catalog, source);
     if (known || !may_wait(resolution))
@@ -93,8 +93,9 @@ static char *import_repository(struct resolution *resolution, const char *name, 
     if (!check_daemons_token(resolution, source, err))
         return NULL;
     const char *owner = caller_owner(query->caller, "(no tenant)");
-    struct demand demand = {name, source, local, resolution->token, owner, resolution->given_up};
-    if (admin_import_on_demand(resolution->service->admin, &demand, err))
+    struct import_demand demand = {
+        name, source, local, resolution->token, owner, resolution->given_up};
+    if (control_import_on_demand(resolution->models->control, &demand, err))
         return xstrdup(name);
     return local ? NULL
                  : catalog_name_of_repository(catalog, source); /* It may have lost a race. */
@@ -139,7 +140,7 @@ static char *import_missing(struct resolution *resolution, const char *spelling,
 static bool check_readable(struct resolution *resolution, const struct selected *term,
                            struct error *err)
 {
-    struct grants *grants = resolution->service->grants;
+    struct grants *grants = resolution->models->grants;
     const char *source = term->restricted_source, *token = resolution->token;
     if (!source || grants_have(grants, source, token))
         return true;
@@ -157,7 +158,7 @@ static bool check_readable(struct resolution *resolution, const struct selected 
 static bool has_grant(void *context, const char *source)
 {
     struct resolution *resolution = context;
-    bool granted = grants_have(resolution->service->grants, source, resolution->token);
+    bool granted = grants_have(resolution->models->grants, source, resolution->token);
     if (!granted && !resolution->unchecked_source)
         resolution->unchecked_source = xstrdup(source);
     return granted;
@@ -167,16 +168,16 @@ static bool has_grant(void *context, const char *source)
 static bool look_up(struct resolution *resolution, const char *name, struct selection *out,
                     struct error *err)
 {
-    const struct service *service = resolution->service;
+    const struct models *models = resolution->models;
     const char *visible = caller_adapters(resolution->query->caller);
     struct reader reader = {has_grant, resolution};
     for (int grants = 0;; grants++) {
-        bool found = catalog_resolve_for(service->catalog, name, visible, &reader, out, err);
+        bool found = catalog_resolve_for(models->catalog, name, visible, &reader, out, err);
         char *source = resolution->unchecked_source;
         resolution->unchecked_source = NULL;
         struct error refusal = {.code = ERR_NOT_FOUND};
         bool again = !found && source && grants < MAX_MIX_TERMS && may_wait(resolution) &&
-                     grants_obtain(service->grants, source, resolution->token, &refusal);
+                     grants_obtain(models->grants, source, resolution->token, &refusal);
         free(source);
         if (again)
             continue;
@@ -247,7 +248,7 @@ static bool select_blend(struct resolution *resolution, struct error *err)
             return false;
     struct served_model *model = resolution->model;
     struct blend blend = blend_of(resolution->query, model);
-    model->blend = blends_find(resolution->service->blends, &blend);
+    model->blend = blends_find(resolution->models->blends, &blend);
     model->selection.label = blend_label(&model->selection);
     return true;
 }
@@ -260,8 +261,8 @@ static bool select_adapter(struct resolution *resolution, struct error *err)
         return true;
     if (err->code == ERR_NOT_FOUND)
         error_set(err, err->code, "model", "%s (the base model is '%s'%s)", err->message,
-                  resolution->service->base.served_name,
-                  resolution->service->auto_import
+                  resolution->models->base->served_name,
+                  resolution->models->auto_import
                       ? "; a private adapter needs an api_token that can read it"
                       : "");
     return false;
@@ -270,13 +271,13 @@ static bool select_adapter(struct resolution *resolution, struct error *err)
 /* It stands for the base, so every caller may use it, and none can make it be imported. */
 static bool select_default(struct resolution *asked, struct error *err)
 {
-    const char *name = asked->service->default_adapter;
+    const char *name = asked->models->default_adapter;
     struct served_model *model = asked->model;
     char *bare_name = xmemdup(name, strcspn(name, "@"));
     model->is_unnamed = !catalog_name_matches(caller_adapters(asked->query->caller), bare_name);
     free(bare_name);
 
-    bool found = catalog_resolve(asked->service->catalog, name, NULL, &model->selection, err);
+    bool found = catalog_resolve(asked->models->catalog, name, NULL, &model->selection, err);
     if (found && check_readable(asked, model->selection.terms, err))
         return true;
     if (model->is_unnamed)
@@ -286,23 +287,23 @@ static bool select_default(struct resolution *asked, struct error *err)
     return false;
 }
 
-bool served_model_is_base(const struct service *service, const char *name)
+bool served_model_is_base(const struct models *models, const char *name)
 {
-    return !name || !*name || base_model_match(&service->base, name);
+    return !name || !*name || base_model_match(models->base, name);
 }
 
-static enum selection_outcome select_model(const struct service *service,
+static enum selection_outcome select_model(const struct models *models,
                                            const struct model_query *query,
                                            const atomic_bool *given_up, struct served_model *out,
                                            struct error *err)
 {
-    const struct base_model *base = &service->base;
+    const struct base_model *base = models->base;
     *out = (struct served_model){.text = base->text, .vocab = base->config->shape.vocab};
-    bool names_base = !query->part_count && served_model_is_base(service, query->name);
-    if (names_base && !(service->default_adapter && query->caller))
+    bool names_base = !query->part_count && served_model_is_base(models, query->name);
+    if (names_base && !(models->default_adapter && query->caller))
         return MODEL_SELECTED;
     const char *token = query->token ? query->token : query->caller->hub_token;
-    struct resolution resolution = {service, query, token, out, .given_up = given_up};
+    struct resolution resolution = {models, query, token, out, .given_up = given_up};
     bool ok = names_base          ? select_default(&resolution, err)
               : query->part_count ? select_blend(&resolution, err)
                                   : select_adapter(&resolution, err);
@@ -312,24 +313,24 @@ static enum selection_outcome select_model(const struct service *service,
     return resolution.needs_hub ? MODEL_NEEDS_HUB : MODEL_REFUSED;
 }
 
-enum selection_outcome served_model_select(const struct service *service,
+enum selection_outcome served_model_select(const struct models *models,
                                            const struct model_query *query,
                                            struct served_model *out, struct error *err)
 {
-    return select_model(service, query, NULL, out, err);
+    return select_model(models, query, NULL, out, err);
 }
 
-bool served_model_fetch(const struct service *service, const struct model_query *query,
+bool served_model_fetch(const struct models *models, const struct model_query *query,
                         const atomic_bool *given_up, struct served_model *out, struct error *err)
 {
-    return select_model(service, query, given_up, out, err) == MODEL_SELECTED;
+    return select_model(models, query, given_up, out, err) == MODEL_SELECTED;
 }
 
 /* ---- Loading */
 
 /* The term whose tokenizer, template and end tokens the model has. */
-static const struct selected *speaker(const struct model_query *query,
-                                      const struct served_model *model)
+static const struct selected *text_term(const struct model_query *query,
+                                        const struct served_model *model)
 {
     return query->part_count ? model->selection.terms : selection_heaviest(&model->selection);
 }
@@ -337,56 +338,56 @@ static const struct selected *speaker(const struct model_query *query,
 bool served_model_may_be_slow(const struct model_query *query, const struct served_model *model)
 {
     return model->selection.count > 0 &&
-           ((query->part_count && !model->blend) || speaker(query, model)->content->own_text);
+           ((query->part_count && !model->blend) || text_term(query, model)->content->own_text);
 }
 
 static bool load_text(const struct model_query *query, struct served_model *model,
                       struct error *err)
 {
-    const struct selected *term = speaker(query, model);
+    const struct selected *term = text_term(query, model);
     if (content_text(term->content, &model->text, err))
         return true;
     log_warning("%s", err->message);
-    error_veil_load(query->caller, model->is_unnamed ? "the default adapter" : term->label, err);
+    error_redact_load(query->caller, model->is_unnamed ? "the default adapter" : term->label, err);
     return false;
 }
 
-static bool load_blend(const struct service *service, const struct model_query *query,
+static bool load_blend(const struct models *models, const struct model_query *query,
                        struct served_model *model, struct error *err)
 {
     struct blend blend = blend_of(query, model);
     if (!model->blend)
-        model->blend = blends_make(service->blends, &blend, err);
+        model->blend = blends_make(models->blends, &blend, err);
     if (model->blend) {
         model->selection.digest = model->blend->digest;
         return true;
     }
     if (err->code == ERR_NOT_FOUND) { /* a file of the store */
         log_warning("%s: %s", model->selection.label, err->message);
-        error_veil_load(query->caller, model->selection.label, err);
+        error_redact_load(query->caller, model->selection.label, err);
     }
     return fail_context(err, "merged_adapters");
 }
 
-bool served_model_load(const struct service *service, const struct model_query *query,
+bool served_model_load(const struct models *models, const struct model_query *query,
                        struct served_model *model, struct error *err)
 {
     if (model->selection.count == 0)
         return true;
     if (!query->part_count)
         model->vocab = model->selection.terms->content->vocab; /* A mix has only one. */
-    if ((!query->part_count || load_blend(service, query, model, err)) &&
+    if ((!query->part_count || load_blend(models, query, model, err)) &&
         load_text(query, model, err))
         return true;
     selection_free(&model->selection);
     return false;
 }
 
-bool served_model_resolve(const struct service *service, const struct model_query *query,
+bool served_model_resolve(const struct models *models, const struct model_query *query,
                           struct served_model *out, struct error *err)
 {
-    return served_model_select(service, query, out, err) == MODEL_SELECTED &&
-           served_model_load(service, query, out, err);
+    return served_model_select(models, query, out, err) == MODEL_SELECTED &&
+           served_model_load(models, query, out, err);
 }
 
 const char *served_model_label(const struct served_model *model)

@@ -12,7 +12,21 @@
 #include "adapters/catalog/catalog.h"
 #include "adapters/merge/blend.h"
 #include "api/http/caller.h"
-#include "api/service.h"
+
+/* The models that a request can name. All of it is borrowed, and none of it changes. */
+struct models {
+    const struct base_model *base;
+    uint32_t context;   /* the most tokens in a prompt and its output */
+    int64_t started_ms; /* since when the base is served */
+    struct catalog *catalog;
+    struct blends *blends;
+    const char *default_adapter; /* takes the place of the base in requests; or NULL */
+
+    /* For names that are not in the catalog yet, or that need a token. */
+    const char *auto_import; /* a glob, or NULL */
+    struct control *control;
+    struct grants *grants;
+};
 
 /* Where to look for a name that is not in the catalog. */
 enum adapter_source {
@@ -40,15 +54,14 @@ bool model_query_read_source(const json_t *object, struct model_query *query, st
 /* The base, or the versions that a name stood for when the request came. */
 struct served_model {
     struct selection selection;
-    struct content
-        *blend; /* held; it runs in place of the selection's terms, which are its parts */
+    struct content *blend; /* held; it runs in place of the terms that it was made of */
     struct model_text text;
     uint32_t vocab;
     bool is_unnamed; /* it is the default adapter, whose name the caller may not use */
 };
 
 /* Whether a request's name for its model, which may be NULL, names no adapter. */
-bool served_model_is_base(const struct service *service, const char *name);
+bool served_model_is_base(const struct models *models, const char *name);
 
 enum selection_outcome {
     MODEL_SELECTED,
@@ -57,23 +70,23 @@ enum selection_outcome {
 };
 
 /* Never waits. Free `out` whatever the outcome. */
-enum selection_outcome served_model_select(const struct service *service,
+enum selection_outcome served_model_select(const struct models *models,
                                            const struct model_query *query,
                                            struct served_model *out, struct error *err);
 
 /* The same, but it waits for the hub, until `given_up` is set. */
-bool served_model_fetch(const struct service *service, const struct model_query *query,
+bool served_model_fetch(const struct models *models, const struct model_query *query,
                         const atomic_bool *given_up, struct served_model *out, struct error *err);
 
 /* Whether loading or using a selected model takes work whose length an adapter's author decides. */
 bool served_model_may_be_slow(const struct model_query *query, const struct served_model *model);
 
 /* Completes a selected model. */
-bool served_model_load(const struct service *service, const struct model_query *query,
+bool served_model_load(const struct models *models, const struct model_query *query,
                        struct served_model *model, struct error *err);
 
 /* Selects and loads, without the hub. Free `out` after a failure as well. */
-bool served_model_resolve(const struct service *service, const struct model_query *query,
+bool served_model_resolve(const struct models *models, const struct model_query *query,
                           struct served_model *out, struct error *err);
 
 /* The versions as the caller may see them named. NULL for the base and what stands in for it. */

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <time.h>
 
-#include "api/dialects/openai/openai.h"
 #include "api/http/connections.h"
+#include "api/http/errors.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
 
@@ -113,11 +113,11 @@ static void send_head(struct connection *connection, int status, const struct bu
     buffer_free(&head);
 }
 
-/* There is no route yet to choose the error's form, so it is OpenAI's. */
+/* There is no route yet to choose the error's form, so it is the daemon's own. */
 static void refuse_unread(struct connection *connection, int status, const struct error *err)
 {
     struct buffer body = {0}, headers = {0};
-    json_t *value = openai_error(err, status);
+    json_t *value = http_error_json(err, status);
     json_append(&body, value);
     json_decref(value);
     buffer_printf(&headers, "Content-Type: application/json\r\nContent-Length: %zu\r\n%s",

@@ -92,13 +92,12 @@ static struct adapter_counts *counts_of(struct metrics *metrics, const struct se
     return counts;
 }
 
-static void add_usage(struct adapter_counts *counts, const struct generation *generation,
-                      int status)
+static void add_usage(struct adapter_counts *counts, const struct finished_request *request)
 {
     counts->tallies[TALLY_REQUESTS]++;
-    counts->tallies[TALLY_ERRORS] += status >= 500;
-    counts->tallies[TALLY_PROMPT_TOKENS] += generation->usage.prompt_tokens;
-    counts->tallies[TALLY_OUTPUT_TOKENS] += generation->usage.generated_tokens;
+    counts->tallies[TALLY_ERRORS] += request->status >= 500;
+    counts->tallies[TALLY_PROMPT_TOKENS] += request->usage.prompt_tokens;
+    counts->tallies[TALLY_OUTPUT_TOKENS] += request->usage.generated_tokens;
 }
 
 /* ---- Requests */
@@ -118,25 +117,20 @@ void metrics_note_token_gap(struct metrics *metrics, int64_t gap_us)
     measure_time(metrics, MEASURE_TOKEN_GAP, gap_us);
 }
 
-void metrics_note_end(struct metrics *metrics, const struct choice *choice,
+void metrics_note_end(struct metrics *metrics, size_t prompt_tokens, uint32_t max_tokens,
                       const struct request_end *end)
 {
     measure_time(metrics, MEASURE_MEAN_TOKEN_GAP,
                  end->generated_tokens > 1 ? end->decode_us / (end->generated_tokens - 1) : 0);
-    measure(metrics, MEASURE_COMPUTED_TOKENS,
-            (double)choice->prompt->tokens.count - end->cached_tokens);
-    measure(metrics, MEASURE_MAX_TOKENS, choice->max_tokens);
+    measure(metrics, MEASURE_COMPUTED_TOKENS, (double)prompt_tokens - end->cached_tokens);
+    measure(metrics, MEASURE_MAX_TOKENS, max_tokens);
     measure(metrics, MEASURE_PREEMPTIONS, end->preemptions);
 }
 
-/* vLLM counts each prompt with its samples as a request. */
-static void note_samples(struct metrics *metrics, const struct choice *first)
+void metrics_note_samples(struct metrics *metrics, uint32_t samples, uint32_t longest_output)
 {
-    uint32_t samples = first->request->samples, longest = 0;
-    for (uint32_t i = 0; i < samples; i++)
-        longest = MAX(longest, choice_generated_tokens(&first[i]));
     measure(metrics, MEASURE_SAMPLES, samples);
-    measure(metrics, MEASURE_LONGEST_OUTPUT, longest);
+    measure(metrics, MEASURE_LONGEST_OUTPUT, longest_output);
 }
 
 static void note_times(struct metrics *metrics, const struct request_times *times, int64_t total_us)
@@ -151,34 +145,32 @@ static void note_times(struct metrics *metrics, const struct request_times *time
     measure_time(metrics, MEASURE_INFERENCE, times->prefill_us + times->decode_us);
 }
 
-static void note_choice(struct metrics *metrics, const struct choice *choice, int status)
+void metrics_note_choice(struct metrics *metrics, bool cut_off, size_t prompt_tokens,
+                         uint32_t output_tokens)
 {
-    if (!choice->finish) {
-        metrics->aborted += status == http_status_of(ERR_CANCELLED);
-        return;
-    }
-    metrics->cut_off += choice->finish == FINISH_LENGTH;
-    metrics->stopped += choice->finish != FINISH_LENGTH;
-    measure(metrics, MEASURE_PROMPT_TOKENS, (double)choice->prompt->tokens.count);
-    measure(metrics, MEASURE_OUTPUT_TOKENS, choice_generated_tokens(choice));
+    metrics->cut_off += cut_off;
+    metrics->stopped += !cut_off;
+    measure(metrics, MEASURE_PROMPT_TOKENS, (double)prompt_tokens);
+    measure(metrics, MEASURE_OUTPUT_TOKENS, output_tokens);
 }
 
-void metrics_note_request(struct metrics *metrics, const struct generation *generation,
-                          const struct request_times *times, int64_t total_us, int status)
+void metrics_note_abort(struct metrics *metrics)
 {
-    const struct selection *selection = &generation->model.selection;
+    metrics->aborted++;
+}
+
+void metrics_note_status(struct metrics *metrics, int status)
+{
     metrics->statuses[status]++;
-    if (generation->choice_count == 0 || status == 400)
-        return;
-    if (times->first_token_us)
-        note_times(metrics, times, total_us);
-    for (size_t i = 0; i < generation->choice_count; i++)
-        note_choice(metrics, &generation->choices[i], status);
-    for (size_t i = 0; status == 200 && i < generation->choice_count;
-         i += generation->choices->request->samples)
-        note_samples(metrics, &generation->choices[i]);
+}
+
+void metrics_note_request(struct metrics *metrics, const struct finished_request *request,
+                          const struct selection *selection)
+{
+    if (request->times.first_token_us)
+        note_times(metrics, &request->times, request->total_us);
     if (selection->count == 0)
-        add_usage(&metrics->base, generation, status);
+        add_usage(&metrics->base, request);
     for (uint32_t i = 0; i < selection->count; i++)
-        add_usage(counts_of(metrics, &selection->terms[i]), generation, status);
+        add_usage(counts_of(metrics, &selection->terms[i]), request);
 }

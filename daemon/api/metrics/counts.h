@@ -58,7 +58,7 @@ struct metrics {
 
 struct scrape {
     struct exposition page;
-    const struct service *service;
+    const struct metric_sources *sources;
     const struct metrics *metrics;
     const char *visible;            /* a glob of the adapters that may be named, or NULL for all */
     struct engine_status *replicas; /* of each */

@@ -14,20 +14,20 @@
 
 static uint32_t replica_count(const struct scrape *scrape)
 {
-    return scrape->service->layout.replica_count;
+    return scrape->sources->layout->replica_count;
 }
 
 /* Starts a replica's samples, and returns its status. */
 static const struct engine_status *label_replica(struct scrape *scrape, uint32_t replica)
 {
     expose_unlabel(&scrape->page, 0);
-    expose_label(&scrape->page, "device", scrape->service->layout.replicas[replica].name);
+    expose_label(&scrape->page, "device", scrape->sources->layout->replicas[replica].name);
     return &scrape->replicas[replica];
 }
 
 static void expose_memory(struct scrape *scrape)
 {
-    const struct layout *layout = &scrape->service->layout;
+    const struct layout *layout = scrape->sources->layout;
     expose_family(&scrape->page, "lorad_memory_bytes", "gauge", "A device's memory, by use.");
     for (uint32_t replica = 0; replica < layout->replica_count; replica++) {
         const struct memory_status *memory = &label_replica(scrape, replica)->memory;
@@ -52,7 +52,7 @@ static bool expose_device_sample(struct scrape *scrape, size_t index, uint32_t r
 {
     const struct engine_status *status = &scrape->replicas[replica];
     enum engine_state state =
-        engine_state(replicas_engine(scrape->service->replicas, replica), NULL);
+        engine_state(replicas_engine(scrape->sources->replicas, replica), NULL);
     const struct {
         const char *name, *type;
         double value;
@@ -94,12 +94,12 @@ static void expose_devices(struct scrape *scrape)
 static void expose_residency(struct scrape *scrape)
 {
     struct exposition *page = &scrape->page;
-    struct host_usage host = host_cache_usage(scrape->service->host_cache);
+    struct host_usage host = host_cache_usage(scrape->sources->host_cache);
     uint32_t on_device = 0;
     for (size_t i = 0; i < scrape->resident_count; i++)
         on_device += resident_is_on_device(&scrape->residents[i]);
     expose_family(page, "lorad_adapters", "gauge", "Names in the catalog, all of them on disk.");
-    expose_sample(page, "", (double)catalog_count(scrape->service->catalog));
+    expose_sample(page, "", (double)catalog_count(scrape->sources->catalog));
     expose_family(page, "lorad_resident_versions", "gauge", "Versions with a copy in a tier.");
     expose_labelled(page, "tier", "device", on_device);
     expose_labelled(page, "tier", "host", host.resident);
@@ -111,11 +111,11 @@ static void expose_residency(struct scrape *scrape)
 static void expose_store(struct scrape *scrape)
 {
     struct exposition *page = &scrape->page;
-    struct store_space space = store_space(scrape->service->store);
+    struct store_space space = store_space(scrape->sources->store);
     expose_family(page, "lorad_store_bytes", "gauge", "Adapters' files in the state folder.");
     expose_sample(page, "", (double)space.stored_bytes);
     expose_family(page, "lorad_store_limit_bytes", "gauge", "--store-size, or 0 without one.");
-    expose_sample(page, "", (double)upkeep_store_bound(scrape->service->catalog));
+    expose_sample(page, "", (double)upkeep_store_bound(scrape->sources->catalog));
     expose_family(page, "lorad_disk_size_bytes", "gauge", "The state folder's disk.");
     expose_sample(page, "", (double)space.disk_bytes);
     expose_family(page, "lorad_disk_free_bytes", "gauge", "What is free of it.");
@@ -219,18 +219,17 @@ static void expose_traffic(struct scrape *scrape)
     }
 }
 
-void handle_metrics(struct api *api, struct exchange *exchange)
+void metrics_scrape(const struct metric_sources *sources, struct exchange *exchange)
 {
-    const struct service *service = api->service;
-    struct scrape scrape = {.service = service,
-                            .metrics = service->metrics,
+    struct scrape scrape = {.sources = sources,
+                            .metrics = sources->metrics,
                             .visible = caller_adapters(&exchange->caller)};
     scrape.replicas = xcalloc(replica_count(&scrape), sizeof *scrape.replicas);
     for (uint32_t i = 0; i < replica_count(&scrape); i++) {
-        engine_status(replicas_engine(service->replicas, i), &scrape.replicas[i]);
+        engine_status(replicas_engine(sources->replicas, i), &scrape.replicas[i]);
         status_add(&scrape.status, &scrape.replicas[i]);
     }
-    scrape.residents = replicas_list_residents(service->replicas, &scrape.resident_count);
+    scrape.residents = replicas_list_residents(sources->replicas, &scrape.resident_count);
 
     expose_family(&scrape.page, "lorad_build_info", "gauge", "The release, as a label.");
     expose_labelled(&scrape.page, "version", LORAD_VERSION, 1);

@@ -13,7 +13,7 @@ static void model_family(struct scrape *scrape, const char *name, const char *ty
 {
     expose_family(&scrape->page, name, type, help);
     expose_label(&scrape->page, "engine", "0");
-    expose_label(&scrape->page, "model_name", scrape->service->base.served_name);
+    expose_label(&scrape->page, "model_name", scrape->sources->base->served_name);
 }
 
 static void add_count_label(struct exposition *page, const char *name, uint64_t count)
@@ -87,7 +87,7 @@ static void expose_totals(struct scrape *scrape)
     expose_labelled(&scrape->page, "finished_reason", "length", (double)metrics->cut_off);
     expose_labelled(&scrape->page, "finished_reason", "abort", (double)metrics->aborted);
 
-    const struct page_layout *layout = &scrape->service->base.page;
+    const struct page_layout *layout = &scrape->sources->base->page;
     expose_family(&scrape->page, "vllm:cache_config_info", "gauge", "The pool, as labels.");
     add_count_label(&scrape->page, "block_size", layout->tokens);
     add_count_label(&scrape->page, "num_gpu_blocks",
@@ -156,7 +156,7 @@ static size_t add_names_label(struct scrape *scrape, const char *label, size_t c
         const struct resident_status *resident = &scrape->residents[i];
         if (resident_is_on_device(resident) != on_device || strchr(resident->name, ',') ||
             strcmp(resident->name, last) == 0 ||
-            !catalog_is_listed(scrape->service->catalog, resident->name) ||
+            !catalog_is_listed(scrape->sources->catalog, resident->name) ||
             !catalog_name_matches(scrape->visible, resident->name))
             continue;
         buffer_printf(&list, "%s%s", listed++ ? "," : "", resident->name);
@@ -176,8 +176,8 @@ static uint64_t adapters_that_still_fit(const struct scrape *scrape)
         total_bytes += scrape->residents[i].size_bytes;
     uint64_t typical_bytes = scrape->resident_count
                                  ? total_bytes / scrape->resident_count
-                                 : scrape->service->layout.replicas->memory.adapter_bytes *
-                                       scrape->service->layout.shard_count;
+                                 : scrape->sources->layout->replicas->memory.adapter_bytes *
+                                       scrape->sources->layout->shard_count;
     uint64_t room_bytes = memory->ceiling_bytes - MIN(memory->adapter_bytes, memory->ceiling_bytes);
     return room_bytes / MAX(typical_bytes, 1);
 }

@@ -216,6 +216,21 @@ json_t *json_finite(double value)
     return isfinite(value) ? json_real(value) : json_null();
 }
 
+json_t *json_milliseconds(int64_t duration_us)
+{
+    return duration_us < 0 ? json_null() : json_real((double)duration_us / 1000);
+}
+
+void json_put(json_t *object, const char *key, json_t *value)
+{
+    json_object_set_new_nocheck(object, key, value);
+}
+
+void json_put_count(json_t *object, const char *key, uint64_t count)
+{
+    json_put(object, key, json_integer((json_int_t)count));
+}
+
 static int append_piece(const char *piece, size_t length, void *out)
 {
     buffer_append(out, piece, length);

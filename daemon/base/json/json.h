@@ -47,6 +47,13 @@ json_t *json_text(const char *text);
 /* A number, or null when it is not finite. */
 json_t *json_finite(double value);
 
+/* A duration in milliseconds, or null for a negative one. */
+json_t *json_milliseconds(int64_t duration_us);
+
+/* Sets a member whose key is known to be UTF-8. The first takes the reference to the value. */
+void json_put(json_t *object, const char *key, json_t *value);
+void json_put_count(json_t *object, const char *key, uint64_t count);
+
 /* Appends the compact form. */
 void json_append(struct buffer *out, const json_t *value);
 

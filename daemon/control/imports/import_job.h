@@ -1,51 +1,40 @@
-/* import_job.h - one import, from the arguments that ask for it to its result. */
+/* import_job.h - one import, from its order to its result. imports.c keeps the list of them. */
 #pragma once
 
-#include "adapters/import/import.h"
-#include "api/admin/answers.h"
+#include "control/imports/imports.h"
 #include "control/names/rollout.h"
+#include "db/key_table.h"
 
 struct import_job {
-    struct admin *admin;
-    char id[32];
+    struct control *control;
     struct digest demand;     /* of all that a request asked for; zeros for an operator's import */
     char owner[TENANT_BYTES]; /* of that request; empty for an operator's import */
     atomic_bool cancel;
     atomic_bool has_begun;
 
-    /* What was asked for. The request points into the rest. */
+    /* The order. `request` points into the other members, and to the status's name and source. */
     struct import_request request;
-    json_t *arguments;
-    char *source;
     char *token;
     struct upload *upload;
     uint32_t expected_live;
     struct digest expected_digest;
     struct sampling_defaults defaults;
-    const char **ignored_keys;
+    char **ignored_keys;
+    json_t *keep;
 
     /* The importing thread's own. */
     struct rollout rollout;
     bool has_claim;
     struct adapter_list before; /* the name's versions when it was claimed */
 
-    /* Under the admin's lock. */
-    const char *stage;
-    char *notice; /* why the download waits; or NULL */
-    uint64_t done_bytes, total_bytes;
-    int64_t started_ms;
-    int64_t ended_us; /* 0 until then */
+    /* Under the control's lock. */
+    struct import_status status;
     unsigned watchers;
-    json_t *result; /* NULL after a failure */
-    struct error error;
 };
 
-/* From the arguments of POST /admin/imports. */
-struct import_job *import_job_new(const struct call *call, struct error *err);
+struct import_job *import_job_new(struct control *control, const struct import_order *order,
+                                  struct error *err);
 void import_job_free(struct import_job *job);
 
-/* Blocks. It is a void pointer so that this can be a job of base/os/jobs.h. */
+/* Blocks. It takes a void pointer so that it can be a job of base/os/jobs.h. */
 void import_job_run(void *job);
-
-/* With the lock held. */
-json_t *import_job_json(const struct import_job *job);

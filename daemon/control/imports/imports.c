@@ -9,12 +9,14 @@
 #include "base/os/clock.h"
 #include "base/os/jobs.h"
 #include "control/imports/import_job.h"
+#include "control/names/changes.h"
+#include "control/requests.h"
+#include "control/state.h"
 #include "control/waiting.h"
 #include "hub/s3/s3.h"
 
 #define KEPT_ENDED 256
 #define MOST_UNDER_WAY 1024 /* for the operator, and for each owner of requests */
-#define LONGEST_WAIT_S 60
 
 /* Requests that come this soon after a failed import on demand get its error, not a new try. */
 #define FAILURE_KEPT_US 5000000
@@ -24,166 +26,160 @@
 
 /* ---- The list. All of this is with the lock held. */
 
-static void drop_old_jobs(struct admin *admin)
+static void drop_old_jobs(struct control *control)
 {
-    size_t ended = 0, kept = 0, total = admin->import_count;
+    size_t ended = 0, kept = 0, total = control->import_count;
     for (size_t i = 0; i < total; i++)
-        ended += admin->imports[i]->ended_us != 0;
+        ended += control->imports[i]->status.ended_us != 0;
     for (size_t i = 0; i < total; i++) {
-        struct import_job *job = admin->imports[i];
-        if (ended > KEPT_ENDED && job->ended_us && !job->watchers) {
+        struct import_job *job = control->imports[i];
+        if (ended > KEPT_ENDED && job->status.ended_us && !job->watchers) {
             import_job_free(job);
             ended--;
         } else {
-            admin->imports[kept++] = job;
+            control->imports[kept++] = job;
         }
     }
-    admin->import_count = kept;
+    control->import_count = kept;
 }
 
-static size_t count_under_way(const struct admin *admin, const char *owner)
+static size_t count_under_way(const struct control *control, const char *owner)
 {
     size_t count = 0;
-    for (size_t i = 0; i < admin->import_count; i++)
-        count += !admin->imports[i]->ended_us && strcmp(admin->imports[i]->owner, owner) == 0;
+    for (size_t i = 0; i < control->import_count; i++)
+        count +=
+            !control->imports[i]->status.ended_us && strcmp(control->imports[i]->owner, owner) == 0;
     return count;
 }
 
-/* A source that is silent holds up only its own kind. */
-static void queue_job(struct admin *admin, struct import_job *job)
+/* Each kind of source has its own threads, so that one that does not answer delays no other. */
+static void queue_job(struct control *control, struct import_job *job)
 {
     if (!import_is_remote(&job->request))
-        jobs_add(admin->lanes[LANE_IMPORT], import_job_run, job);
+        jobs_add(control->lanes[LANE_IMPORT], import_job_run, job);
     else if (*job->owner)
-        jobs_add_for(admin->lanes[LANE_DEMAND], job->owner, import_job_run, job);
+        jobs_add_for(control->lanes[LANE_DEMAND], job->owner, import_job_run, job);
     else
-        jobs_add_for(admin->lanes[LANE_DOWNLOAD], s3_is_source(job->source) ? "s3" : "hub",
+        jobs_add_for(control->lanes[LANE_DOWNLOAD], s3_is_source(job->status.source) ? "s3" : "hub",
                      import_job_run, job);
 }
 
-static bool start_job(struct admin *admin, struct import_job *job, struct error *err)
+static bool start_job(struct control *control, struct import_job *job, struct error *err)
 {
-    drop_old_jobs(admin);
-    if (count_under_way(admin, job->owner) >= MOST_UNDER_WAY)
+    drop_old_jobs(control);
+    if (count_under_way(control, job->owner) >= MOST_UNDER_WAY)
         return fail(err, ERR_OVERLOADED, "%d imports are under way; wait for some", MOST_UNDER_WAY);
-    snprintf(job->id, sizeof job->id, "import-%" PRIu64, ++admin->last_import);
-    job->cancel = admin->stopping;
-    admin->imports = array_reserve(admin->imports, &admin->import_capacity, admin->import_count + 1,
-                                   sizeof *admin->imports);
-    admin->imports[admin->import_count++] = job;
-    queue_job(admin, job);
+    snprintf(job->status.id, sizeof job->status.id, "import-%" PRIu64, ++control->last_import);
+    job->cancel = control->stopping;
+    control->imports = array_reserve(control->imports, &control->import_capacity,
+                                     control->import_count + 1, sizeof *control->imports);
+    control->imports[control->import_count++] = job;
+    queue_job(control, job);
     return true;
 }
 
-static struct import_job *find_job(const struct admin *admin, const char *id)
+static struct import_job *find_job(const struct control *control, const char *id)
 {
-    for (size_t i = admin->import_count; i-- > 0;)
-        if (strcmp(admin->imports[i]->id, id) == 0)
-            return admin->imports[i];
+    for (size_t i = control->import_count; i-- > 0;)
+        if (strcmp(control->imports[i]->status.id, id) == 0)
+            return control->imports[i];
     return NULL;
 }
 
 static void wait_for_job(struct import_job *job, int64_t deadline_us)
 {
     job->watchers++;
-    while (!job->ended_us && wait_for_change(job->admin, deadline_us))
+    while (!job->status.ended_us && wait_for_change(job->control, deadline_us))
         continue;
     job->watchers--;
 }
 
-void imports_cancel_all(struct admin *admin)
+void imports_cancel_all(struct control *control)
 {
-    for (size_t i = 0; i < admin->import_count; i++)
-        admin->imports[i]->cancel = true;
+    for (size_t i = 0; i < control->import_count; i++)
+        control->imports[i]->cancel = true;
 }
 
-void imports_free(struct admin *admin)
+void imports_free(struct control *control)
 {
-    for (size_t i = 0; i < admin->import_count; i++)
-        import_job_free(admin->imports[i]);
-    free(admin->imports);
+    for (size_t i = 0; i < control->import_count; i++)
+        import_job_free(control->imports[i]);
+    free(control->imports);
 }
 
-/* ---- Routes */
+/* ---- For the operator */
 
-json_t *answer_start_import(const struct call *call, struct error *err)
+bool import_start(struct control *control, const struct import_order *order, import_reader *read,
+                  void *context, struct error *err)
 {
-    struct import_job *job = import_job_new(call, err);
+    struct import_job *job = import_job_new(control, order, err);
     if (!job)
-        return NULL;
-    pthread_mutex_lock(&call->admin->lock);
-    json_t *reply = start_job(call->admin, job, err) ? import_job_json(job) : NULL;
-    pthread_mutex_unlock(&call->admin->lock);
-    if (!reply)
+        return false;
+    pthread_mutex_lock(&control->lock);
+    bool started = start_job(control, job, err);
+    if (started)
+        read(context, &job->status);
+    pthread_mutex_unlock(&control->lock);
+    if (!started)
         import_job_free(job);
-    return reply;
+    return started;
 }
 
-json_t *answer_import(const struct call *call, struct error *err)
+bool import_watch(struct control *control, const char *id, int64_t wait_us, import_reader *read,
+                  void *context)
 {
-    const char *id = required_text(call, "id", err);
-    double wait_s = 0;
-    if (!id || !json_read_number(call->arguments, "wait_s", 0, LONGEST_WAIT_S, &wait_s, err))
-        return NULL;
-    json_t *reply = NULL;
-    pthread_mutex_lock(&call->admin->lock);
-    struct import_job *job = find_job(call->admin, id);
+    pthread_mutex_lock(&control->lock);
+    struct import_job *job = find_job(control, id);
     if (job) {
-        wait_for_job(job, clock_now_us() + (int64_t)(wait_s * 1e6));
-        reply = import_job_json(job);
+        wait_for_job(job, clock_now_us() + wait_us);
+        read(context, &job->status);
     }
-    pthread_mutex_unlock(&call->admin->lock);
-    if (!reply)
-        error_set(err, ERR_NOT_FOUND, "id",
-                  "there is no import '%.40s'; `loractl events` says what became of earlier ones",
-                  id);
-    return reply;
+    pthread_mutex_unlock(&control->lock);
+    return job != NULL;
 }
 
-json_t *answer_imports(const struct call *call, struct error *err)
+void imports_list(struct control *control, uint32_t most_ended, import_reader *read, void *context)
 {
-    uint32_t most_ended = UINT32_MAX, ended = 0;
-    if (!json_read_count(call->arguments, "ended", 0, UINT32_MAX, &most_ended, err))
-        return NULL;
-    json_t *jobs = json_array();
-    pthread_mutex_lock(&call->admin->lock);
-    for (size_t i = call->admin->import_count; i-- > 0;)
-        if (!call->admin->imports[i]->ended_us || ended++ < most_ended)
-            json_array_insert_new(jobs, 0, import_job_json(call->admin->imports[i]));
-    pthread_mutex_unlock(&call->admin->lock);
-    return json_pack("{s:o}", "imports", jobs);
+    uint32_t ended = 0;
+    pthread_mutex_lock(&control->lock);
+    for (size_t i = control->import_count; i-- > 0;)
+        if (!control->imports[i]->status.ended_us || ended++ < most_ended)
+            read(context, &control->imports[i]->status);
+    pthread_mutex_unlock(&control->lock);
 }
 
-bool import_cancel(struct admin *admin, const char *id)
+bool import_cancel(struct control *control, const char *id)
 {
-    pthread_mutex_lock(&admin->lock);
-    struct import_job *job = find_job(admin, id);
-    bool under_way = job && !job->ended_us;
+    pthread_mutex_lock(&control->lock);
+    struct import_job *job = find_job(control, id);
+    bool under_way = job && !job->status.ended_us;
     if (under_way)
         job->cancel = true;
-    pthread_mutex_unlock(&admin->lock);
+    pthread_mutex_unlock(&control->lock);
     return under_way;
 }
 
 /* ---- For callers that wait */
 
 /* With the lock held. */
-static struct import_job *find_job_to_join(const struct admin *admin, const struct digest *demand)
+static struct import_job *find_job_to_join(const struct control *control,
+                                           const struct digest *demand)
 {
-    for (size_t i = admin->import_count; i-- > 0;) {
-        struct import_job *job = admin->imports[i];
+    for (size_t i = control->import_count; i-- > 0;) {
+        struct import_job *job = control->imports[i];
         if (digest_equal(&job->demand, demand)) {
-            bool fresh_failure = !job->result && clock_now_us() - job->ended_us < FAILURE_KEPT_US;
-            return !job->ended_us || fresh_failure ? job : NULL;
+            bool fresh_failure =
+                !job->status.succeeded && clock_now_us() - job->status.ended_us < FAILURE_KEPT_US;
+            return !job->status.ended_us || fresh_failure ? job : NULL;
         }
     }
     return NULL;
 }
 
-bool name_is_in_catalog(struct admin *admin, const char *name)
+bool name_is_in_catalog(struct control *control, const char *name)
 {
     struct adapter_list versions;
-    bool found = catalog_versions(admin->service->catalog, name, &versions, NULL);
+    bool found = catalog_versions(control->catalog, name, &versions, NULL);
     adapter_list_free(&versions);
     return found;
 }
@@ -191,46 +187,58 @@ bool name_is_in_catalog(struct admin *admin, const char *name)
 static bool await_result(struct import_job *job, struct error *err)
 {
     wait_for_job(job, NO_DEADLINE);
-    if (!job->ended_us)
+    if (!job->status.ended_us)
         return fail(err, ERR_UNAVAILABLE, "lorad is shutting down");
-    *err = job->error;
-    return job->result != NULL;
+    *err = job->status.error;
+    return job->status.succeeded;
 }
 
-/* The guard keeps it from replacing a version that an operator adds meanwhile. */
-static struct import_job *job_for(struct admin *admin, const char *name, const char *source,
+/* Expecting no live version keeps it from replacing one that an operator adds meanwhile. */
+static struct import_job *job_for(struct control *control, const char *name, const char *source,
                                   enum import_origin origin, bool replaces, struct error *err)
 {
-    struct call call = {admin, admin->service,
-                        .arguments = json_pack("{s:s, s:s, s:o}", "name", name, "path", source,
-                                               "expected_version",
-                                               replaces ? json_null() : json_integer(0))};
-    struct import_job *job = import_job_new(&call, err);
-    json_decref(call.arguments);
-    if (!job)
-        return NULL;
-    job->request.origin = origin;
-    job->request.intent = replaces ? IMPORT_FORCE : IMPORT_ADD;
-    return job;
+    struct import_order order = {
+        .name = name,
+        .source = source,
+        .origin = origin,
+        .intent = replaces ? IMPORT_FORCE : IMPORT_ADD,
+        .expected_live = replaces ? ANY_VERSION : 0,
+    };
+    return import_job_new(control, &order, err);
 }
 
-json_t *import_and_wait(struct admin *admin, const char *name, const char *source, bool replaces,
-                        struct error *err)
+static bool promote_version(struct control *control, const char *name, uint32_t number,
+                            struct error *err)
 {
-    struct import_job *job = job_for(admin, name, source, IMPORT_PATH_OR_HUB, replaces, err);
+    char *label = xasprintf("%s@%u", name, number);
+    struct name_order order = {label, ANY_VERSION, DEFAULT_TIMEOUT_US, .share = 1};
+    bool ok = name_promote(control, &order, NULL, err);
+    free(label);
+    return ok;
+}
+
+bool import_and_promote(struct control *control, const char *name, const char *source,
+                        bool replaces, struct error *err)
+{
+    struct import_job *job = job_for(control, name, source, IMPORT_PATH_OR_HUB, replaces, err);
     if (!job)
-        return NULL;
-    pthread_mutex_lock(&admin->lock);
-    bool started = start_job(admin, job, err);
-    json_t *result = started && await_result(job, err) ? json_deep_copy(job->result) : NULL;
-    pthread_mutex_unlock(&admin->lock);
+        return false;
+    pthread_mutex_lock(&control->lock);
+    bool started = start_job(control, job, err);
+    bool ok = started && await_result(job, err);
+    bool live = job->status.result.live;
+    uint32_t number = job->status.result.number;
+    pthread_mutex_unlock(&control->lock);
     if (!started)
         import_job_free(job);
-    return result;
+
+    /* Content that the name has had before is not a new version, so the import left it as it was.
+     */
+    return ok && (live || promote_version(control, name, number, err));
 }
 
 /* With the token in it, one caller's failure is never given to another who might succeed. */
-static struct digest demand_digest(const struct demand *demand)
+static struct digest demand_digest(const struct import_demand *demand)
 {
     const char *texts[] = {demand->name, demand->source, demand->token};
     struct hasher *hasher = hasher_new();
@@ -242,24 +250,26 @@ static struct digest demand_digest(const struct demand *demand)
 
 /* A download that has begun goes on, so that a client whose time-out is shorter gets there by
  * trying again. */
-static bool await_demand(struct import_job *job, const struct demand *demand, struct error *err)
+static bool await_demand(struct import_job *job, const struct import_demand *demand,
+                         struct error *err)
 {
-    while (!job->ended_us && !job->admin->stopping && !*demand->given_up)
+    while (!job->status.ended_us && !job->control->stopping && !*demand->given_up)
         wait_for_job(job, clock_now_us() + HANG_UP_CHECK_US);
-    if (job->ended_us || job->admin->stopping)
+    if (job->status.ended_us || job->control->stopping)
         return await_result(job, err);
     if (!job->watchers && !job->has_begun) {
         job->cancel = true;
         job->demand = (struct digest){0}; /* so that nobody joins it */
     }
-    return fail(err, ERR_CANCELLED, HUNG_UP_MESSAGE);
+    return fail(err, ERR_CANCELLED, "the client hung up");
 }
 
-bool admin_import_on_demand(struct admin *admin, const struct demand *demand, struct error *err)
+bool control_import_on_demand(struct control *control, const struct import_demand *demand,
+                              struct error *err)
 {
-    if (name_is_in_catalog(admin, demand->name))
+    if (name_is_in_catalog(control, demand->name))
         return true;
-    struct import_job *own = job_for(admin, demand->name, demand->source,
+    struct import_job *own = job_for(control, demand->name, demand->source,
                                      demand->is_local ? IMPORT_PATH : IMPORT_HUB, false, err);
     if (!own)
         return false;
@@ -268,12 +278,12 @@ bool admin_import_on_demand(struct admin *admin, const struct demand *demand, st
     own->request.on_demand = true;
     own->request.token = own->token = xstrdup(demand->token);
 
-    pthread_mutex_lock(&admin->lock);
-    struct import_job *job = find_job_to_join(admin, &own->demand);
-    bool started = !job && start_job(admin, own, err);
+    pthread_mutex_lock(&control->lock);
+    struct import_job *job = find_job_to_join(control, &own->demand);
+    bool started = !job && start_job(control, own, err);
     bool ok = (job || started) && await_demand(started ? own : job, demand, err);
-    pthread_mutex_unlock(&admin->lock);
+    pthread_mutex_unlock(&control->lock);
     if (!started)
         import_job_free(own);
-    return ok || name_is_in_catalog(admin, demand->name);
+    return ok || name_is_in_catalog(control, demand->name);
 }

@@ -53,16 +53,16 @@ char *merge_source(struct catalog *catalog, const json_t *terms, struct error *e
 }
 
 /* From the source's own text, rounding included, so that the same source gives the same digest. */
-struct upload *merge_stage(const struct service *service, const char *source,
+struct upload *merge_stage(struct catalog *catalog, struct store *store, const char *source,
                            struct sampling_defaults *defaults, struct error *err)
 {
     struct selection mix;
-    if (!catalog_find_mix(service->catalog, source + strlen(MERGE_SOURCE_PREFIX), &mix, err))
+    if (!catalog_find_mix(catalog, source + strlen(MERGE_SOURCE_PREFIX), &mix, err))
         return NULL;
     *defaults = selection_heaviest(&mix)->defaults;
     struct upload *upload = xcalloc(1, sizeof *upload);
-    upload->folder = store_staging_folder(service->store, err);
-    bool ok = upload->folder && merge_write(service->catalog, &mix, upload->folder, err);
+    upload->folder = store_staging_folder(store, err);
+    bool ok = upload->folder && merge_write(catalog, &mix, upload->folder, err);
     selection_free(&mix);
     if (!ok)
         upload_free(upload);

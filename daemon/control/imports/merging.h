@@ -8,5 +8,5 @@
 char *merge_source(struct catalog *catalog, const json_t *terms, struct error *err);
 
 /* Blocks. `defaults` gets those that the mix has in a request. */
-struct upload *merge_stage(const struct service *service, const char *source,
+struct upload *merge_stage(struct catalog *catalog, struct store *store, const char *source,
                            struct sampling_defaults *defaults, struct error *err);

@@ -1,6 +1,5 @@
 #include "control/imports/uploads.h"
 
-#include <event2/util.h>
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <stdio.h>
@@ -11,13 +10,12 @@
 #include "adapters/import/files.h"
 #include "adapters/import/import.h"
 #include "adapters/store/blobs.h"
-#include "api/admin/answers.h"
 #include "base/files/file.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
+#include "control/state.h"
 
 #define ABANDONED_US (600 * (int64_t)1000000)
-#define MAX_OFFERED_FILES 100000 /* A training run's folder may hold its data too. */
 
 void upload_free(struct upload *upload)
 {
@@ -28,54 +26,54 @@ void upload_free(struct upload *upload)
     free(upload);
 }
 
-static struct upload *take_abandoned(struct admin *admin)
+static struct upload *take_abandoned(struct control *control)
 {
-    pthread_mutex_lock(&admin->lock);
+    pthread_mutex_lock(&control->lock);
     size_t cursor = 0;
     struct upload *upload;
-    while ((upload = table_next(&admin->uploads, &cursor)) &&
+    while ((upload = table_next(&control->uploads, &cursor)) &&
            (upload->writers || clock_now_us() - upload->touched_us < ABANDONED_US))
         continue;
     if (upload)
-        table_remove(&admin->uploads, upload->id, strlen(upload->id));
-    pthread_mutex_unlock(&admin->lock);
+        table_remove(&control->uploads, upload->id, strlen(upload->id));
+    pthread_mutex_unlock(&control->lock);
     return upload;
 }
 
-void uploads_expire(struct admin *admin)
+void uploads_expire(struct control *control)
 {
-    for (struct upload *upload; (upload = take_abandoned(admin));)
+    for (struct upload *upload; (upload = take_abandoned(control));)
         upload_free(upload);
 }
 
-void uploads_free(struct admin *admin)
+void uploads_free(struct control *control)
 {
     size_t cursor = 0;
-    for (struct upload *upload; (upload = table_next(&admin->uploads, &cursor));)
+    for (struct upload *upload; (upload = table_next(&control->uploads, &cursor));)
         upload_free(upload);
-    table_free(&admin->uploads);
+    table_free(&control->uploads);
 }
 
 /* With the lock held. */
-static struct upload *find_upload(struct admin *admin, const char *id, struct error *err)
+static struct upload *find_upload(struct control *control, const char *id, struct error *err)
 {
-    struct upload *upload = table_get(&admin->uploads, id, strlen(id));
+    struct upload *upload = table_get(&control->uploads, id, strlen(id));
     if (!upload)
         error_set(err, ERR_NOT_FOUND, "", "there is no upload '%.40s'; start it again", id);
     return upload;
 }
 
-struct upload *upload_take(struct admin *admin, const char *id, struct error *err)
+struct upload *upload_take(struct control *control, const char *id, struct error *err)
 {
-    pthread_mutex_lock(&admin->lock);
-    struct upload *upload = find_upload(admin, id, err);
+    pthread_mutex_lock(&control->lock);
+    struct upload *upload = find_upload(control, id, err);
     if (upload && upload->writers) {
         error_set(err, ERR_CONFLICT, "", "a piece of this upload is still being written");
         upload = NULL;
     }
     if (upload)
-        table_remove(&admin->uploads, id, strlen(id));
-    pthread_mutex_unlock(&admin->lock);
+        table_remove(&control->uploads, id, strlen(id));
+    pthread_mutex_unlock(&control->lock);
     return upload;
 }
 
@@ -89,51 +87,40 @@ static bool is_offered(void *files, const char *name)
     return false;
 }
 
-json_t *answer_start_upload(const struct call *call, struct error *err)
+bool upload_start(struct control *control, const char *source, const json_t *offered,
+                  char id[UPLOAD_ID_BYTES], struct adapter_files *wanted, struct error *err)
 {
-    struct admin *admin = call->admin;
-    const char *source = "an upload";
-    json_t *offered;
-    struct adapter_files chosen;
-    uploads_expire(admin);
-    if (!json_read_string(call->arguments, "source", &source, err) ||
-        !read_many_texts(call, "files", MAX_OFFERED_FILES, &offered, err) ||
-        !adapter_choose_files(source, is_offered, offered, &chosen, err))
-        return NULL;
-    char *folder = store_staging_folder(call->service->store, err);
+    uploads_expire(control);
+    if (!adapter_choose_files(source, is_offered, (void *)offered, wanted, err))
+        return false;
+    char *folder = store_staging_folder(control->store, err);
     if (!folder)
-        return NULL;
+        return false;
 
     struct upload *upload = xmalloc(sizeof *upload);
     *upload =
         (struct upload){.folder = folder, .source = xstrdup(source), .touched_us = clock_now_us()};
     unsigned long long random[2];
-    evutil_secure_rng_get_bytes(random, sizeof random);
+    arc4random_buf(random, sizeof random);
     snprintf(upload->id, sizeof upload->id, "%016llx%016llx", random[0], random[1]);
-    json_t *wanted = json_array();
-    for (size_t i = 0; i < chosen.count; i++)
-        json_array_append_new(wanted, json_string(chosen.names[i]));
-    json_t *reply = json_pack("{s:s, s:o}", "id", upload->id, "files", wanted);
+    memcpy(id, upload->id, sizeof upload->id);
 
-    pthread_mutex_lock(&admin->lock);
-    table_put(&admin->uploads, upload->id, strlen(upload->id), upload);
-    pthread_mutex_unlock(&admin->lock);
-    return reply;
+    pthread_mutex_lock(&control->lock);
+    table_put(&control->uploads, upload->id, strlen(upload->id), upload);
+    pthread_mutex_unlock(&control->lock);
+    return true;
 }
 
-json_t *answer_discard_upload(const struct call *call, struct error *err)
+bool upload_discard(struct control *control, const char *id, struct error *err)
 {
-    const char *id = required_text(call, "id", err);
-    struct upload *upload = id ? upload_take(call->admin, id, err) : NULL;
-    if (!upload)
-        return NULL;
+    struct upload *upload = upload_take(control, id, err);
+    bool found = upload != NULL;
     upload_free(upload);
-    return json_object();
+    return found;
 }
 
 /* ---- Pieces */
 
-/* A piece may repeat what was sent, but may leave no gap, which would read as zeros. */
 static bool write_piece(const char *path, int64_t offset, const struct buffer *piece,
                         struct error *err)
 {
@@ -150,33 +137,26 @@ static bool write_piece(const char *path, int64_t offset, const struct buffer *p
     return ok;
 }
 
-json_t *answer_upload_piece(const struct call *call, struct error *err)
+bool upload_write(struct control *control, const char *id, const char *file, int64_t offset,
+                  const struct buffer *piece, struct error *err)
 {
-    struct admin *admin = call->admin;
-    const char *id = required_text(call, "id", err);
-    const char *file = id ? required_text(call, "file", err) : NULL;
-    int64_t offset = 0;
-    if (!file || !json_read_integer(call->arguments, "offset", 0, INT64_MAX, &offset, err))
-        return NULL;
-    if (!import_wants_file(file)) {
-        error_set(err, ERR_INVALID, "file", "'%.100s' is not one of an adapter's files", file);
-        return NULL;
-    }
+    if (!import_wants_file(file))
+        return fail_field(err, "file", "'%.100s' is not one of an adapter's files", file);
 
-    pthread_mutex_lock(&admin->lock);
-    struct upload *upload = find_upload(admin, id, err);
+    pthread_mutex_lock(&control->lock);
+    struct upload *upload = find_upload(control, id, err);
     if (upload)
         upload->writers++;
-    pthread_mutex_unlock(&admin->lock);
+    pthread_mutex_unlock(&control->lock);
     if (!upload)
-        return NULL;
+        return false;
 
     char *path = blob_place(upload->folder, file, err);
-    bool ok = path && write_piece(path, offset, call->body, err);
+    bool ok = path && write_piece(path, offset, piece, err);
     free(path);
-    pthread_mutex_lock(&admin->lock);
+    pthread_mutex_lock(&control->lock);
     upload->writers--;
     upload->touched_us = clock_now_us();
-    pthread_mutex_unlock(&admin->lock);
-    return ok ? json_object() : NULL;
+    pthread_mutex_unlock(&control->lock);
+    return ok;
 }

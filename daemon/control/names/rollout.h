@@ -2,11 +2,11 @@
 #pragma once
 
 #include "adapters/catalog/catalog.h"
-#include "control/state.h"
+#include "control/control.h"
 
 /* The name's claim is held from before rollout_prepare until after rollout_finish. */
 struct rollout {
-    struct admin *admin;
+    struct control *control;
     const char *name;
     int64_t timeout_us;
     bool as_canary;         /* it will serve beside the live version, and takes no pin */
@@ -15,19 +15,21 @@ struct rollout {
     size_t kept_count;
 };
 
-/* Refuses an argument "keep" that is not a list of version numbers. */
-bool rollout_check_keep(const json_t *arguments, struct error *err);
+/* Has --keep-versions spare some of the name's versions until rollout_finish, because a manifest
+ * takes several steps to give each its role. `numbers` is an array or NULL, and `one_more` may be
+ * 0.
+ */
+void rollout_keep(struct rollout *rollout, const json_t *numbers, uint32_t one_more);
 
-/* Has --keep-versions spare the versions in the arguments "keep" and "previous", if the name has
- * them, until rollout_finish. A manifest takes several steps to give each its role. */
-void rollout_keep(struct rollout *rollout, const json_t *arguments);
-
-/* Brings the version to the tier of the name's live one. Then change the catalog. */
+/* Brings the version to the tier of the name's live one. Call it before the catalog changes. */
 bool rollout_prepare(struct rollout *rollout, struct content *content, struct error *err);
 
-/* Whether or not anything was prepared or changed: the pin goes to the version now live. */
+/* Moves the name's pin to the version that is now live. Call it after a failure too. */
 void rollout_finish(struct rollout *rollout);
 
-/* Then frees the memory and the files of what --keep-versions has pruned. `before` is the name's
- * versions from before the change; it is emptied, since it holds them. */
+/* After rollout_finish, frees the memory and the files of what --keep-versions has pruned. `before`
+ * is the name's versions from before the change. It is emptied, since it holds them. */
 void rollout_free_pruned(const struct rollout *rollout, struct adapter_list *before);
+
+/* Frees the memory of content that no version has any more: now, or after its requests. */
+void rollout_retire(const struct rollout *rollout, struct content *content);

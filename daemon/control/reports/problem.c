@@ -7,6 +7,7 @@
 #include "base/size.h"
 #include "base/text/cstring.h"
 #include "control/reports/traffic.h"
+#include "control/state.h"
 #include "control/tiers/pins.h"
 #include "control/tiers/placement.h"
 
@@ -18,7 +19,7 @@
 #define DISK_ADVICE "Remove versions with `loractl rm`, or have --keep-versions prune them; or "
 
 struct signs {
-    struct admin *admin;
+    struct control *control;
     const struct engine_status *status;
     struct traffic_summary traffic;
 };
@@ -46,11 +47,12 @@ static json_t *problem(json_t *summary, json_t *advice)
 
 static json_t *find_worker_down(const struct signs *signs)
 {
-    const struct service *service = signs->admin->service;
+    struct control *control = signs->control;
     struct error reason, first = {0};
     uint64_t down = 0;
-    for (uint32_t i = 0; i < service->layout.replica_count; i++) {
-        enum engine_state state = engine_state(replicas_engine(service->replicas, i), &reason);
+    for (uint32_t i = 0; i < control->tiers.layout->replica_count; i++) {
+        enum engine_state state =
+            engine_state(replicas_engine(control->tiers.replicas, i), &reason);
         if (state != ENGINE_RESTARTING && state != ENGINE_FAILED)
             continue;
         if (!down)
@@ -61,21 +63,22 @@ static json_t *find_worker_down(const struct signs *signs)
         return NULL;
     bool several = down & (down - 1);
     return problem(json_sprintf("the worker%s of %s %s down", several ? "s" : "",
-                                replica_names(service, down).text, several ? "are" : "is"),
+                                replica_names(&control->tiers, down).text, several ? "are" : "is"),
                    json_text(first.message));
 }
 
 static json_t *find_failed_adapters(const struct signs *signs)
 {
-    const struct service *service = signs->admin->service;
-    if (!host_cache_usage(service->host_cache).failed)
+    struct control *control = signs->control;
+    if (!host_cache_usage(control->tiers.host_cache).failed)
         return NULL;
     /* The host cache also remembers content that has since been removed. */
-    struct adapter_list list = catalog_list(service->catalog, NULL);
+    struct adapter_list list = catalog_list(control->catalog, NULL);
     const char *first = NULL;
     size_t count = 0;
     for (size_t i = 0; i < list.count; i++)
-        if (host_cache_status(service->host_cache, list.rows[i].content).failed && count++ == 0)
+        if (host_cache_status(control->tiers.host_cache, list.rows[i].content).failed &&
+            count++ == 0)
             first = list.rows[i].name;
     json_t *found = NULL;
     if (first)
@@ -89,15 +92,15 @@ static json_t *find_failed_adapters(const struct signs *signs)
 
 static json_t *find_unkept_pin(const struct signs *signs)
 {
-    struct admin *admin = signs->admin;
+    struct control *control = signs->control;
     const char *name;
     json_t *reason;
-    json_object_foreach (admin->unkept_pins, name, reason) {
+    json_object_foreach (control->unkept_pins, name, reason) {
         struct adapter_list versions;
-        bool pinned = catalog_versions(admin->service->catalog, name, &versions, NULL) &&
-                      versions.rows->pinned;
+        bool pinned =
+            catalog_versions(control->catalog, name, &versions, NULL) && versions.rows->pinned;
         adapter_list_free(&versions);
-        if (pinned && !pin_is_in_force(admin, name))
+        if (pinned && !pin_is_in_force(control, name))
             return problem(json_sprintf("the pin of %s is not in force", name),
                            json_sprintf("At start-up, %s. `loractl pin %s` tries again.",
                                         json_string_value(reason), name));
@@ -129,7 +132,7 @@ static json_t *find_over_ceiling(const struct signs *signs)
 
 static json_t *find_unrebased(const struct signs *signs)
 {
-    size_t count = catalog_count_needing_rebase(signs->admin->service->catalog);
+    size_t count = catalog_count_needing_rebase(signs->control->catalog);
     if (!count)
         return NULL;
     return problem(json_sprintf("%zu adapter%s not served until a rebase", count, plural(count)),
@@ -139,9 +142,9 @@ static json_t *find_unrebased(const struct signs *signs)
 
 static json_t *find_default_refused(const struct signs *signs)
 {
-    const struct service *service = signs->admin->service;
+    struct control *control = signs->control;
     struct error err;
-    if (!service->default_adapter || catalog_check_default(service->catalog, &err))
+    if (!control->default_adapter || catalog_check_default(control->catalog, &err))
         return NULL;
     return problem(json_string("requests that name no adapter are refused"),
                    json_sprintf("The --default-adapter %s.", err.message));
@@ -157,13 +160,13 @@ static json_t *disk_problem(const char *state, struct store_space space)
 
 static json_t *find_disk_full(const struct signs *signs)
 {
-    struct store_space space = store_space(signs->admin->service->store);
+    struct store_space space = store_space(signs->control->store);
     return space.usable_bytes ? NULL : disk_problem("too full for imports", space);
 }
 
 static json_t *find_disk_low(const struct signs *signs)
 {
-    struct store_space space = store_space(signs->admin->service->store);
+    struct store_space space = store_space(signs->control->store);
     bool low = space.free_bytes < space.disk_bytes / 10 &&
                space.free_bytes < MAX(AMPLE_DISK_BYTES, space.stored_bytes);
     return low ? disk_problem("nearly full", space) : NULL;
@@ -171,12 +174,12 @@ static json_t *find_disk_low(const struct signs *signs)
 
 static json_t *find_store_low(const struct signs *signs)
 {
-    const struct service *service = signs->admin->service;
-    uint64_t bound = upkeep_store_bound(service->catalog);
+    struct control *control = signs->control;
+    uint64_t bound = upkeep_store_bound(control->catalog);
     if (!bound)
         return NULL;
-    store_measure_if_due(service->store);
-    uint64_t stored_bytes = store_space(service->store).stored_bytes;
+    store_measure_if_due(control->store);
+    uint64_t stored_bytes = store_space(control->store).stored_bytes;
     if (stored_bytes < bound - bound / 10)
         return NULL;
     return problem(json_sprintf("the store is nearly full: %s of %s", size_text(stored_bytes).text,
@@ -211,7 +214,7 @@ static json_t *find_long_wait(const struct signs *signs)
                    json_text(wait_remedy(worst)));
 }
 
-json_t *worst_problem(struct admin *admin, const struct engine_status *status)
+json_t *worst_problem(struct control *control, const struct engine_status *status)
 {
     static const struct {
         const char *kind;
@@ -231,7 +234,7 @@ json_t *worst_problem(struct admin *admin, const struct engine_status *status)
         {"thrashing", "warning", find_thrashing},
         {"long_wait", "warning", find_long_wait},
     };
-    struct signs signs = {admin, status, traffic_summarize(admin->traffic, TRAFFIC_WINDOW_US)};
+    struct signs signs = {control, status, traffic_summarize(control->traffic, TRAFFIC_WINDOW_US)};
     for (size_t i = 0; i < COUNT_OF(worst_first); i++) {
         json_t *found = worst_first[i].find(&signs);
         if (found) {

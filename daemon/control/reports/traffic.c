@@ -1,13 +1,14 @@
 #include "control/reports/traffic.h"
 
 #include <math.h>
-#include <stdio.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "base/os/clock.h"
-#include "control/tiers/placement.h"
+#include "base/size.h"
+#include "base/table.h"
 #include "engine/latency.h"
 
 #define KEPT_REQUESTS 1024
@@ -110,45 +111,13 @@ void traffic_forget(struct traffic *traffic, const char *name)
 
 /* ---- Requests */
 
-bool admin_was_over_ceiling(const struct admin *admin, const struct selection *selection,
-                            const struct error *err)
+void traffic_note(struct traffic *traffic, const struct finished_request *request,
+                  const struct selection *selection)
 {
-    if (!err || err->code != ERR_TOO_LARGE || selection->count == 0)
-        return false;
-    const struct service *service = admin->service;
-    struct memory_status memory = replicas_largest_pool(service->replicas);
-    for (uint32_t i = 0; i < selection->count; i++)
-        if (!version_has_room(service, selection->terms[i].content, &memory))
-            return true;
-    return false;
-}
-
-void admin_note_request(struct admin *admin, const struct exchange *exchange,
-                        const struct generation *generation, const struct request_times *times,
-                        const struct error *err)
-{
-    struct traffic *traffic = admin->traffic;
-    const struct selection *selection = &generation->model.selection;
-    int64_t now_us = clock_now_us();
-    struct finished_request request = {
-        .status = err ? http_status_of(err->code) : 200,
-        .over_ceiling = admin_was_over_ceiling(admin, selection, err),
-        .ended_us = now_us,
-        .total_us = now_us - exchange->arrived_us,
-        .times = *times,
-        .usage = generation->usage,
-    };
-    memcpy(request.id, exchange->id, sizeof request.id);
-    if (selection->count > 0)
-        snprintf(request.adapter, sizeof request.adapter, "%s", selection->label);
-    if (err &&
-        (request.status != 400 || request.over_ceiling)) /* Another 400 may quote the prompt. */
-        snprintf(request.error, sizeof request.error, "%s", err->message);
-
     pthread_mutex_lock(&traffic->lock);
-    traffic->requests[traffic->count++ % KEPT_REQUESTS] = request;
+    traffic->requests[traffic->count++ % KEPT_REQUESTS] = *request;
     for (uint32_t i = 0; i < selection->count; i++)
-        count_request(traffic, selection->terms[i].name, now_us);
+        count_request(traffic, selection->terms[i].name, request->ended_us);
     pthread_mutex_unlock(&traffic->lock);
 }
 
@@ -181,7 +150,7 @@ struct traffic_summary traffic_summarize(struct traffic *traffic, int64_t window
     for (const struct finished_request *request;
          (request = kept(traffic, summary.requests)) && request->ended_us >= since_us;) {
         summary.requests++;
-        summary.overloaded += request->status == 429;
+        summary.overloaded += request->overloaded;
         if (request->over_ceiling && summary.over_ceiling++ == 0)
             memcpy(summary.last_over_ceiling, request->adapter, sizeof request->adapter);
         if (!request->times.first_token_us)

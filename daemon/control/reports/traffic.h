@@ -1,26 +1,14 @@
 /* traffic.h - the latest finished requests, and each name's rate. Any thread may call in. */
 #pragma once
 
-#include "control/state.h"
+#include "control/requests.h"
 
 #define TRAFFIC_WINDOW_US 60000000
-
-struct finished_request {
-    char id[HTTP_ID_BYTES];
-    char adapter[STATUS_NAME_BYTES]; /* empty for the base */
-    char error[256];                 /* or empty */
-    int status;
-    bool over_ceiling;
-    int64_t ended_us;
-    int64_t total_us;
-    struct request_times times;
-    struct generation_usage usage;
-};
 
 /* Over the requests that ended within the window, or as many of those as are kept. */
 struct traffic_summary {
     uint32_t requests;
-    uint32_t overloaded;   /* refused with 429 */
+    uint32_t overloaded;   /* refused because a queue or a limit was full */
     uint32_t over_ceiling; /* refused because their adapter can never fit */
     char last_over_ceiling[STATUS_NAME_BYTES];
     uint32_t with_adapter;
@@ -31,10 +19,13 @@ struct traffic_summary {
 struct traffic *traffic_new(void);
 void traffic_free(struct traffic *traffic);
 
+void traffic_note(struct traffic *traffic, const struct finished_request *request,
+                  const struct selection *selection);
+
 /* Requests a second, weighted to about the last ten. */
 double traffic_rate(struct traffic *traffic, const char *name);
 
-/* That of each row, in the list's order. Free it. */
+/* The rate of each row, in the list's order. The caller frees the array. */
 double *traffic_rates(struct traffic *traffic, const struct adapter_list *list);
 
 void traffic_forget(struct traffic *traffic, const char *name);

@@ -1,16 +1,18 @@
-/* why.c - explanations in sentences: of an adapter, of a request, or of the worst problem. */
+#include "control/reports/why.h"
+
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/admin/answers.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
+#include "base/size.h"
 #include "base/text/duration.h"
 #include "control/reports/problem.h"
 #include "control/reports/traffic.h"
+#include "control/state.h"
 #include "control/tiers/placement.h"
 
 #define SHOWN_EVENTS 6
@@ -32,36 +34,38 @@ __attribute__((format(printf, 2, 3))) static void say(json_t *reply, const char 
 
 /* ---- An adapter */
 
-static void say_where(const struct service *service, const struct adapter_row *row,
+static void say_where(const struct control *control, const struct adapter_row *row,
                       const struct placement *placement, json_t *reply)
 {
     const uint64_t *in = placement->replicas;
-    const char *any =
-        service->layout.replica_count > 1 ? "a replica" : service->layout.replicas->name;
+    const char *any = control->tiers.layout->replica_count > 1
+                          ? "a replica"
+                          : control->tiers.layout->replicas->name;
     uint64_t arriving = in[RESIDENT_READING] | in[RESIDENT_COPYING];
     uint64_t expecting = arriving | in[RESIDENT_WANTED];
-    struct replica_names holders = replica_names(service, placement_holders(placement));
+    struct replica_names holders = replica_names(&control->tiers, placement_holders(placement));
     struct size_text size = size_text(row->content->size_bytes);
-    struct memory_status memory = replicas_largest_pool(service->replicas);
+    struct memory_status memory = replicas_largest_pool(control->tiers.replicas);
     if (row->needs_rebase)
         say(reply, "It was checked against another base model; `loractl rebase` checks it again.");
-    else if (expecting && !(expecting & ~replicas_down(service->replicas)))
-        say(reply, "Waiting for the worker of %s. %s", replica_names(service, expecting).text,
-            wait_remedy(WAIT_WORKER_RESTART));
+    else if (expecting && !(expecting & ~replicas_down(control->tiers.replicas)))
+        say(reply, "Waiting for the worker of %s. %s",
+            replica_names(&control->tiers, expecting).text, wait_remedy(WAIT_WORKER_RESTART));
     else if (placement_is(placement, STATE_LOADING) && placement->progress >= 0)
         say(reply, "Reading from disk: %.0f%% of %s.", 100 * placement->progress, size.text);
     else if (placement_is(placement, STATE_LOADING))
         say(reply, "Copying %s from the host cache to %s.", size.text,
-            replica_names(service, arriving).text);
+            replica_names(&control->tiers, arriving).text);
     else if (placement_is(placement, STATE_WAITING))
         say(reply, "Waiting for %s of room on %s. %s", size.text,
-            replica_names(service, in[RESIDENT_WANTED]).text, wait_remedy(WAIT_ADAPTER_CEILING));
+            replica_names(&control->tiers, in[RESIDENT_WANTED]).text,
+            wait_remedy(WAIT_ADAPTER_CEILING));
     else if (placement_is(placement, STATE_EVICTING))
         say(reply, "On %s, and leaving once its running requests end.", holders.text);
     else if (placement->tier == TIER_DEVICE)
         say(reply, "On %s%s, taking %s. Its requests wait for no load.", holders.text,
             placement_is(placement, STATE_PINNED) ? " and pinned" : "", size.text);
-    else if (!version_has_room(service, row->content, &memory))
+    else if (!version_has_room(&control->tiers, row->content, &memory))
         say(reply, "%s.", placement->tier == TIER_HOST ? "In the host cache" : "On disk");
     else if (placement->tier == TIER_HOST)
         say(reply, "In the host cache. Its next request waits while %s is copied to %s.", size.text,
@@ -75,10 +79,10 @@ static void say_where(const struct service *service, const struct adapter_row *r
         say(reply, "It is already on %s.", holders.text);
 }
 
-static void say_obstacles(const struct service *service, const struct adapter_row *row,
+static void say_obstacles(const struct control *control, const struct adapter_row *row,
                           json_t *reply)
 {
-    struct memory_status memory = replicas_largest_pool(service->replicas);
+    struct memory_status memory = replicas_largest_pool(control->tiers.replicas);
     if (row->disabled)
         say(reply, "It is disabled; `loractl enable` serves it again.");
     if (!row->live)
@@ -86,7 +90,7 @@ static void say_obstacles(const struct service *service, const struct adapter_ro
     if (row->content->size_bytes > memory.ceiling_bytes)
         say(reply, "It is larger than the adapter ceiling of %s, so its requests are refused.",
             size_text(memory.ceiling_bytes).text);
-    else if (!version_has_room(service, row->content, &memory))
+    else if (!version_has_room(&control->tiers, row->content, &memory))
         say(reply, "Pins take %s of the adapter ceiling of %s, so its requests are refused. %s",
             size_text(memory.pinned_bytes).text, size_text(memory.ceiling_bytes).text,
             wait_remedy(WAIT_ADAPTER_CEILING));
@@ -101,17 +105,18 @@ static void say_canary(const struct adapter_row *row, json_t *reply)
         say(reply, "It is the canary, with %g%% of the name's requests.", 100 * row->canary_share);
 }
 
-static void say_times(const struct service *service, const struct adapter_row *row, json_t *reply)
+static void say_times(const struct control *control, const struct adapter_row *row, json_t *reply)
 {
-    int64_t read_us = history_last_swap_us(service->history, row->content, SWAP_DISK_TO_HOST);
-    int64_t copy_us = history_last_swap_us(service->history, row->content, SWAP_HOST_TO_DEVICE);
-    put(reply, "last_swap",
-        json_pack("{s:o, s:o}", "disk_to_host_ms", json_milliseconds(read_us), "host_to_device_ms",
-                  json_milliseconds(copy_us)));
+    int64_t read_us = history_last_swap_us(control->tiers.history, row->content, SWAP_DISK_TO_HOST);
+    int64_t copy_us =
+        history_last_swap_us(control->tiers.history, row->content, SWAP_HOST_TO_DEVICE);
+    json_put(reply, "last_swap",
+             json_pack("{s:o, s:o}", "disk_to_host_ms", json_milliseconds(read_us),
+                       "host_to_device_ms", json_milliseconds(copy_us)));
     if (read_us >= 0 && copy_us >= 0)
         say(reply, "Its last swaps took %s from disk to host and %s from host to device.",
             duration_text(read_us).text, duration_text(copy_us).text);
-    struct usage usage = history_usage(service->history, row->name, row->number);
+    struct usage usage = history_usage(control->tiers.history, row->name, row->number);
     uint64_t timed = usage.requests - usage.errors;
     if (timed)
         say(reply,
@@ -122,12 +127,12 @@ static void say_times(const struct service *service, const struct adapter_row *r
 }
 
 /* Loads and evictions are the events that are recorded by content. */
-static void say_last_move(const struct service *service, const struct adapter_row *row,
+static void say_last_move(const struct control *control, const struct adapter_row *row,
                           json_t *reply)
 {
     struct error ignored;
     struct event_filter filter = {.digest = &row->content->digest, .limit = 1};
-    json_t *events = history_events(service->history, filter, &ignored);
+    json_t *events = history_events(control->tiers.history, filter, &ignored);
     const json_t *last = json_array_get(events, 0);
     int64_t time_ms = json_integer_value(json_object_get(last, "time_ms"));
     if (last)
@@ -136,47 +141,47 @@ static void say_last_move(const struct service *service, const struct adapter_ro
     json_decref(events);
 }
 
-static json_t *explain_version(const struct service *service, const struct adapter_row *row,
+static json_t *explain_version(const struct control *control, const struct adapter_row *row,
                                struct error *err)
 {
     struct event_filter filter = {
         .name = row->name, .digest = &row->content->digest, .limit = SHOWN_EVENTS};
-    json_t *events = history_events(service->history, filter, err);
+    json_t *events = history_events(control->tiers.history, filter, err);
     if (!events)
         return NULL;
-    struct survey survey = survey_take(service);
+    struct survey survey = survey_take(&control->tiers);
     struct placement placement = survey_place(&survey, row);
     survey_free(&survey);
 
     char *label = xasprintf("%s@%u", row->name, row->number);
     json_t *reply = explanation("adapter", label);
     free(label);
-    put(reply, "tier", json_string(tier_names[placement.tier]));
-    put(reply, "replicas", replica_names_json(service, placement_holders(&placement)));
-    put(reply, "state", placement_state_json(&placement));
-    say_obstacles(service, row, reply);
-    say_where(service, row, &placement, reply);
+    json_put(reply, "tier", json_string(tier_names[placement.tier]));
+    json_put(reply, "replicas", replica_names_json(&control->tiers, placement_holders(&placement)));
+    json_put(reply, "state", placement_state_json(&placement));
+    say_obstacles(control, row, reply);
+    say_where(control, row, &placement, reply);
     if (placement.running || placement.waiting)
         say(reply, "Requests now: %u running, %u waiting.", placement.running, placement.waiting);
-    say_last_move(service, row, reply);
-    say_times(service, row, reply);
+    say_last_move(control, row, reply);
+    say_times(control, row, reply);
     say_canary(row, reply);
-    put(reply, "events", events);
+    json_put(reply, "events", events);
     return reply;
 }
 
-static json_t *explain_adapter(const struct service *service, const char *text, struct error *err)
+static json_t *explain_adapter(const struct control *control, const char *text, struct error *err)
 {
     struct selection selection = {0};
-    if (strchr(text, '@') && !catalog_find(service->catalog, text, &selection, err))
+    if (strchr(text, '@') && !catalog_find(control->catalog, text, &selection, err))
         return NULL;
     struct adapter_list versions;
     json_t *reply = NULL;
-    if (catalog_versions(service->catalog, selection.count ? selection.terms->name : text,
+    if (catalog_versions(control->catalog, selection.count ? selection.terms->name : text,
                          &versions, err)) {
         const struct adapter_row *row = adapter_list_find(
             &versions, selection.count ? selection.terms->number : versions.rows->live);
-        reply = explain_version(service, row ? row : &versions.rows[versions.count - 1], err);
+        reply = explain_version(control, row ? row : &versions.rows[versions.count - 1], err);
     }
     adapter_list_free(&versions);
     selection_free(&selection);
@@ -185,16 +190,16 @@ static json_t *explain_adapter(const struct service *service, const char *text, 
 
 /* ---- A request */
 
-static json_t *explain_live(const struct service *service, const struct request_status *request)
+static json_t *explain_live(const struct control *control, const struct request_status *request)
 {
     json_t *reply = explanation("request", request->id);
-    put(reply, "state", json_string(request_state_name(request->state)));
-    put(reply, "cause", json_text(request->cause ? wait_cause_name(request->cause) : NULL));
+    json_put(reply, "state", json_string(request_state_name(request->state)));
+    json_put(reply, "cause", json_text(request->cause ? wait_cause_name(request->cause) : NULL));
     say(reply, "For %s, it arrived %s ago.", request->term_count ? request->name : "the base model",
         duration_text(request->age_us).text);
-    const char *replica = service->layout.replicas[request->replica].name;
-    put(reply, "replica", json_string(replica));
-    if (service->layout.replica_count > 1)
+    const char *replica = control->tiers.layout->replicas[request->replica].name;
+    json_put(reply, "replica", json_string(replica));
+    if (control->tiers.layout->replica_count > 1)
         say(reply, "It is on %s.", replica);
     if (request->cause)
         say(reply, "It is waiting for: %s.", wait_cause_name(request->cause));
@@ -214,14 +219,14 @@ static json_t *explain_finished(const struct finished_request *request)
 {
     const struct request_times *times = &request->times;
     json_t *reply = explanation("request", request->id);
-    put(reply, "state", json_string("finished"));
-    put_count(reply, "status", request->status);
-    put(reply, "adapter", json_text(*request->adapter ? request->adapter : NULL));
-    put(reply, "queue_ms", json_milliseconds(times->queue_us));
-    put(reply, "load_ms", json_milliseconds(times->load_us));
-    put(reply, "prefill_ms", json_milliseconds(times->prefill_us));
-    put(reply, "decode_ms", json_milliseconds(times->decode_us));
-    put(reply, "total_ms", json_milliseconds(request->total_us));
+    json_put(reply, "state", json_string("finished"));
+    json_put_count(reply, "status", request->status);
+    json_put(reply, "adapter", json_text(*request->adapter ? request->adapter : NULL));
+    json_put(reply, "queue_ms", json_milliseconds(times->queue_us));
+    json_put(reply, "load_ms", json_milliseconds(times->load_us));
+    json_put(reply, "prefill_ms", json_milliseconds(times->prefill_us));
+    json_put(reply, "decode_ms", json_milliseconds(times->decode_us));
+    json_put(reply, "total_ms", json_milliseconds(request->total_us));
 
     say(reply, "It ended %s ago with status %d, after %s.",
         duration_text(clock_now_us() - request->ended_us).text, request->status,
@@ -240,29 +245,29 @@ static json_t *explain_finished(const struct finished_request *request)
 }
 
 /* NULL when no request has the id. */
-static json_t *explain_request(const struct call *call, const char *id)
+static json_t *explain_request(struct control *control, const char *id)
 {
     size_t count;
-    struct request_status *requests = replicas_list_requests(call->service->replicas, &count);
+    struct request_status *requests = replicas_list_requests(control->tiers.replicas, &count);
     json_t *reply = NULL;
     for (size_t i = 0; !reply && i < count; i++)
         if (strcmp(requests[i].id, id) == 0)
-            reply = explain_live(call->service, &requests[i]);
+            reply = explain_live(control, &requests[i]);
     free(requests);
     struct finished_request finished;
-    if (!reply && traffic_find(call->admin->traffic, id, &finished))
+    if (!reply && traffic_find(control->traffic, id, &finished))
         reply = explain_finished(&finished);
     return reply;
 }
 
 /* ---- The daemon */
 
-static json_t *explain_daemon(const struct call *call)
+static json_t *explain_daemon(struct control *control)
 {
     struct engine_status status;
-    replicas_status(call->service->replicas, &status);
+    replicas_status(control->tiers.replicas, &status);
     json_t *reply = explanation("daemon", NULL);
-    json_t *problem = worst_problem(call->admin, &status);
+    json_t *problem = worst_problem(control, &status);
     if (json_is_null(problem))
         say(reply, "Nothing is wrong. Requests: %u running, %u waiting.", status.running,
             status.waiting);
@@ -270,21 +275,18 @@ static json_t *explain_daemon(const struct call *call)
         say(reply, "Problem: %s.", json_string_value(json_object_get(problem, "summary")));
     if (json_field(problem, "advice"))
         say(reply, "%s", json_string_value(json_field(problem, "advice")));
-    put(reply, "problem", problem);
+    json_put(reply, "problem", problem);
     return reply;
 }
 
-json_t *answer_why(const struct call *call, struct error *err)
+json_t *why_explain(struct control *control, const char *subject, struct error *err)
 {
-    const char *subject = NULL;
-    if (!json_read_string(call->arguments, "subject", &subject, err))
-        return NULL;
     if (!subject)
-        return explain_daemon(call);
-    json_t *reply = explain_adapter(call->service, subject, err);
+        return explain_daemon(control);
+    json_t *reply = explain_adapter(control, subject, err);
     if (reply || err->code != ERR_NOT_FOUND)
         return reply;
-    reply = explain_request(call, subject);
+    reply = explain_request(control, subject);
     if (!reply)
         error_prefix(err, "no recent request has this id");
     return reply;

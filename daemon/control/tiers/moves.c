@@ -1,10 +1,11 @@
-/* tiers.c - preload, evict, pin and unpin. Each resolves all its names before it moves any. */
+#include "control/tiers/moves.h"
+
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/admin/answers.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "control/state.h"
 #include "control/tiers/pins.h"
 #include "control/tiers/placement.h"
 #include "control/waiting.h"
@@ -47,7 +48,7 @@ static void add_target(struct targets *targets, const struct adapter_row *row)
     if (place && targets->items) {
         targets->items[json_integer_value(place)].named |= !targets->in_glob;
     } else {
-        put_count(targets->places, label, targets->count);
+        json_put_count(targets->places, label, targets->count);
         targets->items = array_reserve(targets->items, &targets->capacity, targets->count + 1,
                                        sizeof *targets->items);
         bool live = row->number == row->live;
@@ -115,7 +116,7 @@ static bool add_matching(struct catalog *catalog, const char *text, enum scope s
 {
     if (json_object_get(targets->seen, text))
         return true;
-    put(targets->seen, text, json_true());
+    json_put(targets->seen, text, json_true());
     targets->in_glob = false;
     if (add_named(catalog, text, scope, targets, err))
         return true;
@@ -132,49 +133,62 @@ static bool add_matching(struct catalog *catalog, const char *text, enum scope s
     return ok;
 }
 
-static json_t *describe_targets(const struct service *service, const struct targets *targets)
+static struct move_report report_on(const struct tiers *tiers, const struct targets *targets)
 {
-    json_t *rows = json_array();
+    struct move_report report = {xcalloc(targets->count + 1, sizeof *report.versions),
+                                 targets->count};
     for (size_t i = 0; i < targets->count; i++) {
         const struct target *target = &targets->items[i];
-        json_array_append_new(
-            rows, json_pack("{s:s, s:i, s:I, s:s}", "name", target->name, "version", target->number,
-                            "bytes", (json_int_t)target->content->size_bytes, "tier",
-                            tier_names[placement_of(service, target->content).tier]));
-        if (target->kept_by)
-            put(json_array_get(rows, i), "kept_by", json_string(target->kept_by));
+        report.versions[i] = (struct moved_version){
+            .name = xstrdup(target->name),
+            .number = target->number,
+            .size_bytes = target->content->size_bytes,
+            .tier = placement_of(tiers, target->content).tier,
+            .kept_by = target->kept_by ? xstrdup(target->kept_by) : NULL,
+        };
     }
-    return json_pack("{s:o}", "adapters", rows);
+    return report;
 }
 
-typedef bool mover(const struct call *call, struct targets *targets, struct error *err);
+void move_report_free(struct move_report *report)
+{
+    for (size_t i = 0; i < report->count; i++) {
+        free(report->versions[i].name);
+        free(report->versions[i].kept_by);
+    }
+    free(report->versions);
+}
 
-static json_t *move_names(const struct call *call, enum scope scope, mover *move, struct error *err)
+typedef bool mover(struct control *control, const struct move_order *order, struct targets *targets,
+                   struct error *err);
+
+static bool move_names(struct control *control, const struct move_order *order, enum scope scope,
+                       mover *move, struct move_report *out, struct error *err)
 {
     struct targets targets = {.seen = json_object(), .places = json_object()};
-    json_t *names;
-    bool ok = read_texts(call, "names", &names, err) &&
-              (json_array_size(names) || fail_field(err, "names", "names needs at least one name"));
-    for (size_t i = 0; ok && i < json_array_size(names); i++)
-        ok = add_matching(call->service->catalog, json_string_value(json_array_get(names, i)),
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(order->names); i++)
+        ok = add_matching(control->catalog, json_string_value(json_array_get(order->names, i)),
                           scope, &targets, err);
-    json_t *reply =
-        ok && move(call, &targets, err) ? describe_targets(call->service, &targets) : NULL;
+    ok = ok && move(control, order, &targets, err);
+    if (ok)
+        *out = report_on(&control->tiers, &targets);
     free_targets(&targets);
-    return reply;
+    return ok;
 }
 
 /* All at once, so that their loads or drains overlap. The first failure is the one reported. */
-static bool command_all(const struct call *call, const struct targets *targets,
-                        enum engine_command_kind kind, struct error *err)
+static bool command_all(struct control *control, const struct move_order *order,
+                        const struct targets *targets, enum engine_command_kind kind,
+                        struct error *err)
 {
     struct outcome **outcomes = xcalloc(targets->count + 1, sizeof *outcomes);
     size_t count = 0;
     for (size_t i = 0; i < targets->count; i++)
         if (!targets->items[i].kept_by)
             outcomes[count++] =
-                command_start(call->admin, (struct engine_command){kind, targets->items[i].content,
-                                                                   .timeout_us = call->timeout_us});
+                command_start(control, (struct engine_command){kind, targets->items[i].content,
+                                                               .timeout_us = order->timeout_us});
     bool ok = true;
     struct error later;
     for (size_t i = 0; i < count; i++)
@@ -186,7 +200,7 @@ static bool command_all(const struct call *call, const struct targets *targets,
 /* ---- Preload */
 
 /* The engine refuses one version that can't fit. Several would push each other out instead. */
-static bool check_together(const struct call *call, const struct targets *targets,
+static bool check_together(struct control *control, const struct targets *targets,
                            struct error *err)
 {
     struct table counted = {0};
@@ -195,7 +209,7 @@ static bool check_together(const struct call *call, const struct targets *target
         struct content *content = targets->items[i].content;
         struct resident_status resident;
         if (table_get(&counted, &content->digest, sizeof content->digest) ||
-            (replicas_find_resident(call->service->replicas, &content->digest, &resident) &&
+            (replicas_find_resident(control->tiers.replicas, &content->digest, &resident) &&
              resident.pinned))
             continue;
         table_put(&counted, &content->digest, sizeof content->digest, content);
@@ -203,7 +217,7 @@ static bool check_together(const struct call *call, const struct targets *target
     }
     size_t count = counted.count;
     table_free(&counted);
-    struct memory_status memory = replicas_smallest_pool(call->service->replicas);
+    struct memory_status memory = replicas_smallest_pool(control->tiers.replicas);
     if (count < 2 || size_bytes + memory.pinned_bytes <= memory.ceiling_bytes)
         return true;
     return fail(err, ERR_TOO_LARGE,
@@ -213,39 +227,43 @@ static bool check_together(const struct call *call, const struct targets *target
                 size_text(memory.pinned_bytes).text);
 }
 
-static bool preload(const struct call *call, struct targets *targets, struct error *err)
+static bool preload(struct control *control, const struct move_order *order,
+                    struct targets *targets, struct error *err)
 {
-    return check_together(call, targets, err) && command_all(call, targets, ENGINE_PRELOAD, err);
+    return check_together(control, targets, err) &&
+           command_all(control, order, targets, ENGINE_PRELOAD, err);
 }
 
-json_t *answer_preload(const struct call *call, struct error *err)
+bool tiers_preload(struct control *control, const struct move_order *order, struct move_report *out,
+                   struct error *err)
 {
-    return move_names(call, SCOPE_LIVE, preload, err);
+    return move_names(control, order, SCOPE_LIVE, preload, out, err);
 }
 
 /* ---- Evict */
 
 /* The host cache may have dropped what the device still has, so that comes back first. */
-static bool keep_on_host(const struct call *call, const struct targets *targets, struct error *err)
+static bool keep_on_host(struct control *control, const struct move_order *order,
+                         const struct targets *targets, struct error *err)
 {
     for (size_t i = 0; i < targets->count; i++) {
         struct content *content = targets->items[i].content;
         if (!targets->items[i].kept_by &&
-            placement_of(call->service, content).tier == TIER_DEVICE &&
-            !load_to_host(call->admin, content, call->timeout_us, err))
+            placement_of(&control->tiers, content).tier == TIER_DEVICE &&
+            !load_to_host(control, content, order->timeout_us, err))
             return false;
     }
     return true;
 }
 
 /* Names may share content, and a pin is on the content. */
-static void mark_pinned_content(const struct call *call, struct targets *targets)
+static void mark_pinned_content(struct control *control, struct targets *targets)
 {
-    const struct adapter_list *list = catalog_share_list(call->service->catalog);
+    const struct adapter_list *list = catalog_share_list(control->catalog);
     struct table pinned = {0};
     for (size_t i = list->count; i-- > 0;) {
         const struct adapter_row *row = &list->rows[i];
-        if (row->pinned && pin_is_in_force(call->admin, row->name) &&
+        if (row->pinned && pin_is_in_force(control, row->name) &&
             !table_get(&pinned, &row->content->digest, sizeof(struct digest)))
             table_put(&pinned, &row->content->digest, sizeof(struct digest), row->name);
     }
@@ -259,52 +277,49 @@ static void mark_pinned_content(const struct call *call, struct targets *targets
     shared_list_release(list);
 }
 
-static bool evict(const struct call *call, struct targets *targets, struct error *err)
+static bool evict(struct control *control, const struct move_order *order, struct targets *targets,
+                  struct error *err)
 {
-    const char *to = tier_names[TIER_HOST];
-    if (!json_read_string(call->arguments, "to", &to, err))
-        return false;
-    bool to_disk = strcmp(to, tier_names[TIER_DISK]) == 0;
-    if (!to_disk && strcmp(to, tier_names[TIER_HOST]) != 0)
-        return fail_field(err, "to", "an adapter is evicted to host or to disk, not to '%.40s'",
-                          to);
     for (size_t i = 0; i < targets->count; i++)
         if (targets->items[i].pinned && targets->items[i].named)
             return fail(err, ERR_CONFLICT, "'%s' is pinned; `loractl unpin` it first",
                         targets->items[i].name);
-    mark_pinned_content(call, targets);
+    mark_pinned_content(control, targets);
 
-    if (!to_disk)
-        return keep_on_host(call, targets, err) && command_all(call, targets, ENGINE_EVICT, err);
-    bool ok = command_all(call, targets, ENGINE_EVICT, err);
+    if (!order->to_disk)
+        return keep_on_host(control, order, targets, err) &&
+               command_all(control, order, targets, ENGINE_EVICT, err);
+    bool ok = command_all(control, order, targets, ENGINE_EVICT, err);
     for (size_t i = 0; (ok || err->code == ERR_TIMEOUT) && i < targets->count; i++)
         if (!targets->items[i].kept_by)
-            host_cache_drop(call->service->host_cache, targets->items[i].content, "on command");
+            host_cache_drop(control->tiers.host_cache, targets->items[i].content, "on command");
     return ok;
 }
 
-json_t *answer_evict(const struct call *call, struct error *err)
+bool tiers_evict(struct control *control, const struct move_order *order, struct move_report *out,
+                 struct error *err)
 {
-    return move_names(call, SCOPE_ALL_VERSIONS, evict, err);
+    return move_names(control, order, SCOPE_ALL_VERSIONS, evict, out, err);
 }
 
 /* ---- Pin and unpin */
 
 /* The version is held on the device already, so only the catalog can refuse. */
-static bool record_pin(const struct call *call, const struct target *target, bool pinned,
-                       struct error *err)
+static bool record_pin(struct control *control, const struct move_order *order,
+                       const struct target *target, bool pinned, struct error *err)
 {
-    if (!name_claim(call->admin, target->name, call->timeout_us, err))
+    if (!name_claim(control, target->name, order->timeout_us, err))
         return false;
-    bool ok = catalog_set_pinned(call->service->catalog, target->name, pinned,
+    bool ok = catalog_set_pinned(control->catalog, target->name, pinned,
                                  pinned ? target->number : ANY_VERSION, err) &&
-              pin_settle(call->admin, target->name, call->timeout_us, err);
-    name_give_up(call->admin, target->name);
+              pin_settle(control, target->name, order->timeout_us, err);
+    name_give_up(control, target->name);
     return ok;
 }
 
 /* No name is pinned until all of them have fitted. */
-static bool pin(const struct call *call, struct targets *targets, struct error *err)
+static bool pin(struct control *control, const struct move_order *order, struct targets *targets,
+                struct error *err)
 {
     for (size_t i = 0; i < targets->count; i++)
         if (!targets->items[i].live)
@@ -313,32 +328,35 @@ static bool pin(const struct call *call, struct targets *targets, struct error *
                         "preload it",
                         targets->items[i].name, targets->items[i].number);
     size_t held = 0;
-    bool ok = check_together(call, targets, err);
+    bool ok = check_together(control, targets, err);
     while (ok && held < targets->count) {
-        ok = pin_hold(call->admin, targets->items[held].content, call->timeout_us, err);
+        ok = pin_hold(control, targets->items[held].content, order->timeout_us, err);
         held += ok;
     }
     for (size_t i = 0; ok && i < targets->count; i++)
-        ok = record_pin(call, &targets->items[i], true, err);
+        ok = record_pin(control, order, &targets->items[i], true, err);
     while (held > 0)
-        pin_release(call->admin, targets->items[--held].content);
+        pin_release(control, targets->items[--held].content);
     return ok;
 }
 
-static bool unpin(const struct call *call, struct targets *targets, struct error *err)
+static bool unpin(struct control *control, const struct move_order *order, struct targets *targets,
+                  struct error *err)
 {
     for (size_t i = 0; i < targets->count; i++)
-        if (!record_pin(call, &targets->items[i], false, err))
+        if (!record_pin(control, order, &targets->items[i], false, err))
             return false;
     return true;
 }
 
-json_t *answer_pin(const struct call *call, struct error *err)
+bool tiers_pin(struct control *control, const struct move_order *order, struct move_report *out,
+               struct error *err)
 {
-    return move_names(call, SCOPE_LIVE, pin, err);
+    return move_names(control, order, SCOPE_LIVE, pin, out, err);
 }
 
-json_t *answer_unpin(const struct call *call, struct error *err)
+bool tiers_unpin(struct control *control, const struct move_order *order, struct move_report *out,
+                 struct error *err)
 {
-    return move_names(call, SCOPE_NAME, unpin, err);
+    return move_names(control, order, SCOPE_NAME, unpin, out, err);
 }

@@ -4,19 +4,20 @@
  */
 #pragma once
 
-#include "control/state.h"
+#include "control/control.h"
 
 /* Keeps the version on the device, and blocks until it is there. Holds are counted. */
-bool pin_hold(struct admin *admin, struct content *content, int64_t timeout_us, struct error *err);
-void pin_release(struct admin *admin, struct content *content);
+bool pin_hold(struct control *control, struct content *content, int64_t timeout_us,
+              struct error *err);
+void pin_release(struct control *control, struct content *content);
 
 /* Makes the version the one that the name pins, in place of any other. NULL ends the name's pin. */
-bool pin_move(struct admin *admin, const char *name, struct content *content, int64_t timeout_us,
-              struct error *err);
+bool pin_move(struct control *control, const char *name, struct content *content,
+              int64_t timeout_us, struct error *err);
 
 /* Brings the name's pin in line with the catalog: its live version if it is pinned, else none. */
-bool pin_settle(struct admin *admin, const char *name, int64_t timeout_us, struct error *err);
+bool pin_settle(struct control *control, const char *name, int64_t timeout_us, struct error *err);
 
-bool pin_is_in_force(struct admin *admin, const char *name);
+bool pin_is_in_force(struct control *control, const char *name);
 
-void pins_free(struct admin *admin);
+void pins_free(struct control *control);

@@ -35,7 +35,7 @@ json_t *placement_state_json(const struct placement *placement)
     return placement->states ? json_string(state_names[placement_state(placement)]) : json_null();
 }
 
-struct replica_names replica_names(const struct service *service, uint64_t which)
+struct replica_names replica_names(const struct tiers *tiers, uint64_t which)
 {
     struct buffer list = {0};
     int count = __builtin_popcountll(which);
@@ -43,7 +43,7 @@ struct replica_names replica_names(const struct service *service, uint64_t which
     for (int i = 0; i < named; i++, which &= which - 1) {
         if (i > 0)
             buffer_append_text(&list, i + 1 == count ? " and " : ", ");
-        buffer_append_text(&list, service->layout.replicas[__builtin_ctzll(which)].name);
+        buffer_append_text(&list, tiers->layout->replicas[__builtin_ctzll(which)].name);
     }
     if (named < count)
         buffer_printf(&list, " and %d more", count - named);
@@ -53,12 +53,12 @@ struct replica_names replica_names(const struct service *service, uint64_t which
     return names;
 }
 
-json_t *replica_names_json(const struct service *service, uint64_t which)
+json_t *replica_names_json(const struct tiers *tiers, uint64_t which)
 {
     json_t *names = json_array();
     for (; which; which &= which - 1)
         json_array_append_new(names,
-                              json_string(service->layout.replicas[__builtin_ctzll(which)].name));
+                              json_string(tiers->layout->replicas[__builtin_ctzll(which)].name));
     return names;
 }
 
@@ -106,35 +106,35 @@ static void add_times(struct placement *placement, struct history *history,
     placement->last_swap_us = history_last_swap_us(history, content, SWAP_HOST_TO_DEVICE);
 }
 
-struct placement placement_of(const struct service *service, const struct content *content)
+struct placement placement_of(const struct tiers *tiers, const struct content *content)
 {
     struct resident_status resident;
-    bool known = replicas_find_resident(service->replicas, &content->digest, &resident);
+    bool known = replicas_find_resident(tiers->replicas, &content->digest, &resident);
     struct placement placement =
-        place(content, host_cache_status(service->host_cache, content), known ? &resident : NULL);
-    add_times(&placement, service->history, content);
+        place(content, host_cache_status(tiers->host_cache, content), known ? &resident : NULL);
+    add_times(&placement, tiers->history, content);
     return placement;
 }
 
-bool version_has_room(const struct service *service, const struct content *content,
+bool version_has_room(const struct tiers *tiers, const struct content *content,
                       const struct memory_status *memory)
 {
     struct resident_status resident;
     return memory->pinned_bytes + content->size_bytes <= memory->ceiling_bytes ||
            (memory->pinned_bytes >= content->size_bytes &&
-            replicas_find_resident(service->replicas, &content->digest, &resident) &&
+            replicas_find_resident(tiers->replicas, &content->digest, &resident) &&
             resident.pinned);
 }
 
-struct survey survey_take(const struct service *service)
+struct survey survey_take(const struct tiers *tiers)
 {
-    struct survey survey = {.service = service};
-    survey.residents = replicas_list_residents(service->replicas, &survey.count);
+    struct survey survey = {.tiers = tiers};
+    survey.residents = replicas_list_residents(tiers->replicas, &survey.count);
     for (size_t i = 0; i < survey.count; i++)
         table_put(&survey.by_digest, &survey.residents[i].digest, sizeof(struct digest),
                   &survey.residents[i]);
     size_t count;
-    survey.cached = host_cache_list(service->host_cache, &count);
+    survey.cached = host_cache_list(tiers->host_cache, &count);
     for (size_t i = 0; i < count; i++)
         table_put(&survey.cached_by_digest, &survey.cached[i].digest, sizeof(struct digest),
                   &survey.cached[i].status);
@@ -172,6 +172,6 @@ struct placement survey_place(const struct survey *survey, const struct adapter_
 {
     struct placement placement = survey_glance(survey, row);
     if (!row->needs_rebase)
-        add_times(&placement, survey->service->history, row->content);
+        add_times(&placement, survey->tiers->history, row->content);
     return placement;
 }

@@ -3,7 +3,20 @@
  */
 #pragma once
 
-#include "control/state.h"
+#include "adapters/catalog/catalog.h"
+#include "adapters/host_cache/host_cache.h"
+#include "base/table.h"
+#include "engine/planning/layout.h"
+#include "engine/replicas/replicas.h"
+#include "history/history.h"
+
+/* The memories that a version can be in, and the history of its moves between them. */
+struct tiers {
+    const struct layout *layout;
+    struct replicas *replicas;
+    struct host_cache *host_cache;
+    struct history *history;
+};
 
 enum tier {
     TIER_DISK,
@@ -53,8 +66,8 @@ struct replica_names {
     char text[400];
 };
 
-struct replica_names replica_names(const struct service *service, uint64_t which);
-json_t *replica_names_json(const struct service *service, uint64_t which);
+struct replica_names replica_names(const struct tiers *tiers, uint64_t which);
+json_t *replica_names_json(const struct tiers *tiers, uint64_t which);
 
 static inline bool placement_is(const struct placement *placement, enum adapter_state_bit state)
 {
@@ -62,7 +75,7 @@ static inline bool placement_is(const struct placement *placement, enum adapter_
 }
 
 /* Whether a request for the version would be taken under the ceiling and the pins of `memory`. */
-bool version_has_room(const struct service *service, const struct content *content,
+bool version_has_room(const struct tiers *tiers, const struct content *content,
                       const struct memory_status *memory);
 
 /* The first state that holds, or STATE_COUNT. */
@@ -74,7 +87,7 @@ json_t *placement_state_json(const struct placement *placement);
 /* What the engine and the host cache have, copied once, so that placing many versions never holds
  * up a step. */
 struct survey {
-    const struct service *service;
+    const struct tiers *tiers;
     struct resident_status *residents;
     size_t count;
     struct table by_digest;
@@ -82,7 +95,7 @@ struct survey {
     struct table cached_by_digest;
 };
 
-struct survey survey_take(const struct service *service);
+struct survey survey_take(const struct tiers *tiers);
 void survey_free(struct survey *survey);
 
 struct placement survey_place(const struct survey *survey, const struct adapter_row *row);
@@ -91,4 +104,4 @@ struct placement survey_place(const struct survey *survey, const struct adapter_
 struct placement survey_glance(const struct survey *survey, const struct adapter_row *row);
 
 /* Of one version, with only the states that concern its content. */
-struct placement placement_of(const struct service *service, const struct content *content);
+struct placement placement_of(const struct tiers *tiers, const struct content *content);

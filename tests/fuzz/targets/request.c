@@ -1,4 +1,4 @@
-/* request.c - a `body` for a `route`, in a service that has two adapters and no engine.
+/* request.c - a `body` for a `route`, in a daemon that has two adapters and no engine.
  *
  * The bytes of `output` stand in for the model's tokens, so replies and tool calls are written too.
  * No input can name a path or reach a host: the caller is no administrator, nothing is imported on
@@ -24,7 +24,9 @@
 #define CONTEXT 512
 #define TOOL_FORMATS 4
 
-static struct service service;
+static struct base_model served_base;
+static struct inference inference;
+static struct admin admin;
 
 static void open_base(struct base_model *base)
 {
@@ -52,25 +54,27 @@ static void add_adapter(const char *name)
     struct import_request request = {.name = name, .source = folder, .origin = IMPORT_PATH};
     struct import_result result;
     struct error err;
-    require(import_adapter(service.catalog, &request, &result, &err));
+    require(import_adapter(admin.catalog, &request, &result, &err));
     import_result_free(&result);
     free(folder);
 }
 
-static void open_service(void)
+static void open_daemon(void)
 {
     struct error err;
     log_set_level(LEVEL_ERROR);
-    service = (struct service){.context = CONTEXT};
-    open_base(&service.base);
-    require(store_open(scratch_folder(), &service.store, &err) &&
-            history_open(service.store, &service.history, &err) &&
-            catalog_open(service.store, &service.base, (struct catalog_limits){0}, service.history,
-                         &service.catalog, &err) &&
-            keys_open(service.store, &service.keys, &err));
-    service.blends = blends_new(service.catalog);
-    service.grammars = grammar_cache_new();
-    service.admin = admin_new(&service);
+    open_base(&served_base);
+    require(store_open(scratch_folder(), &admin.store, &err) &&
+            history_open(admin.store, &admin.tiers.history, &err) &&
+            catalog_open(admin.store, &served_base, (struct catalog_limits){0}, admin.tiers.history,
+                         &admin.catalog, &err) &&
+            keys_open(admin.store, &admin.keys, &err));
+    struct blends *blends = blends_new(admin.catalog);
+    admin.control = control_new(
+        (struct control_config){admin.catalog, admin.store, blends, .tiers = admin.tiers});
+    inference.models = (struct models){&served_base, CONTEXT, .catalog = admin.catalog,
+                                       .blends = blends, .control = admin.control};
+    inference.grammars = grammar_cache_new();
     add_adapter("a");
     add_adapter("b");
 }
@@ -87,7 +91,7 @@ static void require_writable(json_t *reply)
 static void refuse(const struct error *err)
 {
     explained(false, err);
-    require_writable(openai_error(err, http_status_of(err->code)));
+    require_writable(http_error_json(err, http_status_of(err->code)));
 }
 
 /* ---- Generation */
@@ -124,7 +128,7 @@ static void generate(const struct generation *generation, const struct dialect *
     }
     for (size_t i = 0; !choice->finish; i++) {
         bool ends = i >= output.length;
-        uint32_t id = ends ? service.base.text.end_tokens[0] : (uint8_t)output.data[i];
+        uint32_t id = ends ? served_base.text.end_tokens[0] : (uint8_t)output.data[i];
         struct request_token token = scored(id, i, (int)choice->request->top_logprobs);
         token.stops = ends;
         if (choice->constraint)
@@ -162,7 +166,7 @@ static void ask_dialect(const struct exchange *exchange, const struct dialect *d
                                     .hung_up = &exchange->hung_up};
     enum stage stage = generation.body ? STAGE_READ : STAGE_FAILED;
     while (!stage_is_final(stage))
-        stage = generation_prepare(&generation, stage, &service, dialect, &err);
+        stage = generation_prepare(&generation, stage, &inference, dialect, &err);
     if (stage == STAGE_READY)
         reply(&generation, dialect, output);
     else
@@ -176,7 +180,7 @@ static void ask_answerer(const struct exchange *exchange, json_answerer *answere
 {
     struct error err = {0};
     json_t *body = api_parse_body(exchange, &err);
-    json_t *answered = body ? answerer(&service, &exchange->caller, body, &err) : NULL;
+    json_t *answered = body ? answerer(&inference, &exchange->caller, body, &err) : NULL;
     if (answered)
         require_writable(answered);
     else
@@ -186,14 +190,17 @@ static void ask_answerer(const struct exchange *exchange, json_answerer *answere
 
 static json_t *read_import(const struct call *call, struct error *err)
 {
-    struct import_job *job = import_job_new(call, err);
-    json_t *described = job ? import_job_json(job) : NULL;
-    if (job)
-        import_job_free(job);
-    return described;
+    struct import_arguments arguments;
+    struct import_job *job = read_import_arguments(call, &arguments, err)
+                                 ? import_job_new(admin.control, &arguments.order, err)
+                                 : NULL;
+    if (!job)
+        return NULL;
+    import_job_free(job);
+    return json_null();
 }
 
-/* What an answer leaves behind is taken back, so that each input finds the same service. */
+/* What an answer leaves behind is taken back, so that each input finds the same state. */
 static json_t *answer_without_engine(answer *respond, const struct call *call, struct error *err)
 {
     if (respond == answer_start_import)
@@ -206,14 +213,14 @@ static json_t *answer_without_engine(answer *respond, const struct call *call, s
     if (answered && respond == answer_add_key)
         json_decref(answer_remove_key(call, err));
     if (answered && respond == answer_start_upload)
-        upload_free(upload_take(call->admin, json_string_value(json_field(answered, "id")), err));
+        upload_free(upload_take(admin.control, json_string_value(json_field(answered, "id")), err));
     return answered;
 }
 
 static void ask_admin(const struct exchange *exchange)
 {
     struct error err = {0};
-    struct call call = {service.admin, &service, json_object(), .body = &exchange->body};
+    struct call call = {&admin, json_object(), .body = &exchange->body};
     answer *respond = admin_read_call(exchange, &call, &err);
     json_t *answered = respond ? answer_without_engine(respond, &call, &err) : NULL;
     if (answered)
@@ -252,9 +259,9 @@ static void route(const struct exchange *exchange, struct span output)
 
 void fuzz(const struct input *input)
 {
-    if (!service.admin)
-        open_service();
-    service.tool_format = input_part(input, "tool_format").length % TOOL_FORMATS;
+    if (!admin.control)
+        open_daemon();
+    inference.tool_format = input_part(input, "tool_format").length % TOOL_FORMATS;
     struct span line = input_part(input, "route"), body = input_part(input, "body");
     char *text = xmemdup(line.data, line.length), *rest = text;
     struct exchange exchange = {.method = strsep(&rest, " ")};

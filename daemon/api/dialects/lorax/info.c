@@ -4,15 +4,15 @@
 #include "base/os/jobs.h"
 #include "base/release.h"
 
-json_t *lorax_info(const struct service *service, const struct caller *caller, const json_t *body,
-                   struct error *err)
+json_t *lorax_info(const struct inference *inference, const struct caller *caller,
+                   const json_t *body, struct error *err)
 {
     static const char *const dtypes[] = {[DTYPE_F32] = "torch.float32",
                                          [DTYPE_F16] = "torch.float16",
                                          [DTYPE_BF16] = "torch.bfloat16"};
     (void)caller, (void)body, (void)err;
-    const struct base_model *base = &service->base;
-    const struct layout *layout = &service->layout;
+    const struct base_model *base = inference->models.base;
+    const struct layout *layout = inference->layout;
     uint32_t seats = 0;
     uint64_t pool_tokens = 0;
     for (uint32_t i = 0; i < layout->replica_count; i++) {
@@ -31,8 +31,8 @@ json_t *lorax_info(const struct service *service, const struct caller *caller, c
         {"max_concurrent_requests", json_integer(seats)},
         {"max_best_of", json_integer(MAX_SAMPLES)},
         {"max_stop_sequences", json_integer(MAX_STOP_STRINGS)},
-        {"max_input_length", json_integer(service->context - 1)},
-        {"max_total_tokens", json_integer(service->context)},
+        {"max_input_length", json_integer(inference->models.context - 1)},
+        {"max_total_tokens", json_integer(inference->models.context)},
         {"max_batch_total_tokens", json_integer((json_int_t)pool_tokens)},
         {"waiting_served_ratio", json_real(0)},
         {"max_waiting_tokens", json_integer(0)},

@@ -186,7 +186,7 @@ static json_t *whole_reply_in_array(const struct generation *generation, const s
     return json_pack("[o]", whole_reply(generation, pieces));
 }
 
-static void add_headers(struct exchange *exchange, const struct service *service,
+static void add_headers(struct exchange *exchange, const struct models *models,
                         const struct generation *generation, const struct request_times *times)
 {
     int64_t prompt = (int64_t)generation->usage.prompt_tokens;
@@ -207,9 +207,9 @@ static void add_headers(struct exchange *exchange, const struct service *service
         snprintf(text, sizeof text, "%" PRId64, numbers[i].value);
         exchange_add_header(exchange, numbers[i].name, text);
     }
-    exchange_add_header(exchange, "x-model-id", service->base.served_name);
+    exchange_add_header(exchange, "x-model-id", models->base->served_name);
     const char *asked = generation->request.model.name;
-    if (!served_model_is_base(service, asked) && !generation->model.blend)
+    if (!served_model_is_base(models, asked) && !generation->model.blend)
         exchange_add_header(exchange, "x-adapter-id", asked);
 }
 

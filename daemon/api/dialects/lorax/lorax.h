@@ -1,6 +1,7 @@
 /* lorax.h - LoRAX's dialect and routes. docs/api.md describes them. */
 #pragma once
 
+#include "api/dialects/question.h"
 #include "api/generation/generation.h"
 
 extern const struct dialect lorax_generate;        /* /generate */

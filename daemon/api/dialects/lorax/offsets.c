@@ -44,14 +44,15 @@ static json_t *place_token(const struct tokenizer *tokenizer, uint32_t id, struc
                      "start", start, "stop", stop);
 }
 
-json_t *lorax_tokenize(const struct service *service, const struct caller *caller,
+json_t *lorax_tokenize(const struct inference *inference, const struct caller *caller,
                        const json_t *body, struct error *err)
 {
     struct served_model model = {0};
     struct prompt_input input = {0};
     struct prompt prompt = {0};
     json_t *reply = NULL;
-    if (served_model_resolve(service, &(struct model_query){.caller = caller}, &model, err) &&
+    if (served_model_resolve(&inference->models, &(struct model_query){.caller = caller}, &model,
+                             err) &&
         lorax_read_inputs(body, &input, err) && prompt_encode(&input, 0, &model, &prompt, err) &&
         token_ids_check_spellable(&prompt.tokens, input.field, err)) {
         struct cursor cursor = {json_string_value(prompt.text), json_string_length(prompt.text), 0};

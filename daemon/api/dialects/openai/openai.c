@@ -6,35 +6,6 @@
 #include "api/dialects/openai/structure.h"
 #include "base/memory.h"
 
-/* ---- Errors */
-
-json_t *openai_error(const struct error *err, int status)
-{
-    static const struct {
-        int status;
-        const char *type;
-    } types[] = {
-        {401, "AuthenticationError"},     {403, "PermissionDeniedError"}, {404, "NotFoundError"},
-        {409, "ConflictError"},           {429, "RateLimitError"},        {499, "CancelledError"},
-        {503, "ServiceUnavailableError"},
-    };
-    const char *type = status < 500 ? "BadRequestError" : "InternalServerError";
-    for (size_t i = 0; i < COUNT_OF(types); i++)
-        if (types[i].status == status)
-            type = types[i].type;
-    return json_pack("{s:{s:o, s:s, s:o, s:i}}", "error", "message", json_text(err->message),
-                     "type", type, "param", json_text(*err->field ? err->field : NULL), "code",
-                     status);
-}
-
-void openai_refuse(struct exchange *exchange, const struct error *err)
-{
-    int status = http_status_of(err->code);
-    if (status == 409) /* openai-python would try again at once, to no purpose */
-        exchange_add_header(exchange, "X-Should-Retry", "false");
-    exchange_refuse(exchange, status, openai_error(err, status));
-}
-
 /* ---- What completions and chat share */
 
 static bool is_chat(const struct generation *generation)
@@ -62,7 +33,7 @@ static json_t *usage_json(uint64_t prompt_tokens, uint64_t generated_tokens)
 
 static json_t *with_final_usage(const struct generation *generation, json_t *reply)
 {
-    const struct generation_usage *usage = &generation->usage;
+    const struct token_usage *usage = &generation->usage;
     json_t *counts = usage_json(usage->prompt_tokens, usage->generated_tokens);
     json_object_set_new(counts, "prompt_tokens_details",
                         json_pack("{s:I}", "cached_tokens", (json_int_t)usage->cached_tokens));
@@ -178,7 +149,7 @@ static void write_end(const struct generation *generation, const struct error *e
                       struct buffer *out)
 {
     if (err)
-        generation_write_frame(out, openai_error(err, http_status_of(err->code)));
+        generation_write_frame(out, http_error_json(err, http_status_of(err->code)));
     else if (generation->request.usage_at_end)
         generation_write_frame(out,
                                with_final_usage(generation, envelope(generation, json_array())));
@@ -187,10 +158,10 @@ static void write_end(const struct generation *generation, const struct error *e
 
 const struct dialect openai_completions = {
     openai_parse_completion, whole_reply,           write_piece, write_end,
-    .refuse = openai_refuse, .takes_defaults = true};
-const struct dialect openai_chat = {
-    openai_parse_chat,       whole_reply,           write_piece, write_end,
-    .refuse = openai_refuse, .takes_defaults = true};
+    .refuse = http_refuse,   .takes_defaults = true};
+const struct dialect openai_chat = {openai_parse_chat,     whole_reply,
+                                    write_piece,           write_end,
+                                    .refuse = http_refuse, .takes_defaults = true};
 
 /* ---- Models */
 
@@ -209,22 +180,23 @@ static const char *root_for(const struct caller *caller, const char *name, const
     return caller->is_admin ? source : name;
 }
 
-static json_t *base_card(const struct service *service, const struct caller *caller,
+static json_t *base_card(const struct inference *inference, const struct caller *caller,
                          const char *name)
 {
-    return model_card(name, service->started_ms, root_for(caller, name, service->base.source), NULL,
-                      json_integer(service->context));
+    return model_card(name, inference->models.started_ms,
+                      root_for(caller, name, inference->models.base->source), NULL,
+                      json_integer(inference->models.context));
 }
 
-json_t *openai_list_models(const struct service *service, const struct caller *caller,
+json_t *openai_list_models(const struct inference *inference, const struct caller *caller,
                            const json_t *body, struct error *err)
 {
     (void)body, (void)err;
-    const struct base_model *base = &service->base;
-    json_t *cards = json_pack("[o]", base_card(service, caller, base->served_name));
+    const struct base_model *base = inference->models.base;
+    json_t *cards = json_pack("[o]", base_card(inference, caller, base->served_name));
     for (char *const *name = base->other_names; name && *name; name++)
-        json_array_append_new(cards, base_card(service, caller, *name));
-    struct adapter_list list = catalog_list(service->catalog, caller_adapters(caller));
+        json_array_append_new(cards, base_card(inference, caller, *name));
+    struct adapter_list list = catalog_list(inference->models.catalog, caller_adapters(caller));
     for (size_t i = 0; i < list.count; i++) {
         const struct adapter_row *row = &list.rows[i];
         if (row->live && !row->disabled && !row->needs_rebase && !row->restricted)
@@ -236,10 +208,10 @@ json_t *openai_list_models(const struct service *service, const struct caller *c
     return json_pack("{s:s, s:o}", "object", "list", "data", cards);
 }
 
-json_t *openai_show_model(const struct service *service, const struct caller *caller,
+json_t *openai_show_model(const struct inference *inference, const struct caller *caller,
                           const json_t *body, struct error *err)
 {
-    json_t *list = openai_list_models(service, caller, NULL, err), *card, *found = NULL;
+    json_t *list = openai_list_models(inference, caller, NULL, err), *card, *found = NULL;
     const json_t *name = json_field(body, "name");
     size_t i;
     json_array_foreach (json_field(list, "data"), i, card)

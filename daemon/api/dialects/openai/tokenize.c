@@ -7,21 +7,21 @@
 #include "text/chat/chat.h"
 #include "text/output/detokenizer.h"
 
-static bool resolve_model(const struct service *service, const struct caller *caller,
+static bool resolve_model(const struct inference *inference, const struct caller *caller,
                           const json_t *body, struct served_model *model, struct error *err)
 {
     struct model_query query = {.caller = caller};
     return json_read_string(body, "model", &query.name, err) &&
-           served_model_resolve(service, &query, model, err) &&
+           served_model_resolve(&inference->models, &query, model, err) &&
            served_model_check_tokenizer(model, "model", err);
 }
 
-static bool read_input(const struct service *service, const json_t *body,
+static bool read_input(const struct inference *inference, const json_t *body,
                        struct prompt_input *input, struct error *err)
 {
     if (json_field(body, "messages")) {
         bool ok = openai_read_messages(body, input, err);
-        prompt_input_add_defaults(input, service->template_variables);
+        prompt_input_add_defaults(input, inference->template_variables);
         return ok;
     }
     if (!json_is_string(json_field(body, "prompt")))
@@ -40,25 +40,26 @@ static json_t *spellings_json(const struct tokenizer *tokenizer, const struct to
     return array;
 }
 
-json_t *answer_tokenize(const struct service *service, const struct caller *caller,
+json_t *answer_tokenize(const struct inference *inference, const struct caller *caller,
                         const json_t *body, struct error *err)
 {
     if (json_field(body, "inputs"))
-        return lorax_tokenize(service, caller, body, err);
+        return lorax_tokenize(inference, caller, body, err);
     struct served_model model = {0};
     struct prompt_input input = {0};
     struct prompt prompt = {0};
     bool spelled = false;
     json_t *reply = NULL, *fields = openai_respell(body, false);
-    if (resolve_model(service, caller, fields, &model, err) &&
-        read_input(service, fields, &input, err) &&
+    if (resolve_model(inference, caller, fields, &model, err) &&
+        read_input(inference, fields, &input, err) &&
         json_read_bool(fields, "return_token_strs", &spelled, err) &&
         prompt_encode(&input, 0, &model, &prompt, err) &&
         (!spelled || token_ids_check_spellable(&prompt.tokens, input.field, err)))
-        reply = json_pack(
-            "{s:I, s:I, s:o, s:o}", "count", (json_int_t)prompt.tokens.count, "max_model_len",
-            (json_int_t)service->context, "tokens", token_ids_json(&prompt.tokens), "token_strs",
-            spelled ? spellings_json(model.text.tokenizer, &prompt.tokens) : json_null());
+        reply =
+            json_pack("{s:I, s:I, s:o, s:o}", "count", (json_int_t)prompt.tokens.count,
+                      "max_model_len", (json_int_t)inference->models.context, "tokens",
+                      token_ids_json(&prompt.tokens), "token_strs",
+                      spelled ? spellings_json(model.text.tokenizer, &prompt.tokens) : json_null());
     token_list_free(&prompt.tokens);
     prompt_input_free(&input);
     json_decref(fields);
@@ -77,13 +78,13 @@ static bool check_decoded_size(const struct tokenizer *tokenizer, const struct t
                       size_text(size_bytes).text, size_text(MAX_PROMPT_BYTES).text);
 }
 
-json_t *answer_detokenize(const struct service *service, const struct caller *caller,
+json_t *answer_detokenize(const struct inference *inference, const struct caller *caller,
                           const json_t *body, struct error *err)
 {
     struct served_model model = {0};
     struct token_list tokens = {0};
     json_t *reply = NULL;
-    if (resolve_model(service, caller, body, &model, err) &&
+    if (resolve_model(inference, caller, body, &model, err) &&
         token_ids_read(json_field(body, "tokens"), "tokens", model.vocab, &tokens, err) &&
         check_decoded_size(model.text.tokenizer, &tokens, err)) {
         struct buffer text = {0};
@@ -97,18 +98,18 @@ json_t *answer_detokenize(const struct service *service, const struct caller *ca
     return reply;
 }
 
-json_t *answer_tokenizer_info(const struct service *service, const struct caller *caller,
+json_t *answer_tokenizer_info(const struct inference *inference, const struct caller *caller,
                               const json_t *body, struct error *err)
 {
     static const char *const names[] = {"bos_token", "eos_token", "pad_token", "unk_token"};
     (void)caller, (void)body;
-    const struct chat *chat = service->base.text.chat;
+    const struct chat *chat = inference->models.base->text.chat;
     if (!chat) {
         error_set(err, ERR_NOT_FOUND, "", "the model has no tokenizer");
         return NULL;
     }
     json_t *reply = json_pack("{s:o, s:I}", "chat_template", json_text(chat_template_source(chat)),
-                              "model_max_length", (json_int_t)service->context);
+                              "model_max_length", (json_int_t)inference->models.context);
     for (size_t i = 0; i < COUNT_OF(names); i++)
         json_object_set_new(reply, names[i], json_text(chat_special_token(chat, names[i])));
     return reply;

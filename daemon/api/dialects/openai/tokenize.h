@@ -1,7 +1,7 @@
 /* tokenize.h - /tokenize and /detokenize as vLLM has them, with the named adapter's tokenizer. */
 #pragma once
 
-#include "api/api.h"
+#include "api/dialects/question.h"
 
 json_answerer answer_tokenize;
 json_answerer answer_detokenize;

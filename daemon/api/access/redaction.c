@@ -1,7 +1,7 @@
-#include "api/access/discretion.h"
+#include "api/access/redaction.h"
 
 /* NULL for a kind of failure whose messages speak only of the request. */
-static const char *plain_cause(const struct api *api, enum error_code code)
+static const char *plain_cause(enum error_code code, bool is_serving)
 {
     switch (code) {
     case ERR_IO:
@@ -16,20 +16,20 @@ static const char *plain_cause(const struct api *api, enum error_code code)
     case ERR_DEVICE:
         return "the server's worker failed under this request";
     case ERR_UNAVAILABLE:
-        return api->service && !api->stopping ? "the server has no worker" : NULL;
+        return is_serving ? "the server has no worker" : NULL;
     default:
         return NULL;
     }
 }
 
-void error_veil(const struct api *api, const struct exchange *exchange, struct error *err)
+void error_redact(const struct caller *caller, bool is_serving, struct error *err)
 {
-    const char *cause = plain_cause(api, err->code);
-    if (cause && !exchange->caller.is_admin)
+    const char *cause = plain_cause(err->code, is_serving);
+    if (cause && !caller->is_admin)
         error_set(err, err->code, err->field, "%s; its log has the cause", cause);
 }
 
-void error_veil_load(const struct caller *caller, const char *adapter, struct error *err)
+void error_redact_load(const struct caller *caller, const char *adapter, struct error *err)
 {
     if (!caller || !caller->is_admin)
         error_set(err, err->code, "model", "%s could not be loaded; the server's log has the cause",
