@@ -33,6 +33,7 @@ class Target:
 
 _JINJA = "{{ }} {% %} {%- -%} {# #} ** // == != <= ~ [::-1] %s {} \\u 9223372036854775807 1e308"
 _REGEX = r"(?: (a|b) [^a-z] {2,} {0,999} {99} .* +? \d \W \s \x \u \p{L} #/$defs/ #"
+_HTTP = "Transfer-Encoding: chunked Connection: close Upgrade: CONNECT HTTP/2.0 ffffffff"
 _MIX = "a b a@1 :0.5 + @sha256: :1e39 :nan & = %ff * [!a] NaN 18446744073709551615"
 TARGETS = {
     "safetensors": Target(
@@ -41,16 +42,21 @@ TARGETS = {
     "pickle": Target(
         seeds.pickle, ("formats/tensors/pickle.c", "formats/tensors/torch_zip.c"), most_bytes=32768
     ),
-    "configs": Target(seeds.configs, ("formats/*.c", "model/model.c"), _REGEX, 32768),
-    "tokenizer": Target(seeds.tokenizer, ("text/*.c", "text/tokenizer/*.c"), _REGEX, 16384),
-    "template": Target(seeds.template, ("text/chat*.c", "text/jinja/*.c"), _JINJA, 4096),
+    "configs": Target(
+        seeds.configs, ("formats/*.c", "formats/peft/**/*.c", "model/**/*.c"), _REGEX, 32768
+    ),
+    "tokenizer": Target(seeds.tokenizer, ("text/tokenizer/**/*.c",), _REGEX, 16384),
+    "template": Target(seeds.template, ("text/chat/*.c", "text/jinja/*.c"), _JINJA, 4096),
     "schema": Target(seeds.schema, ("text/grammar/*.c",), _REGEX, 4096),
     "request": Target(seeds.request, ("api/**/*.c", "control/imports/*.c"), _MIX, 4096),
+    "http": Target(seeds.http, ("api/http/reader.c",), _HTTP, 1024),
 }
 
 
 def _words(target: Target) -> list[str]:
-    files = [file for pattern in target.sources for file in (ROOT / "daemon").glob(pattern)]
+    found = {pattern: sorted((ROOT / "daemon").glob(pattern)) for pattern in target.sources}
+    assert all(found.values()), f"a source has moved: {found}"
+    files = [file for group in found.values() for file in group]
     code = re.sub(r"#include.*", "", "".join(file.read_text() for file in files))
     literals = re.findall(r'"([^\s"\\%]{2,48})"', code)
     return sorted({*literals, *target.syntax.split()})

@@ -227,3 +227,18 @@ def request(_: Path) -> Iterator[Parts]:
         yield {"body": arguments, "route": f"POST /admin/{path}"}
     for route in ("GET /admin/events?after=0&limit=5&name=a%401", "PUT /admin/upload?id=1&file=x"):
         yield {"route": route}
+
+
+def http(_: Path) -> Iterator[Parts]:
+    post = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer key \r\n"
+    requests = [
+        "GET /admin/events?after=0&name=a%401 HTTP/1.1\r\nHost: a\r\nExpect:\r\n\r\n",
+        "HEAD http://a:1/health HTTP/1.0\r\nConnection: keep-alive\r\nHost:\r\n\r\n",
+        post + "Content-Length: 2\r\nExpect: 100-continue\r\n\r\n{}",
+        post + "Transfer-Encoding: chunked\r\n\r\n1;a=b\r\n{\r\n1\r\n}\r\n0\r\nHost: b\r\n\r\n",
+        post + "Connection: upgrade, close\r\nUpgrade: h2c\r\nContent-Length: 1\r\n\r\n1",
+        post + "X: folded\r\n line\r\nContent-Length: 99999999999\r\n\r\n",
+    ]
+    for number, first in enumerate(requests):
+        yield {"bytes": first}
+        yield {"bytes": first + requests[number - 1], "piece": "x" * number}
