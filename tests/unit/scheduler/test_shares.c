@@ -80,10 +80,10 @@ static void test_a_request_that_is_starved_of_pages_keeps_no_idle_tenant_out(voi
     assert_true(quiet[0].generated > 0 && !running.ended && !starved.generated);
 
     /* Two tenants that take turns would always have one request in its way. */
-    for (int step = 0; step < STEPS_IN_A_SECOND && !starved.ended; step++) {
+    for (int step = 0; step < STEPS_IN_A_SECOND / 2 && !starved.ended; step++) {
         for (int i = 0; i < 2; i++)
             if (quiet[i].ended)
-                send_as(rig, &quiet[i], i ? "1" : "0", RIG_BASE, 17, 7 + 4 * i);
+                send_as(rig, &quiet[i], i ? "1" : "0", RIG_BASE, 5, 11 + 2 * i);
         rig_step(rig);
     }
     assert_true(starved.ended);
