@@ -2,9 +2,10 @@
 
 python3 tests/includes.py [ROOT]
 
-The first cell of a row names the row's files, and the last what else they may include. A file
-belongs to the last row that names it. A name is a glob, or a folder with all below it; one that is
-not at the top level is in daemon/. A file also answers for what it includes through another row's
+The first cell of a row names the row's files, and the last what else they may include. There,
+"all above" stands for the files of the earlier rows, less those named after "but". A file belongs
+to the smallest row that names it. A name is a glob, or a folder with all below it; one that is not
+at the top level is in daemon/. A file also answers for what it includes through another row's
 headers, if they are in its own folder or one above.
 """
 
@@ -42,8 +43,10 @@ def read_rows(root: Path) -> list[Row]:
     for line in text.partition("| May include |\n")[2].partition("\n\n")[0].splitlines()[1:]:
         title, *_, cell = line.strip("| ").split(" | ")
         own = files_named(root, title)
-        above = (row.own for row in rows if "all above" in cell)
-        rows.append(Row(own, own.union(files_named(root, cell), *above)))
+        named, _, excepted = cell.partition(" but ")
+        above = {file for row in rows for file in row.own} if "all above" in named else set()
+        allowed = own | files_named(root, named) | (above - files_named(root, excepted))
+        rows.append(Row(own, allowed))
     return rows
 
 
@@ -72,11 +75,11 @@ def forbidden(root: Path, file: Path, header: Path, row: Row, seen: set[Path]) -
 
 
 def violations(root: Path) -> Iterator[str]:
-    rows = read_rows(root)
+    rows = sorted(read_rows(root), key=lambda row: len(row.own))
     files = [file for top in CHECKED for file in (root / top).rglob("*") if file.suffix in SUFFIXES]
     for file in sorted(files):
         name = file.relative_to(root)
-        row = next((row for row in reversed(rows) if file in row.own), None)
+        row = next((row for row in rows if file in row.own), None)
         if not row:
             yield f"{name}: no row of the table in docs/architecture.md names it"
             continue

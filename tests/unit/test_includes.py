@@ -14,6 +14,14 @@ def test_wrong_directions_and_unlisted_folders_are_named(tmp_path):
     (tmp_path / "docs").mkdir()
     shutil.copy(ROOT / "docs/architecture.md", tmp_path / "docs")
     added = {
+        "daemon/api/generation/narrow.c": '#include "control/requests.h"',  # allowed
+        "daemon/api/generation/policy.c": '#include "control/names/rollout.h"',
+        "daemon/api/generation/admin.c": '#include "api/admin/admin.h"',
+        "daemon/api/dialects/whole.c": '#include "api/service.h"',
+        "daemon/api/http/dialect.c": '#include "api/dialects/openai/openai.h"',
+        "daemon/api/admin/inside.c": '#include "control/state.h"',
+        "daemon/control/reply.c": '#include "api/http/http.h"',
+        "daemon/control/requests.h": '#include "control/control.h"',
         "daemon/base/up.c": '#include "db/catalog_tables.h"',
         "daemon/engine/relay.h": '#include "history/history.h"',  # allowed, but not to the pool
         "daemon/engine/scheduler/pool.cu": '#include "engine/relay.h"',
@@ -30,5 +38,6 @@ def test_wrong_directions_and_unlisted_folders_are_named(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     blamed = {line.partition(":")[0] for line in result.stderr.splitlines()}
-    assert blamed & added.keys() == added.keys() - {"daemon/engine/relay.h"}
+    allowed = {"daemon/engine/relay.h", "daemon/api/generation/narrow.c"}
+    assert blamed & added.keys() == added.keys() - allowed
     assert "daemon/engine/relay.h -> daemon/history/history.h" in result.stderr
