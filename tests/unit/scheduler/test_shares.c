@@ -71,11 +71,11 @@ static void test_a_request_that_is_starved_of_pages_keeps_no_idle_tenant_out(voi
     (void)state;
     struct rig *rig = rig_new(rig_config(), 34);
     struct rig_call running, starved, quiet[2] = {{.ended = true}, {.ended = true}};
-    send_as(rig, &running, "large", RIG_BASE, 1, LONG_OUTPUT + 7);
+    send_as(rig, &running, "large", RIG_BASE, 1, LONG_OUTPUT - 3);
     run_steps(rig, 10);
     send_as(rig, &starved, "large", RIG_BASE, 127, 1);
     run_steps(rig, STEPS_IN_A_SECOND + 2);
-    send_as(rig, &quiet[0], "0", RIG_BASE, 1, 19);
+    send_as(rig, &quiet[0], "0", RIG_BASE, 1, 9);
     run_steps(rig, 3);
     assert_true(quiet[0].generated > 0 && !running.ended && !starved.generated);
 
@@ -83,7 +83,7 @@ static void test_a_request_that_is_starved_of_pages_keeps_no_idle_tenant_out(voi
     for (int step = 0; step < STEPS_IN_A_SECOND / 2 && !starved.ended; step++) {
         for (int i = 0; i < 2; i++)
             if (quiet[i].ended)
-                send_as(rig, &quiet[i], i ? "1" : "0", RIG_BASE, 5, 11 + 2 * i);
+                send_as(rig, &quiet[i], i ? "1" : "0", RIG_BASE, 5, 11);
         rig_step(rig);
     }
     assert_true(starved.ended);
