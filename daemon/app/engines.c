@@ -98,7 +98,7 @@ bool startup_launch_engines(struct startup *startup, struct error *err)
     if (!lay_out(startup, err) || !open_host_cache(startup, err))
         return false;
 
-    /* After the plan, so that a model that doesn't fit is refused before it is read. */
+    /* After the memory plan, so that a model that doesn't fit is refused before it is read. */
     if (startup->checkpoint)
         startup->base.checksum = checkpoint_checksum(startup->checkpoint, &startup->cancel);
     if (startup->cancel)
@@ -115,7 +115,7 @@ static bool await_engine(struct startup *startup, uint32_t index, struct error *
     const struct layout *layout = &startup->layout;
     struct engine *engine = replicas_engine(startup->replicas, index);
 
-    /* A first start has no time limit, and GPUs that can't reach each other hang without a word. */
+    /* A first start has no time limit, and GPUs that can't reach each other hang silently. */
     bool may_hang = layout->shard_count > 1 && layout->devices->kind == DEVICE_CUDA;
     double patience_s = step_timeout_s(startup->options, DEVICE_CUDA);
     int64_t started_us = clock_now_us();

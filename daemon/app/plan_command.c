@@ -24,7 +24,7 @@ static uint64_t parameter_count(const struct model_config *model)
     return count;
 }
 
-/* Over the replicas. A request has to fit any of them. */
+/* What the replicas hold together. A request has to fit the smallest. */
 struct capacity {
     uint64_t tokens, adapters;
     uint32_t context;
@@ -211,8 +211,8 @@ static void write_totals(struct buffer *out, const struct options *options,
 
 /* ---- The command */
 
-/* Only its tensors say which projections a quantizer left out, so they count where they are at
- * hand. */
+/* Only the tensors say which projections a quantizer left out, so they are read if they are on this
+ * machine. */
 static bool read_model(const struct options *options, const char *folder,
                        struct model_config *model, struct error *err)
 {
@@ -231,7 +231,8 @@ static bool read_model(const struct options *options, const char *folder,
     return true;
 }
 
-/* Imagined GPUs are as many as --devices says, or else as the layout's options take. */
+/* A plan for GPUs that are not here has as many as --devices says, or else as many as the layout's
+ * options need. */
 static bool list_devices(const struct options *options, struct device_list *devices,
                          struct error *err)
 {

@@ -42,7 +42,7 @@ struct daemon {
     struct router router;
     struct startup startup;
     struct stat socket_file; /* zeros until it is ours */
-    bool failed;             /* start-up did, with `error` */
+    bool failed;             /* start-up failed, with `error` */
     struct error error;
     bool starting;
     unsigned signals;

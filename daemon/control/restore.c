@@ -23,7 +23,7 @@ struct pinning {
     struct adapter_list list;
 };
 
-/* One pin that no longer fits is no reason to serve nothing. */
+/* A pin that no longer fits is logged, and does not stop start-up. */
 static void restore_pin(void *context, size_t index)
 {
     const struct pinning *pinning = context;

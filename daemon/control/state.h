@@ -34,5 +34,5 @@ struct control {
     size_t import_count, import_capacity;
     uint64_t last_import;
     struct trends *trends;
-    json_t *unkept_pins; /* by name, why start-up could not restore them; never changed later */
+    json_t *unkept_pins; /* by name, why start-up could not restore a pin; fixed afterwards */
 };

@@ -441,7 +441,8 @@ bool history_open(struct store *store, struct history **out, struct error *err)
     struct history *history = xcalloc(1, sizeof *history);
     pthread_mutex_init(&history->writing, NULL);
     pthread_mutex_init(&history->lock, NULL);
-    history->rows_since_trim = ROWS_BETWEEN_TRIMS; /* Many short runs must not add up. */
+    history->rows_since_trim =
+        ROWS_BETWEEN_TRIMS; /* Trim at the first write, in case runs are short. */
     history->writer = jobs_start("history", 1);
 
     char *path = path_join(store_folder(store), STORE_CATALOG);
@@ -464,7 +465,7 @@ void history_close(struct history *history)
 {
     if (!history)
         return;
-    jobs_stop(history->writer); /* Whatever is queued has a write due, which this runs. */
+    jobs_stop(history->writer); /* This runs the write that is due for any queued rows. */
     database_close(history->db);
 
     size_t cursor = 0;

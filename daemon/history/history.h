@@ -60,7 +60,7 @@ const char *swap_stage_name(enum swap_stage stage);
 void history_swap(struct history *history, enum swap_stage stage, const struct content *content,
                   const char *device, int64_t duration_us);
 
-/* In bytes. About one a second for each device keeps some hours. */
+/* In bytes. At about one a second for each device, the table keeps some hours of them. */
 struct memory_sample {
     uint64_t adapters, kv, cached, free;
 };
@@ -91,7 +91,7 @@ void history_forget_content(struct history *history, const struct digest *conten
 /* Number 0 gives the sum over the name's versions, past ones included. */
 struct usage history_usage(struct history *history, const char *name, uint32_t number);
 
-/* Negative without any. */
+/* Negative if there has been none. */
 int64_t history_last_swap_us(struct history *history, const struct content *content,
                              enum swap_stage stage);
 
@@ -100,7 +100,7 @@ int64_t history_last_swap_us(struct history *history, const struct content *cont
 
 struct event_filter {
     int64_t after_id;            /* the first events after this one; 0 for the newest */
-    const char *name;            /* with either of these two, events that match one of them */
+    const char *name;            /* with a name or a digest, only events that match either */
     const struct digest *digest; /* both may be NULL */
     uint32_t limit;
 };

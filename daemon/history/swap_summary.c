@@ -61,7 +61,7 @@ static void sort_part(struct samples *samples, size_t start, size_t end)
         qsort(samples->items + start, end - start, sizeof *samples->items, by_duration);
 }
 
-/* In a sorted part. */
+/* Of a range of samples that is already sorted. */
 static json_t *percentile_ms(const struct samples *samples, size_t start, size_t end,
                              size_t percent)
 {
@@ -71,7 +71,7 @@ static json_t *percentile_ms(const struct samples *samples, size_t start, size_t
     return json_real(samples->items[at].duration_us / 1e3);
 }
 
-/* The samples come in order of time, and are left in another. */
+/* The samples come in order of time, and this reorders them. */
 static json_t *trend(struct samples *samples, int64_t since_ms, int64_t now_ms, uint32_t slices)
 {
     json_t *points = json_array();

@@ -39,7 +39,7 @@ static bool is_unix(int socket)
 
 static bool peer_has_supplementary_group(int socket, gid_t group)
 {
-    socklen_t length = 0; /* Asking with no room gives the size. */
+    socklen_t length = 0; /* A call with an empty buffer returns the size. */
     getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, NULL, &length);
     gid_t *groups = xmalloc(length + sizeof *groups);
     bool found = false;
@@ -151,7 +151,7 @@ bool access_check(const struct access_rules *rules, struct exchange *exchange, e
     enum right right = identify(rules, exchange, err);
     caller->is_admin = right == RIGHT_ADMIN;
 
-    /* A stranger's glob is empty. Of what it may ask for, only /metrics has adapters' names. */
+    /* A caller without a key is confined to no adapters, so /metrics shows it no names. */
     bool monitors = rules->public_metrics || is_key(bearer_token(exchange), rules->metrics_key);
     caller->is_confined = *caller->key.name || (right == RIGHT_NONE && !monitors);
     if (right >= needed)

@@ -21,7 +21,7 @@ struct access_rules {
     char *const *api_keys;   /* end with NULL; NULL lets TCP clients in, until there is a tenant */
     const char *admin_key;   /* NULL leaves TCP without admin routes */
     gid_t admin_group;       /* or NO_GROUP */
-    bool no_auth;            /* every TCP client may, tenants or not */
+    bool no_auth;            /* TCP clients need no key, even when there are tenants */
     const char *metrics_key; /* or NULL */
     bool public_metrics;
     struct keys *keys; /* NULL until start-up is done */

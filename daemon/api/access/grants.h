@@ -1,6 +1,6 @@
 /* grants.h - which hub tokens may read which sources, as the hub lately said.
  *
- * Only a digest of each pair is kept, and only a yes. Any thread may call in.
+ * Only a digest of each permitted pair is kept; refusals are not. Any thread may call in.
  */
 #pragma once
 
@@ -15,6 +15,7 @@ struct grants *grants_new(void);
 /* NULL is allowed. */
 void grants_free(struct grants *grants);
 
-/* An empty token stands for an anonymous caller. The first never waits; the second asks the hub. */
+/* An empty token stands for an anonymous caller. grants_have never waits; grants_obtain asks the
+ * hub. */
 bool grants_have(struct grants *grants, const char *source, const char *token);
 bool grants_obtain(struct grants *grants, const char *source, const char *token, struct error *err);

@@ -30,7 +30,8 @@ bool keys_remove(struct keys *keys, const char *name, struct error *err);
 /* By name: [{"name", "adapters", "max_concurrent", "added_ms", "in_flight", "requests"}] */
 json_t *keys_list(struct keys *keys);
 
-/* Whether this state has ever had a key. Removing the last must not open the listener. */
+/* Whether the state folder has ever had a key. Removing the last must not let everyone in over TCP.
+ */
 bool keys_ever(struct keys *keys);
 
 bool keys_find(struct keys *keys, const char *secret, struct key_row *out);

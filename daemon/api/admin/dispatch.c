@@ -78,7 +78,8 @@ static const struct admin_route *find_route(const char *method, const char *path
 
 /* ---- Arguments */
 
-/* An unknown key is refused, because a mistyped guard must not pass for one that held. */
+/* An unknown key is refused, so that a mistyped `expected_version` is not taken for a check that
+ * passed. */
 static bool check_key(const struct admin_route *route, const char *key, bool *is_text,
                       struct error *err)
 {

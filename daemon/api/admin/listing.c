@@ -330,7 +330,7 @@ static int compare_matches(const void *left, const void *right, void *context)
     return order ? order : compare_field(a, b, FIELD_NAME);
 }
 
-static void exchange_matches(struct match *a, struct match *b)
+static void trade_places(struct match *a, struct match *b)
 {
     struct match kept = *a;
     *a = *b;
@@ -343,12 +343,12 @@ static void split_at(struct listing *listing, size_t from, size_t border, size_t
 {
     struct match *all = listing->matches;
     while (from < border && border < to) {
-        exchange_matches(&all[from + (size_t)random() % (to - from)], &all[to - 1]);
+        trade_places(&all[from + (size_t)random() % (to - from)], &all[to - 1]);
         size_t pivot = from;
         for (size_t i = from; i < to - 1; i++)
             if (compare_matches(&all[i], &all[to - 1], &listing->query) < 0)
-                exchange_matches(&all[i], &all[pivot++]);
-        exchange_matches(&all[pivot], &all[to - 1]);
+                trade_places(&all[i], &all[pivot++]);
+        trade_places(&all[pivot], &all[to - 1]);
         if (pivot < border)
             from = pivot + 1;
         else
@@ -455,7 +455,7 @@ static json_t *counts_json(struct listing *listing)
                      "matched", (json_int_t)listing->count, "position", position_json(listing));
 }
 
-/* A watcher's page stays on the row that it has selected, and off the void past the end. */
+/* Moves the offset so that the page has the located row or, without one, is not past the end. */
 static void follow_position(struct query *query, const json_t *position, size_t count)
 {
     size_t index =

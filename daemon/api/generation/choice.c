@@ -70,7 +70,7 @@ static void echo_prompt(struct choice *choice, const struct tokenizer *tokenizer
     buffer_free(&part);
     detokenizer_flush(&detokenizer, &choice->text);
     if (prompt->text) {
-        /* Decoding need not give the same text back. */
+        /* Decoding the tokens need not give the client's text back, so that text is used. */
         buffer_truncate(&choice->text, 0);
         buffer_append(&choice->text, json_string_value(prompt->text),
                       json_string_length(prompt->text));
@@ -131,7 +131,7 @@ uint32_t choice_generated_tokens(const struct choice *choice)
     return (uint32_t)(choice->token_count - choice->echoed_tokens);
 }
 
-/* Frees `shown`, which is past the stop strings. */
+/* Adds text that the search for stop strings has let through, and frees it. */
 static void show_text(struct choice *choice, struct buffer *shown)
 {
     tool_parser_feed(&choice->tools, buffer_text(shown), shown->length, &choice->text);

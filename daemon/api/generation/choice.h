@@ -26,14 +26,14 @@ enum finish {
 struct choice_token {
     uint32_t id;
     float logprob;   /* NAN for the first token of a prompt, which has none */
-    uint32_t offset; /* of its text in the choice's, in characters */
+    uint32_t offset; /* where its text starts in the choice's, in characters */
     uint32_t top_count;
     size_t first_byte; /* the text's length before it */
     size_t first_top;  /* in the choice's `tops` */
 };
 
 struct choice {
-    uint32_t index; /* the prompt's index times the samples, plus the sample's */
+    uint32_t index; /* prompt index * samples + sample index */
     const struct generation_request *request;
     const struct prompt *prompt;
     uint32_t max_tokens;

@@ -41,7 +41,7 @@ struct run {
     bool counted;   /* against its key's limit */
     bool streaming; /* the status has been sent */
     struct error error;
-    bool load_failed; /* and that is the error */
+    bool load_failed; /* `error` is a failure to load the adapter */
     struct request_times times;
     struct buffer reply;
 };
@@ -242,7 +242,7 @@ static void on_event(void *context, const struct request_event *event)
 
 /* ---- The start */
 
-/* With the key in it, a new key shares nothing with an earlier one of the same name. */
+/* It has the key's secret, so a new key shares no cached prefix with an earlier one of its name. */
 static struct digest cache_salt(const struct generation *generation)
 {
     const char *salt = generation->request.cache_salt;
@@ -263,7 +263,7 @@ static struct request shared_request(const struct generation *generation)
         .label = selection->label,
         .tenant = generation->caller->key.name,
         .salt = cache_salt(generation),
-        /* A tenant may put its own requests back, but not ahead of the others'. */
+        /* A tenant may lower its requests' priority, but not raise it above the others'. */
         .priority = *generation->caller->key.name ? MAX(asked->priority, 0) : asked->priority,
         .seat_limit = generation->caller->key.max_concurrent,
         .term_count = selection->count,
@@ -358,8 +358,8 @@ static void submit(struct run *run)
 
 /* ---- Preparation */
 
-/* Where a stage runs, so that a silent hub, a slow template or a hard schema never holds up plain
- * requests. NULL once the daemon stops. */
+/* Where a stage runs, so that a hub that does not answer, a slow template or a hard schema never
+ * holds up plain requests. NULL once the daemon stops. */
 static struct jobs *jobs_for_stage(const struct run *run)
 {
     const struct generation *generation = &run->generation;

@@ -41,7 +41,7 @@ struct dialect {
     /* Optional, for a whole reply. */
     void (*add_headers)(struct exchange *exchange, const struct models *models,
                         const struct generation *generation, const struct request_times *times);
-    bool takes_defaults;   /* input/defaults.h fills what the top of its body leaves unset */
+    bool takes_defaults;   /* input/defaults.h fills the fields that the body leaves unset */
     bool streams_refusals; /* a stream that fails before its first token is a 200 all the same */
 };
 
@@ -53,9 +53,9 @@ struct generation {
     const struct caller *caller; /* the exchange's */
     const atomic_bool *hung_up;  /* likewise */
     struct generation_request request;
-    const char *model_name; /* as the client wrote it, or the base's first */
+    const char *model_name; /* as the client wrote it, or the base's first served name */
     struct served_model model;
-    uint32_t longest_reply; /* by the defaults, whatever the request allows */
+    uint32_t longest_reply; /* in tokens, as the server's defaults limit it */
     struct prompt *prompts;
     size_t prompt_count;
     struct choice *choices;

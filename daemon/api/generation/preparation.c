@@ -49,7 +49,7 @@ static bool check_biases(const struct generation *generation, struct error *err)
 
 /* ---- Tool calls and grammars */
 
-/* A forced call takes the place of any other structure, and a structure that of optional calls. */
+/* A forced tool call wins over a response format, and a response format over optional calls. */
 static void prepare_tools(struct generation *generation, const struct inference *inference)
 {
     struct generation_request *request = &generation->request;

@@ -43,7 +43,8 @@ static bool may_wait(struct resolution *resolution)
     return !resolution->needs_hub;
 }
 
-/* A refusal of a token or of the daemon's key must not pass for one of the caller's API key. */
+/* Whether the hub or S3 refused. That is reported as 404, because a 401 or 403 would seem to be
+ * about the caller's own API key. */
 static bool is_denial(const struct error *err)
 {
     return err->code == ERR_UNAUTHORIZED || err->code == ERR_FORBIDDEN ||
@@ -52,7 +53,7 @@ static bool is_denial(const struct error *err)
 
 /* ---- Names that are not in the catalog yet */
 
-/* S3 is read with the daemon's key, so a glob opens it only by saying so. */
+/* S3 is read with the daemon's key, so only a glob that starts with s3:// allows it. */
 static bool may_import(const struct resolution *resolution, const char *source)
 {
     const char *glob = resolution->models->auto_import;
@@ -98,7 +99,7 @@ static char *import_repository(struct resolution *resolution, const char *name, 
     if (control_import_on_demand(resolution->models->control, &demand, err))
         return xstrdup(name);
     return local ? NULL
-                 : catalog_name_of_repository(catalog, source); /* It may have lost a race. */
+                 : catalog_name_of_repository(catalog, source); /* Another import may have won. */
 }
 
 /* As above. `err` comes in saying that there is no such name, and stays so if nothing may be
@@ -164,7 +165,7 @@ static bool has_grant(void *context, const char *source)
     return granted;
 }
 
-/* A name that the token can't read gets the very error of one that is not in the catalog. */
+/* A name that the token can't read gets the same error as one that is not in the catalog. */
 static bool look_up(struct resolution *resolution, const char *name, struct selection *out,
                     struct error *err)
 {
@@ -268,7 +269,8 @@ static bool select_adapter(struct resolution *resolution, struct error *err)
     return false;
 }
 
-/* It stands for the base, so every caller may use it, and none can make it be imported. */
+/* The default adapter stands for the base, so every caller may use it, and none can make it be
+ * imported. */
 static bool select_default(struct resolution *asked, struct error *err)
 {
     const char *name = asked->models->default_adapter;
@@ -282,7 +284,7 @@ static bool select_default(struct resolution *asked, struct error *err)
         return true;
     if (model->is_unnamed)
         error_set(err, err->code, "model", "the default adapter can't be served");
-    else if (!found && err->code == ERR_NOT_FOUND) /* It could suggest another tenant's name. */
+    else if (!found && err->code == ERR_NOT_FOUND) /* The hint could name another's adapter. */
         error_set(err, err->code, "model", "the default adapter '%s' has been removed", name);
     return false;
 }
@@ -375,7 +377,8 @@ bool served_model_load(const struct models *models, const struct model_query *qu
     if (model->selection.count == 0)
         return true;
     if (!query->part_count)
-        model->vocab = model->selection.terms->content->vocab; /* A mix has only one. */
+        model->vocab =
+            model->selection.terms->content->vocab; /* The terms of a mix share one vocabulary. */
     if ((!query->part_count || load_blend(models, query, model, err)) &&
         load_text(query, model, err))
         return true;

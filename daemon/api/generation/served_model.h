@@ -35,7 +35,7 @@ enum adapter_source {
     SOURCE_LOCAL,
 };
 
-/* Everything is borrowed. A zeroed struct asks for the base, even beside a default adapter. */
+/* Everything is borrowed. A zeroed struct asks for the base, even with a default adapter. */
 struct model_query {
     const struct caller *caller; /* needed for an adapter */
     const char *name;            /* NULL and "" name the base too */
@@ -78,7 +78,7 @@ enum selection_outcome served_model_select(const struct models *models,
 bool served_model_fetch(const struct models *models, const struct model_query *query,
                         const atomic_bool *given_up, struct served_model *out, struct error *err);
 
-/* Whether loading or using a selected model takes work whose length an adapter's author decides. */
+/* Whether the model needs a blend made, or has its own tokenizer or template, which may be slow. */
 bool served_model_may_be_slow(const struct model_query *query, const struct served_model *model);
 
 /* Completes a selected model. */

@@ -33,14 +33,14 @@
 
 #define MOST_LISTENERS 2
 
-TAILQ_HEAD(line, connection);
+TAILQ_HEAD(queue, connection);
 
 struct connections {
     struct event_base *events;
     struct connection_hooks hooks;
     struct timeval timeout;
-    struct line idle; /* those without a whole request, oldest first */
-    struct line busy;
+    struct queue idle; /* those without a whole request, oldest first */
+    struct queue busy;
     uint64_t count;
     uint64_t most;
     uint64_t held_bytes;
@@ -84,20 +84,20 @@ void connections_release_body(struct connections *all, uint64_t size_bytes)
 
 /* ---- States */
 
-static struct line *line_of(const struct connection *connection)
+static struct queue *queue_of(const struct connection *connection)
 {
     bool busy =
         connection->state == CONNECTION_ANSWERING || connection->state == CONNECTION_SENDING;
     return busy ? &connection->all->busy : &connection->all->idle;
 }
 
-/* It goes to the end of its line. Only an idle one has a deadline. */
+/* It goes to the end of its queue. Only an idle one has a deadline. */
 static void enter(struct connection *connection, enum connection_state state)
 {
-    TAILQ_REMOVE(line_of(connection), connection, in_line);
+    TAILQ_REMOVE(queue_of(connection), connection, in_queue);
     connection->state = state;
-    TAILQ_INSERT_TAIL(line_of(connection), connection, in_line);
-    if (line_of(connection) == &connection->all->idle)
+    TAILQ_INSERT_TAIL(queue_of(connection), connection, in_queue);
+    if (queue_of(connection) == &connection->all->idle)
         evtimer_add(connection->deadline, &connection->all->timeout);
     else
         evtimer_del(connection->deadline);
@@ -126,8 +126,8 @@ static struct connection *next_to_displace(const struct connections *all)
 {
     int64_t latest_us = clock_now_us() - GRACE_US;
     struct connection *connection;
-    TAILQ_FOREACH (connection, &all->idle, in_line)
-        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): freeing one takes it out of the line. */
+    TAILQ_FOREACH (connection, &all->idle, in_queue)
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): freeing one takes it out of the queue. */
         if (connection->opened_us <= latest_us && !has_unread_input(connection))
             break;
     return connection;
@@ -140,7 +140,7 @@ static void pause_accepting(struct connections *all, int duration_us)
     evtimer_add(all->resuming, &(struct timeval){.tv_usec = duration_us});
 }
 
-/* With none idle there is nothing to wait for, and a newcomer is told so. */
+/* When no connection is idle, none can be displaced, so newcomers are accepted and refused. */
 static void pause_unless_there_is_room(struct connections *all)
 {
     if (all->count >= all->most && !TAILQ_EMPTY(&all->idle) && !next_to_displace(all))
@@ -168,7 +168,7 @@ static void hang_up(struct connection *connection)
 {
     struct connections *all = connection->all;
     struct exchange *exchange = connection->exchange;
-    TAILQ_REMOVE(line_of(connection), connection, in_line);
+    TAILQ_REMOVE(queue_of(connection), connection, in_queue);
     all->count--;
     all->held_bytes -= connection->counted_bytes;
     evbuffer_remove_cb(bufferevent_get_output(connection->channel), on_output_change, connection);
@@ -223,10 +223,10 @@ static void refuse(struct connection *connection, int status, const struct error
     leave(connection);
 }
 
-static struct connection *largest_of(const struct line *line, struct connection *largest)
+static struct connection *largest_of(const struct queue *queue, struct connection *largest)
 {
     struct connection *connection;
-    TAILQ_FOREACH (connection, line, in_line)
+    TAILQ_FOREACH (connection, queue, in_queue)
         if (connection->counted_bytes > (largest ? largest->counted_bytes : SHARE_BYTES))
             largest = connection;
     return largest;
@@ -266,7 +266,7 @@ static void take_request(struct connection *connection)
     struct connections *all = connection->all;
     enter(connection, CONNECTION_ANSWERING);
     reconsider_pause(all);
-    /* At the bound, a kept connection could be displaced just as its client sends more. */
+    /* At the limit, a kept connection could be displaced just as its client sends more. */
     connection->closes = !connection->request.keeps_alive || all->count >= all->most;
     connection->request.received_bytes = 0;
     recount(connection);
@@ -373,7 +373,7 @@ static struct connection *connection_new(struct connections *all, struct buffere
         .opened_us = clock_now_us(),
     };
     http_reader_reset(&connection->request);
-    TAILQ_INSERT_TAIL(&all->idle, connection, in_line);
+    TAILQ_INSERT_TAIL(&all->idle, connection, in_queue);
     all->count++;
     evtimer_add(connection->deadline, &all->timeout);
 
@@ -451,10 +451,10 @@ struct connections *connections_new(struct event_base *events, int64_t timeout_u
     return all;
 }
 
-static void hang_up_on_all(struct line *line)
+static void hang_up_on_all(struct queue *queue)
 {
-    for (struct connection *left = TAILQ_FIRST(line), *next; left; left = next) {
-        next = TAILQ_NEXT(left, in_line);
+    for (struct connection *left = TAILQ_FIRST(queue), *next; left; left = next) {
+        next = TAILQ_NEXT(left, in_queue);
         hang_up(left);
     }
 }

@@ -2,9 +2,9 @@
  *
  * One budget covers all of them: the bytes of requests until they are answered, and of replies
  * until they are sent. Past it, the client that has the most half sent or unread is turned away, so
- * one that stalls costs the others nothing. Small requests always pass, and for that the number of
- * connections is bounded: a newcomer displaces the one that has gone longest without a request,
- * once that has had a moment to send one.
+ * one that stalls costs the others nothing. Small requests always pass, so the number of
+ * connections has a limit too: a newcomer displaces the one that has gone longest without a
+ * request, once that has had a moment to send one.
  *
  * This is http.c's lower half. Every byte passes through the connection's bufferevent, which is
  * made in one place; TLS would be another kind of bufferevent there. Everything here belongs to the
@@ -39,7 +39,7 @@ struct connection {
     int64_t opened_us;
     uint64_t counted_bytes; /* its part of the budget */
     bool has_ended_input;
-    TAILQ_ENTRY(connection) in_line;
+    TAILQ_ENTRY(connection) in_queue;
 };
 
 /* What http.c does for a connection. None is called from inside a function of this file, other than

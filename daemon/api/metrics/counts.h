@@ -51,13 +51,13 @@ struct metrics {
     uint64_t statuses[HTTP_STATUS_LIMIT];
     uint64_t stopped, cut_off, aborted; /* choices, by how they ended */
     struct adapter_counts base, others;
-    struct adapter_counts retired; /* the sum of the names that have given up their place */
+    struct adapter_counts retired; /* the sum of the idle names that were dropped from `named` */
     struct adapter_counts named[MAX_NAMED_ADAPTERS];
     struct table by_name; /* the first of `named`, as many as it has entries */
 };
 
 struct scrape {
-    struct exposition page;
+    struct exposition out;
     const struct metric_sources *sources;
     const struct metrics *metrics;
     const char *visible;            /* a glob of the adapters that may be named, or NULL for all */

@@ -1,4 +1,4 @@
-/* exposition.h - Prometheus' text format. A zeroed struct is an empty page. */
+/* exposition.h - Prometheus' text format. A zeroed struct is an empty text. */
 #pragma once
 
 #include <stddef.h>
@@ -19,7 +19,7 @@ struct buckets {
     double bounds[MAX_BUCKETS]; /* ascending, and each includes its own value */
 };
 
-/* Its buckets are the caller's to remember. A zeroed struct has seen nothing. */
+/* The caller keeps its bucket bounds. A zeroed struct has seen nothing. */
 struct histogram {
     uint64_t counts[MAX_BUCKETS + 1];
     double sum;
@@ -28,16 +28,16 @@ struct histogram {
 void histogram_add(struct histogram *histogram, const struct buckets *buckets, double value);
 
 /* Starts a metric, with no labels. The name is borrowed until the next one. */
-void expose_family(struct exposition *page, const char *name, const char *type, const char *help);
+void expose_family(struct exposition *out, const char *name, const char *type, const char *help);
 
 /* Adds a label, whose value can be any UTF-8. Returns the mark that takes it off again. */
-size_t expose_label(struct exposition *page, const char *name, const char *value);
-void expose_unlabel(struct exposition *page, size_t mark);
+size_t expose_label(struct exposition *out, const char *name, const char *value);
+void expose_unlabel(struct exposition *out, size_t mark);
 
 /* Samples of the present metric. `suffix` is "" or the like of "_count". */
-void expose_sample(struct exposition *page, const char *suffix, double value);
-void expose_labelled(struct exposition *page, const char *label, const char *text, double value);
-void expose_histogram(struct exposition *page, const struct histogram *histogram,
+void expose_sample(struct exposition *out, const char *suffix, double value);
+void expose_labelled(struct exposition *out, const char *label, const char *text, double value);
+void expose_histogram(struct exposition *out, const struct histogram *histogram,
                       const struct buckets *buckets);
 
-void exposition_free(struct exposition *page);
+void exposition_free(struct exposition *out);

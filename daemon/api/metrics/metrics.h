@@ -52,5 +52,5 @@ struct metric_sources {
     struct store *store;
 };
 
-/* Ends the exchange with the page. */
+/* Ends the exchange with all series. */
 void metrics_scrape(const struct metric_sources *sources, struct exchange *exchange);

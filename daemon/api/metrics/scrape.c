@@ -20,15 +20,15 @@ static uint32_t replica_count(const struct scrape *scrape)
 /* Starts a replica's samples, and returns its status. */
 static const struct engine_status *label_replica(struct scrape *scrape, uint32_t replica)
 {
-    expose_unlabel(&scrape->page, 0);
-    expose_label(&scrape->page, "device", scrape->sources->layout->replicas[replica].name);
+    expose_unlabel(&scrape->out, 0);
+    expose_label(&scrape->out, "device", scrape->sources->layout->replicas[replica].name);
     return &scrape->replicas[replica];
 }
 
 static void expose_memory(struct scrape *scrape)
 {
     const struct layout *layout = scrape->sources->layout;
-    expose_family(&scrape->page, "lorad_memory_bytes", "gauge", "A device's memory, by use.");
+    expose_family(&scrape->out, "lorad_memory_bytes", "gauge", "A device's memory, by use.");
     for (uint32_t replica = 0; replica < layout->replica_count; replica++) {
         const struct memory_status *memory = &label_replica(scrape, replica)->memory;
         const struct {
@@ -43,7 +43,7 @@ static void expose_memory(struct scrape *scrape)
             {"free", memory->free_bytes},
         };
         for (size_t i = 0; i < COUNT_OF(kinds); i++)
-            expose_labelled(&scrape->page, "kind", kinds[i].kind, (double)kinds[i].size_bytes);
+            expose_labelled(&scrape->out, "kind", kinds[i].kind, (double)kinds[i].size_bytes);
     }
 }
 
@@ -78,9 +78,9 @@ static bool expose_device_sample(struct scrape *scrape, size_t index, uint32_t r
     if (index == COUNT_OF(series))
         return false;
     if (replica == 0)
-        expose_family(&scrape->page, series[index].name, series[index].type, series[index].help);
+        expose_family(&scrape->out, series[index].name, series[index].type, series[index].help);
     label_replica(scrape, replica);
-    expose_sample(&scrape->page, "", series[index].value);
+    expose_sample(&scrape->out, "", series[index].value);
     return true;
 }
 
@@ -93,39 +93,39 @@ static void expose_devices(struct scrape *scrape)
 
 static void expose_residency(struct scrape *scrape)
 {
-    struct exposition *page = &scrape->page;
+    struct exposition *out = &scrape->out;
     struct host_usage host = host_cache_usage(scrape->sources->host_cache);
     uint32_t on_device = 0;
     for (size_t i = 0; i < scrape->resident_count; i++)
         on_device += resident_is_on_device(&scrape->residents[i]);
-    expose_family(page, "lorad_adapters", "gauge", "Names in the catalog, all of them on disk.");
-    expose_sample(page, "", (double)catalog_count(scrape->sources->catalog));
-    expose_family(page, "lorad_resident_versions", "gauge", "Versions with a copy in a tier.");
-    expose_labelled(page, "tier", "device", on_device);
-    expose_labelled(page, "tier", "host", host.resident);
-    expose_family(page, "lorad_host_cache_bytes", "gauge", "The host cache, by use.");
-    expose_labelled(page, "kind", "used", (double)host.used_bytes);
-    expose_labelled(page, "kind", "free", (double)(host.size_bytes - host.used_bytes));
+    expose_family(out, "lorad_adapters", "gauge", "Names in the catalog, all of them on disk.");
+    expose_sample(out, "", (double)catalog_count(scrape->sources->catalog));
+    expose_family(out, "lorad_resident_versions", "gauge", "Versions with a copy in a tier.");
+    expose_labelled(out, "tier", "device", on_device);
+    expose_labelled(out, "tier", "host", host.resident);
+    expose_family(out, "lorad_host_cache_bytes", "gauge", "The host cache, by use.");
+    expose_labelled(out, "kind", "used", (double)host.used_bytes);
+    expose_labelled(out, "kind", "free", (double)(host.size_bytes - host.used_bytes));
 }
 
 static void expose_store(struct scrape *scrape)
 {
-    struct exposition *page = &scrape->page;
+    struct exposition *out = &scrape->out;
     struct store_space space = store_space(scrape->sources->store);
-    expose_family(page, "lorad_store_bytes", "gauge", "Adapters' files in the state folder.");
-    expose_sample(page, "", (double)space.stored_bytes);
-    expose_family(page, "lorad_store_limit_bytes", "gauge", "--store-size, or 0 without one.");
-    expose_sample(page, "", (double)upkeep_store_bound(scrape->sources->catalog));
-    expose_family(page, "lorad_disk_size_bytes", "gauge", "The state folder's disk.");
-    expose_sample(page, "", (double)space.disk_bytes);
-    expose_family(page, "lorad_disk_free_bytes", "gauge", "What is free of it.");
-    expose_sample(page, "", (double)space.free_bytes);
+    expose_family(out, "lorad_store_bytes", "gauge", "Adapters' files in the state folder.");
+    expose_sample(out, "", (double)space.stored_bytes);
+    expose_family(out, "lorad_store_limit_bytes", "gauge", "--store-size, or 0 without one.");
+    expose_sample(out, "", (double)upkeep_store_bound(scrape->sources->catalog));
+    expose_family(out, "lorad_disk_size_bytes", "gauge", "The state folder's disk.");
+    expose_sample(out, "", (double)space.disk_bytes);
+    expose_family(out, "lorad_disk_free_bytes", "gauge", "What is free of it.");
+    expose_sample(out, "", (double)space.free_bytes);
 }
 
 static void expose_swaps(struct scrape *scrape)
 {
-    struct exposition *page = &scrape->page;
-    expose_family(page, "lorad_swap_seconds", "summary", "Time to move a version up one tier.");
+    struct exposition *out = &scrape->out;
+    expose_family(out, "lorad_swap_seconds", "summary", "Time to move a version up one tier.");
     for (uint32_t replica = 0; replica < replica_count(scrape); replica++) {
         const struct engine_status *status = label_replica(scrape, replica);
         const struct latency_status *stages[] = {
@@ -133,11 +133,11 @@ static void expose_swaps(struct scrape *scrape)
             [SWAP_HOST_TO_DEVICE] = &status->host_to_device,
         };
         for (enum swap_stage stage = 0; stage < SWAP_STAGE_COUNT; stage++) {
-            size_t mark = expose_label(page, "stage", swap_stage_name(stage));
-            expose_labelled(page, "quantile", "0.5", (double)stages[stage]->p50_us / 1e6);
-            expose_labelled(page, "quantile", "0.99", (double)stages[stage]->p99_us / 1e6);
-            expose_sample(page, "_count", (double)stages[stage]->count);
-            expose_unlabel(page, mark);
+            size_t mark = expose_label(out, "stage", swap_stage_name(stage));
+            expose_labelled(out, "quantile", "0.5", (double)stages[stage]->p50_us / 1e6);
+            expose_labelled(out, "quantile", "0.99", (double)stages[stage]->p99_us / 1e6);
+            expose_sample(out, "_count", (double)stages[stage]->count);
+            expose_unlabel(out, mark);
         }
     }
 }
@@ -154,38 +154,38 @@ static void expose_waits(struct scrape *scrape)
         [WAIT_KEY_LIMIT] = "key_limit",
         [WAIT_WORKER_RESTART] = "worker_restart",
     };
-    struct exposition *page = &scrape->page;
-    expose_family(page, "lorad_waiting_requests", "gauge", "Sequences that wait, by cause.");
+    struct exposition *out = &scrape->out;
+    expose_family(out, "lorad_waiting_requests", "gauge", "Sequences that wait, by cause.");
     for (uint32_t replica = 0; replica < replica_count(scrape); replica++) {
         const struct wait_status *waits = label_replica(scrape, replica)->waits;
         for (int cause = 0; cause < WAIT_CAUSE_COUNT; cause++)
-            expose_labelled(page, "cause", causes[cause], waits[cause].count);
+            expose_labelled(out, "cause", causes[cause], waits[cause].count);
     }
-    expose_family(page, "lorad_oldest_wait_seconds", "gauge", "The longest of those waits.");
+    expose_family(out, "lorad_oldest_wait_seconds", "gauge", "The longest of those waits.");
     for (uint32_t replica = 0; replica < replica_count(scrape); replica++) {
         const struct wait_status *waits = label_replica(scrape, replica)->waits;
         for (int cause = 0; cause < WAIT_CAUSE_COUNT; cause++)
-            expose_labelled(page, "cause", causes[cause], (double)waits[cause].oldest_us / 1e6);
+            expose_labelled(out, "cause", causes[cause], (double)waits[cause].oldest_us / 1e6);
     }
 
-    expose_family(page, "lorad_queue_seconds", "histogram", "Time before a request first ran.");
+    expose_family(out, "lorad_queue_seconds", "histogram", "Time before a request first ran.");
     for (enum measure wait = MEASURE_WAIT_FOR_ROOM; wait <= MEASURE_WAIT_FOR_LOAD; wait++) {
-        expose_label(page, "cause", wait == MEASURE_WAIT_FOR_ROOM ? "room" : "adapter_load");
-        expose_histogram(page, &scrape->metrics->histograms[wait], measure_buckets[wait]);
-        expose_unlabel(page, 0);
+        expose_label(out, "cause", wait == MEASURE_WAIT_FOR_ROOM ? "room" : "adapter_load");
+        expose_histogram(out, &scrape->metrics->histograms[wait], measure_buckets[wait]);
+        expose_unlabel(out, 0);
     }
 }
 
 static void expose_statuses(struct scrape *scrape)
 {
-    expose_family(&scrape->page, "lorad_requests_total", "counter", "Generations, by outcome.");
+    expose_family(&scrape->out, "lorad_requests_total", "counter", "Generations, by outcome.");
     for (int status = 0; status < HTTP_STATUS_LIMIT; status++) {
         uint64_t count = scrape->metrics->statuses[status];
         if (count == 0 && status != 200)
             continue;
         char text[16];
         snprintf(text, sizeof text, "%d", status);
-        expose_labelled(&scrape->page, "status", text, (double)count);
+        expose_labelled(&scrape->out, "status", text, (double)count);
     }
 }
 
@@ -199,23 +199,23 @@ static void expose_traffic(struct scrape *scrape)
         [TALLY_PROMPT_TOKENS] = {"lorad_adapter_prompt_tokens_total", "Their prompts' tokens."},
         [TALLY_OUTPUT_TOKENS] = {"lorad_adapter_output_tokens_total", "Their replies' tokens."},
     };
-    struct exposition *page = &scrape->page;
+    struct exposition *out = &scrape->out;
     const struct metrics *metrics = scrape->metrics;
     for (enum tally tally = 0; tally < TALLY_COUNT; tally++) {
-        expose_family(page, families[tally].name, "counter", families[tally].help);
-        expose_labelled(page, "adapter", "", (double)metrics->base.tallies[tally]);
-        /* What the caller may not see by name still counts, and never counts down. */
+        expose_family(out, families[tally].name, "counter", families[tally].help);
+        expose_labelled(out, "adapter", "", (double)metrics->base.tallies[tally]);
+        /* Names that the caller may not see are summed under one label, which never decreases. */
         uint64_t others = metrics->others.tallies[tally];
         if (scrape->visible)
             others += metrics->retired.tallies[tally];
         for (size_t i = 0; i < metrics->by_name.count; i++) {
             const struct adapter_counts *counts = &metrics->named[i];
             if (catalog_name_matches(scrape->visible, counts->name))
-                expose_labelled(page, "adapter", counts->name, (double)counts->tallies[tally]);
+                expose_labelled(out, "adapter", counts->name, (double)counts->tallies[tally]);
             else
                 others += counts->tallies[tally];
         }
-        expose_labelled(page, "adapter", OTHER_ADAPTERS, (double)others);
+        expose_labelled(out, "adapter", OTHER_ADAPTERS, (double)others);
     }
 }
 
@@ -231,8 +231,8 @@ void metrics_scrape(const struct metric_sources *sources, struct exchange *excha
     }
     scrape.residents = replicas_list_residents(sources->replicas, &scrape.resident_count);
 
-    expose_family(&scrape.page, "lorad_build_info", "gauge", "The release, as a label.");
-    expose_labelled(&scrape.page, "version", LORAD_VERSION, 1);
+    expose_family(&scrape.out, "lorad_build_info", "gauge", "The release, as a label.");
+    expose_labelled(&scrape.out, "version", LORAD_VERSION, 1);
     expose_memory(&scrape);
     expose_devices(&scrape);
     expose_residency(&scrape);
@@ -243,8 +243,8 @@ void metrics_scrape(const struct metric_sources *sources, struct exchange *excha
     expose_traffic(&scrape);
     expose_vllm_series(&scrape);
 
-    exchange_reply(exchange, 200, "text/plain; version=0.0.4; charset=utf-8", &scrape.page.text);
-    exposition_free(&scrape.page);
+    exchange_reply(exchange, 200, "text/plain; version=0.0.4; charset=utf-8", &scrape.out.text);
+    exposition_free(&scrape.out);
     free(scrape.residents);
     free(scrape.replicas);
 }

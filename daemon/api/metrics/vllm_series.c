@@ -11,16 +11,16 @@
 static void model_family(struct scrape *scrape, const char *name, const char *type,
                          const char *help)
 {
-    expose_family(&scrape->page, name, type, help);
-    expose_label(&scrape->page, "engine", "0");
-    expose_label(&scrape->page, "model_name", scrape->sources->base->served_name);
+    expose_family(&scrape->out, name, type, help);
+    expose_label(&scrape->out, "engine", "0");
+    expose_label(&scrape->out, "model_name", scrape->sources->base->served_name);
 }
 
-static void add_count_label(struct exposition *page, const char *name, uint64_t count)
+static void add_count_label(struct exposition *out, const char *name, uint64_t count)
 {
     char text[24];
     snprintf(text, sizeof text, "%" PRIu64, count);
-    expose_label(page, name, text);
+    expose_label(out, name, text);
 }
 
 static void expose_totals(struct scrape *scrape)
@@ -60,7 +60,7 @@ static void expose_totals(struct scrape *scrape)
     };
     for (size_t i = 0; i < COUNT_OF(series); i++) {
         model_family(scrape, series[i].name, series[i].type, series[i].help);
-        expose_sample(&scrape->page, "", series[i].value);
+        expose_sample(&scrape->out, "", series[i].value);
     }
 
     uint32_t deferred =
@@ -69,30 +69,29 @@ static void expose_totals(struct scrape *scrape)
     deferred = MIN(deferred, status->waiting);
     model_family(scrape, "vllm:num_requests_waiting_by_reason", "gauge",
                  "Sequences that wait, by why.");
-    expose_labelled(&scrape->page, "reason", "capacity", status->waiting - deferred);
-    expose_labelled(&scrape->page, "reason", "deferred", deferred);
+    expose_labelled(&scrape->out, "reason", "capacity", status->waiting - deferred);
+    expose_labelled(&scrape->out, "reason", "deferred", deferred);
 
     model_family(scrape, "vllm:prompt_tokens_by_source_total", "counter",
                  "Prompt tokens, by origin.");
-    expose_labelled(&scrape->page, "source", "local_compute",
+    expose_labelled(&scrape->out, "source", "local_compute",
                     (double)(totals->prompt_tokens - totals->cached_tokens));
-    expose_labelled(&scrape->page, "source", "local_cache_hit", (double)totals->cached_tokens);
+    expose_labelled(&scrape->out, "source", "local_cache_hit", (double)totals->cached_tokens);
 
     model_family(scrape, "vllm:engine_sleep_state", "gauge", "lorad is always awake.");
-    expose_labelled(&scrape->page, "sleep_state", "awake", 1);
+    expose_labelled(&scrape->out, "sleep_state", "awake", 1);
 
     const struct metrics *metrics = scrape->metrics;
     model_family(scrape, "vllm:request_success_total", "counter", "Choices, by how they ended.");
-    expose_labelled(&scrape->page, "finished_reason", "stop", (double)metrics->stopped);
-    expose_labelled(&scrape->page, "finished_reason", "length", (double)metrics->cut_off);
-    expose_labelled(&scrape->page, "finished_reason", "abort", (double)metrics->aborted);
+    expose_labelled(&scrape->out, "finished_reason", "stop", (double)metrics->stopped);
+    expose_labelled(&scrape->out, "finished_reason", "length", (double)metrics->cut_off);
+    expose_labelled(&scrape->out, "finished_reason", "abort", (double)metrics->aborted);
 
     const struct page_layout *layout = &scrape->sources->base->page;
-    expose_family(&scrape->page, "vllm:cache_config_info", "gauge", "The pool, as labels.");
-    add_count_label(&scrape->page, "block_size", layout->tokens);
-    add_count_label(&scrape->page, "num_gpu_blocks",
-                    memory->pool_bytes / page_group_bytes(*layout));
-    expose_sample(&scrape->page, "", 1);
+    expose_family(&scrape->out, "vllm:cache_config_info", "gauge", "The pool, as labels.");
+    add_count_label(&scrape->out, "block_size", layout->tokens);
+    add_count_label(&scrape->out, "num_gpu_blocks", memory->pool_bytes / page_group_bytes(*layout));
+    expose_sample(&scrape->out, "", 1);
 }
 
 static void expose_histograms(struct scrape *scrape)
@@ -126,7 +125,7 @@ static void expose_histograms(struct scrape *scrape)
     for (size_t i = 0; i < COUNT_OF(series); i++) {
         enum measure measure = series[i].measure;
         model_family(scrape, series[i].name, "histogram", series[i].help);
-        expose_histogram(&scrape->page, &scrape->metrics->histograms[measure],
+        expose_histogram(&scrape->out, &scrape->metrics->histograms[measure],
                          measure_buckets[measure]);
     }
 }
@@ -162,12 +161,12 @@ static size_t add_names_label(struct scrape *scrape, const char *label, size_t c
         buffer_printf(&list, "%s%s", listed++ ? "," : "", resident->name);
         last = resident->name;
     }
-    expose_label(&scrape->page, label, buffer_text(&list));
+    expose_label(&scrape->out, label, buffer_text(&list));
     buffer_free(&list);
     return listed;
 }
 
-/* Without an eviction, if they are like those that are there. */
+/* How many more adapters of the residents' mean size fit without an eviction. */
 static uint64_t adapters_that_still_fit(const struct scrape *scrape)
 {
     const struct memory_status *memory = &scrape->status.memory;
@@ -192,12 +191,12 @@ static void expose_adapter_places(struct scrape *scrape)
     /* By name, because each new order would be a new series. */
     qsort(residents, candidates, sizeof *residents, by_name);
 
-    expose_family(&scrape->page, "vllm:lora_requests_info", "gauge",
+    expose_family(&scrape->out, "vllm:lora_requests_info", "gauge",
                   "Adapters on the device and on their way, as labels. The value is the time.");
     size_t listed = add_names_label(scrape, "running_lora_adapters", candidates, true);
     listed += add_names_label(scrape, "waiting_lora_adapters", candidates, false);
-    add_count_label(&scrape->page, "max_lora", listed + adapters_that_still_fit(scrape));
-    expose_sample(&scrape->page, "", (double)clock_wall_ms() / 1000);
+    add_count_label(&scrape->out, "max_lora", listed + adapters_that_still_fit(scrape));
+    expose_sample(&scrape->out, "", (double)clock_wall_ms() / 1000);
 }
 
 void expose_vllm_series(struct scrape *scrape)

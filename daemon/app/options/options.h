@@ -33,9 +33,9 @@ struct options {
     char *rope_scaling;
     char *chat_template;
     char *template_variables;
-    uint32_t request_defaults; /* enum request_defaults */
+    uint32_t request_defaults; /* enum defaults_source */
     char *sampling_overrides;
-    uint32_t tool_call_parser; /* counts in TOOL_FORMAT_NAMES */
+    uint32_t tool_call_parser; /* an index into TOOL_FORMAT_NAMES */
 
     struct text_list lora_modules; /* each NAME=SOURCE */
     struct text_list ignored_keys;

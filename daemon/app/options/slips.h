@@ -1,4 +1,4 @@
-/* slips.h - variables that nearly name an option, and so do nothing. */
+/* slips.h - warns of misspelt LORAD_* variables, which would silently do nothing. */
 #pragma once
 
 /* Only near misses are logged: loractl and Kubernetes have LORAD_ variables of their own. */

@@ -237,7 +237,8 @@ bool import_and_promote(struct control *control, const char *name, const char *s
     return ok && (live || promote_version(control, name, number, err));
 }
 
-/* With the token in it, one caller's failure is never given to another who might succeed. */
+/* Requests with equal digests share an import. It covers the token, so that one caller's failure is
+ * never given to another who might succeed. */
 static struct digest demand_digest(const struct import_demand *demand)
 {
     const char *texts[] = {demand->name, demand->source, demand->token};

@@ -6,7 +6,7 @@
 #include "adapters/merge/merge.h"
 #include "base/memory.h"
 
-/* With its number, so that a canary is never drawn for it. */
+/* A bare name gets its live version's number, so that the merge never uses a canary. */
 static bool append_term(struct catalog *catalog, const char *term, struct buffer *mix,
                         struct error *err)
 {
@@ -52,7 +52,8 @@ char *merge_source(struct catalog *catalog, const json_t *terms, struct error *e
     return source;
 }
 
-/* From the source's own text, rounding included, so that the same source gives the same digest. */
+/* The weights are read from the source's text, as rounded there, so that the same source gives the
+ * same digest. */
 struct upload *merge_stage(struct catalog *catalog, struct store *store, const char *source,
                            struct sampling_defaults *defaults, struct error *err)
 {

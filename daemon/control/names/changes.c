@@ -144,7 +144,8 @@ bool name_roll_back(struct control *control, const struct name_order *order,
 
 /* ---- Removing */
 
-/* A number needs no resolving, and so works for a version that can't be served. */
+/* A version number is not resolved through the catalog, so it also works for a version that can't
+ * be served. */
 static bool find_number(const struct change *change, uint32_t *number, struct error *err)
 {
     const char *at = strchr(change->order->target, '@');

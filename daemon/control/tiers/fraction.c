@@ -9,7 +9,7 @@
 #include "control/waiting.h"
 #include "engine/scheduler/orders.h"
 
-/* No adapter's name holds '@'. */
+/* No adapter's name has an '@', so this claim is never an adapter's. */
 #define SETTING_CLAIM "@" SETTING_ADAPTER_MEMORY_FRACTION
 
 /* Under a claim, so that of two changes at once the later is also the one recorded. */

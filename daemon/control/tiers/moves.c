@@ -28,7 +28,7 @@ struct target {
     struct content *content; /* held */
     bool pinned;             /* it is the live version of a pinned name */
     bool live;
-    bool named;    /* and not only matched by a glob */
+    bool named;    /* by name, and not only through a glob */
     char *kept_by; /* the pinned name because of which an eviction leaves it */
 };
 
@@ -242,7 +242,8 @@ bool tiers_preload(struct control *control, const struct move_order *order, stru
 
 /* ---- Evict */
 
-/* The host cache may have dropped what the device still has, so that comes back first. */
+/* The host cache may have dropped what the device still has, so it is read from disk again first.
+ */
 static bool keep_on_host(struct control *control, const struct move_order *order,
                          const struct targets *targets, struct error *err)
 {

@@ -1,4 +1,5 @@
-/* pins.h - the pins in force. The catalog pins names and the engine pins content; this joins them.
+/* pins.h - the pins in force. The catalog pins names, the engine pins content, and this file keeps
+ * the two in step.
  *
  * Whoever changes a name's pin has the name's claim.
  */

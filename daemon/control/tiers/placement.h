@@ -78,7 +78,7 @@ static inline bool placement_is(const struct placement *placement, enum adapter_
 bool version_has_room(const struct tiers *tiers, const struct content *content,
                       const struct memory_status *memory);
 
-/* The first state that holds, or STATE_COUNT. */
+/* The first of its states, or STATE_COUNT. */
 enum adapter_state_bit placement_state(const struct placement *placement);
 
 /* Null, or that state's name. */

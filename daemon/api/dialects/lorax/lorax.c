@@ -1,4 +1,4 @@
-/* Replies, whole and streamed. parameters.c reads the bodies. */
+/* lorax.c - LoRAX's replies, whole and streamed. parameters.c reads the bodies. */
 #include "api/dialects/lorax/lorax.h"
 
 #include <inttypes.h>
@@ -17,7 +17,7 @@ struct failure_kind {
     const char *type;
 };
 
-/* In LoRAX an adapter that can't be had is a failure to generate, whatever the cause. */
+/* In LoRAX an adapter that can't be loaded is a failure to generate, whatever the cause. */
 static struct failure_kind kind_of(const struct error *err)
 {
     int status = http_status_of(err->code);

@@ -24,7 +24,8 @@ static bool comes_next(const struct cursor *cursor, const char *bytes, size_t le
     return length <= cursor->rest_bytes && memcmp(cursor->rest, bytes, length) == 0;
 }
 
-/* A token that is part of a character spans all of it, and one that the tokenizer added, nothing.
+/* A token that is part of a character spans that character. One that the tokenizer added has an
+ * empty span.
  */
 static json_t *place_token(const struct tokenizer *tokenizer, uint32_t id, struct cursor *cursor)
 {

@@ -73,7 +73,8 @@ static bool read_recipe(const json_t *merge, struct blend_recipe *recipe, struct
     enum blend_election election = by_total ? ELECT_BY_TOTAL : ELECT_BY_FREQUENCY;
     for (size_t i = 0; i < COUNT_OF(strategies); i++)
         if (strcasecmp(strategies[i].name, strategy) == 0) {
-            /* What a strategy ignores is left out, so that it makes no second blend. */
+            /* Settings that the strategy ignores are left out, so that equal blends are made once.
+             */
             *recipe = (struct blend_recipe){strategies[i].pruning,
                                             strategies[i].elects ? election : ELECT_NOTHING,
                                             strategies[i].pruning ? (float)density : 1};
@@ -156,7 +157,8 @@ static bool refuse_unsupported(const json_t *parameters, struct error *err)
     return true;
 }
 
-/* LoRAX ignores these, and so answers from the base. */
+/* LoRAX ignores an adapter that is named outside `parameters`, and the base answers. That is
+ * refused here. */
 static bool refuse_misplaced_adapter(const json_t *body, struct error *err)
 {
     static const char *const fields[] = {"adapter_id", "merged_adapters", "model"};

@@ -127,7 +127,7 @@ static bool open_tool_calls(json_t *message, struct error *err)
     if (calls && !json_is_array(calls))
         return fail(err, ERR_INVALID, "tool_calls must be an array");
     if (json_array_size(calls) == 0)
-        json_object_del(message, "tool_calls"); /* Templates ask only whether it is there. */
+        json_object_del(message, "tool_calls"); /* Templates test only whether the member exists. */
     calls = json_field(message, "tool_calls");
     for (size_t i = 0; i < json_array_size(calls); i++) {
         json_t *function = json_field(json_array_get(calls, i), "function");
@@ -172,7 +172,7 @@ static bool read_tools(const json_t *body, struct prompt_input *input, struct er
     return true;
 }
 
-/* Templates know one of two variables, so both are set. */
+/* Templates read either of two variables, so both are set. */
 static bool read_reasoning_effort(const json_t *body, json_t *variables, struct error *err)
 {
     static const char *const efforts[] = {"none", "minimal", "low", "medium",

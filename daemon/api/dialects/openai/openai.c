@@ -1,4 +1,5 @@
-/* Replies, whole and streamed. request.c reads the bodies. */
+/* openai.c - OpenAI's replies, whole and streamed, and the list of models. request.c reads the
+ * bodies. */
 #include "api/dialects/openai/openai.h"
 
 #include "api/dialects/openai/logprobs.h"

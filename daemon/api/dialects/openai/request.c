@@ -17,7 +17,7 @@
 
 static const struct {
     const char *name;
-    const char *harmless[3]; /* as JSON: the values that ask for nothing */
+    const char *harmless[3]; /* as JSON: the values that leave the feature off */
 } unsupported[] = {
     {"guided_grammar", {0}},
     {"guided_whitespace_pattern", {0}},
@@ -103,7 +103,8 @@ static bool read_logit_bias(const json_t *body, struct generation_request *reque
     return true;
 }
 
-/* LoRAX is greedy otherwise. It is with a temperature of exactly 1 too, which is not copied. */
+/* LoRAX is greedy unless a request asks for sampling. It is also greedy at a temperature of exactly
+ * 1, where lorad samples. */
 static bool asks_for_sampling(const json_t *body, const struct sampling *sampling)
 {
     return json_field(body, "temperature") || json_field(body, "n") || sampling->temperature != 1 ||

@@ -5,8 +5,8 @@
 
 #include "base/memory.h"
 
-/* Masks are all ordered as a step ends, so this is also the longest that the next step waits for
- * them all. It is spent while the forward pass runs. */
+/* How long a step waits for a mask. All masks are started when the last step ends, so these waits
+ * overlap with each other and with the forward pass. */
 #define PATIENCE_US 2000
 
 /* ---- Preparing */
@@ -105,7 +105,7 @@ void constraints_free(struct constraints *constraints)
 /* ---- One choice, on the engine's thread */
 
 struct follower {
-    struct constraint constraint; /* first, so that each pointer is the other */
+    struct constraint constraint; /* first, so that a pointer to it can be cast to this struct */
     const struct constraints *shared;
     struct grammar_cursor cursor;
     struct token_list output;

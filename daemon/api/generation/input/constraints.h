@@ -36,8 +36,8 @@ void constraints_free(struct constraints *constraints);
 /* The engine's constraint for one choice, or NULL if there is nothing to limit. */
 struct constraint *constraint_new(const struct constraints *constraints);
 
-/* Takes the error with which the engine ended the choice. If the grammar is why no token was left,
- * gives one that says so. The constraint may be NULL. */
+/* Returns the error with which the engine ended the choice or, if the grammar is why no token was
+ * left, one that says so. The constraint may be NULL. */
 struct error constraint_explain(const struct constraint *constraint,
                                 const struct generation_request *request, struct error failure);
 

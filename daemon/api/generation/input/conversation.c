@@ -6,7 +6,7 @@
 #include "base/memory.h"
 #include "text/tokenizer/config.h"
 
-/* A mark is all digits, which no filter escapes or changes: this, its kind, and an index. */
+/* A mark is this prefix, its kind and an index. It is all digits, which no filter changes. */
 #define MARK_PREFIX "80417"
 #define INDEX_DIGITS 7
 
@@ -207,7 +207,8 @@ static void find_marks(struct span prompt, struct shown *shown, size_t count)
     }
 }
 
-/* The caller frees the result. NULL if the template fails, which proves nothing about it. */
+/* The caller frees the result. NULL if the template fails on the marks, which it may not do on real
+ * text. */
 static struct shown *try_template(const struct chat *chat, const struct chat_input *input,
                                   const json_t *messages, bool in_parts)
 {

@@ -109,7 +109,7 @@ static const struct foreign_flag *find_opposite(const struct argument *argument)
     return flag && (flag->arity == TAKES_NONE || flag->arity == TAKES_OPTIONAL) ? flag : NULL;
 }
 
-/* lorad's own options go on with the spelling that it knows. One dash may also start a key. */
+/* lorad's own options are passed on in its own spelling. A word with one dash may also be a key. */
 static bool pass_through(struct translation *translation, const struct argument *argument,
                          struct error *err)
 {
@@ -136,7 +136,7 @@ static bool translate_argument(struct translation *translation, struct argument 
     if (!flag && !is_harmless(opposite, "false"))
         text_list_add(translation->notices, "%s is not needed: %s", argument->text, opposite->text);
 
-    /* It would join an earlier list, such as that of the keys. */
+    /* A stray value would otherwise join an earlier list, such as that of the keys. */
     const char *stray = arguments_take(walk, VALUE_IS_NO_OPTION);
     return !stray ||
            fail(err, ERR_INVALID, "unexpected argument '%s' after %s", stray, argument->name);
@@ -254,8 +254,8 @@ static void add_address(const struct translation *translation)
                   is_ipv6 ? "]" : "", port);
 }
 
-/* A command line takes the GPUs that it took before: vLLM's as many as it names, and LoRAX's all of
- * them unless it gives a number. */
+/* A command line uses the same GPUs as under its own server: for vLLM as many as it names, and for
+ * LoRAX all of them unless it gives a number. */
 static bool add_layout(const struct translation *translation, struct error *err)
 {
     const char *shards = translation->parts[PART_SHARDS];

@@ -1,4 +1,5 @@
-/* translation.h - a command line on its way, and the table that says what becomes of each flag. */
+/* translation.h - a command line during its translation, and the table that says what becomes of
+ * each flag. */
 #pragma once
 
 #include "app/options/foreign/flags.h"
@@ -28,7 +29,7 @@ enum part {
 struct translation {
     struct text_list *native;
     struct text_list *notices;
-    enum origin origin;            /* whose way the model was named in */
+    enum origin origin;            /* the server in whose style the model was named */
     const char *parts[PART_COUNT]; /* borrowed, or NULL */
     struct text_list preloaded;    /* LoRAX's ids */
 };
@@ -51,7 +52,7 @@ struct foreign_flag {
     enum arity arity;
     translator *translate;
     const char *text;     /* lorad's option or variable, or the reason */
-    const char *harmless; /* values, between '|', that ask for nothing and pass in silence */
+    const char *harmless; /* values, between '|', that leave the feature off, and need no notice */
     bool in_environment;  /* LoRAX reads --max-best-of from MAX_BEST_OF too */
     enum part part;
 };

@@ -14,7 +14,7 @@ struct synonym {
     const char *foreign, *own;
 };
 
-/* The word itself when it has none. */
+/* lorad's word for it, or the word itself if there is no synonym. */
 static const char *own_word(const struct synonym *synonyms, const char *word)
 {
     for (; synonyms->foreign; synonyms++)
@@ -48,7 +48,7 @@ bool set_variable(struct translation *translation, const struct foreign_flag *fl
     return setenv(flag->text, value, true) == 0 || fail_errno(err, "set %s", flag->text);
 }
 
-/* The flag asks for a token in so many words. With no value, that is the login's. */
+/* The flag asks explicitly for a token. With no value, it is the one that the hub's login saved. */
 bool translate_hub_token(struct translation *translation, const struct foreign_flag *flag,
                          const char *value, struct error *err)
 {
