@@ -29,7 +29,7 @@ test-sanitized-programs: $(LOOP_OBJECTS) | $(BUILD)/installed/test
 
 # $(call pytest,BUILD,REPORT,ARGUMENTS). A failure shows in the report, which the summary reads.
 pytest = rm -f $(BUILD)/$(2).xml; LORAD_BUILD=$(1) $(PYTHON) -m pytest -q --junitxml=$(BUILD)/$(2).xml $(3) || true
-summary = @$(PYTHON) tests/summary.py $(patsubst %,$(BUILD)/%.xml,$(1))
+summary = @$(PYTHON) tests/support/summary.py $(patsubst %,$(BUILD)/%.xml,$(1))
 CPU_TESTS := -n $(shell echo $$(( $(CORES) < 8 ? $(CORES) + 1 : 8 ))) --dist worksteal -m 'not hub' tests/unit tests/component tests/e2e
 
 test: test-programs test-sanitized-programs $(if $(NVCC),cuda-compiles) $(PYTHON_READY) ## all tests that need no GPU or hub, plain and under ASan and UBSan

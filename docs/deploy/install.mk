@@ -81,5 +81,5 @@ deb: $(BUILD)/installed/build ## build/lorad_*.deb, and lorad-cuda_*.deb where n
 
 test-package: $(PYTHON_READY) ## lintian on the packages; they and an installed clone serve the demo
 	@.ci/install lintian git && $(MAKE) deb
-	$(call pytest,$(BUILD),package,tests/package)
+	$(call pytest,$(BUILD),package,tests/deploy/test_package.py)
 	$(call summary,package)

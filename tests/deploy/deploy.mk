@@ -12,7 +12,7 @@ test-kubernetes: export PATH := $(PATH):$(KUBERNETES)/bin
 test-kubernetes: export KUBERNETES_CRDS := $(CRDS)
 test-kubernetes: $(if $(shell command -v kube-apiserver),,$(KUBERNETES)/bin/kube-apiserver)
 test-kubernetes: $(PYTHON_READY) ## the manifests against a real API server; CRDS=PATH adds the gateway's kinds
-	$(call pytest,$(BUILD),kubernetes,tests/deploy)
+	$(call pytest,$(BUILD),kubernetes,tests/deploy/test_kubernetes.py)
 	$(call summary,kubernetes)
 
 bench-routing: $(PROGRAMS) $(PYTHON_READY) | $(BUILD)/installed/test ## swaps behind HAProxy's hashing and behind round robin
