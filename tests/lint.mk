@@ -27,7 +27,8 @@ lint-python: $(PYTHON_READY)
 	$(PYTHON) -m ruff format --check .
 	@$(PYTHON) -m mypy $(TYPED_PYTHON)
 
-lint: lint-format lint-includes lint-python $(patsubst %.c,$(BUILD)/tidy/%.ok,$(C_FILES)) ## clang-format, clang-tidy, ruff, mypy and the direction of includes
+lint: $(if $(NVCC),cuda-compiles)
+lint: lint-format lint-includes lint-python $(patsubst %.c,$(BUILD)/tidy/%.ok,$(C_FILES)) ## clang-format, clang-tidy, ruff, mypy, the direction of includes, and that the CUDA code compiles
 
 format: $(PYTHON_READY) | $(BUILD)/installed/lint ## reformat the C, CUDA and Python
 	@clang-format -i $(FORMATTED)

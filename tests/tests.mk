@@ -1,5 +1,6 @@
 # The tests' programs, and the runs that need no GPU.
-.PHONY: test test-programs test-sanitized-programs test-hub state-folder
+.PHONY: test test-plain test-sanitized test-hub state-folder
+.PHONY: test-programs test-sanitized-programs plain-marked-programs
 
 # Each test_*.c below tests/unit is a program, and the other files there are shared by all of them.
 UNIT_TESTS := $(call below,tests/unit,test_*.c)
@@ -20,22 +21,39 @@ KERNEL_DRIVER := $(call objects,tests/drivers/kernels/*.c)
 $(BUILD)/tests/drivers/kernels-cpu: $(KERNEL_DRIVER) $(CPU_OBJECTS) $(LIBRARY)
 	@$(LINK)
 
-test-programs: $(PROGRAMS) $(BUILD)/tests/drivers/kernels-cpu $(call programs,$(UNIT_TESTS) \
+# What the tests that are marked plain_build run, and then what all tests do.
+plain-marked-programs: $(PROGRAMS) $(BUILD)/tests/drivers/hub $(BUILD)/tests/drivers/text
+test-programs: plain-marked-programs $(BUILD)/tests/drivers/kernels-cpu $(call programs,$(UNIT_TESTS) \
 	tests/drivers/*.c)
 
+# -g1 gives a report its lines, and compiles in three quarters of the time of -g.
 test-sanitized-programs: $(LOOP_OBJECTS) | $(BUILD)/installed/test
-	@$(MAKE) BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g' WORKER_LOOPS='$(LOOP_OBJECTS)' \
+	@$(MAKE) BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g1' WORKER_LOOPS='$(LOOP_OBJECTS)' \
 		test-programs fuzz-programs
 
 # $(call pytest,BUILD,REPORT,ARGUMENTS). A failure shows in the report, which the summary reads.
-pytest = rm -f $(BUILD)/$(2).xml; LORAD_BUILD=$(1) $(PYTHON) -m pytest -q --junitxml=$(BUILD)/$(2).xml $(3) || true
+pytest = rm -f $(BUILD)/$(2).xml; LORAD_BUILD=$(1) $(PYTHON) -m pytest -q --durations=10 \
+	--junitxml=$(BUILD)/$(2).xml $(3) || true
 summary = @$(PYTHON) tests/support/summary.py $(patsubst %,$(BUILD)/%.xml,$(1))
-CPU_TESTS := -n $(shell echo $$(( $(CORES) < 8 ? $(CORES) + 1 : 8 ))) --dist worksteal -m 'not hub' tests/unit tests/component tests/e2e
 
-test: test-programs test-sanitized-programs $(if $(NVCC),cuda-compiles) $(PYTHON_READY) ## all tests that need no GPU or hub, plain and under ASan and UBSan
+# Twice as many runners as cores, since a test often waits. Libraries' own threads would only spin.
+CPU_TESTS := -n $(shell echo $$(( $(CORES) < 4 ? 2 * $(CORES) : 8 ))) --dist worksteal -m 'not hub' \
+	tests/unit tests/component tests/e2e
+test test-plain test-sanitized: export OPENBLAS_NUM_THREADS := 1
+test test-plain test-sanitized: export RAYON_NUM_THREADS := 1
+
+test: $(PYTHON_READY) plain-marked-programs test-sanitized-programs ## each test that needs no GPU or hub, once, most under ASan and UBSan
+	$(call pytest,$(BUILD)/asan,sanitized,$(CPU_TESTS) tests/fuzz -m 'not hub and not plain_build')
+	$(call pytest,$(BUILD),plain,$(CPU_TESTS) -m 'not hub and plain_build')
+	$(call summary,sanitized plain)
+
+test-plain: $(PYTHON_READY) test-programs ## all of them but the fuzz targets, without sanitizers
 	$(call pytest,$(BUILD),plain,$(CPU_TESTS))
+	$(call summary,plain)
+
+test-sanitized: $(PYTHON_READY) test-sanitized-programs ## all of them under ASan and UBSan
 	$(call pytest,$(BUILD)/asan,sanitized,$(CPU_TESTS) tests/fuzz)
-	$(call summary,plain sanitized)
+	$(call summary,sanitized)
 
 test-hub: test-programs $(PYTHON_READY) ## the tests that download the demo's model
 	$(call pytest,$(BUILD),hub,-m hub tests/component tests/e2e)

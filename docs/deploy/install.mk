@@ -24,7 +24,7 @@ $(MAN_PAGES): %: %.writer
 	@$< <$(filter %.in,$^) >$@
 
 # So that `sudo make install` after `make` has nothing to build.
-all test-programs: $(MAN_PAGES)
+all plain-marked-programs: $(MAN_PAGES)
 
 # ---- Installing
 

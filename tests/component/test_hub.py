@@ -19,7 +19,7 @@ import huggingface_hub
 import pytest
 
 from tests.support.daemon import BUILD, wait_until
-from tests.support.loractl import Loractl, slow_if_sanitized
+from tests.support.loractl import Loractl
 from tests.support.mocks.certificates import self_signed
 from tests.support.mocks.hub import Fault, MockHub, etag, tree_entry
 
@@ -575,7 +575,7 @@ def test_a_bad_commit_writes_nothing(hub, client, tmp_path, body, code, words):
     assert list(tmp_path.iterdir()) == []
 
 
-@slow_if_sanitized
+@pytest.mark.plain_build
 def test_a_listing_is_followed_to_250000_files_and_refused_at_the_next(hub, client, tmp_path):
     """The last file is alone on its page, which is asked for only if all before it were taken."""
     entry = {"type": "file", "path": "x", "size": 0, "oid": "0" * 40}

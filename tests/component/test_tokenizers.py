@@ -10,7 +10,6 @@ from tokenizers import Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
-from tests.support.loractl import slow_if_sanitized
 from tests.support.programs import processor_seconds
 from tests.support.samples.tokenizers import (
     PIPELINES,
@@ -341,9 +340,10 @@ def test_tokens_are_found_by_spelling(lorad, tmp_path):
 RUNS = [" ", "the", "7", "\u0307\u0323"]
 
 
+@pytest.mark.plain_build
 @pytest.mark.parametrize(
     ("pipeline", "units"),
-    [pytest.param("qwen", RUNS, marks=slow_if_sanitized), ("llama2", RUNS), ("cased", ["A", "!"])],
+    [("qwen", RUNS), ("llama2", RUNS), ("cased", ["A", "!"])],
 )
 def test_a_megabyte_without_a_break_is_encoded_in_linear_time(lorad, tmp_path, pipeline, units):
     """Against 1/256 of it. Were the time quadratic, each byte would cost 256 times as much."""

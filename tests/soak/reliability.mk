@@ -6,8 +6,8 @@ $(BUILD)/tests/preload/wild_page.so: tests/preload/wild_page.c daemon/protocol/s
 		$(BUILD)/obj/daemon/worker/main.o
 	@mkdir -p $(@D) && $(CC) $(LANGUAGE) $(WARNINGS) $(CFLAGS) -shared -fPIC -o $@ $(filter %.c,$^)
 test-programs gpu-programs: $(BUILD)/tests/preload/wild_page.so
-test-programs: $(BUILD)/tests/preload/bad_disk.so $(BUILD)/tests/preload/kill_switch.so \
-	$(BUILD)/tests/preload/no_flock.so
+test-programs: $(BUILD)/tests/preload/no_flock.so
+plain-marked-programs: $(BUILD)/tests/preload/bad_disk.so $(BUILD)/tests/preload/kill_switch.so
 
 overload-gpu: gpu-programs $(PYTHON_READY) ## 1,024 uneven requests at once on a GPU, against the memory plan
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.overload $(OVERLOAD_FLAGS)

@@ -23,11 +23,12 @@ from tests.support.programs import run_lorad
 PROGRAM = BUILD / "loractl"
 
 SANITIZED = BUILD.name in ("asan", "tsan")
-unsanitized = pytest.mark.skipif(SANITIZED, reason="the sanitizer keeps freed memory")
-# This keeps `make test` short. `make test-tsan` has the time.
-slow_if_sanitized = pytest.mark.skipif(
-    BUILD.name == "asan", reason="other cases run this under ASan"
-)
+
+
+def unsanitized(test):
+    """For a test that proves nothing in any other build than the plain one."""
+    skip = pytest.mark.skipif(SANITIZED, reason="the sanitizer keeps freed memory")
+    return pytest.mark.plain_build(skip(test))
 
 
 def run_loractl(*arguments, environment=None):

@@ -1,8 +1,18 @@
 """Adds up pytest's JUnit reports into one closing line, and fails unless every test passed."""
 
 import sys
+from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
+
+
+def print_slowest_files(report: Path, cases: list[ElementTree.Element]) -> None:
+    seconds = Counter()
+    for case in cases:
+        seconds[case.get("classname")] += float(case.get("time", 0))
+    print(f"{report.stem}: {len(cases)} tests took {seconds.total():.0f} s, over all runners")
+    for name, spent in seconds.most_common(5):
+        print(f"{spent:8.1f} s  {name}")
 
 
 def main(reports: list[Path]) -> int:
@@ -12,6 +22,7 @@ def main(reports: list[Path]) -> int:
         if not cases:
             print(f"{report}: no test ran")
             failed += 1
+        print_slowest_files(report, cases)
         for case in cases:
             outcomes = {child.tag for child in case}
             if outcomes & {"failure", "error"}:

@@ -14,7 +14,7 @@ import pytest
 
 from tests.oracle.tokenizer import START
 from tests.support.daemon import Call, Daemon, UnixConnection, concurrently, freeze, wait_until
-from tests.support.loractl import SANITIZED, check_ledger, memory_bytes, serves, slow_if_sanitized
+from tests.support.loractl import SANITIZED, check_ledger, memory_bytes, serves
 
 MIB = 1 << 20
 BUDGET = ("--client-memory", "8M")
@@ -111,6 +111,7 @@ def test_a_client_that_sends_far_ahead_of_its_reply_is_not_read(daemon, connect)
     assert client.recv(12) == b"HTTP/1.1 200"
 
 
+@pytest.mark.plain_build
 @pytest.mark.parametrize(
     "start",
     [POST + b"Content-Length: 30000000\r\n\r\n", CHUNKED + b"100000\r\n"],
@@ -274,7 +275,7 @@ def send_long_words(daemon):
     return concurrently(lambda _: daemon.send("POST", "/v1/completions", body), range(count))
 
 
-@slow_if_sanitized
+@pytest.mark.plain_build
 @pytest.mark.parametrize("ending", ["hang-up", "stop"])
 def test_long_prompts_hold_up_no_short_one_and_are_skipped_once_unwanted(serve, tiny, ending):
     daemon = serve(tiny.model())

@@ -234,12 +234,18 @@ def test_a_keys_limit_bounds_its_sequences_on_all_replicas_together(tiny, serve,
     with ctl.daemon.workers_paused():
         call = acme.send("POST", "/v1/completions", body(prompt=["a", "b"], n=20))
         wait_until(lambda: sum(ctl.daemon.status()["requests"].values()) == 40, "the choices")
-        status = ctl.daemon.status()
-    assert status["requests"]["running"] <= 3
-    assert "the key's limit" in [wait["cause"] for wait in status["waits"]]
+        assert ctl.daemon.status()["requests"]["running"] <= 3
     assert len(call.reply().ok()["choices"]) == 40
     most = ctl.daemon.status()["totals"]["max_step_sequences"]
     assert most == 3 if replicas == 1 else most == 2
+
+    def causes():
+        return [wait["cause"] for wait in ctl.daemon.status()["waits"]]
+
+    # Seats are filled between steps, so this takes running workers, and answers that last.
+    with acme.send("POST", "/v1/completions", body(n=40, max_tokens=1000)):
+        wait_until(lambda: "the key's limit" in causes(), "the limit to be given as the cause")
+        assert ctl.daemon.status()["requests"]["running"] <= 3
 
 
 def test_a_tenant_gets_a_seat_while_anothers_choices_hold_them_all(tiny, serve):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.answers import request_body
 from tests.support.daemon import BUILD, wait_until
-from tests.support.loractl import Loractl, agrees, check_ledger, serves, slow_if_sanitized
+from tests.support.loractl import Loractl, agrees, check_ledger, serves
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_a_stalled_read_holds_up_only_the_requests_for_its_adapter(ctl, disk, pe
     check_ledger(ctl.daemon)
 
 
-@slow_if_sanitized
+@pytest.mark.plain_build
 def test_a_stalled_read_does_not_keep_the_daemon_from_stopping(ctl, disk):
     daemon = ctl.daemon
     (disk / "stalled").touch()

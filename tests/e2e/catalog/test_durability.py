@@ -84,6 +84,7 @@ def test_other_base_weights_serve_nothing_until_a_rebase(serve, tiny, plain, pef
     assert ask(ctl.daemon, "sql", case).status == 200
 
 
+@pytest.mark.plain_build
 @pytest.mark.parametrize(
     ("command", "after"),
     [("add sql", "r1"), ("promote sql@1", "r16"), ("rm sql", None)],

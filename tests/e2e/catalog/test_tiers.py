@@ -25,7 +25,6 @@ from tests.support.loractl import (
     held_request,
     memory_bytes,
     serves,
-    slow_if_sanitized,
     unsanitized,
 )
 
@@ -285,7 +284,7 @@ def descriptors(ctl):
     return len(os.listdir(f"/proc/{ctl.daemon.process.pid}/fd"))
 
 
-@slow_if_sanitized
+@pytest.mark.plain_build
 def test_200_adapters_pass_through_a_pool_of_8(serve, tiny, tmp_path, one_blas_thread):
     # One prompt for all, longer than a page, so that each meets the others' cached KV.
     prompt, cases = list(range(5, 23)), {}

@@ -16,6 +16,7 @@ def plan(tiny, *flags, environment=None):
     )
 
 
+@pytest.mark.plain_build
 def test_no_flag_is_unknown_and_the_manual_has_each():
     """All are given at once, and the one that an error names is taken out."""
     given = {flag: [] for flag in SWITCHES} | {flag: ["1"] for flag in WITH_A_VALUE}

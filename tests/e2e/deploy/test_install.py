@@ -35,6 +35,7 @@ def prefix(tmp_path_factory):
     return folder
 
 
+@pytest.mark.plain_build
 def test_a_moved_installation_finds_its_worker_through_a_link(tiny, plain, peft, tmp_path):
     make("install", "PREFIX=/opt/lorad", f"DESTDIR={tmp_path}/staged here")
     moved = (tmp_path / "staged here/opt/lorad").rename(tmp_path / "moved")
@@ -47,6 +48,7 @@ def test_a_moved_installation_finds_its_worker_through_a_link(tiny, plain, peft,
         assert worker == str(moved / "libexec/lorad/lorad-cpu")
 
 
+@pytest.mark.plain_build
 def test_uninstall_removes_everything_but_changed_settings(tmp_path):
     settings = tmp_path / "etc/default/lorad"
     make("install", f"DESTDIR={tmp_path}")
@@ -64,6 +66,7 @@ def test_uninstall_removes_everything_but_changed_settings(tmp_path):
     assert settings.read_text() == "LORAD_MODEL=mine\n"
 
 
+@pytest.mark.plain_build
 @pytest.mark.parametrize("program", ["lorad", "loractl"])
 def test_the_manual_page_has_the_version_and_all_that_the_help_has(prefix, program):
     def output(*arguments):
@@ -84,6 +87,7 @@ def test_the_manual_page_has_the_version_and_all_that_the_help_has(prefix, progr
     assert [line for line in lines if " ".join(line.split()) not in text] == []
 
 
+@pytest.mark.plain_build
 def test_systemd_accepts_the_unit_and_its_settings_are_options(prefix):
     unit = prefix / "lib/systemd/system/lorad.service"
     result = run_lorad("verify", "--man=no", unit, program="systemd-analyze")

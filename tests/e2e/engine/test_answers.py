@@ -20,7 +20,6 @@ from tests.oracle.families import FAMILIES
 from tests.oracle.tiny import adapter_tensors
 from tests.support.answers import Comparison, cached_tokens
 from tests.support.daemon import DEVICE, DTYPE
-from tests.support.loractl import slow_if_sanitized
 
 PAGE_TOKENS = 16
 CHUNK_TOKENS = 32
@@ -95,7 +94,7 @@ def tight_pool(family):
 @pytest.mark.parametrize(
     "family",
     [
-        name if name in ("llama3", "mistral") else pytest.param(name, marks=slow_if_sanitized)
+        name if name in ("llama3", "mistral") else pytest.param(name, marks=pytest.mark.plain_build)
         for name in FAMILIES
     ],
 )
@@ -116,6 +115,7 @@ def test_answers_match_in_chunks_after_a_swap_and_after_a_preemption(compare, fa
     assert totals(comparison)["preemptions"] > 0
 
 
+@pytest.mark.plain_build
 @pytest.mark.parametrize("family", ["llama2", "qwen2", "qwen3"])
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
 def test_half_precision_errs_at_most_twice_as_much_as_peft(compare, family, dtype):

@@ -8,7 +8,10 @@ from tests.support.daemon import DEVICE, Daemon, concurrently
 from tests.support.loractl import SANITIZED, memory_bytes
 from tests.support.programs import plan
 
-pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="it takes four workers, and f32")
+pytestmark = [
+    pytest.mark.plain_build,
+    pytest.mark.skipif(DEVICE != "cpu", reason="it takes four workers, and f32"),
+]
 
 # A LoRAX deployment that was slower and no smaller on four GPUs than on one, scaled down.
 SETTINGS = """--quantize bitsandbytes-nf4 --max-concurrent-requests 128 --max-input-length 256

@@ -18,7 +18,6 @@ from tests.support.loractl import (
     memory_bytes,
     serves,
     show,
-    slow_if_sanitized,
 )
 
 FAMILY = "llama3.2"  # the smallest
@@ -42,7 +41,7 @@ def worker_memory(daemon):
     return lambda: memory_bytes(pid, "VmData")
 
 
-@pytest.mark.parametrize("sequences", [pytest.param(128, marks=slow_if_sanitized), 256])
+@pytest.mark.parametrize("sequences", [pytest.param(128, marks=pytest.mark.plain_build), 256])
 def test_1024_uneven_requests_at_once_all_finish_within_the_plan(
     serve, tiny, adapters, expected, sequences
 ):
