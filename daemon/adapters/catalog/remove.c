@@ -73,15 +73,42 @@ bool catalog_remove(struct catalog *catalog, const char *name, uint32_t number,
                                                  : remove_adapter(catalog, adapter, err)));
 }
 
-/* A manifest makes a merge again from its terms. */
-static bool is_term_of_a_merge(struct catalog *catalog, const char *name, uint32_t number)
+/* A name other than `except` that has a merge with this term, or NULL. */
+static const struct adapter *merge_with_term(struct catalog *catalog, const char *name,
+                                             uint32_t number, const struct adapter *except)
 {
     size_t cursor = 0;
     for (const struct adapter *other; (other = table_next(&catalog->adapters, &cursor));)
-        for (size_t i = 0; i < other->count; i++)
+        for (size_t i = 0; other != except && i < other->count; i++)
             if (source_has_term(other->versions[i].source, name, number))
-                return true;
-    return false;
+                return other;
+    return NULL;
+}
+
+static bool check_not_term(struct catalog *catalog, const struct adapter *adapter, uint32_t number,
+                           struct error *err)
+{
+    for (size_t i = 0; i < adapter->count; i++) {
+        uint32_t own = adapter->versions[i].number;
+        if (number && own != number)
+            continue;
+        const struct adapter *merge =
+            merge_with_term(catalog, adapter->name, own, number ? NULL : adapter);
+        if (merge)
+            return fail(err, ERR_CONFLICT,
+                        "%s@%u is a term of a merge in '%s', which no export could make again "
+                        "without it; disable it instead, remove the merge first, or use `loractl "
+                        "rm --force`",
+                        adapter->name, own, merge->name);
+    }
+    return true;
+}
+
+bool catalog_check_not_term(struct catalog *catalog, const char *name, uint32_t number,
+                            struct error *err)
+{
+    struct adapter *adapter = catalog_begin_change(catalog, name, ANY_VERSION, err);
+    return catalog_end_change(catalog, adapter && check_not_term(catalog, adapter, number, err));
 }
 
 bool catalog_prune(struct catalog *catalog, struct adapter *adapter, uint32_t spared)
@@ -96,7 +123,7 @@ bool catalog_prune(struct catalog *catalog, struct adapter *adapter, uint32_t sp
             version->number == state->canary || version->number == spared ||
             internals_of(version->content)->selections ||
             version_is_fixed_default(catalog, adapter, version) ||
-            is_term_of_a_merge(catalog, adapter->name, version->number)) {
+            merge_with_term(catalog, adapter->name, version->number, NULL)) {
             i++;
         } else if (!remove_version(catalog, adapter, version, " under --keep-versions", &err)) {
             log_warning("could not prune '%s': %s", adapter->name, err.message);

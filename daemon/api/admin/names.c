@@ -46,7 +46,9 @@ static json_t *answer_change(const struct call *call, name_command *command, str
 {
     struct name_order order;
     struct name_report report;
-    if (!read_order(call, &order, err) || !command(call->admin->control, &order, &report, err))
+    if (!read_order(call, &order, err) ||
+        !json_read_bool(call->arguments, "force", &order.force, err) ||
+        !command(call->admin->control, &order, &report, err))
         return NULL;
     json_t *reply = report_json(&report);
     name_report_free(&report);

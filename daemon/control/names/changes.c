@@ -177,6 +177,7 @@ static bool remove_target(struct change *change, struct error *err)
     const char *name = change->rollout.name;
     uint32_t number;
     if (!find_number(change, &number, err) ||
+        (!change->order->force && !catalog_check_not_term(control->catalog, name, number, err)) ||
         !catalog_remove(control->catalog, name, number, ANY_VERSION, err))
         return false;
     rollout_finish(&change->rollout);

@@ -13,6 +13,8 @@ struct name_order {
     bool sets_previous; /* the version that a rollback goes to */
     uint32_t previous;  /* 0 for none */
     const json_t *keep; /* as in rollout_keep */
+
+    bool force; /* a removal may take a term from a merge */
 };
 
 /* What a command did, and the name's state afterwards. 0 stands for no version. */
