@@ -89,6 +89,34 @@ const struct digest *file_list_weights(const struct file_list *files)
     return &files->items[i].blob;
 }
 
+static int by_name(const void *left, const void *right)
+{
+    const struct file_row *a = left, *b = right;
+    return strcmp(a->name, b->name);
+}
+
+struct digest file_list_digest(const struct file_list *files)
+{
+    struct file_row *sorted = xmemdup(files->items, files->count * sizeof *sorted);
+    qsort(sorted, files->count, sizeof *sorted, by_name);
+    struct hasher *hasher = hasher_new();
+    for (size_t i = 0; i < files->count; i++) {
+        hasher_add(hasher, sorted[i].name, strlen(sorted[i].name) + 1);
+        hasher_add(hasher, &sorted[i].blob, sizeof sorted[i].blob);
+    }
+    free(sorted);
+    return hasher_finish(hasher);
+}
+
+static void note_saved_weights(struct database *db, const struct content_row *content)
+{
+    if (content->saves_weights)
+        database_run(db,
+                     "UPDATE contents SET details = json_set(details, '$.saves_weights', "
+                     "json('true')) WHERE digest = ?",
+                     BIND(DIGEST(&content->digest)));
+}
+
 void db_add_content(struct database *db, const struct content_row *content, const json_t *details,
                     const struct file_list *files)
 {
@@ -100,6 +128,7 @@ void db_add_content(struct database *db, const struct content_row *content, cons
                       INTEGER(content->features), INTEGER(content->vocab), TEXT(content->unmixable),
                       TEXT(text)));
     free(text);
+    note_saved_weights(db, content);
     for (size_t i = 0; i < files->count; i++)
         database_run(db, "INSERT INTO files VALUES (?, ?, ?, ?)",
                      BIND(DIGEST(&content->digest), TEXT(files->items[i].name),
@@ -114,6 +143,7 @@ void db_update_content(struct database *db, const struct content_row *content)
                  BIND(DIGEST(&content->packing), INTEGER(content->pages), INTEGER(content->rank),
                       INTEGER(content->features), INTEGER(content->vocab), TEXT(content->unmixable),
                       DIGEST(&content->digest)));
+    note_saved_weights(db, content);
 }
 
 json_t *db_content(struct database *db, const struct digest *content, struct file_list *files)

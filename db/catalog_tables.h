@@ -33,6 +33,7 @@ struct content_row {
     struct digest packing; /* the base, page layout and format for which the rest holds */
     uint32_t pages, rank, features, vocab;
     char unmixable[128]; /* or empty */
+    bool saves_weights;  /* so its digest depends on the base; stored among its details */
 };
 
 struct file_row {
@@ -58,6 +59,9 @@ bool file_is_weights(const struct file_row *file);
 
 /* The blob of the weights, which every content has. */
 const struct digest *file_list_weights(const struct file_list *files);
+
+/* Of the files' names and bytes, in whatever order they are listed. */
+struct digest file_list_digest(const struct file_list *files);
 
 void db_add_content(struct database *db, const struct content_row *content, const json_t *details,
                     const struct file_list *files);

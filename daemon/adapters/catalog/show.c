@@ -21,6 +21,10 @@ static json_t *show_version(struct database *db, const char *name, const struct 
                               json_pack("{s:s, s:s, s:I}", "name", files.items[i].name, "digest",
                                         digest_text(&files.items[i].blob).text, "bytes",
                                         (json_int_t)files.items[i].size_bytes));
+    if (json_object_del(shown, "saves_weights") == 0) {
+        struct digest of_files = file_list_digest(&files);
+        json_object_set_new(shown, "files_digest", json_string(digest_text(&of_files).text));
+    }
     free(files.items);
     return shown;
 }

@@ -38,6 +38,7 @@ struct digest import_files_digest(const struct import *import)
 struct lookup {
     struct digest same_files; /* a content with just these files, or zeros */
     bool other_weights;       /* the plain digest is stored, with another weights file */
+    bool expected_is_free;    /* the expected digest is not stored, or with just these files */
     bool given_before;        /* the name had it when all such files still shared one digest */
 };
 
@@ -52,6 +53,13 @@ static bool look_up(const struct import *import, struct lookup *out, struct erro
     out->other_weights = stored.count && !digest_equal(file_list_weights(&stored),
                                                        file_list_weights(&import->files));
     out->given_before = db_name_had_in_schema_1(db, import->request->name, plain);
+    const struct digest *expected = import->request->expected_digest;
+    if (expected) {
+        struct digest same = db_content_with_files(db, &import->files, expected);
+        json_t *details = db_content(db, expected, &stored);
+        out->expected_is_free = !details || digest_equal(&same, expected);
+        json_decref(details);
+    }
     free(stored.items);
     return database_finish(db, err);
 }
@@ -73,17 +81,27 @@ static bool may_share_files(const struct import *import, bool if_equal_here)
     return shares;
 }
 
+/* A version keeps its digest when the base changes, so its export has one that this base would not
+ * give. The same files are then the same content. */
+static bool comes_from_another_base(const struct import *import)
+{
+    struct digest files = file_list_digest(&import->files);
+    return import->binding.row.saves_weights &&
+           digest_equal(&files, &import->request->files_digest);
+}
+
 bool import_choose_digest(const struct import *import, struct digest *out, struct error *err)
 {
     const struct digest *expected = import->request->expected_digest,
                         *plain = &import->plain_digest;
     struct digest apart = digest_pair(plain, file_list_weights(&import->files), sizeof apart);
     bool expects_plain = expected && digest_equal(expected, plain);
-    struct lookup found;
+    struct lookup found = {0};
     if (!look_up(import, &found, err))
         return false;
-    if (expected && digest_equal(expected, &apart))
-        *out = apart;
+    if (expected && (digest_equal(expected, &apart) ||
+                     (found.expected_is_free && comes_from_another_base(import))))
+        *out = *expected;
     else if (digest_is_set(&found.same_files) && !expects_plain)
         *out = found.same_files; /* even if it was stored for another base */
     else if (!found.other_weights || may_share_files(import, expects_plain || found.given_before))

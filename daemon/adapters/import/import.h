@@ -56,6 +56,7 @@ struct import_request {
     uint32_t number;                      /* this version number rather than the next */
     const uint32_t *expected_live;        /* as in catalog.h; 0 for "no live version" */
     const struct digest *expected_digest; /* refuse any other content */
+    struct digest files_digest;           /* of the files that had that digest on another base */
     const char *const *ignored_keys;      /* config keys to overlook, ending with NULL */
     const char *token; /* the caller's own hub token; makes the version restricted */
     bool restricted;   /* the same without a token; the source must be on the hub */

@@ -84,6 +84,7 @@ bool binding_open(struct content_table *contents, const char *folder, json_t *ig
         .rank = size.largest_rank,
         .features = size.features,
         .vocab = size.vocab,
+        .saves_weights = summary->saves_weights,
     };
     if (summary->unmixable)
         snprintf(out->row.unmixable, sizeof out->row.unmixable, "%s", summary->unmixable);

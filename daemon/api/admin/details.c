@@ -91,8 +91,8 @@ json_t *answer_adapter(const struct call *call, struct error *err)
 
 static json_t *manifest_entry(json_t *shown)
 {
-    static const char *const kept[] = {"version",      "digest",   "source",    "commit",
-                                       "ignored_keys", "defaults", "restricted"};
+    static const char *const kept[] = {"version",      "digest",   "source",     "commit",
+                                       "ignored_keys", "defaults", "restricted", "files_digest"};
     json_t *versions = json_array(), *version;
     size_t i;
     json_array_foreach (json_object_get(shown, "versions"), i, version) {

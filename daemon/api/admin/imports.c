@@ -84,6 +84,15 @@ static bool read_digest(const struct call *call, struct import_arguments *out, s
            fail_field(err, "digest", "digest must be 64 lower-case hex digits");
 }
 
+static bool read_files_digest(const struct call *call, struct import_order *order,
+                              struct error *err)
+{
+    const char *text = NULL;
+    return json_read_string(call->arguments, "files_digest", &text, err) &&
+           (!text || digest_parse(text, &order->files_digest) ||
+            fail_field(err, "files_digest", "files_digest must be 64 lower-case hex digits"));
+}
+
 static bool read_defaults(const struct call *call, struct import_arguments *out, struct error *err)
 {
     const json_t *defaults = json_field(call->arguments, "defaults");
@@ -103,8 +112,8 @@ bool read_import_arguments(const struct call *call, struct import_arguments *out
               json_read_count(call->arguments, "version", 1, UINT32_MAX, &order->number, err) &&
               read_texts(call, "ignore_keys", &ignored_keys, err) &&
               read_expected_version(call, &order->expected_live, err) &&
-              read_digest(call, out, err) && read_defaults(call, out, err) &&
-              read_kept_versions(call, &order->keep, err);
+              read_digest(call, out, err) && read_files_digest(call, order, err) &&
+              read_defaults(call, out, err) && read_kept_versions(call, &order->keep, err);
     order->ignored_keys = ignored_keys;
     return ok;
 }

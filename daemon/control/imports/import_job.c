@@ -48,6 +48,7 @@ static void copy_order(struct import_job *job, const struct import_order *order)
         .number = order->number,
         .expected_live = &job->expected_live,
         .expected_digest = order->expected_digest ? &job->expected_digest : NULL,
+        .files_digest = order->files_digest,
         .defaults = order->defaults ? &job->defaults : NULL,
         .ignored_keys = (const char *const *)job->ignored_keys,
     };

@@ -20,6 +20,7 @@ struct import_order {
     uint32_t number;
     uint32_t expected_live; /* or ANY_VERSION */
     const struct digest *expected_digest;
+    struct digest files_digest;
     const struct sampling_defaults *defaults;
     const json_t *ignored_keys; /* an array of strings, or NULL */
     const json_t *keep;         /* as in rollout_keep */

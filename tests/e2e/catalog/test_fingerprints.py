@@ -125,3 +125,14 @@ def test_adapters_that_agree_only_on_this_base_keep_their_own_files(
     assert not serves(ctl.daemon, "plain", peft["r1"])  # It has the base's new rows.
     for name in order:
         assert "nothing changed" in ctl("add", name, folders[name])
+
+    manifest.write_text(ctl("export"))  # with digests that this base would not give
+    third = Loractl(serve(changed))
+    third("apply", manifest)
+    assert third("export") == ctl("export")
+    assert serves(third.daemon, "saving", peft["r1"])
+    assert not serves(third.daemon, "plain", peft["r1"])
+
+    (saving / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    third("rm", "saving")
+    assert "not the expected" in third.refused("apply", manifest)

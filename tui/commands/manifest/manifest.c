@@ -92,14 +92,16 @@ static bool check_defaults(const json_t *version, struct error *err)
 
 static bool check_version(const json_t *adapter, json_t *version, struct error *err)
 {
-    static const char *const keys[] = {"version",      "source",   "digest",     "commit",
-                                       "ignored_keys", "defaults", "restricted", NULL};
-    const char *source = NULL, *digest = NULL, *commit = NULL;
+    static const char *const keys[] = {"version",    "source",       "digest",
+                                       "commit",     "ignored_keys", "defaults",
+                                       "restricted", "files_digest", NULL};
+    const char *source = NULL, *digest = NULL, *commit = NULL, *files_digest = NULL;
     bool restricted = false;
     if (!check_keys(version, keys, 2, err) || !check_set(version, "version", err) ||
         !check_set(version, "source", err) || !read_version_number(version, "version", err) ||
         !json_read_string(version, "source", &source, err) ||
         !json_read_string(version, "digest", &digest, err) ||
+        !json_read_string(version, "files_digest", &files_digest, err) ||
         !json_read_string(version, "commit", &commit, err) || !check_ignored_keys(version, err) ||
         !check_defaults(version, err) || !json_read_bool(version, "restricted", &restricted, err))
         return fail_context(err, "in \"versions\"");

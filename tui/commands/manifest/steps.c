@@ -87,10 +87,11 @@ json_t *manifest_import(const char *name, const json_t *version, char **source)
 {
     const char *from = text_at(version, "source"), *commit = text_at(version, "commit");
     json_t *arguments = json_pack(
-        "{s:s, s:I, s:b, s:O*, s:O*, s:O*, s:O*}", "name", name, "version",
+        "{s:s, s:I, s:b, s:O*, s:O*, s:O*, s:O*, s:O*}", "name", name, "version",
         integer_at(version, "version"), "promote", false, "digest", json_field(version, "digest"),
         "ignore_keys", json_field(version, "ignored_keys"), "defaults",
-        json_field(version, "defaults"), "restricted", json_field(version, "restricted"));
+        json_field(version, "defaults"), "restricted", json_field(version, "restricted"),
+        "files_digest", json_field(version, "files_digest"));
     *source = NULL;
     if (is_merge(version))
         json_object_set_new(arguments, "merge",
