@@ -313,7 +313,7 @@ bool hub_fetch(const struct hub_settings *settings, const struct hub_request *re
     const struct choice *choice =
         hub_client_open(&fetch.client, settings, request, err) ? obtain(&fetch, err) : NULL;
     bool ok = choice && describe(&fetch, choice->commit, out, err);
-    if (!ok && err->code == ERR_DISK_FULL)
+    if (!ok && err->code == ERR_DISK_FULL && !request->is_urgent) /* Clients fill no cache. */
         error_set(err, ERR_DISK_FULL, "", "%s; free some space, or move HF_HUB_CACHE",
                   err->message);
 

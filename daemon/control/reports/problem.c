@@ -4,8 +4,10 @@
 
 #include "adapters/catalog/upkeep.h"
 #include "base/memory.h"
+#include "base/os/clock.h"
 #include "base/size.h"
 #include "base/text/cstring.h"
+#include "control/imports/import_job.h"
 #include "control/reports/traffic.h"
 #include "control/state.h"
 #include "control/tiers/pins.h"
@@ -187,6 +189,27 @@ static json_t *find_store_low(const struct signs *signs)
                    json_string(DISK_ADVICE "raise --store-size."));
 }
 
+/* An import can be too large for a disk or a store that is not yet nearly full. */
+static json_t *find_import_refused(const struct signs *signs)
+{
+    struct control *control = signs->control;
+    int64_t since_us = clock_now_us() - TRAFFIC_WINDOW_US;
+    const struct import_status *last = NULL;
+    pthread_mutex_lock(&control->lock);
+    for (size_t i = 0; i < control->import_count; i++) {
+        const struct import_status *status = &control->imports[i]->status;
+        if (status->ended_us && status->ended_us > since_us &&
+            (status->succeeded ? status->result.added : status->error.code == ERR_DISK_FULL))
+            last = status;
+    }
+    json_t *found = last && !last->succeeded
+                        ? problem(json_string("the latest import was refused for lack of room"),
+                                  json_text(last->error.message))
+                        : NULL;
+    pthread_mutex_unlock(&control->lock);
+    return found;
+}
+
 /* Loads into free room are a cold start. They are thrashing only if they evict. */
 static json_t *find_thrashing(const struct signs *signs)
 {
@@ -228,6 +251,7 @@ json_t *worst_problem(struct control *control, const struct engine_status *statu
         {"over_ceiling", "error", find_over_ceiling},
         {"disk_full", "error", find_disk_full},
         {"needs_rebase", "warning", find_unrebased},
+        {"import_refused", "warning", find_import_refused},
         {"disk_low", "warning", find_disk_low},
         {"store_low", "warning", find_store_low},
         {"unkept_pin", "warning", find_unkept_pin},

@@ -208,7 +208,9 @@ def test_clients_imports_stop_at_half_of_the_room(disk, tiny, plain, peft, hub, 
         disk.fill(leaving=size)
         reply = daemon.post("/v1/completions", {"model": "acme/more", "prompt": "a"})
         assert reply.status == 507 and "requests import no more" in reply.text
+        assert "requests import no more" in Loractl(daemon)("why")
         Loractl(daemon)("add", "acme/more", "acme/more")
+        assert "requests import no more" not in Loractl(daemon)("why")
         assert serves(daemon, "acme/more", peft["r1"])
 
 
