@@ -31,15 +31,28 @@ static const char *match(const struct model_config *model, const struct module_s
     return model_find_module(model, spec, layer, expert, module) ? name : NULL;
 }
 
-const char *module_path_find(const struct model_config *model, const char *name, uint32_t *module)
+/* Returns where the byte `end` follows a module's path in the name, or NULL. */
+static const char *find_path(const struct model_config *model, const char *name, char end,
+                             uint32_t *module)
 {
     for (uint32_t i = 0; i < model->spec_count; i++) {
         const struct module_spec *spec = &model->specs[i];
         const char *rest = match(model, spec, spec->path, strlen(spec->path), name, module);
-        if (rest && *rest == '.')
-            return rest + 1;
+        if (rest && *rest == end)
+            return rest;
     }
     return NULL;
+}
+
+const char *module_path_find(const struct model_config *model, const char *name, uint32_t *module)
+{
+    const char *dot = find_path(model, name, '.', module);
+    return dot ? dot + 1 : NULL;
+}
+
+bool module_path_is(const struct model_config *model, const char *name, uint32_t *module)
+{
+    return find_path(model, name, '\0', module);
 }
 
 static bool starts_source(const struct module_spec *spec)

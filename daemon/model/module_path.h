@@ -10,6 +10,9 @@
  * NULL when the model has no such module. */
 const char *module_path_find(const struct model_config *model, const char *name, uint32_t *module);
 
+/* Finds the module whose whole path is `name`. */
+bool module_path_is(const struct model_config *model, const char *name, uint32_t *module);
+
 /* Finds the first of the modules whose source is `name`. */
 bool module_source_find(const struct model_config *model, const char *name, uint32_t *module);
 

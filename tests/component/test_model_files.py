@@ -11,7 +11,9 @@ from tests.oracle.cases import read_expected
 from tests.oracle.families import FAMILIES
 from tests.oracle.model_configs import (
     CORNERS,
+    NEWER_MODELS,
     REAL_MODEL_CONFIGS,
+    newer_model_configs,
     real_model_configs,
     write_corners,
 )
@@ -39,10 +41,12 @@ def tensor_shapes(modules):
 
 def fused(shapes):
     """In memory, transformers keeps a mixture's experts in two stacks."""
-    old, new = "model.layers.0.block_sparse_moe", "model.layers.0.mlp"
+    old, new, names = "model.layers.0.block_sparse_moe", "model.layers.0.mlp", ("w1", "w3", "w2")
+    if f"{new}.gate.weight" in shapes:
+        old, names = new, ("gate_proj", "up_proj", "down_proj")
     if router := shapes.pop(f"{old}.gate.weight", None):
         for expert in range(router[0]):
-            gate, up, down = (shapes.pop(f"{old}.experts.{expert}.w{n}.weight") for n in "132")
+            gate, up, down = (shapes.pop(f"{old}.experts.{expert}.{name}.weight") for name in names)
         shapes[f"{new}.gate.weight"] = router
         shapes[f"{new}.experts.gate_up_proj"] = [router[0], gate[0] + up[0], gate[1]]
         shapes[f"{new}.experts.down_proj"] = [router[0], *down]
@@ -77,6 +81,12 @@ def test_published_configs_match_transformers_or_are_refused_by_name():
             assert_same_model(file, expected[name])
 
 
+@pytest.mark.skipif(not newer_model_configs(), reason=f"no {NEWER_MODELS}")
+def test_published_configs_of_newer_models_match_transformers():
+    for name, expected in read_expected("newer-model-configs", [NEWER_MODELS]).items():
+        assert_same_model(newer_model_configs()[name], expected)
+
+
 def test_rope_scaling_can_be_overridden_and_keeps_the_models_theta(tmp_path):
     files = write_corners(tmp_path)
     expected = read_expected("model-corners", [tmp_path])["yarn"]
@@ -88,6 +98,7 @@ def test_rope_scaling_can_be_overridden_and_keeps_the_models_theta(tmp_path):
         assert_refused(["--rope-scaling"], files["yarn"], rope_scaling=text)
 
 
+QWEN3_MOE = {"model_type": "qwen3_moe", "norm_topk_prob": True}
 BAD_CONFIGS = {
     "family": ({"model_type": "gemma"}, "gemma"),
     "no-family": ({"model_type": None}, "model_type is missing"),
@@ -97,6 +108,10 @@ BAD_CONFIGS = {
     "other-weights": ({"transformers_weights": "ema.safetensors"}, "ema.safetensors"),
     "quantized": ({"quantization_config": {"quant_method": "awq"}}, "awq"),
     "few-experts": ({"model_type": "mixtral", "num_local_experts": 1}, "num_experts_per_tok"),
+    "raw-shares": ({"model_type": "qwen3_moe"}, "norm_topk_prob"),
+    "dense-layers": (QWEN3_MOE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
+    "sparse-step": (QWEN3_MOE | {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+    "many-experts": (QWEN3_MOE | {"num_experts": 512}, "num_experts"),
     "dynamic-rope": ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
     "partial-rope": ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
     "bare-llama3": ({"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor"),

@@ -29,9 +29,28 @@ class Family:
         return {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}[name]
 
     @property
+    def inner(self) -> int:
+        """The width of the MLP, or of an expert."""
+        return self.config.get("moe_intermediate_size", self.config["intermediate_size"])
+
+    @property
+    def experts(self) -> int:
+        return self.config.get("num_experts") or self.config.get("num_local_experts", 0)
+
+    @property
+    def expert_block(self) -> str:
+        return "block_sparse_moe" if self.config["model_type"] == "mixtral" else "mlp"
+
+    @property
+    def expert_projections(self) -> tuple[str, ...]:
+        """The names of gate, up and down."""
+        is_mixtral = self.config["model_type"] == "mixtral"
+        return ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+
+    @property
     def projections(self) -> dict[str, tuple[int, int]]:
         """Each projection's path within a layer, with its outputs and inputs."""
-        hidden, inner = self.config["hidden_size"], self.config["intermediate_size"]
+        hidden, inner = self.config["hidden_size"], self.inner
         queries = self.config["num_attention_heads"] * self.head_dim
         keys = self.config["num_key_value_heads"] * self.head_dim
         attention = {
@@ -41,15 +60,15 @@ class Family:
             "self_attn.o_proj": (hidden, queries),
         }
         mlp = [(inner, hidden), (inner, hidden), (hidden, inner)]
-        if not (experts := self.config.get("num_local_experts")):
+        if not self.experts:
             names = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
             return attention | dict(zip(names, mlp, strict=True))
         mixture = {
-            f"block_sparse_moe.experts.{expert}.{name}": shape
-            for expert in range(experts)
-            for name, shape in zip(("w1", "w3", "w2"), mlp, strict=True)
+            f"{self.expert_block}.experts.{expert}.{name}": shape
+            for expert in range(self.experts)
+            for name, shape in zip(self.expert_projections, mlp, strict=True)
         }
-        return attention | {"block_sparse_moe.gate": (experts, hidden)} | mixture
+        return attention | {f"{self.expert_block}.gate": (self.experts, hidden)} | mixture
 
     def has_bias(self, projection: str) -> bool:
         if self.config["model_type"] == "qwen2":
@@ -62,7 +81,7 @@ def _family(
     kind: str, hidden: int, inner: int, heads: tuple[int, int], shards: int = 1, **settings: Any
 ) -> Family:
     config = {
-        "architectures": [f"{kind.capitalize()}ForCausalLM"],
+        "architectures": [f"{kind.title().replace('_', '')}ForCausalLM"],
         "model_type": kind,
         "vocab_size": TOKEN_COUNT,
         "hidden_size": hidden,
@@ -135,11 +154,23 @@ CHECKPOINTS = FAMILIES | {
         mlp_bias=True),
     "mixtral": _family(
         "mixtral", 72, 104, (2, 1), torch_dtype="bfloat16", head_dim=32, num_local_experts=5),
+    "qwen3-moe": _family(
+        "qwen3_moe", 88, 136, (4, 2), dtype="bfloat16", head_dim=32, moe_intermediate_size=48,
+        num_local_experts=7, num_experts_per_tok=3, norm_topk_prob=True, attention_bias=True,
+        use_sliding_window=True, sliding_window=40),
+    # As many experts as Qwen3-30B-A3B has, and as many for a token.
+    "qwen3-moe-128": _family(
+        "qwen3_moe", 64, 136, (2, 1), torch_dtype="bfloat16", num_hidden_layers=1, head_dim=128,
+        moe_intermediate_size=32, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True,
+        rope_theta=1e6),
     # Small, since their packed weights are kept, but with two blocks of NF4's nested scales.
     "qwen2-quantized": _family(
         "qwen2", 64, 320, (2, 1), torch_dtype="bfloat16", num_hidden_layers=1),
     "mixtral-quantized": _family(
         "mixtral", 64, 64, (2, 1), torch_dtype="bfloat16", num_hidden_layers=1,
         num_local_experts=4, num_experts_per_tok=3),
+    "qwen3-moe-quantized": _family(
+        "qwen3_moe", 64, 136, (2, 1), torch_dtype="bfloat16", num_hidden_layers=1,
+        moe_intermediate_size=128, num_experts=3, num_experts_per_tok=2, norm_topk_prob=True),
 }
 # fmt: on

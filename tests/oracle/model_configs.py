@@ -10,6 +10,7 @@ from tests.oracle.tensors import write_json
 from tests.support.real_data import REAL_DATA
 
 REAL_MODEL_CONFIGS = REAL_DATA / "model-configs"
+NEWER_MODELS = REAL_DATA / "newer-models"
 
 _SIZES = {
     "vocab_size": 100,
@@ -23,6 +24,7 @@ _LLAMA, _MISTRAL, _QWEN2, _QWEN3 = (
 )
 _MINISTRAL = _SIZES | {"model_type": "ministral", "head_dim": 64}
 _MIXTRAL = _SIZES | {"model_type": "mixtral"}
+_QWEN3_MOE = _SIZES | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 _MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention"]}
 
 
@@ -43,6 +45,10 @@ CORNERS = {
     "ministral-layer-types": _MINISTRAL | _MIXED_LAYERS | {"sliding_window": 9},
     "mixtral-layer-types": _MIXTRAL | _MIXED_LAYERS | {"sliding_window": 9},
     "mixtral-num-experts": _MIXTRAL | {"num_experts": 3, "num_local_experts": 5},
+    "qwen3-moe-defaults": _QWEN3_MOE | {"sliding_window": 9},
+    "qwen3-moe-windows": _QWEN3_MOE | {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3-moe-layer-types": _QWEN3_MOE | _MIXED_LAYERS | {"use_sliding_window": True},
+    "qwen3-moe-num-experts": _QWEN3_MOE | {"num_experts": 9, "num_local_experts": 11},
     "qwen-late-windows": _QWEN2 | {"use_sliding_window": True, "max_window_layers": 1},
     "qwen-layer-types": _QWEN3 | _MIXED_LAYERS | {"use_sliding_window": True},
     "inner-theta-wins": _LLAMA | {"rope_theta": 5e3, "rope_parameters": {"rope_theta": 7e4}},
@@ -64,3 +70,8 @@ def write_corners(folder: Path) -> dict[str, Path]:
 
 def real_model_configs() -> dict[str, Path]:
     return {file.stem: file for file in sorted(REAL_MODEL_CONFIGS.glob("*.json"))}
+
+
+def newer_model_configs() -> dict[str, Path]:
+    """Those of that folder's models whose families lorad serves."""
+    return {file.stem: file for file in sorted(NEWER_MODELS.glob("qwen3-30b-a3b*.json"))}

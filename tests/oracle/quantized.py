@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.oracle.families import CHECKPOINTS
-from tests.oracle.mixtral import ALL_TARGETS
+from tests.oracle.mixtures import all_targets
 from tests.oracle.tensors import seeded, write_json, write_tensors
 from tests.oracle.tiny import PROJECTIONS, Lora, Tiny, adapter_tensors, base_tensors, write_adapter
 
@@ -70,6 +70,12 @@ SCHEMES = {
         _gptq(desc_act=True), family="mixtral-quantized", skipped=("gate", "1.w2", "q_proj")
     ),
     "mixtral-load-int8": Scheme(flag="int8", family="mixtral"),
+    "qwen3-moe-fp8": Scheme(
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]},
+        family="qwen3-moe-quantized",
+    ),
+    "qwen3-moe-gptq": Scheme(_gptq(group_size=32), family="qwen3-moe-quantized"),
+    "qwen3-moe-load-nf4": Scheme(flag="nf4", family="qwen3-moe-quantized"),
 }
 
 
@@ -114,7 +120,8 @@ def quantized_model(tiny: Tiny, name: str) -> Path:
 def dora_adapter(tiny: Tiny, family: str) -> Path:
     """PEFT has no DoRA for a mixture's experts, so there it is on attention only."""
     folder = tiny.model(family).with_name(f"dora-{family}")
-    lora = Lora(rank=4, targets=PROJECTIONS[:4] if "mixtral" in family else PROJECTIONS, strength=1)
+    targets = PROJECTIONS[:4] if CHECKPOINTS[family].experts else PROJECTIONS
+    lora = Lora(rank=4, targets=targets, strength=1)
     write_adapter(folder, family, "dora", lora)
     tensors = adapter_tensors(family, "dora", lora)
     for name in [name for name in tensors if name.endswith("lora_B.weight")]:
@@ -128,6 +135,6 @@ def dora_adapter(tiny: Tiny, family: str) -> Path:
 
 def quantized_adapters(tiny: Tiny, name: str) -> dict[str, Path]:
     family = SCHEMES[name].family
-    targets = ALL_TARGETS if "mixtral" in family else PROJECTIONS
+    targets = all_targets(family) if CHECKPOINTS[family].experts else PROJECTIONS
     plain = tiny.adapter("plain", family, Lora(rank=5, targets=targets, strength=0.6))
     return {"plain": plain, "dora": dora_adapter(tiny, family)}

@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
+
+ROUTERS = (MixtralTopKRouter, Qwen3MoeTopKRouter)
 
 # As a share of the root mean square of a router's logits. It serves f16. bf16 would need eight
 # times as much, which few continuations keep.
@@ -18,7 +21,7 @@ MOST_DRAWS = 400
 
 
 def is_mixture(model: Any) -> bool:
-    return any(isinstance(module, MixtralTopKRouter) for module in model.modules())
+    return any(isinstance(module, ROUTERS) for module in model.modules())
 
 
 def _router_logits(model: Any, tokens: list[int]) -> torch.Tensor:
@@ -27,7 +30,7 @@ def _router_logits(model: Any, tokens: list[int]) -> torch.Tensor:
     hooks = [
         module.register_forward_hook(lambda _, __, output: found.append(output[0].float()))
         for module in model.modules()
-        if isinstance(module, MixtralTopKRouter)
+        if isinstance(module, ROUTERS)
     ]
     model(input_ids=torch.tensor([tokens]), use_cache=False)
     for hook in hooks:

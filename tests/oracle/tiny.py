@@ -45,12 +45,12 @@ def base_tensors(name: str) -> Tensors:
         prefix = f"model.layers.{layer}"
         for norm in ("input_layernorm", "post_attention_layernorm"):
             add(f"{prefix}.{norm}.weight", (hidden,), 0.25, 1)
-        if family.config["model_type"] == "qwen3":
+        if family.config["model_type"] in ("qwen3", "qwen3_moe"):
             for norm in ("q_norm", "k_norm"):
                 add(f"{prefix}.self_attn.{norm}.weight", (family.head_dim,), 0.25, 1.25)
         for projection, (outputs, inputs) in family.projections.items():
             gain = 1.25 if projection.endswith(("q_proj", "k_proj")) else 0.7
-            gain = 2 if projection.endswith("moe.gate") else gain
+            gain = 2 if projection.endswith(".gate") else gain
             add(f"{prefix}.{projection}.weight", (outputs, inputs), gain / inputs**0.5)
             if family.has_bias(projection):
                 add(f"{prefix}.{projection}.bias", (outputs,), 0.1 * gain)

@@ -8,7 +8,11 @@
 #include "base/text/cstring.h"
 #include "formats/peft/python_regex.h"
 #include "model/config/config.h"
+#include "model/module_path.h"
+#include "model/shard.h"
 
+/* Each entry is tried on every module. Where a module's whole path may stand for it, such entries
+ * are looked up instead and don't count: a mixture may have more modules than this. */
 #define MAX_LIST_ENTRIES 8192
 
 /* A rank and an alpha for each projection of 126 layers, by its whole path, take a quarter of it.
@@ -82,16 +86,14 @@ static const char *string_at(const json_t *value, size_t index)
     return json_string_value(item_at(value, index));
 }
 
-static bool check_length(const json_t *value, struct error *err)
+static bool check_length(size_t entries, struct error *err)
 {
-    return json_array_size(value) <= MAX_LIST_ENTRIES ||
+    return entries <= MAX_LIST_ENTRIES ||
            fail(err, ERR_TOO_LARGE, "it has more than %d entries", MAX_LIST_ENTRIES);
 }
 
-static bool check_strings(const json_t *value, struct error *err)
+static bool are_strings(const json_t *value, struct error *err)
 {
-    if (!check_length(value, err))
-        return false;
     for (size_t i = 0; item_at(value, i); i++)
         if (!string_at(value, i) ||
             strlen(string_at(value, i)) != json_string_length(item_at(value, i)))
@@ -99,15 +101,27 @@ static bool check_strings(const json_t *value, struct error *err)
     return true;
 }
 
+static bool check_strings(const json_t *value, struct error *err)
+{
+    return check_length(json_array_size(value), err) && are_strings(value, err);
+}
+
 /* A string is a regular expression; a list holds literal ends of paths. */
 static bool mark_regex_or_names(struct selector *selector, const json_t *value, struct error *err)
 {
-    if (!check_strings(value, err))
+    if (!are_strings(value, err))
         return false;
     if (json_is_string(value))
         return mark_regex(selector, "", json_string_value(value), "", err);
-    for (size_t i = 0; string_at(value, i); i++)
-        mark_name(selector, string_at(value, i));
+    for (size_t i = 0, tried = 0; string_at(value, i); i++) {
+        uint32_t module = 0;
+        if (module_path_is(selector->model, string_at(value, i), &module))
+            selector->marks[module] = true;
+        else if (check_length(++tried, err))
+            mark_name(selector, string_at(value, i));
+        else
+            return false;
+    }
     return true;
 }
 
@@ -129,13 +143,13 @@ static bool select_targets(struct selector *selector, const json_t *value, struc
     return true;
 }
 
-static bool is_targeted_by_full_path(const struct selector *selector, uint32_t module)
+static void mark_targeted_by_whole_path(struct selector *selector)
 {
     const json_t *targets = json_field(selector->config->root, "target_modules");
+    uint32_t module = 0;
     for (size_t i = 0; string_at(targets, i); i++)
-        if (strcmp(string_at(targets, i), selector->modules[module].info.path) == 0)
-            return true;
-    return false;
+        if (module_path_is(selector->model, string_at(targets, i), &module))
+            selector->marks[module] = true;
 }
 
 /* Marks the modules in whose path PEFT finds a layer's number. */
@@ -159,7 +173,7 @@ static bool select_layers(struct selector *selector, const json_t *value, struct
         return true;
     if (json_is_string(json_field(selector->config->root, "target_modules")))
         return fail(err, ERR_INVALID, "PEFT forbids it when target_modules is a string");
-    if (!check_length(value, err))
+    if (!check_length(json_array_size(value), err))
         return false;
     bool listed[MAX_LAYERS] = {0};
     for (size_t i = 0; item_at(value, i); i++) {
@@ -171,12 +185,11 @@ static bool select_layers(struct selector *selector, const json_t *value, struct
     }
     if (!mark_numbered(selector, err))
         return false;
-    for (uint32_t i = 0; i < selector->count; i++) {
-        bool kept = i >= MODULE_FIRST_LAYER && selector->marks[i] &&
-                    listed[selector->modules[i].info.layer];
-        if (!kept && !is_targeted_by_full_path(selector, i))
-            selector->modules[i].targeted = false;
-    }
+    for (uint32_t i = 0; i < selector->count; i++)
+        selector->marks[i] &= i >= MODULE_FIRST_LAYER && listed[selector->modules[i].info.layer];
+    mark_targeted_by_whole_path(selector);
+    for (uint32_t i = 0; i < selector->count; i++)
+        selector->modules[i].targeted &= selector->marks[i];
     return true;
 }
 
@@ -268,20 +281,35 @@ static bool select_parameters(struct selector *selector, const json_t *value, st
 typedef bool pattern_reader(const json_t *patterns, const char *key, bool is_first,
                             struct peft_selection *module, struct error *err);
 
+/* Marks the modules that a key matches, and narrows *range to where they may be. */
+static bool mark_pattern(struct selector *selector, const char *key, size_t *tried,
+                         struct range *range, struct error *err)
+{
+    uint32_t module = 0;
+    if (module_path_is(selector->model, key, &module)) {
+        *range = (struct range){module, 1};
+        selector->marks[module] = !selector->modules[module].fused;
+        return true;
+    }
+    clear_marks(selector);
+    return check_length(++*tried, err) && mark_regex(selector, "(.*\\.)?(", key, ")", err);
+}
+
 static bool apply_patterns(struct selector *selector, const json_t *patterns, pattern_reader *read,
                            struct error *err)
 {
-    if (patterns && (!json_is_object(patterns) || json_object_size(patterns) > MAX_LIST_ENTRIES))
-        return fail(err, ERR_INVALID, "it must be an object of at most %d keys", MAX_LIST_ENTRIES);
+    if (patterns && !json_is_object(patterns))
+        return fail(err, ERR_INVALID, "it must be an object");
     bool *settled = xcalloc(selector->count, sizeof *settled);
     bool ok = true;
+    size_t tried = 0;
     const char *key = NULL;
     const json_t *value = NULL;
     json_object_foreach ((json_t *)patterns, key, value) {
-        clear_marks(selector);
+        struct range range = {0, selector->count};
         ok = (json_is_number(value) || fail(err, ERR_INVALID, "%s must be a number", key)) &&
-             mark_regex(selector, "(.*\\.)?(", key, ")", err);
-        for (uint32_t i = 0; ok && i < selector->count; i++) {
+             mark_pattern(selector, key, &tried, &range, err);
+        for (uint32_t i = range.first; ok && i < range.first + range.count; i++) {
             if (selector->marks[i] && selector->modules[i].targeted)
                 ok = read(patterns, key, !settled[i], &selector->modules[i], err);
             settled[i] |= selector->marks[i];

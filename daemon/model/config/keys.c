@@ -10,9 +10,11 @@ bool config_read_size(const json_t *config, const char *key, uint32_t highest, u
     return json_read_count(config, key, 1, highest, out, err);
 }
 
-bool config_read_experts(const json_t *config, struct model_shape *shape, struct error *err)
+bool config_read_experts(const json_t *config, const char *key, const char *alias,
+                         struct model_shape *shape, struct error *err)
 {
-    const char *key = json_field(config, "num_experts") ? "num_experts" : "num_local_experts";
+    if (json_field(config, alias))
+        key = alias;
     return json_read_count(config, key, 1, MAX_EXPERTS, &shape->experts, err) &&
            json_read_count(config, "num_experts_per_tok", 1, MAX_EXPERTS, &shape->active_experts,
                            err) &&

@@ -8,8 +8,10 @@
 bool config_read_size(const json_t *config, const char *key, uint32_t highest, uint32_t *out,
                       struct error *err);
 
-/* How many experts there are, and how many a token takes. The shape has the family's defaults. */
-bool config_read_experts(const json_t *config, struct model_shape *shape, struct error *err);
+/* How many experts there are, and how many a token takes. The shape has the family's defaults.
+ * The count has two names, and where both are stated the alias wins. */
+bool config_read_experts(const json_t *config, const char *key, const char *alias,
+                         struct model_shape *shape, struct error *err);
 
 /* sliding_window, for the layers from `first` on. *window is the default, and then what was read,
  * which is 0 for an explicit null. */

@@ -6,8 +6,8 @@
 #include "base/memory.h"
 
 static const struct family *const families[] = {
-    &llama_family,   &mistral_family, &ministral_family,
-    &mixtral_family, &qwen2_family,   &qwen3_family,
+    &llama_family, &mistral_family, &ministral_family, &mixtral_family,
+    &qwen2_family, &qwen3_family,   &qwen3_moe_family,
 };
 
 const struct family *family_find(const char *name, struct error *err)

@@ -21,7 +21,7 @@ struct family {
 };
 
 extern const struct family llama_family, mistral_family, ministral_family, mixtral_family,
-    qwen2_family, qwen3_family;
+    qwen2_family, qwen3_family, qwen3_moe_family;
 
 /* NULL, with a refusal that lists the families, if there is no such one. */
 const struct family *family_find(const char *name, struct error *err);

@@ -12,7 +12,7 @@ static bool describe(const json_t *config, struct model_config *model, struct er
     model->shape.active_experts = 2;
     if (!config_read_size(config, "intermediate_size", MAX_INTERMEDIATE, &model->shape.intermediate,
                           err) ||
-        !config_read_experts(config, &model->shape, err) ||
+        !config_read_experts(config, "num_local_experts", "num_experts", &model->shape, err) ||
         !config_read_window(config, 0, &window, model, err))
         return false;
     describe_outer(model);

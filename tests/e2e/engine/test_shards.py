@@ -13,7 +13,7 @@ import pytest
 
 from tests.oracle.cases import F32_TOLERANCE, plain_adapters, read_expected
 from tests.oracle.features import BASES, PLAIN, feature_adapters, feature_inputs
-from tests.oracle.mixtral import ALL_TARGETS, mixtral_adapters
+from tests.oracle.mixtures import MIXTURES, all_targets, mixture_adapters
 from tests.oracle.quantized import SCHEMES, quantized_adapters, quantized_model
 from tests.oracle.sharded import FAMILY, sharded_adapters
 from tests.oracle.tensors import write_json
@@ -105,9 +105,10 @@ def test_every_feature_of_adapters_and_every_mix_matches(tiny, serve, family):
 
 
 @cpu_only
-def test_mixtral_matches_with_adapters_in_either_naming(tiny, serve):
-    model, adapters = tiny.model("mixtral"), mixtral_adapters(tiny)
-    expected = read_expected("mixtral", [model, *adapters.values()])
+@pytest.mark.parametrize("family", MIXTURES)
+def test_a_mixture_matches_with_adapters_in_either_naming(tiny, serve, family):
+    model, adapters = tiny.model(family), mixture_adapters(tiny, family)
+    expected = read_expected(family, [model, *adapters.values()])
     flags = *shards(2), "--threads", 2
     comparison = compare_briefly(serve, expected, model, *flags, adapters=adapters)
     comparison.all_at_once("in a mixed batch", echo=True)
@@ -178,8 +179,8 @@ def test_a_checkpoint_quantized_to_nf4_as_it_loads_is_cut_afterwards(tiny, serve
 
 @exact
 def test_long_prompts_on_a_quantized_mixture_load_each_adapter_once(tiny, serve):
-    adapters = tiny.adapters("ab", "mixtral", Lora(rank=32, targets=ALL_TARGETS))
-    adapters |= tiny.adapters("c", "mixtral", Lora(rank=8, targets=ALL_TARGETS))
+    adapters = tiny.adapters("ab", "mixtral", Lora(rank=32, targets=all_targets("mixtral")))
+    adapters |= tiny.adapters("c", "mixtral", Lora(rank=8, targets=all_targets("mixtral")))
     model, flags = tiny.model("mixtral"), ("--quantize", "int8")
     daemon = assert_sharding_changes_nothing(serve, 2, model, flags, adapters, tokens(1025))
     for name in "abab":

@@ -1,7 +1,7 @@
 """Regenerates the expected values, and the adapters that PEFT saves. `make oracle` runs this.
 
 python -m tests.oracle.record.generate [families] [features] [real-configs] [model-configs] [demo]
-                                [quantized] [mixtral] [sharded] [older-peft]
+                                [quantized] [mixtures] [sharded] [older-peft]
 """
 
 import json
@@ -24,13 +24,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from docs.demo.demo import MAX_TOKENS, PROMPT
 from docs.demo.train import UNSEEN_QUESTIONS, prompt_tokens
-from tests.oracle import cases, features, mixtral, quantized, sharded
+from tests.oracle import cases, features, mixtures, quantized, sharded
 from tests.oracle.families import FAMILIES
-from tests.oracle.model_configs import real_model_configs, write_corners
+from tests.oracle.model_configs import newer_model_configs, real_model_configs, write_corners
 from tests.oracle.older_peft import OLDER_ADAPTERS, OLDER_FEATURES, OLDER_SAVED
 from tests.oracle.real_configs import REAL_CONFIGS, base_for, real_configs, write_real_adapter
 from tests.oracle.record.reference import Subject, greedy, record
-from tests.oracle.record.saving import save_feature, saved_shapes
+from tests.oracle.record.saving import save_feature, save_merged, saved_shapes
 from tests.oracle.record.structure import record_structure
 from tests.oracle.tiny import Tiny
 
@@ -143,13 +143,22 @@ def generate_quantized(tiny: Tiny) -> None:
             write_expected(f"quantized-{name}", inputs, models)
 
 
-def generate_mixtral(tiny: Tiny) -> None:
-    base = tiny.model(mixtral.FAMILY)
-    config = {"r": 2, "lora_alpha": 4, "target_modules": list(mixtral.ALL_TARGETS)}
-    save_feature(features.Feature(mixtral.FAMILY, config), base, mixtral.SAVED)
-    adapters = mixtral.mixtral_adapters(tiny)
-    subjects = with_base(base, adapters | {"one-expert": mixtral.one_expert_padded(tiny)})
-    write_expected("mixtral", [base, *adapters.values()], record_all(subjects))
+def generate_mixture(tiny: Tiny, family: str) -> None:
+    """The base's own answers come from the fused checkpoint, so transformers vouches for both."""
+    base, adapters = tiny.model(family), mixtures.mixture_adapters(tiny, family)
+    subjects = with_base(base, adapters)
+    subjects[cases.BASE] = Subject(mixtures.fused_model(tiny, family))
+    if family in mixtures.MIXTURES:
+        config = {"r": 2, "lora_alpha": 4, "target_modules": list(mixtures.all_targets(family))}
+        save_feature(features.Feature(family, config), base, adapters["fused"])
+        subjects["one-expert"] = Subject(base, (mixtures.one_expert(tiny, family, padded=True),))
+        subjects["dora"] = Subject(save_merged(base, adapters["dora"]))
+    write_expected(family, [base, *adapters.values()], record_all(subjects))
+
+
+def generate_mixtures(tiny: Tiny) -> None:
+    for family in (*mixtures.MIXTURES, mixtures.MANY_EXPERTS):
+        generate_mixture(tiny, family)
 
 
 def generate_sharded(tiny: Tiny) -> None:
@@ -180,6 +189,9 @@ def generate_model_configs(_: Tiny) -> None:
     if files := real_model_configs():
         models = {name: record_structure(file) for name, file in files.items()}
         write_expected("model-configs", {file.parent for file in files.values()}, models)
+    if files := newer_model_configs():
+        models = {name: record_structure(file) for name, file in files.items()}
+        write_expected("newer-model-configs", {file.parent for file in files.values()}, models)
 
 
 @torch.no_grad()
@@ -205,7 +217,7 @@ PARTS = {
     "model-configs": generate_model_configs,
     "demo": generate_demo,
     "quantized": generate_quantized,
-    "mixtral": generate_mixtral,
+    "mixtures": generate_mixtures,
     "sharded": generate_sharded,
     "older-peft": generate_older_peft,
 }

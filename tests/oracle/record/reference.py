@@ -10,6 +10,7 @@ For each model the record holds:
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,7 @@ def _logprobs(model: Any, tokens: list[int]) -> torch.Tensor:
 def _safe_case(model: Any, prompts: Iterable[list[int]]) -> dict[str, Any]:
     """The first of the prompts whose greedy continuation has no near tie, of tokens or experts."""
     if is_mixture := routing.is_mixture(model):
-        prompts = routing.clear_variants(model, next(iter(prompts)))
+        prompts = chain.from_iterable(routing.clear_variants(model, each) for each in prompts)
     for prompt in prompts:
         continuation = greedy(model, prompt, NEW_TOKENS)
         if is_mixture and routing.near_ties(model, prompt + continuation[:-1]):

@@ -1,11 +1,13 @@
 """Has PEFT build and save the adapters of features.py, with seeded values in place of training."""
 
+import shutil
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from safetensors.torch import load_file, save_file
 from transformers import PreTrainedTokenizerFast
 
 from tests.oracle.features import ADDED_END, ADDED_TEMPLATE, ADDED_TOKENS, Feature
@@ -72,6 +74,28 @@ def save_feature(feature: Feature, base: Path, folder: Path) -> None:
     (folder / "README.md").unlink()  # An empty model card.
     if feature.adds_tokens:
         _save_tokenizer(base, folder)
+
+
+def save_merged(base: Path, adapter: Path) -> Path:
+    """Has PEFT merge an adapter into plain linear layers that have a checkpoint's names.
+
+    That is how transformers 4 held a router and experts. PEFT has no DoRA for transformers 5's.
+    """
+    weights = {key: value.float() for key, value in load_file(base / "model.safetensors").items()}
+    layers = torch.nn.ModuleDict()
+    for name, weight in weights.items():
+        if ".layers." in name and weight.ndim == 2:
+            *steps, last, _ = name.split(".")
+            holder: Any = layers
+            for step in steps:
+                holder.update({} if step in holder else {step: torch.nn.ModuleDict()})
+                holder = holder[step]
+            holder[last] = torch.nn.Linear(*reversed(weight.shape), bias=False)
+            holder[last].weight.data = weight
+    merged = PeftModel.from_pretrained(layers, adapter).merge_and_unload()
+    folder = shutil.copytree(base, adapter.with_name(f"{adapter.name}-merged"))
+    save_file(weights | merged.state_dict(), folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def saved_shapes(config_folder: Path, base: Path) -> dict[str, list[int]]:
