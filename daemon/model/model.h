@@ -87,6 +87,9 @@ struct module_spec {
     uint32_t source_rows;
     uint32_t first_row;
 
+    /* Empty, or Tinker's name for it, which stands for the modules of all experts at once. */
+    char alias[MODULE_PATH_BYTES];
+
     enum shard_cut cut;
     uint32_t cut_head;   /* the width of a head if cuts fall between heads, or 0 */
     bool quantizable;    /* by --quantize; a quantized checkpoint decides for itself */

@@ -50,6 +50,19 @@ const char *module_path_find(const struct model_config *model, const char *name,
     return dot ? dot + 1 : NULL;
 }
 
+const char *module_alias_find(const struct model_config *model, const char *name, uint32_t *module)
+{
+    for (uint32_t i = 0; i < model->spec_count; i++) {
+        const struct module_spec *spec = &model->specs[i];
+        if (!*spec->alias)
+            continue;
+        const char *rest = match(model, spec, spec->alias, strlen(spec->alias), name, module);
+        if (rest && *rest == '.')
+            return rest + 1;
+    }
+    return NULL;
+}
+
 bool module_path_is(const struct model_config *model, const char *name, uint32_t *module)
 {
     return find_path(model, name, '\0', module);

@@ -10,6 +10,9 @@
  * NULL when the model has no such module. */
 const char *module_path_find(const struct model_config *model, const char *name, uint32_t *module);
 
+/* The same by a module's alias. Of the experts' modules it finds the first. */
+const char *module_alias_find(const struct model_config *model, const char *name, uint32_t *module);
+
 /* Finds the module whose whole path is `name`. */
 bool module_path_is(const struct model_config *model, const char *name, uint32_t *module);
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tests.oracle.families import CHECKPOINTS
 from tests.oracle.tensors import Tensors, seeded, write_json, write_tensors
+from tests.oracle.tinker import tinker_and_peft
 from tests.oracle.tiny import PROJECTIONS, Lora, Tiny, adapter_tensors, base_tensors
 
 MIXTURES = ("mixtral", "qwen3-moe")
@@ -94,7 +95,7 @@ def _dora(tiny: Tiny, family: str) -> Path:
 def mixture_adapters(tiny: Tiny, family: str) -> dict[str, Path]:
     if family == MANY_EXPERTS:
         return {"per-expert": tiny.adapter("all", family, Lora(targets=all_targets(family)))}
-    return {
+    adapters = {
         "per-expert": tiny.adapter("all", family, Lora(rank=17, targets=all_targets(family))),
         "router": tiny.adapter("router", family, Lora(rank=2, targets=("gate",), strength=3)),
         "one-expert": one_expert(tiny, family),
@@ -103,3 +104,6 @@ def mixture_adapters(tiny: Tiny, family: str) -> dict[str, Path]:
         "fused-one-expert": _fused(tiny, family, "gate_up_proj", 3, only=EXPERT),
         "dora": _dora(tiny, family),
     }
+    if family == "qwen3-moe":
+        adapters["tinker"] = tinker_and_peft(tiny, family)[0]
+    return adapters

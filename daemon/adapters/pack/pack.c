@@ -1,5 +1,5 @@
-/* Measuring and writing take the same path, so they cannot disagree. Without a run, values are
- * neither read nor computed. */
+/* Measuring and writing take the same path, so they cannot disagree. Without a run, no value is
+ * converted or computed. */
 #include "adapters/pack/pack.h"
 
 #include <stdlib.h>
@@ -11,11 +11,19 @@
 #include "base/size.h"
 #include "model/shard.h"
 
+/* A factor that the same projection of the next expert may have too, and where each shard has it.
+ */
+struct last_factor {
+    const struct tensor *tensor;
+    struct tiled_matrix tiles[MAX_SHARDS];
+};
+
 struct packer {
     const struct peft_adapter *adapter;
     struct page_layout page;
     uint32_t shards;
     struct pack_writer writers[MAX_SHARDS];
+    struct last_factor last[MAX_SPECS][2]; /* A and B */
     bool writes;
     unsigned threads;
     struct error *err;
@@ -222,13 +230,46 @@ static uint32_t feature_of(uint32_t index, const struct peft_module *module,
     return has_vector ? FEATURE_VECTORS : 0;
 }
 
-static bool add_matrices(const struct packer *packer, const struct slice *slice,
-                         struct packed_module *packed)
+static bool is_same_factor(const struct tensor *a, const struct tensor *b)
 {
-    if (packed->rank && (!add_factor(slice, false, &packed->a, packer->err) ||
-                         !add_factor(slice, true, &packed->b, packer->err)))
+    return a && a->dtype == b->dtype && a->count == b->count &&
+           (a->data == b->data || memcmp(a->data, b->data, a->count * dtype_bytes(a->dtype)) == 0);
+}
+
+/* Experts with equal factors share the tiles, unless shards cut them, which they may do differently
+ * for each expert. It goes by the values, so that one digest always packs to one size. */
+static bool add_or_share_factor(struct packer *packer, uint32_t index, bool is_b,
+                                struct packed_module *each_shard)
+{
+    const struct model_config *model = peft_model(packer->adapter);
+    const struct peft_module *module = peft_module(packer->adapter, index);
+    const struct tensor *tensor = is_b ? module->b : module->a;
+    uint32_t spec = model_module(model, index).spec;
+    struct last_factor *last = &packer->last[spec][is_b];
+    bool is_cut = packer->shards > 1 && model->specs[spec].cut == (is_b ? CUT_OUTPUTS : CUT_INPUTS);
+    bool shares = model->specs[spec].per_expert && !is_cut && is_same_factor(last->tensor, tensor);
+    last->tensor = tensor;
+    for (uint32_t shard = 0; shard < packer->shards; shard++) {
+        struct slice slice = slice_of(packer, shard, index);
+        if (!shares && !add_factor(&slice, is_b, &last->tiles[shard], packer->err))
+            return false;
+        *(is_b ? &each_shard[shard].b : &each_shard[shard].a) = last->tiles[shard];
+    }
+    return true;
+}
+
+static bool add_matrices(struct packer *packer, uint32_t index, struct packed_module *each_shard)
+{
+    const struct peft_module *module = peft_module(packer->adapter, index);
+    if (module->rank && (!add_or_share_factor(packer, index, false, each_shard) ||
+                         !add_or_share_factor(packer, index, true, each_shard)))
         return false;
-    return !slice->module->row_count || add_rows(packer, slice, packed);
+    for (uint32_t shard = 0; module->row_count && shard < packer->shards; shard++) {
+        struct slice slice = slice_of(packer, shard, index);
+        if (!add_rows(packer, &slice, &each_shard[shard]))
+            return false;
+    }
+    return true;
 }
 
 /* Gains and biases are those of the whole module, so they are computed once for all shards. */
@@ -256,16 +297,12 @@ static bool add_module(struct packer *packer, uint32_t index, uint32_t *features
 {
     const struct peft_module *module = peft_module(packer->adapter, index);
     struct packed_module each_shard[MAX_SHARDS] = {0};
-    for (uint32_t shard = 0; shard < packer->shards; shard++) {
-        struct slice slice = slice_of(packer, shard, index);
+    for (uint32_t shard = 0; shard < packer->shards; shard++)
         each_shard[shard] = (struct packed_module){.rank = module->rank,
                                                    .scale = module->scale,
                                                    .has_gain = module->magnitude || module->norm,
                                                    .has_bias = module->bias || module->b_bias};
-        if (!add_matrices(packer, &slice, &each_shard[shard]))
-            return false;
-    }
-    if (!add_vectors(packer, index, each_shard))
+    if (!add_matrices(packer, index, each_shard) || !add_vectors(packer, index, each_shard))
         return false;
     for (uint32_t shard = 0; shard < packer->shards; shard++)
         pack_writer_set_module(&packer->writers[shard], index, &each_shard[shard]);

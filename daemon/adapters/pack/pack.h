@@ -14,7 +14,7 @@
 #include "model/model.h"
 
 /* Changes whenever the same adapter would pack to other bytes, so that old copies are remade. */
-#define PACK_FORMAT 1
+#define PACK_FORMAT 2
 
 struct pack_size {
     uint32_t pages;

@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/text/cstring.h"
 #include "formats/peft/experts.h"
+#include "formats/peft/tinker.h"
 #include "model/module_path.h"
 
 /* Steps of a name that only say how the model was wrapped when it was saved: by torch.compile,
@@ -76,17 +77,21 @@ static bool sort_tensor(const struct tensor *tensor, const char *name,
 
 bool peft_sort_tensors(struct tensor_file *file, const struct model_config *model,
                        const struct peft_selection *selections, struct peft_parts *out,
-                       struct error *err)
+                       bool *by_tinker, struct error *err)
 {
     struct buffer scratch = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < file->count; i++) {
         const struct tensor *tensor = &file->tensors[i];
         const char *name = plain_name(tensor->name, &scratch);
-        if (peft_is_fused(model, name))
+        if (peft_is_fused(model, name)) {
             ok = peft_split_fused(file, tensor, name, model, selections, out, err);
-        else if (!is_irrelevant(tensor->name))
+        } else if (tinker_has_name(model, name)) {
+            ok = tinker_sort_tensor(file, tensor, name, model, out, err);
+            *by_tinker = true;
+        } else if (!is_irrelevant(tensor->name)) {
             ok = sort_tensor(tensor, name, model, out, err);
+        }
     }
     buffer_free(&scratch);
     return ok;

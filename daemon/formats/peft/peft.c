@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "base/text/cstring.h"
 #include "formats/peft/adapter.h"
+#include "formats/peft/tinker.h"
 #include "formats/tensors/safetensors.h"
 #include "formats/tensors/torch_zip.h"
 
@@ -22,6 +23,18 @@ static bool open_weights(struct peft_adapter *adapter, const char *folder, const
                     "%s holds no tensors: save the adapter again, from a training checkpoint",
                     name);
     return ok;
+}
+
+static bool sort_tensors(struct peft_adapter *adapter, struct error *err)
+{
+    bool by_tinker = false;
+    if (!peft_sort_tensors(&adapter->weights, adapter->model, adapter->selections, adapter->parts,
+                           &by_tinker, err))
+        return false;
+    if (!by_tinker)
+        return true;
+    tinker_set_targets(&adapter->config, adapter->model, adapter->parts);
+    return peft_select(&adapter->config, adapter->model, adapter->selections, err);
 }
 
 static bool lists_saved(const struct peft_config *config, const char *name)
@@ -85,9 +98,7 @@ struct peft_adapter *peft_open(const char *folder, const struct peft_options *op
     const char *weights = peft_choose_weights(folder, exists_in_folder, (void *)folder, err);
     if (!weights || !peft_config_read(folder, options, &adapter->config, err) ||
         !peft_select(&adapter->config, adapter->model, adapter->selections, err) ||
-        !open_weights(adapter, folder, weights, err) ||
-        !peft_sort_tensors(&adapter->weights, adapter->model, adapter->selections, adapter->parts,
-                           err) ||
+        !open_weights(adapter, folder, weights, err) || !sort_tensors(adapter, err) ||
         !settle_tying(adapter, err) || !bind_modules(adapter, options->max_added_tokens, err)) {
         err->field[0] = '\0'; /* a key of the config is no field of the caller's request */
         peft_close(adapter);

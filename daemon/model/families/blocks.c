@@ -39,7 +39,7 @@ void describe_outer(struct model_config *model)
                                     .path = "model.embed_tokens", vocab, hidden});
     add_norm(model, BLOCK_OUTER, MODULE_FINAL_NORM, "model.norm", hidden);
     add(model, (struct module_spec){MODULE_LINEAR, BLOCK_OUTER, MODULE_HEAD, .path = "lm_head",
-                                    hidden, vocab});
+                                    hidden, vocab, .alias = "model.unembed_tokens"});
 }
 
 void describe_attention(struct model_config *model, struct attention_options options)
@@ -100,6 +100,7 @@ void describe_experts(struct model_config *model, struct expert_names names)
                                         experts, .source = LAYER "mlp.gate.weight", experts});
     snprintf(router->path, sizeof router->path, LAYER "%s.gate", names.block);
 
+    static const char *const aliases[] = {"w1", "w3", "w2"};
     const char *const own_names[] = {names.gate, names.up, names.down};
     const struct module_spec projections[] = {
         // clang-format off
@@ -112,5 +113,6 @@ void describe_experts(struct model_config *model, struct expert_names names)
         struct module_spec *spec = add_projection(model, BLOCK_EXPERTS, projections[i]);
         spec->per_expert = true;
         snprintf(spec->path, sizeof spec->path, LAYER "%s.experts.#.%s", names.block, own_names[i]);
+        snprintf(spec->alias, sizeof spec->alias, LAYER "mlp.experts.%s", aliases[i]);
     }
 }

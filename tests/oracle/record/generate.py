@@ -32,6 +32,7 @@ from tests.oracle.real_configs import REAL_CONFIGS, base_for, real_configs, writ
 from tests.oracle.record.reference import Subject, greedy, record
 from tests.oracle.record.saving import save_feature, save_merged, saved_shapes
 from tests.oracle.record.structure import record_structure
+from tests.oracle.tinker import tinker_and_peft
 from tests.oracle.tiny import Tiny
 
 
@@ -153,6 +154,8 @@ def generate_mixture(tiny: Tiny, family: str) -> None:
         save_feature(features.Feature(family, config), base, adapters["fused"])
         subjects["one-expert"] = Subject(base, (mixtures.one_expert(tiny, family, padded=True),))
         subjects["dora"] = Subject(save_merged(base, adapters["dora"]))
+    if "tinker" in adapters:
+        subjects["tinker"] = Subject(base, (tinker_and_peft(tiny, family)[1],))
     write_expected(family, [base, *adapters.values()], record_all(subjects))
 
 
