@@ -142,6 +142,9 @@ FAMILIES = {
         "qwen3", 88, 168, (4, 2), dtype="bfloat16", head_dim=128, vocab_size=333,
         layer_types=["full_attention"] * 2,
         rope_parameters={"rope_type": "default", "rope_theta": 1e6}),
+    "ministral": _family(
+        "ministral", 72, 104, (2, 1), dtype="bfloat16", head_dim=32, sliding_window=21,
+        layer_types=["full_attention", "sliding_attention"]),
 }
 # fmt: on
 
