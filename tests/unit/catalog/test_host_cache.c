@@ -273,6 +273,8 @@ static void test_a_version_of_several_slices_is_read_whole(void **state)
 {
     struct rig *rig = *state;
     rig->model.shape.layers = 40; /* 10 MiB at the largest rank */
+    for (uint32_t i = 1; i < rig->model.shape.layers; i++)
+        rig->model.layers[i] = rig->model.layers[0];
     rig_reopen(rig);
     const char *source = rig_adapter_of_rank(rig, 9, MAX_RANK);
     assert_ok(rig,
