@@ -49,6 +49,9 @@ static void print_removed(const json_t *reply)
     else
         print_line("Removed %s and its %zu versions", text_at(reply, "name"),
                    json_array_size(removed));
+    if (true_at(reply, "was_term"))
+        print_notice("warning: a stored merge was made from it. That goes on answering, but "
+                     "`apply` can't make it again; `loractl backup` keeps it");
     if (true_at(reply, "returns_at_start"))
         print_line("It will return at the next start, as long as --lora-modules lists it");
 }

@@ -192,10 +192,8 @@ bool catalog_set_previous(struct catalog *catalog, const char *name, uint32_t nu
 bool catalog_remove(struct catalog *catalog, const char *name, uint32_t number,
                     uint32_t expected_live, struct error *err);
 
-/* Fails if that removal would take a term from a stored merge. A manifest makes a merge again from
- * its terms. */
-bool catalog_check_not_term(struct catalog *catalog, const char *name, uint32_t number,
-                            struct error *err);
+/* Whether a stored merge was made from that version, which may be gone. It looks at every name. */
+bool catalog_is_term(struct catalog *catalog, const char *name, uint32_t number);
 
 bool catalog_set_disabled(struct catalog *catalog, const char *name, bool disabled,
                           uint32_t expected_live, struct error *err);

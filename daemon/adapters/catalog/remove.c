@@ -73,42 +73,23 @@ bool catalog_remove(struct catalog *catalog, const char *name, uint32_t number,
                                                  : remove_adapter(catalog, adapter, err)));
 }
 
-/* A name other than `except` that has a merge with this term, or NULL. */
-static const struct adapter *merge_with_term(struct catalog *catalog, const char *name,
-                                             uint32_t number, const struct adapter *except)
+/* A manifest makes a merge again from its terms. */
+static bool is_term_of_a_merge(struct catalog *catalog, const char *name, uint32_t number)
 {
     size_t cursor = 0;
     for (const struct adapter *other; (other = table_next(&catalog->adapters, &cursor));)
-        for (size_t i = 0; other != except && i < other->count; i++)
+        for (size_t i = 0; i < other->count; i++)
             if (source_has_term(other->versions[i].source, name, number))
-                return other;
-    return NULL;
+                return true;
+    return false;
 }
 
-static bool check_not_term(struct catalog *catalog, const struct adapter *adapter, uint32_t number,
-                           struct error *err)
+bool catalog_is_term(struct catalog *catalog, const char *name, uint32_t number)
 {
-    for (size_t i = 0; i < adapter->count; i++) {
-        uint32_t own = adapter->versions[i].number;
-        if (number && own != number)
-            continue;
-        const struct adapter *merge =
-            merge_with_term(catalog, adapter->name, own, number ? NULL : adapter);
-        if (merge)
-            return fail(err, ERR_CONFLICT,
-                        "%s@%u is a term of a merge in '%s', which no export could make again "
-                        "without it; disable it instead, remove the merge first, or use `loractl "
-                        "rm --force`",
-                        adapter->name, own, merge->name);
-    }
-    return true;
-}
-
-bool catalog_check_not_term(struct catalog *catalog, const char *name, uint32_t number,
-                            struct error *err)
-{
-    struct adapter *adapter = catalog_begin_change(catalog, name, ANY_VERSION, err);
-    return catalog_end_change(catalog, adapter && check_not_term(catalog, adapter, number, err));
+    pthread_rwlock_rdlock(&catalog->view);
+    bool is_term = is_term_of_a_merge(catalog, name, number);
+    pthread_rwlock_unlock(&catalog->view);
+    return is_term;
 }
 
 bool catalog_prune(struct catalog *catalog, struct adapter *adapter, uint32_t spared)
@@ -123,7 +104,7 @@ bool catalog_prune(struct catalog *catalog, struct adapter *adapter, uint32_t sp
             version->number == state->canary || version->number == spared ||
             internals_of(version->content)->selections ||
             version_is_fixed_default(catalog, adapter, version) ||
-            merge_with_term(catalog, adapter->name, version->number, NULL)) {
+            is_term_of_a_merge(catalog, adapter->name, version->number)) {
             i++;
         } else if (!remove_version(catalog, adapter, version, " under --keep-versions", &err)) {
             log_warning("could not prune '%s': %s", adapter->name, err.message);

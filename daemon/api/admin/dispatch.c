@@ -44,7 +44,7 @@ static const struct admin_route routes[] = {
 
     {"POST", "promote",  LANE_SLOW, answer_promote,  "name share previous keep expected_version timeout_s"},
     {"POST", "rollback", LANE_SLOW, answer_rollback, "name expected_version timeout_s"},
-    {"POST", "remove",   LANE_SLOW, answer_remove,   "name expected_version force timeout_s"},
+    {"POST", "remove",   LANE_SLOW, answer_remove,   "name expected_version timeout_s"},
     {"POST", "disable",  LANE_SLOW, answer_disable,  "name expected_version"},
     {"POST", "enable",   LANE_SLOW, answer_enable,   "name expected_version"},
     {"POST", "rebase",   LANE_SLOW, answer_rebase,   "glob timeout_s"},

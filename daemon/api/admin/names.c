@@ -30,6 +30,8 @@ static json_t *report_json(const struct name_report *report)
     }
     if (report->returns_at_start)
         json_put(reply, "returns_at_start", json_true());
+    if (report->was_term)
+        json_put(reply, "was_term", json_true());
     if (!report->exists)
         return reply;
     json_put(reply, "version", json_version_number(report->live));
@@ -46,9 +48,7 @@ static json_t *answer_change(const struct call *call, name_command *command, str
 {
     struct name_order order;
     struct name_report report;
-    if (!read_order(call, &order, err) ||
-        !json_read_bool(call->arguments, "force", &order.force, err) ||
-        !command(call->admin->control, &order, &report, err))
+    if (!read_order(call, &order, err) || !command(call->admin->control, &order, &report, err))
         return NULL;
     json_t *reply = report_json(&report);
     name_report_free(&report);

@@ -177,7 +177,6 @@ static bool remove_target(struct change *change, struct error *err)
     const char *name = change->rollout.name;
     uint32_t number;
     if (!find_number(change, &number, err) ||
-        (!change->order->force && !catalog_check_not_term(control->catalog, name, number, err)) ||
         !catalog_remove(control->catalog, name, number, ANY_VERSION, err))
         return false;
     rollout_finish(&change->rollout);
@@ -194,6 +193,8 @@ static bool remove_target(struct change *change, struct error *err)
         if (!row->needs_rebase)
             rollout_retire(&change->rollout, row->content);
     }
+    for (size_t i = 0; !report->was_term && i < report->removed_count; i++)
+        report->was_term = catalog_is_term(control->catalog, name, report->removed[i]);
     bool is_gone = report->removed_count == change->before.count;
     report->returns_at_start = is_gone && is_lora_module(control, name);
     adapter_list_free(&change->before); /* It holds the versions, and so their files. */

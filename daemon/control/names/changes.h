@@ -13,8 +13,6 @@ struct name_order {
     bool sets_previous; /* the version that a rollback goes to */
     uint32_t previous;  /* 0 for none */
     const json_t *keep; /* as in rollout_keep */
-
-    bool force; /* a removal may take a term from a merge */
 };
 
 /* What a command did, and the name's state afterwards. 0 stands for no version. */
@@ -24,6 +22,7 @@ struct name_report {
     uint32_t *removed; /* NULL unless it was a removal */
     size_t removed_count;
     bool returns_at_start; /* the name is gone, but --lora-modules will add it again */
+    bool was_term;         /* a stored merge was made from one of those removed */
 
     bool exists; /* the rest is unset without it */
     uint32_t live, previous, canary;

@@ -257,7 +257,7 @@ def test_a_merge_matches_pefts_weighted_sum_and_outlives_its_terms(serve, tiny):
     assert "with no '+'" in ctl.refused("merge", "bad", MIXES[0])
     assert "name comes first" in ctl.refused("merge", *MIXES[0].split("+"), status=2)
 
-    ctl("rm", PLAIN, "--force")
+    ctl("rm", PLAIN)
     ctl("gc")
     merged = {f"merged-{i}": expected[mix] for i, mix in enumerate(MIXES)}
     Comparison(ctl.daemon, merged).one_by_one("merged")

@@ -47,15 +47,9 @@ def test_an_export_applies_with_merges_of_old_disabled_and_merged_terms(serve, t
         first("add", "sql", tiny.adapter(seed))
     first("disable", "sql")
     assert numbers(first, "sql") == [1, 3, 4]
-    for term in "sql@1", "sql", "z-inner":
-        assert "is a term of a merge" in first.refused("rm", term)
     assert_export_applies(first, second, manifest)
-
-    for name in "z-inner", "sql", "a-outer":
-        first("rm", name, "--force")
-    manifest.write_text(first("export"))
-    second("apply", manifest, "--prune")
-    assert not second.rows()
+    assert not first.run("rm", "sql@3").stderr
+    assert "a stored merge was made from it" in first.run("rm", "sql@1").stderr
 
 
 def test_applying_again_does_not_bring_pruned_versions_back(serve, tiny, manifest):

@@ -55,12 +55,6 @@ static json_t *naming(const char *name, long long number)
     return json_pack("{s:o}", "name", label(name, number));
 }
 
-/* The file says what stays, and the merges that go may come after their terms. */
-static json_t *removing(const char *name, long long number)
-{
-    return json_pack("{s:o, s:b}", "name", label(name, number), "force", true);
-}
-
 static bool turns(const struct pair *pair, const char *flag, bool to)
 {
     return true_at(pair->wanted, flag) == to && true_at(pair->present, flag) != to;
@@ -279,7 +273,7 @@ static void diff_pruning(struct diff *diff, const struct pair *pair)
         long long number = integer_at(version, "version");
         if (!manifest_version(pair->wanted, number))
             add_step(diff, pair->name, json_sprintf("remove %s@%lld", pair->name, number),
-                     "/admin/remove", removing(pair->name, number));
+                     "/admin/remove", naming(pair->name, number));
     }
 }
 
@@ -381,7 +375,7 @@ static void add_fraction(struct diff *diff, double fraction)
 static void add_removal(struct diff *diff, const char *name)
 {
     json_t *step =
-        add_step(diff, name, json_sprintf("remove %s", name), "/admin/remove", removing(name, 0));
+        add_step(diff, name, json_sprintf("remove %s", name), "/admin/remove", naming(name, 0));
     json_object_set_new(step, "unless_failed", json_true());
 }
 
