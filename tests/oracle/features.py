@@ -6,7 +6,7 @@ from typing import Any
 
 from tests.oracle.tiny import Tiny
 
-SAVED = Path(__file__).parent / "adapters"
+SAVED = Path(__file__).parent / "saved/adapters"
 PLAIN = "r5"
 
 # The narrowest bases, to keep the saved embedding matrices small.

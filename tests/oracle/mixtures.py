@@ -25,7 +25,7 @@ def all_targets(family: str) -> tuple[str, ...]:
 
 def saved_by_peft(family: str) -> Path:
     """PEFT turns all_targets into target_parameters."""
-    return Path(__file__).parent / f"{family}-adapter"
+    return Path(__file__).parent / f"saved/{family}-adapter"
 
 
 def fused_model(tiny: Tiny, family: str) -> Path:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.oracle.features import TIED, Feature
 
-OLDER_SAVED = Path(__file__).parent / "adapters-peft-0.18"
+OLDER_SAVED = Path(__file__).parent / "saved/adapters-peft-0.18"
 _TIE = {"ensure_weight_tying": True}
 
 OLDER_FEATURES = {

@@ -16,7 +16,7 @@ from tests.oracle.mixtures import all_targets
 from tests.oracle.tensors import seeded, write_json, write_tensors
 from tests.oracle.tiny import PROJECTIONS, Lora, Tiny, adapter_tensors, base_tensors, write_adapter
 
-PACKED = Path(__file__).parent / "quantized"
+PACKED = Path(__file__).parent / "saved/quantized"
 
 
 @dataclass(frozen=True)
