@@ -12,6 +12,8 @@ import torch
 from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
+from tests.oracle.cases import NEW_TOKENS
+
 ROUTERS = (MixtralTopKRouter, Qwen3MoeTopKRouter)
 
 # As a share of the root mean square of a router's logits. It serves f16. bf16 would need eight
@@ -22,6 +24,11 @@ MOST_DRAWS = 400
 
 def is_mixture(model: Any) -> bool:
     return any(isinstance(module, ROUTERS) for module in model.modules())
+
+
+def continuation_length(model: Any) -> int:
+    """Among many experts near ties are so common that hardly any long continuation is clear."""
+    return NEW_TOKENS if model.config.num_local_experts <= 16 else 6
 
 
 def _router_logits(model: Any, tokens: list[int]) -> torch.Tensor:

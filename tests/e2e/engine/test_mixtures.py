@@ -22,7 +22,7 @@ def compare(tiny, serve, family, model):
     return compare_briefly(serve, expected, model, *flags, adapters=adapters)
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", [*MIXTURES, MANY_EXPERTS])
 def test_answers_match_alone_and_in_a_mixed_batch(tiny, serve, family):
     comparison = compare(tiny, serve, family, tiny.model(family))
     comparison.one_by_one("alone", echo=True)

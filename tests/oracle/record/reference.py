@@ -10,7 +10,6 @@ For each model the record holds:
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -77,13 +76,15 @@ def _logprobs(model: Any, tokens: list[int]) -> torch.Tensor:
 
 def _safe_case(model: Any, prompts: Iterable[list[int]]) -> dict[str, Any]:
     """The first of the prompts whose greedy continuation has no near tie, of tokens or experts."""
+    count = NEW_TOKENS
     if is_mixture := routing.is_mixture(model):
-        prompts = chain.from_iterable(routing.clear_variants(model, each) for each in prompts)
+        count = routing.continuation_length(model)
+        prompts = routing.clear_variants(model, next(iter(prompts)))
     for prompt in prompts:
-        continuation = greedy(model, prompt, NEW_TOKENS)
+        continuation = greedy(model, prompt, count)
         if is_mixture and routing.near_ties(model, prompt + continuation[:-1]):
             continue
-        top = _logprobs(model, prompt + continuation[:-1])[-NEW_TOKENS:].topk(TOP_TOKENS)
+        top = _logprobs(model, prompt + continuation[:-1])[-count:].topk(TOP_TOKENS)
         if (top.values[:, 0] - top.values[:, 1]).min() > SAFE_MARGIN:
             assert top.indices[:, 0].tolist() == continuation
             return {"prompt": prompt, "top_tokens": top.indices.tolist()}
@@ -101,7 +102,7 @@ def _values(model: Any, case: dict[str, Any]) -> dict[str, torch.Tensor]:
     logprobs = _logprobs(model, _path(case))
     return {
         "prompt": logprobs[range(len(prompt) - 1), prompt[1:]],
-        "continuation": logprobs[-NEW_TOKENS:].gather(1, torch.tensor(top)),
+        "continuation": logprobs[-len(top) :].gather(1, torch.tensor(top)),
     }
 
 
