@@ -19,13 +19,16 @@ struct sample {
 
 /* Under the control's lock. */
 struct trends {
+    int64_t started_us;
     int64_t latest_second;
     struct sample samples[TREND_SECONDS];
 };
 
 struct trends *trends_new(void)
 {
-    return xcalloc(1, sizeof(struct trends));
+    struct trends *trends = xcalloc(1, sizeof *trends);
+    trends->started_us = clock_now_us();
+    return trends;
 }
 
 struct reading {
@@ -57,9 +60,9 @@ static struct sample take_sample(struct control *control, struct reading *last)
 void trends_record(void *context)
 {
     struct control *control = context;
-    struct reading last = {.time_us = clock_now_us()};
-    replicas_status(control->tiers.replicas, &last.status);
     pthread_mutex_lock(&control->lock);
+    /* The totals start at zero. Reading them here would miss what was served before this ran. */
+    struct reading last = {.time_us = control->trends->started_us};
     for (;;) {
         while (wait_for_change(control, (last.time_us / SECOND_US + 1) * SECOND_US))
             continue;
