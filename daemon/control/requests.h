@@ -51,6 +51,7 @@ struct token_usage {
     uint64_t prompt_tokens; /* each prompt once, however many samples it has */
     uint64_t cached_tokens; /* of those; known when the request ends */
     uint64_t generated_tokens;
+    uint64_t reasoning_tokens; /* of those */
 };
 
 struct finished_request {

@@ -139,19 +139,23 @@ static json_t *parse_calls(const json_t *question)
         .format = tool_format_choose(json_integer_value(json_field(question, "format")), NULL),
         .tools = json_field(question, "tools"),
     });
+    struct reply reply = {0};
     struct buffer content = {0};
     const json_t *pieces = json_field(question, "pieces");
     for (size_t i = 0; i < json_array_size(pieces); i++) {
         const json_t *piece = json_array_get(pieces, i);
-        tool_parser_feed(&parser, json_string_value(piece), json_string_length(piece), &content);
+        tool_parser_feed(&parser, json_string_value(piece), json_string_length(piece), &reply);
     }
-    tool_parser_flush(&parser, &content);
+    tool_parser_flush(&parser, &reply);
+    reply_join(&reply, (struct reply_cursor){0}, PART_TEXT, &content);
     json_t *calls = json_array();
-    for (size_t i = 0; i < parser.call_count; i++)
-        json_array_append_new(calls, json_pack("[ss]", parser.calls[i].name,
-                                               buffer_text(&parser.calls[i].arguments)));
+    for (size_t i = 0; i < reply.count; i++)
+        if (reply.parts[i].kind == PART_CALL)
+            json_array_append_new(
+                calls, json_pack("[ss]", reply.parts[i].name, buffer_text(&reply.parts[i].text)));
     json_t *answer = json_pack("{s:s, s:o}", "content", buffer_text(&content), "calls", calls);
     tool_parser_free(&parser);
+    reply_free(&reply);
     buffer_free(&content);
     return answer;
 }

@@ -134,8 +134,18 @@ uint32_t choice_generated_tokens(const struct choice *choice)
 /* Adds text that the search for stop strings has let through, and frees it. */
 static void show_text(struct choice *choice, struct buffer *shown)
 {
-    tool_parser_feed(&choice->tools, buffer_text(shown), shown->length, &choice->text);
+    struct reply_cursor before = reply_cursor_at_end(&choice->reply);
+    tool_parser_feed(&choice->tools, buffer_text(shown), shown->length, &choice->reply);
+    reply_join(&choice->reply, before, PART_TEXT, &choice->text);
     buffer_free(shown);
+}
+
+static void end_reply(struct choice *choice)
+{
+    struct reply_cursor before = reply_cursor_at_end(&choice->reply);
+    tool_parser_flush(&choice->tools, &choice->reply);
+    reply_end(&choice->reply);
+    reply_join(&choice->reply, before, PART_TEXT, &choice->text);
 }
 
 /* Frees `decoded`. The text of the first min_tokens tokens is not searched for stop strings. */
@@ -154,7 +164,7 @@ static void pass_text(struct choice *choice, struct buffer *decoded)
     buffer_free(decoded);
     show_text(choice, &shown);
     if (choice->finish)
-        tool_parser_flush(&choice->tools, &choice->text);
+        end_reply(choice);
 }
 
 void choice_finish(struct choice *choice, enum finish finish)
@@ -167,7 +177,7 @@ void choice_finish(struct choice *choice, enum finish finish)
     struct buffer held = {0};
     stop_matcher_flush(choice->stops, &held);
     show_text(choice, &held);
-    tool_parser_flush(&choice->tools, &choice->text);
+    end_reply(choice);
     choice->finish = finish;
 }
 
@@ -191,6 +201,8 @@ static void stop_if_text_ends_so(struct choice *choice)
             choice->stop_string = stop;
         }
     }
+    if (choice->finish)
+        end_reply(choice);
 }
 
 void choice_add(struct choice *choice, const struct request_token *token)
@@ -228,13 +240,9 @@ struct piece choice_take_piece(struct choice *choice)
         .text = buffer_text(&choice->text) + choice->taken_bytes,
         .text_length = choice->text.length - choice->taken_bytes,
         .first_token = choice->taken_tokens,
-        .known_calls = choice->taken_calls,
-        .known_argument_bytes = choice->taken_argument_bytes,
+        .parts = choice->taken_parts,
     };
-    choice->taken_calls = choice->tools.call_count;
-    if (choice->taken_calls > 0)
-        choice->taken_argument_bytes =
-            choice->tools.calls[choice->taken_calls - 1].arguments.length;
+    choice->taken_parts = reply_cursor_at_end(&choice->reply);
     choice->any_taken = true;
     choice->taken_bytes = choice->text.length;
     choice->taken_tokens = choice->token_count;
@@ -244,6 +252,7 @@ struct piece choice_take_piece(struct choice *choice)
 void choice_free(struct choice *choice)
 {
     constraint_free(choice->constraint);
+    reply_free(&choice->reply);
     tool_parser_free(&choice->tools);
     repetition_free(&choice->repetition);
     free(choice->prompt_scores);

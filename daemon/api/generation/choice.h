@@ -40,8 +40,9 @@ struct choice {
 
     struct constraint *constraint; /* for the engine; or NULL */
 
-    struct buffer text;
-    struct tool_parser tools;
+    struct reply reply;
+    struct buffer text; /* the echoed prompt, and the reply's text parts */
+    uint32_t reasoning_tokens;
     struct choice_token *prompt_scores; /* one for each token, with prompt_logprobs */
     struct choice_token *tokens; /* the prompt's first, if they are echoed with log-probabilities */
     size_t token_count;
@@ -56,6 +57,7 @@ struct choice {
     size_t top_capacity;
     bool has_tokenizer;
     struct detokenizer detokenizer;
+    struct tool_parser tools;
     uint32_t tool_marker; /* the token that starts calls, or NO_TOKEN */
     struct stop_matcher *stops;
     struct repetition repetition;
@@ -63,8 +65,7 @@ struct choice {
     bool any_taken;
     size_t taken_bytes;
     size_t taken_tokens;
-    size_t taken_calls;
-    size_t taken_argument_bytes;
+    struct reply_cursor taken_parts;
 };
 
 /* What a choice has gained since the last piece. It lasts until the choice next changes. */
@@ -74,8 +75,7 @@ struct piece {
     const char *text;
     size_t text_length;
     size_t first_token;          /* up to choice->token_count */
-    size_t known_calls;          /* that earlier pieces had */
-    size_t known_argument_bytes; /* of the last of those */
+    struct reply_cursor parts; /* for reply_next on choice->reply, which is closed by `finish` */
 };
 
 /* Takes a choice with its first four members set. The tokenizer may be NULL. */

@@ -65,6 +65,9 @@ static void start_stream(struct run *run)
 
 static void free_run(struct run *run)
 {
+    if (run->dialect->free_state)
+        run->dialect->free_state(run->generation.state);
+    free(run->generation.state);
     generation_free(&run->generation);
     buffer_free(&run->reply);
     free(run->sequences);
@@ -191,7 +194,9 @@ static void on_token(struct sequence *sequence, const struct request_token *toke
     if (sequence->last_token_us)
         metrics_note_token_gap(run->inference->metrics, now_us - sequence->last_token_us);
     sequence->last_token_us = now_us;
+    uint32_t thought = sequence->choice->reasoning_tokens;
     choice_add(sequence->choice, token);
+    run->generation.usage.reasoning_tokens += sequence->choice->reasoning_tokens - thought;
     if (sequence->choice->finish == FINISH_STOP_STRING ||
         sequence->choice->finish == FINISH_REPETITION)
         cancel_sequence(sequence);
@@ -432,6 +437,7 @@ void generation_start(struct api *api, const struct inference *inference, struct
     run->dialect = dialect;
     run->body_bytes = exchange->body.length;
     run->generation.created_s = clock_wall_ms() / 1000;
+    run->generation.state = dialect->state_bytes ? xcalloc(1, dialect->state_bytes) : NULL;
     run->generation.caller = &exchange->caller;
     run->generation.hung_up = &exchange->hung_up;
     run->counted = keys_enter(api->access.keys, &exchange->caller.key, &run->error);

@@ -43,6 +43,12 @@ struct dialect {
                         const struct generation *generation, const struct request_times *times);
     bool takes_defaults;   /* input/defaults.h fills the fields that the body leaves unset */
     bool streams_refusals; /* a stream that fails before its first token is a 200 all the same */
+
+    /* Optional. `generation->state` is this many bytes, zeroed before `parse`, which finds them in
+     * `request->dialect_state`. `free_state` releases what they hold, however far the request came.
+     */
+    size_t state_bytes;
+    void (*free_state)(void *state);
 };
 
 /* What a dialect may read. */
@@ -65,6 +71,7 @@ struct generation {
     struct constraints constraints;
     struct tool_settings tools;
     struct token_usage usage;
+    void *state; /* the dialect's own, which it may change; or NULL */
 };
 
 /* Takes over the exchange. */

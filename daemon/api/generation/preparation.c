@@ -214,6 +214,7 @@ static enum stage read_request(struct generation *generation, const struct infer
     struct generation_request *request = &generation->request;
     *request = request_defaults_start(&inference->defaults, dialect->takes_defaults);
     request->model.caller = generation->caller;
+    request->dialect_state = generation->state;
     if (!dialect->parse(generation->body, request, err))
         return STAGE_FAILED;
     prompt_input_add_defaults(&request->input, inference->template_variables);

@@ -30,6 +30,7 @@ enum tool_choice {
 /* Texts and const JSON point into the request's body, which outlives this. */
 struct generation_request {
     json_t *respelled; /* owned: a copy that the dialect read in place of the body; or NULL */
+    void *dialect_state; /* see struct dialect */
     struct model_query model;
     const char *id; /* replaces the exchange's; or NULL */
     struct prompt_input input;
@@ -49,6 +50,12 @@ struct generation_request {
     enum tool_choice tool_choice;
     const char *tool_name; /* the one that is forced, or NULL for any */
     bool parallel_tool_calls;
+
+    /* Whether the model thinks is up to its template: see `enable_thinking` and `reasoning_effort`
+     * among the input's variables. */
+    bool hides_reasoning; /* the reply has no part of that kind */
+    bool limits_reasoning;
+    uint32_t reasoning_budget; /* if so, the tokens after which the thinking is made to end */
 
     uint32_t max_tokens;
     const char *max_tokens_field; /* NULL when it is a default, which shrinks to fit the context */

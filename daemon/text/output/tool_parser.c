@@ -1,6 +1,5 @@
 #include "text/output/tool_parser.h"
 
-#include <event2/util.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,8 +7,6 @@
 
 /* Arguments that start later than this among an object's members wait for its end. */
 #define MAX_HEAD_MEMBERS 4
-#define SHORT_ID_LENGTH 9
-#define LONG_ID_LENGTH 24
 
 struct tool_parser tool_parser_start(struct tool_settings settings)
 {
@@ -20,11 +17,6 @@ struct tool_parser tool_parser_start(struct tool_settings settings)
 
 void tool_parser_free(struct tool_parser *parser)
 {
-    for (size_t i = 0; i < parser->call_count; i++) {
-        free(parser->calls[i].name);
-        buffer_free(&parser->calls[i].arguments);
-    }
-    free(parser->calls);
     buffer_free(&parser->held);
 }
 
@@ -34,10 +26,10 @@ static void forget_held(struct tool_parser *parser)
     parser->part_start = 0;
 }
 
-static void release_held(struct tool_parser *parser, struct buffer *content)
+static void release_held(struct tool_parser *parser, struct reply *reply)
 {
     size_t start = parser->follows_call ? parser->part_start : 0;
-    buffer_append(content, buffer_text(&parser->held) + start, parser->held.length - start);
+    reply_add(reply, PART_TEXT, buffer_text(&parser->held) + start, parser->held.length - start);
     forget_held(parser);
     parser->follows_call = false;
     parser->place = TOOLS_IN_TEXT;
@@ -45,32 +37,17 @@ static void release_held(struct tool_parser *parser, struct buffer *content)
 
 /* ---- Calls */
 
-static void make_id(char *id, bool short_id)
-{
-    static const char alphabet[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
-    uint8_t bits[LONG_ID_LENGTH];
-    evutil_secure_rng_get_bytes(bits, sizeof bits);
-    char *at = stpcpy(id, short_id ? "" : "call_");
-    for (size_t i = 0; i < (short_id ? SHORT_ID_LENGTH : LONG_ID_LENGTH); i++)
-        *at++ = alphabet[bits[i] % (sizeof alphabet - 1)];
-    *at = '\0';
-}
-
-/* NULL unless the object names a function. With no marker to tell a call from an answer in JSON,
+/* False unless the object names a function. With no marker to tell a call from an answer in JSON,
  * that has to be one of the tools. */
-static struct tool_call *add_call(struct tool_parser *parser, const json_t *object)
+static bool add_call(struct tool_parser *parser, const json_t *object, struct reply *reply)
 {
     const struct tool_settings *settings = &parser->settings;
     const char *name = json_string_value(json_field(object, "name"));
     if (!name || (!*settings->format->marker && !tools_find(settings->tools, name)))
-        return NULL;
-    parser->calls = array_reserve(parser->calls, &parser->call_capacity, parser->call_count + 1,
-                                  sizeof *parser->calls);
-    struct tool_call *call = &parser->calls[parser->call_count++];
-    *call = (struct tool_call){.name = xstrdup(name)};
-    make_id(call->id, settings->format->short_ids);
+        return false;
+    reply_open_call(reply, name, settings->format->short_ids);
     forget_held(parser);
-    return call;
+    return true;
 }
 
 static void end_call(struct tool_parser *parser)
@@ -99,30 +76,33 @@ static json_t *arguments_of(const json_t *object)
 }
 
 /* At the brace that opens a member's value. */
-static void try_to_begin_call(struct tool_parser *parser)
+static void try_to_begin_call(struct tool_parser *parser, struct reply *reply)
 {
     json_t *object = parse_held(parser, "\"\":0}}");
-    struct tool_call *call = json_field(arguments_of(object), "") ? add_call(parser, object) : NULL;
+    if (json_field(arguments_of(object), "") && add_call(parser, object, reply)) {
+        reply_add(reply, PART_CALL, "{", 1);
+        parser->place = TOOLS_IN_ARGUMENTS;
+    }
     json_decref(object);
-    if (!call)
-        return;
-    buffer_append_byte(&call->arguments, '{');
-    parser->place = TOOLS_IN_ARGUMENTS;
 }
 
 /* At the end of an object whose arguments came first, or are a string, or are missing. */
-static void take_whole_object(struct tool_parser *parser, struct buffer *content)
+static void take_whole_object(struct tool_parser *parser, struct reply *reply)
 {
     json_t *object = parse_held(parser, ""), *arguments = arguments_of(object);
-    struct tool_call *call = add_call(parser, object);
-    if (!call)
-        release_held(parser, content);
-    else if (!arguments || json_is_string(arguments))
-        buffer_append_text(&call->arguments, arguments ? json_string_value(arguments) : "{}");
-    else
-        json_append(&call->arguments, arguments);
-    if (call)
+    if (add_call(parser, object, reply)) {
+        struct buffer text = {0};
+        if (!arguments || json_is_string(arguments))
+            buffer_append_text(&text, arguments ? json_string_value(arguments) : "{}");
+        else
+            json_append(&text, arguments);
+        reply_add(reply, PART_CALL, text.data, text.length);
+        reply_close(reply);
+        buffer_free(&text);
         end_call(parser);
+    } else {
+        release_held(parser, reply);
+    }
     json_decref(object);
 }
 
@@ -140,20 +120,22 @@ static void follow_nesting(struct tool_parser *parser, char byte)
     parser->depth -= byte == '}' || byte == ']';
 }
 
-static void read_object(struct tool_parser *parser, char byte, struct buffer *content)
+static void read_object(struct tool_parser *parser, char byte, struct reply *reply)
 {
     bool opens_value = byte == '{' && !parser->in_string && parser->depth == 1;
     follow_nesting(parser, byte);
     if (parser->place == TOOLS_IN_HEAD) {
         buffer_append_byte(&parser->held, byte);
         if (opens_value && ++parser->members <= MAX_HEAD_MEMBERS)
-            try_to_begin_call(parser);
+            try_to_begin_call(parser, reply);
         else if (parser->depth == 0)
-            take_whole_object(parser, content);
+            take_whole_object(parser, reply);
     } else if (parser->place == TOOLS_IN_ARGUMENTS) {
-        buffer_append_byte(&parser->calls[parser->call_count - 1].arguments, byte);
-        if (parser->depth == 1)
+        reply_add(reply, PART_CALL, &byte, 1);
+        if (parser->depth == 1) {
+            reply_close(reply);
             parser->place = TOOLS_IN_TAIL;
+        }
     } else if (parser->depth == 0) {
         end_call(parser);
     }
@@ -181,51 +163,51 @@ static bool read_tag(struct tool_parser *parser, const char *tag, char byte)
 }
 
 /* No marker has its first byte twice, so after a mismatch only this byte can start one. */
-static void read_text(struct tool_parser *parser, char byte, struct buffer *content)
+static void read_text(struct tool_parser *parser, char byte, struct reply *reply)
 {
     const char *marker = parser->settings.format->marker;
     if (!continues_tag(parser, marker, byte))
-        release_held(parser, content);
+        release_held(parser, reply);
     if (!read_tag(parser, marker, byte))
-        buffer_append_byte(content, byte);
+        reply_add(reply, PART_TEXT, &byte, 1);
 }
 
-static void read_between_calls(struct tool_parser *parser, char byte, struct buffer *content)
+static void read_between_calls(struct tool_parser *parser, char byte, struct reply *reply)
 {
     const struct tool_format *format = parser->settings.format;
     bool in_tag = parser->held.length > parser->part_start;
     if (!in_tag && byte == '{') {
         parser->place = TOOLS_IN_HEAD;
         parser->members = 0;
-        read_object(parser, byte, content);
+        read_object(parser, byte, reply);
     } else if (!in_tag && byte && strchr(format->filler, byte)) {
         buffer_append_byte(&parser->held, byte);
         parser->part_start++;
     } else if (!read_tag(parser, format->marker, byte) && !read_tag(parser, format->closer, byte)) {
-        release_held(parser, content);
-        read_text(parser, byte, content);
+        release_held(parser, reply);
+        read_text(parser, byte, reply);
     }
 }
 
 void tool_parser_feed(struct tool_parser *parser, const char *text, size_t length,
-                      struct buffer *content)
+                      struct reply *reply)
 {
     if (!parser->settings.format) {
-        buffer_append(content, text, length);
+        reply_add(reply, PART_TEXT, text, length);
         return;
     }
     for (size_t i = 0; i < length && parser->place != TOOLS_DONE; i++) {
         if (parser->place == TOOLS_IN_TEXT)
-            read_text(parser, text[i], content);
+            read_text(parser, text[i], reply);
         else if (parser->place == TOOLS_BETWEEN_CALLS)
-            read_between_calls(parser, text[i], content);
+            read_between_calls(parser, text[i], reply);
         else
-            read_object(parser, text[i], content);
+            read_object(parser, text[i], reply);
     }
 }
 
-void tool_parser_flush(struct tool_parser *parser, struct buffer *content)
+void tool_parser_flush(struct tool_parser *parser, struct reply *reply)
 {
     if (!parser->settings.forced)
-        release_held(parser, content);
+        release_held(parser, reply);
 }

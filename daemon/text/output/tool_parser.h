@@ -10,13 +10,8 @@
 #include <stddef.h>
 
 #include "base/buffer.h"
+#include "text/output/reply.h"
 #include "text/output/tool_format.h"
-
-struct tool_call {
-    char id[32];
-    char *name;
-    struct buffer arguments;
-};
 
 struct tool_settings {
     const struct tool_format *format; /* NULL when calls are not looked for */
@@ -25,12 +20,8 @@ struct tool_settings {
     bool only_one; /* whatever follows the first call is dropped */
 };
 
+/* The fields are private. */
 struct tool_parser {
-    struct tool_call *calls; /* only the last can still grow */
-    size_t call_count;
-
-    /* The rest is private. */
-    size_t call_capacity;
     struct tool_settings settings;
     enum {
         TOOLS_IN_TEXT,
@@ -50,10 +41,10 @@ struct tool_parser {
 
 struct tool_parser tool_parser_start(struct tool_settings settings);
 
-/* Appends the content that this text settles. */
+/* Adds to the reply what this text settles. */
 void tool_parser_feed(struct tool_parser *parser, const char *text, size_t length,
-                      struct buffer *content);
+                      struct reply *reply);
 
-/* At the end: appends what was held back and never became a call. */
-void tool_parser_flush(struct tool_parser *parser, struct buffer *content);
+/* At the end: adds what was held back and never became a call. */
+void tool_parser_flush(struct tool_parser *parser, struct reply *reply);
 void tool_parser_free(struct tool_parser *parser);

@@ -44,7 +44,7 @@ static json_t *with_final_usage(const struct generation *generation, json_t *rep
 
 static void add_ending(json_t *object, const struct choice *choice)
 {
-    bool calls = choice->tools.call_count > 0 && !choice->request->tool_name;
+    bool calls = choice->reply.call_count > 0 && !choice->request->tool_name;
     const char *reason = choice->finish == FINISH_LENGTH ? "length" : calls ? "tool_calls" : "stop";
     json_t *cause = json_null();
     if (choice->finish == FINISH_STOP_STRING)

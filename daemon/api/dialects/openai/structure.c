@@ -109,22 +109,23 @@ bool openai_read_tool_choice(const json_t *body, struct generation_request *requ
 
 json_t *openai_tool_calls(const struct piece *piece)
 {
-    const struct tool_parser *tools = &piece->choice->tools;
-    json_t *list = NULL;
-    for (size_t i = MAX(piece->known_calls, 1) - 1; i < tools->call_count; i++) {
-        const struct tool_call *call = &tools->calls[i];
-        bool known = i < piece->known_calls;
-        size_t from = known ? piece->known_argument_bytes : 0;
-        if (known && from == call->arguments.length)
+    json_t *list = NULL, *function = NULL;
+    struct reply_cursor cursor = piece->parts;
+    for (struct part_event event; reply_next(&piece->choice->reply, &cursor, &event);) {
+        const struct part *call = event.part;
+        bool opens = event.step == PART_OPEN;
+        if (call->kind != PART_CALL || event.step == PART_CLOSE)
             continue;
-        json_t *entry = json_pack(
-            "{s:s*, s:s*, s:{s:s*, s:o}}", "id", known ? NULL : call->id, "type",
-            known ? NULL : "function", "function", "name", known ? NULL : call->name, "arguments",
-            json_bytes(buffer_text(&call->arguments) + from, call->arguments.length - from));
-        if (piece->choice->request->stream)
-            json_object_set_new(entry, "index", json_integer((json_int_t)i));
-        list = list ? list : json_array();
-        json_array_append_new(list, entry);
+        if (opens || !function) {
+            function = json_pack("{s:s*}", "name", opens ? call->name : NULL);
+            json_t *entry = json_pack("{s:s*, s:s*, s:o}", "id", opens ? call->id : NULL, "type",
+                                      opens ? "function" : NULL, "function", function);
+            if (piece->choice->request->stream)
+                json_object_set_new(entry, "index", json_integer((json_int_t)call->call_index));
+            list = list ? list : json_array();
+            json_array_append_new(list, entry);
+        }
+        json_object_set_new(function, "arguments", json_bytes(event.text, event.length));
     }
     return list;
 }
