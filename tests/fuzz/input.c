@@ -19,7 +19,7 @@ struct input input_split(const uint8_t *bytes, size_t size_bytes)
         if (name_end == SIZE_MAX)
             break;
         size_t start = name_end + 1, end = span_find(text, start, span_of("\n@@"));
-        struct part *part = &input.parts[input.count++];
+        struct input_part *part = &input.parts[input.count++];
         part->name = xmemdup(text.data + at, name_end - at);
         buffer_append(&part->bytes, text.data + start,
                       (end == SIZE_MAX ? size_bytes : end) - start);

@@ -14,7 +14,7 @@
 #define MAX_PARTS 32
 
 struct input {
-    struct part {
+    struct input_part {
         char *name;
         struct buffer bytes;
     } parts[MAX_PARTS];

@@ -221,7 +221,7 @@ static size_t join(struct input *input, uint8_t *out, size_t most_bytes)
 {
     struct buffer text = {0};
     for (size_t i = 0; i < input->count; i++) {
-        const struct part *part = &input->parts[i];
+        const struct input_part *part = &input->parts[i];
         buffer_printf(&text, "%s@@%s\n", i ? "\n" : "", part->name);
         buffer_append(&text, part->bytes.data, part->bytes.length);
     }
@@ -271,7 +271,7 @@ size_t LLVMFuzzerCustomCrossOver(const uint8_t *first, size_t first_bytes, const
 {
     random_state = seed;
     struct input input = input_split(first, first_bytes), other = input_split(second, second_bytes);
-    struct part *part = &input.parts[below(2) ? below(input.count) : 0];
+    struct input_part *part = &input.parts[below(2) ? below(input.count) : 0];
     struct span from = input.count ? input_part(&other, part->name) : (struct span){0};
     if (!from.data) {
         input_free(&input);

@@ -15,7 +15,7 @@ static void write_archive(const struct input *input, const char *path)
     zip_t *zip = zip_open(path, ZIP_CREATE | ZIP_TRUNCATE, NULL);
     require(zip);
     for (size_t i = 0; i < input->count; i++) {
-        const struct part *part = &input->parts[i];
+        const struct input_part *part = &input->parts[i];
         char *name = path_join("archive", part->name);
         zip_source_t *source = zip_source_buffer(zip, part->bytes.data, part->bytes.length, 0);
         zip_int64_t index = zip_file_add(zip, name, source, 0);
