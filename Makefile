@@ -107,7 +107,7 @@ CUDA_ARCHITECTURES ?= '-gencode=arch=compute_80,code=[sm_80,compute_80]' -gencod
 CUDA_LIBRARY_PATH = $(abspath $(dir $(realpath $(NVCC)))../lib64)
 LINK_CUDA = $(LINK) -L$(CUDA_LIBRARY_PATH) -Wl,-rpath,$(CUDA_LIBRARY_PATH) -lcublasLt \
 	-lcudart_static -lstdc++ -ldl -lrt
-CUDA_OBJECTS := $(call objects,kernels/cuda/*.cu)
+CUDA_OBJECTS := $(call objects,kernels/cuda/*.cu kernels/cuda/*/*.cu)
 
 COMPILE_CUDA = mkdir -p $(@D) && echo "NVCC $<" && $(NVCC) -std=c++17 -O3 -I. $(CUDA_ARCHITECTURES) \
 	-Werror all-warnings -Xcompiler -Wall,-Wextra,-Werror -MMD -MP -c -o $@ $<

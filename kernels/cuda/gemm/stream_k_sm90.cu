@@ -1,4 +1,4 @@
-/* stream.cu - W x and A x for a step of few rows, in one kernel. Hopper only.
+/* stream_k_sm90.cu - W x and A x for a step of few rows, in one kernel. Hopper only.
  *
  * Such a step is one read of W and A, so all that matters is that memory never idles:
  *
@@ -12,8 +12,8 @@
  */
 #include <cudaTypedefs.h>
 
-#include "kernels/cuda/hopper.cuh"
-#include "kernels/cuda/shrink.cuh"
+#include "kernels/cuda/lora/shrink.cuh"
+#include "kernels/cuda/runtime/sm90.cuh"
 
 constexpr int UNIT = 128;
 constexpr int UNIT_TILES = 16; /* of A, which are as many bytes as a unit of W */

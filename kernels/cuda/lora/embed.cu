@@ -1,5 +1,5 @@
 /* embed.cu - each row's embedding, with what its adapters change in it. One block for each row. */
-#include "kernels/cuda/pages.cuh"
+#include "kernels/cuda/runtime/pages.cuh"
 
 /* Which of a version's own rows is this token's, or row_count. */
 DEVICE_INLINE uint32_t find_row(packed_version version, const packed_module *packed, uint32_t token)

@@ -1,7 +1,7 @@
 /* inspect.cu - reading and writing activations and pages from the host, for tests. */
 #include <vector>
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/runtime/device.cuh"
 
 void *address_of(const struct device *device, enum activation which)
 {

@@ -5,7 +5,7 @@
  */
 #include <set>
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/runtime/device.cuh"
 
 static uint32_t next_bucket(uint32_t rows)
 {

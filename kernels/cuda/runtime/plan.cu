@@ -5,7 +5,7 @@
  */
 #include <string.h>
 
-#include "kernels/cuda/pages.cuh"
+#include "kernels/cuda/runtime/pages.cuh"
 
 /* Merging more or shorter parts than this costs more than it spreads. */
 constexpr uint32_t SHORTEST_PART = 64;

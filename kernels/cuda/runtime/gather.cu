@@ -1,6 +1,6 @@
 /* gather.cu - some rows of an activation, side by side: those of the outputs, or of the experts. */
-#include "kernels/cuda/device.cuh"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/runtime/device.cuh"
+#include "kernels/cuda/runtime/warp.cuh"
 
 __global__ void gather(const uint32_t *rows, const uint4 *from, uint64_t octets, uint4 *gathered)
 {

@@ -1,5 +1,5 @@
 /* norm.cu - the residual sum and RMSNorm. One block for each row. */
-#include "kernels/cuda/pages.cuh"
+#include "kernels/cuda/runtime/pages.cuh"
 
 constexpr int NORM_THREADS = 512;
 

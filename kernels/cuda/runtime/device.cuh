@@ -15,7 +15,7 @@
 /* Beyond this a step takes long enough to hide its launches. */
 constexpr uint32_t LARGEST_GRAPH_ROWS = 512;
 
-/* What rowwise.cu takes. A thread goes through a row's bands one after the other, so a row with
+/* What by_row.cu takes. A thread goes through a row's bands one after the other, so a row with
  * more of them is deep, and gets a kernel of its own. */
 constexpr uint32_t MOST_ROWWISE_BANDS = 2;
 constexpr uint32_t MOST_DEEP_ROWS = 4;
@@ -31,7 +31,7 @@ struct launch_sizes {
     uint32_t row_blocks;
     uint32_t row_bands;
     uint32_t deep_rows;
-    bool rowwise; /* rowwise.cu finishes the projections */
+    bool rowwise; /* by_row.cu finishes the projections */
     uint32_t outputs;
     uint32_t output_blocks;
     uint32_t output_bands;
@@ -58,7 +58,7 @@ struct decode_graph {
 struct device {
     device_config config;
     uint32_t multiprocessors;
-    bool is_hopper; /* kernels can overlap, and stream.cu can run */
+    bool is_hopper; /* kernels can overlap, and stream_k_sm90.cu can run */
 
     uint64_t memory_bytes;
     uint64_t free_at_start;
@@ -202,22 +202,23 @@ struct product_job {
     uint64_t expert_bytes = 0; /* from one expert's weight to the next */
 };
 
-/* product.cu: does it the fastest way for its size. W x is the sum of the returned number of
+/* gemm.cu: does it the fastest way for its size. W x is the sum of the returned number of
  * planes, which follow each other in `out`. In f32 there is one. */
 uint32_t multiply(struct device *device, const product_job &job);
 
-/* blas.cu: W x through cuBLASLt. */
+/* cublas.cu: W x through cuBLASLt. */
 struct blas *blas_open();
 void blas_close(struct blas *blas);
 void blas_multiply(struct device *device, const product_job &job);
 void blas_load_kernels(
     struct device *device); /* multiplies each shape so far, on and between all rungs */
 
-/* stream.cu: both, for up to STREAMED_ROWS rows in blocks of 8, and up to this many bands. */
+/* stream_k_sm90.cu: both, for up to STREAMED_ROWS rows in blocks of 8, and up to this many bands.
+ */
 uint32_t streamable_bands(const struct device *device);
 uint32_t stream_multiply(struct device *device, const product_job &job);
 
-/* chunked_product.cu: W x from `ordered_x`, and A x too if it `shrinks`, which takes blocks of 8.
+/* mma.cu: W x from `ordered_x`, and A x too if it `shrinks`, which takes blocks of 8.
  */
 constexpr uint32_t SHORT_TILE_ROWS = 8, TALL_TILE_ROWS = 64;
 uint32_t chunked_multiply(struct device *device, const product_job &job, const void *ordered_x,
@@ -228,7 +229,7 @@ inline uint32_t tile_rows_for(uint32_t step_rows)
     return step_rows <= SHORT_TILE_ROWS ? SHORT_TILE_ROWS : TALL_TILE_ROWS;
 }
 
-/* coded.cu: x as the job's weight reads it, and a quantized matrix as a plain one. */
+/* quantized.cu: x as the job's weight reads it, and a quantized matrix as a plain one. */
 const void *ordered_input(struct device *device, const product_job &job);
 matrix expanded(struct device *device, const matrix &weight);
 
@@ -259,7 +260,7 @@ inline uint32_t routed_tiles(const struct device *device)
 void gather_rows(struct device *device, const uint32_t *rows, uint32_t count, enum activation from,
                  void *to, bool overlaps);
 
-/* group.cu: replaces the values with their sums over all ranks. */
+/* shards.cu: replaces the values with their sums over all ranks. */
 void sum_ranks(struct device *device, void *values, uint64_t count);
 
 /* norm.cu: residual += the planes of `addend`, over all ranks; normed = norm(residual). With
@@ -271,7 +272,7 @@ struct addend {
 };
 void add_and_norm(struct device *device, struct addend addend, struct norm norm);
 
-/* attention_decode.cu and attention_prefill.cu: single rows, and long runs of them. */
+/* decode.cu and prefill.cu: single rows, and long runs of them. */
 void attend_decode(struct device *device, uint32_t layer, uint32_t window);
 void attend_prefill(struct device *device, uint32_t layer, uint32_t window);
 

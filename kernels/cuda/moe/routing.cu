@@ -4,7 +4,7 @@
  * expert has a run of them, in which rows with the same adapters are still neighbours. The same
  * kernels as for rows then run on slots, from lists like those that plan.cu makes for rows.
  */
-#include "kernels/cuda/pages.cuh"
+#include "kernels/cuda/runtime/pages.cuh"
 
 struct route_arguments {
     struct batch batch;

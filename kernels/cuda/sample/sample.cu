@@ -8,8 +8,8 @@
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
-#include "kernels/cuda/device.cuh"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/runtime/device.cuh"
+#include "kernels/cuda/runtime/warp.cuh"
 #include "kernels/random.h"
 
 using u64 = unsigned long long;

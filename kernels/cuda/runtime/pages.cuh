@@ -1,8 +1,8 @@
 /* pages.cuh - finding KV and adapters in the pool. kernels/layout.h has the layouts. */
 #pragma once
 
-#include "kernels/cuda/device.cuh"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/runtime/device.cuh"
+#include "kernels/cuda/runtime/warp.cuh"
 
 template <typename T> DEVICE_INLINE T *page_start(const batch &batch, uint32_t page)
 {

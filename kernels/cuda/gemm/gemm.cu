@@ -1,10 +1,10 @@
-/* product.cu - W x and A x, the fastest way for their size.
+/* gemm.cu - W x and A x, the fastest way for their size.
  *
- * For few rows on Hopper that is stream.cu, and for experts, routers and most steps on quantized
- * weights it is chunked_product.cu. Otherwise cuBLASLt does W x, and A x has a kernel of its own,
+ * For few rows on Hopper that is stream_k_sm90.cu, and for experts, routers and most steps on
+ * quantized weights it is mma.cu. Otherwise cuBLASLt does W x, and A x has a kernel of its own,
  * whose cost follows the ranks that are in the step.
  */
-#include "kernels/cuda/shrink.cuh"
+#include "kernels/cuda/lora/shrink.cuh"
 
 template <typename T>
 __global__ __launch_bounds__(32 * SHRINK_WARPS,

@@ -13,8 +13,8 @@
  */
 #pragma once
 
-#include "kernels/cuda/device.cuh"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/runtime/device.cuh"
+#include "kernels/cuda/runtime/warp.cuh"
 
 constexpr int CHUNK_COLUMNS = CODED_COLUMN_GROUP;
 
@@ -31,7 +31,7 @@ struct chunked_matrix {
     uint16_t nf4[16];
 };
 
-/* coded.cu */
+/* quantized.cu */
 chunked_matrix chunked(const struct device *device, const matrix &weight, uint64_t expert_bytes);
 
 /* Calls work(T(), constant<KIND>()). */
@@ -172,7 +172,7 @@ template <typename T, int KIND> struct chunk_reader {
         return loaded;
     }
 
-    /* Two of the eight codes in `word`, or of the four. coded.cu chooses factors to match. */
+    /* Two of the eight codes in `word`, or of the four. quantized.cu chooses factors to match. */
     DEVICE_INLINE pair_of<T> numbers(uint32_t word, int pair, pair_of<T> offset) const
     {
         using P = pair_of<T>;

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "kernels/cuda/pages.cuh"
+#include "kernels/cuda/runtime/pages.cuh"
 
 constexpr int SHRINK_WARPS = 8;
 

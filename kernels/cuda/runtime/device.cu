@@ -6,7 +6,7 @@
 #include <mutex>
 #include <set>
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/runtime/device.cuh"
 
 constexpr double GIB = 1 << 30;
 

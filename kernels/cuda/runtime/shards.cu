@@ -1,4 +1,4 @@
-/* group.cu - the ranks of a sharded model, summed through NCCL.
+/* shards.cu - the ranks of a sharded model, summed through NCCL.
  *
  * The library is loaded only when there are several ranks, so one GPU needs no NCCL, and the few
  * parts of its ABI that are used are declared here, so building doesn't either.
@@ -11,7 +11,7 @@
 
 #include <atomic>
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/runtime/device.cuh"
 
 struct nccl_id {
     char bytes[128];

@@ -1,5 +1,5 @@
 /* head.cu - the outputs' logits, with what their adapters change in the head. */
-#include "kernels/cuda/finish.cuh"
+#include "kernels/cuda/lora/expand.cuh"
 
 /* Overwrites the logits of the tokens for which a version has rows of its own. The grid's y is the
  * block of outputs, and its x takes turns at the bands of rows. */

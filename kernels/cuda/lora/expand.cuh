@@ -1,11 +1,11 @@
-/* finish.cuh - the second half of a LoRA product: W x + B low, with gains and biases.
+/* expand.cuh - the second half of a LoRA product: W x + B low, with gains and biases.
  *
  * It runs inside the kernel that uses the sum, on tensor cores and straight from the pool's tiles,
  * so the full-width delta is never stored.
  */
 #pragma once
 
-#include "kernels/cuda/shrink.cuh"
+#include "kernels/cuda/lora/shrink.cuh"
 
 /* What a kernel that finishes a projection is given. `Product` is T, or float for the head. */
 template <typename T, typename Product = T> struct unfinished {
@@ -322,7 +322,7 @@ unfinished<T, Product> unfinished_for(const struct device *device, const started
 /* head.cu: finishes an f32 product where it lies. */
 void finish_wide(struct device *device, const started &product);
 
-/* rowwise.cu */
+/* by_row.cu */
 void finish_qkv_by_row(struct device *device, const started &qkv, const rope_arguments &rope);
 void finish_swiglu_by_row(struct device *device, const started &gate_up);
 void add_and_norm_by_row(struct device *device, const started &product, struct norm norm);

@@ -1,9 +1,9 @@
-/* hopper.cuh - the instructions that only sm_90a has: bulk copies, their barriers, and wgmma. */
+/* sm90.cuh - the instructions that only sm_90a has: bulk copies, their barriers, and wgmma. */
 #pragma once
 
 #include <cuda.h>
 
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/runtime/warp.cuh"
 
 /* A barrier in shared memory that counts arrivals and copied bytes, phase after phase. */
 struct phase_barrier {

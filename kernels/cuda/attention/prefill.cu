@@ -1,11 +1,11 @@
-/* attention_prefill.cu - attention for sequences with many rows, on tensor cores.
+/* prefill.cu - attention for sequences with many rows, on tensor cores.
  *
  * This is FlashAttention-2's scheme over paged KV. A block takes 128 queries of one KV head, where
  * a query is a (token, head of the group) pair, so that the group shares each read of K and V.
  * Each warp owns 32 queries. Tiles of 64 keys and values pass through shared memory, and each is
  * copied while the other is in use.
  */
-#include "kernels/cuda/pages.cuh"
+#include "kernels/cuda/runtime/pages.cuh"
 
 constexpr int PREFILL_THREADS = 128;
 constexpr int TILE_TOKENS = 64;

@@ -1,5 +1,5 @@
-/* projections.cu - a layer's projections, each finished by the kernel that uses its result. */
-#include "kernels/cuda/finish.cuh"
+/* by_block.cu - a layer's projections, each finished by the kernel that uses its result. */
+#include "kernels/cuda/lora/expand.cuh"
 
 template <int SLOTS>
 DEVICE_INLINE void norm_head(octet (&first)[SLOTS], octet (&second)[SLOTS],

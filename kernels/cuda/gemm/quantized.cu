@@ -1,8 +1,8 @@
-/* coded.cu - quantized matrices: filling one as chunk.cuh lays it out, reading an input through its
- * order, and expanding it for a step of so many rows that cuBLAS is faster in spite of that. */
+/* quantized.cu - quantized matrices: filling one as chunk.cuh lays it out, reading an input through
+ * its order, and expanding it for a step of so many rows that cuBLAS is faster in spite of that. */
 #include <string.h>
 
-#include "kernels/cuda/chunk.cuh"
+#include "kernels/cuda/gemm/chunk.cuh"
 
 static coded_parts parts_of(const matrix &weight)
 {

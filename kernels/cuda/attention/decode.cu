@@ -1,4 +1,4 @@
-/* attention_decode.cu - attention for single rows, which is one read of their KV.
+/* decode.cu - attention for single rows, which is one read of their KV.
  *
  * A block takes one part of one sequence, for up to eight query heads that share a KV head. Its
  * warps take turns at runs of 16 tokens, which go from global memory straight into tensor-core
@@ -7,7 +7,7 @@
  *
  * Scores are in units of log 2 throughout.
  */
-#include "kernels/cuda/pages.cuh"
+#include "kernels/cuda/runtime/pages.cuh"
 
 constexpr int RUN_TOKENS = 16;
 

@@ -1,10 +1,10 @@
-/* chunked_product.cu - W x with the weights unpacked in registers, for quantized matrices and for
+/* mma.cu - W x with the weights unpacked in registers, for quantized matrices and for
  * experts. Rows come in tiles, and each tile of routed rows has its own expert's weights.
  *
  * The grid's first blocks do A x, which so needs no launch of its own.
  */
-#include "kernels/cuda/chunk.cuh"
-#include "kernels/cuda/shrink.cuh"
+#include "kernels/cuda/gemm/chunk.cuh"
+#include "kernels/cuda/lora/shrink.cuh"
 
 constexpr int WARPS = SHRINK_WARPS;
 constexpr uint32_t MOST_PLANES = 8;

@@ -2,7 +2,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/runtime/device.cuh"
 #include "kernels/random.h"
 
 /* Pageable memory reaches a device at a sixth of the speed, so each writing thread passes its rows

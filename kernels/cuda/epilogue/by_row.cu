@@ -1,12 +1,12 @@
-/* rowwise.cu - finishing projections in a small step whose rows mostly have adapters of their own.
+/* by_row.cu - finishing projections in a small step whose rows mostly have adapters of their own.
  *
- * There finish.cuh's tensor cores would have one row in eight to work on. Here a thread takes eight
+ * There expand.cuh's tensor cores would have one row in eight to work on. Here a thread takes eight
  * columns of one row, and has their 16 ranks of B in registers before the product ends. Hopper
  * only.
  */
 #include <cooperative_groups.h>
 
-#include "kernels/cuda/finish.cuh"
+#include "kernels/cuda/lora/expand.cuh"
 
 constexpr uint32_t ROW_THREADS = 128;
 constexpr uint32_t ROW_COLUMNS = 8 * ROW_THREADS; /* of one block */

@@ -1,4 +1,4 @@
-/* blas.cu - out = x W^T through cuBLASLt.
+/* cublas.cu - out = x W^T through cuBLASLt.
  *
  * Each of its kernels takes device memory when first used, and steps come in every size. So its
  * choices are asked for on a ladder of sizes, all at start, and a step uses that of the rung above.
@@ -8,7 +8,7 @@
 #include <map>
 #include <tuple>
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/runtime/device.cuh"
 
 struct known_shape {
     matrix weight;

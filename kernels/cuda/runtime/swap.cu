@@ -7,7 +7,7 @@
 
 #include <vector>
 
-#include "kernels/cuda/device.cuh"
+#include "kernels/cuda/runtime/device.cuh"
 
 constexpr uint64_t PIECE_BYTES = 8 << 20;
 
