@@ -12,7 +12,7 @@
 #define CUBLAS_WORKSPACE_BYTES (32U << 20)
 
 /* Steps of up to this many rows have a product kernel of their own. It may split a product into
- * planes, with up to SPLIT_OUTPUTS outputs in all. */
+ * partial sums, with up to SPLIT_OUTPUTS outputs in all. */
 #define STREAMED_ROWS 64
 #define SPLIT_OUTPUTS 131072
 
@@ -154,7 +154,7 @@ struct cuda_workspace {
     void *gathered;           /* the outputs' rows of the residual, or of normed */
     void *routed;             /* the slots' rows of normed */
     void *permuted;           /* an input in a quantized matrix's order */
-    void *expanded;           /* a quantized matrix, unpacked for cuBLAS */
+    void *dequantized;        /* a quantized matrix, unpacked for cuBLAS */
     void *low;                /* weight * scale * A x: [band][projection][row of the block][rank] */
     float *low_parts;         /* [part][row of the block][rank] */
     uint32_t *low_parts_done; /* 0 between kernels */
@@ -267,7 +267,7 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.gathered = carve(block, limits->outputs, shape->hidden * element);
     space.routed = carve(block, slots, shape->hidden * element);
     space.permuted = carve(block, config->permutes_inputs ? inputs : 0, element);
-    space.expanded = carve(block, config->quantized ? largest_matrix : 0, element);
+    space.dequantized = carve(block, config->quantized ? largest_matrix : 0, element);
     space.low = carve(block, larger_of(limits->bands, routed_bands),
                       element * MAX_STACKED * TILE_ROWS * TILE_ROWS);
     space.low_parts =

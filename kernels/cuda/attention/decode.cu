@@ -191,33 +191,34 @@ __global__
     }
 }
 
-void attend_decode(struct device *device, uint32_t layer, uint32_t window)
+void attend_decode(const struct pass &pass, uint32_t layer, uint32_t window)
 {
-    const model_shape &shape = device->config.shape;
-    const cuda_workspace &space = device->space;
-    decode_arguments work = {device->batch,   space.plan.decode_parts, layer,           window,
+    const model_shape &shape = pass.config().shape;
+    const cuda_workspace &space = pass.space;
+    decode_arguments work = {pass.batch,      space.plan.decode_parts, layer,           window,
                              space.part_sums, space.part_scales,       space.parts_done};
     uint32_t each = decode_blocks_per_part(&shape);
 
     /* Smaller blocks once the large ones would need a second wave. */
-    bool crowded = each * std::min(device->sizes.rows, device->sizes.decode_parts) >
-                   DECODE_BLOCKS * device->multiprocessors;
-    launch_shape blocks = {dim3(each, device->sizes.decode_parts), crowded ? 96U : 128U};
+    bool crowded = each * std::min(pass.sizes.rows, pass.sizes.decode_parts) >
+                   DECODE_BLOCKS * pass.card().multiprocessors;
+    launch_shape blocks = {dim3(each, pass.sizes.decode_parts), crowded ? 96U : 128U};
 
     /* An early start would bunch the blocks on the first multiprocessors to come free, and leave
      * them the small L1 of the kernel before. */
     blocks.overlaps = false;
-    with_head_dim(device, [&](auto element, auto dim) {
+    with_head_dim(pass, [&](auto element, auto dim) {
         using T = decltype(element);
-        launch(device, crowded ? decode_attention<T, dim(), 3> : decode_attention<T, dim(), 4>,
+        launch(pass.device, crowded ? decode_attention<T, dim(), 3> : decode_attention<T, dim(), 4>,
                blocks, work, space.queries, space.attended);
     });
 }
 
 void kernel_attend(struct device *device, uint32_t layer, uint32_t window)
 {
-    if (device->sizes.prefill_parts > 0)
-        attend_prefill(device, layer, window);
-    if (device->sizes.decode_parts > 0)
-        attend_decode(device, layer, window);
+    const struct pass pass = device->pass;
+    if (pass.sizes.prefill_parts > 0)
+        attend_prefill(pass, layer, window);
+    if (pass.sizes.decode_parts > 0)
+        attend_decode(pass, layer, window);
 }

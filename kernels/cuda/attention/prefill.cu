@@ -241,14 +241,14 @@ __global__ __launch_bounds__(PREFILL_THREADS,
     }
 }
 
-void attend_prefill(struct device *device, uint32_t layer, uint32_t window)
+void attend_prefill(const struct pass &pass, uint32_t layer, uint32_t window)
 {
-    with_head_dim(device, [&](auto element, auto dim) {
+    with_head_dim(pass, [&](auto element, auto dim) {
         using T = decltype(element);
-        launch_shape shape = {device->sizes.prefill_parts * device->config.shape.kv_heads,
+        launch_shape shape = {pass.sizes.prefill_parts * pass.config().shape.kv_heads,
                               PREFILL_THREADS, sizeof(prefill_shared<T, dim()>)};
-        launch(device, prefill_attention<T, dim()>, shape, device->batch,
-               device->space.plan.prefill_parts, layer, window, device->space.queries,
-               device->space.attended);
+        launch(pass.device, prefill_attention<T, dim()>, shape, pass.batch,
+               pass.space.plan.prefill_parts, layer, window, pass.space.queries,
+               pass.space.attended);
     });
 }

@@ -29,21 +29,21 @@ DEVICE_INLINE void rotate(octet &first, octet &second, const octet &cosines, con
 /* One warp for each head of q, k and v. It finishes the head's halves separately, which puts both
  * elements of each RoPE pair in one lane. */
 template <typename T, int GROUPS>
-__global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish_qkv(
-    const __grid_constant__ unfinished<T> work, rope_arguments rope, T *queries_RHD)
+__global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void qkv_by_block(
+    const __grid_constant__ epilogue_arguments<T> work, rope_arguments rope, T *queries_RHD)
 {
     let_next_kernel_start();
     const model_shape &shape = work.batch.shape;
     row_block block = work.lists.blocks[blockIdx.y];
-    uint32_t stacked_head = finishing_warp(), dim = shape.head_dim, half = dim / 2;
+    uint32_t stacked_head = epilogue_warp(), dim = shape.head_dim, half = dim / 2;
     if (block.rows == 0 || stacked_head >= shape.heads + 2 * shape.kv_heads)
         return;
 
     stacked_part part = qkv_part(shape, stacked_head);
     uint32_t site = part.index, head = stacked_head - part.first_column / dim;
     uint32_t within = min(8 * quad_id(), half - 8);
-    finisher<T, GROUPS> front(work, block, part, head * dim, half);
-    finisher<T, GROUPS> back(work, block, part, head * dim + half, half);
+    block_fragment<T, GROUPS> front(work, block, part, head * dim, half);
+    block_fragment<T, GROUPS> back(work, block, part, head * dim + half, half);
 
     T *targets[2 * GROUPS];
 #pragma unroll
@@ -76,17 +76,17 @@ __global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish
 }
 
 template <typename T, int GROUPS>
-__global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish_swiglu(
-    const __grid_constant__ unfinished<T> work, T *activated_RI)
+__global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void swiglu_by_block(
+    const __grid_constant__ epilogue_arguments<T> work, T *activated_RI)
 {
     let_next_kernel_start();
     row_block block = work.lists.blocks[blockIdx.y];
     uint32_t width = work.batch.shape.intermediate,
-             column = finishing_warp() * work.turns_of(block) * TILE_COLUMNS;
+             column = epilogue_warp() * work.turns_of(block) * TILE_COLUMNS;
     if (block.rows == 0 || column >= width)
         return;
-    finisher<T, GROUPS> gate(work, block, {0, 0, width}, column, TILE_COLUMNS);
-    finisher<T, GROUPS> up(work, block, {1, width, width}, column, TILE_COLUMNS);
+    block_fragment<T, GROUPS> gate(work, block, {0, 0, width}, column, TILE_COLUMNS);
+    block_fragment<T, GROUPS> up(work, block, {1, width, width}, column, TILE_COLUMNS);
 
     await_inputs();
     for (uint32_t turn = 0; turn < up.turns; turn++, gate.next_turn(), up.next_turn()) {
@@ -104,17 +104,18 @@ __global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish
     }
 }
 
-/* Adds the projection to the residual or, without one, leaves it in the product's first plane. */
+/* Adds the projection to the residual or, without one, leaves it in the product's first partial
+ * sum. */
 template <typename T, int GROUPS>
-__global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish_sum(
-    const __grid_constant__ unfinished<T> work, uint32_t width, T *residual_RH)
+__global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void sum_by_block(
+    const __grid_constant__ epilogue_arguments<T> work, uint32_t width, T *residual_RH)
 {
     let_next_kernel_start();
     row_block block = work.lists.blocks[blockIdx.y];
-    uint32_t column = finishing_warp() * work.turns_of(block) * TILE_COLUMNS;
+    uint32_t column = epilogue_warp() * work.turns_of(block) * TILE_COLUMNS;
     if (block.rows == 0 || column >= width)
         return;
-    finisher<T, GROUPS> out(work, block, {0, 0, width}, column, TILE_COLUMNS);
+    block_fragment<T, GROUPS> out(work, block, {0, 0, width}, column, TILE_COLUMNS);
     auto target = [&](int slot) {
         return residual_RH ? residual_RH + out.row(slot) * width + out.column : out.product(slot);
     };
@@ -136,145 +137,148 @@ __global__ __launch_bounds__(32 * FINISH_WARPS, GROUPS == 1 ? 4 : 3) void finish
     }
 }
 
-static product_job job_for(const struct device *device, const projection &projection,
-                           uint32_t stacked, const void *x)
+static gemm_job job_for(const struct pass &pass, const projection &projection, uint32_t stacked,
+                        const void *x)
 {
     return {&projection.weight,
             projection.module,
             stacked,
-            device->sizes.row_bands,
+            pass.sizes.row_bands,
             x,
-            device->sizes.rows,
-            device->space.product,
-            device->config.weight_dtype,
+            pass.sizes.rows,
+            pass.space.product,
+            pass.config().weight_dtype,
             product_stride(projection.weight.rows)};
 }
 
-static started start(struct device *device, const projection &projection, uint32_t stacked,
-                     const void *x)
+static queued_gemm start(const struct pass &pass, const projection &projection, uint32_t stacked,
+                         const void *x)
 {
-    product_job job = job_for(device, projection, stacked, x);
-    return {job, projection.bias, multiply(device, job), device->sizes.row_blocks};
+    gemm_job job = job_for(pass, projection, stacked, x);
+    return {job, projection.bias, queue_gemm(pass, job), pass.sizes.row_blocks};
 }
 
 /* The same for one projection of all experts, each on its own slots. Experts have no biases. */
-static started start_experts(struct device *device, const expert *experts,
-                             projection expert::*which, uint32_t stacked, const void *x)
+static queued_gemm start_experts(const struct pass &pass, const expert *experts,
+                                 projection expert::*which, uint32_t stacked, const void *x)
 {
-    const model_shape &shape = device->config.shape;
-    product_job job = job_for(device, experts[0].*which, stacked, x);
+    const model_shape &shape = pass.config().shape;
+    gemm_job job = job_for(pass, experts[0].*which, stacked, x);
     job.routed = true;
-    job.rows = routed_slots(device);
+    job.rows = routed_slots(pass);
     job.bands *= shape.active_experts;
     job.expert_bytes = static_cast<char *>((experts[shape.experts > 1].*which).weight.data) -
                        static_cast<char *>(job.weight->data);
-    return {job, nullptr, multiply(device, job), routed_blocks(device)};
+    return {job, nullptr, queue_gemm(pass, job), routed_blocks(pass)};
 }
 
-/* Launches the finishing kernel that kernel_for(T(), constant<GROUPS>()) returns, for `units` heads
+/* Launches the epilogue kernel that kernel_for(T(), constant<GROUPS>()) returns, for `units` heads
  * or tiles, of which each warp takes `turns`. */
 template <typename KernelFor, typename... Arguments>
-static void finish(struct device *device, const started &product, uint32_t units, uint32_t turns,
-                   KernelFor kernel_for, Arguments... arguments)
+static void finish(const struct pass &pass, const queued_gemm &product, uint32_t units,
+                   uint32_t turns, KernelFor kernel_for, Arguments... arguments)
 {
-    with_row_groups(device, [&](auto element, auto groups) {
-        auto work = unfinished_for<decltype(element)>(device, product, turns);
-        launch(device, kernel_for(element, groups),
-               finishing_shape(work.uneven ? units : divide_up(units, turns), product.blocks), work,
+    with_row_groups(pass, [&](auto element, auto groups) {
+        auto work = epilogue_arguments_for<decltype(element)>(pass, product, turns);
+        launch(pass.device, kernel_for(element, groups),
+               epilogue_shape(work.uneven ? units : divide_up(units, turns), product.blocks), work,
                arguments...);
     });
 }
 
 /* As many as let all warps run at once, so that none has to find its tiles after the wait. */
-static uint32_t turns_for(const struct device *device, const started &product, uint32_t tiles)
+static uint32_t turns_for(const struct pass &pass, const queued_gemm &product, uint32_t tiles)
 {
-    uint32_t warps = 4 * FINISH_WARPS * device->multiprocessors;
+    uint32_t warps = 4 * EPILOGUE_WARPS * pass.card().multiprocessors;
     return std::min<uint32_t>(divide_up(tiles * product.blocks, warps), 8);
 }
 
-static void activate(struct device *device, const started &gate_up)
+static void activate(const struct pass &pass, const queued_gemm &gate_up)
 {
-    if (device->sizes.rowwise && !gate_up.job.routed)
-        return finish_swiglu_by_row(device, gate_up);
-    uint32_t tiles = tile_count(device->config.shape.intermediate);
+    if (pass.sizes.rowwise && !gate_up.job.routed)
+        return finish_swiglu_by_row(pass, gate_up);
+    uint32_t tiles = tile_count(pass.config().shape.intermediate);
     finish(
-        device, gate_up, tiles, turns_for(device, gate_up, tiles),
-        [](auto element, auto groups) { return finish_swiglu<decltype(element), groups()>; },
-        device->space.activated);
+        pass, gate_up, tiles, turns_for(pass, gate_up, tiles),
+        [](auto element, auto groups) { return swiglu_by_block<decltype(element), groups()>; },
+        pass.space.activated);
 }
 
-static bool is_bare(const struct device *device, const started &product)
+static bool is_bare(const struct pass &pass, const queued_gemm &product)
 {
-    return device->sizes.row_bands == 0 && !device->sizes.features && !product.bias;
+    return pass.sizes.row_bands == 0 && !pass.sizes.features && !product.bias;
 }
 
-static void add_to(struct device *device, const started &product, void *residual)
+static void add_to(const struct pass &pass, const queued_gemm &product, void *residual)
 {
     uint32_t width = product.job.weight->rows, tiles = tile_count(width);
     finish(
-        device, product, tiles, turns_for(device, product, tiles),
-        [](auto element, auto groups) { return finish_sum<decltype(element), groups()>; }, width,
+        pass, product, tiles, turns_for(pass, product, tiles),
+        [](auto element, auto groups) { return sum_by_block<decltype(element), groups()>; }, width,
         residual);
 }
 
-/* Leaves the whole projection in one plane. */
-static void complete(struct device *device, const started &product)
+/* Leaves the whole projection in one partial sum. */
+static void complete(const struct pass &pass, const queued_gemm &product)
 {
-    if (!is_bare(device, product) || product.planes > 1)
-        add_to(device, product, nullptr);
+    if (!is_bare(pass, product) || product.partials > 1)
+        add_to(pass, product, nullptr);
 }
 
 void kernel_qkv(struct device *device, uint32_t layer, const projection *qkv, struct norm q_norm,
                 struct norm k_norm)
 {
-    const model_shape &shape = device->config.shape;
-    rope_arguments rope = {layer, q_norm, k_norm, device->config.norm_epsilon,
-                           device->space.rotations};
-    started product = start(device, *qkv, 3, device->space.normed);
-    if (device->sizes.rowwise)
-        return finish_qkv_by_row(device, product, rope);
+    const struct pass pass = device->pass;
+    const model_shape &shape = pass.config().shape;
+    rope_arguments rope = {layer, q_norm, k_norm, pass.config().norm_epsilon, pass.space.rotations};
+    queued_gemm product = start(pass, *qkv, 3, pass.space.normed);
+    if (pass.sizes.rowwise)
+        return finish_qkv_by_row(pass, product, rope);
     finish(
-        device, product, shape.heads + 2 * shape.kv_heads, 1,
-        [](auto element, auto groups) { return finish_qkv<decltype(element), groups()>; }, rope,
-        device->space.queries);
+        pass, product, shape.heads + 2 * shape.kv_heads, 1,
+        [](auto element, auto groups) { return qkv_by_block<decltype(element), groups()>; }, rope,
+        pass.space.queries);
 }
 
 void kernel_swiglu(struct device *device, const projection *gate_up)
 {
-    activate(device, start(device, *gate_up, 2, device->space.normed));
+    const struct pass pass = device->pass;
+    activate(pass, start(pass, *gate_up, 2, pass.space.normed));
 }
 
 void kernel_residual(struct device *device, enum activation input, const projection *projection,
                      struct norm norm)
 {
-    const cuda_workspace &space = device->space;
-    started product = start(device, *projection, 1,
-                            input == ACTIVATION_ATTENDED ? space.attended : space.activated);
-    struct addend addend = {space.product, product.job.stride, product.planes};
-    if (device->group) {
-        complete(device, product);
-        addend.planes = 1;
-    } else if (!is_bare(device, product) && device->sizes.rowwise) {
-        return add_and_norm_by_row(device, product, norm);
-    } else if (!is_bare(device, product)) {
-        add_to(device, product, space.residual);
+    const struct pass pass = device->pass;
+    const cuda_workspace &space = pass.space;
+    queued_gemm product = start(pass, *projection, 1,
+                                input == ACTIVATION_ATTENDED ? space.attended : space.activated);
+    struct addend addend = {space.product, product.job.stride, product.partials};
+    if (pass.device->group) {
+        complete(pass, product);
+        addend.partials = 1;
+    } else if (!is_bare(pass, product) && pass.sizes.rowwise) {
+        return add_and_norm_by_row(pass, product, norm);
+    } else if (!is_bare(pass, product)) {
+        add_to(pass, product, space.residual);
         addend = {};
     }
-    add_and_norm(device, addend, norm);
+    add_and_norm(pass, addend, norm);
 }
 
 void kernel_mixture(struct device *device, const mixture *mixture, struct norm norm)
 {
-    const cuda_workspace &space = device->space;
+    const struct pass pass = device->pass;
+    const cuda_workspace &space = pass.space;
     /* In 16 bits, the logits' rounding would show in the shares and break ties the wrong way. */
-    product_job job = job_for(device, mixture->router, 1, space.normed);
+    gemm_job job = job_for(pass, mixture->router, 1, space.normed);
     job.out_dtype = DTYPE_F32;
-    started router = {job, nullptr, multiply(device, job), device->sizes.row_blocks};
-    if (!is_bare(device, router))
-        finish_wide(device, router);
-    route_rows(device);
-    activate(device, start_experts(device, mixture->experts, &expert::gate_up, 2, space.routed));
-    complete(device, start_experts(device, mixture->experts, &expert::down, 1, space.activated));
-    mix_slots(device, space.routed);
-    add_and_norm(device, {space.routed, device->config.shape.hidden, 1}, norm);
+    queued_gemm router = {job, nullptr, queue_gemm(pass, job), pass.sizes.row_blocks};
+    if (!is_bare(pass, router))
+        finish_wide(pass, router);
+    route_rows(pass);
+    activate(pass, start_experts(pass, mixture->experts, &expert::gate_up, 2, space.routed));
+    complete(pass, start_experts(pass, mixture->experts, &expert::down, 1, space.activated));
+    mix_slots(pass, space.routed);
+    add_and_norm(pass, {space.routed, pass.config().shape.hidden, 1}, norm);
 }

@@ -18,7 +18,7 @@ template <typename T> struct band_of_b {
     const T *low;
 
     /* Needs nothing from earlier kernels. */
-    DEVICE_INLINE void load(const unfinished<T> &work, const cuda_row &about, uint32_t band,
+    DEVICE_INLINE void load(const epilogue_arguments<T> &work, const cuda_row &about, uint32_t band,
                             stacked_part part, uint32_t column, bool wanted)
     {
         const T *tile = nullptr;
@@ -47,15 +47,16 @@ template <typename T> struct band_of_b {
 };
 
 /* The grid's y is the row. Constructing it needs nothing from earlier kernels. */
-template <typename T> struct row_finisher {
-    const unfinished<T> &work;
+template <typename T> struct row_fragment {
+    const epilogue_arguments<T> &work;
     cuda_row about;
     stacked_part part;
     uint32_t column; /* within the part */
     bool active;
     band_of_b<T> b;
 
-    DEVICE_INLINE row_finisher(const unfinished<T> &work, stacked_part part, uint32_t column)
+    DEVICE_INLINE row_fragment(const epilogue_arguments<T> &work, stacked_part part,
+                               uint32_t column)
         : work(work), about(work.batch.rows[blockIdx.y]), part(part), column(column),
           active(column < part.width && blockIdx.y < work.batch.header->rows)
     {
@@ -65,13 +66,13 @@ template <typename T> struct row_finisher {
     }
 
     /* gain * (W x + B low) + biases, after await_inputs(). */
-    template <int PLANES_AT_ONCE> DEVICE_INLINE octet finish()
+    template <int PARTIALS_AT_ONCE> DEVICE_INLINE octet finish()
     {
         octet values[1] = {};
         const T *product = work.product + blockIdx.y * work.stride + part.first_column + column;
         b.add_to(values[0], [&] {
-            add_planes<PLANES_AT_ONCE>(values[0], product, 0, active ? work.planes : 0,
-                                       work.plane_stride);
+            add_partials<PARTIALS_AT_ONCE>(values[0], product, 0, active ? work.partials : 0,
+                                           work.partial_stride);
         });
         for (uint32_t band = 1; band < about.bands; band++) {
             b.load(work, about, band, part, column, active);
@@ -98,12 +99,11 @@ DEVICE_INLINE uint32_t find_deep_row(const batch &batch, uint32_t skipped)
     return deep ? __ffsll(deep) - 1 : STREAMED_ROWS;
 }
 
-/* Adds B low of the deep rows to their first plane. A block has one tile's columns, and 16 bands at
- * a time. The grid's y is the projection and its z the deep row. */
+/* Adds B low of the deep rows to their first partial sum. A block has one tile's columns, and 16
+ * bands at a time. The grid's y is the projection and its z the deep row. */
 template <typename T>
-__global__ __launch_bounds__(ROW_THREADS,
-                             4) void add_deep_rows(const __grid_constant__ unfinished<T> work,
-                                                   uint32_t first_width, uint32_t other_width)
+__global__ __launch_bounds__(ROW_THREADS, 4) void add_deep_rows(
+    const __grid_constant__ epilogue_arguments<T> work, uint32_t first_width, uint32_t other_width)
 {
     let_next_kernel_start();
     stacked_part part = {0, 0, first_width};
@@ -155,14 +155,14 @@ DEVICE_INLINE octet octet_of_lane_xor(const octet &values, uint32_t bits)
 /* A head lies in 4, 8 or 16 lanes of a warp. */
 template <typename T>
 __global__ __launch_bounds__(ROW_THREADS,
-                             3) void rowwise_qkv(const __grid_constant__ unfinished<T> work,
-                                                 rope_arguments rope, T *queries_RHD)
+                             3) void qkv_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                                rope_arguments rope, T *queries_RHD)
 {
     let_next_kernel_start();
     const model_shape &shape = work.batch.shape;
     uint32_t dim = shape.head_dim, half = dim / 2, within = 8 * thread_in_row() % dim;
     stacked_part part = qkv_part(shape, 8 * thread_in_row() / dim);
-    row_finisher<T> out(work, part, 8 * thread_in_row() - part.first_column);
+    row_fragment<T> out(work, part, 8 * thread_in_row() - part.first_column);
     T *target = head_target(work.batch, out.about, blockIdx.y, rope.layer, part.index,
                             out.column / dim, queries_RHD);
     const float *rotation = rope.rotations + blockIdx.y * dim + within % half;
@@ -192,13 +192,12 @@ __global__ __launch_bounds__(ROW_THREADS,
 
 /* Half of a warp has gates, and the other half what they multiply. */
 template <typename T>
-__global__ __launch_bounds__(ROW_THREADS,
-                             5) void rowwise_swiglu(const __grid_constant__ unfinished<T> work,
-                                                    T *activated_RI)
+__global__ __launch_bounds__(ROW_THREADS, 5) void swiglu_by_row(
+    const __grid_constant__ epilogue_arguments<T> work, T *activated_RI)
 {
     let_next_kernel_start();
     uint32_t width = work.batch.shape.intermediate, side = lane_id() / 16;
-    row_finisher<T> out(work, {side, side * width, width},
+    row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
     await_inputs();
     octet values = out.template finish<2>();
@@ -210,9 +209,9 @@ __global__ __launch_bounds__(ROW_THREADS,
 /* The blocks of a row are a cluster, and write their sums of squares to each other. */
 template <typename T>
 __global__ __launch_bounds__(ROW_THREADS,
-                             3) void rowwise_norm(const __grid_constant__ unfinished<T> work,
-                                                  struct norm norm, float epsilon, T *residual_RH,
-                                                  T *normed_RH)
+                             3) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                                 struct norm norm, float epsilon, T *residual_RH,
+                                                 T *normed_RH)
 {
 #if __CUDA_ARCH__ >= 900
     constexpr uint32_t WARPS = ROW_THREADS / 32;
@@ -221,7 +220,7 @@ __global__ __launch_bounds__(ROW_THREADS,
     let_next_kernel_start();
     cluster.sync();
     uint32_t width = work.batch.shape.hidden, at = blockIdx.y * width + 8 * thread_in_row();
-    row_finisher<T> out(work, {0, 0, width}, 8 * thread_in_row());
+    row_fragment<T> out(work, {0, 0, width}, 8 * thread_in_row());
     octet weights =
         out.active ? norm_weights(work.batch, out.about.terms, norm, out.column) : octet{};
 
@@ -247,42 +246,42 @@ __global__ __launch_bounds__(ROW_THREADS,
 
 /* The first of the stacked projections has `first_width` outputs, and the others share the rest. */
 template <typename KernelFor, typename... Arguments>
-static void finish(struct device *device, const started &product, uint32_t first_width,
+static void finish(const struct pass &pass, const queued_gemm &product, uint32_t first_width,
                    bool clustered, KernelFor kernel_for, Arguments... arguments)
 {
-    const product_job &job = product.job;
-    uint32_t outputs = job.weight->rows, deep_rows = device->sizes.deep_rows;
+    const gemm_job &job = product.job;
+    uint32_t outputs = job.weight->rows, deep_rows = pass.sizes.deep_rows;
     launch_shape shape = {dim3(divide_up(outputs, ROW_COLUMNS), job.rows), ROW_THREADS};
     shape.cluster_blocks = clustered ? shape.grid.x : 0;
-    with_dtype(device, [&](auto element) {
+    with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        unfinished<T> work = unfinished_for<T>(device, product, 1);
+        epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, product, 1);
         if (deep_rows > 0)
-            launch(device, add_deep_rows<T>,
+            launch(pass.device, add_deep_rows<T>,
                    {dim3(tile_count(first_width), job.stacked, deep_rows), ROW_THREADS}, work,
                    first_width, (outputs - first_width) / std::max(job.stacked - 1, 1U));
-        launch(device, kernel_for(element), shape, work, arguments...);
+        launch(pass.device, kernel_for(element), shape, work, arguments...);
     });
 }
 
-void finish_qkv_by_row(struct device *device, const started &qkv, const rope_arguments &rope)
+void finish_qkv_by_row(const struct pass &pass, const queued_gemm &qkv, const rope_arguments &rope)
 {
     finish(
-        device, qkv, activation_width(&device->config, ACTIVATION_QUERIES), false,
-        [](auto element) { return rowwise_qkv<decltype(element)>; }, rope, device->space.queries);
+        pass, qkv, activation_width(&pass.config(), ACTIVATION_QUERIES), false,
+        [](auto element) { return qkv_by_row<decltype(element)>; }, rope, pass.space.queries);
 }
 
-void finish_swiglu_by_row(struct device *device, const started &gate_up)
+void finish_swiglu_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
     finish(
-        device, gate_up, device->config.shape.intermediate, false,
-        [](auto element) { return rowwise_swiglu<decltype(element)>; }, device->space.activated);
+        pass, gate_up, pass.config().shape.intermediate, false,
+        [](auto element) { return swiglu_by_row<decltype(element)>; }, pass.space.activated);
 }
 
-void add_and_norm_by_row(struct device *device, const started &product, struct norm norm)
+void add_and_norm_by_row(const struct pass &pass, const queued_gemm &product, struct norm norm)
 {
     finish(
-        device, product, device->config.shape.hidden, true,
-        [](auto element) { return rowwise_norm<decltype(element)>; }, norm,
-        device->config.norm_epsilon, device->space.residual, device->space.normed);
+        pass, product, pass.config().shape.hidden, true,
+        [](auto element) { return norm_by_row<decltype(element)>; }, norm,
+        pass.config().norm_epsilon, pass.space.residual, pass.space.normed);
 }

@@ -5,7 +5,7 @@
  * block of outputs, and its x takes turns at the bands of rows. */
 template <typename T, int GROUPS>
 __global__ __launch_bounds__(32 * SHRINK_WARPS) void replace_logits(
-    const __grid_constant__ unfinished<T, float> work, const T *x_OH)
+    const __grid_constant__ epilogue_arguments<T, float> work, const T *x_OH)
 {
     await_inputs();
     row_block block = work.lists.blocks[blockIdx.y];
@@ -26,16 +26,16 @@ __global__ __launch_bounds__(32 * SHRINK_WARPS) void replace_logits(
 
 /* The head's width is each block's own vocabulary. */
 template <typename T, int GROUPS>
-__global__ __launch_bounds__(32 * FINISH_WARPS) void finish_logits(
-    const __grid_constant__ unfinished<T, float> work, uint32_t width)
+__global__ __launch_bounds__(32 * EPILOGUE_WARPS) void logits_by_block(
+    const __grid_constant__ epilogue_arguments<T, float> work, uint32_t width)
 {
     let_next_kernel_start();
     row_block block = work.lists.blocks[blockIdx.y];
-    uint32_t column = finishing_warp() * TILE_COLUMNS;
+    uint32_t column = epilogue_warp() * TILE_COLUMNS;
     width = work.module == MODULE_HEAD ? block.vocab : width;
     if (column >= width)
         return;
-    finisher<T, GROUPS, float> out(work, block, {0, 0, width}, column, TILE_COLUMNS);
+    block_fragment<T, GROUPS, float> out(work, block, {0, 0, width}, column, TILE_COLUMNS);
     await_inputs();
     octet values[2 * GROUPS];
     out.finish(out.load(), values);
@@ -45,41 +45,42 @@ __global__ __launch_bounds__(32 * FINISH_WARPS) void finish_logits(
             store_octet(out.product(slot), values[slot]);
 }
 
-void finish_wide(struct device *device, const started &product)
+void finish_wide(const struct pass &pass, const queued_gemm &product)
 {
-    with_row_groups(device, [&](auto element, auto groups) {
+    with_row_groups(pass, [&](auto element, auto groups) {
         using T = decltype(element);
-        launch(device, finish_logits<T, groups()>,
-               finishing_shape(tile_count(product.job.stride), product.blocks),
-               unfinished_for<T, float>(device, product, 1), product.job.weight->rows);
+        launch(pass.device, logits_by_block<T, groups()>,
+               epilogue_shape(tile_count(product.job.stride), product.blocks),
+               epilogue_arguments_for<T, float>(pass, product, 1), product.job.weight->rows);
     });
 }
 
 void kernel_logits(struct device *device, const matrix *head)
 {
-    launch_sizes &sizes = device->sizes;
-    const cuda_workspace &space = device->space;
+    struct pass pass = device->pass;
+    launch_sizes &sizes = pass.sizes;
+    const cuda_workspace &space = pass.space;
     if (sizes.outputs == 0)
         return;
     const void *x = space.normed;
     if (sizes.outputs < sizes.rows) {
         x = space.gathered;
-        gather_rows(device, space.plan.output_rows, sizes.outputs, ACTIVATION_NORMED,
-                    space.gathered, true);
+        gather_rows(pass, space.plan.output_rows, sizes.outputs, ACTIVATION_NORMED, space.gathered,
+                    true);
         sizes.block_rows = block_rows_for(sizes.outputs);
     }
-    product_job job = {head,          MODULE_HEAD,  1,         sizes.output_bands,         x,
-                       sizes.outputs, space.logits, DTYPE_F32, device->config.limits.vocab};
+    gemm_job job = {head,          MODULE_HEAD,  1,         sizes.output_bands,        x,
+                    sizes.outputs, space.logits, DTYPE_F32, pass.config().limits.vocab};
 
     /* The blocks of outputs are only those whose adapters touch the head. */
-    started product = {job, nullptr, multiply(device, job), sizes.output_blocks};
+    queued_gemm product = {job, nullptr, queue_gemm(pass, job), sizes.output_blocks};
     if (product.blocks == 0)
         return;
-    with_row_groups(device, [&](auto element, auto groups) {
+    with_row_groups(pass, [&](auto element, auto groups) {
         using T = decltype(element);
-        launch(device, replace_logits<T, groups()>,
-               {dim3(4 * device->multiprocessors, product.blocks), 32 * SHRINK_WARPS},
-               unfinished_for<T, float>(device, product, 1), x);
+        launch(pass.device, replace_logits<T, groups()>,
+               {dim3(4 * pass.card().multiprocessors, product.blocks), 32 * SHRINK_WARPS},
+               epilogue_arguments_for<T, float>(pass, product, 1), x);
     });
-    finish_wide(device, product);
+    finish_wide(pass, product);
 }

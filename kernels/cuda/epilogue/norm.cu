@@ -4,12 +4,12 @@
 constexpr int NORM_THREADS = 512;
 
 /* A thread keeps its first KEPT octets in registers, which covers a row of up to 4,096. Those
- * beyond are read again. A small step has one for each thread, and room for several planes. A large
- * one has several, so that more rows are on their way at once. */
+ * beyond are read again. A small step has one for each thread, and room for several partial sums. A
+ * large one has several, so that more rows are on their way at once. */
 template <typename T, int KEPT>
 __global__ __launch_bounds__(NORM_THREADS / KEPT) void add_norm(const __grid_constant__ batch batch,
                                                                 const T *product, uint32_t stride,
-                                                                uint32_t planes, struct norm norm,
+                                                                uint32_t partials, struct norm norm,
                                                                 float epsilon, T *residual_RH,
                                                                 T *normed_RH)
 {
@@ -22,9 +22,9 @@ __global__ __launch_bounds__(NORM_THREADS / KEPT) void add_norm(const __grid_con
 
     float squares = 0;
     auto add = [&](uint32_t column, octet values) {
-        if (planes > 0) {
-            add_planes<KEPT == 1 ? 6 : 1>(values, product + row * stride + column, 0, planes,
-                                          gridDim.x * stride);
+        if (partials > 0) {
+            add_partials<KEPT == 1 ? 6 : 1>(values, product + row * stride + column, 0, partials,
+                                            gridDim.x * stride);
             store_octet(residual + column, values);
         }
         squares += sum_of_squares(values);
@@ -36,7 +36,7 @@ __global__ __launch_bounds__(NORM_THREADS / KEPT) void add_norm(const __grid_con
 #pragma unroll
     for (uint32_t i = 0, column = first; i < KEPT; i++, column += step) {
         before[i] = load_if(column < width, residual + column);
-        if (i > 0 && planes > 0 && column < width)
+        if (i > 0 && partials > 0 && column < width)
             prefetch_line(product + row * stride + column);
     }
 #pragma unroll
@@ -65,19 +65,19 @@ __global__ __launch_bounds__(NORM_THREADS / KEPT) void add_norm(const __grid_con
         store(column, load_octet(residual + column));
 }
 
-void add_and_norm(struct device *device, struct addend addend, struct norm norm)
+void add_and_norm(const struct pass &pass, struct addend addend, struct norm norm)
 {
-    uint32_t rows = device->sizes.rows, kept = rows > LARGEST_GRAPH_ROWS ? 4 : 1;
-    uint32_t octets = std::min<uint32_t>(device->config.shape.hidden / 8, NORM_THREADS);
+    uint32_t rows = pass.sizes.rows, kept = rows > LARGEST_GRAPH_ROWS ? 4 : 1;
+    uint32_t octets = std::min<uint32_t>(pass.config().shape.hidden / 8, NORM_THREADS);
     launch_shape shape = {rows, uint32_t(round_up(divide_up(octets, kept), 32))};
-    if (device->group && addend.planes > 0) {
-        sum_ranks(device, addend.values, uint64_t(rows) * addend.stride);
+    if (pass.device->group && addend.partials > 0) {
+        sum_ranks(pass, addend.values, uint64_t(rows) * addend.stride);
         shape.overlaps = false;
     }
-    with_dtype(device, [&](auto element) {
+    with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch(device, kept == 1 ? add_norm<T, 1> : add_norm<T, 4>, shape, device->batch,
-               addend.values, addend.stride, addend.planes, norm, device->config.norm_epsilon,
-               device->space.residual, device->space.normed);
+        launch(pass.device, kept == 1 ? add_norm<T, 1> : add_norm<T, 4>, shape, pass.batch,
+               addend.values, addend.stride, addend.partials, norm, pass.config().norm_epsilon,
+               pass.space.residual, pass.space.normed);
     });
 }

@@ -32,12 +32,12 @@ struct chunked_matrix {
 };
 
 /* quantized.cu */
-chunked_matrix chunked(const struct device *device, const matrix &weight, uint64_t expert_bytes);
+chunked_matrix chunked(const struct pass &pass, const matrix &weight, uint64_t expert_bytes);
 
 /* Calls work(T(), constant<KIND>()). */
-template <typename Work> void with_code_kind(const struct device *device, code_kind kind, Work work)
+template <typename Work> void with_code_kind(const struct pass &pass, code_kind kind, Work work)
 {
-    with_dtype(device, [&](auto element) {
+    with_dtype(pass.device, [&](auto element) {
         switch (kind) {
         case CODES_NONE:
             return work(element, constant<CODES_NONE>());

@@ -12,7 +12,7 @@
 
 struct known_shape {
     matrix weight;
-    product_job job;
+    gemm_job job;
     std::map<uint32_t, cublasLtMatmulAlgo_t> choices; /* by rung */
 };
 
@@ -60,7 +60,7 @@ struct description {
     cublasLtMatmulDescOpaque_t operation;
     cublasLtMatrixLayoutOpaque_t weight, x, out;
 
-    description(const product_job &job, enum dtype dtype)
+    description(const gemm_job &job, enum dtype dtype)
     {
         uint64_t width = job.weight->columns,
                  outputs = round_up(job.weight->rows, MATRIX_ROW_GROUP);
@@ -107,40 +107,41 @@ static bool suits(struct blas *blas, description &product, const cublasLtMatmulA
            needs.workspaceSize <= CUBLAS_WORKSPACE_BYTES;
 }
 
-void blas_multiply(struct device *device, const product_job &job)
+void cublas_gemm(const struct pass &pass, const gemm_job &job)
 {
-    struct blas *blas = device->blas;
+    struct blas *blas = pass.device->blas;
     known_shape &shape = blas->shapes
                              .try_emplace({job.weight->rows, job.weight->columns, job.out_dtype},
                                           known_shape{*job.weight, job, {}})
                              .first->second;
-    product_job rung = job;
+    gemm_job rung = job;
     rung.rows = rung_above(job.rows);
     auto [known, is_new] = shape.choices.try_emplace(rung.rows);
     if (is_new) {
-        description larger(rung, device->config.weight_dtype);
+        description larger(rung, pass.config().weight_dtype);
         known->second = choose(blas, larger);
     }
-    description product(job, device->config.weight_dtype);
+    description product(job, pass.config().weight_dtype);
     bool is_usable = rung.rows == job.rows || suits(blas, product, known->second);
     cublasLtMatmulAlgo_t choice = is_usable ? known->second : choose(blas, product);
 
     const float one = 1, zero = 0;
     CHECK(cublasLtMatmul(blas->handle, &product.operation, &one, job.weight->data, &product.weight,
                          job.x, &product.x, &zero, job.out, &product.out, job.out, &product.out,
-                         &choice, device->space.cublas, CUBLAS_WORKSPACE_BYTES, device->stream));
+                         &choice, pass.space.cublas, CUBLAS_WORKSPACE_BYTES, pass.device->stream));
 }
 
-void blas_load_kernels(struct device *device)
+void blas_load_kernels(const struct pass &pass)
 {
-    const step_limits &limits = device->config.limits;
-    for (auto &[key, shape] : device->blas->shapes) {
-        product_job job = shape.job;
+    const step_limits &limits = pass.config().limits;
+    for (auto &[key, shape] : pass.device->blas->shapes) {
+        gemm_job job = shape.job;
         job.weight = &shape.weight;
         uint32_t most = job.module == MODULE_HEAD ? limits.outputs : limits.rows;
-        for (job.rows = device->is_hopper ? STREAMED_ROWS : 0; job.rows < most && !has_failed();) {
+        for (job.rows = pass.card().is_hopper ? STREAMED_ROWS : 0;
+             job.rows < most && !has_failed();) {
             job.rows = std::min(job.rows + 1 + job.rows / 256, most);
-            blas_multiply(device, job);
+            cublas_gemm(pass, job);
         }
     }
 }

@@ -71,56 +71,55 @@ __global__ __launch_bounds__(32 * SHRINK_WARPS,
     }
 }
 
-static void launch_shrink(struct device *device, const product_job &job, bool forks)
+static void launch_shrink(const struct pass &pass, const gemm_job &job, bool forks)
 {
-    bool tall = device->sizes.block_rows > 8;
+    bool tall = pass.sizes.block_rows > 8;
     uint32_t blocks =
-        tall ? divide_up(shrink_workers(job, 2 * SHRINK_WARPS * device->multiprocessors),
+        tall ? divide_up(shrink_workers(job, 2 * SHRINK_WARPS * pass.card().multiprocessors),
                          SHRINK_WARPS)
-             : shrink_workers(job, 3 * device->multiprocessors);
+             : shrink_workers(job, 3 * pass.card().multiprocessors);
     launch_shape shape = {blocks, 32 * SHRINK_WARPS};
     if (forks) {
-        shape.stream = device->branch;
+        shape.stream = pass.device->branch;
         shape.overlaps = false;
-        CHECK(cudaEventRecord(device->forked, device->stream));
-        CHECK(cudaStreamWaitEvent(device->branch, device->forked));
+        CHECK(cudaEventRecord(pass.device->forked, pass.device->stream));
+        CHECK(cudaStreamWaitEvent(pass.device->branch, pass.device->forked));
     }
-    with_dtype(device, [&](auto element) {
+    with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch(device, tall ? shrink_tall<T> : shrink<T>, shape,
-               shrink_arguments_for<T>(device, job));
+        launch(pass.device, tall ? shrink_tall<T> : shrink<T>, shape,
+               shrink_arguments_for<T>(pass, job));
     });
     if (forks)
-        CHECK(cudaEventRecord(device->joined, device->branch));
+        CHECK(cudaEventRecord(pass.device->joined, pass.device->branch));
 }
 
-/* Beyond this, cuBLAS gains more than expanding a quantized matrix for it costs. */
+/* Beyond this, cuBLAS gains more than dequantizing a quantized matrix for it costs. */
 constexpr uint32_t MOST_CHUNKED_ROWS = 384;
 
-uint32_t multiply(struct device *device, const product_job &job)
+uint32_t queue_gemm(const struct pass &pass, const gemm_job &job)
 {
-    bool coded = job.weight->coding.kind != CODES_NONE,
-         short_blocks = device->sizes.block_rows == 8;
+    bool coded = job.weight->coding.kind != CODES_NONE, short_blocks = pass.sizes.block_rows == 8;
     bool is_router = job.out_dtype == DTYPE_F32 && job.module != MODULE_HEAD;
     bool chunked = job.routed || is_router || (coded && job.rows <= MOST_CHUNKED_ROWS);
     if (chunked && short_blocks)
-        return chunked_multiply(device, job, ordered_input(device, job), true);
-    if (!coded && short_blocks && device->is_hopper && job.rows <= STREAMED_ROWS &&
-        job.bands <= streamable_bands(device))
-        return stream_multiply(device, job);
+        return mma_gemm(pass, job, ordered_input(pass, job), true);
+    if (!coded && short_blocks && pass.card().is_hopper && job.rows <= STREAMED_ROWS &&
+        job.bands <= streamable_bands(pass))
+        return stream_k_gemm(pass, job);
 
     /* Beside a large product A x would only wait for room on the multiprocessors. */
     bool forks = !chunked && job.bands > 0 && job.rows <= STREAMED_ROWS;
     if (job.bands > 0)
-        launch_shrink(device, job, forks);
-    product_job base = job;
-    base.x = ordered_input(device, job);
+        launch_shrink(pass, job, forks);
+    gemm_job base = job;
+    base.x = ordered_input(pass, job);
     if (chunked)
-        return chunked_multiply(device, job, base.x, false);
-    matrix plain = coded ? expanded(device, *job.weight) : *job.weight;
+        return mma_gemm(pass, job, base.x, false);
+    matrix plain = coded ? dequantized(pass, *job.weight) : *job.weight;
     base.weight = &plain;
-    blas_multiply(device, base);
+    cublas_gemm(pass, base);
     if (forks)
-        CHECK(cudaStreamWaitEvent(device->stream, device->joined));
+        CHECK(cudaStreamWaitEvent(pass.device->stream, pass.device->joined));
     return 1;
 }

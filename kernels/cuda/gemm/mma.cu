@@ -7,54 +7,53 @@
 #include "kernels/cuda/lora/shrink.cuh"
 
 constexpr int WARPS = SHRINK_WARPS;
-constexpr uint32_t MOST_PLANES = 8;
+constexpr uint32_t MOST_PARTIALS = 8;
 constexpr uint32_t BLOCKS_PER_BAND = 12; /* so that A x ends before W x does */
 constexpr uint32_t CHUNKS_AHEAD = 4;     /* that a tall tile has on their way to L2 */
 
-struct chunked_arguments {
+struct mma_arguments {
     chunked_matrix weight;
     const void *x;
     void *out;
     const row_tile *routed_tiles; /* or NULL for the rows in their order */
     uint32_t rows;
     uint32_t tiles;
-    uint32_t planes; /* each has a run of the columns */
+    uint32_t partials; /* each has a run of the columns */
     uint32_t shrink_blocks;
     uint32_t early; /* the rounds of a short tile that are asked for before the wait */
     bool wide;      /* out is f32 */
 };
 
 /* One block's part. Neighbours in the grid have the same weights, so that L2 serves all but one. */
-struct chunked_share {
+struct mma_share {
     row_tile tile;
-    uint32_t plane;
+    uint32_t partial;
     uint32_t strip; /* of outputs */
     uint32_t first; /* chunk */
     uint32_t end;
 
-    DEVICE_INLINE chunked_share(const chunked_arguments &work, uint32_t tile_rows)
+    DEVICE_INLINE mma_share(const mma_arguments &work, uint32_t tile_rows)
     {
         uint32_t block = blockIdx.x - work.shrink_blocks, index = block % work.tiles;
         tile = work.routed_tiles
                    ? work.routed_tiles[index]
                    : row_tile{index * tile_rows, min(work.rows - index * tile_rows, tile_rows), 0};
-        plane = block / work.tiles % work.planes;
-        strip = block / work.tiles / work.planes;
-        first = plane * work.weight.chunks / work.planes;
-        end = (plane + 1) * work.weight.chunks / work.planes;
+        partial = block / work.tiles % work.partials;
+        strip = block / work.tiles / work.partials;
+        first = partial * work.weight.chunks / work.partials;
+        end = (partial + 1) * work.weight.chunks / work.partials;
     }
 
-    template <typename T>
-    DEVICE_INLINE const T *x(const chunked_arguments &work, uint32_t row) const
+    template <typename T> DEVICE_INLINE const T *x(const mma_arguments &work, uint32_t row) const
     {
         return static_cast<const T *>(work.x) +
                uint64_t(tile.first_row + row) * work.weight.columns;
     }
 
-    template <typename T> DEVICE_INLINE T *out(const chunked_arguments &work, uint32_t row) const
+    template <typename T> DEVICE_INLINE T *out(const mma_arguments &work, uint32_t row) const
     {
         return static_cast<T *>(work.out) +
-               uint64_t(plane * work.rows + tile.first_row + row) * work.weight.outputs;
+               uint64_t(partial * work.rows + tile.first_row + row) * work.weight.outputs;
     }
 };
 
@@ -62,10 +61,9 @@ struct chunked_share {
  * chunks without waiting for each other. */
 
 template <typename T, int KIND>
-__global__
-    __launch_bounds__(32 * WARPS,
-                      3) void short_product(const __grid_constant__ chunked_arguments work,
-                                            const __grid_constant__ shrink_arguments<T> shrink)
+__global__ __launch_bounds__(32 * WARPS,
+                             3) void short_gemm(const __grid_constant__ mma_arguments work,
+                                                const __grid_constant__ shrink_arguments<T> shrink)
 {
     using reader_type = chunk_reader<T, KIND>;
     constexpr uint32_t BATCH = reader_type::PIECES == 2 ? 2 : 1, ROUND = BATCH * WARPS;
@@ -73,7 +71,7 @@ __global__
     let_next_kernel_start();
     if (blockIdx.x < work.shrink_blocks)
         return shrink_items(shrink, work.shrink_blocks);
-    chunked_share mine(work, SHORT_TILE_ROWS);
+    mma_share mine(work, SHORT_TILE_ROWS);
     if (mine.tile.rows == 0)
         return;
 
@@ -132,8 +130,8 @@ constexpr uint32_t X_STAGES = 4;
 using x_stage = uint4[TALL_TILE_ROWS][CHUNK_COLUMNS / 8 + 1];
 
 template <typename T, int KIND>
-DEVICE_INLINE void start_copy(x_stage &stage, const chunked_arguments &work,
-                              const chunked_share &mine, uint32_t index)
+DEVICE_INLINE void start_copy(x_stage &stage, const mma_arguments &work, const mma_share &mine,
+                              uint32_t index)
 {
     uint32_t half = quad_id() % 2;
     uint32_t column = index * CHUNK_COLUMNS + chunk_reader<T, KIND>::column_of(half);
@@ -149,9 +147,8 @@ DEVICE_INLINE void start_copy(x_stage &stage, const chunked_arguments &work,
 }
 
 template <typename T, int KIND>
-__global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_product(
-    const __grid_constant__ chunked_arguments work,
-    const __grid_constant__ shrink_arguments<T> shrink)
+__global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_gemm(
+    const __grid_constant__ mma_arguments work, const __grid_constant__ shrink_arguments<T> shrink)
 {
     constexpr uint32_t GROUPS = TALL_TILE_ROWS / 8;
     extern __shared__ x_stage stages[];
@@ -159,7 +156,7 @@ __global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_p
     let_next_kernel_start();
     if (blockIdx.x < work.shrink_blocks)
         return shrink_items(shrink, work.shrink_blocks);
-    chunked_share mine(work, TALL_TILE_ROWS);
+    mma_share mine(work, TALL_TILE_ROWS);
     if (mine.tile.rows == 0)
         return;
 
@@ -217,53 +214,51 @@ __global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_p
 /* ---- Launching */
 
 /* As many as fill the card, leave each block some chunks, and fit in space.product. */
-static uint32_t planes_for(const chunked_arguments &work, uint32_t blocks, uint32_t room,
-                           uint32_t fewest_chunks)
+static uint32_t partials_for(const mma_arguments &work, uint32_t blocks, uint32_t room,
+                             uint32_t fewest_chunks)
 {
     uint64_t fitting =
         1 + uint64_t(STREAMED_ROWS) * SPLIT_OUTPUTS / work.rows / work.weight.outputs;
-    uint64_t planes =
+    uint64_t partials =
         std::min<uint64_t>({room / blocks, work.weight.chunks / fewest_chunks, fitting});
-    return std::clamp<uint64_t>(planes, 1, MOST_PLANES);
+    return std::clamp<uint64_t>(partials, 1, MOST_PARTIALS);
 }
 
-uint32_t chunked_multiply(struct device *device, const product_job &job, const void *ordered_x,
-                          bool shrinks)
+uint32_t mma_gemm(const struct pass &pass, const gemm_job &job, const void *ordered_x, bool shrinks)
 {
     uint32_t tile_rows =
-        job.out_dtype == DTYPE_F32 ? SHORT_TILE_ROWS : tile_rows_for(device->sizes.rows);
+        job.out_dtype == DTYPE_F32 ? SHORT_TILE_ROWS : tile_rows_for(pass.sizes.rows);
     bool is_short = tile_rows == SHORT_TILE_ROWS;
-    chunked_arguments work = {};
-    work.weight = chunked(device, *job.weight, job.expert_bytes);
+    mma_arguments work = {};
+    work.weight = chunked(pass, *job.weight, job.expert_bytes);
     work.x = ordered_x;
     work.out = job.out;
-    work.routed_tiles = job.routed ? device->space.routing.tiles : nullptr;
+    work.routed_tiles = job.routed ? pass.space.routing.tiles : nullptr;
     work.rows = job.rows;
-    work.tiles = job.routed ? routed_tiles(device) : divide_up(job.rows, tile_rows);
-    work.shrink_blocks =
-        shrinks
-            ? shrink_workers(job, std::min(BLOCKS_PER_BAND * job.bands, device->multiprocessors))
-            : 0;
+    work.tiles = job.routed ? routed_tiles(pass) : divide_up(job.rows, tile_rows);
+    work.shrink_blocks = shrinks ? shrink_workers(job, std::min(BLOCKS_PER_BAND * job.bands,
+                                                                pass.card().multiprocessors))
+                                 : 0;
     work.wide = job.out_dtype == DTYPE_F32;
     work.early = work.wide ? divide_up(work.weight.chunks, WARPS) : 1;
 
     uint32_t blocks =
         work.tiles * divide_up(work.weight.outputs, MATRIX_ROW_GROUP * (is_short ? 1 : WARPS));
-    uint32_t room = (is_short ? 3 : 2) * device->multiprocessors;
+    uint32_t room = (is_short ? 3 : 2) * pass.card().multiprocessors;
     room -= is_short ? std::min(work.shrink_blocks, room / 3) : 0;
 
-    /* Finishing kernels add planes only in 16 bits, and for blocks of 8 rows. */
-    bool splits = !work.wide && device->sizes.block_rows == 8;
-    work.planes = splits ? planes_for(work, blocks, room, is_short ? 2 * WARPS : 4) : 1;
+    /* Epilogue kernels add partial sums only in 16 bits, and for blocks of 8 rows. */
+    bool splits = !work.wide && pass.sizes.block_rows == 8;
+    work.partials = splits ? partials_for(work, blocks, room, is_short ? 2 * WARPS : 4) : 1;
 
     code_kind kind = job.weight->coding.kind;
-    launch_shape shape = {work.shrink_blocks + blocks * work.planes, 32 * WARPS,
+    launch_shape shape = {work.shrink_blocks + blocks * work.partials, 32 * WARPS,
                           table_bytes(kind) +
                               (is_short ? 0 : X_STAGES * uint32_t(sizeof(x_stage)))};
-    with_code_kind(device, kind, [&](auto element, auto codes) {
+    with_code_kind(pass, kind, [&](auto element, auto codes) {
         using T = decltype(element);
-        launch(device, is_short ? short_product<T, codes()> : tall_product<T, codes()>, shape, work,
-               shrink_arguments_for<T>(device, job));
+        launch(pass.device, is_short ? short_gemm<T, codes()> : tall_gemm<T, codes()>, shape, work,
+               shrink_arguments_for<T>(pass, job));
     });
-    return work.planes;
+    return work.partials;
 }

@@ -1,5 +1,6 @@
 /* quantized.cu - quantized matrices: filling one as chunk.cuh lays it out, reading an input through
- * its order, and expanding it for a step of so many rows that cuBLAS is faster in spite of that. */
+ * its order, and dequantizing it for a step of so many rows that cuBLAS is faster in spite of that.
+ */
 #include <string.h>
 
 #include "kernels/cuda/gemm/chunk.cuh"
@@ -87,7 +88,7 @@ bool device_coded_write(struct device *device, const matrix *matrix, uint32_t fi
                   scales.data(), scales.size() * sizeof scales[0]);
 }
 
-chunked_matrix chunked(const struct device *device, const matrix &weight, uint64_t expert_bytes)
+chunked_matrix chunked(const struct pass &pass, const matrix &weight, uint64_t expert_bytes)
 {
     uint32_t units = weight.coding.group / GROUP_UNIT;
     chunked_matrix view = {static_cast<const char *>(weight.data),
@@ -99,7 +100,7 @@ chunked_matrix chunked(const struct device *device, const matrix &weight, uint64
                            group_count(weight.coding, weight.columns),
                            units ? uint32_t(divide_up(1U << 31, units)) : 0,
                            {}};
-    dtype_convert(view.nf4, device->config.weight_dtype, nf4_values, DTYPE_F32, 16);
+    dtype_convert(view.nf4, pass.config().weight_dtype, nf4_values, DTYPE_F32, 16);
     return view;
 }
 
@@ -123,23 +124,24 @@ __global__ void permute(const char *orders, uint64_t expert_bytes, const uint32_
                                                                             x[from.z], x[from.w]};
 }
 
-const void *ordered_input(struct device *device, const product_job &job)
+const void *ordered_input(const struct pass &pass, const gemm_job &job)
 {
     const matrix &weight = *job.weight;
     if (!weight.coding.permuted)
         return job.x;
-    launch(device, permute,
+    launch(pass.device, permute,
            {dim3(job.rows, divide_up(weight.columns, 4 * PERMUTE_THREADS)), PERMUTE_THREADS},
            static_cast<const char *>(weight.data) + parts_of(weight).order, job.expert_bytes,
-           job.routed ? device->space.routing.slot_experts : nullptr, weight.columns,
-           static_cast<const uint16_t *>(job.x), static_cast<uint16_t *>(device->space.permuted));
-    return device->space.permuted;
+           job.routed ? pass.space.routing.slot_experts : nullptr, weight.columns,
+           static_cast<const uint16_t *>(job.x), static_cast<uint16_t *>(pass.space.permuted));
+    return pass.space.permuted;
 }
 
-/* ---- Expanding. A block takes 32 outputs. */
+/* ---- Dequantizing. A block takes 32 outputs. */
 
 template <typename T, int KIND>
-__global__ __launch_bounds__(256) void expand(const __grid_constant__ chunked_matrix weight, T *out)
+__global__ __launch_bounds__(256) void dequantize(const __grid_constant__ chunked_matrix weight,
+                                                  T *out)
 {
     extern __shared__ nf4_table table[];
     if constexpr (KIND == CODES_NF4)
@@ -159,13 +161,14 @@ __global__ __launch_bounds__(256) void expand(const __grid_constant__ chunked_ma
     }
 }
 
-matrix expanded(struct device *device, const matrix &weight)
+matrix dequantized(const struct pass &pass, const matrix &weight)
 {
-    chunked_matrix view = chunked(device, weight, 0);
+    chunked_matrix view = chunked(pass, weight, 0);
     launch_shape shape = {view.outputs / MATRIX_ROW_GROUP, 256, table_bytes(weight.coding.kind)};
     shape.overlaps = false;
-    with_code_kind(device, weight.coding.kind, [&](auto element, auto kind) {
-        launch(device, expand<decltype(element), kind()>, shape, view, device->space.expanded);
+    with_code_kind(pass, weight.coding.kind, [&](auto element, auto kind) {
+        launch(pass.device, dequantize<decltype(element), kind()>, shape, view,
+               pass.space.dequantized);
     });
-    return {device->space.expanded, weight.rows, weight.columns, {}};
+    return {pass.space.dequantized, weight.rows, weight.columns, {}};
 }

@@ -4,7 +4,7 @@
  *
  * - Each multiprocessor has one block, and all blocks read equal bytes. W is cut into units of 128
  *   outputs by 128 columns, and a block takes a run of them. Outputs that several blocks share come
- *   out as several planes, which the kernel that reads the product adds.
+ *   out as several partial sums, which the kernel that reads the product adds.
  * - The bands of A are dealt to the same blocks, which get fewer units for it. A kernel of their
  * own would wait microseconds for each dependent load, behind the queue that W keeps full.
  * - One warp fills a ring in shared memory and four use it. The filling starts while the kernels
@@ -30,7 +30,7 @@ struct stream_arguments {
     uint32_t outputs; /* with their padding */
     uint32_t rows;
     uint32_t stride;
-    uint32_t planes;
+    uint32_t partials;
     uint32_t steps;   /* the units of one tile of outputs */
     uint32_t units;   /* of all tiles */
     uint32_t sharers; /* the blocks that have units */
@@ -59,9 +59,9 @@ struct streamed_band : band_of_a {
 
 struct ring {
     stage stages[STAGES];
-    phase_barrier filled[STAGES];
-    phase_barrier emptied[STAGES];
-    phase_barrier items_found;
+    mbarrier filled[STAGES];
+    mbarrier emptied[STAGES];
+    mbarrier items_found;
     streamed_band items[MOST_ITEMS];
     dot_shares<USING_THREADS / 32, 1> shares;
 };
@@ -95,12 +95,12 @@ struct share {
     }
 
     /* How many blocks before this one have a part of the tile that holds `unit`. */
-    DEVICE_INLINE uint32_t plane_of(uint32_t unit) const
+    DEVICE_INLINE uint32_t partial_of(uint32_t unit) const
     {
-        uint32_t plane = 0;
-        while (first_unit(blockIdx.x - plane) > unit - unit % work.steps)
-            plane++;
-        return plane;
+        uint32_t partial = 0;
+        while (first_unit(blockIdx.x - partial) > unit - unit % work.steps)
+            partial++;
+        return partial;
     }
 };
 
@@ -141,14 +141,14 @@ DEVICE_INLINE void fill_units(ring_cursor &at, const stream_arguments &work, uin
                               uint32_t count)
 {
     auto copy_weight = [&](uint32_t turn) {
-        phase_barrier &filled = at.ring.filled[turn % STAGES];
+        mbarrier &filled = at.ring.filled[turn % STAGES];
         uint32_t row = (first + turn) / work.steps * UNIT,
                  column = (first + turn) % work.steps * UNIT;
         if (lane_id() != 0)
             return;
         filled.arrive_expecting((UNIT + 32 * HALVES) * UNIT * 2);
         for (int i = 0; i < 2; i++)
-            copy_box(at.ring.stages[turn % STAGES].weight[i], work.weight, row,
+            tma_load(at.ring.stages[turn % STAGES].weight[i], work.weight, row,
                      column + i * TILE_COLUMNS, filled, evict_first());
     };
     prefetch_map(work.x);
@@ -160,7 +160,7 @@ DEVICE_INLINE void fill_units(ring_cursor &at, const stream_arguments &work, uin
         if (at.turn >= EARLY_STAGES)
             copy_weight(at.turn);
         for (int i = 0; i < 2 && lane_id() == 0; i++)
-            copy_box(stage.x[i], work.x, 0,
+            tma_load(stage.x[i], work.x, 0,
                      (first + at.turn) % work.steps * UNIT + i * TILE_COLUMNS,
                      at.ring.filled[at.slot()], evict_normal());
         __syncwarp();
@@ -168,8 +168,8 @@ DEVICE_INLINE void fill_units(ring_cursor &at, const stream_arguments &work, uin
 }
 
 template <int HALVES, typename Out>
-DEVICE_INLINE void store_plane(const stream_arguments &work, const float (&sums)[2 * HALVES][16],
-                               uint32_t first_output, Out *plane)
+DEVICE_INLINE void store_partial(const stream_arguments &work, const float (&sums)[2 * HALVES][16],
+                                 uint32_t first_output, Out *partial)
 {
 #pragma unroll
     for (int i = 0; i < 32 * HALVES; i++) {
@@ -177,18 +177,18 @@ DEVICE_INLINE void store_plane(const stream_arguments &work, const float (&sums)
         uint32_t output = first_output + part % 2 * 64 + 16 * warp_id() + j % 4 / 2 * 8 + quad_id();
         uint32_t row = part / 2 * 32 + j / 4 * 8 + 2 * lane_in_quad() + j % 2;
         if (row < work.rows && output < work.outputs)
-            plane[row * work.stride + output] = Out(sums[part][j]);
+            partial[row * work.stride + output] = Out(sums[part][j]);
     }
 }
 
-/* A tile that fewer blocks share than there are planes has zeros in the rest. */
+/* A tile that fewer blocks share than there are partial sums has zeros in the rest. */
 template <typename Out>
-DEVICE_INLINE void clear_planes(const stream_arguments &work, uint32_t first_plane,
-                                uint32_t first_output, Out *product)
+DEVICE_INLINE void clear_partials(const stream_arguments &work, uint32_t first_partial,
+                                  uint32_t first_output, Out *product)
 {
     uint32_t output = first_output + threadIdx.x % 16 * 8;
-    for (uint32_t row = first_plane * work.rows + threadIdx.x / 16;
-         row < work.planes * work.rows && output < work.outputs; row += USING_THREADS / 16)
+    for (uint32_t row = first_partial * work.rows + threadIdx.x / 16;
+         row < work.partials * work.rows && output < work.outputs; row += USING_THREADS / 16)
         store_octet(product + row * work.stride + output, {});
 }
 
@@ -197,7 +197,7 @@ DEVICE_INLINE void use_units(ring_cursor &at, const share &mine, uint32_t unit, 
                              Out *product)
 {
     const stream_arguments &work = mine.work;
-    for (uint32_t plane = unit < end ? mine.plane_of(unit) : 0; unit < end; plane = 0) {
+    for (uint32_t partial = unit < end ? mine.partial_of(unit) : 0; unit < end; partial = 0) {
         uint32_t tile = unit / work.steps, tile_end = (tile + 1) * work.steps;
         float sums[2 * HALVES][16] = {};
         for (; unit < min(end, tile_end); unit++) {
@@ -213,9 +213,9 @@ DEVICE_INLINE void use_units(ring_cursor &at, const share &mine, uint32_t unit, 
             end_group_products(sums);
             at.release();
         }
-        store_plane<HALVES>(work, sums, tile * UNIT, product + plane * work.rows * work.stride);
+        store_partial<HALVES>(work, sums, tile * UNIT, product + partial * work.rows * work.stride);
         if (unit == tile_end)
-            clear_planes(work, plane + 1, tile * UNIT, product);
+            clear_partials(work, partial + 1, tile * UNIT, product);
     }
 }
 
@@ -247,15 +247,15 @@ DEVICE_INLINE void fill_band(ring_cursor &at, const shrink_arguments<T> &work,
             tile = band.tile(work, first + min(lane_id(), count - 1));
 
         stage &stage = at.await_empty();
-        phase_barrier &filled = at.ring.filled[at.slot()];
+        mbarrier &filled = at.ring.filled[at.slot()];
         if (lane_id() == 0)
             filled.arrive_expecting(count * tile_bytes + band.listed.rows * row_bytes);
         __syncwarp();
         if (lane_id() < (at_once ? 1 : count))
-            copy_run(stage.tiles[lane_id() * band.height], tile,
+            tma_copy(stage.tiles[lane_id() * band.height], tile,
                      at_once ? count * tile_bytes : tile_bytes, filled, evict_first());
         if (lane_id() < band.listed.rows)
-            copy_run(stage.band_x[lane_id()],
+            tma_copy(stage.band_x[lane_id()],
                      work.x_RK + (band.listed.first_row + lane_id()) * work.width + column,
                      row_bytes, filled, evict_normal());
         __syncwarp();
@@ -328,7 +328,7 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const shrink_argum
 #endif
 
 template <typename T, int HALVES, typename Out>
-__global__ __launch_bounds__(USING_THREADS + 32) void stream_product(
+__global__ __launch_bounds__(USING_THREADS + 32) void stream_k_kernel(
     const __grid_constant__ stream_arguments work,
     const __grid_constant__ shrink_arguments<T> shrink, Out *product)
 {
@@ -361,34 +361,34 @@ static CUtensorMap map_of(const void *data, uint32_t rows, uint32_t columns, uin
     return map;
 }
 
-static void share_out(stream_arguments &work, uint32_t blocks, uint32_t width, bool one_plane)
+static void share_out(stream_arguments &work, uint32_t blocks, uint32_t width, bool one_partial)
 {
     uint32_t tiles = divide_up(work.outputs, UNIT);
     work.steps = divide_up(width, UNIT);
     work.units = tiles * work.steps;
-    if (one_plane || tiles > 2 * blocks || tiles * UNIT > SPLIT_OUTPUTS / 3) {
+    if (one_partial || tiles > 2 * blocks || tiles * UNIT > SPLIT_OUTPUTS / 3) {
         work.sharers = std::min(blocks, tiles);
         work.grain = work.steps;
-        work.planes = 1;
+        work.partials = 1;
         return;
     }
 
     /* A block's first unit is less than `relief` past its even place, and no block is left with
-     * none, so this many planes hold the parts of any tile. */
+     * none, so this many partial sums hold the parts of any tile. */
     work.sharers = std::min({blocks, work.units, 5 * tiles});
     work.grain = 1;
     if (work.has_bands && work.sharers == blocks)
         work.relief =
             std::min<uint32_t>(divide_up(tile_count(width), UNIT_TILES), work.units / blocks - 1);
-    work.planes = 1 + divide_up((work.steps - 1 + work.relief) * work.sharers, work.units);
+    work.partials = 1 + divide_up((work.steps - 1 + work.relief) * work.sharers, work.units);
 }
 
-uint32_t streamable_bands(const struct device *device)
+uint32_t streamable_bands(const struct pass &pass)
 {
-    return MOST_ITEMS * device->multiprocessors / MAX_STACKED;
+    return MOST_ITEMS * pass.card().multiprocessors / MAX_STACKED;
 }
 
-uint32_t stream_multiply(struct device *device, const product_job &job)
+uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
 {
     stream_arguments work = {};
     uint32_t width = job.weight->columns;
@@ -398,19 +398,19 @@ uint32_t stream_multiply(struct device *device, const product_job &job)
     work.has_bands = job.bands > 0;
     work.weight = map_of(job.weight->data, work.outputs, width, UNIT);
     work.x = map_of(job.x, job.rows, width, round_up(job.rows, 32));
-    share_out(work, device->multiprocessors, width, job.out_dtype == DTYPE_F32);
+    share_out(work, pass.card().multiprocessors, width, job.out_dtype == DTYPE_F32);
 
-    launch_shape shape = {device->multiprocessors, USING_THREADS + 32,
+    launch_shape shape = {pass.card().multiprocessors, USING_THREADS + 32,
                           sizeof(ring) + alignof(ring)};
-    with_dtype(device, [&](auto element) {
+    with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         auto run = [&](auto kernel) {
-            launch(device, kernel, shape, work, shrink_arguments_for<T>(device, job), job.out);
+            launch(pass.device, kernel, shape, work, shrink_arguments_for<T>(pass, job), job.out);
         };
         if (job.out_dtype == DTYPE_F32)
-            run(job.rows > 32 ? stream_product<T, 2, float> : stream_product<T, 1, float>);
+            run(job.rows > 32 ? stream_k_kernel<T, 2, float> : stream_k_kernel<T, 1, float>);
         else
-            run(job.rows > 32 ? stream_product<T, 2, T> : stream_product<T, 1, T>);
+            run(job.rows > 32 ? stream_k_kernel<T, 2, T> : stream_k_kernel<T, 1, T>);
     });
-    return work.planes;
+    return work.partials;
 }

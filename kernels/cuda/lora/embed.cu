@@ -56,12 +56,13 @@ __global__ void embed(const __grid_constant__ batch batch, const T *table_VH, T 
 
 void kernel_embed(struct device *device, const matrix *table, struct norm norm)
 {
+    const struct pass pass = device->pass;
     /* The first kernel waits for the whole plan, which later ones read before their inputs. */
-    launch_shape shape = {device->sizes.rows, 256};
+    launch_shape shape = {pass.sizes.rows, 256};
     shape.overlaps = false;
-    with_dtype(device, [&](auto element) {
-        launch(device, embed<decltype(element)>, shape, device->batch, table->data,
-               device->space.residual);
+    with_dtype(pass.device, [&](auto element) {
+        launch(pass.device, embed<decltype(element)>, shape, pass.batch, table->data,
+               pass.space.residual);
     });
-    add_and_norm(device, {}, norm);
+    add_and_norm(pass, {}, norm);
 }

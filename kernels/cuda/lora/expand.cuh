@@ -8,14 +8,14 @@
 #include "kernels/cuda/lora/shrink.cuh"
 
 /* What a kernel that finishes a projection is given. `Product` is T, or float for the head. */
-template <typename T, typename Product = T> struct unfinished {
+template <typename T, typename Product = T> struct epilogue_arguments {
     struct batch batch;
     lora_lists lists;
     const T *low;
     Product *product; /* W x of the stacked projections */
     uint32_t stride;
-    uint32_t planes;
-    uint32_t plane_stride;
+    uint32_t partials;
+    uint32_t partial_stride;
     uint32_t turns;
     bool uneven; /* there are warps enough for one turn each, in blocks of many bands */
     const float *bias;
@@ -84,10 +84,10 @@ DEVICE_INLINE uint32_t find_tile_of_b(const batch &batch, const lora_band &band,
  * each tile is fetched to L2 one turn ahead. Constructing it starts that, and needs
  * nothing from earlier kernels. finish() comes after await_inputs().
  */
-template <typename T, int GROUPS, typename Product = T> struct finisher {
+template <typename T, int GROUPS, typename Product = T> struct block_fragment {
     static constexpr int SLOTS = 2 * GROUPS;
 
-    const unfinished<T, Product> &work;
+    const epilogue_arguments<T, Product> &work;
     const row_block &block;
     stacked_part part;
     uint32_t column; /* this lane's first in this turn, within the part */
@@ -100,8 +100,8 @@ template <typename T, int GROUPS, typename Product = T> struct finisher {
     uint32_t height; /* its ranks; 0 where the band has nothing for this module */
     bool fetched;
 
-    DEVICE_INLINE finisher(const unfinished<T, Product> &work, const row_block &block,
-                           stacked_part part, uint32_t first_column, uint32_t columns)
+    DEVICE_INLINE block_fragment(const epilogue_arguments<T, Product> &work, const row_block &block,
+                                 stacked_part part, uint32_t first_column, uint32_t columns)
         : work(work), block(block), part(part), column(first_column + 8 * quad_id()),
           active(8 * quad_id() < columns && column < part.width),
           first_tile(first_column / TILE_COLUMNS),
@@ -210,23 +210,24 @@ template <typename T, int GROUPS, typename Product = T> struct finisher {
             sum_rows<T>(values[2 * group], values[2 * group + 1], band.b, band.low[group]);
     }
 
-    /* What most turns need in all. Only steps of few rows have more than one plane. */
-    static constexpr int EARLY_PLANES = !std::is_same_v<Product, T> ? 0 : GROUPS == 1 ? 2 : 1;
+    /* What most turns need in all. Only steps of few rows have more than one partial sum. */
+    static constexpr int EARLY_PARTIALS = !std::is_same_v<Product, T> ? 0 : GROUPS == 1 ? 2 : 1;
     struct operands {
-        uint4 planes[SLOTS][EARLY_PLANES + !EARLY_PLANES];
+        uint4 partials[SLOTS][EARLY_PARTIALS + !EARLY_PARTIALS];
         band_operands first_band;
     };
 
-    /* Starts a turn's loads. A kernel with two finishers starts both before it finishes either. */
+    /* Starts a turn's loads. A kernel with two fragments starts both before it finishes either. */
     DEVICE_INLINE operands load()
     {
         operands loaded;
 #pragma unroll
         for (int slot = 0; slot < SLOTS; slot++)
 #pragma unroll
-            for (int plane = 0; plane < EARLY_PLANES; plane++)
-                loaded.planes[slot][plane] = load_if(has(slot) && plane < work.planes,
-                                                     product(slot) + plane * work.plane_stride);
+            for (int partial = 0; partial < EARLY_PARTIALS; partial++)
+                loaded.partials[slot][partial] =
+                    load_if(has(slot) && partial < work.partials,
+                            product(slot) + partial * work.partial_stride);
         fetch_product(column / TILE_COLUMNS - first_tile + 1);
         loaded.first_band = load_band(0);
         return loaded;
@@ -238,14 +239,14 @@ template <typename T, int GROUPS, typename Product = T> struct finisher {
 #pragma unroll
         for (int slot = 0; slot < SLOTS; slot++) {
             values[slot] = {};
-            if constexpr (EARLY_PLANES == 0)
+            if constexpr (EARLY_PARTIALS == 0)
                 values[slot] = has(slot) ? load_octet(product(slot)) : octet{};
             else if (GROUPS == 1 && has(slot))
-                add_planes<4>(values[slot], product(slot), EARLY_PLANES, work.planes,
-                              work.plane_stride);
+                add_partials<4>(values[slot], product(slot), EARLY_PARTIALS, work.partials,
+                                work.partial_stride);
 #pragma unroll
-            for (int plane = 0; plane < EARLY_PLANES; plane++)
-                add_scaled(values[slot], unpack<T>(loaded.planes[slot][plane]));
+            for (int partial = 0; partial < EARLY_PARTIALS; partial++)
+                add_scaled(values[slot], unpack<T>(loaded.partials[slot][partial]));
         }
 
         /* Further bands go two at a time, since each load is a wait. */
@@ -270,18 +271,18 @@ template <typename T, int GROUPS, typename Product = T> struct finisher {
     }
 };
 
-/* Finishing kernels run this many independent warps in a block. Warps go along the columns in the
+/* Epilogue kernels run this many independent warps in a block. Warps go along the columns in the
  * grid's x, and row blocks are its y. */
-constexpr int FINISH_WARPS = 4;
+constexpr int EPILOGUE_WARPS = 4;
 
-DEVICE_INLINE uint32_t finishing_warp()
+DEVICE_INLINE uint32_t epilogue_warp()
 {
-    return blockIdx.x * FINISH_WARPS + warp_id();
+    return blockIdx.x * EPILOGUE_WARPS + warp_id();
 }
 
-inline launch_shape finishing_shape(uint32_t warps, uint32_t row_blocks)
+inline launch_shape epilogue_shape(uint32_t warps, uint32_t row_blocks)
 {
-    return {dim3(divide_up(warps, FINISH_WARPS), row_blocks), 32 * FINISH_WARPS};
+    return {dim3(divide_up(warps, EPILOGUE_WARPS), row_blocks), 32 * EPILOGUE_WARPS};
 }
 
 struct rope_arguments {
@@ -293,36 +294,36 @@ struct rope_arguments {
 };
 
 /* A projection whose W x and A x are queued. */
-struct started {
-    product_job job;
+struct queued_gemm {
+    gemm_job job;
     const float *bias;
-    uint32_t planes;
+    uint32_t partials;
     uint32_t blocks;
 };
 
 template <typename T, typename Product = T>
-unfinished<T, Product> unfinished_for(const struct device *device, const started &product,
-                                      uint32_t turns)
+epilogue_arguments<T, Product> epilogue_arguments_for(const struct pass &pass,
+                                                      const queued_gemm &product, uint32_t turns)
 {
-    const product_job &job = product.job;
-    return {device->batch,
-            lists_for(device, job),
-            static_cast<const T *>(device->space.low),
+    const gemm_job &job = product.job;
+    return {pass.batch,
+            lists_for(pass, job),
+            static_cast<const T *>(pass.space.low),
             static_cast<Product *>(job.out),
             job.stride,
-            product.planes,
+            product.partials,
             job.stride * job.rows,
             turns,
-            device->sizes.row_bands > device->sizes.row_blocks,
+            pass.sizes.row_bands > pass.sizes.row_blocks,
             product.bias,
             job.module,
             uint32_t(job.module == MODULE_HEAD ? FEATURE_HEAD : FEATURE_VECTORS)};
 }
 
 /* head.cu: finishes an f32 product where it lies. */
-void finish_wide(struct device *device, const started &product);
+void finish_wide(const struct pass &pass, const queued_gemm &product);
 
 /* by_row.cu */
-void finish_qkv_by_row(struct device *device, const started &qkv, const rope_arguments &rope);
-void finish_swiglu_by_row(struct device *device, const started &gate_up);
-void add_and_norm_by_row(struct device *device, const started &product, struct norm norm);
+void finish_qkv_by_row(const struct pass &pass, const queued_gemm &qkv, const rope_arguments &rope);
+void finish_swiglu_by_row(const struct pass &pass, const queued_gemm &gate_up);
+void add_and_norm_by_row(const struct pass &pass, const queued_gemm &product, struct norm norm);

@@ -112,22 +112,22 @@ template <typename T> struct shrink_arguments {
     }
 };
 
-inline lora_lists lists_for(const struct device *device, const product_job &job)
+inline lora_lists lists_for(const struct pass &pass, const gemm_job &job)
 {
-    const cuda_workspace &space = device->space;
+    const cuda_workspace &space = pass.space;
     return job.routed                  ? space.routing.lists
            : job.module == MODULE_HEAD ? space.plan.by_output
                                        : space.plan.by_row;
 }
 
 template <typename T>
-shrink_arguments<T> shrink_arguments_for(const struct device *device, const product_job &job)
+shrink_arguments<T> shrink_arguments_for(const struct pass &pass, const gemm_job &job)
 {
-    const cuda_plan &plan = device->space.plan;
+    const cuda_plan &plan = pass.space.plan;
     bool is_head = job.module == MODULE_HEAD;
-    const cuda_routing &routing = device->space.routing;
-    return {device->batch,
-            lists_for(device, job).bands,
+    const cuda_routing &routing = pass.space.routing;
+    return {pass.batch,
+            lists_for(pass, job).bands,
             job.routed ? routing.band_total
             : is_head  ? &plan.header->output_bands
                        : &plan.header->row_bands,
@@ -135,9 +135,9 @@ shrink_arguments<T> shrink_arguments_for(const struct device *device, const prod
             job.stacked,
             static_cast<const T *>(job.x),
             job.weight->columns,
-            static_cast<T *>(device->space.low),
-            device->space.low_parts,
-            device->space.low_parts_done};
+            static_cast<T *>(pass.space.low),
+            pass.space.low_parts,
+            pass.space.low_parts_done};
 }
 
 /* One item of a shrink, looked up in its version. */
@@ -179,7 +179,7 @@ DEVICE_INLINE band_of_a find_band(const shrink_arguments<T> &work, uint32_t item
 }
 
 /* How many blocks or warps to launch: one for each item, or more if there is `room`. */
-inline uint32_t shrink_workers(const product_job &job, uint32_t room)
+inline uint32_t shrink_workers(const gemm_job &job, uint32_t room)
 {
     uint32_t items = job.bands * job.stacked;
     return items * std::clamp(room / std::max(items, 1U), 1U, shrink_rounds(job.weight->columns));

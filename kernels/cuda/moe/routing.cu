@@ -171,19 +171,18 @@ __global__ __launch_bounds__(1024) void route(const __grid_constant__ route_argu
     pad_lists(work, counts);
 }
 
-void route_rows(struct device *device)
+void route_rows(const struct pass &pass)
 {
-    const launch_sizes &sizes = device->sizes;
-    route_arguments work = {device->batch,        device->space.routing,
-                            sizes.block_rows,     tile_rows_for(sizes.rows),
-                            routed_slots(device), routed_tiles(device),
-                            routed_blocks(device)};
-    launch(device, route, {1, sizes.rows > 256 ? 1024U : 256U}, work, device->space.product,
-           product_stride(device->config.shape.experts));
+    const launch_sizes &sizes = pass.sizes;
+    route_arguments work = {
+        pass.batch,         pass.space.routing, sizes.block_rows,   tile_rows_for(sizes.rows),
+        routed_slots(pass), routed_tiles(pass), routed_blocks(pass)};
+    launch(pass.device, route, {1, sizes.rows > 256 ? 1024U : 256U}, work, pass.space.product,
+           product_stride(pass.config().shape.experts));
 
     /* Later kernels read the lists before they wait, so none of them may start before this. */
-    gather_rows(device, device->space.routing.slot_rows, work.slots, ACTIVATION_NORMED,
-                device->space.routed, false);
+    gather_rows(pass, pass.space.routing.slot_rows, work.slots, ACTIVATION_NORMED,
+                pass.space.routed, false);
 }
 
 /* The grid's x is the row. */
@@ -206,13 +205,13 @@ __global__ void mix(const __grid_constant__ batch batch, const expert_choice *ch
     store_octet(mixed_RH + row * width + column, sum);
 }
 
-void mix_slots(struct device *device, void *mixed)
+void mix_slots(const struct pass &pass, void *mixed)
 {
     constexpr uint32_t THREADS = 128;
-    uint32_t width = device->config.shape.hidden;
-    with_dtype(device, [&](auto element) {
-        launch(device, mix<decltype(element)>,
-               {dim3(device->sizes.rows, divide_up(width, 8 * THREADS)), THREADS}, device->batch,
-               device->space.routing.choices, device->space.product, product_stride(width), mixed);
+    uint32_t width = pass.config().shape.hidden;
+    with_dtype(pass.device, [&](auto element) {
+        launch(pass.device, mix<decltype(element)>,
+               {dim3(pass.sizes.rows, divide_up(width, 8 * THREADS)), THREADS}, pass.batch,
+               pass.space.routing.choices, pass.space.product, product_stride(width), mixed);
     });
 }

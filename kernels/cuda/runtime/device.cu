@@ -135,9 +135,6 @@ static bool open_memory(struct device *device, uint64_t weight_bytes)
     device->space = cuda_workspace_carve(&workspace, &device->config);
     staging = {static_cast<char *>(device->staging_block), 0};
     carve_staging(device, &staging);
-    const cuda_plan &plan = device->space.plan;
-    device->batch = {device->config.shape, device->config.page, plan.header, plan.rows,
-                     plan.terms,           plan.page_ids};
     return CHECK(cudaMemset(device->weights.base, 0, weight_bytes)) &&
            CHECK(cudaMemset(device->workspace_block, 0, workspace_bytes)) &&
            CHECK(cudaDeviceSynchronize());
@@ -151,8 +148,8 @@ struct device *device_open(const device_config *config, uint64_t weight_bytes)
         return nullptr;
     auto *device = new struct device();
     device->config = *config;
-    device->multiprocessors = card.multiProcessorCount;
-    device->is_hopper = runs_hopper_code();
+    device->card.multiprocessors = card.multiProcessorCount;
+    device->card.is_hopper = runs_hopper_code();
     device->memory_bytes = card.totalGlobalMem;
     device->free_at_start = free_bytes();
     if (open_streams(device) && open_memory(device, weight_bytes)) {

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/cuda/gemm/choice.h"
 #include "kernels/cuda/workspace.h"
 #include "kernels/kernels.h"
 
@@ -50,6 +51,18 @@ struct batch {
     const uint32_t *page_ids;
 };
 
+/* The state of a forward pass: its rows, their plan and its buffers. Functions take it as a
+ * constant, and one that works on other rows makes a changed copy. */
+struct pass {
+    const struct device *device;
+    launch_sizes sizes;
+    struct batch batch;
+    cuda_workspace space;
+
+    const device_config &config() const;
+    const struct card &card() const;
+};
+
 struct decode_graph {
     launch_sizes sizes;
     cudaGraphExec_t replay;
@@ -57,8 +70,7 @@ struct decode_graph {
 
 struct device {
     device_config config;
-    uint32_t multiprocessors;
-    bool is_hopper; /* kernels can overlap, and stream_k_sm90.cu can run */
+    struct card card;
 
     uint64_t memory_bytes;
     uint64_t free_at_start;
@@ -66,12 +78,12 @@ struct device {
     void *workspace_block;
     cuda_workspace space;
     char *pool;
-    struct batch batch;
 
     void *staging_block; /* page-locked; holds the two below */
     cuda_plan staged;
     step_result *results;
-    launch_sizes sizes;
+
+    struct pass pass;        /* the one that the kernel_ functions now work on */
     launch_sizes kept_sizes; /* for after kernel_keep_outputs */
 
     cudaStream_t stream;
@@ -86,6 +98,16 @@ struct device {
     struct swapper *swapper;
     struct communicator *group; /* NULL without shards */
 };
+
+inline const device_config &pass::config() const
+{
+    return device->config;
+}
+
+inline const struct card &pass::card() const
+{
+    return device->card;
+}
 
 /* ---- Errors. The first one is kept, since a CUDA fault spoils all that follows it. */
 
@@ -112,10 +134,10 @@ template <typename Work> void with_dtype(const struct device *device, Work work)
 template <int N> using constant = std::integral_constant<int, N>;
 
 /* Calls work(T(), constant<N>()) with N the groups of 8 rows in the step's row blocks. */
-template <typename Work> void with_row_groups(const struct device *device, Work work)
+template <typename Work> void with_row_groups(const struct pass &pass, Work work)
 {
-    with_dtype(device, [&](auto element) {
-        if (device->sizes.block_rows == 8)
+    with_dtype(pass.device, [&](auto element) {
+        if (pass.sizes.block_rows == 8)
             work(element, constant<1>());
         else
             work(element, constant<2>());
@@ -123,12 +145,12 @@ template <typename Work> void with_row_groups(const struct device *device, Work 
 }
 
 /* Calls work(T(), constant<D>()) with D the head size. */
-template <typename Work> void with_head_dim(const struct device *device, Work work)
+template <typename Work> void with_head_dim(const struct pass &pass, Work work)
 {
-    with_dtype(device, [&](auto element) {
-        if (device->config.shape.head_dim == 32)
+    with_dtype(pass.device, [&](auto element) {
+        if (pass.config().shape.head_dim == 32)
             work(element, constant<32>());
-        else if (device->config.shape.head_dim == 64)
+        else if (pass.config().shape.head_dim == 64)
             work(element, constant<64>());
         else
             work(element, constant<128>());
@@ -141,7 +163,7 @@ struct launch_shape {
     uint32_t shared_bytes = 0;
 
     cudaStream_t stream = nullptr; /* the device's main one unless set */
-    bool overlaps = true; /* may start before the kernel ahead ends; it calls await_inputs() */
+    bool overlaps = true; /* programmatic dependent launch: the kernel calls await_inputs() */
     uint32_t cluster_blocks = 0; /* along x; Hopper only */
 };
 
@@ -154,7 +176,8 @@ void launch(const struct device *device, void (*kernel)(Parameters...), launch_s
 {
     cudaLaunchAttribute attributes[2] = {};
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[0].val.programmaticStreamSerializationAllowed = shape.overlaps && device->is_hopper;
+    attributes[0].val.programmaticStreamSerializationAllowed =
+        shape.overlaps && device->card.is_hopper;
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {shape.cluster_blocks, 1, 1};
 
@@ -178,8 +201,11 @@ inline uint32_t block_rows_for(uint32_t rows)
     return rows > LARGEST_GRAPH_ROWS ? 16 : 8;
 }
 
+/* step.cu: a pass over all rows of the plan. */
+struct pass whole_pass(const struct device *device, const launch_sizes &sizes);
+
 /* inspect.cu */
-void *address_of(const struct device *device, enum activation which);
+void *address_of(const struct pass &pass, enum activation which);
 
 /* Between the rows of space.product. */
 inline uint32_t product_stride(uint32_t outputs)
@@ -188,7 +214,7 @@ inline uint32_t product_stride(uint32_t outputs)
 }
 
 /* out = W x, and space.low = A x for `stacked` consecutive modules. */
-struct product_job {
+struct gemm_job {
     const matrix *weight;
     uint32_t module;
     uint32_t stacked;
@@ -203,26 +229,26 @@ struct product_job {
 };
 
 /* gemm.cu: does it the fastest way for its size. W x is the sum of the returned number of
- * planes, which follow each other in `out`. In f32 there is one. */
-uint32_t multiply(struct device *device, const product_job &job);
+ * partial sums, which follow each other in `out`. In f32 there is one. */
+uint32_t queue_gemm(const struct pass &pass, const gemm_job &job);
 
 /* cublas.cu: W x through cuBLASLt. */
 struct blas *blas_open();
 void blas_close(struct blas *blas);
-void blas_multiply(struct device *device, const product_job &job);
+void cublas_gemm(const struct pass &pass, const gemm_job &job);
 void blas_load_kernels(
-    struct device *device); /* multiplies each shape so far, on and between all rungs */
+    const struct pass &pass); /* multiplies each shape so far, on and between all rungs */
 
 /* stream_k_sm90.cu: both, for up to STREAMED_ROWS rows in blocks of 8, and up to this many bands.
  */
-uint32_t streamable_bands(const struct device *device);
-uint32_t stream_multiply(struct device *device, const product_job &job);
+uint32_t streamable_bands(const struct pass &pass);
+uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job);
 
 /* mma.cu: W x from `ordered_x`, and A x too if it `shrinks`, which takes blocks of 8.
  */
 constexpr uint32_t SHORT_TILE_ROWS = 8, TALL_TILE_ROWS = 64;
-uint32_t chunked_multiply(struct device *device, const product_job &job, const void *ordered_x,
-                          bool shrinks);
+uint32_t mma_gemm(const struct pass &pass, const gemm_job &job, const void *ordered_x,
+                  bool shrinks);
 
 inline uint32_t tile_rows_for(uint32_t step_rows)
 {
@@ -230,51 +256,51 @@ inline uint32_t tile_rows_for(uint32_t step_rows)
 }
 
 /* quantized.cu: x as the job's weight reads it, and a quantized matrix as a plain one. */
-const void *ordered_input(struct device *device, const product_job &job);
-matrix expanded(struct device *device, const matrix &weight);
+const void *ordered_input(const struct pass &pass, const gemm_job &job);
+matrix dequantized(const struct pass &pass, const matrix &weight);
 
 /* routing.cu: route_rows fills space.routing and space.routed from the router's f32 logits, and
  * mix_slots sums each row's slots by their shares. Both read space.product. */
-void route_rows(struct device *device);
-void mix_slots(struct device *device, void *mixed);
+void route_rows(const struct pass &pass);
+void mix_slots(const struct pass &pass, void *mixed);
 
 /* The most that routing can make of the step's rows. */
-inline uint32_t routed_slots(const struct device *device)
+inline uint32_t routed_slots(const struct pass &pass)
 {
-    return device->sizes.rows * device->config.shape.active_experts;
+    return pass.sizes.rows * pass.config().shape.active_experts;
 }
 
-inline uint32_t routed_blocks(const struct device *device)
+inline uint32_t routed_blocks(const struct pass &pass)
 {
-    return std::min(routed_slots(device), device->sizes.row_blocks * device->config.shape.experts);
+    return std::min(routed_slots(pass), pass.sizes.row_blocks * pass.config().shape.experts);
 }
 
-inline uint32_t routed_tiles(const struct device *device)
+inline uint32_t routed_tiles(const struct pass &pass)
 {
-    uint32_t slots = routed_slots(device), experts = device->config.shape.experts;
-    uint32_t each = tile_rows_for(device->sizes.rows);
-    return std::min(slots, experts + (device->sizes.rows > each ? slots / each : 0));
+    uint32_t slots = routed_slots(pass), experts = pass.config().shape.experts;
+    uint32_t each = tile_rows_for(pass.sizes.rows);
+    return std::min(slots, experts + (pass.sizes.rows > each ? slots / each : 0));
 }
 
 /* gather.cu: copies the listed rows of an activation. */
-void gather_rows(struct device *device, const uint32_t *rows, uint32_t count, enum activation from,
-                 void *to, bool overlaps);
+void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count,
+                 enum activation from, void *to, bool overlaps);
 
 /* shards.cu: replaces the values with their sums over all ranks. */
-void sum_ranks(struct device *device, void *values, uint64_t count);
+void sum_ranks(const struct pass &pass, void *values, uint64_t count);
 
-/* norm.cu: residual += the planes of `addend`, over all ranks; normed = norm(residual). With
- * several ranks there is at most one plane. */
+/* norm.cu: residual += the partial sums of `addend`, over all ranks; normed = norm(residual). With
+ * several ranks there is at most one partial sum. */
 struct addend {
     void *values;
     uint32_t stride;
-    uint32_t planes;
+    uint32_t partials;
 };
-void add_and_norm(struct device *device, struct addend addend, struct norm norm);
+void add_and_norm(const struct pass &pass, struct addend addend, struct norm norm);
 
 /* decode.cu and prefill.cu: single rows, and long runs of them. */
-void attend_decode(struct device *device, uint32_t layer, uint32_t window);
-void attend_prefill(struct device *device, uint32_t layer, uint32_t window);
+void attend_decode(const struct pass &pass, uint32_t layer, uint32_t window);
+void attend_prefill(const struct pass &pass, uint32_t layer, uint32_t window);
 
 /* sample.cu: results from logits. */
 void sample_outputs(struct device *device, uint32_t outputs);
@@ -282,7 +308,8 @@ void sample_outputs(struct device *device, uint32_t outputs);
 /* plan.cu: plan_forward writes the staged plan for a step. plan_send brings it to the device, with
  * its lists padded to the sizes that will be launched. */
 launch_sizes plan_forward(struct device *device, const step *step);
-void plan_send(struct device *device, const step *step, const launch_sizes &used);
+void plan_send(struct device *device, const step *step, const launch_sizes &used,
+               const launch_sizes &launched);
 launch_sizes plan_graph_sizes(const struct device *device, uint32_t rows, uint32_t bands,
                               uint32_t deep_rows);
 void plan_sampling(struct device *device, const step *step);

@@ -11,30 +11,36 @@ __global__ void gather(const uint32_t *rows, const uint4 *from, uint64_t octets,
         gathered[blockIdx.x * octets + i] = row[i];
 }
 
-void gather_rows(struct device *device, const uint32_t *rows, uint32_t count, enum activation from,
-                 void *to, bool overlaps)
+void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count,
+                 enum activation from, void *to, bool overlaps)
 {
     launch_shape shape = {count, 512};
     shape.overlaps = overlaps;
-    launch(device, gather, shape, rows, static_cast<const uint4 *>(address_of(device, from)),
-           activation_width(&device->config, from) / 8, to);
+    launch(pass.device, gather, shape, rows, static_cast<const uint4 *>(address_of(pass, from)),
+           activation_width(&pass.config(), from) / 8, to);
 }
 
-/* step.cu puts back what this changes, when the forward pass ends. */
+/* Gathers the outputs' rows, and returns a pass over those alone. */
+static struct pass kept_pass(const struct pass &whole)
+{
+    const cuda_plan &plan = whole.space.plan;
+    struct pass kept = whole;
+    kept.sizes = whole.device->kept_sizes;
+    kept.space.residual = whole.space.gathered;
+    kept.space.attended = whole.space.queries;
+    kept.batch.header = kept.space.plan.header = plan.kept_header;
+    kept.batch.rows = plan.kept_rows;
+    kept.space.plan.by_row = plan.by_kept_row;
+    for (enum activation which : {ACTIVATION_RESIDUAL, ACTIVATION_ATTENDED})
+        gather_rows(whole, plan.output_rows, whole.sizes.outputs, which, address_of(kept, which),
+                    true);
+    return kept;
+}
+
 bool kernel_keep_outputs(struct device *device)
 {
-    uint32_t outputs = device->sizes.outputs;
-    if (outputs == 0 || outputs == device->sizes.rows)
-        return outputs > 0;
-    cuda_workspace &space = device->space;
-    cuda_plan &plan = space.plan;
-    gather_rows(device, plan.output_rows, outputs, ACTIVATION_RESIDUAL, space.gathered, true);
-    gather_rows(device, plan.output_rows, outputs, ACTIVATION_ATTENDED, space.queries, true);
-    space.residual = space.gathered;
-    space.attended = space.queries;
-    device->batch.header = plan.header = plan.kept_header;
-    device->batch.rows = plan.kept_rows;
-    plan.by_row = plan.by_kept_row;
-    device->sizes = device->kept_sizes;
-    return true;
+    uint32_t outputs = device->pass.sizes.outputs;
+    if (outputs > 0 && outputs < device->pass.sizes.rows)
+        device->pass = kept_pass(device->pass);
+    return outputs > 0;
 }

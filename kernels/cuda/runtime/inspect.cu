@@ -3,9 +3,9 @@
 
 #include "kernels/cuda/runtime/device.cuh"
 
-void *address_of(const struct device *device, enum activation which)
+void *address_of(const struct pass &pass, enum activation which)
 {
-    const cuda_workspace &space = device->space;
+    const cuda_workspace &space = pass.space;
     void *addresses[] = {space.residual, space.normed,    space.queries,
                          space.attended, space.activated, space.logits};
     return addresses[which];
@@ -28,7 +28,8 @@ bool device_activation_write(struct device *device, enum activation which, uint3
     size_t count = size_t(rows) * activation_width(&device->config, which);
     std::vector<char> stored(count * dtype_bytes(dtype_of(device, which)));
     dtype_convert(stored.data(), dtype_of(device, which), values, DTYPE_F32, count);
-    return copy_now(device, address_of(device, which), stored.data(), stored.size());
+    return copy_now(device, address_of(whole_pass(device, {}), which), stored.data(),
+                    stored.size());
 }
 
 bool device_activation_read(struct device *device, enum activation which, uint32_t rows,
@@ -36,7 +37,7 @@ bool device_activation_read(struct device *device, enum activation which, uint32
 {
     size_t count = size_t(rows) * activation_width(&device->config, which);
     std::vector<char> stored(count * dtype_bytes(dtype_of(device, which)));
-    if (!copy_now(device, stored.data(), address_of(device, which), stored.size()))
+    if (!copy_now(device, stored.data(), address_of(whole_pass(device, {}), which), stored.size()))
         return false;
     dtype_convert(values, DTYPE_F32, stored.data(), dtype_of(device, which), count);
     return true;

@@ -145,8 +145,8 @@ static void plan_blocks(const step *step, uint32_t rows, uint32_t block_rows, ui
 /* How many decode parts keep every multiprocessor busy. */
 static uint32_t parts_to_fill(const struct device *device)
 {
-    uint32_t parts =
-        DECODE_BLOCKS * device->multiprocessors / decode_blocks_per_part(&device->config.shape);
+    uint32_t parts = DECODE_BLOCKS * device->card.multiprocessors /
+                     decode_blocks_per_part(&device->config.shape);
     return std::clamp<uint32_t>(parts, 1, EXTRA_DECODE_PARTS);
 }
 
@@ -200,7 +200,8 @@ static void plan_prefill(const struct device *device, const step *step, launch_s
 /* With more rows to an adapter, tensor cores that read its B once are faster. */
 static bool is_rowwise(const struct device *device, const launch_sizes &sizes)
 {
-    return device->is_hopper && sizes.rows <= STREAMED_ROWS && sizes.deep_rows <= MOST_DEEP_ROWS &&
+    return device->card.is_hopper && sizes.rows <= STREAMED_ROWS &&
+           sizes.deep_rows <= MOST_DEEP_ROWS &&
            (sizes.row_bands == 0 || sizes.row_bands > sizes.rows / 4) &&
            device->config.shape.hidden <= MOST_ROWWISE_HIDDEN;
 }
@@ -277,10 +278,11 @@ launch_sizes plan_forward(struct device *device, const step *step)
     return sizes;
 }
 
-void plan_send(struct device *device, const step *step, const launch_sizes &used)
+void plan_send(struct device *device, const step *step, const launch_sizes &used,
+               const launch_sizes &sizes)
 {
     const cuda_plan &staged = device->staged;
-    const launch_sizes &sizes = device->sizes;
+
     std::fill(staged.rows + used.rows, staged.rows + sizes.rows, cuda_row{});
     std::fill(staged.by_row.blocks + used.row_blocks, staged.by_row.blocks + sizes.row_blocks,
               row_block{});

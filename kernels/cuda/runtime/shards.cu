@@ -106,7 +106,7 @@ bool device_join(struct device *device, void *exchange)
     if (!load_nccl() || !CHECK(cudaGetDeviceProperties(&card, config.ordinal)))
         return false;
     shared.cards[config.rank] = card.uuid;
-    shared.kinds[config.rank] = {device->multiprocessors, device->is_hopper};
+    shared.kinds[config.rank] = {device->card.multiprocessors, device->card.is_hopper};
     shared.arrived++;
     wait_until([&] { return shared.arrived == config.ranks; });
     if (!check_alike(shared, config.ranks))
@@ -123,12 +123,13 @@ bool device_join(struct device *device, void *exchange)
                                "joining the ranks"))
         return false;
     for (uint64_t rows : {1U, config.limits.rows})
-        sum_ranks(device, device->space.normed, rows * config.shape.hidden);
+        sum_ranks(whole_pass(device, {}), device->space.normed, rows * config.shape.hidden);
     return CHECK(cudaStreamSynchronize(device->stream)) && !has_failed();
 }
 
-void sum_ranks(struct device *device, void *values, uint64_t count)
+void sum_ranks(const struct pass &pass, void *values, uint64_t count)
 {
+    const struct device *device = pass.device;
     int dtype = device->config.weight_dtype == DTYPE_BF16 ? NCCL_BF16 : NCCL_F16;
     check(nccl.all_reduce(values, values, count, dtype, NCCL_SUM, device->group, device->stream),
           "summing the ranks");

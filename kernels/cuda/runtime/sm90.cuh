@@ -6,7 +6,7 @@
 #include "kernels/cuda/runtime/warp.cuh"
 
 /* A barrier in shared memory that counts arrivals and copied bytes, phase after phase. */
-struct phase_barrier {
+struct mbarrier {
     uint64_t state;
 
     DEVICE_INLINE void start(uint32_t arrivals)
@@ -43,7 +43,7 @@ struct phase_barrier {
 
 /* ---- Copies to shared memory by the copy engine. Each adds its bytes to a barrier. */
 
-DEVICE_INLINE void copy_run(void *to, const void *from, uint32_t bytes, phase_barrier &done,
+DEVICE_INLINE void tma_copy(void *to, const void *from, uint32_t bytes, mbarrier &done,
                             uint64_t policy)
 {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -53,8 +53,8 @@ DEVICE_INLINE void copy_run(void *to, const void *from, uint32_t bytes, phase_ba
 }
 
 /* What lies outside the map's matrix arrives as zeros. */
-DEVICE_INLINE void copy_box(void *to, const CUtensorMap &map, uint32_t row, uint32_t column,
-                            phase_barrier &done, uint64_t policy)
+DEVICE_INLINE void tma_load(void *to, const CUtensorMap &map, uint32_t row, uint32_t column,
+                            mbarrier &done, uint64_t policy)
 {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),

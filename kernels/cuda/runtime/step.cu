@@ -12,21 +12,27 @@ static uint32_t next_bucket(uint32_t rows)
     return rows + (rows < 8 ? std::max(rows, 1U) : rows < 64 ? 8 : rows < 256 ? 32 : 64);
 }
 
-/* kernel_keep_outputs narrows the device's view of the step for the rest of a pass. */
-static void run_pass(struct device *device, forward_pass *forward, const void *model)
+struct pass whole_pass(const struct device *device, const launch_sizes &sizes)
 {
-    cuda_workspace space = device->space;
-    struct batch batch = device->batch;
-    forward(device, model);
-    device->space = space;
-    device->batch = batch;
+    const cuda_plan &plan = device->space.plan;
+    struct batch batch = {device->config.shape, device->config.page, plan.header, plan.rows,
+                          plan.terms,           plan.page_ids};
+    return {device, sizes, batch, device->space};
 }
 
-static cudaGraph_t record(struct device *device, forward_pass *forward, const void *model)
+static void run_pass(struct device *device, const launch_sizes &sizes, forward_pass *forward,
+                     const void *model)
+{
+    device->pass = whole_pass(device, sizes);
+    forward(device, model);
+}
+
+static cudaGraph_t record(struct device *device, const launch_sizes &sizes, forward_pass *forward,
+                          const void *model)
 {
     cudaGraph_t graph = nullptr;
     CHECK(cudaStreamBeginCapture(device->stream, cudaStreamCaptureModeThreadLocal));
-    run_pass(device, forward, model);
+    run_pass(device, sizes, forward, model);
     CHECK(cudaStreamEndCapture(device->stream, &graph));
     return graph;
 }
@@ -42,10 +48,10 @@ static void record_decode(struct device *device, uint32_t rows, forward_pass *fo
         kinds.insert({2 * rows, MOST_DEEP_ROWS});
     for (auto [bands, deep_rows] : kinds) {
         cudaGraphExec_t replay = nullptr;
-        device->sizes = plan_graph_sizes(device, rows, bands, deep_rows);
-        cudaGraph_t graph = record(device, forward, model);
+        launch_sizes sizes = plan_graph_sizes(device, rows, bands, deep_rows);
+        cudaGraph_t graph = record(device, sizes, forward, model);
         if (CHECK(cudaGraphInstantiate(&replay, graph, cudaGraphInstantiateFlagUseNodePriority))) {
-            device->graphs.push_back({device->sizes, replay});
+            device->graphs.push_back({sizes, replay});
             CHECK(cudaGraphUpload(replay, device->stream));
         }
         CHECK(cudaGraphDestroy(graph));
@@ -58,17 +64,17 @@ static void load_other_kernels(struct device *device, forward_pass *forward, con
 {
     const step_limits &limits = device->config.limits;
     for (uint32_t rows = limits.rows; rows > 1; rows = rows * 2 / 3) {
-        device->sizes = plan_graph_sizes(device, rows, 1, 0);
-        device->sizes.outputs = std::min(rows - 1, limits.outputs);
-        device->kept_sizes = plan_graph_sizes(device, device->sizes.outputs, 1, 0);
-        device->sizes.prefill_parts = device->kept_sizes.output_blocks = 1;
-        CHECK(cudaGraphDestroy(record(device, forward, model)));
+        launch_sizes sizes = plan_graph_sizes(device, rows, 1, 0);
+        sizes.outputs = std::min(rows - 1, limits.outputs);
+        device->kept_sizes = plan_graph_sizes(device, sizes.outputs, 1, 0);
+        sizes.prefill_parts = device->kept_sizes.output_blocks = 1;
+        CHECK(cudaGraphDestroy(record(device, sizes, forward, model)));
     }
     forward_pass *the_rest = [](struct device *recorded, const void *) {
-        blas_load_kernels(recorded);
+        blas_load_kernels(recorded->pass);
         sample_outputs(recorded, 1);
     };
-    CHECK(cudaGraphDestroy(record(device, the_rest, nullptr)));
+    CHECK(cudaGraphDestroy(record(device, {}, the_rest, nullptr)));
     plan_load_kernels();
 }
 
@@ -90,7 +96,7 @@ bool device_warm_up(struct device *device, forward_pass *forward, const void *mo
 static const decode_graph *graph_for(const struct device *device, const launch_sizes &step)
 {
     if (step.prefill_parts > 0 || step.outputs < step.rows || step.output_blocks > 0 ||
-        step.row_bands > streamable_bands(device))
+        step.row_bands > streamable_bands(whole_pass(device, step)))
         return nullptr;
     uint32_t bands = std::max<uint32_t>(step.row_bands, step.features != 0);
     for (const decode_graph &graph : device->graphs) {
@@ -109,12 +115,12 @@ void device_forward(struct device *device, const step *step, forward_pass *forwa
 {
     launch_sizes used = plan_forward(device, step);
     const decode_graph *graph = graph_for(device, used);
-    device->sizes = graph ? graph->sizes : used;
-    plan_send(device, step, used);
+
+    plan_send(device, step, used, graph ? graph->sizes : used);
     if (graph)
         CHECK(cudaGraphLaunch(graph->replay, device->stream));
     else
-        run_pass(device, forward, model);
+        run_pass(device, used, forward, model);
 }
 
 bool device_sample(struct device *device, const step *step)

@@ -194,19 +194,19 @@ DEVICE_INLINE void add_scaled(octet &sum, const octet &term, float scale = 1)
         sum.at[i] += scale * term.at[i];
 }
 
-/* Adds planes `first` and up of a product, `stride` elements apart. */
+/* Adds partial sums `first` and up of a product, `stride` elements apart. */
 template <int AT_ONCE, typename T>
-DEVICE_INLINE void add_planes(octet &sum, const T *product, uint32_t first, uint32_t planes,
-                              uint32_t stride)
+DEVICE_INLINE void add_partials(octet &sum, const T *product, uint32_t first, uint32_t partials,
+                                uint32_t stride)
 {
-    for (; first < planes; first += AT_ONCE) {
+    for (; first < partials; first += AT_ONCE) {
         uint4 packed[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            packed[i] = load_if(first + i < planes, product + (first + i) * stride);
+            packed[i] = load_if(first + i < partials, product + (first + i) * stride);
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            if (first + i < planes)
+            if (first + i < partials)
                 add_scaled(sum, unpack<T>(packed[i]));
     }
 }

@@ -93,7 +93,7 @@ template <typename T> __global__ void randomize(T *values, uint32_t columns, see
 
 void device_matrix_randomize(struct device *device, const matrix *matrix, seeded_rows seeded)
 {
-    launch_shape shape = {8 * device->multiprocessors, 256};
+    launch_shape shape = {8 * device->card.multiprocessors, 256};
     shape.overlaps = false;
     with_dtype(device, [&](auto element) {
         launch(device, randomize<decltype(element)>, shape, matrix->data, matrix->columns, seeded);
