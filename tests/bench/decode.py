@@ -14,8 +14,8 @@ from tests.bench.rig import PROMPT_TOKENS, RANK, Figure, Rig, control
 from tests.bench.streams import Stream, run
 from tests.support.daemon import BASE, Daemon
 
-# (requests, adapters, the most time over the floor)
-BATCHES = ((1, 1, 1.25), (8, 8, 1.25), (32, 32, 1.25), (64, 64, 1.25), (256, 32, 1.4))
+# (requests, adapters)
+BATCHES = ((1, 1), (8, 8), (32, 32), (64, 64), (65, 65), (96, 96), (128, 128), (256, 32))
 SAMPLE_S = 0.2
 
 
@@ -93,8 +93,10 @@ def time_with_idle_share(daemon: Daemon, models: list[str]) -> tuple[float, floa
 
 def measure_batches(rig: Rig, daemon: Daemon, names: list[str]) -> Iterator[Batch]:
     shapes, bytes_per_ms = rig.shapes, rig.card["read_bytes_per_s"] / 1e3
-    control(daemon, "preload", *names[:64])
-    for requests, adapters, limit in BATCHES:
+    control(daemon, "preload", *names[:128])
+    # The most time over the floor. With faster memory, a step's fixed costs count for more.
+    limit = 1.35 if rig.card["read_bytes_per_s"] > 4e12 else 1.2
+    for requests, adapters in BATCHES:
         base_ms, _ = time_together(daemon, [BASE] * requests)
         models, idle = [names[i % adapters] for i in range(requests)], None
         if requests == BATCHES[-1][0]:

@@ -15,11 +15,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tests.bench import decode, mixtral, prefill, quantized, report, start, swaps
-from tests.bench.rig import CONFIG, MIXTRAL_CONFIG, RANK, Figure, Rig, measure_card
+from tests.bench import decode, mixtral, prefill, quantized, report, start, swaps, traffic
+from tests.bench.rig import CONFIG, MIXTRAL_CONFIG, RANK, Figure, Rig, measure_card, measure_rates
 from tests.support.daemon import BUILD
 
-SHARING_A_DAEMON = {"decode", "ranks", "swap", "long", "churn"}
+SHARING_A_DAEMON = {"decode", "ranks", "swap", "long", "churn", "first", "traffic"}
+NEEDING_RATES = {"first", "traffic", "quantized-traffic"}
 
 
 class Notebook:
@@ -71,8 +72,10 @@ def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> 
 
     if SHARING_A_DAEMON.intersection(arguments.only):
         with rig.serve() as daemon:
-            names = rig.add(daemon, 200 if "churn" in arguments.only else 64, RANK)
+            names = rig.add(daemon, 200 if "churn" in arguments.only else 128, RANK)
             take("decode", lambda: decode.measure_batches(rig, daemon, names))
+            take("first", lambda: prefill.measure_first_tokens(rig, daemon, names[0]))
+            take("traffic", lambda: traffic.measure_traffic(rig, daemon, names))
             take("ranks", lambda: decode.measure_mixed_ranks(rig, daemon, names))
             take("swap", lambda: swaps.measure_one_swap(rig, daemon, names))
             take("long", lambda: prefill.measure_long_prompt(daemon, names))
@@ -84,6 +87,7 @@ def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> 
     take("peer", peer)
     take("many", many_small)
     take("quantized", lambda: quantized.measure_quantized(rig))
+    take("quantized-traffic", lambda: traffic.measure_quantized_traffic(rig))
     take("mixtral", lambda: mixtral.measure_mixtral(mixture, arguments.pipeline_tokens))
 
 
@@ -98,7 +102,10 @@ def main() -> None:
     parser.add_argument("--pipeline-tokens", type=int, default=32000, help="of Mixtral's prompts")
     arguments = parser.parse_args()
 
-    notebook = Notebook(arguments.json, arguments.only, measure_card(arguments.device))
+    card = measure_card(arguments.device)
+    if NEEDING_RATES.intersection(arguments.only):
+        card |= measure_rates(arguments.device, arguments.peer_python)
+    notebook = Notebook(arguments.json, arguments.only, card)
     with tempfile.TemporaryDirectory() as scratch:
         measure(Path(scratch), arguments, notebook)
     configs = (arguments.config, arguments.mixtral_config)

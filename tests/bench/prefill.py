@@ -1,5 +1,6 @@
 """Prompts: how fast they are read, and how little a long one disturbs the other requests."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 
@@ -18,6 +19,17 @@ def measure_prefill_ms(rig: Rig) -> float:
             streams = run(daemon.socket, [Stream(name, PROMPT_TOKENS, 1) for name in names])
             times_s.append(max(stream.token_times_s[0] for stream in streams) - streams[0].sent_s)
     return median(times_s) * 1e3
+
+
+def measure_first_tokens(rig: Rig, daemon: Daemon, name: str) -> Iterator[Figure]:
+    control(daemon, "preload", name)
+    for tokens, limit in ((2048, None), (8192, 1.15), (32000, 1.15)):
+        streams = run(daemon.socket, [Stream(name, tokens, 1) for _ in range(3)], in_flight=1)
+        taken_s, least_s = median(s.first_token_s for s in streams), rig.arithmetic_s(tokens, 1)
+        what = f"First token of {tokens:,} tokens on an adapter, over its arithmetic"
+        yield Figure(
+            what, f"{taken_s * 1e3:,.0f} ms, {least_s * 1e3:,.0f} ms", taken_s / least_s, limit
+        )
 
 
 def measure_long_prompt(daemon: Daemon, names: list[str]) -> list[Figure]:

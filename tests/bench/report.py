@@ -16,6 +16,7 @@ from tests.support.daemon import ROOT
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/images/decode.svg"
 FIGURE_PARTS = (
+    *("traffic", "quantized-traffic", "first"),
     *("ranks", "swap", "churn", "many", "long", "grammar", "start"),
     *("drafts", "quantized", "mixtral"),
 )
@@ -127,6 +128,16 @@ def _figure_table(figures: list[Figure]) -> str:
     return _table("What | From | Measured | Target", rows, text_columns=2)
 
 
+def _rates(card: dict[str, Any]) -> str:
+    names = {"bf16": "cuBLAS in bf16", "fp8": "in FP8", "attention": "cuDNN's attention"}
+    rates = [
+        f"{name} {card[f'{key}_flops'] / 1e12:,.0f}"
+        for key, name in names.items()
+        if f"{key}_flops" in card
+    ]
+    return f" TFLOPS: {', '.join(rates)}." if rates else ""
+
+
 def _cards(runs: list[Results]) -> list[str]:
     lines = []
     for run in runs:
@@ -136,7 +147,7 @@ def _cards(runs: list[Results]) -> list[str]:
         if used or len(runs) == 1:
             lines.append(
                 f"{card['name']}: reads {card['read_bytes_per_s'] / 1e12:.2f} TB/s, and takes "
-                f"{card['copy_bytes_per_s'] / 1e9:.0f} GB/s from page-locked memory.{which}"
+                f"{card['copy_bytes_per_s'] / 1e9:.0f} GB/s from page-locked memory.{_rates(card)}{which}"
             )
     return lines
 

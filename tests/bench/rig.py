@@ -43,6 +43,15 @@ class Figure:
         return self.value >= self.limit if self.is_least else self.value <= self.limit
 
 
+def measure_rates(device: str, python: str) -> dict[str, float]:
+    """`python` has PyTorch."""
+    if device != "cpu":
+        return json.loads(subprocess.check_output([python, "-m", "tests.bench.rates"]))
+    square = np.ones((512, 512), np.float32)
+    flops = 2 * 512**3 / min(timeit.repeat(lambda: square @ square, number=1))
+    return dict.fromkeys(("bf16_flops", "fp8_flops", "attention_flops"), flops)
+
+
 def measure_card(device: str) -> dict[str, Any]:
     if device != "cpu":
         return json.loads(subprocess.check_output([BUILD / "tests/bench/bandwidth"]))
@@ -61,6 +70,16 @@ class Rig:
         self.card = card
         self.shapes = Shapes.read(config)
         self._seeds = 0
+
+    def arithmetic_s(self, prompt_tokens: int, output_tokens: int, in_fp8: bool = False) -> float:
+        """A request's GEMMs at cuBLAS's rate, and its prompt's attention at cuDNN's."""
+        shapes, card = self.shapes, self.card
+        layers = (prompt_tokens + output_tokens - 1) * shapes.token_operations
+        return (
+            layers / card["fp8_flops" if in_fp8 else "bf16_flops"]
+            + 2 * output_tokens * shapes.head_elements / card["bf16_flops"]
+            + shapes.attention_operations(prompt_tokens) / card["attention_flops"]
+        )
 
     def model(self, name: str = "model") -> Path:
         (self.folder / name).mkdir(exist_ok=True)

@@ -57,14 +57,23 @@ class Shapes:
             for path, shape in layer.items()
         }
 
-    def weight_bytes(self, int8: bool = False) -> int:
+    def weight_bytes(self, eight_bits: bool = False) -> int:
         """What one token reads: the projections and the head, but not the embedding table or the
-        experts that it passes by. int8 has a scale for each row, and leaves out the router."""
+        experts that it passes by. Eight bits have a scale for each row, and leave out the router."""
         total = self.head_elements * ELEMENT_BYTES
         for path, (rows, columns) in self.modules(ALL_PROJECTIONS, self.experts_per_token).items():
-            is_coded = int8 and not path.endswith(ROUTER)
+            is_coded = eight_bits and not path.endswith(ROUTER)
             total += rows * (columns + SCALE_BYTES if is_coded else columns * ELEMENT_BYTES)
         return total
+
+    @property
+    def token_operations(self) -> int:
+        """Of the layers' GEMMs."""
+        modules = self.modules(ALL_PROJECTIONS, self.experts_per_token)
+        return 2 * sum(map(math.prod, modules.values()))
+
+    def attention_operations(self, tokens: int) -> int:
+        return 2 * self.layers * self.projections["q"][0] * tokens**2
 
     @property
     def token_bytes(self) -> int:

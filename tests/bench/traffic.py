@@ -1,0 +1,99 @@
+"""Output tokens a second while prompts and decodes mix, against what the card's rates allow."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from tests.bench.rig import RANK, Figure, Rig, control, percentile
+from tests.bench.streams import Stream, run
+from tests.support.daemon import BASE, Daemon
+
+IN_FLIGHT = 128
+SAMPLING = {"temperature": 0.7, "top_p": 0.9}
+
+
+@dataclass
+class Outcome:
+    tokens_per_s: float
+    over_bound: float
+    p99_gap_ms: float
+
+    @property
+    def detail(self) -> str:
+        return f"{self.tokens_per_s:,.0f} tokens/s; p99 gap {self.p99_gap_ms:.0f} ms"
+
+
+def traffic(count: int, names: list[str]) -> list[Stream]:
+    """Log-normal prompts and answers, on adapters in Zipf's shares. The lengths never change."""
+    lengths, choices = random.Random(1), random.Random(2)
+    shares = [1 / place for place in range(1, len(names) + 1)]
+    return [
+        Stream(
+            name,
+            max(min(round(lengths.lognormvariate(6.5, 0.9)), 8000), 1),
+            max(min(round(lengths.lognormvariate(5.2, 0.7)), 800), 1),
+            SAMPLING,
+        )
+        for name in choices.choices(names, shares, k=count)
+    ]
+
+
+def bound_s(rig: Rig, streams: list[Stream], in_flight: int, in_fp8: bool) -> float:
+    """The arithmetic of all tokens, plus the floor of the answers' full decode steps."""
+    shapes, answers = rig.shapes, sum(stream.output_tokens for stream in streams)
+    arithmetic_s = sum(rig.arithmetic_s(s.prompt_tokens, s.output_tokens, in_fp8) for s in streams)
+
+    rows: Counter[str] = Counter()
+    for stream in streams:
+        rows[stream.model] += stream.output_tokens
+    adapters = sum(1 - (1 - own / answers) ** in_flight for m, own in rows.items() if m != BASE)
+    step_bytes = shapes.weight_bytes(in_fp8) + adapters * shapes.adapter_bytes(RANK)
+    contexts = sum(s.output_tokens * (s.prompt_tokens + s.output_tokens / 2) for s in streams)
+    read_bytes = answers / in_flight * step_bytes + contexts * shapes.token_bytes
+    return arithmetic_s + read_bytes / rig.card["read_bytes_per_s"]
+
+
+def measure(
+    rig: Rig, daemon: Daemon, streams: list[Stream], in_flight: int, in_fp8: bool = False
+) -> Outcome:
+    run(daemon.socket, streams, in_flight)
+    taken_s = max(stream.token_times_s[-1] for stream in streams) - streams[0].sent_s
+    gaps_s = (after - before for s in streams for before, after in pairwise(s.token_times_s))
+    return Outcome(
+        sum(stream.output_tokens for stream in streams) / taken_s,
+        taken_s / bound_s(rig, streams, in_flight, in_fp8),
+        1e3 * percentile(gaps_s, 0.99),
+    )
+
+
+def measure_traffic(rig: Rig, daemon: Daemon, names: list[str]) -> Iterator[Figure]:
+    control(daemon, "preload", *names[:128])
+    adapted = measure(rig, daemon, traffic(768, names[:128]), IN_FLIGHT)
+    yield Figure("Traffic on 128 adapters, over its bound", adapted.detail, adapted.over_bound, 1.1)
+    bare = measure(rig, daemon, traffic(768, [BASE]), IN_FLIGHT)
+    yield Figure("Traffic with no adapter, over its bound", bare.detail, bare.over_bound, 1.1)
+    what = "Traffic on 128 adapters: throughput over the same with none"
+    yield Figure(what, "", adapted.tokens_per_s / bare.tokens_per_s, 0.92, is_least=True)
+
+
+def measure_quantized_traffic(rig: Rig) -> Iterator[Figure]:
+    """Half as many requests, on 32 adapters, with one daemon for each mode."""
+    names: list[str] = []
+    for mode in ("none", "fp8", "nf4"):
+        with rig.serve("--quantize", mode, "--state", rig.folder / "traffic-state") as daemon:
+            names = names or rig.add(daemon, 32, RANK)
+            control(daemon, "preload", *names)
+            ours = measure(rig, daemon, traffic(384, names), IN_FLIGHT, mode == "fp8")
+            if mode == "none":
+                plain = ours
+                continue
+            what = f"Traffic on 32 adapters with `--quantize {mode}`: throughput over bf16's"
+            ratio, target = ours.tokens_per_s / plain.tokens_per_s, 1.5 if mode == "fp8" else 0.95
+            yield Figure(what, f"{ours.detail}. bf16: {plain.detail}", ratio, target, is_least=True)
+            if mode == "fp8":
+                streams = [Stream(name, 1000, 1000) for name in names * 7]
+                full = measure(rig, daemon, streams, len(streams), in_fp8=True)
+                what = "1,000 tokens in and 1,000 out in FP8, 224 on 32 adapters, over its bound"
+                yield Figure(what, full.detail, full.over_bound, 1.3)
