@@ -126,6 +126,18 @@ void codes_encode(struct coded_rows row, const float *values)
                      row.columns - first < each ? row.columns : first + each);
 }
 
+void fp8_round_row(float *rounded, const float *values, uint32_t count)
+{
+    float largest = 0;
+    for (uint32_t i = 0; i < count; i++)
+        largest = fmaxf(largest, fabsf(values[i]));
+    float scale = fp8_row_scale(largest), inverse = fp8_row_inverse(largest);
+    for (uint32_t i = 0; i < count; i++)
+        rounded[i] = isfinite(values[i])
+                         ? scale * from_fp8(nearest_code(CODES_FP8, values[i] * inverse))
+                         : NAN;
+}
+
 void codes_decode(struct coded_rows row, const uint32_t *order, float *values)
 {
     uint32_t each = group_columns(row.coding, row.columns);

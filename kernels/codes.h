@@ -10,6 +10,7 @@
  */
 #pragma once
 
+#include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -23,7 +24,7 @@ enum code_kind {
     CODES_NONE, /* not quantized */
     CODES_INT8,
     CODES_NF4,   /* an index into nf4_values */
-    CODES_FP8,   /* E4M3. Its NaN is read as a number, so such a row needs a NaN for a scale. */
+    CODES_FP8,   /* E4M3. Its NaN may be read as a number, so such a row needs a NaN for a scale. */
     CODES_UINT4, /* the only kind with zeros */
 };
 
@@ -83,6 +84,29 @@ SHARED_INLINE struct coded_parts coded_parts_of(struct coding coding, uint32_t r
     parts.end = parts.order + (coding.permuted ? vector_bytes(columns) : 0);
     return parts;
 }
+
+/* FP8 tensor cores can apply scales only after a whole sum, so a row of weights must have one. */
+SHARED_INLINE bool takes_fp8_activations(struct coding coding)
+{
+    return coding.kind == CODES_FP8 && coding.group == 0;
+}
+
+/* A row of activations whose largest size is `largest` is quantized as fp8(x * inverse), and stands
+ * for that times the scale. The floor keeps a row of zeros finite. */
+#define FP8_LARGEST 448.0F
+
+SHARED_INLINE float fp8_row_scale(float largest)
+{
+    return fmaxf(largest, 0x1p-64F) / FP8_LARGEST;
+}
+
+SHARED_INLINE float fp8_row_inverse(float largest)
+{
+    return FP8_LARGEST / fmaxf(largest, 0x1p-64F);
+}
+
+/* What a row stands for after that. A value that is not finite gives NaN. */
+void fp8_round_row(float *rounded, const float *values, uint32_t count);
 
 /* Rows on their way from a checkpoint to a device: row-major, with a byte for each code. */
 struct coded_rows {

@@ -27,6 +27,10 @@ struct device_config {
     enum dtype weight_dtype;  /* on a GPU the same as page.dtype, which its activations use too */
     bool quantized;           /* some matrices are */
     bool permutes_inputs;     /* a quantized matrix may have an order */
+
+    /* Dense projections that takes_fp8_activations() accepts see their input through fp8_round_row.
+     * Adapters see it as it is. A GPU does this where it gains by it: see step_is_in_fp8. */
+    bool fp8_activations;
     struct page_layout page;
     struct step_limits limits;
     float norm_epsilon;

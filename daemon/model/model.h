@@ -35,6 +35,7 @@ struct quantization {
     uint32_t scale_rows;        /* of the checkpoint that share a scale */
     uint32_t specs[MAX_LAYERS]; /* a bit for each quantized spec, which covers all its experts */
     bool unpacks;               /* some projection is stored quantized but runs as plain weights */
+    bool fp8_activations;       /* the checkpoint, or --quantize, asks for them */
 };
 
 /* A layer is a mixer, which looks at earlier tokens, and then an MLP. Each is a block. */

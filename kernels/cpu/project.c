@@ -99,10 +99,27 @@ static void permute_row(const void *context, uint32_t row, uint32_t thread)
     const struct projecting *job = context;
     const struct matrix *weight = &job->projection->weight;
     const uint32_t *order = coded_order(weight);
-    float *permuted = job->device->work.permuted + (size_t)row * weight->columns;
+    float *permuted = job->device->work.base_input + (size_t)row * weight->columns;
     const float *input = input_row(job, row);
     for (uint32_t column = 0; column < weight->columns; column++)
         permuted[column] = input[order[column]];
+}
+
+static bool rounds_input(const struct projecting *job)
+{
+    const struct device_config *config = &job->device->config;
+    bool is_expert = job->projection->module >= router_module(&config->shape, 0);
+    return config->fp8_activations && !is_expert &&
+           takes_fp8_activations(job->projection->weight.coding);
+}
+
+static void round_row(const void *context, uint32_t row, uint32_t thread)
+{
+    (void)thread;
+    const struct projecting *job = context;
+    uint32_t columns = job->projection->weight.columns;
+    fp8_round_row(job->device->work.base_input + (size_t)row * columns, input_row(job, row),
+                  columns);
 }
 
 /* ---- The second round */
@@ -131,7 +148,8 @@ static void multiply_base(const struct projecting *job, struct block block)
     struct span columns = overlap(block.columns, 0, weight->rows);
     clear(job, block.rows, block.columns.first,
           round_up(block.columns.end - block.columns.first, PANEL_ROWS));
-    const float *input = weight->coding.permuted ? job->device->work.permuted : job->input;
+    const float *input =
+        weight->coding.permuted || rounds_input(job) ? job->device->work.base_input : job->input;
     for (uint32_t column = columns.first; column < columns.end; column += PANEL_ROWS) {
         struct product product = {
             .out = output_at(job, block.rows.first, column),
@@ -255,5 +273,7 @@ void project(const struct projecting *job)
     threads_run(threads, job->batch->shrink_count * stacked_count(job), shrink_band, job);
     if (job->projection->weight.coding.permuted)
         threads_run(threads, job->batch->rows, permute_row, job);
+    else if (rounds_input(job))
+        threads_run(threads, job->batch->rows, round_row, job);
     threads_run(threads, blocks, project_block, job);
 }

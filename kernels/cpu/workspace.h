@@ -52,7 +52,7 @@ struct cpu_workspace {
     struct cpu_batch all_rows;
     struct cpu_batch output_rows;
 
-    float *permuted; /* a projection's input in its matrix's order, if any matrix has one */
+    float *base_input; /* a projection's input in its matrix's order, or rounded to FP8 */
 
     /* A mixture's, which take no room in a dense model. */
     float *shares;         /* rows x cpu_share_stride: each expert's part in a row */
@@ -124,8 +124,8 @@ static inline uint64_t cpu_carve_workspace(const struct device_config *config, v
     work->rows = carve(&carver, rows, sizeof *work->rows);
     cpu_carve_batch(&carver, limits, &work->all_rows);
     cpu_carve_batch(&carver, limits, &work->output_rows);
-    if (config->permutes_inputs)
-        work->permuted = carve(&carver, rows * cpu_widest_input(shape), sizeof(float));
+    if (config->permutes_inputs || config->fp8_activations)
+        work->base_input = carve(&carver, rows * cpu_widest_input(shape), sizeof(float));
     if (shape->experts) {
         work->shares = carve(&carver, rows * cpu_share_stride(shape), sizeof(float));
         work->routed = carve(&carver, rows * shape->hidden, sizeof(float));

@@ -1,4 +1,4 @@
-"""The demo model's perplexity under each `--quantize` mode, on the CPU in f32.
+"""The demo model's perplexity under each `--quantize` mode, bare and adapted, on the CPU in f32.
 
     make bench-perplexity
 
@@ -9,33 +9,36 @@ with published figures.
 import argparse
 import math
 from pathlib import Path
+from statistics import mean
 
-from tests.oracle.cases import DEMO_MODEL
+from tests.oracle.cases import DEMO_ADAPTERS, DEMO_MODEL
 from tests.support.daemon import Daemon
 
 TEXT = Path(__file__).with_suffix(".txt")
-MODES = ("none", "int8", "fp8", "nf4")
+MODES = ("none", "int8", "fp8", "fp8 --fp8-activations on", "nf4")
+ADAPTER = "pirate"
 
 
-def logprobs(model: str, mode: str) -> list[float]:
-    """Of each token but the first, given all before it."""
-    body = {"model": "base", "prompt": TEXT.read_text(), "max_tokens": 1}
+def perplexities(mode: str) -> list[float]:
+    """Over each token but the first, given all before it."""
+    body = {"prompt": TEXT.read_text(), "max_tokens": 1, "echo": True, "logprobs": 0}
+    flags = ("--quantize", *mode.split(), "--log-level", "warning")
+    adapters = {ADAPTER: DEMO_ADAPTERS[ADAPTER]}
     with Daemon(
-        model, "--quantize", mode, "--log-level", "warning", without=["--threads", "--pool-size"]
+        DEMO_MODEL, *flags, adapters=adapters, without=["--threads", "--pool-size"]
     ) as daemon:
-        reply = daemon.post("/v1/completions", body | {"echo": True, "logprobs": 0}).ok()
-    return reply["choices"][0]["logprobs"]["token_logprobs"][1:-1]
+        replies = [
+            daemon.post("/v1/completions", body | {"model": m}).ok() for m in ("base", ADAPTER)
+        ]
+    return [math.exp(-mean(r["choices"][0]["logprobs"]["token_logprobs"][1:-1])) for r in replies]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEMO_MODEL)
-    model = parser.parse_args().model
-    results = {mode: logprobs(model, mode) for mode in MODES}
-    print("| `--quantize` | Tokens | Perplexity |\n|---|---|---|")
-    for mode, values in results.items():
-        perplexity = math.exp(-sum(values) / len(values))
-        print(f"| `{mode}` | {len(values)} | {perplexity:.2f} |")
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print(f"| `--quantize` | Perplexity | With `{ADAPTER}` |\n|---|---|---|")
+    for mode in MODES:
+        bare, adapted = perplexities(mode)
+        print(f"| `{mode}` | {bare:.2f} | {adapted:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

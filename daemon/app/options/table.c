@@ -19,6 +19,8 @@ const struct option_row option_rows[] = {
      .help = "precision; f32 is the CPU's exact mode"},
     {"quantize", "none|int8|nf4|fp8", OPTION_CHOICE, AT(quantize), "none",
      .help = "quantizes the projections while they load"},
+    {"fp8-activations", "auto|on|off", OPTION_CHOICE, AT(plan.fp8_activations), "auto",
+     .help = "whether FP8 weights are multiplied by FP8 activations; auto is on a Hopper GPU, if the checkpoint or --quantize asks for them"},
     {"load-format", "auto|dummy", OPTION_CHOICE, AT(load_format), "auto",
      .help = "dummy makes seeded weights from config.json, for benchmarks"},
     {"rope-scaling", "JSON", OPTION_TEXT, AT(rope_scaling), NULL,

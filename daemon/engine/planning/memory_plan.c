@@ -59,6 +59,20 @@ static bool choose_dtypes(const struct model_config *model, enum dtype_setting s
     return true;
 }
 
+/* A CPU gains nothing by them, so there they only show what they cost. */
+static bool choose_fp8_activations(const struct quantization *scheme, enum fp8_setting setting,
+                                   struct device_config *config, struct error *err)
+{
+    bool possible = takes_fp8_activations(scheme->coding);
+    if (setting == FP8_ON && !possible)
+        return fail(err, ERR_INVALID,
+                    "--fp8-activations on needs FP8 weights with one scale for a row or a tensor, "
+                    "as --quantize fp8 makes them");
+    bool by_default = possible && scheme->fp8_activations && config->kind == DEVICE_CUDA;
+    config->fp8_activations = setting == FP8_AUTO ? by_default : setting == FP8_ON;
+    return true;
+}
+
 static bool choose_page(uint32_t wanted_tokens, struct device_config *config, struct error *err)
 {
     const struct model_shape *shape = &config->shape;
@@ -248,6 +262,7 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
                     context, model->max_positions);
     if ((on_gpu && !check_gpu_shape(&model->shape, err)) ||
         !choose_dtypes(model, settings->dtype, config, err) ||
+        !choose_fp8_activations(&model->quantization, settings->fp8_activations, config, err) ||
         !choose_page(settings->page_tokens, config, err) ||
         !choose_limits(settings, context, config, err))
         return false;

@@ -23,10 +23,17 @@ enum dtype_setting {
     SETTING_BF16,
 };
 
+enum fp8_setting {
+    FP8_AUTO,
+    FP8_ON,
+    FP8_OFF,
+};
+
 /* The options of the same names. 0 leaves the choice to the plan, except in the last four. */
 struct plan_settings {
-    uint32_t dtype;   /* enum dtype_setting */
-    uint32_t shards;  /* 0 is 1 */
+    uint32_t dtype;           /* enum dtype_setting */
+    uint32_t fp8_activations; /* enum fp8_setting */
+    uint32_t shards;          /* 0 is 1 */
     uint32_t sharers; /* workers with equal parts of one device's memory and cores; 0 is 1 */
     uint32_t threads;
     uint64_t pool_bytes;

@@ -107,6 +107,7 @@ bool model_config_quantize(struct model_config *model, enum code_kind kind, stru
                     "--quantize %s: the model is already quantized to %s (%s); leave the flag out",
                     code_kind_name(kind), code_kind_name(own->coding.kind), own->method);
     own->coding = (struct coding){.kind = kind, .group = kind == CODES_NF4 ? NF4_GROUP : 0};
+    own->fp8_activations = kind == CODES_FP8;
     quantize_projections(model);
     return true;
 }

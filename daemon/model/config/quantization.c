@@ -153,6 +153,7 @@ static bool read_bitsandbytes(const json_t *config, struct quantization *out, st
 /* GPTQModel, which alone writes weight_scale_semantics, divides by the scales. */
 static bool read_fp8(const json_t *config, struct quantization *out, struct error *err)
 {
+    out->fp8_activations = true; /* these methods have no scheme without them */
     return require_word(config, "fmt", "e4m3", "e4m3", err) &&
            require_unset(config, "weight_scale_semantics", err) &&
            (!json_field(config, "weight_block_size") ||
@@ -185,6 +186,8 @@ static bool read_compressed_group(const json_t *config, const json_t *group,
     bool whole_bytes = is_word(owner, "format", NULL, "float-quantized") ||
                        is_word(owner, "format", NULL, "int-quantized") ||
                        is_word(owner, "format", NULL, "naive-quantized");
+    const json_t *inputs = json_field(group, "input_activations");
+    out->fp8_activations = is_word(inputs, "type", NULL, "float");
     return require(whole_bytes, owner, "format", "float-quantized or int-quantized", err) &&
            read_compressed_weights(json_field(group, "weights"), out, err);
 }
@@ -210,6 +213,7 @@ static bool read_compressed(const json_t *config, struct quantization *out, stru
             !require(json_is_object(group) && (!has_weights || is_same_coding(&own, out)), config,
                      "config_groups", "groups that spell out one scheme for weights", err))
             return false;
+        own.fp8_activations &= !has_weights || out->fp8_activations;
         *out = own;
         has_weights = true;
     }

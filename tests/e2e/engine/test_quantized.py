@@ -21,7 +21,7 @@ LAYER = "model.layers.0"
 def compare(tiny, serve, name, **options):
     model, adapters = quantized_model(tiny, name), quantized_adapters(tiny, name)
     expected = read_expected(f"quantized-{name}", [model, *adapters.values()])
-    flags = "--quantize", SCHEMES[name].flag or "none"
+    flags = "--quantize", SCHEMES[name].flag or "none", "--fp8-activations", "off"
     return compare_briefly(serve, expected, model, *flags, adapters=adapters, **options)
 
 
@@ -76,6 +76,44 @@ def test_dummy_weights_are_the_same_ones_quantized(tiny, serve):
     assert eight < distance(quantized_model(tiny, "gptq-act-order")) < 17 * 0.05
 
 
+def scored(serve, model, *flags):
+    daemon = serve(model, "--dtype", "f32" if DEVICE == "cpu" else "f16", *flags)
+    reply = daemon.post("/v1/completions", request_body("base", list(range(40)), 1, echo=True)).ok()
+    return np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1:-1])
+
+
+def test_fp8_activations_cost_about_as_much_as_fp8_weights(tiny, serve):
+    model = quantized_model(tiny, "load-fp8")
+    on, off, auto = (
+        scored(serve, model, "--quantize=fp8", f"--fp8-activations={x}")
+        for x in ("on", "off", "auto")
+    )
+    # Both operands are rounded to the same format, in the same products.
+    assert 1 / 3 < np.std(on - off) / np.std(off - scored(serve, model)) < 3
+    assert np.array_equal(auto, off if DEVICE == "cpu" else on)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="a CPU takes FP8 activations only when told to")
+@pytest.mark.parametrize(
+    ("name", "inputs", "setting"),
+    [
+        ("fp8-tensor", None, "on"),
+        ("fp8-tiles", None, "off"),
+        ("compressed-fp8", None, "off"),
+        ("compressed-fp8", {"type": "float", "num_bits": 8, "strategy": "token"}, "on"),
+    ],
+)
+def test_a_checkpoint_says_whether_its_activations_are_fp8(
+    tiny, serve, tmp_path, name, inputs, setting
+):
+    model = shutil.copytree(quantized_model(tiny, name), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    if inputs:
+        config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = inputs
+    write_json(model / "config.json", config)
+    assert np.array_equal(scored(serve, model), scored(serve, model, "--fp8-activations", setting))
+
+
 def plan(model, *flags):
     return run_lorad("plan", "--json", "--device", "cpu", "--model", model, *flags)
 
@@ -98,6 +136,12 @@ def test_the_plan_counts_codes_and_scales(tiny, name, quantized_bytes, plain_byt
 def test_each_checkpoint_has_its_own_fingerprint(tiny):
     models = {quantized_model(tiny, name) for name in SCHEMES if name != "compressed-fp8"}
     assert len({accepted(model)["fingerprint"] for model in models}) == len(models)
+
+
+@pytest.mark.parametrize("name", ["fp8-tiles", "awq"])
+def test_fp8_activations_need_fp8_weights_scaled_by_row(tiny, name):
+    refusal = plan(quantized_model(tiny, name), "--fp8-activations", "on")
+    assert refusal.returncode != 0 and "needs FP8 weights with one scale" in refusal.stderr
 
 
 def test_quantize_must_agree_with_a_quantized_checkpoint(tiny):
