@@ -146,6 +146,16 @@ using bin_scan = cub::BlockScan<u64, SAMPLE_THREADS>;
 static __shared__ bin_scan::TempStorage scan_storage;
 static __shared__ u64 bins[2 * SAMPLE_THREADS];
 
+/* Shared memory adds only 32 bits at once, and retries a wider sum until nobody interferes. */
+DEVICE_INLINE void add_to_bin(uint32_t bin, u64 weight)
+{
+    auto *halves = reinterpret_cast<uint32_t *>(&bins[bin]);
+    uint32_t low = weight, before = atomicAdd(&halves[0], low);
+    uint32_t high = (weight >> 32) + (before + low < before);
+    if (high)
+        atomicAdd(&halves[1], high);
+}
+
 /* The least key such that the candidates up to it weigh needed(their whole weight), or all keys if
  * they never do. describe(gap, &key) returns a candidate's weight. */
 template <typename Describe, typename Needed>
@@ -163,7 +173,7 @@ __device__ __noinline__ uint32_t find_threshold(const candidates &draw, Describe
             uint32_t key;
             u64 weight = describe(gap, &key), digits = (u64(key) << 1) >> shift;
             if (digits >> 11 == prefix && weight)
-                atomicAdd(&bins[digits & 2047], weight);
+                add_to_bin(digits & 2047, weight);
         });
         __syncthreads();
 
