@@ -20,7 +20,7 @@
 #define MAX_STACKED 3
 
 /* A x may be cut into this many parts along x, when it has too few bands to fill the card. */
-#define MOST_SHRINK_PARTS 2048
+#define MOST_SHRINK_PARTS 3072
 
 /* Decode attention takes this many query heads of one KV head at a time, and cuts long sequences
  * into parts: at most EXTRA_DECODE_PARTS more of them than there are sequences. */
@@ -40,6 +40,8 @@ struct cuda_header {
     uint32_t rows; /* without a graph's padding */
     uint32_t row_bands;
     uint32_t output_bands;
+    uint32_t pieces;   /* of the segment bands */
+    uint32_t features; /* of all terms together */
 };
 
 /* The adapters of some rows. */
@@ -57,6 +59,7 @@ struct cuda_row {
     uint32_t first_band; /* these three of its row block */
     uint32_t bands;
     uint32_t row_in_block;
+    uint32_t first_segment_band; /* where its segment has `bands` of them, or would have */
 };
 
 /* Up to 8 or 16 consecutive rows with the same adapters, or with none. */
@@ -85,6 +88,28 @@ struct lora_lists {
     struct lora_band *bands;
 };
 
+/* Sixteen ranks of one term, for all rows of its segment or, as a piece, for up to PIECE_ROWS of
+ * them. The fused GEMM works from these, and its `low` is [projection][first_low + row][rank]. */
+#define PIECE_ROWS 32
+
+struct segment_band {
+    uint32_t first_row;
+    uint32_t rows;
+    uint32_t index;
+    uint32_t first_page_id;
+    float weight;
+    uint32_t first_low;
+};
+
+/* The part of a plan that says which rows there are, and what their adapters are. */
+struct row_plan {
+    struct cuda_header *header;
+    struct cuda_row *rows;
+    struct lora_lists lists;
+    struct segment_band *segment_bands;
+    struct segment_band *pieces;
+};
+
 /* One of `parts` equal shares of the context of a row that decode attention takes. */
 struct decode_part {
     uint32_t row;
@@ -101,16 +126,12 @@ struct prefill_part {
 
 /* Laid out twice: in page-locked memory, where the host writes it, and on the device. */
 struct cuda_plan {
-    struct cuda_header *header;
-    struct cuda_row *rows;
+    struct row_plan all;  /* comes first in memory */
+    struct row_plan kept; /* the step again, with only the outputs' rows */
     struct step_term *terms;
     uint32_t *page_ids;
-    struct lora_lists by_row;
     struct lora_lists by_output; /* for the head, whose rows are the outputs */
     uint32_t *output_rows;
-    struct cuda_header *kept_header; /* the step again, with only the outputs' rows */
-    struct cuda_row *kept_rows;
-    struct lora_lists by_kept_row;
     struct decode_part *decode_parts;
     struct prefill_part *prefill_parts;
     struct step_output *outputs;
@@ -141,10 +162,23 @@ struct cuda_routing {
     uint32_t *band_total;
 };
 
+/* The input of the next GEMM in FP8, with a scale for each row. */
+struct fp8_rows {
+    uint8_t *codes;
+    float *scales;
+};
+
+/* TMA wants rows to start at multiples of 16 bytes. */
+SHARED_INLINE uint32_t fp8_row_bytes(uint32_t width)
+{
+    return round_up(width, 16);
+}
+
 /* Activations are in the weights' dtype, with one row for each row of the step. */
 struct cuda_workspace {
     struct cuda_plan plan;
     struct cuda_routing routing;
+    struct fp8_rows fp8;
     void *residual;
     void *normed;
     void *queries;
@@ -176,22 +210,29 @@ static inline struct lora_lists carve_lora_lists(struct carver *block, uint32_t 
     return lists;
 }
 
+static inline struct row_plan carve_row_plan(struct carver *block, uint32_t rows, uint32_t bands)
+{
+    struct row_plan plan;
+    plan.header = (struct cuda_header *)carve(block, 1, sizeof *plan.header);
+    plan.rows = (struct cuda_row *)carve(block, rows, sizeof *plan.rows);
+    plan.lists = carve_lora_lists(block, rows, bands);
+    plan.segment_bands = (struct segment_band *)carve(block, bands, sizeof *plan.segment_bands);
+    plan.pieces = (struct segment_band *)carve(block, bands, sizeof *plan.pieces);
+    return plan;
+}
+
 static inline struct cuda_plan cuda_plan_carve(struct carver *block,
                                                const struct device_config *config)
 {
     const struct step_limits *limits = &config->limits;
     uint64_t queries = (uint64_t)limits->rows * (config->shape.heads / config->shape.kv_heads);
     struct cuda_plan plan;
-    plan.header = (struct cuda_header *)carve(block, 1, sizeof *plan.header);
-    plan.rows = (struct cuda_row *)carve(block, limits->rows, sizeof *plan.rows);
+    plan.all = carve_row_plan(block, limits->rows, limits->bands);
+    plan.kept = carve_row_plan(block, limits->outputs, limits->bands);
     plan.terms = (struct step_term *)carve(block, limits->terms, sizeof *plan.terms);
     plan.page_ids = (uint32_t *)carve(block, limits->page_ids, sizeof *plan.page_ids);
-    plan.by_row = carve_lora_lists(block, limits->rows, limits->bands);
     plan.by_output = carve_lora_lists(block, limits->outputs, limits->bands);
     plan.output_rows = (uint32_t *)carve(block, limits->outputs, sizeof *plan.output_rows);
-    plan.kept_header = (struct cuda_header *)carve(block, 1, sizeof *plan.kept_header);
-    plan.kept_rows = (struct cuda_row *)carve(block, limits->outputs, sizeof *plan.kept_rows);
-    plan.by_kept_row = carve_lora_lists(block, limits->outputs, limits->bands);
     plan.decode_parts = (struct decode_part *)carve(block, limits->sequences + EXTRA_DECODE_PARTS,
                                                     sizeof *plan.decode_parts);
     plan.prefill_parts = (struct prefill_part *)carve(
@@ -206,6 +247,11 @@ static inline struct cuda_plan cuda_plan_carve(struct carver *block,
 static inline uint64_t larger_of(uint64_t a, uint64_t b)
 {
     return a > b ? a : b;
+}
+
+static inline uint64_t smaller_of(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
 }
 
 /* Sixteen rows have this many blocks of slots at most: a full one for each active expert and a
@@ -258,6 +304,10 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     struct cuda_workspace space;
     space.plan = cuda_plan_carve(block, config);
     space.routing = carve_routing(block, slots, routed_bands);
+    uint64_t fp8_count = config->fp8_activations ? limits->rows : 0;
+    uint64_t widest_input = larger_of(larger_of(query_width, hidden), shape->intermediate);
+    space.fp8.codes = (uint8_t *)carve(block, fp8_count, fp8_row_bytes(widest_input));
+    space.fp8.scales = (float *)carve(block, fp8_count, sizeof(float));
     space.residual = carve(block, limits->rows, shape->hidden * element);
     space.normed = carve(block, limits->rows, shape->hidden * element);
     space.queries = carve(block, limits->rows, query_width * element);

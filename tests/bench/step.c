@@ -1,12 +1,15 @@
 /* step.c - times steps on a GPU with no daemon around them, for tuning and profiling kernels.
  *
- *   step CONFIG.json CASE...
+ *   step CONFIG.json [int8|nf4|fp8] CASE...
  *
- * A case is SEQUENCES:ADAPTERS[:ROWS]. Each sequence brings ROWS rows (1 unless given) that end a
- * context of 1,024 tokens, and the adapters have rank 16 on all seven projections.
+ * A case is DECODES:ADAPTERS[+ROWS[@POSITION]]. Each decoding sequence ends a context of 1,024
+ * tokens. A prompt may bring ROWS more, from POSITION on, and has an adapter of its own unless
+ * ADAPTERS is 0. Adapters have rank 16 on all seven projections. Tokens are drawn at 0.7 with a
+ * top_p of 0.9.
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 #include "adapters/pack/writer.h"
@@ -25,7 +28,8 @@ enum {
     PAGE_TOKENS = 16,
     RANK = 16,
     SEQUENCES = 256,
-    ADAPTERS = 64,
+    ADAPTERS = 129,
+    MOST_ROWS = 8192,
     RUNS = 21
 };
 enum {
@@ -59,9 +63,10 @@ static void configure(struct bench *bench)
         .weight_dtype = DTYPE_BF16,
         .quantized = bench->model.quantization.coding.kind != CODES_NONE,
         .permutes_inputs = bench->model.quantization.coding.permuted,
+        .fp8_activations = bench->model.quantization.fp8_activations,
         .page = {.dtype = DTYPE_BF16, .tokens = PAGE_TOKENS, .bytes = page_bytes},
-        .limits = {8 * CONTEXT, SEQUENCES, SEQUENCES, SEQUENCES, 1 << 16, 1, 1024, CONTEXT,
-                   round_up(shape->vocab, 64)},
+        .limits = {MOST_ROWS, SEQUENCES, SEQUENCES, SEQUENCES, 1 << 18, 1, 1024,
+                   SEQUENCES * CONTEXT, round_up(shape->vocab, 64)},
         .norm_epsilon = bench->model.norm_epsilon,
         .rope_scale = 1,
     };
@@ -112,28 +117,57 @@ static void fill_pool(struct bench *bench)
             device_failure());
 }
 
-static void plan(const struct bench *bench, uint32_t sequences, uint32_t adapters, uint32_t rows)
+struct step_case {
+    uint32_t decodes;
+    uint32_t adapters;
+    uint32_t prompt_rows;
+    uint32_t position;
+};
+
+static void add_sequence(const struct bench *bench, uint32_t rows, uint32_t position)
 {
     const struct step *step = &bench->step;
-    uint32_t vocab = bench->model.shape.vocab, ids = 0;
-    for (uint32_t i = 0; i < sequences; i++) {
-        step->sequences[i] = (struct step_sequence){i * rows, rows, CONTEXT - rows, ids};
-        step->outputs[i] = (struct step_output){
-            .row = (i + 1) * rows - 1, .vocab = vocab, .target = NO_TOKEN, .mask = NO_MASK};
-        for (uint32_t page = 0; page < KV_PAGES; page++)
-            step->page_ids[ids++] = i * KV_PAGES + page;
-    }
-    for (uint32_t i = 0; i < adapters; i++) {
-        uint32_t each = sequences / adapters * rows;
-        step->segments[i] = (struct step_segment){i * each, each, i, 1};
-        step->terms[i] = (struct step_term){ids, RANK, 0, vocab, 1};
-        for (uint32_t page = 0; page < bench->adapter_pages; page++)
-            step->page_ids[ids++] = SEQUENCES * KV_PAGES + i * bench->adapter_pages + page;
-    }
-    for (uint32_t row = 0; row < sequences * rows; row++)
-        step->tokens[row] = random_bits(0, row) % vocab;
-    *step->counts =
-        (struct step_counts){sequences * rows, sequences, adapters, adapters, sequences, ids, 0, 0};
+    struct step_counts *counts = step->counts;
+    uint32_t vocab = bench->model.shape.vocab, first_page = counts->sequences * KV_PAGES;
+    step->sequences[counts->sequences++] =
+        (struct step_sequence){counts->rows, rows, position, counts->page_ids};
+    for (uint32_t page = 0; page < divide_up(position + rows, PAGE_TOKENS); page++)
+        step->page_ids[counts->page_ids++] = first_page + page;
+    for (uint32_t i = 0; i < rows; i++, counts->rows++)
+        step->tokens[counts->rows] = random_bits(0, counts->rows) % vocab;
+    step->outputs[counts->outputs++] = (struct step_output){.row = counts->rows - 1,
+                                                            .vocab = vocab,
+                                                            .target = NO_TOKEN,
+                                                            .temperature = 0.7F,
+                                                            .top_p = 0.9F,
+                                                            .typical_p = 1,
+                                                            .mask = NO_MASK};
+}
+
+static void add_segment(const struct bench *bench, uint32_t first_row, uint32_t end_row)
+{
+    const struct step *step = &bench->step;
+    struct step_counts *counts = step->counts;
+    uint32_t i = counts->terms++;
+    step->segments[counts->segments++] =
+        (struct step_segment){first_row, end_row - first_row, i, 1};
+    step->terms[i] = (struct step_term){counts->page_ids, RANK, 0, bench->model.shape.vocab, 1};
+    for (uint32_t page = 0; page < bench->adapter_pages; page++)
+        step->page_ids[counts->page_ids++] = SEQUENCES * KV_PAGES + i * bench->adapter_pages + page;
+}
+
+static void plan(const struct bench *bench, struct step_case wanted)
+{
+    *bench->step.counts = (struct step_counts){0};
+    for (uint32_t i = 0; i < wanted.decodes; i++)
+        add_sequence(bench, 1, CONTEXT - 1);
+    for (uint32_t i = 0; wanted.decodes && i < wanted.adapters; i++)
+        add_segment(bench, i * wanted.decodes / wanted.adapters,
+                    (i + 1) * wanted.decodes / wanted.adapters);
+    if (wanted.prompt_rows)
+        add_sequence(bench, wanted.prompt_rows, wanted.position);
+    if (wanted.prompt_rows && wanted.adapters)
+        add_segment(bench, wanted.decodes, wanted.decodes + wanted.prompt_rows);
 }
 
 static int compare_durations(const void *a, const void *b)
@@ -159,15 +193,19 @@ static double median_ms(const struct bench *bench, int runs)
 static void run_case(const struct bench *bench, char *text)
 {
     printf("%s=", text);
-    uint32_t sequences = strtoul(text, &text, 10);
-    uint32_t adapters = *text == ':' ? strtoul(text + 1, &text, 10) : 0;
-    uint32_t rows = *text == ':' ? strtoul(text + 1, &text, 10) : 1;
-    require(!*text && sequences >= 1 && sequences <= SEQUENCES && rows >= 1 && rows <= CONTEXT &&
-                adapters <= MIN(sequences, ADAPTERS) &&
-                sequences * rows <= bench->config.limits.rows,
-            "a case is SEQUENCES:ADAPTERS[:ROWS], with up to 256, 64, and 8192 rows in all");
-    plan(bench, sequences, adapters, rows);
-    printf("%.2f ", median_ms(bench, rows > 1 ? 5 : RUNS));
+    struct step_case wanted = {.decodes = strtoul(text, &text, 10)};
+    wanted.adapters = *text == ':' ? strtoul(text + 1, &text, 10) : 0;
+    wanted.prompt_rows = *text == '+' ? strtoul(text + 1, &text, 10) : 0;
+    wanted.position = *text == '@' ? strtoul(text + 1, &text, 10) : 0;
+    uint64_t rows = (uint64_t)wanted.decodes + wanted.prompt_rows;
+    uint64_t contexts =
+        wanted.decodes + divide_up((uint64_t)wanted.position + wanted.prompt_rows, CONTEXT);
+    require(
+        !*text && rows >= 1 && rows <= MOST_ROWS && contexts <= SEQUENCES &&
+            wanted.adapters < ADAPTERS && (!wanted.decodes || wanted.adapters <= wanted.decodes),
+        "a case is DECODES:ADAPTERS[+ROWS[@POSITION]], with up to 256, 128, and 8192 rows in all");
+    plan(bench, wanted);
+    printf("%.2f ", median_ms(bench, RUNS));
     fflush(stdout);
 }
 
@@ -175,8 +213,16 @@ int main(int argc, char **argv)
 {
     static struct bench bench;
     struct error err;
-    require(argc > 2, "usage: step CONFIG.json SEQUENCES:ADAPTERS[:ROWS]...");
+    require(argc > 2,
+            "usage: step CONFIG.json [int8|nf4|fp8] DECODES:ADAPTERS[+ROWS[@POSITION]]...");
     require(model_config_read(argv[1], NULL, &bench.model, &err), err.message);
+    int first_case = 2;
+    for (enum code_kind kind = CODES_INT8; kind <= CODES_FP8; kind++) {
+        if (strcmp(argv[2], code_kind_name(kind)) == 0) {
+            require(model_config_quantize(&bench.model, kind, &err), err.message);
+            first_case++;
+        }
+    }
     configure(&bench);
     bench.device = device_open(&bench.config, shard_weight_bytes(&bench.model, 1, DTYPE_BF16));
     require(bench.device, device_failure());
@@ -186,7 +232,7 @@ int main(int argc, char **argv)
     fill_pool(&bench);
     bench.step =
         step_in_memory(xcalloc(1, step_memory_bytes(&bench.config.limits)), &bench.config.limits);
-    for (int i = 2; i < argc; i++)
+    for (int i = first_case; i < argc; i++)
         run_case(&bench, argv[i]);
     puts("(ms)");
     device_close(bench.device);

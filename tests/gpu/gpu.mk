@@ -1,7 +1,7 @@
 # The tests that need a GPU.
 .PHONY: gpu-programs cuda-compiles test-gpu sanitize-long
 
-# `make test` only has to know that the worker compiles and links. Unoptimized, where nvcc offers
+# `make lint` only has to know that the worker compiles and links. Unoptimized, where nvcc offers
 # that, it takes about half the time.
 $(BUILD)/obj/unoptimized/%.o: %.cu | $(BUILD)/installed/build
 	@$(COMPILE_CUDA) $(if $(findstring Ofast-compile,$(shell $(NVCC) --help)),--Ofast-compile=max)

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 from tests.twin.case import Case
-from tests.twin.compare import differences, run_driver
+from tests.twin.compare import differences, gpu_precision, run_driver
 from tests.twin.instruction_sets import fastest_exact
-from tests.twin.scenarios import SCENARIOS
+from tests.twin.scenarios import QWEN3, RANK_TERMS, SCENARIOS, decode, in_fp8
 
 SMALL = [name for name in SCENARIOS if name.startswith("small")]
 SANITIZED = [("memcheck", name) for name in [*SMALL, "llama-decode-1", "llama-decode-32-on-32"]]
@@ -26,6 +26,9 @@ SANITIZED += [
         "small-few-deep-rows",
         "small-nf4-decode",
         "small-experts-int4",
+        "small-fused-head-128",
+        "small-in-fp8-decode",
+        "small-in-fp8-mixed",
     )
 ]
 
@@ -43,13 +46,36 @@ def compare(scenario, folder, wrapper=""):
     with ThreadPoolExecutor() as both:
         cpu = both.submit(run_driver, "cpu", folder / "case", folder / "cpu", isa=fastest_exact())
         cuda = both.submit(run_driver, "cuda", folder / "case", folder / "cuda", wrapper)
-    if found := differences(case, cuda.result(), cpu.result(), case.scenario.dtype):
+    if found := differences(case, cuda.result(), cpu.result(), gpu_precision(case)):
         pytest.fail("\n".join(found[:12]), pytrace=False)
 
 
 @pytest.mark.parametrize("name", [name for name in SCENARIOS if not name.startswith("slice")])
 def test_cuda_kernels_match_their_cpu_twins(name, folder):
     compare(SCENARIOS[name], folder)
+
+
+def run(kind, case, folder):
+    case.write(folder / f"{kind}-case", threads=4)
+    return run_driver(kind, folder / f"{kind}-case", folder / kind, isa=fastest_exact())
+
+
+@pytest.mark.parametrize(("rows", "hidden"), [(20, 1024), (20, 5120), (300, 5120), (600, 1024)])
+def test_a_norm_quantizes_what_it_stores(rows, hidden, folder):
+    """The twin starts from the GPU's norm, since a last bit there can change an FP8 code."""
+    scenario = in_fp8(replace(QWEN3, hidden=hidden), decode(rows, RANK_TERMS, [0]))
+    chained = run("cuda", Case(replace(scenario, kernels=("chained",))), folder)
+    case = Case(replace(scenario, kernels=("swiglu",)))
+    case.arrays["normed"] = chained["chained.normed"]
+    actual = {"swiglu.activated": chained["chained.activated"]}
+    assert differences(case, actual, run("cpu", case, folder), "bf16") == []
+
+
+def test_a_step_of_eight_rows_keeps_sixteen_bit_activations(folder):
+    scenario = in_fp8(QWEN3, decode(8, RANK_TERMS))
+    plain = Case(replace(scenario, model=replace(scenario.model, fp8_activations=False)))
+    actual = run("cuda", Case(scenario), folder)
+    assert differences(plain, actual, run("cpu", plain, folder), "bf16") == []
 
 
 @pytest.mark.parametrize(("tool", "name"), SANITIZED)

@@ -283,5 +283,6 @@ class Case:
             "adapters": adapters,
             "kernels": dict.fromkeys(self.scenario.kernels, True),
             "runs": self.scenario.runs,
+            "graph_rows": self.scenario.graph_rows,
         }
         (folder / "case.json").write_text(json.dumps(settings))

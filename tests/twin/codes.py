@@ -25,6 +25,16 @@ def code_values(kind: str) -> np.ndarray:
     }[kind]
 
 
+def rounded_to_fp8(x: np.ndarray) -> np.ndarray:
+    """Each row scaled so that its largest size is 448, rounded to E4M3, and scaled back. The
+    scaling is in f32, since its last bit decides ties."""
+    x, limit = x.astype(np.float32), np.float32(448)
+    largest = abs(x).max(axis=-1, keepdims=True)
+    scaled = (x * (limit / largest)).astype(np.float64)
+    step = 2.0 ** (np.maximum(np.frexp(scaled)[1], -5) - 4)
+    return np.round(scaled / step) * step * (largest / limit)
+
+
 def unit_scale(kind: str, columns: int) -> float:
     """Keeps a product's outputs about as large as its inputs."""
     spread = code_values(kind).std() * (2**0.5 if kind == "int4" else 1)
@@ -37,6 +47,8 @@ def decoded(about: dict, order: np.ndarray | None) -> np.ndarray:
     values, each = code_values(kind), about["group"] or columns
     mask, groups = np.uint64(len(values) - 1), -(-columns // each)
     codes = random_bits(seed, np.arange(rows * columns)).reshape(rows, -1) & mask
+    if kind == "fp8":
+        codes -= codes & 0x7F == 0x7F  # E4M3's NaN
     group = np.arange(rows)[:, None] * groups + np.arange(columns) // each
     zeros = 1.0 + (random_bits(seed + 2000, group) & mask) if kind == "int4" else 0
     scales = about["scale"] * (1 + random_signed(seed + 1000, group) / 2)

@@ -22,6 +22,13 @@ from tests.twin.case import Case
 ROUNDOFF = {"f32": 2.0**-19, "f16": 2.0**-11, "bf16": 2.0**-8}
 ROW_ROUNDOFFS, VALUE_ROUNDOFFS = 3, 12
 
+
+def gpu_precision(case: Case) -> str:
+    """Hopper's FP8 tensor cores cut their running sum to about 14 bits at each step, which over
+    thousands of columns is more than f16's roundoff and less than bf16's."""
+    return "bf16" if case.model.fp8_activations else case.scenario.dtype
+
+
 Outputs = dict[str, np.ndarray]
 
 
@@ -59,7 +66,7 @@ def _size(values: np.ndarray) -> np.ndarray:
 def _fault(case: Case, name: str, actual: np.ndarray, expected: np.ndarray, dtype: str) -> str:
     actual, expected = _in_parts(case, name, actual), _in_parts(case, name, expected)
     assert np.isfinite(expected).all(), f"the expected {name} is not finite"
-    roundoff = ROUNDOFF[case.scenario.dtype if name == "qkv.kv" else dtype]
+    roundoff = max(ROUNDOFF[dtype], ROUNDOFF[case.scenario.dtype] if name == "qkv.kv" else 0)
     error, size = np.nan_to_num(abs(actual - expected), nan=1e9, posinf=1e9), _size(expected)
     by_row = (_size(error) / size / roundoff).max(axis=(1, 2))
     by_value = error / (abs(expected) + size) / roundoff

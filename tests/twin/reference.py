@@ -54,7 +54,8 @@ class Reference:
                 y[: len(parts["bias"])] += weight * parts["bias"]
 
     def _project(self, matrix: str, x: np.ndarray, widths: dict[str, int]) -> list[np.ndarray]:
-        y = self._stored(x @ self._matrix(matrix).T)
+        in_fp8 = self.model.fp8_activations and "." not in matrix  # not an expert's
+        y = self._stored((codes.rounded_to_fp8(x) if in_fp8 else x) @ self._matrix(matrix).T)
         parts = np.split(y, np.cumsum(list(widths.values()))[:-1], axis=1)
         for name, part in zip(widths, parts, strict=True):
             for row in range(len(x)):

@@ -29,6 +29,7 @@ class Model:
     codes: str = ""  # the kind of a quantized model
     group: int = 0
     permuted: bool = False
+    fp8_activations: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Scenario:
     kernels: tuple[str, ...] = FORWARD
     runs: int = 1
     filtered_logprobs: bool = False
+    graph_rows: int = 0  # records graphs of its one kernel, for up to this many rows
 
 
 LLAMA_8B = Model(4096, 14336, 32, 8, 128, vocab=4099)
@@ -237,7 +239,7 @@ def mixture(model: Model, sequences: list[Sequence], dtype: str = "bf16", **chan
     return Scenario(model, sequences, EXPERT_RANKS, dtype, kernels=WITH_EXPERTS, runs=2)
 
 
-# A GPU has one way for up to 8 rows, one for up to 256, and one for more.
+# A GPU has one way for up to 8 rows, one for up to 128, and one for more.
 for kind, dtypes in zip(CODINGS, itertools.cycle([("bf16", "f16"), ("f16", "bf16")])):
     SCENARIOS |= {
         f"small-{kind}-decode": quantized(TINY, kind, decode(7, RANK_TERMS), dtypes[0]),
@@ -245,7 +247,50 @@ for kind, dtypes in zip(CODINGS, itertools.cycle([("bf16", "f16"), ("f16", "bf16
         f"llama-{kind}-decode-3": quantized(LLAMA_8B, kind, decode(3, [on(3), ()]), dtypes[1]),
         f"qwen3-{kind}-decode-23": quantized(QWEN3, kind, decode(23, RANK_TERMS), dtypes[0]),
         f"odd-widths-{kind}-mixed": quantized(ODD_WIDTHS, kind, mixed(RANK_TERMS, 400), "bf16"),
+        f"qwen3-{kind}-decode-100": quantized(QWEN3, kind, decode(100, RANK_TERMS), dtypes[1]),
+        f"smollm2-{kind}-mixed": quantized(SMOLLM2, kind, mixed(RANK_TERMS, 700), dtypes[0]),
     }
+
+
+def in_fp8(model: Model, sequences: list[Sequence], adapters=RANKS, dtype="bf16") -> Scenario:
+    model = replace(model, codes="fp8", fp8_activations=True)
+    return Scenario(model, sequences, adapters, dtype, kernels=PRODUCTS, runs=2)
+
+
+# As under real traffic: many rows with an adapter each, and a prompt among them.
+CROWD = [Sequence(30, 1, on(i)) for i in range(70)]
+CROWD.insert(41, Sequence(3, 500, on(70)))
+CROWD_RANKS = [lora(16)] * 68 + [lora(5), RANKS[7], lora(24)]
+
+SCENARIOS |= {
+    "small-in-fp8-decode": in_fp8(TINY, decode(23, RANK_TERMS)),
+    "small-in-fp8-mixed": in_fp8(TINY_FULL, mixed(FEATURE_TERMS, 97), FEATURES),
+    "llama-in-fp8-decode-40": in_fp8(LLAMA_8B, decode(40, RANK_TERMS)),
+    "llama-in-fp8-decode-128": in_fp8(LLAMA_8B, decode(128, [on(3), (), on(4)])),
+    "qwen25-in-fp8-mixed": in_fp8(QWEN25_7B, mixed(FEATURE_TERMS, 300), FEATURES),
+    "qwen3-in-fp8-crowd-f16": in_fp8(QWEN3, CROWD, CROWD_RANKS, "f16"),
+    "odd-widths-in-fp8-mixed": in_fp8(ODD_WIDTHS, mixed(RANK_TERMS, 400)),
+    "qwen3-crowd": Scenario(QWEN3, CROWD, CROWD_RANKS, runs=3),
+    "qwen3-decode-70-on-70": Scenario(QWEN3, CROWD[:41] + CROWD[42:], CROWD_RANKS, runs=3),
+    "qwen3-decode-120-few-deep-rows": Scenario(
+        QWEN3, decode(120, [on(0), on(1)] * 59 + [on(6), MIX]), RANKS
+    ),
+    "llama-decode-100": Scenario(LLAMA_8B, decode(100, FEATURE_TERMS), FEATURES),
+    "smollm2-prefill-5000": Scenario(SMOLLM2, [Sequence(0, 5000, on(0))], [lora(16)]),
+    "small-fused-head-128": Scenario(
+        Model(128, 96, 2, 1, 128, qk_norm=True, window=150), mixed(FEATURE_TERMS, 140), FEATURES
+    ),
+}
+
+SCENARIOS |= {
+    f"graph-{name}-{rows}-{kernel}": replace(scenario, kernels=(kernel,), graph_rows=320)
+    for rows in (70, 261)
+    for name, scenario in {
+        "bf16": Scenario(QWEN3, decode(rows, RANK_TERMS), RANKS),
+        "in-fp8": in_fp8(QWEN3, decode(rows, [on(0), (), on(3)])),
+    }.items()
+    for kernel in ("qkv", "swiglu", "down")
+}
 
 SCENARIOS |= {
     "small-experts-decode": mixture(TINY_MIXTURE, decode(5, EXPERT_TERMS)),

@@ -218,7 +218,7 @@ void kernel_attend(struct device *device, uint32_t layer, uint32_t window)
 {
     const struct pass pass = device->pass;
     if (pass.sizes.prefill_parts > 0)
-        attend_prefill(pass, layer, window);
+        (takes_prefill_sm90(pass) ? attend_prefill_sm90 : attend_prefill)(pass, layer, window);
     if (pass.sizes.decode_parts > 0)
         attend_decode(pass, layer, window);
 }

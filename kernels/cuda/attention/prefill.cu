@@ -52,13 +52,6 @@ template <bool TRANSPOSED> DEVICE_INLINE uint4 load_matrices(const void *row)
     return out;
 }
 
-DEVICE_INLINE float fast_exp2(float x)
-{
-    float out;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(x));
-    return out;
-}
-
 /* One warp's 32 queries as two mma tiles. A lane has four of them: query i is row 8i + quad of the
  * warp's, and elements 2 (i % 2) and 2 (i % 2) + 1 of tile i / 2. */
 template <typename T, int D> struct warp_queries {

@@ -6,6 +6,7 @@
  */
 #include <cooperative_groups.h>
 
+#include "kernels/cuda/epilogue/fp8.cuh"
 #include "kernels/cuda/lora/expand.cuh"
 
 constexpr uint32_t ROW_THREADS = 128;
@@ -78,40 +79,43 @@ template <typename T> struct row_fragment {
             b.load(work, about, band, part, column, active);
             b.add_to(values[0], [] {});
         }
-        if (active && (about.terms.features & work.vector_features))
-            apply_vectors(work.batch, about.terms, work.module + part.index, column, values);
-        if (active && work.bias)
-            add_scaled(values[0], load_octet(work.bias + part.first_column + column));
+        if (active)
+            work.vectors.apply(work.batch, about.terms, work.module + part.index, part, column,
+                               values);
         return values[0];
     }
 };
 
-/* The row that is deep and has `skipped` such rows before it, or STREAMED_ROWS if there is none. */
+/* The row that is deep and has `skipped` such rows before it, or NO_ROW if there is none. */
+constexpr uint32_t NO_ROW = UINT32_MAX;
+
 DEVICE_INLINE uint32_t find_deep_row(const batch &batch, uint32_t skipped)
 {
-    uint64_t deep = 0;
-    for (uint32_t row = lane_id(); row < STREAMED_ROWS; row += 32) {
+    uint32_t found = NO_ROW;
+#pragma unroll
+    for (uint32_t first = 0; first < MOST_ROWWISE_ROWS; first += 32) {
+        uint32_t row = first + lane_id();
         bool is_deep = row < batch.header->rows && batch.rows[row].bands > MOST_ROWWISE_BANDS;
-        deep |= uint64_t(__ballot_sync(ALL_LANES, is_deep)) << (row - lane_id());
+        uint32_t deep = __ballot_sync(ALL_LANES, is_deep);
+        if (found == NO_ROW && skipped < __popc(deep))
+            found = first + __fns(deep, 0, skipped + 1);
+        skipped -= __popc(deep);
     }
-    for (; skipped > 0; skipped--)
-        deep &= deep - 1;
-    return deep ? __ffsll(deep) - 1 : STREAMED_ROWS;
+    return found;
 }
 
 /* Adds B low of the deep rows to their first partial sum. A block has one tile's columns, and 16
  * bands at a time. The grid's y is the projection and its z the deep row. */
 template <typename T>
-__global__ __launch_bounds__(ROW_THREADS, 4) void add_deep_rows(
-    const __grid_constant__ epilogue_arguments<T> work, uint32_t first_width, uint32_t other_width)
+__global__
+__launch_bounds__(ROW_THREADS,
+                  4) void add_deep_rows(const __grid_constant__ epilogue_arguments<T> work)
 {
     let_next_kernel_start();
-    stacked_part part = {0, 0, first_width};
-    if (blockIdx.y > 0)
-        part = {blockIdx.y, first_width + (blockIdx.y - 1) * other_width, other_width};
+    stacked_part part = work.widths.part(blockIdx.y);
     uint32_t row = find_deep_row(work.batch, blockIdx.z);
     uint32_t column = blockIdx.x * TILE_COLUMNS + threadIdx.x % 8 * 8;
-    if (row == STREAMED_ROWS || blockIdx.x >= tile_count(part.width)) {
+    if (row == NO_ROW || blockIdx.x >= tile_count(part.width)) {
         if (blockIdx.x == 0)
             await_inputs(); /* the next kernel waits only for this one */
         return;
@@ -143,51 +147,24 @@ DEVICE_INLINE uint32_t thread_in_row()
     return blockIdx.x * ROW_THREADS + threadIdx.x;
 }
 
-DEVICE_INLINE octet octet_of_lane_xor(const octet &values, uint32_t bits)
-{
-    octet theirs;
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        theirs.at[i] = __shfl_xor_sync(ALL_LANES, values.at[i], bits);
-    return theirs;
-}
-
 /* A head lies in 4, 8 or 16 lanes of a warp. */
 template <typename T>
 __global__ __launch_bounds__(ROW_THREADS,
                              3) void qkv_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                                rope_arguments rope, T *queries_RHD)
+                                                qkv_epilogue qkv)
 {
     let_next_kernel_start();
-    const model_shape &shape = work.batch.shape;
-    uint32_t dim = shape.head_dim, half = dim / 2, within = 8 * thread_in_row() % dim;
-    stacked_part part = qkv_part(shape, 8 * thread_in_row() / dim);
+    uint32_t dim = work.batch.shape.head_dim, within = 8 * thread_in_row() % dim;
+    stacked_part part = work.widths.part_at(8 * thread_in_row());
     row_fragment<T> out(work, part, 8 * thread_in_row() - part.first_column);
-    T *target = head_target(work.batch, out.about, blockIdx.y, rope.layer, part.index,
-                            out.column / dim, queries_RHD);
-    const float *rotation = rope.rotations + blockIdx.y * dim + within % half;
-    octet cosines = load_octet(rotation), sines = load_octet(rotation + half);
+    T *target = qkv.target<T>(work.batch, blockIdx.y, part.index, out.column / dim);
+    auto rotation = qkv.rotation_at(work.batch, blockIdx.y, within);
 
     await_inputs();
-    octet values = out.template finish<4>();
-    if (rope.q_norm.weight) {
-        float squares = sum_of_squares(values);
-        for (uint32_t bit = 1; bit < dim / 8; bit *= 2)
-            squares += __shfl_xor_sync(ALL_LANES, squares, bit);
-        if (part.index != SITE_V)
-            multiply_by(values,
-                        norm_weights(work.batch, out.about.terms,
-                                     part.index == SITE_Q ? rope.q_norm : rope.k_norm, within),
-                        rsqrtf(squares / dim + rope.epsilon));
-    }
-    octet paired = octet_of_lane_xor(values, half / 8);
-    if (part.index != SITE_V) {
-        multiply_by(values, cosines);
-        multiply_by(paired, sines);
-        add_scaled(values, paired, within < half ? -1 : 1);
-    }
+    octet values[] = {out.template finish<4>()};
+    qkv.apply(work.batch, out.about.terms, part.index, within, rotation, values);
     if (out.active)
-        store_octet(target + within, values);
+        store_octet(target + within, values[0]);
 }
 
 /* Half of a warp has gates, and the other half what they multiply. */
@@ -211,11 +188,11 @@ template <typename T>
 __global__ __launch_bounds__(ROW_THREADS,
                              3) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
                                                  struct norm norm, float epsilon, T *residual_RH,
-                                                 T *normed_RH)
+                                                 T *normed_RH, fp8_rows fp8)
 {
 #if __CUDA_ARCH__ >= 900
     constexpr uint32_t WARPS = ROW_THREADS / 32;
-    __shared__ float of_warp[MOST_ROWWISE_HIDDEN / ROW_COLUMNS * WARPS];
+    __shared__ float2 of_warp[MOST_ROWWISE_HIDDEN / ROW_COLUMNS * WARPS];
     auto cluster = cooperative_groups::this_cluster();
     let_next_kernel_start();
     cluster.sync();
@@ -228,26 +205,29 @@ __global__ __launch_bounds__(ROW_THREADS,
     uint4 before = load_if(out.active, residual_RH + at);
     octet values = out.template finish<6>();
     add_scaled(values, unpack<T>(before));
+    if (out.active)
+        store_octet(residual_RH + at, values);
     float squares = lanes_sum<1, 16>(sum_of_squares(values));
+    multiply_by(values, weights);
+    float largest = lanes_max<1, 16>(largest_size(values));
     if (lane_id() < gridDim.x)
-        cluster.map_shared_rank(of_warp, lane_id())[thread_in_row() / 32] = squares;
+        cluster.map_shared_rank(of_warp, lane_id())[thread_in_row() / 32] = {squares, largest};
     cluster.sync();
-    squares = lanes_sum<1, 16>(lane_id() < gridDim.x * WARPS ? of_warp[lane_id()] : 0);
-    if (!out.active)
-        return;
-    store_octet(residual_RH + at, values);
-    multiply_by(values, weights, rsqrtf(squares / width + epsilon));
-    store_octet(normed_RH + at, values);
+    float2 both = lane_id() < gridDim.x * WARPS ? of_warp[lane_id()] : float2{};
+    float scale = rsqrtf(lanes_sum<1, 16>(both.x) / width + epsilon);
+    largest = lanes_max<1, 16>(both.y);
+    if (out.active)
+        normed_writer<T>(normed_RH, fp8, blockIdx.y, width, scale, largest)
+            .store(out.column, values);
 #else
-    (void)work, (void)norm, (void)epsilon, (void)residual_RH, (void)normed_RH;
+    (void)work, (void)norm, (void)epsilon, (void)residual_RH, (void)normed_RH, (void)fp8;
     __trap();
 #endif
 }
 
-/* The first of the stacked projections has `first_width` outputs, and the others share the rest. */
 template <typename KernelFor, typename... Arguments>
-static void finish(const struct pass &pass, const queued_gemm &product, uint32_t first_width,
-                   bool clustered, KernelFor kernel_for, Arguments... arguments)
+static void finish(const struct pass &pass, const queued_gemm &product, bool clustered,
+                   KernelFor kernel_for, Arguments... arguments)
 {
     const gemm_job &job = product.job;
     uint32_t outputs = job.weight->rows, deep_rows = pass.sizes.deep_rows;
@@ -258,30 +238,28 @@ static void finish(const struct pass &pass, const queued_gemm &product, uint32_t
         epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, product, 1);
         if (deep_rows > 0)
             launch(pass.device, add_deep_rows<T>,
-                   {dim3(tile_count(first_width), job.stacked, deep_rows), ROW_THREADS}, work,
-                   first_width, (outputs - first_width) / std::max(job.stacked - 1, 1U));
+                   {dim3(tile_count(job.widths.first_width), job.stacked, deep_rows), ROW_THREADS},
+                   work);
         launch(pass.device, kernel_for(element), shape, work, arguments...);
     });
 }
 
-void finish_qkv_by_row(const struct pass &pass, const queued_gemm &qkv, const rope_arguments &rope)
+void finish_qkv_by_row(const struct pass &pass, const queued_gemm &qkv)
 {
     finish(
-        pass, qkv, activation_width(&pass.config(), ACTIVATION_QUERIES), false,
-        [](auto element) { return qkv_by_row<decltype(element)>; }, rope, pass.space.queries);
+        pass, qkv, false, [](auto element) { return qkv_by_row<decltype(element)>; }, qkv.job.qkv);
 }
 
 void finish_swiglu_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
     finish(
-        pass, gate_up, pass.config().shape.intermediate, false,
-        [](auto element) { return swiglu_by_row<decltype(element)>; }, pass.space.activated);
+        pass, gate_up, false, [](auto element) { return swiglu_by_row<decltype(element)>; },
+        pass.space.activated);
 }
 
 void add_and_norm_by_row(const struct pass &pass, const queued_gemm &product, struct norm norm)
 {
     finish(
-        pass, product, pass.config().shape.hidden, true,
-        [](auto element) { return norm_by_row<decltype(element)>; }, norm,
-        pass.config().norm_epsilon, pass.space.residual, pass.space.normed);
+        pass, product, true, [](auto element) { return norm_by_row<decltype(element)>; }, norm,
+        pass.config().norm_epsilon, pass.space.residual, pass.space.normed, fp8_output(pass));
 }

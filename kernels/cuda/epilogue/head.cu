@@ -50,7 +50,7 @@ void finish_wide(const struct pass &pass, const queued_gemm &product)
     with_row_groups(pass, [&](auto element, auto groups) {
         using T = decltype(element);
         launch(pass.device, logits_by_block<T, groups()>,
-               epilogue_shape(tile_count(product.job.stride), product.blocks),
+               epilogue_shape(tile_count(product.job.stride), product.job.blocks),
                epilogue_arguments_for<T, float>(pass, product, 1), product.job.weight->rows);
     });
 }
@@ -69,17 +69,26 @@ void kernel_logits(struct device *device, const matrix *head)
                     true);
         sizes.block_rows = block_rows_for(sizes.outputs);
     }
-    gemm_job job = {head,          MODULE_HEAD,  1,         sizes.output_bands,        x,
-                    sizes.outputs, space.logits, DTYPE_F32, pass.config().limits.vocab};
 
     /* The blocks of outputs are only those whose adapters touch the head. */
-    queued_gemm product = {job, nullptr, queue_gemm(pass, job), sizes.output_blocks};
-    if (product.blocks == 0)
+    queued_gemm product = queue_gemm(pass, {ROLE_HEAD,
+                                            head,
+                                            nullptr,
+                                            MODULE_HEAD,
+                                            1,
+                                            {head->rows, 0},
+                                            sizes.output_bands,
+                                            sizes.output_blocks,
+                                            x,
+                                            sizes.outputs,
+                                            space.logits,
+                                            pass.config().limits.vocab});
+    if (product.job.blocks == 0)
         return;
     with_row_groups(pass, [&](auto element, auto groups) {
         using T = decltype(element);
         launch(pass.device, replace_logits<T, groups()>,
-               {dim3(4 * pass.card().multiprocessors, product.blocks), 32 * SHRINK_WARPS},
+               {dim3(4 * pass.card().multiprocessors, product.job.blocks), 32 * SHRINK_WARPS},
                epilogue_arguments_for<T, float>(pass, product, 1), x);
     });
     finish_wide(pass, product);

@@ -1,4 +1,5 @@
 /* norm.cu - the residual sum and RMSNorm. One block for each row. */
+#include "kernels/cuda/epilogue/fp8.cuh"
 #include "kernels/cuda/runtime/pages.cuh"
 
 constexpr int NORM_THREADS = 512;
@@ -11,16 +12,22 @@ __global__ __launch_bounds__(NORM_THREADS / KEPT) void add_norm(const __grid_con
                                                                 const T *product, uint32_t stride,
                                                                 uint32_t partials, struct norm norm,
                                                                 float epsilon, T *residual_RH,
-                                                                T *normed_RH)
+                                                                T *normed_RH, fp8_rows fp8)
 {
     let_next_kernel_start();
     uint32_t width = batch.shape.hidden, first = 8 * threadIdx.x, step = 8 * blockDim.x;
     uint64_t row = blockIdx.x;
     term_list terms = batch.rows[row].terms;
-    T *residual = residual_RH + row * width, *normed = normed_RH + row * width;
+    T *residual = residual_RH + row * width;
     octet weights = KEPT == 1 && first < width ? norm_weights(batch, terms, norm, first) : octet{};
 
-    float squares = 0;
+    auto weighted = [&](uint32_t column, octet values) {
+        multiply_by(values, KEPT == 1 && column == first
+                                ? weights
+                                : norm_weights(batch, terms, norm, column));
+        return values;
+    };
+    float squares = 0, largest = 0;
     auto add = [&](uint32_t column, octet values) {
         if (partials > 0) {
             add_partials<KEPT == 1 ? 6 : 1>(values, product + row * stride + column, 0, partials,
@@ -28,6 +35,8 @@ __global__ __launch_bounds__(NORM_THREADS / KEPT) void add_norm(const __grid_con
             store_octet(residual + column, values);
         }
         squares += sum_of_squares(values);
+        values = weighted(column, values);
+        largest = largest_size(values, largest);
         return values;
     };
     await_inputs();
@@ -42,27 +51,29 @@ __global__ __launch_bounds__(NORM_THREADS / KEPT) void add_norm(const __grid_con
 #pragma unroll
     for (uint32_t i = 0, column = first; i < KEPT; i++, column += step)
         kept[i] = column < width ? add(column, unpack<T>(before[i])) : octet{};
-    for (uint32_t column = first + KEPT * step; column < width; column += step)
+
+    /* What is read again has been rounded, so the largest is taken from that. */
+    for (uint32_t column = first + KEPT * step; column < width; column += step) {
+        float before_rounding = largest;
         add(column, load_octet(residual + column));
+        largest = largest_size(weighted(column, load_octet(residual + column)), before_rounding);
+    }
 
-    __shared__ float of_warp[NORM_THREADS / 32];
-    of_warp[warp_id()] = lanes_sum<1, 16>(squares);
+    __shared__ float2 of_warp[NORM_THREADS / 32];
+    float2 both = {lanes_sum<1, 16>(squares), lanes_max<1, 16>(largest)};
+    if (lane_id() == 0)
+        of_warp[warp_id()] = both;
     __syncthreads();
-    squares = lanes_sum<1, 16>(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : 0);
-    float scale = rsqrtf(squares / width + epsilon);
-
-    auto store = [&](uint32_t column, octet values) {
-        bool has_weights = KEPT == 1 && column == first;
-        multiply_by(values, has_weights ? weights : norm_weights(batch, terms, norm, column),
-                    scale);
-        store_octet(normed + column, values);
-    };
+    both = lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : float2{};
+    normed_writer<T> writer(normed_RH, fp8, row, width,
+                            rsqrtf(lanes_sum<1, 16>(both.x) / width + epsilon),
+                            lanes_max<1, 16>(both.y));
 #pragma unroll
     for (uint32_t i = 0, column = first; i < KEPT; i++, column += step)
         if (column < width)
-            store(column, kept[i]);
+            writer.store(column, kept[i]);
     for (uint32_t column = first + KEPT * step; column < width; column += step)
-        store(column, load_octet(residual + column));
+        writer.store(column, weighted(column, load_octet(residual + column)));
 }
 
 void add_and_norm(const struct pass &pass, struct addend addend, struct norm norm)
@@ -78,6 +89,6 @@ void add_and_norm(const struct pass &pass, struct addend addend, struct norm nor
         using T = decltype(element);
         launch(pass.device, kept == 1 ? add_norm<T, 1> : add_norm<T, 4>, shape, pass.batch,
                addend.values, addend.stride, addend.partials, norm, pass.config().norm_epsilon,
-               pass.space.residual, pass.space.normed);
+               pass.space.residual, pass.space.normed, fp8_output(pass));
     });
 }

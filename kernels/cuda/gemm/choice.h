@@ -1,8 +1,237 @@
+/* choice.h - which kernel does a GEMM, and in which tiles: a pure function of the problem and the
+ * card. It is plain C, so that a test can check it without a GPU.
+ */
 #pragma once
-#include <stdbool.h>
-#include <stdint.h>
+
+#include "kernels/codes.h"
+#include "kernels/cuda/workspace.h"
 
 struct card {
     uint32_t multiprocessors;
-    bool is_hopper;
+    uint32_t pairs; /* the clusters of two blocks that run at once, or 0 */
+    bool is_hopper; /* it has TMA, wgmma and programmatic dependent launch */
 };
+
+enum gemm_role {
+    ROLE_QKV,
+    ROLE_GATE_UP,
+    ROLE_RESIDUAL, /* o or down */
+    ROLE_HEAD,
+    ROLE_ROUTER,
+    ROLE_EXPERTS,
+};
+
+struct gemm_problem {
+    enum gemm_role role;
+    uint32_t rows;
+    uint32_t block_rows; /* of its row blocks: 8 or 16 */
+    uint32_t bands;
+    uint32_t outputs;
+    uint32_t columns;
+    uint32_t first_width; /* the outputs of the first stacked projection, and of each other one */
+    uint32_t other_width;
+    struct coding coding;
+    bool fp8_activations; /* as in struct device_config */
+    bool sharded;
+};
+
+enum gemm_kernel {
+    GEMM_CUBLAS,
+    GEMM_MMA,
+    GEMM_STREAM_K,
+    GEMM_SPLIT_K,
+    GEMM_FUSED, /* the only one that also adds B t and runs the epilogue */
+};
+
+/* Where A x is computed. */
+enum shrink_place {
+    SHRINK_INSIDE,
+    SHRINK_BEFORE,
+    SHRINK_BESIDE, /* on another stream */
+};
+
+struct gemm_choice {
+    enum gemm_kernel kernel;
+    enum shrink_place shrink;
+
+    /* For GEMM_SPLIT_K and GEMM_FUSED. */
+    bool in_fp8;
+    bool paired; /* two blocks share each copy of x */
+    uint32_t tile_rows;
+    uint32_t splits;
+    bool adds_residual; /* and leaves no partial sum */
+};
+
+/* A tile of those two kernels has this many outputs, and up to this many rows. */
+#define TILE_OUTPUTS 128
+
+#define MOST_SPLIT_K_ROWS 128
+#define MOST_FUSED_ROWS 256
+#define MOST_SPLITS 8
+
+/* A tile with more rows than this would wait for L2, unless two blocks share each copy of x. */
+#define MOST_UNPAIRED_ROWS 64
+
+/* Each height of a tile has a main loop of its own, so there is a ladder of them, from 0. */
+#define HEIGHT_AFTER(height, fused, dequantizes)                                        \
+    ((height) + ((fused)         ? ((height) < 128 ? 32 : 16) * ((dequantizes) ? 2 : 1) \
+                 : (height) < 64 ? 16                                                   \
+                                 : 32))
+
+/* A block that does A x inside a GEMM lists its share of the bands in shared memory. */
+#define SHRINK_ITEMS_PER_BLOCK 64
+
+/* Up to this many rows, a quantized GEMM is one read of W that needs no shared memory. Quantizing x
+ * first would only add launches, so these steps keep 16-bit activations. */
+#define SHORT_TILE_ROWS 8
+
+/* Beyond this, cuBLAS gains more over mma than dequantizing a matrix for it costs. */
+#define MOST_MMA_ROWS 384
+
+static inline uint32_t most_bands_inside(struct card card)
+{
+    return SHRINK_ITEMS_PER_BLOCK * card.multiprocessors / MAX_STACKED;
+}
+
+static inline bool step_is_in_fp8(bool fp8_activations, uint32_t rows, struct card card)
+{
+    return fp8_activations && card.is_hopper && rows > SHORT_TILE_ROWS;
+}
+
+static inline uint32_t output_tiles(const struct gemm_problem *problem, enum gemm_kernel kernel)
+{
+    bool interleaves = kernel == GEMM_FUSED && problem->role == ROLE_GATE_UP;
+    return interleaves ? divide_up(problem->first_width, TILE_OUTPUTS / 2)
+                       : divide_up(problem->outputs, TILE_OUTPUTS);
+}
+
+static inline bool dequantizes(const struct gemm_problem *problem, struct gemm_choice choice)
+{
+    return problem->coding.kind != CODES_NONE && !choice.in_fp8;
+}
+
+/* A rough model of an H100, in cycles, which only has to rank tilings. A slab is 128 bytes of each
+ * row of x. It takes as long as the slowest of the tensor cores, L2 and dequantizing. */
+static inline uint64_t estimate_cycles(const struct gemm_problem *problem,
+                                       struct gemm_choice choice, struct card card)
+{
+    const uint64_t memory_bytes_per_cycle = 1900, l2_bytes_per_cycle = 37; /* to one block */
+    const uint64_t partial_bytes_per_cycle = 1200, dequantize_cycles = 240, tile_cycles = 1200;
+    bool in_registers = dequantizes(problem, choice);
+    uint64_t blocks = choice.paired ? 2 : 1, rows = choice.tile_rows;
+    uint64_t slabs = divide_up(problem->columns, choice.in_fp8 ? 128 : 64);
+    uint64_t weight_bytes =
+        TILE_OUTPUTS * (in_registers ? 8 * code_bits(problem->coding.kind) : 128);
+    uint64_t slab_cycles = larger_of(larger_of(4 * rows, in_registers ? dequantize_cycles : 0),
+                                     (weight_bytes + 128 * rows / blocks) / l2_bytes_per_cycle);
+
+    uint64_t columns_of_tiles = output_tiles(problem, choice.kernel);
+    uint64_t tiles = divide_up(columns_of_tiles, blocks) * divide_up(problem->rows, rows);
+    uint64_t waves =
+        divide_up(tiles * choice.splits, choice.paired ? card.pairs : card.multiprocessors);
+    uint64_t block_slabs = waves * divide_up(slabs, choice.splits), ends = tile_cycles + 6 * rows;
+
+    /* A x goes to the blocks without tiles, up to as many bytes as the others read. What is left
+     * follows the tiles, and a block reads it no faster than L2 allows. */
+    uint64_t stacked = problem->role == ROLE_QKV ? 3 : problem->role == ROLE_GATE_UP ? 2 : 1;
+    uint64_t items = choice.shrink == SHRINK_INSIDE ? stacked * problem->bands : 0;
+    uint64_t item_bytes = 2ULL * TILE_ROWS * problem->columns;
+    uint64_t idle = card.multiprocessors - divide_up(tiles * choice.splits, waves) * blocks;
+    uint64_t early = smaller_of(items, idle * divide_up(block_slabs * weight_bytes, item_bytes));
+    uint64_t late_cycles =
+        larger_of((items - early) * item_bytes / memory_bytes_per_cycle,
+                  divide_up(items - early, card.multiprocessors) * item_bytes / l2_bytes_per_cycle);
+
+    uint64_t reading =
+        (columns_of_tiles * slabs * weight_bytes + early * item_bytes) / memory_bytes_per_cycle;
+    uint64_t partial_bytes = 2ULL * (choice.splits - 1) * problem->rows * problem->outputs;
+    return larger_of(block_slabs * slab_cycles + waves * ends, reading + ends) + late_cycles +
+           partial_bytes / partial_bytes_per_cycle;
+}
+
+/* Tries tile heights and splits. The height matters most: it decides how full the last wave is. */
+static inline struct gemm_choice choose_tiles(const struct gemm_problem *problem,
+                                              struct gemm_choice choice, bool may_split,
+                                              struct card card)
+{
+    uint32_t tallest = choice.kernel == GEMM_FUSED ? MOST_FUSED_ROWS : MOST_SPLIT_K_ROWS;
+    uint32_t fewest_tiles = divide_up(problem->rows, tallest);
+    uint64_t fitting = (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS / problem->rows /
+                       round_up(problem->outputs, MATRIX_ROW_GROUP);
+    uint64_t most_splits = may_split ? problem->columns / 512 : 1;
+    most_splits = larger_of(smaller_of(smaller_of(most_splits, fitting), MOST_SPLITS), 1);
+
+    struct gemm_choice best = choice;
+    uint64_t best_cycles = UINT64_MAX;
+    uint32_t most_tiles = fewest_tiles + (choice.kernel == GEMM_FUSED ? 7 : 0);
+    for (uint32_t tiles = fewest_tiles; tiles <= most_tiles; tiles++) {
+        for (choice.tile_rows = 0; choice.tile_rows * tiles < problem->rows;)
+            choice.tile_rows = HEIGHT_AFTER(choice.tile_rows, choice.kernel == GEMM_FUSED,
+                                            dequantizes(problem, choice));
+        choice.paired =
+            choice.kernel == GEMM_FUSED && card.pairs > 0 && choice.tile_rows > MOST_UNPAIRED_ROWS;
+        for (choice.splits = 1; choice.splits <= most_splits; choice.splits++) {
+            uint64_t cycles = estimate_cycles(problem, choice, card);
+            if (cycles < best_cycles) {
+                best = choice;
+                best_cycles = cycles;
+            }
+        }
+    }
+    return best;
+}
+
+/* Each half of a fused tile has to lie in one projection, on one tile of its B. */
+static inline bool can_fuse(const struct gemm_problem *problem)
+{
+    if (problem->role == ROLE_QKV)
+        return problem->first_width % TILE_COLUMNS == 0 && problem->other_width % TILE_COLUMNS == 0;
+    return problem->role == ROLE_RESIDUAL || problem->first_width % MATRIX_ROW_GROUP == 0;
+}
+
+static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem, struct card card)
+{
+    uint32_t rows = problem->rows;
+    bool quantized = problem->coding.kind != CODES_NONE, short_blocks = problem->block_rows == 8;
+    bool fits_inside = short_blocks && problem->bands <= most_bands_inside(card);
+    struct gemm_choice choice = {
+        GEMM_MMA, short_blocks ? SHRINK_INSIDE : SHRINK_BEFORE, false, false, 0, 1, false};
+    if (problem->role == ROLE_ROUTER || problem->role == ROLE_EXPERTS ||
+        (quantized && rows <= (card.is_hopper ? SHORT_TILE_ROWS : MOST_MMA_ROWS)))
+        return choice;
+
+    if (card.is_hopper && !quantized && fits_inside && rows <= STREAMED_ROWS) {
+        choice.kernel = GEMM_STREAM_K;
+        return choice;
+    }
+
+    choice.shrink = SHRINK_BEFORE;
+    if (card.is_hopper && problem->role != ROLE_HEAD) {
+        choice.in_fp8 = step_is_in_fp8(problem->fp8_activations, rows, card) &&
+                        takes_fp8_activations(problem->coding);
+        bool saves_a_pass =
+            problem->role == ROLE_GATE_UP && rows > STREAMED_ROWS && problem->bands == 0;
+
+        /* The epilogue of q, k and v needs whole sums, and so few rows make too few tiles without
+         * split-K. */
+        uint32_t most_split_rows =
+            MOST_SPLIT_K_ROWS * (problem->role == ROLE_QKV && problem->bands ? 2 : 1);
+        if ((rows > most_split_rows || saves_a_pass) && can_fuse(problem)) {
+            choice.kernel = GEMM_FUSED;
+            bool ends_in_residual = problem->role == ROLE_RESIDUAL && !problem->sharded;
+            choice = choose_tiles(problem, choice, ends_in_residual, card);
+            choice.adds_residual = ends_in_residual && choice.splits == 1;
+            return choice;
+        }
+        if (rows <= most_split_rows || quantized) {
+            choice.kernel = GEMM_SPLIT_K;
+            choice.shrink = fits_inside ? SHRINK_INSIDE : SHRINK_BEFORE;
+            return choose_tiles(problem, choice, short_blocks, card);
+        }
+    }
+
+    /* Beside a large GEMM, A x would only wait for room on the multiprocessors. */
+    choice.kernel = GEMM_CUBLAS;
+    choice.shrink = rows <= STREAMED_ROWS ? SHRINK_BESIDE : SHRINK_BEFORE;
+    return choice;
+}

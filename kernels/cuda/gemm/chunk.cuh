@@ -4,19 +4,31 @@
  * has outputs 4g to 4g + 3 at the 16 columns from 16q. Those lie in one group, so whatever the
  * group size, a lane needs one scale for each of its outputs.
  *
- *   codes   [32 outputs][chunk][piece][lane][16 bytes]; a lane's pieces hold output after output
- *   scales  [32 outputs][group][output], each the pair (factor, offset) in the weights' dtype
+ *   codes   [32 outputs][chunk][piece][place_of_lane][16 bytes]; a lane's pieces hold output after
+ * output scales  [32 outputs][group][output], each the pair (factor, offset) in the weights' dtype
  *
  * Bit operations turn two codes into two 16-bit numbers, and weight = (number - offset) * factor.
- * No FP8 or integer tensor cores are needed. A plain matrix, which is row-major, reads the same
- * way.
+ * No FP8 or integer tensor cores are needed. FP8 has no offset, and keeps there what rounding took
+ * from its factor. A plain matrix, which is row-major, reads the same way.
  */
 #pragma once
 
-#include "kernels/cuda/runtime/device.cuh"
-#include "kernels/cuda/runtime/warp.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
 
 constexpr int CHUNK_COLUMNS = CODED_COLUMN_GROUP;
+
+/* Where in a piece lane (g, q) has its codes. This is TMA's 64-byte swizzle, so wgmma can read an
+ * FP8 chunk as it lies, and no two quads meet in a bank of shared memory. */
+SHARED_INLINE uint32_t place_of_lane(uint32_t g, uint32_t q)
+{
+    return 4 * g + (q ^ g / 2);
+}
+
+/* An FP8 factor is the scale times this, which makes up the exponent's bias. */
+SHARED_INLINE float fp8_factor_unit(bool bf16)
+{
+    return bf16 ? 0x1p120F : 0x1p8F;
+}
 
 /* One matrix, or the first of the experts' alike ones. */
 struct chunked_matrix {
@@ -29,6 +41,12 @@ struct chunked_matrix {
     uint32_t groups;
     uint32_t group_inverse; /* 2^31 over the GROUP_UNITs in a group, rounded up */
     uint16_t nf4[16];
+
+    /* Of the columns from GROUP_UNIT * unit. */
+    DEVICE_INLINE uint32_t group_of(uint32_t unit) const
+    {
+        return min(__umulhi(2 * unit, group_inverse), groups - 1);
+    }
 };
 
 /* quantized.cu */
@@ -87,14 +105,49 @@ DEVICE_INLINE uint32_t mask_and_set(uint32_t bits, uint32_t mask, uint32_t more)
     return bits;
 }
 
+/* Two of the eight codes in `word`, or of the four. quantized.cu chooses factors to match. */
+template <typename T, int KIND>
+DEVICE_INLINE pair_of<T> numbers(uint32_t word, uint32_t pair, pair_of<T> offset,
+                                 const nf4_table &table)
+{
+    using P = pair_of<T>;
+
+    /* 128 in bf16 and 1,024 in f16: the lowest bit of each counts ones. */
+    [[maybe_unused]] constexpr uint32_t COUNTING = is_bf16<T> ? 0x43004300 : 0x64006400;
+
+    if constexpr (KIND == CODES_NF4) {
+        return bit_cast<P>(table[__byte_perm(word, 0, 0x4440 + pair)][lane_id()]);
+    } else if constexpr (KIND == CODES_UINT4) {
+        return __hsub2(bit_cast<P>(mask_and_set(word >> 4 * pair, 0x000f000f, COUNTING)), offset);
+    } else if constexpr (KIND == CODES_FP8) {
+        /* Sign, exponent and fraction move to their places, and the factor makes up the bias.
+         */
+        uint32_t bytes = __byte_perm(word, 0, pair % 2 ? 0x3424 : 0x1404);
+        return bit_cast<P>(
+            mask_and_set(bytes, 0x80008000, (bytes & 0x7f007f00) >> (is_bf16<T> ? 4 : 1)));
+    } else {
+        /* The low seven bits less the top one, counting ones in bf16 and 2^-7 in f16. */
+        constexpr uint32_t BASE = is_bf16<T> ? COUNTING : 0x48004800;
+        uint32_t bytes = __byte_perm(word, 0, pair % 2 ? 0x4342 : 0x4140);
+        return __hsub2(bit_cast<P>(mask_and_set(bytes, 0x007f007f, BASE)),
+                       bit_cast<P>(mask_and_set(bytes, 0x00800080, BASE)));
+    }
+}
+
+template <typename T, int KIND>
+DEVICE_INLINE uint32_t dequantize_pair(uint32_t word, uint32_t pair, uint32_t scale_bits,
+                                       const nf4_table &table)
+{
+    auto scale = bit_cast<pair_of<T>>(scale_bits);
+    return bit_cast<uint32_t>(__hmul2(numbers<T, KIND>(word, pair, {scale.y, scale.y}, table),
+                                      pair_of<T>{scale.x, scale.x}));
+}
+
 /* The 32 outputs of one warp. */
 template <typename T, int KIND> struct chunk_reader {
     static constexpr int PIECES = KIND == CODES_NONE                        ? 8
                                   : KIND == CODES_INT8 || KIND == CODES_FP8 ? 4
                                                                             : 2;
-
-    /* 128 in bf16 and 1,024 in f16: the lowest bit of each counts ones. */
-    static constexpr uint32_t COUNTING = is_bf16<T> ? 0x43004300 : 0x64006400;
 
     struct chunk {
         uint4 pieces[PIECES];
@@ -124,11 +177,6 @@ template <typename T, int KIND> struct chunk_reader {
         return KIND == CODES_NONE ? 32 * half + 8 * lane_in_quad() : 16 * lane_in_quad() + 8 * half;
     }
 
-    DEVICE_INLINE uint32_t group_of(uint32_t unit) const
-    {
-        return min(__umulhi(2 * unit, weight.group_inverse), weight.groups - 1);
-    }
-
     /* Starts bringing chunks from `first` to `end` into L2. The whole warp calls it. */
     DEVICE_INLINE void fetch(uint32_t first, uint32_t end) const
     {
@@ -145,9 +193,9 @@ template <typename T, int KIND> struct chunk_reader {
 
     DEVICE_INLINE void fetch_scales(uint32_t first, uint32_t end) const
     {
-        uint32_t group = group_of(4 * first);
+        uint32_t group = weight.group_of(4 * first);
         if (KIND != CODES_NONE && first < end && lane_id() == 0)
-            prefetch(scales + 8 * group, 128 * (group_of(4 * end - 1) + 1 - group));
+            prefetch(scales + 8 * group, 128 * (weight.group_of(4 * end - 1) + 1 - group));
     }
 
     /* One that isn't wanted is all zeros. */
@@ -162,38 +210,16 @@ template <typename T, int KIND> struct chunk_reader {
                     wanted && column < weight.columns,
                     codes + ((4 * quad_id() + i / 2) * weight.columns + column) / 8, policy);
             } else {
-                loaded.pieces[i] =
-                    load_once_if(wanted, codes + (index * PIECES + i) * 32 + lane_id(), policy);
+                loaded.pieces[i] = load_once_if(wanted,
+                                                codes + (index * PIECES + i) * 32 +
+                                                    place_of_lane(quad_id(), lane_in_quad()),
+                                                policy);
             }
         }
-        loaded.scales =
-            load_once_if(KIND != CODES_NONE && wanted,
-                         scales + 8 * group_of(4 * index + lane_in_quad()) + quad_id(), policy);
+        loaded.scales = load_once_if(
+            KIND != CODES_NONE && wanted,
+            scales + 8 * weight.group_of(4 * index + lane_in_quad()) + quad_id(), policy);
         return loaded;
-    }
-
-    /* Two of the eight codes in `word`, or of the four. quantized.cu chooses factors to match. */
-    DEVICE_INLINE pair_of<T> numbers(uint32_t word, int pair, pair_of<T> offset) const
-    {
-        using P = pair_of<T>;
-        if constexpr (KIND == CODES_NF4) {
-            return bit_cast<P>(table[__byte_perm(word, 0, 0x4440 + pair)][lane_id()]);
-        } else if constexpr (KIND == CODES_UINT4) {
-            return __hsub2(bit_cast<P>(mask_and_set(word >> 4 * pair, 0x000f000f, COUNTING)),
-                           offset);
-        } else if constexpr (KIND == CODES_FP8) {
-            /* Sign, exponent and fraction move to their places, and the factor makes up the bias.
-             */
-            uint32_t bytes = __byte_perm(word, 0, pair % 2 ? 0x3424 : 0x1404);
-            return bit_cast<P>(
-                mask_and_set(bytes, 0x80008000, (bytes & 0x7f007f00) >> (is_bf16<T> ? 4 : 1)));
-        } else {
-            /* The low seven bits less the top one, counting ones in bf16 and 2^-7 in f16. */
-            constexpr uint32_t BASE = is_bf16<T> ? COUNTING : 0x48004800;
-            uint32_t bytes = __byte_perm(word, 0, pair % 2 ? 0x4342 : 0x4140);
-            return __hsub2(bit_cast<P>(mask_and_set(bytes, 0x007f007f, BASE)),
-                           bit_cast<P>(mask_and_set(bytes, 0x00800080, BASE)));
-        }
     }
 
     /* The weights of the lane's output 0 to 3 at the eight columns of column_of(half). */
@@ -202,14 +228,13 @@ template <typename T, int KIND> struct chunk_reader {
         if constexpr (KIND == CODES_NONE) {
             return loaded.pieces[2 * output + half];
         } else {
-            auto scale = bit_cast<pair_of<T>>(word_of(loaded.scales, output));
+
             uint32_t pairs[4];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 int word = (2 * output + half) * PIECES / 2 + (PIECES == 4 ? i / 2 : 0);
-                pair_of<T> plain =
-                    numbers(word_of(loaded.pieces[word / 4], word % 4), i, {scale.y, scale.y});
-                pairs[i] = bit_cast<uint32_t>(__hmul2(plain, pair_of<T>{scale.x, scale.x}));
+                pairs[i] = dequantize_pair<T, KIND>(word_of(loaded.pieces[word / 4], word % 4), i,
+                                                    word_of(loaded.scales, output), table);
             }
             return {pairs[0], pairs[1], pairs[2], pairs[3]};
         }

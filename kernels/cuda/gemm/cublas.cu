@@ -8,7 +8,7 @@
 #include <map>
 #include <tuple>
 
-#include "kernels/cuda/runtime/device.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
 
 struct known_shape {
     matrix weight;
@@ -18,7 +18,7 @@ struct known_shape {
 
 struct blas {
     cublasLtHandle_t handle;
-    std::map<std::tuple<uint32_t, uint32_t, enum dtype>, known_shape> shapes;
+    std::map<std::tuple<uint32_t, uint32_t, bool>, known_shape> shapes;
 };
 
 static uint32_t rung_above(uint32_t rows)
@@ -70,8 +70,8 @@ struct description {
                                              sizeof transposed));
         CHECK(cublasLtMatrixLayoutInit(&weight, data_type(dtype), width, outputs, width));
         CHECK(cublasLtMatrixLayoutInit(&x, data_type(dtype), width, job.rows, width));
-        CHECK(cublasLtMatrixLayoutInit(&out, data_type(job.out_dtype), outputs, job.rows,
-                                       job.stride));
+        CHECK(cublasLtMatrixLayoutInit(&out, data_type(job.is_f32() ? DTYPE_F32 : dtype), outputs,
+                                       job.rows, job.stride));
     }
 };
 
@@ -111,7 +111,7 @@ void cublas_gemm(const struct pass &pass, const gemm_job &job)
 {
     struct blas *blas = pass.device->blas;
     known_shape &shape = blas->shapes
-                             .try_emplace({job.weight->rows, job.weight->columns, job.out_dtype},
+                             .try_emplace({job.weight->rows, job.weight->columns, job.is_f32()},
                                           known_shape{*job.weight, job, {}})
                              .first->second;
     gemm_job rung = job;

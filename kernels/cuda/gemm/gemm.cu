@@ -1,125 +1,56 @@
-/* gemm.cu - W x and A x, the fastest way for their size.
- *
- * For few rows on Hopper that is stream_k_sm90.cu, and for experts, routers and most steps on
- * quantized weights it is mma.cu. Otherwise cuBLASLt does W x, and A x has a kernel of its own,
- * whose cost follows the ranks that are in the step.
- */
-#include "kernels/cuda/lora/shrink.cuh"
+/* gemm.cu - queues W x and A x with the kernels that choice.h names. */
+#include "kernels/cuda/gemm/gemm.cuh"
 
-template <typename T>
-__global__ __launch_bounds__(32 * SHRINK_WARPS,
-                             3) void shrink(const __grid_constant__ shrink_arguments<T> work)
+static void shrink_apart(const struct pass &pass, const gemm_job &job, gemm_choice choice)
 {
-    let_next_kernel_start();
-    shrink_items(work, gridDim.x);
-    await_inputs(); /* even with no item, since the next kernel waits only for this one */
+    const struct device *device = pass.device;
+    if (choice.kernel == GEMM_FUSED)
+        return shrink_segments(pass, job);
+    if (choice.shrink == SHRINK_BEFORE)
+        return shrink_blocks(pass, job, device->stream);
+    CHECK(cudaEventRecord(device->forked, device->stream));
+    CHECK(cudaStreamWaitEvent(device->branch, device->forked));
+    shrink_blocks(pass, job, device->branch);
+    CHECK(cudaEventRecord(device->joined, device->branch));
 }
 
-/* Whether this warp is the last of `parts` to get here. If so, `sums` becomes the sum of all. */
-DEVICE_INLINE bool merge_parts(float (&sums)[2][4], float *shared, uint32_t *counter, uint32_t part,
-                               uint32_t parts)
+/* Returns the number of partial sums. */
+static uint32_t multiply(const struct pass &pass, gemm_job job, gemm_choice choice)
 {
-    for (int i = 0; i < 8; i++) {
-        shared[(part * 8 + i) * 32 + lane_id()] = sums[i / 4][i % 4];
-        sums[i / 4][i % 4] = 0;
-    }
-    __threadfence();
-    __syncwarp();
-    if (!__any_sync(ALL_LANES, lane_id() == 0 && atomicInc(counter, parts - 1) == parts - 1))
-        return false;
-    __threadfence();
-    for (part = 0; part < parts; part++)
-        for (int i = 0; i < 8; i++)
-            sums[i / 4][i % 4] += __ldcg(&shared[(part * 8 + i) * 32 + lane_id()]);
-    return true;
-}
+    const void *x = ordered_input(pass, job);
+    if (choice.in_fp8 && job.x != pass.space.normed)
+        quantize_rows(pass, x, job.rows, job.weight->columns);
 
-/* For row blocks of 16, of which an adapter has many. Each warp has an item of its own, and those
- * of a block go along the same columns. So they mostly find each other's A and x in L1. */
-template <typename T>
-__global__ __launch_bounds__(32 * SHRINK_WARPS,
-                             2) void shrink_tall(const __grid_constant__ shrink_arguments<T> work)
-{
-    let_next_kernel_start();
-    uint32_t warps = gridDim.x * SHRINK_WARPS, items = work.items(), parts = work.parts_for(warps);
-    uint32_t tiles = tile_count(work.width), pairs = (tiles + 1) / 2;
-    await_inputs();
-    for (uint32_t at = blockIdx.x * SHRINK_WARPS + warp_id(); at < items * parts; at += warps) {
-        uint32_t item = at % items, part = at / items;
-        band_of_a band = find_band(work, item);
-        if (band.height == 0)
-            continue;
-        dot_operands<T> dots = {work.x_RK + uint64_t(band.listed.first_row) * work.width,
-                                band.listed.rows, work.width, band.height};
-        uint32_t first = part * pairs / parts * 2, end = (part + 1) * pairs / parts * 2;
-        float sums[2][4] = {};
-        const T *found = nullptr;
-        for (uint32_t tile = first; tile < end; tile += 2) {
-            if ((tile - first) % 32 == 0)
-                found = band.tile(work, min(tile + lane_id(), tiles - 1));
-            dots.add(sums, tile, found, (tile - first) % 32,
-                     [](bool wanted, const T *row) { return load_if(wanted, row); });
-        }
-        if (parts > 1 && !merge_parts(sums, work.parts + item * parts * TILE_ROWS * TILE_ROWS,
-                                      &work.parts_done[item], part, parts))
-            continue;
-        auto store = band.store_low<2>(work);
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            store(quad_id() + i % 4 / 2 * 8, i / 4 * 8 + 2 * lane_in_quad() + i % 2,
-                  sums[i / 4][i % 4]);
-    }
-}
-
-static void launch_shrink(const struct pass &pass, const gemm_job &job, bool forks)
-{
-    bool tall = pass.sizes.block_rows > 8;
-    uint32_t blocks =
-        tall ? divide_up(shrink_workers(job, 2 * SHRINK_WARPS * pass.card().multiprocessors),
-                         SHRINK_WARPS)
-             : shrink_workers(job, 3 * pass.card().multiprocessors);
-    launch_shape shape = {blocks, 32 * SHRINK_WARPS};
-    if (forks) {
-        shape.stream = pass.device->branch;
-        shape.overlaps = false;
-        CHECK(cudaEventRecord(pass.device->forked, pass.device->stream));
-        CHECK(cudaStreamWaitEvent(pass.device->branch, pass.device->forked));
-    }
-    with_dtype(pass.device, [&](auto element) {
-        using T = decltype(element);
-        launch(pass.device, tall ? shrink_tall<T> : shrink<T>, shape,
-               shrink_arguments_for<T>(pass, job));
-    });
-    if (forks)
-        CHECK(cudaEventRecord(pass.device->joined, pass.device->branch));
-}
-
-/* Beyond this, cuBLAS gains more than dequantizing a quantized matrix for it costs. */
-constexpr uint32_t MOST_CHUNKED_ROWS = 384;
-
-uint32_t queue_gemm(const struct pass &pass, const gemm_job &job)
-{
-    bool coded = job.weight->coding.kind != CODES_NONE, short_blocks = pass.sizes.block_rows == 8;
-    bool is_router = job.out_dtype == DTYPE_F32 && job.module != MODULE_HEAD;
-    bool chunked = job.routed || is_router || (coded && job.rows <= MOST_CHUNKED_ROWS);
-    if (chunked && short_blocks)
-        return mma_gemm(pass, job, ordered_input(pass, job), true);
-    if (!coded && short_blocks && pass.card().is_hopper && job.rows <= STREAMED_ROWS &&
-        job.bands <= streamable_bands(pass))
+    switch (choice.kernel) {
+    case GEMM_MMA:
+        return mma_gemm(pass, job, x, choice.shrink == SHRINK_INSIDE);
+    case GEMM_STREAM_K:
         return stream_k_gemm(pass, job);
+    case GEMM_SPLIT_K:
+        split_k_gemm(pass, job, x, choice);
+        break;
+    case GEMM_FUSED:
+        fused_gemm(pass, job, x, choice);
+        break;
+    case GEMM_CUBLAS:
+        matrix plain =
+            job.weight->coding.kind == CODES_NONE ? *job.weight : dequantized(pass, *job.weight);
+        job.weight = &plain;
+        job.x = x;
+        cublas_gemm(pass, job);
+    }
+    return choice.adds_residual ? 0 : choice.splits;
+}
 
-    /* Beside a large product A x would only wait for room on the multiprocessors. */
-    bool forks = !chunked && job.bands > 0 && job.rows <= STREAMED_ROWS;
-    if (job.bands > 0)
-        launch_shrink(pass, job, forks);
-    gemm_job base = job;
-    base.x = ordered_input(pass, job);
-    if (chunked)
-        return mma_gemm(pass, job, base.x, false);
-    matrix plain = coded ? dequantized(pass, *job.weight) : *job.weight;
-    base.weight = &plain;
-    cublas_gemm(pass, base);
-    if (forks)
+queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
+{
+    gemm_problem problem = problem_of(pass, job);
+    gemm_choice choice = choose_gemm(&problem, pass.card());
+    bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
+    if (shrinks_apart)
+        shrink_apart(pass, job, choice);
+    uint32_t partials = multiply(pass, job, choice);
+    if (shrinks_apart && choice.shrink == SHRINK_BESIDE)
         CHECK(cudaStreamWaitEvent(pass.device->stream, pass.device->joined));
-    return 1;
+    return {job, partials, choice.kernel == GEMM_FUSED};
 }

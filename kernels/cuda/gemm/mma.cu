@@ -226,20 +226,19 @@ static uint32_t partials_for(const mma_arguments &work, uint32_t blocks, uint32_
 
 uint32_t mma_gemm(const struct pass &pass, const gemm_job &job, const void *ordered_x, bool shrinks)
 {
-    uint32_t tile_rows =
-        job.out_dtype == DTYPE_F32 ? SHORT_TILE_ROWS : tile_rows_for(pass.sizes.rows);
+    uint32_t tile_rows = job.is_f32() ? SHORT_TILE_ROWS : tile_rows_for(pass.sizes.rows);
     bool is_short = tile_rows == SHORT_TILE_ROWS;
     mma_arguments work = {};
     work.weight = chunked(pass, *job.weight, job.expert_bytes);
     work.x = ordered_x;
     work.out = job.out;
-    work.routed_tiles = job.routed ? pass.space.routing.tiles : nullptr;
+    work.routed_tiles = job.is_routed() ? pass.space.routing.tiles : nullptr;
     work.rows = job.rows;
-    work.tiles = job.routed ? routed_tiles(pass) : divide_up(job.rows, tile_rows);
+    work.tiles = job.is_routed() ? routed_tiles(pass) : divide_up(job.rows, tile_rows);
     work.shrink_blocks = shrinks ? shrink_workers(job, std::min(BLOCKS_PER_BAND * job.bands,
                                                                 pass.card().multiprocessors))
                                  : 0;
-    work.wide = job.out_dtype == DTYPE_F32;
+    work.wide = job.is_f32();
     work.early = work.wide ? divide_up(work.weight.chunks, WARPS) : 1;
 
     uint32_t blocks =

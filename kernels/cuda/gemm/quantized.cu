@@ -41,7 +41,7 @@ static void pack_codes(code_kind kind, const uint8_t (&codes)[16], uint8_t *out)
 static void arrange_codes(const coded_rows &row, uint32_t output, uint8_t *chunks)
 {
     uint32_t lane_bytes = 2 * code_bits(row.coding.kind), start = output % 4 * lane_bytes;
-    uint8_t *first = chunks + start / 16 * 512 + output / 4 * 64 + start % 16;
+    uint8_t *first = chunks + start / 16 * 512 + start % 16;
     for (uint32_t column = 0; column < row.columns; column += GROUP_UNIT) {
         uint8_t codes[GROUP_UNIT] = {};
         if (column + GROUP_UNIT <= row.columns)
@@ -49,7 +49,8 @@ static void arrange_codes(const coded_rows &row, uint32_t output, uint8_t *chunk
         else
             memcpy(codes, row.codes + column, row.columns - column);
         pack_codes(row.coding.kind, codes,
-                   first + column / CHUNK_COLUMNS * 128 * lane_bytes + column % CHUNK_COLUMNS);
+                   first + column / CHUNK_COLUMNS * 128 * lane_bytes +
+                       16 * place_of_lane(output / 4, column % CHUNK_COLUMNS / GROUP_UNIT));
     }
 }
 
@@ -57,11 +58,16 @@ static void arrange_codes(const coded_rows &row, uint32_t output, uint8_t *chunk
 static uint32_t scale_pair(enum dtype dtype, code_kind kind, float scale, uint8_t zero)
 {
     bool bf16 = dtype == DTYPE_BF16;
-    float unit = kind == CODES_FP8             ? (bf16 ? 0x1p120F : 0x1p8F)
+    float unit = kind == CODES_FP8             ? fp8_factor_unit(bf16)
                  : kind == CODES_INT8 && !bf16 ? 0x1p7F
                                                : 1;
-    const float values[] = {scale * unit, (bf16 ? 128.0F : 1024.0F) + zero};
+    float values[] = {scale * unit, (bf16 ? 128.0F : 1024.0F) + zero};
     uint32_t pair;
+    if (kind == CODES_FP8) {
+        dtype_convert(&pair, dtype, values, DTYPE_F32, 1);
+        dtype_convert(&values[1], DTYPE_F32, &pair, dtype, 1);
+        values[1] = values[0] - values[1];
+    }
     dtype_convert(&pair, dtype, values, DTYPE_F32, 2);
     return pair;
 }
@@ -132,7 +138,7 @@ const void *ordered_input(const struct pass &pass, const gemm_job &job)
     launch(pass.device, permute,
            {dim3(job.rows, divide_up(weight.columns, 4 * PERMUTE_THREADS)), PERMUTE_THREADS},
            static_cast<const char *>(weight.data) + parts_of(weight).order, job.expert_bytes,
-           job.routed ? pass.space.routing.slot_experts : nullptr, weight.columns,
+           job.is_routed() ? pass.space.routing.slot_experts : nullptr, weight.columns,
            static_cast<const uint16_t *>(job.x), static_cast<uint16_t *>(pass.space.permuted));
     return pass.space.permuted;
 }

@@ -18,9 +18,9 @@ template <typename T, typename Product = T> struct epilogue_arguments {
     uint32_t partial_stride;
     uint32_t turns;
     bool uneven; /* there are warps enough for one turn each, in blocks of many bands */
-    const float *bias;
     uint32_t module;
-    uint32_t vector_features; /* those that put a gain or a bias on these modules */
+    stacking widths;
+    output_vectors vectors;
 
     DEVICE_INLINE uint32_t turns_of(const row_block &block) const
     {
@@ -28,43 +28,9 @@ template <typename T, typename Product = T> struct epilogue_arguments {
     }
 };
 
-/* One of the stacked projections. */
-struct stacked_part {
-    uint32_t index;
-    uint32_t first_column; /* in the product */
-    uint32_t width;
-};
-
-DEVICE_INLINE stacked_part qkv_part(const model_shape &shape, uint32_t stacked_head)
-{
-    uint32_t site = (stacked_head >= shape.heads) + (stacked_head >= shape.heads + shape.kv_heads);
-    uint32_t first_head = site == SITE_Q ? 0 : shape.heads + (site - SITE_K) * shape.kv_heads;
-    return {site, first_head * shape.head_dim,
-            (site == SITE_Q ? shape.heads : shape.kv_heads) * shape.head_dim};
-}
-
-/* Where a finished head of q, k or v goes. */
-template <typename T>
-DEVICE_INLINE T *head_target(const batch &batch, const cuda_row &about, uint64_t row,
-                             uint32_t layer, uint32_t site, uint32_t head, T *queries_RHD)
-{
-    if (site == SITE_Q)
-        return queries_RHD + (row * batch.shape.heads + head) * batch.shape.head_dim;
-    return kv_in_page<T>(batch, about.page, layer, site == SITE_K ? KV_KEYS : KV_VALUES, head,
-                         about.position);
-}
-
-/* values *= silu(gates) */
-DEVICE_INLINE void apply_gates(octet &values, const octet &gates)
-{
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        values.at[i] *= __fdividef(gates.at[i], 1 + __expf(-gates.at[i]));
-}
-
 /* Returns the tile's ranks, or 0 where the module has no such band. */
-template <typename T>
-DEVICE_INLINE uint32_t find_tile_of_b(const batch &batch, const lora_band &band, uint32_t module,
+template <typename T, typename Band>
+DEVICE_INLINE uint32_t find_tile_of_b(const batch &batch, const Band &band, uint32_t module,
                                       uint32_t width, uint32_t index, const T *&tile)
 {
     packed_version version = {batch, band.first_page_id};
@@ -260,14 +226,8 @@ template <typename T, int GROUPS, typename Product = T> struct block_fragment {
             expand(second, values);
         }
 
-        if (active && (block.terms.features & work.vector_features))
-            apply_vectors(work.batch, block.terms, module(), column, values);
-        if (active && work.bias) {
-            octet bias = load_octet(work.bias + part.first_column + column);
-#pragma unroll
-            for (int slot = 0; slot < SLOTS; slot++)
-                add_scaled(values[slot], bias);
-        }
+        if (active)
+            work.vectors.apply(work.batch, block.terms, module(), part, column, values);
     }
 };
 
@@ -285,22 +245,6 @@ inline launch_shape epilogue_shape(uint32_t warps, uint32_t row_blocks)
     return {dim3(divide_up(warps, EPILOGUE_WARPS), row_blocks), 32 * EPILOGUE_WARPS};
 }
 
-struct rope_arguments {
-    uint32_t layer;
-    struct norm q_norm;
-    struct norm k_norm;
-    float epsilon;
-    const float *rotations;
-};
-
-/* A projection whose W x and A x are queued. */
-struct queued_gemm {
-    gemm_job job;
-    const float *bias;
-    uint32_t partials;
-    uint32_t blocks;
-};
-
 template <typename T, typename Product = T>
 epilogue_arguments<T, Product> epilogue_arguments_for(const struct pass &pass,
                                                       const queued_gemm &product, uint32_t turns)
@@ -315,15 +259,20 @@ epilogue_arguments<T, Product> epilogue_arguments_for(const struct pass &pass,
             job.stride * job.rows,
             turns,
             pass.sizes.row_bands > pass.sizes.row_blocks,
-            product.bias,
             job.module,
-            uint32_t(job.module == MODULE_HEAD ? FEATURE_HEAD : FEATURE_VECTORS)};
+            job.widths,
+            job.vectors()};
 }
 
 /* head.cu: finishes an f32 product where it lies. */
 void finish_wide(const struct pass &pass, const queued_gemm &product);
 
+/* by_block.cu. Without a residual to add it to, the sum is left in the first partial sum. */
+void finish_qkv_by_block(const struct pass &pass, const queued_gemm &qkv);
+void finish_swiglu_by_block(const struct pass &pass, const queued_gemm &gate_up);
+void finish_sum_by_block(const struct pass &pass, const queued_gemm &product, void *residual);
+
 /* by_row.cu */
-void finish_qkv_by_row(const struct pass &pass, const queued_gemm &qkv, const rope_arguments &rope);
+void finish_qkv_by_row(const struct pass &pass, const queued_gemm &qkv);
 void finish_swiglu_by_row(const struct pass &pass, const queued_gemm &gate_up);
 void add_and_norm_by_row(const struct pass &pass, const queued_gemm &product, struct norm norm);

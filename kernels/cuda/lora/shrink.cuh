@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "kernels/cuda/runtime/pages.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
 
 constexpr int SHRINK_WARPS = 8;
 
@@ -12,6 +12,12 @@ constexpr int SHRINK_WARPS = 8;
 template <int GROUPS> DEVICE_INLINE uint32_t low_index(uint32_t band, uint32_t stacked_index)
 {
     return (band * MAX_STACKED + stacked_index) * 8 * GROUPS * TILE_ROWS;
+}
+
+/* The same for segment bands: how far apart the stacked projections' parts of `low` are. */
+inline uint32_t segment_low_stride(const struct pass &pass)
+{
+    return pass.config().limits.bands * TILE_ROWS * TILE_ROWS;
 }
 
 /* In one round each warp has two tiles in flight. */
@@ -115,22 +121,22 @@ template <typename T> struct shrink_arguments {
 inline lora_lists lists_for(const struct pass &pass, const gemm_job &job)
 {
     const cuda_workspace &space = pass.space;
-    return job.routed                  ? space.routing.lists
-           : job.module == MODULE_HEAD ? space.plan.by_output
-                                       : space.plan.by_row;
+    return job.is_routed()         ? space.routing.lists
+           : job.role == ROLE_HEAD ? space.plan.by_output
+                                   : space.plan.all.lists;
 }
 
 template <typename T>
 shrink_arguments<T> shrink_arguments_for(const struct pass &pass, const gemm_job &job)
 {
     const cuda_plan &plan = pass.space.plan;
-    bool is_head = job.module == MODULE_HEAD;
+    bool is_head = job.role == ROLE_HEAD;
     const cuda_routing &routing = pass.space.routing;
     return {pass.batch,
             lists_for(pass, job).bands,
-            job.routed ? routing.band_total
-            : is_head  ? &plan.header->output_bands
-                       : &plan.header->row_bands,
+            job.is_routed() ? routing.band_total
+            : is_head       ? &plan.all.header->output_bands
+                            : &plan.all.header->row_bands,
             job.module,
             job.stacked,
             static_cast<const T *>(job.x),

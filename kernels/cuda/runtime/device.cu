@@ -104,6 +104,23 @@ static bool runs_hopper_code()
     return CHECK(cudaFuncGetAttributes(&code, nothing)) && code.ptxVersion == 90;
 }
 
+/* A cluster lies within one group of multiprocessors, so some may be left over. If many are, pairs
+ * are not worth having. */
+static uint32_t count_pairs(uint32_t multiprocessors)
+{
+    constexpr uint32_t MORE_THAN_HALF_BYTES = 128
+                                              << 10; /* so that a multiprocessor has one block */
+    cudaLaunchAttribute cluster = {};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {2, 1, 1};
+    cudaLaunchConfig_t config = {
+        2 * multiprocessors, 32, MORE_THAN_HALF_BYTES, nullptr, &cluster, 1};
+    allow_shared_memory(reinterpret_cast<const void *>(nothing), MORE_THAN_HALF_BYTES);
+    int pairs = 0;
+    CHECK(cudaOccupancyMaxActiveClusters(&pairs, nothing, &config));
+    return 2 * pairs >= 0.9 * multiprocessors ? pairs : 0;
+}
+
 static bool open_streams(struct device *device)
 {
     int lowest = 0, highest = 0;
@@ -150,6 +167,7 @@ struct device *device_open(const device_config *config, uint64_t weight_bytes)
     device->config = *config;
     device->card.multiprocessors = card.multiProcessorCount;
     device->card.is_hopper = runs_hopper_code();
+    device->card.pairs = device->card.is_hopper ? count_pairs(card.multiProcessorCount) : 0;
     device->memory_bytes = card.totalGlobalMem;
     device->free_at_start = free_bytes();
     if (open_streams(device) && open_memory(device, weight_bytes)) {
@@ -189,6 +207,7 @@ bool device_pool_new(struct device *device, uint64_t budget_bytes, uint32_t *pag
                 budget_bytes / GIB, used / GIB, free / GIB);
     }
     device->pool = allocate(*pages * page_bytes, "pool");
+    device->pool_pages = *pages;
     return !has_failed();
 }
 

@@ -18,6 +18,7 @@ constexpr uint32_t LARGEST_GRAPH_ROWS = 512;
 
 /* What by_row.cu takes. A thread goes through a row's bands one after the other, so a row with
  * more of them is deep, and gets a kernel of its own. */
+constexpr uint32_t MOST_ROWWISE_ROWS = 128;
 constexpr uint32_t MOST_ROWWISE_BANDS = 2;
 constexpr uint32_t MOST_DEEP_ROWS = 4;
 constexpr uint32_t MOST_ROWWISE_HIDDEN = 8192;
@@ -31,6 +32,7 @@ struct launch_sizes {
     uint32_t block_rows; /* the most rows in a row block: 8 or 16 */
     uint32_t row_blocks;
     uint32_t row_bands;
+    uint32_t segment_bands; /* 0 in a graph, whose kernels need no more than the header */
     uint32_t deep_rows;
     bool rowwise; /* by_row.cu finishes the projections */
     uint32_t outputs;
@@ -78,6 +80,7 @@ struct device {
     void *workspace_block;
     cuda_workspace space;
     char *pool;
+    uint32_t pool_pages;
 
     void *staging_block; /* page-locked; holds the two below */
     cuda_plan staged;
@@ -213,51 +216,29 @@ inline uint32_t product_stride(uint32_t outputs)
     return round_up(outputs, MATRIX_ROW_GROUP);
 }
 
-/* out = W x, and space.low = A x for `stacked` consecutive modules. */
-struct gemm_job {
-    const matrix *weight;
-    uint32_t module;
-    uint32_t stacked;
-    uint32_t bands; /* to launch for */
-    const void *x;
-    uint32_t rows;
-    void *out;
-    enum dtype out_dtype;
-    uint32_t stride;     /* between the rows of `out` */
-    bool routed = false; /* the rows are slots, and the weight and module are the first expert's */
-    uint64_t expert_bytes = 0; /* from one expert's weight to the next */
-};
-
-/* gemm.cu: does it the fastest way for its size. W x is the sum of the returned number of
- * partial sums, which follow each other in `out`. In f32 there is one. */
-uint32_t queue_gemm(const struct pass &pass, const gemm_job &job);
-
-/* cublas.cu: W x through cuBLASLt. */
+/* cublas.cu */
 struct blas *blas_open();
 void blas_close(struct blas *blas);
-void cublas_gemm(const struct pass &pass, const gemm_job &job);
+
 void blas_load_kernels(
     const struct pass &pass); /* multiplies each shape so far, on and between all rungs */
 
-/* stream_k_sm90.cu: both, for up to STREAMED_ROWS rows in blocks of 8, and up to this many bands.
- */
-uint32_t streamable_bands(const struct pass &pass);
-uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job);
-
-/* mma.cu: W x from `ordered_x`, and A x too if it `shrinks`, which takes blocks of 8.
- */
-constexpr uint32_t SHORT_TILE_ROWS = 8, TALL_TILE_ROWS = 64;
-uint32_t mma_gemm(const struct pass &pass, const gemm_job &job, const void *ordered_x,
-                  bool shrinks);
+/* mma.cu */
+constexpr uint32_t TALL_TILE_ROWS = 64;
 
 inline uint32_t tile_rows_for(uint32_t step_rows)
 {
     return step_rows <= SHORT_TILE_ROWS ? SHORT_TILE_ROWS : TALL_TILE_ROWS;
 }
 
-/* quantized.cu: x as the job's weight reads it, and a quantized matrix as a plain one. */
-const void *ordered_input(const struct pass &pass, const gemm_job &job);
-matrix dequantized(const struct pass &pass, const matrix &weight);
+/* fp8.cu: fills space.fp8. The norms do that themselves, where fp8_output is not NULL. */
+void quantize_rows(const struct pass &pass, const void *x, uint32_t rows, uint32_t width);
+
+inline fp8_rows fp8_output(const struct pass &pass)
+{
+    bool wanted = step_is_in_fp8(pass.config().fp8_activations, pass.sizes.rows, pass.card());
+    return wanted ? pass.space.fp8 : fp8_rows{};
+}
 
 /* routing.cu: route_rows fills space.routing and space.routed from the router's f32 logits, and
  * mix_slots sums each row's slots by their shares. Both read space.product. */
@@ -301,6 +282,10 @@ void add_and_norm(const struct pass &pass, struct addend addend, struct norm nor
 /* decode.cu and prefill.cu: single rows, and long runs of them. */
 void attend_decode(const struct pass &pass, uint32_t layer, uint32_t window);
 void attend_prefill(const struct pass &pass, uint32_t layer, uint32_t window);
+
+/* prefill_sm90.cu: the same as attend_prefill, for the cards, heads and pages that it takes. */
+bool takes_prefill_sm90(const struct pass &pass);
+void attend_prefill_sm90(const struct pass &pass, uint32_t layer, uint32_t window);
 
 /* sample.cu: results from logits. */
 void sample_outputs(struct device *device, uint32_t outputs);

@@ -28,9 +28,9 @@ static struct pass kept_pass(const struct pass &whole)
     kept.sizes = whole.device->kept_sizes;
     kept.space.residual = whole.space.gathered;
     kept.space.attended = whole.space.queries;
-    kept.batch.header = kept.space.plan.header = plan.kept_header;
-    kept.batch.rows = plan.kept_rows;
-    kept.space.plan.by_row = plan.by_kept_row;
+    kept.space.plan.all = plan.kept;
+    kept.batch.header = plan.kept.header;
+    kept.batch.rows = plan.kept.rows;
     for (enum activation which : {ACTIVATION_RESIDUAL, ACTIVATION_ATTENDED})
         gather_rows(whole, plan.output_rows, whole.sizes.outputs, which, address_of(kept, which),
                     true);

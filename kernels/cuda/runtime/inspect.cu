@@ -28,8 +28,14 @@ bool device_activation_write(struct device *device, enum activation which, uint3
     size_t count = size_t(rows) * activation_width(&device->config, which);
     std::vector<char> stored(count * dtype_bytes(dtype_of(device, which)));
     dtype_convert(stored.data(), dtype_of(device, which), values, DTYPE_F32, count);
-    return copy_now(device, address_of(whole_pass(device, {}), which), stored.data(),
-                    stored.size());
+    struct pass pass = whole_pass(device, {});
+    pass.sizes.rows = rows;
+    bool ok = copy_now(device, address_of(pass, which), stored.data(), stored.size());
+
+    /* A norm would have left this too. */
+    if (which == ACTIVATION_NORMED && fp8_output(pass).codes)
+        quantize_rows(pass, pass.space.normed, rows, device->config.shape.hidden);
+    return ok && !has_failed();
 }
 
 bool device_activation_read(struct device *device, enum activation which, uint32_t rows,

@@ -109,7 +109,7 @@ DEVICE_INLINE octet norm_weights(const batch &batch, term_list terms, struct nor
 /* values = gain * values + sum(weight * bias) at eight columns, for each of ROWS rows. */
 template <int ROWS>
 DEVICE_INLINE void apply_vectors(const batch &batch, term_list terms, uint32_t module,
-                                 uint32_t column, octet (&values)[ROWS])
+                                 uint32_t column, octet (&values)[ROWS], bool adds_biases = true)
 {
     for (uint32_t term = terms.first; term < terms.first + terms.count; term++) {
         packed_version version = version_of_term(batch, term);
@@ -118,7 +118,7 @@ DEVICE_INLINE void apply_vectors(const batch &batch, term_list terms, uint32_t m
         for (int i = 0; i < ROWS; i++) {
             if (packed->has_gain)
                 multiply_by(values[i], load_octet(version.value<float>(packed->gain, column)));
-            if (packed->has_bias)
+            if (packed->has_bias && adds_biases)
                 add_scaled(values[i], load_octet(version.value<float>(packed->bias, column)),
                            batch.terms[term].weight);
         }

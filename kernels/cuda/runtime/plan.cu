@@ -19,14 +19,14 @@ struct span_list {
     struct {
         uint32_t first;
         uint32_t count;
-    } spans[16];
+    } spans[20];
     uint32_t count;
     uint32_t longest;
 
     template <typename Item> void add(const cuda_plan &staged, const Item *items, uint64_t used)
     {
         auto first = uint32_t(reinterpret_cast<const uint4 *>(items) -
-                              reinterpret_cast<const uint4 *>(staged.header));
+                              reinterpret_cast<const uint4 *>(staged.all.header));
         auto length = uint32_t(divide_up(used * sizeof(Item), sizeof(uint4)));
         if (length > 0)
             spans[count++] = {first, length};
@@ -46,8 +46,8 @@ static void send(struct device *device, const span_list &list)
     launch_shape shape = {dim3(std::min<uint32_t>(divide_up(list.longest, 256), 64), list.count),
                           256};
     shape.overlaps = false;
-    launch(device, fetch, shape, list, reinterpret_cast<const uint4 *>(device->staged.header),
-           reinterpret_cast<uint4 *>(device->space.plan.header));
+    launch(device, fetch, shape, list, reinterpret_cast<const uint4 *>(device->staged.all.header),
+           reinterpret_cast<uint4 *>(device->space.plan.all.header));
 }
 
 struct rope_table {
@@ -65,27 +65,30 @@ __global__ void tabulate_rotations(const cuda_row *rows, const __grid_constant__
     out[blockDim.x] = sine * rope.scale;
 }
 
+static void add_rows(span_list &list, const cuda_plan &staged, const row_plan &own,
+                     const launch_sizes &launched, uint32_t segment_bands)
+{
+    list.add(staged, own.header, 1);
+    list.add(staged, own.rows, launched.rows);
+    list.add(staged, own.lists.blocks, launched.row_blocks);
+    list.add(staged, own.lists.bands, own.header->row_bands);
+    list.add(staged, own.segment_bands, segment_bands);
+    list.add(staged, own.pieces, own.header->pieces);
+}
+
 static void send_forward(struct device *device, const step_counts &counts,
-                         const launch_sizes &sizes)
+                         const launch_sizes &sizes, uint32_t segment_bands)
 {
     const cuda_plan &staged = device->staged;
     span_list list = {};
-    list.add(staged, staged.header, 1);
-    list.add(staged, staged.rows, sizes.rows);
+    add_rows(list, staged, staged.all, sizes, segment_bands);
     list.add(staged, staged.terms, counts.terms);
     list.add(staged, staged.page_ids, counts.page_ids);
-    list.add(staged, staged.by_row.blocks, sizes.row_blocks);
-    list.add(staged, staged.by_row.bands, staged.header->row_bands);
     list.add(staged, staged.by_output.blocks, sizes.output_blocks);
-    list.add(staged, staged.by_output.bands, staged.header->output_bands);
+    list.add(staged, staged.by_output.bands, staged.all.header->output_bands);
     list.add(staged, staged.output_rows, counts.outputs);
-    if (sizes.outputs < sizes.rows) {
-        const launch_sizes &kept = device->kept_sizes;
-        list.add(staged, staged.kept_header, 1);
-        list.add(staged, staged.kept_rows, kept.rows);
-        list.add(staged, staged.by_kept_row.blocks, kept.row_blocks);
-        list.add(staged, staged.by_kept_row.bands, kept.row_bands);
-    }
+    if (sizes.outputs < sizes.rows)
+        add_rows(list, staged, staged.kept, device->kept_sizes, device->kept_sizes.segment_bands);
     list.add(staged, staged.decode_parts, sizes.decode_parts);
     list.add(staged, staged.prefill_parts, sizes.prefill_parts);
     send(device, list);
@@ -94,19 +97,19 @@ static void send_forward(struct device *device, const step_counts &counts,
     memcpy(rope.frequencies, device->config.rope_frequencies, sizeof rope.frequencies);
     launch_shape shape = {sizes.rows, device->config.shape.head_dim / 2};
     shape.overlaps = false;
-    launch(device, tabulate_rotations, shape, device->space.plan.rows, rope,
+    launch(device, tabulate_rotations, shape, device->space.plan.all.rows, rope,
            device->space.rotations);
 }
 
 static void plan_rows(const struct device *device, const step *step, launch_sizes &sizes)
 {
-    cuda_row *rows = device->staged.rows;
+    cuda_row *rows = device->staged.all.rows;
     for (uint32_t i = 0; i < step->counts->sequences; i++) {
         const step_sequence &sequence = step->sequences[i];
         for (uint32_t j = 0; j < sequence.rows; j++) {
             uint32_t row = sequence.first_row + j, position = sequence.position + j;
             uint32_t page_id = sequence.first_page_id + position / device->config.page.tokens;
-            rows[row] = {step->tokens[row], position, step->page_ids[page_id], {}, 0, 0, 0};
+            rows[row] = {step->tokens[row], position, step->page_ids[page_id], {}, 0, 0, 0, 0};
         }
     }
     for (uint32_t i = 0; i < step->counts->segments; i++) {
@@ -200,15 +203,45 @@ static void plan_prefill(const struct device *device, const step *step, launch_s
 /* With more rows to an adapter, tensor cores that read its B once are faster. */
 static bool is_rowwise(const struct device *device, const launch_sizes &sizes)
 {
-    return device->card.is_hopper && sizes.rows <= STREAMED_ROWS &&
+    return device->card.is_hopper && sizes.rows <= MOST_ROWWISE_ROWS &&
            sizes.deep_rows <= MOST_DEEP_ROWS &&
            (sizes.row_bands == 0 || sizes.row_bands > sizes.rows / 4) &&
            device->config.shape.hidden <= MOST_ROWWISE_HIDDEN;
 }
 
-static void plan_row_blocks(const struct device *device, const step *step, cuda_row *rows,
-                            lora_lists lists, launch_sizes &sizes)
+/* Lists the bands of each run of rows with the same adapters, whole and in pieces. Returns the
+ * number of pieces. */
+static uint32_t plan_segments(const step *step, const row_plan &plan, launch_sizes &sizes)
 {
+    uint32_t pieces = 0, low_rows = 0;
+    for (uint32_t first = 0, end = 0; first < sizes.rows; first = end) {
+        term_list terms = plan.rows[first].terms;
+        for (; end < sizes.rows && same_terms(plan.rows[end].terms, terms); end++)
+            plan.rows[end].first_segment_band = sizes.segment_bands;
+        for (uint32_t i = terms.first; i < terms.first + terms.count; i++) {
+            const step_term &term = step->terms[i];
+            for (uint32_t index = 0; index < band_count(term.rank); index++) {
+                segment_band band = {first,       end - first, index, term.first_page_id,
+                                     term.weight, low_rows};
+                plan.segment_bands[sizes.segment_bands++] = band;
+                for (; band.first_row < end;
+                     band.first_row += band.rows, band.first_low += band.rows) {
+                    band.rows = std::min<uint32_t>(end - band.first_row, PIECE_ROWS);
+                    plan.pieces[pieces++] = band;
+                }
+                low_rows += end - first;
+            }
+        }
+    }
+    return pieces;
+}
+
+/* Completes a row plan that has its rows. */
+static void plan_adapters(const struct device *device, const step *step, const row_plan &plan,
+                          launch_sizes &sizes)
+{
+    cuda_row *rows = plan.rows;
+    lora_lists lists = plan.lists;
     sizes.block_rows = block_rows_for(sizes.rows);
     plan_blocks(
         step, sizes.rows, sizes.block_rows, 0, [&](uint32_t row) { return rows[row].terms; }, lists,
@@ -223,6 +256,9 @@ static void plan_row_blocks(const struct device *device, const step *step, cuda_
         }
     }
     sizes.rowwise = is_rowwise(device, sizes);
+    uint32_t pieces = plan_segments(step, plan, sizes);
+    *plan.header = {device->pool,       sizes.rows, sizes.row_bands,
+                    sizes.output_bands, pieces,     sizes.features};
 }
 
 /* `sizes` has what the whole step and its outputs have in common. */
@@ -231,9 +267,8 @@ static void plan_kept_rows(struct device *device, const step *step, launch_sizes
     const cuda_plan &staged = device->staged;
     sizes.rows = sizes.outputs;
     for (uint32_t i = 0; i < sizes.rows; i++)
-        staged.kept_rows[i] = staged.rows[staged.output_rows[i]];
-    plan_row_blocks(device, step, staged.kept_rows, staged.by_kept_row, sizes);
-    *staged.kept_header = {device->pool, sizes.rows, sizes.row_bands, sizes.output_bands};
+        staged.kept.rows[i] = staged.all.rows[staged.output_rows[i]];
+    plan_adapters(device, step, staged.kept, sizes);
     device->kept_sizes = sizes;
 }
 
@@ -266,15 +301,13 @@ launch_sizes plan_forward(struct device *device, const step *step)
     plan_rows(device, step, sizes);
     plan_blocks(
         step, counts.outputs, block_rows_for(counts.outputs), FEATURE_HEAD,
-        [&](uint32_t output) { return staged.rows[staged.output_rows[output]].terms; },
+        [&](uint32_t output) { return staged.all.rows[staged.output_rows[output]].terms; },
         staged.by_output, sizes.output_blocks, sizes.output_bands);
     if (sizes.outputs < sizes.rows)
         plan_kept_rows(device, step, sizes);
-    plan_row_blocks(device, step, staged.rows, staged.by_row, sizes);
+    plan_adapters(device, step, staged.all, sizes);
     plan_decode(device, step, sizes);
     plan_prefill(device, step, sizes);
-    *staged.header = {device->pool, sizes.rows, sizes.row_bands, sizes.output_bands};
-
     return sizes;
 }
 
@@ -283,12 +316,12 @@ void plan_send(struct device *device, const step *step, const launch_sizes &used
 {
     const cuda_plan &staged = device->staged;
 
-    std::fill(staged.rows + used.rows, staged.rows + sizes.rows, cuda_row{});
-    std::fill(staged.by_row.blocks + used.row_blocks, staged.by_row.blocks + sizes.row_blocks,
+    std::fill(staged.all.rows + used.rows, staged.all.rows + sizes.rows, cuda_row{});
+    std::fill(staged.all.lists.blocks + used.row_blocks, staged.all.lists.blocks + sizes.row_blocks,
               row_block{});
     std::fill(staged.decode_parts + used.decode_parts, staged.decode_parts + sizes.decode_parts,
               decode_part{});
-    send_forward(device, *step->counts, sizes);
+    send_forward(device, *step->counts, sizes, used.segment_bands);
 }
 
 void plan_sampling(struct device *device, const step *step)

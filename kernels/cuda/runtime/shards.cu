@@ -31,19 +31,13 @@ static struct {
     const char *(*error_text)(int status);
 } nccl;
 
-/* What decides the kernels and graphs that a step runs. */
-struct card_kind {
-    uint32_t multiprocessors;
-    bool is_hopper;
-};
-
 /* The memory that the ranks share. It starts as zeros. */
 struct meeting {
     std::atomic<uint32_t> arrived;
     std::atomic<bool> has_id;
     nccl_id id;
     cudaUUID_t cards[MAX_SHARDS];
-    card_kind kinds[MAX_SHARDS];
+    struct card kinds[MAX_SHARDS]; /* what decides the kernels and graphs that a step runs */
 };
 
 static bool check(int status, const char *what)
@@ -76,7 +70,7 @@ template <typename Condition> static void wait_until(Condition holds)
 /* Ranks that chose differently would sum different numbers of rows, or route a row differently. */
 static bool check_alike(const meeting &shared, uint32_t ranks)
 {
-    const card_kind *kinds = shared.kinds;
+    const struct card *kinds = shared.kinds;
     for (uint32_t i = 1; i < ranks; i++)
         if (kinds[i].multiprocessors != kinds[0].multiprocessors ||
             kinds[i].is_hopper != kinds[0].is_hopper)
@@ -106,7 +100,7 @@ bool device_join(struct device *device, void *exchange)
     if (!load_nccl() || !CHECK(cudaGetDeviceProperties(&card, config.ordinal)))
         return false;
     shared.cards[config.rank] = card.uuid;
-    shared.kinds[config.rank] = {device->card.multiprocessors, device->card.is_hopper};
+    shared.kinds[config.rank] = device->card;
     shared.arrived++;
     wait_until([&] { return shared.arrived == config.ranks; });
     if (!check_alike(shared, config.ranks))

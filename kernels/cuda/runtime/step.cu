@@ -9,14 +9,18 @@
 
 static uint32_t next_bucket(uint32_t rows)
 {
-    return rows + (rows < 8 ? std::max(rows, 1U) : rows < 64 ? 8 : rows < 256 ? 32 : 64);
+    return rows + (rows < 8     ? std::max(rows, 1U)
+                   : rows < 64  ? 8
+                   : rows < 128 ? 16
+                   : rows < 256 ? 32
+                                : 64);
 }
 
 struct pass whole_pass(const struct device *device, const launch_sizes &sizes)
 {
     const cuda_plan &plan = device->space.plan;
-    struct batch batch = {device->config.shape, device->config.page, plan.header, plan.rows,
-                          plan.terms,           plan.page_ids};
+    struct batch batch = {device->config.shape, device->config.page, plan.all.header,
+                          plan.all.rows,        plan.terms,          plan.page_ids};
     return {device, sizes, batch, device->space};
 }
 
@@ -96,7 +100,7 @@ bool device_warm_up(struct device *device, forward_pass *forward, const void *mo
 static const decode_graph *graph_for(const struct device *device, const launch_sizes &step)
 {
     if (step.prefill_parts > 0 || step.outputs < step.rows || step.output_blocks > 0 ||
-        step.row_bands > streamable_bands(whole_pass(device, step)))
+        step.row_bands > most_bands_inside(device->card))
         return nullptr;
     uint32_t bands = std::max<uint32_t>(step.row_bands, step.features != 0);
     for (const decode_graph &graph : device->graphs) {

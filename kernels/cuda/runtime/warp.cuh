@@ -39,8 +39,8 @@ DEVICE_INLINE uint32_t lane_in_quad()
     return threadIdx.x % 4;
 }
 
-/* ---- Overlapping launches. Before await_inputs() a kernel may read only what no kernel of the
- * step writes: the plan, weights and adapters. */
+/* ---- Programmatic dependent launch. Before await_inputs() a kernel may read only what no kernel
+ * of the step writes: the plan, weights and adapters. */
 
 DEVICE_INLINE void let_next_kernel_start()
 {
@@ -119,6 +119,13 @@ DEVICE_INLINE void copy_or_clear(void *to, const void *from, bool exists = true)
                  : "memory");
 }
 
+DEVICE_INLINE float fast_exp2(float x)
+{
+    float out;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(x));
+    return out;
+}
+
 /* ---- Conversions */
 
 template <typename T> constexpr bool is_bf16 = std::is_same_v<T, __nv_bfloat16>;
@@ -163,6 +170,13 @@ template <typename T> DEVICE_INLINE octet unpack(uint4 bits)
     return values;
 }
 
+template <typename T> DEVICE_INLINE uint4 pack(const octet &values)
+{
+    const float *at = values.at;
+    return {pack_pair<T>(at[0], at[1]), pack_pair<T>(at[2], at[3]), pack_pair<T>(at[4], at[5]),
+            pack_pair<T>(at[6], at[7])};
+}
+
 template <typename T> DEVICE_INLINE octet load_octet(const T *address)
 {
     if constexpr (std::is_same_v<T, float>) {
@@ -181,9 +195,7 @@ template <typename T> DEVICE_INLINE void store_octet(T *address, const octet &va
         reinterpret_cast<float4 *>(address)[0] = {at[0], at[1], at[2], at[3]};
         reinterpret_cast<float4 *>(address)[1] = {at[4], at[5], at[6], at[7]};
     } else {
-        *reinterpret_cast<uint4 *>(address) = {
-            pack_pair<T>(at[0], at[1]), pack_pair<T>(at[2], at[3]), pack_pair<T>(at[4], at[5]),
-            pack_pair<T>(at[6], at[7])};
+        *reinterpret_cast<uint4 *>(address) = pack<T>(values);
     }
 }
 
@@ -244,6 +256,15 @@ template <int FIRST, int LAST> DEVICE_INLINE float lanes_max(float value)
     for (int bit = FIRST; bit <= LAST; bit *= 2)
         value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
     return value;
+}
+
+DEVICE_INLINE octet octet_of_lane_xor(const octet &values, uint32_t bits)
+{
+    octet theirs;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        theirs.at[i] = __shfl_xor_sync(ALL_LANES, values.at[i], bits);
+    return theirs;
 }
 
 template <typename T> DEVICE_INLINE const T *pointer_of_lane(const T *pointer, uint32_t lane)

@@ -97,6 +97,7 @@ static void read_config(struct test_case *test)
                   setting(all, "vocab"), setting(all, "experts"), setting(all, "active_experts")},
         .quantized = json_is_true(json_object_get(all, "quantized")),
         .permutes_inputs = json_is_true(json_object_get(all, "permuted")),
+        .fp8_activations = json_is_true(json_object_get(all, "fp8_activations")),
         .weight_dtype = (int)setting(all, "weight_dtype"),
         .page = {.dtype = (int)setting(all, "page_dtype"),
                  .tokens = setting(all, "page_tokens"),
@@ -126,12 +127,15 @@ void case_open(struct test_case *test, const char *folder)
     read_config(test);
     read_step(test);
 
-    /* The step fills its limits, so that a kernel which oversteps has no slack to hide in. */
+    /* The step fills its limits, so that a kernel which oversteps has no slack to hide in.
+     * A case for a graph leaves room for its padding. */
+    uint32_t spare = setting(test->settings, "graph_rows");
+    spare = spare ? spare - test->counts.rows : 0;
     struct step_limits *limits = &test->config.limits;
-    limits->rows = test->counts.rows;
-    limits->sequences = test->counts.sequences;
+    limits->rows = test->counts.rows + spare;
+    limits->sequences = test->counts.sequences + spare;
     limits->terms = test->counts.terms;
-    limits->outputs = test->counts.outputs;
+    limits->outputs = test->counts.outputs + spare;
     limits->adjustments = test->counts.adjustments;
 }
 

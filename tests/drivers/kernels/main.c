@@ -43,6 +43,13 @@ static void pass_swiglu(struct device *device, const void *context)
     kernel_swiglu(device, &model->gate_up);
 }
 
+/* The norm leaves more for the next GEMM than its activation, where that multiplies in FP8. */
+static void pass_chained(struct device *device, const void *context)
+{
+    pass_o(device, context);
+    pass_swiglu(device, context);
+}
+
 static void pass_down(struct device *device, const void *context)
 {
     const struct test_model *model = context;
@@ -100,6 +107,7 @@ static const struct kernel {
     {"qkv", pass_qkv, ONLY(NORMED), ONLY(QUERIES) | 1U << KV},
     {"o", pass_o, ONLY(ATTENDED) | ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
     {"swiglu", pass_swiglu, ONLY(NORMED), ONLY(ACTIVATED)},
+    {"chained", pass_chained, ONLY(ATTENDED) | ONLY(RESIDUAL), ONLY(NORMED) | ONLY(ACTIVATED)},
     {"down", pass_down, ONLY(ACTIVATED) | ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
     {"mixture", pass_mixture, ONLY(NORMED) | ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
     {"logits", pass_logits, ONLY(NORMED), ONLY(LOGITS)},
@@ -184,6 +192,8 @@ static void run_kernel(const struct rig *rig, const struct kernel *kernel)
 {
     void *first[ARRAY_COUNT] = {0};
     uint32_t runs = setting(rig->test.settings, "runs");
+    if (setting(rig->test.settings, "graph_rows") > 0)
+        check(device_warm_up(rig->model.device, kernel->pass, &rig->model));
     for (uint32_t run = 0; run < runs; run++) {
         write_inputs(rig, kernel);
         device_forward(rig->model.device, &rig->test.step, kernel->pass, &rig->model);

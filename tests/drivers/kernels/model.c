@@ -37,8 +37,11 @@ static void write_codes(struct device *device, const struct matrix *matrix, uint
     struct coded_rows rows = {matrix->coding, matrix->columns, xmalloc(count),
                               xcalloc(groups, sizeof(float)), xcalloc(groups, 1)};
     for (uint32_t part = 0, row = 0; row < matrix->rows; part++, row += MATRIX_ROW_GROUP) {
-        for (uint64_t i = 0; i < count; i++)
+        for (uint64_t i = 0; i < count; i++) {
             rows.codes[i] = random_bits(seed, part * count + i) & mask;
+            rows.codes[i] -=
+                matrix->coding.kind == CODES_FP8 && (rows.codes[i] & 0x7f) == 0x7f; /* not NaN */
+        }
         for (uint64_t i = 0; i < groups; i++) {
             rows.scales[i] = scale * (1 + random_signed(seed + 1000, part * groups + i) / 2);
             if (matrix->coding.kind == CODES_UINT4)

@@ -1,0 +1,72 @@
+/* fp8.cuh - quantizing a row of activations to FP8, as fp8_round_row in kernels/codes.h defines it.
+ */
+#pragma once
+
+#include "kernels/cuda/runtime/device.cuh"
+#include "kernels/cuda/runtime/warp.cuh"
+
+DEVICE_INLINE float largest_size(const octet &values, float so_far = 0)
+{
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        so_far = fmaxf(so_far, fabsf(values.at[i]));
+    return so_far;
+}
+
+struct fp8_row_writer {
+    uint8_t *codes;
+    float *scale_at;
+    float scale;
+    float inverse;
+
+    DEVICE_INLINE fp8_row_writer(fp8_rows out, uint64_t row, uint32_t width, float largest)
+        : codes(out.codes + row * fp8_row_bytes(width)), scale_at(out.scales + row),
+          scale(fp8_row_scale(largest)), inverse(fp8_row_inverse(largest))
+    {
+    }
+
+    DEVICE_INLINE void store(uint32_t column, const octet &values) const
+    {
+#if __CUDA_ARCH__ >= 890
+        uint16_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+                : "=h"(pairs[i])
+                : "f"(values.at[2 * i + 1] * inverse), "f"(values.at[2 * i] * inverse));
+        *reinterpret_cast<ushort4 *>(codes + column) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        if (column == 0)
+            *scale_at = scale;
+#else
+        (void)column, (void)values;
+        __trap();
+#endif
+    }
+};
+
+/* The end of a norm: stores values * scale, and the same in FP8 if that is wanted. Rounding keeps
+ * the order of sizes, so the largest stored size follows from the largest before the scale. */
+template <typename T> struct normed_writer {
+    T *normed;
+    float scale;
+    bool quantizes;
+    fp8_row_writer fp8;
+
+    DEVICE_INLINE normed_writer(T *normed_RH, fp8_rows out, uint64_t row, uint32_t width,
+                                float scale, float largest)
+        : normed(normed_RH + row * width), scale(scale), quantizes(out.codes),
+          fp8(out, row, width, float(T(largest * scale)))
+    {
+    }
+
+    DEVICE_INLINE void store(uint32_t column, octet values) const
+    {
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            values.at[i] *= scale;
+        uint4 packed = pack<T>(values);
+        *reinterpret_cast<uint4 *>(normed + column) = packed;
+        if (quantizes)
+            fp8.store(column, unpack<T>(packed));
+    }
+};

@@ -1,0 +1,345 @@
+/* fused_sm90.cu - a whole projection of many rows in one kernel: W x, B t, and the epilogue.
+ *
+ * Only t comes from a kernel before. For SwiGLU, one half of a tile has gates and the other what
+ * they multiply. For q, k and v, a tile has whole heads.
+ *
+ * Besides the consumers and the producer, a block has three helper warps. They run a tile's
+ * epilogue from shared memory while the consumers are in the next tile, and two of them bring B.
+ */
+#include "kernels/cuda/lora/ring_expand_sm90.cuh"
+
+constexpr uint32_t ARENA_BYTES = 224 << 10;
+constexpr uint32_t HELPER_THREADS = 96, FINISHING_THREADS = CONSUMER_THREADS + HELPER_THREADS;
+constexpr uint32_t THREADS = FINISHING_THREADS + 32;
+
+struct fused_memory {
+    char arena[ARENA_BYTES];
+    float row_scales[CONSUMER_THREADS];
+    /* Each of these has a phase for each tile. The first two hand the ring over and back. */
+    mbarrier base_loaded;
+    mbarrier bands_loaded;
+    mbarrier staged;
+    mbarrier finished;
+    ring_barriers barriers;
+    ring_expand_memory expand;
+};
+static_assert(sizeof(fused_memory) <= 227 << 10);
+
+template <typename T> struct fused_arguments {
+    ring_expand<T> expand;
+    enum gemm_role role;
+    output_vectors vectors;
+    qkv_epilogue qkv;
+    T *out; /* the activated rows, the residual, or the partial sums */
+    uint32_t stride;
+    bool adds; /* to the residual */
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+/* Each value gets one addition, so its result is always the same. L2 does it, and nobody waits. */
+template <typename T> DEVICE_INLINE void add_in_place(T *sums, uint4 terms)
+{
+#define REDUCE(type)                                                                     \
+    asm volatile("red.global.add.noftz.v4." type " [%0], {%1, %2, %3, %4};" ::"l"(sums), \
+                 "r"(terms.x), "r"(terms.y), "r"(terms.z), "r"(terms.w)                  \
+                 : "memory")
+    if constexpr (is_bf16<T>)
+        REDUCE("bf16x2");
+    else
+        REDUCE("f16x2");
+#undef REDUCE
+}
+
+/* A tile's epilogue, by `threads` threads. HAS_VECTORS says that there may be gains, biases or
+ * norms of adapters. */
+template <typename T, bool HAS_VECTORS> struct tile_epilogue {
+    const fused_arguments<T> &work;
+    staged_sums<T> staged;
+    const gemm_tile &tile;
+    uint32_t thread;
+    uint32_t threads;
+
+    static constexpr uint32_t HALF_FRAGMENTS = ROW_FRAGMENTS / 2, AT_ONCE = HAS_VECTORS ? 1 : 2;
+
+    DEVICE_INLINE term_list terms_of(uint32_t row) const
+    {
+        return HAS_VECTORS ? work.expand.batch.rows[tile.first_row + row].terms : term_list{};
+    }
+
+    /* A staged fragment with its gains and biases. `column` is within the part. */
+    DEVICE_INLINE octet fragment(uint32_t row, uint32_t index, stacked_part part,
+                                 uint32_t column) const
+    {
+        octet values[] = {unpack<T>(staged.read(row, index))};
+        if (column < part.width)
+            work.vectors.apply(work.expand.batch, terms_of(row), work.expand.module + part.index,
+                               part, column, values, tile.split == 0);
+        return values[0];
+    }
+
+    DEVICE_INLINE void swiglu() const
+    {
+        const stacking &widths = work.expand.widths;
+        uint32_t index = thread % HALF_FRAGMENTS, column = tile.index * HALF_OUTPUTS + 8 * index;
+        if (column >= widths.first_width)
+            return;
+#pragma unroll AT_ONCE
+        for (uint32_t row = thread / HALF_FRAGMENTS; row < tile.rows;
+             row += threads / HALF_FRAGMENTS) {
+            octet values = fragment(row, HALF_FRAGMENTS + index, widths.part(1), column);
+            apply_gates(values, fragment(row, index, widths.part(0), column));
+            store_octet(work.out + uint64_t(tile.first_row + row) * work.stride + column, values);
+        }
+    }
+
+    /* A thread takes the two fragments that RoPE pairs. */
+    DEVICE_INLINE void qkv() const
+    {
+        const batch &batch = work.expand.batch;
+        uint32_t half = batch.shape.head_dim / 2, apart = half / 8, place = thread % HALF_FRAGMENTS;
+        uint32_t index = 2 * place - (place & (apart - 1)),
+                 output = tile.index * TILE_OUTPUTS + 8 * index;
+        stacked_part part = work.expand.widths.part_at(output);
+        uint32_t column = output - part.first_column, head = column / (2 * half),
+                 within = column & (half - 1);
+        uint32_t step = threads / HALF_FRAGMENTS,
+                 step_rows = batch.header->rows; /* without a graph's padding */
+#pragma unroll 1
+        for (uint32_t first = 0; first < tile.rows; first += AT_ONCE * step) {
+            qkv_epilogue::rotation rotations[AT_ONCE];
+            T *targets[AT_ONCE];
+#pragma unroll
+            for (uint32_t i = 0; i < AT_ONCE; i++) {
+                uint32_t row =
+                    tile.first_row + min(first + i * step + thread / HALF_FRAGMENTS, tile.rows - 1);
+                rotations[i] = work.qkv.rotation_at(batch, row, within);
+                targets[i] = work.qkv.template target<T>(batch, row, part.index, head) + within;
+            }
+#pragma unroll
+            for (uint32_t i = 0; i < AT_ONCE; i++) {
+                uint32_t own = first + i * step + thread / HALF_FRAGMENTS,
+                         row = min(own, tile.rows - 1);
+                octet values[] = {fragment(row, index, part, column),
+                                  fragment(row, index + apart, part, column + half)};
+                work.qkv.apply(batch, terms_of(row), part.index, within, rotations[i], values);
+                if (own < tile.rows && tile.first_row + own < step_rows && column < part.width) {
+                    store_octet(targets[i], values[0]);
+                    store_octet(targets[i] + half, values[1]);
+                }
+            }
+        }
+    }
+
+    DEVICE_INLINE void sum(uint32_t step_rows) const
+    {
+        uint32_t index = thread % ROW_FRAGMENTS, column = tile.index * TILE_OUTPUTS + 8 * index;
+        T *out =
+            work.out + (uint64_t(tile.split) * step_rows + tile.first_row) * work.stride + column;
+        if (column >= work.stride)
+            return;
+#pragma unroll AT_ONCE
+        for (uint32_t row = thread / ROW_FRAGMENTS; row < tile.rows;
+             row += threads / ROW_FRAGMENTS) {
+            uint4 values = HAS_VECTORS || work.vectors.bias
+                               ? pack<T>(fragment(row, index, work.expand.widths.part(0), column))
+                               : staged.read(row, index);
+            if (work.adds)
+                add_in_place(out + row * work.stride, values);
+            else
+                *reinterpret_cast<uint4 *>(out + row * work.stride) = values;
+        }
+    }
+
+    DEVICE_INLINE void run(uint32_t step_rows) const
+    {
+        if (work.role == ROLE_GATE_UP)
+            swiglu();
+        else if (work.role == ROLE_QKV)
+            qkv();
+        else
+            sum(step_rows);
+    }
+};
+
+template <typename T>
+DEVICE_INLINE staged_sums<T> staged_in(const gemm_pipeline &line, fused_memory &memory)
+{
+    return {reinterpret_cast<uint4 *>(memory.arena + line.staged_offset)};
+}
+
+/* Nothing hides the epilogue of a block's last tile, so there the consumers help, unless it is the
+ * rare kind. */
+DEVICE_INLINE bool has_vectors(const batch &batch)
+{
+    return batch.header->features & (FEATURE_VECTORS | FEATURE_NORMS);
+}
+
+template <typename T, int KIND>
+DEVICE_INLINE void produce_base(const gemm_pipeline &line, const ring_expand<T> &expand,
+                                ring_cursor &ring, fused_memory &memory)
+{
+    const tile_schedule &schedule = line.schedule;
+    for (uint32_t number = schedule.first(), done = 0; number < schedule.tiles;
+         number += schedule.workers, done++) {
+        load_tile<KIND, 1>(line, schedule.at(number), number < schedule.workers, ring);
+        if (expand.wanted) {
+            memory.base_loaded.arrive();
+            memory.bands_loaded.await(done);
+            ring.skip(__shfl_sync(ALL_LANES, memory.expand.used_stages, 0));
+        }
+    }
+}
+
+/* Only the helpers with a half of the tile bring B. Its lookups come first and its copies last,
+ * since they take long and it is needed late. */
+template <typename T>
+DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &work, uint32_t half,
+                        ring_cursor &ring, fused_memory &memory)
+{
+    const tile_schedule &schedule = line.schedule;
+    const ring_expand<T> &expand = work.expand;
+    bool is_rare = has_vectors(expand.batch), brings_b = expand.wanted && half < 2;
+    uint32_t thread = threadIdx.x - CONSUMER_THREADS;
+    for (uint32_t number = schedule.first(), done = 0;; number += schedule.workers, done++) {
+        bool is_over = number >= schedule.tiles;
+        gemm_tile tile = schedule.at(min(number, schedule.tiles - 1));
+        band_range range =
+            brings_b && !is_over ? expand.range_of(tile, schedule.splits) : band_range{};
+        auto found = expand.find(line, tile, half, range),
+             next = expand.find(line, tile, half, {range.first + 32, range.end});
+        await_inputs();
+
+        if (done > 0) {
+            gemm_tile before = schedule.at(number - schedule.workers);
+            memory.staged.await(done - 1);
+            if (is_rare)
+                tile_epilogue<T, true>{work, staged_in<T>(line, memory), before, thread,
+                                       HELPER_THREADS}
+                    .run(schedule.rows);
+            else
+                tile_epilogue<T, false>{work, staged_in<T>(line, memory), before,
+                                        is_over ? threadIdx.x : thread,
+                                        is_over ? FINISHING_THREADS : HELPER_THREADS}
+                    .run(schedule.rows);
+            memory.finished.arrive();
+        }
+        if (is_over)
+            return;
+
+        for (uint32_t i = thread; work.adds && i < 2 * tile.rows; i += HELPER_THREADS)
+            prefetch_line(work.out + uint64_t(tile.first_row + i / 2) * work.stride +
+                          min(tile.index * TILE_OUTPUTS + i % 2 * 64, work.stride - 1));
+        if (!brings_b)
+            continue;
+        const T *low = expand.low + expand.widths.part_at(line.first_output(tile, half)).index *
+                                        expand.low_stride;
+        ring.skip(tile.steps);
+        memory.base_loaded.await(done);
+        uint32_t stages = 0;
+        for (; range.first < range.end || stages == 0; range.first += 32) {
+            stages += expand.load(found, range.end - range.first, low, half, ring, memory.expand);
+            found = next;
+            next = expand.find(line, tile, half, {range.first + 64, range.end});
+        }
+        if (thread == 0)
+            memory.expand.used_stages = stages;
+        memory.bands_loaded.arrive();
+    }
+}
+
+template <typename T, int KIND>
+DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &work,
+                           const consumer &me, ring_cursor &ring, fused_memory &memory)
+{
+    const tile_schedule &schedule = line.schedule;
+    const auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
+    bool helps = !has_vectors(work.expand.batch);
+    uint32_t number = schedule.first(), done = 0, ready_phases = 0;
+    await_inputs();
+    for (; number < schedule.tiles; number += schedule.workers, done++) {
+        gemm_tile tile = schedule.at(number);
+        float sums[MOST_FUSED_ROWS / 2];
+        multiply_tile<T, KIND, true>(sums, line, tile, me, ring, table, memory.row_scales);
+        work.expand.add(sums, me, ring, ready_phases, memory.expand);
+        memory.finished.await(done - 1);
+        staged_in<T>(line, memory).write(sums, tile.rows, me);
+        memory.staged.arrive();
+    }
+    if (helps) {
+        gemm_tile last = schedule.at(number - schedule.workers);
+        memory.staged.await(done - 1);
+        tile_epilogue<T, false>{work, staged_in<T>(line, memory), last, threadIdx.x,
+                                FINISHING_THREADS}
+            .run(schedule.rows);
+    }
+}
+#endif
+
+template <typename T, int KIND>
+__global__ __launch_bounds__(THREADS,
+                             1) void fused_kernel(const __grid_constant__ gemm_pipeline line,
+                                                  const __grid_constant__ fused_arguments<T> work)
+{
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    extern __shared__ __align__(1024) char shared_memory[];
+    auto &memory = *reinterpret_cast<fused_memory *>(shared_memory);
+    if (threadIdx.x == CONSUMER_THREADS) {
+        memory.base_loaded.start(32);
+        memory.bands_loaded.start(64);
+        memory.expand.start();
+        memory.staged.start(CONSUMER_THREADS);
+        memory.finished.start(HELPER_THREADS);
+    }
+    start_pipeline<KIND>(line, memory.barriers,
+                         *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset));
+    ring_cursor ring = {memory.barriers, shared_memory, line.stages, line.stage_bytes};
+    consumer me = {uniform_warp_id(), line.schedule.blocks};
+
+    /* The last warp group gives some of its registers to the consumers. */
+    if (me.warp < CONSUMER_WARPS) {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
+        consume<T, KIND>(line, work, me, ring, memory);
+        end_pipeline(line);
+    } else {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
+        if (me.warp == FINISHING_THREADS / 32)
+            produce_base<T, KIND>(line, work.expand, ring, memory);
+        else
+            help(line, work, me.warp - CONSUMER_WARPS, ring, memory);
+        end_pipeline(line);
+    }
+#else
+    (void)line, (void)work;
+    __trap();
+#endif
+}
+
+void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice)
+{
+    bool activates = job.role == ROLE_GATE_UP, adds = choice.adds_residual;
+    void *out = activates ? pass.space.activated : adds ? pass.space.residual : job.out;
+    with_operand_kind(pass, job, choice, [&](auto element, auto kind) {
+        using T = decltype(element);
+        gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice, 1, ARENA_BYTES);
+        ring_expand<T> expand = {pass.batch,
+                                 pass.space.plan.all.segment_bands,
+                                 static_cast<const T *>(pass.space.low),
+                                 segment_low_stride(pass),
+                                 job.module,
+                                 job.weight->rows,
+                                 job.widths,
+                                 job.bands > 0};
+        fused_arguments<T> work = {expand,
+                                   job.role,
+                                   job.vectors(),
+                                   job.qkv,
+                                   static_cast<T *>(out),
+                                   activates || adds ? job.widths.first_width : job.stride,
+                                   adds};
+        launch_shape shape = {line.schedule.workers * line.schedule.blocks, THREADS,
+                              sizeof(fused_memory)};
+        shape.cluster_blocks = choice.paired ? 2 : 0;
+        launch(pass.device, fused_kernel<T, kind()>, shape, line, work);
+    });
+}

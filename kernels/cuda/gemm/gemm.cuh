@@ -1,0 +1,85 @@
+/* gemm.cuh - a projection's GEMM: what it is asked to do, and the kernels that can do it. */
+#pragma once
+
+#include "kernels/cuda/epilogue/epilogue.cuh"
+
+/* out = W x, and space.low = A x for `stacked` consecutive modules. For experts the rows are slots,
+ * and the weight and module are the first expert's. */
+struct gemm_job {
+    enum gemm_role role;
+    const matrix *weight;
+    const float *bias;
+    uint32_t module;
+    uint32_t stacked;
+    stacking widths;
+    uint32_t bands; /* these two to launch for */
+    uint32_t blocks;
+    const void *x;
+    uint32_t rows;
+    void *out;
+    uint32_t stride;           /* between the rows of `out` */
+    uint64_t expert_bytes = 0; /* from one expert's weight to the next */
+    qkv_epilogue qkv = {};
+
+    bool is_routed() const
+    {
+        return role == ROLE_EXPERTS;
+    }
+
+    /* In 16 bits, the rounding of a router's logits would show in the shares and break ties the
+     * wrong way. */
+    bool is_f32() const
+    {
+        return role == ROLE_HEAD || role == ROLE_ROUTER;
+    }
+
+    output_vectors vectors() const
+    {
+        return {bias, uint32_t(role == ROLE_HEAD ? FEATURE_HEAD : FEATURE_VECTORS)};
+    }
+};
+
+inline gemm_problem problem_of(const struct pass &pass, const gemm_job &job)
+{
+    return {job.role,
+            job.rows,
+            pass.sizes.block_rows,
+            job.bands,
+            job.weight->rows,
+            job.weight->columns,
+            job.widths.first_width,
+            job.widths.other_width,
+            job.weight->coding,
+            pass.config().fp8_activations,
+            pass.device->group != nullptr};
+}
+
+/* The result is the sum of `partials` partial sums, which follow each other in `out`. In f32 there
+ * is one. A fused GEMM has added B t, gains and biases. For q, k and v, and for gate and up, it has
+ * also run the epilogue, and leaves nothing in `out`. With no partial sum, it has added the result
+ * to the residual. */
+struct queued_gemm {
+    gemm_job job;
+    uint32_t partials;
+    bool fused;
+};
+
+/* gemm.cu: queues the kernels that choose_gemm names. */
+queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job);
+
+/* The kernels. `x` is job.x in the order of the weight's columns. Those that don't take their
+ * splits from the choice return the number of partial sums. */
+void cublas_gemm(const struct pass &pass, const gemm_job &job);
+uint32_t mma_gemm(const struct pass &pass, const gemm_job &job, const void *x, bool shrinks);
+uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job);
+void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice);
+void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice);
+
+/* quantized.cu: x as the job's weight reads it, and a quantized matrix as a plain one. */
+const void *ordered_input(const struct pass &pass, const gemm_job &job);
+matrix dequantized(const struct pass &pass, const matrix &weight);
+
+/* shrink.cu: A x in a kernel of its own, for the row blocks or, before a fused GEMM, the segments.
+ */
+void shrink_blocks(const struct pass &pass, const gemm_job &job, cudaStream_t stream);
+void shrink_segments(const struct pass &pass, const gemm_job &job);

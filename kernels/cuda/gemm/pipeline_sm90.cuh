@@ -1,0 +1,479 @@
+/* pipeline_sm90.cuh - the main loop of a GEMM on Hopper: a producer warp brings W and x into a ring
+ * by TMA, and two consumer warp groups multiply them by wgmma.
+ *
+ * W is wgmma's first operand, 64 outputs for each warp group, and the rows of x are its N. So a
+ * tile can have any multiple of 16 rows, and quantized weights can come from registers. KIND is the
+ * weights' code_kind, or IN_FP8 where both operands are FP8.
+ *
+ *   a stage   x [slab][row][128 bytes], then W [half][...], then scales [half][strip][group][32]
+ *
+ * A strip is 32 outputs, which lie in the order of chunk.cuh for all kinds. That gives a thread the
+ * sums of two neighbouring outputs.
+ */
+#pragma once
+
+#include "kernels/cuda/gemm/chunk.cuh"
+#include "kernels/cuda/gemm/schedule_sm90.cuh"
+#include "kernels/cuda/runtime/sm90.cuh"
+#include "kernels/cuda/runtime/wgmma.cuh"
+
+constexpr int IN_FP8 = CODES_UINT4 + 1;
+constexpr uint32_t HALF_OUTPUTS = TILE_OUTPUTS / 2;
+constexpr uint32_t CONSUMER_WARPS = 8, CONSUMER_THREADS = 32 * CONSUMER_WARPS;
+constexpr uint32_t SLAB_ROW_BYTES = 128;
+
+template <int KIND> struct operand_kind {
+    static constexpr bool DEQUANTIZES = KIND != CODES_NONE && KIND != IN_FP8;
+    static constexpr uint32_t BITS = KIND == CODES_NONE                         ? 16
+                                     : KIND == CODES_NF4 || KIND == CODES_UINT4 ? 4
+                                                                                : 8;
+    static constexpr uint32_t SLAB_CHUNKS = KIND == IN_FP8 ? 2 : 1;
+    static constexpr uint32_t SLAB_COLUMNS = SLAB_CHUNKS * CHUNK_COLUMNS;
+    static constexpr uint32_t CHUNK_BYTES = MATRIX_ROW_GROUP * CHUNK_COLUMNS * BITS / 8;
+    static constexpr uint32_t HALF_SLAB_BYTES = 2 * SLAB_CHUNKS * CHUNK_BYTES;
+
+    /* In a stage of a tile with few rows, there are several, since a stage has a fixed cost. */
+    __host__ __device__ static constexpr uint32_t slabs_for(uint32_t rows)
+    {
+        return BITS == 4 && rows <= 32 ? 4 : rows <= 64 || DEQUANTIZES ? 2 : 1;
+    }
+};
+
+/* Calls work(T(), constant<KIND>()). */
+template <typename Work>
+void with_operand_kind(const struct pass &pass, const gemm_job &job, gemm_choice choice, Work work)
+{
+    if (choice.in_fp8)
+        with_dtype(pass.device, [&](auto element) { work(element, constant<IN_FP8>()); });
+    else
+        with_code_kind(pass, job.weight->coding.kind, work);
+}
+
+struct gemm_pipeline {
+    CUtensorMap weight_map;
+    CUtensorMap scale_map;
+    CUtensorMap x_map;
+    chunked_matrix weight;
+    const float *row_scales; /* of x in FP8 */
+    tile_schedule schedule;
+    uint32_t second_half; /* how many outputs after the first a tile's second half starts */
+    uint32_t tile_step;   /* and how many after it the next tile does */
+    uint32_t slabs;
+    uint32_t stage_groups; /* the most groups of scales that a stage touches */
+    uint32_t weight_offset;
+    uint32_t scale_offset;
+    uint32_t copied_bytes;
+    uint32_t stage_bytes;
+    uint32_t stages;
+    uint32_t staged_offset;
+    uint32_t table_offset;
+    uint32_t early_stages; /* whose weights are asked for before the kernel ahead ends */
+
+    DEVICE_INLINE uint32_t first_output(const gemm_tile &tile, uint32_t half) const
+    {
+        return tile.index * tile_step + half * second_half;
+    }
+};
+
+/* A pipeline in `arena_bytes` of shared memory, which hold the ring, the staged sums and NF4's
+ * table. Its stages have at least `least_stage_bytes`. */
+template <int KIND>
+gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const void *x,
+                           gemm_choice choice, uint32_t slabs, uint32_t arena_bytes,
+                           uint32_t least_stage_bytes = 0)
+{
+    using kind = operand_kind<KIND>;
+    gemm_pipeline line = {};
+    const chunked_matrix &weight = line.weight = chunked(pass, *job.weight, 0);
+    uint32_t columns = weight.columns, strips = weight.outputs / MATRIX_ROW_GROUP;
+    uint32_t stage_columns = slabs * kind::SLAB_COLUMNS, group = job.weight->coding.group;
+    line.schedule =
+        schedule_for(problem_of(pass, job), choice, divide_up(columns, stage_columns), pass.card());
+    bool interleaves = choice.kernel == GEMM_FUSED && job.role == ROLE_GATE_UP;
+    line.second_half = interleaves ? job.widths.first_width : HALF_OUTPUTS;
+    line.tile_step = interleaves ? HALF_OUTPUTS : TILE_OUTPUTS;
+    line.slabs = slabs;
+    line.row_scales = pass.space.fp8.scales;
+
+    uint32_t box_rows = choice.tile_rows / line.schedule.blocks;
+    uint64_t row_bytes = 2ULL * columns;
+    if (KIND == IN_FP8)
+        line.x_map = tensor_map(pass.space.fp8.codes, 1, true,
+                                {{columns, 0, 128}, {job.rows, fp8_row_bytes(columns), box_rows}});
+    else
+        line.x_map = tensor_map(x, 2, true, {{columns, 0, 64}, {job.rows, row_bytes, box_rows}});
+    if (KIND == CODES_NONE)
+        line.weight_map = tensor_map(weight.data, 2, true,
+                                     {{columns, 0, 64},
+                                      {8, 4 * row_bytes, 8},
+                                      {4, row_bytes, 4},
+                                      {strips, MATRIX_ROW_GROUP * row_bytes, 2}});
+    else
+        line.weight_map =
+            tensor_map(weight.data, 8, false,
+                       {{kind::CHUNK_BYTES / 8, 0, kind::CHUNK_BYTES / 8},
+                        {strips, uint64_t(weight.chunks) * kind::CHUNK_BYTES, 2},
+                        {weight.chunks, kind::CHUNK_BYTES, slabs * kind::SLAB_CHUNKS}});
+    if (kind::DEQUANTIZES) {
+        bool aligned = !group || stage_columns % group == 0 || group % stage_columns == 0;
+        line.stage_groups = (group ? divide_up(stage_columns, group) : 1) + !aligned;
+        line.scale_map = tensor_map(weight.data + weight.scales, 8, false,
+                                    {{16, 0, 16},
+                                     {weight.groups, 128, line.stage_groups},
+                                     {strips, 128ULL * weight.groups, 2}});
+    }
+
+    constexpr uint32_t EARLY_BYTES = 64
+                                     << 10; /* more would delay the small kernel that still runs */
+    uint32_t weight_bytes = 2 * slabs * kind::HALF_SLAB_BYTES;
+    line.weight_offset = slabs * choice.tile_rows * SLAB_ROW_BYTES;
+    line.scale_offset = line.weight_offset + weight_bytes;
+    line.copied_bytes = line.scale_offset + line.stage_groups * TILE_OUTPUTS * 4;
+    line.stage_bytes = round_up(std::max(line.copied_bytes, least_stage_bytes), 1024);
+    line.table_offset = arena_bytes - table_bytes(KIND);
+    line.staged_offset = line.table_offset - choice.tile_rows * TILE_OUTPUTS * 2;
+    line.stages = std::min(line.staged_offset / line.stage_bytes, MOST_STAGES);
+    line.early_stages = std::min(EARLY_BYTES / weight_bytes, line.stages);
+    return line;
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+/* Every thread calls these two, first and last. A block of a pair may neither signal the other's
+ * barriers before they exist, nor end while the other still signals its own. */
+template <int KIND>
+DEVICE_INLINE void start_pipeline(const gemm_pipeline &line, ring_barriers &barriers,
+                                  nf4_table &table)
+{
+    if (threadIdx.x == CONSUMER_THREADS) {
+        prefetch_map(line.weight_map);
+        prefetch_map(line.x_map);
+        barriers.start(CONSUMER_WARPS * line.schedule.blocks);
+    }
+    if constexpr (KIND == CODES_NF4)
+        fill_table(table, line.weight);
+    __syncthreads();
+    if (line.schedule.blocks > 1)
+        sync_cluster();
+    let_next_kernel_start();
+}
+
+DEVICE_INLINE void end_pipeline(const gemm_pipeline &line)
+{
+    if (line.schedule.blocks > 1)
+        sync_cluster();
+}
+
+/* ---- The producer */
+
+/* One lane calls these two. */
+template <int KIND, int SLABS>
+DEVICE_INLINE void load_weights(const gemm_pipeline &line, const gemm_tile &tile,
+                                uint32_t first_slab, const ring_cursor &ring, uint64_t policy)
+{
+    using kind = operand_kind<KIND>;
+    ring.full().arrive_expecting(line.copied_bytes);
+#pragma unroll
+    for (uint32_t half = 0; half < 2; half++) {
+        uint32_t strip = line.first_output(tile, half) / MATRIX_ROW_GROUP;
+        char *to = ring.stage() + line.weight_offset + half * SLABS * kind::HALF_SLAB_BYTES;
+        if constexpr (KIND == CODES_NONE) {
+#pragma unroll
+            for (uint32_t slab = 0; slab < SLABS; slab++)
+                tma_load(to + slab * kind::HALF_SLAB_BYTES, line.weight_map,
+                         {(first_slab + slab) * kind::SLAB_COLUMNS, 0, 0, strip}, ring.full(),
+                         policy);
+        } else {
+            tma_load(to, line.weight_map, {0, strip, first_slab * kind::SLAB_CHUNKS}, ring.full(),
+                     policy);
+        }
+        if constexpr (kind::DEQUANTIZES)
+            tma_load(ring.stage() + line.scale_offset + half * line.stage_groups * HALF_OUTPUTS * 4,
+                     line.scale_map, {0, line.weight.group_of(4 * first_slab), strip}, ring.full(),
+                     evict_normal());
+    }
+}
+
+/* In a pair, each block brings half of the rows to both. */
+template <int KIND, int SLABS>
+DEVICE_INLINE void load_x(const gemm_pipeline &line, const gemm_tile &tile, uint32_t first_slab,
+                          const ring_cursor &ring)
+{
+    const tile_schedule &schedule = line.schedule;
+    uint32_t skipped = schedule.block_in_worker() * schedule.tile_rows / 2;
+#pragma unroll
+    for (uint32_t slab = 0; slab < SLABS; slab++) {
+        uint32_t column = (first_slab + slab) * operand_kind<KIND>::SLAB_COLUMNS;
+        char *to = ring.stage() + (slab * schedule.tile_rows + skipped) * SLAB_ROW_BYTES;
+        if (SLABS == 1 && schedule.blocks > 1)
+            tma_load_for_pair(to, line.x_map, {column, tile.first_row + skipped}, ring.full());
+        else
+            tma_load(to, line.x_map, {column, tile.first_row}, ring.full(), evict_normal());
+    }
+}
+
+/* The whole producer warp calls it. For the block's first tile it awaits the kernel's inputs. */
+template <int KIND, int SLABS>
+DEVICE_INLINE void load_tile(const gemm_pipeline &line, const gemm_tile &tile, bool is_first,
+                             ring_cursor &ring)
+{
+    uint64_t policy = line.schedule.row_tiles == 1 ? evict_first() : evict_normal();
+    uint32_t early = is_first ? min(line.early_stages, tile.steps) : 0;
+    ring_cursor ahead = ring;
+#pragma unroll 1
+    for (uint32_t step = 0; step < early; step++, ahead.advance())
+        if (is_elected())
+            load_weights<KIND, SLABS>(line, tile, (tile.first_step + step) * SLABS, ahead, policy);
+    if (is_first)
+        await_inputs();
+#pragma unroll 1
+    for (uint32_t step = 0; step < tile.steps; step++, ring.advance()) {
+        ring.await_empty();
+        if (is_elected()) {
+            if (step >= early)
+                load_weights<KIND, SLABS>(line, tile, (tile.first_step + step) * SLABS, ring,
+                                          policy);
+            load_x<KIND, SLABS>(line, tile, (tile.first_step + step) * SLABS, ring);
+        }
+    }
+}
+
+/* ---- The consumers */
+
+/* Where a consumer's sums lie in its tile: sums[4j + 2i + e] is output first_output() + i of its
+ * half, in row 8j + 2 lane_in_quad() + e. */
+struct consumer {
+    uint32_t warp;
+    uint32_t blocks; /* that fill its stages */
+
+    DEVICE_INLINE uint32_t half() const
+    {
+        return warp / 4;
+    }
+
+    DEVICE_INLINE uint32_t strip() const
+    {
+        return warp / 2 % 2;
+    }
+
+    DEVICE_INLINE uint32_t first_output() const
+    {
+        return MATRIX_ROW_GROUP * strip() + 4 * quad_id() + warp % 2 * 2;
+    }
+
+    DEVICE_INLINE void release(mbarrier &empty) const
+    {
+        __syncwarp();
+        if (lane_id() < blocks)
+            empty.arrive_in(lane_id());
+    }
+};
+
+/* The first operand for the 16 columns of `unit` in a chunk. */
+template <typename T, int KIND>
+DEVICE_INLINE uint4 dequantize_unit(const consumer &me, const char *chunk, uint32_t unit,
+                                    uint2 scales, const nf4_table &table)
+{
+    constexpr uint32_t PIECE_BYTES = 512;
+    const char *codes = chunk + 16 * place_of_lane(quad_id(), unit);
+    uint32_t pair = lane_in_quad();
+    uint4 words; /* the first output's columns from 0 and from 8, then the second's */
+    if constexpr (operand_kind<KIND>::BITS == 4) {
+        words = *reinterpret_cast<const uint4 *>(codes + me.warp % 2 * PIECE_BYTES);
+    } else {
+        auto *own =
+            reinterpret_cast<const uint32_t *>(codes + me.warp % 2 * 2 * PIECE_BYTES) + pair / 2;
+        words = {own[0], own[2], own[PIECE_BYTES / 4], own[PIECE_BYTES / 4 + 2]};
+    }
+    return {dequantize_pair<T, KIND>(words.x, pair, scales.x, table),
+            dequantize_pair<T, KIND>(words.z, pair, scales.y, table),
+            dequantize_pair<T, KIND>(words.y, pair, scales.x, table),
+            dequantize_pair<T, KIND>(words.w, pair, scales.y, table)};
+}
+
+/* One warp group dequantizes while the other's products run. */
+template <typename T, int KIND, int N, int SLABS, int SUMS>
+DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipeline &line,
+                                         const gemm_tile &tile, const consumer &me,
+                                         ring_cursor &ring, const nf4_table &table)
+{
+    using kind = operand_kind<KIND>;
+    constexpr int UNITS = SLABS > 1 ? 8 : 4; /* in registers at a time */
+    uint32_t slab_step = line.schedule.tile_rows * SLAB_ROW_BYTES / 16;
+
+#pragma unroll 1
+    for (uint32_t step = 0; step < tile.steps; step++) {
+        uint32_t first_unit = (tile.first_step + step) * SLABS * 4,
+                 first_group = line.weight.group_of(first_unit);
+        const char *stage = ring.await_full();
+        const char *chunks = stage + line.weight_offset +
+                             me.half() * SLABS * kind::HALF_SLAB_BYTES +
+                             me.strip() * kind::CHUNK_BYTES;
+        const char *scales = stage + line.scale_offset + me.warp / 2 * line.stage_groups * 128 +
+                             me.first_output() % MATRIX_ROW_GROUP * 4;
+        uint64_t x = operand_at(stage);
+#pragma unroll 1
+        for (uint32_t first = 0; first < 4 * SLABS; first += UNITS) {
+            uint4 weights[UNITS];
+#pragma unroll
+            for (uint32_t i = 0; i < UNITS; i++) {
+                uint32_t group = line.weight.group_of(first_unit + first + i) - first_group;
+                weights[i] = dequantize_unit<T, KIND>(
+                    me, chunks + (first / 4 + i / 4) * kind::HALF_SLAB_BYTES, i % 4,
+                    *reinterpret_cast<const uint2 *>(scales + 128 * group), table);
+            }
+            pin(weights);
+            wgmma_begin();
+#pragma unroll
+            for (uint32_t i = 0; i < UNITS; i++)
+                wgmma<N>::template registers<T>(sums, weights[i],
+                                                x + (first / 4 + i / 4) * slab_step + i % 4 * 2);
+            wgmma_commit();
+            wgmma_wait<0>();
+        }
+        me.release(ring.advance());
+    }
+}
+
+/* A stage is released once the products of the next have been queued behind its own. */
+template <typename T, int KIND, int N, int SLABS, int SUMS>
+DEVICE_INLINE void multiply_in_place(float (&sums)[SUMS], const gemm_pipeline &line,
+                                     const gemm_tile &tile, const consumer &me, ring_cursor &ring)
+{
+    using kind = operand_kind<KIND>;
+    uint32_t slab_step = line.schedule.tile_rows * SLAB_ROW_BYTES / 16;
+    mbarrier *before = nullptr;
+
+#pragma unroll 1
+    for (uint32_t step = 0; step < tile.steps; step++) {
+        const char *stage = ring.await_full();
+        uint64_t x = operand_at(stage);
+        uint64_t weights =
+            operand_at < KIND == IN_FP8
+                ? 64
+                : 128 > (stage + line.weight_offset + me.half() * SLABS * kind::HALF_SLAB_BYTES);
+        wgmma_begin();
+#pragma unroll
+        for (uint32_t i = 0; i < 4 * SLABS; i++) {
+            uint64_t rows = x + i / 4 * slab_step + i % 4 * 2;
+            if constexpr (KIND == IN_FP8)
+                wgmma<N>::shared_fp8(
+                    sums, weights + i / 2 * (2 * kind::CHUNK_BYTES / 16) + i % 2 * 2, rows);
+            else
+                wgmma<N>::template shared<T>(
+                    sums, weights + i / 4 * (kind::HALF_SLAB_BYTES / 16) + i % 4 * 2, rows);
+        }
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (step > 0)
+            me.release(*before);
+        before = &ring.advance();
+    }
+    wgmma_wait<0>();
+    if (tile.steps > 0)
+        me.release(*before);
+}
+
+/* Calls work(constant<N>()) with the least height after SHORTER that holds `rows`. */
+template <bool FUSED, bool DEQUANTIZES, int SHORTER = 0, typename Work>
+DEVICE_INLINE void with_height(uint32_t rows, Work work)
+{
+    constexpr int N = HEIGHT_AFTER(SHORTER, FUSED, DEQUANTIZES);
+    if constexpr (N == (FUSED ? MOST_FUSED_ROWS : MOST_SPLIT_K_ROWS))
+        work(constant<N>());
+    else if (rows <= N)
+        work(constant<N>());
+    else
+        with_height<FUSED, DEQUANTIZES, N>(rows, work);
+}
+
+/* What takes FP8 sums back to real values. It is loaded before the main loop and applied after. */
+template <typename T> struct fp8_scales {
+    uint2 outputs;
+    float row;
+
+    DEVICE_INLINE void load(const gemm_pipeline &line, const gemm_tile &tile, const consumer &me)
+    {
+        uint32_t output = line.first_output(tile, me.half()) + me.first_output();
+        auto *pairs = reinterpret_cast<const uint2 *>(line.weight.data + line.weight.scales);
+        outputs = output < line.weight.outputs ? pairs[output / 2] : uint2{};
+        row = threadIdx.x < tile.rows ? line.row_scales[tile.first_row + threadIdx.x] : 0;
+    }
+
+    template <int SUMS>
+    DEVICE_INLINE void apply(float (&sums)[SUMS], float (&row_scales)[CONSUMER_THREADS]) const
+    {
+        sync_warps<CONSUMER_WARPS>(); /* all have read those of the tile before */
+        row_scales[threadIdx.x] = row;
+        float2 first = unpack_pair<T>(outputs.x), second = unpack_pair<T>(outputs.y);
+        float unit = 1 / fp8_factor_unit(is_bf16<T>);
+        float factors[] = {(first.x + first.y) * unit, (second.x + second.y) * unit};
+        sync_warps<CONSUMER_WARPS>();
+#pragma unroll
+        for (int j = 0; j < SUMS / 4; j++) {
+            float2 rows = reinterpret_cast<const float2 *>(row_scales)[4 * j + lane_in_quad()];
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                sums[4 * j + i] *= factors[i / 2] * (i % 2 ? rows.y : rows.x);
+        }
+    }
+};
+
+/* sums = W x over the tile's columns. The stages of a fused GEMM have one slab, so its last tile
+ * can be lower than the others. */
+template <typename T, int KIND, bool FUSED, int SUMS>
+DEVICE_INLINE void multiply_tile(float (&sums)[SUMS], const gemm_pipeline &line,
+                                 const gemm_tile &tile, const consumer &me, ring_cursor &ring,
+                                 const nf4_table &table, float (&row_scales)[CONSUMER_THREADS])
+{
+    fp8_scales<T> scales;
+    if constexpr (KIND == IN_FP8)
+        scales.load(line, tile, me);
+#pragma unroll
+    for (float &sum : sums)
+        sum = 0;
+    with_height<FUSED, operand_kind<KIND>::DEQUANTIZES>(
+        FUSED ? tile.rows : line.schedule.tile_rows, [&](auto rows) {
+            constexpr int N = decltype(rows)::value,
+                          SLABS = FUSED ? 1 : operand_kind<KIND>::slabs_for(N);
+            pin<N / 2>(sums);
+            if constexpr (operand_kind<KIND>::DEQUANTIZES)
+                multiply_dequantizing<T, KIND, N, SLABS>(sums, line, tile, me, ring, table);
+            else
+                multiply_in_place<T, KIND, N, SLABS>(sums, line, tile, me, ring);
+            pin<N / 2>(sums);
+        });
+    if constexpr (KIND == IN_FP8)
+        scales.apply(sums, row_scales);
+}
+
+/* A tile's rounded sums in shared memory, where they become fragments of eight outputs. Against
+ * bank conflicts, some rows have fragments swapped, and some the pairs within each fragment. */
+constexpr uint32_t ROW_FRAGMENTS = TILE_OUTPUTS / 8;
+
+template <typename T> struct staged_sums {
+    uint4 *fragments;
+
+    template <int SUMS>
+    DEVICE_INLINE void write(const float (&sums)[SUMS], uint32_t rows, const consumer &me) const
+    {
+        uint32_t output = HALF_OUTPUTS * me.half() + me.first_output(), row = 2 * lane_in_quad();
+        uint32_t *own = reinterpret_cast<uint32_t *>(fragments + row * ROW_FRAGMENTS +
+                                                     (output / 8 ^ (row & 4))) +
+                        (output % 8 / 2 ^ row / 2 % 2);
+#pragma unroll
+        for (uint32_t i = 0; i < SUMS / 2; i++) {
+            if (i % 4 == 0 && 4 * i >= rows)
+                break;
+            own[(i / 2 * 8 + i % 2) * ROW_FRAGMENTS * 4] =
+                pack_pair<T>(sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + 2 + i % 2]);
+        }
+    }
+
+    DEVICE_INLINE uint4 read(uint32_t row, uint32_t index) const
+    {
+        uint4 pairs = fragments[row * ROW_FRAGMENTS + (index ^ (row & 4))];
+        return row & 2 ? uint4{pairs.y, pairs.x, pairs.w, pairs.z} : pairs;
+    }
+};
+#endif

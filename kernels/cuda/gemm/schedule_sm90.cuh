@@ -1,0 +1,85 @@
+/* schedule_sm90.cuh - which tiles of a GEMM each block takes.
+ *
+ * The grid is persistent: a worker, which is a block or a cluster of two, takes one tile of each
+ * wave. The blocks of a pair have the same rows and neighbouring outputs. With split-K, each split
+ * of a tile has a run of the columns and gives a partial sum.
+ */
+#pragma once
+
+#include "kernels/cuda/gemm/gemm.cuh"
+
+struct gemm_tile {
+    uint32_t index; /* along the outputs */
+    uint32_t first_row;
+    uint32_t rows;
+    uint32_t split;
+    uint32_t first_step; /* a step is one stage's columns */
+    uint32_t steps;
+};
+
+struct tile_schedule {
+    uint32_t blocks; /* of a worker */
+    uint32_t workers;
+    uint32_t rows;
+    uint32_t tile_rows;
+    uint32_t row_tiles;
+    uint32_t swath; /* the row tiles that go through all outputs together, so that x stays in L2 */
+    uint32_t output_tiles; /* for a worker's blocks together */
+    uint32_t splits;
+    uint32_t steps;
+    uint32_t tiles;
+
+    /* Past the end for a block that has none. */
+    DEVICE_INLINE uint32_t first() const
+    {
+        return blockIdx.x / blocks < workers ? blockIdx.x / blocks : tiles;
+    }
+
+    DEVICE_INLINE uint32_t block_in_worker() const
+    {
+        return blockIdx.x & (blocks - 1);
+    }
+
+    DEVICE_INLINE gemm_tile at(uint32_t number) const
+    {
+        uint32_t split = number % splits, whole = number / splits;
+        uint32_t above = whole / (swath * output_tiles) * swath,
+                 height = min(row_tiles - above, swath);
+        uint32_t within = whole - above * output_tiles;
+
+        /* Rows with many adapters take longer, so no worker should get the same rows every time. */
+        uint32_t first_row = (above + (within + within / height) % height) * tile_rows,
+                 first_step = split * steps / splits;
+        return {within / height * blocks + block_in_worker(),
+                first_row,
+                min(rows - first_row, tile_rows),
+                split,
+                first_step,
+                (split + 1) * steps / splits - first_step};
+    }
+};
+
+inline uint32_t grid_blocks(gemm_choice choice, struct card card)
+{
+    return choice.paired ? 2 * card.pairs : card.multiprocessors;
+}
+
+/* It has no more workers than its number of waves needs. */
+inline tile_schedule schedule_for(const gemm_problem &problem, gemm_choice choice, uint32_t steps,
+                                  struct card card)
+{
+    constexpr uint32_t SWATH_ROWS = 2304;
+    tile_schedule schedule = {};
+    schedule.blocks = choice.paired ? 2 : 1;
+    schedule.rows = problem.rows;
+    schedule.tile_rows = choice.tile_rows;
+    schedule.row_tiles = divide_up(problem.rows, choice.tile_rows);
+    schedule.swath = divide_up(schedule.row_tiles, divide_up(problem.rows, SWATH_ROWS));
+    schedule.output_tiles = divide_up(output_tiles(&problem, choice.kernel), schedule.blocks);
+    schedule.splits = choice.splits;
+    schedule.steps = steps;
+    schedule.tiles = schedule.row_tiles * schedule.output_tiles * choice.splits;
+    uint32_t waves = divide_up(schedule.tiles, grid_blocks(choice, card) / schedule.blocks);
+    schedule.workers = divide_up(schedule.tiles, waves);
+    return schedule;
+}

@@ -1,0 +1,133 @@
+/* split_k_sm90.cu - W x and A x for a step of up to 128 rows, in one kernel.
+ *
+ * Such a step is one read of W and A, so all that matters is that memory never idles. Split-K
+ * spreads a narrow matrix over the card. The kernel leaves registers and shared memory for the
+ * epilogue kernel after it, which fetches its B meanwhile and then adds the partial sums.
+ */
+#include "kernels/cuda/lora/ring_shrink_sm90.cuh"
+
+constexpr uint32_t ARENA_BYTES = 204 << 10, THREADS = CONSUMER_THREADS + 32;
+
+constexpr uint32_t LEAST_SHRINK_STAGE_BYTES =
+    CONSUMER_WARPS * SHRINK_BYTES_PER_TILE + 8 * ROW_PADDING_BYTES;
+constexpr uint32_t MOST_IDLE_ITEMS = 16,
+                   MOST_BLOCK_ITEMS = SHRINK_ITEMS_PER_BLOCK + MOST_IDLE_ITEMS;
+
+struct split_k_memory {
+    char arena[ARENA_BYTES];
+    float row_scales[CONSUMER_THREADS];
+    ring_barriers barriers;
+    ring_shrink_memory<CONSUMER_WARPS, MOST_BLOCK_ITEMS> shrink;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+/* Items of A x go first to the `idle` blocks without a tile, up to `idle_items` each, and then to
+ * all in turn. Returns how many this block has, and the one at `place` among them. */
+DEVICE_INLINE uint32_t deal_items(uint32_t items, uint32_t idle, uint32_t idle_items,
+                                  uint32_t place, uint32_t &item)
+{
+    uint32_t spare = min(items, idle * idle_items), from_end = gridDim.x - 1 - blockIdx.x;
+    uint32_t first = from_end < idle ? (spare + idle - 1 - from_end) / idle : 0;
+    item = place < first ? from_end + place * idle : spare + from_end + (place - first) * gridDim.x;
+    return first + (items - spare + gridDim.x - 1 - from_end) / gridDim.x;
+}
+
+template <typename T>
+DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T *partial,
+                                 uint32_t stride)
+{
+    uint32_t index = threadIdx.x % ROW_FRAGMENTS, column = tile.index * TILE_OUTPUTS + 8 * index;
+#pragma unroll 4
+    for (uint32_t row = threadIdx.x / ROW_FRAGMENTS; row < tile.rows && column < stride;
+         row += CONSUMER_THREADS / ROW_FRAGMENTS)
+        *reinterpret_cast<uint4 *>(partial + uint64_t(tile.first_row + row) * stride + column) =
+            staged.read(row, index);
+}
+#endif
+
+template <typename T, int KIND>
+__global__ __maxnreg__(operand_kind<KIND>::DEQUANTIZES ? 136 : 104) void split_k_kernel(
+    const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
+    uint32_t idle_items, T *product, uint32_t stride)
+{
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    extern __shared__ __align__(1024) char shared_memory[];
+    auto &memory = *reinterpret_cast<split_k_memory *>(shared_memory);
+    auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
+    const tile_schedule &schedule = line.schedule;
+    if (threadIdx.x == CONSUMER_THREADS)
+        memory.shrink.items_found.start(CONSUMER_THREADS);
+    start_pipeline<KIND>(line, memory.barriers, table);
+
+    ring_cursor ring = {memory.barriers, shared_memory, line.stages, line.stage_bytes};
+    consumer me = {uniform_warp_id(), 1};
+    bool produces = me.warp == CONSUMER_WARPS;
+    uint32_t item;
+    auto deal = [&] {
+        return deal_items(shrink.items(), gridDim.x - schedule.workers, idle_items, threadIdx.x,
+                          item);
+    };
+    if (produces) {
+        for (uint32_t number = schedule.first(); number < schedule.tiles;
+             number += schedule.workers) {
+            gemm_tile tile = schedule.at(number);
+            constexpr int FEWEST = operand_kind<KIND>::slabs_for(MOST_SPLIT_K_ROWS),
+                          MOST = operand_kind<KIND>::slabs_for(1);
+            if (line.slabs == MOST)
+                load_tile<KIND, MOST>(line, tile, number < schedule.workers, ring);
+            else
+                load_tile<KIND, FEWEST>(line, tile, number < schedule.workers, ring);
+        }
+        await_inputs();
+    } else {
+        if (threadIdx.x < deal())
+            memory.shrink.items[threadIdx.x] = shrink.find(item);
+        memory.shrink.items_found.arrive();
+        await_inputs();
+        __syncwarp();
+        for (uint32_t number = schedule.first(); number < schedule.tiles;
+             number += schedule.workers) {
+            gemm_tile tile = schedule.at(number);
+            float sums[MOST_SPLIT_K_ROWS / 2];
+            multiply_tile<T, KIND, false>(sums, line, tile, me, ring, table, memory.row_scales);
+            staged_sums<T> staged = {reinterpret_cast<uint4 *>(memory.arena + line.staged_offset)};
+            staged.write(sums, tile.rows, me);
+            sync_warps<CONSUMER_WARPS>();
+            store_partial(staged, tile, product + tile.split * schedule.rows * stride, stride);
+            sync_warps<CONSUMER_WARPS>();
+        }
+    }
+
+    shrink.run(deal(), me, ring, memory.shrink);
+#else
+    (void)line, (void)shrink, (void)idle_items, (void)product, (void)stride;
+    __trap();
+#endif
+}
+
+/* As many bytes of A as the other blocks have of W. */
+static uint32_t idle_items_for(const gemm_pipeline &line)
+{
+    const tile_schedule &schedule = line.schedule;
+    uint64_t block_bytes = divide_up(schedule.tiles, schedule.workers) *
+                           divide_up(schedule.steps, schedule.splits) *
+                           (line.scale_offset - line.weight_offset);
+    return std::clamp<uint64_t>(divide_up(block_bytes, uint64_t(line.weight.chunks) * TILE_BYTES),
+                                1, MOST_IDLE_ITEMS);
+}
+
+void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice)
+{
+    launch_shape shape = {pass.card().multiprocessors, THREADS, sizeof(split_k_memory)};
+
+    with_operand_kind(pass, job, choice, [&](auto element, auto kind) {
+        using T = decltype(element);
+        gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice,
+                                                  operand_kind<kind()>::slabs_for(choice.tile_rows),
+                                                  ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
+        launch(pass.device, split_k_kernel<T, kind()>, shape, line,
+               ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, line.stage_bytes),
+               idle_items_for(line), job.out, job.stride);
+    });
+}

@@ -1,0 +1,116 @@
+/* layers.cu - a layer's projections: each is a GEMM and, unless that is fused, an epilogue kernel.
+ */
+#include "kernels/cuda/lora/expand.cuh"
+
+static gemm_job job_for(const struct pass &pass, gemm_role role, const projection &projection,
+                        const void *x, stacking widths = {})
+{
+    uint32_t outputs = projection.weight.rows;
+    widths.first_width = widths.other_width ? widths.first_width : outputs;
+    return {role,
+            &projection.weight,
+            projection.bias,
+            projection.module,
+            widths.other_width ? 1 + (outputs - widths.first_width) / widths.other_width : 1,
+            widths,
+            pass.sizes.row_bands,
+            pass.sizes.row_blocks,
+            x,
+            pass.sizes.rows,
+            pass.space.product,
+            product_stride(outputs)};
+}
+
+static stacking gate_and_up(const struct pass &pass)
+{
+    return {pass.config().shape.intermediate, pass.config().shape.intermediate};
+}
+
+/* One projection of all experts, each on its own slots. */
+static queued_gemm queue_experts(const struct pass &pass, const expert *experts,
+                                 projection expert::*which, const void *x, stacking widths = {})
+{
+    const model_shape &shape = pass.config().shape;
+    gemm_job job = job_for(pass, ROLE_EXPERTS, experts[0].*which, x, widths);
+    job.rows = routed_slots(pass);
+    job.bands *= shape.active_experts;
+    job.blocks = routed_blocks(pass);
+    job.expert_bytes = static_cast<char *>((experts[shape.experts > 1].*which).weight.data) -
+                       static_cast<char *>(job.weight->data);
+    return queue_gemm(pass, job);
+}
+
+/* Whether the partial sums are all there is to the projection. */
+static bool lacks_nothing(const struct pass &pass, const queued_gemm &gemm)
+{
+    return gemm.fused || (pass.sizes.row_bands == 0 && !pass.sizes.features && !gemm.job.bias);
+}
+
+/* Leaves the whole projection in one partial sum. */
+static void complete(const struct pass &pass, const queued_gemm &gemm)
+{
+    if (!lacks_nothing(pass, gemm) || gemm.partials > 1)
+        finish_sum_by_block(pass, gemm, nullptr);
+}
+
+void kernel_qkv(struct device *device, uint32_t layer, const projection *qkv, struct norm q_norm,
+                struct norm k_norm)
+{
+    const struct pass &pass = device->pass;
+    const model_shape &shape = pass.config().shape;
+    gemm_job job = job_for(pass, ROLE_QKV, *qkv, pass.space.normed,
+                           {shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim});
+    job.qkv = {layer,
+               q_norm,
+               k_norm,
+               pass.config().norm_epsilon,
+               pass.space.rotations,
+               pass.space.queries};
+    queued_gemm gemm = queue_gemm(pass, job);
+    if (!gemm.fused)
+        (pass.sizes.rowwise ? finish_qkv_by_row : finish_qkv_by_block)(pass, gemm);
+}
+
+void kernel_swiglu(struct device *device, const projection *gate_up)
+{
+    const struct pass &pass = device->pass;
+    queued_gemm gemm = queue_gemm(
+        pass, job_for(pass, ROLE_GATE_UP, *gate_up, pass.space.normed, gate_and_up(pass)));
+    if (!gemm.fused)
+        (pass.sizes.rowwise ? finish_swiglu_by_row : finish_swiglu_by_block)(pass, gemm);
+}
+
+void kernel_residual(struct device *device, enum activation input, const projection *projection,
+                     struct norm norm)
+{
+    const struct pass &pass = device->pass;
+    queued_gemm gemm =
+        queue_gemm(pass, job_for(pass, ROLE_RESIDUAL, *projection, address_of(pass, input)));
+    struct addend addend = {pass.space.product, gemm.job.stride, gemm.partials};
+    if (device->group) {
+        complete(pass, gemm);
+        addend.partials = 1;
+    } else if (!lacks_nothing(pass, gemm) && pass.sizes.rowwise) {
+        return add_and_norm_by_row(pass, gemm, norm);
+    } else if (!lacks_nothing(pass, gemm)) {
+        finish_sum_by_block(pass, gemm, pass.space.residual);
+        addend = {};
+    }
+    add_and_norm(pass, addend, norm);
+}
+
+void kernel_mixture(struct device *device, const mixture *mixture, struct norm norm)
+{
+    const struct pass &pass = device->pass;
+    const cuda_workspace &space = pass.space;
+    queued_gemm router =
+        queue_gemm(pass, job_for(pass, ROLE_ROUTER, mixture->router, space.normed));
+    if (!lacks_nothing(pass, router))
+        finish_wide(pass, router);
+    route_rows(pass);
+    finish_swiglu_by_block(pass, queue_experts(pass, mixture->experts, &expert::gate_up,
+                                               space.routed, gate_and_up(pass)));
+    complete(pass, queue_experts(pass, mixture->experts, &expert::down, space.activated));
+    mix_slots(pass, space.routed);
+    add_and_norm(pass, {space.routed, pass.config().shape.hidden, 1}, norm);
+}

@@ -1,0 +1,157 @@
+/* ring_shrink_sm90.cuh - A x inside a GEMM of few rows, through the GEMM's ring once W has passed.
+ *
+ * A kernel of its own would wait microseconds for each dependent load, behind the queue that W
+ * keeps full. Here an item, which is one band for one projection, goes to one block.
+ *
+ *   a stage   tiles of A, then the same columns of the band's rows of x
+ */
+#pragma once
+
+#include "kernels/cuda/gemm/pipeline_sm90.cuh"
+#include "kernels/cuda/lora/shrink.cuh"
+
+constexpr uint32_t TILE_BYTES = TILE_ROWS * TILE_COLUMNS * 2;
+constexpr uint32_t ROW_PADDING_BYTES = 64; /* against bank conflicts */
+
+/* What a stage needs for each tile, which comes with eight rows. */
+constexpr uint32_t SHRINK_BYTES_PER_TILE = TILE_BYTES + 8 * TILE_COLUMNS * 2;
+
+/* A band's tiles lie side by side up to the end of a page, so most stages are one copy. */
+struct streamed_band : band_of_a {
+    const char *start;
+    const char *next_page; /* where they go on, if they do */
+    uint32_t adjacent_tiles;
+};
+
+template <int WARPS, int MOST_ITEMS> struct ring_shrink_memory {
+    streamed_band items[MOST_ITEMS];
+    dot_shares<WARPS, 1> shares;
+    mbarrier items_found;
+};
+
+template <typename T> struct ring_shrink {
+    shrink_arguments<T> work;
+    bool wanted;
+    uint32_t stage_tiles;
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    DEVICE_INLINE uint32_t items() const
+    {
+        return wanted ? work.items() : 0;
+    }
+
+    DEVICE_INLINE streamed_band find(uint32_t item) const
+    {
+        band_of_a band = find_band(work, item);
+        if (band.height == 0)
+            return {band, nullptr, nullptr, 0};
+        page_layout page = work.batch.page;
+        place first = place_of_tile(band.a, band.rank, work.width, band.listed.index, 0, page);
+        uint32_t adjacent = (page.bytes - first.byte) / (band.height * TILE_COLUMNS * sizeof(T));
+        packed_version version = {work.batch, band.listed.first_page_id};
+        return {band, version.at<char>(first),
+                adjacent < tile_count(work.width) ? version.at<char>({first.page + 1, 0}) : nullptr,
+                adjacent};
+    }
+
+    DEVICE_INLINE uint32_t row_offset(uint32_t row) const
+    {
+        return stage_tiles * TILE_BYTES +
+               row * (stage_tiles * TILE_COLUMNS * 2 + ROW_PADDING_BYTES);
+    }
+
+    /* The whole producer warp calls it, after await_inputs(). */
+    DEVICE_INLINE void load(const streamed_band &band, ring_cursor &ring) const
+    {
+        auto uniform = [](auto value) { return __shfl_sync(ALL_LANES, value, 0); };
+        uint32_t tiles = tile_count(work.width),
+                 tile_bytes = uniform(band.height) * TILE_COLUMNS * sizeof(T);
+        uint32_t rows = uniform(band.listed.rows), run_end = uniform(band.adjacent_tiles);
+        const T *x = work.x_RK + uniform(band.listed.first_row) * work.width;
+        const char *run = pointer_of_lane(band.start, 0);
+#pragma unroll 1
+        for (uint32_t first = 0; first < tiles; first += stage_tiles, ring.advance()) {
+            uint32_t end = min(tiles, first + stage_tiles), column = first * TILE_COLUMNS;
+            uint32_t row_bytes = min(work.width - column, stage_tiles * TILE_COLUMNS) * sizeof(T);
+            char *stage = ring.await_empty();
+            if (is_elected()) {
+                ring.full().arrive_expecting((end - first) * tile_bytes + rows * row_bytes);
+#pragma unroll 1
+                for (uint32_t row = 0; row < rows; row++)
+                    tma_copy(stage + row_offset(row), x + row * work.width + column, row_bytes,
+                             ring.full(), evict_normal());
+            }
+#pragma unroll 1
+            for (uint32_t tile = first; tile < end;) {
+                if (tile == run_end) {
+                    const void *next = band.next_page;
+                    run = pointer_of_lane(static_cast<const char *>(tile == band.adjacent_tiles
+                                                                        ? next
+                                                                        : band.tile(work, tile)),
+                                          0);
+                    run_end += work.batch.page.bytes / tile_bytes;
+                }
+                uint32_t count = min(end, run_end) - tile;
+                if (is_elected())
+                    tma_copy(stage + (tile - first) * tile_bytes, run, count * tile_bytes,
+                             ring.full(), evict_first());
+                run += count * tile_bytes;
+                tile += count;
+            }
+        }
+    }
+
+    /* All consumers call it. */
+    template <int WARPS>
+    DEVICE_INLINE void multiply(const band_of_a &band, const consumer &me, ring_cursor &ring,
+                                float (&shares)[WARPS][8][16]) const
+    {
+        float sums[1][4] = {};
+        uint32_t g = quad_id(), height = band.height, rows = band.listed.rows;
+        for (uint32_t first = 0; first < work.width; first += stage_tiles * TILE_COLUMNS) {
+            const char *stage = ring.await_full();
+            auto *x = reinterpret_cast<const T *>(stage + row_offset(g));
+            for (uint32_t tile = me.warp; tile < stage_tiles; tile += WARPS) {
+#pragma unroll
+                for (uint32_t i = 0; i < 2; i++) {
+                    uint32_t within = 32 * i + 8 * lane_in_quad(),
+                             column = tile * TILE_COLUMNS + within;
+                    auto *a = reinterpret_cast<const T *>(stage) +
+                              (tile * height + g) * TILE_COLUMNS + within;
+                    bool exists = first + column < work.width;
+                    dot_rows<T>(sums[0], load_if(exists && g < height, a),
+                                load_if(exists && g + 8 < height, a + 8 * TILE_COLUMNS),
+                                load_if(exists && g < rows, x + column));
+                }
+            }
+            me.release(ring.advance());
+        }
+        gather_dots(shares, sums, band.store_low<1>(work));
+    }
+
+    /* Every warp calls it last. The consumers have found the block's items and arrived for them. */
+    template <int WARPS, int MOST_ITEMS>
+    DEVICE_INLINE void run(uint32_t count, const consumer &me, ring_cursor &ring,
+                           ring_shrink_memory<WARPS, MOST_ITEMS> &memory) const
+    {
+        memory.items_found.await(0);
+        for (const streamed_band *band = memory.items; band < memory.items + count; band++) {
+            if (__shfl_sync(ALL_LANES, band->height, 0) == 0)
+                continue;
+            if (me.warp == WARPS)
+                load(*band, ring);
+            else
+                multiply(*band, me, ring, memory.shares);
+        }
+    }
+#endif
+};
+
+template <typename T>
+ring_shrink<T> ring_shrink_for(const struct pass &pass, const gemm_job &job, bool inside,
+                               uint32_t stage_bytes)
+{
+    uint32_t fitting = (stage_bytes - 8 * ROW_PADDING_BYTES) / SHRINK_BYTES_PER_TILE;
+    return {shrink_arguments_for<T>(pass, job), job.bands > 0 && inside,
+            fitting / CONSUMER_WARPS * CONSUMER_WARPS};
+}
