@@ -74,7 +74,7 @@ parts = $(filter-out %/main.o %/man_page.o,$(call objects,$(call below,$(1),*.c)
 programs = $(patsubst %,$(BUILD)/%,$(basename $(wildcard $(1))))
 
 LIBRARY := $(BUILD)/liblorad.a
-CPU_OBJECTS := $(call objects,kernels/cpu/*.c)
+CPU_OBJECTS := $(call objects,kernels/cpu/*.c kernels/cpu/loops/*.c)
 $(CPU_OBJECTS): CFLAGS += -O3 # -O2 leaves the kernels' plain loops scalar
 
 $(BUILD)/obj/%.o: %.c | $(BUILD)/installed/build
@@ -89,7 +89,7 @@ $(BUILD)/lorad: $(BUILD)/obj/daemon/main.o $(LIBRARY)
 
 # Sanitizers slow the innermost loops many times over. So `make test` gives its sanitized worker the
 # plain ones, and checks them sanitized through the kernels' driver and the unit tests.
-LOOP_OBJECTS := $(call objects,$(patsubst %,kernels/cpu/%.c,portable avx2 avx512 bf16))
+LOOP_OBJECTS := $(call objects,$(patsubst %,kernels/cpu/loops/%.c,portable avx2 avx512 amx))
 WORKER_LOOPS ?= $(LOOP_OBJECTS)
 $(BUILD)/lorad-cpu: $(BUILD)/obj/daemon/worker/main.o $(filter-out $(LOOP_OBJECTS),$(CPU_OBJECTS)) \
 	$(WORKER_LOOPS) $(LIBRARY)

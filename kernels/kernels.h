@@ -12,7 +12,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "kernels/codes.h"
+#include "kernels/quant.h"
 #include "kernels/config.h"
 #include "kernels/layout.h"
 #include "kernels/random.h"

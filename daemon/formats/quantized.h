@@ -24,7 +24,7 @@ struct quantized {
     const struct quantization *scheme;
     uint32_t rows;
     uint32_t columns;
-    uint32_t *order; /* as in kernels/codes.h, or NULL; the owner frees it */
+    uint32_t *order; /* as in kernels/quant.h, or NULL; the owner frees it */
     uint32_t block;  /* NF4: weights to a scale, and scales to a nested one */
     uint32_t nested_block;
     float nested_offset;

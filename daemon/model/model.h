@@ -8,7 +8,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "kernels/codes.h"
+#include "kernels/quant.h"
 #include "kernels/config.h"
 #include "kernels/layout.h"
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/cpu/exchange.h"
-#include "kernels/cpu/loops.h"
+#include "kernels/cpu/loops/loops.h"
 #include "kernels/cpu/threads.h"
 #include "kernels/cpu/workspace.h"
 #include "kernels/kernels.h"

@@ -1,7 +1,7 @@
 /* filter.h - narrows the tokens that may be drawn: min_p, top_k, top_p and typical_p. */
 #pragma once
 
-#include "kernels/cpu/loops.h"
+#include "kernels/cpu/loops/loops.h"
 #include "kernels/step.h"
 
 /* Parallel arrays, in token order. */

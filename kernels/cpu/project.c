@@ -9,7 +9,7 @@
 #include <string.h>
 
 #include "kernels/cpu/adapter.h"
-#include "kernels/cpu/coded.h"
+#include "kernels/cpu/quantized.h"
 #include "kernels/cpu/weights.h"
 
 #define BLOCK_ROWS 96

@@ -21,7 +21,7 @@ from tests.bench.shapes import Shapes
 from tests.bench.streams import Stream, run
 from tests.support.daemon import BASE, BUILD, Daemon
 
-CONFIG = Path(__file__).with_name("llama-3-8b.json")
+CONFIG = Path(__file__).parent / "configs/llama-3-8b.json"
 BATCHES = (1, 32, 256)
 THREADS = {"sleeping": 1, "polling": 4}
 STEPS = 200

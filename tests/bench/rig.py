@@ -15,7 +15,7 @@ import numpy as np
 from tests.bench.shapes import ALL_PROJECTIONS, Shapes
 from tests.support.daemon import BUILD, Daemon
 
-CONFIG = Path(__file__).with_name("llama-3-8b.json")
+CONFIG = Path(__file__).parent / "configs/llama-3-8b.json"
 MIXTRAL_CONFIG = CONFIG.with_name("mixtral-8x7b.json")
 RANK = 16
 PROMPT_TOKENS = 1024
@@ -46,7 +46,7 @@ class Figure:
 def measure_rates(device: str, python: str) -> dict[str, float]:
     """`python` has PyTorch."""
     if device != "cpu":
-        return json.loads(subprocess.check_output([python, "-m", "tests.bench.rates"]))
+        return json.loads(subprocess.check_output([python, "-m", "tests.bench.gpu.rates"]))
     square = np.ones((512, 512), np.float32)
     flops = 2 * 512**3 / min(timeit.repeat(lambda: square @ square, number=1))
     return dict.fromkeys(("bf16_flops", "fp8_flops", "attention_flops"), flops)

@@ -202,7 +202,7 @@ def main() -> None:
     parser.add_argument("--sanitizer", default=MEMCHECK, help="the command around lorad, or ''")
     parser.add_argument("--lorad-flags", default="", help="as in --lorad-flags='--quantize int8'")
     for family, name in ("mistral", "mistral-7b"), ("mixtral", "mixtral-8x7b"):
-        config = ROOT / f"tests/bench/{name}.json"
+        config = ROOT / f"tests/bench/configs/{name}.json"
         parser.add_argument(f"--{family}", type=Path, default=config, help="its config.json")
     arguments = parser.parse_args()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.twin import codes, sampling
+from tests.twin import quant, sampling
 from tests.twin.scenarios import NORMS, PROJECTIONS, Adapter, Scenario
 
 DTYPES = ("f32", "f16", "bf16")
@@ -110,8 +110,8 @@ class Case:
             scale = float(np.float32((3 / columns) ** 0.5))
             self.matrices[name] = {"rows": rows, "columns": columns, "seed": seed, "scale": scale}
             if m.codes and name not in ("table", "router"):
-                coding = {"kind": codes.KINDS.index(m.codes), "group": m.group}
-                self.matrices[name] |= coding | {"scale": codes.unit_scale(m.codes, columns)}
+                coding = {"kind": quant.KINDS.index(m.codes), "group": m.group}
+                self.matrices[name] |= coding | {"scale": quant.unit_scale(m.codes, columns)}
                 if m.permuted:
                     self.arrays[f"{name}.order"] = self.random.permutation(columns).astype("u4")
             if name in m.biases:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.twin import codes
+from tests.twin import quant
 from tests.twin.case import NORM_EPSILON, Case, Module
 from tests.twin.sampling import random_signed
 
@@ -32,7 +32,7 @@ class Reference:
             return self._array(name)
         about = self.case.matrices[name]
         if "kind" in about:
-            return self._stored(codes.decoded(about, self.case.arrays.get(f"{name}.order")))
+            return self._stored(quant.decoded(about, self.case.arrays.get(f"{name}.order")))
         signed = random_signed(about["seed"], np.arange(about["rows"] * about["columns"]))
         values = rounded(signed * about["scale"], "f32").reshape(int(about["rows"]), -1)
         return rounded(values, self.case.weight_dtype)
@@ -55,7 +55,7 @@ class Reference:
 
     def _project(self, matrix: str, x: np.ndarray, widths: dict[str, int]) -> list[np.ndarray]:
         in_fp8 = self.model.fp8_activations and "." not in matrix  # not an expert's
-        y = self._stored((codes.rounded_to_fp8(x) if in_fp8 else x) @ self._matrix(matrix).T)
+        y = self._stored((quant.rounded_to_fp8(x) if in_fp8 else x) @ self._matrix(matrix).T)
         parts = np.split(y, np.cumsum(list(widths.values()))[:-1], axis=1)
         for name, part in zip(widths, parts, strict=True):
             for row in range(len(x)):

@@ -1,4 +1,4 @@
-/* fp8.cuh - quantizing a row of activations to FP8, as fp8_round_row in kernels/codes.h defines it.
+/* fp8.cuh - quantizing a row of activations to FP8, as fp8_round_row in kernels/quant.h defines it.
  */
 #pragma once
 

@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "kernels/codes.h"
+#include "kernels/quant.h"
 #include "kernels/cuda/workspace.h"
 
 struct card {

@@ -2,7 +2,7 @@
  *
  * A slot is one row in one of its experts. Slots are sorted by expert and then by row, so each
  * expert has a run of them, in which rows with the same adapters are still neighbours. The same
- * kernels as for rows then run on slots, from lists like those that plan.cu makes for rows.
+ * kernels as for rows then run on slots, from lists like those that metadata.cu makes for rows.
  */
 #include "kernels/cuda/runtime/pages.cuh"
 

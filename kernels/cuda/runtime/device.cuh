@@ -290,7 +290,7 @@ void attend_prefill_sm90(const struct pass &pass, uint32_t layer, uint32_t windo
 /* sample.cu: results from logits. */
 void sample_outputs(struct device *device, uint32_t outputs);
 
-/* plan.cu: plan_forward writes the staged plan for a step. plan_send brings it to the device, with
+/* metadata.cu: plan_forward writes the staged plan for a step. plan_send brings it to the device, with
  * its lists padded to the sizes that will be launched. */
 launch_sizes plan_forward(struct device *device, const step *step);
 void plan_send(struct device *device, const step *step, const launch_sizes &used,

@@ -27,7 +27,7 @@ static const float *load_vector(struct loader *loader, const char *name)
     return vector;
 }
 
-/* Codes, scales and zeros each come from a seed of their own, as tests/twin/codes.py has it. */
+/* Codes, scales and zeros each come from a seed of their own, as tests/twin/quant.py has it. */
 static void write_codes(struct device *device, const struct matrix *matrix, uint64_t seed,
                         float scale)
 {

@@ -4,7 +4,7 @@
  * are parameters of always-inlined functions, so each combination compiles to its own unrolled
  * loop. Only these functions are compiled for AVX2, so the program starts on any x86-64.
  */
-#include "kernels/cpu/loops.h"
+#include "kernels/cpu/loops/loops.h"
 
 #if defined(__x86_64__)
 
@@ -12,7 +12,7 @@
 #include <immintrin.h>
 #include <math.h>
 
-#include "kernels/cpu/blocking.h"
+#include "kernels/cpu/loops/blocking.h"
 
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
 #define INLINE AVX2 __attribute__((always_inline)) static inline

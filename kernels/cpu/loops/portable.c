@@ -1,7 +1,7 @@
 /* portable.c - the inner loops in plain C: the fallback, and the judge of the faster ones. */
 #include <math.h>
 
-#include "kernels/cpu/loops.h"
+#include "kernels/cpu/loops/loops.h"
 
 /* Weights are widened to f32 this many at a time, and each piece serves all rows. */
 #define PIECE 64

@@ -1,11 +1,11 @@
-/* bf16.c - a panel's product with the bf16 dot products of AVX-512 and of AMX.
+/* amx.c - a panel's product with the bf16 dot products of AVX-512 and of AMX.
  *
  * Both multiply pairs of bf16 values that are neighbours in depth, and add up in f32. So a slice of
  * the panel is put in pairs and a group of rows is rounded, into buffers that stay in the first
  * cache, and weights keep the one layout that every table reads. Slices start at fixed depths and
  * rows never mix, so the promise of loops.h holds.
  */
-#include "kernels/cpu/loops.h"
+#include "kernels/cpu/loops/loops.h"
 
 #if defined(__x86_64__)
 
@@ -14,7 +14,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "kernels/cpu/blocking.h"
+#include "kernels/cpu/loops/blocking.h"
 #include "kernels/cpu/weights.h"
 
 #define BF16 __attribute__((target("avx512f,avx512bw,avx512bf16")))

@@ -1,6 +1,6 @@
 """The peer of the GPU benchmark: a PyTorch step under a CUDA graph, without LoRA and with it.
 
-    python -m tests.bench.peer --json FILE
+    python -m tests.bench.peer.run --json FILE
 
 It needs PyTorch and Triton. These are the LoRA kernels of SGLang and vLLM and not their whole
 servers: nothing is scheduled, paged or streamed. Each batch gets the fastest attention and the
@@ -21,9 +21,10 @@ from typing import Any
 
 import torch
 
-from tests.bench import peer_lora, peer_source
-from tests.bench.peer_lora import KERNELS, Adapters
-from tests.bench.peer_model import ATTENTIONS, Attention, Batch, Model, Step, random, random_layer
+from tests.bench.peer import lora as peer_lora
+from tests.bench.peer import source as peer_source
+from tests.bench.peer.lora import KERNELS, Adapters
+from tests.bench.peer.model import ATTENTIONS, Attention, Batch, Model, Step, random, random_layer
 from tests.bench.rig import CONFIG, PROMPT_TOKENS
 from tests.bench.shapes import Shapes
 

@@ -10,8 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tests.bench import peer_source
-from tests.bench.peer_model import Batch, Product, random
+from tests.bench.peer import source as peer_source
+from tests.bench.peer.model import Batch, Product, random
 from tests.bench.rig import RANK
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from tests.bench.decode import time_together
+from tests.bench.gpu.decode import time_together
 from tests.bench.rig import RANK, Figure, Rig, control
 
 BATCH = 32

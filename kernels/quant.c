@@ -1,4 +1,4 @@
-#include "kernels/codes.h"
+#include "kernels/quant.h"
 
 #include <math.h>
 #include <string.h>

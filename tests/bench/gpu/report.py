@@ -9,7 +9,7 @@ import json
 import re
 from typing import Any
 
-from tests.bench.decode import Batch
+from tests.bench.gpu.decode import Batch
 from tests.bench.rig import Figure
 from tests.support.daemon import ROOT
 

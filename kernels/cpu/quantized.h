@@ -1,4 +1,4 @@
-/* coded.h - quantized matrices in memory, and products with them.
+/* quantized.h - quantized matrices in memory, and products with them.
  *
  * Codes lie in panels as plain weights do, [panel][column][row]. With 4 bits, byte i of a column
  * holds row i below row i + PANEL_ROWS / 2. Scales and zeros are [panel][group][row].

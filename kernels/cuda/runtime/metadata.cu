@@ -1,4 +1,4 @@
-/* plan.cu - cuts a step into the lists of struct cuda_plan, and brings them to the device.
+/* metadata.cu - cuts a step into the lists of struct cuda_plan, and brings them to the device.
  *
  * A kernel fetches them from page-locked memory. A copy would do the same, but it would queue on
  * the copy engine behind any adapter that is being swapped in.

@@ -23,8 +23,8 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 
-from tests.bench.cpu_gguf import WEIGHT_TYPES, Converter
-from tests.bench.cpu_servers import Llama, Lorad, Server, serve_llama
+from tests.bench.cpu.convert import WEIGHT_TYPES, Converter
+from tests.bench.cpu.servers import Llama, Lorad, Server, serve_llama
 from tests.bench.rig import RANK, control
 from tests.bench.shapes import Shapes
 from tests.oracle.cases import DEMO_MODEL

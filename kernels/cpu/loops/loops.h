@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "kernels/codes.h"
+#include "kernels/quant.h"
 
 /* There is at least one row. Strides count elements, and nothing needs special alignment. */
 struct product {
@@ -24,7 +24,7 @@ struct product {
     uint32_t width;
 };
 
-/* Some columns of a quantized panel, all of one group, as coded.h arranges them. */
+/* Some columns of a quantized panel, all of one group, as quantized.h arranges them. */
 struct unpacking {
     float *out; /* columns x MATRIX_ROW_GROUP */
     enum code_kind kind;

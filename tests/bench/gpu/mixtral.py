@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from tests.bench.decode import time_together
+from tests.bench.gpu.decode import time_together
 from tests.bench.rig import RANK, Figure, Rig, control
 from tests.bench.streams import Stream, run
 from tests.support.daemon import BASE, Daemon

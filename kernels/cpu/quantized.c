@@ -1,4 +1,4 @@
-#include "kernels/cpu/coded.h"
+#include "kernels/cpu/quantized.h"
 
 #include <string.h>
 

@@ -3,13 +3,13 @@
  * The AVX2 table takes the columns that fill no pair of vectors, and supplies the other entries.
  * The dot products of multiply_transposed are too short to gain from wider vectors.
  */
-#include "kernels/cpu/loops.h"
+#include "kernels/cpu/loops/loops.h"
 
 #if defined(__x86_64__)
 
 #include <immintrin.h>
 
-#include "kernels/cpu/blocking.h"
+#include "kernels/cpu/loops/blocking.h"
 
 #define AVX512 __attribute__((target("avx512f,avx512bw")))
 #define INLINE AVX512 __attribute__((always_inline)) static inline

@@ -1,4 +1,4 @@
-/* codes.h - quantized matrices. Every checkpoint format is repacked to one form:
+/* quant.h - quantized matrices. Every checkpoint format is repacked to one form:
  *
  *   W[row][order[column]] = (code_value(code[row][column]) - zero[row][group]) * scale[row][group]
  *

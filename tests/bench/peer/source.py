@@ -1,6 +1,6 @@
 """Fetches the peers' LoRA kernels, and makes them importable without the servers around them.
 
-    python -m tests.bench.peer_source [FOLDER]
+    python -m tests.bench.peer.source [FOLDER]
 
 The files are used as released and stay out of the repository. What they import from the rest of
 their projects is replaced by the stand-ins below.
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import Mock
 
-FOLDER = Path(__file__).resolve().parents[2] / ".peer"
+FOLDER = Path(__file__).resolve().parents[3] / ".peer"
 VERSIONS = {"vllm": "0.35.0", "sglang": "1.0.1"}
 
 # The starts of paths. Without the packages' __init__.py, importing one file imports no others.

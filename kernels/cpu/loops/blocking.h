@@ -1,7 +1,7 @@
 /* blocking.h - how the vector loops cut a product into blocks, and fetch ahead of them. */
 #pragma once
 
-#include "kernels/cpu/loops.h"
+#include "kernels/cpu/loops/loops.h"
 
 #define UNROLL _Pragma("GCC unroll 16")
 

@@ -1,4 +1,4 @@
-"""Seeded quantized matrices, and their values by the formula of kernels/codes.h."""
+"""Seeded quantized matrices, and their values by the formula of kernels/quant.h."""
 
 import numpy as np
 

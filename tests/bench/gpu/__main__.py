@@ -15,7 +15,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tests.bench import decode, mixtral, prefill, quantized, report, start, swaps, traffic
+from tests.bench.gpu import decode, mixtral, prefill, quantized, report, start, swaps, traffic
 from tests.bench.rig import CONFIG, MIXTRAL_CONFIG, RANK, Figure, Rig, measure_card, measure_rates
 from tests.support.daemon import BUILD
 
@@ -66,7 +66,7 @@ def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> 
 
     def peer() -> Any:
         path = rig.folder / "peer.json"
-        command = [arguments.peer_python, "-m", "tests.bench.peer", "--json", path]
+        command = [arguments.peer_python, "-m", "tests.bench.peer.run", "--json", path]
         subprocess.run(command, check=True)
         return json.loads(path.read_text())
 
