@@ -21,8 +21,8 @@ struct device_config {
     enum device_kind kind;
     uint32_t ordinal; /* which GPU */
     uint32_t threads;
-    uint32_t rank;  /* its place in a group of devices that each hold a slice of a model */
-    uint32_t ranks; /* the group's size; 0 or 1 for a device with the whole */
+    uint32_t shard;  /* its place in a group of devices that each hold a slice of a model */
+    uint32_t shards; /* the group's size; 0 or 1 for a device with the whole */
     struct model_shape shape; /* of its slice: heads, kv_heads and intermediate are divided */
     enum dtype weight_dtype;  /* on a GPU the same as page.dtype, which its activations use too */
     bool quantized;           /* some matrices are */
@@ -57,5 +57,5 @@ static inline void *carve(struct carver *carver, uint64_t count, uint64_t item_b
 /* Activations, logits and scratch: what a device holds besides weights and the pool. */
 uint64_t device_workspace_bytes(const struct device_config *config);
 
-/* The host memory that the ranks of a group share, for device_join. */
+/* The host memory that the shards of a group share, for device_join. */
 uint64_t device_exchange_bytes(const struct device_config *config);

@@ -12,9 +12,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "kernels/quant.h"
 #include "kernels/config.h"
 #include "kernels/layout.h"
+#include "kernels/quant.h"
 #include "kernels/random.h"
 #include "kernels/step.h"
 
@@ -41,12 +41,13 @@ bool device_list(struct device_info *devices, uint32_t capacity, uint32_t *count
 struct device *device_open(const struct device_config *config, uint64_t weight_bytes);
 void device_close(struct device *device);
 
-/* Makes the device one of its config's ranks, before the warm-up. `exchange` is the group's
- * device_exchange_bytes(), which were zero before the first rank joined. It may wait for the
+/* Makes the device one of its config's shards, before the warm-up. `exchange` is the group's
+ * device_exchange_bytes(), which were zero before the first shard joined. It may wait for the
  * others.
  *
- * From then on kernel_residual and kernel_mixture add up all ranks' projections, adapters included,
- * before they add to the residual, with the same bits on every rank. Nothing else differs. */
+ * From then on kernel_residual and kernel_mixture add up all shards' projections, adapters
+ * included, before they add to the residual, with the same bits on every shard. Nothing else
+ * differs. */
 bool device_join(struct device *device, void *exchange);
 
 /* The time that finished steps have spent on those sums, waiting included; 0 if it isn't known. */
@@ -57,7 +58,7 @@ struct matrix {
     void *data;
     uint32_t rows;
     uint32_t columns;
-    struct coding coding;
+    struct quant_format quant;
 };
 
 /* These take matrix_bytes() and vector_bytes(). */
@@ -90,14 +91,14 @@ SHARED_INLINE float seeded_value(struct seeded_rows seeded, uint64_t r, uint32_t
 void device_matrix_randomize(struct device *device, const struct matrix *matrix,
                              struct seeded_rows seeded);
 
-/* A quantized matrix, for a layer's projection. It takes coded_parts_of().end bytes. A NULL order
- * leaves the columns as they are. */
-struct matrix device_coded_new(struct device *device, uint32_t rows, uint32_t columns,
-                               struct coding coding, const uint32_t *order);
+/* A quantized matrix, for a layer's projection. It takes quantized_layout_of().end bytes. A NULL
+ * order leaves the columns as they are. */
+struct matrix device_quantized_new(struct device *device, uint32_t rows, uint32_t columns,
+                                   struct quant_format quant, const uint32_t *order);
 
 /* Like device_matrix_write, for whole groups of MATRIX_ROW_GROUP rows and for the matrix's last. */
-bool device_coded_write(struct device *device, const struct matrix *matrix, uint32_t first_row,
-                        uint32_t rows, const struct coded_rows *from);
+bool device_quantized_write(struct device *device, const struct matrix *matrix, uint32_t first_row,
+                            uint32_t rows, const struct quantized_rows *from);
 
 /* A forward pass: calls to the kernels below, the same ones every time. */
 typedef void forward_pass(struct device *device, const void *model);
@@ -128,7 +129,7 @@ void device_lock_host(struct device *device, uint64_t offset, uint64_t size_byte
 void device_forward(struct device *device, const struct step *step, forward_pass *forward,
                     const void *model);
 
-/* Waits for the forward pass, and fills the step's results from its logits. A rank after the first
+/* Waits for the forward pass, and fills the step's results from its logits. A shard after the first
  * leaves kernel_logits out of its forward pass, and here passes a step without outputs. */
 bool device_sample(struct device *device, const struct step *step);
 

@@ -55,7 +55,7 @@ struct page_layout {
     enum dtype dtype; /* of KV and of adapters' matrices */
     uint32_t tokens;  /* a power of two */
     uint32_t bytes;   /* a multiple of DEVICE_ALIGNMENT that holds at least one full tile */
-    uint32_t slices;  /* how many ranks have a page of each id, for their own slice; 0 is 1 */
+    uint32_t slices;  /* how many shards have a page of each id, for their own slice; 0 is 1 */
 };
 
 SHARED_INLINE uint32_t page_slices(struct page_layout page)
@@ -63,7 +63,7 @@ SHARED_INLINE uint32_t page_slices(struct page_layout page)
     return page.slices ? page.slices : 1;
 }
 
-/* What one id takes on all ranks together. */
+/* What one id takes on all shards together. */
 SHARED_INLINE uint64_t page_group_bytes(struct page_layout page)
 {
     return (uint64_t)page.bytes * page_slices(page);

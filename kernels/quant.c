@@ -17,18 +17,18 @@ static const struct {
     const char *name;
     float span; /* the largest code's value */
 } kinds[] = {
-    [CODES_NONE] = {"none", 0}, [CODES_INT8] = {"int8", 127}, [CODES_NF4] = {"nf4", 1},
-    [CODES_FP8] = {"fp8", 448}, [CODES_UINT4] = {"int4", 15},
+    [QUANT_NONE] = {"none", 0}, [QUANT_INT8] = {"int8", 127}, [QUANT_NF4] = {"nf4", 1},
+    [QUANT_FP8] = {"fp8", 448}, [QUANT_UINT4] = {"int4", 15},
 };
 
-const char *code_kind_name(enum code_kind kind)
+const char *quant_type_name(enum quant_type kind)
 {
     return kinds[kind].name;
 }
 
-struct coded_rows coded_rows_after(struct coded_rows rows, uint64_t count)
+struct quantized_rows quantized_rows_after(struct quantized_rows rows, uint64_t count)
 {
-    uint64_t groups = count * group_count(rows.coding, rows.columns);
+    uint64_t groups = count * group_count(rows.quant, rows.columns);
     rows.codes += count * rows.columns;
     rows.scales += groups;
     rows.zeros += groups;
@@ -68,40 +68,40 @@ static uint8_t to_nf4(float value)
     return code;
 }
 
-float code_value(enum code_kind kind, uint8_t code)
+float code_value(enum quant_type kind, uint8_t code)
 {
     switch (kind) {
-    case CODES_INT8:
+    case QUANT_INT8:
         return (int8_t)code;
-    case CODES_NF4:
+    case QUANT_NF4:
         return nf4_values[code];
-    case CODES_FP8:
+    case QUANT_FP8:
         return from_fp8(code);
     default:
         return code;
     }
 }
 
-static uint8_t nearest_code(enum code_kind kind, float value)
+static uint8_t nearest_code(enum quant_type kind, float value)
 {
     float span = kinds[kind].span;
     value = value < -span ? -span : value < span ? value : span;
     switch (kind) {
-    case CODES_NF4:
+    case QUANT_NF4:
         return to_nf4(value);
-    case CODES_FP8:
+    case QUANT_FP8:
         return to_fp8(value);
-    case CODES_INT8:
+    case QUANT_INT8:
         return (uint8_t)lrintf(value);
     default:
         return value < 0 ? 0 : (uint8_t)lrintf(value);
     }
 }
 
-static void encode_group(struct coded_rows row, uint32_t group, const float *values, uint32_t first,
-                         uint32_t end)
+static void encode_group(struct quantized_rows row, uint32_t group, const float *values,
+                         uint32_t first, uint32_t end)
 {
-    enum code_kind kind = row.coding.kind;
+    enum quant_type kind = row.quant.kind;
     float lowest = 0, highest = 0;
     bool finite = true;
     for (uint32_t i = first; i < end; i++) {
@@ -109,18 +109,18 @@ static void encode_group(struct coded_rows row, uint32_t group, const float *val
         highest = values[i] > highest ? values[i] : highest;
         finite &= isfinite(values[i]) != 0;
     }
-    float range = kind == CODES_UINT4 ? highest - lowest : fmaxf(highest, -lowest);
+    float range = kind == QUANT_UINT4 ? highest - lowest : fmaxf(highest, -lowest);
     float scale = range / kinds[kind].span, divisor = scale > 0 ? scale : 1;
-    uint8_t zero = kind == CODES_UINT4 ? nearest_code(kind, -lowest / divisor) : 0;
+    uint8_t zero = kind == QUANT_UINT4 ? nearest_code(kind, -lowest / divisor) : 0;
     for (uint32_t i = first; i < end; i++)
         row.codes[i] = nearest_code(kind, values[i] / divisor + (float)zero);
     row.zeros[group] = zero;
     row.scales[group] = finite ? scale : NAN; /* broken weights must not pass for sound ones */
 }
 
-void codes_encode(struct coded_rows row, const float *values)
+void quantize_row(struct quantized_rows row, const float *values)
 {
-    uint32_t each = group_columns(row.coding, row.columns);
+    uint32_t each = group_columns(row.quant, row.columns);
     for (uint32_t first = 0; first < row.columns; first += each)
         encode_group(row, first / each, values, first,
                      row.columns - first < each ? row.columns : first + each);
@@ -134,16 +134,16 @@ void fp8_round_row(float *rounded, const float *values, uint32_t count)
     float scale = fp8_row_scale(largest), inverse = fp8_row_inverse(largest);
     for (uint32_t i = 0; i < count; i++)
         rounded[i] = isfinite(values[i])
-                         ? scale * from_fp8(nearest_code(CODES_FP8, values[i] * inverse))
+                         ? scale * from_fp8(nearest_code(QUANT_FP8, values[i] * inverse))
                          : NAN;
 }
 
-void codes_decode(struct coded_rows row, const uint32_t *order, float *values)
+void dequantize_row(struct quantized_rows row, const uint32_t *order, float *values)
 {
-    uint32_t each = group_columns(row.coding, row.columns);
+    uint32_t each = group_columns(row.quant, row.columns);
     for (uint32_t i = 0; i < row.columns; i++) {
         uint32_t group = i / each;
-        float value = code_value(row.coding.kind, row.codes[i]) - (float)row.zeros[group];
+        float value = code_value(row.quant.kind, row.codes[i]) - (float)row.zeros[group];
         values[order ? order[i] : i] = value * row.scales[group];
     }
 }

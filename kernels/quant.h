@@ -2,10 +2,10 @@
  *
  *   W[row][order[column]] = (code_value(code[row][column]) - zero[row][group]) * scale[row][group]
  *
- * where a group is a run of columns. So a product needs one kernel for each width of code, and
+ * where a group is a run of columns. So a GEMM needs one kernel for each width of code, and
  * unpacks a weight from its code and two numbers that stay in registers for a whole group.
  *
- * `order` sorts the columns of an act-order checkpoint by group. The product reads its input
+ * `order` sorts the columns of an act-order checkpoint by group. The GEMM reads its input
  * through it; adapters read the input as it is.
  */
 #pragma once
@@ -20,16 +20,16 @@
 extern "C" {
 #endif
 
-enum code_kind {
-    CODES_NONE, /* not quantized */
-    CODES_INT8,
-    CODES_NF4,   /* an index into nf4_values */
-    CODES_FP8,   /* E4M3. Its NaN may be read as a number, so such a row needs a NaN for a scale. */
-    CODES_UINT4, /* the only kind with zeros */
+enum quant_type {
+    QUANT_NONE, /* not quantized */
+    QUANT_INT8,
+    QUANT_NF4,   /* an index into nf4_values */
+    QUANT_FP8,   /* E4M3. Its NaN may be read as a number, so such a row needs a NaN for a scale. */
+    QUANT_UINT4, /* the only kind with zeros */
 };
 
-struct coding {
-    enum code_kind kind;
+struct quant_format {
+    enum quant_type kind;
     uint32_t group; /* columns to a scale, a multiple of GROUP_UNIT; or 0 for the whole row */
     bool permuted;  /* it has an order */
 };
@@ -38,57 +38,57 @@ struct coding {
 #define GROUP_UNIT 16
 #define NF4_GROUP 64
 
-SHARED_INLINE uint32_t code_bits(enum code_kind kind)
+SHARED_INLINE uint32_t code_bits(enum quant_type kind)
 {
-    return kind == CODES_NF4 || kind == CODES_UINT4 ? 4 : 8;
+    return kind == QUANT_NF4 || kind == QUANT_UINT4 ? 4 : 8;
 }
 
 /* The last group of a row may be shorter. */
-SHARED_INLINE uint32_t group_columns(struct coding coding, uint32_t columns)
+SHARED_INLINE uint32_t group_columns(struct quant_format quant, uint32_t columns)
 {
-    return coding.group ? coding.group : columns;
+    return quant.group ? quant.group : columns;
 }
 
-SHARED_INLINE uint32_t group_count(struct coding coding, uint32_t columns)
+SHARED_INLINE uint32_t group_count(struct quant_format quant, uint32_t columns)
 {
-    return coding.group ? (columns + coding.group - 1) / coding.group : 1;
+    return quant.group ? (columns + quant.group - 1) / quant.group : 1;
 }
 
 /* A row's codes are padded to a multiple of this. */
-#define CODED_COLUMN_GROUP 64
+#define QUANTIZED_COLUMN_GROUP 64
 
-SHARED_INLINE uint64_t coded_row_bytes(struct coding coding, uint32_t columns)
+SHARED_INLINE uint64_t quantized_row_bytes(struct quant_format quant, uint32_t columns)
 {
-    return round_up(columns, CODED_COLUMN_GROUP) * code_bits(coding.kind) / 8;
+    return round_up(columns, QUANTIZED_COLUMN_GROUP) * code_bits(quant.kind) / 8;
 }
 
 /* Where the parts of a quantized matrix start on a device, in bytes from its codes. Within the
  * codes, the scales (float) and the zeros (uint8_t), each back end has its own arrangement. */
-struct coded_parts {
+struct quantized_layout {
     uint64_t scales;
     uint64_t zeros;
     uint64_t order; /* uint32_t */
     uint64_t end;
 };
 
-SHARED_INLINE struct coded_parts coded_parts_of(struct coding coding, uint32_t rows,
-                                                uint32_t columns)
+SHARED_INLINE struct quantized_layout quantized_layout_of(struct quant_format quant, uint32_t rows,
+                                                          uint32_t columns)
 {
     uint64_t padded = round_up(rows, MATRIX_ROW_GROUP);
-    uint64_t groups = padded * group_count(coding, columns);
-    struct coded_parts parts;
-    parts.scales = round_up(padded * coded_row_bytes(coding, columns), DEVICE_ALIGNMENT);
+    uint64_t groups = padded * group_count(quant, columns);
+    struct quantized_layout parts;
+    parts.scales = round_up(padded * quantized_row_bytes(quant, columns), DEVICE_ALIGNMENT);
     parts.zeros = parts.scales + round_up(groups * sizeof(float), DEVICE_ALIGNMENT);
     parts.order =
-        parts.zeros + (coding.kind == CODES_UINT4 ? round_up(groups, DEVICE_ALIGNMENT) : 0);
-    parts.end = parts.order + (coding.permuted ? vector_bytes(columns) : 0);
+        parts.zeros + (quant.kind == QUANT_UINT4 ? round_up(groups, DEVICE_ALIGNMENT) : 0);
+    parts.end = parts.order + (quant.permuted ? vector_bytes(columns) : 0);
     return parts;
 }
 
 /* FP8 tensor cores can apply scales only after a whole sum, so a row of weights must have one. */
-SHARED_INLINE bool takes_fp8_activations(struct coding coding)
+SHARED_INLINE bool takes_fp8_activations(struct quant_format quant)
 {
-    return coding.kind == CODES_FP8 && coding.group == 0;
+    return quant.kind == QUANT_FP8 && quant.group == 0;
 }
 
 /* A row of activations whose largest size is `largest` is quantized as fp8(x * inverse), and stands
@@ -109,8 +109,8 @@ SHARED_INLINE float fp8_row_inverse(float largest)
 void fp8_round_row(float *rounded, const float *values, uint32_t count);
 
 /* Rows on their way from a checkpoint to a device: row-major, with a byte for each code. */
-struct coded_rows {
-    struct coding coding;
+struct quantized_rows {
+    struct quant_format quant;
     uint32_t columns;
     uint8_t *codes;
     float *scales;
@@ -118,21 +118,21 @@ struct coded_rows {
 };
 
 /* The same rows, without the first `count`. */
-struct coded_rows coded_rows_after(struct coded_rows rows, uint64_t count);
+struct quantized_rows quantized_rows_after(struct quantized_rows rows, uint64_t count);
 
 /* "none", "int8", "nf4", "fp8" or "int4". */
-const char *code_kind_name(enum code_kind kind);
+const char *quant_type_name(enum quant_type kind);
 
 extern const float nf4_values[16];
 
-float code_value(enum code_kind kind, uint8_t code);
+float code_value(enum quant_type kind, uint8_t code);
 
 /* Quantizes values into the first row, to the nearest code. A group's scale makes its codes just
  * span its values. */
-void codes_encode(struct coded_rows row, const float *values);
+void quantize_row(struct quantized_rows row, const float *values);
 
 /* The first row's values. `order` may be NULL. */
-void codes_decode(struct coded_rows row, const uint32_t *order, float *values);
+void dequantize_row(struct quantized_rows row, const uint32_t *order, float *values);
 
 #ifdef __cplusplus
 }

@@ -12,7 +12,7 @@
 static struct digest packing_of(const struct base_model *base)
 {
     uint32_t layout[] = {PACK_FORMAT, base->page.dtype, base->page.bytes, page_slices(base->page),
-                         base->config->quantization.coding.kind};
+                         base->config->quantization.quant.kind};
     struct hasher *hasher = hasher_new();
     hasher_add(hasher, &base->fingerprint, sizeof base->fingerprint);
     hasher_add(hasher, &base->checksum, sizeof base->checksum);

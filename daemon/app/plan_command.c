@@ -101,7 +101,7 @@ static json_t *plan_json(const struct options *options, const struct model_confi
     };
     json_t *report = json_pack(
         "{s:o, s:s, s:s, s:s, s:s, s:f}", "model", json_text(options->model), "family",
-        model->family, "quantization", code_kind_name(model->quantization.coding.kind), "dtype",
+        model->family, "quantization", quant_type_name(model->quantization.quant.kind), "dtype",
         dtype_name(config->page.dtype), "weight_dtype", dtype_name(config->weight_dtype),
         "adapter_memory_fraction", options->plan.adapter_fraction);
     json_object_update_new(report, device_json(layout->replicas, 0));
@@ -144,10 +144,10 @@ static void write_devices(struct buffer *out, const struct device_choice *device
 static void write_memory(struct buffer *out, const struct memory_plan *plan)
 {
     const struct device_config *config = &plan->setup.device;
-    enum code_kind codes = plan->setup.model.quantization.coding.kind;
+    enum quant_type codes = plan->setup.model.quantization.quant.kind;
     buffer_printf(out, "  weights    %10s  in ", size_text(plan->weight_bytes).text);
-    if (codes != CODES_NONE)
-        buffer_printf(out, "%s and ", code_kind_name(codes));
+    if (codes != QUANT_NONE)
+        buffer_printf(out, "%s and ", quant_type_name(codes));
     buffer_printf(out, "%s\n", dtype_name(config->weight_dtype));
     buffer_printf(out, "  workspace  %10s  for steps of %u tokens and %u sequences\n",
                   size_text(plan->workspace_bytes).text, config->limits.rows,

@@ -177,7 +177,7 @@ struct engine *engine_start(const struct engine_config *config, struct error *er
     engine->config = *config;
     engine->config.worker_path = xstrdup(config->worker_path);
     engine->wake_descriptor = wake_descriptor;
-    worker_group_init(&engine->workers, config->setup.device.ranks);
+    worker_group_init(&engine->workers, config->setup.device.shards);
     error_set(&engine->reason, ERR_UNAVAILABLE, "", "the model is still loading on %s",
               config->device_name);
     pthread_mutex_init(&engine->lock, NULL);

@@ -26,7 +26,7 @@ struct swap_latencies;
 struct engine_config {
     const char *device_name; /* "cuda:0", for logs and the history */
     const char *worker_path;
-    struct worker_setup setup;     /* shard 0's, whose device.ranks is the number of workers */
+    struct worker_setup setup;     /* shard 0's, whose device.shards is the number of workers */
     uint32_t ordinals[MAX_SHARDS]; /* each shard's device, when there are several shards */
     bool context_adjustable; /* lower setup's context to what the pool holds, rather than fail */
     struct mailbox *mailbox;

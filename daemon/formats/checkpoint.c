@@ -422,34 +422,34 @@ const uint32_t *checkpoint_channel_order(const struct checkpoint *checkpoint, ui
 {
     const struct module_spec *specs = checkpoint->model.specs;
     const struct module_spec *own = &specs[checkpoint->modules[module].info.spec];
-    if (!checkpoint->model.quantization.coding.permuted || own->cut == CUT_NOTHING || own->cut_head)
+    if (!checkpoint->model.quantization.quant.permuted || own->cut == CUT_NOTHING || own->cut_head)
         return NULL;
     while (specs[checkpoint->modules[module].info.spec].cut != CUT_INPUTS)
         module++;
     return checkpoint_order(checkpoint, module);
 }
 
-struct coded_rows coded_rows_new(struct coding coding, uint32_t rows, uint32_t columns)
+struct quantized_rows quantized_rows_new(struct quant_format quant, uint32_t rows, uint32_t columns)
 {
-    size_t groups = (size_t)rows * group_count(coding, columns);
+    size_t groups = (size_t)rows * group_count(quant, columns);
     float *scales = xcalloc(groups * (sizeof *scales + 1) + (size_t)rows * columns, 1);
     uint8_t *zeros = (uint8_t *)(scales + groups);
-    return (struct coded_rows){coding, columns, zeros + groups, scales, zeros};
+    return (struct quantized_rows){quant, columns, zeros + groups, scales, zeros};
 }
 
 static void encode_rows(const struct tensor *weight, uint32_t first_row, uint32_t rows,
-                        struct coded_rows out)
+                        struct quantized_rows out)
 {
     float *values = xcalloc(out.columns, sizeof *values);
     for (uint64_t row = 0; row < rows; row++) {
         tensor_read(weight, (first_row + row) * out.columns, out.columns, values);
-        codes_encode(coded_rows_after(out, row), values);
+        quantize_row(quantized_rows_after(out, row), values);
     }
     free(values);
 }
 
-void checkpoint_read_codes(const struct checkpoint *checkpoint, uint32_t module, uint32_t first_row,
-                           uint32_t rows, struct coded_rows out)
+void checkpoint_read_quantized(const struct checkpoint *checkpoint, uint32_t module,
+                               uint32_t first_row, uint32_t rows, struct quantized_rows out)
 {
     for (const struct module_tensors *bound = &checkpoint->modules[module]; rows; bound++) {
         uint32_t skipped = MIN(first_row, bound->info.outputs);
@@ -458,7 +458,7 @@ void checkpoint_read_codes(const struct checkpoint *checkpoint, uint32_t module,
             encode_rows(bound->weight, skipped, count, out);
         else if (count)
             quantized_read(&bound->packed, skipped, count, out);
-        out = coded_rows_after(out, count);
+        out = quantized_rows_after(out, count);
         first_row -= skipped;
         rows -= count;
     }
@@ -472,9 +472,9 @@ void checkpoint_read_row(const struct checkpoint *checkpoint, uint32_t module, u
         tensor_read(bound->weight, row * bound->weight->shape[1], bound->weight->shape[1], out);
         return;
     }
-    struct coded_rows codes =
-        coded_rows_new(checkpoint->model.quantization.coding, 1, bound->info.inputs);
-    checkpoint_read_codes(checkpoint, module, row, 1, codes);
-    codes_decode(codes, bound->packed.order, out);
+    struct quantized_rows codes =
+        quantized_rows_new(checkpoint->model.quantization.quant, 1, bound->info.inputs);
+    checkpoint_read_quantized(checkpoint, module, row, 1, codes);
+    dequantize_row(codes, bound->packed.order, out);
     free(codes.scales);
 }

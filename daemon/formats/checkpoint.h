@@ -43,15 +43,16 @@ const struct quantized *checkpoint_quantized(const struct checkpoint *checkpoint
 
 /* For a quantized module: its order or NULL, and rows of it and of the modules stacked under it. */
 const uint32_t *checkpoint_order(const struct checkpoint *checkpoint, uint32_t module);
-void checkpoint_read_codes(const struct checkpoint *checkpoint, uint32_t module, uint32_t first_row,
-                           uint32_t rows, struct coded_rows out);
+void checkpoint_read_quantized(const struct checkpoint *checkpoint, uint32_t module,
+                               uint32_t first_row, uint32_t rows, struct quantized_rows out);
 
 /* Shards divide an act-order MLP by the sorted columns of its down projection, so that each has
  * whole groups. For its gate, up and down this gives the channel at each place; else NULL. */
 const uint32_t *checkpoint_channel_order(const struct checkpoint *checkpoint, uint32_t module);
 
 /* Room for rows of codes. Free its `scales`, and the rest goes with them. */
-struct coded_rows coded_rows_new(struct coding coding, uint32_t rows, uint32_t columns);
+struct quantized_rows quantized_rows_new(struct quant_format quant, uint32_t rows,
+                                         uint32_t columns);
 
 /* A row of any matrix as the kernels see it, which is after any quantization. */
 void checkpoint_read_row(const struct checkpoint *checkpoint, uint32_t module, uint32_t row,

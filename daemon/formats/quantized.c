@@ -50,7 +50,7 @@ static bool expect(const struct tensor *tensor, const char *type, uint64_t rows,
 
 static uint32_t groups_of(const struct quantized *matrix)
 {
-    return group_count(matrix->scheme->coding, matrix->columns);
+    return group_count(matrix->scheme->quant, matrix->columns);
 }
 
 /* ---- GPTQ and AWQ, which store the matrix transposed */
@@ -59,14 +59,14 @@ static uint32_t groups_of(const struct quantized *matrix)
 static bool sort_columns(struct quantized *matrix, struct error *err)
 {
     const struct tensor *groups = matrix->parts[QUANTIZED_GROUPS];
-    struct coding coding = matrix->scheme->coding;
-    uint32_t each = group_columns(coding, matrix->columns), count = groups_of(matrix);
+    struct quant_format quant = matrix->scheme->quant;
+    uint32_t each = group_columns(quant, matrix->columns), count = groups_of(matrix);
     uint32_t *filled = xcalloc(count, sizeof *filled), column = 0;
     matrix->order = xcalloc(matrix->columns, sizeof *matrix->order);
     for (; column < matrix->columns; column++) {
         uint32_t group = groups ? word_at(groups, column) : column / each;
         if (group >= count || filled[group] == MIN(each, matrix->columns - group * each) ||
-            (!coding.permuted && group != column / each))
+            (!quant.permuted && group != column / each))
             break;
         matrix->order[group * each + filled[group]++] = column;
     }
@@ -110,7 +110,7 @@ static uint8_t row_nibble(const struct quantized *matrix, enum quantized_part pa
 
 /* A column at a time: its rows lie together in the file. */
 static void read_words(const struct quantized *matrix, uint32_t first_row, uint32_t rows,
-                       struct coded_rows out)
+                       struct quantized_rows out)
 {
     const struct tensor *codes = matrix->parts[QUANTIZED_CODES];
     enum packing packing = matrix->scheme->packing;
@@ -208,7 +208,7 @@ static float nf4_scale(const struct quantized *matrix, uint64_t block)
 }
 
 static void read_nf4(const struct quantized *matrix, uint32_t first_row, uint32_t rows,
-                     struct coded_rows out)
+                     struct quantized_rows out)
 {
     uint64_t first = (uint64_t)first_row * matrix->columns,
              count = (uint64_t)rows * matrix->columns;
@@ -235,13 +235,13 @@ static bool check_bytes(struct quantized *matrix, struct error *err)
                         "tensor %s is not zero, and lorad takes 8-bit weights that are symmetric",
                         zeros->name);
     return expect(matrix->parts[QUANTIZED_CODES],
-                  matrix->scheme->coding.kind == CODES_FP8 ? "F8_E4M3" : "I8", matrix->rows,
+                  matrix->scheme->quant.kind == QUANT_FP8 ? "F8_E4M3" : "I8", matrix->rows,
                   matrix->columns, err) &&
            expect(scales, NULL, bands, groups > 1 ? groups : 0, err);
 }
 
 static void read_bytes(const struct quantized *matrix, uint32_t first_row, uint32_t rows,
-                       struct coded_rows out)
+                       struct quantized_rows out)
 {
     const struct tensor *scales = matrix->parts[QUANTIZED_SCALES];
     const struct quantization *scheme = matrix->scheme;
@@ -251,7 +251,7 @@ static void read_bytes(const struct quantized *matrix, uint32_t first_row, uint3
            rows * columns);
     for (uint32_t i = 0; i < rows; i++) {
         const uint8_t *codes = out.codes + i * columns;
-        bool has_nan = scheme->coding.kind == CODES_FP8 &&
+        bool has_nan = scheme->quant.kind == QUANT_FP8 &&
                        (memchr(codes, 0x7f, columns) || memchr(codes, 0xff, columns));
         uint64_t band = scales->count == 1 ? 0 : (first_row + i) / scheme->scale_rows;
         for (uint64_t group = 0; group < groups; group++)
@@ -265,7 +265,7 @@ static void read_bytes(const struct quantized *matrix, uint32_t first_row, uint3
 static const struct format {
     bool (*check)(struct quantized *matrix, struct error *err);
     void (*read)(const struct quantized *matrix, uint32_t first_row, uint32_t rows,
-                 struct coded_rows out);
+                 struct quantized_rows out);
     enum quantized_part last_required;
     const char *names[QUANTIZED_PART_COUNT];
 } formats[] = {
@@ -331,7 +331,7 @@ bool quantized_check(struct quantized *matrix, const struct quantization *scheme
 }
 
 void quantized_read(const struct quantized *matrix, uint32_t first_row, uint32_t rows,
-                    struct coded_rows out)
+                    struct quantized_rows out)
 {
     formats[matrix->scheme->packing].read(matrix, first_row, rows, out);
 }

@@ -42,4 +42,4 @@ bool quantized_check(struct quantized *matrix, const struct quantization *scheme
                      const struct module_info *info, struct error *err);
 
 void quantized_read(const struct quantized *matrix, uint32_t first_row, uint32_t rows,
-                    struct coded_rows out);
+                    struct quantized_rows out);

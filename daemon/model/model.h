@@ -8,9 +8,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "kernels/quant.h"
 #include "kernels/config.h"
 #include "kernels/layout.h"
+#include "kernels/quant.h"
 
 #define MAX_LAYERS 256
 
@@ -31,7 +31,7 @@ enum packing {
 struct quantization {
     char method[24]; /* quant_method, or empty */
     enum packing packing;
-    struct coding coding;
+    struct quant_format quant;
     uint32_t scale_rows;        /* of the checkpoint that share a scale */
     uint32_t specs[MAX_LAYERS]; /* a bit for each quantized spec, which covers all its experts */
     bool unpacks;               /* some projection is stored quantized but runs as plain weights */

@@ -34,12 +34,12 @@ static uint32_t common_divisor(uint32_t a, uint32_t b)
 }
 
 /* Where a cut falls inside a group, all groups are split, and the pieces repeat their scale. */
-static struct coding cut_coding(struct coding coding, uint32_t columns)
+static struct quant_format cut_format(struct quant_format quant, uint32_t columns)
 {
-    uint32_t group = coding.group ? common_divisor(coding.group, columns) : 0;
-    if (group != coding.group)
-        coding.group = group == columns ? 0 : group;
-    return coding;
+    uint32_t group = quant.group ? common_divisor(quant.group, columns) : 0;
+    if (group != quant.group)
+        quant.group = group == columns ? 0 : group;
+    return quant;
 }
 
 struct module_part shard_module(const struct model_config *model, struct shard shard,
@@ -48,7 +48,7 @@ struct module_part shard_module(const struct model_config *model, struct shard s
     struct module_info info = model_module(model, module);
     struct module_part part = {{0, info.inputs}, {0, info.outputs}, .takes_bias = true};
     if (info.quantized)
-        part.coding = model->quantization.coding;
+        part.quant = model->quantization.quant;
     const struct module_spec *spec = &model->specs[info.spec];
     if (shard.count == 1 || spec->cut == CUT_NOTHING)
         return part;
@@ -63,8 +63,8 @@ struct module_part shard_module(const struct model_config *model, struct shard s
 
     /* Act-order scatters a head's columns over all groups, unevenly, so a shard's are no longer
      * runs that share a scale. An MLP escapes this by taking its channels in down's order. */
-    bool scattered = part.coding.permuted && spec->cut_head;
-    part.coding = scattered ? (struct coding){0} : cut_coding(part.coding, part.inputs.count);
+    bool scattered = part.quant.permuted && spec->cut_head;
+    part.quant = scattered ? (struct quant_format){0} : cut_format(part.quant, part.inputs.count);
     return part;
 }
 
@@ -79,7 +79,7 @@ uint32_t shard_stacked_outputs(const struct model_config *model, uint32_t shards
 
 bool shard_unpacks_weights(const struct model_config *model, uint32_t shards)
 {
-    return model->quantization.unpacks || (shards > 1 && model->quantization.coding.permuted);
+    return model->quantization.unpacks || (shards > 1 && model->quantization.quant.permuted);
 }
 
 uint64_t shard_weight_bytes(const struct model_config *model, uint32_t shards, enum dtype dtype)
@@ -93,8 +93,8 @@ uint64_t shard_weight_bytes(const struct model_config *model, uint32_t shards, e
         uint32_t outputs = shard_stacked_outputs(model, shards, module);
         if (info.kind == MODULE_TABLE)
             total += matrix_bytes(part.inputs.count, outputs, dtype);
-        if (part.coding.kind != CODES_NONE)
-            total += coded_parts_of(part.coding, outputs, part.inputs.count).end;
+        if (part.quant.kind != QUANT_NONE)
+            total += quantized_layout_of(part.quant, outputs, part.inputs.count).end;
         else if (info.kind == MODULE_LINEAR)
             total += matrix_bytes(outputs, part.inputs.count, dtype);
         if (info.kind == MODULE_NORM || info.has_bias)
@@ -110,15 +110,15 @@ static bool check_groups(const struct model_config *model, enum device_kind kind
 {
     for (uint32_t module = MODULE_FIRST_LAYER; module < module_count(&model->shape); module++) {
         struct module_part part = shard_module(model, (struct shard){0, shards}, module);
-        if (part.coding.group % GROUP_UNIT)
+        if (part.quant.group % GROUP_UNIT)
             return fail(err, ERR_UNSUPPORTED,
                         "slices of %u inputs would cut its %s groups of %u finer than %d",
-                        part.inputs.count, code_kind_name(part.coding.kind),
-                        model->quantization.coding.group, GROUP_UNIT);
-        if (kind == DEVICE_CUDA && part.coding.kind != CODES_NONE && part.inputs.count % GROUP_UNIT)
+                        part.inputs.count, quant_type_name(part.quant.kind),
+                        model->quantization.quant.group, GROUP_UNIT);
+        if (kind == DEVICE_CUDA && part.quant.kind != QUANT_NONE && part.inputs.count % GROUP_UNIT)
             return fail(err, ERR_UNSUPPORTED,
                         "its %s slices would have %u inputs, and a GPU takes multiples of %d",
-                        code_kind_name(part.coding.kind), part.inputs.count, GROUP_UNIT);
+                        quant_type_name(part.quant.kind), part.inputs.count, GROUP_UNIT);
     }
     return true;
 }

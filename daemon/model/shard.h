@@ -35,8 +35,8 @@ struct range {
 struct module_part {
     struct range inputs;
     struct range outputs;
-    bool takes_bias;      /* of shards whose results are added up, only the first does */
-    struct coding coding; /* CODES_NONE for a plain matrix */
+    bool takes_bias;           /* of shards whose results are added up, only the first does */
+    struct quant_format quant; /* QUANT_NONE for a plain matrix */
 };
 
 struct module_part shard_module(const struct model_config *model, struct shard shard,

@@ -117,7 +117,7 @@ static _Noreturn void serve_copies(void *unused)
     }
 }
 
-/* Ranks after the first only wait for their forward pass. */
+/* Shards after the first only wait for their forward pass. */
 static bool finish_step(void)
 {
     struct step_counts no_outputs = *worker.step.counts;
@@ -202,12 +202,12 @@ static bool start(const struct worker_setup *setup, uint32_t *pool_pages, struct
     worker.step = step_in_memory(step_memory, &setup->device.limits);
 
     const struct device_config *config = &setup->device;
-    worker.device =
-        device_open(config, shard_weight_bytes(&setup->model, config->ranks, config->weight_dtype));
+    worker.device = device_open(
+        config, shard_weight_bytes(&setup->model, config->shards, config->weight_dtype));
     if (!worker.device)
         return fail_device(err, "opening the device");
     device_set_host_cache(worker.device, host_cache, host_bytes);
-    if (!load_weights(setup, err) || (config->ranks > 1 && !join_group(err)))
+    if (!load_weights(setup, err) || (config->shards > 1 && !join_group(err)))
         return false;
     if (!device_warm_up(worker.device, forward, &worker.weights))
         return fail_device(err, "warming up");

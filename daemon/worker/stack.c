@@ -19,10 +19,10 @@ struct stack stack_of(const struct model_config *model, const struct checkpoint 
         .columns = is_table ? part.outputs : part.inputs,
         .whole_columns = is_table ? info.outputs : info.inputs,
         .stored_dtype = model->stored_dtype,
-        .coding = part.coding,
+        .quant = part.quant,
     };
     if (info.quantized)
-        stack.whole_coding = model->quantization.coding;
+        stack.whole_quant = model->quantization.quant;
     if (checkpoint && info.quantized)
         stack.column_order = checkpoint_order(checkpoint, module);
     if (checkpoint && part.outputs.count < info.outputs)
@@ -73,14 +73,14 @@ struct seeded_rows stack_seeding(const struct stack *stack, uint32_t member)
 
 const struct tensor *stack_tensor(const struct stack *stack, uint32_t member)
 {
-    bool as_stored = stack->checkpoint && stack->whole_coding.kind == CODES_NONE &&
+    bool as_stored = stack->checkpoint && stack->whole_quant.kind == QUANT_NONE &&
                      has_all_columns(stack) && !stack->row_order;
     return as_stored ? checkpoint_weight(stack->checkpoint, stack->module + member) : NULL;
 }
 
 /* ---- Reading */
 
-/* Rows that are neighbours in the rank's matrix and in a module's. */
+/* Rows that are neighbours in the shard's matrix and in a module's. */
 struct run {
     uint32_t member;
     uint32_t first; /* of the module's rows */
@@ -101,11 +101,12 @@ static struct run run_at(const struct stack *stack, struct range rows, uint32_t 
     return (struct run){member, own->first + within, MIN(count, MATRIX_ROW_GROUP)};
 }
 
-static void read_whole_codes(const struct stack *stack, struct run run, struct coded_rows out)
+static void read_whole_quantized(const struct stack *stack, struct run run,
+                                 struct quantized_rows out)
 {
     if (stack->checkpoint) {
-        checkpoint_read_codes(stack->checkpoint, stack->module + run.member, run.first, run.count,
-                              out);
+        checkpoint_read_quantized(stack->checkpoint, stack->module + run.member, run.first,
+                                  run.count, out);
         return;
     }
     struct seeded_rows seeded = seed_whole(stack);
@@ -114,32 +115,33 @@ static void read_whole_codes(const struct stack *stack, struct run run, struct c
     for (uint32_t row = 0; row < run.count; row++) {
         for (uint32_t column = 0; column < out.columns; column++)
             values[column] = seeded_value(seeded, row, column);
-        codes_encode(coded_rows_after(out, row), values);
+        quantize_row(quantized_rows_after(out, row), values);
     }
     free(values);
 }
 
-static void cut_row(struct coded_rows whole, uint32_t first_column, struct coded_rows out)
+static void cut_row(struct quantized_rows whole, uint32_t first_column, struct quantized_rows out)
 {
     memcpy(out.codes, whole.codes + first_column, out.columns);
-    for (uint32_t group = 0; group < group_count(out.coding, out.columns); group++) {
-        uint32_t column = first_column + group * group_columns(out.coding, out.columns);
-        uint32_t from = column / group_columns(whole.coding, whole.columns);
+    for (uint32_t group = 0; group < group_count(out.quant, out.columns); group++) {
+        uint32_t column = first_column + group * group_columns(out.quant, out.columns);
+        uint32_t from = column / group_columns(whole.quant, whole.columns);
         out.scales[group] = whole.scales[from];
         out.zeros[group] = whole.zeros[from];
     }
 }
 
-void stack_read_codes(const struct stack *stack, struct range rows, struct coded_rows out)
+void stack_read_quantized(const struct stack *stack, struct range rows, struct quantized_rows out)
 {
-    struct coded_rows whole =
-        coded_rows_new(stack->whole_coding, MATRIX_ROW_GROUP, stack->whole_columns);
+    struct quantized_rows whole =
+        quantized_rows_new(stack->whole_quant, MATRIX_ROW_GROUP, stack->whole_columns);
     for (uint32_t done = 0; done < rows.count;) {
         struct run run = run_at(stack, rows, done);
-        read_whole_codes(stack, run, has_all_columns(stack) ? coded_rows_after(out, done) : whole);
+        read_whole_quantized(stack, run,
+                             has_all_columns(stack) ? quantized_rows_after(out, done) : whole);
         for (uint32_t i = 0; !has_all_columns(stack) && i < run.count; i++)
-            cut_row(coded_rows_after(whole, i), stack->columns.first,
-                    coded_rows_after(out, done + i));
+            cut_row(quantized_rows_after(whole, i), stack->columns.first,
+                    quantized_rows_after(out, done + i));
         done += run.count;
     }
     free(whole.scales);
@@ -147,11 +149,12 @@ void stack_read_codes(const struct stack *stack, struct range rows, struct coded
 
 static void unpack_run(const struct stack *stack, struct run run, float *out)
 {
-    struct coded_rows whole = coded_rows_new(stack->whole_coding, run.count, stack->whole_columns);
+    struct quantized_rows whole =
+        quantized_rows_new(stack->whole_quant, run.count, stack->whole_columns);
     float *values = xcalloc(whole.columns, sizeof *values);
-    read_whole_codes(stack, run, whole);
+    read_whole_quantized(stack, run, whole);
     for (size_t i = 0; i < run.count; i++) {
-        codes_decode(coded_rows_after(whole, i), stack->column_order, values);
+        dequantize_row(quantized_rows_after(whole, i), stack->column_order, values);
         memcpy(out + i * stack->columns.count, values + stack->columns.first,
                stack->columns.count * sizeof *out);
     }
@@ -200,7 +203,7 @@ void stack_read_values(const struct stack *stack, struct range rows, float *out)
     for (size_t done = 0; done < rows.count;) {
         struct run run = run_at(stack, rows, done);
         float *values = out + done * stack->columns.count;
-        if (stack->whole_coding.kind != CODES_NONE)
+        if (stack->whole_quant.kind != QUANT_NONE)
             unpack_run(stack, run, values);
         else if (stack->checkpoint)
             copy_run(stack, run, values);

@@ -1,7 +1,7 @@
-/* stack.h - one rank's part of a module's weights, with those of the modules stacked under it, as
+/* stack.h - one shard's part of a module's weights, with those of the modules stacked under it, as
  * the rows of one matrix. They come from a checkpoint or from a seed, and any thread may read them.
  *
- * A part is cut after any quantization, so the ranks together have exactly one device's weights.
+ * A part is cut after any quantization, so the shards together have exactly one device's weights.
  */
 #pragma once
 
@@ -10,7 +10,7 @@
 #include "model/shard.h"
 
 struct stack_member {
-    struct range rows;  /* in the rank's matrix */
+    struct range rows;  /* in the shard's matrix */
     uint32_t first;     /* of the module's own rows */
     uint32_t whole_row; /* where the module starts in the uncut matrix */
 };
@@ -24,8 +24,8 @@ struct stack {
     struct range columns;
     uint32_t whole_columns;
     enum dtype stored_dtype;
-    struct coding coding;
-    struct coding whole_coding;
+    struct quant_format quant;
+    struct quant_format whole_quant;
     const uint32_t *row_order;    /* see checkpoint_channel_order */
     const uint32_t *column_order; /* of the uncut codes */
 };
@@ -33,7 +33,7 @@ struct stack {
 struct stack stack_of(const struct model_config *model, const struct checkpoint *checkpoint,
                       struct shard shard, uint32_t module);
 
-/* For device_coded_new. */
+/* For device_quantized_new. */
 const uint32_t *stack_order(const struct stack *stack);
 
 /* Where a member lies in the seeded matrix, before any quantization. */
@@ -43,7 +43,7 @@ struct seeded_rows stack_seeding(const struct stack *stack, uint32_t member);
 const struct tensor *stack_tensor(const struct stack *stack, uint32_t member);
 
 /* Rows of a quantized stack, and of a plain one. */
-void stack_read_codes(const struct stack *stack, struct range rows, struct coded_rows out);
+void stack_read_quantized(const struct stack *stack, struct range rows, struct quantized_rows out);
 void stack_read_values(const struct stack *stack, struct range rows, float *out);
 
 /* A value for each row, from a checkpoint: the biases, or a norm's weight. */

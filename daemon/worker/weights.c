@@ -49,12 +49,13 @@ static void add_pieces(struct loader *loader, const struct piece *whole)
     }
 }
 
-static bool write_codes(struct device *device, const struct piece *piece)
+static bool write_quantized(struct device *device, const struct piece *piece)
 {
     const struct matrix *matrix = &piece->matrix;
-    struct coded_rows codes = coded_rows_new(matrix->coding, piece->rows.count, matrix->columns);
-    stack_read_codes(&piece->stack, piece->rows, codes);
-    bool ok = device_coded_write(device, matrix, piece->rows.first, piece->rows.count, &codes);
+    struct quantized_rows codes =
+        quantized_rows_new(matrix->quant, piece->rows.count, matrix->columns);
+    stack_read_quantized(&piece->stack, piece->rows, codes);
+    bool ok = device_quantized_write(device, matrix, piece->rows.first, piece->rows.count, &codes);
     free(codes.scales);
     return ok;
 }
@@ -76,8 +77,8 @@ static void write_piece(void *context, size_t index)
 {
     struct loader *loader = context;
     const struct piece *piece = &loader->pieces[index];
-    bool ok = piece->matrix.coding.kind == CODES_NONE ? write_values(loader->device, piece)
-                                                      : write_codes(loader->device, piece);
+    bool ok = piece->matrix.quant.kind == QUANT_NONE ? write_values(loader->device, piece)
+                                                     : write_quantized(loader->device, piece);
     if (!ok && !atomic_exchange(&loader->failed, true))
         fail(loader->err, ERR_DEVICE, "loading the weights: %s", device_failure());
 }
@@ -89,8 +90,8 @@ static struct stack loader_stack(const struct loader *loader, uint32_t module)
 
 static struct matrix load_quantized(struct loader *loader, const struct stack *stack)
 {
-    struct matrix matrix = device_coded_new(loader->device, stack->rows, stack->columns.count,
-                                            stack->coding, stack_order(stack));
+    struct matrix matrix = device_quantized_new(loader->device, stack->rows, stack->columns.count,
+                                                stack->quant, stack_order(stack));
     add_pieces(loader, &(struct piece){*stack, matrix, {0, stack->rows}, .dtype = DTYPE_F32});
     return matrix;
 }
@@ -106,7 +107,7 @@ static struct matrix load_plain(struct loader *loader, const struct stack *stack
             piece.values = tensor_at(tensor, (uint64_t)member->first * matrix.columns);
             piece.dtype = tensor->dtype;
         }
-        if (!loader->checkpoint && stack->whole_coding.kind == CODES_NONE && !loader->widens)
+        if (!loader->checkpoint && stack->whole_quant.kind == QUANT_NONE && !loader->widens)
             device_matrix_randomize(loader->device, &matrix, stack_seeding(stack, i));
         else
             add_pieces(loader, &piece);
@@ -118,8 +119,8 @@ static struct matrix load_plain(struct loader *loader, const struct stack *stack
 static struct matrix load_matrix(struct loader *loader, uint32_t module)
 {
     struct stack stack = loader_stack(loader, module);
-    return stack.coding.kind == CODES_NONE ? load_plain(loader, &stack)
-                                           : load_quantized(loader, &stack);
+    return stack.quant.kind == QUANT_NONE ? load_plain(loader, &stack)
+                                          : load_quantized(loader, &stack);
 }
 
 /* A norm's weight, or the biases of a module and of those stacked under it. */
@@ -186,7 +187,7 @@ bool weights_load(struct device *device, const struct device_config *config,
                   const struct model_config *model, const struct checkpoint *checkpoint,
                   struct weights *out, struct error *err)
 {
-    struct shard shard = {config->rank, MAX(config->ranks, 1)};
+    struct shard shard = {config->shard, MAX(config->shards, 1)};
     struct loader loader = {.device = device,
                             .model = model,
                             .checkpoint = checkpoint,

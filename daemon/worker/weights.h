@@ -27,10 +27,10 @@ struct weights {
     struct layer_weights layers[MAX_LAYERS];
     struct norm final_norm;
     struct matrix head;
-    bool has_logits; /* only the first rank samples */
+    bool has_logits; /* only the first shard samples */
 };
 
-/* Takes shard_weight_bytes() for the config's rank. With no checkpoint the weights are seeded
+/* Takes shard_weight_bytes() for the config's shard. With no checkpoint the weights are seeded
  * noise. They last as long as the process. */
 bool weights_load(struct device *device, const struct device_config *config,
                   const struct model_config *model, const struct checkpoint *checkpoint,

@@ -14,18 +14,18 @@ uint32_t adapter_find_row(const struct adapter *adapter, uint32_t token)
 }
 
 void adapter_dot_rows(const struct adapter *adapter, struct tiled_matrix matrix, uint32_t rows,
-                      uint32_t row, uint32_t count, struct product product)
+                      uint32_t row, uint32_t count, struct gemm gemm)
 {
-    const float *x = product.x;
-    uint32_t columns = product.depth;
-    product.w_stride = TILE_COLUMNS;
-    product.dtype = adapter->device->config.page.dtype;
-    product.width = count;
+    const float *x = gemm.x;
+    uint32_t columns = gemm.depth;
+    gemm.w_stride = TILE_COLUMNS;
+    gemm.dtype = adapter->device->config.page.dtype;
+    gemm.width = count;
     for (uint32_t column = 0; column < columns; column += TILE_COLUMNS) {
-        product.x = x + column;
-        product.w = adapter_element(adapter, matrix, rows, columns, row, column);
-        product.depth = smaller(TILE_COLUMNS, columns - column);
-        adapter->device->loops->multiply_transposed(&product);
+        gemm.x = x + column;
+        gemm.w = adapter_element(adapter, matrix, rows, columns, row, column);
+        gemm.depth = smaller(TILE_COLUMNS, columns - column);
+        adapter->device->loops->multiply_transposed(&gemm);
     }
 }
 
@@ -33,7 +33,7 @@ void adapter_expand(const struct adapter *adapter, uint32_t outputs, uint32_t ba
                     const float *low, struct patch patch)
 {
     const struct packed_module *module = adapter->module;
-    adapter->device->loops->multiply(&(struct product){
+    adapter->device->loops->multiply(&(struct gemm){
         .out = patch.values,
         .out_stride = patch.stride,
         .x = low,

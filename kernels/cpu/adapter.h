@@ -68,7 +68,7 @@ struct patch {
 /* out += x M', for `count` rows of M from `row`, all in one band. M is `rows` x `product.depth`.
  * The product brings out, x, their strides, its rows and its depth. */
 void adapter_dot_rows(const struct adapter *adapter, struct tiled_matrix matrix, uint32_t rows,
-                      uint32_t row, uint32_t count, struct product product);
+                      uint32_t row, uint32_t count, struct gemm gemm);
 
 /* patch += low B, for one band of ranks. Rows of `low` are TILE_ROWS apart. */
 void adapter_expand(const struct adapter *adapter, uint32_t outputs, uint32_t band,

@@ -46,12 +46,12 @@ static void multiply_pages(const struct attending *job, struct head_group *group
         float *scores = &group->scores[0][done];
         if (side == KV_KEYS)
             device->loops->multiply_transposed(
-                &(struct product){scores, CHUNK_TOKENS, group->queries, head_dim, kv, head_dim,
-                                  page.dtype, group->heads, .depth = head_dim, .width = tokens});
+                &(struct gemm){scores, CHUNK_TOKENS, group->queries, head_dim, kv, head_dim,
+                               page.dtype, group->heads, .depth = head_dim, .width = tokens});
         else
-            device->loops->multiply(
-                &(struct product){group->attended, head_dim, scores, CHUNK_TOKENS, kv, head_dim,
-                                  page.dtype, group->heads, .depth = tokens, .width = head_dim});
+            device->loops->multiply(&(struct gemm){group->attended, head_dim, scores, CHUNK_TOKENS,
+                                                   kv, head_dim, page.dtype, group->heads,
+                                                   .depth = tokens, .width = head_dim});
     }
 }
 

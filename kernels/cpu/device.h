@@ -48,8 +48,8 @@ void cpu_select_rows(struct device *device, struct cpu_batch *batch, const uint3
 /* normed = norm(residual), for every row. */
 void cpu_normalize_residual(const struct device *device, struct norm norm);
 
-/* In a group: where this rank puts its rows x hidden part of a sum, and the call that adds all
- * ranks' parts to the residual. */
+/* In a group: where this shard puts its rows x hidden part of a sum, and the call that adds all
+ * shards' parts to the residual. */
 float *cpu_own_part(const struct device *device);
 void cpu_add_parts(struct device *device);
 

@@ -24,10 +24,10 @@ int64_t device_exchange_us(const struct device *device)
     return device->exchange_ns / 1000;
 }
 
-/* Ranks may outnumber cores, so they sleep. If one never comes, lorad ends them all. */
-static void await_others(struct cpu_barrier *barrier, uint32_t ranks, uint32_t passed)
+/* Shards may outnumber cores, so they sleep. If one never comes, lorad ends them all. */
+static void await_others(struct cpu_barrier *barrier, uint32_t shards, uint32_t passed)
 {
-    if (++barrier->arrived == ranks) {
+    if (++barrier->arrived == shards) {
         barrier->arrived = 0;
         barrier->passed++;
         syscall(SYS_futex, &barrier->passed, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
@@ -36,27 +36,27 @@ static void await_others(struct cpu_barrier *barrier, uint32_t ranks, uint32_t p
         syscall(SYS_futex, &barrier->passed, FUTEX_WAIT, passed, NULL, NULL, 0);
 }
 
-static float *part_of(const struct device *device, uint32_t rank)
+static float *part_of(const struct device *device, uint32_t shard)
 {
     const struct cpu_exchange *exchange = &device->exchange;
     uint32_t set = exchange->sums % 2;
-    return exchange->parts + (set * device->config.ranks + rank) * exchange->part_values;
+    return exchange->parts + (set * device->config.shards + shard) * exchange->part_values;
 }
 
 float *cpu_own_part(const struct device *device)
 {
-    return part_of(device, device->config.rank);
+    return part_of(device, device->config.shard);
 }
 
-/* In the order of the ranks, so that all get the same bits. */
+/* In the order of the shards, so that all get the same bits. */
 static void add_row(const void *context, uint32_t row, uint32_t thread)
 {
     (void)thread;
     const struct device *device = context;
     size_t hidden = device->config.shape.hidden;
     float *residual = device->work.residual + row * hidden;
-    for (uint32_t rank = 0; rank < device->config.ranks; rank++) {
-        const float *part = part_of(device, rank) + row * hidden;
+    for (uint32_t shard = 0; shard < device->config.shards; shard++) {
+        const float *part = part_of(device, shard) + row * hidden;
         for (size_t i = 0; i < hidden; i++)
             residual[i] += part[i];
     }
@@ -66,7 +66,7 @@ void cpu_add_parts(struct device *device)
 {
     struct cpu_exchange *exchange = &device->exchange;
     int64_t started_ns = cpu_now_ns();
-    await_others(exchange->barrier, device->config.ranks, exchange->sums);
+    await_others(exchange->barrier, device->config.shards, exchange->sums);
     threads_run(device->threads, device->work.all_rows.rows, add_row, device);
     exchange->sums++;
     device->exchange_ns += cpu_now_ns() - started_ns;

@@ -9,9 +9,9 @@
 
 struct cpu_exchange {
     struct cpu_barrier *barrier;
-    float *parts;         /* [set][rank][row][hidden] */
-    uint64_t part_values; /* from one rank's to the next */
-    uint32_t sums;        /* how many this rank has taken part in */
+    float *parts;         /* [set][shard][row][hidden] */
+    uint64_t part_values; /* from one shard's to the next */
+    uint32_t sums;        /* how many this shard has taken part in */
 };
 
 /* Points `exchange` into the block at `base`, which may be NULL, and returns the block's size. */
@@ -21,7 +21,7 @@ static inline uint64_t cpu_carve_exchange(const struct device_config *config, vo
     struct carver carver = {.base = base};
     exchange->part_values = (uint64_t)config->limits.rows * config->shape.hidden;
     exchange->barrier = carve(&carver, 1, DEVICE_ALIGNMENT);
-    exchange->parts = carve(&carver, 2 * exchange->part_values * config->ranks, sizeof(float));
+    exchange->parts = carve(&carver, 2 * exchange->part_values * config->shards, sizeof(float));
     return carver.used_bytes;
 }
 

@@ -65,13 +65,13 @@ static void normalize(const struct device *device, uint32_t row, struct norm nor
                       const float *x, uint32_t width)
 {
     float squares = 0;
-    device->loops->multiply_transposed(&(struct product){.out = &squares,
-                                                         .x = x,
-                                                         .w = x,
-                                                         .dtype = DTYPE_F32,
-                                                         .rows = 1,
-                                                         .depth = width,
-                                                         .width = 1});
+    device->loops->multiply_transposed(&(struct gemm){.out = &squares,
+                                                      .x = x,
+                                                      .w = x,
+                                                      .dtype = DTYPE_F32,
+                                                      .rows = 1,
+                                                      .depth = width,
+                                                      .width = 1});
     float scale = 1 / sqrtf(squares / (float)width + device->config.norm_epsilon);
 
     const struct step_segment *segment = device->work.rows[row].segment;

@@ -1,7 +1,7 @@
 /* project.c - y = gain * (W x + sum(B t)) + biases, with t = weight * scale * A x.
  *
  * Two rounds of tasks. The first shrinks the input to t. In the second, a task owns one block of y
- * and finishes it while it is in cache: the base product, then each adapter of the rows it covers.
+ * and finishes it while it is in cache: the base GEMM, then each adapter of the rows it covers.
  * No output is shared between tasks, so the order of every sum is fixed.
  */
 #include "kernels/cpu/project.h"
@@ -79,7 +79,7 @@ static void shrink_band(const void *context, uint32_t task, uint32_t thread)
     memset(low, 0, values * sizeof *low);
     adapter_dot_rows(&adapter, module->a, module->rank, shrink->band * TILE_ROWS,
                      band_rows(module->rank, shrink->band),
-                     (struct product){
+                     (struct gemm){
                          .out = low,
                          .out_stride = TILE_ROWS,
                          .x = input_row(job, shrink->first_row),
@@ -92,13 +92,13 @@ static void shrink_band(const void *context, uint32_t task, uint32_t thread)
         low[i] *= scale;
 }
 
-/* Only the base product sees the matrix's order. */
+/* Only the base GEMM sees the matrix's order. */
 static void permute_row(const void *context, uint32_t row, uint32_t thread)
 {
     (void)thread;
     const struct projecting *job = context;
     const struct matrix *weight = &job->projection->weight;
-    const uint32_t *order = coded_order(weight);
+    const uint32_t *order = quantized_order(weight);
     float *permuted = job->device->work.base_input + (size_t)row * weight->columns;
     const float *input = input_row(job, row);
     for (uint32_t column = 0; column < weight->columns; column++)
@@ -110,7 +110,7 @@ static bool rounds_input(const struct projecting *job)
     const struct device_config *config = &job->device->config;
     bool is_expert = job->projection->module >= router_module(&config->shape, 0);
     return config->fp8_activations && !is_expert &&
-           takes_fp8_activations(job->projection->weight.coding);
+           takes_fp8_activations(job->projection->weight.quant);
 }
 
 static void round_row(const void *context, uint32_t row, uint32_t thread)
@@ -132,14 +132,14 @@ static void clear(const struct projecting *job, struct span rows, uint32_t colum
 
 /* Only a device that runs in bf16 may round its activations: in f32, weights can be bf16 too. A
  * single row is rounded like a batch, or its bits would depend on its company. */
-static void multiply_panel(const struct device *device, const struct product *product)
+static void multiply_panel(const struct device *device, const struct gemm *gemm)
 {
     const struct loops *loops = device->loops;
-    if (loops->multiply_rounded && product->dtype == DTYPE_BF16 &&
+    if (loops->multiply_rounded && gemm->dtype == DTYPE_BF16 &&
         device->config.page.dtype == DTYPE_BF16)
-        loops->multiply_rounded(product);
+        loops->multiply_rounded(gemm);
     else
-        loops->multiply(product);
+        loops->multiply(gemm);
 }
 
 static void multiply_base(const struct projecting *job, struct block block)
@@ -149,9 +149,9 @@ static void multiply_base(const struct projecting *job, struct block block)
     clear(job, block.rows, block.columns.first,
           round_up(block.columns.end - block.columns.first, PANEL_ROWS));
     const float *input =
-        weight->coding.permuted || rounds_input(job) ? job->device->work.base_input : job->input;
+        weight->quant.permuted || rounds_input(job) ? job->device->work.base_input : job->input;
     for (uint32_t column = columns.first; column < columns.end; column += PANEL_ROWS) {
-        struct product product = {
+        struct gemm gemm = {
             .out = output_at(job, block.rows.first, column),
             .out_stride = job->output_stride,
             .x = input + (size_t)block.rows.first * weight->columns,
@@ -162,11 +162,11 @@ static void multiply_base(const struct projecting *job, struct block block)
             .depth = weight->columns,
             .width = PANEL_ROWS,
         };
-        if (weight->coding.kind == CODES_NONE) {
-            product.w = matrix_element(job->device, weight, column, 0);
-            multiply_panel(job->device, &product);
+        if (weight->quant.kind == QUANT_NONE) {
+            gemm.w = matrix_element(job->device, weight, column, 0);
+            multiply_panel(job->device, &gemm);
         } else {
-            coded_multiply(job->device, weight, column, product);
+            quantized_multiply(job->device, weight, column, gemm);
         }
     }
 }
@@ -185,7 +185,7 @@ static void replace_rows(const struct projecting *job, const struct adapter *ada
             count++;
         clear(job, block.rows, token, count);
         adapter_dot_rows(adapter, module->rows, module->row_count, row, count,
-                         (struct product){
+                         (struct gemm){
                              .out = output_at(job, block.rows.first, token),
                              .out_stride = job->output_stride,
                              .x = input_row(job, block.rows.first),
@@ -271,7 +271,7 @@ void project(const struct projecting *job)
     uint32_t blocks =
         divide_up(job->batch->rows, BLOCK_ROWS) * divide_up(total_width(job), BLOCK_COLUMNS);
     threads_run(threads, job->batch->shrink_count * stacked_count(job), shrink_band, job);
-    if (job->projection->weight.coding.permuted)
+    if (job->projection->weight.quant.permuted)
         threads_run(threads, job->batch->rows, permute_row, job);
     else if (rounds_input(job))
         threads_run(threads, job->batch->rows, round_row, job);

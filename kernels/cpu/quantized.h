@@ -8,9 +8,9 @@
 #include "kernels/cpu/device.h"
 
 /* The input column for each of the matrix's, or NULL when they are in order. */
-const uint32_t *coded_order(const struct matrix *matrix);
+const uint32_t *quantized_order(const struct matrix *matrix);
 
 /* out += x W', for the panel that starts at `first_row`. The product brings out, x in the matrix's
  * order, their strides and its rows. */
-void coded_multiply(const struct device *device, const struct matrix *matrix, uint32_t first_row,
-                    struct product product);
+void quantized_multiply(const struct device *device, const struct matrix *matrix,
+                        uint32_t first_row, struct gemm gemm);

@@ -17,8 +17,8 @@ static gemm_job job_for(const struct pass &pass, gemm_role role, const projectio
             pass.sizes.row_blocks,
             x,
             pass.sizes.rows,
-            pass.space.product,
-            product_stride(outputs)};
+            pass.space.gemm_output,
+            output_stride(outputs)};
 }
 
 static stacking gate_and_up(const struct pass &pass)
@@ -50,7 +50,7 @@ static bool lacks_nothing(const struct pass &pass, const queued_gemm &gemm)
 static void complete(const struct pass &pass, const queued_gemm &gemm)
 {
     if (!lacks_nothing(pass, gemm) || gemm.partials > 1)
-        finish_sum_by_block(pass, gemm, nullptr);
+        sum_epilogue_by_block(pass, gemm, nullptr);
 }
 
 void kernel_qkv(struct device *device, uint32_t layer, const projection *qkv, struct norm q_norm,
@@ -68,7 +68,7 @@ void kernel_qkv(struct device *device, uint32_t layer, const projection *qkv, st
                pass.space.queries};
     queued_gemm gemm = queue_gemm(pass, job);
     if (!gemm.fused)
-        (pass.sizes.rowwise ? finish_qkv_by_row : finish_qkv_by_block)(pass, gemm);
+        (pass.sizes.rowwise ? qkv_epilogue_by_row : qkv_epilogue_by_block)(pass, gemm);
 }
 
 void kernel_swiglu(struct device *device, const projection *gate_up)
@@ -77,7 +77,7 @@ void kernel_swiglu(struct device *device, const projection *gate_up)
     queued_gemm gemm = queue_gemm(
         pass, job_for(pass, ROLE_GATE_UP, *gate_up, pass.space.normed, gate_and_up(pass)));
     if (!gemm.fused)
-        (pass.sizes.rowwise ? finish_swiglu_by_row : finish_swiglu_by_block)(pass, gemm);
+        (pass.sizes.rowwise ? swiglu_epilogue_by_row : swiglu_epilogue_by_block)(pass, gemm);
 }
 
 void kernel_residual(struct device *device, enum activation input, const projection *projection,
@@ -86,14 +86,14 @@ void kernel_residual(struct device *device, enum activation input, const project
     const struct pass &pass = device->pass;
     queued_gemm gemm =
         queue_gemm(pass, job_for(pass, ROLE_RESIDUAL, *projection, address_of(pass, input)));
-    struct addend addend = {pass.space.product, gemm.job.stride, gemm.partials};
+    struct addend addend = {pass.space.gemm_output, gemm.job.stride, gemm.partials};
     if (device->group) {
         complete(pass, gemm);
         addend.partials = 1;
     } else if (!lacks_nothing(pass, gemm) && pass.sizes.rowwise) {
         return add_and_norm_by_row(pass, gemm, norm);
     } else if (!lacks_nothing(pass, gemm)) {
-        finish_sum_by_block(pass, gemm, pass.space.residual);
+        sum_epilogue_by_block(pass, gemm, pass.space.residual);
         addend = {};
     }
     add_and_norm(pass, addend, norm);
@@ -106,10 +106,10 @@ void kernel_mixture(struct device *device, const mixture *mixture, struct norm n
     queued_gemm router =
         queue_gemm(pass, job_for(pass, ROLE_ROUTER, mixture->router, space.normed));
     if (!lacks_nothing(pass, router))
-        finish_wide(pass, router);
+        f32_epilogue(pass, router);
     route_rows(pass);
-    finish_swiglu_by_block(pass, queue_experts(pass, mixture->experts, &expert::gate_up,
-                                               space.routed, gate_and_up(pass)));
+    swiglu_epilogue_by_block(pass, queue_experts(pass, mixture->experts, &expert::gate_up,
+                                                 space.routed, gate_and_up(pass)));
     complete(pass, queue_experts(pass, mixture->experts, &expert::down, space.activated));
     mix_slots(pass, space.routed);
     add_and_norm(pass, {space.routed, pass.config().shape.hidden, 1}, norm);

@@ -1,7 +1,8 @@
 /* workspace.h - a GPU's memory besides weights and pool. Plain C, so the daemon can size it.
  *
- * The host cuts each step into flat lists of equal pieces of work (struct cuda_plan). Kernels read
- * these lists from fixed addresses, so one recorded graph serves any mix of adapters and lengths.
+ * The host cuts each step into flat lists of equal pieces of work (struct step_metadata). Kernels
+ * read these lists from fixed addresses, so one recorded graph serves any mix of adapters and
+ * lengths.
  */
 #pragma once
 
@@ -11,7 +12,7 @@
 
 #define CUBLAS_WORKSPACE_BYTES (32U << 20)
 
-/* Steps of up to this many rows have a product kernel of their own. It may split a product into
+/* Steps of up to this many rows have a GEMM kernel of their own. It may split a GEMM into
  * partial sums, with up to SPLIT_OUTPUTS outputs in all. */
 #define STREAMED_ROWS 64
 #define SPLIT_OUTPUTS 131072
@@ -101,8 +102,8 @@ struct segment_band {
     uint32_t first_low;
 };
 
-/* The part of a plan that says which rows there are, and what their adapters are. */
-struct row_plan {
+/* The part of the metadata that says which rows there are, and what their adapters are. */
+struct row_metadata {
     struct cuda_header *header;
     struct cuda_row *rows;
     struct lora_lists lists;
@@ -125,9 +126,9 @@ struct prefill_part {
 };
 
 /* Laid out twice: in page-locked memory, where the host writes it, and on the device. */
-struct cuda_plan {
-    struct row_plan all;  /* comes first in memory */
-    struct row_plan kept; /* the step again, with only the outputs' rows */
+struct step_metadata {
+    struct row_metadata all;  /* comes first in memory */
+    struct row_metadata kept; /* the step again, with only the outputs' rows */
     struct step_term *terms;
     uint32_t *page_ids;
     struct lora_lists by_output; /* for the head, whose rows are the outputs */
@@ -152,7 +153,7 @@ struct expert_choice {
     float share;
 };
 
-/* The plan for a layer's experts, which the device writes itself. */
+/* The metadata for a layer's experts, which the device writes itself. */
 struct cuda_routing {
     struct expert_choice *choices; /* [row][active expert] */
     uint32_t *slot_rows;
@@ -176,7 +177,7 @@ SHARED_INLINE uint32_t fp8_row_bytes(uint32_t width)
 
 /* Activations are in the weights' dtype, with one row for each row of the step. */
 struct cuda_workspace {
-    struct cuda_plan plan;
+    struct step_metadata metadata;
     struct cuda_routing routing;
     struct fp8_rows fp8;
     void *residual;
@@ -184,7 +185,7 @@ struct cuda_workspace {
     void *queries;
     void *attended;
     void *activated;
-    void *product;            /* W x, until the kernel that finishes the projection has read it */
+    void *gemm_output;        /* W x, until the epilogue kernel has read it */
     void *gathered;           /* the outputs' rows of the residual, or of normed */
     void *routed;             /* the slots' rows of normed */
     void *permuted;           /* an input in a quantized matrix's order */
@@ -210,38 +211,42 @@ static inline struct lora_lists carve_lora_lists(struct carver *block, uint32_t 
     return lists;
 }
 
-static inline struct row_plan carve_row_plan(struct carver *block, uint32_t rows, uint32_t bands)
+static inline struct row_metadata carve_row_metadata(struct carver *block, uint32_t rows,
+                                                     uint32_t bands)
 {
-    struct row_plan plan;
-    plan.header = (struct cuda_header *)carve(block, 1, sizeof *plan.header);
-    plan.rows = (struct cuda_row *)carve(block, rows, sizeof *plan.rows);
-    plan.lists = carve_lora_lists(block, rows, bands);
-    plan.segment_bands = (struct segment_band *)carve(block, bands, sizeof *plan.segment_bands);
-    plan.pieces = (struct segment_band *)carve(block, bands, sizeof *plan.pieces);
-    return plan;
+    struct row_metadata metadata;
+    metadata.header = (struct cuda_header *)carve(block, 1, sizeof *metadata.header);
+    metadata.rows = (struct cuda_row *)carve(block, rows, sizeof *metadata.rows);
+    metadata.lists = carve_lora_lists(block, rows, bands);
+    metadata.segment_bands =
+        (struct segment_band *)carve(block, bands, sizeof *metadata.segment_bands);
+    metadata.pieces = (struct segment_band *)carve(block, bands, sizeof *metadata.pieces);
+    return metadata;
 }
 
-static inline struct cuda_plan cuda_plan_carve(struct carver *block,
-                                               const struct device_config *config)
+static inline struct step_metadata carve_step_metadata(struct carver *block,
+                                                       const struct device_config *config)
 {
     const struct step_limits *limits = &config->limits;
     uint64_t queries = (uint64_t)limits->rows * (config->shape.heads / config->shape.kv_heads);
-    struct cuda_plan plan;
-    plan.all = carve_row_plan(block, limits->rows, limits->bands);
-    plan.kept = carve_row_plan(block, limits->outputs, limits->bands);
-    plan.terms = (struct step_term *)carve(block, limits->terms, sizeof *plan.terms);
-    plan.page_ids = (uint32_t *)carve(block, limits->page_ids, sizeof *plan.page_ids);
-    plan.by_output = carve_lora_lists(block, limits->outputs, limits->bands);
-    plan.output_rows = (uint32_t *)carve(block, limits->outputs, sizeof *plan.output_rows);
-    plan.decode_parts = (struct decode_part *)carve(block, limits->sequences + EXTRA_DECODE_PARTS,
-                                                    sizeof *plan.decode_parts);
-    plan.prefill_parts = (struct prefill_part *)carve(
-        block, queries / PREFILL_QUERIES + limits->sequences, sizeof *plan.prefill_parts);
-    plan.outputs = (struct step_output *)carve(block, limits->outputs, sizeof *plan.outputs);
-    plan.adjustments =
-        (struct step_adjustment *)carve(block, limits->adjustments, sizeof *plan.adjustments);
-    plan.masks = (uint32_t *)carve(block, limits->outputs, mask_words(limits) * sizeof *plan.masks);
-    return plan;
+    struct step_metadata metadata;
+    metadata.all = carve_row_metadata(block, limits->rows, limits->bands);
+    metadata.kept = carve_row_metadata(block, limits->outputs, limits->bands);
+    metadata.terms = (struct step_term *)carve(block, limits->terms, sizeof *metadata.terms);
+    metadata.page_ids = (uint32_t *)carve(block, limits->page_ids, sizeof *metadata.page_ids);
+    metadata.by_output = carve_lora_lists(block, limits->outputs, limits->bands);
+    metadata.output_rows = (uint32_t *)carve(block, limits->outputs, sizeof *metadata.output_rows);
+    metadata.decode_parts = (struct decode_part *)carve(
+        block, limits->sequences + EXTRA_DECODE_PARTS, sizeof *metadata.decode_parts);
+    metadata.prefill_parts = (struct prefill_part *)carve(
+        block, queries / PREFILL_QUERIES + limits->sequences, sizeof *metadata.prefill_parts);
+    metadata.outputs =
+        (struct step_output *)carve(block, limits->outputs, sizeof *metadata.outputs);
+    metadata.adjustments =
+        (struct step_adjustment *)carve(block, limits->adjustments, sizeof *metadata.adjustments);
+    metadata.masks =
+        (uint32_t *)carve(block, limits->outputs, mask_words(limits) * sizeof *metadata.masks);
+    return metadata;
 }
 
 static inline uint64_t larger_of(uint64_t a, uint64_t b)
@@ -302,7 +307,7 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
         hidden * larger_of(qkv_outputs, shape->experts ? router_outputs : mlp_outputs);
 
     struct cuda_workspace space;
-    space.plan = cuda_plan_carve(block, config);
+    space.metadata = carve_step_metadata(block, config);
     space.routing = carve_routing(block, slots, routed_bands);
     uint64_t fp8_count = config->fp8_activations ? limits->rows : 0;
     uint64_t widest_input = larger_of(larger_of(query_width, hidden), shape->intermediate);
@@ -313,7 +318,7 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.queries = carve(block, limits->rows, query_width * element);
     space.attended = carve(block, limits->rows, query_width * element);
     space.activated = carve(block, mlp_rows, shape->intermediate * element);
-    space.product = carve(block, products + (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS, element);
+    space.gemm_output = carve(block, products + (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS, element);
     space.gathered = carve(block, limits->outputs, shape->hidden * element);
     space.routed = carve(block, slots, shape->hidden * element);
     space.permuted = carve(block, config->permutes_inputs ? inputs : 0, element);

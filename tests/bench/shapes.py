@@ -59,11 +59,11 @@ class Shapes:
 
     def weight_bytes(self, eight_bits: bool = False) -> int:
         """What one token reads: the projections and the head, but not the embedding table or the
-        experts that it passes by. Eight bits have a scale for each row, and leave out the router."""
+        experts that it passes by. Eight bits have a scale for each row, and spare the router."""
         total = self.head_elements * ELEMENT_BYTES
         for path, (rows, columns) in self.modules(ALL_PROJECTIONS, self.experts_per_token).items():
-            is_coded = eight_bits and not path.endswith(ROUTER)
-            total += rows * (columns + SCALE_BYTES if is_coded else columns * ELEMENT_BYTES)
+            is_quantized = eight_bits and not path.endswith(ROUTER)
+            total += rows * (columns + SCALE_BYTES if is_quantized else columns * ELEMENT_BYTES)
         return total
 
     @property

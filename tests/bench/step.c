@@ -61,8 +61,8 @@ static void configure(struct bench *bench)
         .kind = DEVICE_CUDA,
         .shape = *shape,
         .weight_dtype = DTYPE_BF16,
-        .quantized = bench->model.quantization.coding.kind != CODES_NONE,
-        .permutes_inputs = bench->model.quantization.coding.permuted,
+        .quantized = bench->model.quantization.quant.kind != QUANT_NONE,
+        .permutes_inputs = bench->model.quantization.quant.permuted,
         .fp8_activations = bench->model.quantization.fp8_activations,
         .page = {.dtype = DTYPE_BF16, .tokens = PAGE_TOKENS, .bytes = page_bytes},
         .limits = {MOST_ROWS, SEQUENCES, SEQUENCES, SEQUENCES, 1 << 18, 1, 1024,
@@ -217,8 +217,8 @@ int main(int argc, char **argv)
             "usage: step CONFIG.json [int8|nf4|fp8] DECODES:ADAPTERS[+ROWS[@POSITION]]...");
     require(model_config_read(argv[1], NULL, &bench.model, &err), err.message);
     int first_case = 2;
-    for (enum code_kind kind = CODES_INT8; kind <= CODES_FP8; kind++) {
-        if (strcmp(argv[2], code_kind_name(kind)) == 0) {
+    for (enum quant_type kind = QUANT_INT8; kind <= QUANT_FP8; kind++) {
+        if (strcmp(argv[2], quant_type_name(kind)) == 0) {
             require(model_config_quantize(&bench.model, kind, &err), err.message);
             first_case++;
         }

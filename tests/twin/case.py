@@ -1,7 +1,7 @@
 """Turns a scenario into seeded arrays, and writes the folder that tests/drivers/kernels reads.
 
 Inputs, KV and adapters have eight significant bits, so f16 and bf16 both hold them exactly and
-every back end starts from the same numbers. Scales keep each base product and each adapter's
+every back end starts from the same numbers. Scales keep each base GEMM and each adapter's
 delta near 1, so that no part of a sum can hide under another.
 """
 
@@ -109,9 +109,9 @@ class Case:
             columns = self._sizes(modules[0], m.vocab)[1]
             scale = float(np.float32((3 / columns) ** 0.5))
             self.matrices[name] = {"rows": rows, "columns": columns, "seed": seed, "scale": scale}
-            if m.codes and name not in ("table", "router"):
-                coding = {"kind": quant.KINDS.index(m.codes), "group": m.group}
-                self.matrices[name] |= coding | {"scale": quant.unit_scale(m.codes, columns)}
+            if m.quant and name not in ("table", "router"):
+                quantized = {"kind": quant.KINDS.index(m.quant), "group": m.group}
+                self.matrices[name] |= quantized | {"scale": quant.unit_scale(m.quant, columns)}
                 if m.permuted:
                     self.arrays[f"{name}.order"] = self.random.permutation(columns).astype("u4")
             if name in m.biases:
@@ -266,7 +266,7 @@ class Case:
                 for part, array in module.arrays.items():
                     array.tofile(folder / f"{i}.{name}.{part}")
         settings = vars(self.model) | {
-            "quantized": bool(self.model.codes),
+            "quantized": bool(self.model.quant),
             "layers": LAYERS,
             "layer": LAYER,
             "threads": threads,

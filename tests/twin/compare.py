@@ -1,7 +1,7 @@
 """Runs a back end on a case, and judges its outputs against another's.
 
 Rounding to a dtype moves a value by at most its unit roundoff u, and by about 0.4 u on average.
-A GPU kernel rounds a few times on the way (the base product, A x, attention's weights, the
+A GPU kernel rounds a few times on the way (the base GEMM, A x, attention's weights, the
 output), which adds up to about 1 u of a row's size, or 2 u in a narrow row after SwiGLU. So a row
 may be off by 3 u of its size. One value may be off by 12 u of its own size plus the row's, since
 it can be the small sum of parts several times the row's size. Leaving out one band of a rank-256

@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.twin.sampling import random_bits, random_signed
 
-KINDS = ("none", "int8", "nf4", "fp8", "int4")  # as in enum code_kind
+KINDS = ("none", "int8", "nf4", "fp8", "int4")  # as in enum quant_type
 
 # From appendix E of the QLoRA paper.
 NF4 = [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453]
@@ -36,7 +36,7 @@ def rounded_to_fp8(x: np.ndarray) -> np.ndarray:
 
 
 def unit_scale(kind: str, columns: int) -> float:
-    """Keeps a product's outputs about as large as its inputs."""
+    """Keeps a GEMM's outputs about as large as its inputs."""
     spread = code_values(kind).std() * (2**0.5 if kind == "int4" else 1)
     return float(np.float32(1 / spread / columns**0.5))
 

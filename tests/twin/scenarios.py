@@ -26,7 +26,7 @@ class Model:
     rope_scale: float = 1.0
     experts: int = 0
     active_experts: int = 0
-    codes: str = ""  # the kind of a quantized model
+    quant: str = ""  # the kind of a quantized model
     group: int = 0
     permuted: bool = False
     fp8_activations: bool = False
@@ -209,13 +209,13 @@ SCENARIOS = {
     "sampling-filtered-128256": replace(sampling(128256, 92, runs=2), filtered_logprobs=True),
 }
 
-CODINGS = {
-    "int8": {"codes": "int8"},
-    "nf4": {"codes": "nf4", "group": 64},
-    "fp8": {"codes": "fp8", "group": 48},
-    "int4": {"codes": "int4", "group": 16, "permuted": True},
+FORMATS = {
+    "int8": {"quant": "int8"},
+    "nf4": {"quant": "nf4", "group": 64},
+    "fp8": {"quant": "fp8", "group": 48},
+    "int4": {"quant": "int4", "group": 16, "permuted": True},
 }
-PRODUCTS = ("qkv", "o", "swiglu", "down")
+GEMMS = ("qkv", "o", "swiglu", "down")
 EXPERT_RANKS = [
     lora(17, (*PROJECTIONS, "router")),
     lora(8, ("q", "v")),
@@ -231,7 +231,7 @@ LAST_CHUNKS = [Sequence(length - 130, 130, on(0)) for length in LONG_PROMPTS]
 
 
 def quantized(model: Model, kind: str, sequences: list[Sequence], dtype: str) -> Scenario:
-    return Scenario(replace(model, **CODINGS[kind]), sequences, RANKS, dtype, kernels=PRODUCTS)
+    return Scenario(replace(model, **FORMATS[kind]), sequences, RANKS, dtype, kernels=GEMMS)
 
 
 def mixture(model: Model, sequences: list[Sequence], dtype: str = "bf16", **changes) -> Scenario:
@@ -240,7 +240,7 @@ def mixture(model: Model, sequences: list[Sequence], dtype: str = "bf16", **chan
 
 
 # A GPU has one way for up to 8 rows, one for up to 128, and one for more.
-for kind, dtypes in zip(CODINGS, itertools.cycle([("bf16", "f16"), ("f16", "bf16")])):
+for kind, dtypes in zip(FORMATS, itertools.cycle([("bf16", "f16"), ("f16", "bf16")])):
     SCENARIOS |= {
         f"small-{kind}-decode": quantized(TINY, kind, decode(7, RANK_TERMS), dtypes[0]),
         f"small-{kind}-mixed": quantized(TINY_FULL, kind, mixed(RANK_TERMS, 20), dtypes[1]),
@@ -253,8 +253,8 @@ for kind, dtypes in zip(CODINGS, itertools.cycle([("bf16", "f16"), ("f16", "bf16
 
 
 def in_fp8(model: Model, sequences: list[Sequence], adapters=RANKS, dtype="bf16") -> Scenario:
-    model = replace(model, codes="fp8", fp8_activations=True)
-    return Scenario(model, sequences, adapters, dtype, kernels=PRODUCTS, runs=2)
+    model = replace(model, quant="fp8", fp8_activations=True)
+    return Scenario(model, sequences, adapters, dtype, kernels=GEMMS, runs=2)
 
 
 # As under real traffic: many rows with an adapter each, and a prompt among them.
@@ -296,18 +296,18 @@ SCENARIOS |= {
     "small-experts-decode": mixture(TINY_MIXTURE, decode(5, EXPERT_TERMS)),
     "small-experts-mixed-f16": mixture(TINY_MIXTURE, mixed(EXPERT_TERMS, 97), "f16"),
     "small-experts-int4": mixture(
-        TINY_MIXTURE, decode(20, EXPERT_TERMS), active_experts=3, **CODINGS["int4"]
+        TINY_MIXTURE, decode(20, EXPERT_TERMS), active_experts=3, **FORMATS["int4"]
     ),
     "experts-70-nf4-mixed": mixture(
-        TINY, mixed(EXPERT_TERMS, 500), experts=70, active_experts=4, **CODINGS["nf4"]
+        TINY, mixed(EXPERT_TERMS, 500), experts=70, active_experts=4, **FORMATS["nf4"]
     ),
     "experts-decode-1": mixture(ODD_WIDTHS, [Sequence(9)], experts=8, active_experts=2),
     "experts-int8-decode-64": mixture(
-        QWEN3, decode(64, EXPERT_TERMS), experts=8, active_experts=2, codes="int8"
+        QWEN3, decode(64, EXPERT_TERMS), experts=8, active_experts=2, quant="int8"
     ),
     "slice-mistral": Scenario(SLICE_OF_8, LAST_CHUNKS, [lora(16)], page_tokens=64),
     "slice-mixtral-int8": Scenario(
-        replace(SLICE_OF_8, experts=8, active_experts=2, codes="int8"),
+        replace(SLICE_OF_8, experts=8, active_experts=2, quant="int8"),
         LAST_CHUNKS,
         [lora(16, (*PROJECTIONS, "router"))],
         page_tokens=64,

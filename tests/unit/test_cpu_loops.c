@@ -9,7 +9,7 @@
 
 /* Weights are -1, 0 or 1, and x in bf16 is a small multiple of 1/128, so that any order of adding
  * gives the same bits. */
-static void check_rounded_product(const struct loops *loops)
+static void check_rounded_gemm(const struct loops *loops)
 {
     if (!loops) {
         skip();
@@ -31,8 +31,8 @@ static void check_rounded_product(const struct loops *loops)
             float actual[ROWS * PANEL_ROWS], expected[ROWS * PANEL_ROWS];
             for (size_t j = 0; j < ROWS * PANEL_ROWS; j++)
                 actual[j] = expected[j] = (float)j;
-            struct product p = {actual,     PANEL_ROWS, x,    DEPTH,     w,
-                                PANEL_ROWS, DTYPE_BF16, rows, depths[i], PANEL_ROWS};
+            struct gemm p = {actual,     PANEL_ROWS, x,    DEPTH,     w,
+                             PANEL_ROWS, DTYPE_BF16, rows, depths[i], PANEL_ROWS};
             loops->multiply_rounded(&p);
             p.out = expected;
             p.x = rounded;
@@ -45,13 +45,13 @@ static void check_rounded_product(const struct loops *loops)
 static void test_avx512_bf16_only_rounds_its_input(void **state)
 {
     (void)state;
-    check_rounded_product(loops_avx512_bf16());
+    check_rounded_gemm(loops_avx512_bf16());
 }
 
 static void test_amx_only_rounds_its_input(void **state)
 {
     (void)state;
-    check_rounded_product(loops_amx());
+    check_rounded_gemm(loops_amx());
 }
 
 int main(void)

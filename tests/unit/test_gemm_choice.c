@@ -8,7 +8,7 @@
 static const struct card h100 = {132, 66, true}, h100_pcie = {114, 57, true},
                          unpaired = {16, 0, true};
 static const struct card a100 = {108, 0, false};
-static const struct coding plain = {0}, fp8 = {.kind = CODES_FP8};
+static const struct quant_format plain = {0}, fp8 = {.kind = QUANT_FP8};
 
 static struct gemm_problem problem_of(enum gemm_role role, uint32_t rows, uint32_t first_width,
                                       uint32_t other_width, uint32_t columns)
@@ -56,13 +56,13 @@ static void check_choice(const struct gemm_problem *problem, struct card card)
                     MAX_STACKED * problem->bands <= SHRINK_ITEMS_PER_BLOCK * card.multiprocessors);
     }
     if (choice.kernel == GEMM_STREAM_K)
-        assert_true(problem->rows <= STREAMED_ROWS && problem->coding.kind == CODES_NONE);
+        assert_true(problem->rows <= STREAMED_ROWS && problem->quant.kind == QUANT_NONE);
     else if (by_wgmma)
         check_tiles(problem, choice, card);
 
     /* The norms and the CPU's twin rely on this rule, whatever the shape. */
     bool asks =
-        problem->fp8_activations && problem->coding.kind == CODES_FP8 && !problem->coding.group;
+        problem->fp8_activations && problem->quant.kind == QUANT_FP8 && !problem->quant.group;
     assert_int_equal(choice.in_fp8, asks && card.is_hopper && problem->rows > 8);
 }
 
@@ -70,7 +70,8 @@ static void test_every_choice_is_one_that_its_kernel_can_take(void **state)
 {
     (void)state;
     const struct card cards[] = {h100, h100_pcie, unpaired, a100};
-    const struct coding codings[] = {plain, fp8, {CODES_FP8, 128, false}, {CODES_NF4, 64, false}};
+    const struct quant_format formats[] = {
+        plain, fp8, {QUANT_FP8, 128, false}, {QUANT_NF4, 64, false}};
     const uint32_t shapes[][3] = {{4096, 1024, 4096},  {14336, 14336, 4096}, {4096, 4096, 14336},
                                   {576, 192, 576},     {200, 200, 72},       {96, 32, 776},
                                   {29568, 29568, 8192}};
@@ -81,7 +82,7 @@ static void test_every_choice_is_one_that_its_kernel_can_take(void **state)
         uint32_t rows = 1 + random_bits(2, trial) % (4U << (bits >> 48) % 13);
         struct gemm_problem problem =
             problem_of((enum gemm_role)((bits >> 16) % 3), rows, shape[0], shape[1], shape[2]);
-        problem.coding = codings[bits & 3];
+        problem.quant = formats[bits & 3];
         problem.bands = bands[bits >> 2 & 3];
         problem.fp8_activations = bits >> 4 & 1;
         problem.sharded = bits >> 5 & 1;
@@ -108,10 +109,10 @@ static void test_routers_experts_and_the_head_keep_their_own_kernels(void **stat
     (void)state;
     struct gemm_problem problem = problem_of(ROLE_EXPERTS, 300, 4096, 0, 4096);
     problem.fp8_activations = true;
-    problem.coding = fp8;
+    problem.quant = fp8;
     assert_int_equal(choose_gemm(&problem, h100).kernel, GEMM_MMA);
     assert_false(choose_gemm(&problem, h100).in_fp8);
-    problem.coding = plain;
+    problem.quant = plain;
     problem.role = ROLE_ROUTER;
     assert_int_equal(choose_gemm(&problem, h100).kernel, GEMM_MMA);
     problem.role = ROLE_HEAD;

@@ -29,7 +29,7 @@ struct options {
     char *model;
     struct text_list served_model_names;
     uint32_t load_format; /* enum load_format */
-    uint32_t quantize;    /* enum code_kind */
+    uint32_t quantize;    /* enum quant_type */
     char *rope_scaling;
     char *chat_template;
     char *template_variables;

@@ -54,7 +54,7 @@ static bool choose_dtypes(const struct model_config *model, enum dtype_setting s
     }
     config->page.dtype = dtype;
     /* Widening is exact, so in f32 the weights can stay as small as they are stored. */
-    bool as_stored = dtype == DTYPE_F32 && !shard_unpacks_weights(model, config->ranks);
+    bool as_stored = dtype == DTYPE_F32 && !shard_unpacks_weights(model, config->shards);
     config->weight_dtype = as_stored ? stored : dtype;
     return true;
 }
@@ -63,7 +63,7 @@ static bool choose_dtypes(const struct model_config *model, enum dtype_setting s
 static bool choose_fp8_activations(const struct quantization *scheme, enum fp8_setting setting,
                                    struct device_config *config, struct error *err)
 {
-    bool possible = takes_fp8_activations(scheme->coding);
+    bool possible = takes_fp8_activations(scheme->quant);
     if (setting == FP8_ON && !possible)
         return fail(err, ERR_INVALID,
                     "--fp8-activations on needs FP8 weights with one scale for a row or a tensor, "
@@ -94,7 +94,7 @@ static bool choose_page(uint32_t wanted_tokens, struct device_config *config, st
     if (bytes > MAX_PAGE_BYTES)
         return fail(err, ERR_INVALID, "a page of %u tokens would take %s; lower --page-tokens",
                     tokens, size_text(bytes).text);
-    config->page.slices = config->ranks;
+    config->page.slices = config->shards;
     config->page.tokens = tokens;
     config->page.bytes = (uint32_t)bytes;
     return true;
@@ -143,9 +143,9 @@ static uint64_t fixed_bytes(const struct memory_plan *plan)
 /* CPU shards share their exchange, and each is charged a part of it. */
 static uint64_t workspace_bytes(const struct device_config *config)
 {
-    bool shares = config->kind == DEVICE_CPU && config->ranks > 1;
+    bool shares = config->kind == DEVICE_CPU && config->shards > 1;
     return device_workspace_bytes(config) +
-           (shares ? divide_up(device_exchange_bytes(config), config->ranks) : 0);
+           (shares ? divide_up(device_exchange_bytes(config), config->shards) : 0);
 }
 
 static bool refuse_too_large(const struct memory_plan *plan, const struct device_choice *device,
@@ -241,15 +241,15 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     struct device_config *config = &out->setup.device;
     config->kind = device->kind;
     config->ordinal = device->ordinal;
-    config->ranks = MAX(settings->shards, 1);
-    if (!shard_check(model, device->kind, config->ranks, err))
+    config->shards = MAX(settings->shards, 1);
+    if (!shard_check(model, device->kind, config->shards, err))
         return false;
     uint32_t sharers = MAX(settings->sharers, 1), cores = jobs_core_count();
     config->threads = settings->threads ? settings->threads : MAX(cores / sharers, 1);
-    out->setup.polls = on_gpu && config->threads >= CORES_TO_POLL * config->ranks;
-    config->shape = shard_shape(&model->shape, config->ranks);
-    config->quantized = model->quantization.coding.kind != CODES_NONE;
-    config->permutes_inputs = model->quantization.coding.permuted;
+    out->setup.polls = on_gpu && config->threads >= CORES_TO_POLL * config->shards;
+    config->shape = shard_shape(&model->shape, config->shards);
+    config->quantized = model->quantization.quant.kind != QUANT_NONE;
+    config->permutes_inputs = model->quantization.quant.permuted;
     config->norm_epsilon = model->norm_epsilon;
     config->rope_scale = model->rope_scale;
     memcpy(config->rope_frequencies, model->rope_frequencies, sizeof config->rope_frequencies);
@@ -269,9 +269,9 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
 
     out->budget_bytes =
         (uint64_t)((on_gpu ? settings->gpu_utilization : 1) * device->memory_bytes) / sharers;
-    out->weight_bytes = shard_weight_bytes(model, config->ranks, config->weight_dtype);
+    out->weight_bytes = shard_weight_bytes(model, config->shards, config->weight_dtype);
     out->runtime_bytes = on_gpu ? GPU_RUNTIME_BYTES : 0;
     uint64_t adapter_pages = pack_measure_plain(model, config->page, PLAN_RANK).pages;
-    out->adapter_bytes = adapter_pages / config->ranks * config->page.bytes;
+    out->adapter_bytes = adapter_pages / config->shards * config->page.bytes;
     return size_pool(device, settings, out, err) && fit_context(device, settings, out, err);
 }

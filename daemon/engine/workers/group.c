@@ -66,7 +66,7 @@ bool worker_group_start(struct worker_group *group, const struct engine_config *
               fail_errno(err, "create the memory shared among the workers");
     for (uint32_t shard = 0; ok && shard < group->count; shard++) {
         struct worker_process *process = &group->shards[shard];
-        setup.device.rank = shard;
+        setup.device.shard = shard;
         if (group->count > 1)
             setup.device.ordinal = config->ordinals[shard];
         ok = worker_process_spawn(process, config->worker_path, memory, err) &&

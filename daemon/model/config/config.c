@@ -97,17 +97,17 @@ static bool read_quantization(const json_t *config, struct model_config *model, 
     return true;
 }
 
-bool model_config_quantize(struct model_config *model, enum code_kind kind, struct error *err)
+bool model_config_quantize(struct model_config *model, enum quant_type kind, struct error *err)
 {
     struct quantization *own = &model->quantization;
-    if (kind == CODES_NONE || kind == own->coding.kind)
+    if (kind == QUANT_NONE || kind == own->quant.kind)
         return true;
     if (own->packing != PACKING_NONE)
         return fail(err, ERR_INVALID,
                     "--quantize %s: the model is already quantized to %s (%s); leave the flag out",
-                    code_kind_name(kind), code_kind_name(own->coding.kind), own->method);
-    own->coding = (struct coding){.kind = kind, .group = kind == CODES_NF4 ? NF4_GROUP : 0};
-    own->fp8_activations = kind == CODES_FP8;
+                    quant_type_name(kind), quant_type_name(own->quant.kind), own->method);
+    own->quant = (struct quant_format){.kind = kind, .group = kind == QUANT_NF4 ? NF4_GROUP : 0};
+    own->fp8_activations = kind == QUANT_FP8;
     quantize_projections(model);
     return true;
 }

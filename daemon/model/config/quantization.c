@@ -63,7 +63,7 @@ static bool read_group_size(const json_t *config, struct quantization *out, stru
     int64_t size = 128;
     if (!json_read_integer(config, "group_size", INT32_MIN, INT32_MAX, &size, err))
         return false;
-    out->coding.group = size < 0 ? 0 : size;
+    out->quant.group = size < 0 ? 0 : size;
     return require(size == -1 || is_group_size(size), config, "group_size",
                    "-1 or a multiple of 16", err);
 }
@@ -78,7 +78,7 @@ static bool read_tile(const json_t *config, const char *key, struct quantization
                  json_as_integer(json_array_get(tile, 1), &columns) && rows > 0 &&
                  rows <= MAX_INTERMEDIATE && is_group_size(columns);
     out->scale_rows = rows;
-    out->coding.group = columns;
+    out->quant.group = columns;
     return require(valid, config, key, "[rows, a multiple of 16]", err);
 }
 
@@ -124,8 +124,8 @@ static bool read_gptq(const json_t *config, struct quantization *out, struct err
         require(!json_is_true(json_field(config, "is_marlin_format")), config, "is_marlin_format",
                 "false", err) &&
         require(!json_is_true(json_field(config, "lm_head")), config, "lm_head", "false", err) &&
-        json_read_bool(config, "desc_act", &out->coding.permuted, err);
-    out->coding.permuted &= out->coding.group != 0;
+        json_read_bool(config, "desc_act", &out->quant.permuted, err);
+    out->quant.permuted &= out->quant.group != 0;
     return ok;
 }
 
@@ -146,7 +146,7 @@ static bool read_bitsandbytes(const json_t *config, struct quantization *out, st
     if (!json_is_true(json_field(config, "load_in_8bit")))
         return require_word(config, "bnb_4bit_quant_type", "fp4", "nf4", err);
     out->packing = PACKING_BNB_INT8;
-    out->coding = (struct coding){.kind = CODES_INT8};
+    out->quant = (struct quant_format){.kind = QUANT_INT8};
     return true;
 }
 
@@ -164,7 +164,7 @@ static bool read_compressed_weights(const json_t *weights, struct quantization *
                                     struct error *err)
 {
     if (!is_word(weights, "type", "int", "float"))
-        out->coding.kind = CODES_INT8;
+        out->quant.kind = QUANT_INT8;
     if (!require_bits(weights, "num_bits", 8, err) ||
         !require(!json_is_false(json_field(weights, "symmetric")), weights, "symmetric", "true",
                  err))
@@ -192,9 +192,9 @@ static bool read_compressed_group(const json_t *config, const json_t *group,
            read_compressed_weights(json_field(group, "weights"), out, err);
 }
 
-static bool is_same_coding(const struct quantization *a, const struct quantization *b)
+static bool is_same_format(const struct quantization *a, const struct quantization *b)
 {
-    return a->coding.kind == b->coding.kind && a->coding.group == b->coding.group &&
+    return a->quant.kind == b->quant.kind && a->quant.group == b->quant.group &&
            a->scale_rows == b->scale_rows;
 }
 
@@ -210,7 +210,7 @@ static bool read_compressed(const json_t *config, struct quantization *out, stru
         if (json_is_object(group) && !json_field(group, "weights"))
             continue;
         if (!read_compressed_group(config, group, &own, err) ||
-            !require(json_is_object(group) && (!has_weights || is_same_coding(&own, out)), config,
+            !require(json_is_object(group) && (!has_weights || is_same_format(&own, out)), config,
                      "config_groups", "groups that spell out one scheme for weights", err))
             return false;
         own.fp8_activations &= !has_weights || out->fp8_activations;
@@ -219,7 +219,7 @@ static bool read_compressed(const json_t *config, struct quantization *out, stru
     }
     if (!has_weights) {
         out->packing = PACKING_NONE;
-        out->coding = (struct coding){0};
+        out->quant = (struct quant_format){0};
     }
     return require_unset(config, "transform_config", err);
 }
@@ -228,14 +228,14 @@ static const struct method {
     const char *name;
     bool (*read)(const json_t *config, struct quantization *out, struct error *err);
     enum packing packing;
-    struct coding coding;
+    struct quant_format quant;
 } methods[] = {
-    {"gptq", read_gptq, PACKING_GPTQ, {.kind = CODES_UINT4}},
-    {"awq", read_awq, PACKING_AWQ, {.kind = CODES_UINT4}},
-    {"bitsandbytes", read_bitsandbytes, PACKING_BNB_NF4, {.kind = CODES_NF4, .group = NF4_GROUP}},
-    {"fp8", read_fp8, PACKING_BYTES, {.kind = CODES_FP8}},
-    {"fbgemm_fp8", read_fp8, PACKING_BYTES, {.kind = CODES_FP8}},
-    {"compressed-tensors", read_compressed, PACKING_BYTES, {.kind = CODES_FP8}},
+    {"gptq", read_gptq, PACKING_GPTQ, {.kind = QUANT_UINT4}},
+    {"awq", read_awq, PACKING_AWQ, {.kind = QUANT_UINT4}},
+    {"bitsandbytes", read_bitsandbytes, PACKING_BNB_NF4, {.kind = QUANT_NF4, .group = NF4_GROUP}},
+    {"fp8", read_fp8, PACKING_BYTES, {.kind = QUANT_FP8}},
+    {"fbgemm_fp8", read_fp8, PACKING_BYTES, {.kind = QUANT_FP8}},
+    {"compressed-tensors", read_compressed, PACKING_BYTES, {.kind = QUANT_FP8}},
 };
 
 bool quantization_config_read(const json_t *config, struct quantization *out, struct error *err)
@@ -249,7 +249,7 @@ bool quantization_config_read(const json_t *config, struct quantization *out, st
             continue;
         snprintf(out->method, sizeof out->method, "%s", method->name);
         out->packing = method->packing;
-        out->coding = method->coding;
+        out->quant = method->quant;
         out->scale_rows = 1;
         return (check_additions(config, err) && method->read(config, out, err)) ||
                fail_context(err, "quantization_config (%s)", method->name);

@@ -1,4 +1,4 @@
-/* amx.c - a panel's product with the bf16 dot products of AVX-512 and of AMX.
+/* amx.c - a panel's GEMM with the bf16 dot products of AVX-512 and of AMX.
  *
  * Both multiply pairs of bf16 values that are neighbours in depth, and add up in f32. So a slice of
  * the panel is put in pairs and a group of rows is rounded, into buffers that stay in the first
@@ -36,16 +36,16 @@ struct slice {
     _Alignas(64) uint32_t w[SLICE_STEPS][2][LANES][LANES]; /* [step][half of panel][pair][column] */
     uint32_t x[SLICE_STEPS][GROUP_ROWS][LANES];            /* [step][row][pair] */
     float sums[GROUP_ROWS][PANEL_ROWS];
-    const struct product *product;
+    const struct gemm *gemm;
     size_t first; /* the depth at which it starts */
     size_t steps;
     size_t rows;
 };
 
 /* sums = x w. It may work on rows beyond slice->rows, which hold anything. */
-typedef void slice_product(struct slice *slice);
+typedef void slice_gemm(struct slice *slice);
 
-INLINE __m512i panel_line(const struct product *p, size_t k)
+INLINE __m512i panel_line(const struct gemm *p, size_t k)
 {
     if (k >= p->depth)
         return _mm512_setzero_si512();
@@ -54,7 +54,7 @@ INLINE __m512i panel_line(const struct product *p, size_t k)
     return _mm512_loadu_si512(line);
 }
 
-INLINE void pair_weights(struct slice *slice, const struct product *p, size_t first)
+INLINE void pair_weights(struct slice *slice, const struct gemm *p, size_t first)
 {
     /* Unpacking takes four values from each 128 bits, so deal them out in that order first. */
     const __m512i dealt = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
@@ -68,7 +68,7 @@ INLINE void pair_weights(struct slice *slice, const struct product *p, size_t fi
     }
 }
 
-INLINE void round_rows(struct slice *slice, const struct product *p, size_t row, size_t first)
+INLINE void round_rows(struct slice *slice, const struct gemm *p, size_t row, size_t first)
 {
     for (size_t step = 0, rows = slice->rows; step < slice->steps; step++) {
         size_t k = first + step * STEP;
@@ -82,12 +82,11 @@ INLINE void round_rows(struct slice *slice, const struct product *p, size_t row,
     }
 }
 
-BF16 static void multiply_slices(const struct product *product, slice_product *multiply,
-                                 bool in_pairs)
+BF16 static void multiply_slices(const struct gemm *gemm, slice_gemm *multiply, bool in_pairs)
 {
-    const struct product p = *product;
+    const struct gemm p = *gemm;
     struct slice slice; /* no initializer, which would clear the buffers */
-    slice.product = product;
+    slice.gemm = gemm;
     for (size_t first = 0; first < p.depth; first += SLICE_STEPS * STEP) {
         slice.steps = smaller(SLICE_STEPS, divide_up(p.depth - first, STEP));
         slice.first = first;
@@ -140,9 +139,9 @@ BF16 static void dot_vectors(struct slice *slice)
     }
 }
 
-static void multiply_with_vectors(const struct product *product)
+static void multiply_with_vectors(const struct gemm *gemm)
 {
-    multiply_slices(product, dot_vectors, true);
+    multiply_slices(gemm, dot_vectors, true);
 }
 
 const struct loops *loops_avx512_bf16(void)
@@ -204,7 +203,7 @@ INLINE void imitate_step(const struct slice *slice, size_t step, size_t height, 
     for (size_t pair = 0; pair < LANES; pair++) {
         UNROLL
         for (size_t side = 0; side < 2; side++) {
-            __m512i line = panel_line(slice->product, slice->first + step * STEP + 2 * pair + side);
+            __m512i line = panel_line(slice->gemm, slice->first + step * STEP + 2 * pair + side);
             UNROLL
             for (size_t i = 0; i < 2 * height; i++) {
                 __m512 x = widen_side(_mm512_set1_epi32((int)slice->x[step][i / 2][pair]), side);
@@ -238,7 +237,7 @@ BF16 static void imitate_tiles(struct slice *slice)
     }
 }
 
-AMX static void multiply_with_tiles(const struct product *product)
+AMX static void multiply_with_tiles(const struct gemm *gemm)
 {
     static const struct {
         _Alignas(64) uint8_t palette;
@@ -250,12 +249,12 @@ AMX static void multiply_with_tiles(const struct product *product)
         .line_bytes = {64, 64, 64, 64, 64, 64, 64, 64},
         .lines = {16, 16, 16, 16, 16, 16, 16, 16},
     };
-    if (product->rows <= FEW_ROWS) {
-        multiply_slices(product, imitate_tiles, false);
+    if (gemm->rows <= FEW_ROWS) {
+        multiply_slices(gemm, imitate_tiles, false);
         return;
     }
     _tile_loadconfig(&full_tiles);
-    multiply_slices(product, dot_tiles, true);
+    multiply_slices(gemm, dot_tiles, true);
     _tile_release(); /* or the system saves 8 KiB of tiles whenever the thread sleeps */
 }
 

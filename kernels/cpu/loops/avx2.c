@@ -34,7 +34,7 @@ INLINE __m256 load(const void *values, size_t index, enum dtype dtype)
     return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), to_top));
 }
 
-static float weight_at(const struct product *p, size_t index)
+static float weight_at(const struct gemm *p, size_t index)
 {
     float value = 0;
     dtype_convert(&value, DTYPE_F32, (const char *)p->w + index * dtype_bytes(p->dtype), p->dtype,
@@ -44,7 +44,7 @@ static float weight_at(const struct product *p, size_t index)
 
 /* ---- out += x w */
 
-INLINE void multiply_block(const struct product *p, size_t row, size_t column, size_t height,
+INLINE void multiply_block(const struct gemm *p, size_t row, size_t column, size_t height,
                            size_t vectors, enum dtype dtype, struct lookahead *ahead)
 {
     float *out = p->out + row * p->out_stride + column;
@@ -73,7 +73,7 @@ INLINE void multiply_block(const struct product *p, size_t row, size_t column, s
 #undef COLUMN
 }
 
-INLINE void multiply_rows(const struct product *p, size_t row, size_t height, enum dtype dtype,
+INLINE void multiply_rows(const struct gemm *p, size_t row, size_t height, enum dtype dtype,
                           struct lookahead *ahead)
 {
     size_t vectors = height <= 3 ? 4 : 2, column = 0;
@@ -83,7 +83,7 @@ INLINE void multiply_rows(const struct product *p, size_t row, size_t height, en
         multiply_block(p, row, column, height, 1, dtype, ahead);
 }
 
-INLINE void multiply_as(const struct product *p, enum dtype dtype)
+INLINE void multiply_as(const struct gemm *p, enum dtype dtype)
 {
     struct lookahead ahead = start_lookahead(p, p->rows <= 3 ? 1 : (p->rows + 5) / 6 * 2, dtype);
     for (size_t row = 0, height = 0; row < p->rows; row += height) {
@@ -95,9 +95,9 @@ INLINE void multiply_as(const struct product *p, enum dtype dtype)
     }
 }
 
-AVX2 static void multiply(const struct product *product)
+AVX2 static void multiply(const struct gemm *gemm)
 {
-    const struct product p = *product; /* a copy, which stores to `out` cannot alias */
+    const struct gemm p = *gemm; /* a copy, which stores to `out` cannot alias */
     if (p.dtype == DTYPE_F32)
         multiply_as(&p, DTYPE_F32);
     else if (p.dtype == DTYPE_F16)
@@ -107,7 +107,7 @@ AVX2 static void multiply(const struct product *product)
 
     for (size_t j = p.width / LANES * LANES; j < p.width; j++) {
         for (size_t k = 0; k < p.depth; k++) {
-            float w = weight_at(product, k * p.w_stride + j);
+            float w = weight_at(gemm, k * p.w_stride + j);
             for (size_t row = 0; row < p.rows; row++)
                 p.out[row * p.out_stride + j] += p.x[row * p.x_stride + k] * w;
         }
@@ -131,8 +131,8 @@ INLINE __m128 add_across(const __m256 *sums)
 
 /* With fewer than DOTS rows of w left, the first stands in for those missing, and their sums are
  * dropped: what lies beyond is never read. */
-INLINE void dot_block(const struct product *p, size_t row, size_t column, size_t height,
-                      size_t count, enum dtype dtype, struct lookahead *ahead)
+INLINE void dot_block(const struct gemm *p, size_t row, size_t column, size_t height, size_t count,
+                      enum dtype dtype, struct lookahead *ahead)
 {
     const float *x = p->x + row * p->x_stride;
     __m256 sums[MAX_SUMS];
@@ -162,7 +162,7 @@ INLINE void dot_block(const struct product *p, size_t row, size_t column, size_t
     }
 }
 
-INLINE void dot_rows(const struct product *p, size_t row, size_t height, enum dtype dtype,
+INLINE void dot_rows(const struct gemm *p, size_t row, size_t height, enum dtype dtype,
                      struct lookahead *ahead)
 {
     size_t column = 0;
@@ -172,7 +172,7 @@ INLINE void dot_rows(const struct product *p, size_t row, size_t height, enum dt
         dot_block(p, row, column, height, p->width - column, dtype, ahead);
 }
 
-INLINE void multiply_transposed_as(const struct product *p, enum dtype dtype)
+INLINE void multiply_transposed_as(const struct gemm *p, enum dtype dtype)
 {
     struct lookahead ahead = start_lookahead(p, (p->rows + 2) / 3, dtype);
     for (size_t row = 0, height = 0; row < p->rows; row += height) {
@@ -184,9 +184,9 @@ INLINE void multiply_transposed_as(const struct product *p, enum dtype dtype)
     }
 }
 
-AVX2 static void multiply_transposed(const struct product *product)
+AVX2 static void multiply_transposed(const struct gemm *gemm)
 {
-    const struct product p = *product;
+    const struct gemm p = *gemm;
     if (p.dtype == DTYPE_F32)
         multiply_transposed_as(&p, DTYPE_F32);
     else if (p.dtype == DTYPE_F16)
@@ -196,7 +196,7 @@ AVX2 static void multiply_transposed(const struct product *product)
 
     for (size_t k = p.depth / LANES * LANES; k < p.depth; k++) {
         for (size_t j = 0; j < p.width; j++) {
-            float w = weight_at(product, j * p.w_stride + k);
+            float w = weight_at(gemm, j * p.w_stride + k);
             for (size_t row = 0; row < p.rows; row++)
                 p.out[row * p.out_stride + j] += p.x[row * p.x_stride + k] * w;
         }
@@ -299,11 +299,11 @@ INLINE __m128i load_bytes(const uint8_t *bytes)
 }
 
 /* The values of one vector of a column's codes; for FP8, a 256th of them. */
-INLINE __m256 code_values(const uint8_t *column, size_t vector, enum code_kind kind)
+INLINE __m256 code_values(const uint8_t *column, size_t vector, enum quant_type kind)
 {
-    if (kind == CODES_INT8)
+    if (kind == QUANT_INT8)
         return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_bytes(column + vector * LANES)));
-    if (kind == CODES_FP8) {
+    if (kind == QUANT_FP8) {
         /* With a zero between its sign and its exponent, E4M3 is the top of an f16. */
         __m128i wide = _mm_slli_epi16(_mm_cvtepi8_epi16(load_bytes(column + vector * LANES)), 7);
         return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), wide));
@@ -311,20 +311,20 @@ INLINE __m256 code_values(const uint8_t *column, size_t vector, enum code_kind k
     __m256i pairs = _mm256_cvtepu8_epi32(load_bytes(column + vector % 2 * LANES));
     __m256i codes =
         vector < 2 ? _mm256_and_si256(pairs, _mm256_set1_epi32(15)) : _mm256_srli_epi32(pairs, 4);
-    if (kind == CODES_UINT4)
+    if (kind == QUANT_UINT4)
         return _mm256_cvtepi32_ps(codes);
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(nf4_values), codes),
                             _mm256_permutevar8x32_ps(_mm256_loadu_ps(nf4_values + LANES), codes),
                             _mm256_castsi256_ps(_mm256_slli_epi32(codes, 28)));
 }
 
-INLINE void unpack_as(struct unpacking u, enum code_kind kind)
+INLINE void unpack_as(struct unpacking u, enum quant_type kind)
 {
     __m256 scales[PANEL_VECTORS], zeros[PANEL_VECTORS];
     UNROLL
     for (size_t i = 0; i < PANEL_VECTORS; i++) {
-        scales[i] = _mm256_loadu_ps(u.scales + i * LANES) * (kind == CODES_FP8 ? 256.0F : 1.0F);
-        zeros[i] = kind == CODES_UINT4
+        scales[i] = _mm256_loadu_ps(u.scales + i * LANES) * (kind == QUANT_FP8 ? 256.0F : 1.0F);
+        zeros[i] = kind == QUANT_UINT4
                        ? _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(load_bytes(u.zeros + i * LANES)))
                        : _mm256_setzero_ps();
     }
@@ -341,7 +341,7 @@ INLINE void unpack_as(struct unpacking u, enum code_kind kind)
 AVX2 static void unpack(const struct unpacking *unpacking)
 {
     UNROLL
-    for (enum code_kind kind = CODES_INT8; kind <= CODES_UINT4; kind++)
+    for (enum quant_type kind = QUANT_INT8; kind <= QUANT_UINT4; kind++)
         if (unpacking->kind == kind)
             unpack_as(*unpacking, kind);
 }

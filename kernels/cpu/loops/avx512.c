@@ -19,7 +19,7 @@
 
 static const struct loops *narrower;
 
-INLINE __m512 widen(const struct product *p, size_t index, enum dtype dtype)
+INLINE __m512 widen(const struct gemm *p, size_t index, enum dtype dtype)
 {
     if (dtype == DTYPE_F32)
         return _mm512_loadu_ps((const float *)p->w + index);
@@ -34,7 +34,7 @@ INLINE __m512 widen(const struct product *p, size_t index, enum dtype dtype)
         _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, to_top, _mm512_castsi256_si512(halves)));
 }
 
-INLINE void multiply_block(const struct product *p, size_t row, size_t column, size_t height,
+INLINE void multiply_block(const struct gemm *p, size_t row, size_t column, size_t height,
                            size_t vectors, enum dtype dtype, struct lookahead *ahead)
 {
     float *out = p->out + row * p->out_stride + column;
@@ -58,7 +58,7 @@ INLINE void multiply_block(const struct product *p, size_t row, size_t column, s
         _mm512_storeu_ps(out + i / vectors * p->out_stride + i % vectors * LANES, sums[i]);
 }
 
-INLINE void multiply_as(const struct product *p, enum dtype dtype)
+INLINE void multiply_as(const struct gemm *p, enum dtype dtype)
 {
     struct lookahead ahead = start_lookahead(p, (p->rows + MAX_HEIGHT - 1) / MAX_HEIGHT, dtype);
     for (size_t row = 0, height = 0; row < p->rows; row += height) {
@@ -77,9 +77,9 @@ INLINE void multiply_as(const struct product *p, enum dtype dtype)
     }
 }
 
-AVX512 static void multiply(const struct product *product)
+AVX512 static void multiply(const struct gemm *gemm)
 {
-    struct product p = *product; /* a copy, which stores to `out` cannot alias */
+    struct gemm p = *gemm; /* a copy, which stores to `out` cannot alias */
     p.width -= p.width % (2 * LANES);
     if (p.dtype == DTYPE_BF16)
         multiply_as(&p, DTYPE_BF16);
@@ -88,8 +88,8 @@ AVX512 static void multiply(const struct product *product)
     else
         multiply_as(&p, DTYPE_F32);
 
-    if (p.width < product->width) {
-        struct product edge = *product;
+    if (p.width < gemm->width) {
+        struct gemm edge = *gemm;
         edge.out += p.width;
         edge.w = (const char *)p.w + (size_t)p.width * dtype_bytes(p.dtype);
         edge.width -= p.width;

@@ -26,7 +26,7 @@ struct lookahead {
 
 /* One pass goes through TURN_VALUES of w in each turn, and needs just a short lead. Several passes
  * share out the fetching of a whole block like w between them. */
-static inline struct lookahead start_lookahead(const struct product *p, size_t passes,
+static inline struct lookahead start_lookahead(const struct gemm *p, size_t passes,
                                                enum dtype dtype)
 {
     size_t w_bytes = (size_t)p->depth * p->width * dtype_bytes(dtype);

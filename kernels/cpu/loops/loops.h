@@ -11,7 +11,7 @@
 #include "kernels/quant.h"
 
 /* There is at least one row. Strides count elements, and nothing needs special alignment. */
-struct product {
+struct gemm {
     float *out; /* rows x width */
     size_t out_stride;
     const float *x; /* rows x depth */
@@ -27,7 +27,7 @@ struct product {
 /* Some columns of a quantized panel, all of one group, as quantized.h arranges them. */
 struct unpacking {
     float *out; /* columns x MATRIX_ROW_GROUP */
-    enum code_kind kind;
+    enum quant_type kind;
     const uint8_t *codes;
     const float *scales;
     const uint8_t *zeros; /* or NULL */
@@ -38,10 +38,10 @@ struct loops {
     const char *name;
 
     /* out += x w, where w is depth x width. */
-    void (*multiply)(const struct product *product);
+    void (*multiply)(const struct gemm *gemm);
 
     /* out += x w', where w is width x depth. */
-    void (*multiply_transposed)(const struct product *product);
+    void (*multiply_transposed)(const struct gemm *gemm);
 
     /* May or may not skip a NaN. */
     float (*maximum)(const float *values, uint32_t count);
@@ -57,7 +57,7 @@ struct loops {
     void (*unpack)(const struct unpacking *unpacking);
 
     /* `multiply` for a panel of bf16 weights, with x rounded to bf16 first. May be NULL. */
-    void (*multiply_rounded)(const struct product *product);
+    void (*multiply_rounded)(const struct gemm *gemm);
 };
 
 const struct loops *loops_portable(void);

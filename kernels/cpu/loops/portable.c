@@ -6,7 +6,7 @@
 /* Weights are widened to f32 this many at a time, and each piece serves all rows. */
 #define PIECE 64
 
-static uint32_t widen_piece(float *piece, const struct product *p, uint32_t w_row, uint32_t first,
+static uint32_t widen_piece(float *piece, const struct gemm *p, uint32_t w_row, uint32_t first,
                             uint32_t length)
 {
     uint32_t count = length - first < PIECE ? length - first : PIECE;
@@ -15,7 +15,7 @@ static uint32_t widen_piece(float *piece, const struct product *p, uint32_t w_ro
     return count;
 }
 
-static void multiply(const struct product *p)
+static void multiply(const struct gemm *p)
 {
     float w[PIECE];
     for (uint32_t k = 0; k < p->depth; k++) {
@@ -31,7 +31,7 @@ static void multiply(const struct product *p)
     }
 }
 
-static void multiply_transposed(const struct product *p)
+static void multiply_transposed(const struct gemm *p)
 {
     float w[PIECE];
     for (uint32_t j = 0; j < p->width; j++) {

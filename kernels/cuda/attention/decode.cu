@@ -195,8 +195,8 @@ void attend_decode(const struct pass &pass, uint32_t layer, uint32_t window)
 {
     const model_shape &shape = pass.config().shape;
     const cuda_workspace &space = pass.space;
-    decode_arguments work = {pass.batch,      space.plan.decode_parts, layer,           window,
-                             space.part_sums, space.part_scales,       space.parts_done};
+    decode_arguments work = {pass.batch,      space.metadata.decode_parts, layer,           window,
+                             space.part_sums, space.part_scales,           space.parts_done};
     uint32_t each = decode_blocks_per_part(&shape);
 
     /* Smaller blocks once the large ones would need a second wave. */

@@ -241,7 +241,7 @@ void attend_prefill(const struct pass &pass, uint32_t layer, uint32_t window)
         launch_shape shape = {pass.sizes.prefill_parts * pass.config().shape.kv_heads,
                               PREFILL_THREADS, sizeof(prefill_shared<T, dim()>)};
         launch(pass.device, prefill_attention<T, dim()>, shape, pass.batch,
-               pass.space.plan.prefill_parts, layer, window, pass.space.queries,
+               pass.space.metadata.prefill_parts, layer, window, pass.space.queries,
                pass.space.attended);
     });
 }

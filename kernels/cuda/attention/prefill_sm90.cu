@@ -381,7 +381,7 @@ void attend_prefill_sm90(const struct pass &pass, uint32_t layer, uint32_t windo
                                           {page.bytes / (16 * dim), 16 * dim, box_tokens / 8},
                                           {pages, page.bytes, 1}}),
                               pass.batch,
-                              pass.space.plan.prefill_parts,
+                              pass.space.metadata.prefill_parts,
                               pass.sizes.prefill_parts * shape.kv_heads,
                               layer,
                               window ? window : 1U << 31,

@@ -75,8 +75,8 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void swig
     }
 }
 
-/* Adds the projection to the residual or, without one, leaves it in the product's first partial
- * sum. */
+/* Adds the projection to the residual or, without one, leaves it in the GEMM's output's first
+ * partial sum. */
 template <typename T, int GROUPS>
 __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void sum_by_block(
     const __grid_constant__ epilogue_arguments<T> work, uint32_t width, T *residual_RH)
@@ -88,7 +88,8 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void sum_
         return;
     block_fragment<T, GROUPS> out(work, block, {0, 0, width}, column, TILE_COLUMNS);
     auto target = [&](int slot) {
-        return residual_RH ? residual_RH + out.row(slot) * width + out.column : out.product(slot);
+        return residual_RH ? residual_RH + out.row(slot) * width + out.column
+                           : out.gemm_output(slot);
     };
 
     await_inputs();
@@ -111,47 +112,47 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void sum_
 /* Launches the epilogue kernel that kernel_for(T(), constant<GROUPS>()) returns, for `units` heads
  * or tiles, of which each warp takes `turns`. */
 template <typename KernelFor, typename... Arguments>
-static void finish(const struct pass &pass, const queued_gemm &product, uint32_t units,
-                   uint32_t turns, KernelFor kernel_for, Arguments... arguments)
+static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, uint32_t units,
+                            uint32_t turns, KernelFor kernel_for, Arguments... arguments)
 {
     with_row_groups(pass, [&](auto element, auto groups) {
-        auto work = epilogue_arguments_for<decltype(element)>(pass, product, turns);
+        auto work = epilogue_arguments_for<decltype(element)>(pass, gemm, turns);
         launch(pass.device, kernel_for(element, groups),
-               epilogue_shape(work.uneven ? units : divide_up(units, turns), product.job.blocks),
-               work, arguments...);
+               epilogue_shape(work.uneven ? units : divide_up(units, turns), gemm.job.blocks), work,
+               arguments...);
     });
 }
 
 /* As many as let all warps run at once, so that none has to find its tiles after the wait. */
-static uint32_t turns_for(const struct pass &pass, const queued_gemm &product, uint32_t tiles)
+static uint32_t turns_for(const struct pass &pass, const queued_gemm &gemm, uint32_t tiles)
 {
     uint32_t warps = 4 * EPILOGUE_WARPS * pass.card().multiprocessors;
-    return std::min<uint32_t>(divide_up(tiles * product.job.blocks, warps), 8);
+    return std::min<uint32_t>(divide_up(tiles * gemm.job.blocks, warps), 8);
 }
 
-void finish_qkv_by_block(const struct pass &pass, const queued_gemm &qkv)
+void qkv_epilogue_by_block(const struct pass &pass, const queued_gemm &qkv)
 {
     const model_shape &shape = pass.config().shape;
-    finish(
+    launch_epilogue(
         pass, qkv, shape.heads + 2 * shape.kv_heads, 1,
         [](auto element, auto groups) { return qkv_by_block<decltype(element), groups()>; },
         qkv.job.qkv);
 }
 
-void finish_swiglu_by_block(const struct pass &pass, const queued_gemm &gate_up)
+void swiglu_epilogue_by_block(const struct pass &pass, const queued_gemm &gate_up)
 {
     uint32_t tiles = tile_count(pass.config().shape.intermediate);
-    finish(
+    launch_epilogue(
         pass, gate_up, tiles, turns_for(pass, gate_up, tiles),
         [](auto element, auto groups) { return swiglu_by_block<decltype(element), groups()>; },
         pass.space.activated);
 }
 
-void finish_sum_by_block(const struct pass &pass, const queued_gemm &product, void *residual)
+void sum_epilogue_by_block(const struct pass &pass, const queued_gemm &gemm, void *residual)
 {
-    uint32_t width = product.job.weight->rows, tiles = tile_count(width);
-    finish(
-        pass, product, tiles, turns_for(pass, product, tiles),
+    uint32_t width = gemm.job.weight->rows, tiles = tile_count(width);
+    launch_epilogue(
+        pass, gemm, tiles, turns_for(pass, gemm, tiles),
         [](auto element, auto groups) { return sum_by_block<decltype(element), groups()>; }, width,
         residual);
 }

@@ -1,7 +1,7 @@
-/* by_row.cu - finishing projections in a small step whose rows mostly have adapters of their own.
+/* by_row.cu - the epilogue kernels for a small step whose rows mostly have adapters of their own.
  *
  * There expand.cuh's tensor cores would have one row in eight to work on. Here a thread takes eight
- * columns of one row, and has their 16 ranks of B in registers before the product ends. Hopper
+ * columns of one row, and has their 16 ranks of B in registers before the GEMM ends. Hopper
  * only.
  */
 #include <cooperative_groups.h>
@@ -62,7 +62,7 @@ template <typename T> struct row_fragment {
           active(column < part.width && blockIdx.y < work.batch.header->rows)
     {
         if (about.bands > MOST_ROWWISE_BANDS)
-            about.bands = 0; /* they are in the product already */
+            about.bands = 0; /* they are in the GEMM's output already */
         b.load(work, about, 0, part, column, active);
     }
 
@@ -70,9 +70,10 @@ template <typename T> struct row_fragment {
     template <int PARTIALS_AT_ONCE> DEVICE_INLINE octet finish()
     {
         octet values[1] = {};
-        const T *product = work.product + blockIdx.y * work.stride + part.first_column + column;
+        const T *gemm_output =
+            work.gemm_output + blockIdx.y * work.stride + part.first_column + column;
         b.add_to(values[0], [&] {
-            add_partials<PARTIALS_AT_ONCE>(values[0], product, 0, active ? work.partials : 0,
+            add_partials<PARTIALS_AT_ONCE>(values[0], gemm_output, 0, active ? work.partials : 0,
                                            work.partial_stride);
         });
         for (uint32_t band = 1; band < about.bands; band++) {
@@ -122,14 +123,15 @@ __launch_bounds__(ROW_THREADS,
     }
 
     cuda_row about = work.batch.rows[row];
-    T *product = work.product + row * work.stride + part.first_column + column;
+    T *gemm_output = work.gemm_output + row * work.stride + part.first_column + column;
     bool owns = threadIdx.x < 8 && column < part.width;
     octet sum = {};
     for (uint32_t first = 0; first < about.bands; first += ROW_THREADS / 8) {
         band_of_b<T> b;
         b.load(work, about, first + threadIdx.x / 8, part, column, column < part.width);
         await_inputs();
-        b.add_to(sum, [&] { add_scaled(sum, unpack<T>(load_if(owns && first == 0, product))); });
+        b.add_to(sum,
+                 [&] { add_scaled(sum, unpack<T>(load_if(owns && first == 0, gemm_output))); });
     }
 
     __shared__ octet sums[ROW_THREADS / 8][8];
@@ -139,7 +141,7 @@ __launch_bounds__(ROW_THREADS,
         return;
     for (uint32_t i = 1; i < ROW_THREADS / 8; i++)
         add_scaled(sum, sums[i][threadIdx.x]);
-    store_octet(product, sum);
+    store_octet(gemm_output, sum);
 }
 
 DEVICE_INLINE uint32_t thread_in_row()
@@ -226,16 +228,16 @@ __global__ __launch_bounds__(ROW_THREADS,
 }
 
 template <typename KernelFor, typename... Arguments>
-static void finish(const struct pass &pass, const queued_gemm &product, bool clustered,
-                   KernelFor kernel_for, Arguments... arguments)
+static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, bool clustered,
+                            KernelFor kernel_for, Arguments... arguments)
 {
-    const gemm_job &job = product.job;
+    const gemm_job &job = gemm.job;
     uint32_t outputs = job.weight->rows, deep_rows = pass.sizes.deep_rows;
     launch_shape shape = {dim3(divide_up(outputs, ROW_COLUMNS), job.rows), ROW_THREADS};
     shape.cluster_blocks = clustered ? shape.grid.x : 0;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, product, 1);
+        epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, gemm, 1);
         if (deep_rows > 0)
             launch(pass.device, add_deep_rows<T>,
                    {dim3(tile_count(job.widths.first_width), job.stacked, deep_rows), ROW_THREADS},
@@ -244,22 +246,22 @@ static void finish(const struct pass &pass, const queued_gemm &product, bool clu
     });
 }
 
-void finish_qkv_by_row(const struct pass &pass, const queued_gemm &qkv)
+void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 {
-    finish(
+    launch_epilogue(
         pass, qkv, false, [](auto element) { return qkv_by_row<decltype(element)>; }, qkv.job.qkv);
 }
 
-void finish_swiglu_by_row(const struct pass &pass, const queued_gemm &gate_up)
+void swiglu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
-    finish(
+    launch_epilogue(
         pass, gate_up, false, [](auto element) { return swiglu_by_row<decltype(element)>; },
         pass.space.activated);
 }
 
-void add_and_norm_by_row(const struct pass &pass, const queued_gemm &product, struct norm norm)
+void add_and_norm_by_row(const struct pass &pass, const queued_gemm &gemm, struct norm norm)
 {
-    finish(
-        pass, product, true, [](auto element) { return norm_by_row<decltype(element)>; }, norm,
+    launch_epilogue(
+        pass, gemm, true, [](auto element) { return norm_by_row<decltype(element)>; }, norm,
         pass.config().norm_epsilon, pass.space.residual, pass.space.normed, fp8_output(pass));
 }

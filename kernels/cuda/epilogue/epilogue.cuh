@@ -10,7 +10,7 @@
 /* One of the stacked projections. */
 struct stacked_part {
     uint32_t index;
-    uint32_t first_column; /* in the product */
+    uint32_t first_column; /* in the GEMM's output */
     uint32_t width;
 };
 
@@ -82,7 +82,8 @@ struct qkv_epilogue {
         octet sines;
     };
 
-    /* This and rotation_at need only the plan, so a kernel can call them before its inputs come. */
+    /* This and rotation_at need only the metadata, so a kernel can call them before its inputs
+     * come. */
     template <typename T>
     DEVICE_INLINE T *target(const batch &batch, uint64_t row, uint32_t site, uint32_t head) const
     {

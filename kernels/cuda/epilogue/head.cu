@@ -19,7 +19,7 @@ __global__ __launch_bounds__(32 * SHRINK_WARPS) void replace_logits(
                 if (r >= band_rows(rows, band) || output >= block.rows)
                     return;
                 uint32_t token = *version.value<uint32_t>(packed->row_tokens, band * TILE_ROWS + r);
-                work.product[uint64_t(block.first_row + output) * work.stride + token] = sum;
+                work.gemm_output[uint64_t(block.first_row + output) * work.stride + token] = sum;
             });
     }
 }
@@ -42,16 +42,16 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS) void logits_by_block(
 #pragma unroll
     for (int slot = 0; slot < 2 * GROUPS; slot++)
         if (out.has(slot))
-            store_octet(out.product(slot), values[slot]);
+            store_octet(out.gemm_output(slot), values[slot]);
 }
 
-void finish_wide(const struct pass &pass, const queued_gemm &product)
+void f32_epilogue(const struct pass &pass, const queued_gemm &gemm)
 {
     with_row_groups(pass, [&](auto element, auto groups) {
         using T = decltype(element);
         launch(pass.device, logits_by_block<T, groups()>,
-               epilogue_shape(tile_count(product.job.stride), product.job.blocks),
-               epilogue_arguments_for<T, float>(pass, product, 1), product.job.weight->rows);
+               epilogue_shape(tile_count(gemm.job.stride), gemm.job.blocks),
+               epilogue_arguments_for<T, float>(pass, gemm, 1), gemm.job.weight->rows);
     });
 }
 
@@ -65,31 +65,31 @@ void kernel_logits(struct device *device, const matrix *head)
     const void *x = space.normed;
     if (sizes.outputs < sizes.rows) {
         x = space.gathered;
-        gather_rows(pass, space.plan.output_rows, sizes.outputs, ACTIVATION_NORMED, space.gathered,
-                    true);
+        gather_rows(pass, space.metadata.output_rows, sizes.outputs, ACTIVATION_NORMED,
+                    space.gathered, true);
         sizes.block_rows = block_rows_for(sizes.outputs);
     }
 
     /* The blocks of outputs are only those whose adapters touch the head. */
-    queued_gemm product = queue_gemm(pass, {ROLE_HEAD,
-                                            head,
-                                            nullptr,
-                                            MODULE_HEAD,
-                                            1,
-                                            {head->rows, 0},
-                                            sizes.output_bands,
-                                            sizes.output_blocks,
-                                            x,
-                                            sizes.outputs,
-                                            space.logits,
-                                            pass.config().limits.vocab});
-    if (product.job.blocks == 0)
+    queued_gemm gemm = queue_gemm(pass, {ROLE_HEAD,
+                                         head,
+                                         nullptr,
+                                         MODULE_HEAD,
+                                         1,
+                                         {head->rows, 0},
+                                         sizes.output_bands,
+                                         sizes.output_blocks,
+                                         x,
+                                         sizes.outputs,
+                                         space.logits,
+                                         pass.config().limits.vocab});
+    if (gemm.job.blocks == 0)
         return;
     with_row_groups(pass, [&](auto element, auto groups) {
         using T = decltype(element);
         launch(pass.device, replace_logits<T, groups()>,
-               {dim3(4 * pass.card().multiprocessors, product.job.blocks), 32 * SHRINK_WARPS},
-               epilogue_arguments_for<T, float>(pass, product, 1), x);
+               {dim3(4 * pass.card().multiprocessors, gemm.job.blocks), 32 * SHRINK_WARPS},
+               epilogue_arguments_for<T, float>(pass, gemm, 1), x);
     });
-    finish_wide(pass, product);
+    f32_epilogue(pass, gemm);
 }

@@ -8,11 +8,11 @@ constexpr int NORM_THREADS = 512;
  * beyond are read again. A small step has one for each thread, and room for several partial sums. A
  * large one has several, so that more rows are on their way at once. */
 template <typename T, int KEPT>
-__global__ __launch_bounds__(NORM_THREADS / KEPT) void add_norm(const __grid_constant__ batch batch,
-                                                                const T *product, uint32_t stride,
-                                                                uint32_t partials, struct norm norm,
-                                                                float epsilon, T *residual_RH,
-                                                                T *normed_RH, fp8_rows fp8)
+__global__ __launch_bounds__(NORM_THREADS /
+                             KEPT) void add_norm(const __grid_constant__ batch batch,
+                                                 const T *gemm_output, uint32_t stride,
+                                                 uint32_t partials, struct norm norm, float epsilon,
+                                                 T *residual_RH, T *normed_RH, fp8_rows fp8)
 {
     let_next_kernel_start();
     uint32_t width = batch.shape.hidden, first = 8 * threadIdx.x, step = 8 * blockDim.x;
@@ -30,8 +30,8 @@ __global__ __launch_bounds__(NORM_THREADS / KEPT) void add_norm(const __grid_con
     float squares = 0, largest = 0;
     auto add = [&](uint32_t column, octet values) {
         if (partials > 0) {
-            add_partials<KEPT == 1 ? 6 : 1>(values, product + row * stride + column, 0, partials,
-                                            gridDim.x * stride);
+            add_partials<KEPT == 1 ? 6 : 1>(values, gemm_output + row * stride + column, 0,
+                                            partials, gridDim.x * stride);
             store_octet(residual + column, values);
         }
         squares += sum_of_squares(values);
@@ -46,7 +46,7 @@ __global__ __launch_bounds__(NORM_THREADS / KEPT) void add_norm(const __grid_con
     for (uint32_t i = 0, column = first; i < KEPT; i++, column += step) {
         before[i] = load_if(column < width, residual + column);
         if (i > 0 && partials > 0 && column < width)
-            prefetch_line(product + row * stride + column);
+            prefetch_line(gemm_output + row * stride + column);
     }
 #pragma unroll
     for (uint32_t i = 0, column = first; i < KEPT; i++, column += step)
@@ -82,7 +82,7 @@ void add_and_norm(const struct pass &pass, struct addend addend, struct norm nor
     uint32_t octets = std::min<uint32_t>(pass.config().shape.hidden / 8, NORM_THREADS);
     launch_shape shape = {rows, uint32_t(round_up(divide_up(octets, kept), 32))};
     if (pass.device->group && addend.partials > 0) {
-        sum_ranks(pass, addend.values, uint64_t(rows) * addend.stride);
+        sum_shards(pass, addend.values, uint64_t(rows) * addend.stride);
         shape.overlaps = false;
     }
     with_dtype(pass.device, [&](auto element) {

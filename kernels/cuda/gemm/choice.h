@@ -3,8 +3,8 @@
  */
 #pragma once
 
-#include "kernels/quant.h"
 #include "kernels/cuda/workspace.h"
+#include "kernels/quant.h"
 
 struct card {
     uint32_t multiprocessors;
@@ -30,7 +30,7 @@ struct gemm_problem {
     uint32_t columns;
     uint32_t first_width; /* the outputs of the first stacked projection, and of each other one */
     uint32_t other_width;
-    struct coding coding;
+    struct quant_format quant;
     bool fp8_activations; /* as in struct device_config */
     bool sharded;
 };
@@ -107,7 +107,7 @@ static inline uint32_t output_tiles(const struct gemm_problem *problem, enum gem
 
 static inline bool dequantizes(const struct gemm_problem *problem, struct gemm_choice choice)
 {
-    return problem->coding.kind != CODES_NONE && !choice.in_fp8;
+    return problem->quant.kind != QUANT_NONE && !choice.in_fp8;
 }
 
 /* A rough model of an H100, in cycles, which only has to rank tilings. A slab is 128 bytes of each
@@ -121,7 +121,7 @@ static inline uint64_t estimate_cycles(const struct gemm_problem *problem,
     uint64_t blocks = choice.paired ? 2 : 1, rows = choice.tile_rows;
     uint64_t slabs = divide_up(problem->columns, choice.in_fp8 ? 128 : 64);
     uint64_t weight_bytes =
-        TILE_OUTPUTS * (in_registers ? 8 * code_bits(problem->coding.kind) : 128);
+        TILE_OUTPUTS * (in_registers ? 8 * code_bits(problem->quant.kind) : 128);
     uint64_t slab_cycles = larger_of(larger_of(4 * rows, in_registers ? dequantize_cycles : 0),
                                      (weight_bytes + 128 * rows / blocks) / l2_bytes_per_cycle);
 
@@ -192,7 +192,7 @@ static inline bool can_fuse(const struct gemm_problem *problem)
 static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem, struct card card)
 {
     uint32_t rows = problem->rows;
-    bool quantized = problem->coding.kind != CODES_NONE, short_blocks = problem->block_rows == 8;
+    bool quantized = problem->quant.kind != QUANT_NONE, short_blocks = problem->block_rows == 8;
     bool fits_inside = short_blocks && problem->bands <= most_bands_inside(card);
     struct gemm_choice choice = {
         GEMM_MMA, short_blocks ? SHRINK_INSIDE : SHRINK_BEFORE, false, false, 0, 1, false};
@@ -208,7 +208,7 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
     choice.shrink = SHRINK_BEFORE;
     if (card.is_hopper && problem->role != ROLE_HEAD) {
         choice.in_fp8 = step_is_in_fp8(problem->fp8_activations, rows, card) &&
-                        takes_fp8_activations(problem->coding);
+                        takes_fp8_activations(problem->quant);
         bool saves_a_pass =
             problem->role == ROLE_GATE_UP && rows > STREAMED_ROWS && problem->bands == 0;
 

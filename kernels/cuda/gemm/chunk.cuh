@@ -15,7 +15,7 @@
 
 #include "kernels/cuda/gemm/gemm.cuh"
 
-constexpr int CHUNK_COLUMNS = CODED_COLUMN_GROUP;
+constexpr int CHUNK_COLUMNS = QUANTIZED_COLUMN_GROUP;
 
 /* Where in a piece lane (g, q) has its codes. This is TMA's 64-byte swizzle, so wgmma can read an
  * FP8 chunk as it lies, and no two quads meet in a bank of shared memory. */
@@ -53,20 +53,20 @@ struct chunked_matrix {
 chunked_matrix chunked(const struct pass &pass, const matrix &weight, uint64_t expert_bytes);
 
 /* Calls work(T(), constant<KIND>()). */
-template <typename Work> void with_code_kind(const struct pass &pass, code_kind kind, Work work)
+template <typename Work> void with_quant_type(const struct pass &pass, quant_type kind, Work work)
 {
     with_dtype(pass.device, [&](auto element) {
         switch (kind) {
-        case CODES_NONE:
-            return work(element, constant<CODES_NONE>());
-        case CODES_INT8:
-            return work(element, constant<CODES_INT8>());
-        case CODES_NF4:
-            return work(element, constant<CODES_NF4>());
-        case CODES_FP8:
-            return work(element, constant<CODES_FP8>());
-        case CODES_UINT4:
-            return work(element, constant<CODES_UINT4>());
+        case QUANT_NONE:
+            return work(element, constant<QUANT_NONE>());
+        case QUANT_INT8:
+            return work(element, constant<QUANT_INT8>());
+        case QUANT_NF4:
+            return work(element, constant<QUANT_NF4>());
+        case QUANT_FP8:
+            return work(element, constant<QUANT_FP8>());
+        case QUANT_UINT4:
+            return work(element, constant<QUANT_UINT4>());
         }
     });
 }
@@ -77,7 +77,7 @@ using nf4_table = uint32_t[256][32];
 
 constexpr uint32_t table_bytes(int kind)
 {
-    return kind == CODES_NF4 ? sizeof(nf4_table) : 0;
+    return kind == QUANT_NF4 ? sizeof(nf4_table) : 0;
 }
 
 DEVICE_INLINE void fill_table(nf4_table &table, const chunked_matrix &weight)
@@ -115,11 +115,11 @@ DEVICE_INLINE pair_of<T> numbers(uint32_t word, uint32_t pair, pair_of<T> offset
     /* 128 in bf16 and 1,024 in f16: the lowest bit of each counts ones. */
     [[maybe_unused]] constexpr uint32_t COUNTING = is_bf16<T> ? 0x43004300 : 0x64006400;
 
-    if constexpr (KIND == CODES_NF4) {
+    if constexpr (KIND == QUANT_NF4) {
         return bit_cast<P>(table[__byte_perm(word, 0, 0x4440 + pair)][lane_id()]);
-    } else if constexpr (KIND == CODES_UINT4) {
+    } else if constexpr (KIND == QUANT_UINT4) {
         return __hsub2(bit_cast<P>(mask_and_set(word >> 4 * pair, 0x000f000f, COUNTING)), offset);
-    } else if constexpr (KIND == CODES_FP8) {
+    } else if constexpr (KIND == QUANT_FP8) {
         /* Sign, exponent and fraction move to their places, and the factor makes up the bias.
          */
         uint32_t bytes = __byte_perm(word, 0, pair % 2 ? 0x3424 : 0x1404);
@@ -145,8 +145,8 @@ DEVICE_INLINE uint32_t dequantize_pair(uint32_t word, uint32_t pair, uint32_t sc
 
 /* The 32 outputs of one warp. */
 template <typename T, int KIND> struct chunk_reader {
-    static constexpr int PIECES = KIND == CODES_NONE                        ? 8
-                                  : KIND == CODES_INT8 || KIND == CODES_FP8 ? 4
+    static constexpr int PIECES = KIND == QUANT_NONE                        ? 8
+                                  : KIND == QUANT_INT8 || KIND == QUANT_FP8 ? 4
                                                                             : 2;
 
     struct chunk {
@@ -165,7 +165,7 @@ template <typename T, int KIND> struct chunk_reader {
         : weight(weight), table(table), policy(policy)
     {
         const char *start = weight.data + expert * weight.expert_bytes;
-        uint64_t width = KIND == CODES_NONE ? weight.columns : weight.chunks * CHUNK_COLUMNS;
+        uint64_t width = KIND == QUANT_NONE ? weight.columns : weight.chunks * CHUNK_COLUMNS;
         codes = reinterpret_cast<const uint4 *>(start + first_output * width * PIECES / 4);
         scales = reinterpret_cast<const uint4 *>(start + weight.scales) +
                  first_output / 4 * weight.groups;
@@ -174,7 +174,7 @@ template <typename T, int KIND> struct chunk_reader {
     /* Where in a chunk the lane's first or second eight columns are. */
     static DEVICE_INLINE uint32_t column_of(int half)
     {
-        return KIND == CODES_NONE ? 32 * half + 8 * lane_in_quad() : 16 * lane_in_quad() + 8 * half;
+        return KIND == QUANT_NONE ? 32 * half + 8 * lane_in_quad() : 16 * lane_in_quad() + 8 * half;
     }
 
     /* Starts bringing chunks from `first` to `end` into L2. The whole warp calls it. */
@@ -182,7 +182,7 @@ template <typename T, int KIND> struct chunk_reader {
     {
         if (first >= end)
             return;
-        if constexpr (KIND == CODES_NONE) {
+        if constexpr (KIND == QUANT_NONE) {
             uint32_t octets = weight.columns / 8;
             prefetch(codes + lane_id() * octets + 8 * first,
                      16 * (min(8 * end, octets) - 8 * first));
@@ -194,7 +194,7 @@ template <typename T, int KIND> struct chunk_reader {
     DEVICE_INLINE void fetch_scales(uint32_t first, uint32_t end) const
     {
         uint32_t group = weight.group_of(4 * first);
-        if (KIND != CODES_NONE && first < end && lane_id() == 0)
+        if (KIND != QUANT_NONE && first < end && lane_id() == 0)
             prefetch(scales + 8 * group, 128 * (weight.group_of(4 * end - 1) + 1 - group));
     }
 
@@ -204,7 +204,7 @@ template <typename T, int KIND> struct chunk_reader {
         chunk loaded;
 #pragma unroll
         for (int i = 0; i < PIECES; i++) {
-            if constexpr (KIND == CODES_NONE) {
+            if constexpr (KIND == QUANT_NONE) {
                 uint32_t column = index * CHUNK_COLUMNS + column_of(i % 2);
                 loaded.pieces[i] = load_once_if(
                     wanted && column < weight.columns,
@@ -217,7 +217,7 @@ template <typename T, int KIND> struct chunk_reader {
             }
         }
         loaded.scales = load_once_if(
-            KIND != CODES_NONE && wanted,
+            KIND != QUANT_NONE && wanted,
             scales + 8 * weight.group_of(4 * index + lane_in_quad()) + quad_id(), policy);
         return loaded;
     }
@@ -225,7 +225,7 @@ template <typename T, int KIND> struct chunk_reader {
     /* The weights of the lane's output 0 to 3 at the eight columns of column_of(half). */
     DEVICE_INLINE uint4 unpack(const chunk &loaded, int output, int half) const
     {
-        if constexpr (KIND == CODES_NONE) {
+        if constexpr (KIND == QUANT_NONE) {
             return loaded.pieces[2 * output + half];
         } else {
 

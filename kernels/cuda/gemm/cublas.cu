@@ -75,7 +75,7 @@ struct description {
     }
 };
 
-static cublasLtMatmulAlgo_t choose(struct blas *blas, description &product)
+static cublasLtMatmulAlgo_t choose(struct blas *blas, description &gemm_output)
 {
     /* A split sum must be finished in f32: in 16 bits it would lose precision. */
     uint64_t workspace_bytes = CUBLAS_WORKSPACE_BYTES;
@@ -90,19 +90,19 @@ static cublasLtMatmulAlgo_t choose(struct blas *blas, description &product)
 
     cublasLtMatmulHeuristicResult_t best = {};
     int found = 0;
-    if (CHECK(cublasLtMatmulAlgoGetHeuristic(blas->handle, &product.operation, &product.weight,
-                                             &product.x, &product.out, &product.out, &preference, 1,
-                                             &best, &found)) &&
+    if (CHECK(cublasLtMatmulAlgoGetHeuristic(blas->handle, &gemm_output.operation,
+                                             &gemm_output.weight, &gemm_output.x, &gemm_output.out,
+                                             &gemm_output.out, &preference, 1, &best, &found)) &&
         found == 0)
         report_failure("cuBLASLt has no kernel for one of this model's matrices");
     return best.algo;
 }
 
-static bool suits(struct blas *blas, description &product, const cublasLtMatmulAlgo_t &choice)
+static bool suits(struct blas *blas, description &gemm_output, const cublasLtMatmulAlgo_t &choice)
 {
     cublasLtMatmulHeuristicResult_t needs = {};
-    return cublasLtMatmulAlgoCheck(blas->handle, &product.operation, &product.weight, &product.x,
-                                   &product.out, &product.out, &choice,
+    return cublasLtMatmulAlgoCheck(blas->handle, &gemm_output.operation, &gemm_output.weight,
+                                   &gemm_output.x, &gemm_output.out, &gemm_output.out, &choice,
                                    &needs) == CUBLAS_STATUS_SUCCESS &&
            needs.workspaceSize <= CUBLAS_WORKSPACE_BYTES;
 }
@@ -121,14 +121,15 @@ void cublas_gemm(const struct pass &pass, const gemm_job &job)
         description larger(rung, pass.config().weight_dtype);
         known->second = choose(blas, larger);
     }
-    description product(job, pass.config().weight_dtype);
-    bool is_usable = rung.rows == job.rows || suits(blas, product, known->second);
-    cublasLtMatmulAlgo_t choice = is_usable ? known->second : choose(blas, product);
+    description gemm_output(job, pass.config().weight_dtype);
+    bool is_usable = rung.rows == job.rows || suits(blas, gemm_output, known->second);
+    cublasLtMatmulAlgo_t choice = is_usable ? known->second : choose(blas, gemm_output);
 
     const float one = 1, zero = 0;
-    CHECK(cublasLtMatmul(blas->handle, &product.operation, &one, job.weight->data, &product.weight,
-                         job.x, &product.x, &zero, job.out, &product.out, job.out, &product.out,
-                         &choice, pass.space.cublas, CUBLAS_WORKSPACE_BYTES, pass.device->stream));
+    CHECK(cublasLtMatmul(blas->handle, &gemm_output.operation, &one, job.weight->data,
+                         &gemm_output.weight, job.x, &gemm_output.x, &zero, job.out,
+                         &gemm_output.out, job.out, &gemm_output.out, &choice, pass.space.cublas,
+                         CUBLAS_WORKSPACE_BYTES, pass.device->stream));
 }
 
 void blas_load_kernels(const struct pass &pass)

@@ -9,8 +9,8 @@
 #include "kernels/cuda/lora/ring_expand_sm90.cuh"
 
 constexpr uint32_t ARENA_BYTES = 224 << 10;
-constexpr uint32_t HELPER_THREADS = 96, FINISHING_THREADS = CONSUMER_THREADS + HELPER_THREADS;
-constexpr uint32_t THREADS = FINISHING_THREADS + 32;
+constexpr uint32_t HELPER_THREADS = 96, EPILOGUE_THREADS = CONSUMER_THREADS + HELPER_THREADS;
+constexpr uint32_t THREADS = EPILOGUE_THREADS + 32;
 
 struct fused_memory {
     char arena[ARENA_BYTES];
@@ -220,7 +220,7 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
             else
                 tile_epilogue<T, false>{work, staged_in<T>(line, memory), before,
                                         is_over ? threadIdx.x : thread,
-                                        is_over ? FINISHING_THREADS : HELPER_THREADS}
+                                        is_over ? EPILOGUE_THREADS : HELPER_THREADS}
                     .run(schedule.rows);
             memory.finished.arrive();
         }
@@ -270,7 +270,7 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
         gemm_tile last = schedule.at(number - schedule.workers);
         memory.staged.await(done - 1);
         tile_epilogue<T, false>{work, staged_in<T>(line, memory), last, threadIdx.x,
-                                FINISHING_THREADS}
+                                EPILOGUE_THREADS}
             .run(schedule.rows);
     }
 }
@@ -303,7 +303,7 @@ __global__ __launch_bounds__(THREADS,
         end_pipeline(line);
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
-        if (me.warp == FINISHING_THREADS / 32)
+        if (me.warp == EPILOGUE_THREADS / 32)
             produce_base<T, KIND>(line, work.expand, ring, memory);
         else
             help(line, work, me.warp - CONSUMER_WARPS, ring, memory);
@@ -323,7 +323,7 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
         using T = decltype(element);
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice, 1, ARENA_BYTES);
         ring_expand<T> expand = {pass.batch,
-                                 pass.space.plan.all.segment_bands,
+                                 pass.space.metadata.all.segment_bands,
                                  static_cast<const T *>(pass.space.low),
                                  segment_low_stride(pass),
                                  job.module,

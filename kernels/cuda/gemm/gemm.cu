@@ -34,7 +34,7 @@ static uint32_t multiply(const struct pass &pass, gemm_job job, gemm_choice choi
         break;
     case GEMM_CUBLAS:
         matrix plain =
-            job.weight->coding.kind == CODES_NONE ? *job.weight : dequantized(pass, *job.weight);
+            job.weight->quant.kind == QUANT_NONE ? *job.weight : dequantized(pass, *job.weight);
         job.weight = &plain;
         job.x = x;
         cublas_gemm(pass, job);

@@ -49,7 +49,7 @@ inline gemm_problem problem_of(const struct pass &pass, const gemm_job &job)
             job.weight->columns,
             job.widths.first_width,
             job.widths.other_width,
-            job.weight->coding,
+            job.weight->quant,
             pass.config().fp8_activations,
             pass.device->group != nullptr};
 }

@@ -82,7 +82,7 @@ __global__ __launch_bounds__(32 * WARPS,
         reader.fetch(index, min(index + BATCH, mine.end));
     if (warp_id() == 0)
         reader.fetch_scales(mine.first, mine.end);
-    if constexpr (KIND == CODES_NF4)
+    if constexpr (KIND == QUANT_NF4)
         fill_table(*table, work.weight);
     await_inputs();
 
@@ -147,7 +147,7 @@ DEVICE_INLINE void start_copy(x_stage &stage, const mma_arguments &work, const m
 }
 
 template <typename T, int KIND>
-__global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_gemm(
+__global__ __launch_bounds__(32 * WARPS, KIND == QUANT_NONE ? 1 : 2) void tall_gemm(
     const __grid_constant__ mma_arguments work, const __grid_constant__ shrink_arguments<T> shrink)
 {
     constexpr uint32_t GROUPS = TALL_TILE_ROWS / 8;
@@ -167,7 +167,7 @@ __global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_g
     auto next = reader.load(mine.first, mine.first < own_end);
     reader.fetch(mine.first + 1, min(mine.first + CHUNKS_AHEAD, own_end));
     reader.fetch_scales(mine.first, own_end);
-    if constexpr (KIND == CODES_NF4)
+    if constexpr (KIND == QUANT_NF4)
         fill_table(table, work.weight);
     await_inputs();
     for (uint32_t index = mine.first; index < mine.first + X_STAGES - 1; index++)
@@ -213,7 +213,7 @@ __global__ __launch_bounds__(32 * WARPS, KIND == CODES_NONE ? 1 : 2) void tall_g
 
 /* ---- Launching */
 
-/* As many as fill the card, leave each block some chunks, and fit in space.product. */
+/* As many as fill the card, leave each block some chunks, and fit in space.gemm_output. */
 static uint32_t partials_for(const mma_arguments &work, uint32_t blocks, uint32_t room,
                              uint32_t fewest_chunks)
 {
@@ -250,11 +250,11 @@ uint32_t mma_gemm(const struct pass &pass, const gemm_job &job, const void *orde
     bool splits = !work.wide && pass.sizes.block_rows == 8;
     work.partials = splits ? partials_for(work, blocks, room, is_short ? 2 * WARPS : 4) : 1;
 
-    code_kind kind = job.weight->coding.kind;
+    quant_type kind = job.weight->quant.kind;
     launch_shape shape = {work.shrink_blocks + blocks * work.partials, 32 * WARPS,
                           table_bytes(kind) +
                               (is_short ? 0 : X_STAGES * uint32_t(sizeof(x_stage)))};
-    with_code_kind(pass, kind, [&](auto element, auto codes) {
+    with_quant_type(pass, kind, [&](auto element, auto codes) {
         using T = decltype(element);
         launch(pass.device, is_short ? short_gemm<T, codes()> : tall_gemm<T, codes()>, shape, work,
                shrink_arguments_for<T>(pass, job));

@@ -3,7 +3,7 @@
  *
  * W is wgmma's first operand, 64 outputs for each warp group, and the rows of x are its N. So a
  * tile can have any multiple of 16 rows, and quantized weights can come from registers. KIND is the
- * weights' code_kind, or IN_FP8 where both operands are FP8.
+ * weights' quant_type, or IN_FP8 where both operands are FP8.
  *
  *   a stage   x [slab][row][128 bytes], then W [half][...], then scales [half][strip][group][32]
  *
@@ -17,15 +17,15 @@
 #include "kernels/cuda/runtime/sm90.cuh"
 #include "kernels/cuda/runtime/wgmma.cuh"
 
-constexpr int IN_FP8 = CODES_UINT4 + 1;
+constexpr int IN_FP8 = QUANT_UINT4 + 1;
 constexpr uint32_t HALF_OUTPUTS = TILE_OUTPUTS / 2;
 constexpr uint32_t CONSUMER_WARPS = 8, CONSUMER_THREADS = 32 * CONSUMER_WARPS;
 constexpr uint32_t SLAB_ROW_BYTES = 128;
 
 template <int KIND> struct operand_kind {
-    static constexpr bool DEQUANTIZES = KIND != CODES_NONE && KIND != IN_FP8;
-    static constexpr uint32_t BITS = KIND == CODES_NONE                         ? 16
-                                     : KIND == CODES_NF4 || KIND == CODES_UINT4 ? 4
+    static constexpr bool DEQUANTIZES = KIND != QUANT_NONE && KIND != IN_FP8;
+    static constexpr uint32_t BITS = KIND == QUANT_NONE                         ? 16
+                                     : KIND == QUANT_NF4 || KIND == QUANT_UINT4 ? 4
                                                                                 : 8;
     static constexpr uint32_t SLAB_CHUNKS = KIND == IN_FP8 ? 2 : 1;
     static constexpr uint32_t SLAB_COLUMNS = SLAB_CHUNKS * CHUNK_COLUMNS;
@@ -46,7 +46,7 @@ void with_operand_kind(const struct pass &pass, const gemm_job &job, gemm_choice
     if (choice.in_fp8)
         with_dtype(pass.device, [&](auto element) { work(element, constant<IN_FP8>()); });
     else
-        with_code_kind(pass, job.weight->coding.kind, work);
+        with_quant_type(pass, job.weight->quant.kind, work);
 }
 
 struct gemm_pipeline {
@@ -86,7 +86,7 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
     gemm_pipeline line = {};
     const chunked_matrix &weight = line.weight = chunked(pass, *job.weight, 0);
     uint32_t columns = weight.columns, strips = weight.outputs / MATRIX_ROW_GROUP;
-    uint32_t stage_columns = slabs * kind::SLAB_COLUMNS, group = job.weight->coding.group;
+    uint32_t stage_columns = slabs * kind::SLAB_COLUMNS, group = job.weight->quant.group;
     line.schedule =
         schedule_for(problem_of(pass, job), choice, divide_up(columns, stage_columns), pass.card());
     bool interleaves = choice.kernel == GEMM_FUSED && job.role == ROLE_GATE_UP;
@@ -102,7 +102,7 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
                                 {{columns, 0, 128}, {job.rows, fp8_row_bytes(columns), box_rows}});
     else
         line.x_map = tensor_map(x, 2, true, {{columns, 0, 64}, {job.rows, row_bytes, box_rows}});
-    if (KIND == CODES_NONE)
+    if (KIND == QUANT_NONE)
         line.weight_map = tensor_map(weight.data, 2, true,
                                      {{columns, 0, 64},
                                       {8, 4 * row_bytes, 8},
@@ -150,7 +150,7 @@ DEVICE_INLINE void start_pipeline(const gemm_pipeline &line, ring_barriers &barr
         prefetch_map(line.x_map);
         barriers.start(CONSUMER_WARPS * line.schedule.blocks);
     }
-    if constexpr (KIND == CODES_NF4)
+    if constexpr (KIND == QUANT_NF4)
         fill_table(table, line.weight);
     __syncthreads();
     if (line.schedule.blocks > 1)
@@ -177,7 +177,7 @@ DEVICE_INLINE void load_weights(const gemm_pipeline &line, const gemm_tile &tile
     for (uint32_t half = 0; half < 2; half++) {
         uint32_t strip = line.first_output(tile, half) / MATRIX_ROW_GROUP;
         char *to = ring.stage() + line.weight_offset + half * SLABS * kind::HALF_SLAB_BYTES;
-        if constexpr (KIND == CODES_NONE) {
+        if constexpr (KIND == QUANT_NONE) {
 #pragma unroll
             for (uint32_t slab = 0; slab < SLABS; slab++)
                 tma_load(to + slab * kind::HALF_SLAB_BYTES, line.weight_map,

@@ -5,42 +5,42 @@
 
 #include "kernels/cuda/gemm/chunk.cuh"
 
-static coded_parts parts_of(const matrix &weight)
+static quantized_layout parts_of(const matrix &weight)
 {
-    return coded_parts_of(weight.coding, weight.rows, weight.columns);
+    return quantized_layout_of(weight.quant, weight.rows, weight.columns);
 }
 
-matrix device_coded_new(struct device *device, uint32_t rows, uint32_t columns,
-                        struct coding coding, const uint32_t *order)
+matrix device_quantized_new(struct device *device, uint32_t rows, uint32_t columns,
+                            struct quant_format quant, const uint32_t *order)
 {
-    coded_parts parts = coded_parts_of(coding, rows, columns);
+    quantized_layout parts = quantized_layout_of(quant, rows, columns);
     auto *data = static_cast<char *>(carve(&device->weights, 1, parts.end));
-    coding.permuted &= order != nullptr;
-    if (coding.permuted)
+    quant.permuted &= order != nullptr;
+    if (quant.permuted)
         CHECK(cudaMemcpyAsync(data + parts.order, order, columns * sizeof *order,
                               cudaMemcpyHostToDevice, device->stream));
-    return {data, rows, columns, coding};
+    return {data, rows, columns, quant};
 }
 
 /* ---- Filling */
 
 /* A lane's 16 codes of one output. UINT4's go so that a shift and a mask leave two neighbours. */
-static void pack_codes(code_kind kind, const uint8_t (&codes)[16], uint8_t *out)
+static void pack_codes(quant_type kind, const uint8_t (&codes)[16], uint8_t *out)
 {
     if (code_bits(kind) == 8)
         memcpy(out, codes, sizeof codes);
-    for (int i = 0; i < 8 && kind == CODES_NF4; i++)
+    for (int i = 0; i < 8 && kind == QUANT_NF4; i++)
         out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
-    for (int i = 0; i < 8 && kind == CODES_UINT4; i++) {
+    for (int i = 0; i < 8 && kind == QUANT_UINT4; i++) {
         int first = i / 4 * 8 + i % 2 * 4 + i % 4 / 2;
         out[i] = codes[first] | codes[first + 2] << 4;
     }
 }
 
 /* `chunks` are those of the output's 32. */
-static void arrange_codes(const coded_rows &row, uint32_t output, uint8_t *chunks)
+static void arrange_codes(const quantized_rows &row, uint32_t output, uint8_t *chunks)
 {
-    uint32_t lane_bytes = 2 * code_bits(row.coding.kind), start = output % 4 * lane_bytes;
+    uint32_t lane_bytes = 2 * code_bits(row.quant.kind), start = output % 4 * lane_bytes;
     uint8_t *first = chunks + start / 16 * 512 + start % 16;
     for (uint32_t column = 0; column < row.columns; column += GROUP_UNIT) {
         uint8_t codes[GROUP_UNIT] = {};
@@ -48,22 +48,22 @@ static void arrange_codes(const coded_rows &row, uint32_t output, uint8_t *chunk
             memcpy(codes, row.codes + column, GROUP_UNIT);
         else
             memcpy(codes, row.codes + column, row.columns - column);
-        pack_codes(row.coding.kind, codes,
+        pack_codes(row.quant.kind, codes,
                    first + column / CHUNK_COLUMNS * 128 * lane_bytes +
                        16 * place_of_lane(output / 4, column % CHUNK_COLUMNS / GROUP_UNIT));
     }
 }
 
 /* The factor and offset that go with chunk_reader's numbers. */
-static uint32_t scale_pair(enum dtype dtype, code_kind kind, float scale, uint8_t zero)
+static uint32_t scale_pair(enum dtype dtype, quant_type kind, float scale, uint8_t zero)
 {
     bool bf16 = dtype == DTYPE_BF16;
-    float unit = kind == CODES_FP8             ? fp8_factor_unit(bf16)
-                 : kind == CODES_INT8 && !bf16 ? 0x1p7F
+    float unit = kind == QUANT_FP8             ? fp8_factor_unit(bf16)
+                 : kind == QUANT_INT8 && !bf16 ? 0x1p7F
                                                : 1;
     float values[] = {scale * unit, (bf16 ? 128.0F : 1024.0F) + zero};
     uint32_t pair;
-    if (kind == CODES_FP8) {
+    if (kind == QUANT_FP8) {
         dtype_convert(&pair, dtype, values, DTYPE_F32, 1);
         dtype_convert(&values[1], DTYPE_F32, &pair, dtype, 1);
         values[1] = values[0] - values[1];
@@ -72,21 +72,21 @@ static uint32_t scale_pair(enum dtype dtype, code_kind kind, float scale, uint8_
     return pair;
 }
 
-bool device_coded_write(struct device *device, const matrix *matrix, uint32_t first_row,
-                        uint32_t rows, const coded_rows *from)
+bool device_quantized_write(struct device *device, const matrix *matrix, uint32_t first_row,
+                            uint32_t rows, const quantized_rows *from)
 {
-    uint64_t groups = group_count(matrix->coding, matrix->columns);
-    uint64_t row_bytes = coded_row_bytes(matrix->coding, matrix->columns);
+    uint64_t groups = group_count(matrix->quant, matrix->columns);
+    uint64_t row_bytes = quantized_row_bytes(matrix->quant, matrix->columns);
     uint64_t padded = round_up(rows, MATRIX_ROW_GROUP);
     std::vector<uint8_t> codes(padded * row_bytes);
     std::vector<uint32_t> scales(padded * groups);
     for (uint32_t i = 0; i < rows; i++) {
-        coded_rows row = coded_rows_after(*from, i);
+        quantized_rows row = quantized_rows_after(*from, i);
         uint32_t output = i % MATRIX_ROW_GROUP;
         arrange_codes(row, output, &codes[(i - output) * row_bytes]);
         for (uint32_t group = 0; group < groups; group++)
             scales[(i - output) * groups + group * MATRIX_ROW_GROUP + output] = scale_pair(
-                device->config.weight_dtype, row.coding.kind, row.scales[group], row.zeros[group]);
+                device->config.weight_dtype, row.quant.kind, row.scales[group], row.zeros[group]);
     }
     auto *data = static_cast<char *>(matrix->data);
     return upload(device, data + first_row * row_bytes, codes.data(), codes.size()) &&
@@ -96,14 +96,14 @@ bool device_coded_write(struct device *device, const matrix *matrix, uint32_t fi
 
 chunked_matrix chunked(const struct pass &pass, const matrix &weight, uint64_t expert_bytes)
 {
-    uint32_t units = weight.coding.group / GROUP_UNIT;
+    uint32_t units = weight.quant.group / GROUP_UNIT;
     chunked_matrix view = {static_cast<const char *>(weight.data),
                            expert_bytes,
                            parts_of(weight).scales,
-                           product_stride(weight.rows),
+                           output_stride(weight.rows),
                            weight.columns,
                            uint32_t(divide_up(weight.columns, CHUNK_COLUMNS)),
-                           group_count(weight.coding, weight.columns),
+                           group_count(weight.quant, weight.columns),
                            units ? uint32_t(divide_up(1U << 31, units)) : 0,
                            {}};
     dtype_convert(view.nf4, pass.config().weight_dtype, nf4_values, DTYPE_F32, 16);
@@ -133,7 +133,7 @@ __global__ void permute(const char *orders, uint64_t expert_bytes, const uint32_
 const void *ordered_input(const struct pass &pass, const gemm_job &job)
 {
     const matrix &weight = *job.weight;
-    if (!weight.coding.permuted)
+    if (!weight.quant.permuted)
         return job.x;
     launch(pass.device, permute,
            {dim3(job.rows, divide_up(weight.columns, 4 * PERMUTE_THREADS)), PERMUTE_THREADS},
@@ -150,7 +150,7 @@ __global__ __launch_bounds__(256) void dequantize(const __grid_constant__ chunke
                                                   T *out)
 {
     extern __shared__ nf4_table table[];
-    if constexpr (KIND == CODES_NF4)
+    if constexpr (KIND == QUANT_NF4)
         fill_table(*table, weight);
     uint32_t first_output = blockIdx.x * MATRIX_ROW_GROUP;
     chunk_reader<T, KIND> reader(weight, *table, 0, first_output, evict_first());
@@ -170,9 +170,9 @@ __global__ __launch_bounds__(256) void dequantize(const __grid_constant__ chunke
 matrix dequantized(const struct pass &pass, const matrix &weight)
 {
     chunked_matrix view = chunked(pass, weight, 0);
-    launch_shape shape = {view.outputs / MATRIX_ROW_GROUP, 256, table_bytes(weight.coding.kind)};
+    launch_shape shape = {view.outputs / MATRIX_ROW_GROUP, 256, table_bytes(weight.quant.kind)};
     shape.overlaps = false;
-    with_code_kind(pass, weight.coding.kind, [&](auto element, auto kind) {
+    with_quant_type(pass, weight.quant.kind, [&](auto element, auto kind) {
         launch(pass.device, dequantize<decltype(element), kind()>, shape, view,
                pass.space.dequantized);
     });

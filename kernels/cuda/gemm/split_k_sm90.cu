@@ -49,7 +49,7 @@ DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T
 template <typename T, int KIND>
 __global__ __maxnreg__(operand_kind<KIND>::DEQUANTIZES ? 136 : 104) void split_k_kernel(
     const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
-    uint32_t idle_items, T *product, uint32_t stride)
+    uint32_t idle_items, T *gemm_output, uint32_t stride)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) char shared_memory[];
@@ -94,14 +94,14 @@ __global__ __maxnreg__(operand_kind<KIND>::DEQUANTIZES ? 136 : 104) void split_k
             staged_sums<T> staged = {reinterpret_cast<uint4 *>(memory.arena + line.staged_offset)};
             staged.write(sums, tile.rows, me);
             sync_warps<CONSUMER_WARPS>();
-            store_partial(staged, tile, product + tile.split * schedule.rows * stride, stride);
+            store_partial(staged, tile, gemm_output + tile.split * schedule.rows * stride, stride);
             sync_warps<CONSUMER_WARPS>();
         }
     }
 
     shrink.run(deal(), me, ring, memory.shrink);
 #else
-    (void)line, (void)shrink, (void)idle_items, (void)product, (void)stride;
+    (void)line, (void)shrink, (void)idle_items, (void)gemm_output, (void)stride;
     __trap();
 #endif
 }

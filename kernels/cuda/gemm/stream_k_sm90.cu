@@ -137,17 +137,17 @@ DEVICE_INLINE void store_partial(const stream_arguments &work, const float (&sum
 /* A tile that fewer blocks share than there are partial sums has zeros in the rest. */
 template <typename Out>
 DEVICE_INLINE void clear_partials(const stream_arguments &work, uint32_t first_partial,
-                                  uint32_t first_output, Out *product)
+                                  uint32_t first_output, Out *gemm_output)
 {
     uint32_t output = first_output + threadIdx.x % 16 * 8;
     for (uint32_t row = first_partial * work.rows + threadIdx.x / 16;
          row < work.partials * work.rows && output < work.outputs; row += USING_THREADS / 16)
-        store_octet(product + row * work.stride + output, {});
+        store_octet(gemm_output + row * work.stride + output, {});
 }
 
 template <typename T, int HALVES, typename Out>
 DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const share &mine,
-                             uint32_t unit, uint32_t end, Out *product)
+                             uint32_t unit, uint32_t end, Out *gemm_output)
 {
     const stream_arguments &work = mine.work;
     for (uint32_t partial = unit < end ? mine.partial_of(unit) : 0; unit < end; partial = 0) {
@@ -171,15 +171,16 @@ DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const share 
                 pin<16>(part);
             me.release(ring.advance());
         }
-        store_partial<HALVES>(work, sums, tile * UNIT, product + partial * work.rows * work.stride);
+        store_partial<HALVES>(work, sums, tile * UNIT,
+                              gemm_output + partial * work.rows * work.stride);
         if (unit == tile_end)
-            clear_partials(work, partial + 1, tile * UNIT, product);
+            clear_partials(work, partial + 1, tile * UNIT, gemm_output);
     }
 }
 
 template <typename T, int HALVES, typename Out>
 DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<T> &shrink,
-                                Out *product)
+                                Out *gemm_output)
 {
     extern __shared__ __align__(1024) char shared_memory[];
     auto &shared = *reinterpret_cast<stream_memory *>(shared_memory);
@@ -203,7 +204,7 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
             shared.shrink.items[threadIdx.x] = shrink.find(item + threadIdx.x);
         shared.shrink.items_found.arrive();
         __syncwarp();
-        use_units<T, HALVES>(ring, me, mine, unit, end, product);
+        use_units<T, HALVES>(ring, me, mine, unit, end, gemm_output);
     }
     shrink.run(items, me, ring, shared.shrink);
 }
@@ -213,12 +214,12 @@ template <typename T, int HALVES, typename Out>
 __global__ __launch_bounds__(USING_THREADS +
                              32) void stream_k_kernel(const __grid_constant__ stream_arguments work,
                                                       const __grid_constant__ ring_shrink<T> shrink,
-                                                      Out *product)
+                                                      Out *gemm_output)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    stream_share<T, HALVES>(work, shrink, product);
+    stream_share<T, HALVES>(work, shrink, gemm_output);
 #else
-    (void)work, (void)shrink, (void)product;
+    (void)work, (void)shrink, (void)gemm_output;
     __trap();
 #endif
 }

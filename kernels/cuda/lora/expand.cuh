@@ -7,12 +7,12 @@
 
 #include "kernels/cuda/lora/shrink.cuh"
 
-/* What a kernel that finishes a projection is given. `Product` is T, or float for the head. */
-template <typename T, typename Product = T> struct epilogue_arguments {
+/* What a projection's epilogue kernel is given. `Sum` is T, or float for the head. */
+template <typename T, typename Sum = T> struct epilogue_arguments {
     struct batch batch;
     lora_lists lists;
     const T *low;
-    Product *product; /* W x of the stacked projections */
+    Sum *gemm_output; /* W x of the stacked projections */
     uint32_t stride;
     uint32_t partials;
     uint32_t partial_stride;
@@ -50,10 +50,10 @@ DEVICE_INLINE uint32_t find_tile_of_b(const batch &batch, const Band &band, uint
  * each tile is fetched to L2 one turn ahead. Constructing it starts that, and needs
  * nothing from earlier kernels. finish() comes after await_inputs().
  */
-template <typename T, int GROUPS, typename Product = T> struct block_fragment {
+template <typename T, int GROUPS, typename Sum = T> struct block_fragment {
     static constexpr int SLOTS = 2 * GROUPS;
 
-    const epilogue_arguments<T, Product> &work;
+    const epilogue_arguments<T, Sum> &work;
     const row_block &block;
     stacked_part part;
     uint32_t column; /* this lane's first in this turn, within the part */
@@ -66,14 +66,14 @@ template <typename T, int GROUPS, typename Product = T> struct block_fragment {
     uint32_t height; /* its ranks; 0 where the band has nothing for this module */
     bool fetched;
 
-    DEVICE_INLINE block_fragment(const epilogue_arguments<T, Product> &work, const row_block &block,
+    DEVICE_INLINE block_fragment(const epilogue_arguments<T, Sum> &work, const row_block &block,
                                  stacked_part part, uint32_t first_column, uint32_t columns)
         : work(work), block(block), part(part), column(first_column + 8 * quad_id()),
           active(8 * quad_id() < columns && column < part.width),
           first_tile(first_column / TILE_COLUMNS),
           turns(min(work.turns_of(block), tile_count(part.width) - first_tile))
     {
-        fetch_product(0);
+        fetch_sums(0);
         find_tiles();
         fetch_ahead();
     }
@@ -104,9 +104,9 @@ template <typename T, int GROUPS, typename Product = T> struct block_fragment {
         return block.first_row + row_in_block(slot);
     }
 
-    DEVICE_INLINE Product *product(int slot) const
+    DEVICE_INLINE Sum *gemm_output(int slot) const
     {
-        return work.product + row(slot) * work.stride + part.first_column + column;
+        return work.gemm_output + row(slot) * work.stride + part.first_column + column;
     }
 
     DEVICE_INLINE void find_tiles()
@@ -121,13 +121,14 @@ template <typename T, int GROUPS, typename Product = T> struct block_fragment {
                                module(), part.width, first_tile + mine / block.bands, tile);
     }
 
-    /* A large product is no longer in L2. Each lane asks for half of one row's columns in a turn.
+    /* A large output is no longer in L2. Each lane asks for half of one row's columns in a turn.
      */
-    DEVICE_INLINE void fetch_product(uint32_t turn) const
+    DEVICE_INLINE void fetch_sums(uint32_t turn) const
     {
         uint32_t at = (first_tile + turn) * TILE_COLUMNS + lane_id() % 2 * 32;
         if (GROUPS == 2 && turn < turns && at < part.width && lane_id() / 2 < block.rows)
-            prefetch_line(work.product + uint64_t(block.first_row + lane_id() / 2) * work.stride +
+            prefetch_line(work.gemm_output +
+                          uint64_t(block.first_row + lane_id() / 2) * work.stride +
                           part.first_column + at);
     }
 
@@ -177,7 +178,7 @@ template <typename T, int GROUPS, typename Product = T> struct block_fragment {
     }
 
     /* What most turns need in all. Only steps of few rows have more than one partial sum. */
-    static constexpr int EARLY_PARTIALS = !std::is_same_v<Product, T> ? 0 : GROUPS == 1 ? 2 : 1;
+    static constexpr int EARLY_PARTIALS = !std::is_same_v<Sum, T> ? 0 : GROUPS == 1 ? 2 : 1;
     struct operands {
         uint4 partials[SLOTS][EARLY_PARTIALS + !EARLY_PARTIALS];
         band_operands first_band;
@@ -193,8 +194,8 @@ template <typename T, int GROUPS, typename Product = T> struct block_fragment {
             for (int partial = 0; partial < EARLY_PARTIALS; partial++)
                 loaded.partials[slot][partial] =
                     load_if(has(slot) && partial < work.partials,
-                            product(slot) + partial * work.partial_stride);
-        fetch_product(column / TILE_COLUMNS - first_tile + 1);
+                            gemm_output(slot) + partial * work.partial_stride);
+        fetch_sums(column / TILE_COLUMNS - first_tile + 1);
         loaded.first_band = load_band(0);
         return loaded;
     }
@@ -206,9 +207,9 @@ template <typename T, int GROUPS, typename Product = T> struct block_fragment {
         for (int slot = 0; slot < SLOTS; slot++) {
             values[slot] = {};
             if constexpr (EARLY_PARTIALS == 0)
-                values[slot] = has(slot) ? load_octet(product(slot)) : octet{};
+                values[slot] = has(slot) ? load_octet(gemm_output(slot)) : octet{};
             else if (GROUPS == 1 && has(slot))
-                add_partials<4>(values[slot], product(slot), EARLY_PARTIALS, work.partials,
+                add_partials<4>(values[slot], gemm_output(slot), EARLY_PARTIALS, work.partials,
                                 work.partial_stride);
 #pragma unroll
             for (int partial = 0; partial < EARLY_PARTIALS; partial++)
@@ -245,17 +246,17 @@ inline launch_shape epilogue_shape(uint32_t warps, uint32_t row_blocks)
     return {dim3(divide_up(warps, EPILOGUE_WARPS), row_blocks), 32 * EPILOGUE_WARPS};
 }
 
-template <typename T, typename Product = T>
-epilogue_arguments<T, Product> epilogue_arguments_for(const struct pass &pass,
-                                                      const queued_gemm &product, uint32_t turns)
+template <typename T, typename Sum = T>
+epilogue_arguments<T, Sum> epilogue_arguments_for(const struct pass &pass, const queued_gemm &gemm,
+                                                  uint32_t turns)
 {
-    const gemm_job &job = product.job;
+    const gemm_job &job = gemm.job;
     return {pass.batch,
             lists_for(pass, job),
             static_cast<const T *>(pass.space.low),
-            static_cast<Product *>(job.out),
+            static_cast<Sum *>(job.out),
             job.stride,
-            product.partials,
+            gemm.partials,
             job.stride * job.rows,
             turns,
             pass.sizes.row_bands > pass.sizes.row_blocks,
@@ -264,15 +265,15 @@ epilogue_arguments<T, Product> epilogue_arguments_for(const struct pass &pass,
             job.vectors()};
 }
 
-/* head.cu: finishes an f32 product where it lies. */
-void finish_wide(const struct pass &pass, const queued_gemm &product);
+/* head.cu: completes an f32 GEMM where it lies. */
+void f32_epilogue(const struct pass &pass, const queued_gemm &gemm);
 
 /* by_block.cu. Without a residual to add it to, the sum is left in the first partial sum. */
-void finish_qkv_by_block(const struct pass &pass, const queued_gemm &qkv);
-void finish_swiglu_by_block(const struct pass &pass, const queued_gemm &gate_up);
-void finish_sum_by_block(const struct pass &pass, const queued_gemm &product, void *residual);
+void qkv_epilogue_by_block(const struct pass &pass, const queued_gemm &qkv);
+void swiglu_epilogue_by_block(const struct pass &pass, const queued_gemm &gate_up);
+void sum_epilogue_by_block(const struct pass &pass, const queued_gemm &gemm, void *residual);
 
 /* by_row.cu */
-void finish_qkv_by_row(const struct pass &pass, const queued_gemm &qkv);
-void finish_swiglu_by_row(const struct pass &pass, const queued_gemm &gate_up);
-void add_and_norm_by_row(const struct pass &pass, const queued_gemm &product, struct norm norm);
+void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv);
+void swiglu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up);
+void add_and_norm_by_row(const struct pass &pass, const queued_gemm &gemm, struct norm norm);

@@ -43,7 +43,7 @@ struct ring_expand_memory {
     }
 };
 
-/* A range of the plan's segment bands. */
+/* A range of the metadata's segment bands. */
 struct band_range {
     uint32_t first;
     uint32_t end;

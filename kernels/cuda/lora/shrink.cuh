@@ -122,21 +122,21 @@ inline lora_lists lists_for(const struct pass &pass, const gemm_job &job)
 {
     const cuda_workspace &space = pass.space;
     return job.is_routed()         ? space.routing.lists
-           : job.role == ROLE_HEAD ? space.plan.by_output
-                                   : space.plan.all.lists;
+           : job.role == ROLE_HEAD ? space.metadata.by_output
+                                   : space.metadata.all.lists;
 }
 
 template <typename T>
 shrink_arguments<T> shrink_arguments_for(const struct pass &pass, const gemm_job &job)
 {
-    const cuda_plan &plan = pass.space.plan;
+    const step_metadata &metadata = pass.space.metadata;
     bool is_head = job.role == ROLE_HEAD;
     const cuda_routing &routing = pass.space.routing;
     return {pass.batch,
             lists_for(pass, job).bands,
             job.is_routed() ? routing.band_total
-            : is_head       ? &plan.all.header->output_bands
-                            : &plan.all.header->row_bands,
+            : is_head       ? &metadata.all.header->output_bands
+                            : &metadata.all.header->row_bands,
             job.module,
             job.stacked,
             static_cast<const T *>(job.x),

@@ -161,7 +161,7 @@ void shrink_segments(const struct pass &pass, const gemm_job &job)
                job.stacked == 1   ? shrink_pieces<T, 1>
                : job.stacked == 2 ? shrink_pieces<T, 2>
                                   : shrink_pieces<T, 3>,
-               shape, shrink_arguments_for<T>(pass, job), pass.space.plan.all.pieces,
+               shape, shrink_arguments_for<T>(pass, job), pass.space.metadata.all.pieces,
                segment_low_stride(pass));
     });
 }

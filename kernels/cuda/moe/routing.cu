@@ -177,8 +177,8 @@ void route_rows(const struct pass &pass)
     route_arguments work = {
         pass.batch,         pass.space.routing, sizes.block_rows,   tile_rows_for(sizes.rows),
         routed_slots(pass), routed_tiles(pass), routed_blocks(pass)};
-    launch(pass.device, route, {1, sizes.rows > 256 ? 1024U : 256U}, work, pass.space.product,
-           product_stride(pass.config().shape.experts));
+    launch(pass.device, route, {1, sizes.rows > 256 ? 1024U : 256U}, work, pass.space.gemm_output,
+           output_stride(pass.config().shape.experts));
 
     /* Later kernels read the lists before they wait, so none of them may start before this. */
     gather_rows(pass, pass.space.routing.slot_rows, work.slots, ACTIVATION_NORMED,
@@ -188,7 +188,7 @@ void route_rows(const struct pass &pass)
 /* The grid's x is the row. */
 template <typename T>
 __global__ void mix(const __grid_constant__ batch batch, const expert_choice *choices,
-                    const T *product, uint32_t stride, T *mixed_RH)
+                    const T *gemm_output, uint32_t stride, T *mixed_RH)
 {
     let_next_kernel_start();
     uint64_t row = blockIdx.x;
@@ -201,7 +201,8 @@ __global__ void mix(const __grid_constant__ batch batch, const expert_choice *ch
 #pragma unroll 2
     for (const expert_choice *own = choices + row * active; own < choices + (row + 1) * active;
          own++)
-        add_scaled(sum, load_octet(product + uint64_t(own->slot) * stride + column), own->share);
+        add_scaled(sum, load_octet(gemm_output + uint64_t(own->slot) * stride + column),
+                   own->share);
     store_octet(mixed_RH + row * width + column, sum);
 }
 
@@ -212,6 +213,6 @@ void mix_slots(const struct pass &pass, void *mixed)
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device, mix<decltype(element)>,
                {dim3(pass.sizes.rows, divide_up(width, 8 * THREADS)), THREADS}, pass.batch,
-               pass.space.routing.choices, pass.space.product, product_stride(width), mixed);
+               pass.space.routing.choices, pass.space.gemm_output, output_stride(width), mixed);
     });
 }

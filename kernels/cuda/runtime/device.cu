@@ -133,7 +133,7 @@ static bool open_streams(struct device *device)
 
 static void carve_staging(struct device *device, carver *block)
 {
-    device->staged = cuda_plan_carve(block, &device->config);
+    device->staged = carve_step_metadata(block, &device->config);
     device->results = static_cast<step_result *>(
         carve(block, device->config.limits.outputs, sizeof(step_result)));
 }

@@ -34,7 +34,7 @@ struct launch_sizes {
     uint32_t row_bands;
     uint32_t segment_bands; /* 0 in a graph, whose kernels need no more than the header */
     uint32_t deep_rows;
-    bool rowwise; /* by_row.cu finishes the projections */
+    bool rowwise; /* by_row.cu has the epilogues */
     uint32_t outputs;
     uint32_t output_blocks;
     uint32_t output_bands;
@@ -53,7 +53,7 @@ struct batch {
     const uint32_t *page_ids;
 };
 
-/* The state of a forward pass: its rows, their plan and its buffers. Functions take it as a
+/* The state of a forward pass: its rows, their metadata and its buffers. Functions take it as a
  * constant, and one that works on other rows makes a changed copy. */
 struct pass {
     const struct device *device;
@@ -83,7 +83,7 @@ struct device {
     uint32_t pool_pages;
 
     void *staging_block; /* page-locked; holds the two below */
-    cuda_plan staged;
+    step_metadata staged;
     step_result *results;
 
     struct pass pass;        /* the one that the kernel_ functions now work on */
@@ -204,14 +204,14 @@ inline uint32_t block_rows_for(uint32_t rows)
     return rows > LARGEST_GRAPH_ROWS ? 16 : 8;
 }
 
-/* step.cu: a pass over all rows of the plan. */
+/* step.cu: a pass over all rows of the metadata. */
 struct pass whole_pass(const struct device *device, const launch_sizes &sizes);
 
 /* inspect.cu */
 void *address_of(const struct pass &pass, enum activation which);
 
-/* Between the rows of space.product. */
-inline uint32_t product_stride(uint32_t outputs)
+/* Between the rows of space.gemm_output. */
+inline uint32_t output_stride(uint32_t outputs)
 {
     return round_up(outputs, MATRIX_ROW_GROUP);
 }
@@ -241,7 +241,7 @@ inline fp8_rows fp8_output(const struct pass &pass)
 }
 
 /* routing.cu: route_rows fills space.routing and space.routed from the router's f32 logits, and
- * mix_slots sums each row's slots by their shares. Both read space.product. */
+ * mix_slots sums each row's slots by their shares. Both read space.gemm_output. */
 void route_rows(const struct pass &pass);
 void mix_slots(const struct pass &pass, void *mixed);
 
@@ -267,11 +267,11 @@ inline uint32_t routed_tiles(const struct pass &pass)
 void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count,
                  enum activation from, void *to, bool overlaps);
 
-/* shards.cu: replaces the values with their sums over all ranks. */
-void sum_ranks(const struct pass &pass, void *values, uint64_t count);
+/* shards.cu: replaces the values with their sums over all shards. */
+void sum_shards(const struct pass &pass, void *values, uint64_t count);
 
-/* norm.cu: residual += the partial sums of `addend`, over all ranks; normed = norm(residual). With
- * several ranks there is at most one partial sum. */
+/* norm.cu: residual += the partial sums of `addend`, over all shards; normed = norm(residual). With
+ * several shards there is at most one partial sum. */
 struct addend {
     void *values;
     uint32_t stride;
@@ -290,15 +290,15 @@ void attend_prefill_sm90(const struct pass &pass, uint32_t layer, uint32_t windo
 /* sample.cu: results from logits. */
 void sample_outputs(struct device *device, uint32_t outputs);
 
-/* metadata.cu: plan_forward writes the staged plan for a step. plan_send brings it to the device, with
- * its lists padded to the sizes that will be launched. */
-launch_sizes plan_forward(struct device *device, const step *step);
-void plan_send(struct device *device, const step *step, const launch_sizes &used,
-               const launch_sizes &launched);
-launch_sizes plan_graph_sizes(const struct device *device, uint32_t rows, uint32_t bands,
-                              uint32_t deep_rows);
-void plan_sampling(struct device *device, const step *step);
-void plan_load_kernels();
+/* metadata.cu: metadata_write writes the staged metadata for a step. metadata_send brings it to the
+ * device, with its lists padded to the sizes that will be launched. */
+launch_sizes metadata_write(struct device *device, const step *step);
+void metadata_send(struct device *device, const step *step, const launch_sizes &used,
+                   const launch_sizes &launched);
+launch_sizes graph_sizes(const struct device *device, uint32_t rows, uint32_t bands,
+                         uint32_t deep_rows);
+void metadata_send_sampling(struct device *device, const step *step);
+void metadata_load_kernels();
 
 /* weights.cu and swap.cu */
 struct uploader *uploader_open();

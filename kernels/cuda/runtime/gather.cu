@@ -23,17 +23,17 @@ void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count,
 /* Gathers the outputs' rows, and returns a pass over those alone. */
 static struct pass kept_pass(const struct pass &whole)
 {
-    const cuda_plan &plan = whole.space.plan;
+    const step_metadata &metadata = whole.space.metadata;
     struct pass kept = whole;
     kept.sizes = whole.device->kept_sizes;
     kept.space.residual = whole.space.gathered;
     kept.space.attended = whole.space.queries;
-    kept.space.plan.all = plan.kept;
-    kept.batch.header = plan.kept.header;
-    kept.batch.rows = plan.kept.rows;
+    kept.space.metadata.all = metadata.kept;
+    kept.batch.header = metadata.kept.header;
+    kept.batch.rows = metadata.kept.rows;
     for (enum activation which : {ACTIVATION_RESIDUAL, ACTIVATION_ATTENDED})
-        gather_rows(whole, plan.output_rows, whole.sizes.outputs, which, address_of(kept, which),
-                    true);
+        gather_rows(whole, metadata.output_rows, whole.sizes.outputs, which,
+                    address_of(kept, which), true);
     return kept;
 }
 

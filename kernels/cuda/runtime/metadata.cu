@@ -1,4 +1,4 @@
-/* metadata.cu - cuts a step into the lists of struct cuda_plan, and brings them to the device.
+/* metadata.cu - cuts a step into the lists of struct step_metadata, and brings them to the device.
  *
  * A kernel fetches them from page-locked memory. A copy would do the same, but it would queue on
  * the copy engine behind any adapter that is being swapped in.
@@ -14,7 +14,7 @@ constexpr uint32_t MOST_PARTS = 64;
 /* A token and the longest draft. */
 constexpr uint32_t MOST_DECODED_ROWS = 17;
 
-/* The used beginnings of the plan's arrays, in units of 16 bytes from the plan's start. */
+/* The used beginnings of the metadata's arrays, in units of 16 bytes from the metadata's start. */
 struct span_list {
     struct {
         uint32_t first;
@@ -23,7 +23,7 @@ struct span_list {
     uint32_t count;
     uint32_t longest;
 
-    template <typename Item> void add(const cuda_plan &staged, const Item *items, uint64_t used)
+    template <typename Item> void add(const step_metadata &staged, const Item *items, uint64_t used)
     {
         auto first = uint32_t(reinterpret_cast<const uint4 *>(items) -
                               reinterpret_cast<const uint4 *>(staged.all.header));
@@ -34,11 +34,11 @@ struct span_list {
     }
 };
 
-__global__ void fetch(const __grid_constant__ span_list list, const uint4 *staged, uint4 *plan)
+__global__ void fetch(const __grid_constant__ span_list list, const uint4 *staged, uint4 *metadata)
 {
     const auto [first, count] = list.spans[blockIdx.y];
     for (uint32_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
-        plan[first + i] = staged[first + i];
+        metadata[first + i] = staged[first + i];
 }
 
 static void send(struct device *device, const span_list &list)
@@ -47,7 +47,7 @@ static void send(struct device *device, const span_list &list)
                           256};
     shape.overlaps = false;
     launch(device, fetch, shape, list, reinterpret_cast<const uint4 *>(device->staged.all.header),
-           reinterpret_cast<uint4 *>(device->space.plan.all.header));
+           reinterpret_cast<uint4 *>(device->space.metadata.all.header));
 }
 
 struct rope_table {
@@ -65,7 +65,7 @@ __global__ void tabulate_rotations(const cuda_row *rows, const __grid_constant__
     out[blockDim.x] = sine * rope.scale;
 }
 
-static void add_rows(span_list &list, const cuda_plan &staged, const row_plan &own,
+static void add_rows(span_list &list, const step_metadata &staged, const row_metadata &own,
                      const launch_sizes &launched, uint32_t segment_bands)
 {
     list.add(staged, own.header, 1);
@@ -79,7 +79,7 @@ static void add_rows(span_list &list, const cuda_plan &staged, const row_plan &o
 static void send_forward(struct device *device, const step_counts &counts,
                          const launch_sizes &sizes, uint32_t segment_bands)
 {
-    const cuda_plan &staged = device->staged;
+    const step_metadata &staged = device->staged;
     span_list list = {};
     add_rows(list, staged, staged.all, sizes, segment_bands);
     list.add(staged, staged.terms, counts.terms);
@@ -97,11 +97,11 @@ static void send_forward(struct device *device, const step_counts &counts,
     memcpy(rope.frequencies, device->config.rope_frequencies, sizeof rope.frequencies);
     launch_shape shape = {sizes.rows, device->config.shape.head_dim / 2};
     shape.overlaps = false;
-    launch(device, tabulate_rotations, shape, device->space.plan.all.rows, rope,
+    launch(device, tabulate_rotations, shape, device->space.metadata.all.rows, rope,
            device->space.rotations);
 }
 
-static void plan_rows(const struct device *device, const step *step, launch_sizes &sizes)
+static void list_rows(const struct device *device, const step *step, launch_sizes &sizes)
 {
     cuda_row *rows = device->staged.all.rows;
     for (uint32_t i = 0; i < step->counts->sequences; i++) {
@@ -126,7 +126,7 @@ static void plan_rows(const struct device *device, const step *step, launch_size
 /* Cuts `rows` rows into blocks and bands. terms_of(row) gives a row's adapters, and only blocks
  * with all of the `required` features are listed. */
 template <typename TermsOf>
-static void plan_blocks(const step *step, uint32_t rows, uint32_t block_rows, uint32_t required,
+static void list_blocks(const step *step, uint32_t rows, uint32_t block_rows, uint32_t required,
                         TermsOf terms_of, lora_lists lists, uint32_t &blocks, uint32_t &bands)
 {
     for (uint32_t first = 0, height = 0; first < rows; first += height) {
@@ -163,7 +163,7 @@ static bool decodes(const struct device *device, const step *step, const step_se
 }
 
 /* Each row gets parts in proportion to its context, and at least one. */
-static void plan_decode(const struct device *device, const step *step, launch_sizes &sizes)
+static void list_decode(const struct device *device, const step *step, launch_sizes &sizes)
 {
     auto each_row = [&](auto visit) {
         for (uint32_t i = 0; i < step->counts->sequences; i++) {
@@ -184,7 +184,7 @@ static void plan_decode(const struct device *device, const step *step, launch_si
 }
 
 /* The parts with the most keys go first, so that the kernel doesn't end on a long one. */
-static void plan_prefill(const struct device *device, const step *step, launch_sizes &sizes)
+static void list_prefill(const struct device *device, const step *step, launch_sizes &sizes)
 {
     uint32_t group = device->config.shape.heads / device->config.shape.kv_heads;
     prefill_part *parts = device->staged.prefill_parts;
@@ -211,23 +211,23 @@ static bool is_rowwise(const struct device *device, const launch_sizes &sizes)
 
 /* Lists the bands of each run of rows with the same adapters, whole and in pieces. Returns the
  * number of pieces. */
-static uint32_t plan_segments(const step *step, const row_plan &plan, launch_sizes &sizes)
+static uint32_t list_segments(const step *step, const row_metadata &metadata, launch_sizes &sizes)
 {
     uint32_t pieces = 0, low_rows = 0;
     for (uint32_t first = 0, end = 0; first < sizes.rows; first = end) {
-        term_list terms = plan.rows[first].terms;
-        for (; end < sizes.rows && same_terms(plan.rows[end].terms, terms); end++)
-            plan.rows[end].first_segment_band = sizes.segment_bands;
+        term_list terms = metadata.rows[first].terms;
+        for (; end < sizes.rows && same_terms(metadata.rows[end].terms, terms); end++)
+            metadata.rows[end].first_segment_band = sizes.segment_bands;
         for (uint32_t i = terms.first; i < terms.first + terms.count; i++) {
             const step_term &term = step->terms[i];
             for (uint32_t index = 0; index < band_count(term.rank); index++) {
                 segment_band band = {first,       end - first, index, term.first_page_id,
                                      term.weight, low_rows};
-                plan.segment_bands[sizes.segment_bands++] = band;
+                metadata.segment_bands[sizes.segment_bands++] = band;
                 for (; band.first_row < end;
                      band.first_row += band.rows, band.first_low += band.rows) {
                     band.rows = std::min<uint32_t>(end - band.first_row, PIECE_ROWS);
-                    plan.pieces[pieces++] = band;
+                    metadata.pieces[pieces++] = band;
                 }
                 low_rows += end - first;
             }
@@ -236,14 +236,14 @@ static uint32_t plan_segments(const step *step, const row_plan &plan, launch_siz
     return pieces;
 }
 
-/* Completes a row plan that has its rows. */
-static void plan_adapters(const struct device *device, const step *step, const row_plan &plan,
-                          launch_sizes &sizes)
+/* Completes row metadata that has its rows. */
+static void list_adapters(const struct device *device, const step *step,
+                          const row_metadata &metadata, launch_sizes &sizes)
 {
-    cuda_row *rows = plan.rows;
-    lora_lists lists = plan.lists;
+    cuda_row *rows = metadata.rows;
+    lora_lists lists = metadata.lists;
     sizes.block_rows = block_rows_for(sizes.rows);
-    plan_blocks(
+    list_blocks(
         step, sizes.rows, sizes.block_rows, 0, [&](uint32_t row) { return rows[row].terms; }, lists,
         sizes.row_blocks, sizes.row_bands);
     for (const row_block *block = lists.blocks; block < lists.blocks + sizes.row_blocks; block++) {
@@ -256,24 +256,24 @@ static void plan_adapters(const struct device *device, const step *step, const r
         }
     }
     sizes.rowwise = is_rowwise(device, sizes);
-    uint32_t pieces = plan_segments(step, plan, sizes);
-    *plan.header = {device->pool,       sizes.rows, sizes.row_bands,
-                    sizes.output_bands, pieces,     sizes.features};
+    uint32_t pieces = list_segments(step, metadata, sizes);
+    *metadata.header = {device->pool,       sizes.rows, sizes.row_bands,
+                        sizes.output_bands, pieces,     sizes.features};
 }
 
 /* `sizes` has what the whole step and its outputs have in common. */
-static void plan_kept_rows(struct device *device, const step *step, launch_sizes sizes)
+static void list_kept_rows(struct device *device, const step *step, launch_sizes sizes)
 {
-    const cuda_plan &staged = device->staged;
+    const step_metadata &staged = device->staged;
     sizes.rows = sizes.outputs;
     for (uint32_t i = 0; i < sizes.rows; i++)
         staged.kept.rows[i] = staged.all.rows[staged.output_rows[i]];
-    plan_adapters(device, step, staged.kept, sizes);
+    list_adapters(device, step, staged.kept, sizes);
     device->kept_sizes = sizes;
 }
 
-launch_sizes plan_graph_sizes(const struct device *device, uint32_t rows, uint32_t bands,
-                              uint32_t deep_rows)
+launch_sizes graph_sizes(const struct device *device, uint32_t rows, uint32_t bands,
+                         uint32_t deep_rows)
 {
     launch_sizes sizes = {};
     sizes.rows = sizes.outputs = rows;
@@ -286,9 +286,9 @@ launch_sizes plan_graph_sizes(const struct device *device, uint32_t rows, uint32
     return sizes;
 }
 
-launch_sizes plan_forward(struct device *device, const step *step)
+launch_sizes metadata_write(struct device *device, const step *step)
 {
-    const cuda_plan &staged = device->staged;
+    const step_metadata &staged = device->staged;
     const step_counts &counts = *step->counts;
     launch_sizes sizes = {};
     sizes.rows = counts.rows;
@@ -298,23 +298,23 @@ launch_sizes plan_forward(struct device *device, const step *step)
     std::copy_n(step->page_ids, counts.page_ids, staged.page_ids);
     for (uint32_t i = 0; i < counts.outputs; i++)
         staged.output_rows[i] = step->outputs[i].row;
-    plan_rows(device, step, sizes);
-    plan_blocks(
+    list_rows(device, step, sizes);
+    list_blocks(
         step, counts.outputs, block_rows_for(counts.outputs), FEATURE_HEAD,
         [&](uint32_t output) { return staged.all.rows[staged.output_rows[output]].terms; },
         staged.by_output, sizes.output_blocks, sizes.output_bands);
     if (sizes.outputs < sizes.rows)
-        plan_kept_rows(device, step, sizes);
-    plan_adapters(device, step, staged.all, sizes);
-    plan_decode(device, step, sizes);
-    plan_prefill(device, step, sizes);
+        list_kept_rows(device, step, sizes);
+    list_adapters(device, step, staged.all, sizes);
+    list_decode(device, step, sizes);
+    list_prefill(device, step, sizes);
     return sizes;
 }
 
-void plan_send(struct device *device, const step *step, const launch_sizes &used,
-               const launch_sizes &sizes)
+void metadata_send(struct device *device, const step *step, const launch_sizes &used,
+                   const launch_sizes &sizes)
 {
-    const cuda_plan &staged = device->staged;
+    const step_metadata &staged = device->staged;
 
     std::fill(staged.all.rows + used.rows, staged.all.rows + sizes.rows, cuda_row{});
     std::fill(staged.all.lists.blocks + used.row_blocks, staged.all.lists.blocks + sizes.row_blocks,
@@ -324,9 +324,9 @@ void plan_send(struct device *device, const step *step, const launch_sizes &used
     send_forward(device, *step->counts, sizes, used.segment_bands);
 }
 
-void plan_sampling(struct device *device, const step *step)
+void metadata_send_sampling(struct device *device, const step *step)
 {
-    const cuda_plan &staged = device->staged;
+    const step_metadata &staged = device->staged;
     const step_counts &counts = *step->counts;
     uint64_t words = uint64_t(counts.masks) * mask_words(&device->config.limits);
     std::copy_n(step->outputs, counts.outputs, staged.outputs);
@@ -340,7 +340,7 @@ void plan_sampling(struct device *device, const step *step)
     send(device, list);
 }
 
-void plan_load_kernels()
+void metadata_load_kernels()
 {
     cudaFuncAttributes unused;
     CHECK(cudaFuncGetAttributes(&unused, fetch));

@@ -1,6 +1,6 @@
-/* shards.cu - the ranks of a sharded model, summed through NCCL.
+/* shards.cu - the shards of a sharded model, summed through NCCL.
  *
- * The library is loaded only when there are several ranks, so one GPU needs no NCCL, and the few
+ * The library is loaded only when there are several shards, so one GPU needs no NCCL, and the few
  * parts of its ABI that are used are declared here, so building doesn't either.
  */
 #include <dlfcn.h>
@@ -25,13 +25,13 @@ enum {
 
 static struct {
     int (*make_id)(nccl_id *id);
-    int (*join)(struct communicator **group, int ranks, nccl_id id, int rank);
+    int (*join)(struct communicator **group, int shards, nccl_id id, int shard);
     int (*all_reduce)(const void *from, void *to, size_t count, int dtype, int operation,
                       struct communicator *group, cudaStream_t stream);
     const char *(*error_text)(int status);
 } nccl;
 
-/* The memory that the ranks share. It starts as zeros. */
+/* The memory that the shards share. It starts as zeros. */
 struct meeting {
     std::atomic<uint32_t> arrived;
     std::atomic<bool> has_id;
@@ -60,18 +60,18 @@ static bool load_nccl()
            report_failure("several shards need NCCL; install libnccl2 (%s)", dlerror());
 }
 
-/* If a rank never comes, lorad ends the others. */
+/* If a shard never comes, lorad ends the others. */
 template <typename Condition> static void wait_until(Condition holds)
 {
     while (!holds())
         usleep(1000);
 }
 
-/* Ranks that chose differently would sum different numbers of rows, or route a row differently. */
-static bool check_alike(const meeting &shared, uint32_t ranks)
+/* Shards that chose differently would sum different numbers of rows, or route a row differently. */
+static bool check_alike(const meeting &shared, uint32_t shards)
 {
     const struct card *kinds = shared.kinds;
-    for (uint32_t i = 1; i < ranks; i++)
+    for (uint32_t i = 1; i < shards; i++)
         if (kinds[i].multiprocessors != kinds[0].multiprocessors ||
             kinds[i].is_hopper != kinds[0].is_hopper)
             return report_failure("shards 0 and %u are on different kinds of GPU, with %u and %u "
@@ -80,14 +80,14 @@ static bool check_alike(const meeting &shared, uint32_t ranks)
     return true;
 }
 
-/* NCCL refuses two ranks on one card, unless it takes them for two machines. */
+/* NCCL refuses two shards on one card, unless it takes them for two machines. */
 static void allow_shared_cards(const meeting &shared, const device_config &config)
 {
-    for (uint32_t i = 0; i < config.ranks; i++)
+    for (uint32_t i = 0; i < config.shards; i++)
         for (uint32_t j = 0; j < i; j++)
             if (memcmp(&shared.cards[i], &shared.cards[j], sizeof *shared.cards) == 0) {
                 char host[32];
-                snprintf(host, sizeof host, "lorad-rank-%u", config.rank);
+                snprintf(host, sizeof host, "lorad-shard-%u", config.shard);
                 setenv("NCCL_HOSTID", host, 1);
             }
 }
@@ -99,34 +99,34 @@ bool device_join(struct device *device, void *exchange)
     cudaDeviceProp card;
     if (!load_nccl() || !CHECK(cudaGetDeviceProperties(&card, config.ordinal)))
         return false;
-    shared.cards[config.rank] = card.uuid;
-    shared.kinds[config.rank] = device->card;
+    shared.cards[config.shard] = card.uuid;
+    shared.kinds[config.shard] = device->card;
     shared.arrived++;
-    wait_until([&] { return shared.arrived == config.ranks; });
-    if (!check_alike(shared, config.ranks))
+    wait_until([&] { return shared.arrived == config.shards; });
+    if (!check_alike(shared, config.shards))
         return false;
 
-    /* All ranks are on this machine, and NCCL must take its memory before the pool does. */
+    /* All shards are on this machine, and NCCL must take its memory before the pool does. */
     setenv("NCCL_SOCKET_IFNAME", "lo", 0);
     setenv("NCCL_RUNTIME_CONNECT", "0", 0);
     allow_shared_cards(shared, config);
-    if (config.rank == 0)
+    if (config.shard == 0)
         shared.has_id = check(nccl.make_id(&shared.id), "starting NCCL");
     wait_until([&] { return shared.has_id || has_failed(); });
-    if (has_failed() || !check(nccl.join(&device->group, config.ranks, shared.id, config.rank),
-                               "joining the ranks"))
+    if (has_failed() || !check(nccl.join(&device->group, config.shards, shared.id, config.shard),
+                               "joining the shards"))
         return false;
     for (uint64_t rows : {1U, config.limits.rows})
-        sum_ranks(whole_pass(device, {}), device->space.normed, rows * config.shape.hidden);
+        sum_shards(whole_pass(device, {}), device->space.normed, rows * config.shape.hidden);
     return CHECK(cudaStreamSynchronize(device->stream)) && !has_failed();
 }
 
-void sum_ranks(const struct pass &pass, void *values, uint64_t count)
+void sum_shards(const struct pass &pass, void *values, uint64_t count)
 {
     const struct device *device = pass.device;
     int dtype = device->config.weight_dtype == DTYPE_BF16 ? NCCL_BF16 : NCCL_F16;
     check(nccl.all_reduce(values, values, count, dtype, NCCL_SUM, device->group, device->stream),
-          "summing the ranks");
+          "summing the shards");
 }
 
 /* Timing a sum inside a graph would hold up the kernels around it. */

@@ -1,7 +1,7 @@
 /* step.cu - running a step: by replaying a graph when it only decodes, else kernel by kernel.
  *
  * Graphs are recorded at start for a ladder of row counts. Lengths, pages and adapters are data in
- * the plan, so nothing is ever recorded again.
+ * the metadata, so nothing is ever recorded again.
  */
 #include <set>
 
@@ -18,9 +18,9 @@ static uint32_t next_bucket(uint32_t rows)
 
 struct pass whole_pass(const struct device *device, const launch_sizes &sizes)
 {
-    const cuda_plan &plan = device->space.plan;
-    struct batch batch = {device->config.shape, device->config.page, plan.all.header,
-                          plan.all.rows,        plan.terms,          plan.page_ids};
+    const step_metadata &metadata = device->space.metadata;
+    struct batch batch = {device->config.shape, device->config.page, metadata.all.header,
+                          metadata.all.rows,    metadata.terms,      metadata.page_ids};
     return {device, sizes, batch, device->space};
 }
 
@@ -48,11 +48,11 @@ static void record_decode(struct device *device, uint32_t rows, forward_pass *fo
 {
     std::set<std::pair<uint32_t, uint32_t>> kinds = {
         {0, 0}, {rows / 4, 0}, {rows, 0}, {2 * rows, rows}};
-    if (rows > MOST_DEEP_ROWS && plan_graph_sizes(device, rows, rows, 0).rowwise)
+    if (rows > MOST_DEEP_ROWS && graph_sizes(device, rows, rows, 0).rowwise)
         kinds.insert({2 * rows, MOST_DEEP_ROWS});
     for (auto [bands, deep_rows] : kinds) {
         cudaGraphExec_t replay = nullptr;
-        launch_sizes sizes = plan_graph_sizes(device, rows, bands, deep_rows);
+        launch_sizes sizes = graph_sizes(device, rows, bands, deep_rows);
         cudaGraph_t graph = record(device, sizes, forward, model);
         if (CHECK(cudaGraphInstantiate(&replay, graph, cudaGraphInstantiateFlagUseNodePriority))) {
             device->graphs.push_back({sizes, replay});
@@ -68,9 +68,9 @@ static void load_other_kernels(struct device *device, forward_pass *forward, con
 {
     const step_limits &limits = device->config.limits;
     for (uint32_t rows = limits.rows; rows > 1; rows = rows * 2 / 3) {
-        launch_sizes sizes = plan_graph_sizes(device, rows, 1, 0);
+        launch_sizes sizes = graph_sizes(device, rows, 1, 0);
         sizes.outputs = std::min(rows - 1, limits.outputs);
-        device->kept_sizes = plan_graph_sizes(device, sizes.outputs, 1, 0);
+        device->kept_sizes = graph_sizes(device, sizes.outputs, 1, 0);
         sizes.prefill_parts = device->kept_sizes.output_blocks = 1;
         CHECK(cudaGraphDestroy(record(device, sizes, forward, model)));
     }
@@ -79,7 +79,7 @@ static void load_other_kernels(struct device *device, forward_pass *forward, con
         sample_outputs(recorded, 1);
     };
     CHECK(cudaGraphDestroy(record(device, {}, the_rest, nullptr)));
-    plan_load_kernels();
+    metadata_load_kernels();
 }
 
 bool device_warm_up(struct device *device, forward_pass *forward, const void *model)
@@ -117,10 +117,10 @@ static const decode_graph *graph_for(const struct device *device, const launch_s
 void device_forward(struct device *device, const step *step, forward_pass *forward,
                     const void *model)
 {
-    launch_sizes used = plan_forward(device, step);
+    launch_sizes used = metadata_write(device, step);
     const decode_graph *graph = graph_for(device, used);
 
-    plan_send(device, step, used, graph ? graph->sizes : used);
+    metadata_send(device, step, used, graph ? graph->sizes : used);
     if (graph)
         CHECK(cudaGraphLaunch(graph->replay, device->stream));
     else
@@ -131,7 +131,7 @@ bool device_sample(struct device *device, const step *step)
 {
     uint32_t outputs = step->counts->outputs;
     if (outputs > 0) {
-        plan_sampling(device, step);
+        metadata_send_sampling(device, step);
         sample_outputs(device, outputs);
     }
     if (!CHECK(cudaStreamSynchronize(device->stream)) || has_failed())

@@ -40,7 +40,7 @@ DEVICE_INLINE uint32_t lane_in_quad()
 }
 
 /* ---- Programmatic dependent launch. Before await_inputs() a kernel may read only what no kernel
- * of the step writes: the plan, weights and adapters. */
+ * of the step writes: the metadata, weights and adapters. */
 
 DEVICE_INLINE void let_next_kernel_start()
 {
@@ -63,7 +63,7 @@ DEVICE_INLINE uint4 load_if(bool wanted, const void *address)
     return wanted ? *static_cast<const uint4 *>(address) : uint4{};
 }
 
-/* For bytes that are read once in a step: they leave L2 first, so that activations and the plan
+/* For bytes that are read once in a step: they leave L2 first, so that activations and the metadata
  * stay. */
 DEVICE_INLINE uint64_t evict_first()
 {
@@ -206,16 +206,16 @@ DEVICE_INLINE void add_scaled(octet &sum, const octet &term, float scale = 1)
         sum.at[i] += scale * term.at[i];
 }
 
-/* Adds partial sums `first` and up of a product, `stride` elements apart. */
+/* Adds partial sums `first` and up of a GEMM, `stride` elements apart. */
 template <int AT_ONCE, typename T>
-DEVICE_INLINE void add_partials(octet &sum, const T *product, uint32_t first, uint32_t partials,
+DEVICE_INLINE void add_partials(octet &sum, const T *gemm_output, uint32_t first, uint32_t partials,
                                 uint32_t stride)
 {
     for (; first < partials; first += AT_ONCE) {
         uint4 packed[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            packed[i] = load_if(first + i < partials, product + (first + i) * stride);
+            packed[i] = load_if(first + i < partials, gemm_output + (first + i) * stride);
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
             if (first + i < partials)

@@ -300,10 +300,10 @@ DEVICE_INLINE uint32_t choose(logit_row row, u64 raw_best, const step_output &ou
     return token;
 }
 
-__global__ __launch_bounds__(SAMPLE_THREADS) void sample(cuda_plan plan, float *logits_OV,
+__global__ __launch_bounds__(SAMPLE_THREADS) void sample(step_metadata metadata, float *logits_OV,
                                                          uint32_t stride, step_result *results)
 {
-    const step_output output = plan.outputs[blockIdx.x];
+    const step_output output = metadata.outputs[blockIdx.x];
     step_result &result = results[blockIdx.x];
     logit_row row = {logits_OV + uint64_t(blockIdx.x) * stride, output.vocab, nullptr};
 
@@ -341,9 +341,9 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(cuda_plan plan, float *
     uint32_t token = output.target;
     if (token == NO_TOKEN) {
         if (output.mask != NO_MASK)
-            row.mask = plan.masks + uint64_t(output.mask) * (stride / 32);
+            row.mask = metadata.masks + uint64_t(output.mask) * (stride / 32);
         __syncthreads();
-        token = choose(row, best, output, plan.adjustments + output.first_adjustment,
+        token = choose(row, best, output, metadata.adjustments + output.first_adjustment,
                        is_filtered ? &result : nullptr);
     }
     if (threadIdx.x == 0 && (!is_filtered || token == NO_TOKEN))
@@ -354,6 +354,6 @@ void sample_outputs(struct device *device, uint32_t outputs)
 {
     launch_shape shape = {outputs, SAMPLE_THREADS};
     shape.overlaps = false;
-    launch(device, sample, shape, device->space.plan, device->space.logits,
+    launch(device, sample, shape, device->space.metadata, device->space.logits,
            device->config.limits.vocab, device->results);
 }

@@ -147,7 +147,8 @@ def _cards(runs: list[Results]) -> list[str]:
         if used or len(runs) == 1:
             lines.append(
                 f"{card['name']}: reads {card['read_bytes_per_s'] / 1e12:.2f} TB/s, and takes "
-                f"{card['copy_bytes_per_s'] / 1e9:.0f} GB/s from page-locked memory.{_rates(card)}{which}"
+                f"{card['copy_bytes_per_s'] / 1e9:.0f} GB/s from page-locked memory."
+                f"{_rates(card)}{which}"
             )
     return lines
 

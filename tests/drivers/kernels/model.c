@@ -28,27 +28,27 @@ static const float *load_vector(struct loader *loader, const char *name)
 }
 
 /* Codes, scales and zeros each come from a seed of their own, as tests/twin/quant.py has it. */
-static void write_codes(struct device *device, const struct matrix *matrix, uint64_t seed,
-                        float scale)
+static void write_quantized(struct device *device, const struct matrix *matrix, uint64_t seed,
+                            float scale)
 {
     uint64_t count = (uint64_t)MATRIX_ROW_GROUP * matrix->columns;
-    uint64_t groups = (uint64_t)MATRIX_ROW_GROUP * group_count(matrix->coding, matrix->columns);
-    uint32_t mask = (1U << code_bits(matrix->coding.kind)) - 1;
-    struct coded_rows rows = {matrix->coding, matrix->columns, xmalloc(count),
-                              xcalloc(groups, sizeof(float)), xcalloc(groups, 1)};
+    uint64_t groups = (uint64_t)MATRIX_ROW_GROUP * group_count(matrix->quant, matrix->columns);
+    uint32_t mask = (1U << code_bits(matrix->quant.kind)) - 1;
+    struct quantized_rows rows = {matrix->quant, matrix->columns, xmalloc(count),
+                                  xcalloc(groups, sizeof(float)), xcalloc(groups, 1)};
     for (uint32_t part = 0, row = 0; row < matrix->rows; part++, row += MATRIX_ROW_GROUP) {
         for (uint64_t i = 0; i < count; i++) {
             rows.codes[i] = random_bits(seed, part * count + i) & mask;
             rows.codes[i] -=
-                matrix->coding.kind == CODES_FP8 && (rows.codes[i] & 0x7f) == 0x7f; /* not NaN */
+                matrix->quant.kind == QUANT_FP8 && (rows.codes[i] & 0x7f) == 0x7f; /* not NaN */
         }
         for (uint64_t i = 0; i < groups; i++) {
             rows.scales[i] = scale * (1 + random_signed(seed + 1000, part * groups + i) / 2);
-            if (matrix->coding.kind == CODES_UINT4)
+            if (matrix->quant.kind == QUANT_UINT4)
                 rows.zeros[i] = 1 + (random_bits(seed + 2000, part * groups + i) & mask);
         }
-        if (!device_coded_write(device, matrix, row, MIN(MATRIX_ROW_GROUP, matrix->rows - row),
-                                &rows))
+        if (!device_quantized_write(device, matrix, row, MIN(MATRIX_ROW_GROUP, matrix->rows - row),
+                                    &rows))
             die("%s", device_failure());
     }
     free(rows.codes);
@@ -56,19 +56,20 @@ static void write_codes(struct device *device, const struct matrix *matrix, uint
     free(rows.zeros);
 }
 
-static struct matrix load_coded(struct loader *loader, const char *name, const json_t *about)
+static struct matrix load_quantized(struct loader *loader, const char *name, const json_t *about)
 {
     char order_name[64];
     size_t count = 0;
     snprintf(order_name, sizeof order_name, "%s.order", name);
     uint32_t *order = case_array(loader->test, order_name, sizeof *order, &count);
     uint32_t rows = setting(about, "rows"), columns = setting(about, "columns");
-    struct coding coding = {(int)setting(about, "kind"), setting(about, "group"), order != NULL};
+    struct quant_format quant = {(int)setting(about, "kind"), setting(about, "group"),
+                                 order != NULL};
     struct matrix matrix = {0};
-    loader->weight_bytes += coded_parts_of(coding, rows, columns).end;
+    loader->weight_bytes += quantized_layout_of(quant, rows, columns).end;
     if (loader->device) {
-        matrix = device_coded_new(loader->device, rows, columns, coding, order);
-        write_codes(loader->device, &matrix, setting(about, "seed"), setting(about, "scale"));
+        matrix = device_quantized_new(loader->device, rows, columns, quant, order);
+        write_quantized(loader->device, &matrix, setting(about, "seed"), setting(about, "scale"));
     }
     free(order);
     return matrix;
@@ -80,7 +81,7 @@ static struct matrix load_matrix(struct loader *loader, const char *name)
     const json_t *about =
         json_object_get(json_object_get(loader->test->settings, "matrices"), name);
     if (json_object_get(about, "kind"))
-        return load_coded(loader, name, about);
+        return load_quantized(loader, name, about);
     uint32_t rows = setting(about, "rows"), columns = setting(about, "columns");
     loader->weight_bytes += matrix_bytes(rows, columns, loader->test->config.weight_dtype);
     if (!loader->device)

@@ -116,13 +116,13 @@ static bool read_configs(const struct input *input, struct model_config *model, 
     struct end_tokens ends;
     struct sampling_defaults defaults;
     struct span quantize = input_part(input, "quantize");
-    static const enum code_kind kinds[] = {CODES_INT8, CODES_FP8, CODES_NF4};
+    static const enum quant_type kinds[] = {QUANT_INT8, QUANT_FP8, QUANT_NF4};
     return model_config_read(scratch_folder(), input_part(input, "rope_scaling").data, model,
                              err) &&
            end_tokens_read(scratch_folder(), model->shape.vocab, &ends, err) &&
            sampling_defaults_read(scratch_folder(), &defaults, NULL, err) &&
            model_config_quantize(
-               model, quantize.data ? kinds[quantize.length % COUNT_OF(kinds)] : CODES_NONE, err);
+               model, quantize.data ? kinds[quantize.length % COUNT_OF(kinds)] : QUANT_NONE, err);
 }
 
 void fuzz(const struct input *input)
