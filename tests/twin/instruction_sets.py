@@ -11,7 +11,7 @@ from tests.twin.compare import run_driver
 from tests.twin.scenarios import sampling
 
 EXACT = ("avx512", "avx2", "portable")  # fastest first
-ROUNDING = ("amx", "avx512-bf16")  # in bf16, these round the inputs of base GEMMs
+ROUNDING = ("amx",)  # in bf16, these round the inputs of base GEMMs
 
 
 @cache

@@ -42,12 +42,6 @@ static void check_rounded_gemm(const struct loops *loops)
     }
 }
 
-static void test_avx512_bf16_only_rounds_its_input(void **state)
-{
-    (void)state;
-    check_rounded_gemm(loops_avx512_bf16());
-}
-
 static void test_amx_only_rounds_its_input(void **state)
 {
     (void)state;
@@ -57,7 +51,7 @@ static void test_amx_only_rounds_its_input(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_avx512_bf16_only_rounds_its_input),
+
         cmocka_unit_test(test_amx_only_rounds_its_input),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,6 +1,6 @@
-/* amx.c - a panel's GEMM with the bf16 dot products of AVX-512 and of AMX.
+/* amx.c - a panel's GEMM with the bf16 dot products of AMX.
  *
- * Both multiply pairs of bf16 values that are neighbours in depth, and add up in f32. So a slice of
+ * They multiply pairs of bf16 values that are neighbours in depth, and add up in f32. So a slice of
  * the panel is put in pairs and a group of rows is rounded, into buffers that stay in the first
  * cache, and weights keep the one layout that every table reads. Slices start at fixed depths and
  * rows never mix, so the promise of loops.h holds.
@@ -27,7 +27,6 @@
 #define SLICE_BYTES (SLICE_STEPS * STEP * PANEL_ROWS * 2)
 #define TO_SECOND_CACHE 2
 #define GROUP_ROWS 32
-#define DOT_ROWS ((size_t)8)
 
 _Static_assert(PANEL_ROWS == 2 * LANES, "a panel is two vectors of sums wide");
 
@@ -105,57 +104,6 @@ BF16 static void multiply_slices(const struct gemm *gemm, slice_gemm *multiply, 
         }
     }
 }
-
-/* ---- With vectors */
-
-INLINE void dot_rows(struct slice *slice, size_t row, size_t height)
-{
-    __m512 sums[2 * DOT_ROWS];
-    UNROLL
-    for (size_t i = 0; i < 2 * height; i++)
-        sums[i] = _mm512_setzero_ps();
-    for (size_t step = 0; step < slice->steps; step++) {
-        for (size_t pair = 0; pair < LANES; pair++) {
-            UNROLL
-            for (size_t i = 0; i < 2 * height; i++) {
-                __m512i x = _mm512_set1_epi32((int)slice->x[step][row + i / 2][pair]);
-                __m512i w = _mm512_load_si512(slice->w[step][i % 2][pair]);
-                sums[i] = _mm512_dpbf16_ps(sums[i], (__m512bh)w, (__m512bh)x);
-            }
-        }
-    }
-    UNROLL
-    for (size_t i = 0; i < 2 * height; i++)
-        _mm512_store_ps(&slice->sums[row + i / 2][i % 2 * LANES], sums[i]);
-}
-
-BF16 static void dot_vectors(struct slice *slice)
-{
-    for (size_t row = 0; row < slice->rows; row += DOT_ROWS) {
-        if (slice->rows - row <= 2)
-            dot_rows(slice, row, 2);
-        else
-            dot_rows(slice, row, DOT_ROWS);
-    }
-}
-
-static void multiply_with_vectors(const struct gemm *gemm)
-{
-    multiply_slices(gemm, dot_vectors, true);
-}
-
-const struct loops *loops_avx512_bf16(void)
-{
-    static struct loops loops;
-    if (!loops.name && loops_avx512() && __builtin_cpu_supports("avx512bf16")) {
-        loops = *loops_avx512();
-        loops.name = "AVX-512 BF16";
-        loops.multiply_rounded = multiply_with_vectors;
-    }
-    return loops.name ? &loops : NULL;
-}
-
-/* ---- With tiles */
 
 #define TILE_LINE_BYTES 64
 #define FEW_ROWS 4
@@ -272,8 +220,8 @@ static bool may_use_tiles(void)
 const struct loops *loops_amx(void)
 {
     static struct loops loops;
-    if (!loops.name && loops_avx512_bf16() && may_use_tiles()) {
-        loops = *loops_avx512_bf16();
+    if (!loops.name && loops_avx512() && __builtin_cpu_supports("avx512bf16") && may_use_tiles()) {
+        loops = *loops_avx512();
         loops.name = "AMX";
         loops.multiply_rounded = multiply_with_tiles;
     }
@@ -281,11 +229,6 @@ const struct loops *loops_amx(void)
 }
 
 #else
-
-const struct loops *loops_avx512_bf16(void)
-{
-    return NULL;
-}
 
 const struct loops *loops_amx(void)
 {

@@ -4,14 +4,15 @@
 
 #include "kernels/cpu/device.h"
 
-/* Unless one is asked for, the first that the processor has is taken. The order is that of speed
- * on a Xeon, where avx512-bf16 loses to avx512; so that table runs only on request. */
+/* Unless one is asked for, the first that the processor has is taken. */
 static const struct {
     const char *name;
     const struct loops *(*table)(void);
 } sets[] = {
-    {"amx", loops_amx},   {"avx512", loops_avx512},     {"avx512-bf16", loops_avx512_bf16},
-    {"avx2", loops_avx2}, {"portable", loops_portable},
+    {"amx", loops_amx},
+    {"avx512", loops_avx512},
+    {"avx2", loops_avx2},
+    {"portable", loops_portable},
 };
 
 const struct loops *loops_choose(void)
@@ -29,7 +30,7 @@ const struct loops *loops_choose(void)
             return NULL;
         }
     }
-    cpu_fail("LORAD_CPU_ISA is \"%.40s\"; set it to amx, avx512-bf16, avx512, avx2 or portable, or "
+    cpu_fail("LORAD_CPU_ISA is \"%.40s\"; set it to amx, avx512, avx2 or portable, or "
              "leave it unset",
              wanted);
     return NULL;

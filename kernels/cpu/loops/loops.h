@@ -68,7 +68,6 @@ const struct loops *loops_avx2(void);
 /* Each of these is an earlier table with some entries replaced, or NULL where the processor or the
  * system lacks the instructions. The first call builds the table, so one thread has to make it. */
 const struct loops *loops_avx512(void);
-const struct loops *loops_avx512_bf16(void);
 const struct loops *loops_amx(void);
 
 /* The table that LORAD_CPU_ISA names, or else the fastest. NULL sets device_failure(). */
