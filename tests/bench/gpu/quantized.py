@@ -8,8 +8,8 @@ from tests.bench.rig import RANK, Figure, Rig, control
 
 BATCH = 32
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
-# How many times as fast one request has to be.
-TARGETS = {"nf4": 2, "gptq": 2, "int8": 1.4, "fp8": 1.4}
+# How many times as fast one request has to be, and a batch.
+TARGETS = {"nf4": (2, 1.4), "gptq": (2, 1.4), "int8": (1.4, None), "fp8": (1.4, None)}
 
 
 def measure_quantized(rig: Rig) -> Iterator[Figure]:
@@ -30,16 +30,16 @@ def measure_quantized(rig: Rig) -> Iterator[Figure]:
             return time_together(daemon, names[:1])[0], time_together(daemon, names)[0]
 
     plain, failures = times_ms("none"), []
-    for mode, target in TARGETS.items():
+    for mode, targets in TARGETS.items():
         try:
             quantized = times_ms(mode)
         except Exception as failure:
             failures.append(failure)
             continue
         name = "GPTQ, 4 bits in groups of 128" if mode == "gptq" else f"`--quantize {mode}`"
-        for count, ours, theirs in zip((1, BATCH), quantized, plain, strict=True):
+        for count, ours, theirs, target in zip((1, BATCH), quantized, plain, targets, strict=True):
             what = f"{name}, {count} on {count}: speed over bf16"
             detail = f"{ours:.2f} and {theirs:.2f} ms a token"
-            yield Figure(what, detail, theirs / ours, target if count == 1 else None, is_least=True)
+            yield Figure(what, detail, theirs / ours, target, is_least=True)
     if failures:
         raise ExceptionGroup("some modes were not measured", failures)

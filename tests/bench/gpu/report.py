@@ -77,17 +77,16 @@ def _decode_table(batches: list[Batch]) -> str:
 def _cost_table(batches: list[Batch], results: Results) -> str:
     rows: list[tuple[object, ...]] = []
     for batch in batches:
-        peer = _peer_step(results, batch.requests, 1)
-        ours, theirs = batch.token_ms - batch.base_ms, peer["lora_ms"] - peer["base_ms"]
-        limit = max(theirs / 3, 1.3 * batch.adapter_floor_ms)
-        times = (batch.base_ms, ours, peer["base_ms"], theirs, batch.adapter_floor_ms)
-        label = f"{batch.requests} on {batch.adapters}"
+        peer_ms = _peer_step(results, batch.requests, 1)["base_ms"]
+        limit = peer_ms + batch.adapter_floor_ms
+        times = (batch.base_ms, peer_ms, batch.adapter_floor_ms, batch.token_ms)
+        verdict = _verdict(batch.token_ms <= limit, f"≤ {limit:.2f}")
         rows.append(
-            (label, *(f"{ms:.2f}" for ms in times), _verdict(ours <= limit, f"≤ {limit:.2f}"))
+            (f"{batch.requests} on {batch.adapters}", *(f"{ms:.2f}" for ms in times), verdict)
         )
     return _table(
-        "Requests on adapters | lorad with none, ms | Adapters add | Peer with none, ms"
-        " | Its LoRA kernels add | Reading their bytes | Target for what adapters add",
+        "Requests on adapters | lorad with none, ms | Peer with none, ms | Reading the adapters, ms"
+        " | lorad with adapters, ms | Target: the peer plus that reading",
         rows,
     )
 
@@ -109,12 +108,12 @@ def _figures(runs: list[Results]) -> list[Figure]:
         if batch.idle_share is not None:
             what = f"Share of the time between steps, while {batch.requests} streams decode"
             detail = f"{batch.idle_share * batch.token_ms:.2f} of {batch.token_ms:.2f} ms"
-            figures.insert(0, Figure(what, detail, 100 * batch.idle_share, 3, "%"))
+            figures.append(Figure(what, detail, 100 * batch.idle_share, 3, "%"))
     if results := _latest(runs, "prefill", "peer"):
         ours, peer = results["prefill"], _peer_step(results, 8, 1024)
         detail = f"{ours:.0f} ms, {peer['base_ms']:.0f} ms; {peer['lora_ms']:.0f} ms with its LoRA"
         what = "Prefill of 8,192 tokens on 8 adapters, over the peer with no LoRA"
-        figures.insert(0, Figure(what, detail, ours / peer["base_ms"], 1.08))
+        figures.append(Figure(what, detail, ours / peer["base_ms"], 1.08))
     return figures
 
 
@@ -155,6 +154,8 @@ def _cards(runs: list[Results]) -> list[str]:
 
 def tables(runs: list[Results]) -> str:
     parts = _cards(runs)
+    if figures := _figures(runs):
+        parts.append(_figure_table(figures))
     if batches := _batches(_latest(runs, "decode")):
         parts.append(_decode_table(batches))
     if results := _latest(runs, "decode", "peer"):
@@ -164,8 +165,7 @@ def tables(runs: list[Results]) -> str:
             f"The peer has the LoRA kernels of {peer['kernels']}; attention: {peer['attention']}."
         )
         parts += [_cost_table(batches, results), _peers_table(batches, results)]
-    if figures := _figures(runs):
-        parts.append(_figure_table(figures))
+
     return "\n\n".join(parts)
 
 
@@ -183,6 +183,7 @@ def chart(results: Results) -> str:
         times = (batch.floor_ms, batch.token_ms, peer["base_ms"], peer["lora_ms"])
         groups[f"{batch.requests} on {batch.adapters}"] = times
     baseline, scale = 290, 210 / max(map(max, groups.values()))
+    width = 20 + 156 * len(groups)
 
     def text(x: float, y: float, words: str, anchor: str = "middle") -> str:
         return f'<text x="{x}" y="{y:.0f}" text-anchor="{anchor}">{words}</text>'
@@ -191,7 +192,7 @@ def chart(results: Results) -> str:
         return f'<rect x="{x}" y="{y:.1f}" width="{width}" height="{height:.1f}" fill="{colour}"/>'
 
     title = f"Time per token in ms, by requests on adapters ({results['card']['name']})"
-    shapes = [bar(0, 0, 800, 320, "#fff"), text(20, 24, title, "start")]
+    shapes = [bar(0, 0, width, 320, "#fff"), text(20, 24, title, "start")]
     for i, (name, colour) in enumerate(series.items()):
         shapes += [bar(20, 40 + 20 * i, 12, 12, colour), text(38, 50 + 20 * i, name, "start")]
     for i, (label, times) in enumerate(groups.items()):
@@ -200,7 +201,7 @@ def chart(results: Results) -> str:
         for j, (ms, colour) in enumerate(zip(times, series.values(), strict=True)):
             x, top = left + 34 * j, baseline - ms * scale
             shapes += [bar(x, top, 32, ms * scale, colour), text(x + 16, top - 4, f"{ms:.1f}")]
-    size = 'viewBox="0 0 800 320" width="800" font-family="sans-serif" font-size="13"'
+    size = f'viewBox="0 0 {width} 320" width="{width}" font-family="sans-serif" font-size="13"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>\n"])
 
 

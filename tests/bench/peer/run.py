@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from tests.bench.gpu.decode import BATCHES as DECODES
 from tests.bench.peer import lora as peer_lora
 from tests.bench.peer import source as peer_source
 from tests.bench.peer.lora import KERNELS, Adapters
@@ -28,10 +29,14 @@ from tests.bench.peer.model import ATTENTIONS, Attention, Batch, Model, Step, ra
 from tests.bench.rig import CONFIG, PROMPT_TOKENS
 from tests.bench.shapes import Shapes
 
-CONTEXT = 1088  # the mean over 128 tokens that follow the prompt
-DECODES = ((1, 1), (8, 8), (32, 32), (64, 64), (256, 32))
+
+def mean_context(requests: int) -> int:
+    """As in lorad's batch of this size, rounded down to a length that suits the peer."""
+    return (PROMPT_TOKENS + (128 + requests) // 2) // 16 * 16
+
+
 BATCHES = [
-    *(Batch(*sizes, 1, CONTEXT) for sizes in DECODES),
+    *(Batch(requests, adapters, 1, mean_context(requests)) for requests, adapters in DECODES),
     Batch(8, 8, PROMPT_TOKENS, PROMPT_TOKENS),
 ]
 
