@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.daemon import has_fp8_gemms
 from tests.twin.case import Case
 from tests.twin.compare import differences, gpu_precision, run_driver
 from tests.twin.instruction_sets import fastest_exact
 from tests.twin.scenarios import QWEN3, RANK_TERMS, SCENARIOS, decode, in_fp8
 
+NO_FP8 = "only a Hopper GPU multiplies in FP8"
 SMALL = [name for name in SCENARIOS if name.startswith("small")]
 SANITIZED = [("memcheck", name) for name in [*SMALL, "llama-decode-1", "llama-decode-32-on-32"]]
 SANITIZED += [("memcheck", name) for name in SCENARIOS if name.startswith(("slice", "experts"))]
@@ -41,6 +43,8 @@ def folder(tmp_path):
 
 
 def compare(scenario, folder, wrapper=""):
+    if scenario.model.fp8_activations and not has_fp8_gemms():
+        pytest.skip(NO_FP8)
     case = Case(scenario)
     case.write(folder / "case", threads=min(len(os.sched_getaffinity(0)), 4))
     with ThreadPoolExecutor() as both:
@@ -60,6 +64,7 @@ def run(kind, case, folder):
     return run_driver(kind, folder / f"{kind}-case", folder / kind, isa=fastest_exact())
 
 
+@pytest.mark.skipif(not has_fp8_gemms(), reason=NO_FP8)
 @pytest.mark.parametrize(("rows", "hidden"), [(20, 1024), (20, 5120), (300, 5120), (600, 1024)])
 def test_a_norm_quantizes_what_it_stores(rows, hidden, folder):
     """The twin starts from the GPU's norm, since a last bit there can change an FP8 code."""

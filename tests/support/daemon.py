@@ -136,6 +136,12 @@ class Call:
         return (json.loads(frame) for frame in self.frames() if frame != "[DONE]")
 
 
+def has_fp8_gemms():
+    """Whether the tests' device multiplies in FP8 by default, as a Hopper GPU does."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    return DEVICE != "cpu" and subprocess.check_output(query, text=True).startswith("9.0")
+
+
 class Daemon:
     """One lorad with its own socket and state, running inside a `with` block.
 

@@ -11,7 +11,7 @@ from tests.oracle.cases import read_expected
 from tests.oracle.quantized import SCHEMES, quantized_adapters, quantized_model
 from tests.oracle.tensors import write_json, write_tensors
 from tests.support.answers import compare_briefly, request_body
-from tests.support.daemon import DEVICE
+from tests.support.daemon import DEVICE, has_fp8_gemms
 from tests.support.formats import accepted, assert_refused, cases, edited, split_safetensors
 from tests.support.programs import run_lorad
 
@@ -82,6 +82,7 @@ def scored(serve, model, *flags):
     return np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1:-1])
 
 
+@pytest.mark.skipif(DEVICE != "cpu" and not has_fp8_gemms(), reason="this GPU never takes them")
 def test_fp8_activations_cost_about_as_much_as_fp8_weights(tiny, serve):
     model = quantized_model(tiny, "load-fp8")
     on, off, auto = (
@@ -93,7 +94,7 @@ def test_fp8_activations_cost_about_as_much_as_fp8_weights(tiny, serve):
     assert np.array_equal(auto, off if DEVICE == "cpu" else on)
 
 
-@pytest.mark.skipif(DEVICE == "cpu", reason="a CPU takes FP8 activations only when told to")
+@pytest.mark.skipif(not has_fp8_gemms(), reason="only a Hopper GPU takes FP8 activations unasked")
 @pytest.mark.parametrize(
     ("name", "inputs", "setting"),
     [
