@@ -5,9 +5,11 @@
 #include <string.h>
 
 #include "api/admin/admin.h"
+#include "api/dialects/anthropic/anthropic.h"
 #include "api/dialects/lorax/lorax.h"
 #include "api/dialects/openai/openai.h"
 #include "api/dialects/openai/tokenize.h"
+#include "api/dialects/responses/responses.h"
 #include "api/generation/generation.h"
 #include "api/metrics/metrics.h"
 #include "base/log.h"
@@ -83,6 +85,7 @@ static void handle_admin(const struct router *router, struct exchange *exchange)
 static const struct route routes[] = {
     {"POST", "/v1/completions",      RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &openai_completions},
     {"POST", "/v1/chat/completions", RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &openai_chat},
+    {"POST", "/v1/responses",        RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &openai_responses},
     {"GET",  "/v1/models",           RIGHT_INFERENCE, NEED_SERVICE, http_refuse,   .answer = openai_list_models},
     {"GET",  MODEL_PATH,             RIGHT_INFERENCE, NEED_SERVICE, http_refuse,   .handle = handle_model},
     {"POST", "/tokenize",            RIGHT_INFERENCE, NEED_SERVICE, http_refuse,   .answer = answer_tokenize},
@@ -91,6 +94,9 @@ static const struct route routes[] = {
     {"GET",  "/metrics",             RIGHT_NONE,      NEED_SERVICE, http_refuse,   .handle = handle_metrics},
     {"GET",  "/health",              RIGHT_NONE,      NEED_READY,   http_refuse,   .handle = handle_health},
     {"GET",  "/version",             RIGHT_NONE,      NEED_NOTHING, http_refuse,   .handle = handle_version},
+
+    {"POST", "/v1/messages",              RIGHT_INFERENCE, NEED_READY,   anthropic_refuse, .generate = &anthropic_messages},
+    {"POST", "/v1/messages/count_tokens", RIGHT_INFERENCE, NEED_SERVICE, anthropic_refuse, .answer = anthropic_count_tokens},
 
     {"POST", "/generate",            RIGHT_INFERENCE, NEED_READY,   lorax_refuse,  .generate = &lorax_generate},
     {"POST", "/generate_stream",     RIGHT_INFERENCE, NEED_READY,   lorax_refuse,  .generate = &lorax_generate_stream},

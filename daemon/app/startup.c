@@ -7,6 +7,7 @@
 #include "adapters/import/import.h"
 #include "api/access/grants.h"
 #include "api/access/keys.h"
+#include "api/dialects/responses/store.h"
 #include "api/metrics/metrics.h"
 #include "app/engines.h"
 #include "app/model_source.h"
@@ -309,6 +310,7 @@ bool startup_run(struct startup *startup, struct error *err)
     startup->started_ms = clock_wall_ms();
     inference->tool_format = options->tool_call_parser;
     inference->grammars = grammar_cache_new();
+    inference->responses = response_store_new(RESPONSE_STORE_BYTES);
     if (!read_template_variables(inference, options->template_variables, err) ||
         !store_open(options->state, &startup->store, err) ||
         !devices_choose(options->device, &startup->devices, err))
@@ -343,6 +345,7 @@ void startup_free(struct startup *startup)
 {
     json_decref(startup->service.inference.template_variables);
     grammar_cache_free(startup->service.inference.grammars);
+    response_store_free(startup->service.inference.responses);
     host_cache_free(startup->host_cache);
     control_free(startup->control);
     metrics_free(startup->metrics);

@@ -208,7 +208,44 @@ def _generations() -> Iterator[tuple[str, Parts]]:
     yield "/detokenize", {"tokens": [195, 169, 319]}
 
 
+def _agents() -> Iterator[tuple[str, Parts]]:
+    schema = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}}
+    text = {"type": "text", "text": "é"}
+    items = [
+        {"role": "developer", "content": [{"type": "input_text", "text": "é"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}]},
+        {"type": "function_call", "call_id": "1", "name": "adopt", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "b"},
+    ]
+    use = {"type": "tool_use", "id": "1", "name": "adopt", "input": {"a": 1}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [text], "is_error": True}
+    messages = [
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}, use]},
+        {"role": "user", "content": [result, text]},
+    ]
+    form = {"type": "json_schema", "schema": schema}
+    responses: list[Parts] = [
+        {"instructions": "a", "reasoning": {"effort": "low"}, "max_output_tokens": 3},
+        {"input": "é", "text": {"format": form}, "store": False, "metadata": {"a": "b"}},
+        {"tools": [{"type": "function", "name": "adopt"}], "tool_choice": "required"},
+        {"previous_response_id": "resp_1"},
+    ]
+    anthropic: list[Parts] = [
+        {"system": [text], "stop_sequences": ["é!"], "thinking": {"type": "disabled"}},
+        {"output_config": {"format": form, "effort": "low"}, "messages": messages[::-1]},
+        {"tools": [{"name": "adopt", "input_schema": schema}], "tool_choice": {"type": "any"}},
+    ]
+    for stream in False, True:
+        for extra in responses:
+            yield "/v1/responses", {"input": items, "stream": stream} | extra
+        for extra in anthropic:
+            yield "/v1/messages", {"messages": messages, "max_tokens": 99, "stream": stream} | extra
+    yield "/v1/messages/count_tokens", {"messages": messages, "system": "a"}
+
+
 def request(_: Path) -> Iterator[Parts]:
+    for route, body in _agents():
+        yield {"body": body, "route": f"POST {route}", "output": TEXTS[1][1], "tool_format": "x"}
     for route, body in _generations():
         yield {"body": body, "route": f"POST {route}", "output": "aé!b"}
     for number, (form, text, _content, _calls) in enumerate(TEXTS):

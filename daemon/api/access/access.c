@@ -67,13 +67,15 @@ static bool check_peer_is_admin(int socket, gid_t group, struct error *err)
 
 /* ---- Keys */
 
-/* Empty without one. */
-static const char *bearer_token(const struct exchange *exchange)
+/* The bearer token, or else the header that Anthropic's clients send. Empty without either. */
+static const char *given_key(const struct exchange *exchange)
 {
     static const char scheme[] = "Bearer ";
     const char *header = exchange_header(exchange, "Authorization");
-    return header && strncasecmp(header, scheme, strlen(scheme)) == 0 ? header + strlen(scheme)
-                                                                      : "";
+    if (header && strncasecmp(header, scheme, strlen(scheme)) == 0)
+        return header + strlen(scheme);
+    header = exchange_header(exchange, "X-Api-Key");
+    return header ? header : "";
 }
 
 /* Compares digests, so that the time taken tells nothing about the key, not even its length. */
@@ -120,11 +122,11 @@ static enum right identify(const struct access_rules *rules, struct exchange *ex
                            struct error *why_not)
 {
     struct caller *caller = &exchange->caller;
-    const char *token = bearer_token(exchange);
+    const char *token = given_key(exchange);
     bool has_admin_key = is_key(token, rules->admin_key);
     bool has_api_key = is_one_of(token, rules->api_keys);
     bool is_ours = has_admin_key || has_api_key || is_key(token, rules->metrics_key);
-    if (has_api_key) /* so that it shares no cached prefix with another key */
+    if (is_ours) /* so that it shares no cached prefix or stored response with another key */
         caller->key.secret_digest = digest_of(token, strlen(token));
     if (!is_ours && text_starts_with(token, KEY_PREFIX))
         return identify_tenant(rules, token, caller, why_not);
@@ -152,7 +154,7 @@ bool access_check(const struct access_rules *rules, struct exchange *exchange, e
     caller->is_admin = right == RIGHT_ADMIN;
 
     /* A caller without a key is confined to no adapters, so /metrics shows it no names. */
-    bool monitors = rules->public_metrics || is_key(bearer_token(exchange), rules->metrics_key);
+    bool monitors = rules->public_metrics || is_key(given_key(exchange), rules->metrics_key);
     caller->is_confined = *caller->key.name || (right == RIGHT_NONE && !monitors);
     if (right >= needed)
         return true;

@@ -48,6 +48,7 @@ struct dialect {
      * `request->dialect_state`. `free_state` releases what they hold, however far the request came.
      */
     size_t state_bytes;
+    void (*start_state)(void *state, const struct inference *inference); /* before `parse` */
     void (*free_state)(void *state);
 };
 

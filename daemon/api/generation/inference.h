@@ -20,6 +20,7 @@ struct inference {
     uint32_t tool_format;       /* an index into TOOL_FORMAT_NAMES */
     json_t *template_variables; /* for chats that leave them unset; or NULL */
     struct grammar_cache *grammars;
+    struct response_store *responses; /* for previous_response_id */
 
     /* Where a finished one is counted. */
     struct history *history;

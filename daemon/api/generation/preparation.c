@@ -215,6 +215,8 @@ static enum stage read_request(struct generation *generation, const struct infer
     *request = request_defaults_start(&inference->defaults, dialect->takes_defaults);
     request->model.caller = generation->caller;
     request->dialect_state = generation->state;
+    if (dialect->start_state)
+        dialect->start_state(generation->state, inference);
     if (!dialect->parse(generation->body, request, err))
         return STAGE_FAILED;
     prompt_input_add_defaults(&request->input, inference->template_variables);

@@ -8,8 +8,8 @@
 
 struct caller {
     bool is_admin;
-    bool is_confined;    /* to key.adapters */
-    struct key_row key;  /* a tenant's; else its name is empty, and an --api-key gives its digest */
+    bool is_confined;   /* to key.adapters */
+    struct key_row key; /* a tenant's; else its name is empty, and any other key gives its digest */
     char hub_token[256]; /* a bearer token that is the hub's rather than ours, or empty */
 };
 

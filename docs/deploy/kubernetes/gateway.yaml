@@ -18,7 +18,7 @@ spec:
     # Every pod can serve every adapter, so losing the picker only costs swaps.
     failureMode: FailOpen
 ---
-# The admin routes are left out. A picker reads OpenAI's bodies, so LoRAX's go to any pod.
+# The admin routes are left out. A picker reads completions and chats, so the rest go to any pod.
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
 metadata:
@@ -36,6 +36,9 @@ spec:
       timeouts: {request: 30m}
     - matches:
         - path: {type: Exact, value: /v1/models}
+        - path: {type: Exact, value: /v1/responses}
+        - path: {type: Exact, value: /v1/messages}
+        - path: {type: Exact, value: /v1/messages/count_tokens}
         - path: {type: Exact, value: /tokenize}
         - path: {type: Exact, value: /detokenize}
         - path: {type: Exact, value: /generate}

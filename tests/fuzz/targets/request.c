@@ -10,9 +10,12 @@
 #include "adapters/import/import.h"
 #include "api/access/keys.h"
 #include "api/admin/answers.h"
+#include "api/dialects/anthropic/anthropic.h"
 #include "api/dialects/lorax/lorax.h"
 #include "api/dialects/openai/openai.h"
 #include "api/dialects/openai/tokenize.h"
+#include "api/dialects/responses/responses.h"
+#include "api/dialects/responses/store.h"
 #include "api/generation/preparation.h"
 #include "base/log.h"
 #include "base/memory.h"
@@ -75,6 +78,7 @@ static void open_daemon(void)
     inference.models = (struct models){&served_base, CONTEXT, .catalog = admin.catalog,
                                        .blends = blends, .control = admin.control};
     inference.grammars = grammar_cache_new();
+    inference.responses = response_store_new(MIB);
     add_adapter("a");
     add_adapter("b");
 }
@@ -148,8 +152,9 @@ static void reply(struct generation *generation, const struct dialect *dialect, 
                  &frames);
         pieces[i] = choice_take_piece(&generation->choices[i]);
     }
+    static const struct error failure = {.code = ERR_DEVICE, .message = "the worker died"};
     if (generation->request.stream)
-        dialect->write_end(generation, NULL, &frames);
+        dialect->write_end(generation, output.length % 4 == 3 ? &failure : NULL, &frames);
     else
         require_writable(dialect->whole_reply(generation, pieces));
     require(!strstr(buffer_text(&frames), "data: \n"));
@@ -164,6 +169,7 @@ static void ask_dialect(const struct exchange *exchange, const struct dialect *d
     struct generation generation = {.body = api_parse_body(exchange, &err),
                                     .caller = &exchange->caller,
                                     .hung_up = &exchange->hung_up};
+    generation.state = dialect->state_bytes ? xcalloc(1, dialect->state_bytes) : NULL;
     enum stage stage = generation.body ? STAGE_READ : STAGE_FAILED;
     while (!stage_is_final(stage))
         stage = generation_prepare(&generation, stage, &inference, dialect, &err);
@@ -172,6 +178,9 @@ static void ask_dialect(const struct exchange *exchange, const struct dialect *d
     else
         refuse(&err);
     generation_free(&generation);
+    if (dialect->free_state)
+        dialect->free_state(generation.state);
+    free(generation.state);
 }
 
 /* ---- The other routes */
@@ -239,6 +248,9 @@ static void route(const struct exchange *exchange, struct span output)
     } routes[] = {
         {"/v1/completions", .dialect = &openai_completions},
         {"/v1/chat/completions", .dialect = &openai_chat},
+        {"/v1/responses", .dialect = &openai_responses},
+        {"/v1/messages", .dialect = &anthropic_messages},
+        {"/v1/messages/count_tokens", .answerer = anthropic_count_tokens},
         {"/generate", .dialect = &lorax_generate},
         {"/generate_stream", .dialect = &lorax_generate_stream},
         {"/invocations", .dialect = &lorax_invoke},

@@ -1,4 +1,4 @@
-/* lorax.h - LoRAX's dialect and routes. docs/api.md describes them. */
+/* lorax.h - LoRAX's dialect and routes. docs/api/lorax.md describes them. */
 #pragma once
 
 #include "api/dialects/question.h"

@@ -1,0 +1,185 @@
+"""/v1/responses, through the real `openai` package, which validates every object and event."""
+
+import json
+from typing import Literal
+
+import openai
+import pytest
+from pydantic import BaseModel
+
+from tests.support.agent import (
+    ANSWER,
+    ARGUMENTS,
+    CALL,
+    ORDER,
+    TEXT,
+    cached_prompt,
+    calling_then_answering,
+    named_events,
+    render,
+    saying,
+)
+from tests.support.daemon import BASE
+
+PATH = "/v1/responses"
+TOOLS = [{"type": "function", **ORDER}]
+CHAT_TOOLS = [{"type": "function", "function": ORDER}]
+CHAT_CALL = {"function": {"name": "order", "arguments": {"boxes": 9}}}
+
+
+@pytest.fixture(scope="module")
+def client(daemon):
+    with openai.OpenAI(
+        base_url=f"http://127.0.0.1:{daemon.port}/v1",
+        api_key="sesame",
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+        _strict_response_validation=True,
+    ) as connected:
+        yield connected
+
+
+def summary(response):
+    return [
+        (item.type, item.arguments if item.type == "function_call" else item.content[0].text)
+        for item in response.output
+    ]
+
+
+def assert_prompt(daemon, client, prompt, **request):
+    salt, tokens, cached = cached_prompt(daemon.tcp("sesame"), prompt)
+    usage = client.responses.create(max_output_tokens=1, extra_body=salt, **request).usage
+    assert (usage.input_tokens, usage.input_tokens_details.cached_tokens) == (tokens, cached)
+
+
+def test_events_come_in_openais_order(daemon):
+    body = {"input": "Hi", "tools": TOOLS} | saying(*ANSWER, *CALL)
+    events = named_events(daemon.stream(PATH, body))
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert [event["type"].removeprefix("response.") for event in events] == [
+        *("created", "in_progress", "output_item.added", "content_part.added"),
+        *("output_text.delta", "output_text.delta", "output_text.done", "content_part.done"),
+        *("output_item.done", "output_item.added", *["function_call_arguments.delta"] * 2),
+        *("function_call_arguments.done", "output_item.done", "completed"),
+    ]
+
+
+def test_a_reply_that_is_cut_is_incomplete(client):
+    request = {"input": "Hi", "tools": TOOLS, "max_output_tokens": 1, "extra_body": saying(*CALL)}
+    *_, last = client.responses.create(**request, stream=True)
+    assert last.type == "response.incomplete"
+    for response in client.responses.create(**request), last.response:
+        assert response.incomplete_details.reason == "max_output_tokens"
+        assert response.status == response.output[0].status == "incomplete"
+
+
+def test_parse_and_a_forced_call_follow_their_schemas(client):
+    class Box(BaseModel):
+        size: Literal["small", "large"]
+
+    request = {"model": BASE, "input": "Hi", "extra_body": {"seed": 1}}
+    assert isinstance(client.responses.parse(text_format=Box, **request).output_parsed, Box)
+    [call] = client.responses.parse(
+        tools=[openai.pydantic_function_tool(Box)],
+        tool_choice={"type": "function", "name": "Box"},
+        **request,
+    ).output
+    assert isinstance(call.parsed_arguments, Box)
+
+
+def test_items_reach_the_template_as_messages(daemon, client):
+    thought = [{"type": "reasoning_text", "text": "Hm"}]
+    call = {"type": "function_call", "name": "order", "arguments": ARGUMENTS}
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": text} for text in "AB"]},
+        {"type": "reasoning", "id": "rs_1", "summary": [], "content": thought},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "Wait"}]},
+        call | {"call_id": "1"},
+        call | {"call_id": "2"},
+        {"type": "function_call_output", "call_id": "1", "output": "Yes"},
+        {
+            "type": "function_call_output",
+            "call_id": "2",
+            "output": [{"type": "input_text", "text": "No"}],
+        },
+    ]
+    messages = [
+        {"role": "system", "content": "Be brief"},
+        {"role": "user", "content": "A\nB"},
+        {
+            "role": "assistant",
+            "reasoning_content": "Hm",
+            "content": "Wait",
+            "tool_calls": [CHAT_CALL] * 2,
+        },
+        {"role": "tool", "tool_call_id": "1", "content": "Yes"},
+        {"role": "tool", "tool_call_id": "2", "content": "No"},
+    ]
+    prompt = render(messages, tools=CHAT_TOOLS, reasoning_effort="low")
+    fields = {"instructions": "Be brief", "tools": TOOLS, "reasoning": {"effort": "low"}}
+    assert_prompt(daemon, client, prompt, input=items, **fields)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_previous_response_brings_its_conversation_but_not_its_instructions(
+    daemon, client, stream
+):
+    fields = {"tools": TOOLS, "extra_body": calling_then_answering()}
+    first = client.responses.create(input="Hi", instructions="Once", stream=stream, **fields)
+    first = list(first)[-1].response if stream else first
+    [call] = first.output
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Done"}
+    second = client.responses.create(previous_response_id=first.id, input=[result], **fields)
+    assert (second.output_text, second.previous_response_id) == (TEXT, first.id)
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [CHAT_CALL]},
+        {"role": "tool", "tool_call_id": call.call_id, "content": "Done"},
+        {"role": "assistant", "content": TEXT},
+        {"role": "user", "content": "Thanks"},
+    ]
+    assert_prompt(daemon, client, render(messages), previous_response_id=second.id, input="Thanks")
+
+
+def test_a_stored_response_exists_only_for_its_key(daemon):
+    tenant = daemon.post("/admin/keys", {"name": "keeper", "adapters": "a"}).ok()["key"]
+    callers = [daemon, *map(daemon.tcp, ["sesame", "other", "admin", tenant])]
+    body = {"input": "Hi", "max_output_tokens": 1, "request_id": "chosen"}
+    for owner in callers:
+        stored = owner.post(PATH, body).ok()["id"]
+        following = body | {"previous_response_id": stored}
+        statuses = [caller.post(PATH, following).status for caller in callers]
+        assert statuses == [200 if caller is owner else 404 for caller in callers]
+        assert "chosen" not in stored
+    unstored = daemon.post(PATH, body | {"store": False}).ok()["id"]
+    error = daemon.post(PATH, body | {"previous_response_id": unstored}).json()["error"]
+    assert (error["code"], error["param"]) == (404, "previous_response_id")
+
+
+def test_what_cannot_be_honoured_is_refused_by_name(daemon):
+    image = {"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}
+    sealed = {"type": "reasoning", "summary": [], "encrypted_content": "x"}
+    bad_schema = {"type": "json_schema", "name": "n", "schema": {"type": "box"}}
+    for fields, param, named in [
+        ({"tools": [*TOOLS, {"type": "web_search"}]}, "tools", "tools[1]: a tool of type 'web_s"),
+        ({"tools": [TOOLS[0] | {"defer_loading": True}]}, "tools", "defer_loading"),
+        ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
+        ({"input": [image]}, "input", "input_image"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "input", "item_reference"),
+        ({"input": [sealed]}, "input", "encrypted_content"),
+        ({"input": []}, "input", "at least one"),
+        ({"background": True}, "background", "background"),
+        ({"conversation": "c"}, "conversation", "conversation"),
+        ({"truncation": "auto"}, "truncation", "truncation"),
+        ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),
+        ({"text": {"verbosity": "low"}}, "text", "text.verbosity"),
+        ({"text": {"format": bad_schema}}, "text.format", "type must be"),
+        ({"reasoning": {"effort": "all"}}, "reasoning.effort", "reasoning.effort"),
+        ({"max_output_tokens": 0}, "max_output_tokens", "max_output_tokens"),
+        ({"max_output_tokens": 10**6}, "max_output_tokens", "maximum context length"),
+        ({"max_output_tokens": 1, "max_tokens": 2}, "max_tokens", "max_output_tokens"),
+        ({"n": 2}, "n", "n is not"),
+        ({"adapter_id": "a"}, "adapter_id", "adapter_id"),
+    ]:
+        error = daemon.post(PATH, {"input": "Hi"} | fields).json()["error"]
+        assert (error["code"], error["param"]) == (400, param), json.dumps(fields)
+        assert named in error["message"]
