@@ -29,7 +29,7 @@ all plain-marked-programs: $(MAN_PAGES)
 # ---- Installing
 
 WORKER_PROGRAMS := $(BUILD)/lorad-cpu $(if $(NVCC),$(BUILD)/lorad-cuda)
-MANUAL_FILES := README.md CHANGELOG.md CONTRIBUTING.md $(wildcard docs/*.md docs/images/*) \
+MANUAL_FILES := README.md CHANGELOG.md CONTRIBUTING.md $(wildcard docs/*.md docs/api/*.md docs/images/*) \
 	$(wildcard $(addprefix docs/deploy/,README.md Containerfile haproxy/* kubernetes/* monitoring/*))
 DEMO_FILES := docs/demo/demo.py $(wildcard docs/demo/adapters/*/*)
 INSTALL_TO = "$(DESTDIR)$(PREFIX)"

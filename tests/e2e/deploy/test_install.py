@@ -67,6 +67,12 @@ def test_uninstall_removes_everything_but_changed_settings(tmp_path):
 
 
 @pytest.mark.plain_build
+def test_every_page_of_the_manual_is_installed(prefix):
+    pages = {str(page.relative_to(ROOT)) for page in (ROOT / "docs").rglob("*.md")}
+    assert pages - files_below(prefix / "share/doc/lorad") == set()
+
+
+@pytest.mark.plain_build
 @pytest.mark.parametrize("program", ["lorad", "loractl"])
 def test_the_manual_page_has_the_version_and_all_that_the_help_has(prefix, program):
     def output(*arguments):
