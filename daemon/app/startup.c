@@ -309,6 +309,7 @@ bool startup_run(struct startup *startup, struct error *err)
     struct inference *inference = &startup->service.inference;
     startup->started_ms = clock_wall_ms();
     inference->tool_format = options->tool_call_parser;
+    inference->thinking_format = options->reasoning_parser;
     inference->grammars = grammar_cache_new();
     inference->responses = response_store_new(RESPONSE_STORE_BYTES);
     if (!read_template_variables(inference, options->template_variables, err) ||

@@ -1,9 +1,12 @@
-/* grammar.c - reaches grammars and the tool parser. Run as `grammar TOKENIZER_FOLDER`, it answers
- * each line of JSON on its input with one line:
+/* grammar.c - reaches grammars and the parser of replies. Run as `grammar TOKENIZER_FOLDER`, it
+ * answers each line of JSON on its input with one line:
  *
  *   {kind, source, outputs: [[token]]}   {accepted: [bool], costs...}, or {error}
  *   {kind, source, walk: N, ends_texts}  {texts, costs...} of N random tokens that the masks allow
- *   {format, tools, pieces: [text]}      {content, calls: [[name, arguments]]}
+ *   {tools, prompt, pieces: [text]}      the parts, each [kind, text] or [kind, name, arguments]
+ *
+ * With `tools` comes a `format` and a `thinking`, or a `template`, and perhaps `forced`. They also
+ * stand in for a kind and a source, as the grammar of forced or strict calls.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,7 +16,8 @@
 #include "base/memory.h"
 #include "kernels/random.h"
 #include "text/grammar/grammar.h"
-#include "text/output/tool_parser.h"
+#include "text/output/reply_parser.h"
+#include "text/tokenizer/config.h"
 
 #define PATIENCE_US 60000000
 
@@ -105,15 +109,42 @@ static json_t *walk(struct trial *trial, json_int_t steps, bool ends_texts)
     return texts;
 }
 
+/* The syntax that a question's template teaches, or that its format names. */
+static struct reply_syntax syntax_of(const json_t *question)
+{
+    struct span template = span_of_json(json_field(question, "template"));
+    struct chat *chat = NULL;
+    struct error err;
+    if (template.length && !chat_from_template(template.data, template.length, NULL, &chat, &err))
+        abort();
+    struct reply_syntax syntax = reply_syntax_choose(
+        chat, json_integer_value(json_field(question, "thinking")),
+        json_integer_value(json_field(question, "format")), json_field(question, "tools"));
+    syntax.bound = syntax.tools.forced = json_is_true(json_field(question, "forced"));
+    chat_free(chat);
+    return syntax;
+}
+
+/* The caller owns its value. */
+static struct grammar_source source_of(const json_t *question)
+{
+    struct tool_settings calls = syntax_of(question).tools;
+    if (!calls.format)
+        return (struct grammar_source){.kind = json_integer_value(json_field(question, "kind")),
+                                       .value = json_incref(json_object_get(question, "source"))};
+    return calls.forced ? tool_format_grammar(calls.format, calls.tools, NULL, false)
+                        : tool_format_strict_grammar(calls.format, calls.tools);
+}
+
 static json_t *try_grammar(struct grammar_cache *cache, const struct tokenizer *tokenizer,
                            const json_t *question)
 {
-    struct grammar_source source = {json_integer_value(json_field(question, "kind")),
-                                    json_object_get(question, "source")};
+    struct grammar_source source = source_of(question);
     struct error err;
     double started_us = processor_us(CLOCK_THREAD_CPUTIME_ID);
     struct trial trial = {.tokenizer = tokenizer, .words = (tokenizer_count(tokenizer) + 31) / 32};
     trial.grammar = grammar_get(cache, source, tokenizer, true, &err);
+    json_decref(source.value);
     if (!trial.grammar)
         return json_pack("{s:o}", "error", json_text(err.message));
     double compile_us = processor_us(CLOCK_THREAD_CPUTIME_ID) - started_us;
@@ -133,31 +164,31 @@ static json_t *try_grammar(struct grammar_cache *cache, const struct tokenizer *
                      "threads_us", other_threads_us() - started_us);
 }
 
-static json_t *parse_calls(const json_t *question)
+static json_t *part_json(const struct part *part)
 {
-    struct tool_parser parser = tool_parser_start((struct tool_settings){
-        .format = tool_format_choose(json_integer_value(json_field(question, "format")), NULL),
-        .tools = json_field(question, "tools"),
-    });
+    json_t *text = json_bytes(buffer_text(&part->text), part->text.length);
+    if (part->kind == PART_CALL)
+        return json_pack("[sso]", part->cut ? "cut" : "call", part->name, text);
+    return json_pack("[so]", part->kind == PART_TEXT ? "text" : "reasoning", text);
+}
+
+static json_t *parse_reply(const json_t *question)
+{
+    struct reply_syntax syntax = syntax_of(question);
+    struct reply_parser parser = reply_parser_start(
+        &syntax,
+        reply_syntax_start(&syntax, span_of_json(json_field(question, "prompt")), span_of("")));
     struct reply reply = {0};
-    struct buffer content = {0};
     const json_t *pieces = json_field(question, "pieces");
-    for (size_t i = 0; i < json_array_size(pieces); i++) {
-        const json_t *piece = json_array_get(pieces, i);
-        tool_parser_feed(&parser, json_string_value(piece), json_string_length(piece), &reply);
-    }
-    tool_parser_flush(&parser, &reply);
-    reply_join(&reply, (struct reply_cursor){0}, PART_TEXT, &content);
-    json_t *calls = json_array();
+    for (size_t i = 0; i < json_array_size(pieces); i++)
+        reply_parser_feed(&parser, span_of_json(json_array_get(pieces, i)), &reply);
+    reply_parser_end(&parser, &reply);
+    json_t *parts = json_array();
     for (size_t i = 0; i < reply.count; i++)
-        if (reply.parts[i].kind == PART_CALL)
-            json_array_append_new(
-                calls, json_pack("[ss]", reply.parts[i].name, buffer_text(&reply.parts[i].text)));
-    json_t *answer = json_pack("{s:s, s:o}", "content", buffer_text(&content), "calls", calls);
-    tool_parser_free(&parser);
+        json_array_append_new(parts, part_json(&reply.parts[i]));
+    reply_parser_free(&parser);
     reply_free(&reply);
-    buffer_free(&content);
-    return answer;
+    return parts;
 }
 
 int main(int argc, char **argv)
@@ -173,7 +204,7 @@ int main(int argc, char **argv)
     size_t capacity = 0;
     for (ssize_t length; (length = getline(&line, &capacity, stdin)) > 0;) {
         json_t *question = json_parse_exact(line, length, "the question", &err);
-        json_t *answer = json_field(question, "pieces") ? parse_calls(question)
+        json_t *answer = json_field(question, "pieces") ? parse_reply(question)
                                                         : try_grammar(cache, tokenizer, question);
         json_dumpf(answer, stdout, JSON_COMPACT);
         putchar('\n');

@@ -34,6 +34,7 @@ class Target:
 _JINJA = "{{ }} {% %} {%- -%} {# #} ** // == != <= ~ [::-1] %s {} \\u 9223372036854775807 1e308"
 _REGEX = r"(?: (a|b) [^a-z] {2,} {0,999} {99} .* +? \d \W \s \x \u \p{L} #/$defs/ #"
 _HTTP = "Transfer-Encoding: chunked Connection: close Upgrade: CONNECT HTTP/2.0 ffffffff"
+_MARKS = '<|"|> <parameter=a> </parameter> </function> <|channel|>final to=functions. None 007'
 _MIX = "a b a@1 :0.5 + @sha256: :1e39 :nan & = %ff * [!a] NaN 18446744073709551615"
 TARGETS = {
     "safetensors": Target(
@@ -49,6 +50,7 @@ TARGETS = {
     "template": Target(seeds.template, ("text/chat/*.c", "text/jinja/*.c"), _JINJA, 4096),
     "schema": Target(seeds.schema, ("text/grammar/*.c",), _REGEX, 4096),
     "request": Target(seeds.request, ("api/**/*.c", "control/imports/*.c"), _MIX, 4096),
+    "reply": Target(seeds.reply, ("text/output/*.c",), _MARKS, 1024),
     "http": Target(seeds.http, ("api/http/reader.c",), _HTTP, 1024),
 }
 

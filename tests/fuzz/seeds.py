@@ -17,7 +17,7 @@ from tests.oracle.tiny import base_tensors
 from tests.oracle.tokenizer import CHAT_TEMPLATE
 from tests.support.samples import templates, tokenizers
 from tests.support.samples.schema_edges import EDGES
-from tests.support.samples.tool_calls import TEXTS, TOOLS
+from tests.support.samples.tool_calls import REPLIES, TEXTS, TOOLS
 from tests.support.schemas import PATTERNS, Schemas
 
 # Bytes and text stand for themselves, and anything else for its JSON.
@@ -264,6 +264,14 @@ def request(_: Path) -> Iterator[Parts]:
         yield {"body": arguments, "route": f"POST /admin/{path}"}
     for route in ("GET /admin/events?after=0&limit=5&name=a%401", "PUT /admin/upload?id=1&file=x"):
         yield {"route": route}
+
+
+def reply(_: Path) -> Iterator[Parts]:
+    for family, text, _, _ in TEXTS:
+        yield {"tool_format": "x" * family, "tools": TOOLS, "output": text}
+    for thinking, family, text, _ in REPLIES:
+        formats = {"thinking_format": "x" * thinking, "tool_format": "x" * family}
+        yield formats | {"tools": TOOLS, "output": text}
 
 
 def http(_: Path) -> Iterator[Parts]:

@@ -6,7 +6,11 @@
 
 #include "base/memory.h"
 #include "text/output/stop.h"
+#include "text/tokenizer/config.h"
 #include "text/unicode.h"
+
+/* Enough for a marker of one token a byte, and the blanks after it. */
+#define PROMPT_END_TOKENS 64
 
 static uint32_t count_characters(const struct buffer *text)
 {
@@ -95,8 +99,29 @@ void choice_score_prompt(struct choice *choice, const struct request_token *toke
 
 /* ---- The output */
 
+/* A template may open the block of reasoning itself, or close it so that the model does not think.
+ */
+static struct thinking thinking_after_prompt(const struct choice *choice,
+                                             const struct tokenizer *tokenizer)
+{
+    if (!choice->syntax->thinking)
+        return (struct thinking){0};
+    const struct prompt_input *input = &choice->request->input;
+    const struct token_list *tokens = &choice->prompt->tokens;
+    size_t count = MIN(tokens->count, PROMPT_END_TOKENS);
+    struct buffer end = {0};
+    detokenize(tokenizer, tokens->ids + tokens->count - count, count,
+               (struct detokenizer_options){0}, &end);
+    const json_t *last = json_array_get(input->messages, json_array_size(input->messages) - 1);
+    struct thinking start = reply_syntax_start(
+        choice->syntax, span_of_buffer(&end),
+        input->continue_final_message ? span_of_json(json_field(last, "content")) : span_of(""));
+    buffer_free(&end);
+    return start;
+}
+
 void choice_start(struct choice *choice, const struct tokenizer *tokenizer,
-                  const struct constraints *constraints, struct tool_settings tools)
+                  const struct constraints *constraints, const struct reply_syntax *syntax)
 {
     const struct generation_request *request = choice->request;
     struct detokenizer_options options = {
@@ -107,12 +132,10 @@ void choice_start(struct choice *choice, const struct tokenizer *tokenizer,
     };
     choice->detokenizer = detokenizer_start(tokenizer, options);
     choice->has_tokenizer = tokenizer != NULL;
-    choice->constraint = constraint_new(constraints);
-    choice->tools = tool_parser_start(tools);
-    choice->tool_marker = NO_TOKEN;
-    if (tools.format && tokenizer)
-        tokenizer_find(tokenizer, tools.format->marker, strlen(tools.format->marker),
-                       &choice->tool_marker);
+    choice->syntax = syntax;
+    choice->counter = thinking_after_prompt(choice, tokenizer);
+    choice->constraint = constraint_new(constraints, choice->counter);
+    choice->parser = reply_parser_start(syntax, choice->counter);
     if (request->prompt_logprobs)
         choice->prompt_scores =
             xcalloc(choice->prompt->tokens.count, sizeof *choice->prompt_scores);
@@ -135,7 +158,7 @@ uint32_t choice_generated_tokens(const struct choice *choice)
 static void show_text(struct choice *choice, struct buffer *shown)
 {
     struct reply_cursor before = reply_cursor_at_end(&choice->reply);
-    tool_parser_feed(&choice->tools, buffer_text(shown), shown->length, &choice->reply);
+    reply_parser_feed(&choice->parser, span_of_buffer(shown), &choice->reply);
     reply_join(&choice->reply, before, PART_TEXT, &choice->text);
     buffer_free(shown);
 }
@@ -143,8 +166,7 @@ static void show_text(struct choice *choice, struct buffer *shown)
 static void end_reply(struct choice *choice)
 {
     struct reply_cursor before = reply_cursor_at_end(&choice->reply);
-    tool_parser_flush(&choice->tools, &choice->reply);
-    reply_end(&choice->reply);
+    reply_parser_end(&choice->parser, &choice->reply);
     reply_join(&choice->reply, before, PART_TEXT, &choice->text);
 }
 
@@ -205,19 +227,31 @@ static void stop_if_text_ends_so(struct choice *choice)
         end_reply(choice);
 }
 
+static void add_text(struct choice *choice, uint32_t id, bool stops)
+{
+    const struct tokenizer *tokenizer = choice->detokenizer.tokenizer;
+    struct span bytes;
+    bytes.data = tokenizer_bytes(tokenizer, id, &bytes.length);
+    /* A marker may be a special token, and the parser has to see it all the same. */
+    bool is_hidden = choice->request->skip_special_tokens && tokenizer_is_special(tokenizer, id) &&
+                     !reply_syntax_reads(choice->syntax, bytes);
+    if (!stops)
+        thinking_add_token(&choice->counter, is_hidden ? span_of("") : bytes);
+    choice->reasoning_tokens = choice->counter.tokens;
+
+    struct buffer decoded = {0};
+    choice->detokenizer.skip_special_tokens = is_hidden;
+    detokenizer_add(&choice->detokenizer, id, &decoded);
+    pass_text(choice, &decoded);
+}
+
 void choice_add(struct choice *choice, const struct request_token *token)
 {
     const struct generation_request *request = choice->request;
     uint32_t id = token->chosen.token;
     score(choice, append_token(choice, id), token);
-    if (choice->has_tokenizer && (!token->stops || request->include_stop)) {
-        struct buffer decoded = {0};
-        /* A tool marker may be a special token, and the parser has to see it all the same. */
-        choice->detokenizer.skip_special_tokens =
-            request->skip_special_tokens && id != choice->tool_marker;
-        detokenizer_add(&choice->detokenizer, id, &decoded);
-        pass_text(choice, &decoded);
-    }
+    if (choice->has_tokenizer && (!token->stops || request->include_stop))
+        add_text(choice, id, token->stops);
     if (request->stop_at_token_ends)
         stop_if_text_ends_so(choice);
     if (choice->finish)
@@ -253,7 +287,7 @@ void choice_free(struct choice *choice)
 {
     constraint_free(choice->constraint);
     reply_free(&choice->reply);
-    tool_parser_free(&choice->tools);
+    reply_parser_free(&choice->parser);
     repetition_free(&choice->repetition);
     free(choice->prompt_scores);
     stop_matcher_free(choice->stops);

@@ -12,7 +12,7 @@
 #include "api/generation/input/constraints.h"
 #include "api/generation/request.h"
 #include "text/output/detokenizer.h"
-#include "text/output/tool_parser.h"
+#include "text/output/reply_parser.h"
 
 enum finish {
     FINISH_NONE,
@@ -57,8 +57,9 @@ struct choice {
     size_t top_capacity;
     bool has_tokenizer;
     struct detokenizer detokenizer;
-    struct tool_parser tools;
-    uint32_t tool_marker; /* the token that starts calls, or NO_TOKEN */
+    struct reply_parser parser;
+    struct thinking counter; /* it sees whole tokens, which the parser does not */
+    const struct reply_syntax *syntax;
     struct stop_matcher *stops;
     struct repetition repetition;
     uint32_t characters; /* decoded so far, those held back included */
@@ -74,13 +75,14 @@ struct piece {
     bool first;
     const char *text;
     size_t text_length;
-    size_t first_token;          /* up to choice->token_count */
+    size_t first_token;        /* up to choice->token_count */
     struct reply_cursor parts; /* for reply_next on choice->reply, which is closed by `finish` */
 };
 
-/* Takes a choice with its first four members set. The tokenizer may be NULL. */
+/* Takes a choice with its first four members set. The tokenizer may be NULL. The syntax must
+ * outlive it. */
 void choice_start(struct choice *choice, const struct tokenizer *tokenizer,
-                  const struct constraints *constraints, struct tool_settings tools);
+                  const struct constraints *constraints, const struct reply_syntax *syntax);
 
 void choice_score_prompt(struct choice *choice, const struct request_token *token);
 

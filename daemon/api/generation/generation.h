@@ -70,7 +70,7 @@ struct generation {
     struct token_list stop_tokens; /* the model's end tokens and the request's own */
     struct token_list allowed_tokens;
     struct constraints constraints;
-    struct tool_settings tools;
+    struct reply_syntax syntax;
     struct token_usage usage;
     void *state; /* the dialect's own, which it may change; or NULL */
 };

@@ -18,6 +18,7 @@ struct inference {
     /* For preparing a request. */
     struct request_defaults defaults;
     uint32_t tool_format;       /* an index into TOOL_FORMAT_NAMES */
+    uint32_t thinking_format;   /* and one into THINKING_FORMAT_NAMES */
     json_t *template_variables; /* for chats that leave them unset; or NULL */
     struct grammar_cache *grammars;
     struct response_store *responses; /* for previous_response_id */

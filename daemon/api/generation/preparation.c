@@ -47,42 +47,51 @@ static bool check_biases(const struct generation *generation, struct error *err)
     return true;
 }
 
-/* ---- Tool calls and grammars */
+/* ---- Reasoning, tool calls and grammars */
 
 /* A forced tool call wins over a response format, and a response format over optional calls. */
-static void prepare_tools(struct generation *generation, const struct inference *inference)
+static bool looks_for_calls(const struct generation_request *request)
 {
-    struct generation_request *request = &generation->request;
+    return request->tool_choice == TOOL_CHOICE_FORCED ||
+           (request->tool_choice == TOOL_CHOICE_AUTO && !request->grammar.kind);
+}
+
+static void prepare_tools(struct generation_request *request, struct reply_syntax *syntax)
+{
     bool forced = request->tool_choice == TOOL_CHOICE_FORCED;
-    if (!forced && (request->tool_choice == TOOL_CHOICE_NONE || request->grammar.kind))
-        return;
-    const struct tool_format *format =
-        tool_format_choose(inference->tool_format, generation->model.text.chat);
-    generation->tools = (struct tool_settings){
-        .format = format || !forced ? format : tool_format_plain(),
-        .tools = request->input.tools,
-        .forced = forced,
-        .only_one = !request->parallel_tool_calls || request->tool_name,
-    };
+    const struct tool_format *format = syntax->tools.format;
+    syntax->tools.format = format || !forced ? format : tool_format_plain();
+    syntax->tools.forced = forced;
+    syntax->tools.only_one = !request->parallel_tool_calls || request->tool_name;
     if (!forced && format && tools_have_strict(request->input.tools)) {
-        request->grammar.kind = GRAMMAR_MARKED;
-        request->grammar.value = tool_format_strict_grammar(format, request->input.tools);
+        request->grammar = tool_format_strict_grammar(format, request->input.tools);
         request->grammar_field = "tools";
     }
     if (!forced)
         return;
     json_decref(request->grammar.value);
-    request->grammar.kind = GRAMMAR_LIST;
-    request->grammar.value = tool_format_grammar(generation->tools.format, request->input.tools,
-                                                 request->tool_name, !generation->tools.only_one);
+    request->grammar = tool_format_grammar(syntax->tools.format, request->input.tools,
+                                           request->tool_name, !syntax->tools.only_one);
     request->grammar_field = "tools";
 }
 
 static bool prepare_structure(struct generation *generation, const struct inference *inference,
                               struct error *err)
 {
-    prepare_tools(generation, inference);
-    return constraints_prepare(&generation->constraints, &generation->request, &generation->model,
+    struct generation_request *request = &generation->request;
+    struct reply_syntax *syntax = &generation->syntax;
+    const struct model_text *text = &generation->model.text;
+    if (request->input.messages && text->tokenizer)
+        *syntax =
+            reply_syntax_choose(text->chat, inference->thinking_format, inference->tool_format,
+                                looks_for_calls(request) ? request->input.tools : NULL);
+    prepare_tools(request, syntax);
+    syntax->hides_reasoning = request->hides_reasoning;
+    syntax->bound = request->grammar.kind && request->grammar.kind != GRAMMAR_MARKED;
+    if (syntax->bound && !syntax->tools.forced && syntax->thinking &&
+        syntax->thinking->has_channels && !request->input.continue_final_message)
+        request->grammar.lead = CHANNELS_ANSWER_LEAD;
+    return constraints_prepare(&generation->constraints, request, &generation->model, syntax,
                                &generation->stop_tokens, inference->grammars, err);
 }
 
@@ -151,7 +160,7 @@ static bool add_prompt(struct generation *generation, uint32_t context, struct e
             .max_tokens = max_tokens,
         };
         choice_start(choice, generation->model.text.tokenizer, &generation->constraints,
-                     generation->tools);
+                     &generation->syntax);
     }
     return true;
 }

@@ -29,7 +29,7 @@ bool generation_request_set_grammar(struct generation_request *request, const ch
         value = value ? json_incref(value) : json_pack("{s:s}", "type", "object");
     if (!value)
         return fail_field(err, field, "%s: %s", field, err->message);
-    request->grammar = (struct grammar_source){kind, value};
+    request->grammar = (struct grammar_source){.kind = kind, .value = value};
     request->grammar_field = field;
     return true;
 }

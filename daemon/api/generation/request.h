@@ -29,7 +29,7 @@ enum tool_choice {
 
 /* Texts and const JSON point into the request's body, which outlives this. */
 struct generation_request {
-    json_t *respelled; /* owned: a copy that the dialect read in place of the body; or NULL */
+    json_t *respelled;   /* owned: a copy that the dialect read in place of the body; or NULL */
     void *dialect_state; /* see struct dialect */
     struct model_query model;
     const char *id; /* replaces the exchange's; or NULL */
@@ -47,8 +47,8 @@ struct generation_request {
 
     struct grammar_source grammar; /* owned; see generation_request_set_grammar */
     const char *grammar_field;
-    enum tool_choice tool_choice;
     const char *tool_name; /* the one that is forced, or NULL for any */
+    enum tool_choice tool_choice;
     bool parallel_tool_calls;
 
     /* Whether the model thinks is up to its template: see `enable_thinking` and `reasoning_effort`

@@ -36,6 +36,7 @@ struct options {
     uint32_t request_defaults; /* enum defaults_source */
     char *sampling_overrides;
     uint32_t tool_call_parser; /* an index into TOOL_FORMAT_NAMES */
+    uint32_t reasoning_parser; /* an index into THINKING_FORMAT_NAMES */
 
     struct text_list lora_modules; /* each NAME=SOURCE */
     struct text_list ignored_keys;

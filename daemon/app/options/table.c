@@ -2,6 +2,7 @@
 
 #include "app/options/options.h"
 #include "base/memory.h"
+#include "text/output/thinking.h"
 #include "text/output/tool_format.h"
 
 #define AT(member) offsetof(struct options, member)
@@ -35,6 +36,8 @@ const struct option_row option_rows[] = {
      .help = "replaces some of those defaults, as in '{\"temperature\": 0.6}'"},
     {"tool-call-parser", TOOL_FORMAT_NAMES, OPTION_CHOICE, AT(tool_call_parser), "auto",
      .help = "how the model writes tool calls; auto goes by its chat template"},
+    {"reasoning-parser", THINKING_FORMAT_NAMES, OPTION_CHOICE, AT(reasoning_parser), "auto",
+     .help = "how the model marks its reasoning; with none it stays in the content"},
 
     {"lora-modules", "NAME=SOURCE ...", OPTION_LIST, AT(lora_modules), NULL,
      "adapters to add before reporting ready: folders or hub repositories", .heading = "Adapters"},

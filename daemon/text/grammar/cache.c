@@ -186,6 +186,8 @@ static bool make_key(struct grammar_source source, const struct tokenizer *token
         struct hasher *hasher = hasher_new();
         hasher_add(hasher, tokenizer_digest(tokenizer), sizeof *key);
         hasher_add(hasher, (uint8_t[]){source.kind, pads}, 2);
+        const char *lead = source.lead ? source.lead : "";
+        hasher_add(hasher, lead, span_of(lead).length + 1);
         hasher_add(hasher, text, length);
         *key = hasher_finish(hasher);
     }

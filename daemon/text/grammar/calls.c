@@ -24,14 +24,19 @@ static bool compile_items(struct rules *rules, const json_t *source, const struc
 {
     const json_t *items = json_field(source, "items");
     int64_t work_left = MAX_ITEMS_WORK;
+    enum notation notation = (enum notation)json_integer_value(json_field(source, "notation"));
+    const struct rule *middle = rule_empty();
+    if (json_field(source, "middle") &&
+        !pattern_compile(rules, text_at(source, "middle"), SPELLING_PLAIN, &middle, err))
+        return false;
     *any = NULL;
     for (size_t i = 0; i < json_array_size(items); i++) {
         const json_t *item = json_array_get(items, i);
         const struct rule *value;
-        if (!schema_compile(rules, json_field(item, "schema"), &work_left, &value, err))
+        if (!schema_compile(rules, json_field(item, "schema"), notation, &work_left, &value, err))
             return fail_context(err, "%.64s", text_at(item, "name").data);
         *any = rule_either(rules, *any,
-                           RULE_SERIES(rules, literal(rules, item, "before"), value,
+                           RULE_SERIES(rules, literal(rules, item, "before"), middle, value,
                                        literal(rules, item, "after")));
     }
     return true;
@@ -109,21 +114,22 @@ bool compile_marked(struct rules *rules, const json_t *source, const struct rule
     int64_t work_left = MAX_GRAMMAR_WORK;
     if (!compile_items(rules, source, &any, err) ||
         !pattern_compile(rules, text_at(source, "opening"), SPELLING_PLAIN, &opening, err) ||
-        (json_field(source, "other") &&
-         !schema_compile(rules, json_field(source, "other"), &work_left, &other, err)))
+        (json_field(source, "other") && !schema_compile(rules, json_field(source, "other"),
+                                                        NOTATION_JSON, &work_left, &other, err)))
         return false;
     struct span marker = text_at(source, "marker");
     struct rule *between = rule_alias(rules);
     if (!between)
         return true; /* The rules are full, which the caller reports. */
 
-    const struct rule *filler = byte_rule(rules, text_at(source, "filler"), true);
+    struct span fill = text_at(source, "filler");
+    const struct rule *filler = fill.length ? byte_rule(rules, fill, true) : NULL;
     const struct rule *item = RULE_SERIES(rules, opening, any, between);
     const struct rule *marked = rule_then(rules, rule_repeat(rules, filler, 0, MAX_FILLER), item);
     const struct rule *text = free_text_rule(rules, marker, marked);
     const struct rule *ways[] = {
         rule_empty(),
-        item,
+        json_is_true(json_field(source, "each_marked")) ? NULL : item,
         rule_then(rules, filler, between),
         marker.length ? rule_then(rules, rule_span(rules, marker), marked) : NULL,
         text_at(source, "closer").length

@@ -11,6 +11,7 @@
 
 #include "base/json/json.h"
 #include "base/size.h"
+#include "text/span.h"
 #include "text/tokenizer/tokenizer.h"
 
 #define MAX_GRAMMAR_BYTES MIB
@@ -22,19 +23,22 @@ enum grammar_kind {
     GRAMMAR_CHOICE, /* an array of strings */
 
     /* {open, separator, close, several, items: [{name, before, schema, after}]}: between the texts
-     * `open` and `close`, one item, or any number from one if `several`. */
+     * `open` and `close`, one item, or any number from one if `several`. Both kinds of items may
+     * have a `notation` for the schemas, and a regex `middle` for what follows `before`. */
     GRAMMAR_LIST,
 
     /* {marker, closer, filler, opening, items, other}: free text, in which `marker` is followed by
      * items. Each starts with a text that matches the regex `opening`. Between them may be `closer`
      * and bytes of `filler`. With an empty marker, items can only start the text, and an object
-     * there that is no item must satisfy the schema `other`. */
+     * there that is no item must satisfy the schema `other`. With `each_marked`, every item needs
+     * the marker. */
     GRAMMAR_MARKED,
 };
 
 struct grammar_source {
     enum grammar_kind kind;
     json_t *value;
+    const char *lead; /* a regex for what comes first; or NULL */
 };
 
 struct grammar_cache;
@@ -72,6 +76,9 @@ void grammar_stop(struct grammar_cursor *cursor);
 
 /* Takes a token's bytes, and has the next mask worked out if it is not known. */
 void grammar_advance(struct grammar_cursor *cursor, const char *bytes, size_t length);
+
+/* Whether the bytes may come next. This is how to ask about a special token. */
+bool grammar_takes(struct grammar_cursor *cursor, struct span bytes);
 
 /* Whether the output may end here. */
 bool grammar_is_complete(const struct grammar_cursor *cursor);

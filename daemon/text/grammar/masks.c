@@ -190,6 +190,18 @@ void grammar_advance(struct grammar_cursor *cursor, const char *bytes, size_t le
     order_mask(cursor);
 }
 
+bool grammar_takes(struct grammar_cursor *cursor, struct span bytes)
+{
+    struct automaton *automaton = cursor->atlas->automaton;
+    if (!cursor->grammar->rules.has_sets)
+        return automaton_follow(automaton, cursor->state, bytes) != NULL;
+    size_t known = cursor->output.length;
+    buffer_append(&cursor->output, bytes.data, bytes.length);
+    bool takes = automaton_extend(automaton, cursor->state, span_of_buffer(&cursor->output), known);
+    buffer_truncate(&cursor->output, known);
+    return takes;
+}
+
 bool grammar_narrow(const struct grammar_cursor *cursor, int64_t patience_us,
                     uint32_t *restrict mask, uint32_t words)
 {

@@ -49,7 +49,7 @@ static bool compile_schema(struct rules *rules, const json_t *schema, const stru
                            struct error *err)
 {
     int64_t work_left = MAX_GRAMMAR_WORK;
-    return schema_compile(rules, schema, &work_left, out, err);
+    return schema_compile(rules, schema, NOTATION_JSON, &work_left, out, err);
 }
 
 bool source_compile(struct rules *rules, struct grammar_source source, const struct rule **out,
@@ -63,6 +63,10 @@ bool source_compile(struct rules *rules, struct grammar_source source, const str
     };
     if (!compilers[source.kind](rules, source.value, out, err))
         return false;
+    const struct rule *lead = rule_empty();
+    if (source.lead && !pattern_compile(rules, span_of(source.lead), SPELLING_PLAIN, &lead, err))
+        return false;
+    *out = source.lead ? rule_then(rules, lead, *out) : *out;
     if (rules_are_full(rules))
         return fail(err, ERR_INVALID, "it is too complex; make it smaller");
     return *out || fail(err, ERR_INVALID, "no text satisfies it");

@@ -5,26 +5,74 @@
 
 #include "base/memory.h"
 
-static const struct tool_format formats[] = {
-    {"<tool_call>", "<tool_call>", "</tool_call>", " \t\r\n", "arguments", false, "",
-     "<tool_call>\n", "\n</tool_call>", "\n", ""},
-    {"[TOOL_CALLS]", "[TOOL_CALLS]", "", " \t\r\n[],", "arguments", true, "[", "", "", ", ", "]"},
-    {"\"parameters\": ", "", "", " \t\r\n;", "parameters", false, "", "", "", "; ", ""},
+#define BLANKS " \t\r\n"
+#define SPECIALS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+/* Regexes for the header of a call in channels, before and after its recipient. */
+#define CHANNEL_LEAD "(<\\|start\\|>assistant)?<\\|channel\\|>commentary"
+#define CHANNEL_MIDDLE "(<\\|channel\\|>commentary)?( ?<\\|constrain\\|>json| json)?<\\|message\\|>"
+
+/* A template is searched for their clues in this order. */
+enum {
+    QWEN_XML,
+    GEMMA,
+    CHANNELS,
+    MISTRAL_NAMED,
+    HERMES,
+    MISTRAL,
+    LLAMA
 };
+
+/* clang-format off */
+static const struct tool_format formats[] = {
+    [QWEN_XML] = {
+        XML_KEY_START, "<tool_call>", "</tool_call>", BLANKS,
+        .name_start = "<function=", .name_end = ">", .notation = NOTATION_XML,
+        .specials = SPECIALS("</tool_call>"),
+        .open = "", "<tool_call>\n", "\n</tool_call>", "\n", ""},
+    [GEMMA] = {
+        "<|tool_call>", "<|tool_call>", "<tool_call|>", BLANKS,
+        .name_start = "call:", .name_end = "{", .notation = NOTATION_GEMMA,
+        .specials = SPECIALS("<tool_call|>", GEMMA_QUOTE),
+        .open = "", "<|tool_call>", "<tool_call|>", "", ""},
+    [CHANNELS] = {
+        "<|channel|>", " to=functions.", "", "",
+        .name_start = "", .name_end = "", .has_channels = true,
+        .specials = SPECIALS("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+        .open = "", " to=functions.", "", "", ""},
+    [MISTRAL_NAMED] = {
+        "[ARGS]", "[TOOL_CALLS]", "", BLANKS, .short_ids = true,
+        .name_start = "", .name_end = "[ARGS]",
+        .specials = SPECIALS("[ARGS]", "[CALL_ID]"),
+        .open = "", "[TOOL_CALLS]", "", "", ""},
+    [HERMES] = {
+        "<tool_call>", "<tool_call>", "</tool_call>", BLANKS, .arguments = "arguments",
+        .open = "", "<tool_call>\n", "\n</tool_call>", "\n", ""},
+    [MISTRAL] = {
+        "[TOOL_CALLS]", "[TOOL_CALLS]", "", BLANKS "[],", .short_ids = true, .arguments = "arguments",
+        .open = "[", "", "", ", ", "]"},
+    [LLAMA] = {
+        "\"parameters\": ", "", "", BLANKS ";", .arguments = "parameters",
+        .open = "", "", "", "; ", ""},
+};
+/* clang-format on */
 
 const struct tool_format *tool_format_choose(uint32_t named, const struct chat *chat)
 {
-    if (named > 0)
-        return &formats[named - 1];
-    for (size_t i = 0; i < COUNT_OF(formats) && chat; i++)
+    static const int by_name[] = {HERMES, MISTRAL, LLAMA, QWEN_XML, QWEN_XML, GEMMA, CHANNELS};
+    const struct tool_format *taught = NULL;
+    for (size_t i = 0; i < COUNT_OF(formats) && chat && !taught; i++)
         if (chat_template_mentions(chat, formats[i].clue))
-            return &formats[i];
-    return NULL;
+            taught = &formats[i];
+    /* vLLM has one name for both of Mistral's. */
+    if (named == 0 || (by_name[named - 1] == MISTRAL && taught == &formats[MISTRAL_NAMED]))
+        return taught;
+    return &formats[by_name[named - 1]];
 }
 
 const struct tool_format *tool_format_plain(void)
 {
-    return &formats[COUNT_OF(formats) - 1];
+    return &formats[LLAMA];
 }
 
 static json_t *name_of(const json_t *tool)
@@ -51,41 +99,62 @@ static json_t *arguments_schema(const json_t *tool)
     return schema;
 }
 
-/* Takes the schema. `opening` comes before the name's key, and `after` follows the call. */
+/* Takes the schema. `opening` comes before the name or its key, and `after` follows the call. */
 static json_t *call_item(const struct tool_format *format, const json_t *tool, json_t *schema,
                          const char *opening, const char *after)
 {
     struct buffer before = {0};
-    buffer_printf(&before, "%s\"name\": ", opening);
-    json_append(&before, name_of(tool));
-    buffer_printf(&before, ", \"%s\": ", format->arguments);
+    bool is_xml = format->notation == NOTATION_XML;
+    if (format->arguments) {
+        buffer_printf(&before, "%s\"name\": ", opening);
+        json_append(&before, name_of(tool));
+        buffer_printf(&before, ", \"%s\": ", format->arguments);
+    } else { /* Gemma's brace belongs to the arguments. */
+        buffer_printf(
+            &before, "%s%s%s%s%s", opening, format->name_start, json_string_value(name_of(tool)),
+            format->notation == NOTATION_GEMMA ? "" : format->name_end, is_xml ? "\n" : "");
+    }
+    const char *end = format->arguments ? "}" : is_xml ? "</function>" : "";
     json_t *item = json_pack("{s:O, s:s, s:o, s:s+}", "name", name_of(tool), "before", before.data,
-                             "schema", schema, "after", "}", after);
+                             "schema", schema, "after", end, after);
     buffer_free(&before);
     return item;
 }
 
 static json_t *forced_item(const struct tool_format *format, const json_t *tool)
 {
-    char *opening = xasprintf("%s{", format->before);
+    char *opening = xasprintf("%s%s", format->before, format->arguments ? "{" : "");
     json_t *item = call_item(format, tool, arguments_schema(tool), opening, format->after);
     free(opening);
     return item;
 }
 
-json_t *tool_format_grammar(const struct tool_format *format, const json_t *tools, const char *name,
-                            bool several)
+/* Completes a source with what both kinds have. */
+static struct grammar_source source_of(const struct tool_format *format, enum grammar_kind kind,
+                                       json_t *value)
+{
+    json_put_count(value, "notation", format->notation);
+    if (format->has_channels)
+        json_put(value, "middle", json_string(CHANNEL_MIDDLE));
+    return (struct grammar_source){
+        kind, value, format->has_channels && kind == GRAMMAR_LIST ? CHANNEL_LEAD : NULL};
+}
+
+struct grammar_source tool_format_grammar(const struct tool_format *format, const json_t *tools,
+                                          const char *name, bool several)
 {
     json_t *items = json_array();
     if (name)
         json_array_append_new(items, forced_item(format, tools_find(tools, name)));
     for (size_t i = 0; i < json_array_size(tools) && !name; i++)
         json_array_append_new(items, forced_item(format, json_array_get(tools, i)));
-    return json_pack("{s:s, s:s, s:s, s:b, s:o}", "open", format->open, "separator",
-                     format->separator, "close", format->close, "several", several, "items", items);
+    json_t *list = json_pack("{s:s, s:s, s:s, s:b, s:o}", "open", format->open, "separator",
+                             format->separator, "close", format->close, "several",
+                             several && !format->has_channels, "items", items);
+    return source_of(format, GRAMMAR_LIST, list);
 }
 
-static bool is_strict(const json_t *tool)
+bool tool_is_strict(const json_t *tool)
 {
     return json_is_true(json_field(json_field(tool, "function"), "strict"));
 }
@@ -93,27 +162,36 @@ static bool is_strict(const json_t *tool)
 bool tools_have_strict(const json_t *tools)
 {
     for (size_t i = 0; i < json_array_size(tools); i++)
-        if (is_strict(json_array_get(tools, i)))
+        if (tool_is_strict(json_array_get(tools, i)))
             return true;
     return false;
 }
 
-json_t *tool_format_strict_grammar(const struct tool_format *format, const json_t *tools)
+/* Any arguments. In XML a string can spell every value. */
+static json_t *loose_schema(const struct tool_format *format)
+{
+    json_t *values = format->notation == NOTATION_XML ? json_pack("{s:s}", "type", "string") : NULL;
+    return json_pack("{s:s, s:o*}", "type", "object", "additionalProperties", values);
+}
+
+struct grammar_source tool_format_strict_grammar(const struct tool_format *format,
+                                                 const json_t *tools)
 {
     /* Llama 3.2 often writes a call's type before its name. */
     static const char opening[] = "\\{[ \n]{0,8}(\"type\": ?\"function\",[ \n]{0,8})?";
     json_t *items = json_array(), *tool;
     size_t i;
     json_array_foreach (tools, i, tool) {
-        json_t *schema =
-            is_strict(tool) ? arguments_schema(tool) : json_pack("{s:s}", "type", "object");
+        json_t *schema = tool_is_strict(tool) ? arguments_schema(tool) : loose_schema(format);
         json_array_append_new(items, call_item(format, tool, schema, "", ""));
     }
     /* Where no marker tells them apart, an object without a name is an answer in JSON. */
     json_t *other = *format->marker ? NULL
                                     : json_pack("{s:{s:b}, s:b}", "properties", "name", false,
                                                 "additionalProperties", true);
-    return json_pack("{s:s, s:s, s:s, s:s, s:o, s:o*}", "marker", format->marker, "closer",
-                     format->closer, "filler", format->filler, "opening", opening, "items", items,
-                     "other", other);
+    json_t *marked = json_pack("{s:s, s:s, s:s, s:s, s:b, s:o, s:o*}", "marker", format->marker,
+                               "closer", format->closer, "filler", format->filler, "opening",
+                               format->arguments ? opening : "", "each_marked", !format->arguments,
+                               "items", items, "other", other);
+    return source_of(format, GRAMMAR_MARKED, marked);
 }

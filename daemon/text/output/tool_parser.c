@@ -4,9 +4,11 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "base/size.h"
 
 /* Arguments that start later than this among an object's members wait for its end. */
 #define MAX_HEAD_MEMBERS 4
+#define MAX_NAME_BYTES 1024
 
 struct tool_parser tool_parser_start(struct tool_settings settings)
 {
@@ -18,6 +20,7 @@ struct tool_parser tool_parser_start(struct tool_settings settings)
 void tool_parser_free(struct tool_parser *parser)
 {
     buffer_free(&parser->held);
+    argument_reader_free(&parser->arguments);
 }
 
 static void forget_held(struct tool_parser *parser)
@@ -53,6 +56,7 @@ static bool add_call(struct tool_parser *parser, const json_t *object, struct re
 static void end_call(struct tool_parser *parser)
 {
     parser->follows_call = true;
+    parser->is_marked = false;
     parser->place = parser->settings.only_one ? TOOLS_DONE : TOOLS_BETWEEN_CALLS;
 }
 
@@ -108,35 +112,23 @@ static void take_whole_object(struct tool_parser *parser, struct reply *reply)
 
 /* ---- A byte in each place */
 
-static void follow_nesting(struct tool_parser *parser, char byte)
-{
-    if (parser->in_string) {
-        parser->in_string = parser->escaped || byte != '"';
-        parser->escaped = !parser->escaped && byte == '\\';
-        return;
-    }
-    parser->in_string = byte == '"';
-    parser->depth += byte == '{' || byte == '[';
-    parser->depth -= byte == '}' || byte == ']';
-}
-
 static void read_object(struct tool_parser *parser, char byte, struct reply *reply)
 {
-    bool opens_value = byte == '{' && !parser->in_string && parser->depth == 1;
-    follow_nesting(parser, byte);
+    bool opens_value = byte == '{' && !parser->nesting.in_string && parser->nesting.depth == 1;
+    json_nesting_follow(&parser->nesting, byte);
     if (parser->place == TOOLS_IN_HEAD) {
         buffer_append_byte(&parser->held, byte);
         if (opens_value && ++parser->members <= MAX_HEAD_MEMBERS)
             try_to_begin_call(parser, reply);
-        else if (parser->depth == 0)
+        else if (parser->nesting.depth == 0)
             take_whole_object(parser, reply);
     } else if (parser->place == TOOLS_IN_ARGUMENTS) {
         reply_add(reply, PART_CALL, &byte, 1);
-        if (parser->depth == 1) {
+        if (parser->nesting.depth == 1) {
             reply_close(reply);
             parser->place = TOOLS_IN_TAIL;
         }
-    } else if (parser->depth == 0) {
+    } else if (parser->nesting.depth == 0) {
         end_call(parser);
     }
 }
@@ -158,6 +150,7 @@ static bool read_tag(struct tool_parser *parser, const char *tag, char byte)
     if (parser->held.length - parser->part_start == strlen(tag)) {
         parser->part_start = parser->held.length;
         parser->place = TOOLS_BETWEEN_CALLS;
+        parser->is_marked = tag == parser->settings.format->marker;
     }
     return true;
 }
@@ -166,21 +159,82 @@ static bool read_tag(struct tool_parser *parser, const char *tag, char byte)
 static void read_text(struct tool_parser *parser, char byte, struct reply *reply)
 {
     const char *marker = parser->settings.format->marker;
-    if (!continues_tag(parser, marker, byte))
+    bool is_layout = byte == '\n' && parser->settings.trims && *marker;
+    bool in_tag = parser->held.length > parser->part_start;
+    if (!continues_tag(parser, marker, byte) && (in_tag || !is_layout))
         release_held(parser, reply);
-    if (!read_tag(parser, marker, byte))
+    if (is_layout) {
+        buffer_append_byte(&parser->held, byte);
+        parser->part_start++;
+    } else if (!read_tag(parser, marker, byte)) {
         reply_add(reply, PART_TEXT, &byte, 1);
+    }
+}
+
+static void read_notation(struct tool_parser *parser, char byte, struct reply *reply)
+{
+    bool ends = argument_reader_feed(&parser->arguments, byte, &parser->held);
+    reply_add(reply, PART_CALL, parser->held.data, parser->held.length);
+    forget_held(parser);
+    if (ends) {
+        reply_close(reply);
+        end_call(parser);
+    }
+}
+
+static void begin_named_call(struct tool_parser *parser, struct span spelled, struct reply *reply)
+{
+    const struct tool_settings *settings = &parser->settings;
+    /* One of Mistral's versions has the call's id after its name. */
+    size_t length = MIN(span_find(spelled, 0, span_of("[CALL_ID]")), spelled.length);
+    char *name = xmemdup(spelled.data, length);
+    const json_t *tool = tools_find(settings->tools, name);
+    reply_open_call(reply, name, settings->format->short_ids);
+    free(name);
+    argument_reader_free(&parser->arguments);
+    parser->arguments = (struct argument_reader){
+        .notation = settings->format->notation,
+        .schema = json_field(json_field(tool, "function"), "parameters"),
+        .constrained = settings->forced || tool_is_strict(tool),
+    };
+    forget_held(parser);
+    parser->place = TOOLS_IN_NOTATION;
+    if (settings->format->notation != NOTATION_JSON)
+        read_notation(parser, '{', reply);
+}
+
+/* What follows a marker is text after all unless it is one line that starts and ends as a name. */
+static void read_name(struct tool_parser *parser, char byte, struct reply *reply)
+{
+    const struct tool_format *format = parser->settings.format;
+    struct span start = span_of(format->name_start), end = span_of(format->name_end);
+    size_t known = parser->held.length - parser->part_start;
+    if ((known < start.length && byte != start.data[known]) || byte == '\n' ||
+        (known > MAX_NAME_BYTES && (byte & 0xc0) != 0x80)) {
+        release_held(parser, reply);
+        read_text(parser, byte, reply);
+        return;
+    }
+    buffer_append_byte(&parser->held, byte);
+    struct span head = {parser->held.data + parser->part_start, known + 1};
+    if (head.length > start.length + end.length &&
+        span_starts_with(span_part(head, head.length - end.length, head.length), end))
+        begin_named_call(parser, span_part(head, start.length, head.length - end.length), reply);
 }
 
 static void read_between_calls(struct tool_parser *parser, char byte, struct reply *reply)
 {
     const struct tool_format *format = parser->settings.format;
     bool in_tag = parser->held.length > parser->part_start;
-    if (!in_tag && byte == '{') {
+    bool is_filler = byte && strchr(format->filler, byte);
+    if (!format->arguments && parser->is_marked && !is_filler) {
+        parser->place = TOOLS_IN_NAME;
+        read_name(parser, byte, reply);
+    } else if (format->arguments && !in_tag && byte == '{') {
         parser->place = TOOLS_IN_HEAD;
         parser->members = 0;
         read_object(parser, byte, reply);
-    } else if (!in_tag && byte && strchr(format->filler, byte)) {
+    } else if (!in_tag && is_filler) {
         buffer_append_byte(&parser->held, byte);
         parser->part_start++;
     } else if (!read_tag(parser, format->marker, byte) && !read_tag(parser, format->closer, byte)) {
@@ -201,6 +255,10 @@ void tool_parser_feed(struct tool_parser *parser, const char *text, size_t lengt
             read_text(parser, text[i], reply);
         else if (parser->place == TOOLS_BETWEEN_CALLS)
             read_between_calls(parser, text[i], reply);
+        else if (parser->place == TOOLS_IN_NAME)
+            read_name(parser, text[i], reply);
+        else if (parser->place == TOOLS_IN_NOTATION)
+            read_notation(parser, text[i], reply);
         else
             read_object(parser, text[i], reply);
     }
@@ -208,6 +266,8 @@ void tool_parser_feed(struct tool_parser *parser, const char *text, size_t lengt
 
 void tool_parser_flush(struct tool_parser *parser, struct reply *reply)
 {
-    if (!parser->settings.forced)
-        release_held(parser, reply);
+    if (parser->settings.forced)
+        return;
+    release_held(parser, reply);
+    parser->place = tool_parser_start(parser->settings).place;
 }

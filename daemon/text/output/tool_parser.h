@@ -10,6 +10,7 @@
 #include <stddef.h>
 
 #include "base/buffer.h"
+#include "text/output/arguments.h"
 #include "text/output/reply.h"
 #include "text/output/tool_format.h"
 
@@ -18,6 +19,7 @@ struct tool_settings {
     const json_t *tools;
     bool forced;   /* the text is all calls */
     bool only_one; /* whatever follows the first call is dropped */
+    bool trims;    /* newlines before a call are layout */
 };
 
 /* The fields are private. */
@@ -29,14 +31,17 @@ struct tool_parser {
         TOOLS_IN_HEAD, /* of an object that may be a call */
         TOOLS_IN_ARGUMENTS,
         TOOLS_IN_TAIL,
+        TOOLS_IN_NAME,     /* of a call that is no JSON object */
+        TOOLS_IN_NOTATION, /* its arguments */
         TOOLS_DONE,
     } place;
     struct buffer held;
     size_t part_start; /* in `held`: of the object, or of what may be a tag */
     bool follows_call; /* so what is held before part_start is not content */
     unsigned members;
-    size_t depth;
-    bool in_string, escaped;
+    struct json_nesting nesting;
+    bool is_marked; /* a marker has come since the last call */
+    struct argument_reader arguments;
 };
 
 struct tool_parser tool_parser_start(struct tool_settings settings);
@@ -45,6 +50,6 @@ struct tool_parser tool_parser_start(struct tool_settings settings);
 void tool_parser_feed(struct tool_parser *parser, const char *text, size_t length,
                       struct reply *reply);
 
-/* At the end: adds what was held back and never became a call. */
+/* Where the text ends or breaks off: adds what was held back and never became a call. */
 void tool_parser_flush(struct tool_parser *parser, struct reply *reply);
 void tool_parser_free(struct tool_parser *parser);

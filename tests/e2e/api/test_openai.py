@@ -455,8 +455,8 @@ BAD_ON_BOTH = {
     "adapter_id": ["a"],
     "lora_path": ["a"],
     "logprob_token_ids": [[1]],
-    "thinking_token_budget": [5],
-    "include_reasoning": [False],
+    "thinking_token_budget": [-2],
+    "include_reasoning": [2],
     "watermarking": [True],
     "vllm_xargs": [{"a": 1}],
     "kv_transfer_params": [{"prompt_token_ids": [1]}],
@@ -476,6 +476,8 @@ BAD_COMPLETIONS = {
     "prompt": [None, "", [], 5, [[]], ["a", ""], [1, "a"], [TOKEN_COUNT], [1] * 256, ["a"] * 2049],
     "logprobs": [21, -1, True],
     "suffix": ["x"],
+    "thinking_token_budget": [5],
+    "include_reasoning": [False],
 }
 BAD_CHATS = {
     "messages": [

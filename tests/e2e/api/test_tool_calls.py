@@ -1,44 +1,22 @@
-"""Tool calls: the parser alone, and then through the real `openai` package."""
+"""Tool calls, through the real `openai` package."""
 
 import json
-import shutil
 from contextlib import contextmanager
 
 import openai
 import pytest
 
-from tests.oracle.tokenizer import END, write_byte_level
 from tests.support.daemon import BASE, Daemon
-from tests.support.grammar_driver import ask
 from tests.support.real_data import REAL_DATA
 from tests.support.samples.tool_calls import (
     REST,
-    TEXTS,
     TOOLS,
     Adopt,
 )
+from tests.support.scripted_model import ScriptedModel
 
 TEMPLATES = REAL_DATA / "chat-templates"
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-# ---- The parser
-
-
-def test_the_parser_gives_one_result_however_the_text_is_cut(tiny):
-    questions = [
-        {"format": family, "tools": TOOLS, "pieces": pieces}
-        for family, text, _, _ in TEXTS
-        for pieces in ([text], list(text))
-    ]
-    answers = ask(tiny.model(), questions)
-    for (_, text, content, calls), whole, cut in zip(
-        TEXTS, answers[::2], answers[1::2], strict=True
-    ):
-        assert whole == cut == {"content": text if content is None else content, "calls": calls}
-
-
-# ---- Through the client
 
 
 @contextmanager
@@ -86,16 +64,8 @@ SCRIPTS = {
 
 def scripted_model(tiny, folder, script):
     """A model with a token for each piece, and the fields that make it say them in order."""
-    shutil.copytree(tiny.model(), folder)
-    write_byte_level(folder, [], [*script, *(f"<{i}>" for i in range(256 + len(script), END + 1))])
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    for token in tokenizer["added_tokens"][: len(script)]:
-        token["special"] = token["content"] in ("[TOOL_CALLS]", "<|python_tag|>")
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "tokenizer_config.json").write_text('{"bos_token": "<317>", "eos_token": "<319>"}')
-    order = [*range(256, 256 + len(script)), END]
-    biases = {token: 100 - 18 * place for place, token in enumerate(order)}
-    return {"logit_bias": biases, "temperature": 0, "extra_body": {"repetition_penalty": 1000}}
+    model = ScriptedModel(tiny, folder, script, special=("[TOOL_CALLS]", "<|python_tag|>"))
+    return model.saying(*script)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

@@ -25,7 +25,8 @@
 #include "tests/fuzz/input.h"
 
 #define CONTEXT 512
-#define TOOL_FORMATS 4
+#define TOOL_FORMATS 8
+#define THINKING_FORMATS 7
 
 static struct base_model served_base;
 static struct inference inference;
@@ -274,6 +275,7 @@ void fuzz(const struct input *input)
     if (!admin.control)
         open_daemon();
     inference.tool_format = input_part(input, "tool_format").length % TOOL_FORMATS;
+    inference.thinking_format = input_part(input, "thinking_format").length % THINKING_FORMATS;
     struct span line = input_part(input, "route"), body = input_part(input, "body");
     char *text = xmemdup(line.data, line.length), *rest = text;
     struct exchange exchange = {.method = strsep(&rest, " ")};

@@ -74,10 +74,12 @@ static struct grammar_source read_source(const struct input *input)
 {
     struct span regex = input_part(input, "regex");
     if (regex.data)
-        return (struct grammar_source){GRAMMAR_REGEX, json_bytes(regex.data, regex.length)};
+        return (struct grammar_source){.kind = GRAMMAR_REGEX,
+                                       .value = json_bytes(regex.data, regex.length)};
     if (input_part(input, "choice").data)
-        return (struct grammar_source){GRAMMAR_CHOICE, input_json(input, "choice")};
-    return (struct grammar_source){GRAMMAR_SCHEMA, input_json(input, "schema")};
+        return (struct grammar_source){.kind = GRAMMAR_CHOICE,
+                                       .value = input_json(input, "choice")};
+    return (struct grammar_source){.kind = GRAMMAR_SCHEMA, .value = input_json(input, "schema")};
 }
 
 void fuzz(const struct input *input)

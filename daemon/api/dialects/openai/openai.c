@@ -38,6 +38,10 @@ static json_t *with_final_usage(const struct generation *generation, json_t *rep
     json_t *counts = usage_json(usage->prompt_tokens, usage->generated_tokens);
     json_object_set_new(counts, "prompt_tokens_details",
                         json_pack("{s:I}", "cached_tokens", (json_int_t)usage->cached_tokens));
+    if (generation->syntax.thinking)
+        json_object_set_new(
+            counts, "completion_tokens_details",
+            json_pack("{s:I}", "reasoning_tokens", (json_int_t)usage->reasoning_tokens));
     json_object_set_new(reply, "usage", counts);
     return reply;
 }
@@ -78,26 +82,38 @@ static void add_prompt_details(const struct generation *generation, json_t *obje
         json_object_set_new(object, "prompt_token_ids", token_ids_json(&choice->prompt->tokens));
 }
 
+/* A whole reply's message, or a stream's delta. */
+static json_t *message_json(const struct generation *generation, const struct piece *piece)
+{
+    bool stream = generation->request.stream;
+    struct buffer thought = {0};
+    reply_join(&piece->choice->reply, piece->parts, PART_REASONING, &thought);
+    json_t *calls = openai_tool_calls(piece);
+    json_t *reasoning = thought.length ? json_bytes(thought.data, thought.length)
+                        : generation->syntax.thinking && !stream ? json_null()
+                                                                 : NULL;
+    json_t *text = (calls || thought.length) && piece->text_length == 0
+                       ? json_null()
+                       : json_bytes(piece->text, piece->text_length);
+    buffer_free(&thought);
+    return json_pack("{s:s*, s:o, s:o*, s:o*}", "role", stream ? NULL : "assistant", "content",
+                     text, "reasoning", reasoning, "tool_calls", calls);
+}
+
 static json_t *choice_json(const struct generation *generation, const struct piece *piece)
 {
     int index = (int)piece->choice->index;
-    json_t *text = json_bytes(piece->text, piece->text_length), *object;
+    json_t *object;
     if (!is_chat(generation)) {
-        object = json_pack("{s:i, s:o, s:o}", "index", index, "text", text, "logprobs",
+        object = json_pack("{s:i, s:o, s:o}", "index", index, "text",
+                           json_bytes(piece->text, piece->text_length), "logprobs",
                            openai_completion_logprobs(generation, piece));
         if (piece->first)
             add_prompt_details(generation, object, piece->choice);
     } else {
-        bool stream = generation->request.stream;
-        json_t *calls = openai_tool_calls(piece);
-        if (calls && piece->text_length == 0) {
-            json_decref(text);
-            text = json_null();
-        }
-        object = json_pack("{s:i, s:{s:s*, s:o, s:o*}, s:o}", "index", index,
-                           stream ? "delta" : "message", "role", stream ? NULL : "assistant",
-                           "content", text, "tool_calls", calls, "logprobs",
-                           openai_chat_logprobs(generation, piece));
+        object = json_pack(
+            "{s:i, s:o, s:o}", "index", index, generation->request.stream ? "delta" : "message",
+            message_json(generation, piece), "logprobs", openai_chat_logprobs(generation, piece));
     }
     add_ending(object, piece->choice);
     if (generation->request.return_token_ids)

@@ -32,8 +32,6 @@ static const struct {
     {"modalities", {"[\"text\"]"}},
     {"audio", {0}},
     {"logprob_token_ids", {"[]"}},
-    {"thinking_token_budget", {"-1"}},
-    {"include_reasoning", {"true"}},
     {"watermarking", {"false"}},
     {"vllm_xargs", {"{}"}},
     {"kv_transfer_params", {"{}"}},
@@ -223,6 +221,23 @@ static bool read_truncation(const json_t *body, struct prompt_input *input, stru
            fail_field(err, "truncation_side", "truncation_side must be \"left\" or \"right\"");
 }
 
+static bool read_reasoning(const json_t *body, struct generation_request *request,
+                           struct error *err)
+{
+    bool included = true;
+    int64_t budget = -1;
+    if (!json_read_bool(body, "include_reasoning", &included, err) ||
+        !json_read_integer(body, "thinking_token_budget", -1, INT32_MAX, &budget, err))
+        return false;
+    request->hides_reasoning = !included;
+    request->limits_reasoning = budget >= 0;
+    request->reasoning_budget = (uint32_t)MAX(budget, 0);
+    const char *field = included ? "thinking_token_budget" : "include_reasoning";
+    return request->input.messages || (included && budget < 0) ||
+           fail_field(err, field, "%s is not supported in completions; use /v1/chat/completions",
+                      field);
+}
+
 static bool read_common(const json_t *body, struct generation_request *request, struct error *err)
 {
     int64_t priority = 0;
@@ -241,7 +256,7 @@ static bool read_common(const json_t *body, struct generation_request *request, 
         read_repetition_limit(body, &request->repetition, err) &&
         read_stream_options(body, request, err) && read_prompt_logprobs(body, request, err) &&
         openai_read_structure(body, request, err) && openai_read_tool_choice(body, request, err) &&
-        read_truncation(body, &request->input, err);
+        read_reasoning(body, request, err) && read_truncation(body, &request->input, err);
     request->priority = (int32_t)priority;
     return ok;
 }

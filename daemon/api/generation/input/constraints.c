@@ -11,22 +11,36 @@
 
 /* ---- Preparing */
 
-static void allow_free_text(struct constraints *out, const struct generation_request *request)
+static struct span bytes_of(const struct constraints *constraints, uint32_t token)
 {
-    out->has_free_text = true;
-    out->skips_specials = request->skip_special_tokens;
-    out->marker = json_string_value(json_field(request->grammar.value, "marker"));
-    for (uint32_t id = 0; id < tokenizer_count(out->tokenizer); id++)
-        if (tokenizer_is_special(out->tokenizer, id))
+    struct span bytes;
+    bytes.data = tokenizer_bytes(constraints->tokenizer, token, &bytes.length);
+    return bytes;
+}
+
+static void list_specials(struct constraints *out)
+{
+    const struct reply_syntax *syntax = out->syntax;
+    const struct tool_format *tools = syntax->tools.format;
+    bool in_grammar =
+        (tools && tools->specials) || (syntax->thinking && syntax->thinking->has_channels);
+    for (uint32_t id = 0;
+         (in_grammar || out->has_free_text) && id < tokenizer_count(out->tokenizer); id++) {
+        if (!tokenizer_is_special(out->tokenizer, id))
+            continue;
+        if (in_grammar && reply_syntax_reads(syntax, bytes_of(out, id)))
+            token_list_add(&out->syntax_specials, id);
+        else if (out->has_free_text)
             token_list_add(&out->specials, id);
+    }
 }
 
 static bool get_grammar(struct constraints *out, const struct generation_request *request,
                         struct grammar_cache *cache, struct error *err)
 {
     const char *field = request->grammar_field;
-    if (request->grammar.kind == GRAMMAR_MARKED)
-        allow_free_text(out, request);
+    out->has_free_text = request->grammar.kind == GRAMMAR_MARKED;
+    list_specials(out);
     if (!out->has_free_text && (request->ignore_eos || request->min_tokens > 0)) {
         const char *other = request->ignore_eos ? "ignore_eos" : "min_tokens";
         return fail_field(err, other,
@@ -38,8 +52,8 @@ static bool get_grammar(struct constraints *out, const struct generation_request
                           "%s needs an end token, and the model names none; "
                           "give one in stop_token_ids",
                           field);
-    out->grammar = grammar_get(cache, request->grammar, out->tokenizer,
-                               !generation_request_continues_text(request), err);
+    bool starts_text = !generation_request_continues_text(request) && !out->syntax->thinking;
+    out->grammar = grammar_get(cache, request->grammar, out->tokenizer, starts_text, err);
     return out->grammar || fail_field(err, field, "%s: %s", field, err->message);
 }
 
@@ -79,24 +93,37 @@ static bool read_bad_words(struct constraints *out, const json_t *words, struct 
 }
 
 bool constraints_prepare(struct constraints *out, const struct generation_request *request,
-                         const struct served_model *model, const struct token_list *stop_tokens,
-                         struct grammar_cache *cache, struct error *err)
+                         const struct served_model *model, const struct reply_syntax *syntax,
+                         const struct token_list *stop_tokens, struct grammar_cache *cache,
+                         struct error *err)
 {
-    *out = (struct constraints){.tokenizer = model->text.tokenizer, .stop_tokens = stop_tokens};
+    *out = (struct constraints){
+        .tokenizer = model->text.tokenizer,
+        .stop_tokens = stop_tokens,
+        .syntax = syntax,
+        .skips_specials = request->skip_special_tokens,
+        .reasoning_budget = request->limits_reasoning ? request->reasoning_budget : UINT32_MAX,
+    };
     if (json_array_size(request->bad_words) > 0 &&
         !served_model_check_tokenizer(model, "bad_words", err))
         return false;
     if (request->bad_words && !read_bad_words(out, request->bad_words, err))
         return false;
-    return request->grammar.kind == GRAMMAR_NONE ||
-           (served_model_check_tokenizer(model, request->grammar_field, err) &&
-            get_grammar(out, request, cache, err));
+    if (request->grammar.kind &&
+        !(served_model_check_tokenizer(model, request->grammar_field, err) &&
+          get_grammar(out, request, cache, err)))
+        return false;
+    if (syntax->thinking && (out->grammar || request->limits_reasoning))
+        out->markers = marker_tokens_new(out->tokenizer, syntax, out->grammar);
+    return true;
 }
 
 void constraints_free(struct constraints *constraints)
 {
     grammar_release(constraints->grammar);
     token_list_free(&constraints->specials);
+    token_list_free(&constraints->syntax_specials);
+    marker_tokens_free(constraints->markers);
     for (size_t i = 0; i < constraints->bad_word_count; i++)
         token_list_free(&constraints->bad_words[i]);
     free(constraints->bad_words);
@@ -109,27 +136,43 @@ struct follower {
     const struct constraints *shared;
     struct grammar_cursor cursor;
     struct token_list output;
-    struct token_list allowed_specials; /* for narrow_mask */
+    struct thinking thinking;
+    struct token_list spared; /* for narrow_mask: tokens that the grammar's mask must not remove */
     bool gave_up;
 };
 
-static bool is_hidden(const struct constraints *shared, uint32_t token, const char *bytes)
+/* The grammar sees a marker that may open a block, since it may yet turn out to be text. It starts
+ * afresh when the block closes. */
+static void follow_grammar(struct follower *follower, struct span bytes)
 {
-    return shared->skips_specials && tokenizer_is_special(shared->tokenizer, token) &&
-           strcmp(bytes, shared->marker) != 0;
+    struct thinking thinking = follower->thinking;
+    size_t from = 0;
+    for (size_t i = 0; i < bytes.length && thinking.place != THINKING_PAST; i++) {
+        struct thinking_step step = thinking_advance(&thinking, bytes.data[i]);
+        if (step.role == BYTE_CLOSES) {
+            grammar_stop(&follower->cursor);
+            follower->cursor = grammar_start(follower->shared->grammar);
+        }
+        if (step.role == BYTE_CLOSES || step.role == BYTE_GAP)
+            from = i + 1;
+    }
+    if (thinking.place != THINKING_INSIDE)
+        grammar_advance(&follower->cursor, bytes.data + from, bytes.length - from);
 }
 
 static void accept_token(struct constraint *constraint, uint32_t token)
 {
     struct follower *follower = (struct follower *)constraint;
-    if (follower->shared->bad_word_count > 0)
+    const struct constraints *shared = follower->shared;
+    if (shared->bad_word_count > 0)
         token_list_add(&follower->output, token);
-    if (follower->shared->grammar) {
-        size_t length;
-        const char *bytes = tokenizer_bytes(follower->shared->tokenizer, token, &length);
-        if (!is_hidden(follower->shared, token, bytes))
-            grammar_advance(&follower->cursor, bytes, length);
-    }
+    struct span bytes = bytes_of(shared, token);
+    if (shared->skips_specials && tokenizer_is_special(shared->tokenizer, token) &&
+        !reply_syntax_reads(shared->syntax, bytes))
+        bytes = span_of("");
+    if (shared->grammar)
+        follow_grammar(follower, bytes);
+    thinking_add_token(&follower->thinking, bytes);
 }
 
 static void set_allowed(uint32_t *mask, uint32_t words, uint32_t token, bool allowed)
@@ -149,25 +192,73 @@ static bool is_about_to_say(const struct token_list *output, const struct token_
            memcmp(output->ids + output->count - before, word->ids, before * sizeof *word->ids) == 0;
 }
 
+static void set_all_allowed(uint32_t *mask, uint32_t words, const struct token_list *tokens,
+                            bool allowed)
+{
+    for (size_t i = 0; i < tokens->count; i++)
+        set_allowed(mask, words, tokens->ids[i], allowed);
+}
+
+static void spare(struct follower *follower, const uint32_t *mask, uint32_t words, uint32_t token)
+{
+    if (token / 32 < words && mask[token / 32] >> token % 32 & 1)
+        token_list_add(&follower->spared, token);
+}
+
+/* Where a grammar gives the answer, the model may still open a block first, and end it with the
+ * usual newlines. True if it is in the middle of that marker. */
+static bool spare_markers(struct follower *follower, uint32_t *mask, uint32_t words)
+{
+    const struct constraints *shared = follower->shared;
+    const struct thinking *thinking = &follower->thinking;
+    size_t matched = thinking_held(thinking).length, gap = thinking_gap_left(thinking);
+    if (!shared->markers || !thinking->bound)
+        return false;
+    for (size_t i = 0; gap > 0 && i < shared->markers->newline_led.count; i++) {
+        uint32_t token = shared->markers->newline_led.ids[i];
+        struct span bytes = bytes_of(shared, token);
+        if (bytes.length <= gap && bytes.data[bytes.length - 1] == '\n')
+            spare(follower, mask, words, token);
+        set_allowed(mask, words, token, false);
+    }
+    if (thinking->place != THINKING_BEFORE)
+        return false;
+    const struct token_list *opening = &shared->markers->opening[matched];
+    for (size_t i = 0; i < opening->count; i++)
+        spare(follower, mask, words, opening->ids[i]);
+    return matched > 0;
+}
+
 static bool narrow_by_grammar(struct follower *follower, uint32_t *mask, uint32_t words)
 {
     const struct constraints *shared = follower->shared;
-    struct token_list *specials = &follower->allowed_specials;
     bool may_end = grammar_is_complete(&follower->cursor);
-    specials->count = 0;
-    for (size_t i = 0; i < shared->specials.count && may_end; i++) {
-        uint32_t token = shared->specials.ids[i];
-        if (token / 32 < words && mask[token / 32] >> token % 32 & 1)
-            token_list_add(specials, token);
-    }
+    follower->spared.count = 0;
+    for (size_t i = 0; i < shared->specials.count && may_end; i++)
+        spare(follower, mask, words, shared->specials.ids[i]);
+    for (size_t i = 0; i < shared->syntax_specials.count; i++)
+        if (grammar_takes(&follower->cursor, bytes_of(shared, shared->syntax_specials.ids[i])))
+            spare(follower, mask, words, shared->syntax_specials.ids[i]);
+    bool opens_block = spare_markers(follower, mask, words);
     if (!grammar_narrow(&follower->cursor, PATIENCE_US, mask, words))
         return false;
-    follower->gave_up = grammar_gave_up(&follower->cursor);
-    for (size_t i = 0; i < specials->count && !follower->gave_up; i++)
-        set_allowed(mask, words, specials->ids[i], true);
-    for (size_t i = 0; i < shared->stop_tokens->count && !follower->gave_up; i++)
-        if (!may_end || !shared->has_free_text)
-            set_allowed(mask, words, shared->stop_tokens->ids[i], may_end);
+    follower->gave_up = grammar_gave_up(&follower->cursor) && !opens_block;
+    if (follower->gave_up)
+        return true;
+    set_all_allowed(mask, words, &follower->spared, true);
+    if (!may_end || !shared->has_free_text)
+        set_all_allowed(mask, words, shared->stop_tokens, may_end);
+    return true;
+}
+
+/* Leaves only the next token of the closing marker. False if the vocabulary has none. */
+static bool force_close(const struct follower *follower, uint32_t *mask, uint32_t words)
+{
+    uint32_t token = follower->shared->markers->closing[thinking_held(&follower->thinking).length];
+    if (token / 32 >= words)
+        return false;
+    memset(mask, 0, words * sizeof *mask);
+    set_allowed(mask, words, token, true);
     return true;
 }
 
@@ -175,8 +266,20 @@ static bool narrow_mask(struct constraint *constraint, uint32_t *mask, uint32_t 
 {
     struct follower *follower = (struct follower *)constraint;
     const struct constraints *shared = follower->shared;
-    if (shared->grammar && !narrow_by_grammar(follower, mask, words))
+    const struct thinking *thinking = &follower->thinking;
+    bool thinks = shared->markers && thinking->place == THINKING_INSIDE;
+    if (thinks && thinking_spent_tokens(thinking) >= shared->reasoning_budget &&
+        force_close(follower, mask, words))
+        return true;
+    if (thinks && thinking->bound) /* The answer is still to come. */
+        set_all_allowed(mask, words, shared->stop_tokens, false);
+    if (!thinks && shared->grammar && !narrow_by_grammar(follower, mask, words))
         return false;
+    if (shared->markers && thinking->place != THINKING_PAST) {
+        size_t matched = thinks ? thinking_held(thinking).length : 0;
+        set_all_allowed(mask, words, &shared->markers->overrunning[0], false);
+        set_all_allowed(mask, words, &shared->markers->overrunning[matched], false);
+    }
     for (size_t i = 0; i < shared->bad_word_count; i++) {
         const struct token_list *word = &shared->bad_words[i];
         if (is_about_to_say(&follower->output, word))
@@ -185,12 +288,13 @@ static bool narrow_mask(struct constraint *constraint, uint32_t *mask, uint32_t 
     return true;
 }
 
-struct constraint *constraint_new(const struct constraints *constraints)
+struct constraint *constraint_new(const struct constraints *constraints, struct thinking start)
 {
-    if (!constraints->grammar && constraints->bad_word_count == 0)
+    if (!constraints->grammar && !constraints->markers && constraints->bad_word_count == 0)
         return NULL;
     struct follower *follower = xmalloc(sizeof *follower);
-    *follower = (struct follower){.constraint = {accept_token, narrow_mask}, .shared = constraints};
+    *follower = (struct follower){
+        .constraint = {accept_token, narrow_mask}, .shared = constraints, .thinking = start};
     if (constraints->grammar)
         follower->cursor = grammar_start(constraints->grammar);
     return &follower->constraint;
@@ -216,6 +320,6 @@ void constraint_free(struct constraint *constraint)
         return;
     grammar_stop(&follower->cursor);
     token_list_free(&follower->output);
-    token_list_free(&follower->allowed_specials);
+    token_list_free(&follower->spared);
     free(follower);
 }

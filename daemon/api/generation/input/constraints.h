@@ -1,10 +1,13 @@
-/* constraints.h - what limits a request's tokens as its output grows: a grammar, and bad words. */
+/* constraints.h - what limits a request's tokens as its output grows: a grammar, a budget for
+ * reasoning, and bad words. A grammar governs only what lies outside the reasoning. */
 #pragma once
 
 #include <stdbool.h>
 
+#include "api/generation/input/marker_tokens.h"
 #include "api/generation/request.h"
 #include "text/grammar/grammar.h"
+#include "text/output/reply_parser.h"
 
 #define MAX_BAD_WORDS 1024
 #define MAX_BAD_WORD_BYTES 256
@@ -15,26 +18,32 @@ struct constraints {
     const struct token_list *stop_tokens;
     struct grammar *grammar; /* or NULL */
 
-    /* A grammar allows no special token. In the free text of a GRAMMAR_MARKED these may come all
-     * the same, and it is told of those that the tool parser sees. */
+    const struct reply_syntax *syntax;
+
+    /* A grammar's masks have no special token. Those of the syntax may come where it takes their
+     * text. In the free text of a GRAMMAR_MARKED the others may come too. */
     bool has_free_text;
+    struct token_list syntax_specials;
     struct token_list specials;
     bool skips_specials;
-    const char *marker;
+
+    struct marker_tokens *markers; /* or NULL, if reasoning makes no difference to the tokens */
+    uint32_t reasoning_budget;
 
     struct token_list *bad_words;
     size_t bad_word_count;
 };
 
-/* It may compile, so call it off the event loop. It borrows `stop_tokens` and the model's
+/* It may compile, so call it off the event loop. It borrows `syntax`, `stop_tokens` and the model's
  * tokenizer. Free `out` after a failure as well. */
 bool constraints_prepare(struct constraints *out, const struct generation_request *request,
-                         const struct served_model *model, const struct token_list *stop_tokens,
-                         struct grammar_cache *cache, struct error *err);
+                         const struct served_model *model, const struct reply_syntax *syntax,
+                         const struct token_list *stop_tokens, struct grammar_cache *cache,
+                         struct error *err);
 void constraints_free(struct constraints *constraints);
 
 /* The engine's constraint for one choice, or NULL if there is nothing to limit. */
-struct constraint *constraint_new(const struct constraints *constraints);
+struct constraint *constraint_new(const struct constraints *constraints, struct thinking start);
 
 /* Returns the error with which the engine ended the choice or, if the grammar is why no token was
  * left, one that says so. The constraint may be NULL. */

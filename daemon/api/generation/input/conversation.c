@@ -120,6 +120,53 @@ static json_t *with_calls_as_text(const json_t *message)
     return changed;
 }
 
+static struct span reasoning_of(const json_t *message)
+{
+    return span_of_json(json_field(message, "reasoning"));
+}
+
+/* Mistral's templates find reasoning only among the parts of the content. */
+static json_t *with_reasoning_in_parts(const json_t *message)
+{
+    json_t *content = json_field(message, "content");
+    json_t *parts =
+        json_pack("[{s:s, s:O}]", "type", "thinking", "thinking", json_field(message, "reasoning"));
+    if (json_is_array(content))
+        json_array_extend(parts, content);
+    else
+        json_array_append_new(parts, json_pack("{s:s, s:O}", "type", "text", "text", content));
+    return copy_with(message, "content", parts);
+}
+
+/* gpt-oss's template writes either the text or the reasoning before a call, in the same place, and
+ * fails on a message with both. */
+static json_t *with_text_as_reasoning(const json_t *message)
+{
+    json_t *joined = json_sprintf("%s\n\n%s", reasoning_of(message).data, content_of(message).data);
+    json_t *changed = copy_with(message, "content", json_string(""));
+    json_object_set(changed, "reasoning", joined);
+    json_object_set_new(changed, "reasoning_content", joined);
+    return changed;
+}
+
+/* Changes the array, so that each message's reasoning is where the template takes it. */
+static void place_reasoning(const struct chat *chat, json_t *messages)
+{
+    bool in_parts = chat_template_mentions(chat, "[THINK]") &&
+                    chat_template_mentions(chat, "thinking") &&
+                    !chat_template_mentions(chat, "reasoning_content");
+    bool has_channels = chat_template_mentions(chat, "<|channel|>");
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        const json_t *message = json_array_get(messages, i);
+        if (!has_role(message, "assistant") || reasoning_of(message).length == 0)
+            continue;
+        if (in_parts)
+            json_array_set_new(messages, i, with_reasoning_in_parts(message));
+        else if (has_channels && json_field(message, "tool_calls") && content_of(message).length)
+            json_array_set_new(messages, i, with_text_as_reasoning(message));
+    }
+}
+
 /* ---- Trying the template */
 
 static json_t *mark(enum mark_kind kind, size_t index)
@@ -342,8 +389,11 @@ json_t *conversation_fit(const struct chat *chat, const struct chat_input *input
               check_shown(chat, input, messages, takes_parts ? in_parts : shown, needs_tools, err);
     free(shown);
     free(in_parts);
-    if (ok)
-        return takes_parts ? with_content_in_parts(messages) : messages;
-    json_decref(messages);
-    return NULL;
+    if (!ok) {
+        json_decref(messages);
+        return NULL;
+    }
+    messages = takes_parts ? with_content_in_parts(messages) : messages;
+    place_reasoning(chat, messages);
+    return messages;
 }

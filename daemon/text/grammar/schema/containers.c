@@ -1,12 +1,22 @@
 /* containers.c - arrays and objects. Both are built from their last item backwards. */
 #include <stdlib.h>
+#include <string.h>
+#include <strings.h>
 
 #include "base/memory.h"
 #include "base/size.h"
 #include "text/grammar/characters.h"
+#include "text/grammar/pattern.h"
 #include "text/grammar/schema/parts.h"
 
 #define MAX_NAME_BYTES 1024
+#define BARE_NAME "[^\\x00-\\x20\"<>:,\\[\\]{}]+"
+
+/* The notation of what a container holds, unless that is an element of XML. */
+static enum notation inner_notation(const struct demand *container)
+{
+    return container->notation == NOTATION_GEMMA ? NOTATION_GEMMA : NOTATION_JSON;
+}
 
 static const struct rule *after_comma(struct compiler *compiler, const struct rule *item)
 {
@@ -36,7 +46,7 @@ static const json_t *prefix_of(const json_t *schema, const json_t **rest)
 static struct demand item_demand(struct compiler *compiler, const struct demand *array,
                                  size_t index)
 {
-    struct demand item = {.rough = array->rough};
+    struct demand item = {.rough = array->rough, .notation = inner_notation(array)};
     for (uint32_t i = 0; i < array->count; i++) {
         const json_t *rest, *own = json_array_get(prefix_of(array->parts[i], &rest), index);
         demand_add(compiler, &item, own ? own : rest);
@@ -152,15 +162,24 @@ static const struct rule *member_rule(struct compiler *compiler, const struct de
     size_t outer = path->length;
     buffer_printf(path, "%s%.*s", outer ? "." : "", name ? (int)name->length : 1,
                   name ? name->data : "*");
-    struct demand value = {.rough = object->rough};
+    struct demand value = {.rough = object->rough, .notation = inner_notation(object)};
+    bool is_xml = object->notation == NOTATION_XML;
+    if (is_xml)
+        value.notation = types_are_plain_text(schema_member_types(compiler->root, name))
+                             ? NOTATION_XML_TEXT
+                             : NOTATION_XML_VALUE;
     for (uint32_t i = 0; i < object->count; i++) {
         const json_t *properties = json_field(object->parts[i], "properties");
         const json_t *own = name ? json_object_getn(properties, name->data, name->length) : NULL;
         demand_add(compiler, &value, own ? own : extras_of(object->parts[i], NULL));
     }
     const struct rule *rule =
-        RULE_SERIES(rules, key, rule_text(rules, ":"), rule_optional(rules, rule_text(rules, " ")),
-                    demand_rule(compiler, &value));
+        is_xml
+            ? RULE_SERIES(rules, rule_text(rules, XML_KEY_START), key, rule_text(rules, ">\n"),
+                          demand_rule(compiler, &value), rule_text(rules, "\n" XML_VALUE_END "\n"))
+            : RULE_SERIES(rules, key, rule_text(rules, ":"),
+                          rule_optional(rules, rule_text(rules, " ")),
+                          demand_rule(compiler, &value));
     if (!rule && required && !object->rough && !compiler->unsatisfied)
         compiler->unsatisfied = xstrdup(buffer_text(path));
     buffer_truncate(path, outer);
@@ -176,6 +195,24 @@ static const struct rule *key_rule(struct rules *rules, struct span name)
     json_decref(string);
     buffer_free(&text);
     return rule;
+}
+
+static bool is_bare(struct span name)
+{
+    for (size_t i = 0; i < name.length; i++)
+        if ((uint8_t)name.data[i] <= ' ' || strchr("\"<>:,[]{}", name.data[i]))
+            return false;
+    return name.length > 0;
+}
+
+static const struct rule *declared_key_rule(struct compiler *compiler, const struct demand *object,
+                                            struct span name)
+{
+    if (object->notation == NOTATION_XML && memchr(name.data, '>', name.length))
+        refuse(compiler, "this model's syntax for calls has no way to write a name with '>'");
+    bool bare =
+        object->notation == NOTATION_XML || (object->notation == NOTATION_GEMMA && is_bare(name));
+    return bare ? rule_span(compiler->rules, name) : key_rule(compiler->rules, name);
 }
 
 /* The rest of a string that is none of the sorted names, whose first `at` bytes it has matched. */
@@ -207,6 +244,11 @@ static const struct rule *other_than(struct rules *rules, const struct span *nam
 static int by_bytes(const void *a, const void *b)
 {
     return span_compare(*(const struct span *)a, *(const struct span *)b);
+}
+
+static int by_letters(const void *a, const void *b)
+{
+    return strcasecmp(((const struct span *)a)->data, ((const struct span *)b)->data);
 }
 
 /* The names that propertyNames and patternProperties allow. False if they allow any. */
@@ -255,6 +297,28 @@ static const struct rule *other_name_rule(struct rules *rules, const struct span
     return RULE_SERIES(rules, quote, name, quote);
 }
 
+/* The key of a member that is not declared. `allowed` is the keys that limit_names gave. */
+static const struct rule *extra_key_rule(struct compiler *compiler, const struct demand *object,
+                                         const struct span *names, size_t count, bool limited,
+                                         const struct rule *allowed)
+{
+    const struct rule *key = NULL;
+    struct error ignored;
+    bool is_xml = object->notation == NOTATION_XML;
+    if ((is_xml || object->notation == NOTATION_GEMMA) && !count && !limited)
+        pattern_compile(compiler->rules, span_of(BARE_NAME), SPELLING_PLAIN, &key, &ignored);
+    if (key || is_xml)
+        return key;
+    key = count ? other_name_rule(compiler->rules, names, count) : allowed;
+    return count && limited ? both_rule(compiler, key, allowed) : key;
+}
+
+static const struct rule *next_member(struct compiler *compiler, const struct demand *object,
+                                      const struct rule *member)
+{
+    return object->notation == NOTATION_XML ? member : after_comma(compiler, member);
+}
+
 /* Members that are not declared may repeat a name, so only the first counts towards a minimum. */
 static struct count_range member_counts(struct compiler *compiler, const struct demand *demand,
                                         size_t declared, size_t required)
@@ -282,12 +346,13 @@ const struct rule *object_rule(struct compiler *compiler, const struct demand *d
             names[count++] = name;
         required_count += json_is_true(required);
     }
+    if (demand->notation == NOTATION_GEMMA)
+        qsort(names, count, sizeof *names, by_letters);
     struct count_range members = member_counts(compiler, demand, count, required_count);
     const struct rule *allowed, *extra = NULL;
     bool limited = limit_names(compiler, demand, json_object_size(declared), &allowed);
     if (has_extras(demand) && members.most > count && !compiler->error.code) {
-        const struct rule *key = count ? other_name_rule(rules, names, count) : allowed;
-        key = count && limited ? both_rule(compiler, key, allowed) : key;
+        const struct rule *key = extra_key_rule(compiler, demand, names, count, limited, allowed);
         extra = member_rule(compiler, demand, key, NULL, false);
     }
     uint32_t extras =
@@ -296,7 +361,7 @@ const struct rule *object_rule(struct compiler *compiler, const struct demand *d
     /* The rules are built from the last member backwards. `leading` matches the remaining members
      * where they start the object: at least one, with no comma first. `following` matches any
      * number of them after an earlier member. */
-    const struct rule *another = after_comma(compiler, extra);
+    const struct rule *another = next_member(compiler, demand, extra);
     const struct rule *following = rule_repeat(rules, another, 0, extras);
     const struct rule *leading = rule_then(
         rules, extra, extras == UNBOUNDED ? following : rule_repeat(rules, another, 0, extras - 1));
@@ -304,16 +369,19 @@ const struct rule *object_rule(struct compiler *compiler, const struct demand *d
     while (count-- > 0 && !compiler->error.code) {
         name = names[count];
         bool optional = json_is_false(json_object_getn(declared, name.data, name.length));
-        const struct rule *key = key_rule(rules, name);
-        key = limited && !both_rule(compiler, key, allowed) ? NULL : key;
+        const struct rule *key = declared_key_rule(compiler, demand, name);
+        key = limited && !both_rule(compiler, key_rule(rules, name), allowed) ? NULL : key;
         const struct rule *rest =
             rule_then(rules, member_rule(compiler, demand, key, &name, !optional), following);
         may_be_empty &= optional;
         leading = optional ? rule_either(rules, rest, leading) : rest;
-        following = after_comma(compiler, leading);
+        following = next_member(compiler, demand, leading);
         following = may_be_empty ? rule_optional(rules, following) : following;
     }
     free(names);
     json_decref(declared);
-    return enclose(compiler, "{", leading, may_be_empty && members.fewest == 0, "}");
+    may_be_empty &= members.fewest == 0;
+    if (demand->notation == NOTATION_XML)
+        return may_be_empty ? rule_optional(rules, leading) : leading;
+    return enclose(compiler, "{", leading, may_be_empty, "}");
 }

@@ -168,10 +168,12 @@ static const char *read_segment(const char *at, struct buffer *name)
     return at;
 }
 
-static const json_t *resolve(struct compiler *compiler, const json_t *reference)
+const json_t *schema_resolve(const json_t *root, const json_t *reference)
 {
+    if (!json_is_string(reference))
+        return NULL;
     const char *text = json_string_value(reference), *at = text + (*text == '#');
-    const json_t *target = *text == '#' ? compiler->root : NULL;
+    const json_t *target = *text == '#' ? root : NULL;
     struct buffer name = {0};
     while (target && *at == '/') {
         at = read_segment(at + 1, &name);
@@ -180,8 +182,15 @@ static const json_t *resolve(struct compiler *compiler, const json_t *reference)
                      : json_object_get(target, buffer_text(&name));
     }
     buffer_free(&name);
-    if (!target || *at)
-        refuse(compiler, "$ref '%.100s' is not a place in this schema, such as #/$defs/Name", text);
+    return *at ? NULL : target;
+}
+
+static const json_t *resolve(struct compiler *compiler, const json_t *reference)
+{
+    const json_t *target = schema_resolve(compiler->root, reference);
+    if (!target)
+        refuse(compiler, "$ref '%.100s' is not a place in this schema, such as #/$defs/Name",
+               json_string_value(reference));
     compiler_spend(compiler, json_string_length(reference) / 16);
     return target;
 }
@@ -240,7 +249,7 @@ void demand_add_new(struct compiler *compiler, struct demand *demand, json_t *sc
     buffer_free(&key);
 }
 
-static unsigned named_type(struct compiler *compiler, const json_t *name)
+unsigned type_named(const json_t *name)
 {
     static const struct {
         const char *name;
@@ -253,8 +262,15 @@ static unsigned named_type(struct compiler *compiler, const json_t *name)
     for (size_t i = 0; i < COUNT_OF(types) && json_is_string(name); i++)
         if (strcmp(types[i].name, json_string_value(name)) == 0)
             return types[i].type;
-    refuse(compiler, "type must be null, boolean, integer, number, string, array or object");
     return 0;
+}
+
+static unsigned named_type(struct compiler *compiler, const json_t *name)
+{
+    unsigned type = type_named(name);
+    if (!type)
+        refuse(compiler, "type must be null, boolean, integer, number, string, array or object");
+    return type;
 }
 
 static unsigned named_types(struct compiler *compiler, const json_t *schema, unsigned otherwise)

@@ -9,6 +9,7 @@
  *   strings.c      lengths, patterns and formats
  *   numbers.c      bounds and multiples
  *   containers.c   objects and arrays
+ *   notation.c     the types of a member, which decide how XML writes it
  *   sets.c         arrays with uniqueItems
  */
 #pragma once
@@ -20,24 +21,13 @@
 
 #define MAX_DEMAND_PARTS 32
 
-enum value_type {
-    TYPE_NULL = 1,
-    TYPE_BOOLEAN = 2,
-    TYPE_INTEGER = 4,
-    TYPE_FRACTION = 8,
-    TYPE_STRING = 16,
-    TYPE_ARRAY = 32,
-    TYPE_OBJECT = 64,
-    TYPE_NUMBER = TYPE_INTEGER | TYPE_FRACTION,
-    TYPE_ANY = 127,
-};
-
 /* Its bytes up to the last part are a table's key. */
 struct demand {
     /* The rules may match more than is valid, but are impossible only if nothing is valid. That
      * is how two branches of a oneOf are shown not to overlap. */
-    uint16_t rough;
-    uint16_t impossible;
+    uint8_t rough;
+    uint8_t impossible;
+    uint16_t notation;
     uint32_t count;
     uint32_t any_of_chosen, one_of_chosen; /* a bit for each part whose branch has been added */
     const json_t *parts[MAX_DEMAND_PARTS];
@@ -80,6 +70,12 @@ const struct rule *both_rule(struct compiler *compiler, const struct rule *a, co
 
 /* Counts steps of work. False once there has been an error, such as too much of it. */
 bool compiler_spend(struct compiler *compiler, size_t steps);
+
+/* What a $ref points to, or NULL. */
+const json_t *schema_resolve(const json_t *root, const json_t *reference);
+
+/* The type with this name, or 0. */
+unsigned type_named(const json_t *name);
 
 /* NULL adds nothing. */
 void demand_add(struct compiler *compiler, struct demand *demand, const json_t *schema);

@@ -1,29 +1,16 @@
 /* schema.c - turns a demand into a rule: by its alternatives, its listed values, or its types. */
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "text/grammar/automaton/automaton.h"
 #include "text/grammar/schema/parts.h"
+#include "text/tokenizer/config.h"
 
 #define MAX_DEPTH 200
 #define MAX_INDENT 40
 
 /* ---- enum and const */
-
-static unsigned type_of(const json_t *value)
-{
-    if (json_wide_number(value)) /* JSON has no Infinity or NaN to write. */
-        return json_wide_integer(value) ? TYPE_INTEGER : 0;
-    if (json_is_number(value))
-        return exact_number(value) == floorl(exact_number(value)) ? TYPE_INTEGER : TYPE_FRACTION;
-    return json_is_string(value)    ? TYPE_STRING
-           : json_is_array(value)   ? TYPE_ARRAY
-           : json_is_object(value)  ? TYPE_OBJECT
-           : json_is_boolean(value) ? TYPE_BOOLEAN
-                                    : TYPE_NULL;
-}
 
 static bool are_equal(const json_t *a, const json_t *b)
 {
@@ -61,6 +48,21 @@ static struct span spell(const json_t *value)
     return span_of(buffer_take(&text));
 }
 
+/* The same in a notation, which changes only how a string by itself is written. The data is NULL
+ * for a value that it has no way to write. */
+static struct span spell_in(enum notation notation, const json_t *value)
+{
+    bool is_raw = notation == NOTATION_GEMMA || notation == NOTATION_XML_TEXT;
+    if (!is_raw || !json_is_string(value))
+        return spell(value);
+    const char *quote = notation == NOTATION_GEMMA ? GEMMA_QUOTE : "";
+    struct span string = span_of_json(value);
+    if (span_find(string, 0, span_of(*quote ? quote : XML_VALUE_END)) != SIZE_MAX ||
+        memchr(string.data, 0, string.length))
+        return (struct span){0};
+    return span_of(xasprintf("%s%s%s", quote, string.data, quote));
+}
+
 /* What the other keywords ask of a listed value. */
 struct value_filter {
     unsigned types, described;
@@ -72,7 +74,7 @@ struct value_filter {
 static bool passes(struct compiler *compiler, const struct value_filter *filter,
                    const json_t *value, struct span text)
 {
-    unsigned type = type_of(value);
+    unsigned type = value_type_of(value);
     if (!(type & filter->types & filter->described))
         return type & filter->types;
     if (type == TYPE_STRING) {
@@ -89,6 +91,9 @@ static bool passes(struct compiler *compiler, const struct value_filter *filter,
 static const struct rule *listed_rule(struct compiler *compiler, const struct demand *demand,
                                       const json_t *source, bool several)
 {
+    if (demand->notation == NOTATION_XML)
+        refuse(compiler,
+               "enum and const are supported on each argument, not on all of them at once");
     struct value_filter filter = {
         .types = demand_types(compiler, demand),
         .described = demand->rough ? 0 : demand_described_types(demand),
@@ -103,8 +108,8 @@ static const struct rule *listed_rule(struct compiler *compiler, const struct de
     struct span *texts = xcalloc(count + 1, sizeof *texts);
     for (size_t i = 0; i < count && compiler_spend(compiler, 1); i++) {
         const json_t *value = several ? json_array_get(source, i) : source;
-        struct span text = spell(value);
-        if (compiler_spend(compiler, text.length / 4) &&
+        struct span text = spell_in(demand->notation, value);
+        if (text.data && compiler_spend(compiler, text.length / 4) &&
             is_listed_by_all(compiler, demand, source, value) &&
             passes(compiler, &filter, value, text))
             texts[kept++] = text;
@@ -132,6 +137,7 @@ static void note_overlaps(struct compiler *compiler, const struct demand *common
         for (size_t b = 0; b < a && compiler_spend(compiler, 1); b++) {
             struct demand both = *common;
             both.rough = true;
+            both.notation = NOTATION_JSON;
             demand_add(compiler, &both, json_array_get(branches, a));
             demand_add(compiler, &both, json_array_get(branches, b));
             struct overlap overlap = {.rule = demand_rule(compiler, &both), .path = path};
@@ -180,6 +186,11 @@ static const struct rule *types_rule(struct compiler *compiler, const struct dem
     if (types & TYPE_BOOLEAN)
         rule = rule_either(rules, rule,
                            rule_either(rules, rule_text(rules, "true"), rule_text(rules, "false")));
+    if (types & TYPE_NULL && demand->notation != NOTATION_JSON)
+        rule = rule_either(rules, rule, rule_text(rules, "None"));
+    if (types & TYPE_BOOLEAN && demand->notation == NOTATION_XML_VALUE)
+        rule = rule_either(rules, rule,
+                           rule_either(rules, rule_text(rules, "True"), rule_text(rules, "False")));
     if (types & TYPE_NUMBER)
         rule = rule_either(rules, rule, numeric_rule(compiler, demand, types & TYPE_FRACTION));
     if (types & TYPE_STRING)
@@ -266,15 +277,15 @@ static void check_result(struct compiler *compiler, const struct rule *rule)
         refuse(compiler, "no value satisfies the schema");
 }
 
-bool schema_compile(struct rules *rules, const json_t *schema, int64_t *work_left,
-                    const struct rule **out, struct error *err)
+bool schema_compile(struct rules *rules, const json_t *schema, enum notation notation,
+                    int64_t *work_left, const struct rule **out, struct error *err)
 {
     struct compiler compiler = {.rules = rules,
                                 .root = schema,
                                 .work_left = work_left,
                                 .made_up = json_object(),
                                 .space = space_rule(rules)};
-    struct demand demand = {0};
+    struct demand demand = {.notation = notation};
     demand_add(&compiler, &demand, schema);
     *out = demand_rule(&compiler, &demand);
     check_result(&compiler, *out);

@@ -8,8 +8,9 @@
 
 #include "base/json/json.h"
 #include "text/grammar/rules.h"
+#include "text/grammar/schema/notation.h"
 
 /* On success *out is possible: a schema that no value satisfies is an error. The work is
  * taken from *work_left. */
-bool schema_compile(struct rules *rules, const json_t *schema, int64_t *work_left,
-                    const struct rule **out, struct error *err);
+bool schema_compile(struct rules *rules, const json_t *schema, enum notation notation,
+                    int64_t *work_left, const struct rule **out, struct error *err);

@@ -34,6 +34,7 @@ const struct rule *set_items_rule(struct compiler *compiler, struct demand item,
         types == TYPE_ANY && described && !(described & ~(TYPE_ARRAY | TYPE_OBJECT));
     if (item.impossible)
         return NULL;
+    item.notation = NOTATION_JSON; /* Items are told apart by JSON's spelling. */
     demand_add_new(compiler, &item,
                    json_pack("{s:[ssss]}", "type", "string", "number", "boolean", "null"));
     const struct rule *parts[] = {wants_container ? NULL : demand_rule(compiler, &item),

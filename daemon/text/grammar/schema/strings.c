@@ -30,6 +30,7 @@
 #define IPV6_INTERFACE IPV6 "/([1-9]?[0-9]|1[01][0-9]|12[0-8])"
 #define EMAIL "[a-zA-Z0-9_%+-]{1,30}(\\.[a-zA-Z0-9_%+-]{1,16}){0,2}@" DOMAIN
 #define BASE64(digit) "^(" digit "{4})*(" digit "{2}==|" digit "{3}=)?$"
+#define WITHOUT(mark) "^(?![\\s\\S]*" mark ")"
 #define URI_CHARACTER "([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%" HEX "{2})"
 
 /* A pattern may leave out rare forms, such as leap seconds. Without one, any string will do. */
@@ -80,9 +81,10 @@ static const char *iso_pattern(const char *format, const char *otherwise)
 
 /* All that a string has to match. */
 struct patterns {
-    struct span texts[2 * MAX_DEMAND_PARTS];
+    struct span texts[2 * MAX_DEMAND_PARTS + 1];
     size_t count;
     bool has_format, has_own;
+    bool is_raw; /* it is written without escapes, and a pattern keeps out the mark that ends it */
 };
 
 static void add_pattern(struct patterns *patterns, struct span text)
@@ -116,6 +118,11 @@ static struct patterns patterns_of(struct compiler *compiler, const struct deman
             patterns.has_format = true;
         }
     }
+    patterns.is_raw = demand->notation == NOTATION_GEMMA || demand->notation == NOTATION_XML_TEXT;
+    if (patterns.is_raw)
+        add_pattern(&patterns,
+                    span_of(demand->notation == NOTATION_GEMMA ? WITHOUT("<\\|\"\\|>")
+                                                               : WITHOUT(XML_VALUE_END)));
     return patterns;
 }
 
@@ -141,6 +148,7 @@ static const struct machine *machine_of(struct compiler *compiler, const struct 
         hasher_add(hasher, &text->length, sizeof text->length);
         hasher_add(hasher, text->data, text->length);
     }
+    hasher_add(hasher, &patterns->is_raw, sizeof patterns->is_raw);
     struct digest key = hasher_finish(hasher);
     const struct machine *machine = table_get(&compiler->machines, &key, sizeof key);
     if (machine)
@@ -149,8 +157,10 @@ static const struct machine *machine_of(struct compiler *compiler, const struct 
     const struct rule *parts[COUNT_OF(patterns->texts)];
     for (size_t i = 0; i < patterns->count; i++)
         parts[i] = pattern_rule(compiler, patterns->texts[i]);
-    machine = compiler_machine(compiler, parts, patterns->count,
-                               (struct alphabet){.characters = true, .spelling = SPELLING_JSON});
+    machine = compiler_machine(
+        compiler, parts, patterns->count,
+        (struct alphabet){.characters = true,
+                          .spelling = patterns->is_raw ? SPELLING_PLAIN : SPELLING_JSON});
     if (machine)
         table_put(&compiler->machines, rules_keep(compiler->rules, &key, sizeof key), sizeof key,
                   (void *)machine);
@@ -172,7 +182,8 @@ static const struct rule *content_rule(struct compiler *compiler, const struct p
     if (patterns->count == 0)
         return rule_repeat(rules, any_character_rule(rules, SPELLING_JSON), length.fewest,
                            length.most);
-    if (patterns->count == 1) { /* Most need no machine, which is far more work. */
+    if (patterns->count == 1 &&
+        !patterns->is_raw) { /* Most need no machine, which is far more work. */
         const struct rule *rule = pattern_rule(compiler, patterns->texts[0]);
         if (pattern_limit_length(rules, &rule, length.fewest, length.most))
             return rule;
@@ -195,6 +206,9 @@ const struct rule *string_rule(struct compiler *compiler, const struct demand *d
         refuse(compiler, "no common form of the format matches the pattern; leave the format out");
     if (compiler->error.code)
         return NULL;
-    const struct rule *quote = rule_text(compiler->rules, "\"");
+    const struct rule *quote =
+        rule_text(compiler->rules, !patterns.is_raw                     ? "\""
+                                   : demand->notation == NOTATION_GEMMA ? GEMMA_QUOTE
+                                                                        : "");
     return RULE_SERIES(compiler->rules, quote, content_rule(compiler, &patterns, length), quote);
 }
