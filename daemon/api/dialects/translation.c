@@ -10,29 +10,6 @@
 
 /* ---- Fields */
 
-static bool is_harmless(const json_t *value, const char *const *harmless)
-{
-    struct buffer text = {0};
-    json_append(&text, value);
-    while (*harmless && strcmp(*harmless, buffer_text(&text)) != 0)
-        harmless++;
-    buffer_free(&text);
-    return *harmless != NULL;
-}
-
-bool translation_refuse(const json_t *object, const struct unsupported_field *fields,
-                        struct error *err)
-{
-    for (; fields->name; fields++) {
-        const char *name = fields->name, *first = fields->harmless[0];
-        const json_t *value = json_field(object, name);
-        if (value && !is_harmless(value, fields->harmless))
-            return fail_field(err, name, "%s is not supported; leave it out%s%s", name,
-                              first ? ", or send " : "", first ? first : "");
-    }
-    return true;
-}
-
 bool translation_need_string(const json_t *object, const char *key, const char **out,
                              struct error *err)
 {
@@ -67,7 +44,7 @@ bool translation_add_tool(json_t *tools, const json_t *tool, const char *schema_
     const char *name, *description = NULL;
     const json_t *schema;
     bool strict = false;
-    if (!translation_refuse(tool, unsupported, err) ||
+    if (!unsupported_refuse(tool, unsupported, err) ||
         !translation_need_string(tool, "name", &name, err) ||
         !json_read_string(tool, "description", &description, err) ||
         !translation_read_object(tool, schema_key, &schema, err) ||
@@ -207,7 +184,7 @@ bool translation_parse(const struct translation *translation, struct generation_
         {"return_token_ids", {"false"}},
         {0},
     };
-    if (!translation_refuse(translation->chat, only_in_chat, err))
+    if (!unsupported_refuse(translation->chat, only_in_chat, err))
         return false;
     if (!openai_parse_chat(translation->chat, request, err))
         return blame_own_field(translation, err);

@@ -5,18 +5,10 @@
  */
 #pragma once
 
+#include "api/dialects/unsupported.h"
 #include "api/generation/request.h"
 
 /* ---- Fields */
-
-/* A list of these ends with a zeroed one. */
-struct unsupported_field {
-    const char *name;
-    const char *harmless[3]; /* as compact JSON: the values that leave the feature off */
-};
-
-bool translation_refuse(const json_t *object, const struct unsupported_field *fields,
-                        struct error *err);
 
 /* The member as a string that holds no NUL, which must be there. */
 bool translation_need_string(const json_t *object, const char *key, const char **out,

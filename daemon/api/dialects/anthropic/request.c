@@ -120,7 +120,7 @@ static bool read_output_config(const json_t *body, struct translation *translati
     static const struct unsupported_field unsupported_settings[] = {{"task_budget", {0}}, {0}};
     const json_t *config;
     return translation_read_object(body, "output_config", &config, err) &&
-           translation_refuse(config, unsupported_settings, err) &&
+           unsupported_refuse(config, unsupported_settings, err) &&
            translation_set(translation, "reasoning_effort", "output_config.effort",
                            json_incref(json_field(config, "effort")), err) &&
            read_format(json_field(config, "format"), "output_config.format", translation, err) &&
@@ -131,7 +131,7 @@ static bool read_output_config(const json_t *body, struct translation *translati
 
 bool anthropic_translate(const json_t *body, struct translation *translation, struct error *err)
 {
-    return translation_refuse(body, unsupported, err) && check_context_edits(body, err) &&
+    return unsupported_refuse(body, unsupported, err) && check_context_edits(body, err) &&
            anthropic_read_messages(body, translation, err) &&
            translation_read_tools(translation, read_tool, err) &&
            read_tool_choice(body, translation, err) && read_thinking(body, translation, err) &&

@@ -7,6 +7,7 @@
 #include "api/dialects/openai/input.h"
 #include "api/dialects/openai/spelling.h"
 #include "api/dialects/openai/structure.h"
+#include "api/dialects/unsupported.h"
 #include "base/memory.h"
 
 #define DEFAULT_COMPLETION_TOKENS 16
@@ -15,10 +16,7 @@
 
 /* ---- Fields that are refused */
 
-static const struct {
-    const char *name;
-    const char *harmless[3]; /* as JSON: the values that leave the feature off */
-} unsupported[] = {
+static const struct unsupported_field unsupported[] = {
     {"guided_grammar", {0}},
     {"guided_whitespace_pattern", {0}},
     {"structural_tag", {0}},
@@ -40,31 +38,17 @@ static const struct {
     {"return_token_offsets", {"false"}},
     {"return_weight_versions", {"false"}},
     {"routed_experts_prompt_start", {"0"}},
+    {0},
 };
 
 /* How other servers name an adapter. Ignoring one would let the base answer in its place. */
 static const char *const adapter_fields[] = {"adapter_id", "lora_path", "lora_request",
                                              "merged_adapters"};
 
-static bool is_harmless(const json_t *value, const char *const *harmless)
-{
-    struct buffer text = {0};
-    json_append(&text, value);
-    while (*harmless && strcmp(*harmless, buffer_text(&text)) != 0)
-        harmless++;
-    buffer_free(&text);
-    return *harmless != NULL;
-}
-
 static bool refuse_unsupported(const json_t *body, struct error *err)
 {
-    for (size_t i = 0; i < COUNT_OF(unsupported); i++) {
-        const char *name = unsupported[i].name, *first = unsupported[i].harmless[0];
-        const json_t *value = json_field(body, name);
-        if (value && !is_harmless(value, unsupported[i].harmless))
-            return fail_field(err, name, "%s is not supported; leave it out%s%s", name,
-                              first ? ", or send " : "", first ? first : "");
-    }
+    if (!unsupported_refuse(body, unsupported, err))
+        return false;
     for (size_t i = 0; i < COUNT_OF(adapter_fields); i++) {
         const char *name = adapter_fields[i];
         if (json_field(body, name))

@@ -152,7 +152,7 @@ static bool read_text(const json_t *body, struct translation *translation, struc
     const json_t *text;
     if (!translation_read_object(body, "text", &text, err))
         return false;
-    if (!translation_refuse(text, unsupported_text, err))
+    if (!unsupported_refuse(text, unsupported_text, err))
         return fail_field(err, "text", "text.%s", err->message);
     json_t *format = json_field(text, "format");
     if (!translation_is(json_field(format, "type"), "json_schema"))
@@ -171,7 +171,7 @@ static bool read_reasoning(const json_t *body, struct translation *translation, 
     const json_t *reasoning;
     if (!translation_read_object(body, "reasoning", &reasoning, err))
         return false;
-    if (!translation_refuse(reasoning, unsupported_reasoning, err))
+    if (!unsupported_refuse(reasoning, unsupported_reasoning, err))
         return fail_field(err, "reasoning", "reasoning.%s", err->message);
     return translation_set(translation, "reasoning_effort", "reasoning.effort",
                            json_incref(json_field(reasoning, "effort")), err);
@@ -207,7 +207,7 @@ static bool translate(const json_t *body, const struct caller *caller, struct re
 {
     const json_t *metadata;
     json_object_del(translation->chat, "stream_options"); /* A stream always ends with its usage. */
-    return translation_refuse(body, unsupported, err) && check_include(body, err) &&
+    return unsupported_refuse(body, unsupported, err) && check_include(body, err) &&
            translation_read_object(body, "metadata", &metadata, err) &&
            translation_read_tools(translation, read_tool, err) &&
            read_tool_choice(body, translation->chat, err) && read_text(body, translation, err) &&
