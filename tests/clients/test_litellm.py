@@ -5,7 +5,7 @@ import json
 import litellm
 import pytest
 
-from tests.support.agent import ORDER, TEXT, calling_then_answering
+from tests.support.agent import ANSWER, ORDER, TEXT, THINK, THOUGHT, calling_then_answering, saying
 
 litellm.telemetry = False
 
@@ -45,6 +45,12 @@ def test_a_tool_loop(url, model, stream):
     assert (second.message.content, second.finish_reason) == (TEXT, "stop")
 
 
+@pytest.mark.parametrize("model", PROVIDERS)
+def test_thinking_is_apart_from_the_answer(url, model, stream):
+    message = ask(url, model, stream, saying(*THINK, *ANSWER), messages=[HI]).message
+    assert (message.reasoning_content, message.content) == (THOUGHT, TEXT)
+
+
 def test_a_tool_loop_over_responses(url, stream):
     def respond(**fields):
         reply = litellm.responses(
@@ -77,6 +83,7 @@ def test_a_chat_that_is_sent_as_a_response(url, stream):
         api_key="sesame",
         tools=[{"type": "function", "function": ORDER | {"parameters": schema}}],
         tool_choice={"type": "function", "function": {"name": "order"}},
+        temperature=0,
         stream=stream,
     )
     whole = litellm.stream_chunk_builder(list(reply)) if stream else reply

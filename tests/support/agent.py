@@ -5,13 +5,13 @@ keeps it from saying a piece twice, or one that the prompt has.
 """
 
 import json
-import shutil
 import uuid
 
 import jinja2
 
-from tests.oracle.tokenizer import END, write_byte_level
+from tests.oracle.tokenizer import END
 from tests.support.daemon import BASE
+from tests.support.scripted_model import FIRST_PIECE, ScriptedModel
 
 TEMPLATE = (
     "{% if tools %}Call one in <tool_call></tool_call>: {{ tools | tojson }}\n{% endif %}"
@@ -31,17 +31,15 @@ ANSWER = ["Nine are", " on the way."]
 PIECES = [*THINK, *CALL, *ANSWER]
 THOUGHT, ARGUMENTS, TEXT = "Count the boxes.", '{"boxes": 9}', "".join(ANSWER)
 
+# Fields under which the first token is "a", and no second one is possible.
+DEAD_END = {"structured_outputs": {"regex": "ab"}, "allowed_token_ids": [ord("a")]}
+
 SCHEMA = {"type": "object", "properties": {"boxes": {"type": "integer"}}, "required": ["boxes"]}
 ORDER = {"name": "order", "description": "Orders boxes", "parameters": SCHEMA}
 
 
 def write_model(tiny, folder):
-    shutil.copytree(tiny.model(), folder)
-    write_byte_level(folder, [], [*PIECES, *(f"<{i}>" for i in range(256 + len(PIECES), END + 1))])
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    for token in tokenizer["added_tokens"][: len(PIECES)]:
-        token["special"] = False
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    ScriptedModel(tiny, folder, PIECES, special=())
     settings = {"eos_token": f"<{END}>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
@@ -49,14 +47,17 @@ def write_model(tiny, folder):
 
 def saying(*pieces):
     """The fields of a request that make the model say these and stop."""
-    order = [*(256 + PIECES.index(piece) for piece in pieces), END]
+    order = [*(FIRST_PIECE + PIECES.index(piece) for piece in pieces), END]
     biases = {str(token): 100 - 12 * place for place, token in enumerate(order)}
     return {"logit_bias": biases, "temperature": 0, "repetition_penalty": 1000}
 
 
 def calling_then_answering():
     """The model stops after its call, and answers once the prompt has that call."""
-    stop = {"stop_token_ids": [256 + PIECES.index(CALL[-1])], "include_stop_str_in_output": True}
+    stop = {
+        "stop_token_ids": [FIRST_PIECE + PIECES.index(CALL[-1])],
+        "include_stop_str_in_output": True,
+    }
     return saying(*CALL, *ANSWER) | stop
 
 

@@ -9,11 +9,15 @@ from pydantic import BaseModel
 from tests.support.agent import (
     ANSWER,
     CALL,
+    DEAD_END,
     ORDER,
     SCHEMA,
     TEXT,
+    THINK,
+    THOUGHT,
     cached_prompt,
     calling_then_answering,
+    named_events,
     render,
     saying,
 )
@@ -58,6 +62,22 @@ def assert_prompt(daemon, client, prompt, **request):
     assert client.messages.count_tokens(model=BASE, **request).input_tokens == tokens
 
 
+def test_each_part_is_a_block_whole_or_streamed(client):
+    message = both_ways(client, tools=TOOLS, extra_body=saying(*THINK, *ANSWER, *CALL))
+    blocks = [("thinking", THOUGHT), ("text", TEXT), ("tool_use", {"boxes": 9})]
+    assert summary(message) == (blocks, "tool_use", None, 7)
+    assert message.usage.output_tokens_details.thinking_tokens == 2
+
+
+def test_events_come_in_anthropics_order(daemon):
+    events = named_events(daemon.stream(PATH, REQUEST | saying(*THINK, ANSWER[0])))
+    assert [event.get("delta", {}).get("type", event["type"]) for event in events] == [
+        *("message_start", "content_block_start", "thinking_delta", "thinking_delta"),
+        *("signature_delta", "content_block_stop", "content_block_start", "text_delta"),
+        *("content_block_stop", "message_delta", "message_stop"),
+    ]
+
+
 @pytest.mark.parametrize(
     "fields, expected",
     [
@@ -73,6 +93,14 @@ def test_stop_reasons(client, fields, expected):
 def test_a_call_that_is_cut_is_not_offered_for_use(client):
     message = client.messages.create(**REQUEST, tools=TOOLS, extra_body=saying(CALL[0]))
     assert summary(message) == ([("text", 'order {"bo')], "end_turn", None, 2)
+
+
+def test_thinking_can_be_limited_or_left_out(client):
+    script = {"extra_body": saying(*THINK, *ANSWER)}
+    omitted = both_ways(client, thinking={"type": "adaptive", "display": "omitted"}, **script)
+    assert summary(omitted)[0] == [("text", TEXT)]
+    limited = both_ways(client, thinking={"type": "enabled", "budget_tokens": 1}, **script)
+    assert summary(limited)[0][0] == ("thinking", "Count")
 
 
 def test_a_reply_goes_back_with_its_tools_result(client):
@@ -94,7 +122,7 @@ def test_parse_and_a_forced_call_follow_their_schemas(client):
     class Box(BaseModel, extra="forbid"):
         size: Literal["small", "large"]
 
-    request = REQUEST | {"extra_body": {"seed": 1}}
+    request = REQUEST | {"thinking": {"type": "disabled"}, "extra_body": {"seed": 1}}
     assert isinstance(client.messages.parse(output_format=Box, **request).parsed_output, Box)
     tools = [*TOOLS, {"name": "pack", "input_schema": Box.model_json_schema()}]
     forced = client.messages.create(
@@ -102,6 +130,42 @@ def test_parse_and_a_forced_call_follow_their_schemas(client):
     )
     assert (forced.stop_reason, forced.content[0].name) == ("tool_use", "pack")
     Box.model_validate(forced.content[0].input)
+
+
+def test_blocks_reach_the_template_as_messages(daemon, client):
+    def text(words):
+        return {"type": "text", "text": words}
+
+    use = {"type": "tool_use", "name": "order", "input": {"boxes": 9}}
+    thinking = {"type": "thinking", "thinking": "Hm", "signature": "any"}
+    results = [
+        {"type": "tool_result", "tool_use_id": "1", "content": [text("Yes")]},
+        {"type": "tool_result", "tool_use_id": "2", "content": "No", "is_error": True},
+    ]
+    turns = [
+        HI,
+        {"role": "user", "content": [text("Again") | {"cache_control": {"type": "ephemeral"}}]},
+        {
+            "role": "assistant",
+            "content": [thinking, text("Wait"), use | {"id": "1"}, use | {"id": "2"}],
+        },
+        {"role": "user", "content": [*results, text("Go on")]},
+    ]
+    calls = [{"function": {"name": "order", "arguments": {"boxes": 9}}}] * 2
+    messages = [
+        {"role": "system", "content": "Be brief"},
+        {"role": "user", "content": "Hi\nAgain"},
+        {"role": "assistant", "reasoning_content": "Hm", "content": "Wait", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "1", "content": "Yes"},
+        {"role": "tool", "tool_call_id": "2", "content": "Error:\nNo"},
+        {"role": "user", "content": "Go on"},
+    ]
+    prompt = render(
+        messages, tools=[{"type": "function", "function": ORDER}], enable_thinking=False
+    )
+    system = [text("x-anthropic-billing-header: cch=1"), text("Be brief")]
+    fields = {"system": system, "tools": TOOLS, "thinking": {"type": "disabled"}}
+    assert_prompt(daemon, client, prompt, messages=turns, **fields)
 
 
 def test_the_model_goes_on_with_a_last_message_of_its_own(daemon, client):
@@ -128,6 +192,14 @@ def test_errors_have_anthropics_shape(client):
                 "error",
                 name,
             )
+
+
+def test_a_failure_after_the_first_token_ends_the_stream(client):
+    stream = client.messages.create(**REQUEST, stream=True, extra_body=DEAD_END)
+    assert next(stream).type == "message_start"
+    with pytest.raises(anthropic.APIStatusError) as raised:
+        list(stream)
+    assert raised.value.body["error"]["type"] == "api_error"
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(daemon):

@@ -1,6 +1,5 @@
 """/v1/responses, through the real `openai` package, which validates every object and event."""
 
-import json
 from typing import Literal
 
 import openai
@@ -11,8 +10,11 @@ from tests.support.agent import (
     ANSWER,
     ARGUMENTS,
     CALL,
+    DEAD_END,
     ORDER,
     TEXT,
+    THINK,
+    THOUGHT,
     cached_prompt,
     calling_then_answering,
     named_events,
@@ -51,6 +53,23 @@ def assert_prompt(daemon, client, prompt, **request):
     assert (usage.input_tokens, usage.input_tokens_details.cached_tokens) == (tokens, cached)
 
 
+def test_each_part_is_an_item_whole_or_streamed(client):
+    request = {"model": BASE, "input": "Hi", "tools": TOOLS}
+    request["extra_body"] = saying(*THINK, *ANSWER, *CALL)
+    whole = client.responses.create(**request)
+    with client.responses.stream(**request) as stream:
+        events = list(stream)
+        streamed = stream.get_final_response()
+    parts = [("reasoning", THOUGHT), ("message", TEXT), ("function_call", ARGUMENTS)]
+    assert summary(whole) == summary(streamed) == parts
+    assert whole.status == "completed"
+    assert (whole.usage.output_tokens, whole.usage.output_tokens_details.reasoning_tokens) == (7, 2)
+    for index, (_, text) in enumerate(parts):
+        own = [event for event in events if getattr(event, "output_index", None) == index]
+        assert "".join(event.delta for event in own if event.type.endswith(".delta")) == text
+        assert {event.item_id for event in own[1:-1]} == {streamed.output[index].id}
+
+
 def test_events_come_in_openais_order(daemon):
     body = {"input": "Hi", "tools": TOOLS} | saying(*ANSWER, *CALL)
     events = named_events(daemon.stream(PATH, body))
@@ -63,8 +82,18 @@ def test_events_come_in_openais_order(daemon):
     ]
 
 
-def test_a_reply_that_is_cut_is_incomplete(client):
-    request = {"input": "Hi", "tools": TOOLS, "max_output_tokens": 1, "extra_body": saying(*CALL)}
+def test_a_failure_after_the_first_token_ends_the_stream(daemon, client):
+    *_, error, failed = named_events(daemon.stream(PATH, {"input": "Hi"} | DEAD_END))
+    response = openai.types.responses.ResponseFailedEvent.model_validate(failed).response
+    assert (response.status, response.error.message) == ("failed", error["message"])
+    assert daemon.post(PATH, {"input": "Hi", "previous_response_id": response.id}).status == 404
+    with pytest.raises(openai.APIError, match="no token"):
+        list(client.responses.create(input="Hi", stream=True, extra_body=DEAD_END))
+
+
+@pytest.mark.parametrize("script", [ANSWER, CALL])
+def test_a_reply_that_is_cut_is_incomplete(client, script):
+    request = {"input": "Hi", "tools": TOOLS, "max_output_tokens": 1, "extra_body": saying(*script)}
     *_, last = client.responses.create(**request, stream=True)
     assert last.type == "response.incomplete"
     for response in client.responses.create(**request), last.response:
@@ -76,7 +105,12 @@ def test_parse_and_a_forced_call_follow_their_schemas(client):
     class Box(BaseModel):
         size: Literal["small", "large"]
 
-    request = {"model": BASE, "input": "Hi", "extra_body": {"seed": 1}}
+    request = {
+        "model": BASE,
+        "input": "Hi",
+        "reasoning": {"effort": "none"},
+        "extra_body": {"seed": 1},
+    }
     assert isinstance(client.responses.parse(text_format=Box, **request).output_parsed, Box)
     [call] = client.responses.parse(
         tools=[openai.pydantic_function_tool(Box)],
@@ -167,6 +201,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(daemon):
         ({"input": [{"type": "item_reference", "id": "x"}]}, "input", "item_reference"),
         ({"input": [sealed]}, "input", "encrypted_content"),
         ({"input": []}, "input", "at least one"),
+        ({"input": "a" * 2**24}, "input", "store: false"),
         ({"background": True}, "background", "background"),
         ({"conversation": "c"}, "conversation", "conversation"),
         ({"truncation": "auto"}, "truncation", "truncation"),
@@ -181,5 +216,5 @@ def test_what_cannot_be_honoured_is_refused_by_name(daemon):
         ({"adapter_id": "a"}, "adapter_id", "adapter_id"),
     ]:
         error = daemon.post(PATH, {"input": "Hi"} | fields).json()["error"]
-        assert (error["code"], error["param"]) == (400, param), json.dumps(fields)
+        assert (error["code"], error["param"]) == (400, param), named
         assert named in error["message"]

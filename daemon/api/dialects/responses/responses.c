@@ -70,7 +70,8 @@ static json_t *whole_item(const struct generation *generation, size_t index)
         json_put(item, "arguments", text_of(part));
     else
         json_array_append_new(json_field(item, "content"), content_json(part, text_of(part)));
-    bool cut = !part->closed || part->cut;
+    bool is_last_text = part->kind != PART_CALL && index + 1 == choice->reply.count;
+    bool cut = !part->closed || part->cut || (is_last_text && was_cut_short(choice));
     json_put(item, "status", json_string(cut ? "incomplete" : "completed"));
     return item;
 }
