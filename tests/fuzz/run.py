@@ -50,7 +50,7 @@ TARGETS = {
     "template": Target(seeds.template, ("text/chat/*.c", "text/jinja/*.c"), _JINJA, 4096),
     "schema": Target(seeds.schema, ("text/grammar/*.c",), _REGEX, 4096),
     "request": Target(seeds.request, ("api/**/*.c", "control/imports/*.c"), _MIX, 4096),
-    "reply": Target(seeds.reply, ("text/output/*.c",), _MARKS, 1024),
+    "reply": Target(seeds.reply, ("text/output/*.c",), _MARKS, 2048),
     "http": Target(seeds.http, ("api/http/reader.c",), _HTTP, 1024),
 }
 

@@ -5,7 +5,10 @@
 #include "text/grammar/schema/parts.h"
 #include "text/tokenizer/config.h"
 
+/* Replies are parsed on the event loop, so what is past these counts as allowing any type. */
 #define MAX_VISITS 200
+#define MAX_LISTED 1000
+#define MAX_REFERENCE_BYTES 1000
 
 unsigned value_type_of(const json_t *value)
 {
@@ -29,7 +32,7 @@ struct walk {
 static unsigned union_of(const json_t *list, unsigned (*types_of_item)(const json_t *))
 {
     unsigned types = 0;
-    for (size_t i = 0; i < json_array_size(list); i++)
+    for (size_t i = 0; i < json_array_size(list) && json_array_size(list) <= MAX_LISTED; i++)
         types |= types_of_item(json_array_get(list, i));
     return types ? types : TYPE_ANY;
 }
@@ -54,11 +57,15 @@ static const json_t *member_schema(const json_t *schema, const struct span *key)
 /* The types of the schema's value or, with `of_member`, of that value's member. */
 static unsigned types_of(struct walk *walk, const json_t *schema, bool of_member)
 {
-    if (!json_is_object(schema) || ++walk->visits > MAX_VISITS)
+    if (!schema || ++walk->visits > MAX_VISITS)
+        return TYPE_ANY;
+    if (!json_is_object(schema))
         return json_is_false(schema) ? 0 : TYPE_ANY;
     unsigned types =
         of_member ? types_of(walk, member_schema(schema, walk->key), false) : own_types(schema);
-    types &= types_of(walk, schema_resolve(walk->root, json_field(schema, "$ref")), of_member);
+    const json_t *reference = json_field(schema, "$ref");
+    if (json_string_length(reference) <= MAX_REFERENCE_BYTES)
+        types &= types_of(walk, schema_resolve(walk->root, reference), of_member);
     const json_t *all = json_field(schema, "allOf");
     for (size_t i = 0; i < json_array_size(all) && walk->visits <= MAX_VISITS; i++)
         types &= types_of(walk, json_array_get(all, i), of_member);
