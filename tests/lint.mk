@@ -4,7 +4,7 @@
 sources = $(call below,daemon db docs kernels tests tui,$(1))
 C_FILES := $(call sources,*.c)
 FORMATTED := $(C_FILES) $(call sources,*.h) $(call sources,*.cu) $(call sources,*.cuh)
-TYPED_PYTHON := $(filter-out $(addprefix tests/,conftest.py component/% e2e/% gpu/% support/% twin/% unit/%),$(call sources,*.py))
+TYPED_PYTHON := $(filter-out $(addprefix tests/,conftest.py clients/% component/% e2e/% gpu/% support/% twin/% unit/%),$(call sources,*.py))
 
 # The analyzer's usual budget of paths for each function would take a quarter of an hour on two cores.
 ANALYZER_NODES ?= 20000

@@ -37,9 +37,9 @@ struct generation_request {
     uint32_t samples; /* for each prompt */
 
     bool lorax_defaults; /* for the dialect: unset fields mean what they do in LoRAX */
-    struct sampling sampling;
     bool seeded;
-    bool seeds_count_up;             /* sample i is what the seed plus i would give alone */
+    bool seeds_count_up; /* sample i is what the seed plus i would give alone */
+    struct sampling sampling;
     const json_t *allowed_token_ids; /* or NULL */
     struct token_bias *biases;       /* owned */
     size_t bias_count;
@@ -72,8 +72,8 @@ struct generation_request {
     bool full_text; /* the dialect itself puts the prompt before the finished text */
     bool logprobs;
     uint32_t top_logprobs;
-    bool prompt_logprobs; /* the prompt's scores are reported apart from the output's */
     uint32_t prompt_top_logprobs;
+    bool prompt_logprobs; /* the prompt's scores are reported apart from the output's */
     bool return_token_ids;
     bool tokens_as_ids;
     bool stream;

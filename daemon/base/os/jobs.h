@@ -12,9 +12,10 @@ struct jobs *jobs_start(const char *name, unsigned threads);
 void jobs_add(struct jobs *jobs, void (*run)(void *context), void *context);
 
 /* The same, for an owner that shares the threads with others. A free thread goes to the owner with
- * the fewest jobs running, and an owner gets a second one only while half of them are idle. The name
- * is copied. With "" the job has no owner, and takes any thread. */
-void jobs_add_for(struct jobs *jobs, const char *owner_name, void (*run)(void *context), void *context);
+ * the fewest jobs running, and an owner gets a second one only while half of them are idle. The
+ * name is copied. With "" the job has no owner, and takes any thread. */
+void jobs_add_for(struct jobs *jobs, const char *owner_name, void (*run)(void *context),
+                  void *context);
 
 /* Runs what is still queued, joins the threads and frees them. NULL is allowed. */
 void jobs_stop(struct jobs *jobs);

@@ -191,7 +191,8 @@ const char *value_type(struct value value)
         [VALUE_UNDEFINED] = "Undefined", [VALUE_NONE] = "NoneType", [VALUE_BOOL] = "bool",
         [VALUE_INTEGER] = "int",         [VALUE_FLOAT] = "float",   [VALUE_STRING] = "str",
         [VALUE_LIST] = "list",           [VALUE_DICT] = "dict",     [VALUE_NAMESPACE] = "Namespace",
-        [VALUE_LOOP] = "LoopContext",    [VALUE_MACRO] = "Macro",   [VALUE_BUILTIN] = "function", [VALUE_WIDE_INTEGER] = "int",
+        [VALUE_LOOP] = "LoopContext",    [VALUE_MACRO] = "Macro",   [VALUE_BUILTIN] = "function",
+        [VALUE_WIDE_INTEGER] = "int",
     };
     return names[value.kind];
 }

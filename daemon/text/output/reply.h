@@ -52,7 +52,11 @@ void reply_free(struct reply *reply);
 /* ---- Reading */
 
 struct part_event {
-    enum { PART_OPEN, PART_DELTA, PART_CLOSE } step;
+    enum {
+        PART_OPEN,
+        PART_DELTA,
+        PART_CLOSE
+    } step;
     size_t index;            /* of the part in the reply */
     const struct part *part; /* as it is now, which may be ahead of this event */
     const char *text;        /* of a delta, which is never empty */
