@@ -9,9 +9,6 @@
 #include "base/os/jobs.h"
 #include "base/size.h"
 
-#ifndef MADV_POPULATE_READ
-#define MADV_POPULATE_READ 22
-#endif
 #define PAGES_AT_ONCE 64
 
 struct toucher {
