@@ -1,6 +1,6 @@
 """A model sliced over several workers answers as transformers and PEFT do on the whole one.
 
-On a GPU all ranks share one card, and slices have to be multiples of 8 wide.
+On a GPU all shards share one card, and slices have to be multiples of 8 wide.
 """
 
 import json
@@ -34,7 +34,7 @@ from tests.support.programs import is_running, run_lorad
 from tests.support.streams import BODIES, COMMON, check_tokens
 
 cpu_only = pytest.mark.skipif(
-    DEVICE != "cpu", reason="ranks that share a GPU are slow, and slices must be 8 wide"
+    DEVICE != "cpu", reason="shards that share a GPU are slow, and slices must be 8 wide"
 )
 exact = pytest.mark.skipif(DTYPE != "f32", reason="it compares in f32")
 
@@ -210,7 +210,7 @@ def test_an_adapter_scattered_over_more_runs_than_one_order_holds_arrives_whole(
     assert ours == pytest.approx(scores(whole, "a", tokens(20)), abs=F32_TOLERANCE)
 
 
-def test_structured_output_is_sampled_once_for_all_ranks(tiny, serve):
+def test_structured_output_is_sampled_once_for_all_shards(tiny, serve):
     daemon = serve(tiny.model(), *shards(2), adapters=tiny.adapters("a"))
     schema = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 3, "maxItems": 3}
     wanted = {"type": "json_schema", "json_schema": {"name": "colours", "schema": schema}}
@@ -226,10 +226,10 @@ def plan(model, *flags):
     return run_lorad("plan", "--json", "--model", model, *flags)
 
 
-def test_the_plan_is_what_each_rank_takes(tiny, serve):
+def test_the_plan_is_what_each_shard_takes(tiny, serve):
     flags = *shards(4), "--dtype", DTYPE, "--threads", 1, "--pool-size", "64M"
     planned = json.loads(plan(tiny.model(), *flags).stdout)
-    # In each of 3 layers a rank has one head of 32 for each of q, k, v and o, and 64 channels.
+    # In each of 3 layers a shard has one head of 32 for each of q, k, v and o, and 64 channels.
     matrices = 2 * 320 * 128 + 3 * (4 * 32 + 3 * 64) * 128
     assert planned["weights"] == 2 * matrices + 4 * 7 * 128
     assert planned["page_bytes"] == planned["page_tokens"] * 3 * 2 * 32 * (
@@ -269,7 +269,7 @@ def test_kv_heads_must_divide_or_repeat(tiny, tmp_path):
 def test_packed_copies_follow_the_number_of_shards(tiny, serve, plain, peft):
     first = serve(tiny.model(), *shards(2), adapters={PLAIN: plain[PLAIN]})
     first.stop()
-    # With one KV head for each rank, pages are the same size at 2 and at 4.
+    # With one KV head for each shard, pages are the same size at 2 and at 4.
     for count in 4, 1:
         daemon = serve(tiny.model(), *shards(count), "--state", first.state)
         Comparison(daemon, {PLAIN: peft[PLAIN]}).all_at_once(f"on {count} shards")
@@ -284,7 +284,7 @@ def streamed_tokens(call):
 
 
 @pytest.mark.parametrize("fault", ["killed", "hung"])
-def test_one_lost_rank_restarts_all_and_streams_lose_no_token(tiny, serve, fault):
+def test_one_lost_shard_restarts_all_and_streams_lose_no_token(tiny, serve, fault):
     flags = ["--step-timeout", 2] if fault == "hung" else []
     daemon = serve(tiny.model(), *shards(2), *flags, adapters=tiny.adapters("ab"))
     before = pids(daemon)
@@ -324,14 +324,14 @@ def test_gpu_shards_that_never_get_ready_are_pointed_out(installed, tiny):
         daemon.close()
 
 
-def test_all_ranks_end_with_the_daemon(tiny, serve):
+def test_all_shards_end_with_the_daemon(tiny, serve):
     daemon = serve(tiny.model(), *shards(2))
-    ranks = pids(daemon)
+    workers = pids(daemon)
     daemon.kill()
-    wait_until(lambda: not any(map(is_running, ranks)), "the workers to exit")
+    wait_until(lambda: not any(map(is_running, workers)), "the workers to exit")
 
 
-def test_an_adapter_is_not_resident_until_the_last_rank_has_it(tiny, serve, plain, peft):
+def test_an_adapter_is_not_resident_until_the_last_shard_has_it(tiny, serve, plain, peft):
     daemon = serve(tiny.model(), *shards(2), adapters={PLAIN: plain[PLAIN]})
     slow = pids(daemon)[1]
     freeze(slow)
@@ -354,7 +354,7 @@ exec "{worker}" "$@"
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="only a CPU worker checks a copy's bounds")
-def test_a_load_that_fails_on_one_rank_is_undone_on_all(tiny, plain, peft, tmp_path):
+def test_a_load_that_fails_on_one_shard_is_undone_on_all(tiny, plain, peft, tmp_path):
     worker = tmp_path / "lorad-cpu"
     worker.write_text(FAULTY_WORKER.format(worker=BUILD / worker.name))
     worker.chmod(0o755)
