@@ -144,10 +144,10 @@ static void write_devices(struct buffer *out, const struct device_choice *device
 static void write_memory(struct buffer *out, const struct memory_plan *plan)
 {
     const struct device_config *config = &plan->setup.device;
-    enum quant_type codes = plan->setup.model.quantization.quant.kind;
+    enum quant_type quant = plan->setup.model.quantization.quant.kind;
     buffer_printf(out, "  weights    %10s  in ", size_text(plan->weight_bytes).text);
-    if (codes != QUANT_NONE)
-        buffer_printf(out, "%s and ", quant_type_name(codes));
+    if (quant != QUANT_NONE)
+        buffer_printf(out, "%s and ", quant_type_name(quant));
     buffer_printf(out, "%s\n", dtype_name(config->weight_dtype));
     buffer_printf(out, "  workspace  %10s  for steps of %u tokens and %u sequences\n",
                   size_text(plan->workspace_bytes).text, config->limits.rows,

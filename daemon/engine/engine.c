@@ -90,8 +90,8 @@ static uint32_t row_context(const struct model_shape *shape)
 {
     uint64_t queries = (uint64_t)shape->heads * shape->head_dim;
     uint64_t keys = (uint64_t)shape->kv_heads * shape->head_dim;
-    uint64_t products = shape->hidden * (2 * queries + 2 * keys + 3ULL * shape->intermediate);
-    return products / (5 * queries);
+    uint64_t weights = shape->hidden * (2 * queries + 2 * keys + 3ULL * shape->intermediate);
+    return weights / (5 * queries);
 }
 
 /* ---- Life */

@@ -246,7 +246,7 @@ static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tens
     return fits || fail_context(err, "the weights do not fit config.json");
 }
 
-/* The first of the modules that run as one product with this one. */
+/* The first of the modules that run as one GEMM with this one. */
 static const struct module_tensors *stack_top(const struct module_tensors *bound)
 {
     while (bound->info.stacked)
@@ -274,7 +274,7 @@ static bool check_packed(struct module_tensors *bound, const struct quantization
 }
 
 /* The tensors say which projections of a quantized checkpoint are quantized. Those that are
- * stacked, or the same part of each expert, run as one product. So if the quantizer skipped one of
+ * stacked, or the same part of each expert, run as one GEMM. So if the quantizer skipped one of
  * them, or sorted their columns differently, they are all unpacked. */
 static bool settle_quantized(struct checkpoint *checkpoint, struct error *err)
 {
@@ -472,9 +472,9 @@ void checkpoint_read_row(const struct checkpoint *checkpoint, uint32_t module, u
         tensor_read(bound->weight, row * bound->weight->shape[1], bound->weight->shape[1], out);
         return;
     }
-    struct quantized_rows codes =
+    struct quantized_rows quantized =
         quantized_rows_new(checkpoint->model.quantization.quant, 1, bound->info.inputs);
-    checkpoint_read_quantized(checkpoint, module, row, 1, codes);
-    dequantize_row(codes, bound->packed.order, out);
-    free(codes.scales);
+    checkpoint_read_quantized(checkpoint, module, row, 1, quantized);
+    dequantize_row(quantized, bound->packed.order, out);
+    free(quantized.scales);
 }

@@ -50,7 +50,7 @@ void checkpoint_read_quantized(const struct checkpoint *checkpoint, uint32_t mod
  * whole groups. For its gate, up and down this gives the channel at each place; else NULL. */
 const uint32_t *checkpoint_channel_order(const struct checkpoint *checkpoint, uint32_t module);
 
-/* Room for rows of codes. Free its `scales`, and the rest goes with them. */
+/* Room for quantized rows. Free its `scales`, and the rest goes with them. */
 struct quantized_rows quantized_rows_new(struct quant_format quant, uint32_t rows,
                                          uint32_t columns);
 

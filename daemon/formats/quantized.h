@@ -1,5 +1,4 @@
-/* quantized.h - one projection of a quantized checkpoint: its tensors, checked and read as codes.
- */
+/* quantized.h - one projection of a quantized checkpoint: checks and reads its tensors. */
 #pragma once
 
 #include "formats/tensors/tensor.h"

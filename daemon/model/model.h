@@ -18,7 +18,7 @@
 
 /* How a checkpoint stores quantized weights. */
 enum packing {
-    PACKING_NONE, /* it doesn't: any codes are made while it loads */
+    PACKING_NONE, /* it doesn't; --quantize may quantize them as they load */
     PACKING_GPTQ,
     PACKING_GPTQ_V2,
     PACKING_AWQ,

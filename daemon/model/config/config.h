@@ -21,7 +21,7 @@ bool model_config_read(const char *path, const char *rope_scaling, struct model_
                        struct error *err);
 
 /* Has the projections quantized while they load, as --quantize asks. It does nothing for
- * QUANT_NONE, or for the kind of codes that the checkpoint has anyway. */
+ * QUANT_NONE, or for the quantization that the checkpoint has anyway. */
 bool model_config_quantize(struct model_config *model, enum quant_type kind, struct error *err);
 
 #define MAX_END_TOKENS 32
