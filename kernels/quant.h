@@ -34,7 +34,7 @@ struct quant_format {
     bool permuted;  /* it has an order */
 };
 
-/* The depth of a tensor core's product, which so never spans two groups. */
+/* The depth of a tensor core's MMA, so that one MMA never spans two groups. */
 #define GROUP_UNIT 16
 #define NF4_GROUP 64
 

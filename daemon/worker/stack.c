@@ -46,13 +46,13 @@ static bool has_all_columns(const struct stack *stack)
     return stack->columns.count == stack->whole_columns;
 }
 
-/* Where columns are cut from sorted codes, the input is already in their order. */
+/* Where columns are cut from a sorted matrix, the input is already in their order. */
 const uint32_t *stack_order(const struct stack *stack)
 {
     return has_all_columns(stack) ? stack->column_order : NULL;
 }
 
-/* This scale keeps a product's outputs as large as its inputs. */
+/* This scale keeps a GEMM's outputs as large as its inputs. */
 static struct seeded_rows seed_whole(const struct stack *stack)
 {
     return (struct seeded_rows){.seed = stack->module,

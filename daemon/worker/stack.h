@@ -27,7 +27,7 @@ struct stack {
     struct quant_format quant;
     struct quant_format whole_quant;
     const uint32_t *row_order;    /* see checkpoint_channel_order */
-    const uint32_t *column_order; /* of the uncut codes */
+    const uint32_t *column_order; /* of the uncut matrix */
 };
 
 struct stack stack_of(const struct model_config *model, const struct checkpoint *checkpoint,

@@ -65,8 +65,8 @@ struct patch {
     uint32_t width;
 };
 
-/* out += x M', for `count` rows of M from `row`, all in one band. M is `rows` x `product.depth`.
- * The product brings out, x, their strides, its rows and its depth. */
+/* out += x M', for `count` rows of M from `row`, all in one band. M is `rows` x `gemm.depth`.
+ * `gemm` supplies `out`, `x`, their strides, the number of rows and the depth. */
 void adapter_dot_rows(const struct adapter *adapter, struct tiled_matrix matrix, uint32_t rows,
                       uint32_t row, uint32_t count, struct gemm gemm);
 

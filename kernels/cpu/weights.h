@@ -1,7 +1,7 @@
 /* weights.h - the order of a base matrix in memory.
  *
  * A matrix is a run of panels. A panel is PANEL_ROWS rows stored transposed, [column][row], so a
- * product reads it once from start to end and each value of the input meets a whole vector of
+ * GEMM reads it once from start to end and each value of the input meets a whole vector of
  * outputs. The last panel is padded with zero rows.
  */
 #pragma once

@@ -1,6 +1,6 @@
 /* avx2.c - the inner loops with AVX2, FMA and F16C. portable.c shows what each computes.
  *
- * A product works on a block of outputs that stays in registers. The block's size and the dtype
+ * A GEMM works on a block of outputs that stays in registers. The block's size and the dtype
  * are parameters of always-inlined functions, so each combination compiles to its own unrolled
  * loop. Only these functions are compiled for AVX2, so the program starts on any x86-64.
  */

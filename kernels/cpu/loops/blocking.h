@@ -1,4 +1,4 @@
-/* blocking.h - how the vector loops cut a product into blocks, and fetch ahead of them. */
+/* blocking.h - how the vector loops cut a GEMM into blocks, and fetch ahead of them. */
 #pragma once
 
 #include "kernels/cpu/loops/loops.h"

@@ -4,7 +4,7 @@
  * prefill.cu, and then the next such part. A producer warp brings tiles of 128 keys, and of 128
  * values, into two rings by TMA, a page at a time. Two consumer warp groups have 64 queries each in
  * registers. They take turns at the tensor cores, so one's softmax runs during the other's
- * products.
+ * GEMMs.
  *
  *   a tile   [8 tokens][64 dimensions][token][128 bytes]
  */
@@ -232,7 +232,7 @@ template <typename T, int D> struct group_queries {
         }
     }
 
-    /* Only once the products with the weights before have ended. */
+    /* Call it only once the MMAs that read the previous attention weights have ended. */
     DEVICE_INLINE void take_weights()
     {
 #pragma unroll

@@ -77,7 +77,7 @@ struct description {
 
 static cublasLtMatmulAlgo_t choose(struct blas *blas, description &gemm_output)
 {
-    /* A split sum must be finished in f32: in 16 bits it would lose precision. */
+    /* Split-K must add its partial sums in f32: in 16 bits they would lose precision. */
     uint64_t workspace_bytes = CUBLAS_WORKSPACE_BYTES;
     uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
     cublasLtMatmulPreferenceOpaque_t preference;

@@ -291,7 +291,7 @@ DEVICE_INLINE uint4 dequantize_unit(const consumer &me, const char *chunk, uint3
             dequantize_pair<T, KIND>(words.w, pair, scales.y, table)};
 }
 
-/* One warp group dequantizes while the other's products run. */
+/* One warp group dequantizes while the other's MMAs run. */
 template <typename T, int KIND, int N, int SLABS, int SUMS>
 DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipeline &line,
                                          const gemm_tile &tile, const consumer &me,
@@ -335,7 +335,7 @@ DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipelin
     }
 }
 
-/* A stage is released once the products of the next have been queued behind its own. */
+/* A stage is released once the MMAs of the next have been queued behind its own. */
 template <typename T, int KIND, int N, int SLABS, int SUMS>
 DEVICE_INLINE void multiply_in_place(float (&sums)[SUMS], const gemm_pipeline &line,
                                      const gemm_tile &tile, const consumer &me, ring_cursor &ring)

@@ -1,4 +1,4 @@
-/* expand.cuh - the second half of a LoRA product: W x + B low, with gains and biases.
+/* expand.cuh - the second half of LoRA: W x + B low, with gains and biases.
  *
  * It runs inside the kernel that uses the sum, on tensor cores and straight from the pool's tiles,
  * so the full-width delta is never stored.

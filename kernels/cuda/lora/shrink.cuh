@@ -1,4 +1,4 @@
-/* shrink.cuh - the first half of a LoRA product: low = weight * scale * A x, band by band.
+/* shrink.cuh - the first half of LoRA: low = weight * scale * A x, band by band.
  *
  * Nothing in either half is atomic. Sums have a fixed order, and a step repeats bit for bit.
  */

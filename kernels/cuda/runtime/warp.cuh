@@ -1,7 +1,7 @@
-/* warp.cuh - loads, conversions and tensor-core products for one warp.
+/* warp.cuh - loads, conversions and tensor-core MMAs for one warp.
  *
  * A warp is 8 quads of 4 lanes, and mma.m16n8k16 gives each lane fixed places in its operands.
- * Since a sum doesn't care about the order of its terms, the two products here choose which column
+ * Since a sum doesn't care about the order of its terms, the two MMAs here choose which column
  * or row each place stands for so that a lane's operands are whole 16-byte loads from global
  * memory. Memory-bound kernels thus need no shared memory to feed the tensor cores.
  */
@@ -273,7 +273,7 @@ template <typename T> DEVICE_INLINE const T *pointer_of_lane(const T *pointer, u
         __shfl_sync(ALL_LANES, reinterpret_cast<unsigned long long>(pointer), lane));
 }
 
-/* ---- Products. Sums are f32. Below, g is the lane's quad and q its place in it. */
+/* ---- MMAs. Sums are f32. Below, g is the lane's quad and q its place in it. */
 
 /* c (16 x 8) += a (16 x 16) b (16 x 8). The lane's c is rows g, g, g + 8, g + 8 at columns
  * 2q, 2q + 1, 2q, 2q + 1. */

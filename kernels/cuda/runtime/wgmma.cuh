@@ -1,4 +1,4 @@
-/* wgmma.cuh - Hopper's asynchronous products by a warp group: c (64 x N) += a b^T, over 32 bytes of
+/* wgmma.cuh - Hopper's asynchronous MMAs by a warp group: c (64 x N) += a b^T, over 32 bytes of
  * columns, for N in steps of 16. Warp w of the four has rows from 16w, and c[4j] to c[4j + 3] are
  * as in mma, for columns from 8j.
  */
