@@ -213,7 +213,7 @@ static void fill_orders(struct copy_order *orders, uint32_t shards, struct load 
         }
 }
 
-/* Orders the next pages of a load, or none with NULL. */
+/* Tells each shard to copy the next pages of a load. With a NULL load, the orders have no pages. */
 static bool send_orders(struct loader *loader, struct load *load, int64_t now_us, struct error *err)
 {
     struct copy_order orders[MAX_SHARDS];

@@ -131,7 +131,7 @@ static bool check_unused(const struct store *store, const char *area, struct err
 
 /* ---- Whether the catalog is up to date */
 
-/* A note that is lost or cut short only leaves the check out, so this needs no sync. */
+/* No fsync is needed: if the note is lost or cut short, the next start only skips this check. */
 void store_note_import(struct store *store, const char *name, const struct digest *content)
 {
     int fd = openat(store->lock_fd, LAST_IMPORT_FILE,

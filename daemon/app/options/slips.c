@@ -13,7 +13,7 @@
 #define PREFIX "LORAD_"
 #define MOST_SLIPS 2
 
-/* What follows the prefix, whose letters must not count towards a likeness. */
+/* A variable's name without LORAD_. All names share that prefix, so it is not compared. */
 struct stem {
     char text[64];
 };

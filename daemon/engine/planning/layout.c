@@ -101,7 +101,7 @@ static uint32_t fewest_shards(const struct search *search, struct error *err)
     return 0;
 }
 
-/* `enough` is the fewest that leave a useful context, or 0. */
+/* Sets `enough` to the fewest shards that leave a useful context, or to 0 if no number does. */
 static bool choose_shards(struct search *search, uint32_t *shards, uint32_t *enough,
                           struct error *err)
 {

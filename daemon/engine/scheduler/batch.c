@@ -240,7 +240,7 @@ void batch_write_forward(const struct batch *batch, const struct step *step)
     }
 }
 
-/* False when the constraint is late. */
+/* False when the grammar's mask is not ready in time for this step. */
 static bool write_mask(const struct request *request, uint32_t *mask, uint32_t words)
 {
     memset(mask, request->allowed_count ? 0 : 0xff, words * sizeof *mask);

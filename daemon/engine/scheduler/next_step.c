@@ -47,7 +47,8 @@ static uint32_t decodes_allowed(const struct scheduler *scheduler, const struct 
 {
     uint32_t rows = scheduler->batch.limits.rows, own = tenant_running(busiest);
     uint32_t spare = rows - scheduler->running_count + 1;
-    uint32_t wanted = MIN(2 * sequence_pending(prompt), rows / 2); /* The lead may take half. */
+    /* Twice its need, because choose_rows may give half of the rows to another prompt. */
+    uint32_t wanted = MIN(2 * sequence_pending(prompt), rows / 2);
     return own - MIN(wanted - MIN(spare, wanted), own / 2);
 }
 

@@ -37,7 +37,8 @@ bool worker_group_receive_step(struct worker_group *group, uint32_t shard, struc
  * longest duration, and the least time in exchanges, which is the slowest shard's. */
 bool worker_group_take_reply(struct worker_group *group, struct worker_reply *out);
 
-/* Starts the message with the culprit's shard, if there are several. The above do so themselves. */
+/* With several shards, starts the message with the number of the one that was lost. The functions
+ * above do that themselves. */
 void worker_group_name_culprit(const struct worker_group *group, struct error *err);
 
 /* As for one process; `out` is about the culprit. */
