@@ -267,9 +267,9 @@ def request(_: Path) -> Iterator[Parts]:
 
 
 def reply(_: Path) -> Iterator[Parts]:
-    for family, text, _, _ in TEXTS:
+    for family, text, _content, _calls in TEXTS:
         yield {"tool_format": "x" * family, "tools": TOOLS, "output": text}
-    for thinking, family, text, _ in REPLIES:
+    for thinking, family, text, _parts in REPLIES:
         formats = {"thinking_format": "x" * thinking, "tool_format": "x" * family}
         yield formats | {"tools": TOOLS, "output": text}
 
