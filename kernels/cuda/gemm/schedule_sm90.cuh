@@ -47,9 +47,11 @@ struct tile_schedule {
                  height = min(row_tiles - above, swath);
         uint32_t within = whole - above * output_tiles;
 
-        /* Rows with many adapters take longer, so no worker should get the same rows every time. */
-        uint32_t first_row = (above + (within + within / height) % height) * tile_rows,
-                 first_step = split * steps / splits;
+        /* Rows with many adapters take longer. So the row tiles of a column are rotated by the wave
+         * in which it starts, such that a worker moves on by one row tile in each wave. */
+        uint32_t wave = (whole - within % height) * splits / workers;
+        uint32_t row_tile = (within + wave * (height + 1 - workers / splits % height)) % height;
+        uint32_t first_row = (above + row_tile) * tile_rows, first_step = split * steps / splits;
         return {within / height * blocks + block_in_worker(),
                 first_row,
                 min(rows - first_row, tile_rows),
