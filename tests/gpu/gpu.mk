@@ -2,9 +2,10 @@
 .PHONY: gpu-programs cuda-compiles test-gpu sanitize-long
 
 # `make lint` only has to know that the worker compiles and links. Unoptimized, where nvcc offers
-# that, it takes about half the time.
+# that, it takes about half the time, and says of every wgmma that it will be slow.
 $(BUILD)/obj/unoptimized/%.o: %.cu | $(BUILD)/installed/build
-	@$(COMPILE_CUDA) $(if $(findstring Ofast-compile,$(shell $(NVCC) --help)),--Ofast-compile=max)
+	@$(COMPILE_CUDA) $(if $(findstring Ofast-compile,$(shell $(NVCC) --help)),--Ofast-compile=max) \
+		>$@.log 2>&1 || { cat $@.log; false; }
 $(BUILD)/tests/gpu/unoptimized-worker: $(BUILD)/obj/daemon/worker/main.o \
 		$(CUDA_OBJECTS:$(BUILD)/obj/%=$(BUILD)/obj/unoptimized/%) $(LIBRARY)
 	@$(LINK_CUDA)
