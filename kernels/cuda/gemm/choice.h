@@ -121,7 +121,7 @@ static inline uint64_t estimate_cycles(const struct gemm_problem *problem,
     uint64_t blocks = choice.paired ? 2 : 1, rows = choice.tile_rows;
     uint64_t slabs = divide_up(problem->columns, choice.in_fp8 ? 128 : 64);
     uint64_t weight_bytes =
-        TILE_OUTPUTS * (in_registers ? 8 * code_bits(problem->quant.kind) : 128);
+        (uint64_t)TILE_OUTPUTS * (in_registers ? 8 * code_bits(problem->quant.kind) : 128);
     uint64_t slab_cycles = larger_of(larger_of(4 * rows, in_registers ? dequantize_cycles : 0),
                                      (weight_bytes + 128 * rows / blocks) / l2_bytes_per_cycle);
 
