@@ -12,8 +12,8 @@
 
 #define CUBLAS_WORKSPACE_BYTES (32U << 20)
 
-/* Steps of up to this many rows have a GEMM kernel of their own. It may split a GEMM into
- * partial sums, with up to SPLIT_OUTPUTS outputs in all. */
+/* The most rows of the stream-K GEMM. The partial sums of any GEMM have room for that many rows of
+ * SPLIT_OUTPUTS outputs. */
 #define STREAMED_ROWS 64
 #define SPLIT_OUTPUTS 131072
 

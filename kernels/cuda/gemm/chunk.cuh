@@ -4,8 +4,8 @@
  * has outputs 4g to 4g + 3 at the 16 columns from 16q. Those lie in one group, so whatever the
  * group size, a lane needs one scale for each of its outputs.
  *
- *   codes   [32 outputs][chunk][piece][place_of_lane][16 bytes]; a lane's pieces hold output after
- * output scales  [32 outputs][group][output], each the pair (factor, offset) in the weights' dtype
+ *   codes   [32 outputs][chunk][piece][place_of_lane][16 bytes], output after output
+ *   scales  [32 outputs][group][output], each the pair (factor, offset) in the weights' dtype
  *
  * Bit operations turn two codes into two 16-bit numbers, and weight = (number - offset) * factor.
  * No FP8 or integer tensor cores are needed. FP8 has no offset, and keeps there what rounding took

@@ -2,7 +2,7 @@
  * by TMA, and two consumer warp groups multiply them by wgmma.
  *
  * W is wgmma's first operand, 64 outputs for each warp group, and the rows of x are its N. So a
- * tile can have any multiple of 16 rows, and quantized weights can come from registers. KIND is the
+ * tile can have one of many heights, and quantized weights can come from registers. KIND is the
  * weights' quant_type, or IN_FP8 where both operands are FP8.
  *
  *   a stage   x [slab][row][128 bytes], then W [half][...], then scales [half][strip][group][32]

@@ -1,6 +1,6 @@
 /* expand.cuh - the second half of LoRA: W x + B low, with gains and biases.
  *
- * It runs inside the kernel that uses the sum, on tensor cores and straight from the pool's tiles,
+ * This is for the epilogue kernels. It runs on tensor cores and straight from the pool's tiles,
  * so the full-width delta is never stored.
  */
 #pragma once
