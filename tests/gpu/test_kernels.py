@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.daemon import has_fp8_gemms
 from tests.twin.case import Case
-from tests.twin.compare import differences, gpu_precision, run_driver
+from tests.twin.compare import differences, run_driver
 from tests.twin.instruction_sets import fastest_exact
 from tests.twin.scenarios import QWEN3, RANK_TERMS, SCENARIOS, decode, in_fp8
 
@@ -50,7 +50,14 @@ def compare(scenario, folder, wrapper=""):
     with ThreadPoolExecutor() as both:
         cpu = both.submit(run_driver, "cpu", folder / "case", folder / "cpu", isa=fastest_exact())
         cuda = both.submit(run_driver, "cuda", folder / "case", folder / "cuda", wrapper)
-    if found := differences(case, cuda.result(), cpu.result(), gpu_precision(case)):
+    found = differences(case, cuda.result(), cpu.result(), scenario.dtype)
+    if found and scenario.model.fp8_activations and scenario.dtype == "f16":
+        # Hopper's FP8 tensor cores keep about 14 bits of their running sum, and the GEMMs do not
+        # move it to f32 on the way. Anything worse than that explains is a failure.
+        found = differences(case, cuda.result(), cpu.result(), "bf16")
+        if not found:
+            pytest.xfail("FP8 GEMMs reach bf16's precision, and not always f16's")
+    if found:
         pytest.fail("\n".join(found[:12]), pytrace=False)
 
 

@@ -22,13 +22,6 @@ from tests.twin.case import Case
 ROUNDOFF = {"f32": 2.0**-19, "f16": 2.0**-11, "bf16": 2.0**-8}
 ROW_ROUNDOFFS, VALUE_ROUNDOFFS = 3, 12
 
-
-def gpu_precision(case: Case) -> str:
-    """Hopper's FP8 tensor cores cut their running sum to about 14 bits at each step, which over
-    thousands of columns is more than f16's roundoff and less than bf16's."""
-    return "bf16" if case.model.fp8_activations else case.scenario.dtype
-
-
 Outputs = dict[str, np.ndarray]
 
 
