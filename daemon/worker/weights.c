@@ -52,11 +52,12 @@ static void add_pieces(struct loader *loader, const struct piece *whole)
 static bool write_quantized(struct device *device, const struct piece *piece)
 {
     const struct matrix *matrix = &piece->matrix;
-    struct quantized_rows codes =
+    struct quantized_rows quantized =
         quantized_rows_new(matrix->quant, piece->rows.count, matrix->columns);
-    stack_read_quantized(&piece->stack, piece->rows, codes);
-    bool ok = device_quantized_write(device, matrix, piece->rows.first, piece->rows.count, &codes);
-    free(codes.scales);
+    stack_read_quantized(&piece->stack, piece->rows, quantized);
+    bool ok =
+        device_quantized_write(device, matrix, piece->rows.first, piece->rows.count, &quantized);
+    free(quantized.scales);
     return ok;
 }
 

@@ -9,7 +9,7 @@
 /* What the row functions below need; each kernel fills its part. */
 struct row_job {
     const struct device *device;
-    void (*finish)(const struct row_job *job, uint32_t row);
+    void (*epilogue)(const struct row_job *job, uint32_t row);
     const struct matrix *table;
     uint32_t layer;
     struct norm norm;
@@ -20,19 +20,19 @@ struct row_job {
 /* A row is about a microsecond of work, too little to hand to another thread. */
 #define TASK_ROWS 8
 
-static void finish_some_rows(const void *context, uint32_t task, uint32_t thread)
+static void epilogue_task(const void *context, uint32_t task, uint32_t thread)
 {
     (void)thread;
     const struct row_job *job = context;
     uint32_t end = smaller((task + 1) * TASK_ROWS, job->device->work.all_rows.rows);
     for (uint32_t row = task * TASK_ROWS; row < end; row++)
-        job->finish(job, row);
+        job->epilogue(job, row);
 }
 
-static void finish_rows(const struct row_job *job)
+static void run_epilogue(const struct row_job *job)
 {
     threads_run(job->device->threads, divide_up(job->device->work.all_rows.rows, TASK_ROWS),
-                finish_some_rows, job);
+                epilogue_task, job);
 }
 
 static float *row_of(float *activation, uint32_t row, size_t width)
@@ -98,7 +98,7 @@ static void normalize_residual(const struct row_job *job, uint32_t row)
 
 void cpu_normalize_residual(const struct device *device, struct norm norm)
 {
-    finish_rows(&(struct row_job){device, normalize_residual, .norm = norm});
+    run_epilogue(&(struct row_job){device, normalize_residual, .norm = norm});
 }
 
 /* ---- The embedding */
@@ -161,7 +161,7 @@ static void embed_row(const struct row_job *job, uint32_t row)
 
 void kernel_embed(struct device *device, const struct matrix *table, struct norm norm)
 {
-    finish_rows(&(struct row_job){device, embed_row, .table = table, .norm = norm});
+    run_epilogue(&(struct row_job){device, embed_row, .table = table, .norm = norm});
 }
 
 /* ---- Queries, keys and values */
@@ -216,7 +216,7 @@ void kernel_qkv(struct device *device, uint32_t layer, const struct projection *
     job.widths[0] = shape->heads * shape->head_dim;
     job.widths[1] = job.widths[2] = shape->kv_heads * shape->head_dim;
     project(&job);
-    finish_rows(
+    run_epilogue(
         &(struct row_job){device, place_qkv, .layer = layer, .q_norm = q_norm, .k_norm = k_norm});
 }
 
@@ -235,7 +235,7 @@ void kernel_swiglu(struct device *device, const struct projection *gate_up)
     struct projecting job = projecting_rows(device, gate_up, device->work.normed);
     job.widths[0] = job.widths[1] = device->config.shape.intermediate;
     project(&job);
-    finish_rows(&(struct row_job){.device = device, .finish = activate_row});
+    run_epilogue(&(struct row_job){.device = device, .epilogue = activate_row});
 }
 
 /* ---- Back into the residual stream */
@@ -266,10 +266,10 @@ void kernel_residual(struct device *device, enum activation input,
     job.widths[0] = device->config.shape.hidden;
     project(&job);
     if (!device->exchange.barrier) {
-        finish_rows(&(struct row_job){device, add_to_residual, .norm = norm});
+        run_epilogue(&(struct row_job){device, add_to_residual, .norm = norm});
         return;
     }
-    finish_rows(&(struct row_job){.device = device, .finish = share_row});
+    run_epilogue(&(struct row_job){.device = device, .epilogue = share_row});
     cpu_add_parts(device);
     cpu_normalize_residual(device, norm);
 }

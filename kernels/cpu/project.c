@@ -1,7 +1,7 @@
 /* project.c - y = gain * (W x + sum(B t)) + biases, with t = weight * scale * A x.
  *
  * Two rounds of tasks. The first shrinks the input to t. In the second, a task owns one block of y
- * and finishes it while it is in cache: the base GEMM, then each adapter of the rows it covers.
+ * and completes it while it is in cache: the base GEMM, then each adapter of the rows it covers.
  * No output is shared between tasks, so the order of every sum is fixed.
  */
 #include "kernels/cpu/project.h"

@@ -299,8 +299,8 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     uint64_t mlp_outputs = round_up(2ULL * shape->intermediate, MATRIX_ROW_GROUP);
     uint64_t hidden = round_up(shape->hidden, MATRIX_ROW_GROUP);
     uint64_t router_outputs = round_up(shape->experts, MATRIX_ROW_GROUP); /* which are f32 */
-    uint64_t products = larger_of(limits->rows * larger_of(qkv_outputs, 2 * router_outputs),
-                                  mlp_rows * larger_of(mlp_outputs, hidden));
+    uint64_t gemm_outputs = larger_of(limits->rows * larger_of(qkv_outputs, 2 * router_outputs),
+                                      mlp_rows * larger_of(mlp_outputs, hidden));
     uint64_t inputs =
         larger_of(limits->rows * query_width, mlp_rows * larger_of(shape->intermediate, hidden));
     uint64_t largest_matrix =
@@ -318,7 +318,8 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.queries = carve(block, limits->rows, query_width * element);
     space.attended = carve(block, limits->rows, query_width * element);
     space.activated = carve(block, mlp_rows, shape->intermediate * element);
-    space.gemm_output = carve(block, products + (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS, element);
+    space.gemm_output =
+        carve(block, gemm_outputs + (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS, element);
     space.gathered = carve(block, limits->outputs, shape->hidden * element);
     space.routed = carve(block, slots, shape->hidden * element);
     space.permuted = carve(block, config->permutes_inputs ? inputs : 0, element);

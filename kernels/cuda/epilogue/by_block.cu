@@ -1,7 +1,7 @@
 /* by_block.cu - the epilogue kernels that add B t on tensor cores, a row block at a time. */
 #include "kernels/cuda/lora/expand.cuh"
 
-/* One warp for each head of q, k and v. It finishes the head's halves separately, which puts both
+/* One warp for each head of q, k and v. It computes the head's halves separately, which puts both
  * elements of each RoPE pair in one lane. */
 template <typename T, int GROUPS>
 __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void qkv_by_block(
@@ -30,8 +30,8 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void qkv_
     await_inputs();
     octet first[2 * GROUPS], second[2 * GROUPS];
     auto front_operands = front.load(), back_operands = back.load();
-    front.finish(front_operands, first);
-    back.finish(back_operands, second);
+    front.epilogue(front_operands, first);
+    back.epilogue(back_operands, second);
 
 #pragma unroll
     for (int slot = 0; slot < 2 * GROUPS; slot++) {
@@ -63,8 +63,8 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void swig
     for (uint32_t turn = 0; turn < up.turns; turn++, gate.next_turn(), up.next_turn()) {
         octet gates[2 * GROUPS], values[2 * GROUPS];
         auto gate_operands = gate.load(), up_operands = up.load();
-        gate.finish(gate_operands, gates);
-        up.finish(up_operands, values);
+        gate.epilogue(gate_operands, gates);
+        up.epilogue(up_operands, values);
 #pragma unroll
         for (int slot = 0; slot < 2 * GROUPS; slot++) {
             if (!up.has(slot))
@@ -99,7 +99,7 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void sum_
         for (int slot = 0; slot < 2 * GROUPS; slot++)
             before[slot] = load_if(residual_RH && out.has(slot), target(slot));
         octet values[2 * GROUPS];
-        out.finish(out.load(), values);
+        out.epilogue(out.load(), values);
 #pragma unroll
         for (int slot = 0; slot < 2 * GROUPS; slot++) {
             add_scaled(values[slot], unpack<T>(before[slot]));

@@ -67,7 +67,7 @@ template <typename T> struct row_fragment {
     }
 
     /* gain * (W x + B low) + biases, after await_inputs(). */
-    template <int PARTIALS_AT_ONCE> DEVICE_INLINE octet finish()
+    template <int PARTIALS_AT_ONCE> DEVICE_INLINE octet epilogue()
     {
         octet values[1] = {};
         const T *gemm_output =
@@ -163,7 +163,7 @@ __global__ __launch_bounds__(ROW_THREADS,
     auto rotation = qkv.rotation_at(work.batch, blockIdx.y, within);
 
     await_inputs();
-    octet values[] = {out.template finish<4>()};
+    octet values[] = {out.template epilogue<4>()};
     qkv.apply(work.batch, out.about.terms, part.index, within, rotation, values);
     if (out.active)
         store_octet(target + within, values[0]);
@@ -179,7 +179,7 @@ __global__ __launch_bounds__(ROW_THREADS, 5) void swiglu_by_row(
     row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
     await_inputs();
-    octet values = out.template finish<2>();
+    octet values = out.template epilogue<2>();
     apply_gates(values, octet_of_lane_xor(values, 16));
     if (out.active && side == 1)
         store_octet(activated_RI + blockIdx.y * width + out.column, values);
@@ -205,7 +205,7 @@ __global__ __launch_bounds__(ROW_THREADS,
 
     await_inputs();
     uint4 before = load_if(out.active, residual_RH + at);
-    octet values = out.template finish<6>();
+    octet values = out.template epilogue<6>();
     add_scaled(values, unpack<T>(before));
     if (out.active)
         store_octet(residual_RH + at, values);

@@ -38,7 +38,7 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS) void logits_by_block(
     block_fragment<T, GROUPS, float> out(work, block, {0, 0, width}, column, TILE_COLUMNS);
     await_inputs();
     octet values[2 * GROUPS];
-    out.finish(out.load(), values);
+    out.epilogue(out.load(), values);
 #pragma unroll
     for (int slot = 0; slot < 2 * GROUPS; slot++)
         if (out.has(slot))

@@ -43,12 +43,12 @@ DEVICE_INLINE uint32_t find_tile_of_b(const batch &batch, const Band &band, uint
     return band_rows(rank, band.index);
 }
 
-/* A warp finishes one row block over `turns` consecutive tiles, up to 64 columns in each turn. Each
+/* A warp computes one row block over `turns` consecutive tiles, up to 64 columns in each turn. Each
  * quad has eight of the columns, and lane q of a quad has rows q, q + 4, ... as its slots.
  *
  * Finding a tile of B takes a chain of dependent loads, so the lanes find the next 32 at once, and
  * each tile is fetched to L2 one turn ahead. Constructing it starts that, and needs
- * nothing from earlier kernels. finish() comes after await_inputs().
+ * nothing from earlier kernels. epilogue() comes after await_inputs().
  */
 template <typename T, int GROUPS, typename Sum = T> struct block_fragment {
     static constexpr int SLOTS = 2 * GROUPS;
@@ -184,7 +184,7 @@ template <typename T, int GROUPS, typename Sum = T> struct block_fragment {
         band_operands first_band;
     };
 
-    /* Starts a turn's loads. A kernel with two fragments starts both before it finishes either. */
+    /* Starts a turn's loads. A kernel with two fragments starts both before either's epilogue. */
     DEVICE_INLINE operands load()
     {
         operands loaded;
@@ -201,7 +201,7 @@ template <typename T, int GROUPS, typename Sum = T> struct block_fragment {
     }
 
     /* values = gain * (W x + B low) + biases. The whole warp calls it. */
-    DEVICE_INLINE void finish(const operands &loaded, octet (&values)[SLOTS])
+    DEVICE_INLINE void epilogue(const operands &loaded, octet (&values)[SLOTS])
     {
 #pragma unroll
         for (int slot = 0; slot < SLOTS; slot++) {

@@ -11,42 +11,40 @@ import torch
 from torch import Tensor
 
 from tests.bench.peer import source as peer_source
-from tests.bench.peer.model import Batch, Product, random
+from tests.bench.peer.model import Batch, Gemm, random
 from tests.bench.rig import RANK
 
 
 class Adapters:
-    """For each product, A is [slot, projections x rank, inputs] and B is [slot, outputs, rank].
+    """For each GEMM, A is [slot, projections x rank, inputs] and B is [slot, outputs, rank].
 
-    The scale is 1, and a delta is about as large as the base's product.
+    The scale is 1, and a delta is about as large as the base's GEMM.
     """
 
-    def __init__(self, products: list[Product], batch: Batch) -> None:
+    def __init__(self, gemms: list[Gemm], batch: Batch) -> None:
         self.batch = batch
         slots = torch.arange(batch.requests, dtype=torch.int32) % batch.adapters
         self.row_slots = slots.repeat_interleave(batch.rows_each)
         self.a, self.b = {}, {}
-        for product in products:
-            outputs, inputs = product.weight.shape
-            self.a[product] = random(
-                inputs**-0.5, batch.adapters, len(product.widths) * RANK, inputs
-            )
-            self.b[product] = random(RANK**-0.5, batch.adapters, outputs, RANK)
+        for gemm in gemms:
+            outputs, inputs = gemm.weight.shape
+            self.a[gemm] = random(inputs**-0.5, batch.adapters, len(gemm.widths) * RANK, inputs)
+            self.b[gemm] = random(RANK**-0.5, batch.adapters, outputs, RANK)
 
-    def factors(self, product: Product) -> tuple[list[Tensor], list[Tensor]]:
+    def factors(self, gemm: Gemm) -> tuple[list[Tensor], list[Tensor]]:
         """A and B of each projection apart."""
-        a, b = self.a[product].split(RANK, dim=1), self.b[product].split(product.widths, dim=1)
+        a, b = self.a[gemm].split(RANK, dim=1), self.b[gemm].split(gemm.widths, dim=1)
         return [part.contiguous() for part in a], [part.contiguous() for part in b]
 
-    def error(self, product: Product, x: Tensor, result: Tensor) -> float:
+    def error(self, gemm: Gemm, x: Tensor, result: Tensor) -> float:
         """The worst row's distance from plain PyTorch in any projection, over its delta."""
         errors = []
-        factors = list(zip(*self.factors(product), strict=True))
+        factors = list(zip(*self.factors(gemm), strict=True))
         for slot in range(self.batch.adapters):
             rows = self.row_slots == slot
             inputs = x[rows].float()
-            added = result[rows].float() - inputs @ product.weight.float().T
-            for found, (a, b) in zip(added.split(product.widths, dim=1), factors, strict=True):
+            added = result[rows].float() - inputs @ gemm.weight.float().T
+            for found, (a, b) in zip(added.split(gemm.widths, dim=1), factors, strict=True):
                 delta = inputs @ a[slot].float().T @ b[slot].float().T
                 errors.append((found - delta).norm(dim=1) / delta.norm(dim=1))
         return float(torch.cat(errors).max())
@@ -57,11 +55,11 @@ class Kernels(Protocol):
 
     def begin_step(self) -> None: ...
 
-    def __call__(self, product: Product, x: Tensor) -> Tensor: ...
+    def __call__(self, gemm: Gemm, x: Tensor) -> Tensor: ...
 
 
 class Vllm:
-    """Shrink and expand, after the base's product."""
+    """Shrink and expand, after the base's GEMM."""
 
     def __init__(self, adapters: Adapters) -> None:
         from vllm.lora.ops.triton_ops import lora_expand_op, lora_shrink_op, utils
@@ -71,7 +69,7 @@ class Vllm:
         utils._LORA_A_PTR_DICT.clear()
         utils._LORA_B_PTR_DICT.clear()
         self.shrink, self.expand = lora_shrink_op._lora_shrink, lora_expand_op._lora_expand
-        self.factors = {product: adapters.factors(product) for product in adapters.a}
+        self.factors = {gemm: adapters.factors(gemm) for gemm in adapters.a}
         batch = adapters.batch
         routing = LoRAKernelMeta.make(batch.adapters, batch.rows, adapters.row_slots.device)
         routing.prepare_tensors(adapters.row_slots)
@@ -80,9 +78,9 @@ class Vllm:
     def begin_step(self) -> None:
         """vLLM sorts the rows outside its graph."""
 
-    def __call__(self, product: Product, x: Tensor) -> Tensor:
-        a, b = self.factors[product]
-        result = product(x)
+    def __call__(self, gemm: Gemm, x: Tensor) -> Tensor:
+        a, b = self.factors[gemm]
+        result = gemm(x)
         low = torch.empty(len(a), len(x), RANK, dtype=torch.float32)
         self.shrink(x, a, low, *self.routing, 1.0)
         self.expand(low, b, result, *self.routing, add_inputs=True)
@@ -115,11 +113,11 @@ class Sglang:
     def begin_step(self) -> None:
         self.runner.reset_routes()
 
-    def __call__(self, product: Product, x: Tensor) -> Tensor:
-        offsets = (0, *accumulate(product.widths))
+    def __call__(self, gemm: Gemm, x: Tensor) -> Tensor:
+        offsets = (0, *accumulate(gemm.widths))
         plan = self.runner.plan_for(self.kind, RANK, x.shape[1], offsets[-1], num_tokens=len(x))
-        a, b = self.adapters.a[product], self.adapters.b[product]
-        return self.runner.apply(x, lambda: product(x), plan, a=a, b=b, offsets=offsets)
+        a, b = self.adapters.a[gemm], self.adapters.b[gemm]
+        return self.runner.apply(x, lambda: gemm(x), plan, a=a, b=b, offsets=offsets)
 
 
 KERNELS: dict[str, type[Kernels]] = {

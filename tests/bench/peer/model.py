@@ -1,6 +1,6 @@
 """One step of a Llama with random weights in PyTorch, built as the peers' servers build it.
 
-The q, k and v products are one, as are gate and up. The residual, the norm, RoPE, the write to the
+The q, k and v GEMMs are one, as are gate and up. The residual, the norm, RoPE, the write to the
 cache and SwiGLU are fused. The cache is contiguous, which spares the peer a page table.
 Tensors are on PyTorch's default device and of its default type.
 """
@@ -36,7 +36,7 @@ class Batch:
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
+class Gemm:
     weight: Tensor
     widths: tuple[int, ...]  # the outputs of each projection in it
 
@@ -44,19 +44,19 @@ class Product:
         return linear(x, self.weight)
 
 
-Multiply = Callable[[Product, Tensor], Tensor]
+Multiply = Callable[[Gemm, Tensor], Tensor]
 
 
 def random(deviation: float, *shape: int) -> Tensor:
     return torch.empty(shape).normal_(std=deviation)
 
 
-def random_layer(shapes: Shapes) -> list[Product]:
-    products = []
+def random_layer(shapes: Shapes) -> list[Gemm]:
+    gemms = []
     for names in PRODUCTS:
         widths = tuple(shapes.projections[name][0] for name in names)
-        products.append(Product(random(0.02, sum(widths), shapes.projections[names[0]][1]), widths))
-    return products
+        gemms.append(Gemm(random(0.02, sum(widths), shapes.projections[names[0]][1]), widths))
+    return gemms
 
 
 @dataclass(frozen=True)
@@ -168,8 +168,8 @@ class Model:
         self.turns = torch.cat((angles.cos(), angles.sin()), dim=1)
 
     @property
-    def products(self) -> list[Product]:
-        return [product for layer in self.layers for product in layer]
+    def gemms(self) -> list[Gemm]:
+        return [gemm for layer in self.layers for gemm in layer]
 
 
 class Step:
@@ -195,7 +195,7 @@ class Step:
         )
         return q
 
-    def logits(self, attention: Attention, multiply: Multiply = Product.__call__) -> Tensor:
+    def logits(self, attention: Attention, multiply: Multiply = Gemm.__call__) -> Tensor:
         """Of each request's last row."""
         x = self.model.embedding[self.tokens]
         residual = torch.zeros_like(x)

@@ -63,21 +63,21 @@ def capture(work: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
 
 
 def lora_error(name: str, batch: Batch) -> float:
-    """Of one layer's products, from a graph that is replayed on other inputs than it captured."""
-    products = random_layer(Shapes.read(CONFIG))
-    adapters = Adapters(products, batch)
+    """Of one layer's GEMMs, from a graph that is replayed on other inputs than it captured."""
+    gemms = random_layer(Shapes.read(CONFIG))
+    adapters = Adapters(gemms, batch)
     kernels = KERNELS[name](adapters)
-    inputs = [random(1, batch.rows, product.weight.shape[1]) for product in products]
+    inputs = [random(1, batch.rows, gemm.weight.shape[1]) for gemm in gemms]
 
     def work() -> list[torch.Tensor]:
         kernels.begin_step()
-        return list(map(kernels, products, inputs))
+        return list(map(kernels, gemms, inputs))
 
     graph, results = capture(work)
     for x in inputs:
         x.normal_()
     graph.replay()
-    errors = list(map(adapters.error, products, inputs, results))
+    errors = list(map(adapters.error, gemms, inputs, results))
     if not all(error <= TOLERANCE for error in errors):
         raise ValueError(f"its deltas differ from PyTorch's by these shares: {errors}")
     return max(errors)
@@ -152,7 +152,7 @@ def measure(model: Model, batch: Batch, errors: dict[str, float]) -> dict[str, A
         },
     )
     attention = min(base_ms, key=base_ms.__getitem__)
-    adapters = Adapters(model.products, batch)
+    adapters = Adapters(model.gemms, batch)
     lora_ms = attempt(
         f"{label(batch)}, ms with LoRA",
         {
