@@ -130,6 +130,18 @@ def test_refusals_name_the_field_and_the_cause(daemon, fields, blamed, words):
     assert words in error["message"]
 
 
+def test_fields_that_leave_no_token_are_the_requests_fault(daemon):
+    for fields, named in [
+        ({"guided_regex": "ab"}, "token 2 under allowed_token_ids and guided_regex"),
+        ({"bad_words": ["a"]}, "token 1 under allowed_token_ids and bad_words"),
+        ({"stop_token_ids": [97], "min_tokens": 2}, "allowed_token_ids and min_tokens"),
+    ]:
+        reply = daemon.post(COMPLETIONS, {"prompt": "Hi", "allowed_token_ids": [97]} | fields)
+        error = reply.json()["error"]
+        assert (reply.status, error["param"]) == (400, "allowed_token_ids")
+        assert named in error["message"]
+
+
 def test_bad_words_are_never_completed(daemon):
     fields = {"allowed_token_ids": list(b"xyz"), "temperature": 100, "seed": 1, "max_tokens": 200}
     free = daemon.complete("Hi", **fields)["choices"][0]["text"]

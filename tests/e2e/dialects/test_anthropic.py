@@ -199,7 +199,7 @@ def test_a_failure_after_the_first_token_ends_the_stream(client):
     assert next(stream).type == "message_start"
     with pytest.raises(anthropic.APIStatusError) as raised:
         list(stream)
-    assert raised.value.body["error"]["type"] == "api_error"
+    assert raised.value.body["error"]["type"] == "invalid_request_error"
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(daemon):

@@ -103,6 +103,8 @@ bool constraints_prepare(struct constraints *out, const struct generation_reques
         .syntax = syntax,
         .skips_specials = request->skip_special_tokens,
         .reasoning_budget = request->limits_reasoning ? request->reasoning_budget : UINT32_MAX,
+        .min_tokens = request->min_tokens,
+        .has_allowed_tokens = request->allowed_token_ids != NULL,
     };
     if (json_array_size(request->bad_words) > 0 &&
         !served_model_check_tokenizer(model, "bad_words", err))
@@ -138,7 +140,9 @@ struct follower {
     struct token_list output;
     struct thinking thinking;
     struct token_list spared; /* for narrow_mask: tokens that the grammar's mask must not remove */
+    uint32_t generated;
     bool gave_up;
+    bool left_nothing; /* in its last mask */
 };
 
 /* The grammar sees a marker that may open a block, since it may yet turn out to be text. It starts
@@ -164,6 +168,7 @@ static void accept_token(struct constraint *constraint, uint32_t token)
 {
     struct follower *follower = (struct follower *)constraint;
     const struct constraints *shared = follower->shared;
+    follower->generated++;
     if (shared->bad_word_count > 0)
         token_list_add(&follower->output, token);
     struct span bytes = bytes_of(shared, token);
@@ -262,12 +267,21 @@ static bool force_close(const struct follower *follower, uint32_t *mask, uint32_
     return true;
 }
 
+static bool is_empty(const uint32_t *mask, uint32_t words)
+{
+    for (uint32_t i = 0; i < words; i++)
+        if (mask[i])
+            return false;
+    return true;
+}
+
 static bool narrow_mask(struct constraint *constraint, uint32_t *mask, uint32_t words)
 {
     struct follower *follower = (struct follower *)constraint;
     const struct constraints *shared = follower->shared;
     const struct thinking *thinking = &follower->thinking;
     bool thinks = shared->markers && thinking->place == THINKING_INSIDE;
+    follower->left_nothing = false;
     if (thinks && thinking_spent_tokens(thinking) >= shared->reasoning_budget &&
         force_close(follower, mask, words))
         return true;
@@ -285,12 +299,16 @@ static bool narrow_mask(struct constraint *constraint, uint32_t *mask, uint32_t 
         if (is_about_to_say(&follower->output, word))
             set_allowed(mask, words, word->ids[word->count - 1], false);
     }
+    if (follower->generated < shared->min_tokens) /* as the engine does, so that the mask tells */
+        set_all_allowed(mask, words, shared->stop_tokens, false);
+    follower->left_nothing = is_empty(mask, words);
     return true;
 }
 
 struct constraint *constraint_new(const struct constraints *constraints, struct thinking start)
 {
-    if (!constraints->grammar && !constraints->markers && constraints->bad_word_count == 0)
+    if (!constraints->grammar && !constraints->markers && constraints->bad_word_count == 0 &&
+        !(constraints->has_allowed_tokens && constraints->min_tokens > 0))
         return NULL;
     struct follower *follower = xmalloc(sizeof *follower);
     *follower = (struct follower){
@@ -298,6 +316,29 @@ struct constraint *constraint_new(const struct constraints *constraints, struct 
     if (constraints->grammar)
         follower->cursor = grammar_start(constraints->grammar);
     return &follower->constraint;
+}
+
+static void explain_dead_end(const struct follower *follower,
+                             const struct generation_request *request, struct error *err)
+{
+    const struct constraints *shared = follower->shared;
+    const char *fields[] = {
+        shared->has_allowed_tokens ? "allowed_token_ids" : NULL,
+        shared->bad_word_count > 0 ? "bad_words" : NULL,
+        follower->generated < shared->min_tokens ? "min_tokens" : NULL,
+        shared->grammar ? request->grammar_field : NULL,
+    };
+    const char *first = "";
+    struct buffer names = {0};
+    for (size_t i = 0; i < COUNT_OF(fields); i++) {
+        if (!fields[i])
+            continue;
+        buffer_printf(&names, "%s%s", *first ? " and " : "", fields[i]);
+        first = *first ? first : fields[i];
+    }
+    error_set(err, ERR_INVALID, first, "no token is left for output token %u under %s",
+              follower->generated + 1, buffer_text(&names));
+    buffer_free(&names);
 }
 
 struct error constraint_explain(const struct constraint *constraint,
@@ -310,6 +351,8 @@ struct error constraint_explain(const struct constraint *constraint,
                   "%s is too ambiguous: finding the tokens that may come next passed the limit on "
                   "work. Avoid repeats and alternatives that can match the same text",
                   field);
+    else if (follower && follower->left_nothing && failure.code == ERR_INTERNAL)
+        explain_dead_end(follower, request, &failure);
     return failure;
 }
 

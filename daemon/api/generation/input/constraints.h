@@ -32,6 +32,10 @@ struct constraints {
 
     struct token_list *bad_words;
     size_t bad_word_count;
+
+    /* The engine applies these two. They are here to tell why no token was left. */
+    uint32_t min_tokens;
+    bool has_allowed_tokens;
 };
 
 /* It may compile, so call it off the event loop. It borrows `syntax`, `stop_tokens` and the model's
@@ -45,8 +49,8 @@ void constraints_free(struct constraints *constraints);
 /* The engine's constraint for one choice, or NULL if there is nothing to limit. */
 struct constraint *constraint_new(const struct constraints *constraints, struct thinking start);
 
-/* Returns the error with which the engine ended the choice or, if the grammar is why no token was
- * left, one that says so. The constraint may be NULL. */
+/* Returns the error with which the engine ended the choice or, if the request's own fields left no
+ * token, one that says so. The constraint may be NULL. */
 struct error constraint_explain(const struct constraint *constraint,
                                 const struct generation_request *request, struct error failure);
 
