@@ -6,6 +6,7 @@
 
 #include <stdint.h>
 
+#include "kernels/cache.h"
 #include "kernels/layout.h"
 #include "kernels/step.h"
 
@@ -32,6 +33,7 @@ struct device_config {
      * Adapters see it as it is. A GPU does this where it gains by it: see step_is_in_fp8. */
     bool fp8_activations;
     struct page_layout page;
+    struct cache_layout cache; /* on a GPU one full group, as kv_index has it */
     struct step_limits limits;
     float norm_epsilon;
 

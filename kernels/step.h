@@ -7,11 +7,13 @@
 
 #include <stdint.h>
 
+#include "kernels/cache.h"
 #include "kernels/layout.h"
 
 #define MAX_TOP_LOGPROBS 20
 #define NO_TOKEN UINT32_MAX
 #define NO_MASK UINT32_MAX
+#define NO_STATE UINT32_MAX
 
 /* The capacity of each array. The scheduler never plans past one, and workspace follows from them.
  */
@@ -38,12 +40,31 @@ struct step_counts {
     uint32_t masks;
 };
 
-/* In row order, without gaps. */
+/* In row order, without gaps. Its pages are the cache_step_pages() of each KV group in turn, block
+ * by block. */
 struct step_sequence {
     uint32_t first_row;
     uint32_t rows;
-    uint32_t position;      /* of the first row; the KV of all tokens before it is in the pages */
-    uint32_t first_page_id; /* pages for position + rows tokens start here in page_ids */
+    uint32_t position;      /* of the first row; the cache holds all tokens before it */
+    uint32_t first_page_id; /* its pages start here in page_ids */
+};
+
+/* Some rows of a sequence as recurrent layers see them: they start from one state and leave
+ * another, which may be the same block. A state is where its pages start in page_ids. */
+struct step_span {
+    uint32_t first_row;
+    uint32_t rows; /* at least one */
+    uint32_t from; /* NO_STATE at position 0, where the state is all zeros */
+    uint32_t to;
+};
+
+#define MAX_SPANS 5
+
+/* A sequence's rows in order, cut where a state is to be kept. Each span starts from what the one
+ * before it left. No other sequence of the step reads or writes a state that it writes. */
+struct step_spans {
+    uint32_t count;
+    struct step_span items[MAX_SPANS];
 };
 
 /* In row order. Rows of the bare base are in none. */
@@ -125,6 +146,7 @@ struct step {
     struct step_counts *counts;
     uint32_t *tokens; /* one for each row */
     struct step_sequence *sequences;
+    struct step_spans *spans; /* one for each sequence, if the model has recurrent layers */
     struct step_segment *segments;
     struct step_term *terms;
     uint32_t *page_ids;

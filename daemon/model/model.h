@@ -12,8 +12,6 @@
 #include "kernels/layout.h"
 #include "kernels/quant.h"
 
-#define MAX_LAYERS 256
-
 #define MODULE_PATH_BYTES 64
 
 /* How a checkpoint stores quantized weights. */

@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include <string.h>
+
 #include "kernels/cpu/exchange.h"
 #include "kernels/cpu/loops/loops.h"
 #include "kernels/cpu/threads.h"
@@ -72,9 +74,35 @@ static inline char *pool_page(const struct device *device, uint32_t page)
 static inline char *kv_at(const struct device *device, const struct cpu_row *row, uint32_t layer,
                           enum kv_side side, uint32_t kv_head, uint32_t position)
 {
-    const struct model_shape *shape = &device->config.shape;
+    const struct cache_layout *cache = &device->config.cache;
+    const struct cache_layer *own = &cache->layers[layer];
     struct page_layout page = device->config.page;
-    size_t index = kv_index(shape, page.tokens, layer, side, kv_head) +
-                   (size_t)(position % page.tokens) * shape->head_dim;
-    return pool_page(device, row->pages[position / page.tokens]) + index * dtype_bytes(page.dtype);
+    size_t block = position / page.tokens - row->first_blocks[own->group];
+    const uint32_t *pages = row->pages[own->group] + block * cache->shape.block_pages[own->group];
+    size_t head = (size_t)side * own->need.kv_heads + kv_head;
+    size_t index = (head * page.tokens + position % page.tokens) * own->need.head_dim;
+    return pool_page(device, pages[own->kv.page]) + own->kv.byte + index * dtype_bytes(page.dtype);
+}
+
+/* One item of a recurrent layer's state, in a span's `from` or `to`. */
+static inline void *state_at(const struct device *device, uint32_t state, uint32_t layer,
+                             enum state_part part, uint32_t item)
+{
+    const struct cache_layer *own = &device->config.cache.layers[layer];
+    struct place at = place_of_item(own->state[part], item, own->need.state[part].item_bytes,
+                                    device->config.page.bytes);
+    return pool_page(device, device->step->page_ids[state + at.page]) + at.byte;
+}
+
+/* Gives an item of the span's `to` the value that it has before the span's rows, and returns it to
+ * be updated in place. */
+static inline void *state_for_span(const struct device *device, const struct step_span *span,
+                                   uint32_t layer, enum state_part part, uint32_t item)
+{
+    size_t size_bytes = device->config.cache.layers[layer].need.state[part].item_bytes;
+    void *to = state_at(device, span->to, layer, part, item);
+    if (span->from == NO_STATE)
+        return memset(to, 0, size_bytes);
+    const void *from = state_at(device, span->from, layer, part, item);
+    return from == to ? to : memcpy(to, from, size_bytes);
 }

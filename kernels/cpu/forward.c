@@ -5,14 +5,19 @@
 
 static void describe_rows(struct device *device, const struct step *step)
 {
+    const struct cache_shape *cache = &device->config.cache.shape;
     struct cpu_row *rows = device->work.rows;
     for (uint32_t s = 0; s < step->counts->sequences; s++) {
         const struct step_sequence *sequence = &step->sequences[s];
-        for (uint32_t i = 0; i < sequence->rows; i++)
-            rows[sequence->first_row + i] = (struct cpu_row){
-                .pages = step->page_ids + sequence->first_page_id,
-                .position = sequence->position + i,
-            };
+        struct cpu_row row = {.position = sequence->position};
+        const uint32_t *pages = step->page_ids + sequence->first_page_id;
+        for (int group = 0; group < KV_GROUPS; group++) {
+            row.pages[group] = pages;
+            row.first_blocks[group] = cache_first_block(cache, group, sequence->position);
+            pages += cache_step_pages(cache, group, sequence->position, sequence->rows);
+        }
+        for (uint32_t i = 0; i < sequence->rows; i++, row.position++)
+            rows[sequence->first_row + i] = row;
     }
     for (uint32_t s = 0; s < step->counts->segments; s++)
         for (uint32_t i = 0; i < step->segments[s].rows; i++)

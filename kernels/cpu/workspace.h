@@ -11,7 +11,8 @@
 
 /* What the kernels need to know of a row, gathered once for each step. */
 struct cpu_row {
-    const uint32_t *pages;              /* its sequence's */
+    const uint32_t *pages[KV_GROUPS]; /* its sequence's, from these blocks on */
+    uint32_t first_blocks[KV_GROUPS];
     const struct step_segment *segment; /* or NULL */
     uint32_t position;
 };

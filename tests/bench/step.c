@@ -70,6 +70,7 @@ static void configure(struct bench *bench)
         .norm_epsilon = bench->model.norm_epsilon,
         .rope_scale = 1,
     };
+    cache_lay_out_alike(shape, bench->config.page, &bench->config.cache);
     for (uint32_t i = 0; i < shape->head_dim / 2; i++)
         bench->config.rope_frequencies[i] = bench->model.rope_frequencies[i];
 }

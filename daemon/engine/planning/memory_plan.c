@@ -5,6 +5,7 @@
 #include "adapters/pack/pack.h"
 #include "base/os/jobs.h"
 #include "base/size.h"
+#include "model/cache_need.h"
 #include "model/shard.h"
 
 /* Copies run at full speed from about 2 MiB. Larger pages waste more at the end of a sequence, and
@@ -73,12 +74,24 @@ static bool choose_fp8_activations(const struct quantization *scheme, enum fp8_s
     return true;
 }
 
-static bool choose_page(uint32_t wanted_tokens, struct device_config *config, struct error *err)
+static void list_cache_needs(const struct model_config *model, const struct device_config *config,
+                             struct cache_need *needs)
 {
-    const struct model_shape *shape = &config->shape;
-    uint64_t element_bytes = dtype_bytes(config->page.dtype);
-    uint64_t token_bytes = element_bytes * shape->layers * 2 * shape->kv_heads * shape->head_dim;
-    uint64_t tile_bytes = element_bytes * TILE_ROWS * TILE_COLUMNS;
+    for (uint32_t layer = 0; layer < model->shape.layers; layer++) {
+        needs[layer] = model_cache_need(model, config->shards, layer);
+        needs[layer].window = 0;
+    }
+}
+
+static bool choose_page(const struct model_config *model, uint32_t wanted_tokens,
+                        struct device_config *config, struct error *err)
+{
+    struct cache_need needs[MAX_LAYERS];
+    uint32_t layers = model->shape.layers;
+    list_cache_needs(model, config, needs);
+    uint64_t token_bytes = cache_token_bytes(needs, layers, config->page.dtype);
+    uint64_t tile_bytes = (uint64_t)dtype_bytes(config->page.dtype) * TILE_ROWS * TILE_COLUMNS;
+    uint64_t least_bytes = MAX(tile_bytes, cache_item_bytes(needs, layers));
 
     uint32_t tokens = wanted_tokens;
     if (tokens & (tokens - 1))
@@ -87,16 +100,17 @@ static bool choose_page(uint32_t wanted_tokens, struct device_config *config, st
         tokens = PAGE_TARGET_TOKENS;
         while (tokens > 1 && tokens * token_bytes > PAGE_TARGET_BYTES)
             tokens /= 2;
-        while (tokens * token_bytes < tile_bytes)
+        while (token_bytes && tokens * token_bytes < least_bytes)
             tokens *= 2;
     }
-    uint64_t bytes = round_up(MAX(tokens * token_bytes, tile_bytes), DEVICE_ALIGNMENT);
+    uint64_t bytes = round_up(MAX(tokens * token_bytes, least_bytes), DEVICE_ALIGNMENT);
     if (bytes > MAX_PAGE_BYTES)
         return fail(err, ERR_INVALID, "a page of %u tokens would take %s; lower --page-tokens",
                     tokens, size_text(bytes).text);
     config->page.slices = config->shards;
     config->page.tokens = tokens;
     config->page.bytes = (uint32_t)bytes;
+    cache_lay_out(needs, layers, config->page, &config->cache);
     return true;
 }
 
@@ -263,7 +277,7 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     if ((on_gpu && !check_gpu_shape(&model->shape, err)) ||
         !choose_dtypes(model, settings->dtype, config, err) ||
         !choose_fp8_activations(&model->quantization, settings->fp8_activations, config, err) ||
-        !choose_page(settings->page_tokens, config, err) ||
+        !choose_page(model, settings->page_tokens, config, err) ||
         !choose_limits(settings, context, config, err))
         return false;
 

@@ -125,6 +125,7 @@ void case_open(struct test_case *test, const char *folder)
     if (!test->settings)
         die("%s", err.message);
     read_config(test);
+    cache_lay_out_alike(&test->config.shape, test->config.page, &test->config.cache);
     read_step(test);
 
     /* The step fills its limits, so that a kernel which oversteps has no slack to hide in.

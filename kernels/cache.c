@@ -1,0 +1,140 @@
+#include "kernels/cache.h"
+
+/* Blocks may leave one part in this many unused before pages are made smaller. */
+#define WASTE_DIVISOR 8
+
+static bool keeps_kv(const struct cache_need *need)
+{
+    return need->kv_heads && !need->borrows;
+}
+
+static uint64_t kv_token_bytes(const struct cache_need *need, enum dtype dtype)
+{
+    return (uint64_t)2 * need->kv_heads * need->head_dim * dtype_bytes(dtype);
+}
+
+/* KV is kept whole if any layer that reads it sees all tokens. */
+static enum cache_group group_of(const struct cache_need *needs, uint32_t layers, uint32_t layer)
+{
+    if (!needs[layer].kv_heads)
+        return CACHE_STATE;
+    uint32_t owner = needs[layer].borrows ? needs[layer].lender : layer;
+    for (uint32_t i = owner; i < layers; i++)
+        if ((i == owner || (needs[i].borrows && needs[i].lender == owner)) && !needs[i].window)
+            return CACHE_FULL;
+    return CACHE_WINDOW;
+}
+
+/* Moves `end` past an array, and returns where the array starts. */
+static struct place append(struct place *end, uint32_t items, uint32_t item_bytes,
+                           uint32_t page_bytes)
+{
+    if (!items)
+        return *end;
+    struct place first = place_of_item(*end, 0, item_bytes, page_bytes);
+    *end = place_of_item(first, items - 1, item_bytes, page_bytes);
+    end->byte += item_bytes;
+    return first;
+}
+
+static uint32_t pages_up_to(struct place end)
+{
+    return end.page + (end.byte > 0);
+}
+
+/* What a token takes in all KV groups, if it has `room` bytes in each page. */
+static uint64_t bytes_taken(const struct cache_need *needs, uint32_t layers, enum dtype dtype,
+                            uint64_t room)
+{
+    uint64_t left[KV_GROUPS] = {0}, taken = 0;
+    for (uint32_t i = 0; i < layers; i++) {
+        if (!keeps_kv(&needs[i]))
+            continue;
+        uint64_t bytes = kv_token_bytes(&needs[i], dtype);
+        uint64_t *in_page = &left[group_of(needs, layers, i)];
+        if (bytes > *in_page) {
+            *in_page = room;
+            taken += room;
+        }
+        *in_page -= bytes;
+    }
+    return taken;
+}
+
+/* The full group grows with the context, so it is the one whose pages are filled exactly: by all
+ * its layers if the windows fit such pages well, and else by fewer. */
+uint64_t cache_token_bytes(const struct cache_need *needs, uint32_t layers, enum dtype dtype)
+{
+    uint64_t sums[KV_GROUPS] = {0}, largest = 0;
+    for (uint32_t i = 0; i < layers; i++) {
+        if (!keeps_kv(&needs[i]))
+            continue;
+        uint64_t bytes = kv_token_bytes(&needs[i], dtype);
+        sums[group_of(needs, layers, i)] += bytes;
+        largest = bytes > largest ? bytes : largest;
+    }
+    uint64_t needed = sums[CACHE_FULL] + sums[CACHE_WINDOW];
+    if (!sums[CACHE_FULL] || !sums[CACHE_WINDOW])
+        return needed;
+    for (uint64_t pages = 1; sums[CACHE_FULL] / pages > largest; pages++) {
+        uint64_t room = divide_up(sums[CACHE_FULL], pages);
+        uint64_t taken = bytes_taken(needs, layers, dtype, room);
+        if (taken - needed <= taken / WASTE_DIVISOR)
+            return room;
+    }
+    return largest;
+}
+
+uint32_t cache_item_bytes(const struct cache_need *needs, uint32_t layers)
+{
+    uint32_t largest = 0;
+    for (uint32_t i = 0; i < layers; i++)
+        for (int part = 0; part < STATE_PARTS; part++)
+            if (needs[i].state[part].item_bytes > largest)
+                largest = needs[i].state[part].item_bytes;
+    return largest;
+}
+
+/* States go part by part, so that items of one size lie together and fill their pages. */
+static uint32_t lay_out_states(uint32_t layers, uint32_t page_bytes, struct cache_layout *out)
+{
+    struct place end = {0};
+    for (int part = 0; part < STATE_PARTS; part++)
+        for (struct cache_layer *layer = out->layers; layer < out->layers + layers; layer++) {
+            struct state_array array = layer->need.state[part];
+            end.byte = round_up(end.byte, DEVICE_ALIGNMENT);
+            layer->state[part] = append(&end, array.items, array.item_bytes, page_bytes);
+        }
+    return pages_up_to(end);
+}
+
+void cache_lay_out(const struct cache_need *needs, uint32_t layers, struct page_layout page,
+                   struct cache_layout *out)
+{
+    *out = (struct cache_layout){.shape.block_tokens = page.tokens};
+    struct place ends[KV_GROUPS] = {0};
+    for (uint32_t i = 0; i < layers; i++) {
+        const struct cache_need *need = &needs[i];
+        struct cache_layer *layer = &out->layers[i];
+        *layer = (struct cache_layer){.group = group_of(needs, layers, i), .need = *need};
+        if (need->borrows)
+            layer->kv = out->layers[need->lender].kv;
+        else if (need->kv_heads)
+            layer->kv = append(&ends[layer->group], 1,
+                               page.tokens * kv_token_bytes(need, page.dtype), page.bytes);
+        if (layer->group == CACHE_WINDOW && need->window > out->shape.window)
+            out->shape.window = need->window;
+    }
+    for (int group = 0; group < KV_GROUPS; group++)
+        out->shape.block_pages[group] = pages_up_to(ends[group]);
+    out->shape.block_pages[CACHE_STATE] = lay_out_states(layers, page.bytes, out);
+}
+
+void cache_lay_out_alike(const struct model_shape *shape, struct page_layout page,
+                         struct cache_layout *out)
+{
+    struct cache_need needs[MAX_LAYERS];
+    for (uint32_t i = 0; i < shape->layers; i++)
+        needs[i] = (struct cache_need){.kv_heads = shape->kv_heads, .head_dim = shape->head_dim};
+    cache_lay_out(needs, shape->layers, page, out);
+}
