@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "base/files/file.h"
+#include "base/files/towers.h"
 #include "base/json/json.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -74,6 +75,8 @@ static bool open_listed_shards(struct checkpoint *checkpoint, const char *folder
     const char *tensor = NULL;
     bool ok = true;
     json_object_foreach (weight_map, tensor, shard) {
+        if (is_tower_tensor(tensor))
+            continue;
         const char *name = json_string_value(shard);
         if (!name || strchr(name, '/'))
             ok = fail(err, ERR_INVALID, INDEX_FILE " must name a file of this folder for %s",
@@ -215,7 +218,7 @@ static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tens
                         struct error *err)
 {
     enum packing packing = checkpoint->model.quantization.packing;
-    if (is_irrelevant(tensor->name) ||
+    if (is_irrelevant(tensor->name) || is_tower_tensor(tensor->name) ||
         (*checkpoint->model.quantization.method && quantized_is_irrelevant(tensor->name)))
         return true;
     uint32_t module = 0;
@@ -240,10 +243,28 @@ static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tens
                     tensor->name, checkpoint->model.family);
     if (!bind_slot(is_bias ? &bound->bias : &bound->weight, tensor, err))
         return false;
+    uint32_t outputs = module_whole_outputs(&checkpoint->model, info);
     bool fits = info->kind == MODULE_TABLE
                     ? tensor_expect(tensor, info->inputs, info->outputs, err)
-                    : tensor_expect(tensor, info->outputs, is_bias ? 0 : info->inputs, err);
+                    : tensor_expect(tensor, outputs, is_bias ? 0 : info->inputs, err);
     return fits || fail_context(err, "the weights do not fit config.json");
+}
+
+/* The tensors of a fused linear layer were bound to its first part. Each part gets its rows. */
+static void share_fused(struct checkpoint *checkpoint, uint32_t module)
+{
+    const struct tensor *whole = checkpoint->modules[module].weight;
+    const struct quantized packed = checkpoint->modules[module].packed;
+    do {
+        struct module_tensors *bound = &checkpoint->modules[module];
+        const struct module_spec *spec = &checkpoint->model.specs[bound->info.spec];
+        bound->packed = packed;
+        if (!whole)
+            continue;
+        const void *rows = tensor_at(whole, (uint64_t)spec->first_row * spec->inputs);
+        bound->slice = tensor_matrix(whole, rows, spec->outputs, spec->inputs);
+        bound->weight = &bound->slice;
+    } while (module_next_part(&checkpoint->model, &module));
 }
 
 /* The first of the modules that run as one GEMM with this one. */
@@ -261,11 +282,11 @@ static bool can_stay_packed(const struct module_tensors *bound)
            (!order || !shared || memcmp(order, shared, bound->info.inputs * sizeof *order) == 0);
 }
 
-static bool check_packed(struct module_tensors *bound, const struct quantization *scheme,
+static bool check_packed(struct module_tensors *bound, const struct model_config *model,
                          struct error *err)
 {
     if (!bound->weight)
-        return quantized_check(&bound->packed, scheme, &bound->info, err);
+        return quantized_check(&bound->packed, model, &bound->info, err);
     for (size_t part = 0; part < QUANTIZED_PART_COUNT; part++)
         if (bound->packed.parts[part])
             return fail(err, ERR_INVALID, "tensor %s belongs to a weight that is not quantized",
@@ -287,7 +308,7 @@ static bool settle_quantized(struct checkpoint *checkpoint, struct error *err)
         struct module_tensors *bound = &checkpoint->modules[i];
         if (bound->info.kind != MODULE_LINEAR)
             continue;
-        if (!check_packed(bound, scheme, err))
+        if (!check_packed(bound, &checkpoint->model, err))
             return false;
         if (!can_stay_packed(bound))
             plain_stacks[bound->info.layer] |= 1U << stack_top(bound)->info.spec;
@@ -351,6 +372,12 @@ static bool bind_all(struct checkpoint *checkpoint, struct error *err)
         for (size_t i = 0; i < file->count; i++)
             if (!bind_tensor(checkpoint, &file->tensors[i], err))
                 return false;
+    }
+    for (uint32_t module = 0; module < module_count(&checkpoint->model.shape); module++) {
+        const struct module_spec *spec =
+            &checkpoint->model.specs[checkpoint->modules[module].info.spec];
+        if (spec_is_part(spec) && spec->first_row == 0)
+            share_fused(checkpoint, module);
     }
     settle_tying(checkpoint);
     if (!settle_quantized(checkpoint, err) || !check_complete(checkpoint, err))

@@ -14,7 +14,7 @@ struct checkpoint;
 struct quantized;
 
 /* Reads model.safetensors, or the shards that model.safetensors.index.json lists. NULL when a
- * tensor is missing, misshapen or unknown.
+ * tensor is missing, misshapen or unknown. Towers are skipped, with shards that hold nothing else.
  *
  * Like transformers, it unties a head whose stored weights differ from the embedding's, whatever
  * config.json says: take checkpoint_model() as the model from here on. */

@@ -182,7 +182,7 @@ struct digest checkpoint_checksum(const struct checkpoint *checkpoint, const ato
         if (module != MODULE_HEAD || !model->tied_head)
             add_pieces(&pieces, checkpoint_weight(checkpoint, module));
         add_pieces(&pieces, checkpoint_bias(checkpoint, module));
-        for (size_t part = 0; matrix && part < QUANTIZED_PART_COUNT; part++)
+        for (size_t part = 0; matrix && !matrix->first_row && part < QUANTIZED_PART_COUNT; part++)
             add_pieces(&pieces, matrix->parts[part]);
     }
     jobs_for_each(jobs_core_count(), pieces.count, sum_piece, &pieces);

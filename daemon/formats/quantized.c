@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "base/text/cstring.h"
+#include "model/module_path.h"
 
 #define WORD_CODES 8 /* in the 32-bit words of GPTQ and AWQ */
 #define NESTED_CODES 256
@@ -307,12 +308,15 @@ bool quantized_is_irrelevant(const char *name)
     return false;
 }
 
-bool quantized_check(struct quantized *matrix, const struct quantization *scheme,
+bool quantized_check(struct quantized *matrix, const struct model_config *model,
                      const struct module_info *info, struct error *err)
 {
+    const struct quantization *scheme = &model->quantization;
+    const struct module_spec *spec = &model->specs[info->spec];
     const struct format *format = &formats[scheme->packing];
     matrix->scheme = scheme;
-    matrix->rows = info->outputs;
+    matrix->rows = module_whole_outputs(model, info);
+    matrix->first_row = spec_is_part(spec) ? spec->first_row : 0;
     matrix->columns = info->inputs;
     for (size_t part = 0; part <= format->last_required; part++)
         if (format->names[part] && !matrix->parts[part])
@@ -333,5 +337,5 @@ bool quantized_check(struct quantized *matrix, const struct quantization *scheme
 void quantized_read(const struct quantized *matrix, uint32_t first_row, uint32_t rows,
                     struct quantized_rows out)
 {
-    formats[matrix->scheme->packing].read(matrix, first_row, rows, out);
+    formats[matrix->scheme->packing].read(matrix, matrix->first_row + first_row, rows, out);
 }

@@ -21,7 +21,8 @@ struct quantized {
 
     /* Set by quantized_check. */
     const struct quantization *scheme;
-    uint32_t rows;
+    uint32_t rows; /* of the tensors, which may hold other modules too */
+    uint32_t first_row;
     uint32_t columns;
     uint32_t *order; /* as in kernels/quant.h, or NULL; the owner frees it */
     uint32_t block;  /* NF4: weights to a scale, and scales to a nested one */
@@ -36,8 +37,8 @@ const struct tensor **quantized_slot(struct quantized *matrix, enum packing pack
 /* Whether a tensor only serves to quantize activations, attention or KV. */
 bool quantized_is_irrelevant(const char *name);
 
-/* Checks types, shapes and indices, so that reading cannot fail. The scheme must outlive it. */
-bool quantized_check(struct quantized *matrix, const struct quantization *scheme,
+/* Checks types, shapes and indices, so that reading cannot fail. The model must outlive it. */
+bool quantized_check(struct quantized *matrix, const struct model_config *model,
                      const struct module_info *info, struct error *err);
 
 void quantized_read(const struct quantized *matrix, uint32_t first_row, uint32_t rows,

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/files/towers.h"
 #include "base/json/json.h"
 #include "base/memory.h"
 #include "hub/hub.h"
@@ -50,7 +51,7 @@ static bool want_tokenizer(struct hub_file *files, size_t count)
             hub_want(files, count, "merges.txt"));
 }
 
-/* Wants all the shards or none. */
+/* Wants all the shards that hold some of the text model, or none. */
 static bool want_shards(struct hub_file *files, size_t count, const char *index_path,
                         struct error *err)
 {
@@ -63,12 +64,12 @@ static bool want_shards(struct hub_file *files, size_t count, const char *index_
         const char *name = json_string_value(shard);
         if (ok && !name)
             ok = fail(err, ERR_INVALID, INDEX_FILE " names no file for %.200s", tensor);
-        if (ok && !find(files, count, name))
+        if (ok && !is_tower_tensor(tensor) && !find(files, count, name))
             ok = fail(err, ERR_NOT_FOUND, "%.200s, one of the shards of " INDEX_FILE ", is missing",
                       name);
     }
     json_object_foreach (weight_map, tensor, shard)
-        ok = ok && hub_want(files, count, json_string_value(shard));
+        ok = ok && (is_tower_tensor(tensor) || hub_want(files, count, json_string_value(shard)));
     json_decref(index);
     return ok;
 }

@@ -83,6 +83,9 @@ struct module_spec {
      * it. It is [source_rows, inputs] with the module from first_row on, and one such for each
      * expert. */
     char source[MODULE_PATH_BYTES];
+
+    /* With no source, these say that the module is some rows of a fused linear layer, such as
+     * qkv_proj. Its parts have one path and no bias, and follow each other in the table. */
     uint32_t source_rows;
     uint32_t first_row;
 
@@ -98,7 +101,9 @@ struct module_spec {
 #define MAX_SPECS 32 /* one for each bit in struct quantization */
 
 struct model_config {
-    char family[16]; /* config.json's model_type */
+    char family[24]; /* config.json's model_type */
+    bool wrappable;  /* the family also comes inside a wrapper, beside a vision tower */
+    bool wrapped;    /* this checkpoint does */
     struct model_shape shape;
     enum dtype stored_dtype; /* holds every weight of the checkpoint exactly */
     uint32_t max_positions;  /* the context it supports, position scaling included */

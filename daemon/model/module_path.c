@@ -1,10 +1,74 @@
 #include "model/module_path.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/memory.h"
 #include "base/size.h"
+#include "base/text/cstring.h"
+
+#define PLAIN_PREFIX "model."
+#define WRAPPED_PREFIX "model.language_model."
+#define OLDER_WRAPPER "language_model." /* it held the whole causal model, with the head */
+
+/* The longer ones come first. */
+static const char *const prefixes[] = {
+    WRAPPED_PREFIX,
+    (OLDER_WRAPPER PLAIN_PREFIX),
+    PLAIN_PREFIX,
+};
+
+const char *module_prefix_of(const struct model_config *model, const char *name)
+{
+    for (size_t i = model->wrappable ? 0 : COUNT_OF(prefixes) - 1; i < COUNT_OF(prefixes); i++)
+        if (text_starts_with(name, prefixes[i]))
+            return prefixes[i];
+    return NULL;
+}
+
+const char *module_usual_prefix(const struct model_config *model)
+{
+    return model->wrapped ? WRAPPED_PREFIX : PLAIN_PREFIX;
+}
+
+struct module_name module_name(const char *prefix, const char *path)
+{
+    struct module_name name;
+    const char *rest = text_after(path, PLAIN_PREFIX);
+    if (!rest)
+        prefix = *path && text_starts_with(prefix, OLDER_WRAPPER) ? OLDER_WRAPPER : "";
+    snprintf(name.text, sizeof name.text, "%s%s", prefix, rest ? rest : path);
+    return name;
+}
+
+uint32_t module_whole_outputs(const struct model_config *model, const struct module_info *info)
+{
+    const struct module_spec *spec = &model->specs[info->spec];
+    return spec_is_part(spec) ? spec->source_rows : info->outputs;
+}
+
+bool module_next_part(const struct model_config *model, uint32_t *module)
+{
+    struct module_info info = model_module(model, *module);
+    const struct module_spec *own = &model->specs[info.spec];
+    return spec_is_part(own) && own->first_row + own->outputs < own->source_rows &&
+           model_find_module(model, own + 1, info.layer, info.expert, module);
+}
+
+/* Skips the name's prefix, and returns how much of the pattern that stands for. */
+static size_t skip_prefix(const struct model_config *model, const char *pattern, const char **name)
+{
+    if (!model->wrappable)
+        return 0;
+    bool is_head = !text_starts_with(pattern, PLAIN_PREFIX);
+    const char *prefix = is_head ? OLDER_WRAPPER : module_prefix_of(model, *name);
+    if (!prefix || !text_starts_with(*name, prefix))
+        return 0;
+    *name += strlen(prefix);
+    return is_head ? 0 : strlen(PLAIN_PREFIX);
+}
 
 /* Matches the start of `name` against `length` bytes of a spec's pattern, and finds the module with
  * the numbers that stand there. Returns the rest of the name, or NULL. */
@@ -12,7 +76,7 @@ static const char *match(const struct model_config *model, const struct module_s
                          const char *pattern, size_t length, const char *name, uint32_t *module)
 {
     uint32_t layer = 0, expert = 0, *number = &layer;
-    for (size_t i = 0; i < length; i++) {
+    for (size_t i = skip_prefix(model, pattern, &name); i < length; i++) {
         if (pattern[i] != '#') {
             if (*name++ != pattern[i])
                 return NULL;

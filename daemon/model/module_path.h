@@ -6,6 +6,38 @@
 
 #include "model/model.h"
 
+/* ---- Wrappers. The table's paths are those of the text model alone, and start with "model." or
+ * are the head's. For a wrappable model, every function here also takes a wrapper's names. */
+
+#define MODULE_NAME_BYTES (MODULE_PATH_BYTES + 24)
+
+/* What `name` has in place of "model.", such as "model.language_model.". Static, or NULL. */
+const char *module_prefix_of(const struct model_config *model, const char *name);
+
+/* The prefix that transformers gives this checkpoint's modules in memory. */
+const char *module_usual_prefix(const struct model_config *model);
+
+/* A path of the table, as it is named under that prefix. For use as module_name(...).text. */
+struct module_name {
+    char text[MODULE_NAME_BYTES];
+};
+struct module_name module_name(const char *prefix, const char *path);
+
+/* ---- Fused linear layers. A name finds the first part. */
+
+static inline bool spec_is_part(const struct module_spec *spec)
+{
+    return spec->source_rows && !*spec->source;
+}
+
+/* The outputs of the linear layer that a module is, or is a part of. */
+uint32_t module_whole_outputs(const struct model_config *model, const struct module_info *info);
+
+/* Moves on to the next part. False after the last, and for a module that is whole. */
+bool module_next_part(const struct model_config *model, uint32_t *module);
+
+/* ---- Finding */
+
 /* Finds the module whose path, followed by a dot, starts `name`. Returns what follows the dot, or
  * NULL when the model has no such module. */
 const char *module_path_find(const struct model_config *model, const char *name, uint32_t *module);

@@ -95,7 +95,8 @@ static void fill_tensor(const void *context, const struct peft_output *tensor, f
     float *values = xcalloc(elements * blend->count, sizeof *values), weights[MAX_MIX_TERMS];
     uint32_t count = 0;
     for (uint32_t i = 0; i < blend->count; i++) {
-        const struct peft_module *module = peft_module(blending->bindings[i].peft, tensor->module);
+        const struct peft_module *module =
+            peft_whole_module(blending->bindings[i].peft, tensor->module);
         if (!module->rank)
             continue;
         float *own = values + count * elements;
@@ -117,7 +118,7 @@ static bool check_part(struct blending *blending, uint32_t index, struct error *
     const char *flaw = part->content->unmixable;
     float scale = NAN;
     for (uint32_t i = 0; !flaw && i < module_count(&blending->model->shape); i++) {
-        const struct peft_module *module = peft_module(blending->bindings[index].peft, i);
+        const struct peft_module *module = peft_whole_module(blending->bindings[index].peft, i);
         if (module->bias || module->b_bias)
             flaw = "has trained biases";
         if (!module->rank)
@@ -142,7 +143,7 @@ static bool check_part(struct blending *blending, uint32_t index, struct error *
 static bool any_part_has(const struct blending *blending, uint32_t module)
 {
     for (uint32_t i = 0; i < blending->blend->count; i++)
-        if (peft_module(blending->bindings[i].peft, module)->rank)
+        if (peft_whole_module(blending->bindings[i].peft, module)->rank)
             return true;
     return false;
 }
@@ -157,9 +158,11 @@ static bool write_files(const struct blending *blending, const char *folder, str
         if (!any_part_has(blending, module))
             continue;
         struct module_info info = model_module(blending->model, module);
-        json_array_append_new(targets, json_string(info.path));
+        json_array_append_new(targets,
+                              json_string(peft_written_name(blending->model, module).text));
         tensors[count++] = (struct peft_output){module, PART_A, rank, info.inputs};
-        tensors[count++] = (struct peft_output){module, PART_B, info.outputs, rank};
+        tensors[count++] = (struct peft_output){module, PART_B,
+                                                module_whole_outputs(blending->model, &info), rank};
     }
     json_t *config =
         json_pack("{s:s, s:i, s:o, s:o}", "peft_type", "LORA", "r", rank, "lora_alpha",

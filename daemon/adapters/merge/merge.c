@@ -26,7 +26,7 @@ struct merge {
 static const struct peft_module *term_module(const struct merge *merge, uint32_t term,
                                              uint32_t module)
 {
-    return peft_module(merge->bindings[term].peft, module);
+    return peft_whole_module(merge->bindings[term].peft, module);
 }
 
 static uint32_t merged_rank(const struct merge *merge, uint32_t module)
@@ -66,11 +66,11 @@ static bool write_config(const struct merge *merge, const char *folder, struct e
     json_t *targets = json_array(), *pattern = json_object();
     for (uint32_t module = 0; module < merge->module_count; module++) {
         uint32_t rank = merged_rank(merge, module);
-        struct module_info info = model_module(merge->model, module);
+        struct module_name name = peft_written_name(merge->model, module);
         if (rank)
-            json_array_append_new(targets, json_string(info.path));
+            json_array_append_new(targets, json_string(name.text));
         if (rank && rank != merge->largest_rank)
-            json_object_set_new(pattern, info.path, json_integer(rank));
+            json_object_set_new(pattern, name.text, json_integer(rank));
     }
     json_t *config = json_pack("{s:s, s:s, s:i, s:i, s:b, s:o, s:O, s:o}", "peft_type", "LORA",
                                "task_type", "CAUSAL_LM", "r", merge->largest_rank, "lora_alpha",
@@ -147,14 +147,15 @@ static size_t list_tensors(const struct merge *merge, struct peft_output *out)
     for (uint32_t module = 0; module < merge->module_count; module++) {
         uint32_t rank = merged_rank(merge, module);
         struct module_info info = model_module(merge->model, module);
+        uint32_t outputs = module_whole_outputs(merge->model, &info);
         if (has_trained_bias(merge, module))
-            out[count++] = (struct peft_output){module, PART_BIAS, info.outputs, 1};
+            out[count++] = (struct peft_output){module, PART_BIAS, outputs, 1};
         if (!rank)
             continue;
         out[count++] = (struct peft_output){module, PART_A, rank, info.inputs};
-        out[count++] = (struct peft_output){module, PART_B, info.outputs, rank};
+        out[count++] = (struct peft_output){module, PART_B, outputs, rank};
         if (merge->lora_bias && info.kind == MODULE_LINEAR)
-            out[count++] = (struct peft_output){module, PART_B_BIAS, info.outputs, 1};
+            out[count++] = (struct peft_output){module, PART_B_BIAS, outputs, 1};
     }
     return count;
 }

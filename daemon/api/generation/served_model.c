@@ -300,7 +300,8 @@ static enum selection_outcome select_model(const struct models *models,
                                            struct error *err)
 {
     const struct base_model *base = models->base;
-    *out = (struct served_model){.text = base->text, .vocab = base->config->shape.vocab};
+    *out = (struct served_model){
+        .text = base->text, .vocab = base->config->shape.vocab, .has_tower = base->config->wrapped};
     bool names_base = !query->part_count && served_model_is_base(models, query->name);
     if (names_base && !(models->default_adapter && query->caller))
         return MODEL_SELECTED;

@@ -57,6 +57,7 @@ struct served_model {
     struct content *blend; /* held; it runs in place of the terms that it was made of */
     struct model_text text;
     uint32_t vocab;
+    bool has_tower;  /* other servers would show this base images */
     bool is_unnamed; /* it is the default adapter, whose name the caller may not use */
 };
 

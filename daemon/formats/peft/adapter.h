@@ -18,13 +18,17 @@ struct peft_adapter {
     uint32_t module_count;
     struct peft_selection *selections;
     struct peft_parts *parts;
-    struct peft_module *modules;
+    struct peft_module *modules; /* with a fused linear layer whole, in its first part */
+    struct peft_module *split;   /* the same, with each part on its own */
 
     struct peft_summary summary;
 };
 
 /* bind.c: fills a module's entry, but for its rows. summary.vocab must be set. */
 bool peft_bind_module(struct peft_adapter *adapter, uint32_t module, struct error *err);
+
+/* Fills `split`, once every module is bound. */
+void peft_split_parts(struct peft_adapter *adapter);
 
 /* rows.c: the first sets summary.vocab, the second the rows of the embedding and the head. */
 bool peft_find_vocab(struct peft_adapter *adapter, uint32_t max_added_tokens, struct error *err);

@@ -1,6 +1,7 @@
 /* bind.c - checks one module's tensors against the config and against the base. */
 #include <math.h>
 
+#include "base/memory.h"
 #include "formats/peft/adapter.h"
 
 #define NEEDS_WEIGHTS "the base's weights, which --load-format dummy does not have"
@@ -22,7 +23,7 @@ static bool check_presence(const struct peft_adapter *adapter, uint32_t module, 
         return fail(err, ERR_INVALID,
                     "tensor %s.%s is missing, though %s calls for it: use the " PEFT_CONFIG_FILE
                     " that was saved with these weights, and " WRONG_BASE,
-                    info->path, name, key);
+                    adapter->selections[module].name.text, name, key);
     return true;
 }
 
@@ -34,7 +35,7 @@ static bool check_parts(const struct peft_adapter *adapter, uint32_t module, str
     if (targeted && selection->info.kind == MODULE_NORM)
         return fail(err, ERR_INVALID,
                     "target_modules selects %s, and PEFT puts no LoRA on a norm: narrow it",
-                    selection->info.path);
+                    selection->name.text);
     if (selection->fused && (config->dora || config->lora_bias))
         return fail(err, ERR_INVALID,
                     "target_parameters is set with use_dora or lora_bias, which PEFT forbids");
@@ -119,6 +120,22 @@ static bool bind_bias(struct peft_adapter *adapter, uint32_t module, struct erro
     return true;
 }
 
+static bool equals_base(const struct peft_adapter *adapter, uint32_t module,
+                        const struct tensor *weight)
+{
+    uint64_t first = 0;
+    do {
+        const struct tensor *own = checkpoint_weight(adapter->base, module);
+        if (!own)
+            return false;
+        struct tensor part = tensor_matrix(weight, tensor_at(weight, first), 1, own->count);
+        if (!tensors_agree(&part, own, 0, own->count))
+            return false;
+        first += own->count;
+    } while (module_next_part(adapter->model, &module));
+    return true;
+}
+
 /* A whole weight of a norm or of one of the seven projections. */
 static bool bind_weight(struct peft_adapter *adapter, uint32_t module, struct error *err)
 {
@@ -128,8 +145,7 @@ static bool bind_weight(struct peft_adapter *adapter, uint32_t module, struct er
     if (!check_presence(adapter, module, PART_TOKEN_ROWS, false, "trainable_token_indices", err) ||
         !check_fit(weight, bound->outputs, bound->inputs, err))
         return false;
-    const struct tensor *own = adapter->base ? checkpoint_weight(adapter->base, module) : NULL;
-    if (!weight || (own && tensors_agree(weight, own, 0, weight->count)))
+    if (!weight || (adapter->base && equals_base(adapter, module, weight)))
         return true;
     if (adapter->selections[module].info.kind != MODULE_NORM)
         return fail(err, ERR_UNSUPPORTED,
@@ -146,7 +162,8 @@ bool peft_bind_module(struct peft_adapter *adapter, uint32_t module, struct erro
     const struct module_info *info = &adapter->selections[module].info;
     struct peft_module *bound = &adapter->modules[module];
     bound->inputs = module == MODULE_EMBEDDING ? adapter->summary.vocab : info->inputs;
-    bound->outputs = module == MODULE_HEAD ? adapter->summary.vocab : info->outputs;
+    bound->outputs =
+        module == MODULE_HEAD ? adapter->summary.vocab : module_whole_outputs(adapter->model, info);
     if (!check_parts(adapter, module, err) || !bind_factors(adapter, module, err) ||
         !bind_bias(adapter, module, err))
         return false;
@@ -156,4 +173,39 @@ bool peft_bind_module(struct peft_adapter *adapter, uint32_t module, struct erro
     uint32_t vocab = adapter->summary.vocab, hidden = adapter->model->shape.hidden;
     return check_fit(parts[PART_WEIGHT], vocab, hidden, err) &&
            check_fit(parts[PART_ORIGINAL_WEIGHT], vocab, hidden, err);
+}
+
+/* A part's rows of a matrix, or elements of a vector. */
+static const struct tensor *cut_part(struct peft_adapter *adapter, const struct tensor *whole,
+                                     const struct module_spec *spec)
+{
+    if (!whole)
+        return NULL;
+    uint64_t width = whole->count / spec->source_rows;
+    struct tensor part =
+        tensor_matrix(whole, tensor_at(whole, spec->first_row * width), spec->outputs, width);
+    part.dimensions = whole->dimensions;
+    return tensor_file_adopt(&adapter->weights, xmemdup(&part, sizeof part));
+}
+
+/* The parts share A. All else, DoRA's norms included, is by output. */
+void peft_split_parts(struct peft_adapter *adapter)
+{
+    adapter->split = xmemdup(adapter->modules, adapter->module_count * sizeof *adapter->split);
+    const struct module_spec *specs = adapter->model->specs;
+    for (uint32_t first = 0; first < adapter->module_count; first++) {
+        const struct module_spec *spec = &specs[adapter->selections[first].info.spec];
+        if (!spec_is_part(spec) || spec->first_row)
+            continue;
+        uint32_t module = first;
+        do {
+            struct peft_module *part = &adapter->split[module];
+            *part = adapter->modules[first];
+            part->outputs = spec->outputs;
+            part->b = cut_part(adapter, part->b, spec);
+            part->b_bias = cut_part(adapter, part->b_bias, spec);
+            part->magnitude = cut_part(adapter, part->magnitude, spec);
+            spec++;
+        } while (module_next_part(adapter->model, &module));
+    }
 }

@@ -15,8 +15,9 @@ struct peft_config {
     bool dora;
     bool lora_bias;
     bool keep_tied;
-    bool ties_less; /* it is from PEFT 0.18, where keep_tied only makes a head follow a saved
-                       embedding */
+    bool ties_less;     /* it is from PEFT 0.18, where keep_tied only makes a head follow a saved
+                           embedding */
+    const char *prefix; /* of the modules' names in training, which the tensors show */
     const char *declared_base;
     const char *declared_revision;
     struct buffer overruled_keys; /* the unknown ones that the options let pass, as a list */

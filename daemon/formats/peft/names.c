@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/buffer.h"
+#include "base/files/towers.h"
 #include "base/memory.h"
 #include "base/text/cstring.h"
 #include "formats/peft/experts.h"
@@ -54,6 +55,36 @@ static const char *plain_name(const char *name, struct buffer *scratch)
     return unprefixed ? unprefixed : buffer_text(scratch);
 }
 
+static bool is_in_tower(const struct model_config *model, const char *name)
+{
+    return model->wrappable && is_tower_tensor(name);
+}
+
+const char *peft_find_prefix(const struct tensor_file *file, const struct model_config *model)
+{
+    struct buffer scratch = {0};
+    const char *prefix = NULL;
+    for (size_t i = 0; !prefix && i < file->count; i++) {
+        const char *name = plain_name(file->tensors[i].name, &scratch);
+        if (!is_in_tower(model, name))
+            prefix = module_prefix_of(model, name);
+    }
+    buffer_free(&scratch);
+    return prefix ? prefix : module_usual_prefix(model);
+}
+
+size_t peft_count_tower_tensors(const struct tensor_file *file, const struct model_config *model,
+                                const char **example)
+{
+    struct buffer scratch = {0};
+    size_t count = 0;
+    for (size_t i = 0; model->wrappable && i < file->count; i++)
+        if (is_in_tower(model, plain_name(file->tensors[i].name, &scratch)) && count++ == 0)
+            *example = file->tensors[i].name;
+    buffer_free(&scratch);
+    return count;
+}
+
 static bool sort_tensor(const struct tensor *tensor, const char *name,
                         const struct model_config *model, struct peft_parts *out, struct error *err)
 {
@@ -89,7 +120,7 @@ bool peft_sort_tensors(struct tensor_file *file, const struct model_config *mode
         } else if (tinker_has_name(model, name)) {
             ok = tinker_sort_tensor(file, tensor, name, model, out, err);
             *by_tinker = true;
-        } else if (!is_irrelevant(tensor->name)) {
+        } else if (!is_irrelevant(tensor->name) && !is_in_tower(model, name)) {
             ok = sort_tensor(tensor, name, model, out, err);
         }
     }

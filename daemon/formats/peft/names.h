@@ -4,8 +4,15 @@
 #include "formats/peft/parts.h"
 #include "formats/peft/select.h"
 
-/* Fills zeroed parts, one for each module. Refuses a tensor that has no place in the model. Sets
- * *by_tinker if one has a name that only Tinker gives. */
+/* The prefix under which the tensors name the text model's modules; see model/module_path.h. */
+const char *peft_find_prefix(const struct tensor_file *file, const struct model_config *model);
+
+/* How many tensors belong to a wrapper's towers, with the name of one in *example. */
+size_t peft_count_tower_tensors(const struct tensor_file *file, const struct model_config *model,
+                                const char **example);
+
+/* Fills zeroed parts, one for each module. Refuses a tensor that has no place in the model or a
+ * tower. Sets *by_tinker if one has a name that only Tinker gives. */
 bool peft_sort_tensors(struct tensor_file *file, const struct model_config *model,
                        const struct peft_selection *selections, struct peft_parts *out,
                        bool *by_tinker, struct error *err);

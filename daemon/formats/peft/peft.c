@@ -22,6 +22,7 @@ static bool open_weights(struct peft_adapter *adapter, const char *folder, const
         return fail(err, ERR_INVALID,
                     "%s holds no tensors: save the adapter again, from a training checkpoint",
                     name);
+    adapter->config.prefix = ok ? peft_find_prefix(&adapter->weights, adapter->model) : NULL;
     return ok;
 }
 
@@ -97,13 +98,15 @@ struct peft_adapter *peft_open(const char *folder, const struct peft_options *op
 
     const char *weights = peft_choose_weights(folder, exists_in_folder, (void *)folder, err);
     if (!weights || !peft_config_read(folder, options, &adapter->config, err) ||
+        !open_weights(adapter, folder, weights, err) ||
         !peft_select(&adapter->config, adapter->model, adapter->selections, err) ||
-        !open_weights(adapter, folder, weights, err) || !sort_tensors(adapter, err) ||
-        !settle_tying(adapter, err) || !bind_modules(adapter, options->max_added_tokens, err)) {
+        !sort_tensors(adapter, err) || !settle_tying(adapter, err) ||
+        !bind_modules(adapter, options->max_added_tokens, err)) {
         err->field[0] = '\0'; /* a key of the config is no field of the caller's request */
         peft_close(adapter);
         return NULL;
     }
+    peft_split_parts(adapter);
     peft_summarize(adapter, options->base_name);
     return adapter;
 }
@@ -116,6 +119,7 @@ void peft_close(struct peft_adapter *adapter)
     free(adapter->modules[MODULE_EMBEDDING].rows);
     free(adapter->modules[MODULE_HEAD].rows);
     free(adapter->modules);
+    free(adapter->split);
     free(adapter->parts);
     free(adapter->selections);
     tensor_file_close(&adapter->weights);
@@ -129,6 +133,11 @@ const struct peft_summary *peft_summary(const struct peft_adapter *adapter)
 }
 
 const struct peft_module *peft_module(const struct peft_adapter *adapter, uint32_t module)
+{
+    return &adapter->split[module];
+}
+
+const struct peft_module *peft_whole_module(const struct peft_adapter *adapter, uint32_t module)
 {
     return &adapter->modules[module];
 }

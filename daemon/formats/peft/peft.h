@@ -98,6 +98,11 @@ void peft_close(struct peft_adapter *adapter);
 /* What these return belongs to the adapter. */
 const struct peft_summary *peft_summary(const struct peft_adapter *adapter);
 const struct peft_module *peft_module(const struct peft_adapter *adapter, uint32_t module);
+
+/* The same as a file has it: a fused linear layer is whole in its first part, and the others are
+ * unchanged. */
+const struct peft_module *peft_whole_module(const struct peft_adapter *adapter, uint32_t module);
+
 const struct model_config *peft_model(const struct peft_adapter *adapter);
 const struct checkpoint *peft_base(const struct peft_adapter *adapter);
 

@@ -40,7 +40,7 @@ static void clear_marks(struct selector *selector)
 
 static const char *pattern_path(const struct peft_selection *module)
 {
-    return module->fused ? module->parameter : module->info.path;
+    return module->fused ? module->parameter.text : module->name.text;
 }
 
 /* Marks the modules whose whole path matches `pattern` between the two fixed parts. */
@@ -69,7 +69,7 @@ static void mark_name(struct selector *selector, const char *name)
 {
     for (uint32_t i = 0; i < selector->count; i++)
         if (selector->modules[i].info.kind != MODULE_ABSENT &&
-            path_ends_in(selector->modules[i].info.path, name))
+            path_ends_in(selector->modules[i].name.text, name))
             selector->marks[i] = true;
 }
 
@@ -256,14 +256,17 @@ static bool select_parameters(struct selector *selector, const json_t *value, st
 {
     if (!check_strings(value, err))
         return false;
-    for (uint32_t i = 0; value && i < selector->count; i++)
-        model_spell_path(spec_of(selector, i)->source, &selector->modules[i].info,
-                         selector->modules[i].parameter);
+    for (uint32_t i = 0; value && i < selector->count; i++) {
+        char source[MODULE_PATH_BYTES];
+        model_spell_path(spec_of(selector, i)->source, &selector->modules[i].info, source);
+        selector->modules[i].parameter = module_name(selector->config->prefix, source);
+    }
     for (size_t n = 0; string_at(value, n); n++) {
         bool found = false;
         for (uint32_t i = MODULE_FIRST_LAYER; i < selector->count; i++) {
             struct peft_selection *module = &selector->modules[i];
-            if (*module->parameter && path_ends_in(module->parameter, string_at(value, n)))
+            if (*module->parameter.text &&
+                path_ends_in(module->parameter.text, string_at(value, n)))
                 found = module->targeted = module->fused = true;
         }
         if (!found)
@@ -362,10 +365,10 @@ static bool set_tokens(struct selector *selector, const char *name, const json_t
     if (!valid)
         return fail(err, ERR_INVALID, "it must hold lists of token ids, from 0 to %u",
                     MAX_VOCAB - 1);
-    uint32_t module = path_ends_in(selector->modules[MODULE_HEAD].info.path, name)
+    uint32_t module = path_ends_in(selector->modules[MODULE_HEAD].name.text, name)
                           ? MODULE_HEAD
                           : MODULE_EMBEDDING;
-    if (!path_ends_in(selector->modules[module].info.path, name))
+    if (!path_ends_in(selector->modules[module].name.text, name))
         return fail(err, ERR_UNSUPPORTED,
                     "it names %s, and lorad replaces rows of embed_tokens and lm_head only", name);
     selector->modules[module].trained_tokens = json_array_size(tokens) ? tokens : NULL;
@@ -376,7 +379,7 @@ static bool select_tokens(struct selector *selector, const json_t *value, struct
 {
     if (!json_is_object(value))
         return !value ||
-               set_tokens(selector, selector->modules[MODULE_EMBEDDING].info.path, value, err);
+               set_tokens(selector, selector->modules[MODULE_EMBEDDING].name.text, value, err);
     const char *name = NULL;
     const json_t *tokens = NULL;
     json_object_foreach ((json_t *)value, name, tokens) {
@@ -407,15 +410,20 @@ bool peft_select(const struct peft_config *config, const struct model_config *mo
     uint32_t count = module_count(&model->shape);
     struct selector selector = {config,         model, out, count, xcalloc(count, sizeof(bool)),
                                 MAX_REGEX_STEPS};
-    for (uint32_t i = 0; i < count; i++)
+    for (uint32_t i = 0; i < count; i++) {
         out[i] = (struct peft_selection){
             .info = model_module(model, i), .rank = config->rank, .alpha = config->alpha};
+        out[i].name = module_name(config->prefix, out[i].info.path);
+    }
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(rules); i++) {
         clear_marks(&selector);
         ok = rules[i].apply(&selector, json_field(config->root, rules[i].key), err) ||
              fail_context(err, PEFT_CONFIG_FILE ": %s", rules[i].key);
     }
+    for (uint32_t i = 0; i < count; i++)
+        if (spec_is_part(spec_of(&selector, i)) && spec_of(&selector, i)->first_row)
+            out[i].targeted = out[i].saved = false;
     free(selector.marks);
     return ok;
 }

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "base/size.h"
+#include "base/text/cstring.h"
 #include "formats/peft/adapter.h"
 
 static bool changes_more_than_factors(const struct peft_module *module)
@@ -93,6 +94,21 @@ static void warn_if_untrained(struct peft_adapter *adapter)
                              : "the adapter does nothing"));
 }
 
+/* Returns whether they are all that it has. */
+static bool note_towers(struct peft_adapter *adapter)
+{
+    const char *example = NULL;
+    size_t count = peft_count_tower_tensors(&adapter->weights, adapter->model, &example);
+    bool has_more = count < adapter->weights.count;
+    if (count)
+        warn(&adapter->summary,
+             xasprintf("left out %zu tensor%s outside the text model, such as %.200s, which can't "
+                       "change a text answer%s",
+                       count, plural(count), example,
+                       has_more ? "" : "; it has no others, so it answers as the base does"));
+    return !has_more;
+}
+
 /* A model's name without its owner or folder, from an id, a path or a snapshot in the hub's cache.
  * The caller frees it. */
 static char *short_name(const char *name)
@@ -136,7 +152,8 @@ void peft_summarize(struct peft_adapter *adapter, const char *base_name)
     summary->declared_revision = adapter->config.declared_revision;
     summary->targets = list_targets(adapter);
     summary->unmixable = why_unmixable(adapter);
-    warn_if_untrained(adapter);
+    if (!note_towers(adapter))
+        warn_if_untrained(adapter);
     warn_if_other_base(summary, base_name);
     if (adapter->config.overruled_keys.length)
         warn(summary, xasprintf("ignored as asked: %s", adapter->config.overruled_keys.data));

@@ -19,6 +19,11 @@ bool peft_write_config(const char *folder, json_t *config, struct error *err)
     return ok;
 }
 
+struct module_name peft_written_name(const struct model_config *model, uint32_t module)
+{
+    return module_name(module_usual_prefix(model), model_module(model, module).path);
+}
+
 static void write_header(const struct model_config *model, const struct peft_output *tensors,
                          size_t count, FILE *file)
 {
@@ -27,7 +32,8 @@ static void write_header(const struct model_config *model, const struct peft_out
     for (const struct peft_output *tensor = tensors; tensor < tensors + count; tensor++) {
         struct module_info info = model_module(model, tensor->module);
         char *name =
-            xasprintf("base_model.model.%s.%s", info.path, peft_part_name(tensor->part, info.kind));
+            xasprintf("base_model.model.%s.%s", peft_written_name(model, tensor->module).text,
+                      peft_part_name(tensor->part, info.kind));
         bool is_vector = tensor->part == PART_B_BIAS || tensor->part == PART_BIAS;
         json_t *shape = json_pack(is_vector ? "[i]" : "[i, i]", tensor->rows, tensor->columns);
         json_int_t end = offset + (json_int_t)sizeof(float) * tensor->rows * tensor->columns;

@@ -13,6 +13,9 @@ struct peft_output {
 /* Writes one whole tensor to `out`. */
 typedef void peft_filler(const void *context, const struct peft_output *tensor, float *out);
 
+/* As transformers names the module, for a config's keys. */
+struct module_name peft_written_name(const struct model_config *model, uint32_t module);
+
 /* Takes the reference to the config. */
 bool peft_write_config(const char *folder, json_t *config, struct error *err);
 

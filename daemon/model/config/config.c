@@ -12,16 +12,49 @@
 #include "model/config/rope.h"
 #include "model/families/family.h"
 
-static const struct family *find_family(const json_t *config, struct error *err)
+static const struct family *find_family(const json_t *config, struct model_config *model,
+                                        struct error *err)
 {
-    const char *name = NULL;
-    if (!json_read_string(config, "model_type", &name, err))
+    const char *name = NULL, *text_name = NULL;
+    if (!json_read_string(config, "model_type", &name, err) ||
+        !json_read_string(json_field(config, "text_config"), "model_type", &text_name, err))
         return NULL;
     if (!name) {
         fail(err, ERR_INVALID, "model_type is missing");
         return NULL;
     }
-    return family_find(name, err);
+    const struct family *family = family_find(name, text_name, err);
+    snprintf(model->family, sizeof model->family, "%s", name);
+    model->wrappable = family && family->wrapper;
+    model->wrapped = family && strcmp(name, family->name) != 0;
+    return family;
+}
+
+/* Replaces a wrapper's config by the text model's, with what the wrapper says of the whole
+ * checkpoint. An older one has no text_config, and holds the text model's keys itself.
+ *
+ * Either may tie the head. If the weights have a head of their own, it is untied again. */
+static bool unwrap(json_t **config, const struct family *family, struct error *err)
+{
+    static const char *const shared_keys[] = {"quantization_config", "transformers_weights",
+                                              "torch_dtype", "dtype"};
+    json_t *text = json_field(*config, "text_config");
+    if (!text)
+        return true;
+    if (!json_is_object(text))
+        return fail(err, ERR_INVALID, "text_config must be an object");
+    bool tied = family->wrapper_ties_head, tied_inside = false;
+    if (!json_read_bool(*config, "tie_word_embeddings", &tied, err) ||
+        !json_read_bool(text, "tie_word_embeddings", &tied_inside, err))
+        return false;
+    json_put(text, "tie_word_embeddings", json_boolean(tied || tied_inside));
+    for (size_t i = 0; i < COUNT_OF(shared_keys); i++)
+        if (json_field(*config, shared_keys[i]))
+            json_object_set(text, shared_keys[i], json_field(*config, shared_keys[i]));
+    json_incref(text);
+    json_decref(*config);
+    *config = text;
+    return true;
 }
 
 static bool check_supported(const json_t *config, struct error *err)
@@ -53,6 +86,8 @@ static bool check_supported(const json_t *config, struct error *err)
 static bool read_shape(const json_t *config, const struct family *family, struct model_shape *shape,
                        struct error *err)
 {
+    shape->vocab = family->vocab;
+    shape->heads = family->heads;
     if (!config_read_size(config, "num_hidden_layers", MAX_LAYERS, &shape->layers, err) ||
         !config_read_size(config, "hidden_size", MAX_HIDDEN, &shape->hidden, err) ||
         !config_read_size(config, "num_attention_heads", MAX_HEADS, &shape->heads, err) ||
@@ -127,7 +162,7 @@ static bool read_dtype(const json_t *config, enum dtype *out, struct error *err)
 static bool read_model(const json_t *config, const struct family *family,
                        struct model_config *model, struct error *err)
 {
-    snprintf(model->family, sizeof model->family, "%s", family->name);
+    model->tied_head = family->tied_head;
     model->max_positions = family->max_positions;
     double epsilon = family->norm_epsilon;
     bool ok = check_supported(config, err) && read_shape(config, family, &model->shape, err) &&
@@ -173,8 +208,9 @@ bool model_config_read(const char *path, const char *rope_scaling, struct model_
     memset(out, 0, sizeof *out);
     char *file = path_is_folder(path) ? path_join(path, "config.json") : xstrdup(path);
     json_t *config = parse_config(path, file, err);
-    const struct family *family = config ? find_family(config, err) : NULL;
-    bool ok = family && read_model(config, family, out, err) &&
+    const struct family *family = config ? find_family(config, out, err) : NULL;
+    bool ok = family && (!out->wrapped || unwrap(&config, family, err)) &&
+              read_model(config, family, out, err) &&
               (rope_scaling || rope_read(config, NULL, family->rope_theta, out, err));
     if (config && !ok)
         fail_context(err, "%s", file);

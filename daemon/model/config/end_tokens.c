@@ -30,7 +30,9 @@ static bool read_file(const char *folder, const char *name, uint32_t vocab, stru
 {
     char *path = path_join(folder, name);
     json_t *file = path_exists(path) ? json_parse_file(path, err) : json_object();
-    bool ok = file && (read_ids(file, vocab, out, err) || fail_context(err, "%s", name));
+    bool ok = file && ((read_ids(json_field(file, "text_config"), vocab, out, err) &&
+                        read_ids(file, vocab, out, err)) ||
+                       fail_context(err, "%s", name));
     json_decref(file);
     free(path);
     return ok;

@@ -5,7 +5,7 @@
 bool config_read_size(const json_t *config, const char *key, uint32_t highest, uint32_t *out,
                       struct error *err)
 {
-    if (!json_field(config, key))
+    if (!json_field(config, key) && !*out)
         return fail(err, ERR_INVALID, "%s is missing", key);
     return json_read_count(config, key, 1, highest, out, err);
 }
@@ -58,10 +58,11 @@ bool config_read_layer_types(const json_t *config, uint32_t window, struct model
     return true;
 }
 
-bool config_read_late_windows(const json_t *config, struct model_config *model, struct error *err)
+bool config_read_late_windows(const json_t *config, uint32_t first, struct model_config *model,
+                              struct error *err)
 {
     bool used = false;
-    uint32_t first = 28, window = 4096;
+    uint32_t window = 4096;
     return json_read_bool(config, "use_sliding_window", &used, err) &&
            json_read_count(config, "max_window_layers", 0, UINT32_MAX, &first, err) &&
            (!used || config_read_window(config, first, &window, model, err)) &&

@@ -4,7 +4,7 @@
 #include "base/json/json.h"
 #include "model/model.h"
 
-/* A size of at least 1, which must be stated. */
+/* A size of at least 1, which must be stated unless *out has a default. */
 bool config_read_size(const json_t *config, const char *key, uint32_t highest, uint32_t *out,
                       struct error *err);
 
@@ -23,5 +23,6 @@ bool config_read_layer_types(const json_t *config, uint32_t window, struct model
                              struct error *err);
 
 /* Qwen's way: a window only with use_sliding_window, and then from layer max_window_layers on or
- * by layer_types. */
-bool config_read_late_windows(const json_t *config, struct model_config *model, struct error *err);
+ * by layer_types. `first` is the default of max_window_layers. */
+bool config_read_late_windows(const json_t *config, uint32_t first, struct model_config *model,
+                              struct error *err);

@@ -123,10 +123,8 @@ static const struct {
     const char *name;
     bool (*scale)(const struct rope *rope, struct model_config *model, struct error *err);
 } kinds[] = {
-    {"default", NULL},
-    {"linear", scale_linear},
-    {"llama3", scale_llama3},
-    {"yarn", scale_yarn},
+    {"default", NULL},        {"mrope", NULL}, /* its three axes are equal for text */
+    {"linear", scale_linear}, {"llama3", scale_llama3}, {"yarn", scale_yarn},
 };
 
 /* What may stand in the config itself or among the RoPE parameters. NULL is allowed. */

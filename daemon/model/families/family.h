@@ -8,12 +8,19 @@
 struct family {
     const char *name;
 
+    /* NULL, or the model_type that holds it as its text_config, beside a vision tower. */
+    const char *wrapper;
+
     /* transformers' defaults for the keys that every family has. */
+    uint32_t vocab;    /* 0: it must be stated */
+    uint32_t heads;    /* the same */
     uint32_t kv_heads; /* 0: as many as there are heads */
     uint32_t head_dim; /* 0: hidden / heads */
     uint32_t max_positions;
     double norm_epsilon;
     double rope_theta;
+    bool tied_head;
+    bool wrapper_ties_head;
 
     /* Reads the family's own keys, and fills in the layers and the module table. The shape is set,
      * but for the MLP's part of it. What the kernels can't run exactly is refused by its key. */
@@ -21,7 +28,8 @@ struct family {
 };
 
 extern const struct family llama_family, mistral_family, ministral_family, mixtral_family,
-    qwen2_family, qwen3_family, qwen3_moe_family;
+    qwen2_family, qwen2_5_vl_family, qwen3_family, qwen3_vl_family, qwen3_moe_family;
 
-/* NULL, with a refusal that lists the families, if there is no such one. */
-const struct family *family_find(const char *name, struct error *err);
+/* By its name or its wrapper's. `text_name` is the model_type of text_config, or NULL. Returns
+ * NULL, with a refusal that lists the families, if there is no such one. */
+const struct family *family_find(const char *name, const char *text_name, struct error *err);

@@ -79,6 +79,18 @@ static void take_configured_templates(struct chat *chat, const json_t *configure
     }
 }
 
+/* A model with a vision tower may keep its template only where its processor looks for it. */
+static bool read_processor_template(struct chat *chat, const char *folder, struct error *err)
+{
+    char *path = path_join(folder, "chat_template.json");
+    json_t *file = path_exists(path) ? json_parse_file(path, err) : json_object();
+    take_configured_templates(chat, json_field(file, "chat_template"));
+    bool ok = file;
+    json_decref(file);
+    free(path);
+    return ok;
+}
+
 static void take_special_tokens(struct chat *chat, json_t *named)
 {
     const char *key = NULL;
@@ -136,6 +148,10 @@ bool chat_load(const char *folder, const struct chat *base, struct chat **out, s
     if (!chat_has_template(chat))
         take_configured_templates(chat, json_field(config, "chat_template"));
     json_decref(config);
+    if (!base && !chat_has_template(chat) && !read_processor_template(chat, folder, err)) {
+        chat_free(chat);
+        return false;
+    }
 
     bool inherits = base && !chat_has_template(chat);
     for (size_t i = 0; inherits && i < CHAT_PURPOSES; i++)

@@ -14,7 +14,7 @@
 
 struct chat;
 
-/* Every file of a folder that chat_load may read, ending with NULL. */
+/* Every file of an adapter's folder that chat_load may read, ending with NULL. */
 extern const char *const chat_file_names[];
 
 /* Fails only on a file that can't be read or is not the JSON it should be. A missing template, or

@@ -175,7 +175,7 @@ bool lorax_read_inputs(const json_t *body, struct prompt_input *input, struct er
 {
     json_t *inputs = json_field(body, "inputs");
     input->field = "inputs";
-    input->add_special_tokens = true;
+    input->add_special_tokens = input->marks_images = true;
     if (!json_is_string(inputs))
         return fail_field(err, "inputs", "inputs must be a string");
     input->prompts = json_pack("[O]", inputs);

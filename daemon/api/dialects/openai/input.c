@@ -39,7 +39,8 @@ static const struct {
 
 static bool read_part(const json_t *part, struct span *text, struct error *err)
 {
-    const char *type = "text", *key = NULL;
+    /* vLLM takes an image without a type, by its key. */
+    const char *type = json_field(part, "image_url") ? "image_url" : "text", *key = NULL;
     if (!json_read_string(part, "type", &type, err))
         return false;
     for (size_t i = 0; i < COUNT_OF(text_parts); i++)

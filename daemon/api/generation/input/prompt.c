@@ -144,6 +144,13 @@ static bool truncate_prompt(const struct prompt_input *input, const struct token
     return true;
 }
 
+static bool has_marked_image(const json_t *text)
+{
+    const char *start = json_string_value(text), *end = start + json_string_length(text);
+    const char *mark = memmem(start, end - start, "![](", strlen("![]("));
+    return mark && memchr(mark, ')', end - mark);
+}
+
 bool prompt_encode(const struct prompt_input *input, size_t index, const struct served_model *model,
                    struct prompt *out, struct error *err)
 {
@@ -154,6 +161,9 @@ bool prompt_encode(const struct prompt_input *input, size_t index, const struct 
         ok = token_ids_read(item, input->field, model->vocab, &out->tokens, err);
     else if (!served_model_check_tokenizer(model, input->field, err))
         ok = false;
+    else if (input->marks_images && model->has_tower && has_marked_image(item))
+        ok = fail_field(err, input->field, "%s holds an image, ![](...), and lorad takes only text",
+                        input->field);
     else if (input->messages)
         ok = encode_messages(input, model, &out->tokens, err);
     else

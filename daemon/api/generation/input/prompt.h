@@ -29,6 +29,7 @@ struct prompt_input {
     bool continue_final_message;
     bool needs_tools; /* the model is to choose among them, so the template has to show them */
 
+    bool marks_images; /* "![](URL)" is an image to a base with a tower, as in LoRAX */
     bool add_special_tokens;
     const char *truncate_field; /* the dialect's name for `truncate` */
     uint32_t truncate; /* keep this many tokens, with all that the tokenizer adds; 0 for all */
