@@ -133,6 +133,10 @@ void device_forward(struct device *device, const struct step *step, forward_pass
  * leaves kernel_logits out of its forward pass, and here passes a step without outputs. */
 bool device_sample(struct device *device, const struct step *step);
 
+/* After device_sample: the first `count` of an output's scores, or of its vector. */
+bool device_output_read(struct device *device, const struct step *step, uint32_t output,
+                        enum output_kind kind, uint32_t count, float *values);
+
 /* ---- Kernels */
 
 /* RMSNorm: weight * x / sqrt(mean(x^2) + epsilon). */

@@ -38,6 +38,7 @@ struct step_counts {
     uint32_t page_ids;
     uint32_t adjustments;
     uint32_t masks;
+    uint32_t readings;
 };
 
 /* In row order, without gaps. Its pages are the cache_step_pages() of each KV group in turn, block
@@ -136,6 +137,25 @@ struct step_result {
     struct token_logprob top[MAX_TOP_LOGPROBS];
 };
 
+/* What a sequence gives. */
+enum output_kind {
+    OUTPUT_TOKENS,
+    OUTPUT_SCORES, /* the first logits: a classifier's head is packed as those rows of the head */
+    OUTPUT_VECTOR, /* the last hidden state, after the final norm */
+};
+
+#define MAX_OUTPUT_VALUES 16384
+
+/* Asks for the sum of the scores or vectors of consecutive outputs, whose results then don't count.
+ * A sequence has at most one. The worker adds them up, so a back end never sees it. */
+struct step_reading {
+    uint32_t kind; /* enum output_kind */
+    uint32_t first_output;
+    uint32_t outputs;
+    uint32_t first_value;
+    uint32_t values; /* at most MAX_OUTPUT_VALUES */
+};
+
 /* A mask has limits.vocab bits, and token t is allowed when bit t % 32 of word t / 32 is set. */
 SHARED_INLINE uint32_t mask_words(const struct step_limits *limits)
 {
@@ -154,4 +174,6 @@ struct step {
     struct step_adjustment *adjustments;
     uint32_t *masks;
     struct step_result *results; /* one for each output, written by the back end */
+    struct step_reading *readings;
+    float *values; /* those of the readings, written by the worker */
 };

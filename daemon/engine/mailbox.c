@@ -20,6 +20,7 @@ struct letter {
     void *context;
     struct request_event event;
     struct error *err;
+    float *values; /* the end's */
 };
 
 struct tray {
@@ -62,6 +63,7 @@ static void empty(struct tray *tray)
         free((void *)tray->letters[i].event.token.top);
         free((void *)tray->letters[i].event.end);
         free(tray->letters[i].err);
+        free(tray->letters[i].values);
     }
     tray->count = 0;
 }
@@ -144,7 +146,10 @@ void mailbox_post_event(struct mailbox *mailbox, request_listener *listener, voi
     struct letter letter = {.on_event = listener, .context = context, .event = *event};
     letter.event.token.top =
         copy_of(event->token.top, event->token.top_count * sizeof *event->token.top);
-    letter.event.end = copy_of(event->end, sizeof *event->end);
+    struct request_end *end = copy_of(event->end, sizeof *event->end);
+    if (end)
+        end->values = letter.values = copy_of(end->values, end->value_count * sizeof *end->values);
+    letter.event.end = end;
     post(mailbox, &letter);
 }
 

@@ -57,6 +57,13 @@ struct constraint {
     bool (*narrow)(struct constraint *constraint, uint32_t *mask, uint32_t words);
 };
 
+/* For a request that gives numbers in place of tokens. Its max_tokens is 0. */
+struct pooling {
+    enum output_kind kind;
+    uint32_t values; /* how many, up to MAX_OUTPUT_VALUES; 0 with OUTPUT_TOKENS */
+    bool mean;       /* over the prompt, which then takes nothing from the prefix cache */
+};
+
 /* Submitting copies all of this and takes its own references to the versions. */
 struct request {
     const char *id;      /* for listing and cancelling; several requests may share one */
@@ -88,6 +95,7 @@ struct request {
     uint32_t top_logprobs; /* for each output token, at most MAX_TOP_LOGPROBS */
     bool prompt_logprobs;  /* such a request takes nothing from the prefix cache */
     uint32_t prompt_top_logprobs;
+    struct pooling pooling;
 };
 
 static inline bool request_is_masked(const struct request *request)
@@ -128,6 +136,8 @@ struct request_end {
     int64_t load_us;    /* before it first ran, waiting for an adapter on its way */
     int64_t prefill_us; /* from then to the first token */
     int64_t decode_us;
+    const float *values; /* those that its pooling asks for, all finite, with END_LENGTH */
+    uint32_t value_count;
     const char *replica; /* where it ended; set by the engine, and outlives it */
 };
 

@@ -16,6 +16,8 @@ static struct step carve_step(struct carver *block, const struct step_limits *li
     step.adjustments = carve(block, limits->adjustments, sizeof *step.adjustments);
     step.masks = carve(block, limits->outputs, mask_words(limits) * sizeof *step.masks);
     step.results = carve(block, limits->outputs, sizeof *step.results);
+    step.readings = carve(block, limits->sequences, sizeof *step.readings);
+    step.values = carve(block, limits->sequences, MAX_OUTPUT_VALUES * sizeof *step.values);
     return step;
 }
 

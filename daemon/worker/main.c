@@ -117,15 +117,33 @@ static _Noreturn void serve_copies(void *unused)
     }
 }
 
+static bool take_reading(const struct step_reading *reading)
+{
+    static float row[MAX_OUTPUT_VALUES];
+    float *sums = worker.step.values + reading->first_value;
+    memset(sums, 0, reading->values * sizeof *sums);
+    for (uint32_t i = 0; i < reading->outputs; i++) {
+        if (!device_output_read(worker.device, &worker.step, reading->first_output + i,
+                                reading->kind, reading->values, row))
+            return false;
+        for (uint32_t j = 0; j < reading->values; j++)
+            sums[j] += row[j];
+    }
+    return true;
+}
+
 /* Shards after the first only wait for their forward pass. */
 static bool finish_step(void)
 {
     struct step_counts no_outputs = *worker.step.counts;
-    no_outputs.outputs = no_outputs.adjustments = no_outputs.masks = 0;
+    no_outputs.outputs = no_outputs.adjustments = no_outputs.masks = no_outputs.readings = 0;
     struct step step = worker.step;
     if (!worker.weights.has_logits)
         step.counts = &no_outputs;
-    return device_sample(worker.device, &step);
+    bool ok = device_sample(worker.device, &step);
+    for (uint32_t i = 0; ok && i < step.counts->readings; i++)
+        ok = take_reading(&step.readings[i]);
+    return ok;
 }
 
 static _Noreturn void serve_steps(void)

@@ -197,6 +197,18 @@ bool device_activation_read(struct device *device, enum activation which, uint32
     return activation != NULL;
 }
 
+bool device_output_read(struct device *device, const struct step *step, uint32_t output,
+                        enum output_kind kind, uint32_t count, float *values)
+{
+    const struct device_config *config = &device->config;
+    const float *from =
+        kind == OUTPUT_SCORES
+            ? device->work.logits + (size_t)output * config->limits.vocab
+            : device->work.normed + (size_t)step->outputs[output].row * config->shape.hidden;
+    memcpy(values, from, count * sizeof *values);
+    return true;
+}
+
 bool device_page_read(struct device *device, uint32_t page, void *bytes)
 {
     if (!holds_pages(device, device->pool, page, 1))

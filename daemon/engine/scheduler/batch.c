@@ -177,12 +177,26 @@ static void write_scores(const struct step *step, const struct sequence *sequenc
         step->outputs[step->counts->outputs++] = (struct step_output){
             .row = step->counts->rows + position - sequence->computed,
             .vocab = sequence->request.vocab,
-            .target = sequence->tokens[position + 1],
+            .target = sequence->values ? 0 : sequence->tokens[position + 1],
             .top_logprobs = sequence->request.prompt_top_logprobs,
             .top_p = 1,
             .typical_p = 1,
             .mask = NO_MASK,
         };
+}
+
+/* Of the outputs that write_scores has just written. */
+static void write_reading(const struct step *step, struct sequence *sequence)
+{
+    struct step_reading *reading = &step->readings[step->counts->readings++];
+    *reading = (struct step_reading){
+        .kind = sequence->request.pooling.kind,
+        .first_output = sequence->first_output,
+        .outputs = step->counts->outputs - sequence->first_output,
+        .first_value = reading == step->readings ? 0 : reading[-1].first_value + reading[-1].values,
+        .values = sequence->request.pooling.values,
+    };
+    sequence->reading = step->values + reading->first_value;
 }
 
 /* Of the token that follows the first `drafted` of the draft. */
@@ -223,6 +237,8 @@ static void write_sequence(const struct step *step, struct sequence *sequence)
            sequence->rows * sizeof *step->tokens);
     sequence->first_output = counts->outputs;
     write_scores(step, sequence);
+    if (sequence->values)
+        write_reading(step, sequence);
     for (uint32_t drafted = 0; drafted < sequence_choices(sequence, sequence->rows); drafted++)
         write_choice(step, sequence, drafted);
     counts->rows += sequence->rows;

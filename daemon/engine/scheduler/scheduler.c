@@ -37,6 +37,8 @@ static void report_end(const struct scheduler *scheduler, const struct sequence 
         .load_us = sequence->load_us,
         .prefill_us = first_token_us - started_us,
         .decode_us = now_us - first_token_us,
+        .values = sequence->values,
+        .value_count = reason == END_LENGTH ? sequence->request.pooling.values : 0,
     };
     if (err)
         end.error = *err;
@@ -270,6 +272,13 @@ static bool finish_rows(struct scheduler *scheduler, struct sequence *sequence, 
 {
     uint32_t scores = sequence_rows_to_score(sequence, rows);
     bool samples = sequence_choices(sequence, rows) > 0;
+    if (sequence->values && !sequence_pool(sequence, scores)) {
+        struct error err;
+        error_set(&err, ERR_INTERNAL, "", "the model's output was not finite");
+        end(scheduler, sequence, END_FAILED, &err, now_us);
+        return false;
+    }
+    scores = sequence->values ? 0 : scores;
     for (uint32_t i = 0; i < scores + samples; i++)
         if (results[i].chosen.token >= sequence->request.vocab) {
             struct error err;

@@ -1,5 +1,6 @@
 #include "engine/scheduler/sequence.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -82,6 +83,10 @@ struct sequence *sequence_new(const struct request *request, const struct digest
     sequence->token_count = request->prompt_count;
     snprintf(sequence->id, sizeof sequence->id, "%s", request->id ? request->id : "");
     adjustments_init(&sequence->adjustments, request);
+    if (request->pooling.values) {
+        sequence->values = xcalloc(request->pooling.values, sizeof *sequence->values);
+        sequence->scored = request->pooling.mean ? 0 : request->prompt_count - 1;
+    }
 
     struct request *own = &sequence->request;
     *own = *request;
@@ -107,6 +112,7 @@ void sequence_free(struct sequence *sequence)
     free((void *)sequence->request.tenant);
     free((void *)sequence->request.stop_tokens);
     free((void *)sequence->request.allowed_tokens);
+    free(sequence->values);
     free(sequence->tokens);
     free(sequence->pages);
     free(sequence->keys);
@@ -119,16 +125,36 @@ uint32_t sequence_most_pages(const struct sequence *sequence)
     return sequence_pages_for(sequence, request->prompt_count + MAX(request->max_tokens, 1) - 1);
 }
 
+static uint32_t end_of_scores(const struct sequence *sequence)
+{
+    const struct request *request = &sequence->request;
+    if (sequence->values)
+        return request->prompt_count;
+    return request->prompt_logprobs ? request->prompt_count - 1 : 0;
+}
+
 static bool owes_scores(const struct sequence *sequence)
 {
-    return sequence->request.prompt_logprobs &&
-           sequence->scored + 1 < sequence->request.prompt_count;
+    return sequence->scored < end_of_scores(sequence);
 }
 
 uint32_t sequence_rows_to_score(const struct sequence *sequence, uint32_t rows)
 {
-    uint32_t end = MIN(sequence->computed + rows, sequence->request.prompt_count - 1);
-    return owes_scores(sequence) && end > sequence->scored ? end - sequence->scored : 0;
+    uint32_t end = MIN(sequence->computed + rows, end_of_scores(sequence));
+    return end > sequence->scored ? end - sequence->scored : 0;
+}
+
+bool sequence_pool(struct sequence *sequence, uint32_t rows)
+{
+    const struct request *request = &sequence->request;
+    float divisor = request->pooling.mean ? (float)request->prompt_count : 1;
+    bool finite = true;
+    for (uint32_t i = 0; rows > 0 && i < request->pooling.values; i++) {
+        sequence->values[i] += sequence->reading[i] / divisor;
+        finite &= isfinite(sequence->values[i]) != 0;
+    }
+    sequence->scored += rows;
+    return finite;
 }
 
 uint32_t sequence_choices(const struct sequence *sequence, uint32_t rows)

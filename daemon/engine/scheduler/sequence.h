@@ -38,13 +38,15 @@ struct sequence {
     /* Its part in the step being planned or run; no rows when it has none. */
     uint32_t rows;
     uint32_t first_output;
-    bool mask_late; /* so the token chosen for it does not count */
+    const float *reading; /* where the worker puts its values */
+    bool mask_late;       /* so the token chosen for it does not count */
     struct sequence *next_in_group;
 
     uint32_t *tokens; /* the prompt, then the output; past token_count, the step's draft */
     uint32_t token_count;
     uint32_t computed;
-    uint32_t scored; /* prompt log-probabilities reported */
+    uint32_t scored; /* the first prompt row that may still owe a log-probability or values */
+    float *values;   /* pooled so far; NULL for one that gives tokens */
     uint32_t page_tokens;
     uint32_t *pages;
     uint32_t page_count;
@@ -101,9 +103,12 @@ static inline uint32_t sequence_pages_for(const struct sequence *sequence, uint3
 /* The KV pages it holds at its longest. Its last token is never computed. */
 uint32_t sequence_most_pages(const struct sequence *sequence);
 
-/* How many of its next `rows` rows owe a prompt log-probability. They are consecutive, starting at
- * position `scored`. */
+/* How many of its next `rows` rows owe a prompt log-probability or values to pool. They are
+ * consecutive, starting at position `scored`. */
 uint32_t sequence_rows_to_score(const struct sequence *sequence, uint32_t rows);
+
+/* Takes in the step's reading of that many rows. False if the values are not finite. */
+bool sequence_pool(struct sequence *sequence, uint32_t rows);
 
 /* How many of its next `rows` rows end in the choice of a token: its newest token's, and each of a
  * draft after that. */

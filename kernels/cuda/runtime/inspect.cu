@@ -1,4 +1,4 @@
-/* inspect.cu - reading and writing activations and pages from the host, for tests. */
+/* inspect.cu - reading and writing activations and pages from the host. */
 #include <vector>
 
 #include "kernels/cuda/runtime/device.cuh"
@@ -44,6 +44,21 @@ bool device_activation_read(struct device *device, enum activation which, uint32
     size_t count = size_t(rows) * activation_width(&device->config, which);
     std::vector<char> stored(count * dtype_bytes(dtype_of(device, which)));
     if (!copy_now(device, stored.data(), address_of(whole_pass(device, {}), which), stored.size()))
+        return false;
+    dtype_convert(values, DTYPE_F32, stored.data(), dtype_of(device, which), count);
+    return true;
+}
+
+/* After kernel_keep_outputs both activations have one row for each output. */
+bool device_output_read(struct device *device, const step *, uint32_t output, enum output_kind kind,
+                        uint32_t count, float *values)
+{
+    enum activation which = kind == OUTPUT_SCORES ? ACTIVATION_LOGITS : ACTIVATION_NORMED;
+    size_t value_bytes = dtype_bytes(dtype_of(device, which));
+    const char *row = static_cast<const char *>(address_of(whole_pass(device, {}), which)) +
+                      size_t(output) * activation_width(&device->config, which) * value_bytes;
+    std::vector<char> stored(count * value_bytes);
+    if (!copy_now(device, stored.data(), row, stored.size()))
         return false;
     dtype_convert(values, DTYPE_F32, stored.data(), dtype_of(device, which), count);
     return true;
