@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tests.support.grammar_driver import ask, is_valid
+from tests.support.grammar_driver import FUNCTOOLS, GEMMA, GRANITE, QWEN_XML, ask, is_valid
 from tests.support.real_data import REAL_DATA
 from tests.support.samples.tool_calls import REPLIES, TEXTS, TOOLS, Adopt
 
@@ -234,3 +234,60 @@ def test_whatever_a_forced_call_says_parses_to_valid_arguments(tiny, name):
     for [[kind, called, arguments]] in answers:
         assert (kind, called) == ("call", "odd")
         assert is_valid(schema, arguments), arguments
+
+
+def test_xml_takes_a_list_or_a_dict_as_python_prints_it_unless_it_may_be_a_string(tiny):
+    rng = random.Random(1)
+    odd = ["'", "True", "\x01", "\x85", "\u2028", "\U000e0001"]
+    calls = [
+        {
+            "code": "['a']",
+            "tags": [any_text(rng, *odd)],
+            "extra": {any_text(rng, *odd): [None, True]},
+        }
+        for _ in range(40)
+    ]
+    calls.append({"tags": "['never closed]"})
+    texts = [
+        "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in call.items())
+        for call in calls
+    ]
+    common = {"format": QWEN_XML, "tools": [tool("order", ORDER)]}
+    questions = [common | {"pieces": [f"<tool_call><function=order>{t}</function>"]} for t in texts]
+    assert [message_of(parts)[2] for parts in ask(tiny.model(), questions)] == [[c] for c in calls]
+
+
+def test_gemma_writes_unique_items_in_its_own_quotes(tiny):
+    def call(key, *items):
+        listed = ",".join(f'<|"|>{i}<|"|>' if isinstance(i, str) else str(i) for i in items)
+        return f"<|tool_call>call:tag{{{key}:[{listed}]}}<tool_call|>"
+
+    properties = {
+        "free": {"type": "array", "uniqueItems": True},
+        "listed": {"type": "array", "uniqueItems": True, "items": {"enum": ["a", "ab"]}},
+    }
+    valid = [call("free", "a", "ab", 'b", a', "", "<|", "1", 1), call("listed", "ab", "a")]
+    invalid = [call("free", text, "b", text) for text in ("a", "", 'b", a', "<|", 1)]
+    invalid += [call("listed", "a", "a"), call("free", "a").replace('<|"|>', '"')]
+    question = {"format": GEMMA, "forced": True, "tools": [tool("tag", {"properties": properties})]}
+    outputs = [list(text.encode()) for text in valid + invalid]
+    [answer] = ask(tiny.model(), [question | {"outputs": outputs}])
+    assert answer["accepted"] == [True] * len(valid) + [False] * len(invalid)
+
+
+@pytest.mark.parametrize(
+    ("family", "marker"),
+    [(GRANITE, "<|tool_call|>["), (GRANITE, "<tool_call>["), (FUNCTOOLS, "functools[")],
+)
+def test_a_strict_tool_binds_each_call_of_a_list(tiny, family, marker):
+    good, bad = (json.dumps({"name": "order", "arguments": {"code": code}}) for code in ("a", 1))
+    texts = {
+        f"<|<t f{marker}{good}, {good}]": True,
+        f"<tool_call|> <|tool_call> {bad}": True,
+        f"So <{marker}{bad}]": False,
+        f"{marker}{good}, {bad}]": False,
+        f"{marker}{good}]{marker}{bad}]": False,
+    }
+    question = {"format": family, "tools": [tool("order", ORDER, strict=True)]}
+    [answer] = ask(tiny.model(), [question | {"outputs": [list(t.encode()) for t in texts]}])
+    assert answer["accepted"] == list(texts.values())

@@ -13,7 +13,8 @@ from tests.support.daemon import BUILD, TIMEOUT_S
 
 SCHEMA, REGEX, CHOICE = 1, 2, 3
 HERMES, MISTRAL, LLAMA, QWEN_XML, GEMMA, CHANNELS = 1, 2, 3, 4, 6, 7
-THINK_TAGS, MISTRAL_THINK, GEMMA_THOUGHT, ANALYSIS = 2, 4, 5, 6
+GRANITE, FUNCTOOLS = 8, 10
+THINK_TAGS, MISTRAL_THINK, GEMMA_THOUGHT, ANALYSIS, GRANITE_THOUGHT = 2, 4, 5, 6, 7
 
 
 def ask(tokenizer: Path, questions: list[dict[str, Any]]) -> list[Any]:

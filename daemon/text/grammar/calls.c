@@ -69,9 +69,37 @@ static const struct rule *byte_rule(struct rules *rules, struct span bytes, bool
     return rules_add(rules, rule);
 }
 
+struct free_text {
+    const struct rule *text;   /* from a place that is in no marker */
+    const struct rule *begin;  /* from a marker's first byte */
+    const struct rule *marked; /* from a marker's end */
+};
+
+/* The end, or a byte that is none of those expected. The first of them begins another marker. */
+static const struct rule *astray_rule(struct rules *rules, const struct free_text *ways,
+                                      struct span expected)
+{
+    const struct rule *other = rule_then(rules, byte_rule(rules, expected, false), ways->text);
+    return rule_optional(rules, rule_either(rules, other, ways->begin));
+}
+
+/* The marker's second byte, and what may follow that. */
+static const struct rule *marker_rest_rule(struct rules *rules, const struct free_text *ways,
+                                           struct span marker)
+{
+    const struct rule *rest = ways->marked;
+    for (size_t at = marker.length - 1; at > 1; at--) {
+        struct span expected = {(char[]){marker.data[0], marker.data[at]}, 2};
+        rest = rule_either(rules, astray_rule(rules, ways, expected),
+                           rule_then(rules, rule_span(rules, span_part(marker, at, at + 1)), rest));
+    }
+    return rule_then(rules, rule_span(rules, span_part(marker, 1, 2)), rest);
+}
+
 /* Any bytes up to an end, or up to the first marker and then `marked`. The marker's first byte
- * occurs only once in it, so after a mismatch only the present byte can start another. */
-static const struct rule *free_text_rule(struct rules *rules, struct span marker,
+ * occurs only once in it, so after a mismatch only the present byte can start another. The other
+ * spelling is empty, or shares only that byte. */
+static const struct rule *free_text_rule(struct rules *rules, struct span marker, struct span other,
                                          const struct rule *marked)
 {
     if (marker.length == 0)
@@ -79,20 +107,15 @@ static const struct rule *free_text_rule(struct rules *rules, struct span marker
     struct rule *text = rule_alias(rules), *begun = rule_alias(rules);
     if (!text || !begun)
         return NULL;
-    const struct rule *begin = rule_then(rules, rule_span(rules, span_part(marker, 0, 1)), begun);
-    const struct rule *rest = marked;
-    for (size_t at = marker.length; at-- > 0;) {
-        struct span expected = {(char[]){marker.data[0], marker.data[at]}, 2};
-        const struct rule *astray = rule_then(rules, byte_rule(rules, expected, false), text);
-        astray = rule_optional(rules, rule_either(rules, astray, begin));
-        if (at == 0)
-            text->first = astray;
-        else
-            rest = rule_either(
-                rules, astray,
-                rule_then(rules, rule_span(rules, span_part(marker, at, at + 1)), rest));
-    }
-    begun->first = rest;
+    struct span first = span_part(marker, 0, 1);
+    struct free_text ways = {text, rule_then(rules, rule_span(rules, first), begun), marked};
+    char expected[] = {marker.data[0], marker.data[1], (other.length ? other : marker).data[1]};
+    const struct rule *rest =
+        rule_either(rules, marker_rest_rule(rules, &ways, marker),
+                    other.length ? marker_rest_rule(rules, &ways, other) : NULL);
+    text->first = astray_rule(rules, &ways, first);
+    begun->first = rule_either(
+        rules, astray_rule(rules, &ways, (struct span){expected, sizeof expected}), rest);
     return text;
 }
 
@@ -117,7 +140,7 @@ bool compile_marked(struct rules *rules, const json_t *source, const struct rule
         (json_field(source, "other") && !schema_compile(rules, json_field(source, "other"),
                                                         NOTATION_JSON, &work_left, &other, err)))
         return false;
-    struct span marker = text_at(source, "marker");
+    struct span marker = text_at(source, "marker"), other_marker = text_at(source, "other_marker");
     struct rule *between = rule_alias(rules);
     if (!between)
         return true; /* The rules are full, which the caller reports. */
@@ -126,12 +149,13 @@ bool compile_marked(struct rules *rules, const json_t *source, const struct rule
     const struct rule *filler = fill.length ? byte_rule(rules, fill, true) : NULL;
     const struct rule *item = RULE_SERIES(rules, opening, any, between);
     const struct rule *marked = rule_then(rules, rule_repeat(rules, filler, 0, MAX_FILLER), item);
-    const struct rule *text = free_text_rule(rules, marker, marked);
+    const struct rule *text = free_text_rule(rules, marker, other_marker, marked);
     const struct rule *ways[] = {
         rule_empty(),
         json_is_true(json_field(source, "each_marked")) ? NULL : item,
         rule_then(rules, filler, between),
         marker.length ? rule_then(rules, rule_span(rules, marker), marked) : NULL,
+        other_marker.length ? rule_then(rules, rule_span(rules, other_marker), marked) : NULL,
         text_at(source, "closer").length
             ? rule_then(rules, literal(rules, source, "closer"), between)
             : NULL,

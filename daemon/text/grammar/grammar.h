@@ -31,7 +31,7 @@ enum grammar_kind {
      * items. Each starts with a text that matches the regex `opening`. Between them may be `closer`
      * and bytes of `filler`. With an empty marker, items can only start the text, and an object
      * there that is no item must satisfy the schema `other`. With `each_marked`, every item needs
-     * the marker. */
+     * the marker. An `other_marker` counts as the marker, and shares only its first byte. */
     GRAMMAR_MARKED,
 };
 

@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "text/jinja/text.h"
+#include "text/output/python_literal.h"
 
 static bool is_among(char byte, const char *bytes)
 {
@@ -114,6 +115,21 @@ static void add_to_value(struct argument_reader *reader, struct span text, struc
         buffer_append(&reader->held, text.data, text.length);
 }
 
+/* For a value that can't be a string. Qwen3-Coder's first template prints a list as Python does. */
+static void append_unquoted(struct buffer *out, struct span text)
+{
+    struct buffer json = {0};
+    struct error ignored;
+    python_literal_to_json(text_strip_space(text, SIDE_BOTH), &json);
+    json_t *value = json_parse_exact(buffer_text(&json), json.length, "a value", &ignored);
+    if (value && value_type_of(value) & (TYPE_ARRAY | TYPE_OBJECT))
+        buffer_append(out, json.data, json.length);
+    else
+        append_typed(out, text, TYPE_ANY);
+    json_decref(value);
+    buffer_free(&json);
+}
+
 static void end_xml_value(struct argument_reader *reader, struct buffer *out)
 {
     struct span text = {buffer_text(&reader->held), reader->held.length};
@@ -124,7 +140,9 @@ static void end_xml_value(struct argument_reader *reader, struct buffer *out)
         text = span_part(text, 1, text.length);
     if (types == TYPE_STRING)
         buffer_append_byte(out, '"');
-    else if (!(types & TYPE_STRING) || (reader->constrained && !types_are_plain_text(types)))
+    else if (!(types & TYPE_STRING))
+        append_unquoted(out, text);
+    else if (reader->constrained && !types_are_plain_text(types))
         append_typed(out, text, TYPE_ANY);
     else
         append_typed(out, text, types & ~(unsigned)TYPE_STRING);

@@ -33,7 +33,7 @@ struct thinking reply_syntax_start(const struct reply_syntax *syntax, struct spa
     const struct tool_format *tools = syntax->tools.format;
     struct thinking start = {.format = syntax->thinking, .bound = syntax->bound};
     if (tools)
-        start.call_marker = *tools->marker ? tools->marker : "{";
+        start.call_marker = *tools->marker && !tools->other_marker ? tools->marker : "{";
     thinking_begin(&start, prompt_end, continued);
     return start;
 }

@@ -6,12 +6,14 @@
 #include "text/jinja/text.h"
 
 #define ANALYSIS "<|channel|>analysis<|message|>"
+#define GRANITE_THOUGHT "Here is my thought process:"
 
 enum {
     THINK_TAGS,
     MISTRAL,
     GEMMA,
-    HARMONY
+    HARMONY,
+    GRANITE
 };
 
 static const struct thinking_format formats[] = {
@@ -25,6 +27,9 @@ static const struct thinking_format formats[] = {
                  .has_channels = true,
                  .specials = (const char *const[]){"<|start|>", "<|channel|>", "<|constrain|>",
                                                    "<|message|>", "<|end|>", NULL}},
+    /* Any answer may have these words, so no template turns them on. */
+    [GRANITE] = {NULL, GRANITE_THOUGHT, GRANITE_THOUGHT, "Here is my response:", .trims = true,
+                 .gap = 2},
 };
 
 const struct thinking_format *thinking_format_choose(uint32_t named, const struct chat *chat)
@@ -37,9 +42,10 @@ const struct thinking_format *thinking_format_choose(uint32_t named, const struc
         &formats[MISTRAL],
         &formats[GEMMA],
         &formats[HARMONY],
+        &formats[GRANITE],
     };
     for (size_t i = 0; i < COUNT_OF(formats) && chat && named == 0; i++)
-        if (chat_template_mentions(chat, formats[i].clue) ||
+        if ((formats[i].clue && chat_template_mentions(chat, formats[i].clue)) ||
             (i == THINK_TAGS && chat_template_mentions(chat, formats[i].close)))
             return &formats[i];
     return by_name[named];

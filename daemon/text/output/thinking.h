@@ -15,12 +15,12 @@
 #include "text/span.h"
 
 /* For --reasoning-parser, with vLLM's names. */
-#define THINKING_FORMAT_NAMES "auto|none|qwen3|deepseek_r1|mistral|gemma4|openai_gptoss"
+#define THINKING_FORMAT_NAMES "auto|none|qwen3|deepseek_r1|mistral|gemma4|openai_gptoss|granite"
 
 #define MAX_MARKER_BYTES 48
 
 struct thinking_format {
-    const char *clue; /* what a template that teaches it holds */
+    const char *clue; /* what a template that teaches it holds; NULL if only a name chooses it */
     const char *open, *reopen;
     const char *close;           /* its first byte occurs only once in it */
     bool trims;                  /* newlines at the ends of a block are layout */

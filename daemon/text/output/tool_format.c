@@ -18,6 +18,9 @@ enum {
     GEMMA,
     CHANNELS,
     MISTRAL_NAMED,
+    GRANITE,
+    PHI,
+    FUNCTOOLS,
     HERMES,
     MISTRAL,
     LLAMA
@@ -45,6 +48,18 @@ static const struct tool_format formats[] = {
         .name_start = "", .name_end = "[ARGS]",
         .specials = SPECIALS("[ARGS]", "[CALL_ID]"),
         .open = "", "[TOOL_CALLS]", "", "", ""},
+    [GRANITE] = { /* Granite 3.1 writes the marker without its bars. */
+        "<|tool_call|>", "<|tool_call|>", "<|/tool_call|>", BLANKS "[],",
+        .other_marker = "<tool_call>", .arguments = "arguments",
+        .specials = SPECIALS("<|/tool_call|>"),
+        .open = "<|tool_call|>[", "", "", ", ", "]"},
+    [PHI] = {
+        "<|/tool|>", "<|tool_call|>", "<|/tool_call|>", BLANKS "[],", .arguments = "arguments",
+        .specials = SPECIALS("<|/tool_call|>"),
+        .open = "<|tool_call|>[", "", "", ", ", "]<|/tool_call|>"},
+    [FUNCTOOLS] = { /* vLLM's own template for Phi-4-mini asks for it. */
+        "functools[", "functools[", "", BLANKS "],", .arguments = "arguments",
+        .open = "functools[", "", "", ", ", "]"},
     [HERMES] = {
         "<tool_call>", "<tool_call>", "</tool_call>", BLANKS, .arguments = "arguments",
         .open = "", "<tool_call>\n", "\n</tool_call>", "\n", ""},
@@ -59,13 +74,15 @@ static const struct tool_format formats[] = {
 
 const struct tool_format *tool_format_choose(uint32_t named, const struct chat *chat)
 {
-    static const int by_name[] = {HERMES, MISTRAL, LLAMA, QWEN_XML, QWEN_XML, GEMMA, CHANNELS};
+    static const int by_name[] = {HERMES, MISTRAL,  LLAMA,   QWEN_XML, QWEN_XML,
+                                  GEMMA,  CHANNELS, GRANITE, HERMES,   FUNCTOOLS};
     const struct tool_format *taught = NULL;
     for (size_t i = 0; i < COUNT_OF(formats) && chat && !taught; i++)
         if (chat_template_mentions(chat, formats[i].clue))
             taught = &formats[i];
-    /* vLLM has one name for both of Mistral's. */
-    if (named == 0 || (by_name[named - 1] == MISTRAL && taught == &formats[MISTRAL_NAMED]))
+    /* One name stands for both of Mistral's, and one for both of Phi's. */
+    if (named == 0 || (by_name[named - 1] == MISTRAL && taught == &formats[MISTRAL_NAMED]) ||
+        (by_name[named - 1] == FUNCTOOLS && taught == &formats[PHI]))
         return taught;
     return &formats[by_name[named - 1]];
 }
@@ -78,6 +95,24 @@ const struct tool_format *tool_format_plain(void)
 static json_t *name_of(const json_t *tool)
 {
     return json_field(json_field(tool, "function"), "name");
+}
+
+void tool_format_write_calls(const struct tool_format *format, const json_t *calls,
+                             struct buffer *out)
+{
+    format = format->arguments ? format : tool_format_plain();
+    if (!strstr(format->open, format->marker) && !strstr(format->before, format->marker))
+        buffer_append_text(out, format->marker);
+    buffer_append_text(out, format->open);
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        const json_t *call = json_array_get(calls, i);
+        buffer_printf(out, "%s%s{\"name\": ", i > 0 ? format->separator : "", format->before);
+        json_append(out, name_of(call));
+        buffer_printf(out, ", \"%s\": ", format->arguments);
+        json_append(out, json_field(json_field(call, "function"), "arguments"));
+        buffer_printf(out, "}%s", format->after);
+    }
+    buffer_append_text(out, format->close);
 }
 
 const json_t *tools_find(const json_t *tools, const char *name)
@@ -193,5 +228,7 @@ struct grammar_source tool_format_strict_grammar(const struct tool_format *forma
                                "closer", format->closer, "filler", format->filler, "opening",
                                format->arguments ? opening : "", "each_marked", !format->arguments,
                                "items", items, "other", other);
+    if (format->other_marker)
+        json_put(marked, "other_marker", json_string(format->other_marker));
     return source_of(format, GRAMMAR_MARKED, marked);
 }

@@ -8,13 +8,18 @@
 #include "text/grammar/schema/notation.h"
 
 /* For --tool-call-parser, with vLLM's names. */
-#define TOOL_FORMAT_NAMES "auto|hermes|mistral|llama3_json|qwen3_xml|qwen3_coder|gemma4|openai"
+#define TOOL_FORMAT_NAMES                                                                   \
+    "auto|hermes|mistral|llama3_json|qwen3_xml|qwen3_coder|gemma4|openai|granite|granite4|" \
+    "phi4_mini_json"
 
 struct tool_format {
     const char *clue;   /* what a template that teaches it holds */
     const char *marker; /* starts the calls; "" if a reply is either calls or text */
     const char *closer; /* may follow a call; or "" */
     const char *filler; /* other bytes that may lie between calls */
+
+    /* Another spelling of the marker, which differs from its second byte on; or NULL. */
+    const char *other_marker;
 
     /* A call is a JSON object with a name, and with its arguments under this key. */
     const char *arguments;
@@ -36,6 +41,11 @@ const struct tool_format *tool_format_choose(uint32_t named, const struct chat *
 
 /* Bare JSON, for forcing calls from a model that knows no format. */
 const struct tool_format *tool_format_plain(void);
+
+/* Appends a message's `tool_calls` as the model would write them, for a template that leaves them
+ * out. Unless the format has calls in JSON, the plain one is used. */
+void tool_format_write_calls(const struct tool_format *format, const json_t *calls,
+                             struct buffer *out);
 
 /* A GRAMMAR_LIST for calls to the tools, or only to the one with that name. */
 struct grammar_source tool_format_grammar(const struct tool_format *format, const json_t *tools,

@@ -137,7 +137,7 @@ static void read_object(struct tool_parser *parser, char byte, struct reply *rep
 static bool continues_tag(const struct tool_parser *parser, const char *tag, char byte)
 {
     size_t length = parser->held.length - parser->part_start;
-    return length < strlen(tag) && tag[length] == byte &&
+    return tag && length < strlen(tag) && tag[length] == byte &&
            memcmp(buffer_text(&parser->held) + parser->part_start, tag, length) == 0;
 }
 
@@ -150,15 +150,23 @@ static bool read_tag(struct tool_parser *parser, const char *tag, char byte)
     if (parser->held.length - parser->part_start == strlen(tag)) {
         parser->part_start = parser->held.length;
         parser->place = TOOLS_BETWEEN_CALLS;
-        parser->is_marked = tag == parser->settings.format->marker;
+        parser->is_marked = tag != parser->settings.format->closer;
     }
     return true;
+}
+
+/* The spelling of the marker that the byte may continue. */
+static const char *marker_for(const struct tool_parser *parser, char byte)
+{
+    const struct tool_format *format = parser->settings.format;
+    return continues_tag(parser, format->other_marker, byte) ? format->other_marker
+                                                             : format->marker;
 }
 
 /* No marker has its first byte twice, so after a mismatch only this byte can start one. */
 static void read_text(struct tool_parser *parser, char byte, struct reply *reply)
 {
-    const char *marker = parser->settings.format->marker;
+    const char *marker = marker_for(parser, byte);
     bool is_layout = byte == '\n' && parser->settings.trims && *marker;
     bool in_tag = parser->held.length > parser->part_start;
     if (!continues_tag(parser, marker, byte) && (in_tag || !is_layout))
@@ -237,7 +245,8 @@ static void read_between_calls(struct tool_parser *parser, char byte, struct rep
     } else if (!in_tag && is_filler) {
         buffer_append_byte(&parser->held, byte);
         parser->part_start++;
-    } else if (!read_tag(parser, format->marker, byte) && !read_tag(parser, format->closer, byte)) {
+    } else if (!read_tag(parser, marker_for(parser, byte), byte) &&
+               !read_tag(parser, format->closer, byte)) {
         release_held(parser, reply);
         read_text(parser, byte, reply);
     }

@@ -43,6 +43,9 @@ TEMPLATES = {
     "mistral": PLAIN + "{# [THINK] [ARGS] #}",
     "gemma": PLAIN + "{# <|channel> <|tool_call> #}",
     "channels": PLAIN + "{# <|channel|> #}",
+    "granite": PLAIN + "{# <|tool_call|> #}",
+    "phi": "{% for message in messages %}{{ message.content }}"
+    "{{ '<|tool|>' + message['tools'] + '<|/tool|>' if 'tools' in message }}{% endfor %}",
 }
 PUBLISHED = {
     "qwen3.5": "<think>\nWhy\n</think>\n\nSo",
@@ -195,6 +198,34 @@ def test_earlier_reasoning_reaches_a_published_template(chat, name):
     ]
     tokens = chat.daemon.post("/tokenize", {"model": name, "messages": messages}).ok()["tokens"]
     assert PUBLISHED[name] in chat.daemon.post("/detokenize", {"tokens": tokens}).ok()["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (BASE, "order?<tool_call>\n{CALL}\n</tool_call>done"),
+        ("granite", "order?<|tool_call|>[{CALL}]done"),
+        ("phi", "<|tool|>[{TOOL}]<|/tool|>?<|tool_call|>[{CALL}]<|/tool_call|>done"),
+    ],
+    ids=["hermes", "granite", "phi"],
+)
+def test_a_template_that_leaves_out_calls_gets_them_in_the_syntax_it_teaches(chat, name, expected):
+    call = {"id": "1", "function": {"name": "order", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "done"},
+    ]
+    body = {"model": name, "messages": messages, "tools": TOOLS}
+    tokens = chat.daemon.post("/tokenize", body).ok()["tokens"]
+    assert chat.daemon.post("/detokenize", {"tokens": tokens}).ok()["prompt"] == expected.format(
+        CALL='{"name": "order", "arguments": {}}',
+        TOOL=json.dumps(TOOLS[0]["function"], separators=(",", ":")),
+    )
+    one_call = {"tool_choice": "required", "parallel_tool_calls": False, "thinking_token_budget": 0}
+    forced = chat.reply(model=name, tools=TOOLS, **one_call)
+    assert forced[1:3] == ("", [{"boxes": 9, "to": "Al"}])
+    assert chat.reply("Yes", model=name, tools=TOOLS)[1:3] == ("Yes", [])
 
 
 @pytest.mark.parametrize(

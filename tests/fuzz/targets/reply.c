@@ -3,8 +3,8 @@
 #include "tests/fuzz/input.h"
 #include "text/output/reply_parser.h"
 
-#define TOOL_FORMATS 8
-#define THINKING_FORMATS 7
+#define TOOL_FORMATS 11
+#define THINKING_FORMATS 8
 
 static struct reply parse(const struct reply_syntax *syntax, struct span prompt, struct span output,
                           bool whole)

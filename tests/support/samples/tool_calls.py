@@ -7,8 +7,11 @@ from pydantic import BaseModel, Field
 from tests.support.grammar_driver import (
     ANALYSIS,
     CHANNELS,
+    FUNCTOOLS,
     GEMMA,
     GEMMA_THOUGHT,
+    GRANITE,
+    GRANITE_THOUGHT,
     HERMES,
     LLAMA,
     MISTRAL,
@@ -58,6 +61,12 @@ TEXTS = [
     (MISTRAL, f'[TOOL_CALLS] [{CALL}, {{"name": "rest", "id": "a"}}]', "", [ADOPT, REST]),
     (MISTRAL, f"Sure.[TOOL_CALLS][{CALL}]\n\nMore [1]", "Sure.More [1]", [ADOPT]),
     (MISTRAL, f"[{CALL}]", None, []),
+    (GRANITE, f'So <|<|tool_call|>[{CALL}, {{"name": "rest"}}]', "So <|", [ADOPT, REST]),
+    (GRANITE, '<tool_call> [{"arguments": {"a": 1}, "name": "x"}]', "", [["x", '{"a":1}']]),
+    (GRANITE, f"<|tool_call|>[{CALL}]<|/tool_call|>Done", "Done", [ADOPT]),
+    (GRANITE, f"<tool_call|>[{CALL}] <|tool_call>[{CALL}]", None, []),
+    (FUNCTOOLS, f'Ok ffunctools[{CALL}, {{"name": "rest"}}]fine', "Ok ffine", [ADOPT, REST]),
+    (FUNCTOOLS, "import functools; functools[0]", None, []),
     (
         LLAMA,
         f'\n{CALL}; {{"type": "function", "name": "rest", "parameters": {{}}}}',
@@ -73,6 +82,12 @@ TEXTS = [
 TAGGED = f"<tool_call>{CALL}</tool_call>"
 CALLED = ["call", *ADOPT]
 REPLIES: list[tuple[int, int, str, list[list[str]]]] = [
+    (
+        GRANITE_THOUGHT,
+        GRANITE,
+        f"Here is my thought process:\nHere {TAGGED}\n\nHere is my response:\n\nYes",
+        [["reasoning", f"Here {TAGGED}"], ["text", "Yes"]],
+    ),
     (
         THINK_TAGS,
         HERMES,

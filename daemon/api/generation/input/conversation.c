@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/output/tool_format.h"
 #include "text/tokenizer/config.h"
 
 /* A mark is this prefix, its kind and an index. It is all digits, which no filter changes. */
@@ -99,21 +100,13 @@ static json_t *with_content_in_parts(json_t *messages)
     return changed;
 }
 
-/* Writes the calls into the content, as a model whose template knows no calls is made to. */
-static json_t *with_calls_as_text(const json_t *message)
+/* Writes the calls into the content. The model will imitate them, so they are in its own format. */
+static json_t *with_calls_as_text(const struct tool_format *format, const json_t *message)
 {
-    const json_t *calls = json_field(message, "tool_calls");
     struct buffer text = {0};
     buffer_append(&text, content_of(message).data, content_of(message).length);
-    for (size_t i = 0; i < json_array_size(calls); i++) {
-        const json_t *function = json_field(json_array_get(calls, i), "function");
-        buffer_append_text(&text, i > 0 ? "; " : text.length > 0 ? "\n" : "");
-        buffer_append_text(&text, "{\"name\": ");
-        json_append(&text, json_field(function, "name"));
-        buffer_append_text(&text, ", \"parameters\": ");
-        json_append(&text, json_field(function, "arguments"));
-        buffer_append_byte(&text, '}');
-    }
+    buffer_append_text(&text, text.length > 0 ? "\n" : "");
+    tool_format_write_calls(format, json_field(message, "tool_calls"), &text);
     json_t *changed = copy_with(message, "content", json_bytes(text.data, text.length));
     json_object_del(changed, "tool_calls");
     buffer_free(&text);
@@ -165,6 +158,27 @@ static void place_reasoning(const struct chat *chat, json_t *messages)
         else if (has_channels && json_field(message, "tool_calls") && content_of(message).length)
             json_array_set_new(messages, i, with_text_as_reasoning(message));
     }
+}
+
+/* Phi-4-mini's template finds tools only in a system message, as the text of a list of functions.
+ * Changes the array. */
+static void place_tools(const struct chat *chat, const json_t *tools, json_t *messages)
+{
+    if (!tools || !chat_template_mentions(chat, "'<|tool|>' + message['tools']"))
+        return;
+    if (!has_role(json_array_get(messages, 0), "system"))
+        json_array_insert_new(messages, 0,
+                              json_pack("{s:s, s:s}", "role", "system", "content", ""));
+    struct buffer text = {0};
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        buffer_append_text(&text, i > 0 ? ", " : "[");
+        json_append(&text, json_field(json_array_get(tools, i), "function"));
+    }
+    buffer_append_byte(&text, ']');
+    json_array_set_new(
+        messages, 0,
+        copy_with(json_array_get(messages, 0), "tools", json_bytes(text.data, text.length)));
+    buffer_free(&text);
 }
 
 /* ---- Trying the template */
@@ -263,6 +277,7 @@ static struct shown *try_template(const struct chat *chat, const struct chat_inp
     json_t *tools = input->tools ? with_marked_function(input->tools, mark(MARK_TOOLS, 0)) : NULL;
     if (in_parts)
         marked = with_content_in_parts(marked);
+    place_tools(chat, tools, marked);
     struct chat_input trial = {.messages = marked,
                                .tools = tools,
                                .variables = variables,
@@ -284,17 +299,19 @@ static struct shown *try_template(const struct chat *chat, const struct chat_inp
 /* ---- Fitting */
 
 /* Whether it changed any. */
-static bool spell_skipped_calls(json_t *messages, const struct shown *shown)
+static bool spell_skipped_calls(const struct chat *chat, json_t *messages,
+                                const struct shown *shown)
 {
-    bool changed = false;
+    const struct tool_format *format = NULL;
     for (size_t i = 0; i < json_array_size(messages); i++) {
         const json_t *message = json_array_get(messages, i);
         if (json_field(message, "tool_calls") && !shown[i].kinds[MARK_CALLS]) {
-            json_array_set_new(messages, i, with_calls_as_text(message));
-            changed = true;
+            format = format ? format : tool_format_choose(0, chat);
+            format = format ? format : tool_format_plain();
+            json_array_set_new(messages, i, with_calls_as_text(format, message));
         }
     }
-    return changed;
+    return format != NULL;
 }
 
 /* A message whose calls are shown is not lost: many templates have no place for text beside them.
@@ -376,7 +393,7 @@ json_t *conversation_fit(const struct chat *chat, const struct chat_input *input
     if (has_unknown_developer(chat, input))
         messages = with_developer_as_system(messages);
     struct shown *shown = try_template(chat, input, messages, false);
-    if (shown && spell_skipped_calls(messages, shown)) {
+    if (shown && spell_skipped_calls(chat, messages, shown)) {
         free(shown);
         shown = try_template(chat, input, messages, false);
     }
@@ -395,5 +412,6 @@ json_t *conversation_fit(const struct chat *chat, const struct chat_input *input
     }
     messages = takes_parts ? with_content_in_parts(messages) : messages;
     place_reasoning(chat, messages);
+    place_tools(chat, input->tools, messages);
     return messages;
 }

@@ -15,6 +15,7 @@
 #include "base/size.h"
 #include "text/grammar/automaton/parts.h"
 #include "text/grammar/machine/machine.h"
+#include "text/grammar/schema/notation.h"
 
 /* Places are told apart by their bytes, so this has no padding. */
 struct set_place {
@@ -70,12 +71,16 @@ struct stack_key set_adopt(struct automaton *automaton, struct stack_key foreign
 
 /* ---- The end of an item */
 
-/* The string, number or word with which the output ends. In a string, a quote follows a backslash.
- */
+/* The string, number or word with which the output ends. In JSON's string, a quote follows a
+ * backslash. Gemma's can't hold its quote. */
 static struct span last_scalar(struct span output)
 {
     size_t start = output.length - 1;
-    if (output.data[start] == '"') {
+    if (output.data[start] == '>') {
+        start = output.length - 2 * strlen(GEMMA_QUOTE);
+        while (memcmp(output.data + start, GEMMA_QUOTE, strlen(GEMMA_QUOTE)) != 0)
+            start--;
+    } else if (output.data[start] == '"') {
         do
             start--;
         while (output.data[start] != '"' || output.data[start - 1] == '\\');
