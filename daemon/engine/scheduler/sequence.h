@@ -46,8 +46,8 @@ struct sequence {
     uint32_t token_count;
     uint32_t computed;
     uint32_t scored; /* the first prompt row that may still owe a log-probability or values */
-    float *values;   /* pooled so far; NULL for one that gives tokens */
     uint32_t page_tokens;
+    float *values; /* pooled so far; NULL for one that gives tokens */
     uint32_t *pages;
     uint32_t page_count;
     uint32_t keyed_pages; /* at least the prompt's, and all that were ever computed */
