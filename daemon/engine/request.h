@@ -71,6 +71,7 @@ struct request {
     const char *tenant;  /* shares the queue fairly with others, and no prefix; NULL is "" */
     struct digest salt;  /* only requests with equal salts share cached prefixes */
     int32_t priority;    /* lower goes first, as in vLLM */
+    bool background;     /* its tenant is owed no share of the seats, and gives way to others */
     uint32_t seat_limit; /* the most sequences of its tenant that run at once; 0 for no limit */
 
     struct request_term terms[MAX_REQUEST_TERMS]; /* none for the bare base */

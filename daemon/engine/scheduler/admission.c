@@ -336,7 +336,7 @@ static void visit_idle_tenants(struct scheduler *scheduler, const struct walk *r
     TAILQ_FOREACH (tenant, &scheduler->queue.tenant_list, link) {
         struct sequence *first = TAILQ_FIRST(&tenant->line);
         if (!first || first->started || first->walk == scheduler->walks || tenant_running(tenant) ||
-            tenant == starved->tenant)
+            tenant == starved->tenant || tenant->background)
             continue;
         struct walk walk = {.now_us = rest->now_us, .behind_starved = rest->behind_starved};
         first->cause = try_to_admit(scheduler, &walk, first, walk.now_us);

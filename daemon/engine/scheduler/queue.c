@@ -41,6 +41,7 @@ void queue_enrol(struct queue *queue, struct sequence *sequence)
     if (!tenant) {
         tenant = xcalloc(1, sizeof *tenant);
         tenant->name = xstrdup(name);
+        tenant->background = sequence->request.background;
         table_put(&queue->tenants, tenant->name, strlen(name), tenant);
         TAILQ_INIT(&tenant->line);
         TAILQ_INSERT_TAIL(&queue->tenant_list, tenant, link);

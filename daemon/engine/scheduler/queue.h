@@ -15,6 +15,7 @@
 struct tenant {
     TAILQ_ENTRY(tenant) link;
     char *name;
+    bool background; /* as its requests are */
     uint32_t requests;
     uint32_t waiting;
     struct sequence_list line; /* those, by turn */

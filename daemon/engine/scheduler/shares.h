@@ -16,7 +16,7 @@ const struct tenant *shares_busiest(const struct scheduler *scheduler);
 
 static inline bool tenant_is_behind(const struct tenant *tenant, const struct tenant *other)
 {
-    return tenant_running(tenant) + 2 <= tenant_running(other);
+    return !tenant->background && tenant_running(tenant) + 2 <= tenant_running(other);
 }
 
 /* The youngest sequence of the busiest tenant, if this tenant is behind that one. Else NULL. */

@@ -54,6 +54,28 @@ static void test_a_tenant_takes_a_seat_from_one_that_has_them_all(void **state)
     check_served_in_time(rig, flood, FLOOD, &quiet);
 }
 
+static void test_background_work_takes_no_seat_from_waiting_requests(void **state)
+{
+    (void)state;
+    struct rig *rig = rig_new(rig_config(), 400);
+    struct rig_call live[2 * SEATS], idle;
+    for (int i = 0; i < 2 * SEATS; i++)
+        send_as(rig, &live[i], "live", RIG_BASE, 4, LONG_OUTPUT);
+    run_steps(rig, 3);
+    struct request request = rig_request(rig, &idle, 0, rig->last_ticket, 4, 4);
+    request.tenant = "idle";
+    request.priority = 1;
+    request.background = true;
+    assert_true(rig_submit(rig, &idle, request));
+    rig_run_until(rig, &idle.ended);
+    for (int i = 0; i < 2 * SEATS; i++)
+        assert_true(live[i].generated > LONG_OUTPUT / 2);
+    assert_int_equal(rig->scheduler.totals.preemptions, 0);
+    for (int i = 0; i < 2 * SEATS; i++)
+        rig_run_until(rig, &live[i].ended);
+    rig_free(rig);
+}
+
 static void test_a_tenant_takes_kv_pages_from_one_that_has_them_all(void **state)
 {
     (void)state;
@@ -188,6 +210,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_tenant_takes_a_seat_from_one_that_has_them_all),
+        cmocka_unit_test(test_background_work_takes_no_seat_from_waiting_requests),
         cmocka_unit_test(test_a_tenant_takes_kv_pages_from_one_that_has_them_all),
         cmocka_unit_test(test_a_request_that_is_starved_of_pages_keeps_no_idle_tenant_out),
         cmocka_unit_test(test_a_tenant_takes_room_under_the_ceiling_from_one_that_has_it_all),
