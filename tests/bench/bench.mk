@@ -1,5 +1,5 @@
 # The benchmarks of docs/performance.md.
-.PHONY: bench bench-gpu bench-slow-load bench-catalog bench-perplexity
+.PHONY: bench bench-gpu bench-slow-load bench-catalog bench-dialects bench-perplexity
 
 $(BUILD)/tests/bench/step: $(BUILD)/obj/tests/bench/step.o $(CUDA_OBJECTS) $(LIBRARY)
 	@$(LINK_CUDA)
@@ -21,6 +21,9 @@ bench-slow-load: gpu-programs $(BUILD)/tests/preload/bad_disk.so $(PYTHON_READY)
 
 bench-catalog: $(PROGRAMS) $(PYTHON_READY) ## what 10,000 adapters cost start-up, ls and the step; needs no GPU
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.catalog
+
+bench-dialects: $(BUILD)/lorad $(BUILD)/tests/bench/null_worker $(PYTHON_READY) ## the daemon's share of a step with 256 streams, in each dialect; needs no GPU
+	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.dialects
 
 bench-perplexity: $(PROGRAMS) $(PYTHON_READY) ## the demo model's perplexity under each --quantize mode; needs the hub
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.perplexity

@@ -1,8 +1,10 @@
 """The daemon's own share of a step with 256 streams of text, in each dialect.
 
-It times the gap between steps as overhead.py does, with a tokenizer so that every token is spelled.
+It times the gap between steps as overhead.py does. Every token is spelled, and in the dialects that
+have them, it passes through the parsers of reasoning and calls. That work overlaps the next step
+and so is not in the gap. The event loop's own time shows whether it keeps up.
 
-    make build/lorad build/tests/bench/null_worker && python -m tests.bench.dialects
+    make bench-dialects
 """
 
 import json
@@ -22,19 +24,33 @@ from tests.bench.overhead import CONFIG, STEPS, THREADS, serving
 from tests.bench.rig import PROMPT_TOKENS
 from tests.bench.streams import Stream, run
 from tests.oracle.tokenizer import write_byte_level
-from tests.support.daemon import BASE, BUILD
+from tests.support.daemon import BASE, BUILD, Daemon
 
 STREAMS = 256
 ROUNDS = 3
 STEP_US = 10_000  # null_worker.c's
 TOKENS = STEPS + STREAMS
 COMMON = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "stream": True}
+TARGET = 0.03
+
+# It teaches a syntax for reasoning and one for calls, so both are looked for in each byte.
+TEMPLATE = "{# <think> <tool_call> #}{{ tools[0].function.name }}{{ messages[0].content }}"
+TOOL = {"name": "order", "parameters": {"type": "object"}}
+
+
+def user(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]
+
 
 BODIES: dict[str, Callable[[str], dict[str, Any]]] = {
     "/v1/completions": lambda text: COMMON | {"prompt": text},
-    "/v1/chat/completions": lambda text: COMMON | {"messages": [{"role": "user", "content": text}]},
-    "/v1/responses": lambda text: COMMON | {"input": text},
-    "/v1/messages": lambda text: COMMON | {"messages": [{"role": "user", "content": text}]},
+    "/v1/chat/completions": lambda text: (
+        COMMON | {"messages": user(text), "tools": [{"type": "function", "function": TOOL}]}
+    ),
+    "/v1/responses": lambda text: COMMON | {"input": text, "tools": [TOOL | {"type": "function"}]},
+    "/v1/messages": lambda text: (
+        COMMON | {"messages": user(text), "tools": [{"name": "order", "input_schema": {}}]}
+    ),
     "/generate_stream": lambda text: {
         "inputs": text,
         "parameters": {"max_new_tokens": TOKENS, "ignore_eos_token": True},
@@ -65,23 +81,50 @@ def write_model(folder: Path) -> None:
     """The worker's tokens count up from the prompt's length, and each of those is two letters."""
     shutil.copy(CONFIG, folder / "config.json")
     write_byte_level(folder, [list(pair) for pair in product(string.ascii_letters, repeat=2)], [])
-    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
 
 
-def measure_gap_us(folder: Path, path: str, threads: int) -> float:
+@dataclass
+class Measured:
+    gap_us: float  # the median before a step of all the streams
+    loop_us: float  # the event loop's processor time for as many tokens, with requests and endings
+
+
+def loop_time_us(daemon: Daemon) -> float:
+    """The event loop is the daemon's first thread."""
+    return int(Path(f"/proc/{daemon.process.pid}/schedstat").read_text().split()[0]) / 1000
+
+
+def measure(folder: Path, path: str, threads: int) -> Measured:
+    streams: list[Stream] = [
+        TextStream(BASE, PROMPT_TOKENS, TOKENS, path=path) for _ in range(STREAMS)
+    ]
     with serving(folder, "--threads", str(threads), "--host-cache", "16M") as daemon:
-        run(
-            daemon.socket,
-            [TextStream(BASE, PROMPT_TOKENS, TOKENS, path=path) for _ in range(STREAMS)],
-        )
+        before_us = loop_time_us(daemon)
+        run(daemon.socket, streams)
+        loop_us = (loop_time_us(daemon) - before_us) / TOKENS
         daemon.stop()
-        return median(int(gap) for gap in re.findall(rf"^gap {STREAMS} (\d+)$", daemon.log, re.M))
+        gaps = [int(gap) for gap in re.findall(rf"^gap {STREAMS} (\d+)$", daemon.log, re.M)]
+    if len(gaps) < STEPS / 2:
+        raise RuntimeError(f"{path}: only {len(gaps)} steps had all {STREAMS} streams")
+    return Measured(median(gaps), loop_us)
+
+
+def table_row(path: str, waiting: str, rounds: list[Measured]) -> str:
+    gap_us = median(each.gap_us for each in rounds)
+    share = gap_us / (STEP_US + gap_us)
+    gaps = ", ".join(f"{each.gap_us:.0f}" for each in rounds)
+    target = f"≤ {TARGET:.0%}" + (", **missed**" if share > TARGET else "")
+    loop_us = median(each.loop_us for each in rounds)
+    return f"| `{path}` | {waiting} | {gaps} | {share:.1%} | {target} | {loop_us:,.0f} |"
 
 
 def main() -> None:
-    print(f"| Route | Waiting by | Median gap in each round, us | Of a {STEP_US // 1000} ms step |")
-    print("|---|---|---:|---:|")
+    print(
+        f"| Route | Waiting by | Median gap in each round, us | Of a {STEP_US // 1000} ms step "
+        "| Target | Event loop's work in a step, us |"
+    )
+    print("|---|---|---:|---:|---:|---:|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_model(folder)
@@ -89,14 +132,10 @@ def main() -> None:
         shutil.copy(BUILD / "tests/bench/null_worker", folder / "lorad-cuda")
         for waiting, threads in THREADS.items():
             rounds = [
-                {path: measure_gap_us(folder, path, threads) for path in BODIES}
-                for _ in range(ROUNDS)
+                {path: measure(folder, path, threads) for path in BODIES} for _ in range(ROUNDS)
             ]
             for path in BODIES:
-                gaps = [each[path] for each in rounds]
-                listed = ", ".join(f"{gap:.0f}" for gap in gaps)
-                share = median(gaps) / (STEP_US + median(gaps))
-                print(f"| `{path}` | {waiting} | {listed} | {share:.1%} |", flush=True)
+                print(table_row(path, waiting, [each[path] for each in rounds]), flush=True)
 
 
 if __name__ == "__main__":
