@@ -74,7 +74,7 @@ parts = $(filter-out %/main.o %/man_page.o,$(call objects,$(call below,$(1),*.c)
 programs = $(patsubst %,$(BUILD)/%,$(basename $(wildcard $(1))))
 
 LIBRARY := $(BUILD)/liblorad.a
-CPU_OBJECTS := $(call objects,kernels/cpu/*.c kernels/cpu/loops/*.c)
+CPU_OBJECTS := $(call objects,kernels/cpu/*.c kernels/cpu/*/*.c)
 $(CPU_OBJECTS): CFLAGS += -O3 # -O2 leaves the kernels' plain loops scalar
 
 $(BUILD)/obj/%.o: %.c | $(BUILD)/installed/build

@@ -8,14 +8,21 @@
 
 #include "kernels/cache.h"
 #include "kernels/layout.h"
+#include "kernels/params.h"
 #include "kernels/step.h"
 
-#define MAX_HEAD_DIM 256
 #define MAX_SHARDS 16
 
 enum device_kind {
     DEVICE_CPU,
     DEVICE_CUDA,
+};
+
+/* The widest rows in any layer of a device's slice. Each may be 0 where the shape implies it. */
+struct row_widths {
+    uint32_t attended;  /* a mixer's result */
+    uint32_t activated; /* an MLP's channels */
+    uint32_t projected; /* the outputs of a matrix, with the modules stacked in it */
 };
 
 struct device_config {
@@ -25,9 +32,10 @@ struct device_config {
     uint32_t shard;  /* its place in a group of devices that each hold a slice of a model */
     uint32_t shards; /* the group's size; 0 or 1 for a device with the whole */
     struct model_shape shape; /* of its slice: heads, kv_heads and intermediate are divided */
-    enum dtype weight_dtype;  /* on a GPU the same as page.dtype, which its activations use too */
-    bool quantized;           /* some matrices are */
-    bool permutes_inputs;     /* a quantized matrix may have an order */
+    struct row_widths widest;
+    enum dtype weight_dtype; /* on a GPU the same as page.dtype, which its activations use too */
+    bool quantized;          /* some matrices are */
+    bool permutes_inputs;    /* a quantized matrix may have an order */
 
     /* Dense projections that takes_fp8_activations() accepts see their input through fp8_round_row.
      * Adapters see it as it is. A GPU does this where it gains by it: see step_is_in_fp8. */
@@ -36,11 +44,7 @@ struct device_config {
     struct cache_layout cache; /* on a GPU one full group, as kv_index has it */
     struct step_limits limits;
     float norm_epsilon;
-
-    /* Elements i and i + head_dim / 2 of a head turn by the f32 product of the position and
-     * frequency i, and are multiplied by the scale. */
-    float rope_frequencies[MAX_HEAD_DIM / 2];
-    float rope_scale;
+    struct rope_table ropes[MAX_ROPES];
 };
 
 /* Hands out consecutive aligned parts of a block. With a NULL base it only adds up their sizes. */

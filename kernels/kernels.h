@@ -152,24 +152,44 @@ struct projection {
     uint32_t module;   /* the first */
 };
 
-/* residual = table[token]; normed = norm(residual) */
-void kernel_embed(struct device *device, const struct matrix *table, struct norm norm);
+/* The embedding or the head. */
+struct vocab_matrix {
+    struct matrix weight;
+    float factor; /* of the result, adapters included */
+};
+
+/* residual = table[token] * factor; normed = norm(residual) */
+void kernel_embed(struct device *device, const struct vocab_matrix *table, struct norm norm);
+
+struct attention {
+    uint32_t layer;
+    struct attention_params params;
+    struct projection qkv;
+    struct norm q_norm;
+    struct norm k_norm;
+};
 
 /* q, k, v = qkv(normed); each head of q and k is normed, if there is a weight, and turned by RoPE;
- * queries = q, and k and v go to the layer's part of the sequence's pages. */
-void kernel_qkv(struct device *device, uint32_t layer, const struct projection *qkv,
-                struct norm q_norm, struct norm k_norm);
+ * queries = q, and k and v go to the layer's part of the sequence's pages. Any gates go to
+ * attended. */
+void kernel_qkv(struct device *device, const struct attention *attention);
 
-/* attended = softmax(queries . keys / sqrt(head_dim)) . values, over the last `window` tokens up
- * to the row's own, or all of them when the window is 0. */
-void kernel_attend(struct device *device, uint32_t layer, uint32_t window);
+/* attended = softmax(queries . keys * scale) . values, over the last `window` tokens up to the
+ * row's own, or all of them when the window is 0. With gates, that times their sigmoid. */
+void kernel_attend(struct device *device, const struct attention *attention);
 
 /* After the last attention only the outputs' rows matter, so from here on a back end may leave out
  * the others. Returns false if there are no outputs: then nothing more need be run. */
 bool kernel_keep_outputs(struct device *device);
 
-/* activated = silu(gate(normed)) * up(normed) */
-void kernel_swiglu(struct device *device, const struct projection *gate_up);
+struct mlp {
+    struct projection gate_up;
+    struct projection down;
+    enum glu glu;
+};
+
+/* activated = glu(gate(normed), up(normed)) */
+void kernel_glu(struct device *device, const struct mlp *mlp);
 
 enum activation {
     ACTIVATION_RESIDUAL,  /* rows x hidden */
@@ -180,29 +200,33 @@ enum activation {
     ACTIVATION_LOGITS,    /* outputs x limits.vocab */
 };
 
-/* residual += projection(input); normed = norm(residual). The input is attended or activated. */
-void kernel_residual(struct device *device, enum activation input,
-                     const struct projection *projection, struct norm norm);
-
-struct expert {
-    struct projection gate_up;
-    struct projection down;
+/* How a block's result y joins the residual stream:
+ * residual += factor * output_norm(y); normed = next_norm(residual) */
+struct block_end {
+    struct norm output_norm; /* left out if it has no weight */
+    float factor;
+    struct norm next_norm;
 };
+
+/* Ends a block with y = projection(input). The input is attended or activated. */
+void kernel_residual(struct device *device, enum activation input,
+                     const struct projection *projection, const struct block_end *end);
 
 /* The experts' matrices are alike and are made in order, so they lie at one stride, and a kernel
  * can find an expert's weights and modules from its number. */
 struct mixture {
     struct projection router;
-    struct expert *experts;
+    struct mlp *experts;
 };
 
 /* Each row takes the shape.active_experts experts with the largest router(normed), the lowest on a
- * tie, in shares that are the softmax of those logits:
- * residual += sum(share * down(silu(gate(normed)) * up(normed))); normed = norm(residual) */
-void kernel_mixture(struct device *device, const struct mixture *mixture, struct norm norm);
+ * tie, in shares that are the softmax of those logits. It ends the block with
+ * y = sum(share * down(glu(gate(normed), up(normed)))) */
+void kernel_mixture(struct device *device, const struct mixture *mixture,
+                    const struct block_end *end);
 
-/* logits = head(normed), for the outputs' rows. */
-void kernel_logits(struct device *device, const struct matrix *head);
+/* logits = head(normed) * factor, for the outputs' rows. */
+void kernel_logits(struct device *device, const struct vocab_matrix *head);
 
 /* ---- Inspection, so that a test can give one kernel its input and see its output. */
 

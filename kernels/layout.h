@@ -19,6 +19,7 @@ SHARED_INLINE uint64_t round_up(uint64_t value, uint64_t unit)
     return divide_up(value, unit) * unit;
 }
 
+/* Where layers differ in their attention, these are the largest sizes. */
 struct model_shape {
     uint32_t layers;
     uint32_t hidden;
@@ -29,9 +30,11 @@ struct model_shape {
     uint32_t vocab;
     uint32_t experts; /* in each layer, or 0 for a dense MLP; `intermediate` is one's width */
     uint32_t active_experts; /* how many of them a token goes through */
+    uint32_t extra_sites;    /* see extra_module */
 };
 
-#define MAX_EXPERTS 256
+#define MAX_EXPERTS 512
+#define MAX_GPU_EXPERTS 256
 
 /* ---- Base weights. Matrices are padded to whole groups of rows; vectors are always f32. */
 
@@ -105,6 +108,11 @@ enum site {
     SITE_K_NORM,
     SITE_COUNT,
     SITE_ROUTER = SITE_COUNT, /* only for router_module */
+
+    /* The rest are extra sites. Those that are stacked must follow each other. */
+    SITE_ATTENTION_OUTPUT_NORM,
+    SITE_MLP_OUTPUT_NORM,
+    SITE_END,
 };
 
 enum {
@@ -139,9 +147,16 @@ SHARED_INLINE uint32_t expert_module(const struct model_shape *shape, uint32_t l
     return router_module(shape, layer) + 1 + expert * EXPERT_SITES + (site - SITE_GATE);
 }
 
+/* Last come the extra sites, which only some families have. A model numbers those that it uses from
+ * 0, and each layer has room for that many. */
+SHARED_INLINE uint32_t extra_module(const struct model_shape *shape, uint32_t layer, uint32_t slot)
+{
+    return router_module(shape, shape->layers) + layer * shape->extra_sites + slot;
+}
+
 SHARED_INLINE uint32_t module_count(const struct model_shape *shape)
 {
-    return router_module(shape, shape->layers);
+    return extra_module(shape, shape->layers, 0);
 }
 
 /* ---- Packed adapters.

@@ -303,7 +303,7 @@ static bool settle_quantized(struct checkpoint *checkpoint, struct error *err)
     if (scheme->packing == PACKING_NONE)
         return true;
     uint32_t count = module_count(&checkpoint->model.shape);
-    uint32_t plain_stacks[MAX_LAYERS] = {0}; /* a bit for the spec of each one's top */
+    uint64_t plain_stacks[MAX_LAYERS] = {0}; /* a bit for the spec of each one's top */
     for (uint32_t i = MODULE_FIRST_LAYER; i < count; i++) {
         struct module_tensors *bound = &checkpoint->modules[i];
         if (bound->info.kind != MODULE_LINEAR)
@@ -311,7 +311,7 @@ static bool settle_quantized(struct checkpoint *checkpoint, struct error *err)
         if (!check_packed(bound, &checkpoint->model, err))
             return false;
         if (!can_stay_packed(bound))
-            plain_stacks[bound->info.layer] |= 1U << stack_top(bound)->info.spec;
+            plain_stacks[bound->info.layer] |= 1ULL << stack_top(bound)->info.spec;
     }
     memset(scheme->specs, 0, sizeof scheme->specs);
     for (uint32_t i = MODULE_FIRST_LAYER; i < count; i++) {
@@ -320,7 +320,7 @@ static bool settle_quantized(struct checkpoint *checkpoint, struct error *err)
         if (info->kind != MODULE_LINEAR)
             continue;
         info->quantized = !(plain_stacks[info->layer] >> stack_top(bound)->info.spec & 1);
-        scheme->specs[info->layer] |= (uint32_t)info->quantized << info->spec;
+        scheme->specs[info->layer] |= (uint64_t)info->quantized << info->spec;
         scheme->unpacks |= !info->quantized && !bound->weight;
     }
     return true;

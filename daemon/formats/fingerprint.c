@@ -123,6 +123,9 @@ struct digest checkpoint_fingerprint(const struct checkpoint *checkpoint)
                 hash_module(hasher, checkpoint,
                             expert_module(shape, layer, expert, expert_sites[i]));
     }
+    /* In the order in which a family's file first adds each site. */
+    for (uint32_t module = extra_module(shape, 0, 0); module < module_count(shape); module++)
+        hash_module(hasher, checkpoint, module);
     return hasher_finish(hasher);
 }
 

@@ -3,26 +3,38 @@
 #include <assert.h>
 #include <stdio.h>
 
-static bool layer_has(const struct layer *layer, const struct module_spec *spec)
+static bool layer_has(uint32_t layer, const struct module_spec *spec)
 {
-    return spec->block == layer->mixer || spec->block == layer->mlp;
+    return spec->layers[layer / 64] >> layer % 64 & 1;
 }
 
 bool model_find_module(const struct model_config *model, const struct module_spec *spec,
                        uint32_t layer, uint32_t expert, uint32_t *module)
 {
     const struct model_shape *shape = &model->shape;
-    if (spec->block == BLOCK_OUTER)
+    if (spec->outer)
         *module = spec->site;
-    else if (layer >= shape->layers || !layer_has(&model->layers[layer], spec) ||
+    else if (layer >= shape->layers || !layer_has(layer, spec) ||
              expert >= (spec->per_expert ? shape->experts : 1))
         return false;
     else if (spec->per_expert)
         *module = expert_module(shape, layer, expert, spec->site);
+    else if (spec->site > SITE_ROUTER)
+        *module = extra_module(shape, layer, spec->slot);
     else
         *module =
             spec->site == SITE_ROUTER ? router_module(shape, layer) : module_at(layer, spec->site);
     return true;
+}
+
+bool model_find_site(const struct model_config *model, uint32_t layer, enum site site,
+                     uint32_t *module)
+{
+    for (const struct module_spec *spec = model->specs; spec->kind != MODULE_ABSENT; spec++)
+        if (!spec->outer && !spec->per_expert && spec->site == site &&
+            model_find_module(model, spec, layer, 0, module))
+            return true;
+    return false;
 }
 
 void model_spell_path(const char *pattern, const struct module_info *info,
@@ -46,7 +58,10 @@ void model_spell_path(const char *pattern, const struct module_info *info,
 static void locate(const struct model_shape *shape, uint32_t module, struct module_info *info)
 {
     uint32_t first_router = router_module(shape, 0), each = mixture_modules(shape);
-    if (each && module >= first_router) {
+    uint32_t first_extra = extra_module(shape, 0, 0);
+    if (shape->extra_sites && module >= first_extra) {
+        info->layer = (module - first_extra) / shape->extra_sites;
+    } else if (each && module >= first_router) {
         uint32_t within = (module - first_router) % each;
         info->layer = (module - first_router) / each;
         info->expert = within ? (within - 1) / EXPERT_SITES : 0;

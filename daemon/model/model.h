@@ -31,15 +31,16 @@ struct quantization {
     enum packing packing;
     struct quant_format quant;
     uint32_t scale_rows;        /* of the checkpoint that share a scale */
-    uint32_t specs[MAX_LAYERS]; /* a bit for each quantized spec, which covers all its experts */
+    uint64_t specs[MAX_LAYERS]; /* a bit for each quantized spec, which covers all its experts */
     bool unpacks;               /* some projection is stored quantized but runs as plain weights */
     bool fp8_activations;       /* the checkpoint, or --quantize, asks for them */
 };
 
 /* A layer is a mixer, which looks at earlier tokens, and then an MLP. Each is a block. */
 enum block {
-    BLOCK_OUTER, /* what lies before and after the layers */
+    BLOCK_UNSET,
     BLOCK_ATTENTION,
+    BLOCK_DELTA_NET,
     BLOCK_DENSE_MLP,
     BLOCK_EXPERTS,
 };
@@ -47,7 +48,11 @@ enum block {
 struct layer {
     enum block mixer;
     enum block mlp;
-    uint32_t window; /* the sliding window, or 0 */
+    struct attention_params attention; /* only the mixer's own is filled in */
+    struct delta_params delta;
+    uint32_t mlp_width; /* of the dense MLP */
+    enum glu glu;
+    float residual_factor; /* of each block's result */
 };
 
 enum module_kind {
@@ -64,13 +69,13 @@ enum shard_cut {
     CUT_INPUTS, /* they then add up their results */
 };
 
-/* A row of the module table. It stands for one module in each layer that has its block, or for one
- * in each expert there. In its paths, the first # is the layer's number and the second the
- * expert's. */
+/* A row of the module table. It stands for one module in each of its layers, or for one in each
+ * expert there. Where layers differ in a module's shape, each shape has a row. In its paths, the
+ * first # is the layer's number and the second the expert's. */
 struct module_spec {
     enum module_kind kind;
-    enum block block;
-    uint32_t site; /* where the kernels look for it: an enum site, or an outer module's index */
+    bool outer;    /* it lies before or after the layers */
+    uint32_t site; /* what the kernels use it for: an enum site, or an outer module's index */
     bool per_expert;
     char path[MODULE_PATH_BYTES];
     uint32_t inputs;
@@ -96,9 +101,13 @@ struct module_spec {
     uint32_t cut_head;   /* the width of a head if cuts fall between heads, or 0 */
     bool quantizable;    /* by --quantize; a quantized checkpoint decides for itself */
     bool default_target; /* PEFT adapts it when target_modules is unset */
+    bool adds_one;       /* a norm that multiplies by 1 + weight */
+
+    uint64_t layers[MAX_LAYERS / 64]; /* a bit for each layer that has it */
+    uint32_t slot;                    /* of an extra site, for extra_module */
 };
 
-#define MAX_SPECS 32 /* one for each bit in struct quantization */
+#define MAX_SPECS 64 /* one for each bit in struct quantization */
 
 struct model_config {
     char family[24]; /* config.json's model_type */
@@ -112,8 +121,9 @@ struct model_config {
     struct layer layers[MAX_LAYERS];
     struct module_spec specs[MAX_SPECS];
     uint32_t spec_count;
-    float rope_frequencies[MAX_HEAD_DIM / 2]; /* as in struct device_config */
-    float rope_scale;
+    struct rope_table ropes[MAX_ROPES];
+    float embedding_factor;
+    float logit_factor;
     struct quantization quantization;
 };
 
@@ -137,6 +147,10 @@ struct module_info model_module(const struct model_config *model, uint32_t modul
 /* Whether the model has a spec's module in that layer and expert, and if so its number. */
 bool model_find_module(const struct model_config *model, const struct module_spec *spec,
                        uint32_t layer, uint32_t expert, uint32_t *module);
+
+/* The same for whichever spec has that site in the layer. Of the experts' it finds none. */
+bool model_find_site(const struct model_config *model, uint32_t layer, enum site site,
+                     uint32_t *module);
 
 /* Writes a spec's path or source with a module's numbers. */
 void model_spell_path(const char *pattern, const struct module_info *info,

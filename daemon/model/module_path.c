@@ -157,8 +157,9 @@ bool module_source_next(const struct model_config *model, uint32_t *module)
     uint32_t row = (own->first_row + own->outputs) % own->source_rows;
     for (uint32_t i = 0; i < model->spec_count; i++) {
         const struct module_spec *spec = &model->specs[i];
-        if (spec->first_row == row && strcmp(spec->source, own->source) == 0)
-            return model_find_module(model, spec, info.layer, info.expert + (row == 0), module);
+        if (spec->first_row == row && strcmp(spec->source, own->source) == 0 &&
+            model_find_module(model, spec, info.layer, info.expert + (row == 0), module))
+            return true;
     }
     return false;
 }

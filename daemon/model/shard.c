@@ -15,6 +15,17 @@ struct model_shape shard_shape(const struct model_shape *whole, uint32_t shards)
     return shape;
 }
 
+struct layer shard_layer(const struct model_config *model, uint32_t layer, uint32_t shards)
+{
+    struct layer slice = model->layers[layer];
+    slice.attention.heads /= shards;
+    slice.attention.kv_heads = divide_up(slice.attention.kv_heads, shards);
+    slice.delta.key_heads /= shards;
+    slice.delta.value_heads /= shards;
+    slice.mlp_width /= shards;
+    return slice;
+}
+
 /* A shard's slice of a range of whole units. Shards share a unit when there are too few. */
 static struct range slice_range(struct range whole, uint32_t unit, struct shard shard)
 {
@@ -77,6 +88,22 @@ uint32_t shard_stacked_outputs(const struct model_config *model, uint32_t shards
     return outputs;
 }
 
+struct row_widths shard_row_widths(const struct model_config *model, uint32_t shards)
+{
+    struct row_widths widest = {0};
+    for (uint32_t i = 0; i < model->shape.layers; i++) {
+        struct layer slice = shard_layer(model, i, shards);
+        widest.attended = MAX(widest.attended, slice.delta.value_heads * slice.delta.value_dim);
+        widest.activated = MAX(widest.activated, slice.mlp_width);
+        for (uint32_t site = 0, module = 0; site < SITE_END; site++)
+            if (model_find_site(model, i, site, &module) &&
+                model_module(model, module).kind == MODULE_LINEAR)
+                widest.projected =
+                    MAX(widest.projected, shard_stacked_outputs(model, shards, module));
+    }
+    return widest;
+}
+
 bool shard_unpacks_weights(const struct model_config *model, uint32_t shards)
 {
     return model->quantization.unpacks || (shards > 1 && model->quantization.quant.permuted);
@@ -123,6 +150,22 @@ static bool check_groups(const struct model_config *model, enum device_kind kind
     return true;
 }
 
+static bool layer_divides(const struct layer *layer, uint32_t shards, struct error *err)
+{
+    const struct attention_params *attention = &layer->attention;
+    if (attention->heads % shards)
+        return fail(err, ERR_UNSUPPORTED, "its %u attention heads don't divide", attention->heads);
+    if (attention->kv_heads % shards && shards % attention->kv_heads)
+        return fail(err, ERR_UNSUPPORTED, "its %u KV heads can be neither divided nor repeated",
+                    attention->kv_heads);
+    if (layer->delta.key_heads % shards)
+        return fail(err, ERR_UNSUPPORTED, "its %u DeltaNet key heads don't divide",
+                    layer->delta.key_heads);
+    if (layer->mlp_width % shards)
+        return fail(err, ERR_UNSUPPORTED, "its MLP's width of %u doesn't divide", layer->mlp_width);
+    return true;
+}
+
 static bool divides(const struct model_config *model, enum device_kind kind, uint32_t shards,
                     struct error *err)
 {
@@ -131,11 +174,9 @@ static bool divides(const struct model_config *model, enum device_kind kind, uin
         return true;
     if (shards > MAX_SHARDS)
         return fail(err, ERR_UNSUPPORTED, "the most is %d", MAX_SHARDS);
-    if (shape->heads % shards)
-        return fail(err, ERR_UNSUPPORTED, "its %u attention heads don't divide", shape->heads);
-    if (shape->kv_heads % shards && shards % shape->kv_heads)
-        return fail(err, ERR_UNSUPPORTED, "its %u KV heads can be neither divided nor repeated",
-                    shape->kv_heads);
+    for (uint32_t i = 0; i < shape->layers; i++)
+        if (!layer_divides(&model->layers[i], shards, err))
+            return false;
     if (shape->intermediate % shards)
         return fail(err, ERR_UNSUPPORTED, "its MLP's width of %u doesn't divide",
                     shape->intermediate);

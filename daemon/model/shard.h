@@ -25,6 +25,8 @@ struct shard {
 };
 
 struct model_shape shard_shape(const struct model_shape *whole, uint32_t shards);
+struct layer shard_layer(const struct model_config *model, uint32_t layer, uint32_t shards);
+struct row_widths shard_row_widths(const struct model_config *model, uint32_t shards);
 
 struct range {
     uint32_t first;

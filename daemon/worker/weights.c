@@ -129,19 +129,33 @@ static const float *load_vector(struct loader *loader, uint32_t module, bool is_
 {
     struct stack stack = loader_stack(loader, module);
     float *values = xcalloc(stack.rows, sizeof *values);
-    for (uint32_t at = 0; at < stack.rows; at++)
-        values[at] = is_bias ? 0 : 1;
+    const struct model_config *model = loader->model;
+    bool adds_one =
+        loader->checkpoint ? model->specs[model_module(model, module).spec].adds_one : !is_bias;
     if (loader->checkpoint)
         stack_read_vector(&stack, is_bias, values);
+    for (uint32_t at = 0; adds_one && at < stack.rows; at++)
+        values[at] += 1;
     const float *vector = device_vector_new(loader->device, values, stack.rows);
     free(values);
     return vector;
 }
 
-static struct norm load_norm(struct loader *loader, uint32_t module)
+/* It has no weight if the layer lacks it. */
+static struct norm load_norm(struct loader *loader, uint32_t layer, enum site site)
 {
-    bool present = model_module(loader->model, module).kind == MODULE_NORM;
-    return (struct norm){present ? load_vector(loader, module, false) : NULL, module};
+    struct norm norm = {.module = site < SITE_COUNT ? module_at(layer, site) : 0};
+    if (model_find_site(loader->model, layer, site, &norm.module))
+        norm.weight = load_vector(loader, norm.module, false);
+    return norm;
+}
+
+/* The norm before a layer, or after the last. */
+static struct norm load_norm_before(struct loader *loader, uint32_t layer)
+{
+    if (layer < loader->model->shape.layers)
+        return load_norm(loader, layer, SITE_ATTENTION_NORM);
+    return (struct norm){load_vector(loader, MODULE_FINAL_NORM, false), MODULE_FINAL_NORM};
 }
 
 static struct projection load_projection(struct loader *loader, uint32_t module)
@@ -153,35 +167,60 @@ static struct projection load_projection(struct loader *loader, uint32_t module)
     return projection;
 }
 
-static struct mixture load_mixture(struct loader *loader, uint32_t layer)
+/* It has no rows if the layer lacks it. */
+static struct projection load_site(struct loader *loader, uint32_t layer, enum site site)
 {
-    const struct model_shape *shape = &loader->model->shape;
-    struct mixture mixture = {load_projection(loader, router_module(shape, layer)),
-                              xcalloc(shape->experts, sizeof *mixture.experts)};
-    for (uint32_t i = 0; i < shape->experts; i++) {
-        struct expert *expert = &mixture.experts[i];
-        expert->gate_up = load_projection(loader, expert_module(shape, layer, i, SITE_GATE));
-        expert->down = load_projection(loader, expert_module(shape, layer, i, SITE_DOWN));
-    }
-    return mixture;
+    uint32_t module = 0;
+    return model_find_site(loader->model, layer, site, &module) ? load_projection(loader, module)
+                                                                : (struct projection){0};
 }
 
-static void load_layer(struct loader *loader, uint32_t index, struct layer_weights *layer)
+static void load_attention(struct loader *loader, uint32_t layer, struct attention *attention)
 {
-    layer->attention_norm = load_norm(loader, module_at(index, SITE_ATTENTION_NORM));
-    layer->qkv = load_projection(loader, module_at(index, SITE_Q));
-    layer->q_norm = load_norm(loader, module_at(index, SITE_Q_NORM));
-    layer->k_norm = load_norm(loader, module_at(index, SITE_K_NORM));
-    layer->window = loader->model->layers[index].window;
-    layer->o = load_projection(loader, module_at(index, SITE_O));
-    layer->mlp_norm = load_norm(loader, module_at(index, SITE_MLP_NORM));
-    if (loader->model->layers[index].mlp == BLOCK_EXPERTS) {
-        layer->mixture = load_mixture(loader, index);
-        return;
+    attention->layer = layer;
+    attention->params = shard_layer(loader->model, layer, loader->shard.count).attention;
+    attention->qkv = load_site(loader, layer, SITE_Q);
+    attention->q_norm = load_norm(loader, layer, SITE_Q_NORM);
+    attention->k_norm = load_norm(loader, layer, SITE_K_NORM);
+}
+
+static void load_dense_mlp(struct loader *loader, uint32_t layer, struct mlp *mlp)
+{
+    mlp->gate_up = load_site(loader, layer, SITE_GATE);
+    mlp->down = load_site(loader, layer, SITE_DOWN);
+    mlp->glu = loader->model->layers[layer].glu;
+}
+
+static void load_mixture(struct loader *loader, uint32_t layer, struct mixture *mixture)
+{
+    const struct model_shape *shape = &loader->model->shape;
+    mixture->router = load_site(loader, layer, SITE_ROUTER);
+    mixture->experts = xcalloc(shape->experts, sizeof *mixture->experts);
+    for (uint32_t i = 0; i < shape->experts; i++) {
+        struct mlp *expert = &mixture->experts[i];
+        expert->gate_up = load_projection(loader, expert_module(shape, layer, i, SITE_GATE));
+        expert->down = load_projection(loader, expert_module(shape, layer, i, SITE_DOWN));
+        expert->glu = loader->model->layers[layer].glu;
     }
-    layer->mixture = (struct mixture){0};
-    layer->gate_up = load_projection(loader, module_at(index, SITE_GATE));
-    layer->down = load_projection(loader, module_at(index, SITE_DOWN));
+}
+
+static void load_layer(struct loader *loader, uint32_t index, struct layer_weights *out)
+{
+    const struct layer *layer = &loader->model->layers[index];
+    *out = (struct layer_weights){.mixer = layer->mixer, .mlp = layer->mlp};
+    out->mixer_end.factor = out->mlp_end.factor = layer->residual_factor;
+
+    load_attention(loader, index, &out->attention);
+    out->mixer_output = load_site(loader, index, SITE_O);
+    out->mixer_end.output_norm = load_norm(loader, index, SITE_ATTENTION_OUTPUT_NORM);
+    out->mixer_end.next_norm = load_norm(loader, index, SITE_MLP_NORM);
+
+    if (layer->mlp == BLOCK_EXPERTS)
+        load_mixture(loader, index, &out->mixture);
+    else
+        load_dense_mlp(loader, index, &out->dense);
+    out->mlp_end.output_norm = load_norm(loader, index, SITE_MLP_OUTPUT_NORM);
+    out->mlp_end.next_norm = load_norm_before(loader, index + 1);
 }
 
 bool weights_load(struct device *device, const struct device_config *config,
@@ -196,13 +235,15 @@ bool weights_load(struct device *device, const struct device_config *config,
                             .widens = config->weight_dtype == DTYPE_F32 &&
                                       model->stored_dtype != DTYPE_F32,
                             .err = err};
-    out->embedding = load_matrix(&loader, MODULE_EMBEDDING);
+    out->embedding =
+        (struct vocab_matrix){load_matrix(&loader, MODULE_EMBEDDING), model->embedding_factor};
+    out->first_norm = load_norm_before(&loader, 0);
     out->has_logits = shard.index == 0;
     out->layer_count = model->shape.layers;
     for (uint32_t i = 0; i < out->layer_count; i++)
         load_layer(&loader, i, &out->layers[i]);
-    out->final_norm = load_norm(&loader, MODULE_FINAL_NORM);
-    out->head = model->tied_head ? out->embedding : load_matrix(&loader, MODULE_HEAD);
+    out->head.weight = model->tied_head ? out->embedding.weight : load_matrix(&loader, MODULE_HEAD);
+    out->head.factor = model->logit_factor;
 
     jobs_for_each(MIN(jobs_core_count(), MOST_THREADS), loader.piece_count, write_piece, &loader);
     free(loader.pieces);

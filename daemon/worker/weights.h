@@ -8,25 +8,25 @@
 #include "kernels/kernels.h"
 #include "model/shard.h"
 
+/* Only the blocks that the layer has are filled in. */
 struct layer_weights {
-    struct norm attention_norm;
-    struct projection qkv;
-    struct norm q_norm;
-    struct norm k_norm;
-    uint32_t window;
-    struct projection o;
-    struct norm mlp_norm;
-    struct projection gate_up; /* these two, or a mixture with experts */
-    struct projection down;
+    enum block mixer;
+    struct attention attention;
+    struct projection mixer_output;
+    struct block_end mixer_end;
+
+    enum block mlp;
+    struct mlp dense;
     struct mixture mixture;
+    struct block_end mlp_end;
 };
 
 struct weights {
-    struct matrix embedding;
+    struct vocab_matrix embedding;
+    struct norm first_norm;
     uint32_t layer_count;
     struct layer_weights layers[MAX_LAYERS];
-    struct norm final_norm;
-    struct matrix head;
+    struct vocab_matrix head;
     bool has_logits; /* only the first shard samples */
 };
 

@@ -47,13 +47,21 @@ bool cpu_is_sound(const struct device *device);
 void cpu_select_rows(struct device *device, struct cpu_batch *batch, const uint32_t *rows,
                      size_t stride_bytes, uint32_t count);
 
-/* normed = norm(residual), for every row. */
-void cpu_normalize_residual(const struct device *device, struct norm norm);
+/* In a group, replaces each of the step's rows of `hidden` values by its sum over all shards. */
+void cpu_sum_shards(struct device *device, float *values, size_t stride);
 
-/* In a group: where this shard puts its rows x hidden part of a sum, and the call that adds all
- * shards' parts to the residual. */
-float *cpu_own_part(const struct device *device);
-void cpu_add_parts(struct device *device);
+static inline float sigmoid(float x)
+{
+    return 1 / (1 + expf(-x));
+}
+
+/* A row's cosines for a RoPE table, followed by its sines. */
+static inline float *turns_of(const struct device *device, uint32_t row, uint32_t rope)
+{
+    const struct device_config *config = &device->config;
+    return device->work.turns + row * cpu_turn_count(config, MAX_ROPES) +
+           cpu_turn_count(config, rope);
+}
 
 static inline uint32_t smaller(uint32_t a, uint32_t b)
 {

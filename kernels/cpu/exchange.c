@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -43,31 +44,46 @@ static float *part_of(const struct device *device, uint32_t shard)
     return exchange->parts + (set * device->config.shards + shard) * exchange->part_values;
 }
 
-float *cpu_own_part(const struct device *device)
+struct summing {
+    const struct device *device;
+    float *values;
+    size_t stride;
+};
+
+static void offer_row(const void *context, uint32_t row, uint32_t thread)
 {
-    return part_of(device, device->config.shard);
+    (void)thread;
+    const struct summing *job = context;
+    size_t hidden = job->device->config.shape.hidden;
+    memcpy(part_of(job->device, job->device->config.shard) + row * hidden,
+           job->values + row * job->stride, hidden * sizeof(float));
 }
 
 /* In the order of the shards, so that all get the same bits. */
-static void add_row(const void *context, uint32_t row, uint32_t thread)
+static void sum_row(const void *context, uint32_t row, uint32_t thread)
 {
     (void)thread;
-    const struct device *device = context;
-    size_t hidden = device->config.shape.hidden;
-    float *residual = device->work.residual + row * hidden;
-    for (uint32_t shard = 0; shard < device->config.shards; shard++) {
-        const float *part = part_of(device, shard) + row * hidden;
+    const struct summing *job = context;
+    size_t hidden = job->device->config.shape.hidden;
+    float *sum = job->values + row * job->stride;
+    memset(sum, 0, hidden * sizeof *sum);
+    for (uint32_t shard = 0; shard < job->device->config.shards; shard++) {
+        const float *part = part_of(job->device, shard) + row * hidden;
         for (size_t i = 0; i < hidden; i++)
-            residual[i] += part[i];
+            sum[i] += part[i];
     }
 }
 
-void cpu_add_parts(struct device *device)
+void cpu_sum_shards(struct device *device, float *values, size_t stride)
 {
     struct cpu_exchange *exchange = &device->exchange;
+    if (!exchange->barrier)
+        return;
+    struct summing job = {device, values, stride};
     int64_t started_ns = cpu_now_ns();
+    threads_run(device->threads, device->work.all_rows.rows, offer_row, &job);
     await_others(exchange->barrier, device->config.shards, exchange->sums);
-    threads_run(device->threads, device->work.all_rows.rows, add_row, device);
+    threads_run(device->threads, device->work.all_rows.rows, sum_row, &job);
     exchange->sums++;
     device->exchange_ns += cpu_now_ns() - started_ns;
 }

@@ -28,13 +28,14 @@ static void compute_turns(const void *context, uint32_t row, uint32_t thread)
 {
     (void)thread;
     const struct device *device = context;
-    const struct device_config *config = &device->config;
-    uint32_t half = config->shape.head_dim / 2;
-    float *turns = device->work.turns + (size_t)row * config->shape.head_dim;
-    for (uint32_t i = 0; i < half; i++) {
-        float angle = (float)device->work.rows[row].position * config->rope_frequencies[i];
-        turns[i] = cosf(angle) * config->rope_scale;
-        turns[half + i] = sinf(angle) * config->rope_scale;
+    for (uint32_t rope = 0; rope < MAX_ROPES; rope++) {
+        const struct rope_table *table = &device->config.ropes[rope];
+        float *turns = turns_of(device, row, rope);
+        for (uint32_t i = 0; i < table->pairs; i++) {
+            float angle = (float)device->work.rows[row].position * table->frequencies[i];
+            turns[i] = cosf(angle) * table->scale;
+            turns[table->pairs + i] = sinf(angle) * table->scale;
+        }
     }
 }
 

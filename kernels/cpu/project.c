@@ -108,7 +108,9 @@ static void permute_row(const void *context, uint32_t row, uint32_t thread)
 static bool rounds_input(const struct projecting *job)
 {
     const struct device_config *config = &job->device->config;
-    bool is_expert = job->projection->module >= router_module(&config->shape, 0);
+    uint32_t module = job->projection->module;
+    bool is_expert =
+        module >= router_module(&config->shape, 0) && module < extra_module(&config->shape, 0, 0);
     return config->fp8_activations && !is_expert &&
            takes_fp8_activations(job->projection->weight.quant);
 }

@@ -47,7 +47,7 @@ struct cpu_workspace {
 
     float *projected; /* rows x cpu_projected_stride: a projection before its kernel uses it */
     float *gathered;  /* outputs x hidden: the head's input */
-    float *turns;     /* rows x head_dim: RoPE's cosines, then its sines */
+    float *turns;     /* rows x cpu_turn_count */
     float *low;       /* [shrink][stacked module][row][rank]: weight * scale * A x */
     struct cpu_row *rows;
     struct cpu_batch all_rows;
@@ -57,6 +57,7 @@ struct cpu_workspace {
 
     /* A mixture's, which take no room in a dense model. */
     float *shares;         /* rows x cpu_share_stride: each expert's part in a row */
+    float *mixed;          /* rows x hidden: the sum of the experts so far */
     float *routed;         /* rows x hidden: one expert's input */
     uint32_t *routed_rows; /* which of the step's rows those are */
     struct cpu_batch expert_rows;
@@ -73,12 +74,37 @@ static inline uint32_t cpu_thread_count(const struct device_config *config)
     return config->threads ? config->threads : 1;
 }
 
-static inline uint64_t cpu_projected_stride(const struct model_shape *shape)
+static inline uint64_t cpu_wider(uint64_t a, uint64_t b)
 {
+    return a > b ? a : b;
+}
+
+static inline uint64_t cpu_widest_attended(const struct device_config *config)
+{
+    return cpu_wider((uint64_t)config->shape.heads * config->shape.head_dim,
+                     config->widest.attended);
+}
+
+static inline uint64_t cpu_widest_activated(const struct device_config *config)
+{
+    return cpu_wider(config->shape.intermediate, config->widest.activated);
+}
+
+static inline uint64_t cpu_projected_stride(const struct device_config *config)
+{
+    const struct model_shape *shape = &config->shape;
     uint64_t qkv = (shape->heads + 2ULL * shape->kv_heads) * shape->head_dim;
-    uint64_t gate_up = 2ULL * shape->intermediate;
-    uint64_t widest = qkv > gate_up ? qkv : gate_up;
-    return round_up(widest > shape->hidden ? widest : shape->hidden, MATRIX_ROW_GROUP);
+    uint64_t implied = cpu_wider(cpu_wider(qkv, 2ULL * shape->intermediate), shape->hidden);
+    return round_up(cpu_wider(implied, config->widest.projected), MATRIX_ROW_GROUP);
+}
+
+/* A row's cosines and sines for the first `tables` of RoPE. */
+static inline uint64_t cpu_turn_count(const struct device_config *config, uint32_t tables)
+{
+    uint64_t count = 0;
+    for (uint32_t i = 0; i < tables; i++)
+        count += 2ULL * config->ropes[i].pairs;
+    return count;
 }
 
 static inline uint64_t cpu_share_stride(const struct model_shape *shape)
@@ -86,11 +112,10 @@ static inline uint64_t cpu_share_stride(const struct model_shape *shape)
     return round_up(shape->experts, MATRIX_ROW_GROUP);
 }
 
-static inline uint64_t cpu_widest_input(const struct model_shape *shape)
+static inline uint64_t cpu_widest_input(const struct device_config *config)
 {
-    uint64_t attended = (uint64_t)shape->heads * shape->head_dim;
-    uint64_t widest = attended > shape->hidden ? attended : shape->hidden;
-    return widest > shape->intermediate ? widest : shape->intermediate;
+    return cpu_wider(cpu_wider(cpu_widest_attended(config), cpu_widest_activated(config)),
+                     config->shape.hidden);
 }
 
 static inline void cpu_carve_batch(struct carver *carver, const struct step_limits *limits,
@@ -114,21 +139,22 @@ static inline uint64_t cpu_carve_workspace(const struct device_config *config, v
     work->residual = carve(&carver, rows * shape->hidden, sizeof(float));
     work->normed = carve(&carver, rows * shape->hidden, sizeof(float));
     work->queries = carve(&carver, rows * shape->heads * shape->head_dim, sizeof(float));
-    work->attended = carve(&carver, rows * shape->heads * shape->head_dim, sizeof(float));
-    work->activated = carve(&carver, rows * shape->intermediate, sizeof(float));
+    work->attended = carve(&carver, rows * cpu_widest_attended(config), sizeof(float));
+    work->activated = carve(&carver, rows * cpu_widest_activated(config), sizeof(float));
     work->logits = carve(&carver, outputs * limits->vocab, sizeof(float));
 
-    work->projected = carve(&carver, rows * cpu_projected_stride(shape), sizeof(float));
+    work->projected = carve(&carver, rows * cpu_projected_stride(config), sizeof(float));
     work->gathered = carve(&carver, outputs * shape->hidden, sizeof(float));
-    work->turns = carve(&carver, rows * shape->head_dim, sizeof(float));
+    work->turns = carve(&carver, rows * cpu_turn_count(config, MAX_ROPES), sizeof(float));
     work->low = carve(&carver, CPU_SHRINK_VALUES * CPU_MAX_STACKED * limits->bands, sizeof(float));
     work->rows = carve(&carver, rows, sizeof *work->rows);
     cpu_carve_batch(&carver, limits, &work->all_rows);
     cpu_carve_batch(&carver, limits, &work->output_rows);
     if (config->permutes_inputs || config->fp8_activations)
-        work->base_input = carve(&carver, rows * cpu_widest_input(shape), sizeof(float));
+        work->base_input = carve(&carver, rows * cpu_widest_input(config), sizeof(float));
     if (shape->experts) {
         work->shares = carve(&carver, rows * cpu_share_stride(shape), sizeof(float));
+        work->mixed = carve(&carver, rows * shape->hidden, sizeof(float));
         work->routed = carve(&carver, rows * shape->hidden, sizeof(float));
         work->routed_rows = carve(&carver, rows, sizeof *work->routed_rows);
         cpu_carve_batch(&carver, limits, &work->expert_rows);

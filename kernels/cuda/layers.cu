@@ -27,8 +27,8 @@ static stacking gate_and_up(const struct pass &pass)
 }
 
 /* One projection of all experts, each on its own slots. */
-static queued_gemm queue_experts(const struct pass &pass, const expert *experts,
-                                 projection expert::*which, const void *x, stacking widths = {})
+static queued_gemm queue_experts(const struct pass &pass, const mlp *experts,
+                                 projection mlp::*which, const void *x, stacking widths = {})
 {
     const model_shape &shape = pass.config().shape;
     gemm_job job = job_for(pass, ROLE_EXPERTS, experts[0].*which, x, widths);
@@ -53,35 +53,30 @@ static void complete(const struct pass &pass, const queued_gemm &gemm)
         sum_epilogue_by_block(pass, gemm, nullptr);
 }
 
-void kernel_qkv(struct device *device, uint32_t layer, const projection *qkv, struct norm q_norm,
-                struct norm k_norm)
+void kernel_qkv(struct device *device, const struct attention *attention)
 {
     const struct pass &pass = device->pass;
     const model_shape &shape = pass.config().shape;
-    gemm_job job = job_for(pass, ROLE_QKV, *qkv, pass.space.normed,
+    gemm_job job = job_for(pass, ROLE_QKV, attention->qkv, pass.space.normed,
                            {shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim});
-    job.qkv = {layer,
-               q_norm,
-               k_norm,
-               pass.config().norm_epsilon,
-               pass.space.rotations,
-               pass.space.queries};
+    job.qkv = {attention->layer,           attention->q_norm,    attention->k_norm,
+               pass.config().norm_epsilon, pass.space.rotations, pass.space.queries};
     queued_gemm gemm = queue_gemm(pass, job);
     if (!gemm.fused)
         (pass.sizes.rowwise ? qkv_epilogue_by_row : qkv_epilogue_by_block)(pass, gemm);
 }
 
-void kernel_swiglu(struct device *device, const projection *gate_up)
+void kernel_glu(struct device *device, const struct mlp *mlp)
 {
     const struct pass &pass = device->pass;
     queued_gemm gemm = queue_gemm(
-        pass, job_for(pass, ROLE_GATE_UP, *gate_up, pass.space.normed, gate_and_up(pass)));
+        pass, job_for(pass, ROLE_GATE_UP, mlp->gate_up, pass.space.normed, gate_and_up(pass)));
     if (!gemm.fused)
         (pass.sizes.rowwise ? swiglu_epilogue_by_row : swiglu_epilogue_by_block)(pass, gemm);
 }
 
 void kernel_residual(struct device *device, enum activation input, const projection *projection,
-                     struct norm norm)
+                     const block_end *end)
 {
     const struct pass &pass = device->pass;
     queued_gemm gemm =
@@ -91,15 +86,15 @@ void kernel_residual(struct device *device, enum activation input, const project
         complete(pass, gemm);
         addend.partials = 1;
     } else if (!lacks_nothing(pass, gemm) && pass.sizes.rowwise) {
-        return add_and_norm_by_row(pass, gemm, norm);
+        return add_and_norm_by_row(pass, gemm, end->next_norm);
     } else if (!lacks_nothing(pass, gemm)) {
         sum_epilogue_by_block(pass, gemm, pass.space.residual);
         addend = {};
     }
-    add_and_norm(pass, addend, norm);
+    add_and_norm(pass, addend, end->next_norm);
 }
 
-void kernel_mixture(struct device *device, const mixture *mixture, struct norm norm)
+void kernel_mixture(struct device *device, const mixture *mixture, const block_end *end)
 {
     const struct pass &pass = device->pass;
     const cuda_workspace &space = pass.space;
@@ -108,9 +103,9 @@ void kernel_mixture(struct device *device, const mixture *mixture, struct norm n
     if (!lacks_nothing(pass, router))
         f32_epilogue(pass, router);
     route_rows(pass);
-    swiglu_epilogue_by_block(pass, queue_experts(pass, mixture->experts, &expert::gate_up,
+    swiglu_epilogue_by_block(pass, queue_experts(pass, mixture->experts, &mlp::gate_up,
                                                  space.routed, gate_and_up(pass)));
-    complete(pass, queue_experts(pass, mixture->experts, &expert::down, space.activated));
+    complete(pass, queue_experts(pass, mixture->experts, &mlp::down, space.activated));
     mix_slots(pass, space.routed);
-    add_and_norm(pass, {space.routed, pass.config().shape.hidden, 1}, norm);
+    add_and_norm(pass, {space.routed, pass.config().shape.hidden, 1}, end->next_norm);
 }

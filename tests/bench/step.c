@@ -68,11 +68,9 @@ static void configure(struct bench *bench)
         .limits = {MOST_ROWS, SEQUENCES, SEQUENCES, SEQUENCES, 1 << 18, 1, 1024,
                    SEQUENCES * CONTEXT, round_up(shape->vocab, 64)},
         .norm_epsilon = bench->model.norm_epsilon,
-        .rope_scale = 1,
+        .ropes = {bench->model.ropes[0]},
     };
     cache_lay_out_alike(shape, bench->config.page, &bench->config.cache);
-    for (uint32_t i = 0; i < shape->head_dim / 2; i++)
-        bench->config.rope_frequencies[i] = bench->model.rope_frequencies[i];
 }
 
 static uint32_t pack_adapter(const struct bench *bench, const void *noise, void *run)

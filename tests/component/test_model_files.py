@@ -111,7 +111,7 @@ BAD_CONFIGS = {
     "raw-shares": ({"model_type": "qwen3_moe"}, "norm_topk_prob"),
     "dense-layers": (QWEN3_MOE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
     "sparse-step": (QWEN3_MOE | {"decoder_sparse_step": 2}, "decoder_sparse_step"),
-    "many-experts": (QWEN3_MOE | {"num_experts": 512}, "num_experts"),
+    "many-experts": (QWEN3_MOE | {"num_experts": 513}, "num_experts"),
     "dynamic-rope": ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
     "partial-rope": ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
     "bare-llama3": ({"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor"),

@@ -41,8 +41,8 @@ static json_t *integers(const uint32_t *values, size_t count)
 static json_t *describe_model(const struct model_config *model)
 {
     json_t *frequencies = json_array(), *modules = json_array();
-    for (uint32_t i = 0; i < model->shape.head_dim / 2; i++)
-        json_array_append_new(frequencies, json_real(model->rope_frequencies[i]));
+    for (uint32_t i = 0; i < model->ropes[0].pairs; i++)
+        json_array_append_new(frequencies, json_real(model->ropes[0].frequencies[i]));
     for (uint32_t i = 0; i < module_count(&model->shape); i++) {
         struct module_info info = model_module(model, i);
         json_array_append_new(modules, info.kind == MODULE_ABSENT
@@ -53,9 +53,9 @@ static json_t *describe_model(const struct model_config *model)
     }
     json_t *windows = json_array();
     for (uint32_t i = 0; i < model->shape.layers; i++)
-        json_array_append_new(windows, json_integer(model->layers[i].window));
+        json_array_append_new(windows, json_integer(model->layers[i].attention.window));
     return json_pack("{so so so sf sf sb si ss}", "modules", modules, "frequencies", frequencies,
-                     "windows", windows, "rope_scale", model->rope_scale, "epsilon",
+                     "windows", windows, "rope_scale", model->ropes[0].scale, "epsilon",
                      model->norm_epsilon, "tied", model->tied_head, "max_positions",
                      model->max_positions, "dtype", dtype_name(model->stored_dtype));
 }

@@ -111,7 +111,7 @@ static void test_a_projection_writes_rows_beyond_four_gibibytes(void **state)
     assert_true(device_matrix_write(device, &triple.weight, 0, 1, &(float){3}, DTYPE_F32));
 
     const float input[2] = {5, 7};
-    size_t stride = cpu_projected_stride(&wide.shape) * (wide.limits.rows - 1);
+    size_t stride = cpu_projected_stride(&wide) * (wide.limits.rows - 1);
     project(&(struct projecting){device, &triple, &(struct cpu_batch){.rows = 2}, input,
                                  device->work.projected, stride, .widths = {1}});
     assert_true(device->work.projected[0] == 15 && device->work.projected[stride] == 21);

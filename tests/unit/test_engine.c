@@ -40,7 +40,6 @@ static int set_up(void **state)
                   .vocab = 128},
         .max_positions = CONTEXT,
         .norm_epsilon = 1e-5F,
-        .rope_scale = 1,
     };
     describe_outer(&model);
     describe_attention(&model, (struct attention_options){0});

@@ -166,7 +166,11 @@ static bool compute_gain(struct packer *packer, uint32_t index, float *values)
     if (!check_finite(module->norm, packer->err) || !check_finite(module->magnitude, packer->err))
         return false;
     if (module->norm) {
+        const struct model_config *model = peft_model(packer->adapter);
+        bool adds_one = model->specs[model_module(model, index).spec].adds_one;
         tensor_read(module->norm, 0, module->outputs, values);
+        for (uint32_t i = 0; adds_one && i < module->outputs; i++)
+            values[i] += 1;
         return true;
     }
     dora_gains(packer->adapter, index, packer->threads, values);

@@ -6,6 +6,7 @@
 #include "base/os/jobs.h"
 #include "base/size.h"
 #include "model/cache_need.h"
+#include "model/gpu_support.h"
 #include "model/shard.h"
 
 /* Copies run at full speed from about 2 MiB. Larger pages waste more at the end of a sequence, and
@@ -24,21 +25,6 @@
 #define CORES_TO_POLL 4
 
 /* ---- Precision and pages */
-
-static bool check_gpu_shape(const struct model_shape *shape, struct error *err)
-{
-    if (shape->head_dim != 32 && shape->head_dim != 64 && shape->head_dim != 128)
-        return fail(err, ERR_UNSUPPORTED,
-                    "the GPU kernels take heads 32, 64 or 128 wide, and this model's are %u; "
-                    "use --device cpu",
-                    shape->head_dim);
-    if (shape->hidden % 8 != 0 || shape->intermediate % 8 != 0)
-        return fail(err, ERR_UNSUPPORTED,
-                    "the GPU kernels take widths that are multiples of 8, and this model's are %u "
-                    "and %u; use --device cpu",
-                    shape->hidden, shape->intermediate);
-    return true;
-}
 
 static bool choose_dtypes(const struct model_config *model, enum dtype_setting setting,
                           struct device_config *config, struct error *err)
@@ -256,17 +242,18 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     config->kind = device->kind;
     config->ordinal = device->ordinal;
     config->shards = MAX(settings->shards, 1);
-    if (!shard_check(model, device->kind, config->shards, err))
+    if ((on_gpu && !model_check_gpu(model, err)) ||
+        !shard_check(model, device->kind, config->shards, err))
         return false;
     uint32_t sharers = MAX(settings->sharers, 1), cores = jobs_core_count();
     config->threads = settings->threads ? settings->threads : MAX(cores / sharers, 1);
     out->setup.polls = on_gpu && config->threads >= CORES_TO_POLL * config->shards;
     config->shape = shard_shape(&model->shape, config->shards);
+    config->widest = shard_row_widths(model, config->shards);
     config->quantized = model->quantization.quant.kind != QUANT_NONE;
     config->permutes_inputs = model->quantization.quant.permuted;
     config->norm_epsilon = model->norm_epsilon;
-    config->rope_scale = model->rope_scale;
-    memcpy(config->rope_frequencies, model->rope_frequencies, sizeof config->rope_frequencies);
+    memcpy(config->ropes, model->ropes, sizeof config->ropes);
 
     uint32_t context = settings->max_model_len ? settings->max_model_len : model->max_positions;
     if (context > model->max_positions)
@@ -274,8 +261,7 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
                     "--max-model-len %u is beyond the model's %u positions; lower it, or extend "
                     "the model with --rope-scaling",
                     context, model->max_positions);
-    if ((on_gpu && !check_gpu_shape(&model->shape, err)) ||
-        !choose_dtypes(model, settings->dtype, config, err) ||
+    if (!choose_dtypes(model, settings->dtype, config, err) ||
         !choose_fp8_activations(&model->quantization, settings->fp8_activations, config, err) ||
         !choose_page(model, settings->page_tokens, config, err) ||
         !choose_limits(settings, context, config, err))

@@ -42,7 +42,7 @@ static char *list_targets(const struct peft_adapter *adapter)
     struct buffer list = {0};
     buffer_append_text(&list, "");
     list_target(adapter, MODULE_EMBEDDING, &list);
-    for (enum site site = 0; site <= SITE_ROUTER; site++)
+    for (enum site site = 0; site < SITE_END; site++)
         list_site(adapter, site, &list);
     list_target(adapter, MODULE_FINAL_NORM, &list);
     list_target(adapter, MODULE_HEAD, &list);

@@ -113,9 +113,9 @@ static bool read_shape(const json_t *config, const struct family *family, struct
 
 static void quantize_projections(struct model_config *model)
 {
-    uint32_t bits = 0;
+    uint64_t bits = 0;
     for (uint32_t spec = 0; spec < model->spec_count; spec++)
-        bits |= (uint32_t)model->specs[spec].quantizable << spec;
+        bits |= (uint64_t)model->specs[spec].quantizable << spec;
     for (uint32_t layer = 0; layer < model->shape.layers; layer++)
         model->quantization.specs[layer] = bits;
 }

@@ -31,7 +31,7 @@ bool config_read_window(const json_t *config, uint32_t first, uint32_t *window,
     if (!json_read_count(config, "sliding_window", 1, INT32_MAX, window, err))
         return false;
     for (uint32_t layer = first; layer < model->shape.layers; layer++)
-        model->layers[layer].window = *window;
+        model->layers[layer].attention.window = *window;
     return true;
 }
 
@@ -53,7 +53,7 @@ bool config_read_layer_types(const json_t *config, uint32_t window, struct model
         if (slides && window == 0)
             return fail(err, ERR_INVALID,
                         "layer_types holds sliding_attention, but no sliding_window is in use");
-        model->layers[layer].window = slides ? window : 0;
+        model->layers[layer].attention.window = slides ? window : 0;
     }
     return true;
 }

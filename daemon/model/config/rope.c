@@ -40,7 +40,7 @@ static bool scale_linear(const struct rope *rope, struct model_config *model, st
     if (!require(rope->factor, "factor", err))
         return false;
     for (uint32_t i = 0; i < rope->head_dim / 2; i++)
-        model->rope_frequencies[i] /= (float)rope->factor;
+        model->ropes[0].frequencies[i] /= (float)rope->factor;
     extend_context(model, model->max_positions * rope->factor);
     return true;
 }
@@ -55,13 +55,13 @@ static bool scale_llama3(const struct rope *rope, struct model_config *model, st
         return false;
     float factor = (float)rope->factor;
     for (uint32_t i = 0; i < rope->head_dim / 2; i++) {
-        float frequency = model->rope_frequencies[i];
+        float frequency = model->ropes[0].frequencies[i];
         float wavelength = 1 / frequency * (float)(2 * M_PI);
         float kept = (1 / wavelength * (float)original - (float)low) / (float)(high - low);
         if (wavelength > (float)(original / low))
-            model->rope_frequencies[i] = frequency / factor;
+            model->ropes[0].frequencies[i] = frequency / factor;
         else if (wavelength >= (float)(original / high))
-            model->rope_frequencies[i] = (1 - kept) * frequency / factor + kept * frequency;
+            model->ropes[0].frequencies[i] = (1 - kept) * frequency / factor + kept * frequency;
     }
     return true;
 }
@@ -102,7 +102,7 @@ static bool scale_yarn(const struct rope *rope, struct model_config *model, stru
     if (!json_read_number(rope->parameters, "beta_fast", 0, 1e6, &fast, err) ||
         !json_read_number(rope->parameters, "beta_slow", 0, 1e6, &slow, err) ||
         !json_read_bool(rope->parameters, "truncate", &truncate, err) ||
-        !read_yarn_scale(rope->parameters, factor, &model->rope_scale, err))
+        !read_yarn_scale(rope->parameters, factor, &model->ropes[0].scale, err))
         return false;
 
     double low = pair_with_turns(rope, fast > 0 ? fast : 32);
@@ -113,7 +113,8 @@ static bool scale_yarn(const struct rope *rope, struct model_config *model, stru
     for (uint32_t i = 0; i < rope->head_dim / 2; i++) {
         float kept = 1 - fminf(fmaxf(((float)i - (float)low) / width, 0), 1);
         float stretched = 1 / ((float)factor * period(rope, i));
-        model->rope_frequencies[i] = stretched * (1 - kept) + model->rope_frequencies[i] * kept;
+        model->ropes[0].frequencies[i] =
+            stretched * (1 - kept) + model->ropes[0].frequencies[i] * kept;
     }
     extend_context(model, rope->original_positions * factor);
     return true;
@@ -184,9 +185,10 @@ bool rope_read(const json_t *config, const json_t *override, double default_thet
     if (!kind && override && rope.factor > 0)
         return fail(err, ERR_INVALID, "a factor needs a rope_type: linear, llama3 or yarn");
 
-    model->rope_scale = 1;
+    model->ropes[0].pairs = rope.head_dim / 2;
+    model->ropes[0].scale = 1;
     for (uint32_t i = 0; i < rope.head_dim / 2; i++)
-        model->rope_frequencies[i] = 1 / period(&rope, i);
+        model->ropes[0].frequencies[i] = 1 / period(&rope, i);
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
         if (strcmp(kind ? kind : "default", kinds[i].name) == 0)
             return !kinds[i].scale || kinds[i].scale(&rope, model, err);

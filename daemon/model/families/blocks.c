@@ -1,108 +1,172 @@
 #include "model/families/blocks.h"
 
 #include <assert.h>
+#include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/memory.h"
 
-#define LAYER "model.layers.#."
+/* ---- The table */
+
+static bool is_same_row(const struct module_spec *a, const struct module_spec *b)
+{
+    return !a->outer && !b->outer && a->site == b->site && strcmp(a->path, b->path) == 0 &&
+           a->inputs == b->inputs && a->outputs == b->outputs && a->has_bias == b->has_bias &&
+           a->stacked == b->stacked && a->cut_head == b->cut_head;
+}
+
+static uint32_t slot_for(struct model_config *model, uint32_t site)
+{
+    for (uint32_t i = 0; i < model->spec_count; i++)
+        if (model->specs[i].site == site)
+            return model->specs[i].slot;
+    return model->shape.extra_sites++;
+}
 
 /* The table keeps a row of zeros at its end, for absent modules. */
-static struct module_spec *add(struct model_config *model, struct module_spec spec)
+void describe_module(struct model_config *model, uint32_t layer, struct module_spec spec)
 {
-    assert(model->spec_count + 1 < MAX_SPECS);
-    model->specs[model->spec_count] = spec;
-    return &model->specs[model->spec_count++];
+    struct module_spec *row = model->specs;
+    while (row->kind != MODULE_ABSENT && !is_same_row(row, &spec))
+        row++;
+    if (row->kind == MODULE_ABSENT) {
+        assert(model->spec_count + 1 < MAX_SPECS);
+        spec.slot = spec.site > SITE_ROUTER ? slot_for(model, spec.site) : 0;
+        model->specs[model->spec_count++] = spec;
+    }
+    row->layers[layer / 64] |= 1ULL << layer % 64;
 }
 
-static struct module_spec *add_projection(struct model_config *model, enum block block,
-                                          struct module_spec spec)
+void describe_projection(struct model_config *model, uint32_t layer, struct module_spec spec)
 {
     spec.kind = MODULE_LINEAR;
-    spec.block = block;
     spec.quantizable = true;
-    return add(model, spec);
+    describe_module(model, layer, spec);
 }
 
-static void add_norm(struct model_config *model, enum block block, uint32_t site, const char *path,
-                     uint32_t width)
+void describe_norm(struct model_config *model, uint32_t layer, enum site site, const char *path,
+                   uint32_t width)
 {
-    struct module_spec *norm =
-        add(model, (struct module_spec){MODULE_NORM, block, site, .outputs = width});
-    snprintf(norm->path, sizeof norm->path, "%s", path);
+    struct module_spec norm = {MODULE_NORM, .site = site, .outputs = width};
+    snprintf(norm.path, sizeof norm.path, "%s", path);
+    describe_module(model, layer, norm);
 }
+
+void describe_norms_as_offsets(struct model_config *model)
+{
+    for (uint32_t i = 0; i < model->spec_count; i++)
+        model->specs[i].adds_one = model->specs[i].kind == MODULE_NORM;
+}
+
+/* ---- The blocks */
 
 void describe_outer(struct model_config *model)
 {
     uint32_t hidden = model->shape.hidden, vocab = model->shape.vocab;
-    add(model, (struct module_spec){MODULE_TABLE, BLOCK_OUTER, MODULE_EMBEDDING,
-                                    .path = "model.embed_tokens", vocab, hidden});
-    add_norm(model, BLOCK_OUTER, MODULE_FINAL_NORM, "model.norm", hidden);
-    add(model, (struct module_spec){MODULE_LINEAR, BLOCK_OUTER, MODULE_HEAD, .path = "lm_head",
-                                    hidden, vocab, .alias = "model.unembed_tokens"});
+    const struct module_spec modules[] = {
+        // clang-format off
+        {MODULE_TABLE, true, MODULE_EMBEDDING, .path = "model.embed_tokens", vocab, hidden},
+        {MODULE_NORM, true, MODULE_FINAL_NORM, .path = "model.norm", .outputs = hidden},
+        {MODULE_LINEAR, true, MODULE_HEAD, .path = "lm_head", hidden, vocab, .alias = "model.unembed_tokens"},
+        // clang-format on
+    };
+    for (size_t i = 0; i < COUNT_OF(modules); i++)
+        describe_module(model, 0, modules[i]);
+    model->embedding_factor = model->logit_factor = 1;
+    for (uint32_t layer = 0; layer < model->shape.layers; layer++)
+        model->layers[layer].residual_factor = 1;
+}
+
+static void add_attention(struct model_config *model, uint32_t layer,
+                          struct attention_options options)
+{
+    const struct attention_params *own = &model->layers[layer].attention;
+    uint32_t hidden = model->shape.hidden, head = own->head_dim;
+    uint32_t q_head = own->gated ? 2 * head : head, keys = own->kv_heads * head;
+    const struct module_spec projections[] = {
+        // clang-format off
+        {.site = SITE_Q, .path = LAYER "self_attn.q_proj", hidden, own->heads * q_head, options.qkv_bias, .cut = CUT_OUTPUTS, q_head, .default_target = true},
+        {.site = SITE_K, .path = LAYER "self_attn.k_proj", hidden, keys, options.qkv_bias, .stacked = true, .cut = CUT_OUTPUTS, head},
+        {.site = SITE_V, .path = LAYER "self_attn.v_proj", hidden, keys, options.qkv_bias, .stacked = true, .cut = CUT_OUTPUTS, head, .default_target = true},
+        {.site = SITE_O, .path = LAYER "self_attn.o_proj", own->heads * head, hidden, options.o_bias, .cut = CUT_INPUTS, head},
+        // clang-format on
+    };
+    for (size_t i = 0; i < COUNT_OF(projections); i++)
+        describe_projection(model, layer, projections[i]);
+    describe_norm(model, layer, SITE_ATTENTION_NORM, LAYER "input_layernorm", hidden);
+    if (options.qk_norm) {
+        describe_norm(model, layer, SITE_Q_NORM, LAYER "self_attn.q_norm", head);
+        describe_norm(model, layer, SITE_K_NORM, LAYER "self_attn.k_norm", head);
+    }
 }
 
 void describe_attention(struct model_config *model, struct attention_options options)
 {
     const struct model_shape *shape = &model->shape;
-    uint32_t hidden = shape->hidden, head = shape->head_dim;
-    uint32_t queries = shape->heads * head, keys = shape->kv_heads * head;
-    const struct module_spec projections[] = {
-        // clang-format off
-        {.site = SITE_Q, .path = LAYER "self_attn.q_proj", hidden, queries, options.qkv_bias, .cut = CUT_OUTPUTS, .default_target = true},
-        {.site = SITE_K, .path = LAYER "self_attn.k_proj", hidden, keys, options.qkv_bias, .stacked = true, .cut = CUT_OUTPUTS},
-        {.site = SITE_V, .path = LAYER "self_attn.v_proj", hidden, keys, options.qkv_bias, .stacked = true, .cut = CUT_OUTPUTS, .default_target = true},
-        {.site = SITE_O, .path = LAYER "self_attn.o_proj", queries, hidden, options.o_bias, .cut = CUT_INPUTS},
-        // clang-format on
-    };
-    for (size_t i = 0; i < COUNT_OF(projections); i++)
-        add_projection(model, BLOCK_ATTENTION, projections[i])->cut_head = head;
-    add_norm(model, BLOCK_ATTENTION, SITE_ATTENTION_NORM, LAYER "input_layernorm", hidden);
-    if (options.qk_norm) {
-        add_norm(model, BLOCK_ATTENTION, SITE_Q_NORM, LAYER "self_attn.q_norm", head);
-        add_norm(model, BLOCK_ATTENTION, SITE_K_NORM, LAYER "self_attn.k_norm", head);
+    for (uint32_t i = 0; i < shape->layers; i++) {
+        if (model->layers[i].mixer != BLOCK_UNSET)
+            continue;
+        model->layers[i].mixer = BLOCK_ATTENTION;
+        struct attention_params *own = &model->layers[i].attention;
+        own->heads = own->heads ? own->heads : shape->heads;
+        own->kv_heads = own->kv_heads ? own->kv_heads : shape->kv_heads;
+        own->head_dim = own->head_dim ? own->head_dim : shape->head_dim;
+        own->scale = options.scale > 0 ? options.scale : 1 / sqrtf((float)own->head_dim);
+        own->gated = options.gated;
+        add_attention(model, i, options);
     }
-    for (uint32_t layer = 0; layer < shape->layers; layer++)
-        model->layers[layer].mixer = BLOCK_ATTENTION;
 }
 
-static void start_mlp(struct model_config *model, enum block block)
+/* False if the layer has its MLP already. */
+static bool start_mlp(struct model_config *model, uint32_t layer, enum block block)
 {
-    add_norm(model, block, SITE_MLP_NORM, LAYER "post_attention_layernorm", model->shape.hidden);
-    for (uint32_t layer = 0; layer < model->shape.layers; layer++)
-        model->layers[layer].mlp = block;
+    if (model->layers[layer].mlp != BLOCK_UNSET)
+        return false;
+    model->layers[layer].mlp = block;
+    describe_norm(model, layer, SITE_MLP_NORM, LAYER "post_attention_layernorm",
+                  model->shape.hidden);
+    return true;
 }
 
 void describe_dense_mlp(struct model_config *model, bool has_bias)
 {
-    uint32_t hidden = model->shape.hidden, inner = model->shape.intermediate;
-    const struct module_spec projections[] = {
-        // clang-format off
-        {.site = SITE_GATE, .path = LAYER "mlp.gate_proj", hidden, inner, has_bias, .cut = CUT_OUTPUTS},
-        {.site = SITE_UP, .path = LAYER "mlp.up_proj", hidden, inner, has_bias, .stacked = true, .cut = CUT_OUTPUTS},
-        {.site = SITE_DOWN, .path = LAYER "mlp.down_proj", inner, hidden, has_bias, .cut = CUT_INPUTS},
-        // clang-format on
-    };
-    start_mlp(model, BLOCK_DENSE_MLP);
-    for (size_t i = 0; i < COUNT_OF(projections); i++)
-        add_projection(model, BLOCK_DENSE_MLP, projections[i]);
+    for (uint32_t layer = 0; layer < model->shape.layers; layer++) {
+        if (!start_mlp(model, layer, BLOCK_DENSE_MLP))
+            continue;
+        struct layer *own = &model->layers[layer];
+        own->mlp_width = own->mlp_width ? own->mlp_width : model->shape.intermediate;
+        uint32_t hidden = model->shape.hidden, inner = own->mlp_width;
+        const struct module_spec projections[] = {
+            // clang-format off
+            {.site = SITE_GATE, .path = LAYER "mlp.gate_proj", hidden, inner, has_bias, .cut = CUT_OUTPUTS},
+            {.site = SITE_UP, .path = LAYER "mlp.up_proj", hidden, inner, has_bias, .stacked = true, .cut = CUT_OUTPUTS},
+            {.site = SITE_DOWN, .path = LAYER "mlp.down_proj", inner, hidden, has_bias, .cut = CUT_INPUTS},
+            // clang-format on
+        };
+        for (size_t i = 0; i < COUNT_OF(projections); i++)
+            describe_projection(model, layer, projections[i]);
+    }
 }
 
-void describe_experts(struct model_config *model, struct expert_names names)
+static void add_experts(struct model_config *model, uint32_t layer, struct expert_names names)
 {
     uint32_t hidden = model->shape.hidden, inner = model->shape.intermediate;
     uint32_t experts = model->shape.experts;
-    start_mlp(model, BLOCK_EXPERTS);
 
     /* A router is tiny, and an error in it changes a token's experts, so it is not quantizable. */
-    struct module_spec *router =
-        add(model, (struct module_spec){MODULE_LINEAR, BLOCK_EXPERTS, SITE_ROUTER, .inputs = hidden,
-                                        experts, .source = LAYER "mlp.gate.weight", experts});
-    snprintf(router->path, sizeof router->path, LAYER "%s.gate", names.block);
+    struct module_spec router = {MODULE_LINEAR,
+                                 .site = SITE_ROUTER,
+                                 .inputs = hidden,
+                                 experts,
+                                 .source = LAYER "mlp.gate.weight",
+                                 experts};
+    snprintf(router.path, sizeof router.path, LAYER "%s.gate", names.block);
+    describe_module(model, layer, router);
 
     static const char *const aliases[] = {"w1", "w3", "w2"};
     const char *const own_names[] = {names.gate, names.up, names.down};
-    const struct module_spec projections[] = {
+    struct module_spec projections[] = {
         // clang-format off
         {.site = SITE_GATE, .inputs = hidden, inner, .source = LAYER "mlp.experts.gate_up_proj", 2 * inner, .cut = CUT_OUTPUTS},
         {.site = SITE_UP, .inputs = hidden, inner, .stacked = true, .source = LAYER "mlp.experts.gate_up_proj", 2 * inner, .first_row = inner, .cut = CUT_OUTPUTS},
@@ -110,9 +174,17 @@ void describe_experts(struct model_config *model, struct expert_names names)
         // clang-format on
     };
     for (size_t i = 0; i < COUNT_OF(projections); i++) {
-        struct module_spec *spec = add_projection(model, BLOCK_EXPERTS, projections[i]);
+        struct module_spec *spec = &projections[i];
         spec->per_expert = true;
         snprintf(spec->path, sizeof spec->path, LAYER "%s.experts.#.%s", names.block, own_names[i]);
         snprintf(spec->alias, sizeof spec->alias, LAYER "mlp.experts.%s", aliases[i]);
+        describe_projection(model, layer, *spec);
     }
+}
+
+void describe_experts(struct model_config *model, struct expert_names names)
+{
+    for (uint32_t layer = 0; layer < model->shape.layers; layer++)
+        if (start_mlp(model, layer, BLOCK_EXPERTS))
+            add_experts(model, layer, names);
 }

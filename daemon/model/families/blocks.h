@@ -1,16 +1,35 @@
-/* blocks.h - the blocks that families share. Each function gives every layer its block, and adds
- * the block's rows to the module table, with sizes from the model's shape. */
+/* blocks.h - the blocks that families share, and the rows of the module table that they are made
+ * of.
+ *
+ * A block goes to every layer that has no mixer, or no MLP, yet. Its sizes are those that the
+ * family has put in the layer, or else the shape's.
+ */
 #pragma once
 
 #include "model/model.h"
 
-/* The embedding, the final norm and the head. */
+#define LAYER "model.layers.#."
+
+/* Gives a layer a module. Layers share a row of the table where its path and shape are equal. */
+void describe_module(struct model_config *model, uint32_t layer, struct module_spec spec);
+
+/* The same for a linear module that may be quantized, and for a norm. */
+void describe_projection(struct model_config *model, uint32_t layer, struct module_spec spec);
+void describe_norm(struct model_config *model, uint32_t layer, enum site site, const char *path,
+                   uint32_t width);
+
+/* The norms described so far multiply by 1 + weight. */
+void describe_norms_as_offsets(struct model_config *model);
+
+/* The embedding, the final norm and the head. It sets their factors and the layers' to 1. */
 void describe_outer(struct model_config *model);
 
 struct attention_options {
     bool qkv_bias;
     bool o_bias;
     bool qk_norm; /* of each head */
+    bool gated;
+    float scale; /* of the scores; 0 is one over the root of head_dim */
 };
 
 /* Grouped-query attention, and the norm before it. */

@@ -214,9 +214,10 @@ void attend_decode(const struct pass &pass, uint32_t layer, uint32_t window)
     });
 }
 
-void kernel_attend(struct device *device, uint32_t layer, uint32_t window)
+void kernel_attend(struct device *device, const struct attention *attention)
 {
     const struct pass pass = device->pass;
+    uint32_t layer = attention->layer, window = attention->params.window;
     if (pass.sizes.prefill_parts > 0)
         (takes_prefill_sm90(pass) ? attend_prefill_sm90 : attend_prefill)(pass, layer, window);
     if (pass.sizes.decode_parts > 0)

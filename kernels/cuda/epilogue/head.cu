@@ -55,8 +55,9 @@ void f32_epilogue(const struct pass &pass, const queued_gemm &gemm)
     });
 }
 
-void kernel_logits(struct device *device, const matrix *head)
+void kernel_logits(struct device *device, const vocab_matrix *output)
 {
+    const matrix *head = &output->weight;
     struct pass pass = device->pass;
     launch_sizes &sizes = pass.sizes;
     const cuda_workspace &space = pass.space;

@@ -54,14 +54,14 @@ __global__ void embed(const __grid_constant__ batch batch, const T *table_VH, T 
     }
 }
 
-void kernel_embed(struct device *device, const matrix *table, struct norm norm)
+void kernel_embed(struct device *device, const vocab_matrix *table, struct norm norm)
 {
     const struct pass pass = device->pass;
     /* The first kernel waits for the whole metadata, which later ones read before their inputs. */
     launch_shape shape = {pass.sizes.rows, 256};
     shape.overlaps = false;
     with_dtype(pass.device, [&](auto element) {
-        launch(pass.device, embed<decltype(element)>, shape, pass.batch, table->data,
+        launch(pass.device, embed<decltype(element)>, shape, pass.batch, table->weight.data,
                pass.space.residual);
     });
     add_and_norm(pass, {}, norm);

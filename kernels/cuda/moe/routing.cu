@@ -18,9 +18,9 @@ struct route_arguments {
 
 /* In shared memory. Each expert's slots and tiles end where the next one's start. */
 struct route_counts {
-    uint32_t slots[MAX_EXPERTS];
-    uint32_t first_slot[MAX_EXPERTS + 1];
-    uint32_t first_tile[MAX_EXPERTS + 1];
+    uint32_t slots[MAX_GPU_EXPERTS];
+    uint32_t first_slot[MAX_GPU_EXPERTS + 1];
+    uint32_t first_tile[MAX_GPU_EXPERTS + 1];
     uint32_t blocks;
     uint32_t bands;
 };

@@ -50,11 +50,6 @@ static void send(struct device *device, const span_list &list)
            reinterpret_cast<uint4 *>(device->space.metadata.all.header));
 }
 
-struct rope_table {
-    float frequencies[MAX_HEAD_DIM / 2];
-    float scale;
-};
-
 /* Each row's cosines and sines, which all layers share. One block for each row. */
 __global__ void tabulate_rotations(const cuda_row *rows, const __grid_constant__ rope_table rope,
                                    float *rotations)
@@ -93,8 +88,7 @@ static void send_forward(struct device *device, const step_counts &counts,
     list.add(staged, staged.prefill_parts, sizes.prefill_parts);
     send(device, list);
 
-    rope_table rope = {{}, device->config.rope_scale};
-    memcpy(rope.frequencies, device->config.rope_frequencies, sizeof rope.frequencies);
+    rope_table rope = device->config.ropes[0];
     launch_shape shape = {sizes.rows, device->config.shape.head_dim / 2};
     shape.overlaps = false;
     launch(device, tabulate_rotations, shape, device->space.metadata.all.rows, rope,

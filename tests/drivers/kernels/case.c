@@ -106,13 +106,14 @@ static void read_config(struct test_case *test)
                    .context = setting(all, "context"),
                    .vocab = setting(all, "vocab_limit")},
         .norm_epsilon = setting(all, "norm_epsilon"),
-        .rope_scale = setting(all, "rope_scale"),
+        .ropes = {{.scale = setting(all, "rope_scale")}},
     };
     size_t count = 0;
     float *frequencies = case_array(test, "rope_frequencies", sizeof *frequencies, &count);
-    if (!frequencies || count > COUNT_OF(test->config.rope_frequencies))
+    if (!frequencies || count > COUNT_OF(test->config.ropes[0].frequencies))
         die("the case has %zu RoPE frequencies", count);
-    memcpy(test->config.rope_frequencies, frequencies, count * sizeof *frequencies);
+    memcpy(test->config.ropes[0].frequencies, frequencies, count * sizeof *frequencies);
+    test->config.ropes[0].pairs = count;
     free(frequencies);
 }
 

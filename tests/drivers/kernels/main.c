@@ -22,25 +22,25 @@ static void pass_embed(struct device *device, const void *context)
 static void pass_attend(struct device *device, const void *context)
 {
     const struct test_model *model = context;
-    kernel_attend(device, model->layer, model->window);
+    kernel_attend(device, &model->attention);
 }
 
 static void pass_qkv(struct device *device, const void *context)
 {
     const struct test_model *model = context;
-    kernel_qkv(device, model->layer, &model->qkv, model->q_norm, model->k_norm);
+    kernel_qkv(device, &model->attention);
 }
 
 static void pass_o(struct device *device, const void *context)
 {
     const struct test_model *model = context;
-    kernel_residual(device, ACTIVATION_ATTENDED, &model->o, model->mlp_norm);
+    kernel_residual(device, ACTIVATION_ATTENDED, &model->o, &model->attention_end);
 }
 
 static void pass_swiglu(struct device *device, const void *context)
 {
     const struct test_model *model = context;
-    kernel_swiglu(device, &model->gate_up);
+    kernel_glu(device, &model->mlp);
 }
 
 /* The norm leaves more for the next GEMM than its activation, where that multiplies in FP8. */
@@ -53,13 +53,13 @@ static void pass_chained(struct device *device, const void *context)
 static void pass_down(struct device *device, const void *context)
 {
     const struct test_model *model = context;
-    kernel_residual(device, ACTIVATION_ACTIVATED, &model->down, model->final_norm);
+    kernel_residual(device, ACTIVATION_ACTIVATED, &model->mlp.down, &model->mlp_end);
 }
 
 static void pass_mixture(struct device *device, const void *context)
 {
     const struct test_model *model = context;
-    kernel_mixture(device, &model->mixture, model->final_norm);
+    kernel_mixture(device, &model->mixture, &model->mlp_end);
 }
 
 static void pass_logits(struct device *device, const void *context)

@@ -118,7 +118,7 @@ static struct mixture load_mixture(struct loader *loader)
 {
     const struct model_shape *shape = &loader->test->config.shape;
     uint32_t layer = loader->test->layer;
-    static struct expert experts[MAX_EXPERTS];
+    static struct mlp experts[MAX_EXPERTS];
     struct projection router = {load_matrix(loader, "router"), NULL, router_module(shape, layer)};
     for (uint32_t i = 0; i < shape->experts; i++) {
         char name[32];
@@ -140,22 +140,27 @@ static struct norm load_norm(struct loader *loader, const char *name, enum site 
 static struct test_model load(struct loader *loader)
 {
     const struct test_case *test = loader->test;
-    struct test_model model = {loader->device, test->layer,
-                               .window = setting(test->settings, "window")};
-    model.table = load_matrix(loader, "table");
-    model.qkv = load_projection(loader, "qkv", "qkv.bias", SITE_Q);
+    struct test_model model = {loader->device, .table.factor = 1, .attention_end.factor = 1,
+                               .mlp_end.factor = 1};
+    const struct model_shape *shape = &test->config.shape;
+    model.attention.layer = test->layer;
+    model.attention.params = (struct attention_params){
+        shape->heads, shape->kv_heads, shape->head_dim, .window = setting(test->settings, "window"),
+        .scale = 1 / sqrtf((float)shape->head_dim)};
+    model.table.weight = load_matrix(loader, "table");
+    model.attention.qkv = load_projection(loader, "qkv", "qkv.bias", SITE_Q);
     model.o = load_projection(loader, "o", "o.bias", SITE_O);
     if (test->config.shape.experts) {
         model.mixture = load_mixture(loader);
     } else {
-        model.gate_up = load_projection(loader, "gate_up", "gate_up.bias", SITE_GATE);
-        model.down = load_projection(loader, "down", "down.bias", SITE_DOWN);
+        model.mlp.gate_up = load_projection(loader, "gate_up", "gate_up.bias", SITE_GATE);
+        model.mlp.down = load_projection(loader, "down", "down.bias", SITE_DOWN);
     }
     model.attention_norm = load_norm(loader, "attention_norm", SITE_ATTENTION_NORM);
-    model.mlp_norm = load_norm(loader, "mlp_norm", SITE_MLP_NORM);
-    model.q_norm = load_norm(loader, "q_norm", SITE_Q_NORM);
-    model.k_norm = load_norm(loader, "k_norm", SITE_K_NORM);
-    model.final_norm = (struct norm){load_vector(loader, "final_norm"), MODULE_FINAL_NORM};
+    model.attention_end.next_norm = load_norm(loader, "mlp_norm", SITE_MLP_NORM);
+    model.attention.q_norm = load_norm(loader, "q_norm", SITE_Q_NORM);
+    model.attention.k_norm = load_norm(loader, "k_norm", SITE_K_NORM);
+    model.mlp_end.next_norm = (struct norm){load_vector(loader, "final_norm"), MODULE_FINAL_NORM};
     return model;
 }
 

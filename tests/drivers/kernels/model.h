@@ -6,12 +6,14 @@
 
 struct test_model {
     struct device *device;
-    uint32_t layer;
-    uint32_t window;
-    struct matrix table;
-    struct projection qkv, o, gate_up, down;
-    struct mixture mixture; /* in place of the last two */
-    struct norm attention_norm, mlp_norm, final_norm, q_norm, k_norm;
+    struct vocab_matrix table;
+    struct norm attention_norm;
+    struct attention attention;
+    struct projection o;
+    struct block_end attention_end;
+    struct mlp mlp;
+    struct mixture mixture; /* in its place */
+    struct block_end mlp_end;
 };
 
 /* Opens the device, which the caller closes. */

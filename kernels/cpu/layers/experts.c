@@ -5,7 +5,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels/cpu/project.h"
+#include "kernels/cpu/layers/mlp.h"
+#include "kernels/cpu/layers/norm.h"
 
 /* Turns a row's logits into each expert's share of it, which is 0 for those not chosen. A softmax
  * over all that is renormalized over the chosen equals a softmax over the chosen. */
@@ -65,61 +66,42 @@ static void gather(struct device *device, uint32_t expert)
                     count);
 }
 
-/* From work.routed to work.projected. */
-static void run_expert(const struct device *device, const struct expert *expert)
+/* From the batch's input to work.projected. */
+static void run_expert(const struct device *device, const struct mlp *expert,
+                       const struct cpu_batch *batch, const float *input)
 {
-    const struct cpu_workspace *work = &device->work;
-    const struct model_shape *shape = &device->config.shape;
-    struct projecting job = {
-        .device = device,
-        .projection = &expert->gate_up,
-        .batch = &work->expert_rows,
-        .input = work->routed,
-        .output = work->projected,
-        .output_stride = cpu_projected_stride(shape),
-        .widths = {shape->intermediate, shape->intermediate},
-    };
-    project(&job);
-    for (size_t i = 0; i < job.batch->rows; i++) {
-        const float *gate = job.output + i * job.output_stride;
-        device->loops->swiglu(work->activated + i * shape->intermediate, gate,
-                              gate + shape->intermediate, shape->intermediate);
-    }
-    job.projection = &expert->down;
-    job.input = work->activated;
-    job.widths[0] = shape->hidden;
-    job.widths[1] = 0;
+    mlp_activate(device, expert, batch, input);
+    struct projecting job = projecting_rows(device, &expert->down, device->work.activated);
+    job.batch = batch;
     project(&job);
 }
 
-static void add_shares(const struct device *device, uint32_t expert, float *sums)
+static void add_shares(const struct device *device, uint32_t expert)
 {
     const struct cpu_workspace *work = &device->work;
     size_t hidden = device->config.shape.hidden;
     for (size_t i = 0; i < work->expert_rows.rows; i++) {
         float share = share_of(device, work->routed_rows[i], expert);
-        float *sum = sums + work->routed_rows[i] * hidden;
-        const float *output = work->projected + i * cpu_projected_stride(&device->config.shape);
+        float *sum = work->mixed + work->routed_rows[i] * hidden;
+        const float *output = projected_row(device, i);
         for (size_t column = 0; column < hidden; column++)
             sum[column] += share * output[column];
     }
 }
 
-void kernel_mixture(struct device *device, const struct mixture *mixture, struct norm norm)
+void kernel_mixture(struct device *device, const struct mixture *mixture,
+                    const struct block_end *end)
 {
-    bool in_group = device->exchange.barrier;
-    float *sums = in_group ? cpu_own_part(device) : device->work.residual;
-    if (in_group)
-        memset(sums, 0, sizeof *sums * device->work.all_rows.rows * device->config.shape.hidden);
+    const struct cpu_workspace *work = &device->work;
+    size_t hidden = device->config.shape.hidden;
+    memset(work->mixed, 0, sizeof *work->mixed * work->all_rows.rows * hidden);
     route(device, &mixture->router);
     for (uint32_t expert = 0; expert < device->config.shape.experts; expert++) {
         gather(device, expert);
-        if (!device->work.expert_rows.rows)
+        if (!work->expert_rows.rows)
             continue;
-        run_expert(device, &mixture->experts[expert]);
-        add_shares(device, expert, sums);
+        run_expert(device, &mixture->experts[expert], &work->expert_rows, work->routed);
+        add_shares(device, expert);
     }
-    if (in_group)
-        cpu_add_parts(device);
-    cpu_normalize_residual(device, norm);
+    end_block(device, work->mixed, hidden, end);
 }

@@ -17,7 +17,7 @@
 struct attending {
     const struct device *device;
     uint32_t layer;
-    uint32_t window;
+    struct attention_params params;
     uint32_t group;      /* query heads for each KV head */
     uint32_t task_heads; /* how many of them one task takes */
 };
@@ -26,8 +26,8 @@ struct head_group {
     const struct cpu_row *row;
     uint32_t kv_head;
     uint32_t heads;
-    const float *queries; /* heads x head_dim */
-    float *attended;      /* heads x head_dim, not yet divided by the totals */
+    const float *queries;                          /* heads x head_dim */
+    float attended[MAX_TASK_HEADS * MAX_HEAD_DIM]; /* the same, not yet divided by the totals */
     float largest[MAX_TASK_HEADS];
     float totals[MAX_TASK_HEADS];
     float scores[MAX_TASK_HEADS][CHUNK_TOKENS];
@@ -39,7 +39,7 @@ static void multiply_pages(const struct attending *job, struct head_group *group
 {
     const struct device *device = job->device;
     struct page_layout page = device->config.page;
-    uint32_t head_dim = device->config.shape.head_dim;
+    uint32_t head_dim = job->params.head_dim;
     for (uint32_t done = 0, tokens = 0; done < count; done += tokens) {
         tokens = smaller(page.tokens - (first + done) % page.tokens, count - done);
         const void *kv = kv_at(device, group->row, job->layer, side, group->kv_head, first + done);
@@ -65,8 +65,8 @@ static void attend_chunk(const struct attending *job, struct head_group *group, 
                          uint32_t count)
 {
     const struct loops *loops = job->device->loops;
-    uint32_t head_dim = job->device->config.shape.head_dim;
-    float scale = 1 / sqrtf((float)head_dim);
+    uint32_t head_dim = job->params.head_dim;
+    float scale = job->params.scale;
 
     memset(group->scores, 0, group->heads * sizeof group->scores[0]);
     multiply_pages(job, group, KV_KEYS, first, count);
@@ -90,42 +90,46 @@ static void attend_group(const void *context, uint32_t task, uint32_t thread)
     (void)thread;
     const struct attending *job = context;
     const struct cpu_workspace *work = &job->device->work;
-    const struct model_shape *shape = &job->device->config.shape;
+    const struct attention_params *params = &job->params;
     uint32_t row = task % work->all_rows.rows, share = task / work->all_rows.rows;
     uint32_t shares = divide_up(job->group, job->task_heads);
     uint32_t kv_head = share / shares, within = share % shares * job->task_heads;
     size_t offset =
-        ((size_t)row * shape->heads + (size_t)kv_head * job->group + within) * shape->head_dim;
+        ((size_t)row * params->heads + (size_t)kv_head * job->group + within) * params->head_dim;
 
     struct head_group group; /* no initializer, which would clear all the scores */
     group.row = &work->rows[row];
     group.kv_head = kv_head;
     group.heads = smaller(job->task_heads, job->group - within);
     group.queries = work->queries + offset;
-    group.attended = work->attended + offset;
-    memset(group.attended, 0, sizeof(float) * group.heads * shape->head_dim);
+    memset(group.attended, 0, sizeof(float) * group.heads * params->head_dim);
     for (uint32_t h = 0; h < group.heads; h++) {
         group.largest[h] = -INFINITY;
         group.totals[h] = 0;
     }
 
     uint32_t end = group.row->position + 1;
-    uint32_t first = job->window && end > job->window ? end - job->window : 0;
+    uint32_t first = params->window && end > params->window ? end - params->window : 0;
     for (; first < end; first += CHUNK_TOKENS)
         attend_chunk(job, &group, first, smaller(CHUNK_TOKENS, end - first));
     for (uint32_t h = 0; h < group.heads; h++)
-        scale_head(&group, h, shape->head_dim, 1 / group.totals[h]);
+        scale_head(&group, h, params->head_dim, 1 / group.totals[h]);
+
+    float *out = work->attended + offset;
+    for (uint32_t i = 0; i < group.heads * params->head_dim; i++)
+        out[i] = params->gated ? group.attended[i] * sigmoid(out[i]) : group.attended[i];
 }
 
-void kernel_attend(struct device *device, uint32_t layer, uint32_t window)
+void kernel_attend(struct device *device, const struct attention *attention)
 {
-    const struct model_shape *shape = &device->config.shape;
-    uint32_t groups = device->work.all_rows.rows * shape->kv_heads;
+    const struct attention_params *params = &attention->params;
+    uint32_t groups = device->work.all_rows.rows * params->kv_heads;
     if (!groups)
         return;
 
     /* A small batch splits its groups rather than leave threads idle. */
-    struct attending job = {device, layer, window, .group = shape->heads / shape->kv_heads};
+    struct attending job = {device, attention->layer, *params,
+                            .group = params->heads / params->kv_heads};
     uint32_t wanted_shares = divide_up(cpu_thread_count(&device->config), groups);
     job.task_heads = smaller(MAX_TASK_HEADS, divide_up(job.group, wanted_shares));
     threads_run(device->threads, groups * divide_up(job.group, job.task_heads), attend_group, &job);

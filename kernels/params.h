@@ -1,0 +1,58 @@
+/* params.h - what differs between layers and between families, as the kernels are told it.
+ *
+ * A family's description holds these for the whole model, and a shard's has its own counts of heads
+ * and channels. daemon/model/gpu_support.c says which values the CUDA back end can run.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "kernels/dtype.h"
+
+#define MAX_HEAD_DIM 256
+#define MAX_ROPES 2
+#define NO_ROPE UINT32_MAX
+
+/* For i below `pairs`, elements i and i + pairs of a head turn by the f32 product of the position
+ * and frequency i, and are multiplied by the scale. The rest of the head stays as it is. */
+struct rope_table {
+    uint32_t pairs; /* 0 for a table that is not in use */
+    float scale;
+    float frequencies[MAX_HEAD_DIM / 2];
+};
+
+struct attention_params {
+    uint32_t heads;
+    uint32_t kv_heads;
+    uint32_t head_dim;
+    uint32_t window; /* the sliding window, or 0 */
+    uint32_t rope;   /* which table, or NO_ROPE */
+    float scale;     /* of the scores */
+    bool gated;      /* q has a gate after each head's query, as wide as that */
+};
+
+/* Gated DeltaNet. Value head h uses key head h / (value_heads / key_heads). */
+struct delta_params {
+    uint32_t key_heads;
+    uint32_t value_heads;
+    uint32_t key_dim;
+    uint32_t value_dim;
+    uint32_t conv_width;
+};
+
+/* All q, then all k, then all v: what goes through the convolution. */
+SHARED_INLINE uint32_t delta_channels(const struct delta_params *delta)
+{
+    return 2 * delta->key_heads * delta->key_dim + delta->value_heads * delta->value_dim;
+}
+
+/* A sequence's state is f32. It has a matrix [key_dim][value_dim] for each value head, and the
+ * convolution's last inputs, as [conv_width - 1][CONV_CHANNELS] for each run of that many. */
+#define CONV_CHANNELS 128
+
+/* What a gated MLP makes of gate and up. */
+enum glu {
+    GLU_SILU,      /* silu(gate) * up */
+    GLU_GELU_TANH, /* gelu(gate) * up, with GELU's tanh approximation */
+};
