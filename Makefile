@@ -28,7 +28,7 @@ clean: ## remove what was built
 
 BUILD_PACKAGES := gcc g++ libc6-dev pkg-config ca-certificates python3 curl libjansson-dev \
 	libutf8proc-dev libssl-dev libpcre2-dev libcurl4-openssl-dev libevent-dev libsqlite3-dev \
-	libzip-dev libxxhash-dev libncurses-dev libexpat1-dev libhttp-parser-dev
+	libzip-dev libxxhash-dev libncurses-dev libexpat1-dev libhttp-parser-dev libcsv-dev
 TEST_PACKAGES := libcmocka-dev python3-venv openssl tmux prometheus haproxy zsh groff-base systemd
 LINT_PACKAGES := clang-format clang-tidy
 
@@ -63,7 +63,7 @@ WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototy
 	-Wformat=2 -Wno-format-truncation
 SANITIZERS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all \
 	-fno-omit-frame-pointer)
-LIBS = -Wl,--as-needed $(shell pkg-config --libs $(LIBRARIES)) -lhttp_parser -lm -pthread
+LIBS = -Wl,--as-needed $(shell pkg-config --libs $(LIBRARIES)) -lhttp_parser -lcsv -lm -pthread
 LINK = mkdir -p $(@D) && $(CC) $(SANITIZERS) $(LDFLAGS) -o $@ $^ $(LIBS)
 ARCHIVE = rm -f $@ && $(AR) qcsT $@ $^
 
