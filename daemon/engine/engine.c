@@ -102,6 +102,7 @@ static void init_scheduler(struct engine *engine)
     struct scheduler_config settings = {
         .limits = config->setup.device.limits,
         .page = config->setup.device.page,
+        .cache = config->setup.device.cache.shape,
         .adapter_fraction = config->adapter_fraction,
         .max_waiting = config->max_waiting,
         .max_queue_us = config->max_queue_us,
@@ -294,7 +295,7 @@ static struct sequence *prepare_sequence(struct engine *engine, struct request r
     if (request.vocab == 0)
         request.vocab = device->shape.vocab;
     struct digest key = mix_key(terms, request.term_count);
-    return sequence_new(&request, &key, &limits, device->page.tokens, err);
+    return sequence_new(&request, &key, &limits, &device->cache.shape, err);
 }
 
 uint64_t engine_submit(struct engine *engine, const struct request *request,

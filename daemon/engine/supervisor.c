@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/os/clock.h"
 #include "base/size.h"
+#include "engine/scheduler/memory/footprint.h"
 #include "engine/scheduler/orders.h"
 #include "history/history.h"
 
@@ -137,19 +138,19 @@ static bool open_pool(struct engine *engine, uint32_t pages, struct error *err)
 {
     const struct engine_config *config = &engine->config;
     struct page_layout page = config->setup.device.page;
-    uint32_t context = config->setup.device.limits.context;
-    uint64_t held_tokens = (uint64_t)pages * page.tokens;
+    const struct cache_shape *cache = &config->setup.device.cache.shape;
+    uint32_t context = config->setup.device.limits.context, rows = config->setup.device.limits.rows;
+    uint64_t needed = footprint_pages(cache, rows, context);
+    /* A context of the whole pool would leave no room for a pin. */
+    uint32_t for_adapters = MIN(ceiling_pages(config->adapter_fraction, pages), pages / 2);
+    uint32_t lowered = footprint_longest(cache, rows, pages - for_adapters, context);
     struct size_text pool = size_text((uint64_t)pages * page.bytes);
-    if (held_tokens < context && (!config->context_adjustable || pages == 0))
+    if (needed > pages && (!config->context_adjustable || lowered == 0))
         return fail(err, ERR_MEMORY,
                     "a request of %u tokens needs %s, but the pool on %s is %s; lower "
                     "--max-model-len, or raise --pool-size or --gpu-memory-utilization",
-                    context, size_text(divide_up(context, page.tokens) * page.bytes).text,
-                    config->device_name, pool.text);
-    if (held_tokens < context) {
-        /* A context of the whole pool would leave no room for a pin. */
-        uint32_t for_adapters = MIN(ceiling_pages(config->adapter_fraction, pages), pages / 2);
-        uint32_t lowered = (pages - for_adapters) * page.tokens;
+                    context, size_text(needed * page.bytes).text, config->device_name, pool.text);
+    if (needed > pages) {
         log_info("%s: the context is %u tokens, not %u: that is what the %s pool holds beside "
                  "adapters; --max-model-len sets it",
                  config->device_name, lowered, context, pool.text);

@@ -5,6 +5,7 @@
 #include "adapters/pack/pack.h"
 #include "base/os/jobs.h"
 #include "base/size.h"
+#include "engine/scheduler/memory/footprint.h"
 #include "model/cache_need.h"
 #include "model/gpu_support.h"
 #include "model/shard.h"
@@ -60,12 +61,14 @@ static bool choose_fp8_activations(const struct quantization *scheme, enum fp8_s
     return true;
 }
 
+/* The GPU's kernels know one layout, so there a windowed layer keeps all its KV. */
 static void list_cache_needs(const struct model_config *model, const struct device_config *config,
                              struct cache_need *needs)
 {
     for (uint32_t layer = 0; layer < model->shape.layers; layer++) {
         needs[layer] = model_cache_need(model, config->shards, layer);
-        needs[layer].window = 0;
+        if (config->kind == DEVICE_CUDA)
+            needs[layer].window = 0;
     }
 }
 
@@ -113,7 +116,9 @@ static bool choose_limits(const struct plan_settings *settings, uint32_t context
     uint32_t vocab = round_up(config->shape.vocab + settings->max_added_tokens, 64);
 
     /* Every sequence at full length, and a generous share for the adapters' page lists. */
-    uint64_t page_ids = sequences * divide_up(context, config->page.tokens) + (1 << 18);
+    const struct cache_shape *cache = &config->cache.shape;
+    uint64_t for_spans = (uint64_t)MAX_SPANS * cache->block_pages[CACHE_STATE];
+    uint64_t page_ids = sequences * (footprint_pages(cache, rows, context) + for_spans) + (1 << 18);
     if (page_ids > INT32_MAX)
         return fail(err, ERR_INVALID,
                     "%u sequences of %u tokens need too long a page table; lower --max-num-seqs "
@@ -134,6 +139,14 @@ static bool choose_limits(const struct plan_settings *settings, uint32_t context
 }
 
 /* ---- The pool */
+
+uint64_t memory_plan_tokens(const struct memory_plan *plan, uint64_t pages)
+{
+    const struct device_config *config = &plan->setup.device;
+    uint32_t context = config->limits.context;
+    return pages * round_up(context, config->page.tokens) /
+           footprint_pages(&config->cache.shape, config->limits.rows, context);
+}
 
 static uint64_t fixed_bytes(const struct memory_plan *plan)
 {
@@ -192,7 +205,7 @@ static bool size_pool(const struct device_choice *device, const struct plan_sett
     /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): choose_page makes a page at least a tile. */
     plan->pool_pages = MIN(wanted / page->bytes, MAX_POOL_PAGES);
     plan->pool_bytes = (uint64_t)plan->pool_pages * page->bytes;
-    plan->pool_tokens = (uint64_t)plan->pool_pages * page->tokens;
+    plan->pool_tokens = memory_plan_tokens(plan, plan->pool_pages);
     uint64_t ceiling_pages = (uint64_t)(settings->adapter_fraction * plan->pool_pages);
     plan->adapter_count = ceiling_pages * page->bytes / plan->adapter_bytes;
 
@@ -212,24 +225,32 @@ static bool fit_context(const struct device_choice *device, const struct plan_se
 {
     struct device_config *config = &plan->setup.device;
     struct page_layout page = config->page;
-    uint32_t context = config->limits.context;
+    const struct cache_shape *cache = &config->cache.shape;
+    uint32_t context = config->limits.context, rows = config->limits.rows;
+    const char *option = plan->setup.budget_bytes ? "--gpu-memory-utilization" : "--pool-size";
+    uint32_t fitting = footprint_longest(cache, rows, plan->pool_pages, context);
+    if (fitting == 0)
+        return fail(err, ERR_MEMORY, "a request needs at least %s, and the pool is %s; raise %s",
+                    size_text(footprint_pages(cache, rows, 1) * page.bytes).text,
+                    size_text(plan->pool_bytes).text, option);
     if (settings->max_model_len)
-        return context <= plan->pool_tokens ||
+        return context <= fitting ||
                fail(err, ERR_MEMORY,
-                    "a context of %u tokens needs %s, and the pool's %s hold %llu; lower "
+                    "a context of %u tokens needs %s, and the pool's %s hold %u; lower "
                     "--max-model-len or raise %s",
-                    context, size_text(divide_up(context, page.tokens) * page.bytes).text,
-                    size_text(plan->pool_bytes).text, (unsigned long long)plan->pool_tokens,
-                    plan->setup.budget_bytes ? "--gpu-memory-utilization" : "--pool-size");
+                    context, size_text(footprint_pages(cache, rows, context) * page.bytes).text,
+                    size_text(plan->pool_bytes).text, fitting, option);
 
-    uint64_t spare_bytes = plan->adapter_count ? MIN(plan->adapter_bytes, plan->pool_bytes / 2) : 0;
-    uint64_t fitting = (plan->pool_pages - spare_bytes / page.bytes) * page.tokens;
+    uint64_t spare_pages = plan->adapter_count ? plan->adapter_bytes / page.bytes : 0;
+    spare_pages = MIN(spare_pages,
+                      (plan->pool_pages - footprint_group_pages(cache, CACHE_STATE, rows, 1)) / 2);
+    fitting = MAX(footprint_longest(cache, rows, plan->pool_pages - spare_pages, context),
+                  MIN(fitting, page.tokens));
     if (context <= fitting)
         return true;
     plan->context_lowered = true;
     /* A shorter page table frees a little workspace, so the pool can only grow. */
-    return choose_limits(settings, (uint32_t)fitting, config, err) &&
-           size_pool(device, settings, plan, err);
+    return choose_limits(settings, fitting, config, err) && size_pool(device, settings, plan, err);
 }
 
 bool memory_plan_make(const struct model_config *model, const struct device_choice *device,

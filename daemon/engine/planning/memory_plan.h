@@ -57,7 +57,7 @@ struct memory_plan {
     uint64_t pool_bytes;
 
     uint32_t pool_pages;
-    uint64_t pool_tokens;   /* if KV had all of it */
+    uint64_t pool_tokens;   /* memory_plan_tokens of all its pages */
     uint64_t adapter_bytes; /* of one at PLAN_RANK */
     uint32_t adapter_count; /* of those, within the fraction */
     bool context_lowered;   /* below the model's, because the pool holds no more */
@@ -67,3 +67,6 @@ struct memory_plan {
 bool memory_plan_make(const struct model_config *model, const struct device_choice *device,
                       const struct plan_settings *settings, struct memory_plan *out,
                       struct error *err);
+
+/* How many tokens the pages hold, in requests that have the whole context. */
+uint64_t memory_plan_tokens(const struct memory_plan *plan, uint64_t pages);

@@ -11,6 +11,7 @@
 #include "engine/scheduler/admission.h"
 
 #include "base/size.h"
+#include "engine/scheduler/memory/footprint.h"
 #include "engine/scheduler/orders.h"
 #include "engine/scheduler/shares.h"
 
@@ -56,16 +57,17 @@ bool admission_check(const struct scheduler *scheduler, struct sequence *sequenc
     struct request *request = &sequence->request;
     uint32_t adapter_pages = scheduler->residency.pinned_pages + mix_unpinned_pages(sequence->mix);
     uint32_t kv_pages = scheduler->pool.pages - adapter_pages;
-    uint64_t kv_tokens = (uint64_t)kv_pages * sequence->page_tokens;
+    const struct scheduler_config *config = &scheduler->config;
+    uint32_t kv_tokens =
+        footprint_longest(&config->cache, config->limits.rows, kv_pages, config->limits.context);
     if (request->max_tokens_adjustable && kv_tokens > request->prompt_count)
         request->max_tokens = MIN(request->max_tokens, kv_tokens - request->prompt_count);
     if (sequence_most_pages(sequence) > kv_pages)
         return fail(err, ERR_TOO_LARGE,
                     "the prompt has %u tokens and %u more were asked for, but beside %s of "
-                    "adapters the pool holds %llu; shorten the request or raise --pool-size",
+                    "adapters the pool holds %u; shorten the request or raise --pool-size",
                     request->prompt_count, request->max_tokens,
-                    size_text(scheduler_bytes(scheduler, adapter_pages)).text,
-                    (unsigned long long)kv_tokens);
+                    size_text(scheduler_bytes(scheduler, adapter_pages)).text, kv_tokens);
     if (!batch_can_ever_hold(&scheduler->batch, sequence))
         return fail(err, ERR_TOO_LARGE,
                     "the request's adapters or penalized tokens are more than a step holds; mix "
@@ -109,15 +111,13 @@ static void reclaim(struct scheduler *scheduler, uint32_t pages, enum eviction_r
 
 static uint32_t pages_lacking(const struct sequence *sequence)
 {
-    return sequence_pages_for(sequence, sequence->token_count) - sequence->page_count;
+    return holding_pages_lacking(&sequence->holding, sequence_reach(sequence));
 }
 
-static void give_pages(struct scheduler *scheduler, struct sequence *sequence, uint32_t tokens)
+static void give_pages(struct scheduler *scheduler, struct sequence *sequence)
 {
-    uint32_t pages = sequence_pages_for(sequence, tokens);
-    reclaim(scheduler, pages - sequence->page_count, EVICTED_FOR_KV);
-    while (sequence->page_count < pages)
-        sequence->pages[sequence->page_count++] = prefix_cache_take(&scheduler->cache);
+    reclaim(scheduler, pages_lacking(sequence), EVICTED_FOR_KV);
+    holding_grow(&sequence->holding, &scheduler->cache, sequence_reach(sequence));
 }
 
 /* ---- Admitting one request */
@@ -181,6 +181,9 @@ static int64_t time_spent_loading(const struct sequence *sequence)
 static void admit(struct scheduler *scheduler, struct sequence *sequence, int64_t now_us)
 {
     queue_remove(&scheduler->queue, sequence);
+    struct sequence *other;
+    TAILQ_FOREACH (other, &scheduler->running, link)
+        holding_meet(&sequence->holding, &other->holding, other->computed);
     TAILQ_INSERT_TAIL(&scheduler->running, sequence, link);
     scheduler->running_count++;
     sequence->running = true;
@@ -188,7 +191,7 @@ static void admit(struct scheduler *scheduler, struct sequence *sequence, int64_
     sequence->passed = 0;
     residency_lease(&scheduler->residency, sequence->mix, now_us);
     sequence_take_cached(sequence, &scheduler->cache);
-    give_pages(scheduler, sequence, sequence->token_count);
+    give_pages(scheduler, sequence);
     if (!sequence->started) {
         sequence->load_us = time_spent_loading(sequence);
         sequence->cached_tokens = sequence->computed;
@@ -421,7 +424,7 @@ void admission_grow(struct scheduler *scheduler, int64_t now_us)
     for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running), *next; sequence;
          sequence = next) {
         if (pages_lacking(sequence) <= reclaimable_pages(scheduler)) {
-            give_pages(scheduler, sequence, sequence->token_count);
+            give_pages(scheduler, sequence);
             next = TAILQ_NEXT(sequence, link);
             continue;
         }
@@ -434,11 +437,11 @@ void admission_grow(struct scheduler *scheduler, int64_t now_us)
 uint32_t admission_draft_room(const struct scheduler *scheduler, const struct sequence *sequence)
 {
     const uint32_t *counts = scheduler->pool.counts;
-    uint64_t pages = (uint64_t)sequence->page_count + counts[PAGE_FREE] + counts[PAGE_CACHED];
-    return MIN(pages * sequence->page_tokens - sequence->token_count, UINT32_MAX);
+    return holding_room(&sequence->holding, sequence->token_count,
+                        counts[PAGE_FREE] + counts[PAGE_CACHED]);
 }
 
 void admission_cover_draft(struct scheduler *scheduler, struct sequence *sequence)
 {
-    give_pages(scheduler, sequence, sequence->computed + sequence->rows);
+    give_pages(scheduler, sequence);
 }

@@ -26,7 +26,7 @@ void admission_walk(struct scheduler *scheduler, int64_t now_us);
 /* Has the adapters of the first waiting requests read from disk, although they have no room yet. */
 void admission_prefetch(struct scheduler *scheduler);
 
-/* Gives each running request a page for its newest token, preempting if need be. Between steps. */
+/* Gives each running request the pages for its next rows, preempting if need be. Between steps. */
 void admission_grow(struct scheduler *scheduler, int64_t now_us);
 
 /* How long a draft a running request has room for without evicting an adapter or preempting. */

@@ -6,9 +6,11 @@
 #include "base/memory.h"
 #include "base/size.h"
 
-void batch_init(struct batch *batch, const struct step_limits *limits)
+void batch_init(struct batch *batch, const struct step_limits *limits,
+                const struct prefix_cache *cache)
 {
     *batch = (struct batch){
+        .cache = cache,
         .limits = *limits,
         .sequences = xcalloc(limits->sequences, sizeof *batch->sequences),
         .groups = xcalloc(limits->sequences, sizeof *batch->groups),
@@ -43,7 +45,8 @@ bool batch_can_ever_hold(const struct batch *batch, const struct sequence *seque
     uint32_t most_adjustments = adjustments_most(adjustments, sequence->request.max_tokens);
     struct step_limits most = {
         .terms = sequence->mix->count,
-        .page_ids = sequence->mix->pages + sequence_most_pages(sequence),
+        .page_ids = sequence->mix->pages +
+                    holding_most_step_pages(&sequence->holding, sequence_most_computed(sequence)),
         .adjustments = MIN(most_adjustments, sequence->request.vocab),
         .bands = sequence->mix->bands,
     };
@@ -69,7 +72,7 @@ static void account(struct step_limits *used, const struct sequence *sequence, u
     used->rows += factor * rows;
     used->sequences += factor;
     used->outputs += factor * (sequence_rows_to_score(sequence, rows) + choices);
-    used->page_ids += factor * sequence_pages_for(sequence, sequence->computed + rows);
+    used->page_ids += factor * holding_step_pages(&sequence->holding, sequence->computed, rows);
     for (uint32_t drafted = 0; drafted < choices; drafted++)
         used->adjustments += factor * adjustments_most(&sequence->adjustments, drafted);
     used->bands += factor * mix->bands * (band_count(others + rows) - band_count(others));
@@ -223,16 +226,16 @@ static void write_choice(const struct step *step, const struct sequence *sequenc
     counts->adjustments += adjustments_most(&sequence->adjustments, drafted);
 }
 
-static void write_sequence(const struct step *step, struct sequence *sequence)
+static void write_sequence(const struct step *step, const struct prefix_cache *cache,
+                           struct sequence *sequence)
 {
     struct step_counts *counts = step->counts;
-    uint32_t pages = sequence_pages_for(sequence, sequence->computed + sequence->rows);
     step->sequences[counts->sequences++] = (struct step_sequence){
         .first_row = counts->rows,
         .rows = sequence->rows,
         .position = sequence->computed,
-        .first_page_id = write_page_ids(step, sequence->pages, pages),
     };
+    holding_write(&sequence->holding, cache, step);
     memcpy(step->tokens + counts->rows, sequence->tokens + sequence->computed,
            sequence->rows * sizeof *step->tokens);
     sequence->first_output = counts->outputs;
@@ -252,7 +255,7 @@ void batch_write_forward(const struct batch *batch, const struct step *step)
         if (group->mix->count > 0)
             write_segment(step, group);
         for (struct sequence *sequence = group->first; sequence; sequence = sequence->next_in_group)
-            write_sequence(step, sequence);
+            write_sequence(step, batch->cache, sequence);
     }
 }
 

@@ -14,6 +14,7 @@ struct batch_group {
 };
 
 struct batch {
+    const struct prefix_cache *cache;
     struct step_limits limits;
     struct step_limits used;
     struct sequence **sequences; /* used.sequences of them */
@@ -21,7 +22,8 @@ struct batch {
     uint32_t group_count;
 };
 
-void batch_init(struct batch *batch, const struct step_limits *limits);
+void batch_init(struct batch *batch, const struct step_limits *limits,
+                const struct prefix_cache *cache);
 void batch_destroy(struct batch *batch);
 
 /* Whether an empty batch can take a row of this sequence at every point in its life. */

@@ -52,6 +52,13 @@ static uint32_t decodes_allowed(const struct scheduler *scheduler, const struct 
     return own - MIN(wanted - MIN(spare, wanted), own / 2);
 }
 
+static void finish_replays(struct batch *batch)
+{
+    for (uint32_t i = 0; i < batch->used.sequences; i++)
+        if (batch->sequences[i]->replays)
+            batch_offer(batch, batch->sequences[i], batch->limits.rows);
+}
+
 /* Decodes come first. Of the rows left, half go to the prompt whose turn it is, so that a long one
  * always moves, and the rest to the shortest, so that a short one is not stuck behind it. */
 static void choose_rows(struct scheduler *scheduler)
@@ -75,11 +82,11 @@ static void choose_rows(struct scheduler *scheduler)
             decodes -= sequence->tenant == busiest && decodes > 0;
             continue;
         }
-        catch_up(scheduler, sequence);
         scheduler->prefills[prefills++] = sequence;
         if (!lead || sequence->turn < lead->turn)
             lead = sequence;
     }
+    finish_replays(batch);
     if (!lead)
         return;
     bool has_company = scheduler->running_count > 1;
@@ -102,7 +109,8 @@ static void add_drafts(struct scheduler *scheduler)
     uint32_t most_rows = scheduler->config.draft_rows;
     for (uint32_t i = 0; i < batch->used.sequences && batch->used.rows < most_rows; i++) {
         struct sequence *sequence = batch->sequences[i];
-        if (!sequence_is_decoding(sequence) || sequence->strikes >= SUSPECT_STRIKES)
+        if (!sequence_is_decoding(sequence) || sequence->rows < sequence_pending(sequence) ||
+            sequence->strikes >= SUSPECT_STRIKES)
             continue;
         uint32_t room = admission_draft_room(scheduler, sequence);
         uint32_t drafted = sequence_draft(sequence, MIN(room, most_rows - batch->used.rows));
@@ -143,15 +151,21 @@ bool scheduler_next_step(struct scheduler *scheduler, int64_t now_us)
 {
     struct batch *batch = &scheduler->batch;
     assert(batch->used.rows == 0);
+    struct sequence *sequence;
+    TAILQ_FOREACH (sequence, &scheduler->running, link)
+        if (!sequence_is_decoding(sequence))
+            catch_up(scheduler, sequence);
     admission_grow(scheduler, now_us);
     scheduler_advance(scheduler, now_us);
     choose_rows(scheduler);
     if (batch->used.rows == 0)
         return false;
     add_drafts(scheduler);
-    for (uint32_t i = 0; i < batch->used.sequences; i++)
+    for (uint32_t i = 0; i < batch->used.sequences; i++) {
+        sequence_plan(batch->sequences[i], &scheduler->cache);
         if (!batch->sequences[i]->started)
             start(scheduler, batch->sequences[i], now_us);
+    }
     count_step(scheduler);
     return true;
 }

@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "engine/scheduler/admission.h"
+#include "engine/scheduler/memory/footprint.h"
 
 enum order_progress {
     ORDER_PENDING,
@@ -45,7 +46,8 @@ static enum order_progress check_preload(const struct scheduler *scheduler,
 static uint32_t largest_request_pages(const struct scheduler *scheduler,
                                       const struct resident *resident)
 {
-    uint32_t most = divide_up(scheduler->config.limits.context, scheduler->config.page.tokens);
+    const struct step_limits *limits = &scheduler->config.limits;
+    uint32_t most = footprint_pages(&scheduler->config.cache, limits->rows, limits->context);
     size_t cursor = 0;
     for (const struct sequence *live; (live = table_next(&scheduler->by_ticket, &cursor));) {
         uint32_t shared = mix_names(live->mix, resident) ? resident->facts.pages : 0;

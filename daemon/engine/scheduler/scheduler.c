@@ -142,7 +142,7 @@ bool scheduler_add(struct scheduler *scheduler, struct sequence *sequence,
 
 bool scheduler_move(struct scheduler *from, struct scheduler *to, struct sequence *sequence)
 {
-    assert(!sequence->running && sequence->page_count == 0);
+    assert(!sequence->running && sequence->computed == 0);
     struct request *request = &sequence->request;
     struct mix *old_mix = sequence->mix;
     struct mix_term terms[MAX_REQUEST_TERMS];
@@ -248,9 +248,8 @@ static void report_token(const struct scheduler *scheduler, const struct sequenc
     report(scheduler, sequence, (struct request_event){.kind = kind, .token = token});
 }
 
-/* These two return whether the sequence lives on. */
-static bool accept_token(struct scheduler *scheduler, struct sequence *sequence,
-                         const struct step_result *result, int64_t now_us)
+static void take_token(struct scheduler *scheduler, struct sequence *sequence,
+                       const struct step_result *result, int64_t now_us)
 {
     uint32_t index = sequence_generated(sequence);
     if (index == 0)
@@ -260,8 +259,15 @@ static bool accept_token(struct scheduler *scheduler, struct sequence *sequence,
     sequence_append(sequence, result->chosen.token);
     scheduler->totals.generated_tokens++;
     report_token(scheduler, sequence, REQUEST_TOKEN, index, sequence->request.top_logprobs, result);
+}
+
+/* These two return whether the sequence lives on. */
+static bool accept_token(struct scheduler *scheduler, struct sequence *sequence,
+                         const struct step_result *result, int64_t now_us)
+{
+    take_token(scheduler, sequence, result, now_us);
     bool stops = sequence_stops_at(sequence, result->chosen.token);
-    if (!stops && index + 1 < sequence->request.max_tokens)
+    if (!stops && sequence_generated(sequence) < sequence->request.max_tokens)
         return true;
     end(scheduler, sequence, stops ? END_STOP : END_LENGTH, NULL, now_us);
     return false;
@@ -306,7 +312,8 @@ static bool finish_rows(struct scheduler *scheduler, struct sequence *sequence, 
 }
 
 /* While the draft holds the token just chosen, its next row is the very step that would have come
- * next. The KV of the other rows lies beyond `computed`, and is written again. */
+ * next. The KV of the other rows lies beyond `computed`, and is written again. No token
+ * of a draft ends a sequence. */
 static void finish_draft(struct scheduler *scheduler, struct sequence *sequence, uint32_t drafted,
                          const struct step_result *results, int64_t now_us)
 {
@@ -316,11 +323,13 @@ static void finish_draft(struct scheduler *scheduler, struct sequence *sequence,
         accepted++;
     scheduler->totals.drafted_tokens += drafted;
     scheduler->totals.accepted_tokens += accepted;
-    for (uint32_t i = 0; i <= accepted; i++)
-        if (!finish_rows(scheduler, sequence, 1, &results[i], now_us))
-            return;
+    uint32_t taken = sequence->cancelled ? 0 : accepted;
+    for (uint32_t i = 0; i < taken; i++)
+        take_token(scheduler, sequence, &results[i], now_us);
+    if (!finish_rows(scheduler, sequence, sequence_pending(sequence), &results[taken], now_us))
+        return;
     drafter_learn(&sequence->drafter, accepted, sequence->token_count);
-    sequence_cut_back(sequence, &scheduler->cache);
+    holding_cut_back(&sequence->holding, &scheduler->cache, sequence_reach(sequence));
 }
 
 void scheduler_finish(struct scheduler *scheduler, const struct step_result *results,
@@ -412,7 +421,7 @@ void scheduler_init(struct scheduler *scheduler, const struct scheduler_config *
         .last_passing_turn = INT64_MAX,
     };
     residency_init(&scheduler->residency, &scheduler->pool, hooks.residency);
-    batch_init(&scheduler->batch, &config->limits);
+    batch_init(&scheduler->batch, &config->limits, &scheduler->cache);
     queue_init(&scheduler->queue);
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->unstarted);
@@ -422,7 +431,7 @@ void scheduler_init(struct scheduler *scheduler, const struct scheduler_config *
 void scheduler_open(struct scheduler *scheduler, uint32_t pool_pages, uint32_t context)
 {
     pool_init(&scheduler->pool, pool_pages);
-    prefix_cache_init(&scheduler->cache, &scheduler->pool);
+    prefix_cache_init(&scheduler->cache, &scheduler->pool, &scheduler->config.cache);
     scheduler->residency.ceiling_pages =
         ceiling_pages(scheduler->config.adapter_fraction, pool_pages);
     scheduler->config.limits.context = context;

@@ -45,6 +45,7 @@ struct scheduler_hooks {
 struct scheduler_config {
     struct step_limits limits;
     struct page_layout page;
+    struct cache_shape cache;
     double adapter_fraction;
     uint32_t max_waiting;
     int64_t max_queue_us; /* 0 for no limit */

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "base/size.h"
+#include "engine/scheduler/memory/footprint.h"
 
 static bool check_token(uint32_t token, uint32_t vocab, const char *field, struct error *err)
 {
@@ -59,26 +59,19 @@ static struct digest first_key(const struct request *request, const struct diges
 
 void sequence_compute_keys(struct sequence *sequence)
 {
-    while (sequence->keyed_pages < sequence->token_count / sequence->page_tokens) {
-        uint32_t page = sequence->keyed_pages++;
-        const uint32_t *tokens = sequence->tokens + (size_t)page * sequence->page_tokens;
-        sequence->keys[page + 1] = prefix_key(&sequence->keys[page], tokens, sequence->page_tokens);
-    }
+    holding_compute_keys(&sequence->holding, sequence->tokens, sequence->token_count);
 }
 
 struct sequence *sequence_new(const struct request *request, const struct digest *mix_key,
-                              const struct step_limits *limits, uint32_t page_tokens,
+                              const struct step_limits *limits, const struct cache_shape *shape,
                               struct error *err)
 {
     if (!check_request(request, limits, err))
         return NULL;
     struct sequence *sequence = xcalloc(1, sizeof *sequence);
-    sequence->page_tokens = page_tokens;
     uint32_t most_tokens = request->prompt_count + request->max_tokens;
-    uint32_t most_pages = sequence_pages_for(sequence, most_tokens);
     sequence->tokens = xreallocarray(NULL, most_tokens, sizeof *sequence->tokens);
-    sequence->pages = xreallocarray(NULL, most_pages, sizeof *sequence->pages);
-    sequence->keys = xreallocarray(NULL, most_pages + 1, sizeof *sequence->keys);
+    holding_init(&sequence->holding, shape, limits->rows, request->prompt_count, most_tokens);
     memcpy(sequence->tokens, request->prompt, request->prompt_count * sizeof *request->prompt);
     sequence->token_count = request->prompt_count;
     snprintf(sequence->id, sizeof sequence->id, "%s", request->id ? request->id : "");
@@ -99,7 +92,7 @@ struct sequence *sequence_new(const struct request *request, const struct digest
     own->biases = NULL;
     own->bias_count = 0;
 
-    sequence->keys[0] = first_key(own, mix_key);
+    sequence->holding.keys[0] = first_key(own, mix_key);
     sequence_compute_keys(sequence);
     return sequence;
 }
@@ -114,15 +107,14 @@ void sequence_free(struct sequence *sequence)
     free((void *)sequence->request.allowed_tokens);
     free(sequence->values);
     free(sequence->tokens);
-    free(sequence->pages);
-    free(sequence->keys);
+    holding_destroy(&sequence->holding);
     free(sequence);
 }
 
-uint32_t sequence_most_pages(const struct sequence *sequence)
+uint64_t sequence_most_pages(const struct sequence *sequence)
 {
-    const struct request *request = &sequence->request;
-    return sequence_pages_for(sequence, request->prompt_count + MAX(request->max_tokens, 1) - 1);
+    const struct holding *holding = &sequence->holding;
+    return footprint_pages(&holding->shape, holding->step_rows, sequence_most_computed(sequence));
 }
 
 static uint32_t end_of_scores(const struct sequence *sequence)
@@ -197,57 +189,61 @@ void sequence_append(struct sequence *sequence, uint32_t token)
         sequence->request.constraint->accept(sequence->request.constraint, token);
 }
 
-/* The cache's page for the sequence's page `index`, if it may use one: a row whose logits are
- * still wanted has to be computed. */
-static uint32_t cached_page(const struct sequence *sequence, const struct prefix_cache *cache,
-                            uint32_t index)
+/* ---- The cache */
+
+/* A grammar's mask may come too late for the row that it is for. */
+static bool may_run_a_row_again(const struct sequence *sequence)
 {
-    uint32_t skippable = owes_scores(sequence) ? sequence->scored : sequence->token_count - 1;
-    if (index >= skippable / sequence->page_tokens)
-        return NO_PAGE;
-    return prefix_cache_find(cache, &sequence->keys[index + 1]);
+    return sequence->request.constraint != NULL;
+}
+
+struct reach sequence_reach(const struct sequence *sequence)
+{
+    return (struct reach){
+        .tokens = MAX(sequence->token_count, sequence->computed + sequence->rows),
+        .tentative = may_run_a_row_again(sequence) || sequence->rows > sequence_pending(sequence),
+    };
+}
+
+/* A row whose logits are still wanted has to be computed. */
+static uint32_t skippable_tokens(const struct sequence *sequence)
+{
+    return owes_scores(sequence) ? sequence->scored : sequence->token_count - 1;
 }
 
 uint32_t sequence_pages_needed(const struct sequence *sequence, const struct prefix_cache *cache)
 {
-    uint32_t needed = sequence_pages_for(sequence, sequence->token_count);
-    for (uint32_t index = 0, page; (page = cached_page(sequence, cache, index)) != NO_PAGE; index++)
-        needed -= cache->pages[page].holders > 0;
-    return needed;
+    return holding_pages_needed(&sequence->holding, cache, skippable_tokens(sequence),
+                                sequence_reach(sequence));
 }
 
 void sequence_take_cached(struct sequence *sequence, struct prefix_cache *cache)
 {
-    uint32_t index = sequence->computed / sequence->page_tokens;
-    for (uint32_t page; (page = cached_page(sequence, cache, index)) != NO_PAGE; index++) {
-        prefix_cache_hold(cache, page);
-        if (index < sequence->page_count)
-            prefix_cache_release(cache, sequence->pages[index]);
-        else
-            sequence->page_count++;
-        sequence->pages[index] = page;
-        sequence->computed = (index + 1) * sequence->page_tokens;
-    }
+    sequence->computed =
+        holding_resume(&sequence->holding, cache, sequence->computed, skippable_tokens(sequence));
+}
+
+void sequence_plan(struct sequence *sequence, struct prefix_cache *cache)
+{
+    uint32_t end = sequence->computed + sequence->rows;
+    bool chooses = sequence_choices(sequence, sequence->rows) > 0;
+    uint32_t certain = sequence->token_count - (chooses && may_run_a_row_again(sequence));
+    holding_plan(&sequence->holding, cache,
+                 (struct state_rows){sequence->computed, MIN(end, certain), end}, chooses);
 }
 
 void sequence_advance(struct sequence *sequence, struct prefix_cache *cache, uint32_t rows)
 {
-    uint32_t index = sequence->computed / sequence->page_tokens;
-    sequence->computed += rows;
+    uint32_t end = sequence->computed + rows;
     sequence_compute_keys(sequence);
-    for (; index < sequence->computed / sequence->page_tokens; index++)
-        prefix_cache_publish(cache, sequence->pages[index], &sequence->keys[index + 1]);
-}
-
-void sequence_cut_back(struct sequence *sequence, struct prefix_cache *cache)
-{
-    while (sequence->page_count > sequence_pages_for(sequence, sequence->token_count))
-        prefix_cache_release(cache, sequence->pages[--sequence->page_count]);
+    sequence->computed = holding_advance(&sequence->holding, cache, sequence->computed, end);
+    sequence->replays =
+        sequence->computed < end || (sequence->replays && end < sequence->token_count);
 }
 
 void sequence_release_pages(struct sequence *sequence, struct prefix_cache *cache)
 {
-    while (sequence->page_count > 0)
-        prefix_cache_release(cache, sequence->pages[--sequence->page_count]);
+    holding_release(&sequence->holding, cache, sequence->computed);
     sequence->computed = 0;
+    sequence->replays = false;
 }

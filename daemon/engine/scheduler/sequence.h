@@ -1,6 +1,6 @@
-/* sequence.h - a live request: its tokens, and the KV pages that hold the first `computed`.
+/* sequence.h - a live request: its tokens, and the cache's blocks for the first `computed`.
  *
- * The tokens are the truth. KV can be dropped at any time between steps and computed again.
+ * The tokens are the truth. KV and state can be dropped between any steps and computed again.
  */
 #pragma once
 
@@ -8,10 +8,11 @@
 #include <stdint.h>
 #include <sys/queue.h>
 
+#include "base/size.h"
 #include "engine/request.h"
 #include "engine/scheduler/adjustments.h"
 #include "engine/scheduler/drafter.h"
-#include "engine/scheduler/memory/prefix_cache.h"
+#include "engine/scheduler/memory/holding.h"
 #include "engine/scheduler/memory/residency.h"
 
 struct sequence {
@@ -45,13 +46,10 @@ struct sequence {
     uint32_t *tokens; /* the prompt, then the output; past token_count, the step's draft */
     uint32_t token_count;
     uint32_t computed;
+    bool replays; /* a draft was accepted in part, and the state has to go over that part again */
     uint32_t scored; /* the first prompt row that may still owe a log-probability or values */
-    uint32_t page_tokens;
-    float *values; /* pooled so far; NULL for one that gives tokens */
-    uint32_t *pages;
-    uint32_t page_count;
-    uint32_t keyed_pages; /* at least the prompt's, and all that were ever computed */
-    struct digest *keys;  /* keys[0] starts the chain, and keys[p + 1] is full page p's */
+    float *values;   /* pooled so far; NULL for one that gives tokens */
+    struct holding holding;
     struct adjustments adjustments;
     struct drafter drafter;
 
@@ -75,7 +73,7 @@ TAILQ_HEAD(sequence_list, sequence);
 /* Checks the request against the limits and copies it. Its vocabulary must be set. This hashes the
  * prompt and touches no shared state, so it belongs on the submitting thread. */
 struct sequence *sequence_new(const struct request *request, const struct digest *mix_key,
-                              const struct step_limits *limits, uint32_t page_tokens,
+                              const struct step_limits *limits, const struct cache_shape *shape,
                               struct error *err);
 void sequence_free(struct sequence *sequence);
 
@@ -92,16 +90,18 @@ static inline uint32_t sequence_pending(const struct sequence *sequence)
 
 static inline bool sequence_is_decoding(const struct sequence *sequence)
 {
-    return sequence_generated(sequence) > 0 && sequence_pending(sequence) == 1;
+    return sequence->replays ||
+           (sequence_generated(sequence) > 0 && sequence_pending(sequence) == 1);
 }
 
-static inline uint32_t sequence_pages_for(const struct sequence *sequence, uint32_t tokens)
+/* Its last token is never computed. */
+static inline uint32_t sequence_most_computed(const struct sequence *sequence)
 {
-    return (uint32_t)divide_up(tokens, sequence->page_tokens);
+    return sequence->request.prompt_count + MAX(sequence->request.max_tokens, 1) - 1;
 }
 
-/* The KV pages it holds at its longest. Its last token is never computed. */
-uint32_t sequence_most_pages(const struct sequence *sequence);
+/* The pages it needs at its longest. */
+uint64_t sequence_most_pages(const struct sequence *sequence);
 
 /* How many of its next `rows` rows owe a prompt log-probability or values to pool. They are
  * consecutive, starting at position `scored`. */
@@ -124,20 +124,18 @@ uint32_t sequence_draft(struct sequence *sequence, uint32_t room);
 bool sequence_stops_at(const struct sequence *sequence, uint32_t token);
 void sequence_append(struct sequence *sequence, uint32_t token);
 
-/* ---- KV */
+/* ---- The cache. holding.h says what each does. */
 
-/* Hashes the pages that its tokens have filled since the last call. */
+/* Its tokens, and any draft that it has rows for. */
+struct reach sequence_reach(const struct sequence *sequence);
+
 void sequence_compute_keys(struct sequence *sequence);
-
-/* For one without pages: how many free or cached ones it would use up to hold all its tokens. */
 uint32_t sequence_pages_needed(const struct sequence *sequence, const struct prefix_cache *cache);
-
-/* Skips ahead over the pages that the cache has, giving up its own blank ones for them. */
 void sequence_take_cached(struct sequence *sequence, struct prefix_cache *cache);
 
-/* Counts the rows as computed, and publishes the pages that they filled. */
-void sequence_advance(struct sequence *sequence, struct prefix_cache *cache, uint32_t rows);
+/* Once its rows in the step are settled. */
+void sequence_plan(struct sequence *sequence, struct prefix_cache *cache);
 
-/* Gives back the pages that only a draft needed. */
-void sequence_cut_back(struct sequence *sequence, struct prefix_cache *cache);
+/* For the rows of the step that counted. */
+void sequence_advance(struct sequence *sequence, struct prefix_cache *cache, uint32_t rows);
 void sequence_release_pages(struct sequence *sequence, struct prefix_cache *cache);

@@ -76,20 +76,90 @@ static uint64_t model_of_row(const struct rig *rig, uint32_t row)
     return model;
 }
 
-static void run_sequence(struct rig *rig, const struct step_sequence *sequence, uint64_t *states)
+/* Each group holds enough to tell the model's state after a position, and all must tell the same.
+ * A slot of a KV block has its token's tag in the first page, and the state after it in the rest.
+ * A recurrent state is in every page of its block. */
+struct kv_view {
+    const uint32_t *pages;
+    uint32_t first_block;
+    uint32_t block_pages;
+};
+
+static uint64_t *kv_slot(struct rig *rig, struct kv_view view, uint32_t position, uint32_t page)
 {
-    const uint32_t *pages = rig->step.page_ids + sequence->first_page_id;
+    uint32_t block = position / RIG_PAGE_TOKENS - view.first_block;
+    return &rig->memory[view.pages[block * view.block_pages + page]][position % RIG_PAGE_TOKENS];
+}
+
+static uint64_t read_kv(struct rig *rig, struct kv_view view, uint32_t first, uint32_t end)
+{
     uint64_t state = 0;
-    for (uint32_t position = 0; position < sequence->position + sequence->rows; position++) {
-        uint64_t *slot =
-            &rig->memory[pages[position / RIG_PAGE_TOKENS]][position % RIG_PAGE_TOKENS];
-        uint32_t row = sequence->first_row + position - sequence->position;
-        if (position >= sequence->position)
-            *slot = kv_tag(state, model_of_row(rig, row), rig->step.tokens[row]);
-        state = random_bits(state, *slot);
-        if (position >= sequence->position)
-            states[row] = state;
+    for (uint32_t position = first; position < end; position++) {
+        bool follows = position > first || first == 0;
+        state = follows ? random_bits(state, *kv_slot(rig, view, position, 0))
+                        : *kv_slot(rig, view, position, 1) - 1;
+        for (uint32_t page = 1; page < view.block_pages; page++)
+            assert_true(*kv_slot(rig, view, position, page) == state + page);
     }
+    return state;
+}
+
+static void run_kv(struct rig *rig, const struct step_sequence *sequence, enum cache_group group,
+                   const uint32_t *pages, uint64_t *states)
+{
+    const struct cache_shape *shape = &rig->scheduler.config.cache;
+    uint32_t position = sequence->position;
+    struct kv_view view = {pages, cache_first_block(shape, group, position),
+                           shape->block_pages[group]};
+    bool slides = group == CACHE_WINDOW && position >= shape->window;
+    uint64_t state = read_kv(rig, view, slides ? position + 1 - shape->window : 0, position);
+    for (uint32_t i = 0, row = sequence->first_row; i < sequence->rows; i++, row++) {
+        uint64_t tag = kv_tag(state, model_of_row(rig, row), rig->step.tokens[row]);
+        state = random_bits(state, tag);
+        for (uint32_t page = 0; page < view.block_pages; page++)
+            *kv_slot(rig, view, position + i, page) = page ? state + page : tag;
+        assert_true(!states[row] || states[row] == state);
+        states[row] = state;
+    }
+}
+
+static void run_spans(struct rig *rig, const struct step_sequence *sequence,
+                      const struct step_spans *spans, uint64_t *states)
+{
+    const struct prefix_cache *cache = &rig->scheduler.cache;
+    const uint32_t *page_ids = rig->step.page_ids;
+    uint32_t row = sequence->first_row, pages = cache->shape.block_pages[CACHE_STATE];
+    assert_int_equal(spans->items[0].from == NO_STATE, sequence->position == 0);
+    for (const struct step_span *span = spans->items; span < spans->items + spans->count; span++) {
+        assert_true(span->first_row == row && span->rows > 0);
+        assert_false(cache->pages[page_ids[span->to]].published);
+        uint64_t state = span->from == NO_STATE ? 0 : rig->memory[page_ids[span->from]][0];
+        for (uint32_t page = 1; span->from != NO_STATE && page < pages; page++)
+            assert_true(rig->memory[page_ids[span->from + page]][0] == state + page);
+        for (; row < span->first_row + span->rows; row++) {
+            state = next_state(state, model_of_row(rig, row), rig->step.tokens[row]);
+            assert_true(!states[row] || states[row] == state);
+            states[row] = state;
+        }
+        for (uint32_t page = 0; page < pages; page++)
+            rig->memory[page_ids[span->to + page]][0] = state + page;
+    }
+    assert_int_equal(row, sequence->first_row + sequence->rows);
+}
+
+static void run_sequence(struct rig *rig, uint32_t index, uint64_t *states)
+{
+    const struct cache_shape *shape = &rig->scheduler.config.cache;
+    const struct step_sequence *sequence = &rig->step.sequences[index];
+    const uint32_t *pages = rig->step.page_ids + sequence->first_page_id;
+    for (int group = 0; group < KV_GROUPS; group++) {
+        if (shape->block_pages[group])
+            run_kv(rig, sequence, group, pages, states);
+        pages += cache_step_pages(shape, group, sequence->position, sequence->rows);
+    }
+    if (shape->block_pages[CACHE_STATE])
+        run_spans(rig, sequence, &rig->step.spans[index], states);
+    rig->rows_run += sequence->rows;
 }
 
 static uint64_t penalties_in_step(const struct step *step, const struct step_output *output)
@@ -111,7 +181,7 @@ static void run_step(struct rig *rig)
     const struct step *step = &rig->step;
     uint64_t *states = xcalloc(step->counts->rows, sizeof *states);
     for (uint32_t i = 0; i < step->counts->sequences; i++)
-        run_sequence(rig, &step->sequences[i], states);
+        run_sequence(rig, i, states);
     for (uint32_t i = 0; i < step->counts->outputs; i++) {
         const struct step_output *output = &step->outputs[i];
         assert_true(i == 0 || output->row > output[-1].row);
@@ -277,6 +347,7 @@ struct scheduler_config rig_config(void)
                    .context = RIG_CONTEXT,
                    .vocab = RIG_VOCAB},
         .page = {.tokens = RIG_PAGE_TOKENS, .bytes = 1024},
+        .cache = {.block_tokens = RIG_PAGE_TOKENS, .block_pages = {[CACHE_FULL] = 1}},
         .adapter_fraction = 0.5,
         .max_waiting = 4096,
         .draft_rows = 16,
@@ -347,6 +418,29 @@ struct request rig_request(struct rig *rig, struct rig_call *call, int version, 
     return request;
 }
 
+static void accept_anything(struct constraint *constraint, uint32_t token)
+{
+    (void)constraint;
+    (void)token;
+}
+
+/* NOLINTNEXTLINE(readability-non-const-parameter): the hook's type says so. */
+static bool narrow_nothing(struct constraint *constraint, uint32_t *mask, uint32_t words)
+{
+    (void)mask;
+    (void)words;
+    struct rig_call *call = (struct rig_call *)constraint;
+    bool late = random_bits(call->ticket, call->masks_asked++) % 3 == 0;
+    call->late_masks += late;
+    return !late;
+}
+
+void rig_constrain(struct request *request, struct rig_call *call)
+{
+    call->constraint = (struct constraint){accept_anything, narrow_nothing};
+    request->constraint = &call->constraint;
+}
+
 bool rig_submit(struct rig *rig, struct rig_call *call, struct request request)
 {
     struct mix_term terms[MAX_REQUEST_TERMS] = {0};
@@ -363,7 +457,7 @@ bool rig_submit(struct rig *rig, struct rig_call *call, struct request request)
 
     struct digest key = mix_key(terms, request.term_count);
     struct sequence *sequence = sequence_new(&request, &key, &rig->scheduler.config.limits,
-                                             RIG_PAGE_TOKENS, &call->refusal);
+                                             &rig->scheduler.config.cache, &call->refusal);
     if (!sequence)
         return false;
     sequence->ticket = call->ticket;
@@ -524,6 +618,42 @@ static void check_tenants(const struct scheduler *scheduler)
     }
 }
 
+static void count_holder(const struct scheduler *scheduler, uint32_t block, enum cache_group group,
+                         uint32_t *holders)
+{
+    const struct cache_page *pages = scheduler->cache.pages;
+    for (uint32_t page = block; page != NO_PAGE; page = pages[page].next_page) {
+        assert_true(scheduler->pool.uses[page] == PAGE_KV && pages[page].group == group);
+        holders[page]++;
+    }
+}
+
+/* It holds nothing beyond its tokens, and of a window little more than that and a step. */
+static void check_holding(const struct scheduler *scheduler, const struct sequence *sequence,
+                          uint32_t *holders)
+{
+    const struct holding *holding = &sequence->holding;
+    uint32_t tokens = MAX(sequence->token_count, sequence->computed + sequence->rows);
+    for (int group = 0; group < KV_GROUPS; group++) {
+        const struct kv_list *list = &holding->kv[group];
+        assert_true(list->end <= divide_up(tokens, RIG_PAGE_TOKENS));
+        for (uint32_t i = list->first; i < list->end; i++)
+            count_holder(scheduler, list->blocks[i], group, holders);
+    }
+    const struct kv_list *window = &holding->kv[CACHE_WINDOW];
+    assert_true((window->end - window->first) * RIG_PAGE_TOKENS <
+                holding->shape.window + scheduler->config.limits.rows + 3 * RIG_PAGE_TOKENS);
+
+    const struct states *states = &holding->states;
+    assert_true(states->spare == NO_PAGE || sequence->request.constraint || sequence->rows);
+    count_holder(scheduler, states->own, CACHE_STATE, holders);
+    count_holder(scheduler, states->spare, CACHE_STATE, holders);
+    count_holder(scheduler, states->saved, CACHE_STATE, holders);
+    for (uint32_t i = 0; i < states->span_count; i++)
+        if (states->spans[i].saves)
+            count_holder(scheduler, states->spans[i].block, CACHE_STATE, holders);
+}
+
 void rig_check_books(const struct rig *rig)
 {
     const struct scheduler *scheduler = &rig->scheduler;
@@ -531,21 +661,20 @@ void rig_check_books(const struct rig *rig)
     uint32_t *holders = xcalloc(pool->pages, sizeof *holders);
     check_residents(scheduler, holders);
     const struct sequence *sequence;
-    TAILQ_FOREACH (sequence, &scheduler->running, link) {
-        uint32_t tokens = MAX(sequence->token_count, sequence->computed + sequence->rows);
-        assert_true(sequence->page_count <= sequence_pages_for(sequence, tokens));
-        for (uint32_t i = 0; i < sequence->page_count; i++) {
-            assert_int_equal(pool->uses[sequence->pages[i]], PAGE_KV);
-            holders[sequence->pages[i]]++;
-        }
-    }
+    TAILQ_FOREACH (sequence, &scheduler->running, link)
+        check_holding(scheduler, sequence, holders);
     check_tenants(scheduler);
-    uint32_t counts[PAGE_USE_COUNT] = {0};
+    const struct prefix_cache *cache = &scheduler->cache;
+    uint32_t counts[PAGE_USE_COUNT] = {0}, by_group[PAGE_USE_COUNT][CACHE_GROUPS] = {0};
     for (uint32_t page = 0; page < pool->pages; page++) {
+        const struct cache_page *entry = &cache->pages[page];
         counts[pool->uses[page]]++;
+        by_group[pool->uses[page]][entry->group]++;
         if (pool->uses[page] == PAGE_KV)
-            assert_true(holders[page] && holders[page] == scheduler->cache.pages[page].holders);
+            assert_true(holders[page] && (!entry->holders || holders[page] == entry->holders));
     }
     assert_memory_equal(counts, pool->counts, sizeof counts);
+    assert_memory_equal(by_group[PAGE_KV], cache->held_pages, sizeof cache->held_pages);
+    assert_memory_equal(by_group[PAGE_CACHED], cache->cached_pages, sizeof cache->cached_pages);
     free(holders);
 }

@@ -1,7 +1,7 @@
 /* rig.h - the real scheduler with a fake worker whose pages hold checkable tags.
  *
- * The fake model's every token depends on each KV slot and adapter page that the step points it
- * to, and its log-probability on the penalties too. The rig works out the same from the request
+ * The fake model's every token depends on each KV slot, state and adapter page that the step points
+ * it to, and its log-probability on the penalties too. The rig works out the same from the request
  * alone, and fails the test when they differ, when a step passes a limit, or when the ledger or the
  * leases are off.
  */
@@ -33,6 +33,9 @@ struct rig_version {
 
 /* A request as its client sees it. */
 struct rig_call {
+    struct constraint constraint; /* see rig_constrain */
+    uint32_t masks_asked;
+    uint32_t late_masks;
     uint64_t ticket;
     uint64_t model;
     uint64_t state; /* of the reference, after the tokens seen so far */
@@ -61,10 +64,12 @@ struct rig {
     void *step_memory;
     struct step step;
     uint32_t draft_tokens;
+    uint64_t rows_run;
     uint64_t nan_seed; /* a request with this seed, unless 0, gets NO_TOKEN */
 };
 
-/* Roomy limits and a fraction of 0.5, for a test to tighten. */
+/* Roomy limits, full KV and a fraction of 0.5, for a test to change. A window has to be at least 2,
+ * and its blocks 2 pages. */
 struct scheduler_config rig_config(void);
 
 /* Every version takes 4 pages, until a test changes its facts. */
@@ -77,6 +82,9 @@ void rig_free(struct rig *rig);
 struct request rig_request(struct rig *rig, struct rig_call *call, int version, uint64_t text,
                            uint32_t prompt_count, uint32_t max_tokens);
 void rig_add_term(struct rig *rig, struct request *request, int version, float weight);
+
+/* Gives the request a grammar that allows everything, and whose mask is late one time in three. */
+void rig_constrain(struct request *request, struct rig_call *call);
 bool rig_submit(struct rig *rig, struct rig_call *call, struct request request);
 
 /* The two above with a fresh text, for a request that must be taken. */

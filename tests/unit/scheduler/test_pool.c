@@ -42,11 +42,11 @@ static void test_only_unheld_pages_are_evicted_least_recent_first(void **state)
     struct pool pool;
     struct prefix_cache cache;
     pool_init(&pool, 4);
-    prefix_cache_init(&cache, &pool);
+    prefix_cache_init(&cache, &pool, &(struct cache_shape){.block_pages = {1}});
     const struct digest keys[] = {{{1}}, {{2}}, {{3}}};
     uint32_t pages[3];
     for (int i = 0; i < 3; i++) {
-        pages[i] = prefix_cache_take(&cache);
+        pages[i] = prefix_cache_take(&cache, CACHE_FULL);
         prefix_cache_publish(&cache, pages[i], &keys[i]);
         prefix_cache_release(&cache, pages[i]);
     }
@@ -56,16 +56,16 @@ static void test_only_unheld_pages_are_evicted_least_recent_first(void **state)
     assert_ledger(&pool, 0, 1, 2);
 
     assert_true(prefix_cache_evict(&cache));
-    assert_int_equal(prefix_cache_find(&cache, &keys[1]), NO_PAGE);
-    assert_int_equal(prefix_cache_find(&cache, &keys[2]), pages[2]);
+    assert_int_equal(prefix_cache_find(&cache, CACHE_FULL, &keys[1]), NO_PAGE);
+    assert_int_equal(prefix_cache_find(&cache, CACHE_FULL, &keys[2]), pages[2]);
     assert_true(prefix_cache_evict(&cache));
     assert_false(prefix_cache_evict(&cache));
-    assert_int_equal(prefix_cache_find(&cache, &keys[0]), pages[0]);
+    assert_int_equal(prefix_cache_find(&cache, CACHE_FULL, &keys[0]), pages[0]);
 
-    uint32_t twin = prefix_cache_take(&cache);
+    uint32_t twin = prefix_cache_take(&cache, CACHE_FULL);
     prefix_cache_publish(&cache, twin, &keys[0]);
     prefix_cache_release(&cache, twin);
-    assert_int_equal(prefix_cache_find(&cache, &keys[0]), pages[0]);
+    assert_int_equal(prefix_cache_find(&cache, CACHE_FULL, &keys[0]), pages[0]);
     assert_ledger(&pool, 0, 1, 0);
     prefix_cache_destroy(&cache);
     pool_destroy(&pool);

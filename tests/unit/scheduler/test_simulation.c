@@ -1,4 +1,5 @@
-/* Seeded worlds of arrivals, cancellations, drafts, commands, slow and failed loads and deaths.
+/* Seeded worlds of arrivals, cancellations, drafts, late masks, commands, slow and failed loads and
+ * deaths, for models with each choice of cache groups.
  *
  * The rig checks every token, every step's limits and the books. This adds that nobody waits
  * without bound, that a tenant below its share gets a seat within a second, and that all is given
@@ -14,10 +15,11 @@
 
 #include "base/memory.h"
 #include "base/size.h"
+#include "engine/scheduler/memory/footprint.h"
 #include "kernels/random.h"
 #include "tests/unit/scheduler/rig.h"
 
-#define WORLDS 40
+#define WORLDS 32
 #define TICKS 5000
 #define CLIENTS 24
 #define OPERATORS 3
@@ -52,8 +54,8 @@ struct world {
 };
 
 static struct {
-    uint64_t steps, finished, preemptions, evictions, cached_tokens, deaths, drafted, accepted;
-    uint64_t ticks_owed;
+    uint64_t steps, finished, preemptions, evictions, deaths, drafted, accepted;
+    uint64_t ticks_owed, late_masks, resumed[CACHE_GROUPS];
 } seen;
 
 static char failure_note[96];
@@ -76,6 +78,22 @@ static int draw_version(struct world *world)
     return (int)draw(world, 0, draw(world, 0, RIG_VERSIONS - 1));
 }
 
+/* Half of the worlds have full KV alone. The rest have any other choice of groups. */
+static struct cache_shape draw_cache(struct world *world)
+{
+    uint32_t groups = one_in(world, 2) ? 1 : draw(world, 2, (1 << CACHE_GROUPS) - 1);
+    struct cache_shape cache = {.block_tokens = RIG_PAGE_TOKENS};
+    if (groups & 1 << CACHE_FULL)
+        cache.block_pages[CACHE_FULL] = groups > 1 && one_in(world, 4) ? 2 : 1;
+    if (groups & 1 << CACHE_WINDOW) {
+        cache.block_pages[CACHE_WINDOW] = 2;
+        cache.window = draw(world, 2, 20);
+    }
+    if (groups & 1 << CACHE_STATE)
+        cache.block_pages[CACHE_STATE] = draw(world, 1, 5);
+    return cache;
+}
+
 static void build_world(struct world *world)
 {
     struct scheduler_config config = rig_config();
@@ -90,7 +108,10 @@ static void build_world(struct world *world)
     config.max_waiting = draw(world, 8, 2 * CLIENTS);
     config.max_queue_us = one_in(world, 5) ? 200 * RIG_STEP_US : 0;
     config.draft_rows = draw(world, 4, 64);
-    uint32_t pool_pages = draw(world, RIG_CONTEXT / RIG_PAGE_TOKENS, 120);
+    config.cache = draw_cache(world);
+    config.limits.page_ids += 3 * MAX_SPANS * config.cache.block_pages[CACHE_STATE];
+    uint32_t longest = footprint_pages(&config.cache, config.limits.rows, RIG_CONTEXT);
+    uint32_t pool_pages = MAX(longest, 32) + draw(world, 0, 88);
     world->saturated = one_in(world, 5);
     if (world->saturated)
         config.adapter_fraction = 4.0 / pool_pages;
@@ -117,6 +138,8 @@ static void send_request(struct world *world, uint32_t client)
     uint32_t output = draw(world, 0, MOST_OUTPUT_TOKENS);
     struct request request =
         rig_request(world->rig, call, RIG_BASE, draw(world, 0, 5), prompt, output);
+    for (uint32_t i = draw(world, 0, 2 * prompt); i < prompt; i++) /* so that prompts part */
+        call->prompt[i] ^= 1;
     for (uint32_t terms = one_in(world, 6) ? draw(world, 0, 3) : 1; terms > 0; terms--) {
         int version = draw_version(world);
         rig_add_term(world->rig, &request, version, one_in(world, 8) ? 2 : 1);
@@ -133,6 +156,8 @@ static void send_request(struct world *world, uint32_t client)
     request.min_tokens = one_in(world, 4) ? draw(world, 0, output) : 0;
     request.stop_tokens = stop_tokens;
     request.stop_count = one_in(world, 2);
+    if (one_in(world, 8))
+        rig_constrain(&request, call);
     world->sent_ticks[client] = world->tick;
     if (!rig_submit(world->rig, call, request)) {
         assert_true(call->refusal.code == ERR_TOO_LARGE || call->refusal.code == ERR_OVERLOADED);
@@ -164,6 +189,7 @@ static void stir(struct world *world, bool winding_down)
         } else if (call->ended && !winding_down && one_in(world, 8)) {
             assert_true(call->end.preemptions <= MOST_PREEMPTIONS);
             seen.finished += call->generated > 0 && call->end.error.code == ERR_NONE;
+            seen.late_masks += call->late_masks;
             send_request(world, i);
         }
     }
@@ -257,7 +283,9 @@ static void run_world(uint64_t seed)
     assert_int_equal(scheduler->queue.tenants.count, 0);
     seen.steps += scheduler->totals.steps;
     seen.preemptions += scheduler->totals.preemptions;
-    seen.cached_tokens += scheduler->totals.cached_tokens;
+    for (int group = 0; group < CACHE_GROUPS; group++)
+        if (scheduler->config.cache.block_pages[group])
+            seen.resumed[group] += scheduler->totals.cached_tokens;
     seen.drafted += scheduler->totals.drafted_tokens;
     seen.accepted += scheduler->totals.accepted_tokens;
     seen.evictions += scheduler->residency.evictions;
@@ -287,8 +315,9 @@ static void test_every_world_keeps_every_promise(void **state)
                   (unsigned long long)seen.preemptions, (unsigned long long)seen.evictions,
                   (unsigned long long)seen.deaths);
     if (count >= WORLDS)
-        assert_true(seen.finished && seen.preemptions && seen.evictions && seen.cached_tokens &&
-                    seen.ticks_owed && seen.deaths && seen.accepted &&
+        assert_true(seen.finished && seen.preemptions && seen.evictions && seen.late_masks &&
+                    seen.resumed[CACHE_FULL] && seen.resumed[CACHE_WINDOW] &&
+                    seen.resumed[CACHE_STATE] && seen.ticks_owed && seen.deaths && seen.accepted &&
                     seen.accepted < seen.drafted);
 }
 

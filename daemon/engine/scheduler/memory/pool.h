@@ -12,8 +12,8 @@
 enum page_use {
     PAGE_FREE,
     PAGE_ADAPTER,
-    PAGE_KV,     /* held by a running request */
-    PAGE_CACHED, /* KV that no request holds, kept in case its prefix comes again */
+    PAGE_KV,     /* KV or state that a running request holds */
+    PAGE_CACHED, /* the same that no request holds, kept in case its prefix comes again */
     PAGE_USE_COUNT,
 };
 
