@@ -1,6 +1,7 @@
 """Reasoning in chat completions, and grammars that wait for it, through the `openai` package."""
 
 import json
+import re
 import shutil
 
 import openai
@@ -198,6 +199,20 @@ def test_earlier_reasoning_reaches_a_published_template(chat, name):
     ]
     tokens = chat.daemon.post("/tokenize", {"model": name, "messages": messages}).ok()["tokens"]
     assert PUBLISHED[name] in chat.daemon.post("/detokenize", {"tokens": tokens}).ok()["prompt"]
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_template_takes_the_messages_and_tools_of_coding_agents(chat, name):
+    if not (REAL_DATA / "newer-models").exists():
+        pytest.skip("the real templates are not here")
+    roles = ["system", "developer", "user", "user", "assistant", "system", "user"]
+    messages = [{"role": role, "content": f"#{i}"} for i, role in enumerate(roles)]
+    body = {"model": name, "messages": messages, "tools": TOOLS}
+    tokens = chat.daemon.post("/tokenize", body).ok()["tokens"]
+    prompt = chat.daemon.post("/detokenize", {"tokens": tokens}).ok()["prompt"]
+    # Only Gemma's has a place for instructions amid the conversation.
+    assert "".join(re.findall(r"#(\d)", prompt)) == ("0123456" if name == "gemma4" else "0152346")
+    assert ("#2\n\n#3" in prompt) == (name == "ministral3-reasoning")
 
 
 @pytest.mark.parametrize(

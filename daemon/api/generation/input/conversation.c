@@ -24,6 +24,11 @@ static bool has_role(const json_t *message, const char *role)
     return span_is(span_of_json(json_field(message, "role")), role);
 }
 
+static bool is_instruction(const json_t *message)
+{
+    return has_role(message, "system") || has_role(message, "developer");
+}
+
 static struct span content_of(const json_t *message)
 {
     return span_of_json(json_field(message, "content"));
@@ -47,7 +52,7 @@ static json_t *with_developer_as_system(json_t *messages)
     size_t i;
     json_array_foreach (messages, i, message) {
         struct span text = content_of(message);
-        if (!has_role(message, "developer") && !has_role(message, "system")) {
+        if (!is_instruction(message)) {
             json_array_append(changed, message);
         } else if (text.length > 0) {
             buffer_append_text(&instructions, instructions.length > 0 ? "\n\n" : "");
@@ -58,6 +63,30 @@ static json_t *with_developer_as_system(json_t *messages)
                           json_pack("{s:s, s:o}", "role", "system", "content",
                                     json_bytes(buffer_text(&instructions), instructions.length)));
     buffer_free(&instructions);
+    json_decref(messages);
+    return changed;
+}
+
+/* Messages of the user that follow each other become one. */
+static json_t *with_questions_joined(json_t *messages)
+{
+    json_t *changed = json_array(), *message;
+    struct buffer text = {0};
+    size_t i;
+    json_array_foreach (messages, i, message) {
+        if (!has_role(message, "user")) {
+            json_array_append(changed, message);
+            continue;
+        }
+        buffer_append_text(&text, text.length > 0 && content_of(message).length > 0 ? "\n\n" : "");
+        buffer_append(&text, content_of(message).data, content_of(message).length);
+        if (has_role(json_array_get(messages, i + 1), "user"))
+            continue;
+        json_array_append_new(
+            changed, copy_with(message, "content", json_bytes(buffer_text(&text), text.length)));
+        buffer_truncate(&text, 0);
+    }
+    buffer_free(&text);
     json_decref(messages);
     return changed;
 }
@@ -368,6 +397,41 @@ static bool has_unknown_developer(const struct chat *chat, const struct chat_inp
     return false;
 }
 
+/* A message that the reply continues has to stay the last. */
+static bool has_late_instruction(const json_t *messages, bool continues_last)
+{
+    size_t count = json_array_size(messages);
+    if (continues_last && is_instruction(json_array_get(messages, count - 1)))
+        return false;
+    for (size_t i = 1; i < count; i++)
+        if (is_instruction(json_array_get(messages, i)))
+            return true;
+    return false;
+}
+
+/* Many templates take instructions only in the first message, and some fail unless the roles
+ * alternate. Agents keep to neither. Replaces *messages and *shown if joining messages helps. */
+static void join_messages(const struct chat *chat, const struct chat_input *input,
+                          json_t **messages, struct shown **shown)
+{
+    if (*shown && !first_lost(*messages, *shown))
+        return;
+    json_t *joined = json_copy(*messages);
+    if (has_late_instruction(joined, input->continue_final_message))
+        joined = with_developer_as_system(joined);
+    if (!*shown)
+        joined = with_questions_joined(joined);
+    struct shown *shown_then =
+        json_equal(joined, *messages) ? NULL : try_template(chat, input, joined, false);
+    bool helps = shown_then && (!*shown || !first_lost(joined, shown_then));
+    json_decref(helps ? *messages : joined);
+    free(helps ? *shown : shown_then);
+    if (helps) {
+        *messages = joined;
+        *shown = shown_then;
+    }
+}
+
 /* Replaces *messages and *shown if the template, which knows the role, has lost the system text. */
 static void move_lost_system(const struct chat *chat, const struct chat_input *input,
                              json_t **messages, struct shown **shown)
@@ -393,6 +457,7 @@ json_t *conversation_fit(const struct chat *chat, const struct chat_input *input
     if (has_unknown_developer(chat, input))
         messages = with_developer_as_system(messages);
     struct shown *shown = try_template(chat, input, messages, false);
+    join_messages(chat, input, &messages, &shown);
     if (shown && spell_skipped_calls(chat, messages, shown)) {
         free(shown);
         shown = try_template(chat, input, messages, false);
@@ -414,4 +479,19 @@ json_t *conversation_fit(const struct chat *chat, const struct chat_input *input
     place_reasoning(chat, messages);
     place_tools(chat, input->tools, messages);
     return messages;
+}
+
+json_t *conversation_fit_tools(const struct chat *chat, const json_t *tools)
+{
+    json_t *fitted = json_copy((json_t *)tools);
+    if (!tools || !chat_template_mentions(chat, "<|channel|>"))
+        return fitted;
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *tool = json_array_get(tools, i), *function = json_field(tool, "function");
+        if (!json_field(function, "description"))
+            json_array_set_new(
+                fitted, i,
+                copy_with(tool, "function", copy_with(function, "description", json_string(""))));
+    }
+    return fitted;
 }

@@ -13,3 +13,7 @@
  * documents, or the tools when `needs_tools`. */
 json_t *conversation_fit(const struct chat *chat, const struct chat_input *input, bool needs_tools,
                          struct error *err);
+
+/* A new array, or NULL for NULL. gpt-oss's template fails on a tool without a description, so it
+ * gets an empty one. */
+json_t *conversation_fit_tools(const struct chat *chat, const json_t *tools);

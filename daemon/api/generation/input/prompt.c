@@ -101,7 +101,6 @@ static bool encode_messages(const struct prompt_input *input, const struct serve
 {
     struct chat_input chat = {
         .messages = input->messages,
-        .tools = input->tools,
         .variables = input->variables,
         .add_generation_prompt = input->add_generation_prompt,
         .continue_final_message = input->continue_final_message,
@@ -110,15 +109,17 @@ static bool encode_messages(const struct prompt_input *input, const struct serve
         return fail_field(err, input->field,
                           "the model has no chat template, so it takes no messages; send a plain "
                           "prompt, or start lorad with --chat-template");
+    json_t *tools = conversation_fit_tools(model->text.chat, input->tools);
+    chat.tools = tools;
     json_t *messages = conversation_fit(model->text.chat, &chat, input->needs_tools, err);
-    if (!messages)
-        return false;
     chat.messages = messages;
     struct buffer text = {0};
-    bool ok = (chat_render(model->text.chat, &chat, &text, err) || blame(input->field, err)) &&
+    bool ok = messages &&
+              (chat_render(model->text.chat, &chat, &text, err) || blame(input->field, err)) &&
               encode_text(input, model, buffer_text(&text), text.length, out, err);
     buffer_free(&text);
     json_decref(messages);
+    json_decref(tools);
     return ok;
 }
 
