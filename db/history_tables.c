@@ -4,10 +4,10 @@ void db_add_event(struct database *db, const struct event_row *event)
 {
     database_run(db,
                  "INSERT INTO events (time_ms, kind, residency, subject, name, content, device, "
-                 "message) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                 "actor, message) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
                  BIND(INTEGER(event->time_ms), TEXT(event->kind), INTEGER(event->residency),
                       TEXT(event->subject), TEXT(event->name), DIGEST(&event->content),
-                      TEXT(event->device), TEXT(event->message)));
+                      TEXT(event->device), TEXT(event->actor), TEXT(event->message)));
 }
 
 void db_add_swap(struct database *db, const struct swap_row *swap)
@@ -131,8 +131,8 @@ static json_t *rows_as_json(struct database *db, sqlite3_stmt *row)
 }
 
 /* The rows that meet a condition, counted from one end and given oldest first. */
-#define EVENTS(condition, direction)                                                        \
-    "SELECT * FROM (SELECT id, time_ms, kind, subject, content AS digest, device, message " \
+#define EVENTS(condition, direction)                                                               \
+    "SELECT * FROM (SELECT id, time_ms, kind, subject, content AS digest, device, actor, message " \
     "FROM events WHERE id > ?1 AND " condition " ORDER BY id " direction " LIMIT ?2) ORDER BY id"
 #define OF_SUBJECT "(name = ?3 OR content = ?4)"
 

@@ -14,7 +14,7 @@ struct event_row {
     int64_t time_ms;
     const char *kind;
     bool residency; /* bounded apart from the rest, which a storm of swaps must not push out */
-    const char *subject, *name, *device, *message; /* all but the last may be NULL */
+    const char *subject, *name, *device, *actor, *message; /* all but the last may be NULL */
     struct digest content;
 };
 

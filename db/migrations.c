@@ -149,6 +149,26 @@ static const char *const migration_2[] = {
     "UPDATE numbers SET name_removed = name NOT IN (SELECT name FROM adapters)",
     "CREATE INDEX numbers_by_content ON numbers (name, content)",
 
+    "ALTER TABLE events ADD COLUMN actor TEXT",
+    "ALTER TABLE api_keys ADD COLUMN tokens_per_minute INTEGER NOT NULL DEFAULT 0",
+
+    "CREATE TABLE revoked_keys (\n"
+    "  secret_digest TEXT PRIMARY KEY,\n"
+    "  revoked_ms INTEGER NOT NULL\n"
+    ") WITHOUT ROWID",
+
+    "CREATE TABLE meter (\n"
+    "  span_s INTEGER NOT NULL,\n"
+    "  start_s INTEGER NOT NULL,\n"
+    "  key TEXT NOT NULL,\n"
+    "  adapter TEXT NOT NULL,\n"
+    "  requests INTEGER NOT NULL,\n"
+    "  prompt_tokens INTEGER NOT NULL,\n"
+    "  cached_tokens INTEGER NOT NULL,\n"
+    "  output_tokens INTEGER NOT NULL,\n"
+    "  PRIMARY KEY (span_s, start_s, key, adapter)\n"
+    ") WITHOUT ROWID",
+
     "CREATE TABLE lora_modules (\n"
     "  name TEXT PRIMARY KEY,\n"
     "  content TEXT NOT NULL,\n"

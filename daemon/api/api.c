@@ -6,6 +6,7 @@
 #include "api/access/redaction.h"
 #include "base/json/size.h"
 #include "base/memory.h"
+#include "base/os/actor.h"
 #include "base/os/jobs.h"
 #include "engine/replicas/replicas.h"
 
@@ -70,6 +71,7 @@ struct task {
     void (*work)(void *context);
     void (*done)(void *context);
     void *context;
+    struct actor actor;
 };
 
 static void run_task(void *context)
@@ -84,7 +86,9 @@ static void finish_task(evutil_socket_t unused, short what, void *context)
     (void)unused, (void)what;
     struct task *task = context;
     task->api->tasks--;
+    struct actor before = actor_set(task->actor);
     task->done(task->context);
+    actor_set(before);
     event_free(task->finished);
     free(task);
 }
@@ -101,7 +105,8 @@ void api_run_for(struct api *api, struct jobs *jobs, const char *owner, void (*w
                  void (*done)(void *context), void *context)
 {
     struct task *task = xmalloc(sizeof *task);
-    *task = (struct task){api, evtimer_new(api->events, finish_task, task), work, done, context};
+    *task = (struct task){
+        api, evtimer_new(api->events, finish_task, task), work, done, context, actor_current()};
     api->tasks++;
     jobs_add_for(jobs, owner, run_task, task);
 }

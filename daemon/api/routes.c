@@ -158,11 +158,24 @@ static void drop_root_path(struct exchange *exchange, const char *root)
     free(path);
 }
 
+static void follow_route(const struct router *router, const struct route *route,
+                         struct exchange *exchange)
+{
+    const struct inference *inference = &router->service->inference;
+    struct actor before = actor_set(exchange->caller.actor);
+    if (route->generate)
+        generation_start(router->api, inference, exchange, route->generate);
+    else if (route->answer)
+        question_start(router->api, inference, exchange, NULL, route->answer, route->refuse);
+    else
+        route->handle(router, exchange);
+    actor_set(before);
+}
+
 void routes_dispatch(struct exchange *exchange, void *context)
 {
     const struct router *router = context;
     struct api *api = router->api;
-    const struct inference *inference = &router->service->inference;
     drop_root_path(exchange, router->root_path);
     const char *method = strcmp(exchange->method, "HEAD") == 0 ? "GET" : exchange->method;
     const struct route *route = find_route(method, exchange->path);
@@ -173,10 +186,6 @@ void routes_dispatch(struct exchange *exchange, void *context)
     else if (!access_check(&api->access, exchange, route->right, &err) ||
              !check_need(api, route->need, &err))
         refuse_routed(api, exchange, route, &err);
-    else if (route->generate)
-        generation_start(api, inference, exchange, route->generate);
-    else if (route->answer)
-        question_start(api, inference, exchange, NULL, route->answer, route->refuse);
     else
-        route->handle(router, exchange);
+        follow_route(router, route, exchange);
 }

@@ -263,7 +263,8 @@ static bool open_catalog(struct startup *startup, struct error *err)
         .default_adapter = options->default_adapter,
         .started_ms = startup->started_ms,
     });
-    return keys_open(startup->store, &startup->keys, err);
+    return keys_open(startup->store, startup->history, &startup->keys, err) &&
+           meter_open(startup->store, &startup->meter, err);
 }
 
 /* Hands each kind of route the parts that it needs. */
@@ -283,6 +284,7 @@ static void complete_service(struct startup *startup)
     };
     service->inference.layout = &startup->layout;
     service->inference.history = startup->history;
+    service->inference.meter = startup->meter;
     service->inference.metrics = startup->metrics;
     service->admin = (struct admin){
         .control = startup->control,
@@ -291,6 +293,7 @@ static void complete_service(struct startup *startup)
         .store = startup->store,
         .tiers = tiers_of(startup),
         .keys = startup->keys,
+        .meter = startup->meter,
     };
     service->metric_sources = (struct metric_sources){
         .metrics = startup->metrics,
@@ -350,6 +353,7 @@ void startup_free(struct startup *startup)
     host_cache_free(startup->host_cache);
     control_free(startup->control);
     metrics_free(startup->metrics);
+    meter_close(startup->meter);
     keys_close(startup->keys);
     grants_free(startup->grants);
     blends_free(startup->blends);

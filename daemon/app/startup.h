@@ -24,6 +24,7 @@ struct startup {
     uint32_t context; /* the most tokens in a prompt and its output */
     struct store *store;
     struct history *history;
+    struct meter *meter;
     struct catalog *catalog;
     struct blends *blends;
     struct host_cache *host_cache;

@@ -60,6 +60,7 @@ struct finished_request {
     char error[256];                 /* or empty */
     int status;                      /* as its client was told; only shown here */
     bool overloaded;
+    bool out_of_tokens; /* its key was, which says nothing about the daemon or the adapter */
     bool over_ceiling;
     int64_t ended_us;
     int64_t total_us;

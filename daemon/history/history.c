@@ -9,6 +9,7 @@
 #include "base/files/file.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/os/actor.h"
 #include "base/os/clock.h"
 #include "base/os/jobs.h"
 #include "base/size.h"
@@ -33,7 +34,7 @@ struct record {
         RECORD_SWAP,
         RECORD_MEMORY,
     } type;
-    char *strings[4]; /* own what the row points to */
+    char *strings[5]; /* own what the row points to */
     union {
         struct event_row event;
         struct swap_row swap;
@@ -191,17 +192,21 @@ static void schedule_write(struct history *history)
 
 static void enqueue(struct history *history, struct record *record)
 {
+    bool is_change = record->type == RECORD_EVENT && record->event.actor;
     pthread_mutex_lock(&history->lock);
-    if (history->queued < QUEUE_LIMIT) {
+    if (history->queued < QUEUE_LIMIT || is_change) {
         history->queue =
             array_reserve(history->queue, &history->capacity, history->queued + 1, sizeof *record);
         history->queue[history->queued++] = *record;
-        schedule_write(history);
+        if (!is_change)
+            schedule_write(history);
     } else {
         history->dropped++;
         free_record(record);
     }
     pthread_mutex_unlock(&history->lock);
+    if (is_change)
+        flush(history);
 }
 
 /* ---- Events and memory */
@@ -227,6 +232,12 @@ add_event(struct history *history, enum event_kind kind, const struct content *c
     record.event.device = keep(&record, device);
     record.event.message = keep(&record, message);
     free(label_name);
+    if (kind >= EVENT_IMPORT && kind <= EVENT_CHANGE) {
+        char *actor = actor_text(actor_current());
+        log_info("change by %s: %s", actor, message);
+        record.event.actor = keep(&record, actor);
+        free(actor);
+    }
     enqueue(history, &record);
 }
 

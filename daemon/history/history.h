@@ -3,6 +3,9 @@
  * Recording never waits for the disk: records queue in memory and a thread writes them in batches.
  * The queue and the tables are bounded; the oldest rows go first. Any thread may call in, and the
  * recording functions accept a NULL history. Times named *_ms are clock_wall_ms.
+ *
+ * The exception is the event of a change, whose caller has just waited for the disk anyway. It gets
+ * the thread's actor, goes to the log too, and is written before the call returns.
  */
 #pragma once
 
@@ -27,10 +30,10 @@ void history_close(struct history *history);
 enum event_kind {
     EVENT_LOAD,    /* up a tier */
     EVENT_EVICT,   /* down a tier */
-    EVENT_IMPORT,  /* the catalog records this and the next three itself */
+    EVENT_IMPORT,  /* this and the next three are changes */
     EVENT_PROMOTE, /* a rollback and a canary too */
     EVENT_REMOVE,
-    EVENT_CHANGE, /* pin, disable, rebase, a setting */
+    EVENT_CHANGE, /* pin, disable, rebase, a setting, a key */
     EVENT_WORKER, /* started, died, restarted */
     EVENT_DAEMON, /* started, stopped */
     EVENT_FAILURE,
@@ -105,7 +108,7 @@ struct event_filter {
     uint32_t limit;
 };
 
-/* Oldest first: [{"id", "time_ms", "kind", "subject", "digest", "device", "message"}] */
+/* Oldest first: [{"id", "time_ms", "kind", "subject", "digest", "device", "actor", "message"}] */
 json_t *history_events(struct history *history, struct event_filter filter, struct error *err);
 
 /* One stage over the last `window_ms`, or all that is kept if that is 0; of one version, or of all

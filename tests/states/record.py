@@ -24,6 +24,7 @@ STATES = Path(__file__).parent
 # Versions are named for the adapters whose answers PEFT has given. These are the smallest.
 FIRST, SECOND = "r1", "r8-rslora"
 NAME = "team/Légal notes"
+KEY_FIELDS = ("name", "adapters", "max_concurrent", "tokens_per_minute", "key")
 
 
 def query(state: Path, sql: str) -> list[Any]:
@@ -47,6 +48,9 @@ def fill(daemon: Daemon, folders: dict[str, Path], commit: str) -> dict[str, Any
     admin(daemon, "remove", name="gone")
     admin(daemon, "fraction", value=0.375)
     key = admin(daemon, "keys", name="team", adapters="team/*", max_concurrent=3)
+    key |= admin(daemon, "keys/change", name="team", tokens_per_minute=5000)
+    revoked = admin(daemon, "keys", name="left", adapters="*")["key"]
+    admin(daemon, "keys/remove", name="left")
     for _ in range(3):
         daemon.complete([5, 6, 7], model="sql@1", max_tokens=2, ignore_eos=True)
     wait_until(lambda: query(daemon.state, "SELECT * FROM memory_samples"), "a memory sample")
@@ -64,7 +68,9 @@ def fill(daemon: Daemon, folders: dict[str, Path], commit: str) -> dict[str, Any
         "removed": {"gone": {"numbers": 1, "unused": SECOND}},
         "usage": {"sql": {"requests": 3, "prompt_tokens": 9, "output_tokens": 6}},
         "fraction": 0.375,
-        "keys": [{field: key[field] for field in ("name", "adapters", "max_concurrent", "key")}],
+        "keys": [{field: key[field] for field in KEY_FIELDS}],
+        "revoked": [revoked],
+        "metered": [{"adapter": "sql", "requests": 3, "prompt_tokens": 9, "output_tokens": 6}],
     }
 
 

@@ -67,7 +67,7 @@ static void offer_known(struct completion at, const struct invocation *invocatio
     bool takes_name = strstr(placeholder, "NAME") || strstr(placeholder, "GLOB");
     if (strcmp(placeholder, "ID") == 0)
         offer_list(at, client, (struct list){"/admin/requests", "requests", "id"}, NULL);
-    else if (takes_name && invocation->command->run == run_key)
+    else if (strcmp(placeholder, "KEY") == 0 || (takes_name && invocation->command->run == run_key))
         offer_list(at, client, (struct list){"/admin/keys", "keys", "name"}, NULL);
     else if (takes_name)
         (strchr(at.word, '@') ? offer_versions : offer_names)(at, client);
@@ -134,7 +134,10 @@ void complete_command_line(char **words, size_t count)
         at.kept = strcspn(at.word, "=") + 1;
     if (row) {
         completion_offer_values(at, row->value_name);
-        return;
+        if (row != &option_rows[OPTION_KEY])
+            return;
+        if (!at.kept)
+            words[count - 2] = NULL; /* It has no value yet. */
     }
 
     /* Parsing fails on an unfinished line, but still tells us the command and the daemon's
@@ -142,7 +145,9 @@ void complete_command_line(char **words, size_t count)
     struct invocation invocation;
     struct error ignored;
     invocation_parse(words, &invocation, &ignored);
-    if (more_options && *at.word == '-')
+    if (row)
+        offer_known(at, &invocation, "KEY");
+    else if (more_options && *at.word == '-')
         offer_options(at, invocation.command);
     else if (invocation.command)
         offer_operands(at, &invocation);

@@ -203,8 +203,9 @@ static void print_events(const json_t *events)
         const char *subject = text_at(event, "subject"), *message = text_at(event, "message");
         /* An event without a digest already names its subject in its message. */
         bool named = json_field(event, "digest");
-        print_line("%s  %-7s  %s%s%s", when, text_at(event, "kind"), named ? subject : "",
-                   named ? ": " : "", message);
+        const char *actor = text_at(event, "actor");
+        print_line("%s  %-7s  %s%s%s%s%s%s", when, text_at(event, "kind"), named ? subject : "",
+                   named ? ": " : "", message, *actor ? " (by " : "", actor, *actor ? ")" : "");
     }
 }
 

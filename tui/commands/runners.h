@@ -24,5 +24,5 @@ command_runner run_load;
 command_runner run_export, run_apply;
 /* store.c */
 command_runner run_backup, run_fsck, run_gc;
-/* keys.c */
-command_runner run_key;
+/* keys.c, usage.c */
+command_runner run_key, run_usage;

@@ -100,8 +100,18 @@ static bool set_previous(struct catalog *catalog, struct adapter *adapter, uint3
     if (number && number == state.live)
         return fail(err, ERR_CONFLICT, "%s@%u is the live version, so a rollback can't go there",
                     adapter->name, number);
-    return (!number || adapter_require_version(adapter, number, err)) &&
-           catalog_commit_state(catalog, adapter, &state, err);
+    if (number == adapter->state.previous)
+        return true;
+    if ((number && !adapter_require_version(adapter, number, err)) ||
+        !catalog_commit_state(catalog, adapter, &state, err))
+        return false;
+    if (number)
+        history_name_event(catalog->history, EVENT_CHANGE, adapter->name,
+                           "Made %s@%u the previous version", adapter->name, number);
+    else
+        history_name_event(catalog->history, EVENT_CHANGE, adapter->name,
+                           "Left %s without a previous version", adapter->name);
+    return true;
 }
 
 bool catalog_set_previous(struct catalog *catalog, const char *name, uint32_t number,

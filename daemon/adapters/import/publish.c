@@ -225,6 +225,9 @@ static bool repeat(const struct import *import, struct adapter *adapter,
         known->restricted = true;
     adapter_assign_roles(catalog, adapter);
     catalog_end_write(catalog);
+    if (restricts)
+        history_name_event(catalog->history, EVENT_CHANGE, adapter->name, "Restricted %s@%u",
+                           adapter->name, result->number);
     if (promotes)
         history_name_event(catalog->history, EVENT_PROMOTE, adapter->name,
                            "Promoted %s@%u, which --lora-modules now gives", adapter->name,

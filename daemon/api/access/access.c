@@ -50,12 +50,13 @@ static bool peer_has_supplementary_group(int socket, gid_t group)
     return found;
 }
 
-static bool check_peer_is_admin(int socket, gid_t group, struct error *err)
+static bool check_peer_is_admin(int socket, gid_t group, struct actor *actor, struct error *err)
 {
     struct ucred peer;
     socklen_t length = sizeof peer;
     if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0)
         return fail_errno(err, "read the caller's credentials");
+    *actor = (struct actor){.is_user = true, .user = peer.uid};
     if (peer.uid == 0 || peer.uid == geteuid())
         return true;
     if (group != NO_GROUP && (peer.gid == group || peer_has_supplementary_group(socket, group)))
@@ -87,11 +88,13 @@ static bool is_key(const char *token, const char *key)
     return CRYPTO_memcmp(&given, &wanted, sizeof given) == 0;
 }
 
-static bool is_one_of(const char *token, char *const *keys)
+/* Counts from 1, and is 0 for none of them. */
+static size_t place_among(const char *token, char *const *keys)
 {
-    bool found = false;
-    for (; keys && *keys; keys++)
-        found |= is_key(token, *keys);
+    size_t found = 0;
+    for (size_t i = 0; keys && keys[i]; i++)
+        if (is_key(token, keys[i]))
+            found = i + 1;
     return found;
 }
 
@@ -114,6 +117,8 @@ static enum right identify_tenant(const struct access_rules *rules, const char *
         blame_key(why_not);
         return RIGHT_NONE;
     }
+    memcpy(caller->key_label, caller->key.name, sizeof caller->key_label);
+    caller->actor = actor_named("key %s", caller->key.name);
     error_set(why_not, ERR_FORBIDDEN, "", "a tenant's key has no admin rights");
     return RIGHT_INFERENCE;
 }
@@ -124,7 +129,8 @@ static enum right identify(const struct access_rules *rules, struct exchange *ex
     struct caller *caller = &exchange->caller;
     const char *token = given_key(exchange);
     bool has_admin_key = is_key(token, rules->admin_key);
-    bool has_api_key = is_one_of(token, rules->api_keys);
+    size_t api_key = place_among(token, rules->api_keys);
+    bool has_api_key = api_key > 0;
     bool is_ours = has_admin_key || has_api_key || is_key(token, rules->metrics_key);
     if (is_ours) /* so that it shares no cached prefix or stored response with another key */
         caller->key.secret_digest = digest_of(token, strlen(token));
@@ -133,10 +139,17 @@ static enum right identify(const struct access_rules *rules, struct exchange *ex
     if (!is_ours && text_starts_with(token, HUB_TOKEN_PREFIX))
         snprintf(caller->hub_token, sizeof caller->hub_token, "%s", token);
 
+    if (has_admin_key)
+        snprintf(caller->key_label, sizeof caller->key_label, "admin key");
+    else if (has_api_key)
+        snprintf(caller->key_label, sizeof caller->key_label, "api key %zu", api_key);
+
     int socket = exchange_socket(exchange);
     if (is_unix(socket))
-        return check_peer_is_admin(socket, rules->admin_group, why_not) ? RIGHT_ADMIN
-                                                                        : RIGHT_INFERENCE;
+        return check_peer_is_admin(socket, rules->admin_group, &caller->actor, why_not)
+                   ? RIGHT_ADMIN
+                   : RIGHT_INFERENCE;
+    caller->actor = actor_named("%s", *caller->key_label ? caller->key_label : "anonymous");
     if (has_admin_key)
         return RIGHT_ADMIN;
     blame_key(why_not);

@@ -7,6 +7,7 @@
 #include "api/api.h"
 #include "api/generation/served_model.h"
 #include "control/control.h"
+#include "history/meter.h"
 
 /* What the routes ask and report on. All of it is borrowed. */
 struct admin {
@@ -16,6 +17,7 @@ struct admin {
     struct store *store;
     struct tiers tiers;
     struct keys *keys;
+    struct meter *meter;
 };
 
 /* These are for the event loop, and for a caller who has the right. Each ends the exchange. */

@@ -38,7 +38,7 @@ answer answer_preload, answer_evict, answer_pin, answer_unpin, answer_fraction, 
 answer answer_start_import, answer_import, answer_imports;
 answer answer_start_upload, answer_upload_piece, answer_discard_upload;
 /* tenants.c */
-answer answer_keys, answer_add_key, answer_remove_key;
+answer answer_keys, answer_add_key, answer_change_key, answer_remove_key, answer_usage;
 /* storage.c */
 answer answer_fsck, answer_gc, answer_backup;
 

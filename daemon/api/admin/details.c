@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/access/keys.h"
 #include "api/admin/answers.h"
 #include "base/memory.h"
 #include "control/reports/traffic.h"
@@ -124,8 +125,13 @@ json_t *answer_export(const struct call *call, struct error *err)
     }
     struct engine_status status;
     replicas_status(admin->tiers.replicas, &status);
-    return json_pack("{s:i, s:o, s:s, s:f, s:o}", "format", MANIFEST_FORMAT, "model",
-                     json_text(admin->models->base->served_name), "fingerprint",
-                     digest_text(&admin->models->base->fingerprint).text, "adapter_memory_fraction",
-                     status.adapter_fraction, "adapters", adapters);
+    json_t *manifest =
+        json_pack("{s:i, s:o, s:s, s:f, s:o}", "format", MANIFEST_FORMAT, "model",
+                  json_text(admin->models->base->served_name), "fingerprint",
+                  digest_text(&admin->models->base->fingerprint).text, "adapter_memory_fraction",
+                  status.adapter_fraction, "adapters", adapters);
+    if (keys_export(admin->keys, manifest, err))
+        return manifest;
+    json_decref(manifest);
+    return NULL;
 }

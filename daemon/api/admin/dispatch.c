@@ -58,8 +58,10 @@ static const struct admin_route routes[] = {
     {"POST", "cancel",   LANE_QUICK, answer_cancel,       "id"},
 
     {"GET",  "keys",        LANE_QUICK, answer_keys,       ""},
-    {"POST", "keys",        LANE_SLOW,  answer_add_key,    "name adapters max_concurrent"},
-    {"POST", "keys/remove", LANE_SLOW,  answer_remove_key, "name"},
+    {"POST", "keys",        LANE_SLOW,  answer_add_key,    "name adapters max_concurrent tokens_per_minute digest"},
+    {"POST", "keys/change", LANE_SLOW,  answer_change_key, "name adapters max_concurrent tokens_per_minute"},
+    {"POST", "keys/remove", LANE_SLOW,  answer_remove_key, "name digest"},
+    {"GET",  "usage",       LANE_SLOW,  answer_usage,      "by #since_ms #until_ms key"},
 
     {"POST", "verify", LANE_SLOW, answer_verify, "name prompts timeout_s"},
     {"POST", "fsck",   LANE_SLOW, answer_fsck,   ""},

@@ -23,5 +23,7 @@ json_t *answer_backup(const struct call *call, struct error *err)
         error_set(err, ERR_INVALID, "folder", "folder must be an absolute path, not '%s'", folder);
         return NULL;
     }
+    struct error logged; /* A backup matters most when this disk takes nothing. */
+    meter_flush(call->admin->meter, &logged);
     return upkeep_backup(call->admin->catalog, folder, err);
 }

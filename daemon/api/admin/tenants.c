@@ -1,4 +1,4 @@
-/* tenants.c - the routes that add, list and remove API keys. */
+/* tenants.c - the routes for API keys, and for what they have used. */
 #include <string.h>
 
 #include "api/access/keys.h"
@@ -67,29 +67,107 @@ static json_t *unmatched_warnings(struct catalog *catalog, const json_t *globs)
     return warnings;
 }
 
-json_t *answer_add_key(const struct call *call, struct error *err)
+static bool read_key_order(const struct call *call, json_t *globs, struct key_order *order,
+                           struct error *err)
 {
-    const char *name = required_text(call, "name", err);
-    uint32_t max_concurrent = 0;
-    json_t *globs = json_array(), *key = NULL;
-    if (name && read_globs(call, globs, err) &&
-        json_read_count(call->arguments, "max_concurrent", 1, INT32_MAX, &max_concurrent, err))
-        key = keys_add(call->admin->keys, name, globs, max_concurrent, err);
-    if (key) {
+    *order = (struct key_order){required_text(call, "name", err), globs, LIMIT_UNSET, LIMIT_UNSET};
+    return order->name &&
+           json_read_count(call->arguments, "max_concurrent", 0, INT32_MAX, &order->max_concurrent,
+                           err) &&
+           json_read_count(call->arguments, "tokens_per_minute", 0, INT32_MAX,
+                           &order->tokens_per_minute, err);
+}
+
+static bool read_digest(const struct call *call, struct digest *out, struct error *err)
+{
+    const char *text = required_text(call, "digest", err);
+    return text &&
+           ((digest_parse(text, out) && !digest_equal(out, &(struct digest){0})) ||
+            fail_field(err, "digest", "digest must be a secret's SHA-256, in 64 hex digits"));
+}
+
+/* Takes the reference to the globs. `key` may be NULL. */
+static json_t *with_warnings(const struct call *call, json_t *key, json_t *globs)
+{
+    if (key)
         json_put(key, "warnings", unmatched_warnings(call->admin->catalog, globs));
-        history_event(call->admin->tiers.history, EVENT_CHANGE, NULL, NULL,
-                      "Added the key %s for %s", name,
-                      json_string_value(json_field(key, "adapters")));
-    }
     json_decref(globs);
     return key;
 }
 
+/* In a new key, 0 could be meant as "none at all", so it is not taken for "no limit". */
+static bool check_not_zero(uint32_t limit, const char *key, struct error *err)
+{
+    return limit || fail_field(err, key, "%s must be at least 1; leave it out for no limit", key);
+}
+
+json_t *answer_add_key(const struct call *call, struct error *err)
+{
+    struct key_order order;
+    struct digest digest;
+    bool has_digest = json_field(call->arguments, "digest");
+    json_t *globs = json_array(), *key = NULL;
+    if (read_key_order(call, globs, &order, err) && read_globs(call, globs, err) &&
+        check_not_zero(order.max_concurrent, "max_concurrent", err) &&
+        check_not_zero(order.tokens_per_minute, "tokens_per_minute", err) &&
+        (!has_digest || read_digest(call, &digest, err)))
+        key = keys_add(call->admin->keys, &order, has_digest ? &digest : NULL, err);
+    return with_warnings(call, key, globs);
+}
+
+json_t *answer_change_key(const struct call *call, struct error *err)
+{
+    struct key_order order;
+    json_t *globs = json_array(), *key = NULL;
+    if (read_key_order(call, globs, &order, err) &&
+        (!json_field(call->arguments, "adapters") || read_globs(call, globs, err)))
+        key = keys_change(call->admin->keys, &order, err);
+    return with_warnings(call, key, globs);
+}
+
 json_t *answer_remove_key(const struct call *call, struct error *err)
 {
-    const char *name = required_text(call, "name", err);
-    if (!name || !keys_remove(call->admin->keys, name, err))
+    struct keys *keys = call->admin->keys;
+    struct digest digest;
+    bool ok;
+    if (!json_field(call->arguments, "digest")) {
+        const char *name = required_text(call, "name", err);
+        ok = name && keys_revoke(keys, name, err);
+    } else if (json_field(call->arguments, "name")) {
+        ok = fail_field(err, "digest", "give name or digest, not both");
+    } else {
+        ok = read_digest(call, &digest, err) && keys_revoke_digest(keys, &digest, err);
+    }
+    return ok ? json_copy(call->arguments) : NULL;
+}
+
+/* ---- Usage */
+
+static bool read_group(const struct call *call, enum meter_group *out, struct error *err)
+{
+    const char *by = meter_group_name(BY_KEY);
+    if (!json_read_string(call->arguments, "by", &by, err))
+        return false;
+    for (*out = BY_KEY; *out <= BY_DAY; (*out)++)
+        if (strcmp(by, meter_group_name(*out)) == 0)
+            return true;
+    return fail_field(err, "by", "usage is by key, adapter or day, not by '%.80s'", by);
+}
+
+json_t *answer_usage(const struct call *call, struct error *err)
+{
+    struct meter_query query = {0};
+    int64_t since_ms = 0, until_ms = INT64_MAX;
+    if (!read_group(call, &query.by, err) ||
+        !json_read_integer(call->arguments, "since_ms", 0, INT64_MAX, &since_ms, err) ||
+        !json_read_integer(call->arguments, "until_ms", 0, INT64_MAX, &until_ms, err) ||
+        !json_read_string(call->arguments, "key", &query.key, err))
         return NULL;
-    history_event(call->admin->tiers.history, EVENT_CHANGE, NULL, NULL, "Removed the key %s", name);
-    return json_pack("{s:s}", "name", name);
+    if (until_ms < since_ms) {
+        error_set(err, ERR_INVALID, "until_ms", "the period ends before it starts");
+        return NULL;
+    }
+    query.since_s = since_ms / 1000;
+    query.until_s = until_ms / 1000;
+    return meter_report(call->admin->meter, &query, call->admin->models->base->served_name, err);
 }

@@ -14,6 +14,7 @@
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "engine/replicas/replicas.h"
+#include "history/meter.h"
 #include "kernels/random.h"
 
 /* Writing one log-probability takes about as long as tokenizing this much. */
@@ -39,6 +40,7 @@ struct run {
     size_t submitted;
     size_t running;
     bool counted;   /* against its key's limit */
+    bool has_spent; /* its prompts' tokens, of its key's */
     bool streaming; /* the status has been sent */
     struct error error;
     bool load_failed; /* `error` is a failure to load the adapter */
@@ -121,12 +123,31 @@ static void redact_error(struct run *run)
         api_redact_error(run->api, run->exchange, err);
 }
 
+/* A request counts if its client got a reply or a part of one, or gave up after work on it had
+ * begun. One that was refused, or that failed with nothing to show, is not billed. If no work
+ * was done for it, its key gets the tokens back too. */
+static void meter_usage(const struct run *run)
+{
+    const struct caller *caller = run->generation.caller;
+    const struct selection *selection = &run->generation.model.selection;
+    const struct token_usage *usage = &run->generation.usage;
+    bool has_begun = run->times.prefill_us > 0 || usage->generated_tokens > 0;
+    if (!run->error.code || run->streaming || (run->error.code == ERR_CANCELLED && has_begun))
+        meter_add(run->inference->meter, clock_wall_ms() / 1000, caller->key_label,
+                  selection->count ? selection_heaviest(selection)->name : "",
+                  (struct metered){1, usage->prompt_tokens, usage->cached_tokens,
+                                   usage->generated_tokens});
+    else if (run->has_spent && !has_begun)
+        keys_spend(run->api->access.keys, &caller->key, -(int64_t)usage->prompt_tokens);
+}
+
 static void conclude(struct run *run)
 {
     const struct error *err = run->error.code ? &run->error : NULL;
     run->exchange->on_hang_up = NULL;
     if (run->counted)
         keys_leave(run->api->access.keys, &run->exchange->caller.key);
+    meter_usage(run);
     request_log(run->inference, run->exchange, &run->generation, &run->times, err);
     redact_error(run);
     if (run->generation.request.stream && run->dialect->streams_refusals)
@@ -191,6 +212,7 @@ static void on_token(struct sequence *sequence, const struct request_token *toke
     int64_t now_us = clock_now_us();
     if (run->generation.usage.generated_tokens++ == 0)
         run->times.first_token_us = now_us - run->exchange->arrived_us;
+    keys_spend(run->api->access.keys, &run->exchange->caller.key, 1);
     if (sequence->last_token_us)
         metrics_note_token_gap(run->inference->metrics, now_us - sequence->last_token_us);
     sequence->last_token_us = now_us;
@@ -355,6 +377,10 @@ static void submit(struct run *run)
         on_hang_up(run);
     if (!api_check_ready(run->api, &err))
         abandon(run, &err);
+    if (!run->error.code)
+        run->has_spent = keys_spend_prompt(run->api->access.keys, &run->exchange->caller.key,
+                                           run->generation.usage.prompt_tokens,
+                                           &run->exchange->retry_after_s, &run->error);
     if (!run->error.code)
         submit_sequences(run, run->api->replicas);
     if (run->running == 0)

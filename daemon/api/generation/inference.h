@@ -25,5 +25,6 @@ struct inference {
 
     /* Where a finished one is counted. */
     struct history *history;
+    struct meter *meter;
     struct metrics *metrics;
 };

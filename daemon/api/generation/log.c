@@ -41,7 +41,8 @@ static struct finished_request summarize(const struct control *control,
     int64_t now_us = clock_now_us();
     struct finished_request request = {
         .status = err ? http_status_of(err->code) : 200,
-        .overloaded = err && err->code == ERR_OVERLOADED,
+        .overloaded = err && err->code == ERR_OVERLOADED && !exchange->retry_after_s,
+        .out_of_tokens = exchange->retry_after_s > 0,
         .over_ceiling = control_was_over_ceiling(control, selection, err),
         .ended_us = now_us,
         .total_us = now_us - exchange->arrived_us,
@@ -85,7 +86,7 @@ static void record_metrics(struct metrics *metrics, const struct generation *gen
                            const struct finished_request *request)
 {
     metrics_note_status(metrics, request->status);
-    if (generation->choice_count == 0 || request->status == 400)
+    if (generation->choice_count == 0 || request->status == 400 || request->out_of_tokens)
         return;
     metrics_note_request(metrics, request, &generation->model.selection);
     for (size_t i = 0; i < generation->choice_count; i++) {
@@ -112,7 +113,7 @@ void request_log(const struct inference *inference, const struct exchange *excha
     int status = request.status;
     bool bad_request = (status == 400 || status == 404) && !request.over_ceiling;
     bool failed = status >= 500 || request.over_ceiling; /* A client's mistake is no failure. */
-    if (!bad_request)
+    if (!bad_request && !request.out_of_tokens)
         record_usage(inference->history, selection, &request, failed);
     record_metrics(inference->metrics, generation, &request);
     control_note_request(control, &request, selection);

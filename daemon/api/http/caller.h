@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "base/os/actor.h"
 #include "db/key_table.h"
 
 struct caller {
@@ -11,6 +12,8 @@ struct caller {
     bool is_confined;   /* to key.adapters */
     struct key_row key; /* a tenant's; else its name is empty, and any other key gives its digest */
     char hub_token[256]; /* a bearer token that is the hub's rather than ours, or empty */
+    char key_label[KEY_NAME_BYTES]; /* a tenant's name, "admin key", "api key 2", or empty */
+    struct actor actor;
 };
 
 /* Whom the caller's work counts for where threads are shared: its tenant, or else `otherwise`. */

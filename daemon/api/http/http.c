@@ -168,8 +168,10 @@ void exchange_reply_json(struct exchange *exchange, int status, json_t *value)
 
 void exchange_refuse(struct exchange *exchange, int status, json_t *value)
 {
+    char seconds[16];
+    snprintf(seconds, sizeof seconds, "%u", MAX(exchange->retry_after_s, 1));
     if (status == 429 || status == 503)
-        add_raw_header(exchange, "Retry-After", "1");
+        add_raw_header(exchange, "Retry-After", seconds);
     if (status == 401)
         add_raw_header(exchange, "WWW-Authenticate", "Bearer");
     exchange_reply_json(exchange, status, value);

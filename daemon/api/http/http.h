@@ -35,7 +35,8 @@ struct exchange {
     struct buffer body;
     char id[HTTP_ID_BYTES]; /* the client's X-Request-Id if it is usable, else a random one */
     int64_t arrived_us;
-    struct caller caller; /* filled by access_check */
+    struct caller caller;   /* filled by access_check */
+    uint32_t retry_after_s; /* for a 429 or 503; 0 stands for 1 */
 
     /* Optional. Called at most once, and never from inside a function of this file. */
     void (*on_hang_up)(void *context);

@@ -11,6 +11,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/os/actor.h"
 #include "base/os/cgroup.h"
 #include "base/size.h"
 
@@ -18,6 +19,7 @@ struct job {
     STAILQ_ENTRY(job) link;
     void (*run)(void *context);
     void *context;
+    struct actor actor;
 };
 
 /* Exists while it has a job, queued or running. */
@@ -64,6 +66,7 @@ static void run_next_job(struct jobs *jobs, struct owner *owner)
         pthread_cond_signal(&jobs->changed);
 
     pthread_mutex_unlock(&jobs->lock);
+    actor_set(job->actor);
     job->run(job->context);
     free(job);
     pthread_mutex_lock(&jobs->lock);
@@ -133,7 +136,7 @@ void jobs_add_for(struct jobs *jobs, const char *owner_name, void (*run)(void *c
                   void *context)
 {
     struct job *job = xmalloc(sizeof *job);
-    *job = (struct job){.run = run, .context = context};
+    *job = (struct job){.run = run, .context = context, .actor = actor_current()};
     pthread_mutex_lock(&jobs->lock);
     struct owner *owner = find_or_add_owner(jobs, owner_name);
     STAILQ_INSERT_TAIL(&owner->queue, job, link);

@@ -8,7 +8,7 @@ struct jobs;
 /* `name` labels the threads, in at most 15 bytes. They take no signals. */
 struct jobs *jobs_start(const char *name, unsigned threads);
 
-/* From any thread, a job included. */
+/* From any thread, a job included. The job runs with that thread's actor: see actor.h. */
 void jobs_add(struct jobs *jobs, void (*run)(void *context), void *context);
 
 /* The same, for an owner that shares the threads with others. A free thread goes to the owner with

@@ -54,3 +54,12 @@ bool source_has_term(const char *source, const char *name, long long number)
             return true;
     return false;
 }
+
+bool key_name_check(const char *name, struct error *err)
+{
+    size_t length =
+        strspn(name, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-");
+    return (length > 0 && length < KEY_NAME_BYTES && !name[length]) ||
+           fail_field(err, "name", "a key's name is up to %d letters, digits, '.', '_' and '-'",
+                      KEY_NAME_BYTES - 1);
+}

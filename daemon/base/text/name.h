@@ -1,4 +1,4 @@
-/* name.h - what an adapter's name and its version numbers may be, for lorad and loractl alike. */
+/* name.h - what names and version numbers may be, for lorad and loractl alike. */
 #pragma once
 
 #include "base/error.h"
@@ -8,6 +8,11 @@
 
 /* Printable UTF-8 without '@' or a space at either end, and not `base_name`, which may be NULL. */
 bool name_check(const char *name, const char *base_name, struct error *err);
+
+#define KEY_NAME_BYTES 64
+
+/* Letters, digits, '.', '_' and '-'. */
+bool key_name_check(const char *name, struct error *err);
 
 /* The start of a merged version's source. The mix follows, as in "merge:sql@2:0.7+terse@1:0.3". */
 #define MERGE_SOURCE_PREFIX "merge:"

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/log.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "base/size.h"
@@ -194,8 +193,6 @@ static bool run(struct import_job *job, struct import_result *result, struct err
         rollout_free_pruned(&job->rollout, &job->before);
         name_give_up(job->control, request->name);
     }
-    if (ok && result->added)
-        log_info("added %s@%u from %s", request->name, result->number, job->status.source);
     return ok;
 }
 

@@ -1,6 +1,7 @@
 """Today's build opens the state folder of every schema version whole. See tests/states."""
 
 import fnmatch
+import hashlib
 import json
 import shutil
 
@@ -96,6 +97,11 @@ def test_names_keys_and_history_are_as_they_were_left(serve, tiny, kept, state, 
         models = daemon.get("/v1/models", {"Authorization": f"Bearer {key['key']}"}).ok()["data"]
         allowed = set(fnmatch.filter(contents["names"], key["adapters"]))
         assert {model["id"] for model in models} & contents["names"].keys() == allowed
+
+    revoked = [hashlib.sha256(key.encode()).hexdigest() for key in contents.get("revoked", [])]
+    assert daemon.get("/admin/export").ok().get("revoked_keys", []) == revoked
+    metered = daemon.get("/admin/usage?by=adapter").ok()["rows"]
+    assert metered == [row | {"cached_tokens": 0} for row in contents.get("metered", [])]
 
     events = daemon.get("/admin/events?after=0&limit=1000").ok()["events"]
     shown = {(event["id"], event["message"]) for event in events}

@@ -68,8 +68,10 @@ def test_values_and_operands_are_offered_where_they_fit(daemon):
         "loractl evict sql --to=d": ["--to=disk"],
         "loractl ls -n ": [],
         "loractl set ": ["adapter-memory-fraction"],
-        "loractl key ": ["add", "ls", "rm"],
+        "loractl key ": ["add", "set", "ls", "rm"],
         "loractl key rm ": ["acme"],
+        "loractl usage --key ": ["acme"],
+        "loractl usage --by ": ["key", "adapter", "day"],
         f"loractl --socket {daemon.folder}/none show ": [],
     }
     assert {line: offered(line, daemon.socket) for line in expected} == expected

@@ -72,7 +72,7 @@ static void open_daemon(void)
             history_open(admin.store, &admin.tiers.history, &err) &&
             catalog_open(admin.store, &served_base, (struct catalog_limits){0}, admin.tiers.history,
                          &admin.catalog, &err) &&
-            keys_open(admin.store, &admin.keys, &err));
+            keys_open(admin.store, NULL, &admin.keys, &err));
     struct blends *blends = blends_new(admin.catalog);
     admin.control = control_new(
         (struct control_config){admin.catalog, admin.store, blends, .tiers = admin.tiers});
@@ -221,7 +221,7 @@ static json_t *answer_without_engine(answer *respond, const struct call *call, s
         return json_null();
     json_t *answered = respond(call, err);
     if (answered && respond == answer_add_key)
-        json_decref(answer_remove_key(call, err));
+        keys_revoke(admin.keys, json_string_value(json_field(answered, "name")), err);
     if (answered && respond == answer_start_upload)
         upload_free(upload_take(admin.control, json_string_value(json_field(answered, "id")), err));
     return answered;

@@ -5,6 +5,7 @@
 #include "tui/cli/output.h"
 #include "tui/client/reply.h"
 #include "tui/commands/manifest/fleet.h"
+#include "tui/commands/manifest/keys.h"
 #include "tui/commands/manifest/manifest.h"
 #include "tui/commands/runners.h"
 
@@ -20,11 +21,17 @@ bool run_export(struct invocation *invocation, struct error *err)
 
 /* ---- The usual daemon */
 
+static const char *but_withheld(const json_t *report)
+{
+    return json_array_size(json_object_get(report, "withheld")) ? ", but for what was withheld"
+                                                                : "";
+}
+
 static void print_report(const json_t *report)
 {
     if (!json_array_size(json_object_get(report, "changes")) &&
         !json_array_size(json_object_get(report, "failed")))
-        print_line("The catalog matches already");
+        print_line("The catalog matches already%s", but_withheld(report));
 }
 
 static bool conclude_one(const struct invocation *invocation, struct fleet *fleet,
@@ -36,8 +43,8 @@ static bool conclude_one(const struct invocation *invocation, struct fleet *flee
         return false;
     }
     present(invocation,
-            json_pack("{s:b, s:O, s:O}", "dry_run", fleet->dry_run, "changes", member->changes,
-                      "failed", member->failed),
+            json_pack("{s:b, s:O, s:O, s:O}", "dry_run", fleet->dry_run, "changes", member->changes,
+                      "failed", member->failed, "withheld", member->withheld),
             print_report);
     size_t failures = json_array_size(member->failed);
     return !failures ||
@@ -83,7 +90,7 @@ static void print_fleet(const json_t *report)
         bool changes = json_array_size(json_object_get(item, "changes"));
         bool failed = json_array_size(json_object_get(item, "failed"));
         if (!json_field(item, "error") && !changes && !failed)
-            print_line("%s: matches already", text_at(item, "daemon"));
+            print_line("%s: matches already%s", text_at(item, "daemon"), but_withheld(item));
         unlike_file |= failed || (changes && true_at(report, "dry_run"));
     }
     if (json_array_size(differences))
@@ -108,9 +115,10 @@ static bool conclude_several(const struct invocation *invocation, struct fleet *
         failures += json_array_size(member->failed);
         json_array_append_new(
             daemons,
-            json_pack("{s:o, s:o, s:O, s:O}", "daemon", json_text(client_target(member->client)),
-                      "error", json_text(member_answers(member) ? NULL : member->absence.message),
-                      "changes", member->changes, "failed", member->failed));
+            json_pack("{s:o, s:o, s:O, s:O, s:O}", "daemon",
+                      json_text(client_target(member->client)), "error",
+                      json_text(member_answers(member) ? NULL : member->absence.message), "changes",
+                      member->changes, "failed", member->failed, "withheld", member->withheld));
     }
     present(invocation,
             json_pack("{s:b, s:b, s:o, s:o}", "dry_run", fleet->dry_run, "equal",
@@ -141,6 +149,7 @@ bool run_apply(struct invocation *invocation, struct error *err)
         .prune = invocation->options[OPTION_PRUNE],
         .force = invocation->options[OPTION_FORCE],
         .quiet = invocation->options[OPTION_JSON],
+        .shares_keys = manifest_has_keys(wanted),
     };
     fleet.members = xcalloc(fleet.count, sizeof *fleet.members);
     for (size_t i = 0; i < fleet.count; i++)
@@ -148,6 +157,7 @@ bool run_apply(struct invocation *invocation, struct error *err)
             fleet.named ? open_daemon(invocation, operand(invocation, i + 1)) : invocation->client,
             .changes = json_array(),
             .failed = json_array(),
+            .withheld = json_array(),
         };
 
     fleet_survey(&fleet);
@@ -163,6 +173,7 @@ bool run_apply(struct invocation *invocation, struct error *err)
         json_decref(fleet.members[i].catalog);
         json_decref(fleet.members[i].changes);
         json_decref(fleet.members[i].failed);
+        json_decref(fleet.members[i].withheld);
     }
     free(fleet.members);
     json_decref(wanted);

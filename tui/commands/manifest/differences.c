@@ -6,6 +6,7 @@
 #include "tui/cli/output.h"
 #include "tui/client/reply.h"
 #include "tui/commands/manifest/fleet.h"
+#include "tui/commands/manifest/keys.h"
 #include "tui/commands/manifest/manifest.h"
 
 struct comparison {
@@ -126,6 +127,10 @@ json_t *fleet_differences(const struct fleet *fleet)
         json_array_append_new(catalogs, catalog);
         comparison.facts[i] = member_answers(member) ? base_facts(member->catalog) : NULL;
     }
+    compare(&comparison);
+    for (size_t i = 0; fleet->shares_keys && i < fleet->count; i++)
+        if (member_answers(&fleet->members[i]))
+            comparison.facts[i] = manifest_key_facts(fleet->members[i].catalog);
     compare(&comparison);
     json_object_foreach (names, comparison.name, adapter)
         compare_name(&comparison, catalogs);

@@ -7,6 +7,7 @@
 #include "tui/cli/output.h"
 #include "tui/client/importing.h"
 #include "tui/client/reply.h"
+#include "tui/commands/manifest/keys.h"
 #include "tui/commands/manifest/manifest.h"
 
 /* Bounds the reading of a catalog, so that a frozen machine does not hold up the others. Steps have
@@ -165,12 +166,25 @@ static bool take_step(const struct course *course, const json_t *step, struct er
     return ok;
 }
 
+static void report_withheld(const struct course *course, const json_t *step)
+{
+    const char *action = text_at(step, "action"), *reason = text_at(step, "withheld");
+    print_notice("%s%s not %s: %s", prefix_of(course->fleet, course->member).text,
+                 course->fleet->dry_run ? "would" : "did", action, reason);
+    json_array_append_new(course->member->withheld,
+                          json_pack("{s:s, s:s}", "action", action, "reason", reason));
+}
+
 static void take_next(struct course *course)
 {
     const struct fleet *fleet = course->fleet;
     struct member *member = course->member;
     const json_t *step = json_array_get(course->steps, course->next++);
     const char *action = text_at(step, "action"), *name = text_at(step, "adapter");
+    if (json_field(step, "withheld")) {
+        report_withheld(course, step);
+        return;
+    }
     bool stuck = json_object_get(course->stuck, name);
     struct error err;
     if (!stuck && take_step(course, step, &err)) {
@@ -253,10 +267,24 @@ static json_t *steps_for(const struct fleet *fleet, const struct member *member,
     return member_answers(member) ? manifest_steps(member->catalog, wanted, fleet->prune) : NULL;
 }
 
+/* A key that one daemon has revoked is added to none. */
+static void mark_revoked_keys(const struct fleet *fleet, json_t *wanted)
+{
+    manifest_mark_revoked(wanted, wanted, "in the file");
+    for (size_t i = 0; i < fleet->count; i++) {
+        const struct member *member = &fleet->members[i];
+        char *where =
+            fleet->named ? xasprintf("on %s", client_target(member->client)) : xstrdup("here");
+        manifest_mark_revoked(wanted, member->catalog, where);
+        free(where);
+    }
+}
+
 void fleet_apply(struct fleet *fleet, json_t *wanted)
 {
     struct course *courses = xcalloc(fleet->count, sizeof *courses);
     json_t *lacking = json_object();
+    mark_revoked_keys(fleet, wanted);
     for (size_t i = 0; i < fleet->count; i++)
         if (member_answers(&fleet->members[i]))
             settle_from(&fleet->members[i], wanted);

@@ -14,6 +14,7 @@ struct member {
     json_t *catalog;      /* its manifest as last read, with "commit" and "keep_versions" */
     json_t *changes;      /* the actions taken */
     json_t *failed;       /* {"action", "error"} */
+    json_t *withheld;     /* {"action", "reason"} */
 };
 
 struct fleet {
@@ -24,6 +25,7 @@ struct fleet {
     bool prune;
     bool force; /* prune even where the base is another */
     bool quiet;
+    bool shares_keys; /* the file has keys, so the daemons' are compared */
 };
 
 static inline bool member_answers(const struct member *member)
@@ -44,7 +46,7 @@ void fleet_apply(struct fleet *fleet, json_t *wanted);
 /* ---- differences.c */
 
 /* How the catalogs of those that answer differ from each other, as a new array of
- *   {"adapter" (null for the base), "what", "values": [{"value", "daemons": [...]}]} */
+ *   {"adapter" (null for the base or a key), "what", "values": [{"value", "daemons": [...]}]} */
 json_t *fleet_differences(const struct fleet *fleet);
 
 void print_difference(const json_t *difference);

@@ -10,9 +10,9 @@
 #include "base/size.h"
 #include "base/text/name.h"
 #include "tui/client/reply.h"
+#include "tui/commands/manifest/keys.h"
 
 #define MANIFEST_FORMAT 2
-#define DIGEST_LABEL "sha256:"
 #define LARGEST_BYTES (256 * MIB)
 
 const json_t *manifest_version(const json_t *adapter, long long number)
@@ -34,8 +34,8 @@ json_t *manifest_by_name(const json_t *manifest)
     return index;
 }
 
-/* `keys` ends with NULL, and its first `required` must be there. */
-static bool check_keys(json_t *object, const char *const *keys, size_t required, struct error *err)
+bool manifest_check_members(json_t *object, const char *const *keys, size_t required,
+                            struct error *err)
 {
     if (!json_is_object(object))
         return fail(err, ERR_INVALID, "expected an object, such as {\"%s\": ...}", *keys);
@@ -97,7 +97,7 @@ static bool check_version(const json_t *adapter, json_t *version, struct error *
                                        "restricted", "files_digest", NULL};
     const char *source = NULL, *digest = NULL, *commit = NULL, *files_digest = NULL;
     bool restricted = false;
-    if (!check_keys(version, keys, 2, err) || !check_set(version, "version", err) ||
+    if (!manifest_check_members(version, keys, 2, err) || !check_set(version, "version", err) ||
         !check_set(version, "source", err) || !read_version_number(version, "version", err) ||
         !json_read_string(version, "source", &source, err) ||
         !json_read_string(version, "digest", &digest, err) ||
@@ -133,7 +133,7 @@ static bool check_canary(const json_t *adapter, struct error *err)
     if (!canary)
         return true;
     static const char *const keys[] = {"version", "share", NULL};
-    if (!check_keys(canary, keys, 2, err) || !check_set(canary, "version", err) ||
+    if (!manifest_check_members(canary, keys, 2, err) || !check_set(canary, "version", err) ||
         !check_reference(adapter, canary, "version", err))
         return fail_context(err, "canary");
     double share = number_at(canary, "share");
@@ -149,7 +149,7 @@ static bool check_adapter(json_t *adapter, struct error *err)
                                        "canary", "pinned",  "disabled", NULL};
     const char *name = NULL;
     bool flag = false;
-    if (!check_keys(adapter, keys, 3, err) || !check_set(adapter, "name", err) ||
+    if (!manifest_check_members(adapter, keys, 3, err) || !check_set(adapter, "name", err) ||
         !json_read_string(adapter, "name", &name, err) ||
         !json_read_bool(adapter, "pinned", &flag, err) ||
         !json_read_bool(adapter, "disabled", &flag, err) || !name_check(name, NULL, err))
@@ -168,7 +168,8 @@ static bool check_adapter(json_t *adapter, struct error *err)
 static bool check_manifest(json_t *manifest, struct error *err)
 {
     static const char *const keys[] = {
-        "adapters", "format", "model", "fingerprint", "adapter_memory_fraction", NULL};
+        "adapters", "format",       "model", "fingerprint", "adapter_memory_fraction",
+        "keys",     "revoked_keys", NULL};
     const char *model = NULL, *fingerprint = NULL;
     double fraction = 0;
     uint32_t format = MANIFEST_FORMAT;
@@ -176,7 +177,8 @@ static bool check_manifest(json_t *manifest, struct error *err)
         return false;
     if (format > MANIFEST_FORMAT)
         return fail(err, ERR_UNSUPPORTED, "its format is newer than this loractl");
-    if (!check_keys(manifest, keys, 1, err) || !json_read_string(manifest, "model", &model, err) ||
+    if (!manifest_check_members(manifest, keys, 1, err) ||
+        !json_read_string(manifest, "model", &model, err) ||
         !json_read_string(manifest, "fingerprint", &fingerprint, err) ||
         !json_read_number(manifest, "adapter_memory_fraction", 0, 1, &fraction, err))
         return false;
@@ -193,7 +195,7 @@ static bool check_manifest(json_t *manifest, struct error *err)
         json_object_set(names, name, json_true());
     }
     json_decref(names);
-    return ok;
+    return ok && manifest_check_keys(manifest, err);
 }
 
 static void anchor_sources(json_t *manifest, const char *path)

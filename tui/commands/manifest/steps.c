@@ -6,6 +6,7 @@
 #include "base/text/cstring.h"
 #include "base/text/name.h"
 #include "tui/client/reply.h"
+#include "tui/commands/manifest/keys.h"
 #include "tui/commands/manifest/manifest.h"
 
 /* Numbers that differ by less than this are equal, since JSON is written with only fifteen
@@ -384,9 +385,10 @@ static void add_removal(struct diff *diff, const char *name)
 json_t *manifest_steps(const json_t *present, const json_t *wanted, bool prune)
 {
     json_t *have = manifest_by_name(present), *want = manifest_by_name(wanted), *adapter;
-    struct diff *diff = &(struct diff){
-        json_array(), .base_name = text_at(present, "model"), .prune = prune,
-        .keep_versions = integer_at(present, "keep_versions"), .merges = list_merges(want)};
+    struct diff *diff = &(struct diff){manifest_key_steps(present, wanted, prune),
+                                       .base_name = text_at(present, "model"), .prune = prune,
+                                       .keep_versions = integer_at(present, "keep_versions"),
+                                       .merges = list_merges(want)};
     const char *name, *key = "adapter_memory_fraction";
     double fraction = number_at(wanted, key);
     double rise = json_field(wanted, key) ? fraction - number_at(present, key) : 0;
