@@ -46,13 +46,16 @@ void db_add_usage(struct database *db, const struct usage_row *usage)
                       INTEGER(usage->duration_us), INTEGER(usage->last_used_ms)));
 }
 
+#define TRIM_EVENTS(condition)                                                                 \
+    "DELETE FROM events WHERE " condition " AND id <= (SELECT id FROM events WHERE " condition \
+    " ORDER BY id DESC LIMIT 1 OFFSET ?)"
+
+/* Changes are bounded apart, so that the failures that clients cause can't push them out. */
 void db_trim_history(struct database *db, int64_t rows)
 {
-    for (int residency = 0; residency <= 1; residency++)
-        database_run(db,
-                     "DELETE FROM events WHERE residency = ?1 AND id <= (SELECT id FROM events "
-                     "WHERE residency = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)",
-                     BIND(INTEGER(residency), INTEGER(rows)));
+    database_run(db, TRIM_EVENTS("residency = 1"), BIND(INTEGER(rows)));
+    database_run(db, TRIM_EVENTS("residency = 0 AND actor IS NULL"), BIND(INTEGER(rows)));
+    database_run(db, TRIM_EVENTS("residency = 0 AND actor IS NOT NULL"), BIND(INTEGER(rows)));
     database_run(db, "DELETE FROM swaps WHERE id <= (SELECT max(id) FROM swaps) - ?",
                  BIND(INTEGER(rows)));
     database_run(db,

@@ -31,6 +31,32 @@ static json_t *revoked_set(const json_t *manifest)
     return set;
 }
 
+/* A new string with all that matters of a key but its name. */
+static json_t *describe(const json_t *key)
+{
+    struct buffer text = {0};
+    buffer_printf(&text, DIGEST_LABEL "%s for ", text_at(key, "digest"));
+    size_t i;
+    const json_t *glob;
+    json_array_foreach (json_object_get(key, "adapters"), i, glob)
+        buffer_printf(&text, "%s%s", i ? "," : "", json_string_value(glob));
+    for (i = 0; i < COUNT_OF(limits); i++)
+        if (json_field(key, limits[i]))
+            buffer_printf(&text, ", %s %lld", limits[i], integer_at(key, limits[i]));
+    json_t *description = json_text(buffer_text(&text));
+    buffer_free(&text);
+    return description;
+}
+
+static bool are_alike(const json_t *a, const json_t *b)
+{
+    json_t *first = describe(a), *second = describe(b);
+    bool alike = json_equal(first, second);
+    json_decref(first);
+    json_decref(second);
+    return alike;
+}
+
 bool manifest_has_keys(const json_t *manifest)
 {
     return json_array_size(json_object_get(manifest, "keys")) > 0;
@@ -137,16 +163,25 @@ static json_t *posting(const char *route, json_t *arguments)
     return json_pack("{s:s, s:o}", "route", route, "arguments", arguments);
 }
 
+/* A file that has a revoked key under this one's name is older than it, and can't mean to prune it.
+ */
+static bool replaces_revoked(const json_t *key, const json_t *wanted_by_name, const json_t *revoked)
+{
+    const json_t *older = json_object_get(wanted_by_name, text_at(key, "name"));
+    return json_object_get(revoked, text_at(older, "digest"));
+}
+
 /* The file's revocations, and with `prune` those of the keys that it lacks. They are added to
  * `revoked`, which comes in as the daemon's. */
 static void diff_revocations(json_t *steps, const json_t *present, const json_t *wanted, bool prune,
                              json_t *revoked)
 {
     json_t *have = keys_by(present, "digest"), *want = keys_by(wanted, "digest");
-    json_t *doomed = revoked_set(wanted), *value;
+    json_t *named = keys_by(wanted, "name"), *doomed = revoked_set(wanted), *value;
     const char *digest;
     json_object_foreach (have, digest, value)
-        if (prune && manifest_has_keys(wanted) && !json_object_get(want, digest))
+        if (prune && manifest_has_keys(wanted) && !json_object_get(want, digest) &&
+            !replaces_revoked(value, named, revoked))
             json_object_set(doomed, digest, json_true());
     json_object_foreach (doomed, digest, value) {
         if (json_object_get(revoked, digest))
@@ -160,6 +195,7 @@ static void diff_revocations(json_t *steps, const json_t *present, const json_t 
     json_object_update_new(revoked, doomed);
     json_decref(have);
     json_decref(want);
+    json_decref(named);
 }
 
 /* `present` is the daemon's key of that name, or NULL. */
@@ -180,7 +216,7 @@ static void diff_key(json_t *steps, const json_t *present, json_t *key)
                  json_pack("{s:s}", "error",
                            "here that name has another secret; `loractl key rm` or --prune "
                            "revokes that one"));
-    } else if (!json_equal(present, key)) {
+    } else if (!are_alike(present, key)) {
         json_t *arguments = json_copy(key);
         json_object_del(arguments, "digest");
         for (size_t i = 0; i < COUNT_OF(limits); i++)
@@ -208,20 +244,12 @@ json_t *manifest_key_steps(const json_t *present, const json_t *wanted, bool pru
 
 json_t *manifest_key_facts(const json_t *manifest)
 {
-    json_t *facts = json_object(), *key, *glob;
-    size_t i, j;
+    json_t *facts = json_object(), *key;
+    size_t i;
     json_array_foreach (json_object_get(manifest, "keys"), i, key) {
-        struct buffer fact = {0};
-        buffer_printf(&fact, DIGEST_LABEL "%s for ", text_at(key, "digest"));
-        json_array_foreach (json_object_get(key, "adapters"), j, glob)
-            buffer_printf(&fact, "%s%s", j ? "," : "", json_string_value(glob));
-        for (j = 0; j < COUNT_OF(limits); j++)
-            if (json_field(key, limits[j]))
-                buffer_printf(&fact, ", %s %lld", limits[j], integer_at(key, limits[j]));
         char *what = xasprintf("key %s", text_at(key, "name"));
-        json_object_set_new(facts, what, json_text(buffer_text(&fact)));
+        json_object_set_new(facts, what, describe(key));
         free(what);
-        buffer_free(&fact);
     }
     return facts;
 }

@@ -101,7 +101,7 @@ static void add_members(struct sheet *sheet, const json_t *row)
         {"Request", "id"},      {"Import", "import"},   {"Client", "client"},
         {"Adapter", "adapter"}, {"Subject", "subject"}, {"Kind", "kind"},
         {"Replica", "replica"}, {"Where", "where"},     {"Digest", "digest"},
-        {"Cause", "message"},
+        {"Cause", "message"},   {"By", "actor"},
     };
     if (json_field(row, "time_ms"))
         sheet_add(sheet, "Time", "%s", clock_text(integer_at(row, "time_ms")).text);
