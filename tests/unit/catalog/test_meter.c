@@ -30,7 +30,7 @@ static void test_folding_bounds_the_rows_and_keeps_every_sum(void **state)
     struct database *db = store_database(rig->store);
     int64_t day_s = DAY_S, start_s = (clock_wall_ms() / 1000 / day_s - 10) * day_s;
     database_begin_write(db);
-    for (int64_t i = 0; i < 3 * 48; i++) { /* three days, a request each half hour */
+    for (int64_t i = 0; i < 144; i++) { /* three days, a request each half hour */
         db_add_metered(db, &(struct meter_row){SECOND_S, start_s + 1800 * i, "k", "", request});
         db_fold_meter(db, SECOND_S, 4, HOUR_S);
         db_fold_meter(db, HOUR_S, 22, DAY_S);
