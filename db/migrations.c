@@ -169,6 +169,22 @@ static const char *const migration_2[] = {
     "  PRIMARY KEY (span_s, start_s, key, adapter)\n"
     ") WITHOUT ROWID",
 
+    "CREATE TABLE evaluations (\n"
+    "  name TEXT NOT NULL,\n"
+    "  number INTEGER NOT NULL,\n"
+    "  data TEXT NOT NULL,\n"
+    "  base TEXT NOT NULL,\n"
+    "  file TEXT NOT NULL,\n"
+    "  rows INTEGER NOT NULL,\n"
+    "  loss REAL,\n"
+    "  accuracy REAL,\n"
+    "  exact_match REAL,\n"
+    "  valid_json REAL,\n"
+    "  time_ms INTEGER NOT NULL,\n"
+    "  PRIMARY KEY (name, number, data, base),\n"
+    "  FOREIGN KEY (name, number) REFERENCES versions ON DELETE CASCADE\n"
+    ") WITHOUT ROWID",
+
     "CREATE TABLE lora_modules (\n"
     "  name TEXT PRIMARY KEY,\n"
     "  content TEXT NOT NULL,\n"

@@ -289,6 +289,7 @@ static void complete_service(struct startup *startup)
     service->admin = (struct admin){
         .control = startup->control,
         .models = &service->inference.models,
+        .inference = &service->inference,
         .catalog = startup->catalog,
         .store = startup->store,
         .tiers = tiers_of(startup),

@@ -24,6 +24,7 @@ struct control *control_new(struct control_config config)
         [LANE_IMPORT] = {"import", 4},
         [LANE_DOWNLOAD] = {"download", 8}, /* One owner gets half. */
         [LANE_DEMAND] = {"demand", 8},
+        [LANE_SCORE] = {"score", 4},
         [LANE_TRENDS] = {"trends", 1},
         [LANE_HOUSEKEEPING] = {"housekeeping", 1},
     };

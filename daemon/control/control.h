@@ -60,6 +60,7 @@ enum lane {
     LANE_IMPORT,      /* imports of files that are on this machine */
     LANE_DOWNLOAD,    /* the operator's imports from the hub or S3 */
     LANE_DEMAND,      /* imports that requests asked for */
+    LANE_SCORE,       /* evaluations, which wait for as long as live traffic makes them */
     LANE_TRENDS,
     LANE_HOUSEKEEPING,
     LANE_COUNT,

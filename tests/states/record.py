@@ -43,6 +43,7 @@ def fill(daemon: Daemon, folders: dict[str, Path], commit: str) -> dict[str, Any
     import_path(daemon, "sql", folders[SECOND])
     import_path(daemon, NAME, folders[SECOND], promote=False, defaults={"top_k": 40})
     admin(daemon, "promote", name=f"{NAME}@2", share=0.25)
+    admin(daemon, "evaluations", name="sql@1", data="ab" * 32, file="test.csv", rows=40, loss=1.5)
     admin(daemon, "pin", names=["sql"])
     admin(daemon, "disable", name="remote")
     admin(daemon, "remove", name="gone")

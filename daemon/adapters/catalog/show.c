@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "adapters/catalog/state.h"
+#include "db/evaluation_table.h"
 
 static json_t *show_version(struct database *db, const char *name, const struct version *version)
 {
@@ -14,6 +15,7 @@ static json_t *show_version(struct database *db, const char *name, const struct 
                   "needs_rebase", !content->pages, "restricted", version->restricted, "files");
     struct file_list files = {0};
     json_object_set_new(shown, "defaults", sampling_defaults_json(&version->defaults));
+    json_object_set_new(shown, "evaluations", db_evaluations(db, name, version->number));
     json_object_update_new(shown, db_version_notes(db, name, version->number));
     json_object_update_new(shown, db_content(db, &content->digest, &files));
     for (size_t i = 0; i < files.count; i++)

@@ -5,14 +5,15 @@
 #pragma once
 
 #include "api/api.h"
-#include "api/generation/served_model.h"
+#include "api/generation/inference.h"
 #include "control/control.h"
 #include "history/meter.h"
 
 /* What the routes ask and report on. All of it is borrowed. */
 struct admin {
     struct control *control;
-    const struct models *models; /* the base, and what `verify` runs */
+    const struct models *models;       /* the base, and what `verify` runs */
+    const struct inference *inference; /* how `score` reads messages */
     struct catalog *catalog;
     struct store *store;
     struct tiers tiers;

@@ -30,6 +30,8 @@ answer answer_adapters;
 answer answer_adapter, answer_export;
 /* verify.c */
 answer answer_verify;
+/* evaluations.c */
+answer answer_score, answer_keep_evaluation;
 /* names.c */
 answer answer_promote, answer_rollback, answer_remove, answer_disable, answer_enable, answer_rebase;
 /* tiers.c */

@@ -63,6 +63,10 @@ static const struct admin_route routes[] = {
     {"POST", "keys/remove", LANE_SLOW,  answer_remove_key, "name digest"},
     {"GET",  "usage",       LANE_SLOW,  answer_usage,      "by #since_ms #until_ms key"},
 
+    {"POST", "score",       LANE_SCORE, answer_score, "name rows generate max_tokens dry_run timeout_s"},
+    {"POST", "evaluations", LANE_SLOW,  answer_keep_evaluation,
+     "name data file rows loss accuracy exact_match valid_json"},
+
     {"POST", "verify", LANE_SLOW, answer_verify, "name prompts timeout_s"},
     {"POST", "fsck",   LANE_SLOW, answer_fsck,   ""},
     {"POST", "gc",     LANE_SLOW, answer_gc,     ""},
