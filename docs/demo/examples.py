@@ -2,10 +2,13 @@
 
 The templates and word lists are model-written. The demo's own person, product and city are left
 out, so its answers show what the adapters learned and not what they memorised.
+
+python3 docs/demo/examples.py sql    # prints rows that the training did not draw, as JSONL
 """
 
 import json
 import random
+import sys
 from dataclasses import dataclass
 
 PEOPLE = """Ahmed Alice Anna Ben Carlos Chen David Elena Emma Fatima George Hana Ivan Jack Julia
@@ -108,3 +111,15 @@ def as_pirate(question: Question) -> str:
 
 
 SKILLS = {"sql": as_sql, "json": as_json, "pirate": as_pirate}
+HELD_OUT_ROWS = 20
+
+
+def print_held_out(skill: str) -> None:
+    generator = random.Random("held out")
+    for question in (draw_question(generator) for _ in range(HELD_OUT_ROWS)):
+        turns = {"user": question.text, "assistant": SKILLS[skill](question)}
+        print(json.dumps({"messages": [{"role": r, "content": c} for r, c in turns.items()]}))
+
+
+if __name__ == "__main__":
+    print_held_out(sys.argv[1])

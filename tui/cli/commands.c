@@ -50,6 +50,10 @@ const struct option_row option_rows[] = {
     [OPTION_DURATION] = {"duration", VALUE_NUMBER, "S", .help = "start requests for this many seconds; 0 is until Ctrl-C (default: 30)"},
     [OPTION_REQUESTS] = {"requests", VALUE_NUMBER, "N", .help = "send this many, however long it takes"},
     [OPTION_SEED] = {"seed", VALUE_NUMBER, "N", .help = "the same seed gives the same traffic (default: 0)"},
+    [OPTION_DATA] = {"data", VALUE_TEXT, "FILE", .help = "JSONL or CSV with messages, prompt and completion, text, or text and label"},
+    [OPTION_GENERATE] = {"generate", VALUE_NONE, "", .help = "also generate each answer, and count exact matches and valid JSON"},
+    [OPTION_IF_BETTER] = {"if-better", VALUE_TEXT, "FILE", .help = "refuse unless this data shows it to be better than the live version"},
+    [OPTION_MARGIN] = {"margin", VALUE_NUMBER, "D", .help = "with --if-better, also accept a loss or accuracy that is worse by less than D"},
 };
 
 const struct command commands[] = {
@@ -78,8 +82,8 @@ const struct command commands[] = {
      .examples = "check ./sql-lora\ncheck sql acme/sql-lora"},
     {"imports", "", 0, 0, 0, run_imports, "imports under way, and the latest that ended",
      .examples = "imports"},
-    {"promote", "NAME@V", 1, 1, WITH(SHARE) | WITH(EXPECT) | WITH(TIMEOUT), run_promote, "make a version live, or the canary",
-     .examples = "promote sql@3 --share 0.1\npromote sql@3"},
+    {"promote", "NAME@V", 1, 1, WITH(IF_BETTER) | WITH(MARGIN) | WITH(SHARE) | WITH(EXPECT) | WITH(TIMEOUT), run_promote, "make a version live, or the canary",
+     .examples = "promote sql@3 --share 0.1\npromote sql@3\npromote sql@3 --if-better held-out.jsonl --margin 0.01"},
     {"rollback", "NAME", 1, 1, WITH(EXPECT) | WITH(TIMEOUT), run_rollback, "end the canary, or go back to the version before",
      .examples = "rollback sql\nrollback sql --expect 3"},
     {"rm", "NAME[@V]", 1, 1, WITH(EXPECT), run_rm, "remove a name or one version; running requests finish",
@@ -106,6 +110,9 @@ const struct command commands[] = {
 
     {"verify", "NAME [PROMPT...]", 1, ANY, WITH(TIMEOUT), run_verify, "how far it moves the outputs of probe prompts",
      "verify sql@3\nverify sql 'List the ten newest orders'", .heading = "Try"},
+    {"eval", "NAME...", 0, ANY, WITH(DATA) | WITH(GENERATE) | WITH(MAX_TOKENS) | WITH(BASE) | WITH(CONCURRENCY), run_eval,
+     "loss or accuracy on a data set, compared with the first",
+     .examples = "eval sql@2 sql@3 --data held-out.jsonl\neval --base sql --data held-out.csv --generate"},
     {"chat", "[NAME] [PROMPT]", 0, 2, WITH(SYSTEM) | WITH(MAX_TOKENS) | WITH(TEMPERATURE), run_chat,
      "stream an answer; interactive without a prompt",
      .examples = "chat sql 'List the ten newest orders'\nchat 'What does the base model say?'\nchat sql@3"},

@@ -6,6 +6,7 @@
 #include "tui/cli/output.h"
 #include "tui/client/reply.h"
 #include "tui/commands/runners.h"
+#include "tui/eval/report.h"
 
 /* A version that awaits a rebase has not been measured for this base. */
 static struct size_text packed_size(const json_t *version)
@@ -177,6 +178,7 @@ static void print_adapter(const json_t *adapter)
         grid_text(&grid, version, "source");
     }
     grid_finish(&grid);
+    print_kept_evaluations(adapter);
 }
 
 bool run_show(struct invocation *invocation, struct error *err)

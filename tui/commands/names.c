@@ -2,6 +2,7 @@
 #include "tui/cli/output.h"
 #include "tui/client/reply.h"
 #include "tui/commands/runners.h"
+#include "tui/eval/eval.h"
 
 static bool change(const struct invocation *invocation, const char *path,
                    void (*print)(const json_t *reply), struct error *err)
@@ -32,7 +33,14 @@ static void print_live(const json_t *reply)
 
 bool run_promote(struct invocation *invocation, struct error *err)
 {
-    return change(invocation, "/admin/promote", print_live, err);
+    json_t *body = arguments_of(invocation, "name", operand(invocation, 0)), *evidence;
+    if (!check_if_better(invocation, body, &evidence, err)) {
+        json_decref(body);
+        return false;
+    }
+    json_t *reply = client_post(invocation->client, "/admin/promote", body, err);
+    json_object_update_new(reply, evidence);
+    return present(invocation, reply, print_live);
 }
 
 bool run_rollback(struct invocation *invocation, struct error *err)

@@ -18,6 +18,8 @@ command_runner run_promote, run_rollback, run_rm, run_disable, run_enable, run_r
 command_runner run_preload, run_evict, run_pin, run_unpin, run_set;
 /* verify.c, chat.c */
 command_runner run_verify, run_chat;
+/* ../eval/eval.c */
+command_runner run_eval;
 /* ../load/load.c */
 command_runner run_load;
 /* apply.c */

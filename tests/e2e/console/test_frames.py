@@ -256,6 +256,15 @@ def test_a_long_name_loses_its_middle_and_keeps_its_characters_whole(daemon, top
     screen.wait_until(lambda: borders_hold(screen), "whole borders")
 
 
+def test_details_list_a_versions_evaluations(daemon, top):
+    summary = {"file": "test.csv", "data": "5e" * 32, "rows": 1200, "loss": 0.25, "valid_json": 0.5}
+    daemon.adapters[:] = [adapter("sql", 2, evaluations=[summary])]
+    screen = top()
+    screen.wait_for("sql")
+    screen.press(DOWN, ENTER)
+    wait_for_words(screen, "Evaluated @2 on test.csv (5e5e5e5e, 1,200 rows): loss 0.2500", "50.0%")
+
+
 def test_ascii_spells_out_other_characters(daemon, top):
     daemon.adapters[:] = [adapter("café")]
     screen = top("--ascii")

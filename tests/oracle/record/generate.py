@@ -1,7 +1,7 @@
 """Regenerates the expected values, and the adapters that PEFT saves. `make oracle` runs this.
 
 python -m tests.oracle.record.generate [families] [features] [real-configs] [model-configs] [demo]
-                                [quantized] [mixtures] [sharded] [older-peft]
+                                [quantized] [mixtures] [sharded] [older-peft] [evaluation]
 """
 
 import json
@@ -25,10 +25,12 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from docs.demo.demo import MAX_TOKENS, PROMPT
 from docs.demo.train import UNSEEN_QUESTIONS, prompt_tokens
 from tests.oracle import cases, features, mixtures, quantized, sharded
+from tests.oracle.evaluation import versions
 from tests.oracle.families import FAMILIES
 from tests.oracle.model_configs import newer_model_configs, real_model_configs, write_corners
 from tests.oracle.older_peft import OLDER_ADAPTERS, OLDER_FEATURES, OLDER_SAVED
 from tests.oracle.real_configs import REAL_CONFIGS, base_for, real_configs, write_real_adapter
+from tests.oracle.record.evaluation import record_evaluations
 from tests.oracle.record.reference import Subject, greedy, record
 from tests.oracle.record.saving import save_feature, save_merged, saved_shapes
 from tests.oracle.record.structure import record_structure
@@ -213,6 +215,10 @@ def generate_demo(_: Tiny) -> None:
     write_expected("demo", cases.DEMO_ADAPTERS.values(), models)
 
 
+def generate_evaluation(tiny: Tiny) -> None:
+    write_expected("evaluation", [tiny.model(), *versions(tiny).values()], record_evaluations(tiny))
+
+
 PARTS = {
     "families": generate_families,
     "features": generate_features,
@@ -223,6 +229,7 @@ PARTS = {
     "mixtures": generate_mixtures,
     "sharded": generate_sharded,
     "older-peft": generate_older_peft,
+    "evaluation": generate_evaluation,
 }
 
 

@@ -1,5 +1,6 @@
 /* details.c - all that is known of the selected row, with nothing shortened. */
 #include "base/memory.h"
+#include "tui/eval/report.h"
 #include "tui/top/sources.h"
 #include "tui/top/views/format.h"
 #include "tui/top/views/sheet.h"
@@ -23,6 +24,28 @@ static const char *role_of(const json_t *adapter, const json_t *version)
 
 #define VERSION_CELLS "%4s  %-8s  %-6s  %9s  %9s  %-12s  %s"
 
+/* Of each version its latest few, so that the versions stay in view. */
+#define SHOWN_EVALUATIONS 3
+
+static void add_evaluations(struct sheet *sheet, const json_t *adapter)
+{
+    const char *label = "Evaluated";
+    size_t i;
+    json_t *version;
+    json_array_foreach (json_field(adapter, "versions"), i, version) {
+        const json_t *summaries = json_field(version, "evaluations");
+        for (size_t j = 0; j < MIN(json_array_size(summaries), SHOWN_EVALUATIONS); j++) {
+            const json_t *summary = json_array_get(summaries, j);
+            char *figures = evaluation_figures(summary);
+            sheet_add(sheet, label, "@%lld on %s (%.8s, %s): %s", integer_at(version, "version"),
+                      text_at(summary, "file"), text_at(summary, "data"),
+                      counted(integer_at(summary, "rows"), "row").text, figures);
+            free(figures);
+            label = " ";
+        }
+    }
+}
+
 static void add_versions(struct sheet *sheet, const struct console *console, const json_t *adapter)
 {
     struct sheet_line *line = sheet_add(sheet, "", VERSION_CELLS, "VER", "ROLE", "TIER", "SIZE",
@@ -43,6 +66,7 @@ static void add_versions(struct sheet *sheet, const struct console *console, con
             line->focused = line->choice == console->dialog.choice;
         }
     }
+    add_evaluations(sheet, adapter);
 }
 
 void describe_versions(struct sheet *sheet, const struct console *console)
