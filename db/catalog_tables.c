@@ -253,7 +253,7 @@ void db_each_version(struct database *db, version_visitor *visit, void *context)
         "SELECT live, previous, canary, canary_share, pinned, disabled, "
         "name, number, base, source, hub_commit, restricted, added_ms, "
         "digest, tokenizer, chat, end_tokens, packing, pages, rank, features, vocab, "
-        "coalesce(unmixable, ''), defaults "
+        "coalesce(unmixable, ''), defaults, canary_since_ms, canary_guarded "
         "FROM versions JOIN adapters USING (name) JOIN contents ON digest = content "
         "ORDER BY name, number",
         NULL);
@@ -263,6 +263,8 @@ void db_each_version(struct database *db, version_visitor *visit, void *context)
             .previous = sqlite3_column_int64(row, 1),
             .canary = sqlite3_column_int64(row, 2),
             .canary_share = sqlite3_column_double(row, 3),
+            .canary_since_ms = sqlite3_column_int64(row, 24),
+            .canary_guarded = sqlite3_column_int(row, 25),
             .pinned = sqlite3_column_int(row, 4),
             .disabled = sqlite3_column_int(row, 5),
         };
@@ -305,12 +307,18 @@ void db_put_adapter(struct database *db, const char *name, const struct adapter_
 {
     database_run(db,
                  "INSERT INTO adapters VALUES (?1, nullif(?2, 0), nullif(?3, 0), nullif(?4, 0), "
-                 "?5, ?6, ?7) ON CONFLICT (name) DO UPDATE SET live = excluded.live, "
+                 "?5, ?6, ?7, ?8, ?9, NULL) ON CONFLICT (name) DO UPDATE SET live = excluded.live, "
                  "previous = excluded.previous, canary = excluded.canary, canary_share = ?5, "
-                 "pinned = ?6, disabled = ?7",
+                 "pinned = ?6, disabled = ?7, canary_since_ms = ?8, canary_guarded = ?9, "
+                 "canary_evidence = iif(?4 AND canary_since_ms = ?8, canary_evidence, NULL)",
                  BIND(TEXT(name), INTEGER(state->live), INTEGER(state->previous),
                       INTEGER(state->canary), REAL(state->canary_share), INTEGER(state->pinned),
-                      INTEGER(state->disabled)));
+                      INTEGER(state->disabled), INTEGER(state->canary_since_ms),
+                      INTEGER(state->canary_guarded)));
+    database_run(db,
+                 "UPDATE numbers SET guard_ended_ms = NULL, guard_reason = NULL "
+                 "WHERE name = ? AND number IN (?, ?) AND guard_reason NOT NULL",
+                 BIND(TEXT(name), INTEGER(state->live), INTEGER(state->canary)));
 }
 
 void db_remove_adapter(struct database *db, const char *name)
@@ -329,7 +337,9 @@ void db_add_version(struct database *db, const struct version_row *version, cons
                       TEXT(version->source), TEXT(version->commit), INTEGER(version->restricted),
                       INTEGER(version->added_ms), TEXT(text), TEXT(version->defaults)));
     free(text);
-    database_run(db, "REPLACE INTO numbers VALUES (?, ?, ?, ?, 0)",
+    database_run(db,
+                 "INSERT INTO numbers (name, number, content, defaults) VALUES (?1, ?2, ?3, ?4) "
+                 "ON CONFLICT DO UPDATE SET content = ?3, defaults = ?4, name_removed = 0",
                  BIND(TEXT(version->name), INTEGER(version->number),
                       DIGEST(&version->content.digest), TEXT(version->defaults)));
 }

@@ -96,6 +96,8 @@ json_t *db_blob_users(struct database *db, const struct digest *blob);
 struct adapter_state {
     uint32_t live, previous, canary; /* 0 for none */
     double canary_share;
+    int64_t canary_since_ms; /* when the last canary started; it stays when that ends */
+    bool canary_guarded;
     bool pinned, disabled;
 };
 
@@ -120,7 +122,9 @@ void db_each_version(struct database *db, version_visitor *visit, void *context)
 /* {"commit", "warnings"} as new JSON. */
 json_t *db_version_notes(struct database *db, const char *name, uint32_t number);
 
+/* It also drops what canary_tables.h holds that this state outdates. */
 void db_put_adapter(struct database *db, const char *name, const struct adapter_state *state);
+
 void db_remove_adapter(struct database *db, const char *name);
 
 void db_add_version(struct database *db, const struct version_row *version, const json_t *warnings);

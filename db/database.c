@@ -65,6 +65,9 @@ static int bind_value(sqlite3_stmt *statement, int index, const struct sql_value
         return sqlite3_bind_double(statement, index, value->real);
     if (value->type == SQL_TEXT)
         return sqlite3_bind_text(statement, index, value->text, -1, SQLITE_TRANSIENT);
+    if (value->type == SQL_BLOB)
+        return sqlite3_bind_blob64(statement, index, value->blob.bytes, value->blob.size_bytes,
+                                   SQLITE_TRANSIENT);
     if (!value->digest || digest_equal(value->digest, &(struct digest){0}))
         return sqlite3_bind_null(statement, index);
     return sqlite3_bind_text(statement, index, digest_text(value->digest).text, -1,

@@ -49,12 +49,17 @@ struct sql_value {
         SQL_INTEGER,
         SQL_REAL,
         SQL_TEXT,
+        SQL_BLOB,
         SQL_DIGEST
     } type;
     union {
         int64_t integer;
         double real;
-        const char *text;            /* NULL is SQL's NULL */
+        const char *text; /* NULL is SQL's NULL */
+        struct {
+            const void *bytes;
+            size_t size_bytes;
+        } blob;
         const struct digest *digest; /* stored as hex; NULL or all zeros is SQL's NULL */
     };
 };
@@ -70,6 +75,10 @@ struct sql_value {
 #define TEXT(value)                       \
     {                                     \
         .type = SQL_TEXT, .text = (value) \
+    }
+#define BLOB(bytes, size_bytes)                            \
+    {                                                      \
+        .type = SQL_BLOB, .blob = {(bytes), (size_bytes) } \
     }
 #define DIGEST(value)                         \
     {                                         \

@@ -185,6 +185,12 @@ static const char *const migration_2[] = {
     "  FOREIGN KEY (name, number) REFERENCES versions ON DELETE CASCADE\n"
     ") WITHOUT ROWID",
 
+    "ALTER TABLE adapters ADD COLUMN canary_since_ms INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE adapters ADD COLUMN canary_guarded INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE adapters ADD COLUMN canary_evidence BLOB",
+    "ALTER TABLE numbers ADD COLUMN guard_ended_ms INTEGER",
+    "ALTER TABLE numbers ADD COLUMN guard_reason TEXT",
+
     "CREATE TABLE lora_modules (\n"
     "  name TEXT PRIMARY KEY,\n"
     "  content TEXT NOT NULL,\n"

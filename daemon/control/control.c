@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "base/os/jobs.h"
+#include "control/canaries/watch.h"
 #include "control/imports/imports.h"
 #include "control/imports/uploads.h"
 #include "control/reports/traffic.h"
@@ -38,6 +39,7 @@ struct control *control_new(struct control_config config)
         .default_adapter = config.default_adapter,
         .started_ms = config.started_ms,
         .traffic = traffic_new(),
+        .watch = watch_open(config.catalog),
         .trends = trends_new(),
     };
     pthread_mutex_init(&control->lock, NULL);
@@ -55,6 +57,11 @@ struct jobs *control_lane(const struct control *control, enum lane lane)
 struct traffic *control_traffic(const struct control *control)
 {
     return control->traffic;
+}
+
+struct watch *control_watch(const struct control *control)
+{
+    return control->watch;
 }
 
 bool control_check_running(const struct control *control, struct error *err)
@@ -85,6 +92,7 @@ void control_free(struct control *control)
     uploads_free(control);
     pins_free(control);
     traffic_free(control->traffic);
+    watch_close(control->watch);
     free(control->trends);
     table_free(&control->claims);
     pthread_cond_destroy(&control->changed);

@@ -1,6 +1,7 @@
 /* control.h - the operator's policy: what keeps the catalog, the host cache and the engines in
  * step.
  *
+ *   canaries/  how a canary compares with the live version, and the guard
  *   imports/   import jobs, and the uploads and merges that feed them
  *   names/     promote, roll back, remove and disable, with the roll-out that each needs
  *   tiers/     where versions are: preload, evict, pins and the adapter memory fraction
@@ -68,3 +69,4 @@ enum lane {
 
 struct jobs *control_lane(const struct control *control, enum lane lane);
 struct traffic *control_traffic(const struct control *control);
+struct watch *control_watch(const struct control *control);

@@ -3,6 +3,7 @@
 #include "adapters/catalog/upkeep.h"
 #include "adapters/merge/blend.h"
 #include "base/os/clock.h"
+#include "control/canaries/watch.h"
 #include "control/imports/uploads.h"
 #include "control/state.h"
 #include "control/waiting.h"
@@ -28,6 +29,7 @@ void housekeeping_run(void *context)
     do {
         if (round++ % ROUNDS_PER_SWEEP == 0)
             upkeep_sweep(control->catalog);
+        watch_patrol(control);
         upkeep_collect(control->catalog);
         uploads_expire(control);
         store_measure_if_due(control->store);

@@ -1,5 +1,6 @@
 #include "control/requests.h"
 
+#include "control/canaries/watch.h"
 #include "control/reports/traffic.h"
 #include "control/state.h"
 
@@ -25,4 +26,10 @@ void control_note_request(struct control *control, const struct finished_request
                           const struct selection *selection)
 {
     traffic_note(control->traffic, request, selection);
+}
+
+void control_note_draw(struct control *control, const struct draw *draw,
+                       const struct observation *observation)
+{
+    watch_note(control->watch, draw, observation);
 }

@@ -41,6 +41,7 @@ struct request_times {
     int64_t first_token_us; /* from the request's arrival; 0 without one */
     int64_t queue_us;
     int64_t load_us;
+    bool load_failed;
     int64_t prefill_us;
     int64_t decode_us;
     const char *replicas[MAX_DEVICES]; /* where they ended, each once */
@@ -76,3 +77,24 @@ bool control_was_over_ceiling(const struct control *control, const struct select
 /* Keeps a copy for `why`, and counts it in the rates of the selected names. */
 void control_note_request(struct control *control, const struct finished_request *request,
                           const struct selection *selection);
+
+/* How a request ended that a canary could have had. With `failed`, the members from `cut_off` on
+ * are unused. */
+struct observation {
+    int64_t time_ms;
+    uint64_t tenant; /* a hash of its key's name, or 0 */
+    bool failed;
+    bool unloadable; /* it failed because the version can't be loaded, which no client can cause */
+    bool cut_off;
+    double output_tokens; /* of each choice, on average */
+    uint32_t asked_limit; /* the client's own limit on those, or 0 */
+    int64_t first_token_us, total_us;
+
+    /* The total without the queue, the load and the prefill. Those depend on what is cached, and a
+     * canary's caches are the colder ones however good it is. */
+    int64_t generating_us;
+};
+
+/* Counts it in the comparison of a canary with the live version. */
+void control_note_draw(struct control *control, const struct draw *draw,
+                       const struct observation *observation);

@@ -23,6 +23,7 @@ struct control {
     struct jobs *lanes[LANE_COUNT];
     atomic_bool stopping;
     struct traffic *traffic;
+    struct watch *watch;
 
     pthread_mutex_t lock;        /* for what follows */
     pthread_cond_t changed;      /* signals a change to any of it, or to an outcome */

@@ -1,5 +1,5 @@
 # The faults and the long runs of docs/reliability.md.
-.PHONY: overload-gpu soak simulation test-tsan
+.PHONY: overload-gpu soak simulation guard-simulation test-tsan
 
 # It reads the step's memory, so it is rebuilt whenever the worker is.
 $(BUILD)/tests/preload/wild_page.so: tests/preload/wild_page.c daemon/protocol/step_memory.c \
@@ -19,6 +19,9 @@ soak: $(PROGRAMS) $(PYTHON_READY) ## traffic, swaps, roll-outs, cancellations an
 SIMULATION_SEEDS ?= 1000
 simulation: $(BUILD)/tests/unit/scheduler/test_simulation ## the scheduler through millions of simulated steps
 	LORAD_SIMULATION_SEEDS=$(SIMULATION_SEEDS) $<
+
+guard-simulation: $(BUILD)/tests/unit/test_guard ## how often and how soon the guard ends simulated canaries
+	LORAD_GUARD_TRIALS=100 $<
 
 TSAN_TESTS ?= $(CPU_TESTS)
 test-tsan: $(PYTHON_READY) | $(BUILD)/installed/test ## the unit and end-to-end tests under TSan

@@ -42,7 +42,8 @@ def fill(daemon: Daemon, folders: dict[str, Path], commit: str) -> dict[str, Any
         import_path(daemon, name, folders[FIRST])
     import_path(daemon, "sql", folders[SECOND])
     import_path(daemon, NAME, folders[SECOND], promote=False, defaults={"top_k": 40})
-    admin(daemon, "promote", name=f"{NAME}@2", share=0.25)
+    admin(daemon, "promote", name=f"{NAME}@2", share=0.25, guard=True)
+    daemon.complete([5, 6, 7], model=NAME, max_tokens=2, ignore_eos=True)
     admin(daemon, "evaluations", name="sql@1", data="ab" * 32, file="test.csv", rows=40, loss=1.5)
     admin(daemon, "pin", names=["sql"])
     admin(daemon, "disable", name="remote")
@@ -60,7 +61,7 @@ def fill(daemon: Daemon, folders: dict[str, Path], commit: str) -> dict[str, Any
     return {
         "names": {
             "sql": usual | {"version": 2, "previous": 1, "pinned": True},
-            NAME: usual | {"canary": {"version": 2, "share": 0.25}},
+            NAME: usual | {"canary": {"version": 2, "share": 0.25, "guard": True}},
             "remote": usual | {"disabled": True},
         },
         "versions": {"sql": [FIRST, SECOND], NAME: [FIRST, SECOND], "remote": [FIRST]},
@@ -71,7 +72,10 @@ def fill(daemon: Daemon, folders: dict[str, Path], commit: str) -> dict[str, Any
         "fraction": 0.375,
         "keys": [{field: key[field] for field in KEY_FIELDS}],
         "revoked": [revoked],
-        "metered": [{"adapter": "sql", "requests": 3, "prompt_tokens": 9, "output_tokens": 6}],
+        "metered": [
+            {"adapter": "sql", "requests": 3, "prompt_tokens": 9, "output_tokens": 6},
+            {"adapter": NAME, "requests": 1, "prompt_tokens": 3, "output_tokens": 2},
+        ],
     }
 
 

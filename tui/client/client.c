@@ -262,11 +262,13 @@ static bool fail_refused(const struct transfer *transfer, long status, struct er
     json_t *reply = json_parse(buffer_text(&transfer->reply), transfer->reply.length, "", err);
     const char *message =
         json_string_value(json_object_get(json_object_get(reply, "error"), "message"));
+    const char *field =
+        json_string_value(json_object_get(json_object_get(reply, "error"), "param"));
     if (status == 401)
         error_set(err, ERR_UNAUTHORIZED, "",
                   "the admin key is missing or wrong; give --admin-key or set LORAD_ADMIN_KEY");
     else if (message)
-        error_set(err, code_of(status), "", "%s", message);
+        error_set(err, code_of(status), field ? field : "", "%s", message);
     else
         error_set(err, code_of(status), "", "%s answered %s with status %ld; is it lorad?",
                   client_target(transfer->client), transfer->path, status);

@@ -31,6 +31,7 @@ static void print_added(const json_t *result)
         print_line("Repaired the stored files of %s@%lld", name, number);
     else
         print_line("%s@%lld has this content already; nothing changed", name, number);
+    print_ended_canary(result);
     print_warnings(result);
 }
 
@@ -136,6 +137,7 @@ static bool promote_newest(struct batch *batch, const struct finding *last, json
     if (!reply)
         return note_failure(batch, last, err);
     json_object_set_new(newest, "live", json_true());
+    json_object_set(newest, "ended_canary", json_field(reply, "ended_canary"));
     json_decref(reply);
     return true;
 }

@@ -1,9 +1,11 @@
 /* catalog.c - ls and show. */
 #include <unistd.h>
 
+#include "base/os/clock.h"
 #include "base/size.h"
 #include "tui/cli/grid.h"
 #include "tui/cli/output.h"
+#include "tui/cli/rollout.h"
 #include "tui/client/reply.h"
 #include "tui/commands/runners.h"
 #include "tui/eval/report.h"
@@ -143,18 +145,29 @@ static void print_facts(const json_t *adapter)
     grid_finish(&grid);
 }
 
-static void add_role(struct grid *grid, const json_t *adapter, long long number)
+static void print_canary(const json_t *adapter)
 {
-    const json_t *canary = json_field(adapter, "canary");
-    double percent = 100 * number_at(canary, "share");
-    if (number == integer_at(canary, "version"))
-        grid_add(grid, "canary %g%%", percent);
-    else if (number == integer_at(adapter, "version") && canary)
-        grid_add(grid, "live %g%%", 100 - percent);
-    else if (number == integer_at(adapter, "version"))
-        grid_add(grid, "live");
-    else
-        grid_add(grid, "%s", number == integer_at(adapter, "previous") ? "rollback" : "-");
+    struct comparison_table table;
+    if (comparison_table(adapter, clock_wall_ms(), &table)) {
+        putchar('\n');
+        print_line("%s:", table.title);
+        struct grid grid = grid_start("|>|>");
+        for (size_t i = 0; i < COMPARISON_ROWS; i++) {
+            grid_add(&grid, "%s", table.rows[i].label);
+            grid_add(&grid, "%s", table.rows[i].live);
+            grid_add(&grid, "%s", table.rows[i].canary);
+        }
+        grid_finish(&grid);
+    }
+    size_t i;
+    const json_t *verdict;
+    json_array_foreach (json_field(adapter, "ended_by_guard"), i, verdict) {
+        char *sentence = verdict_sentence(adapter, verdict, clock_wall_ms());
+        if (i == 0)
+            putchar('\n');
+        print_line("%s", sentence);
+        free(sentence);
+    }
 }
 
 static void print_adapter(const json_t *adapter)
@@ -167,7 +180,7 @@ static void print_adapter(const json_t *adapter)
     const json_t *version;
     json_array_foreach (json_object_get(adapter, "versions"), i, version) {
         grid_count(&grid, version, "version");
-        add_role(&grid, adapter, integer_at(version, "version"));
+        grid_add(&grid, "%s", role_text(adapter, integer_at(version, "version")).text);
         grid_add(&grid, "%.12s", text_at(version, "digest"));
         grid_text(&grid, version, "tier");
         grid_count(&grid, version, "requests");
@@ -179,6 +192,7 @@ static void print_adapter(const json_t *adapter)
     }
     grid_finish(&grid);
     print_kept_evaluations(adapter);
+    print_canary(adapter);
 }
 
 bool run_show(struct invocation *invocation, struct error *err)

@@ -11,17 +11,23 @@ static bool change(const struct invocation *invocation, const char *path,
     return present(invocation, client_post(invocation->client, path, body, err), print);
 }
 
+void print_ended_canary(const json_t *reply)
+{
+    if (json_field(reply, "ended_canary"))
+        print_line("Ended the canary %s@%lld", text_at(reply, "name"),
+                   integer_at(reply, "ended_canary"));
+}
+
 static void print_live(const json_t *reply)
 {
     const char *name = text_at(reply, "name");
     const json_t *canary = json_field(reply, "canary");
     long long live = integer_at(reply, "version");
+    print_ended_canary(reply);
     if (canary)
-        print_line("%s@%lld is the canary, with %g%% of requests; %s@%lld has the rest", name,
-                   integer_at(canary, "version"), 100 * number_at(canary, "share"), name, live);
-    else if (json_field(reply, "ended_canary"))
-        print_line("Ended the canary %s@%lld; %s@%lld has every request", name,
-                   integer_at(reply, "ended_canary"), name, live);
+        print_line("%s@%lld is the canary, with %g%% of requests%s; %s@%lld has the rest", name,
+                   integer_at(canary, "version"), 100 * number_at(canary, "share"),
+                   true_at(canary, "guard") ? " and a guard" : "", name, live);
     else if (json_field(reply, "previous"))
         print_line("%s@%lld is live; a rollback goes to %s@%lld", name, live, name,
                    integer_at(reply, "previous"));
@@ -33,7 +39,15 @@ static void print_live(const json_t *reply)
 
 bool run_promote(struct invocation *invocation, struct error *err)
 {
+    json_t *guard = invocation->options[OPTION_GUARD],
+           *no_guard = invocation->options[OPTION_NO_GUARD];
+    if (guard && no_guard)
+        return fail_usage(invocation, err, "give --guard or --no-guard, not both");
+    if ((guard || no_guard) && !invocation->options[OPTION_SHARE])
+        return fail_usage(invocation, err, "a guard watches a canary, so give its --share too");
     json_t *body = arguments_of(invocation, "name", operand(invocation, 0)), *evidence;
+    if (no_guard)
+        json_object_set_new(body, "guard", json_false());
     if (!check_if_better(invocation, body, &evidence, err)) {
         json_decref(body);
         return false;
@@ -57,6 +71,7 @@ static void print_removed(const json_t *reply)
     else
         print_line("Removed %s and its %zu versions", text_at(reply, "name"),
                    json_array_size(removed));
+    print_ended_canary(reply);
     if (true_at(reply, "was_term"))
         print_notice("warning: a stored merge was made from it. That goes on answering, but "
                      "`apply` can't make it again; `loractl backup` keeps it");

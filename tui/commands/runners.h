@@ -28,3 +28,6 @@ command_runner run_export, run_apply;
 command_runner run_backup, run_fsck, run_gc;
 /* keys.c, usage.c */
 command_runner run_key, run_usage;
+
+/* Says so if the change that this reply is about has ended a canary. */
+void print_ended_canary(const json_t *reply);

@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "tui/top/draw/layout.h"
 #include "tui/top/input/actions.h"
+#include "tui/top/input/canary.h"
 #include "tui/top/views/format.h"
 #include "tui/top/views/rows.h"
 #include "tui/top/views/views.h"
@@ -80,7 +81,8 @@ static json_t *ask_adapter(const struct console *console)
 {
     const struct dialog *dialog = &console->dialog;
     json_t *name = json_field(dialog->target, "name");
-    bool wanted = name && (dialog->kind == DIALOG_DETAILS || dialog->kind == DIALOG_VERSIONS);
+    bool wanted = name && (dialog->kind == DIALOG_DETAILS || dialog->kind == DIALOG_VERSIONS ||
+                           dialog->kind == DIALOG_CANARY);
     return wanted ? json_pack("{s:O}", "name", name) : NULL;
 }
 
@@ -146,7 +148,7 @@ static const struct {
     [SOURCE_IMPORTS] = {"/admin/imports", ask_imports, take_imports},
     [SOURCE_EVENTS] = {"/admin/events", ask_events, take_events},
     [SOURCE_WHY] = {"/admin/why", ask_why, NULL},
-    [SOURCE_ADAPTER] = {"/admin/adapter", ask_adapter, NULL},
+    [SOURCE_ADAPTER] = {"/admin/adapter", ask_adapter, canary_dialog_fill},
     [SOURCE_FRACTION] = {"/admin/fraction", ask_fraction, NULL},
 };
 
@@ -172,7 +174,8 @@ const json_t *source_current(const struct console *console, enum source source)
 /* A frozen display changes only to show what the user turns to. */
 static bool is_frozen(const struct console *console, enum source source)
 {
-    if (!console->frozen || source == SOURCE_FRACTION)
+    if (!console->frozen || source == SOURCE_FRACTION ||
+        (source == SOURCE_ADAPTER && console->dialog.kind == DIALOG_CANARY))
         return false;
     if (source == SOURCE_ADAPTERS)
         return list_is_complete(&console->lists[console->view]);

@@ -9,6 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "adapters/catalog/canary.h"
 #include "adapters/content.h"
 #include "adapters/store/store.h"
 #include "base/error.h"
@@ -58,6 +59,7 @@ struct selection {
     uint32_t count;
     char *label;          /* "sql@2", or "sql@2:0.7+terse@1:0.3" */
     struct digest digest; /* the version's if alone with weight 1, else of all the terms */
+    struct draw draw;     /* of a name that was asked for alone, and has a canary */
 };
 
 /* Takes NAME (the live version, or the canary for its share of calls), NAME@3, NAME@sha256:HEX (8
@@ -70,10 +72,12 @@ struct selection {
 bool catalog_resolve(struct catalog *catalog, const char *text, const char *visible,
                      struct selection *out, struct error *err);
 
-/* Says whether a caller may read a restricted source. It is called under the catalog's lock. */
+/* Who asks. */
 struct reader {
+    /* Whether it may read a restricted source; NULL if any. Called under the catalog's lock. */
     bool (*may_read)(void *context, const char *source);
     void *context;
+    uint64_t session; /* which keeps it on one side of a canary; or NO_SESSION */
 };
 
 /* The same, and a name whose versions the reader may not read doesn't exist either. */
@@ -109,6 +113,7 @@ struct adapter_row {
     uint32_t previous; /* where a rollback goes, or 0 */
     uint32_t canary;   /* or 0 */
     double canary_share;
+    bool canary_guarded;
     bool pinned;
     bool disabled;
     uint32_t version_count;
@@ -163,7 +168,8 @@ const struct adapter_row *adapter_list_find(const struct adapter_list *versions,
 bool catalog_has_content(struct catalog *catalog, const struct content *content);
 
 /* One name with all its versions, oldest first. It reads the database, so it blocks.
- *   {"name", "version", "previous", "canary": {"version", "share"} | null, "pinned", "disabled",
+ *   {"name", "version", "previous", "canary": {"version", "share", "guard" if so} | null,
+ *    "pinned", "disabled", "ended_by_guard": [{"version", "time_ms", "reason"}],
  *    "versions": [{"version", "digest", "rank", "bytes", "source", "commit", "added_ms",
  *                  "needs_rebase", "restricted", "defaults", "warnings": [...], "alpha", "targets",
  *                  "declared_base", "ignored_keys", "files": [{"name", "digest", "bytes"}]}]} */
@@ -176,9 +182,15 @@ json_t *catalog_show(struct catalog *catalog, const char *name, struct error *er
 
 #define ANY_VERSION UINT32_MAX
 
+enum guard_order {
+    GUARD_AS_IS, /* a new canary has none */
+    GUARD_ON,
+    GUARD_OFF,
+};
+
 /* A share of 1 makes the version live. A smaller one makes it the canary, and 0 ends its canary. */
 bool catalog_promote(struct catalog *catalog, const char *name, uint32_t number, double share,
-                     uint32_t expected_live, struct error *err);
+                     enum guard_order guard, uint32_t expected_live, struct error *err);
 
 /* Ends the canary if there is one. Otherwise the live version and the one before change places. */
 bool catalog_rollback(struct catalog *catalog, const char *name, uint32_t expected_live,

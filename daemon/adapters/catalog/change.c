@@ -31,6 +31,15 @@ void catalog_end_write(struct catalog *catalog)
         shared_list_release(&outdated->list);
 }
 
+void catalog_adopt_state(struct catalog *catalog, struct adapter *adapter,
+                         const struct adapter_state *state)
+{
+    pthread_rwlock_wrlock(&catalog->view);
+    adapter->state = *state;
+    adapter_assign_roles(catalog, adapter);
+    catalog_end_write(catalog);
+}
+
 bool catalog_commit_state(struct catalog *catalog, struct adapter *adapter,
                           const struct adapter_state *state, struct error *err)
 {
@@ -38,10 +47,7 @@ bool catalog_commit_state(struct catalog *catalog, struct adapter *adapter,
     db_put_adapter(catalog->db, adapter->name, state);
     if (!database_finish(catalog->db, err))
         return false;
-    pthread_rwlock_wrlock(&catalog->view);
-    adapter->state = *state;
-    adapter_assign_roles(catalog, adapter);
-    catalog_end_write(catalog);
+    catalog_adopt_state(catalog, adapter, state);
     return true;
 }
 
@@ -49,6 +55,7 @@ void adapter_state_end_canary(struct adapter_state *state)
 {
     state->canary = 0;
     state->canary_share = 0;
+    state->canary_guarded = false;
 }
 
 void adapter_state_promote(struct adapter_state *state, uint32_t number)

@@ -21,6 +21,7 @@ static struct adapter_row row_of(const struct adapter *adapter, const struct ver
         .previous = state->previous,
         .canary = state->canary,
         .canary_share = state->canary_share,
+        .canary_guarded = state->canary_guarded,
         .pinned = state->pinned,
         .disabled = state->disabled,
         .version_count = adapter->count,

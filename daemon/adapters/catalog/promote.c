@@ -1,5 +1,7 @@
 /* promote.c - chooses what a name serves: its live version, its canary, and its flags. */
 #include "adapters/catalog/state.h"
+#include "base/os/clock.h"
+#include "base/size.h"
 
 static bool require_servable(struct catalog *catalog, const struct adapter *adapter,
                              uint32_t number, struct error *err)
@@ -11,13 +13,14 @@ static bool require_servable(struct catalog *catalog, const struct adapter *adap
 static bool make_live(struct catalog *catalog, struct adapter *adapter, uint32_t number,
                       const char *verb, struct error *err)
 {
-    struct adapter_state state = adapter->state;
+    struct adapter_state before = adapter->state, state = before;
     adapter_state_promote(&state, number);
     bool changes = adapter->state.live != number || adapter->state.canary;
     if (!require_servable(catalog, adapter, number, err) ||
         (changes && !catalog_commit_state(catalog, adapter, &state, err)))
         return false;
-    if (changes)
+    catalog_note_ended_canary(catalog, adapter->name, &before, &state);
+    if (before.live != number)
         history_name_event(catalog->history, EVENT_PROMOTE, adapter->name, "%s %s@%u", verb,
                            adapter->name, number);
     if (catalog_prune(catalog, adapter, 0))
@@ -27,20 +30,18 @@ static bool make_live(struct catalog *catalog, struct adapter *adapter, uint32_t
 
 static bool end_canary(struct catalog *catalog, struct adapter *adapter, struct error *err)
 {
-    struct adapter_state state = adapter->state;
-    uint32_t number = state.canary;
+    struct adapter_state before = adapter->state, state = before;
     adapter_state_end_canary(&state);
     if (!catalog_commit_state(catalog, adapter, &state, err))
         return false;
-    history_name_event(catalog->history, EVENT_PROMOTE, adapter->name, "Ended the canary %s@%u",
-                       adapter->name, number);
+    catalog_note_ended_canary(catalog, adapter->name, &before, &state);
     return true;
 }
 
 static bool set_canary(struct catalog *catalog, struct adapter *adapter, uint32_t number,
-                       double share, struct error *err)
+                       double share, enum guard_order guard, struct error *err)
 {
-    struct adapter_state state = adapter->state;
+    struct adapter_state before = adapter->state, state = before;
     if (!require_servable(catalog, adapter, number, err))
         return false;
     if (state.live == number)
@@ -52,25 +53,32 @@ static bool set_canary(struct catalog *catalog, struct adapter *adapter, uint32_
         return fail(err, ERR_CONFLICT,
                     "'%s' has no live version to take the other requests; promote one first",
                     adapter->name);
+    if (state.canary != number) {
+        adapter_state_end_canary(&state);
+        state.canary_since_ms = MAX(clock_wall_ms(), state.canary_since_ms + 1);
+    }
+    if (guard != GUARD_AS_IS)
+        state.canary_guarded = guard == GUARD_ON;
     state.canary = number;
     state.canary_share = share;
     if (!catalog_commit_state(catalog, adapter, &state, err))
         return false;
+    catalog_note_ended_canary(catalog, adapter->name, &before, &state);
     history_name_event(catalog->history, EVENT_PROMOTE, adapter->name,
-                       "Sending %g%% of requests to the canary %s@%u", share * 100, adapter->name,
-                       number);
+                       "Sending %g%% of requests to the canary %s@%u%s", share * 100, adapter->name,
+                       number, state.canary_guarded ? ", guarded" : "");
     return true;
 }
 
 bool catalog_promote(struct catalog *catalog, const char *name, uint32_t number, double share,
-                     uint32_t expected_live, struct error *err)
+                     enum guard_order guard, uint32_t expected_live, struct error *err)
 {
     if (!(share >= 0 && share <= 1))
         return fail_field(err, "share", "a share must be between 0 and 1, not %g", share);
     struct adapter *adapter = catalog_begin_change(catalog, name, expected_live, err);
     return catalog_end_change(
         catalog, adapter && (share == 1 ? make_live(catalog, adapter, number, "Promoted", err)
-                                        : set_canary(catalog, adapter, number, share, err)));
+                                        : set_canary(catalog, adapter, number, share, guard, err)));
 }
 
 static bool roll_back(struct catalog *catalog, struct adapter *adapter, struct error *err)

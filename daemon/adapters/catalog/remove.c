@@ -14,6 +14,7 @@ static bool remove_adapter(struct catalog *catalog, struct adapter *adapter, str
     table_remove(&catalog->adapters, adapter->name, strlen(adapter->name));
     catalog_end_write(catalog);
     history_name_event(catalog->history, EVENT_REMOVE, adapter->name, "Removed %s", adapter->name);
+    catalog_note_ended_canary(catalog, adapter->name, &adapter->state, NULL);
     for (size_t i = 0; i < adapter->count; i++)
         history_forget_version(catalog->history, adapter->name, adapter->versions[i].number);
     adapter_free(adapter);
@@ -25,7 +26,7 @@ static bool remove_version(struct catalog *catalog, struct adapter *adapter,
                            struct version *version, const char *cause, struct error *err)
 {
     struct version removed = *version;
-    struct adapter_state state = adapter->state;
+    struct adapter_state before = adapter->state, state = before;
     if (state.previous == removed.number)
         state.previous = 0;
     if (state.canary == removed.number)
@@ -43,6 +44,8 @@ static bool remove_version(struct catalog *catalog, struct adapter *adapter,
     catalog_end_write(catalog);
     history_name_event(catalog->history, EVENT_REMOVE, adapter->name, "Removed %s@%u%s",
                        adapter->name, removed.number, cause);
+    if (before.canary == removed.number)
+        catalog_note_ended_canary(catalog, adapter->name, &before, NULL);
     history_forget_version(catalog->history, adapter->name, removed.number);
     version_free(&removed);
     return true;

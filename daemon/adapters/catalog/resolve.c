@@ -29,7 +29,7 @@ static bool is_secret(const struct lookup *lookup, const struct adapter *adapter
 {
     for (size_t i = 0; i < adapter->count; i++) {
         const struct version *version = &adapter->versions[i];
-        if (!version->restricted || !lookup->reader ||
+        if (!version->restricted || !lookup->reader || !lookup->reader->may_read ||
             lookup->reader->may_read(lookup->reader->context, version->source))
             return false;
     }
@@ -72,22 +72,15 @@ static struct version *version_by_digest(const struct adapter *adapter, const ch
     return found;
 }
 
-/* Multiples of the golden ratio spread evenly, so even a few requests split close to the share. */
-static bool draw_canary(struct adapter *adapter)
-{
-    if (!adapter->state.canary)
-        return false;
-    uint32_t draw = ++adapter->draws * 0x9e3779b9u;
-    return draw / 0x1p32 < adapter->state.canary_share;
-}
-
 static struct version *choose_version(const struct lookup *lookup, struct adapter *adapter,
-                                      const char *which, struct error *err)
+                                      const char *which, struct draw *draw, struct error *err)
 {
     struct version *version = NULL;
     if (!which) {
-        bool canary = !lookup->for_operator && draw_canary(adapter);
-        version = adapter_version(adapter, canary ? adapter->state.canary : adapter->state.live);
+        uint64_t session = lookup->reader ? lookup->reader->session : NO_SESSION;
+        version =
+            adapter_version(adapter, lookup->for_operator ? adapter->state.live
+                                                          : adapter_draw(adapter, session, draw));
         if (!version)
             error_set(err, ERR_CONFLICT, "",
                       "'%s' has no live version; run `loractl promote %s@%u`", adapter->name,
@@ -128,7 +121,8 @@ static bool add_term(const struct lookup *lookup, const char *term, float weight
         return fail(err, ERR_CONFLICT, "'%s' is disabled; `loractl enable %s` serves it again",
                     adapter->name, adapter->name);
     const char *at = strchr(term, '@');
-    struct version *version = choose_version(lookup, adapter, at ? at + 1 : NULL, err);
+    struct version *version =
+        choose_version(lookup, adapter, at ? at + 1 : NULL, &selection->draw, err);
     if (!version || !version_check_servable(lookup->catalog, adapter, version, err))
         return false;
 
@@ -253,6 +247,7 @@ static void finish(struct selection *selection)
         selection->digest = selection->terms[0].content->digest;
         return;
     }
+    selection->draw = (struct draw){0}; /* How a mix fares says little about one term. */
     struct buffer label = {0};
     for (uint32_t i = 0; i < selection->count; i++)
         buffer_printf(&label, "%s%s:%g", i ? "+" : "", selection->terms[i].label,

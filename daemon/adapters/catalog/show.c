@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "adapters/catalog/state.h"
+#include "db/canary_tables.h"
 #include "db/evaluation_table.h"
 
 static json_t *show_version(struct database *db, const char *name, const struct version *version)
@@ -42,18 +43,22 @@ static json_t *show_adapter(struct database *db, const struct adapter *adapter, 
     database_begin_read(db);
     for (size_t i = 0; i < adapter->count; i++)
         json_array_append_new(versions, show_version(db, adapter->name, &adapter->versions[i]));
+    json_t *verdicts = db_guard_verdicts(db, adapter->name);
     if (!database_finish(db, err)) {
         json_decref(versions);
+        json_decref(verdicts);
         return NULL;
     }
     const struct adapter_state *state = &adapter->state;
     json_t *canary = state->canary ? json_pack("{s:I, s:f}", "version", (json_int_t)state->canary,
                                                "share", state->canary_share)
                                    : json_null();
-    return json_pack("{s:o, s:o, s:o, s:o, s:b, s:b, s:o}", "name", json_text(adapter->name),
+    if (state->canary_guarded)
+        json_put(canary, "guard", json_true());
+    return json_pack("{s:o, s:o, s:o, s:o, s:b, s:b, s:o, s:o}", "name", json_text(adapter->name),
                      "version", number_or_null(state->live), "previous",
                      number_or_null(state->previous), "canary", canary, "pinned", state->pinned,
-                     "disabled", state->disabled, "versions", versions);
+                     "disabled", state->disabled, "ended_by_guard", verdicts, "versions", versions);
 }
 
 json_t *catalog_show(struct catalog *catalog, const char *name, struct error *err)

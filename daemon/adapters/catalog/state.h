@@ -109,6 +109,10 @@ void catalog_end_write(struct catalog *catalog);
 bool catalog_commit_state(struct catalog *catalog, struct adapter *adapter,
                           const struct adapter_state *state, struct error *err);
 
+/* The second half of that, for a caller that commits more with it. */
+void catalog_adopt_state(struct catalog *catalog, struct adapter *adapter,
+                         const struct adapter_state *state);
+
 void adapter_state_promote(struct adapter_state *state, uint32_t number);
 void adapter_state_end_canary(struct adapter_state *state);
 
@@ -118,6 +122,17 @@ void catalog_insert(void *catalog, const struct adapter_state *state,
 
 void adapter_free(struct adapter *adapter);
 void version_free(struct version *version);
+
+/* ---- canary.c */
+
+/* The number that serves a request for the bare name. It fills `out` if there is a canary. */
+uint32_t adapter_draw(struct adapter *adapter, uint64_t session, struct draw *out);
+
+/* Call it after every change that may end a canary, with NULL for `after` if that was removed. If
+ * one has ended, it records an event and returns its number. Otherwise it returns 0. */
+uint32_t catalog_note_ended_canary(struct catalog *catalog, const char *name,
+                                   const struct adapter_state *before,
+                                   const struct adapter_state *after);
 
 /* ---- upkeep.c; call these holding `changing`. */
 

@@ -86,6 +86,7 @@ struct import_result {
     bool removed;    /* it had: that version is gone, and stays so */
     bool repaired;   /* it has, and a stored file of it was damaged */
     bool live;
+    uint32_t ended_canary; /* by going live; or 0 */
     struct sampling_defaults defaults;
     uint32_t rank;
     uint64_t size_bytes;           /* in a pool */

@@ -147,7 +147,8 @@ static bool add_version(const struct import *import, const struct adapter *adapt
         !install_files(import, &was_stored, err))
         return false;
 
-    struct adapter_state state = adapter ? adapter->state : (struct adapter_state){0};
+    struct adapter_state before = adapter ? adapter->state : (struct adapter_state){0};
+    struct adapter_state state = before;
     if (!request->no_promote)
         adapter_state_promote(&state, row.number);
     database_begin_write(catalog->db);
@@ -165,6 +166,7 @@ static bool add_version(const struct import *import, const struct adapter *adapt
     catalog_insert(catalog, &state, &row);
     history_name_event(catalog->history, EVENT_IMPORT, row.name, "Added %s@%u from %s%s", row.name,
                        row.number, row.source, request->no_promote ? ", not live" : "");
+    result->ended_canary = catalog_note_ended_canary(catalog, row.name, &before, &state);
     if (catalog_prune(catalog, catalog_adapter(catalog, row.name), row.number))
         catalog_collect(catalog);
     result->number = row.number;
@@ -203,7 +205,7 @@ static bool repeat(const struct import *import, struct adapter *adapter,
         return false;
     result->repaired = was_damaged && !is_damaged(import);
 
-    struct adapter_state state = adapter->state;
+    struct adapter_state before = adapter->state, state = before;
     bool promotes = verdict->kind == VERDICT_PROMOTE && state.live != result->number;
     bool restricts = known && import->request->restricted && !known->restricted;
     if (!promotes && !restricts && import->request->intent != IMPORT_MODULE)
@@ -232,6 +234,7 @@ static bool repeat(const struct import *import, struct adapter *adapter,
         history_name_event(catalog->history, EVENT_PROMOTE, adapter->name,
                            "Promoted %s@%u, which --lora-modules now gives", adapter->name,
                            result->number);
+    result->ended_canary = catalog_note_ended_canary(catalog, adapter->name, &before, &state);
     return true;
 }
 

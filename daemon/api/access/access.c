@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "adapters/catalog/canary.h"
 #include "api/access/keys.h"
 #include "api/http/sockets.h"
 #include "base/digest.h"
@@ -165,6 +166,8 @@ bool access_check(const struct access_rules *rules, struct exchange *exchange, e
     struct caller *caller = &exchange->caller;
     enum right right = identify(rules, exchange, err);
     caller->is_admin = right == RIGHT_ADMIN;
+    const char *session = exchange_header(exchange, "X-Session-ID");
+    caller->session = session ? session_of(session, strlen(session)) : NO_SESSION;
 
     /* A caller without a key is confined to no adapters, so /metrics shows it no names. */
     bool monitors = rules->public_metrics || is_key(given_key(exchange), rules->metrics_key);

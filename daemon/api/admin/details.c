@@ -5,6 +5,7 @@
 #include "api/access/keys.h"
 #include "api/admin/answers.h"
 #include "base/memory.h"
+#include "control/canaries/watch.h"
 #include "control/reports/traffic.h"
 #include "control/tiers/placement.h"
 
@@ -55,6 +56,7 @@ static void add_present(const struct call *call, const struct adapter_list *rows
     put_placement(shown, &survey, live ? live : &rows->rows[rows->count - 1]);
     put_usage(shown, history_usage(history, name, 0));
     json_put(shown, "rate", json_real(traffic_rate(control_traffic(call->admin->control), name)));
+    json_put(shown, "comparison", watch_comparison(control_watch(call->admin->control), name));
 
     size_t i;
     json_t *version;
@@ -103,6 +105,7 @@ static json_t *manifest_entry(json_t *shown)
         json_array_append_new(versions, entry);
     }
     json_put(shown, "versions", versions);
+    json_object_del(shown, "ended_by_guard");
     return shown;
 }
 

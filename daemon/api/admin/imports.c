@@ -129,6 +129,8 @@ static json_t *result_json(const struct import_status *status)
                   "added", result->added, "live", result->live, "commit",
                   json_text(*result->commit ? result->commit : NULL));
     json_put(reply, "removed", json_boolean(result->removed));
+    if (result->ended_canary)
+        json_put_count(reply, "ended_canary", result->ended_canary);
     json_put(reply, "repaired", json_boolean(result->repaired));
     json_put(reply, "defaults", sampling_defaults_json(&result->defaults));
     json_put_count(reply, "rank", result->rank);

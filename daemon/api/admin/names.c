@@ -2,6 +2,16 @@
 #include "api/admin/answers.h"
 #include "control/names/changes.h"
 
+static bool read_guard(const json_t *arguments, struct name_order *order, struct error *err)
+{
+    bool guards = false;
+    if (!json_read_bool(arguments, "guard", &guards, err))
+        return false;
+    if (json_field(arguments, "guard"))
+        order->guard = guards ? GUARD_ON : GUARD_OFF;
+    return json_read_bool(arguments, "unless_ended", &order->unless_ended, err);
+}
+
 /* Only a promotion can have the arguments after the first two. */
 static bool read_order(const struct call *call, struct name_order *order, struct error *err)
 {
@@ -14,7 +24,7 @@ static bool read_order(const struct call *call, struct name_order *order, struct
     return order->target && read_expected_version(call, &order->expected_live, err) &&
            json_read_number(call->arguments, "share", 0, 1, &order->share, err) &&
            json_read_count(call->arguments, "previous", 0, UINT32_MAX, &order->previous, err) &&
-           read_kept_versions(call, &order->keep, err);
+           read_guard(call->arguments, order, err) && read_kept_versions(call, &order->keep, err);
 }
 
 static json_t *report_json(const struct name_report *report)
@@ -40,6 +50,8 @@ static json_t *report_json(const struct name_report *report)
              report->canary
                  ? json_pack("{s:i, s:f}", "version", report->canary, "share", report->canary_share)
                  : json_null());
+    if (report->canary_guarded)
+        json_put(json_object_get(reply, "canary"), "guard", json_true());
     json_put(reply, "disabled", json_boolean(report->disabled));
     return reply;
 }

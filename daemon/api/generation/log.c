@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "api/metrics/metrics.h"
 #include "base/log.h"
@@ -11,6 +12,7 @@ void request_times_add(struct request_times *times, const struct request_end *en
 {
     times->queue_us = MAX(times->queue_us, end->queue_us);
     times->load_us = MAX(times->load_us, end->load_us);
+    times->load_failed |= end->load_failed;
     times->prefill_us = MAX(times->prefill_us, end->prefill_us);
     times->decode_us = MAX(times->decode_us, end->decode_us);
     for (uint32_t i = 0; i < times->replica_count; i++)
@@ -102,6 +104,36 @@ static void record_metrics(struct metrics *metrics, const struct generation *gen
         record_samples(metrics, &generation->choices[i]);
 }
 
+/* A request that was refused or given up says nothing about a version, unless the refusal may come
+ * from a template or a tokenizer that the other version doesn't have. */
+static void record_draw(struct control *control, const struct generation *generation,
+                        const struct finished_request *request, bool failed)
+{
+    const struct draw *draw = &generation->model.selection.draw;
+    failed |= request->status == 400 && draw->texts_differ;
+    if (!*draw->name || (request->status != 200 && !failed))
+        return;
+    const struct generation_request *asked = &generation->request;
+    const struct request_times *times = &request->times;
+    const char *tenant = generation->caller->key.name;
+    struct observation observation = {
+        .time_ms = clock_wall_ms(),
+        .tenant = session_of(tenant, strlen(tenant)),
+        .failed = failed,
+        .unloadable = failed && (request->over_ceiling || times->load_failed ||
+                                 !generation->model.selection.count),
+        .output_tokens =
+            (double)request->usage.generated_tokens / (double)MAX(generation->choice_count, 1),
+        .asked_limit = asked->max_tokens_field ? asked->max_tokens : 0,
+        .first_token_us = times->first_token_us,
+        .total_us = request->total_us,
+        .generating_us = request->total_us - times->queue_us - times->load_us - times->prefill_us,
+    };
+    for (size_t i = 0; i < generation->choice_count; i++)
+        observation.cut_off |= generation->choices[i].finish == FINISH_LENGTH;
+    control_note_draw(control, draw, &observation);
+}
+
 void request_log(const struct inference *inference, const struct exchange *exchange,
                  const struct generation *generation, const struct request_times *times,
                  const struct error *err)
@@ -117,6 +149,7 @@ void request_log(const struct inference *inference, const struct exchange *excha
         record_usage(inference->history, selection, &request, failed);
     record_metrics(inference->metrics, generation, &request);
     control_note_request(control, &request, selection);
+    record_draw(control, generation, &request, failed);
 
     struct buffer line = {0};
     buffer_printf(&line, "request id=%s route=%s status=%d", exchange->id, exchange->path, status);

@@ -228,6 +228,7 @@ static enum stage read_request(struct generation *generation, const struct infer
         dialect->start_state(generation->state, inference);
     if (!dialect->parse(generation->body, request, err))
         return STAGE_FAILED;
+    model_query_read_session(generation->body, &request->model);
     prompt_input_add_defaults(&request->input, inference->template_variables);
     return after[served_model_select(&inference->models, &request->model, &generation->model, err)];
 }

@@ -37,6 +37,36 @@ bool model_query_read_source(const json_t *object, struct model_query *query, st
     return fail_field(err, "adapter_source", "adapter_source must be hub, s3 or local");
 }
 
+/* Some clients send a user's id as a number, which is the same session as its digits. */
+static uint64_t session_in(const json_t *id)
+{
+    if (json_is_string(id))
+        return session_of(json_string_value(id), json_string_length(id));
+    struct buffer digits = {0};
+    if (json_is_integer(id) || json_wide_integer(id))
+        json_append(&digits, id);
+    uint64_t session = session_of(digits.data, digits.length);
+    buffer_free(&digits);
+    return session;
+}
+
+void model_query_read_session(const json_t *body, struct model_query *query)
+{
+    const json_t *ids[] = {
+        json_field(body, "user"),
+        json_field(body, "safety_identifier"),               /* OpenAI's successor to it */
+        json_field(json_field(body, "metadata"), "user_id"), /* Anthropic's */
+        json_field(json_field(body, "parameters"), "user"),  /* where LoRAX has its settings */
+        json_field(body, "prompt_cache_key"),
+        json_field(body, "session_id"), /* vLLM's */
+    };
+    query->session = NO_SESSION;
+    for (size_t i = 0; i < COUNT_OF(ids) && query->session == NO_SESSION; i++)
+        query->session = session_in(ids[i]);
+    if (query->session == NO_SESSION)
+        query->session = query->caller->session;
+}
+
 static bool may_wait(struct resolution *resolution)
 {
     resolution->needs_hub = !resolution->given_up;
@@ -171,7 +201,7 @@ static bool look_up(struct resolution *resolution, const char *name, struct sele
 {
     const struct models *models = resolution->models;
     const char *visible = caller_adapters(resolution->query->caller);
-    struct reader reader = {has_grant, resolution};
+    struct reader reader = {has_grant, resolution, resolution->query->session};
     for (int grants = 0;; grants++) {
         bool found = catalog_resolve_for(models->catalog, name, visible, &reader, out, err);
         char *source = resolution->unchecked_source;
@@ -279,7 +309,9 @@ static bool select_default(struct resolution *asked, struct error *err)
     model->is_unnamed = !catalog_name_matches(caller_adapters(asked->query->caller), bare_name);
     free(bare_name);
 
-    bool found = catalog_resolve(asked->models->catalog, name, NULL, &model->selection, err);
+    struct reader reader = {.session = asked->query->session};
+    bool found =
+        catalog_resolve_for(asked->models->catalog, name, NULL, &reader, &model->selection, err);
     if (found && check_readable(asked, model->selection.terms, err))
         return true;
     if (model->is_unnamed)
@@ -383,7 +415,9 @@ bool served_model_load(const struct models *models, const struct model_query *qu
     if ((!query->part_count || load_blend(models, query, model, err)) &&
         load_text(query, model, err))
         return true;
+    struct draw draw = model->selection.draw; /* The failure counts against the version. */
     selection_free(&model->selection);
+    model->selection.draw = draw;
     return false;
 }
 

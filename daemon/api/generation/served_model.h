@@ -41,6 +41,7 @@ struct model_query {
     const char *name;            /* NULL and "" name the base too */
     enum adapter_source source;
     const char *token; /* the caller's own for the hub, or NULL */
+    uint64_t session;  /* see model_query_read_session */
 
     uint32_t part_count; /* of a blend, which takes the place of the name */
     const char *part_names[MAX_MIX_TERMS];
@@ -50,6 +51,10 @@ struct model_query {
 
 /* Reads LoRAX's adapter_source and api_token. */
 bool model_query_read_source(const json_t *object, struct model_query *query, struct error *err);
+
+/* Reads the id that keeps a request on one side of a canary, in any dialect's spelling. Without one
+ * in the body it takes the caller's. */
+void model_query_read_session(const json_t *body, struct model_query *query);
 
 /* The base, or the versions that a name stood for when the request came. */
 struct served_model {

@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #include "base/os/actor.h"
 #include "db/key_table.h"
@@ -14,6 +15,7 @@ struct caller {
     char hub_token[256]; /* a bearer token that is the hub's rather than ours, or empty */
     char key_label[KEY_NAME_BYTES]; /* a tenant's name, "admin key", "api key 2", or empty */
     struct actor actor;
+    uint64_t session; /* of its X-Session-ID, as in adapters/catalog/canary.h */
 };
 
 /* Whom the caller's work counts for where threads are shared: its tenant, or else `otherwise`. */

@@ -39,6 +39,7 @@ static void report_state(struct catalog *catalog, struct name_report *report)
     report->previous = row->previous;
     report->canary = row->canary;
     report->canary_share = row->canary_share;
+    report->canary_guarded = row->canary_guarded;
     report->disabled = row->disabled;
     adapter_list_free(&versions);
 }
@@ -61,10 +62,12 @@ static bool change_name(struct control *control, const struct name_order *order,
                             .report.name = name};
     bool ok = name_claim(control, name, order->timeout_us, err);
     if (ok) {
-        ok = catalog_versions(control->catalog, name, &change.before, err) &&
-             check_expected(&change, err) && make(&change, err);
+        ok = catalog_versions(control->catalog, name, &change.before, err);
+        uint32_t canary = ok ? change.before.rows->canary : 0;
+        ok = ok && check_expected(&change, err) && make(&change, err);
         report_state(control->catalog, &change.report);
         name_give_up(control, name);
+        change.report.ended_canary = canary == change.report.canary ? 0 : canary;
     }
     adapter_list_free(&change.before);
     if (ok && out)
@@ -91,12 +94,19 @@ static bool promote_selected(struct change *change, const struct selected *term,
     uint32_t previous = order->previous;
     if (previous && (previous == term->number || !adapter_list_find(&change->before, previous)))
         return fail_field(err, "previous", "previous must be another version of '%s'", term->name);
+    if (order->guard == GUARD_ON && (share == 0 || share == 1))
+        return fail_field(
+            err, "guard",
+            "a guard watches a canary, so it needs a share between 0 and 1, such as 0.1");
+    if (order->unless_ended && !catalog_check_not_ended(catalog, term->name, term->number, err))
+        return false;
 
     change->rollout.as_canary = share < 1;
     rollout_keep(&change->rollout, order->keep, previous);
-    bool ok = (share == 0 || rollout_prepare(&change->rollout, term->content, err)) &&
-              catalog_promote(catalog, term->name, term->number, share, ANY_VERSION, err) &&
-              (!order->sets_previous || catalog_set_previous(catalog, term->name, previous, err));
+    bool ok =
+        (share == 0 || rollout_prepare(&change->rollout, term->content, err)) &&
+        catalog_promote(catalog, term->name, term->number, share, order->guard, ANY_VERSION, err) &&
+        (!order->sets_previous || catalog_set_previous(catalog, term->name, previous, err));
     rollout_finish(&change->rollout);
     return ok;
 }
@@ -121,7 +131,6 @@ static bool roll_back(struct change *change, struct error *err)
     const struct adapter_row *state = change->before.rows;
     const struct adapter_row *previous = adapter_list_find(&change->before, state->previous);
     bool moves = !state->canary && previous && !previous->needs_rebase;
-    change->report.ended_canary = state->canary;
     bool ok = require_bare_name(change, err) &&
               (!moves || rollout_prepare(&change->rollout, previous->content, err)) &&
               catalog_rollback(change->control->catalog, state->name, ANY_VERSION, err);

@@ -9,7 +9,9 @@ struct name_order {
     int64_t timeout_us;
 
     /* For a promotion. */
-    double share;       /* of the name's requests; below 1 makes the version a canary */
+    double share; /* of the name's requests; below 1 makes the version a canary */
+    enum guard_order guard;
+    bool unless_ended;  /* refuse a version that the guard has ended */
     bool sets_previous; /* the version that a rollback goes to */
     uint32_t previous;  /* 0 for none */
     const json_t *keep; /* as in rollout_keep */
@@ -27,6 +29,7 @@ struct name_report {
     bool exists; /* the rest is unset without it */
     uint32_t live, previous, canary;
     double canary_share;
+    bool canary_guarded;
     bool disabled;
 };
 

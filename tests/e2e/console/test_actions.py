@@ -182,6 +182,44 @@ def test_marked_rows_are_counted_and_acted_on_together(console):
     assert [name for name, row in ctl.rows().items() if row["pinned"]] == ["legal", "triage"]
 
 
+def test_a_canary_from_start_to_end_with_its_comparison_in_view(console):
+    daemon, ctl, tmux = console()
+    tmux.select("sql")
+    tmux.press("c")
+    tmux.wait_for("1 previous", "> 2 live")
+    assert "1 previous" in " ".join(ctl("show", "sql").split())
+    tmux.press("Up", "c")
+    tmux.wait_for("Start a canary of sql@1?", "Sends 10% of requests to @1, and the rest to @2.")
+    tmux.press("y")
+    tmux.wait_for("10% of requests go to the canary sql@1", "disk canary")
+    assert ctl.json("show", "sql")["canary"] == {"version": 1, "share": 0.1, "guard": True}
+
+    for _ in range(8):
+        daemon.complete([5, 6], model="sql", max_tokens=3, ignore_eos=True)
+    tmux.press("c")
+    comparison = " ".join(ctl("show", "sql").split("guarded:")[1].split())
+    tmux.wait_until(lambda pane: comparison in " ".join(pane.replace("│", "").split()), comparison)
+    tmux.press("Right", "Space", "y")
+    tmux.wait_for("25% of requests go to the canary sql@1")
+    assert ctl.json("show", "sql")["canary"] == {"version": 1, "share": 0.25}
+
+    tmux.press("c", "b")
+    tmux.wait_for("Ends the canary: @2 gets every request.")
+    ctl("rollback", "sql")
+    tmux.press("y")
+    tmux.wait_for("it was over already")
+    assert ctl.rows()["sql"]["version"] == 2
+
+    ctl("promote", "sql@1", "--share", 0.5)
+    tmux.press("v")
+    tmux.wait_for("1 canary 50%", "Cut off by length")
+    tmux.press("Up", "c", "v")
+    tmux.wait_for("Promotes @1")
+    tmux.press("y")
+    tmux.wait_for("Promoted sql@1; this ended the canary @1")
+    assert ctl.rows()["sql"]["version"] == 1
+
+
 def test_roll_back_promote_and_remove(console):
     _, ctl, tmux = console()
     tmux.select("sql")

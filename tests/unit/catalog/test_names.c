@@ -15,7 +15,7 @@
 
 static bool promote(struct rig *rig, const char *name, uint32_t number, double share)
 {
-    return catalog_promote(rig->catalog, name, number, share, ANY_VERSION, &rig->err);
+    return catalog_promote(rig->catalog, name, number, share, GUARD_AS_IS, ANY_VERSION, &rig->err);
 }
 
 static bool roll_back(struct rig *rig, const char *name)
@@ -163,7 +163,8 @@ static void test_a_change_from_a_stale_view_is_refused(void **state)
     rig_add(rig, "sql", 1);
     rig_add(rig, "sql", 2);
     const char *now = "is now 2, not 1";
-    assert_refused(rig, catalog_promote(catalog, "sql", 1, 1, 1, err), ERR_CONFLICT, now);
+    assert_refused(rig, catalog_promote(catalog, "sql", 1, 1, GUARD_AS_IS, 1, err), ERR_CONFLICT,
+                   now);
     assert_refused(rig, catalog_rollback(catalog, "sql", 1, err), ERR_CONFLICT, now);
     assert_refused(rig, catalog_remove(catalog, "sql", 0, 1, err), ERR_CONFLICT, now);
     struct import_request request = {

@@ -65,7 +65,7 @@ static bool add(struct rig *rig)
 
 static bool promote(struct rig *rig)
 {
-    return catalog_promote(rig->catalog, "sql", 1, 1, ANY_VERSION, &rig->err);
+    return catalog_promote(rig->catalog, "sql", 1, 1, GUARD_AS_IS, ANY_VERSION, &rig->err);
 }
 
 static bool remove_and_collect(struct rig *rig)

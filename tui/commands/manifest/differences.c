@@ -40,8 +40,9 @@ static json_t *adapter_facts(const json_t *adapter)
         put_fact(facts, "previous version", json_sprintf("%lld", integer_at(adapter, "previous")));
     if (canary)
         put_fact(facts, "canary",
-                 json_sprintf("%lld at %.10g%%", integer_at(canary, "version"),
-                              100 * number_at(canary, "share")));
+                 json_sprintf("%lld at %.10g%%%s", integer_at(canary, "version"),
+                              100 * number_at(canary, "share"),
+                              true_at(canary, "guard") ? ", guarded" : ""));
     put_fact(facts, "pinned", json_string(true_at(adapter, "pinned") ? "yes" : "no"));
     put_fact(facts, "disabled", json_string(true_at(adapter, "disabled") ? "yes" : "no"));
     put_fact(facts, "awaits a rebase",

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "tui/cli/output.h"
+#include "tui/cli/rollout.h"
 #include "tui/client/importing.h"
 #include "tui/client/reply.h"
 #include "tui/commands/manifest/keys.h"
@@ -166,13 +167,21 @@ static bool take_step(const struct course *course, const json_t *step, struct er
     return ok;
 }
 
-static void report_withheld(const struct course *course, const json_t *step)
+static void report_withheld(const struct course *course, const char *action, const char *reason)
 {
-    const char *action = text_at(step, "action"), *reason = text_at(step, "withheld");
     print_notice("%s%s not %s: %s", prefix_of(course->fleet, course->member).text,
                  course->fleet->dry_run ? "would" : "did", action, reason);
     json_array_append_new(course->member->withheld,
                           json_pack("{s:s, s:s}", "action", action, "reason", reason));
+}
+
+static void report_change(const struct course *course, const char *action)
+{
+    const struct fleet *fleet = course->fleet;
+    json_array_append_new(course->member->changes, json_string(action));
+    if (!fleet->quiet)
+        print_line("%s%s%s", prefix_of(fleet, course->member).text, fleet->dry_run ? "would " : "",
+                   action);
 }
 
 static void take_next(struct course *course)
@@ -182,16 +191,20 @@ static void take_next(struct course *course)
     const json_t *step = json_array_get(course->steps, course->next++);
     const char *action = text_at(step, "action"), *name = text_at(step, "adapter");
     if (json_field(step, "withheld")) {
-        report_withheld(course, step);
+        report_withheld(course, action, text_at(step, "withheld"));
         return;
     }
     bool stuck = json_object_get(course->stuck, name);
     struct error err;
     if (!stuck && take_step(course, step, &err)) {
-        json_array_append_new(member->changes, json_string(action));
-        if (!fleet->quiet)
-            print_line("%s%s%s", prefix_of(fleet, member).text, fleet->dry_run ? "would " : "",
-                       action);
+        report_change(course, action);
+        if (json_field(step, "also"))
+            report_change(course, text_at(step, "also"));
+        return;
+    }
+    /* The guard has ended the canary since the survey, or before its name was removed. */
+    if (!stuck && strcmp(err.field, "unless_ended") == 0) {
+        report_withheld(course, action, err.message);
         return;
     }
     if (!stuck && err.code == ERR_NETWORK) {
@@ -280,14 +293,43 @@ static void mark_revoked_keys(const struct fleet *fleet, json_t *wanted)
     }
 }
 
+/* Likewise a canary that one daemon's guard has ended. A daemon that lacks the name, or doesn't
+ * answer now, still refuses such a canary when the step comes. */
+static void mark_ended_canaries(const struct fleet *fleet, const struct member *member,
+                                json_t *wanted)
+{
+    size_t i;
+    json_t *adapter;
+    client_set_timeout(member->client, fleet->named ? SURVEY_TIMEOUT_MS : 0);
+    json_array_foreach (json_object_get(wanted, "adapters"), i, adapter) {
+        json_t *canary = json_field(adapter, "canary");
+        if (!canary)
+            continue;
+        struct error ignored;
+        json_t *shown = client_get(member->client, "/admin/adapter",
+                                   json_pack("{s:s}", "name", text_at(adapter, "name")), &ignored);
+        const json_t *verdict = guard_verdict(shown, integer_at(canary, "version"));
+        if (verdict)
+            json_object_set_new(canary, "ended",
+                                json_sprintf("the guard ended that canary%s%s: %s",
+                                             fleet->named ? " on " : "",
+                                             fleet->named ? client_target(member->client) : "",
+                                             text_at(verdict, "reason")));
+        json_decref(shown);
+    }
+    client_set_timeout(member->client, 0);
+}
+
 void fleet_apply(struct fleet *fleet, json_t *wanted)
 {
     struct course *courses = xcalloc(fleet->count, sizeof *courses);
     json_t *lacking = json_object();
     mark_revoked_keys(fleet, wanted);
     for (size_t i = 0; i < fleet->count; i++)
-        if (member_answers(&fleet->members[i]))
+        if (member_answers(&fleet->members[i])) {
             settle_from(&fleet->members[i], wanted);
+            mark_ended_canaries(fleet, &fleet->members[i], wanted);
+        }
     for (size_t i = 0; i < fleet->count; i++) {
         struct member *member = &fleet->members[i];
         courses[i] = (struct course){fleet, member, steps_for(fleet, member, wanted),

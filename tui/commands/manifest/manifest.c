@@ -132,9 +132,11 @@ static bool check_canary(const json_t *adapter, struct error *err)
     json_t *canary = json_field(adapter, "canary");
     if (!canary)
         return true;
-    static const char *const keys[] = {"version", "share", NULL};
+    static const char *const keys[] = {"version", "share", "guard", NULL};
+    bool guards = false;
     if (!manifest_check_members(canary, keys, 2, err) || !check_set(canary, "version", err) ||
-        !check_reference(adapter, canary, "version", err))
+        !check_reference(adapter, canary, "version", err) ||
+        !json_read_bool(canary, "guard", &guards, err))
         return fail_context(err, "canary");
     double share = number_at(canary, "share");
     long long live = integer_at(adapter, "version");

@@ -22,10 +22,12 @@ bool manifest_check_members(json_t *object, const char *const *keys, size_t requ
  *   "route" and "arguments", with "serves" if that NAME@V gets requests by it
  *   "error", for a difference that no step can mend
  *   "withheld", the reason why a difference is meant to stay; that is no failure
- * A step that adds a version, or can't, has that NAME@V as "lacks".
+ * A step that adds a version, or can't, has that NAME@V as "lacks". One that ends a canary on the
+ * way has that action as "also".
  *
  * Beyond a manifest's keys, it reads "keep_versions" in `present`, "needs_rebase" on its adapters,
- * and on a wanted version "like": the daemon from which its digest was taken. */
+ * on a wanted version "like": the daemon from which its digest was taken; and on a wanted canary
+ * "ended": why it is withheld. */
 json_t *manifest_steps(const json_t *present, const json_t *wanted, bool prune);
 
 /* New arguments of POST /admin/imports for a version. The caller frees *source, which is NULL for a

@@ -25,6 +25,7 @@ struct diff {
     long long stage;
     const char *base_name;
     bool prune;
+    bool knows_guards;       /* the daemon does, which it does not with format 1 */
     long long keep_versions; /* the daemon's; 0 for all */
     json_t *merges;          /* each wanted version that is one, as [NAME, VERSION] */
 };
@@ -54,6 +55,14 @@ static json_t *label(const char *name, long long number)
 static json_t *naming(const char *name, long long number)
 {
     return json_pack("{s:o}", "name", label(name, number));
+}
+
+static void note_canary_end(json_t *step, const json_t *adapter)
+{
+    long long number = integer_at(json_field(adapter, "canary"), "version");
+    if (number)
+        json_object_set_new(
+            step, "also", json_sprintf("end the canary %s@%lld", text_at(adapter, "name"), number));
 }
 
 static bool turns(const struct pair *pair, const char *flag, bool to)
@@ -233,26 +242,49 @@ static bool diff_live(struct diff *diff, const struct pair *pair)
     json_t *step = add_step(diff, name, action, "/admin/promote", arguments);
     if (live != present_live)
         json_object_set_new(step, "serves", label(name, live));
+    note_canary_end(step, pair->present);
     return true;
 }
 
-static void diff_canary(struct diff *diff, const struct pair *pair, const json_t *present)
+/* Where the file doesn't say, a running canary keeps its guard. */
+static void diff_canary(struct diff *diff, const struct pair *pair, bool promoted)
 {
-    const json_t *wanted = json_field(pair->wanted, "canary");
+    const json_t *wanted = json_field(pair->wanted, "canary"),
+                 *before = json_field(pair->present, "canary");
+    const json_t *present = promoted ? NULL : before;
+    long long number = integer_at(wanted, "version");
     double share = number_at(wanted, "share");
-    if (integer_at(wanted, "version") == integer_at(present, "version") &&
+    bool was_guarded = number == integer_at(before, "version") && true_at(before, "guard");
+    bool guards = json_field(wanted, "guard") ? true_at(wanted, "guard") : was_guarded;
+    if (number == integer_at(present, "version") && guards == was_guarded &&
         fabs(share - number_at(present, "share")) < SAME_NUMBER)
         return;
-    long long number = integer_at(wanted ? wanted : present, "version");
+    if (!wanted) {
+        number = integer_at(present, "version");
+        add_step(diff, pair->name, json_sprintf("end the canary %s@%lld", pair->name, number),
+                 "/admin/promote",
+                 json_pack("{s:o, s:i}", "name", label(pair->name, number), "share", 0));
+        return;
+    }
+    json_t *action =
+        json_sprintf("send %g%% of requests to %s@%lld%s", 100 * share, pair->name, number,
+                     guards        ? ", guarded"
+                     : was_guarded ? ", no longer guarded"
+                                   : "");
+    if (json_field(wanted, "ended")) {
+        json_object_set(add_step(diff, pair->name, action, NULL, NULL), "withheld",
+                        json_field(wanted, "ended"));
+        return;
+    }
     json_t *arguments = naming(pair->name, number);
     json_object_set_new(arguments, "share", json_real(share));
-    json_t *step = add_step(
-        diff, pair->name,
-        wanted ? json_sprintf("send %g%% of requests to %s@%lld", 100 * share, pair->name, number)
-               : json_sprintf("end the canary %s@%lld", pair->name, number),
-        "/admin/promote", arguments);
-    if (wanted)
-        json_object_set_new(step, "serves", label(pair->name, number));
+    if (guards || diff->knows_guards)
+        json_object_update_new(arguments,
+                               json_pack("{s:b, s:b}", "guard", guards, "unless_ended", true));
+    json_t *step = add_step(diff, pair->name, action, "/admin/promote", arguments);
+    json_object_set_new(step, "serves", label(pair->name, number));
+    if (!promoted && number != integer_at(present, "version"))
+        note_canary_end(step, pair->present);
 }
 
 /* Whether the adapter suits the new base is a person's decision, so this is only reported. */
@@ -286,7 +318,7 @@ static void diff_roles(struct diff *diff, const struct pair *pair)
     if (turns(pair, "disabled", true))
         add_step(diff, name, json_sprintf("disable %s", name), "/admin/disable", naming(name, 0));
     bool promoted = diff_live(diff, pair);
-    diff_canary(diff, pair, promoted ? NULL : json_field(pair->present, "canary"));
+    diff_canary(diff, pair, promoted);
     if (turns(pair, "disabled", false))
         add_step(diff, name, json_sprintf("enable %s", name), "/admin/enable", naming(name, 0));
     if (diff->prune)
@@ -373,11 +405,12 @@ static void add_fraction(struct diff *diff, double fraction)
 
 /* The removal is skipped if an earlier step has failed. The file may have renamed or mistyped this
  * name, and then it holds the only copy. */
-static void add_removal(struct diff *diff, const char *name)
+static void add_removal(struct diff *diff, const char *name, const json_t *adapter)
 {
     json_t *step =
         add_step(diff, name, json_sprintf("remove %s", name), "/admin/remove", naming(name, 0));
     json_object_set_new(step, "unless_failed", json_true());
+    note_canary_end(step, adapter);
 }
 
 /* Steps that make room on the device come before the pins, and steps that take room away come after
@@ -386,7 +419,9 @@ json_t *manifest_steps(const json_t *present, const json_t *wanted, bool prune)
 {
     json_t *have = manifest_by_name(present), *want = manifest_by_name(wanted), *adapter;
     struct diff *diff = &(struct diff){manifest_key_steps(present, wanted, prune),
-                                       .base_name = text_at(present, "model"), .prune = prune,
+                                       .base_name = text_at(present, "model"),
+                                       .prune = prune,
+                                       .knows_guards = integer_at(present, "format") > 1,
                                        .keep_versions = integer_at(present, "keep_versions"),
                                        .merges = list_merges(want)};
     const char *name, *key = "adapter_memory_fraction";
@@ -399,7 +434,7 @@ json_t *manifest_steps(const json_t *present, const json_t *wanted, bool prune)
     diff->stage++;
     json_object_foreach (have, name, adapter)
         if (prune && !json_object_get(want, name))
-            add_removal(diff, name);
+            add_removal(diff, name, adapter);
     diff_pins(diff, have, want, true);
     if (rise < -SAME_NUMBER)
         add_fraction(diff, fraction);

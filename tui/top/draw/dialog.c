@@ -65,10 +65,12 @@ static void draw_buttons(struct pen pen, const struct console *console)
             continue;
         bool consents = binding->flags & CHANGES;
         bool by_enter = binding->keys[0] == PRESS_ENTER ||
-                        (binding->keys[0] == 'n' && dialog->kind != DIALOG_FRACTION);
-        const char *label = consents                     ? dialog->consent
-                            : dialog->kind == DIALOG_ADD ? "Close"
-                                                         : "Keep it";
+                        (binding->keys[0] == 'n' && dialog->kind != DIALOG_FRACTION &&
+                         dialog->kind != DIALOG_CANARY);
+        const char *label = consents ? dialog->consent
+                            : dialog->kind == DIALOG_ADD || dialog->kind == DIALOG_CANARY
+                                ? "Close"
+                                : "Keep it";
         int end = pen.end;
         pen_write_last(
             &pen, by_enter ? REVERSE : BOLD,
@@ -80,12 +82,15 @@ static void draw_buttons(struct pen pen, const struct console *console)
 }
 
 /* A dialog covers a panel whole or not at all, since half of a panel would look like part of the
- * dialog. The list may keep some rows, and only the help covers the memory panel. */
+ * dialog. The list may keep some rows, and only the help and a canary's comparison cover the memory
+ * panel. */
 static int place_top(const struct console *console, const struct layout *layout, int height)
 {
     int top = layout->bottom - height, below_memory = layout->memory.y + layout->memory.height + 1;
     if (top < below_memory)
-        return console->dialog.kind == DIALOG_HELP ? layout->memory.y : below_memory;
+        return console->dialog.kind == DIALOG_HELP || console->dialog.kind == DIALOG_CANARY
+                   ? layout->memory.y
+                   : below_memory;
     const struct area kept[] = {
         layout->graphs, layout->summary, {.y = layout->list.y, .height = 2}, layout->why};
     for (size_t i = 0; i < COUNT_OF(kept); i++)

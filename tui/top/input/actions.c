@@ -41,6 +41,15 @@ static void unmark(struct console *console, const json_t *names)
         json_object_del(console->marks, json_string_value(json_array_get(names, i)));
 }
 
+/* What to add to the report of a change. One that is meant to end a canary has said so already. */
+static struct short_text canary_end(const json_t *reply, const json_t *arguments)
+{
+    long long ended = integer_at(reply, "ended_canary");
+    if (json_field(arguments, "share") && number_at(arguments, "share") == 0)
+        return short_print("%s", ended ? "" : "; it was over already");
+    return ended ? short_print("; this ended the canary @%lld", ended) : short_print("%s", "");
+}
+
 void actions_conclude(struct console *console, struct action *action, const json_t *reply,
                       const struct error *err)
 {
@@ -49,10 +58,10 @@ void actions_conclude(struct console *console, struct action *action, const json
             console->imports, text_at(reply, "id"),
             json_pack("{s:o, s:O}", "doing", json_text(action->doing), "form", action->form));
     } else if (reply) {
-        console_notify(console, BOLD, "%s%s", action->done,
-                       true_at(reply, "returns_at_start")
-                           ? "; --lora-modules brings it back at the next start"
-                           : "");
+        console_notify(
+            console, BOLD, "%s%s%s", action->done, canary_end(reply, action->arguments).text,
+            true_at(reply, "returns_at_start") ? "; --lora-modules brings it back at the next start"
+                                               : "");
         console->acted_us = console->now_us;
         unmark(console, json_field(action->arguments, "names"));
     } else {
@@ -90,10 +99,11 @@ void actions_follow_import(struct console *console, const json_t *job)
                        integer_at(result, "version"),
                        true_at(result, "live") ? "" : ", and is not live; v promotes it");
     else if (result)
-        console_notify(console, warning ? HUE_WAITING : BOLD, "Added %s@%lld, %s%s%s", name,
+        console_notify(console, warning ? HUE_WAITING : BOLD, "Added %s@%lld, %s%s%s%s", name,
                        integer_at(result, "version"),
                        true_at(result, "live") ? "now live" : "not live; v promotes it",
-                       warning ? ". Warning: " : "", warning ? warning : "");
+                       canary_end(result, NULL).text, warning ? ". Warning: " : "",
+                       warning ? warning : "");
     json_object_del(console->imports, id);
 }
 
@@ -288,7 +298,7 @@ void consent_fraction(struct console *console, int key)
 
 /* ---- Names. Each change holds only if the version that the user saw is still the live one. */
 
-static json_t *guarded(const char *name, long long live)
+static json_t *expecting(const char *name, long long live)
 {
     return json_pack("{s:s, s:I}", "name", name, "expected_version", (json_int_t)live);
 }
@@ -323,9 +333,12 @@ void act_promote(struct console *console, int key)
     } else {
         dialog_close(&console->dialog);
         ask(console, xasprintf("Promote %s?", label), "Promote",
-            action_new("/admin/promote", guarded(label, live), "Promoting", "Promoted", label));
+            action_new("/admin/promote", expecting(label, live), "Promoting", "Promoted", label));
         dialog_say(&console->dialog, "New requests go to version %lld, from %s.", number,
                    text_at(chosen, "source"));
+        if (json_field(adapter, "canary"))
+            dialog_say(&console->dialog, "This ends the canary @%lld.",
+                       integer_at(json_field(adapter, "canary"), "version"));
         say_running(&console->dialog, integer_at(adapter, "running"),
                     short_print("on %lld", live).text);
     }
@@ -341,16 +354,21 @@ void act_roll_back(struct console *console, int key)
     const char *name = text_at(row, "name");
     long long live = live_version(row), canary = integer_at(row, "canary");
     if (canary) {
-        ask(console, xasprintf("End the canary %s@%lld?", name, canary), "End it",
-            action_new("/admin/rollback", guarded(name, live), "Ending the canary of",
-                       "Ended the canary of", name));
+        /* Not a rollback, which would move the live version if the guard came first. */
+        char *label = xasprintf("%s@%lld", name, canary);
+        json_t *arguments = expecting(label, live);
+        json_object_set_new(arguments, "share", json_integer(0));
+        ask(console, xasprintf("End the canary %s?", label), "End it",
+            action_new("/admin/promote", arguments, "Ending the canary of", "Ended the canary of",
+                       name));
+        free(label);
         dialog_say(&console->dialog, "All new requests go to version %lld.", live);
     } else if (json_field(row, "previous")) {
         ask(console,
             xasprintf("Roll back %s from version %lld to %lld?", name, live,
                       integer_at(row, "previous")),
             "Roll back",
-            action_new("/admin/rollback", guarded(name, live), "Rolling back", "Rolled back",
+            action_new("/admin/rollback", expecting(name, live), "Rolling back", "Rolled back",
                        name));
         say_running(&console->dialog, integer_at(row, "running"),
                     short_print("on %lld", live).text);
@@ -370,7 +388,8 @@ void act_remove(struct console *console, int key)
     const char *name = text_at(row, "name");
     dialog_open(&console->dialog, DIALOG_REMOVE, row);
     ask(console, xasprintf("Remove %s?", name), "Remove",
-        action_new("/admin/remove", guarded(name, live_version(row)), "Removing", "Removed", name));
+        action_new("/admin/remove", expecting(name, live_version(row)), "Removing", "Removed",
+                   name));
     dialog_say(&console->dialog, "This removes %s for good. New requests get an error.",
                counted(integer_at(row, "versions"), "version").text);
     say_running(&console->dialog, integer_at(row, "running"), "first");

@@ -214,6 +214,11 @@ void control_nudge_fraction(struct console *console, int key)
 
 /* ---- Typing */
 
+static bool takes_number(const struct dialog *dialog)
+{
+    return dialog->kind == DIALOG_FRACTION || dialog->kind == DIALOG_CANARY;
+}
+
 static struct buffer *focused_field(struct console *console)
 {
     struct dialog *dialog = &console->dialog;
@@ -221,7 +226,7 @@ static struct buffer *focused_field(struct console *console)
         return &current_list(console)->filter;
     if (dialog->kind == DIALOG_ADD)
         return dialog->choice < ADD_LIVE ? &dialog->fields[dialog->choice] : NULL;
-    return dialog->kind == DIALOG_REMOVE || dialog->kind == DIALOG_FRACTION ? dialog->fields : NULL;
+    return dialog->kind == DIALOG_REMOVE || takes_number(dialog) ? dialog->fields : NULL;
 }
 
 static size_t without_last_character(const struct buffer *field)
@@ -236,8 +241,8 @@ bool control_type(struct console *console, int key)
 {
     struct dialog *dialog = &console->dialog;
     struct buffer *field = focused_field(console);
-    bool is_text = dialog->kind == DIALOG_FRACTION ? key == '.' || (key >= '0' && key <= '9')
-                                                   : key >= ' ' && key < 256;
+    bool is_text =
+        takes_number(dialog) ? key == '.' || (key >= '0' && key <= '9') : key >= ' ' && key < 256;
     if (!field || !(is_text || key == PRESS_BACKSPACE || key == PRESS_CTRL_U))
         return false;
     if (key == PRESS_CTRL_U || (dialog->suggested && is_text))

@@ -32,6 +32,7 @@ enum dialog_kind {
     DIALOG_EVICT,
     DIALOG_REMOVE,
     DIALOG_FRACTION,
+    DIALOG_CANARY,
     DIALOG_COUNT,
 };
 
@@ -51,8 +52,9 @@ struct dialog {
     const char *consent;   /* the label of the button that says yes */
     struct action *action; /* what yes sends */
     struct buffer fields[ADD_LIVE];
-    bool suggested; /* the field holds a value that typing replaces */
-    bool toggled;   /* evict to disk; add without going live */
+    bool suggested;     /* the field holds a value that typing replaces */
+    bool toggled;       /* evict to disk; add without going live; no guard */
+    bool awaits_values; /* the daemon is yet to say what the field and the toggle start as */
     int choice;
     int scroll;
 };

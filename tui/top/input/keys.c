@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "tui/top/draw/layout.h"
+#include "tui/top/input/canary.h"
 #include "tui/top/input/controls.h"
 
 #define ON(view) (1u << VIEW_##view)
@@ -28,11 +29,12 @@ const struct binding bindings[] = {
     {VIEWS & ~ON(EVENTS), CHANGES, {'P'}, act_pin, "P", "pin", "pin or unpin"},
     {CATALOG | ON(SWAPS), CHANGES, {'a'}, act_add, "a", "add", "add from the hub or a folder"},
     {CATALOG, 0, {'v'}, act_versions, "v", "versions", "list versions and promote one"},
+    {CATALOG, CHANGES, {'c'}, act_canary, "c", "canary", "start, widen, promote or end a canary"},
     {CATALOG, CHANGES, {'b'}, act_roll_back, "b", "rollback", "roll back, or end the canary"},
     {VIEWS, CHANGES, {'f'}, act_fraction, "f", "fraction", "change the adapter memory fraction"},
     {VIEWS, 0, {'/'}, control_filter, "/", "filter", "filter as you type: legal tier:device state:pinned"},
-    {VIEWS, 0, {'s'}, control_sort, "s", "sort", "choose the sort column, or click its heading"},
-    {VIEWS, 0, {'S'}, control_reverse, "S", NULL, "reverse the order"},
+    {VIEWS, 0, {'s'}, control_sort, "s", "sort", NULL},
+    {VIEWS, 0, {'S'}, control_reverse, "s S", NULL, "choose the sort column, or click its heading; reverse the order"},
     {VIEWS, 0, {PRESS_ENTER}, control_details, "Enter", "details", "open details"},
     {VIEWS, 0, {PRESS_ESCAPE}, control_back, "Esc", NULL, "go back; clear the filter, the marks or the selection"},
     {CATALOG, 0, {' '}, control_mark, "Space", "mark", "mark rows for preload, evict or pin"},
@@ -51,10 +53,11 @@ const struct binding bindings[] = {
     {CHOOSING, 0, {SCROLLING, 'j', 'k'}, control_choose, "↑↓", "choose", NULL},
     {IN(SORT), 0, {PRESS_ENTER}, control_apply_sort, "Enter", "sort by it", NULL},
     {IN(VERSIONS), CHANGES, {PRESS_ENTER}, act_promote, "Enter", "promote it", NULL},
+    {IN(VERSIONS), CHANGES, {'c'}, act_chosen_canary, "c", "as canary", NULL},
     {READING | CHOOSING, 0, {PRESS_ESCAPE, 'q'}, control_close, "Esc", "close", NULL},
     {READING, 0, {PRESS_ENTER, '?'}, control_close, "Enter", NULL, NULL},
 
-    {ASKING | IN(FRACTION), BUTTON, {'n', PRESS_ESCAPE}, control_close, "n", NULL, NULL},
+    {ASKING | IN(FRACTION) | IN(CANARY), BUTTON, {'n', PRESS_ESCAPE}, control_close, "n", NULL, NULL},
     {IN(CONFIRM), CHANGES | BUTTON, {'y'}, consent_confirm, "y", "confirm", NULL},
     {IN(EVICT), CHANGES | BUTTON, {'y'}, consent_evict, "y", "confirm", NULL},
     {IN(FRACTION), CHANGES | BUTTON, {'y'}, consent_fraction, "y", "confirm", NULL},
@@ -64,6 +67,14 @@ const struct binding bindings[] = {
     {IN(FRACTION), 0, {PRESS_ESCAPE}, control_close, "n or Esc", "keep it", NULL},
     {IN(FRACTION), 0, {PRESS_RIGHT, PRESS_LEFT}, control_nudge_fraction, "←→", "by 0.05", NULL},
     {IN(FRACTION), 0, {PRESS_UP, PRESS_DOWN}, control_nudge_fraction, "↑↓", "by 0.01", NULL},
+
+    {IN(CANARY), CHANGES | BUTTON, {'y'}, consent_canary, "y", NULL, NULL},
+    {IN(CANARY), 0, {PRESS_RIGHT, PRESS_LEFT}, control_canary_share, "←→", "share", NULL},
+    {IN(CANARY), 0, {'v'}, control_canary_share, "v", "promote", NULL},
+    {IN(CANARY), 0, {'b'}, control_canary_share, "b", "end", NULL},
+    {IN(CANARY), 0, {' ', PRESS_TAB}, control_canary_guard, "Space", "guard", NULL},
+    {IN(CANARY), 0, {PRESS_ESCAPE}, control_close, "Esc", "close", NULL},
+    {IN(CANARY), 0, {SCROLLING}, control_scroll, "↑↓", NULL, NULL},
 
     {IN(ADD) | IN(REMOVE), BUTTON, {PRESS_ESCAPE}, control_close, "Esc", "close", NULL},
     {IN(REMOVE), CHANGES | BUTTON, {PRESS_ENTER}, consent_remove, "Enter", "remove", NULL},

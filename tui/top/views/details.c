@@ -1,5 +1,6 @@
 /* details.c - all that is known of the selected row, with nothing shortened. */
 #include "base/memory.h"
+#include "tui/cli/rollout.h"
 #include "tui/eval/report.h"
 #include "tui/top/sources.h"
 #include "tui/top/views/format.h"
@@ -12,17 +13,7 @@ static void add_text(struct sheet *sheet, const char *label, const json_t *objec
         sheet_add(sheet, label, "%s", text_at(object, key));
 }
 
-static const char *role_of(const json_t *adapter, const json_t *version)
-{
-    long long number = integer_at(version, "version");
-    if (number == integer_at(adapter, "version"))
-        return "live";
-    if (number == integer_at(json_field(adapter, "canary"), "version"))
-        return "canary";
-    return number == integer_at(adapter, "previous") ? "previous" : "";
-}
-
-#define VERSION_CELLS "%4s  %-8s  %-6s  %9s  %9s  %-12s  %s"
+#define VERSION_CELLS "%4s  %-12s  %-6s  %9s  %9s  %-12s  %s"
 
 /* Of each version its latest few, so that the versions stay in view. */
 #define SHOWN_EVALUATIONS 3
@@ -57,8 +48,8 @@ static void add_versions(struct sheet *sheet, const struct console *console, con
     json_array_foreach (json_field(adapter, "versions"), i, version) {
         line = sheet_add(
             sheet, "", VERSION_CELLS, count_text(integer_at(version, "version")).text,
-            role_of(adapter, version), text_at(version, "tier"), size_at(version, "bytes").text,
-            count_text(integer_at(version, "requests")).text,
+            role_text(adapter, integer_at(version, "version")).text, text_at(version, "tier"),
+            size_at(version, "bytes").text, count_text(integer_at(version, "requests")).text,
             age_at(version, "added_ms", console_time_ms(console)).text, text_at(version, "source"));
         line->kind = LINE_ITEM;
         if (console->dialog.kind == DIALOG_VERSIONS) {
@@ -67,6 +58,7 @@ static void add_versions(struct sheet *sheet, const struct console *console, con
         }
     }
     add_evaluations(sheet, adapter);
+    describe_comparison(sheet, console, adapter);
 }
 
 void describe_versions(struct sheet *sheet, const struct console *console)

@@ -41,8 +41,7 @@ void sheet_free(struct sheet *sheet)
     free(sheet->title);
 }
 
-static void add_field(struct sheet *sheet, const struct dialog *dialog, const char *label,
-                      int field)
+void sheet_add_field(struct sheet *sheet, const struct dialog *dialog, const char *label, int field)
 {
     struct sheet_line *line = sheet_add(sheet, label, "%s", buffer_text(&dialog->fields[field]));
     line->kind = LINE_FIELD;
@@ -51,8 +50,8 @@ static void add_field(struct sheet *sheet, const struct dialog *dialog, const ch
     line->label_style = line->focused ? BOLD : PLAIN;
 }
 
-static struct sheet_line *add_toggle(struct sheet *sheet, const struct dialog *dialog,
-                                     const char *label, const char *usual, const char *other)
+struct sheet_line *sheet_add_toggle(struct sheet *sheet, const struct dialog *dialog,
+                                    const char *label, const char *usual, const char *other)
 {
     struct sheet_line *line =
         sheet_add(sheet, label, "(%c) %s   (%c) %s", dialog->toggled ? ' ' : '*', usual,
@@ -87,11 +86,11 @@ static void describe_sort(struct sheet *sheet, const struct console *console)
 static void describe_add(struct sheet *sheet, const struct console *console)
 {
     const struct dialog *dialog = &console->dialog;
-    add_field(sheet, dialog, "Name", ADD_NAME);
-    add_field(sheet, dialog, "Source", ADD_SOURCE);
+    sheet_add_field(sheet, dialog, "Name", ADD_NAME);
+    sheet_add_field(sheet, dialog, "Source", ADD_SOURCE);
     sheet_add(sheet, " ", "ORG/NAME[/SUBFOLDER][@REVISION], or a folder here")->style = FAINT;
     struct sheet_line *line =
-        add_toggle(sheet, dialog, "Goes live", "once it is in", "when promoted");
+        sheet_add_toggle(sheet, dialog, "Goes live", "once it is in", "when promoted");
     line->choice = ADD_LIVE;
     line->focused = dialog->choice == ADD_LIVE;
     line->style = line->focused ? REVERSE : PLAIN;
@@ -99,12 +98,13 @@ static void describe_add(struct sheet *sheet, const struct console *console)
 
 static void describe_evict(struct sheet *sheet, const struct console *console)
 {
-    add_toggle(sheet, &console->dialog, "Down to", "the host cache", "the disk")->style = BOLD;
+    sheet_add_toggle(sheet, &console->dialog, "Down to", "the host cache", "the disk")->style =
+        BOLD;
 }
 
 static void describe_remove(struct sheet *sheet, const struct console *console)
 {
-    add_field(sheet, &console->dialog, "Type its name", 0);
+    sheet_add_field(sheet, &console->dialog, "Type its name", 0);
 }
 
 static void describe_effect(struct sheet *sheet, const json_t *preview)
@@ -146,7 +146,7 @@ static void describe_fraction(struct sheet *sheet, const struct console *console
 {
     const json_t *preview = source_current(console, SOURCE_FRACTION);
     double value;
-    add_field(sheet, &console->dialog, "Fraction", 0);
+    sheet_add_field(sheet, &console->dialog, "Fraction", 0);
     if (json_field(preview, "evicts")) {
         describe_effect(sheet, preview);
         describe_unfit(sheet, preview);
@@ -170,6 +170,7 @@ struct sheet sheet_describe(const struct console *console)
         [DIALOG_DETAILS] = describe_details, [DIALOG_VERSIONS] = describe_versions,
         [DIALOG_ADD] = describe_add,         [DIALOG_EVICT] = describe_evict,
         [DIALOG_REMOVE] = describe_remove,   [DIALOG_FRACTION] = describe_fraction,
+        [DIALOG_CANARY] = describe_canary,
     };
     const struct dialog *dialog = &console->dialog;
     struct sheet sheet = {.title_style = BOLD};

@@ -39,6 +39,16 @@ struct sheet_line *sheet_add(struct sheet *sheet, const char *label, const char 
 /* One line for each string of the array. */
 void sheet_add_all(struct sheet *sheet, const json_t *texts);
 
+/* One of the dialog's fields, and the choice that `toggled` makes. */
+void sheet_add_field(struct sheet *sheet, const struct dialog *dialog, const char *label,
+                     int field);
+struct sheet_line *sheet_add_toggle(struct sheet *sheet, const struct dialog *dialog,
+                                    const char *label, const char *usual, const char *other);
+
+/* canary.c. The second adds the comparison, or without a canary the guard's last verdict. */
+void describe_canary(struct sheet *sheet, const struct console *console);
+void describe_comparison(struct sheet *sheet, const struct console *console, const json_t *adapter);
+
 /* details.c */
 void describe_details(struct sheet *sheet, const struct console *console);
 void describe_versions(struct sheet *sheet, const struct console *console);

@@ -11,6 +11,7 @@ static bool resolve_model(const struct inference *inference, const struct caller
                           const json_t *body, struct served_model *model, struct error *err)
 {
     struct model_query query = {.caller = caller};
+    model_query_read_session(body, &query);
     return json_read_string(body, "model", &query.name, err) &&
            served_model_resolve(&inference->models, &query, model, err) &&
            served_model_check_tokenizer(model, "model", err);
