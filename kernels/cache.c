@@ -8,9 +8,9 @@ static bool keeps_kv(const struct cache_need *need)
     return need->kv_heads && !need->borrows;
 }
 
-static uint64_t kv_token_bytes(const struct cache_need *need, enum dtype dtype)
+uint64_t cache_layer_bytes(const struct cache_need *need, enum dtype dtype)
 {
-    return (uint64_t)2 * need->kv_heads * need->head_dim * dtype_bytes(dtype);
+    return keeps_kv(need) ? (uint64_t)2 * need->kv_heads * need->head_dim * dtype_bytes(dtype) : 0;
 }
 
 /* KV is kept whole if any layer that reads it sees all tokens. */
@@ -50,7 +50,7 @@ static uint64_t bytes_taken(const struct cache_need *needs, uint32_t layers, enu
     for (uint32_t i = 0; i < layers; i++) {
         if (!keeps_kv(&needs[i]))
             continue;
-        uint64_t bytes = kv_token_bytes(&needs[i], dtype);
+        uint64_t bytes = cache_layer_bytes(&needs[i], dtype);
         uint64_t *in_page = &left[group_of(needs, layers, i)];
         if (bytes > *in_page) {
             *in_page = room;
@@ -69,7 +69,7 @@ uint64_t cache_token_bytes(const struct cache_need *needs, uint32_t layers, enum
     for (uint32_t i = 0; i < layers; i++) {
         if (!keeps_kv(&needs[i]))
             continue;
-        uint64_t bytes = kv_token_bytes(&needs[i], dtype);
+        uint64_t bytes = cache_layer_bytes(&needs[i], dtype);
         sums[group_of(needs, layers, i)] += bytes;
         largest = bytes > largest ? bytes : largest;
     }
@@ -121,7 +121,7 @@ void cache_lay_out(const struct cache_need *needs, uint32_t layers, struct page_
             layer->kv = out->layers[need->lender].kv;
         else if (need->kv_heads)
             layer->kv = append(&ends[layer->group], 1,
-                               page.tokens * kv_token_bytes(need, page.dtype), page.bytes);
+                               page.tokens * cache_layer_bytes(need, page.dtype), page.bytes);
         if (layer->group == CACHE_WINDOW && need->window > out->shape.window)
             out->shape.window = need->window;
     }

@@ -69,6 +69,9 @@ struct cache_layout {
     struct cache_layer layers[MAX_LAYERS];
 };
 
+/* What a token's KV takes in the layer: 0 if it borrows KV or has a state. */
+uint64_t cache_layer_bytes(const struct cache_need *need, enum dtype dtype);
+
 /* How many bytes of a page each of its tokens should get, so that blocks leave little unused. With
  * one KV group that is a token's KV in all layers. */
 uint64_t cache_token_bytes(const struct cache_need *needs, uint32_t layers, enum dtype dtype);

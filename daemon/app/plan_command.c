@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "app/model_source.h"
+#include "app/plan_cache.h"
 #include "base/json/json.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -108,6 +109,7 @@ static json_t *plan_json(const struct options *options, const struct model_confi
     json_object_del(report, "replica");
     json_object_del(report, "shard");
     put_figures(report, figures, COUNT_OF(figures));
+    plan_cache_put_json(report, plan);
     json_t *devices = json_array();
     for (uint32_t i = 0; i < layout->replica_count; i++)
         for (uint32_t shard = 0; shard < layout->shard_count; shard++)
@@ -169,15 +171,14 @@ static void write_capacity(struct buffer *out, const struct options *options,
                            const struct memory_plan *plan)
 {
     struct page_layout page = plan->setup.device.page;
-    uint64_t adapter_tokens =
-        plan->adapter_count * (plan->adapter_bytes / page.bytes) * page.tokens;
+    uint64_t adapter_pages = plan->adapter_count * (plan->adapter_bytes / page.bytes);
     buffer_printf(out, "The pool holds %" PRIu64 " tokens with no adapter loaded,\n",
                   plan->pool_tokens);
-    buffer_printf(out,
-                  "or %u rank-%d adapters of %s beside %" PRIu64
-                  " tokens (--adapter-memory-fraction %g).\n",
-                  plan->adapter_count, PLAN_RANK, size_text(plan->adapter_bytes).text,
-                  plan->pool_tokens - adapter_tokens, options->plan.adapter_fraction);
+    buffer_printf(
+        out,
+        "or %u rank-%d adapters of %s beside %" PRIu64 " tokens (--adapter-memory-fraction %g).\n",
+        plan->adapter_count, PLAN_RANK, size_text(plan->adapter_bytes).text,
+        memory_plan_tokens(plan, plan->pool_pages - adapter_pages), options->plan.adapter_fraction);
 }
 
 /* Neighbours with equal figures share a block. */
@@ -192,6 +193,7 @@ static void write_replicas(struct buffer *out, const struct options *options,
         buffer_append_text(out, first ? "\n" : "");
         write_devices(out, replica->devices, (end - first) * layout->shard_count);
         write_memory(out, &replica->memory);
+        plan_cache_write(out, &replica->memory);
         write_capacity(out, options, &replica->memory);
     }
 }

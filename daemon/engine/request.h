@@ -55,6 +55,7 @@ struct constraint {
     /* Clears the bits of the tokens that can't come next. It is called while the forward pass
      * runs, and may wait briefly. False when the answer is late: the sequence sits the step out. */
     bool (*narrow)(struct constraint *constraint, uint32_t *mask, uint32_t words);
+    bool may_be_late;
 };
 
 /* For a request that gives numbers in place of tokens. Its max_tokens is 0. */

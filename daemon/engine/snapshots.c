@@ -17,7 +17,7 @@ static void copy_text(char *out, size_t size_bytes, const char *text)
 static struct memory_status memory_of(const struct scheduler *scheduler)
 {
     const uint32_t *counts = scheduler->pool.counts;
-    return (struct memory_status){
+    struct memory_status memory = {
         .pool_bytes = scheduler_bytes(scheduler, scheduler->pool.pages),
         .adapter_bytes = scheduler_bytes(scheduler, counts[PAGE_ADAPTER]),
         .kv_bytes = scheduler_bytes(scheduler, counts[PAGE_KV]),
@@ -26,6 +26,12 @@ static struct memory_status memory_of(const struct scheduler *scheduler)
         .ceiling_bytes = scheduler_bytes(scheduler, scheduler->residency.ceiling_pages),
         .pinned_bytes = scheduler_bytes(scheduler, scheduler->residency.pinned_pages),
     };
+    const struct prefix_cache *cache = &scheduler->cache;
+    for (int group = 0; group < CACHE_GROUPS; group++) {
+        memory.group_kv_bytes[group] = scheduler_bytes(scheduler, cache->held_pages[group]);
+        memory.group_cached_bytes[group] = scheduler_bytes(scheduler, cache->cached_pages[group]);
+    }
+    return memory;
 }
 
 struct memory_status engine_memory(struct engine *engine)

@@ -24,3 +24,13 @@ const char *request_state_name(enum request_state state)
     };
     return names[state];
 }
+
+const char *cache_group_name(enum cache_group group)
+{
+    static const char *const names[] = {
+        [CACHE_FULL] = "full",
+        [CACHE_WINDOW] = "window",
+        [CACHE_STATE] = "state",
+    };
+    return names[group];
+}

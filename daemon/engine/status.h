@@ -41,6 +41,9 @@ enum resident_state {
 const char *wait_cause_name(enum wait_cause cause);
 const char *request_state_name(enum request_state state);
 
+/* As JSON and the metrics have it: "full", "window" or "state". */
+const char *cache_group_name(enum cache_group group);
+
 /* Of all shards together. adapters + kv + cached + free == pool. */
 struct memory_status {
     uint64_t pool_bytes;
@@ -50,6 +53,8 @@ struct memory_status {
     uint64_t free_bytes;
     uint64_t ceiling_bytes;
     uint64_t pinned_bytes;
+    uint64_t group_kv_bytes[CACHE_GROUPS]; /* these two divide kv and cached among the groups */
+    uint64_t group_cached_bytes[CACHE_GROUPS];
 };
 
 struct engine_totals {

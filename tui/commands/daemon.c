@@ -98,6 +98,25 @@ static void print_summary(const json_t *status)
     grid_finish(&grid);
 }
 
+/* With one group these would only repeat the device's figures. */
+static void print_cache_groups(const json_t *devices)
+{
+    if (json_array_size(json_field(json_array_get(devices, 0), "cache_groups")) < 2)
+        return;
+    putchar('\n');
+    struct grid grid = grid_start("DEVICE|CACHE GROUP|>KV|>CACHED");
+    size_t i, j;
+    const json_t *device, *group;
+    json_array_foreach (devices, i, device)
+        json_array_foreach (json_field(device, "cache_groups"), j, group) {
+            grid_text(&grid, device, "name");
+            grid_text(&grid, group, "group");
+            grid_size(&grid, group, "kv");
+            grid_size(&grid, group, "cached");
+        }
+    grid_finish(&grid);
+}
+
 static void print_status(const json_t *status)
 {
     static const char *const uses[] = {"weights", "workspace", "pool", "adapters",
@@ -120,6 +139,7 @@ static void print_status(const json_t *status)
         }
     }
     grid_finish(&grid);
+    print_cache_groups(json_field(status, "devices"));
     const json_t *problem = json_field(status, "problem");
     if (problem) {
         putchar('\n');

@@ -12,6 +12,20 @@
 
 /* ---- Status */
 
+static json_t *cache_groups_json(const struct memory_plan *plan, const struct engine_status *status)
+{
+    json_t *groups = json_array();
+    for (int group = 0; group < CACHE_GROUPS; group++) {
+        if (!plan->setup.device.cache.shape.block_pages[group])
+            continue;
+        json_t *entry = json_pack("{s:s}", "group", cache_group_name(group));
+        json_put_count(entry, "kv", status->memory.group_kv_bytes[group] / status->shards);
+        json_put_count(entry, "cached", status->memory.group_cached_bytes[group] / status->shards);
+        json_array_append_new(groups, entry);
+    }
+    return groups;
+}
+
 static json_t *device_json(const struct replica_plan *plan, uint32_t shard, enum engine_state state,
                            const struct engine_status *status)
 {
@@ -32,6 +46,7 @@ static json_t *device_json(const struct replica_plan *plan, uint32_t shard, enum
                                "description", json_text(plan->devices[shard].description), "state",
                                states[state], "pid", status->shard_pids[shard], "restarts",
                                (int)status->restarts, "memory", memory);
+    json_put(device, "cache_groups", cache_groups_json(&plan->memory, status));
     json_put_count(device, "adapter_ceiling", status->memory.ceiling_bytes / status->shards);
     json_put_count(device, "pinned", status->memory.pinned_bytes / status->shards);
     json_put(device, "replica", json_string(plan->name));

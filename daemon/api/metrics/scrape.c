@@ -47,6 +47,25 @@ static void expose_memory(struct scrape *scrape)
     }
 }
 
+static void expose_cache_groups(struct scrape *scrape)
+{
+    const struct layout *layout = scrape->sources->layout;
+    expose_family(&scrape->out, "lorad_cache_group_bytes", "gauge",
+                  "The pool's kv and cached bytes, by cache group.");
+    for (uint32_t replica = 0; replica < layout->replica_count; replica++) {
+        const struct memory_status *memory = &label_replica(scrape, replica)->memory;
+        for (int group = 0; group < CACHE_GROUPS; group++) {
+            if (!layout->replicas[replica].memory.setup.device.cache.shape.block_pages[group])
+                continue;
+            size_t mark = expose_label(&scrape->out, "group", cache_group_name(group));
+            expose_labelled(&scrape->out, "kind", "kv", (double)memory->group_kv_bytes[group]);
+            expose_labelled(&scrape->out, "kind", "cached",
+                            (double)memory->group_cached_bytes[group]);
+            expose_unlabel(&scrape->out, mark);
+        }
+    }
+}
+
 /* One replica's sample of one of these series, or false past the last of them. */
 static bool expose_device_sample(struct scrape *scrape, size_t index, uint32_t replica)
 {
@@ -234,6 +253,7 @@ void metrics_scrape(const struct metric_sources *sources, struct exchange *excha
     expose_family(&scrape.out, "lorad_build_info", "gauge", "The release, as a label.");
     expose_labelled(&scrape.out, "version", LORAD_VERSION, 1);
     expose_memory(&scrape);
+    expose_cache_groups(&scrape);
     expose_devices(&scrape);
     expose_residency(&scrape);
     expose_store(&scrape);

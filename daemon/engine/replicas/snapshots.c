@@ -19,6 +19,10 @@ static void add_memory(struct memory_status *sum, const struct memory_status *me
     sum->free_bytes += memory->free_bytes;
     sum->ceiling_bytes += memory->ceiling_bytes;
     sum->pinned_bytes += memory->pinned_bytes;
+    for (int group = 0; group < CACHE_GROUPS; group++) {
+        sum->group_kv_bytes[group] += memory->group_kv_bytes[group];
+        sum->group_cached_bytes[group] += memory->group_cached_bytes[group];
+    }
 }
 
 static void add_totals(struct engine_totals *sum, const struct engine_totals *totals)

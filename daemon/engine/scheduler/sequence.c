@@ -194,7 +194,7 @@ void sequence_append(struct sequence *sequence, uint32_t token)
 /* A grammar's mask may come too late for the row that it is for. */
 static bool may_run_a_row_again(const struct sequence *sequence)
 {
-    return sequence->request.constraint != NULL;
+    return sequence->request.constraint && sequence->request.constraint->may_be_late;
 }
 
 struct reach sequence_reach(const struct sequence *sequence)

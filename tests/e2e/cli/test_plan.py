@@ -131,3 +131,39 @@ def test_the_daemon_takes_what_was_planned(tiny):
     memory = status["devices"][0]["memory"]
     assert all(memory[part] == report[part] for part in ("weights", "workspace", "pool"))
     assert status["max_model_len"] == report["max_model_len"] < 2048
+
+
+def test_windowed_layers_hold_only_their_window_on_a_cpu(tmp_path):
+    """Gemma 3 27B's attention, with narrow layers so that its weights fit any machine."""
+    kinds = ["full_attention" if layer % 6 == 5 else "sliding_attention" for layer in range(62)]
+    config = {
+        "model_type": "ministral",
+        "dtype": "bfloat16",
+        "vocab_size": 256,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 62,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "head_dim": 128,
+        "max_position_embeddings": 32000,
+        "sliding_window": 1024,
+        "layer_types": kinds,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ("--device", "cpu", "--device-memory", "16G", "--pool-size", "8G", "--dtype", "bf16")
+    report = plan(tmp_path, *flags)
+    full, window = report["cache_groups"]
+    assert report["max_model_len"] == 32000
+    assert report["full_kv_bytes"] == 32000 * 62 * 8 * KIB
+    assert (full["layers"], full["request_bytes"]) == (10, 32000 * 10 * 8 * KIB)
+    assert (window["layers"], window["window"]) == (52, 1024)
+    assert window["request_bytes"] > 1024 * 52 * 8 * KIB
+    assert report["request_bytes"] <= report["full_kv_bytes"] / 4
+    assert report["tokens"] == 32000 * report["pool"] // report["request_bytes"]
+    text = run_lorad("plan", "--model", tmp_path, *flags).stdout
+    assert "21% of the 15.1 GiB that full KV would" in text
+
+    on_gpu = ("--device-memory", "80G")
+    assert plan(tmp_path, *on_gpu)["request_bytes"] == report["full_kv_bytes"]
+    assert "keep the KV of every token" in run_lorad("plan", "--model", tmp_path, *on_gpu).stdout

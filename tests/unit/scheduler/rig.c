@@ -437,7 +437,7 @@ static bool narrow_nothing(struct constraint *constraint, uint32_t *mask, uint32
 
 void rig_constrain(struct request *request, struct rig_call *call)
 {
-    call->constraint = (struct constraint){accept_anything, narrow_nothing};
+    call->constraint = (struct constraint){accept_anything, narrow_nothing, .may_be_late = true};
     request->constraint = &call->constraint;
 }
 

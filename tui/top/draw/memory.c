@@ -179,6 +179,21 @@ static void draw_no_role(struct pen *pen, const struct console *console, const j
     pen->x--;
 }
 
+/* What each group has of KV and cached together, where there are several. */
+static void draw_cache_groups(struct pen *pen, const json_t *device, const struct meter *meter)
+{
+    const json_t *groups = json_field(device, "cache_groups"), *group;
+    if (json_array_size(groups) < 2)
+        return;
+    struct short_text text = {0};
+    size_t i;
+    json_array_foreach (groups, i, group)
+        text = short_print("%s%s%s %s", text.text, i ? ", " : "", text_at(group, "group"),
+                           amount(meter, number_at(group, "kv") + number_at(group, "cached")).text);
+    pen_title(pen, PLAIN, text.text);
+    pen->x--;
+}
+
 static void draw_title(struct pen pen, const struct console *console, const json_t *device,
                        const struct meter *meter, bool has_ruler)
 {
@@ -193,8 +208,10 @@ static void draw_title(struct pen pen, const struct console *console, const json
                            .text);
     pen_title(&pen, BOLD, text_at(device, "name"));
     pen.x--;
-    if (text_is(device, "state", "ready"))
+    if (text_is(device, "state", "ready")) {
+        draw_cache_groups(&pen, device, meter);
         draw_no_role(&pen, console, device);
+    }
     if (!text_is(device, "state", "ready"))
         pen_title(&pen, HUE_FAILED | BOLD, short_print("! %s", text_at(device, "state")).text);
     /* A CPU's description only says why no GPU is used, so it is not shown. */

@@ -312,7 +312,10 @@ struct constraint *constraint_new(const struct constraints *constraints, struct 
         return NULL;
     struct follower *follower = xmalloc(sizeof *follower);
     *follower = (struct follower){
-        .constraint = {accept_token, narrow_mask}, .shared = constraints, .thinking = start};
+        .constraint = {accept_token, narrow_mask, .may_be_late = constraints->grammar != NULL},
+        .shared = constraints,
+        .thinking = start,
+    };
     if (constraints->grammar)
         follower->cursor = grammar_start(constraints->grammar);
     return &follower->constraint;

@@ -1,0 +1,147 @@
+/* Where layers lie in the blocks of their groups, at the sizes of published models. */
+#include "tests/unit/unit.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/size.h"
+#include "kernels/cache.h"
+
+#define TOKENS 4
+#define UNIT_BYTES 64
+
+struct laid_out {
+    struct page_layout page;
+    struct cache_layout cache;
+    uint64_t used_bytes[CACHE_GROUPS];
+};
+
+static void claim(const struct laid_out *laid, bool *taken, enum cache_group group, struct place at,
+                  uint64_t size_bytes)
+{
+    assert_true(at.page < laid->cache.shape.block_pages[group]);
+    assert_true(at.byte + size_bytes <= laid->page.bytes);
+    uint64_t start = (uint64_t)at.page * laid->page.bytes + at.byte;
+    for (uint64_t unit = start / UNIT_BYTES; unit < (start + size_bytes) / UNIT_BYTES; unit++) {
+        assert_false(taken[unit]);
+        taken[unit] = true;
+    }
+}
+
+/* Fails if any two things share a byte, or if one crosses a page. */
+static void check_group(struct laid_out *laid, uint32_t layers, enum cache_group group)
+{
+    uint64_t block_bytes = (uint64_t)laid->cache.shape.block_pages[group] * laid->page.bytes;
+    bool *taken = xcalloc(block_bytes / UNIT_BYTES + 1, sizeof *taken);
+    for (uint32_t i = 0; i < layers; i++) {
+        const struct cache_layer *layer = &laid->cache.layers[i];
+        if (layer->group != group || layer->need.borrows)
+            continue;
+        uint64_t kv_bytes = (uint64_t)TOKENS * 2 * layer->need.kv_heads * layer->need.head_dim * 2;
+        if (kv_bytes)
+            claim(laid, taken, group, layer->kv, kv_bytes);
+        laid->used_bytes[group] += kv_bytes;
+        for (int part = 0; part < STATE_PARTS; part++) {
+            struct state_array array = layer->need.state[part];
+            for (uint32_t item = 0; item < array.items; item++)
+                claim(laid, taken, group,
+                      place_of_item(layer->state[part], item, array.item_bytes, laid->page.bytes),
+                      array.item_bytes);
+            laid->used_bytes[group] += (uint64_t)array.items * array.item_bytes;
+        }
+    }
+    free(taken);
+}
+
+static void lay_out(const struct cache_need *needs, uint32_t layers, struct laid_out *out)
+{
+    uint64_t bytes = TOKENS * cache_token_bytes(needs, layers, DTYPE_BF16);
+    *out = (struct laid_out){
+        .page = {DTYPE_BF16, TOKENS,
+                 round_up(MAX(bytes, cache_item_bytes(needs, layers)), DEVICE_ALIGNMENT), 1}};
+    cache_lay_out(needs, layers, out->page, &out->cache);
+    for (int group = 0; group < CACHE_GROUPS; group++)
+        check_group(out, layers, group);
+}
+
+/* The GPU's kernels find KV by kv_index alone. */
+static void test_layers_that_are_alike_lie_where_kv_index_says(void **state)
+{
+    (void)state;
+    const struct model_shape shape = {.layers = 7, .kv_heads = 3, .head_dim = 32};
+    struct cache_need needs[7];
+    for (uint32_t i = 0; i < shape.layers; i++)
+        needs[i] = (struct cache_need){.kv_heads = 3, .head_dim = 32};
+    struct laid_out laid;
+    lay_out(needs, shape.layers, &laid);
+    assert_int_equal(laid.page.bytes, 2 * kv_index(&shape, TOKENS, shape.layers, KV_KEYS, 0));
+    assert_memory_equal(laid.cache.shape.block_pages, ((uint32_t[]){1, 0, 0}),
+                        sizeof laid.cache.shape.block_pages);
+    for (uint32_t i = 0; i < shape.layers; i++)
+        assert_int_equal(laid.cache.layers[i].kv.byte, 2 * kv_index(&shape, TOKENS, i, KV_KEYS, 0));
+}
+
+/* Gemma 4's layers: a windowed one keeps twice as much of a token as a full one. */
+static void test_any_mix_of_unlike_layers_leaves_at_most_an_eighth_unused(void **state)
+{
+    (void)state;
+    const struct cache_need full = {.kv_heads = 2, .head_dim = 512};
+    const struct cache_need windowed = {.kv_heads = 8, .head_dim = 256, .window = 1024};
+    struct cache_need needs[30];
+    for (uint32_t full_layers = 1; full_layers < COUNT_OF(needs); full_layers++) {
+        for (uint32_t i = 0; i < COUNT_OF(needs); i++)
+            needs[i] = i * 7 % COUNT_OF(needs) < full_layers ? full : windowed;
+        struct laid_out laid;
+        lay_out(needs, COUNT_OF(needs), &laid);
+        const uint32_t *pages = laid.cache.shape.block_pages;
+        uint64_t taken = (uint64_t)(pages[CACHE_FULL] + pages[CACHE_WINDOW]) * laid.page.bytes;
+        assert_true(8 * (laid.used_bytes[CACHE_FULL] + laid.used_bytes[CACHE_WINDOW]) >= 7 * taken);
+        assert_int_equal(laid.cache.shape.window, 1024);
+    }
+}
+
+static void test_borrowed_kv_takes_no_room_and_lasts_as_long_as_any_reader_needs(void **state)
+{
+    (void)state;
+    const struct cache_need needs[] = {
+        {.kv_heads = 1, .head_dim = 64, .window = 8},
+        {.kv_heads = 1, .head_dim = 64, .window = 8},
+        {.kv_heads = 1, .head_dim = 64, .window = 8},
+        {.kv_heads = 1, .head_dim = 64, .window = 12, .borrows = true, .lender = 1},
+        {.kv_heads = 1, .head_dim = 64, .borrows = true, .lender = 2},
+    };
+    struct laid_out laid;
+    lay_out(needs, COUNT_OF(needs), &laid);
+    const struct cache_layer *layers = laid.cache.layers;
+    assert_memory_equal(laid.cache.shape.block_pages, ((uint32_t[]){1, 2, 0}),
+                        sizeof laid.cache.shape.block_pages);
+    assert_int_equal(laid.cache.shape.window, 12);
+    assert_true(layers[3].group == CACHE_WINDOW && layers[3].kv.page == layers[1].kv.page);
+    assert_true(layers[2].group == CACHE_FULL && layers[4].group == CACHE_FULL);
+}
+
+/* Qwen3.5-9B: 48 MiB of matrices and 2.25 MiB for the convolutions, in pages of 128 KiB. */
+static void test_a_state_fills_the_many_pages_that_it_lies_in(void **state)
+{
+    (void)state;
+    const struct cache_need attention = {.kv_heads = 4, .head_dim = 256};
+    const struct cache_need delta = {.state = {{32, 128 * 128 * 4}, {64, 3 * 128 * 4}}};
+    struct cache_need needs[32];
+    for (uint32_t i = 0; i < COUNT_OF(needs); i++)
+        needs[i] = i % 4 == 3 ? attention : delta;
+    struct laid_out laid;
+    lay_out(needs, COUNT_OF(needs), &laid);
+    assert_int_equal(laid.page.bytes, 128 * KIB);
+    assert_in_range(laid.cache.shape.block_pages[CACHE_STATE], 402, 403);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_layers_that_are_alike_lie_where_kv_index_says),
+        cmocka_unit_test(test_any_mix_of_unlike_layers_leaves_at_most_an_eighth_unused),
+        cmocka_unit_test(test_borrowed_kv_takes_no_room_and_lasts_as_long_as_any_reader_needs),
+        cmocka_unit_test(test_a_state_fills_the_many_pages_that_it_lies_in),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
