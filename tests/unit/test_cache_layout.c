@@ -90,7 +90,7 @@ static void test_any_mix_of_unlike_layers_leaves_at_most_an_eighth_unused(void *
     struct cache_need needs[30];
     for (uint32_t full_layers = 1; full_layers < COUNT_OF(needs); full_layers++) {
         for (uint32_t i = 0; i < COUNT_OF(needs); i++)
-            needs[i] = i * 7 % COUNT_OF(needs) < full_layers ? full : windowed;
+            needs[i] = (size_t)i * 7 % COUNT_OF(needs) < full_layers ? full : windowed;
         struct laid_out laid;
         lay_out(needs, COUNT_OF(needs), &laid);
         const uint32_t *pages = laid.cache.shape.block_pages;
