@@ -137,6 +137,7 @@ def test_every_change_names_its_actor_in_the_events_and_the_log(pair, plain):
         (user, "Added"),
         ("admin key", "Added"),
         (user, "Sending"),
+        ("admin key", "Ended"),
         ("admin key", "Promoted"),
         ("admin key", "Left"),
         (user, "Pinned"),
