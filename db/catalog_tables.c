@@ -253,7 +253,8 @@ void db_each_version(struct database *db, version_visitor *visit, void *context)
         "SELECT live, previous, canary, canary_share, pinned, disabled, "
         "name, number, base, source, hub_commit, restricted, added_ms, "
         "digest, tokenizer, chat, end_tokens, packing, pages, rank, features, vocab, "
-        "coalesce(unmixable, ''), defaults, canary_since_ms, canary_guarded "
+        "coalesce(unmixable, ''), defaults, canary_since_ms, canary_guarded, "
+        "json_extract(details, '$.head') "
         "FROM versions JOIN adapters USING (name) JOIN contents ON digest = content "
         "ORDER BY name, number",
         NULL);
@@ -285,6 +286,7 @@ void db_each_version(struct database *db, version_visitor *visit, void *context)
             .content.rank = sqlite3_column_int64(row, 19),
             .content.features = sqlite3_column_int64(row, 20),
             .content.vocab = sqlite3_column_int64(row, 21),
+            .content.head = column_text(row, 26),
         };
         snprintf(version.content.unmixable, sizeof version.content.unmixable, "%s",
                  column_text(row, 22));

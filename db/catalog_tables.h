@@ -33,6 +33,7 @@ struct content_row {
     struct digest packing; /* the base, page layout and format for which the rest holds */
     uint32_t pages, rank, features, vocab;
     char unmixable[128]; /* or empty */
+    const char *head;    /* its description, among its details too; borrowed, or NULL */
     bool saves_weights;  /* so its digest depends on the base; stored among its details */
 };
 

@@ -14,6 +14,7 @@
 
 #include "base/digest.h"
 #include "base/error.h"
+#include "formats/head/head.h"
 #include "model/config/config.h"
 #include "model/model.h"
 
@@ -63,6 +64,7 @@ struct content {
     uint32_t rank;         /* the largest */
     uint32_t features;     /* enum adapter_feature */
     uint32_t vocab;        /* the base's, unless it adds tokens */
+    struct head head;
     const char *unmixable; /* why it can't be part of a mix ("uses DoRA"), or NULL */
     bool own_text;         /* its tokenizer, template or end tokens differ from the base's */
     bool merged;           /* made for a request, and in no catalog; see blend.h */

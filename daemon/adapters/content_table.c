@@ -57,6 +57,7 @@ struct content *content_table_stand_in(struct content_table *contents,
         .rank = content->rank,
         .features = content->features,
         .vocab = content->vocab,
+        .head = head_parse(content->head),
         .unmixable = *content->unmixable ? xstrdup(content->unmixable) : NULL,
         .own_text = digest_is_set(&internals->own.tokenizer) ||
                     digest_is_set(&internals->own.chat) ||
@@ -136,5 +137,6 @@ void content_release(struct content *content)
         free(label);
     table_free(&internals->labels);
     free((char *)content->unmixable);
+    head_free(&content->head);
     free(internals);
 }

@@ -53,6 +53,12 @@ static bool set_canary(struct catalog *catalog, struct adapter *adapter, uint32_
         return fail(err, ERR_CONFLICT,
                     "'%s' has no live version to take the other requests; promote one first",
                     adapter->name);
+    enum task own = adapter_version(adapter, number)->content->head.task,
+              live = adapter_version(adapter, state.live)->content->head.task;
+    if (own != live)
+        return fail(err, ERR_CONFLICT,
+                    "%s@%u %s, but the live version %s, so they can't share requests",
+                    adapter->name, number, task_description(own), task_description(live));
     if (state.canary != number) {
         adapter_state_end_canary(&state);
         state.canary_since_ms = MAX(clock_wall_ms(), state.canary_since_ms + 1);

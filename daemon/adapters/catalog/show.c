@@ -15,6 +15,7 @@ static json_t *show_version(struct database *db, const char *name, const struct 
                   json_text(version->source), "added_ms", (json_int_t)version->added_ms,
                   "needs_rebase", !content->pages, "restricted", version->restricted, "files");
     struct file_list files = {0};
+    json_put(shown, "task", json_string(task_names[content->head.task]));
     json_object_set_new(shown, "defaults", sampling_defaults_json(&version->defaults));
     json_object_set_new(shown, "evaluations", db_evaluations(db, name, version->number));
     json_object_update_new(shown, db_version_notes(db, name, version->number));

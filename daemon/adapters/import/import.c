@@ -50,7 +50,9 @@ static bool check(struct import *import, struct error *err)
     for (const char *const *key = request->ignored_keys; key && *key; key++)
         json_array_append_new(ignored_keys, json_text(*key));
     bool ok = import_advance(import, IMPORT_CHECK, 0, import->file_bytes, err) &&
+              import_offer_head_options(import, err) &&
               binding_open(contents, import->staged, ignored_keys, binding, err) &&
+              import_settle_head_options(import, err) &&
               own_text_check(contents, import->staged, &import->files, binding, err);
     json_decref(ignored_keys);
     if (!ok)
@@ -84,6 +86,12 @@ static void compare_with_live(struct import *import)
     if (!name || !catalog_versions(import->catalog, name, &versions, NULL))
         return;
     const struct adapter_row *live = adapter_list_find(&versions, versions.rows[0].live);
+    enum task task = peft_summary(import->binding.peft)->task;
+    if (live && live->content->head.task != task)
+        json_array_append_new(import->binding.warnings,
+                              json_sprintf("it %s, but version %u %s, so clients must change routes",
+                                           task_description(task), live->number,
+                                           task_description(live->content->head.task)));
     if (live && !live->needs_rebase)
         own_text_compare(&import->binding, live->content, live->number);
     adapter_list_free(&versions);
@@ -138,6 +146,7 @@ static bool run(struct import *import, struct import_result *out, struct error *
         return false;
 
     out->digest = import->binding.row.digest;
+    out->task = peft_summary(import->binding.peft)->task;
     out->rank = import->binding.row.rank;
     out->size_bytes = pool_bytes(import);
     out->file_bytes = import->file_bytes;

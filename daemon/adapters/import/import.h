@@ -58,6 +58,7 @@ struct import_request {
     const struct digest *expected_digest; /* refuse any other content */
     struct digest files_digest;           /* of the files that had that digest on another base */
     const char *const *ignored_keys;      /* config keys to overlook, ending with NULL */
+    const json_t *head_options; /* a classifier's, as in formats/head/folder.h */
     const char *token; /* the caller's own hub token; makes the version restricted */
     bool restricted;   /* the same without a token; the source must be on the hub */
     const struct sampling_defaults *defaults; /* in place of those in its files */
@@ -88,11 +89,12 @@ struct import_result {
     bool live;
     uint32_t ended_canary; /* by going live; or 0 */
     struct sampling_defaults defaults;
+    enum task task;
     uint32_t rank;
     uint64_t size_bytes;           /* in a pool */
     uint64_t file_bytes;           /* in the store */
     char commit[HUB_COMMIT_BYTES]; /* empty unless from the hub */
-    json_t *details;               /* {"alpha", "targets", "declared_base", "ignored_keys"} */
+    json_t *details;               /* {"alpha", "targets", "declared_base", "ignored_keys", "head"} */
     json_t *warnings;              /* an array of sentences */
 };
 

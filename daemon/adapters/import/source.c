@@ -54,7 +54,7 @@ static bool count_copied(void *context, uint64_t size_bytes, struct error *err)
 static bool list_files(struct import *import, const char *folder, struct error *err)
 {
     struct adapter_files chosen;
-    if (!adapter_choose_files(import->source, exists_in_folder, (void *)folder, &chosen, err))
+    if (!adapter_choose_local_files(import->source, folder, &chosen, err))
         return false;
     for (size_t i = 0; i < chosen.count; i++) {
         file_list_add(&import->files, chosen.names[i]);

@@ -31,6 +31,10 @@ bool import_advance(const struct import *import, enum import_stage stage, uint64
 /* source.c: finds the source's files and copies them to `staged`. */
 bool import_fetch(struct import *import, struct error *err);
 
+/* head_options.c: the first comes before the binding is opened, and the second after. */
+bool import_offer_head_options(const struct import *import, struct error *err);
+bool import_settle_head_options(struct import *import, struct error *err);
+
 /* ---- digest.c */
 
 struct digest import_plain_digest(const struct peft_adapter *peft, const struct text_digests *text);

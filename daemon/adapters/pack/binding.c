@@ -84,6 +84,7 @@ bool binding_open(struct content_table *contents, const char *folder, json_t *ig
         .rank = size.largest_rank,
         .features = size.features,
         .vocab = size.vocab,
+        .head = json_dumps(summary->head, JSON_COMPACT),
         .saves_weights = summary->saves_weights,
     };
     if (summary->unmixable)
@@ -95,6 +96,8 @@ bool binding_open(struct content_table *contents, const char *folder, json_t *ig
     out->details = json_pack("{s:o, s:o, s:o, s:o}", "alpha", json_finite(summary->alpha),
                              "targets", json_text(summary->targets), "declared_base",
                              json_text(summary->declared_base), "ignored_keys", keys);
+    if (summary->head)
+        json_put(out->details, "head", json_deep_copy(summary->head));
     return true;
 }
 
@@ -127,5 +130,6 @@ void binding_close(struct binding *binding)
     json_decref(binding->warnings);
     json_decref(binding->details);
     free(binding->run);
+    free((char *)binding->row.head);
     *binding = (struct binding){0};
 }

@@ -8,6 +8,7 @@
 #include "control/canaries/watch.h"
 #include "control/reports/traffic.h"
 #include "control/tiers/placement.h"
+#include "formats/head/folder.h"
 
 #define MANIFEST_FORMAT 2
 
@@ -36,6 +37,7 @@ static void put_placement(json_t *object, const struct survey *survey,
 {
     struct placement placement = survey_place(survey, row);
     json_put(object, "digest", json_string(digest_text(&row->content->digest).text));
+    json_put(object, "task", json_string(task_names[row->content->head.task]));
     json_put_count(object, "rank", row->content->rank);
     json_put_count(object, "bytes", row->content->size_bytes);
     json_put(object, "tier", json_string(tier_names[placement.tier]));
@@ -102,6 +104,10 @@ static json_t *manifest_entry(json_t *shown)
         json_t *entry = json_object();
         for (size_t key = 0; key < COUNT_OF(kept); key++)
             json_object_set(entry, kept[key], json_object_get(version, kept[key]));
+        if (json_field(version, "head")) {
+            json_object_set(entry, "task", json_object_get(version, "task"));
+            json_object_update_new(entry, head_options(json_field(version, "head")));
+        }
         json_array_append_new(versions, entry);
     }
     json_put(shown, "versions", versions);

@@ -38,7 +38,7 @@ static const struct admin_route routes[] = {
     {"POST", "uploads/discard", LANE_SLOW,  answer_discard_upload, "id"},
     {"POST", "imports",         LANE_QUICK, answer_start_import,
      "name upload hub path merge promote dry_run ignore_keys version digest expected_version "
-     "force repeat defaults restricted keep files_digest"},
+     "force repeat defaults restricted keep files_digest labels multi_label"},
     {"GET",  "imports",         LANE_QUICK, answer_imports,        "#ended"},
     {"GET",  "import",          LANE_SLOW,  answer_import,         "id #wait_s"},
 

@@ -105,16 +105,19 @@ bool read_import_arguments(const struct call *call, struct import_arguments *out
 {
     *out = (struct import_arguments){0};
     struct import_order *order = &out->order;
-    json_t *ignored_keys = NULL;
+    json_t *ignored_keys = NULL, *labels = NULL;
     bool ok = read_source(call, order, err) &&
               json_read_string(call->arguments, "name", &order->name, err) &&
               read_switches(call, order, err) &&
               json_read_count(call->arguments, "version", 1, UINT32_MAX, &order->number, err) &&
               read_texts(call, "ignore_keys", &ignored_keys, err) &&
+              read_many_texts(call, "labels", MAX_OUTPUT_VALUES, &labels, err) &&
+              json_read_bool(call->arguments, "multi_label", &order->multi_label, err) &&
               read_expected_version(call, &order->expected_live, err) &&
               read_digest(call, out, err) && read_files_digest(call, order, err) &&
               read_defaults(call, out, err) && read_kept_versions(call, &order->keep, err);
     order->ignored_keys = ignored_keys;
+    order->labels = labels;
     return ok;
 }
 
@@ -133,6 +136,7 @@ static json_t *result_json(const struct import_status *status)
         json_put_count(reply, "ended_canary", result->ended_canary);
     json_put(reply, "repaired", json_boolean(result->repaired));
     json_put(reply, "defaults", sampling_defaults_json(&result->defaults));
+    json_put(reply, "task", json_string(task_names[result->task]));
     json_put_count(reply, "rank", result->rank);
     json_put_count(reply, "bytes", result->size_bytes);
     json_put_count(reply, "file_bytes", result->file_bytes);

@@ -43,6 +43,7 @@ enum field {
     FIELD_LIVE,
     FIELD_COPIES,
     FIELD_LAST_READ,
+    FIELD_TASK,
     FIELD_COUNT,
 };
 
@@ -82,6 +83,7 @@ static const struct {
     [FIELD_LIVE] = {"live", TYPE_BOOLEAN},
     [FIELD_COPIES] = {"copies", TYPE_INTEGER},
     [FIELD_LAST_READ] = {"last_read_ms", TYPE_REAL},
+    [FIELD_TASK] = {"task", TYPE_TEXT},
 };
 
 static double unless_zero(double value)
@@ -98,6 +100,7 @@ static double number_of(const struct entry *entry, enum field field)
     switch (field) {
     case FIELD_VERSION:   return row->number;
     case FIELD_RANK:      return row->content->rank;
+    case FIELD_TASK:      return row->content->head.task;
     case FIELD_BYTES:     return (double)row->content->size_bytes;
     case FIELD_TIER:      return placement->tier;
     case FIELD_PINNED:    return row->pinned;
@@ -148,6 +151,8 @@ static void append_text(struct buffer *out, const struct entry *entry, enum fiel
         append_word(out, digest_text(&entry->row->content->digest).text);
     else if (field == FIELD_TIER)
         append_word(out, tier_names[placement->tier]);
+    else if (field == FIELD_TASK)
+        append_word(out, task_names[entry->row->content->head.task]);
     else if (placement->states)
         append_word(out, state_names[placement_state(placement)]);
     else
@@ -221,6 +226,7 @@ static bool matches_word(const struct entry *entry, const char *word)
             starts_word(word, "state:", state_names[state]))
             return true;
     return starts_word(word, "tier:", tier_names[entry->placement.tier]) ||
+           starts_word(word, "task:", task_names[entry->row->content->head.task]) ||
            contains(entry->row->name, word);
 }
 

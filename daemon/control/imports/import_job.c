@@ -32,6 +32,9 @@ static void copy_order(struct import_job *job, const struct import_order *order)
     if (order->defaults)
         job->defaults = *order->defaults;
     job->keep = json_deep_copy(order->keep); /* jansson's values are not for two threads. */
+    if (order->labels || order->multi_label)
+        job->head_options = json_pack("{s:o*, s:b}", "labels", json_deep_copy(order->labels),
+                                      "multi_label", order->multi_label);
     job->ignored_keys =
         xcalloc(json_array_size(order->ignored_keys) + 1, sizeof *job->ignored_keys);
     for (size_t i = 0; i < json_array_size(order->ignored_keys); i++)
@@ -50,6 +53,7 @@ static void copy_order(struct import_job *job, const struct import_order *order)
         .files_digest = order->files_digest,
         .defaults = order->defaults ? &job->defaults : NULL,
         .ignored_keys = (const char *const *)job->ignored_keys,
+        .head_options = job->head_options,
     };
 }
 
@@ -78,6 +82,7 @@ void import_job_free(struct import_job *job)
 {
     upload_free(job->upload);
     json_decref(job->keep);
+    json_decref(job->head_options);
     for (char **key = job->ignored_keys; *key; key++)
         free(*key);
     free(job->ignored_keys);

@@ -20,6 +20,7 @@ struct import_job {
     struct digest expected_digest;
     struct sampling_defaults defaults;
     char **ignored_keys;
+    json_t *head_options;
     json_t *keep;
 
     /* The importing thread's own. */

@@ -23,6 +23,8 @@ struct import_order {
     struct digest files_digest;
     const struct sampling_defaults *defaults;
     const json_t *ignored_keys; /* an array of strings, or NULL */
+    const json_t *labels;       /* likewise */
+    bool multi_label;
     const json_t *keep;         /* as in rollout_keep */
 };
 

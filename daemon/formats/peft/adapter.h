@@ -13,6 +13,7 @@ struct peft_adapter {
     const struct checkpoint *base;
     struct peft_config config;
     struct tensor_file weights;
+    struct tensor score; /* a classifier's head, or zeros */
 
     /* For each module: what the config asks, what the file holds, and the two combined. */
     uint32_t module_count;
@@ -33,6 +34,12 @@ void peft_split_parts(struct peft_adapter *adapter);
 /* rows.c: the first sets summary.vocab, the second the rows of the embedding and the head. */
 bool peft_find_vocab(struct peft_adapter *adapter, uint32_t max_added_tokens, struct error *err);
 bool peft_bind_rows(struct peft_adapter *adapter, struct error *err);
+
+/* task.c: the first sets summary.head, before any module is selected. The others are for an adapter
+ * that has one, and come before the binding of modules and in place of the head's rows. */
+bool peft_read_head(struct peft_adapter *adapter, const char *folder, struct error *err);
+void peft_deselect_head(struct peft_adapter *adapter);
+void peft_bind_score(struct peft_adapter *adapter);
 
 /* summary.c */
 void peft_summarize(struct peft_adapter *adapter, const char *base_name);

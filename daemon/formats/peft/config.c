@@ -78,10 +78,11 @@ static bool check_method(const json_t *root, struct error *err)
             err, ERR_UNSUPPORTED,
             "peft_type is '%s', and lorad serves LORA only: train it as LoRA, or " MERGE_INSTEAD,
             method);
-    if (strcasecmp(task, "CAUSAL_LM") != 0)
+    if (strcasecmp(task, "CAUSAL_LM") != 0 && strcasecmp(task, "SEQ_CLS") != 0 &&
+        strcasecmp(task, "FEATURE_EXTRACTION") != 0)
         return fail(err, ERR_UNSUPPORTED,
-                    "task_type is '%s', and lorad generates text: if that is what the adapter was "
-                    "trained for, set it to CAUSAL_LM",
+                    "task_type is '%s', and lorad serves CAUSAL_LM, SEQ_CLS and "
+                    "FEATURE_EXTRACTION: if the adapter was trained for one of those, say so there",
                     task);
     return true;
 }
@@ -200,10 +201,20 @@ bool peft_config_read(const char *folder, const struct peft_options *options,
         return false;
     if (!json_is_object(out->root))
         return fail(err, ERR_INVALID, PEFT_CONFIG_FILE " must hold a JSON object");
+    out->task = peft_config_task(out->root, folder);
     bool ok = check_method(out->root, err) && check_initialisation(out->root, err) &&
               check_keys(options, out, err) && check_bias(out->root, err) &&
               read_settings(out, err);
     return ok || fail_context(err, PEFT_CONFIG_FILE);
+}
+
+enum task peft_folder_task(const char *folder)
+{
+    struct error ignored;
+    json_t *root = parse_config(folder, &ignored);
+    enum task task = peft_config_task(root, folder);
+    json_decref(root);
+    return task;
 }
 
 void peft_config_free(struct peft_config *config)

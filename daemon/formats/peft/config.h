@@ -9,6 +9,7 @@
 
 struct peft_config {
     json_t *root; /* owns the strings; the keys that select modules are read from it */
+    enum task task;
     uint32_t rank;
     double alpha;
     bool rslora;
@@ -27,3 +28,6 @@ struct peft_config {
 bool peft_config_read(const char *folder, const struct peft_options *options,
                       struct peft_config *out, struct error *err);
 void peft_config_free(struct peft_config *config);
+
+/* task.c */
+enum task peft_config_task(const json_t *config, const char *folder);

@@ -41,8 +41,7 @@ static bool is_irrelevant(const char *name)
     return false;
 }
 
-/* The name as transformers would start it. The result points into `scratch`. */
-static const char *plain_name(const char *name, struct buffer *scratch)
+const char *peft_plain_name(const char *name, struct buffer *scratch)
 {
     buffer_truncate(scratch, 0);
     while (*name) {
@@ -65,7 +64,7 @@ const char *peft_find_prefix(const struct tensor_file *file, const struct model_
     struct buffer scratch = {0};
     const char *prefix = NULL;
     for (size_t i = 0; !prefix && i < file->count; i++) {
-        const char *name = plain_name(file->tensors[i].name, &scratch);
+        const char *name = peft_plain_name(file->tensors[i].name, &scratch);
         if (!is_in_tower(model, name))
             prefix = module_prefix_of(model, name);
     }
@@ -79,7 +78,7 @@ size_t peft_count_tower_tensors(const struct tensor_file *file, const struct mod
     struct buffer scratch = {0};
     size_t count = 0;
     for (size_t i = 0; model->wrappable && i < file->count; i++)
-        if (is_in_tower(model, plain_name(file->tensors[i].name, &scratch)) && count++ == 0)
+        if (is_in_tower(model, peft_plain_name(file->tensors[i].name, &scratch)) && count++ == 0)
             *example = file->tensors[i].name;
     buffer_free(&scratch);
     return count;
@@ -114,7 +113,7 @@ bool peft_sort_tensors(struct tensor_file *file, const struct model_config *mode
     bool ok = true;
     for (size_t i = 0; ok && i < file->count; i++) {
         const struct tensor *tensor = &file->tensors[i];
-        const char *name = plain_name(tensor->name, &scratch);
+        const char *name = peft_plain_name(tensor->name, &scratch);
         if (peft_is_fused(model, name)) {
             ok = peft_split_fused(file, tensor, name, model, selections, out, err);
         } else if (tinker_has_name(model, name)) {

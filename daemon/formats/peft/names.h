@@ -4,6 +4,9 @@
 #include "formats/peft/parts.h"
 #include "formats/peft/select.h"
 
+/* The name as transformers would start it. The result points into `scratch`. */
+const char *peft_plain_name(const char *name, struct buffer *scratch);
+
 /* The prefix under which the tensors name the text model's modules; see model/module_path.h. */
 const char *peft_find_prefix(const struct tensor_file *file, const struct model_config *model);
 

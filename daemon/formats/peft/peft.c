@@ -74,6 +74,8 @@ static bool settle_tying(struct peft_adapter *adapter, struct error *err)
 /* The layers go first: their shapes are the plainest sign of another base. */
 static bool bind_modules(struct peft_adapter *adapter, uint32_t max_added_tokens, struct error *err)
 {
+    if (adapter->summary.head)
+        peft_deselect_head(adapter);
     for (uint32_t module = MODULE_FIRST_LAYER; module < adapter->module_count; module++)
         if (!peft_bind_module(adapter, module, err))
             return false;
@@ -98,7 +100,7 @@ struct peft_adapter *peft_open(const char *folder, const struct peft_options *op
 
     const char *weights = peft_choose_weights(folder, exists_in_folder, (void *)folder, err);
     if (!weights || !peft_config_read(folder, options, &adapter->config, err) ||
-        !open_weights(adapter, folder, weights, err) ||
+        !open_weights(adapter, folder, weights, err) || !peft_read_head(adapter, folder, err) ||
         !peft_select(&adapter->config, adapter->model, adapter->selections, err) ||
         !sort_tensors(adapter, err) || !settle_tying(adapter, err) ||
         !bind_modules(adapter, options->max_added_tokens, err)) {

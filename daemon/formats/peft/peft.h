@@ -13,6 +13,7 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "formats/checkpoint.h"
+#include "formats/head/head.h"
 #include "formats/tensors/tensor.h"
 #include "model/model.h"
 
@@ -33,6 +34,9 @@ bool exists_in_folder(void *folder, const char *name);
  * file. The caller frees it. NULL with ERR_NOT_FOUND when there is no such path. */
 char *peft_find_folder(const char *path, struct error *err);
 
+/* What the adapter in a folder is for, without opening it. A damaged one is found out later. */
+enum task peft_folder_task(const char *folder);
+
 /* ---- Opening */
 
 /* All of it is borrowed. The model and the checkpoint must outlive the adapter. */
@@ -48,12 +52,14 @@ struct peft_options {
 #define PEFT_MAX_WARNINGS 8
 
 struct peft_summary {
+    enum task task;
     uint32_t largest_rank;
     double alpha; /* lora_alpha */
     const char
         *targets; /* the changed modules' last names, in the model's order: "q_proj,v_proj" */
     const char *declared_base;     /* base_model_name_or_path, or NULL */
     const char *declared_revision; /* of the base, or NULL */
+    json_t *head; /* its description, as in formats/head/head.h; NULL if it generates */
     uint32_t vocab;
     bool saves_weights;    /* whole ones, which count only where they differ from the base's */
     const char *unmixable; /* NULL, or why not, to follow its name: "uses DoRA" */

@@ -189,6 +189,10 @@ static bool check_still_tied(const struct peft_adapter *adapter, enum peft_part 
 
 bool peft_bind_rows(struct peft_adapter *adapter, struct error *err)
 {
+    if (adapter->summary.head) {
+        peft_bind_score(adapter);
+        return bind_rows(adapter, MODULE_EMBEDDING, err);
+    }
     if (!bind_rows(adapter, MODULE_EMBEDDING, err) || !bind_rows(adapter, MODULE_HEAD, err))
         return false;
     bool copied =

@@ -51,6 +51,8 @@ static char *list_targets(const struct peft_adapter *adapter)
 
 static const char *why_unmixable(const struct peft_adapter *adapter)
 {
+    if (adapter->summary.head)
+        return task_description(adapter->config.task);
     if (adapter->summary.vocab != adapter->model->shape.vocab)
         return "has its own vocabulary";
     for (uint32_t i = 0; i < adapter->module_count; i++) {
@@ -147,6 +149,7 @@ void peft_summarize(struct peft_adapter *adapter, const char *base_name)
         summary->saves_weights |= parts[PART_WEIGHT] || parts[PART_ORIGINAL_WEIGHT] ||
                                   parts[PART_BIAS] || parts[PART_TOKEN_ROWS];
     }
+    summary->task = adapter->config.task;
     summary->alpha = adapter->config.alpha;
     summary->declared_base = adapter->config.declared_base;
     summary->declared_revision = adapter->config.declared_revision;
@@ -162,6 +165,7 @@ void peft_summarize(struct peft_adapter *adapter, const char *base_name)
 void peft_summary_free(struct peft_summary *summary)
 {
     free((char *)summary->targets);
+    json_decref(summary->head);
     for (size_t i = 0; i < summary->warning_count; i++)
         free((char *)summary->warnings[i]);
 }
@@ -211,5 +215,9 @@ struct digest peft_digest(const struct peft_adapter *adapter)
         hasher_add(hasher, path, strlen(path) + 1);
         hash_module(hasher, &adapter->modules[i]);
     }
+    char *head = json_dumps(adapter->summary.head, JSON_COMPACT | JSON_SORT_KEYS);
+    if (head)
+        hasher_add(hasher, head, strlen(head));
+    free(head);
     return hasher_finish(hasher);
 }
