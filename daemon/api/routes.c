@@ -9,6 +9,7 @@
 #include "api/dialects/lorax/lorax.h"
 #include "api/dialects/openai/openai.h"
 #include "api/dialects/openai/tokenize.h"
+#include "api/dialects/pooling/pooling.h"
 #include "api/dialects/responses/responses.h"
 #include "api/generation/generation.h"
 #include "api/metrics/metrics.h"
@@ -94,6 +95,15 @@ static const struct route routes[] = {
     {"GET",  "/metrics",             RIGHT_NONE,      NEED_SERVICE, http_refuse,   .handle = handle_metrics},
     {"GET",  "/health",              RIGHT_NONE,      NEED_READY,   http_refuse,   .handle = handle_health},
     {"GET",  "/version",             RIGHT_NONE,      NEED_NOTHING, http_refuse,   .handle = handle_version},
+
+    {"POST", "/classify",            RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &pooling_classify},
+    {"POST", "/v1/embeddings",       RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &pooling_embeddings},
+    {"POST", "/pooling",             RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &pooling_raw},
+    {"POST", "/score",               RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &pooling_score},
+    {"POST", "/v1/score",            RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &pooling_score},
+    {"POST", "/rerank",              RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &pooling_rerank},
+    {"POST", "/v1/rerank",           RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &pooling_rerank},
+    {"POST", "/v2/rerank",           RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &pooling_rerank},
 
     {"POST", "/v1/messages",              RIGHT_INFERENCE, NEED_READY,   anthropic_refuse, .generate = &anthropic_messages},
     {"POST", "/v1/messages/count_tokens", RIGHT_INFERENCE, NEED_SERVICE, anthropic_refuse, .answer = anthropic_count_tokens},

@@ -31,6 +31,10 @@ static void print_added(const json_t *result)
         print_line("Repaired the stored files of %s@%lld", name, number);
     else
         print_line("%s@%lld has this content already; nothing changed", name, number);
+    char *task = true_at(result, "added") ? task_text(result) : NULL;
+    if (task)
+        print_line("Task: %s", task);
+    free(task);
     print_ended_canary(result);
     print_warnings(result);
 }
@@ -58,6 +62,22 @@ static bool conclude_add(const struct invocation *invocation, json_t *result, st
     return false;
 }
 
+static json_t *with_labels(const struct invocation *invocation, json_t *arguments)
+{
+    const char *rest = json_string_value(invocation->options[OPTION_LABELS]);
+    json_t *labels = rest ? json_array() : NULL;
+    for (size_t length; rest; rest = rest[length] ? rest + length + 1 : NULL) {
+        rest += strspn(rest, " ");
+        size_t kept = length = strcspn(rest, ",");
+        while (kept > 0 && isspace((unsigned char)rest[kept - 1]))
+            kept--;
+        json_array_append_new(labels, json_bytes(rest, kept));
+    }
+    if (labels)
+        json_put(arguments, "labels", labels);
+    return arguments;
+}
+
 static json_t *import_arguments(const struct invocation *invocation, const char *name, bool promote,
                                 struct error *err)
 {
@@ -65,7 +85,7 @@ static json_t *import_arguments(const struct invocation *invocation, const char 
         error_set(err, ERR_INVALID, "", "an adapter's name must be UTF-8");
         return NULL;
     }
-    json_t *arguments = arguments_of(invocation, "name", name);
+    json_t *arguments = with_labels(invocation, arguments_of(invocation, "name", name));
     json_object_set_new(arguments, "promote",
                         json_boolean(promote && !invocation->options[OPTION_NO_PROMOTE]));
     if (invocation->options[OPTION_RECURSIVE])
@@ -226,6 +246,12 @@ static void print_checked(const json_t *result)
               ceiling_bytes = integer_at(result, "adapter_ceiling");
     print_line("It works with this base model.");
     struct grid grid = grid_start("|");
+    char *task = task_text(result);
+    if (task) {
+        grid_add(&grid, "Task");
+        grid_add(&grid, "%s", task);
+    }
+    free(task);
     grid_add(&grid, "LoRA");
     grid_add(&grid, "rank %lld, alpha %g, on %s", integer_at(result, "rank"),
              number_at(result, "alpha"), text_at(result, "targets"));
@@ -245,6 +271,7 @@ bool run_check(struct invocation *invocation, struct error *err)
     size_t last = invocation->operand_count - 1;
     json_t *arguments = arguments_of(invocation, "name", last ? operand(invocation, 0) : NULL);
     json_object_set_new(arguments, "dry_run", json_true());
+    with_labels(invocation, arguments);
     return present(invocation,
                    import_run(invocation->client, operand(invocation, last), arguments, err),
                    print_checked);

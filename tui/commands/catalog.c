@@ -19,12 +19,16 @@ static struct size_text packed_size(const json_t *version)
 
 /* ---- ls */
 
+#define TABLE_HEADINGS "NAME|>VER|?>RANK|?>SIZE|TIER|STATE|>REQUESTS|?>TO HOST|?>TO DEVICE"
+
 static void print_adapters(const json_t *adapters)
 {
-    struct grid grid =
-        grid_start("NAME|>VER|?>RANK|?>SIZE|TIER|STATE|>REQUESTS|?>TO HOST|?>TO DEVICE");
     size_t i;
     const json_t *row;
+    bool has_heads = false;
+    json_array_foreach (adapters, i, row)
+        has_heads |= !generates_text(row);
+    struct grid grid = grid_start(has_heads ? TABLE_HEADINGS "|TASK" : TABLE_HEADINGS);
     json_array_foreach (adapters, i, row) {
         grid_text(&grid, row, "name");
         grid_count(&grid, row, "version");
@@ -38,6 +42,8 @@ static void print_adapters(const json_t *adapters)
         grid_count(&grid, row, "requests");
         grid_duration(&grid, row, "last_read_ms");
         grid_duration(&grid, row, "last_swap_ms");
+        if (has_heads)
+            grid_text(&grid, row, "task");
     }
     grid_finish(&grid);
 }
@@ -54,7 +60,7 @@ static bool pass_rows_on(struct client *client, json_t *query, struct error *err
     return ok;
 }
 
-#define TABLE_FIELDS "name,version,rank,bytes,tier,copies,state,requests,last_read_ms,last_swap_ms"
+#define TABLE_FIELDS "name,version,rank,bytes,tier,copies,state,requests,last_read_ms,last_swap_ms,task"
 
 /* Asks only for the fields that it shows, because listing a large catalog spends its time on
  * writing and reading JSON. */
@@ -122,6 +128,12 @@ static void print_facts(const json_t *adapter)
     add_fact(&grid, "Source", version, "source");
     add_fact(&grid, "Commit", version, "commit");
     add_fact(&grid, "Trained on", version, "declared_base");
+    char *task = task_text(version);
+    if (task) {
+        grid_add(&grid, "Task");
+        grid_add(&grid, "%s", task);
+    }
+    free(task);
     grid_add(&grid, "LoRA");
     grid_add(&grid, "rank %lld, alpha %g, on %s", integer_at(version, "rank"),
              number_at(version, "alpha"), text_at(version, "targets"));

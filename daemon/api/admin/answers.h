@@ -74,3 +74,7 @@ bool read_kept_versions(const struct call *call, const json_t **out, struct erro
 
 /* Null for 0, which is no version's number. */
 json_t *json_version_number(uint32_t number);
+
+/* verify_head.c: {"prompt", "mean_shift"}, and for a classifier "label" and "score"; or NULL. */
+json_t *verify_head(const struct call *call, const struct served_model *model, const char *text,
+                    uint32_t most_tokens, struct error *err);

@@ -7,6 +7,7 @@
 
 #include "api/admin/answers.h"
 #include "api/generation/input/prompt.h"
+#include "api/generation/tasks.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "control/waiting.h"
@@ -139,8 +140,24 @@ static bool encode(const struct comparison *comparison, const char *text, struct
     return ok;
 }
 
+static bool try_head(struct comparison *comparison, const char *text, struct error *err)
+{
+    uint32_t most_tokens = MIN(MOST_PROMPT_TOKENS, comparison->call->admin->models->context);
+    json_t *probe = verify_head(comparison->call, &comparison->adapted, text, most_tokens, err);
+    if (!probe)
+        return false;
+    const json_t *shift = json_field(probe, "mean_shift");
+    comparison->total_shift += json_number_value(shift);
+    comparison->largest_shift = MAX(comparison->largest_shift, json_number_value(shift));
+    comparison->positions += shift != NULL;
+    json_array_append_new(comparison->probes, probe);
+    return true;
+}
+
 static bool try_prompt(struct comparison *comparison, const char *text, struct error *err)
 {
+    if (served_model_head(&comparison->adapted)->task != TASK_GENERATE)
+        return try_head(comparison, text, err);
     struct prompt prompt = {0};
     struct probe *base = NULL, *adapted = NULL;
     if (encode(comparison, text, &prompt, err))
@@ -198,6 +215,12 @@ json_t *answer_verify(const struct call *call, struct error *err)
                           json_finite(comparison.largest_shift), "changed_predictions",
                           comparison.changed_positions / positions, "changed_outputs",
                           comparison.changed_outputs, "probes", comparison.probes);
+        enum task task = served_model_head(&comparison.adapted)->task;
+        json_put(reply, "task", json_string(task_names[task]));
+        if (task != TASK_GENERATE) {
+            json_put(reply, "changed_predictions", json_null());
+            json_put(reply, "changed_outputs", json_null());
+        }
     }
     json_decref(comparison.probes);
     selection_free(&comparison.adapted.selection);

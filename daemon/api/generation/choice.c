@@ -294,4 +294,5 @@ void choice_free(struct choice *choice)
     buffer_free(&choice->text);
     free(choice->tokens);
     free(choice->tops);
+    free(choice->values);
 }

@@ -48,6 +48,7 @@ struct choice {
     size_t token_count;
     size_t echoed_tokens;
     struct token_logprob *tops;
+    float *values; /* those that the request's pooling asks for */
     enum finish finish;
     const json_t *stop_string; /* with FINISH_STOP_STRING */
 

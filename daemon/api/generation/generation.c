@@ -10,6 +10,7 @@
 #include "api/access/redaction.h"
 #include "api/generation/log.h"
 #include "api/generation/preparation.h"
+#include "api/generation/tasks.h"
 #include "api/metrics/metrics.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
@@ -83,6 +84,7 @@ static uint64_t reply_work_bytes(const struct generation *generation)
     uint64_t scores =
         usage->generated_tokens * (request->logprobs + request->top_logprobs) +
         usage->prompt_tokens * request->samples * (1 + generation_request_prompt_tops(request));
+    scores += generation->choice_count * request->pooling.values;
     return usage->generated_tokens + scores * SCORE_WORK_BYTES;
 }
 
@@ -239,6 +241,12 @@ static void on_end(struct sequence *sequence, const struct request_end *end)
         run->load_failed |= end->load_failed && !run->error.code;
         abandon(run, &err);
     }
+    if (end->value_count && !run->error.code) {
+        choice->values = xmemdup(end->values, end->value_count * sizeof *end->values);
+        choice_finish(choice, FINISH_END_TOKEN);
+        if (!run->times.first_token_us)
+            run->times.first_token_us = clock_now_us() - run->exchange->arrived_us;
+    }
     if (!choice->finish && !run->error.code) {
         /* It asked for no token, or the engine had room for fewer than the default. */
         choice_finish(choice, FINISH_LENGTH);
@@ -305,6 +313,7 @@ static struct request shared_request(const struct generation *generation)
         .max_tokens_adjustable = !asked->max_tokens_field,
         .sampling = asked->sampling,
         .top_logprobs = asked->top_logprobs,
+        .pooling = asked->pooling,
         .prompt_logprobs = generation_request_prompt_tops(asked) >= 0,
         .prompt_top_logprobs = MAX(generation_request_prompt_tops(asked), 0),
     };
@@ -341,7 +350,7 @@ static void submit_sequences(struct run *run, struct replicas *replicas)
         struct sequence *sequence = &run->sequences[run->submitted++];
         *sequence = (struct sequence){.run = run, .choice = choice};
         request.prompt = choice->prompt->tokens.ids;
-        request.prompt_count = (uint32_t)choice->prompt->tokens.count;
+        request.prompt_count = task_prompt_count(&generation->model, &choice->prompt->tokens);
         request.max_tokens = choice->max_tokens;
         request.constraint = choice->constraint;
         request.sampling.seed = seed_of(choice);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "api/generation/tasks.h"
 #include "base/memory.h"
 
 /* Starts the refusal of a request that is too long. LiteLLM falls back to another model on it. */
@@ -106,10 +107,10 @@ static bool fit_output(const struct generation *generation, size_t prompt_tokens
         return fail_field(err, field, "%s has no tokens", field);
     if (prompt_tokens + (request->max_tokens > 0) > context)
         return fail_field(err, field,
-                          CONTEXT_MESSAGE
-                          "%s has %zu tokens, which leaves no room for a reply. Shorten it, or "
-                          "set %s",
-                          context, field, prompt_tokens, request->input.truncate_field);
+                          CONTEXT_MESSAGE "%s has %zu tokens%s. Shorten it, or set %s",
+                          context, field, prompt_tokens,
+                          request->pooling.values ? "" : ", which leaves no room for a reply",
+                          request->input.truncate_field);
     uint32_t room = context - (uint32_t)prompt_tokens;
     if (request->max_tokens > room && max_field)
         return fail_field(err, max_field,
@@ -258,7 +259,9 @@ static enum stage encode_request(struct generation *generation, const struct inf
                                  const struct dialect *dialect, struct error *err)
 {
     struct generation_request *request = &generation->request;
-    if (!served_model_load(&inference->models, &request->model, &generation->model, err))
+    if (!task_check(generation, dialect, err) ||
+        !served_model_load(&inference->models, &request->model, &generation->model, err) ||
+        (dialect->fit_model && !dialect->fit_model(generation, inference, err)))
         return STAGE_FAILED;
     fill_defaults(generation, &inference->defaults, dialect);
     const char *name = request->model.name;

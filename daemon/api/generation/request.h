@@ -80,6 +80,7 @@ struct generation_request {
     bool usage_at_end;
     bool usage_in_every_frame;
 
+    struct pooling pooling;
     int32_t priority;
     const char *cache_salt; /* or NULL */
 };

@@ -105,3 +105,20 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_
         add_all(out, &tokenizer->suffix);
     return true;
 }
+
+bool tokenizer_encode_pair(const struct tokenizer *tokenizer, struct span first, struct span second,
+                           bool add_special_tokens, struct token_list *out, struct error *err)
+{
+    const struct span texts[] = {first, second};
+    bool as_pair = add_special_tokens && tokenizer->has_pair;
+    if (as_pair)
+        add_all(out, &tokenizer->pair[0]);
+    for (size_t i = 0; i < 2; i++) {
+        if (!tokenizer_encode(tokenizer, texts[i].data, texts[i].length,
+                              add_special_tokens && !as_pair, out, err))
+            return false;
+        if (as_pair)
+            add_all(out, &tokenizer->pair[i + 1]);
+    }
+    return true;
+}

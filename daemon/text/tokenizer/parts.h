@@ -20,6 +20,8 @@ struct tokenizer {
     struct bpe bpe;
     struct token_list prefix; /* the special tokens around a text */
     struct token_list suffix;
+    bool has_pair;             /* else each text of a pair gets its own prefix and suffix */
+    struct token_list pair[3]; /* the special tokens before, between and after the two */
 
     struct vocabulary vocabulary;
     struct steps decoder; /* rewrite each token's spelling, before `decoding` applies */

@@ -176,6 +176,8 @@ void tokenizer_free(struct tokenizer *tokenizer)
     bpe_free(&tokenizer->bpe);
     token_list_free(&tokenizer->prefix);
     token_list_free(&tokenizer->suffix);
+    for (size_t i = 0; i < COUNT_OF(tokenizer->pair); i++)
+        token_list_free(&tokenizer->pair[i]);
     vocabulary_free(&tokenizer->vocabulary);
     free(tokenizer);
 }

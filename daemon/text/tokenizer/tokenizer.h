@@ -10,6 +10,7 @@
 
 #include "base/digest.h"
 #include "base/error.h"
+#include "text/span.h"
 
 struct tokenizer;
 
@@ -41,6 +42,10 @@ void tokenizer_free(struct tokenizer *tokenizer);
  * chat. Special tokens spelled in the text are recognised either way. */
 bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t length,
                       bool add_special_tokens, struct token_list *out, struct error *err);
+
+/* The same for two texts that a classifier reads together. After a failure `out` may hold a part. */
+bool tokenizer_encode_pair(const struct tokenizer *tokenizer, struct span first, struct span second,
+                           bool add_special_tokens, struct token_list *out, struct error *err);
 
 /* How many tokens `add_special_tokens` puts before a text, and after it. */
 void tokenizer_count_added(const struct tokenizer *tokenizer, size_t *before, size_t *after);

@@ -8,6 +8,16 @@ bool kernel_keep_outputs(struct device *device)
     return device->work.output_rows.rows > 0;
 }
 
+/* A classifier's scores come from its own matrix, and what a family does to logits is not for them. */
+static bool gives_scores(const struct step *step, uint32_t output)
+{
+    for (uint32_t i = 0; i < step->counts->readings; i++)
+        if (step->readings[i].kind == OUTPUT_SCORES && step->readings[i].outputs > 0 &&
+            step->readings[i].first_output == output)
+            return true;
+    return false;
+}
+
 void kernel_logits(struct device *device, const struct vocab_matrix *head)
 {
     const struct cpu_workspace *work = &device->work;
@@ -24,7 +34,11 @@ void kernel_logits(struct device *device, const struct vocab_matrix *head)
         .output_stride = device->config.limits.vocab,
         .widths = {device->config.limits.vocab},
     });
-    size_t count = (size_t)work->output_rows.rows * device->config.limits.vocab;
-    for (size_t i = 0; head->factor != 1 && i < count; i++)
-        work->logits[i] *= head->factor;
+    uint32_t vocab = device->config.limits.vocab;
+    for (uint32_t output = 0; head->factor != 1 && output < work->output_rows.rows; output++) {
+        if (gives_scores(device->step, output))
+            continue;
+        for (uint32_t i = 0; i < vocab; i++)
+            row_of(work->logits, output, vocab)[i] *= head->factor;
+    }
 }

@@ -77,6 +77,10 @@ static void add_version_facts(struct sheet *sheet, const json_t *version)
     add_text(sheet, "Commit", version, "commit");
     add_text(sheet, "Digest", version, "digest");
     add_text(sheet, "Trained on", version, "declared_base");
+    char *task = task_text(version);
+    if (task)
+        sheet_add(sheet, "Task", "%s", task);
+    free(task);
     sheet_add(sheet, "Shape", "rank %lld, alpha %g, on %s", integer_at(version, "rank"),
               number_at(version, "alpha"), text_at(version, "targets"));
     char *defaults = defaults_text(version);

@@ -45,10 +45,8 @@ static const struct unsupported_field unsupported[] = {
 static const char *const adapter_fields[] = {"adapter_id", "lora_path", "lora_request",
                                              "merged_adapters"};
 
-static bool refuse_unsupported(const json_t *body, struct error *err)
+static bool refuse_adapter_fields(const json_t *body, struct error *err)
 {
-    if (!unsupported_refuse(body, unsupported, err))
-        return false;
     for (size_t i = 0; i < COUNT_OF(adapter_fields); i++) {
         const char *name = adapter_fields[i];
         if (json_field(body, name))
@@ -222,27 +220,34 @@ static bool read_reasoning(const json_t *body, struct generation_request *reques
                       field);
 }
 
-static bool read_common(const json_t *body, struct generation_request *request, struct error *err)
+bool openai_read_basics(const json_t *body, struct generation_request *request, struct error *err)
 {
     int64_t priority = 0;
-    request->stop_token_ids = json_field(body, "stop_token_ids");
     request->input.truncate_field = TRUNCATE_FIELD;
     bool ok =
-        refuse_unsupported(body, err) && read_switches(body, request, err) &&
+        refuse_adapter_fields(body, err) &&
         json_read_string(body, "model", &request->model.name, err) &&
         model_query_read_source(body, &request->model, err) &&
         json_read_string(body, "request_id", &request->id, err) &&
         json_read_string(body, "cache_salt", &request->cache_salt, err) &&
         json_read_integer(body, "priority", INT32_MIN, INT32_MAX, &priority, err) &&
+        read_truncation(body, &request->input, err);
+    request->priority = (int32_t)priority;
+    return ok;
+}
+
+static bool read_common(const json_t *body, struct generation_request *request, struct error *err)
+{
+    request->stop_token_ids = json_field(body, "stop_token_ids");
+    return unsupported_refuse(body, unsupported, err) && read_switches(body, request, err) &&
+        openai_read_basics(body, request, err) &&
         json_read_count(body, "min_tokens", 0, INT32_MAX, &request->min_tokens, err) &&
         read_max_tokens(body, "max_tokens", request, err) && read_sampling(body, request, err) &&
         generation_request_read_stop(body, request, err) &&
         read_repetition_limit(body, &request->repetition, err) &&
         read_stream_options(body, request, err) && read_prompt_logprobs(body, request, err) &&
         openai_read_structure(body, request, err) && openai_read_tool_choice(body, request, err) &&
-        read_reasoning(body, request, err) && read_truncation(body, &request->input, err);
-    request->priority = (int32_t)priority;
-    return ok;
+        read_reasoning(body, request, err);
 }
 
 bool openai_parse_completion(const json_t *body, struct generation_request *request,

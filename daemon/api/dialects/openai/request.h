@@ -9,6 +9,9 @@
 
 #include "api/generation/request.h"
 
+/* The model, the request's id, salt and priority, and truncation: what vLLM reads on any route. */
+bool openai_read_basics(const json_t *body, struct generation_request *request, struct error *err);
+
 bool openai_parse_completion(const json_t *body, struct generation_request *request,
                              struct error *err);
 bool openai_parse_chat(const json_t *body, struct generation_request *request, struct error *err);

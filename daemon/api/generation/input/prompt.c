@@ -56,6 +56,8 @@ bool token_ids_check_spellable(const struct token_list *list, const char *field,
 
 size_t prompt_input_count(const struct prompt_input *input)
 {
+    if (input->conversations)
+        return json_array_size(input->conversations);
     return input->messages ? 1 : json_array_size(input->prompts);
 }
 
@@ -73,20 +75,27 @@ void prompt_input_add_defaults(struct prompt_input *input, const json_t *default
 void prompt_input_free(struct prompt_input *input)
 {
     json_decref(input->prompts);
+    json_decref(input->seconds);
+    json_decref(input->conversations);
     json_decref(input->messages);
     json_decref(input->tools);
     json_decref(input->variables);
 }
 
+/* `second` is NULL, or makes a pair with the text. */
 static bool encode_text(const struct prompt_input *input, const struct served_model *model,
-                        const char *text, size_t length, struct token_list *out, struct error *err)
+                        struct span text, const json_t *second, struct token_list *out, struct error *err)
 {
     const char *field = input->field;
+    const struct tokenizer *tokenizer = model->text.tokenizer;
+    bool adds = input->add_special_tokens;
+    size_t length = text.length + json_string_length(second);
     if (length > MAX_PROMPT_BYTES) /* LiteLLM falls back on "prompt is too long" too. */
         return fail_field(err, field,
                           "%s: the prompt is too long: it has %s of text, and the limit is %s",
                           field, size_text(length).text, size_text(MAX_PROMPT_BYTES).text);
-    if (!tokenizer_encode(model->text.tokenizer, text, length, input->add_special_tokens, out, err))
+    if (second ? !tokenizer_encode_pair(tokenizer, text, span_of_json(second), adds, out, err)
+               : !tokenizer_encode(tokenizer, text.data, text.length, adds, out, err))
         return blame(field, err);
     for (size_t i = 0; i < out->count; i++)
         if (out->ids[i] >= model->vocab)
@@ -96,11 +105,12 @@ static bool encode_text(const struct prompt_input *input, const struct served_mo
     return true;
 }
 
-static bool encode_messages(const struct prompt_input *input, const struct served_model *model,
+static bool encode_messages(const struct prompt_input *input, const json_t *conversation,
+const struct served_model *model,
                             struct token_list *out, struct error *err)
 {
     struct chat_input chat = {
-        .messages = input->messages,
+        .messages = conversation,
         .variables = input->variables,
         .add_generation_prompt = input->add_generation_prompt,
         .continue_final_message = input->continue_final_message,
@@ -116,7 +126,7 @@ static bool encode_messages(const struct prompt_input *input, const struct serve
     struct buffer text = {0};
     bool ok = messages &&
               (chat_render(model->text.chat, &chat, &text, err) || blame(input->field, err)) &&
-              encode_text(input, model, buffer_text(&text), text.length, out, err);
+              encode_text(input, model, (struct span){buffer_text(&text), text.length}, NULL, out, err);
     buffer_free(&text);
     json_decref(messages);
     json_decref(tools);
@@ -155,7 +165,9 @@ static bool has_marked_image(const json_t *text)
 bool prompt_encode(const struct prompt_input *input, size_t index, const struct served_model *model,
                    struct prompt *out, struct error *err)
 {
-    const json_t *item = json_array_get(input->prompts, index);
+    const json_t *conversation =
+        input->conversations ? json_array_get(input->conversations, index) : input->messages;
+    const json_t *item = conversation ? NULL : json_array_get(input->prompts, index);
     *out = (struct prompt){.text = json_is_string(item) ? item : NULL};
     bool ok;
     if (json_is_array(item))
@@ -165,10 +177,10 @@ bool prompt_encode(const struct prompt_input *input, size_t index, const struct 
     else if (input->marks_images && model->has_tower && has_marked_image(item))
         ok = fail_field(err, input->field, "%s holds an image, ![](...), and lorad takes only text",
                         input->field);
-    else if (input->messages)
-        ok = encode_messages(input, model, &out->tokens, err);
+    else if (conversation)
+        ok = encode_messages(input, conversation, model, &out->tokens, err);
     else
-        ok = encode_text(input, model, json_string_value(item), json_string_length(item),
+        ok = encode_text(input, model, span_of_json(item), json_array_get(input->seconds, index),
                          &out->tokens, err);
     bool has_added_tokens = input->add_special_tokens && !json_is_array(item);
     return ok && truncate_prompt(input, has_added_tokens ? model->text.tokenizer : NULL, out, err);

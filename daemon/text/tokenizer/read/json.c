@@ -32,6 +32,26 @@ static bool read_template_ids(struct reader *reader, const json_t *ids, struct t
     return true;
 }
 
+/* Few models ever read a pair, so a faulty template for one is left unused. */
+static void read_pair_template(struct reader *reader, const json_t *settings)
+{
+    struct tokenizer *tokenizer = reader->tokenizer;
+    struct reader quiet = *reader;
+    quiet.err = &(struct error){0};
+    size_t texts = 0, i = 0;
+    json_t *item = NULL;
+    json_array_foreach (json_object_get(settings, "pair"), i, item) {
+        const char *name = text_of(json_object_get(item, "SpecialToken"), "id").data;
+        const json_t *token = json_object_get(json_object_get(settings, "special_tokens"), name);
+        if (json_object_get(item, "Sequence"))
+            texts++;
+        else if (texts > 2 ||
+                 !read_template_ids(&quiet, json_object_get(token, "ids"), &tokenizer->pair[texts]))
+            return;
+    }
+    tokenizer->has_pair = texts == 2;
+}
+
 static bool read_template(struct reader *reader, const json_t *settings)
 {
     struct tokenizer *tokenizer = reader->tokenizer;
@@ -49,6 +69,7 @@ static bool read_template(struct reader *reader, const json_t *settings)
                                     texts ? &tokenizer->suffix : &tokenizer->prefix))
             return false;
     }
+    read_pair_template(reader, settings);
     return texts == 1 || refuse(reader, "TemplateProcessing that does not use the text once");
 }
 
@@ -66,8 +87,15 @@ static bool read_cls_and_sep(struct reader *reader, const json_t *settings)
     struct tokenizer *tokenizer = reader->tokenizer;
     if (tokenizer->prefix.count + tokenizer->suffix.count > 0)
         return refuse(reader, "a second post_processor that adds tokens");
-    return read_listed_id(reader, json_object_get(settings, "cls"), &tokenizer->prefix) &&
-           read_listed_id(reader, json_object_get(settings, "sep"), &tokenizer->suffix);
+    const json_t *cls = json_object_get(settings, "cls"), *sep = json_object_get(settings, "sep");
+    bool doubles_sep = span_is(text_of(settings, "type"), "RobertaProcessing");
+    tokenizer->has_pair = true;
+    return read_listed_id(reader, cls, &tokenizer->prefix) &&
+           read_listed_id(reader, sep, &tokenizer->suffix) &&
+           read_listed_id(reader, cls, &tokenizer->pair[0]) &&
+           read_listed_id(reader, sep, &tokenizer->pair[1]) &&
+           (!doubles_sep || read_listed_id(reader, sep, &tokenizer->pair[1])) &&
+           read_listed_id(reader, sep, &tokenizer->pair[2]);
 }
 
 static const struct component post_processors[] = {
