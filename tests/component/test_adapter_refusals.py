@@ -44,7 +44,7 @@ CONVERT = "path_initial_model_for_weight_conversion"
 BAD_SETTINGS = [
     ("peft_type", "IA3", ["IA3", "merge"]),
     ("peft_type", None, ["missing"]),
-    ("task_type", "SEQ_CLS", ["SEQ_CLS", "CAUSAL_LM"]),
+    ("task_type", "TOKEN_CLS", ["TOKEN_CLS", "CAUSAL_LM"]),
     *(
         ("init_lora_weights", start, [start, "changed the base", CONVERT])
         for start in ("pissa", "pissa_niter_4", "OLoRA", "corda", "astra", "lora_ga")

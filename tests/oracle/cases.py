@@ -55,7 +55,7 @@ def checksum(folders: Iterable[Path]) -> str:
     """Ties expected values to the files that they were computed from."""
     digest = hashlib.sha256()
     for folder in folders:
-        for file in sorted(folder.iterdir()):
+        for file in sorted(filter(Path.is_file, folder.rglob("*"))):
             digest.update(file.read_bytes())
     return digest.hexdigest()
 

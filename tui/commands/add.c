@@ -1,4 +1,6 @@
 /* add.c - add, merge, check and imports. */
+#include <ctype.h>
+
 #include "base/size.h"
 #include "base/text/utf8.h"
 #include "tui/cli/grid.h"

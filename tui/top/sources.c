@@ -39,7 +39,7 @@ static json_t *ask_adapters(const struct console *console)
         "reverse", list->reverse, "offset", (json_int_t)MAX(list->top - list->height, 0), "limit",
         3 * list->height, "locate", list->selected, "follow", true, "fields",
         "name,version,rank,bytes,tier,pinned,requests,last_swap_ms,state,progress,versions,"
-        "live,previous,canary,running,waiting,rate,errors,last_used_ms,added_ms,source");
+        "live,previous,canary,running,waiting,rate,errors,last_used_ms,added_ms,source,task");
 }
 
 static json_t *ask_requests(const struct console *console)

@@ -1,7 +1,7 @@
 """Regenerates the expected values, and the adapters that PEFT saves. `make oracle` runs this.
 
 python -m tests.oracle.record.generate [families] [features] [real-configs] [model-configs] [demo]
-                                [quantized] [mixtures] [sharded] [older-peft] [evaluation]
+                                [quantized] [mixtures] [sharded] [older-peft] [evaluation] [heads]
 """
 
 import json
@@ -24,7 +24,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from docs.demo.demo import MAX_TOKENS, PROMPT
 from docs.demo.train import UNSEEN_QUESTIONS, prompt_tokens
-from tests.oracle import cases, features, mixtures, quantized, sharded
+from tests.oracle import cases, features, heads, mixtures, quantized, sharded
 from tests.oracle.evaluation import versions
 from tests.oracle.families import FAMILIES
 from tests.oracle.model_configs import newer_model_configs, real_model_configs, write_corners
@@ -116,6 +116,13 @@ def generate_features(tiny: Tiny) -> None:
             if features.FEATURES[name].adds_tokens:
                 models[name]["chat"] = chat_record(folder, tiny.model(family))
         write_expected(f"features-{family}", features.feature_inputs(tiny, family), models)
+
+
+def generate_heads(tiny: Tiny) -> None:
+    from tests.oracle.record.heads import record_heads  # The older PEFT can't load this.
+
+    models = record_heads(tiny.model(heads.FAMILY))
+    write_expected("heads", heads.head_inputs(tiny), models)
 
 
 def generate_older_peft(tiny: Tiny) -> None:
@@ -222,6 +229,7 @@ def generate_evaluation(tiny: Tiny) -> None:
 PARTS = {
     "families": generate_families,
     "features": generate_features,
+    "heads": generate_heads,
     "real-configs": generate_real_configs,
     "model-configs": generate_model_configs,
     "demo": generate_demo,

@@ -15,7 +15,7 @@ from tests.oracle.record.reference import load_base
 from tests.oracle.tensors import seeded
 
 
-def _trained(seed: str, name: str, weight: torch.Tensor) -> torch.Tensor:
+def trained(seed: str, name: str, weight: torch.Tensor) -> torch.Tensor:
     """A value far enough from the initial one that ignoring it would show even in 16 bits."""
 
     def noise(deviation: float, mean: float = 0.0) -> torch.Tensor:
@@ -45,7 +45,7 @@ def _save_tokenizer(base: Path, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def _sort_sets(config: Any) -> None:
+def sort_sets(config: Any) -> None:
     """PEFT writes sets in an order that changes from run to run."""
     for key, value in vars(config).items():
         if isinstance(value, set):
@@ -62,10 +62,10 @@ def save_feature(feature: Feature, base: Path, folder: Path) -> None:
         model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **feature.lora_config))
         for name, weight in model.named_parameters():
             if weight.requires_grad:
-                weight.data.copy_(_trained(folder.name, name, weight.data))
+                weight.data.copy_(trained(folder.name, name, weight.data))
             if "lora_" in name:
                 weight.data = weight.data.to(getattr(torch, feature.dtype))
-        _sort_sets(model.peft_config["default"])
+        sort_sets(model.peft_config["default"])
         model.save_pretrained(
             folder,
             safe_serialization=not feature.pickled,

@@ -74,13 +74,13 @@ static bool read_version_number(json_t *object, const char *key, struct error *e
     return true;
 }
 
-static bool check_ignored_keys(const json_t *version, struct error *err)
+static bool check_texts(const json_t *version, const char *key, struct error *err)
 {
-    const json_t *keys = json_field(version, "ignored_keys");
+    const json_t *keys = json_field(version, key);
     bool ok = !keys || json_is_array(keys);
     for (size_t i = 0; ok && i < json_array_size(keys); i++)
         ok = json_is_string(json_array_get(keys, i));
-    return ok || fail(err, ERR_INVALID, "\"ignored_keys\" must be an array of strings");
+    return ok || fail(err, ERR_INVALID, "\"%s\" must be an array of strings", key);
 }
 
 static bool check_defaults(const json_t *version, struct error *err)
@@ -94,15 +94,18 @@ static bool check_version(const json_t *adapter, json_t *version, struct error *
 {
     static const char *const keys[] = {"version",    "source",       "digest",
                                        "commit",     "ignored_keys", "defaults",
-                                       "restricted", "files_digest", NULL};
+                                       "restricted", "files_digest", "task", "labels", "multi_label", NULL};
     const char *source = NULL, *digest = NULL, *commit = NULL, *files_digest = NULL;
-    bool restricted = false;
+    const char *task = NULL;
+    bool restricted = false, multi_label = false;
     if (!manifest_check_members(version, keys, 2, err) || !check_set(version, "version", err) ||
         !check_set(version, "source", err) || !read_version_number(version, "version", err) ||
         !json_read_string(version, "source", &source, err) ||
         !json_read_string(version, "digest", &digest, err) ||
         !json_read_string(version, "files_digest", &files_digest, err) ||
-        !json_read_string(version, "commit", &commit, err) || !check_ignored_keys(version, err) ||
+        !json_read_string(version, "commit", &commit, err) || !check_texts(version, "ignored_keys", err) ||
+ !json_read_string(version, "task", &task, err) || !check_texts(version, "labels", err) ||
+ !json_read_bool(version, "multi_label", &multi_label, err) ||
         !check_defaults(version, err) || !json_read_bool(version, "restricted", &restricted, err))
         return fail_context(err, "in \"versions\"");
     long long number = integer_at(version, "version");

@@ -96,6 +96,9 @@ json_t *manifest_import(const char *name, const json_t *version, char **source)
         "ignore_keys", json_field(version, "ignored_keys"), "defaults",
         json_field(version, "defaults"), "restricted", json_field(version, "restricted"),
         "files_digest", json_field(version, "files_digest"));
+    json_object_update_new(arguments,
+                           json_pack("{s:O*, s:O*}", "labels", json_field(version, "labels"),
+                                     "multi_label", json_field(version, "multi_label")));
     *source = NULL;
     if (is_merge(version))
         json_object_set_new(arguments, "merge",
@@ -168,6 +171,17 @@ static bool are_same_defaults(json_t *wanted, const json_t *present)
     return count == json_object_size(present);
 }
 
+/* Of what the file says. */
+static bool has_same_head(const json_t *present, const json_t *version)
+{
+    const json_t *labels = json_field(version, "labels");
+    return (!json_field(version, "task") ||
+            (generates_text(version) ? generates_text(present)
+                                     : text_is(present, "task", text_at(version, "task")))) &&
+           (!labels || json_equal(labels, json_field(present, "labels"))) &&
+           (!true_at(version, "multi_label") || true_at(present, "multi_label"));
+}
+
 /* A new sentence on why the daemon's version can't stand for the file's, or NULL. */
 static json_t *describe_clash(const json_t *present, const json_t *version)
 {
@@ -176,6 +190,8 @@ static json_t *describe_clash(const json_t *present, const json_t *version)
     char what[64] = "other sampling defaults";
     if (*digest && !text_is(present, "digest", digest))
         snprintf(what, sizeof what, "other content (sha256:%.12s)", text_at(present, "digest"));
+    else if (!has_same_head(present, version))
+        snprintf(what, sizeof what, "another task or other labels");
     else if (!defaults || are_same_defaults(defaults, json_field(present, "defaults")))
         return NULL;
     return json_sprintf("here that number stands for %s than %s%s, and a number is never reused; "

@@ -168,6 +168,7 @@ static const struct column overview_columns[] = {
 static const struct column adapter_columns[] = {
     {"NAME",      "name",         as_text,      FIT_NAME,   14, 1,   0},
     {"VER",       "version",      as_count,     FIT_NUMBER,  3, 0,   0},
+    {"TASK",      "task",         as_word,      FIT_NAME,    8, 0, 165},
     {"RANK",      "rank",         as_count,     FIT_NUMBER,  4, 0, 115},
     {"MiB",       "bytes",        as_mebibytes, FIT_NUMBER,  5, 0,  80},
     {"TIER",      "tier",         as_word,      FIT_NAME,    6, 0,   0},

@@ -216,10 +216,13 @@ json_t *openai_list_models(const struct inference *inference, const struct calle
     struct adapter_list list = catalog_list(inference->models.catalog, caller_adapters(caller));
     for (size_t i = 0; i < list.count; i++) {
         const struct adapter_row *row = &list.rows[i];
-        if (row->live && !row->disabled && !row->needs_rebase && !row->restricted)
-            json_array_append_new(cards, model_card(row->name, row->added_ms,
-                                                    root_for(caller, row->name, row->source),
-                                                    base->served_name, json_null()));
+        if (!row->live || row->disabled || row->needs_rebase || row->restricted)
+            continue;
+        json_t *card = model_card(row->name, row->added_ms, root_for(caller, row->name, row->source),
+                                  base->served_name, json_null());
+        if (row->content->head.task != TASK_GENERATE)
+            json_put(card, "task", json_string(task_names[row->content->head.task]));
+        json_array_append_new(cards, card);
     }
     adapter_list_free(&list);
     return json_pack("{s:s, s:o}", "object", "list", "data", cards);
