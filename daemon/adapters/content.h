@@ -59,11 +59,11 @@ struct content {
     /* NAME@NUMBER as it was last asked for, for events and the log. Names can share content, so it
      * changes, and is not for a client's eyes. Each text lasts as long as the content. */
     const char *_Atomic label;
-    uint32_t pages;        /* packed, for all shards */
-    uint64_t size_bytes;   /* those pages: what it takes in a group's pools or the host cache */
-    uint32_t rank;         /* the largest */
-    uint32_t features;     /* enum adapter_feature */
-    uint32_t vocab;        /* the base's, unless it adds tokens */
+    uint32_t pages;      /* packed, for all shards */
+    uint64_t size_bytes; /* those pages: what it takes in a group's pools or the host cache */
+    uint32_t rank;       /* the largest */
+    uint32_t features;   /* enum adapter_feature */
+    uint32_t vocab;      /* the base's, unless it adds tokens */
     struct head head;
     const char *unmixable; /* why it can't be part of a mix ("uses DoRA"), or NULL */
     bool own_text;         /* its tokenizer, template or end tokens differ from the base's */

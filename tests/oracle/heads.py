@@ -1,4 +1,4 @@
-"""Adapters that classify and embed. PEFT and sentence-transformers save them, into `saved/heads`."""
+"""Adapters that classify and embed, which PEFT and sentence-transformers save."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,11 @@ FAMILY = "llama-sharded"
 LABELS = ["bug", "billing", "other"]
 
 # The last is longer than two steps of 32 rows, and ends within a page of 16 tokens.
-TEXTS = ["a", "Où est le café? ☕", "the cat sat on the mat, and then it went to the other one. " * 3]
+TEXTS = [
+    "a",
+    "Où est le café? ☕",
+    "the cat sat on the mat, and then it went to the other one. " * 3,
+]
 IDS = [5, END, 77, 200, END, END]
 MESSAGES = [{"role": "user", "content": "is it so?"}, {"role": "assistant", "content": "it is"}]
 QUERY = "where is the cat?"
@@ -41,8 +45,8 @@ HEADS = {
         {"problem_type": "multi_label_classification"}),
     "reward": Head(_CLASSIFY | {"trainable_token_indices": [320]}, 1,
         {"problem_type": "regression"}, added_tokens=1),
-    "reranker": Head(_CLASSIFY, 1, library={}, tokenizer="framed"),
-    "last": Head(_EMBED | {"target_modules": r"layers\.\d\.mlp\.up_proj"}),
+    "reranker": Head(_CLASSIFY | {"modules_to_save": ["score"]}, 1, library={}, tokenizer="framed"),
+    "last": Head({"target_modules": r"layers\.\d\.mlp\.up_proj"}),
     "mean": Head({}, tokenizer="framed", library={
         "pooling": "mean", "prompts": {"query": "query: "}, "default_prompt_name": "query"}),
     "chatty": Head(_EMBED, tokenizer="padded", library={"pooling": "lasttoken"}),

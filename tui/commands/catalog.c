@@ -60,7 +60,8 @@ static bool pass_rows_on(struct client *client, json_t *query, struct error *err
     return ok;
 }
 
-#define TABLE_FIELDS "name,version,rank,bytes,tier,copies,state,requests,last_read_ms,last_swap_ms,task"
+#define TABLE_FIELDS \
+    "name,version,rank,bytes,tier,copies,state,requests,last_read_ms,last_swap_ms,task"
 
 /* Asks only for the fields that it shows, because listing a large catalog spends its time on
  * writing and reading JSON. */

@@ -15,10 +15,11 @@ static void print_head_report(const json_t *report)
             print_line("  shift:  %.3g", number_at(probe, "mean_shift"));
     }
     putchar('\n');
-    print_line("%s moves the base's vectors by a cosine distance of %.3g on average, and of %.3g at "
-               "most.",
-               text_at(report, "adapter"), number_at(report, "mean_shift"),
-               number_at(report, "largest_shift"));
+    print_line(
+        "%s moves the base's vectors by a cosine distance of %.3g on average, and of %.3g at "
+        "most.",
+        text_at(report, "adapter"), number_at(report, "mean_shift"),
+        number_at(report, "largest_shift"));
 }
 
 static void print_text_report(const json_t *report)

@@ -114,7 +114,8 @@ static bool choose_matches(const json_t *models, const char *glob, json_t *chose
     json_array_foreach (models, i, model) {
         const char *name = text_at(model, "id");
         bool is_adapter = json_is_string(json_object_get(model, "parent"));
-        if (strcmp(glob, name) == 0 || (is_adapter && generates_text(model) && fnmatch(glob, name, 0) == 0)) {
+        if (strcmp(glob, name) == 0 ||
+            (is_adapter && generates_text(model) && fnmatch(glob, name, 0) == 0)) {
             json_object_set_new(chosen, name, json_true());
             matched = true;
         }

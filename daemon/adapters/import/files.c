@@ -17,10 +17,11 @@ static bool is_chosen(const struct adapter_files *files, const char *name)
 }
 
 static bool choose(const char *source, bool (*exists)(void *context, const char *name),
-                          void *context, bool may_have_head, struct adapter_files *out, struct error *err)
+                   void *context, bool may_have_head, struct adapter_files *out, struct error *err)
 {
     static const char *const generation_file_names[] = {"generation_config.json", NULL};
-    const char *const *lists[] = {tokenizer_file_names, chat_file_names, generation_file_names, may_have_head ? head_file_names : NULL};
+    const char *const *lists[] = {tokenizer_file_names, chat_file_names, generation_file_names,
+                                  may_have_head ? head_file_names : NULL};
     const char *weights = peft_choose_weights(source, exists, context, err);
     *out = (struct adapter_files){{PEFT_CONFIG_FILE, weights}, weights ? FIRST_TEXT_FILE : 0};
     for (size_t i = 0; weights && i < COUNT_OF(lists) && lists[i]; i++)

@@ -1,4 +1,5 @@
-/* files.h - which of a source's files make up an adapter: PEFT's two, and those for its text and head. */
+/* files.h - which of a source's files make up an adapter: PEFT's two, and those for its text and
+ * head. */
 #pragma once
 
 #include "formats/peft/peft.h"
@@ -12,7 +13,8 @@ struct adapter_files {
 };
 
 /* The files that affect inference: the config first, the weights second, then the tokenizer,
- * templates, generation settings and head's settings that it has. The rest is as for peft_choose_weights. */
+ * templates, generation settings and head's settings that it has. The rest is as for
+ * peft_choose_weights. */
 bool adapter_choose_files(const char *source, bool (*exists)(void *context, const char *name),
                           void *context, struct adapter_files *out, struct error *err);
 

@@ -88,10 +88,11 @@ static void compare_with_live(struct import *import)
     const struct adapter_row *live = adapter_list_find(&versions, versions.rows[0].live);
     enum task task = peft_summary(import->binding.peft)->task;
     if (live && live->content->head.task != task)
-        json_array_append_new(import->binding.warnings,
-                              json_sprintf("it %s, but version %u %s, so clients must change routes",
-                                           task_description(task), live->number,
-                                           task_description(live->content->head.task)));
+        json_array_append_new(
+            import->binding.warnings,
+            json_sprintf("it %s, but version %u %s, so clients must change routes",
+                         task_description(task), live->number,
+                         task_description(live->content->head.task)));
     if (live && !live->needs_rebase)
         own_text_compare(&import->binding, live->content, live->number);
     adapter_list_free(&versions);

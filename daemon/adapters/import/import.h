@@ -58,7 +58,7 @@ struct import_request {
     const struct digest *expected_digest; /* refuse any other content */
     struct digest files_digest;           /* of the files that had that digest on another base */
     const char *const *ignored_keys;      /* config keys to overlook, ending with NULL */
-    const json_t *head_options; /* a classifier's, as in formats/head/folder.h */
+    const json_t *head_options;           /* a classifier's, as in formats/head/folder.h */
     const char *token; /* the caller's own hub token; makes the version restricted */
     bool restricted;   /* the same without a token; the source must be on the hub */
     const struct sampling_defaults *defaults; /* in place of those in its files */
@@ -94,8 +94,8 @@ struct import_result {
     uint64_t size_bytes;           /* in a pool */
     uint64_t file_bytes;           /* in the store */
     char commit[HUB_COMMIT_BYTES]; /* empty unless from the hub */
-    json_t *details;               /* {"alpha", "targets", "declared_base", "ignored_keys", "head"} */
-    json_t *warnings;              /* an array of sentences */
+    json_t *details;  /* {"alpha", "targets", "declared_base", "ignored_keys", "head"} */
+    json_t *warnings; /* an array of sentences */
 };
 
 /* On success the caller ends with import_result_free. */

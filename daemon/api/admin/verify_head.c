@@ -1,6 +1,7 @@
 /* verify_head.c - one probe of a classifier or an embedding adapter, for verify.c.
  *
- * The base has no labels, so the two are compared by their vectors, which a classifier's head reads.
+ * The base has no labels, so the two are compared by their vectors, which a classifier's head
+ * reads.
  */
 #include <string.h>
 

@@ -51,8 +51,9 @@ struct dialect {
     void (*start_state)(void *state, const struct inference *inference); /* before `parse` */
     void (*free_state)(void *state);
 
-    /* For a dialect that gives numbers in place of text, and never streams: a bit for each enum task
-     * that it serves, and what completes the request once its model is loaded, off the loop. */
+    /* For a dialect that gives numbers in place of text, and never streams: a bit for each enum
+     * task that it serves, and what completes the request once its model is loaded, off the loop.
+     */
     unsigned tasks;
     bool (*fit_model)(struct generation *generation, const struct inference *inference,
                       struct error *err);

@@ -106,8 +106,7 @@ static bool fit_output(const struct generation *generation, size_t prompt_tokens
     if (prompt_tokens == 0)
         return fail_field(err, field, "%s has no tokens", field);
     if (prompt_tokens + (request->max_tokens > 0) > context)
-        return fail_field(err, field,
-                          CONTEXT_MESSAGE "%s has %zu tokens%s. Shorten it, or set %s",
+        return fail_field(err, field, CONTEXT_MESSAGE "%s has %zu tokens%s. Shorten it, or set %s",
                           context, field, prompt_tokens,
                           request->pooling.values ? "" : ", which leaves no room for a reply",
                           request->input.truncate_field);

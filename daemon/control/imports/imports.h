@@ -25,7 +25,7 @@ struct import_order {
     const json_t *ignored_keys; /* an array of strings, or NULL */
     const json_t *labels;       /* likewise */
     bool multi_label;
-    const json_t *keep;         /* as in rollout_keep */
+    const json_t *keep; /* as in rollout_keep */
 };
 
 struct import_status {

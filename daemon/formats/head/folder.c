@@ -12,11 +12,12 @@
 #define FILE_LIMIT_BYTES (4 * MIB)
 #define MAX_LABEL_BYTES 256
 #define MODULES_FILE "modules.json"
+#define POOLING_FILE "1_Pooling/config.json"
 #define INPUT_FILE "sentence_bert_config.json"
 #define MODEL_FILE "config_sentence_transformers.json"
 #define CAUSAL_ONLY "so it needs bidirectional attention, and lorad runs causal attention only"
 
-const char *const head_file_names[] = {"config.json", MODULES_FILE, HEAD_POOLING_FILE,
+const char *const head_file_names[] = {"config.json", MODULES_FILE, POOLING_FILE,
                                        INPUT_FILE,    MODEL_FILE,   NULL};
 
 struct reader {
@@ -174,8 +175,8 @@ static bool read_pooling_mode(const json_t *config, const char **mode, struct er
 {
     const json_t *named = json_field(config, "pooling_mode"), *value;
     size_t count = json_is_array(named) ? json_array_size(named) : named != NULL;
-    *mode = named ? json_string_value(json_is_array(named) ? json_array_get(named, 0) : named)
-                  : "mean";
+    *mode =
+        named ? json_string_value(json_is_array(named) ? json_array_get(named, 0) : named) : "mean";
     const char *key;
     json_object_foreach ((json_t *)config, key, value) {
         if (!named && text_starts_with(key, "pooling_mode_") && json_is_true(value)) {
@@ -206,9 +207,9 @@ static bool read_pooling(struct reader *reader, const json_t *config, struct err
 
 static bool check_processing(const json_t *settings, struct error *err)
 {
-    static const char *const known[] = {
-        "add_generation_prompt", "max_length", "padding",   "pad_to_multiple_of",
-        "padding_side",          "truncation", "restore_suffix"};
+    static const char *const known[] = {"add_generation_prompt", "max_length",   "padding",
+                                        "pad_to_multiple_of",    "padding_side", "truncation",
+                                        "restore_suffix"};
     const char *key;
     const json_t *value;
     json_object_foreach ((json_t *)settings, key, value) {
@@ -298,9 +299,9 @@ static const struct head_file {
     json_type type;
     bool (*read)(struct reader *reader, const json_t *root, struct error *err);
 } files[] = {
-    {"config.json", JSON_OBJECT, read_config},      {MODULES_FILE, JSON_ARRAY, read_modules},
-    {HEAD_POOLING_FILE, JSON_OBJECT, read_pooling}, {INPUT_FILE, JSON_OBJECT, read_input},
-    {MODEL_FILE, JSON_OBJECT, read_model},          {HEAD_OPTIONS_FILE, JSON_OBJECT, read_options},
+    {"config.json", JSON_OBJECT, read_config}, {MODULES_FILE, JSON_ARRAY, read_modules},
+    {POOLING_FILE, JSON_OBJECT, read_pooling}, {INPUT_FILE, JSON_OBJECT, read_input},
+    {MODEL_FILE, JSON_OBJECT, read_model},     {HEAD_OPTIONS_FILE, JSON_OBJECT, read_options},
 };
 
 static bool read_file(struct reader *reader, const char *path, const struct head_file *file,
@@ -309,7 +310,7 @@ static bool read_file(struct reader *reader, const char *path, const struct head
     if (!path_exists(path))
         return file->read != read_pooling || !reader->has_pooling_module ||
                fail(err, ERR_INVALID,
-                    MODULES_FILE " lists a Pooling module, but " HEAD_POOLING_FILE
+                    MODULES_FILE " lists a Pooling module, but " POOLING_FILE
                                  " is missing: copy the whole folder");
     struct buffer text = {0};
     json_t *root = file_read(path, FILE_LIMIT_BYTES, &text, err)
@@ -323,6 +324,18 @@ static bool read_file(struct reader *reader, const char *path, const struct head
     json_decref(root);
     buffer_free(&text);
     return ok;
+}
+
+bool head_has_pooling(const char *folder)
+{
+    char *path = path_join(folder, MODULES_FILE);
+    struct buffer text = {0};
+    struct error ignored;
+    bool found = file_read(path, FILE_LIMIT_BYTES, &text, &ignored) &&
+                 strstr(buffer_text(&text), ".Pooling\"");
+    buffer_free(&text);
+    free(path);
+    return found;
 }
 
 bool head_check_class(const json_t *name, struct error *err)

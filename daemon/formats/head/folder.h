@@ -5,8 +5,6 @@
 #include "base/error.h"
 #include "formats/head/head.h"
 
-#define HEAD_POOLING_FILE "1_Pooling/config.json"
-
 /* What an operator said of a classifier, {"labels": [...], "multi_label": true}. It overrules the
  * other files. Only an import writes it, into its own copy of the folder. */
 #define HEAD_OPTIONS_FILE "head_options.json"
@@ -14,6 +12,9 @@
 /* The others that it may read, ending with NULL. They say nothing about an adapter that generates.
  */
 extern const char *const head_file_names[];
+
+/* Whether sentence-transformers saved the folder with a Pooling module. */
+bool head_has_pooling(const char *folder);
 
 /* Refuses the name of a model's class, which may be NULL, if that attends in both directions. */
 bool head_check_class(const json_t *name, struct error *err);

@@ -7,7 +7,6 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/files/file.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "base/text/cstring.h"
@@ -27,6 +26,16 @@ static bool saves_score(const json_t *config)
     return false;
 }
 
+/* Without a task_type, PEFT notes the model's class. */
+static bool wraps_bare_model(const json_t *config)
+{
+    const json_t *mapping = json_field(config, "auto_mapping");
+    const char *library = json_string_value(json_field(mapping, "parent_library"));
+    const char *name = json_string_value(json_field(mapping, "base_model_class"));
+    return library && name && text_starts_with(library, "transformers.models.") &&
+           text_ends_with(name, "Model") && !text_ends_with(name, "LMHeadModel");
+}
+
 /* PEFT works without a task_type, and sentence-transformers with any, so the rest counts too. */
 enum task peft_config_task(const json_t *config, const char *folder)
 {
@@ -35,7 +44,8 @@ enum task peft_config_task(const json_t *config, const char *folder)
         return TASK_GENERATE;
     if (saves_score(config) || (type && strcasecmp(type, "SEQ_CLS") == 0))
         return TASK_CLASSIFY;
-    return type || exists_in_folder((void *)folder, HEAD_POOLING_FILE) ? TASK_EMBED : TASK_GENERATE;
+    return type || wraps_bare_model(config) || head_has_pooling(folder) ? TASK_EMBED
+                                                                        : TASK_GENERATE;
 }
 
 /* ---- Tensors */
@@ -100,7 +110,7 @@ static bool check_score(const struct peft_adapter *adapter, struct error *err)
     if (!score->name)
         return fail(err, ERR_INVALID,
                     "it is a classifier, but the tensor score.weight is missing, so its head was "
-                    "not saved: train it with task_type SEQ_CLS, or with score in modules_to_save");
+                    "not saved: train it with score in modules_to_save");
     if (!tensor_expect(score, score->shape[0], adapter->model->shape.hidden, err))
         return fail_context(err, "it was trained on another base");
     return (score->shape[0] >= 1 && score->shape[0] <= most) ||

@@ -43,7 +43,8 @@ void tokenizer_free(struct tokenizer *tokenizer);
 bool tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t length,
                       bool add_special_tokens, struct token_list *out, struct error *err);
 
-/* The same for two texts that a classifier reads together. After a failure `out` may hold a part. */
+/* The same for two texts that a classifier reads together. After a failure `out` may hold a part.
+ */
 bool tokenizer_encode_pair(const struct tokenizer *tokenizer, struct span first, struct span second,
                            bool add_special_tokens, struct token_list *out, struct error *err);
 

@@ -8,7 +8,8 @@ bool kernel_keep_outputs(struct device *device)
     return device->work.output_rows.rows > 0;
 }
 
-/* A classifier's scores come from its own matrix, and what a family does to logits is not for them. */
+/* A classifier's scores come from its own matrix, and what a family does to logits is not for them.
+ */
 static bool gives_scores(const struct step *step, uint32_t output)
 {
     for (uint32_t i = 0; i < step->counts->readings; i++)

@@ -107,10 +107,10 @@ def test_a_canary_shares_requests_only_with_a_version_of_its_task(daemon):
     import_path(daemon, "rolled", HEAD_ADAPTERS["topics"], promote=False)
     third = import_path(daemon, "rolled", HEAD_ADAPTERS["last"], promote=False)
     assert any("clients must change routes" in warning for warning in third["warnings"])
-    reply = daemon.post("/admin/promote", {"name": "rolled", "version": 3, "share": 0.5})
+    reply = daemon.post("/admin/promote", {"name": "rolled@3", "share": 0.5})
     assert reply.status == 409 and "makes embeddings" in reply.text
 
-    admin(daemon, "promote", name="rolled", version=2, share=0.5)
+    admin(daemon, "promote", name="rolled@2", share=0.5)
     replies = [daemon.post("/classify", {"model": "rolled", "input": "a"}) for _ in range(30)]
     seen = {(r.headers["X-Lorad-Adapter"], r.ok()["data"][0]["num_classes"]) for r in replies}
     assert seen == {("rolled@1", 3), ("rolled@2", 2)}
@@ -139,8 +139,8 @@ DENSE = [{"type": f"sentence_transformers.models.{n}"} for n in ("Transformer", 
 REFUSED = [
     ("last", "config.json", {"is_causal": False}, "bidirectional"),
     ("tickets", "config.json", {"use_bidirectional_attention": True}, "bidirectional"),
-    ("last", "adapter_config.json", {"auto_mapping": {"base_model_class": "LlamaBiModel"}},
-        "bidirectional"),
+    ("last", "adapter_config.json", {"task_type": "FEATURE_EXTRACTION",
+        "auto_mapping": {"base_model_class": "LlamaBiModel"}}, "bidirectional"),
     ("mean", POOLING, {"pooling_mode": "cls"}, "bidirectional"),
     ("mean", POOLING, {"pooling_mode": "max"}, "pools by max"),
     ("mean", POOLING, {"pooling_mode": ["mean", "max"]}, "one way of pooling"),

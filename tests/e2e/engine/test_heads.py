@@ -118,7 +118,10 @@ def test_a_mean_goes_on_when_its_worker_dies(tiny, serve, expected):
             pass
         os.kill(device["pid"], signal.SIGKILL)
         rows = call.reply().ok()["data"]
-    check_raw(np.array([row["data"] for row in rows]), expected["mean"] | {"raw": expected["mean"]["raw"][len(TEXTS) - 1]})
+    check_raw(
+        np.array([row["data"] for row in rows]),
+        expected["mean"] | {"raw": expected["mean"]["raw"][len(TEXTS) - 1]},
+    )
 
 
 @in_f32
@@ -156,7 +159,9 @@ def test_embeddings_are_normalised_cut_and_encoded(daemon, expected, name):
     assert np.array(embed(dimensions=7)) == close_to(short)
     for dtype in "float32", "float16":
         texts = embed(encoding_format="base64", embed_dtype=dtype)
-        assert np.array([np.frombuffer(base64.b64decode(t), dtype) for t in texts]) == close_to(final)
+        assert np.array([np.frombuffer(base64.b64decode(t), dtype) for t in texts]) == close_to(
+            final
+        )
 
 
 @in_f32

@@ -24,6 +24,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoTokenizer,
     TextClassificationPipeline,
+    logging,
 )
 
 from tests.oracle.heads import HEADS, IDS, MESSAGES, QUERY, SAVED_HEADS, TEXTS, Head
@@ -66,8 +67,13 @@ def _train(model: Any, seed: str) -> None:
 def _library_model(head: Head, base: str) -> Any:
     assert head.library is not None
     if head.outputs:
-        pad = {"pad_token_id": SPECIAL_TOKENS["<|end|>"]}
-        return CrossEncoder(base, num_labels=1, config_kwargs=pad, model_kwargs={"dtype": "float32"})
+        words = Transformer(
+            base,
+            transformer_task="sequence-classification",
+            config_kwargs={"num_labels": 1, "pad_token_id": SPECIAL_TOKENS["<|end|>"]},
+            model_kwargs={"dtype": "float32"},
+        )
+        return CrossEncoder(modules=[words])
     options = dict(head.library)
     words = Transformer(base, model_kwargs={"dtype": "float32"})
     pooling = Pooling(words.get_embedding_dimension(), options.pop("pooling"))
@@ -152,18 +158,23 @@ def record_head(head: Head, base: Path, folder: Path) -> dict[str, Any]:
     inputs += [IDS, tokenizer.apply_chat_template(MESSAGES, chat_template=template)["input_ids"]]
     raw = record["raw"] = _raw(head, base, folder, torch.float32, inputs)
     record = {
-        key: value if key == "labels" else torch.as_tensor(value).double().round(decimals=5).tolist()
+        key: value
+        if key == "labels"
+        else torch.as_tensor(value).double().round(decimals=5).tolist()
         for key, value in record.items()
     }
     record["tokens"] = [len(ids) for ids in inputs]
     record["errors"] = {
-        name: round((_raw(head, base, folder, dtype, inputs) - raw).square().mean().item() ** 0.5, 5)
+        name: round(
+            (_raw(head, base, folder, dtype, inputs) - raw).square().mean().item() ** 0.5, 5
+        )
         for name, dtype in HALF_PRECISIONS.items()
     }
     return record
 
 
 def record_heads(base: Path) -> dict[str, Any]:
+    logging.set_verbosity_error()  # It reports each head that it drops or adds.
     shutil.rmtree(SAVED_HEADS, ignore_errors=True)
     for name, head in HEADS.items():
         save_head(head, base, SAVED_HEADS / name)

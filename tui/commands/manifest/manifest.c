@@ -92,9 +92,9 @@ static bool check_defaults(const json_t *version, struct error *err)
 
 static bool check_version(const json_t *adapter, json_t *version, struct error *err)
 {
-    static const char *const keys[] = {"version",    "source",       "digest",
-                                       "commit",     "ignored_keys", "defaults",
-                                       "restricted", "files_digest", "task", "labels", "multi_label", NULL};
+    static const char *const keys[] = {"version",      "source",   "digest",      "commit",
+                                       "ignored_keys", "defaults", "restricted",  "files_digest",
+                                       "task",         "labels",   "multi_label", NULL};
     const char *source = NULL, *digest = NULL, *commit = NULL, *files_digest = NULL;
     const char *task = NULL;
     bool restricted = false, multi_label = false;
@@ -103,9 +103,10 @@ static bool check_version(const json_t *adapter, json_t *version, struct error *
         !json_read_string(version, "source", &source, err) ||
         !json_read_string(version, "digest", &digest, err) ||
         !json_read_string(version, "files_digest", &files_digest, err) ||
-        !json_read_string(version, "commit", &commit, err) || !check_texts(version, "ignored_keys", err) ||
- !json_read_string(version, "task", &task, err) || !check_texts(version, "labels", err) ||
- !json_read_bool(version, "multi_label", &multi_label, err) ||
+        !json_read_string(version, "commit", &commit, err) ||
+        !check_texts(version, "ignored_keys", err) ||
+        !json_read_string(version, "task", &task, err) || !check_texts(version, "labels", err) ||
+        !json_read_bool(version, "multi_label", &multi_label, err) ||
         !check_defaults(version, err) || !json_read_bool(version, "restricted", &restricted, err))
         return fail_context(err, "in \"versions\"");
     long long number = integer_at(version, "version");

@@ -218,8 +218,9 @@ json_t *openai_list_models(const struct inference *inference, const struct calle
         const struct adapter_row *row = &list.rows[i];
         if (!row->live || row->disabled || row->needs_rebase || row->restricted)
             continue;
-        json_t *card = model_card(row->name, row->added_ms, root_for(caller, row->name, row->source),
-                                  base->served_name, json_null());
+        json_t *card =
+            model_card(row->name, row->added_ms, root_for(caller, row->name, row->source),
+                       base->served_name, json_null());
         if (row->content->head.task != TASK_GENERATE)
             json_put(card, "task", json_string(task_names[row->content->head.task]));
         json_array_append_new(cards, card);

@@ -224,14 +224,13 @@ bool openai_read_basics(const json_t *body, struct generation_request *request, 
 {
     int64_t priority = 0;
     request->input.truncate_field = TRUNCATE_FIELD;
-    bool ok =
-        refuse_adapter_fields(body, err) &&
-        json_read_string(body, "model", &request->model.name, err) &&
-        model_query_read_source(body, &request->model, err) &&
-        json_read_string(body, "request_id", &request->id, err) &&
-        json_read_string(body, "cache_salt", &request->cache_salt, err) &&
-        json_read_integer(body, "priority", INT32_MIN, INT32_MAX, &priority, err) &&
-        read_truncation(body, &request->input, err);
+    bool ok = refuse_adapter_fields(body, err) &&
+              json_read_string(body, "model", &request->model.name, err) &&
+              model_query_read_source(body, &request->model, err) &&
+              json_read_string(body, "request_id", &request->id, err) &&
+              json_read_string(body, "cache_salt", &request->cache_salt, err) &&
+              json_read_integer(body, "priority", INT32_MIN, INT32_MAX, &priority, err) &&
+              read_truncation(body, &request->input, err);
     request->priority = (int32_t)priority;
     return ok;
 }
@@ -240,14 +239,14 @@ static bool read_common(const json_t *body, struct generation_request *request, 
 {
     request->stop_token_ids = json_field(body, "stop_token_ids");
     return unsupported_refuse(body, unsupported, err) && read_switches(body, request, err) &&
-        openai_read_basics(body, request, err) &&
-        json_read_count(body, "min_tokens", 0, INT32_MAX, &request->min_tokens, err) &&
-        read_max_tokens(body, "max_tokens", request, err) && read_sampling(body, request, err) &&
-        generation_request_read_stop(body, request, err) &&
-        read_repetition_limit(body, &request->repetition, err) &&
-        read_stream_options(body, request, err) && read_prompt_logprobs(body, request, err) &&
-        openai_read_structure(body, request, err) && openai_read_tool_choice(body, request, err) &&
-        read_reasoning(body, request, err);
+           openai_read_basics(body, request, err) &&
+           json_read_count(body, "min_tokens", 0, INT32_MAX, &request->min_tokens, err) &&
+           read_max_tokens(body, "max_tokens", request, err) && read_sampling(body, request, err) &&
+           generation_request_read_stop(body, request, err) &&
+           read_repetition_limit(body, &request->repetition, err) &&
+           read_stream_options(body, request, err) && read_prompt_logprobs(body, request, err) &&
+           openai_read_structure(body, request, err) &&
+           openai_read_tool_choice(body, request, err) && read_reasoning(body, request, err);
 }
 
 bool openai_parse_completion(const json_t *body, struct generation_request *request,

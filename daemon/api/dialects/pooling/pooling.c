@@ -64,11 +64,10 @@ static json_t *classify_reply(const struct generation *generation, const struct 
     json_t *data = json_array();
     for (size_t i = 0; i < generation->choice_count; i++) {
         uint32_t best = head_likeliest(generation->choices[i].values, count);
-        json_array_append_new(data, json_pack("{s:I, s:s, s:o, s:i}", "index", (json_int_t)i,
-                                              "label",
-                                              json_string_value(json_array_get(labels, best)),
-                                              "probs", values_json(generation, i), "num_classes",
-                                              (int)count));
+        json_array_append_new(data,
+                              json_pack("{s:I, s:s, s:o, s:i}", "index", (json_int_t)i, "label",
+                                        json_string_value(json_array_get(labels, best)), "probs",
+                                        values_json(generation, i), "num_classes", (int)count));
     }
     return list_reply(generation, "classify", data);
 }
@@ -145,9 +144,9 @@ static json_t *rerank_reply(const struct generation *generation, const struct pi
     for (size_t i = 0; i < count && (state->top_n == 0 || i < state->top_n); i++) {
         json_t *text = json_array_get(state->documents, order[i].index);
         json_t *document = state->returns_documents ? json_pack("{s:O}", "text", text) : NULL;
-        json_array_append_new(results, json_pack("{s:I, s:o*, s:f}", "index",
-                                                 (json_int_t)order[i].index, "document", document,
-                                                 "relevance_score", order[i].score));
+        json_array_append_new(results,
+                              json_pack("{s:I, s:o*, s:f}", "index", (json_int_t)order[i].index,
+                                        "document", document, "relevance_score", order[i].score));
     }
     free(order);
     json_int_t tokens = (json_int_t)generation->usage.prompt_tokens;
@@ -159,14 +158,15 @@ static json_t *rerank_reply(const struct generation *generation, const struct pi
 
 #define CLASSIFIERS (1U << TASK_CLASSIFY)
 #define EMBEDDERS (1U << TASK_EMBED)
-#define DIALECT(for_tasks, parser, writer)                                                         \
-    {                                                                                              \
-        .tasks = (for_tasks), .parse = (parser), .fit_model = pooling_fit_model,                   \
-        .whole_reply = (writer), .refuse = http_refuse,                                            \
-        .state_bytes = sizeof(struct pooling_state), .free_state = pooling_free_state,             \
+#define DIALECT(for_tasks, parser, writer)                                             \
+    {                                                                                  \
+        .tasks = (for_tasks), .parse = (parser), .fit_model = pooling_fit_model,       \
+        .whole_reply = (writer), .refuse = http_refuse,                                \
+        .state_bytes = sizeof(struct pooling_state), .free_state = pooling_free_state, \
     }
 
-const struct dialect pooling_classify = DIALECT(CLASSIFIERS, pooling_parse_classify, classify_reply);
+const struct dialect pooling_classify =
+    DIALECT(CLASSIFIERS, pooling_parse_classify, classify_reply);
 const struct dialect pooling_embeddings =
     DIALECT(EMBEDDERS, pooling_parse_embeddings, embeddings_reply);
 const struct dialect pooling_raw = DIALECT(CLASSIFIERS | EMBEDDERS, pooling_parse_raw, raw_reply);

@@ -95,10 +95,10 @@ static bool read_input(const json_t *body, struct prompt_input *input, struct er
     const json_t *first = json_array_get(given, 0);
     bool several = json_is_array(first) || (json_is_string(first) && !has_messages);
     json_t *items = several ? json_incref(given) : json_pack("[O]", given);
-    bool ok = check_count(items, field, err) &&
-              (has_messages || is_conversation(json_array_get(items, 0))
-                   ? read_conversations(body, items, input, err)
-                   : read_prompts(body, items, input, err));
+    bool ok =
+        check_count(items, field, err) && (has_messages || is_conversation(json_array_get(items, 0))
+                                               ? read_conversations(body, items, input, err)
+                                               : read_prompts(body, items, input, err));
     json_decref(items);
     return ok;
 }

@@ -84,7 +84,8 @@ void prompt_input_free(struct prompt_input *input)
 
 /* `second` is NULL, or makes a pair with the text. */
 static bool encode_text(const struct prompt_input *input, const struct served_model *model,
-                        struct span text, const json_t *second, struct token_list *out, struct error *err)
+                        struct span text, const json_t *second, struct token_list *out,
+                        struct error *err)
 {
     const char *field = input->field;
     const struct tokenizer *tokenizer = model->text.tokenizer;
@@ -106,8 +107,8 @@ static bool encode_text(const struct prompt_input *input, const struct served_mo
 }
 
 static bool encode_messages(const struct prompt_input *input, const json_t *conversation,
-const struct served_model *model,
-                            struct token_list *out, struct error *err)
+                            const struct served_model *model, struct token_list *out,
+                            struct error *err)
 {
     struct chat_input chat = {
         .messages = conversation,
@@ -124,9 +125,10 @@ const struct served_model *model,
     json_t *messages = conversation_fit(model->text.chat, &chat, input->needs_tools, err);
     chat.messages = messages;
     struct buffer text = {0};
-    bool ok = messages &&
-              (chat_render(model->text.chat, &chat, &text, err) || blame(input->field, err)) &&
-              encode_text(input, model, (struct span){buffer_text(&text), text.length}, NULL, out, err);
+    bool ok =
+        messages &&
+        (chat_render(model->text.chat, &chat, &text, err) || blame(input->field, err)) &&
+        encode_text(input, model, (struct span){buffer_text(&text), text.length}, NULL, out, err);
     buffer_free(&text);
     json_decref(messages);
     json_decref(tools);

@@ -19,9 +19,9 @@
 
 /* Holds either prompts or messages. The JSON is owned. */
 struct prompt_input {
-    const char *field; /* what the dialect calls it, for errors */
-    json_t *prompts;   /* an array; each item is a string or an array of token ids */
-    json_t *seconds;   /* or NULL; a string for each of `prompts`, to make a pair with it */
+    const char *field;     /* what the dialect calls it, for errors */
+    json_t *prompts;       /* an array; each item is a string or an array of token ids */
+    json_t *seconds;       /* or NULL; a string for each of `prompts`, to make a pair with it */
     json_t *conversations; /* or NULL; several in place of `messages`, and of `prompts` */
 
     json_t *messages; /* these five as in struct chat_input */
