@@ -170,8 +170,8 @@ struct attention {
 };
 
 /* q, k, v = qkv(normed); each head of q and k is normed, if there is a weight, and turned by RoPE;
- * queries = q, and k and v go to the layer's part of the sequence's pages. Any gates go to
- * attended. */
+ * queries = q with any growth, and k and v go to the layer's part of the sequence's pages. Any
+ * gates go to attended. */
 void kernel_qkv(struct device *device, const struct attention *attention);
 
 /* attended = softmax(queries . keys * scale) . values, over the last `window` tokens up to the

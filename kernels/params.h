@@ -22,6 +22,12 @@ struct rope_table {
     float frequencies[MAX_HEAD_DIM / 2];
 };
 
+/* Queries are multiplied by 1 + beta * ln(1 + floor(position / span)), unless span is 0. */
+struct query_growth {
+    float beta;
+    uint32_t span;
+};
+
 struct attention_params {
     uint32_t heads;
     uint32_t kv_heads;
@@ -30,6 +36,7 @@ struct attention_params {
     uint32_t rope;   /* which table, or NO_ROPE */
     float scale;     /* of the scores */
     bool gated;      /* q has a gate after each head's query, as wide as that */
+    struct query_growth growth;
 };
 
 /* Gated DeltaNet. Value head h uses key head h / (value_heads / key_heads). */

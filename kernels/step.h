@@ -27,6 +27,7 @@ struct step_limits {
     uint32_t bands;   /* the sum over terms of band_count(segment's rows) * band_count(rank) */
     uint32_t context; /* tokens in one sequence */
     uint32_t vocab;   /* the base's, with the room for added tokens; a multiple of 64 */
+    uint32_t short_context; /* longrope: longer sequences take the second RoPE table; or 0 */
 };
 
 struct step_counts {
@@ -167,6 +168,7 @@ struct step {
     uint32_t *tokens; /* one for each row */
     struct step_sequence *sequences;
     struct step_spans *spans; /* one for each sequence, if the model has recurrent layers */
+    uint8_t *is_long; /* for each sequence, if there is a short_context: its length is past that */
     struct step_segment *segments;
     struct step_term *terms;
     uint32_t *page_ids;

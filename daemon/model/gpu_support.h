@@ -4,5 +4,6 @@
 #include "base/error.h"
 #include "model/model.h"
 
-/* A refusal names what the GPU kernels lack, and --device cpu. */
-bool model_check_gpu(const struct model_config *model, struct error *err);
+/* For sequences of up to `context` tokens. A refusal names what the GPU kernels lack, and --device
+ * cpu. */
+bool model_check_gpu(const struct model_config *model, uint32_t context, struct error *err);

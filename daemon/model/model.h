@@ -122,6 +122,7 @@ struct model_config {
     struct module_spec specs[MAX_SPECS];
     uint32_t spec_count;
     struct rope_table ropes[MAX_ROPES];
+    uint32_t short_context; /* longrope: longer sequences take the second table; or 0 */
     float embedding_factor;
     float logit_factor;
     struct quantization quantization;

@@ -9,6 +9,7 @@ static struct step carve_step(struct carver *block, const struct step_limits *li
     step.tokens = carve(block, limits->rows, sizeof *step.tokens);
     step.sequences = carve(block, limits->sequences, sizeof *step.sequences);
     step.spans = carve(block, limits->sequences, sizeof *step.spans);
+    step.is_long = carve(block, limits->sequences, sizeof *step.is_long);
     step.segments = carve(block, limits->sequences, sizeof *step.segments);
     step.terms = carve(block, limits->terms, sizeof *step.terms);
     step.page_ids = carve(block, limits->page_ids, sizeof *step.page_ids);

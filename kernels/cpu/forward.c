@@ -10,6 +10,7 @@ static void describe_rows(struct device *device, const struct step *step)
     for (uint32_t s = 0; s < step->counts->sequences; s++) {
         const struct step_sequence *sequence = &step->sequences[s];
         struct cpu_row row = {.position = sequence->position};
+        row.is_long = device->config.limits.short_context && step->is_long[s];
         const uint32_t *pages = step->page_ids + sequence->first_page_id;
         for (int group = 0; group < KV_GROUPS; group++) {
             row.pages[group] = pages;
@@ -29,7 +30,8 @@ static void compute_turns(const void *context, uint32_t row, uint32_t thread)
     (void)thread;
     const struct device *device = context;
     for (uint32_t rope = 0; rope < MAX_ROPES; rope++) {
-        const struct rope_table *table = &device->config.ropes[rope];
+        const struct rope_table *table =
+            &device->config.ropes[device->work.rows[row].is_long ? 1 : rope];
         float *turns = turns_of(device, row, rope);
         for (uint32_t i = 0; i < table->pairs; i++) {
             float angle = (float)device->work.rows[row].position * table->frequencies[i];

@@ -15,6 +15,7 @@ struct cpu_row {
     uint32_t first_blocks[KV_GROUPS];
     const struct step_segment *segment; /* or NULL */
     uint32_t position;
+    bool is_long; /* it takes the second RoPE table in place of the first */
 };
 
 /* One band of a term's ranks on up to TILE_ROWS rows: the unit that limits.bands counts. */

@@ -191,6 +191,20 @@ def test_only_the_shards_that_the_index_names_are_fetched(hub, client):
     assert_holds(client.fetch(), stale_index)
 
 
+def test_shards_without_any_of_the_text_model_are_not_fetched(hub, client):
+    weight_map = {
+        "model.visual.proj.weight": "mixed.safetensors",
+        "model.language_model.norm.weight": "mixed.safetensors",
+        "vision_tower.norm.weight": "tower.safetensors",
+        "mtp.fc.weight": "mtp.safetensors",
+    }
+    index = {"model.safetensors.index.json": json.dumps({"weight_map": weight_map}).encode()}
+    files = without(MODEL, WEIGHTS) | index | {"mixed.safetensors": b"both"}
+    hub.publish(NAME, files | {"tower.safetensors": b"a tower"})
+    assert_holds(client.fetch(), files)
+    assert hub.downloads() == sorted(files)
+
+
 @pytest.mark.parametrize("kept", [["tokenizer.model"], ["vocab.json", "merges.txt"]])
 def test_an_older_tokenizer_is_fetched_only_where_it_is_the_only_one(hub, client, kept):
     older = dict.fromkeys(kept, b"older")

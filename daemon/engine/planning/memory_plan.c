@@ -125,6 +125,7 @@ static bool choose_limits(const struct plan_settings *settings, uint32_t context
                     "or --max-model-len",
                     sequences, context);
     config->limits = (struct step_limits){
+        .short_context = config->limits.short_context,
         .rows = rows,
         .sequences = sequences,
         .terms = 4 * sequences + 16,
@@ -263,7 +264,8 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     config->kind = device->kind;
     config->ordinal = device->ordinal;
     config->shards = MAX(settings->shards, 1);
-    if ((on_gpu && !model_check_gpu(model, err)) ||
+    uint32_t context = settings->max_model_len ? settings->max_model_len : model->max_positions;
+    if ((on_gpu && !model_check_gpu(model, context, err)) ||
         !shard_check(model, device->kind, config->shards, err))
         return false;
     uint32_t sharers = MAX(settings->sharers, 1), cores = jobs_core_count();
@@ -273,10 +275,10 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     config->widest = shard_row_widths(model, config->shards);
     config->quantized = model->quantization.quant.kind != QUANT_NONE;
     config->permutes_inputs = model->quantization.quant.permuted;
+    config->limits.short_context = model->short_context;
     config->norm_epsilon = model->norm_epsilon;
     memcpy(config->ropes, model->ropes, sizeof config->ropes);
 
-    uint32_t context = settings->max_model_len ? settings->max_model_len : model->max_positions;
     if (context > model->max_positions)
         return fail(err, ERR_INVALID,
                     "--max-model-len %u is beyond the model's %u positions; lower it, or extend "

@@ -423,6 +423,11 @@ void admission_grow(struct scheduler *scheduler, int64_t now_us)
 
     for (struct sequence *sequence = TAILQ_FIRST(&scheduler->running), *next; sequence;
          sequence = next) {
+        if (sequence_has_turned_long(sequence)) {
+            next = TAILQ_NEXT(sequence, link);
+            admission_requeue(scheduler, sequence, now_us);
+            continue;
+        }
         if (pages_lacking(sequence) <= reclaimable_pages(scheduler)) {
             give_pages(scheduler, sequence);
             next = TAILQ_NEXT(sequence, link);

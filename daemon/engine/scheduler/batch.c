@@ -230,6 +230,7 @@ static void write_sequence(const struct step *step, const struct prefix_cache *c
                            struct sequence *sequence)
 {
     struct step_counts *counts = step->counts;
+    step->is_long[counts->sequences] = sequence->is_long;
     step->sequences[counts->sequences++] = (struct step_sequence){
         .first_row = counts->rows,
         .rows = sequence->rows,

@@ -62,6 +62,18 @@ void sequence_compute_keys(struct sequence *sequence)
     holding_compute_keys(&sequence->holding, sequence->tokens, sequence->token_count);
 }
 
+/* The same tokens have other KV in a long sequence, so they get other keys. */
+static void turn_long(struct sequence *sequence)
+{
+    struct holding *holding = &sequence->holding;
+    struct hasher *hasher = hasher_new();
+    hasher_add(hasher, holding->keys, sizeof *holding->keys);
+    holding->keys[0] = hasher_finish(hasher);
+    holding->keyed_blocks = 0;
+    sequence->is_long = true;
+    sequence_compute_keys(sequence);
+}
+
 struct sequence *sequence_new(const struct request *request, const struct digest *mix_key,
                               const struct step_limits *limits, const struct cache_shape *shape,
                               struct error *err)
@@ -93,6 +105,9 @@ struct sequence *sequence_new(const struct request *request, const struct digest
     own->bias_count = 0;
 
     sequence->holding.keys[0] = first_key(own, mix_key);
+    sequence->short_context = limits->short_context;
+    if (sequence_has_turned_long(sequence))
+        turn_long(sequence);
     sequence_compute_keys(sequence);
     return sequence;
 }
@@ -165,6 +180,8 @@ uint32_t sequence_draft(struct sequence *sequence, uint32_t room)
 {
     uint32_t before_last = sequence->request.max_tokens - sequence_generated(sequence) - 1;
     uint32_t count = sequence->token_count;
+    if (sequence->short_context && !sequence->is_long)
+        room = MIN(room, sequence->short_context - count);
     uint32_t guessed =
         drafter_guess(&sequence->drafter, sequence->tokens, count, MIN(room, before_last));
     uint32_t length = 0;
@@ -246,4 +263,6 @@ void sequence_release_pages(struct sequence *sequence, struct prefix_cache *cach
     holding_release(&sequence->holding, cache, sequence->computed);
     sequence->computed = 0;
     sequence->replays = false;
+    if (sequence_has_turned_long(sequence))
+        turn_long(sequence);
 }

@@ -50,6 +50,8 @@ struct sequence {
     uint32_t scored; /* the first prompt row that may still owe a log-probability or values */
     float *values;   /* pooled so far; NULL for one that gives tokens */
     struct holding holding;
+    uint32_t short_context; /* as in the step's limits */
+    bool is_long;           /* its KV is made with longrope's second table */
     struct adjustments adjustments;
     struct drafter drafter;
 
@@ -80,6 +82,13 @@ void sequence_free(struct sequence *sequence);
 static inline uint32_t sequence_generated(const struct sequence *sequence)
 {
     return sequence->token_count - sequence->request.prompt_count;
+}
+
+/* Its KV no longer suits its length, so it has to release its pages before its next row. */
+static inline bool sequence_has_turned_long(const struct sequence *sequence)
+{
+    return sequence->short_context && !sequence->is_long &&
+           sequence->token_count > sequence->short_context;
 }
 
 /* Rows to go before its next token. */

@@ -57,14 +57,19 @@ static bool unwrap(json_t **config, const struct family *family, struct error *e
     return true;
 }
 
+static bool check_activation(const json_t *config, enum glu glu, struct error *err)
+{
+    bool is_gelu = glu == GLU_GELU_TANH;
+    const char *key = is_gelu ? "hidden_activation" : "hidden_act";
+    const char *usual = is_gelu ? "gelu_pytorch_tanh" : "silu", *stated = usual;
+    return json_read_string(config, key, &stated, err) &&
+           (strcmp(stated, usual) == 0 || strcmp(stated, is_gelu ? "gelu_new" : "swish") == 0 ||
+            fail(err, ERR_UNSUPPORTED, "%s '%s' is not supported; lorad runs this family with %s",
+                 key, stated, usual));
+}
+
 static bool check_supported(const json_t *config, struct error *err)
 {
-    const char *activation = "silu";
-    if (!json_read_string(config, "hidden_act", &activation, err))
-        return false;
-    if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
-        return fail(err, ERR_UNSUPPORTED, "hidden_act '%s' is not supported; lorad runs silu",
-                    activation);
     if (json_is_false(json_field(config, "is_causal")))
         return fail(err, ERR_UNSUPPORTED,
                     "is_causal is false, and lorad runs causal attention only");
@@ -165,7 +170,10 @@ static bool read_model(const json_t *config, const struct family *family,
     model->tied_head = family->tied_head;
     model->max_positions = family->max_positions;
     double epsilon = family->norm_epsilon;
-    bool ok = check_supported(config, err) && read_shape(config, family, &model->shape, err) &&
+    for (uint32_t layer = 0; layer < MAX_LAYERS; layer++)
+        model->layers[layer].glu = family->glu;
+    bool ok = check_activation(config, family->glu, err) && check_supported(config, err) &&
+              read_shape(config, family, &model->shape, err) &&
               family->describe(config, model, err) && read_quantization(config, model, err) &&
               read_dtype(config, &model->stored_dtype, err) &&
               json_read_bool(config, "tie_word_embeddings", &model->tied_head, err) &&
@@ -176,13 +184,13 @@ static bool read_model(const json_t *config, const struct family *family,
     return ok;
 }
 
-static bool read_rope_override(const json_t *config, const char *text, double theta,
+static bool read_rope_override(const json_t *config, const char *text, const struct family *family,
                                struct model_config *model, struct error *err)
 {
     json_t *override = json_parse(text, strlen(text), "--rope-scaling", err);
     if (!override)
         return false;
-    bool ok = json_is_object(override) ? rope_read(config, override, theta, model, err)
+    bool ok = json_is_object(override) ? rope_read(config, override, family, model, err)
                                        : fail(err, ERR_INVALID, "give an object, as in %s",
                                               "{\"rope_type\": \"yarn\", \"factor\": 4}");
     json_decref(override);
@@ -211,11 +219,11 @@ bool model_config_read(const char *path, const char *rope_scaling, struct model_
     const struct family *family = config ? find_family(config, out, err) : NULL;
     bool ok = family && (!out->wrapped || unwrap(&config, family, err)) &&
               read_model(config, family, out, err) &&
-              (rope_scaling || rope_read(config, NULL, family->rope_theta, out, err));
+              (rope_scaling || rope_read(config, NULL, family, out, err));
     if (config && !ok)
         fail_context(err, "%s", file);
     if (ok && rope_scaling)
-        ok = read_rope_override(config, rope_scaling, family->rope_theta, out, err);
+        ok = read_rope_override(config, rope_scaling, family, out, err);
     json_decref(config);
     free(file);
     return ok;

@@ -14,14 +14,15 @@ struct rope {
     double theta;
     double factor; /* 0 when not given */
     uint32_t original_positions;
-    uint32_t head_dim;
+    uint32_t width; /* of the part of a head that turns */
+    struct rope_table *table;
 };
 
 /* One over pair i's unscaled frequency. */
 static float period(const struct rope *rope, uint32_t i)
 {
     /* f32 operands, raised in double so that every C library rounds the power alike. */
-    double base = (float)rope->theta, exponent = (float)(2 * i) / (float)rope->head_dim;
+    double base = (float)rope->theta, exponent = (float)(2 * i) / (float)rope->width;
     return (float)pow(base, exponent);
 }
 
@@ -39,14 +40,15 @@ static bool scale_linear(const struct rope *rope, struct model_config *model, st
 {
     if (!require(rope->factor, "factor", err))
         return false;
-    for (uint32_t i = 0; i < rope->head_dim / 2; i++)
-        model->ropes[0].frequencies[i] /= (float)rope->factor;
+    for (uint32_t i = 0; i < rope->table->pairs; i++)
+        rope->table->frequencies[i] /= (float)rope->factor;
     extend_context(model, model->max_positions * rope->factor);
     return true;
 }
 
 static bool scale_llama3(const struct rope *rope, struct model_config *model, struct error *err)
 {
+    (void)model;
     double low = 0, high = 0, original = rope->original_positions;
     if (!json_read_number(rope->parameters, "low_freq_factor", 1e-6, 1e6, &low, err) ||
         !json_read_number(rope->parameters, "high_freq_factor", 1e-6, 1e6, &high, err) ||
@@ -54,14 +56,14 @@ static bool scale_llama3(const struct rope *rope, struct model_config *model, st
         !require(high - low, "a high_freq_factor above its low_freq_factor", err))
         return false;
     float factor = (float)rope->factor;
-    for (uint32_t i = 0; i < rope->head_dim / 2; i++) {
-        float frequency = model->ropes[0].frequencies[i];
+    for (uint32_t i = 0; i < rope->table->pairs; i++) {
+        float frequency = rope->table->frequencies[i];
         float wavelength = 1 / frequency * (float)(2 * M_PI);
         float kept = (1 / wavelength * (float)original - (float)low) / (float)(high - low);
         if (wavelength > (float)(original / low))
-            model->ropes[0].frequencies[i] = frequency / factor;
+            rope->table->frequencies[i] = frequency / factor;
         else if (wavelength >= (float)(original / high))
-            model->ropes[0].frequencies[i] = (1 - kept) * frequency / factor + kept * frequency;
+            rope->table->frequencies[i] = (1 - kept) * frequency / factor + kept * frequency;
     }
     return true;
 }
@@ -89,7 +91,7 @@ static bool read_yarn_scale(const json_t *parameters, double factor, float *out,
 /* The pair that turns this many times over the original context. */
 static double pair_with_turns(const struct rope *rope, double turns)
 {
-    return rope->head_dim * log(rope->original_positions / (turns * 2 * M_PI)) /
+    return rope->width * log(rope->original_positions / (turns * 2 * M_PI)) /
            (2 * log(rope->theta));
 }
 
@@ -102,43 +104,93 @@ static bool scale_yarn(const struct rope *rope, struct model_config *model, stru
     if (!json_read_number(rope->parameters, "beta_fast", 0, 1e6, &fast, err) ||
         !json_read_number(rope->parameters, "beta_slow", 0, 1e6, &slow, err) ||
         !json_read_bool(rope->parameters, "truncate", &truncate, err) ||
-        !read_yarn_scale(rope->parameters, factor, &model->ropes[0].scale, err))
+        !read_yarn_scale(rope->parameters, factor, &rope->table->scale, err))
         return false;
 
     double low = pair_with_turns(rope, fast > 0 ? fast : 32);
     double high = pair_with_turns(rope, slow > 0 ? slow : 1);
     low = fmax(truncate ? floor(low) : low, 0);
-    high = fmin(truncate ? ceil(high) : high, rope->head_dim - 1);
+    high = fmin(truncate ? ceil(high) : high, rope->width - 1);
     float width = (float)(high == low ? 0.001 : high - low);
-    for (uint32_t i = 0; i < rope->head_dim / 2; i++) {
+    for (uint32_t i = 0; i < rope->table->pairs; i++) {
         float kept = 1 - fminf(fmaxf(((float)i - (float)low) / width, 0), 1);
         float stretched = 1 / ((float)factor * period(rope, i));
-        model->ropes[0].frequencies[i] =
-            stretched * (1 - kept) + model->ropes[0].frequencies[i] * kept;
+        rope->table->frequencies[i] = stretched * (1 - kept) + rope->table->frequencies[i] * kept;
     }
     extend_context(model, rope->original_positions * factor);
     return true;
+}
+
+static bool divide_by_factors(const struct rope *rope, const char *key, struct rope_table *table,
+                              struct error *err)
+{
+    const json_t *factors = json_field(rope->parameters, key);
+    for (uint32_t i = 0; i < table->pairs; i++) {
+        double factor = 0;
+        if (json_array_size(factors) != table->pairs ||
+            !json_as_number(json_array_get(factors, i), &factor) ||
+            !(factor >= 1e-6 && factor <= 1e6))
+            return fail(err, ERR_INVALID, "%s must list %u positive numbers", key, table->pairs);
+        table->frequencies[i] = 1 / ((float)factor * period(rope, i));
+    }
+    return true;
+}
+
+/* The first table is for sequences within the original context, and the second for longer ones. */
+static bool scale_longrope(const struct rope *rope, struct model_config *model, struct error *err)
+{
+    double original = rope->original_positions;
+    double factor = rope->factor > 0 ? rope->factor : model->max_positions / original;
+    double scale = factor <= 1 ? 1 : sqrt(1 + log(factor) / log(fmax(original, 2)));
+    if (!json_read_number(rope->parameters, "attention_factor", 1e-3, 1e3, &scale, err))
+        return false;
+    rope->table->scale = (float)scale;
+    model->ropes[1] = *rope->table;
+    model->short_context = rope->original_positions;
+    return divide_by_factors(rope, "short_factor", rope->table, err) &&
+           divide_by_factors(rope, "long_factor", &model->ropes[1], err);
 }
 
 static const struct {
     const char *name;
     bool (*scale)(const struct rope *rope, struct model_config *model, struct error *err);
 } kinds[] = {
-    {"default", NULL},        {"mrope", NULL}, /* its three axes are equal for text */
-    {"linear", scale_linear}, {"llama3", scale_llama3}, {"yarn", scale_yarn},
+    // clang-format off
+    {"default", NULL},
+    {"mrope", NULL}, /* its three axes are equal for text */
+    {"linear", scale_linear},
+    {"llama3", scale_llama3},
+    {"yarn", scale_yarn},
+    {"longrope", scale_longrope},
+    // clang-format on
 };
 
-/* What may stand in the config itself or among the RoPE parameters. NULL is allowed. */
-static bool read_shared_keys(const json_t *object, struct rope *rope, struct error *err)
+/* Where one table's settings may stand. Each object may be NULL, and the later ones win. */
+struct rope_keys {
+    const json_t *config;
+    const char *theta_key; /* in the config */
+    double theta;          /* the default */
+    const json_t *stored;
+    const json_t *override;
+};
+
+static bool read_width(struct rope_keys keys, const struct family *family, uint32_t head_dim,
+                       uint32_t *width, struct error *err)
 {
-    double rotated = 1;
-    if (!json_read_number(object, "rope_theta", 1.001, 1e15, &rope->theta, err) ||
-        !json_read_number(object, "partial_rotary_factor", 0, 1, &rotated, err))
-        return false;
-    if (rotated != 1)
+    const json_t *objects[] = {keys.config, keys.stored, keys.override};
+    double share = family->partial_rope > 0 ? family->partial_rope : 1;
+    for (size_t i = 0; i < COUNT_OF(objects); i++)
+        if (!json_read_number(objects[i], "partial_rotary_factor", 0, 1, &share, err))
+            return false;
+    if (share != 1 && family->partial_rope == 0)
         return fail(err, ERR_UNSUPPORTED,
-                    "partial_rotary_factor is %g; lorad rotates whole heads only", rotated);
-    return true;
+                    "partial_rotary_factor is %g, and this family rotates whole heads only", share);
+    *width = (uint32_t)(head_dim * share);
+    return (*width > 0 && *width % 2 == 0) ||
+           fail(err, ERR_UNSUPPORTED,
+                "partial_rotary_factor leaves %u elements of a head to rotate; it must be an even "
+                "number above 0",
+                *width);
 }
 
 static bool read_original_positions(const json_t *object, struct rope *rope, struct error *err)
@@ -147,7 +199,62 @@ static bool read_original_positions(const json_t *object, struct rope *rope, str
                            &rope->original_positions, err);
 }
 
-static bool find_parameters(const json_t *config, const json_t **out, struct error *err)
+static bool read_numbers(struct rope_keys keys, const struct family *family, struct rope *rope,
+                         struct error *err)
+{
+    const char *const names[] = {keys.theta_key, "rope_theta", "rope_theta"};
+    const json_t *objects[] = {keys.config, keys.stored, keys.override};
+    for (size_t i = 0; i < COUNT_OF(objects); i++)
+        if (!json_read_number(objects[i], names[i], 1.001, 1e15, &rope->theta, err))
+            return false;
+    if (!read_original_positions(rope->parameters, rope, err))
+        return false;
+    if (family->original_positions)
+        rope->original_positions = family->original_positions;
+    return read_original_positions(keys.config, rope, err) &&
+           json_read_number(rope->parameters, "factor", 1e-3, 1e6, &rope->factor, err);
+}
+
+static bool read_kind(const json_t *parameters, const char **kind, struct error *err)
+{
+    if (!json_read_string(parameters, "type", kind, err) ||
+        !json_read_string(parameters, "rope_type", kind, err))
+        return false;
+    /* The first releases of Phi-3 have these two names for it. */
+    if (*kind && json_field(parameters, "long_factor") &&
+        (strcmp(*kind, "su") == 0 || strcmp(*kind, "yarn") == 0))
+        *kind = "longrope";
+    return true;
+}
+
+static bool read_table(struct rope_keys keys, const struct family *family, uint32_t index,
+                       struct model_config *model, struct error *err)
+{
+    struct rope rope = {.parameters = keys.override ? keys.override : keys.stored,
+                        .theta = keys.theta,
+                        .original_positions = model->max_positions,
+                        .table = &model->ropes[index]};
+    const char *kind = NULL;
+    if (!read_width(keys, family, model->shape.head_dim, &rope.width, err) ||
+        !read_numbers(keys, family, &rope, err) || !read_kind(rope.parameters, &kind, err))
+        return false;
+    if (!kind && keys.override && rope.factor > 0)
+        return fail(err, ERR_INVALID, "a factor needs a rope_type: linear, llama3 or yarn");
+
+    rope.table->pairs = rope.width / 2;
+    rope.table->scale = 1;
+    for (uint32_t i = 0; i < rope.table->pairs; i++)
+        rope.table->frequencies[i] = 1 / period(&rope, i);
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (strcmp(kind ? kind : "default", kinds[i].name) == 0)
+            return !kinds[i].scale || kinds[i].scale(&rope, model, err);
+    return fail(err, ERR_UNSUPPORTED,
+                "rope_type '%s' is not supported; choose default, linear, llama3 or yarn with "
+                "--rope-scaling",
+                kind);
+}
+
+bool rope_find_parameters(const json_t *config, const json_t **out, struct error *err)
 {
     static const char *const keys[] = {"rope_parameters", "rope_scaling"}; /* the last one wins */
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
@@ -157,43 +264,56 @@ static bool find_parameters(const json_t *config, const json_t **out, struct err
         if (json_object_size(value) > 0)
             *out = value;
     }
-    if (json_field(*out, "full_attention") || json_field(*out, "sliding_attention"))
-        return fail(err, ERR_UNSUPPORTED,
-                    "rope_parameters differ by layer type; lorad needs one set");
     return true;
 }
 
-bool rope_read(const json_t *config, const json_t *override, double default_theta,
+static bool is_by_layer_type(const json_t *parameters)
+{
+    return json_field(parameters, "full_attention") || json_field(parameters, "sliding_attention");
+}
+
+/* Gemma's way. Sliding layers take the second table, and rope_scaling amends only the first. Its
+ * max_position_embeddings already counts the scaling. */
+static bool read_by_layer_type(struct rope_keys full, const struct family *family,
+                               struct model_config *model, struct error *err)
+{
+    const json_t *types = json_field(full.config, "rope_parameters");
+    json_t *scaling = json_field(full.config, "rope_scaling"), *amended = json_object();
+    if ((json_object_size(types) && !is_by_layer_type(types)) || is_by_layer_type(scaling)) {
+        json_decref(amended);
+        return fail(err, ERR_INVALID,
+                    "rope_parameters, and not rope_scaling, must hold full_attention and "
+                    "sliding_attention");
+    }
+    json_object_update(amended, json_field(types, "full_attention"));
+    json_object_update(amended, scaling);
+    full.stored = amended;
+    struct rope_keys sliding = {full.config, "rope_local_base_freq", family->sliding_rope_theta,
+                                .stored = json_field(types, "sliding_attention")};
+    uint32_t positions = model->max_positions;
+    bool ok = read_table(sliding, family, 1, model, err);
+    model->max_positions = positions;
+    ok = ok && read_table(full, family, 0, model, err);
+    json_decref(amended);
+    if (!full.override)
+        model->max_positions = positions;
+    for (uint32_t layer = 0; layer < model->shape.layers; layer++)
+        model->layers[layer].attention.rope = model->layers[layer].attention.window > 0;
+    return ok && (!model->short_context ||
+                  fail(err, ERR_UNSUPPORTED,
+                       "rope_type 'longrope' is not supported where RoPE differs by layer type"));
+}
+
+bool rope_read(const json_t *config, const json_t *override, const struct family *family,
                struct model_config *model, struct error *err)
 {
-    const json_t *stored = NULL;
-    if (!find_parameters(config, &stored, err))
+    struct rope_keys keys = {config, "rope_theta", family->rope_theta, .override = override};
+    if (!rope_find_parameters(config, &keys.stored, err))
         return false;
-    struct rope rope = {.parameters = override ? override : stored,
-                        .theta = default_theta,
-                        .original_positions = model->max_positions,
-                        .head_dim = model->shape.head_dim};
-    const char *kind = NULL;
-    if (!read_shared_keys(config, &rope, err) || !read_shared_keys(stored, &rope, err) ||
-        !read_shared_keys(override, &rope, err) ||
-        !read_original_positions(rope.parameters, &rope, err) ||
-        !read_original_positions(config, &rope, err) ||
-        !json_read_number(rope.parameters, "factor", 1e-3, 1e6, &rope.factor, err) ||
-        !json_read_string(rope.parameters, "type", &kind, err) ||
-        !json_read_string(rope.parameters, "rope_type", &kind, err))
-        return false;
-    if (!kind && override && rope.factor > 0)
-        return fail(err, ERR_INVALID, "a factor needs a rope_type: linear, llama3 or yarn");
-
-    model->ropes[0].pairs = rope.head_dim / 2;
-    model->ropes[0].scale = 1;
-    for (uint32_t i = 0; i < rope.head_dim / 2; i++)
-        model->ropes[0].frequencies[i] = 1 / period(&rope, i);
-    for (size_t i = 0; i < COUNT_OF(kinds); i++)
-        if (strcmp(kind ? kind : "default", kinds[i].name) == 0)
-            return !kinds[i].scale || kinds[i].scale(&rope, model, err);
-    return fail(err, ERR_UNSUPPORTED,
-                "rope_type '%s' is not supported; choose default, linear, llama3 or yarn with "
-                "--rope-scaling",
-                kind);
+    if (family->sliding_rope_theta > 0)
+        return read_by_layer_type(keys, family, model, err);
+    if (is_by_layer_type(keys.stored))
+        return fail(err, ERR_UNSUPPORTED,
+                    "rope_parameters differ by layer type, and this family has one set");
+    return read_table(keys, family, 0, model, err);
 }

@@ -53,6 +53,46 @@ void describe_norm(struct model_config *model, uint32_t layer, enum site site, c
     describe_module(model, layer, norm);
 }
 
+static bool is_at(const struct module_spec *spec, enum site first, enum site last)
+{
+    return !spec->outer && !spec->per_expert && spec->site >= first && spec->site <= last;
+}
+
+void describe_path(struct model_config *model, enum site site, const char *path)
+{
+    for (uint32_t i = 0; i < model->spec_count; i++)
+        if (is_at(&model->specs[i], site, site))
+            snprintf(model->specs[i].path, MODULE_PATH_BYTES, "%s", path);
+}
+
+void describe_fused(struct model_config *model, enum site first, enum site last, const char *path)
+{
+    struct module_spec *parts = model->specs;
+    while (!is_at(parts, first, first))
+        parts++;
+    uint32_t rows = 0;
+    for (uint32_t i = 0; i <= last - first; i++) {
+        assert(parts[i].site == first + i && !parts[i].has_bias);
+        describe_path(model, parts[i].site, path);
+        parts[i].first_row = rows;
+        rows += parts[i].outputs;
+    }
+    for (uint32_t i = 0; i <= last - first; i++)
+        parts[i].source_rows = rows;
+}
+
+void describe_sandwich_norms(struct model_config *model)
+{
+    uint32_t hidden = model->shape.hidden;
+    describe_path(model, SITE_MLP_NORM, LAYER "pre_feedforward_layernorm");
+    for (uint32_t layer = 0; layer < model->shape.layers; layer++) {
+        describe_norm(model, layer, SITE_ATTENTION_OUTPUT_NORM, LAYER "post_attention_layernorm",
+                      hidden);
+        describe_norm(model, layer, SITE_MLP_OUTPUT_NORM, LAYER "post_feedforward_layernorm",
+                      hidden);
+    }
+}
+
 void describe_norms_as_offsets(struct model_config *model)
 {
     for (uint32_t i = 0; i < model->spec_count; i++)

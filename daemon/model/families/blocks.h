@@ -18,6 +18,16 @@ void describe_projection(struct model_config *model, uint32_t layer, struct modu
 void describe_norm(struct model_config *model, uint32_t layer, enum site site, const char *path,
                    uint32_t width);
 
+/* Gives the dense modules at a site another path. */
+void describe_path(struct model_config *model, enum site site, const char *path);
+
+/* Makes the dense modules at these consecutive sites the parts of one linear layer. All layers must
+ * be alike there. */
+void describe_fused(struct model_config *model, enum site first, enum site last, const char *path);
+
+/* Adds a norm after each block, with Gemma's names for the norms of a layer. */
+void describe_sandwich_norms(struct model_config *model);
+
 /* The norms described so far multiply by 1 + weight. */
 void describe_norms_as_offsets(struct model_config *model);
 

@@ -6,8 +6,23 @@
 #include "base/memory.h"
 
 static const struct family *const families[] = {
-    &llama_family,      &mistral_family, &ministral_family, &mixtral_family,   &qwen2_family,
-    &qwen2_5_vl_family, &qwen3_family,   &qwen3_vl_family,  &qwen3_moe_family,
+    // clang-format off
+    &gemma3_family,
+    &granite_family,
+    &granite_hybrid_family,
+    &llama_family,
+    &mistral_family,
+    &ministral_family,
+    &ministral3_family,
+    &mixtral_family,
+    &phi3_family,
+    &qwen2_family,
+    &qwen2_5_vl_family,
+    &qwen3_family,
+    &qwen3_moe_family,
+    &qwen3_vl_family,
+    &smollm3_family,
+    // clang-format on
 };
 
 static bool is_wrapper(const struct family *family, const char *name)

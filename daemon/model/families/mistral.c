@@ -20,10 +20,12 @@ static bool describe(const json_t *config, struct model_config *model, struct er
 
 const struct family mistral_family = {
     .name = "mistral",
+    .wrapper = "mistral3",
     .kv_heads = 8,
     .max_positions = 131072,
     .norm_epsilon = 1e-6,
     .rope_theta = 1e4,
+    .wrapper_ties_head = true,
     .describe = describe,
 };
 

@@ -1,4 +1,5 @@
 /* qkv.c - attention's queries, keys and values: their projection, norms and RoPE. */
+#include <math.h>
 #include <string.h>
 
 #include "kernels/cpu/layers/norm.h"
@@ -28,6 +29,14 @@ static void norm_and_turn(const struct device *device, uint32_t row,
         turn(device, row, params->rope, head);
 }
 
+static void grow_query(struct query_growth growth, uint32_t position, float *head, size_t head_dim)
+{
+    uint32_t spans = growth.span ? position / growth.span : 0;
+    float factor = spans ? 1 + growth.beta * logf((float)(1 + spans)) : 1;
+    for (size_t i = 0; spans && i < head_dim; i++)
+        head[i] *= factor;
+}
+
 static void store_kv(const struct device *device, const struct attention *attention, uint32_t row,
                      enum kv_side side, uint32_t kv_head, const float *values)
 {
@@ -49,6 +58,7 @@ static void place_qkv(const struct device *device, const void *context, uint32_t
         float *head = row_of(q, h, query_stride(params));
         size_t offset = ((size_t)row * params->heads + h) * head_dim;
         norm_and_turn(device, row, params, attention->q_norm, head);
+        grow_query(params->growth, device->work.rows[row].position, head, head_dim);
         memcpy(device->work.queries + offset, head, head_dim * sizeof *head);
         if (params->gated)
             memcpy(device->work.attended + offset, head + head_dim, head_dim * sizeof *head);

@@ -9,6 +9,7 @@ import shutil
 
 import pytest
 
+from tests.oracle.architectures import ARCHITECTURES, replay
 from tests.oracle.cases import read_expected
 from tests.oracle.families import CHECKPOINTS
 from tests.oracle.features import SAVED, TIED, feature_inputs
@@ -26,6 +27,12 @@ def test_every_family_has_the_fingerprint_that_catalogs_hold(tiny):
     assert found == RECORDED["checkpoints"]
     for name, fingerprint in RECORDED["dummy"].items():
         assert accepted(tiny.model(name), dummy=True)["fingerprint"] == fingerprint
+
+
+def test_every_architecture_has_the_fingerprint_that_catalogs_hold(tmp_path):
+    own = [name for name, architecture in ARCHITECTURES.items() if not architecture.published]
+    found = {name: accepted(replay(tmp_path, name).model)["fingerprint"] for name in own}
+    assert found == RECORDED["architectures"]
 
 
 def test_every_packing_has_the_fingerprint_that_catalogs_hold(tiny):

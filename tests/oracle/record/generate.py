@@ -2,6 +2,7 @@
 
 python -m tests.oracle.record.generate [families] [features] [real-configs] [model-configs] [demo]
                                 [quantized] [mixtures] [sharded] [older-peft] [evaluation] [heads]
+                                [architectures] [granite]
 """
 
 import json
@@ -24,18 +25,20 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from docs.demo.demo import MAX_TOKENS, PROMPT
 from docs.demo.train import UNSEEN_QUESTIONS, prompt_tokens
-from tests.oracle import cases, features, heads, mixtures, quantized, sharded
+from tests.oracle import architectures, cases, features, heads, mixtures, quantized, sharded
 from tests.oracle.evaluation import versions
 from tests.oracle.families import FAMILIES
 from tests.oracle.model_configs import newer_model_configs, real_model_configs, write_corners
 from tests.oracle.older_peft import OLDER_ADAPTERS, OLDER_FEATURES, OLDER_SAVED
 from tests.oracle.real_configs import REAL_CONFIGS, base_for, real_configs, write_real_adapter
 from tests.oracle.record.evaluation import record_evaluations
-from tests.oracle.record.reference import Subject, greedy, record
+from tests.oracle.record.layouts import saved_adapter, saved_model
+from tests.oracle.record.reference import Subject, greedy, record, record_generated
 from tests.oracle.record.saving import save_feature, save_merged, saved_shapes
 from tests.oracle.record.structure import record_structure
 from tests.oracle.tinker import tinker_and_peft
 from tests.oracle.tiny import Tiny
+from tests.oracle.tokenizer import TOKEN_COUNT
 
 
 def write_expected(name: str, inputs: Iterable[Path], models: dict[str, Any]) -> None:
@@ -178,6 +181,33 @@ def generate_sharded(tiny: Tiny) -> None:
     write_expected("sharded", [base, *adapters.values()], record_all(with_base(base, adapters)))
 
 
+def generate_architecture(root: Path, name: str) -> None:
+    architecture = architectures.ARCHITECTURES[name]
+    saved = {cases.BASE: saved_model(architecture.config)}
+    base, adapters = architectures.write_model(root, name, saved[cases.BASE]["shapes"]), {}
+    for adapter in architecture.adapters:
+        saved[adapter] = saved_adapter(base, architectures.ADAPTERS[adapter])
+        adapters[adapter] = architectures.write_adapter(root, name, adapter, saved[adapter])
+    answers = record_all(with_base(base, adapters))
+    models = {model: saved[model] | answers[model] for model in saved}
+    if name == "phi3":
+        prompt = next(random_prompts(2, TOKEN_COUNT)[-1])[: architectures.SHORT_CONTEXT - 9]
+        models["linear"]["crossing"] = record_generated(
+            Subject(base, (adapters["linear"],)), prompt
+        )
+    write_expected(f"architectures/{name}", [base, *adapters.values()], models)
+
+
+def generate_architectures(_: Tiny) -> None:
+    """LORAD_ARCHITECTURES may list some of them, with spaces between."""
+    with tempfile.TemporaryDirectory() as root:
+        for name in (
+            os.environ.get("LORAD_ARCHITECTURES", "").split() or architectures.ARCHITECTURES
+        ):
+            if architectures.ARCHITECTURES[name].is_available:
+                generate_architecture(Path(root), name)
+
+
 def generate_real_configs(tiny: Tiny) -> None:
     configs = {name: c for name, c in real_configs().items() if c["peft_type"] == "LORA"}
     if not configs:
@@ -226,6 +256,27 @@ def generate_evaluation(tiny: Tiny) -> None:
     write_expected("evaluation", [tiny.model(), *versions(tiny).values()], record_evaluations(tiny))
 
 
+@torch.no_grad()
+def generate_granite(_: Tiny) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(architectures.GRANITE)
+    prompts = [
+        [prompt_tokens(tokenizer, opening + question) for opening in ("", "Hello. ", "Hi! ")]
+        for question in UNSEEN_QUESTIONS[:4]
+    ]
+    messages = [{"role": "user", "content": architectures.WEATHER_QUESTION}]
+    asked = tokenizer.apply_chat_template(
+        messages, tools=[architectures.WEATHER_TOOL], add_generation_prompt=True
+    )["input_ids"]
+    with tempfile.TemporaryDirectory() as root:
+        adapter = architectures.write_granite_adapter(Path(root))
+        subjects = with_base(architectures.GRANITE, {"linear": adapter})
+        models = {name: record(subject, lambda _: prompts) for name, subject in subjects.items()}
+        answer = greedy(subjects[cases.BASE].load(torch.float32), asked, 40)
+        answer = answer[: answer.index(tokenizer.eos_token_id) + 1]
+        models[cases.BASE]["call"] = {"asked": asked, "answer": answer}
+        write_expected("architectures/real-granite", [adapter], models)
+
+
 PARTS = {
     "families": generate_families,
     "features": generate_features,
@@ -238,6 +289,8 @@ PARTS = {
     "sharded": generate_sharded,
     "older-peft": generate_older_peft,
     "evaluation": generate_evaluation,
+    "architectures": generate_architectures,
+    "granite": generate_granite,
 }
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.oracle import routing
 from tests.oracle.cases import ERROR_RATIO, F32_TOLERANCE, NEW_TOKENS, TOP_TOKENS
@@ -29,8 +29,13 @@ LEAST_EFFECT = 4
 MOST_BF16_ERROR = 0.2
 
 
+def model_class(config: Any) -> Any:
+    """A wrapped checkpoint is loaded whole, with its vision tower."""
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+
+
 def load_base(source: str | Path, dtype: Any, vocabulary: int | None = None) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    model = model_class(AutoConfig.from_pretrained(source)).from_pretrained(source, dtype=dtype)
     if vocabulary:
         torch.manual_seed(0)
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
@@ -134,7 +139,7 @@ def record(
 ) -> dict[str, Any]:
     """`prompts` takes the vocabulary's size and gives, for each case, the prompts to try."""
     model = subject.load(torch.float32)
-    cases, exact = _exact_cases(model, prompts(model.config.vocab_size))
+    cases, exact = _exact_cases(model, prompts(model.config.get_text_config().vocab_size))
     names = ["f16"] if routing.is_mixture(model) else list(HALF_PRECISIONS)
     halves = {name: subject.load(HALF_PRECISIONS[name]) for name in names}
     errors = {name: _errors(half, cases, exact) for name, half in halves.items()}
@@ -149,3 +154,25 @@ def record(
             tolerance = max(F32_TOLERANCE, ERROR_RATIO * loosest[part]["rms"])
             assert effect["rms"] > LEAST_EFFECT * tolerance, (subject, part, effect, tolerance)
     return {"errors": errors, "cases": cases}
+
+
+@torch.no_grad()
+def record_generated(subject: Subject, prompt: list[int]) -> dict[str, Any]:
+    """A case as `generate` makes it, for a model whose earlier rows depend on the length so far."""
+    model = subject.load(torch.float32)
+    settings = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": -1}
+    output = model.generate(
+        input_ids=torch.tensor([prompt]),
+        output_logits=True,
+        return_dict_in_generate=True,
+        **settings,
+    )
+    top = torch.cat(output.logits).double().log_softmax(-1).topk(TOP_TOKENS)
+    assert (top.values[:, 0] - top.values[:, 1]).min() > SAFE_MARGIN
+    scores = _logprobs(model, prompt)[range(len(prompt) - 1), prompt[1:]]
+    return {
+        "prompt": prompt,
+        "top_tokens": top.indices.tolist(),
+        "prompt_logprobs": scores.round(decimals=4).tolist(),
+        "top_logprobs": top.values.round(decimals=4).tolist(),
+    }

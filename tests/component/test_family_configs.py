@@ -1,0 +1,100 @@
+"""The configs of tests/oracle/architectures.py: their defaults, their refusals and the GPU's."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.oracle.architectures import ARCHITECTURES, SHORT_CONTEXT
+from tests.oracle.cases import BASE, read_unchecked
+from tests.oracle.tensors import write_json
+from tests.support.daemon import ROOT
+from tests.support.formats import accepted, assert_refused, cases
+from tests.support.programs import plan, run_lorad
+
+AVAILABLE = [name for name, architecture in ARCHITECTURES.items() if architecture.is_available]
+GPU = ("--device-memory", "80G")
+
+
+def written(folder, name, changes=None):
+    """The changes go to the text model."""
+    config = dict(ARCHITECTURES[name].config)
+    if "text_config" in config:
+        config["text_config"] = config["text_config"] | (changes or {})
+    else:
+        config |= changes or {}
+    write_json(folder / "config.json", config)
+    return folder
+
+
+def test_defaults_that_no_answer_shows_are_those_of_transformers(tmp_path):
+    for name in AVAILABLE:
+        expected = read_unchecked(f"architectures/{name}")["models"][BASE]
+        model = accepted(written(tmp_path, name), dummy=True)["model"]
+        assert np.float32(model["epsilon"]) == np.float32(expected["epsilon"]), name
+        assert model["max_positions"] == expected["max_positions"], name
+
+
+LONGROPE = ARCHITECTURES["phi3"].config["rope_scaling"]
+UNSERVED = {
+    "mamba": ("granite4", {"layer_types": ["attention", "mamba"]}, "layer_types"),
+    "all-mamba": ("granite4", {"layer_types": None}, "layer_types"),
+    "experts": ("granite4", {"num_local_experts": 4}, "num_local_experts"),
+    "no-divisor": ("granite", {"logits_scaling": 0}, "logits_scaling"),
+    "bidirectional": ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional"),
+    "softcap": ("gemma3-text", {"final_logit_softcapping": 30}, "final_logit_softcapping"),
+    "activation": ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation 'gelu'"),
+    "one-rope": ("gemma3", {"rope_parameters": {"rope_theta": 1e4}}, "full_attention"),
+    "few-factors": ("phi3", {"rope_scaling": LONGROPE | {"long_factor": [1]}}, "long_factor"),
+    "odd-width": ("phi3", {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
+    "no-beta": ("ministral3", {"rope_parameters": None}, "llama_4_scaling_beta"),
+    "other-text": ("mistral3", {"model_type": "mistral4"}, "'mistral4'"),
+    "few-layers": ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+}
+
+
+@cases("name, changes, word", UNSERVED)
+def test_an_option_that_is_not_served_is_refused_by_its_key(tmp_path, name, changes, word):
+    assert_refused(["config.json", word], written(tmp_path, name, changes))
+
+
+@pytest.mark.plain_build
+def test_a_gpu_takes_exactly_those_that_need_no_new_arithmetic(tmp_path):
+    for name in AVAILABLE:
+        result = run_lorad("plan", "--model", written(tmp_path, name), *GPU)
+        assert (result.returncode == 0) == ARCHITECTURES[name].on_gpu, (name, result.stderr)
+        assert result.returncode == 0 or "--device cpu" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "name, changes, most",
+    [
+        ("ministral3", {}, 24),
+        (
+            "phi3",
+            {
+                "head_dim": 64,
+                "partial_rotary_factor": 1,
+                "rope_scaling": LONGROPE | {"short_factor": [1] * 32, "long_factor": [2] * 32},
+            },
+            SHORT_CONTEXT,
+        ),
+    ],
+)
+def test_a_gpu_takes_a_context_that_ends_before_the_new_arithmetic(tmp_path, name, changes, most):
+    model = written(tmp_path, name, changes)
+    assert plan(model, *GPU, "--max-model-len", most)["max_model_len"] == most
+    refusal = run_lorad("plan", "--model", model, *GPU, "--max-model-len", most + 1).stderr
+    assert f"use --max-model-len {most} or --device cpu" in refusal
+
+
+def test_plan_lists_the_families_for_a_model_of_another(tmp_path):
+    write_json(tmp_path / "config.json", {"model_type": "falcon"})
+    result = run_lorad("plan", "--model", tmp_path)
+    listed = (
+        result.stderr.strip().partition("'falcon' is not supported; lorad runs ")[2].split(", ")
+    )
+    manual = (ROOT / "docs/models.md").read_text().partition("## Families")[2].partition("\n## ")[0]
+    rows = [line.split("|")[1] for line in manual.splitlines() if line.startswith("| `")]
+    assert result.returncode != 0 and "llama" in listed
+    assert sorted(listed) == sorted(re.findall(r"`(\w+)`", "".join(rows[1:])))
