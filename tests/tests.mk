@@ -9,6 +9,7 @@ $(BUILD)/libunit.a: $(filter-out $(call objects,$(UNIT_TESTS)),$(call parts,test
 	@$(ARCHIVE)
 $(BUILD)/tests/unit/%: $(BUILD)/obj/tests/unit/%.o $(BUILD)/libunit.a $(LIBRARY)
 	@$(LINK) -lcmocka
+$(BUILD)/tests/unit/test_statistics: $(BUILD)/obj/tui/eval/statistics.o
 
 # Drivers are small programs through which the Python tests reach one module.
 $(BUILD)/tests/drivers/%: $(BUILD)/obj/tests/drivers/%.o $(LIBRARY)

@@ -5,6 +5,7 @@
 
 #include "adapters/catalog/evaluations.h"
 #include "api/admin/answers.h"
+#include "api/generation/tasks.h"
 #include "api/scoring/scoring.h"
 
 #define LONGEST_FILE_NAME 255
@@ -49,7 +50,8 @@ json_t *answer_score(const struct call *call, struct error *err)
     const struct selection *selection = &model.selection;
     bool is_version = selection->count == 1 && selection->terms->weight == 1;
     const char *name = selection->count ? selection->label : call->admin->models->base->served_name;
-    json_t *reply = rows ? json_pack("{s:o, s:o, s:o}", "name", json_text(name), "version",
+    json_t *reply = rows ? json_pack("{s:o, s:s, s:o, s:o}", "name", json_text(name), "task",
+                                     task_names[served_model_head(&model)->task], "version",
                                      json_version_number(is_version ? selection->terms->number : 0),
                                      "rows", rows)
                          : NULL;

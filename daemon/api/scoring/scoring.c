@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/generation/tasks.h"
 #include "api/scoring/example.h"
+#include "api/scoring/labels.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "control/waiting.h"
@@ -40,13 +42,28 @@ static void on_event(void *context, const struct request_event *event)
         run->tokens[run->output_count++] = token->chosen.token;
 }
 
+struct classification {
+    struct outcome outcome;
+    float scores[];
+};
+
+static void on_classified(void *context, const struct request_event *event)
+{
+    struct classification *classification = context;
+    const struct request_end *end = event->end;
+    if (end->value_count)
+        memcpy(classification->scores, end->values, end->value_count * sizeof *end->values);
+    outcome_report(classification, end->error.code ? &end->error : NULL);
+}
+
 /* ---- The rows */
 
 struct row {
-    struct example example;
+    struct example example; /* one of these two is filled */
+    struct labelled_row labelled;
     json_t *result;
     double loss;
-    struct run *run; /* the one under way, or NULL */
+    struct outcome *run; /* the run or classification under way, or NULL */
     uint64_t ticket;
 };
 
@@ -55,6 +72,7 @@ struct scoring {
     const struct served_model *model;
     const struct scoring_order *order;
     int64_t deadline_us;
+    const struct head *head; /* a classifier's, or NULL */
 };
 
 static bool blame_row(const struct scoring *scoring, size_t index, struct error *err)
@@ -88,18 +106,26 @@ static struct request request_for(const struct scoring *scoring, const struct to
     return request;
 }
 
-static void new_run(const struct scoring *scoring, struct row *row, size_t tokens)
+static void *new_run(const struct scoring *scoring, struct row *row, size_t size_bytes)
 {
-    row->run = outcome_new(scoring->inference->models.control,
-                           sizeof *row->run + tokens * sizeof *row->run->tokens);
+    return row->run = outcome_new(scoring->inference->models.control, size_bytes);
 }
 
 static void submit(const struct scoring *scoring, struct row *row, const struct request *request)
 {
     struct error refusal;
-    row->ticket = replicas_submit(scoring->order->replicas, request, on_event, row->run, &refusal);
+    row->ticket = replicas_submit(scoring->order->replicas, request,
+                                  scoring->head ? on_classified : on_event, row->run, &refusal);
     if (!row->ticket)
         outcome_report(row->run, &refusal);
+}
+
+static void start_classification(const struct scoring *scoring, struct row *row)
+{
+    struct request request = request_for(scoring, &row->labelled.tokens);
+    request.pooling = task_pooling(scoring->head, scoring->inference->models.base);
+    new_run(scoring, row, sizeof(struct classification) + request.pooling.values * sizeof(float));
+    submit(scoring, row, &request);
 }
 
 static void start_passage(const struct scoring *scoring, struct row *row,
@@ -107,9 +133,9 @@ static void start_passage(const struct scoring *scoring, struct row *row,
 {
     struct request request = request_for(scoring, &passage->tokens);
     request.prompt_logprobs = true;
-    new_run(scoring, row, passage->tokens.count);
+    struct run *run = new_run(scoring, row, sizeof *run + passage->tokens.count * sizeof(uint32_t));
     for (size_t i = 0; i < passage->tokens.count; i++)
-        row->run->tokens[i] = passage->is_answer[i];
+        run->tokens[i] = passage->is_answer[i];
     submit(scoring, row, &request);
 }
 
@@ -120,7 +146,7 @@ static void start_generation(const struct scoring *scoring, struct row *row)
                                                : 2 * row->example.last_answer_tokens + SPARE_TOKENS;
     request.max_tokens = MIN(wanted, scoring->inference->models.context - request.prompt_count);
     request.max_tokens_adjustable = true;
-    new_run(scoring, row, request.max_tokens);
+    new_run(scoring, row, sizeof(struct run) + request.max_tokens * sizeof(uint32_t));
     submit(scoring, row, &request);
 }
 
@@ -129,22 +155,28 @@ static void put_text(json_t *result, const char *key, const struct buffer *text)
     json_put(result, key, json_bytes(buffer_text(text), text->length));
 }
 
-static bool collect(const struct scoring *scoring, struct row *row, bool generated,
-                    struct error *err)
+static void put_answer(const struct scoring *scoring, struct row *row, const struct run *run)
 {
-    struct run *run = row->run;
-    if (!outcome_wait(&run->outcome, scoring->deadline_us, err))
+    struct buffer output = {0};
+    example_read_output(&row->example, scoring->model, run->tokens, run->output_count, &output);
+    put_text(row->result, "output", &output);
+    put_text(row->result, "expected", &row->example.expected);
+    json_put(row->result, "cut_off", json_boolean(!run->stopped));
+    buffer_free(&output);
+}
+
+static bool collect(const struct scoring *scoring, struct row *row, size_t round, struct error *err)
+{
+    if (!outcome_wait(row->run, scoring->deadline_us, err))
         return false;
-    row->loss += run->loss;
+    if (scoring->head)
+        row->loss = labelled_row_judge(&row->labelled, scoring->head,
+                                       ((struct classification *)row->run)->scores, row->result);
+    else if (round < row->example.passage_count)
+        row->loss += ((struct run *)row->run)->loss;
+    else
+        put_answer(scoring, row, (struct run *)row->run);
     json_put(row->result, "loss", json_finite(row->loss));
-    if (generated) {
-        struct buffer output = {0};
-        example_read_output(&row->example, scoring->model, run->tokens, run->output_count, &output);
-        put_text(row->result, "output", &output);
-        put_text(row->result, "expected", &row->example.expected);
-        json_put(row->result, "cut_off", json_boolean(!run->stopped));
-        buffer_free(&output);
-    }
     return isfinite(row->loss) || fail(err, ERR_INVALID, "the loss is not a finite number");
 }
 
@@ -154,7 +186,9 @@ static size_t start_round(const struct scoring *scoring, struct row *rows, size_
 {
     size_t started = 0;
     for (struct row *row = rows; row < rows + count; row++) {
-        if (round < row->example.passage_count)
+        if (scoring->head && round == 0)
+            start_classification(scoring, row);
+        else if (round < row->example.passage_count)
             start_passage(scoring, row, &row->example.passages[round]);
         else if (round == row->example.passage_count && scoring->order->generates)
             start_generation(scoring, row);
@@ -171,11 +205,10 @@ static bool finish_round(const struct scoring *scoring, struct row *rows, size_t
         struct row *row = &rows[i];
         if (!row->run)
             continue;
-        ok = ok && (collect(scoring, row, round == row->example.passage_count, err) ||
-                    blame_row(scoring, i, err));
+        ok = ok && (collect(scoring, row, round, err) || blame_row(scoring, i, err));
         if (!ok && row->ticket)
             replicas_cancel(scoring->order->replicas, row->ticket);
-        outcome_release(&row->run->outcome);
+        outcome_release(row->run);
         row->run = NULL;
     }
     return ok;
@@ -185,6 +218,10 @@ static bool prepare(const struct scoring *scoring, const json_t *given, struct r
                     struct error *err)
 {
     struct example *example = &row->example;
+    if (scoring->head) {
+        json_put_count(row->result, "tokens", 1);
+        return labelled_row_encode(scoring->inference, scoring->model, given, &row->labelled, err);
+    }
     if (json_field(given, "label") && json_field(given, "text"))
         return fail(err, ERR_INVALID,
                     "it has a label, and that model is no classifier; for the loss on the text, "
@@ -203,7 +240,11 @@ static bool prepare(const struct scoring *scoring, const json_t *given, struct r
 json_t *score_rows(const struct inference *inference, const struct served_model *model,
                    const struct scoring_order *order, struct error *err)
 {
-    struct scoring scoring = {inference, model, order, clock_now_us() + order->timeout_us};
+    const struct head *head = served_model_head(model);
+    if (!head_check_scorable(head, model->selection.label, err))
+        return NULL;
+    struct scoring scoring = {inference, model, order, clock_now_us() + order->timeout_us,
+                              head->task == TASK_CLASSIFY ? head : NULL};
     size_t count = json_array_size(order->rows);
     struct row *rows = xcalloc(count + 1, sizeof *rows);
     json_t *results = json_array();
@@ -216,8 +257,10 @@ json_t *score_rows(const struct inference *inference, const struct served_model 
     for (size_t round = 0; ok && !order->dry_run && start_round(&scoring, rows, count, round);
          round++)
         ok = finish_round(&scoring, rows, count, round, err);
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         example_free(&rows[i].example);
+        labelled_row_free(&rows[i].labelled);
+    }
     free(rows);
     if (ok)
         return results;

@@ -21,6 +21,7 @@ struct scoring_order {
 
 /* It blocks, and returns a new array that has for each row {"tokens", "loss"}, the count of its
  * answers' tokens and the sum of their negative log-probabilities; if it generates, also
- * {"output", "expected", "cut_off"}. A row is blamed by its "line", or else by its index. */
+ * {"output", "expected", "cut_off"}. A classifier's row counts as one token, and has {"correct",
+ * "output", "expected"}. A row is blamed by its "line", or else by its index. */
 json_t *score_rows(const struct inference *inference, const struct served_model *model,
                    const struct scoring_order *order, struct error *err);

@@ -5,15 +5,18 @@ import gzip
 import io
 import itertools
 import json
+import math
 import os
 import pty
 import re
+import shutil
 import subprocess
 
 import pytest
 
 from tests.oracle.cases import BASE, F32_TOLERANCE, read_expected
 from tests.oracle.evaluation import DATA, OWN_ANSWERS, versions
+from tests.oracle.heads import FAMILY, HEAD_ADAPTERS, LABELS, TEXTS, head_inputs
 from tests.support.daemon import Daemon, wait_until
 from tests.support.loractl import (
     PROGRAM,
@@ -371,3 +374,83 @@ def test_nothing_is_promoted_over_a_version_that_was_not_compared(daemon, ctl, s
     moving.reply().ok()
     assert "has moved from version 1 to 3" in process.communicate()[1]
     assert (process.returncode, show(daemon, name)["version"]) == (1, 3)
+
+
+# ---- Classifiers
+
+
+@pytest.fixture(scope="module")
+def heads(tiny):
+    return read_expected("heads", head_inputs(tiny))
+
+
+@pytest.fixture(scope="module")
+def classifiers(tiny, tmp_path_factory):
+    """tickets@2 has the same weights as tickets@1, and its first and last labels swapped."""
+    adapters = {name: HEAD_ADAPTERS[name] for name in ("tickets", "topics", "reward", "last")}
+    with Daemon(tiny.model(FAMILY), adapters=adapters) as running:
+        folder = shutil.copytree(adapters["tickets"], tmp_path_factory.mktemp("heads") / "copy")
+        import_path(running, "tickets", folder, labels=LABELS[::-1], promote=False)
+        import_path(running, "stars", folder, labels=["1", "2", "3"])
+        yield Loractl(running)
+
+
+def labelled(labels):
+    return [{"text": text, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
+
+
+def test_a_classifier_has_the_accuracy_and_loss_of_transformers(classifiers, save, heads):
+    record, wanted = heads["tickets"], [2, 1, 0]
+    right = [LABELS[i] == label for i, label in zip(wanted, record["labels"], strict=True)]
+    losses = [-math.log(row[i]) for i, row in zip(wanted, record["final"], strict=True)]
+    for name, content in (
+        ("tickets", labelled(["other", "billing", "bug"])),
+        ("tickets", labelled(wanted)),
+        ("tickets", as_csv(labelled(["2.0", "Billing ", "BUG"]))),
+        ("stars", labelled([3, 2, 1])),
+    ):
+        (found,) = classifiers.json("eval", name, "--data", save(content))["versions"]
+        assert [found["accuracy"], found["loss"]] == near([sum(right) / 3, sum(losses) / 3])
+    assert "accuracy 66.7%" in classifiers("show", "tickets")
+
+
+def test_a_text_with_several_labels_needs_them_all(classifiers, save, heads):
+    wanted, final = [[1, 0], [1, 1], [0, 0]], heads["topics"]["final"]
+    rows = [list(zip(*pair, strict=True)) for pair in zip(wanted, final, strict=True)]
+    right = sum(all(flag == (p > 0.5) for flag, p in row) for row in rows)
+    loss = -sum(math.log(p if flag else 1 - p) for row in rows for flag, p in row) / 6
+    for labels in wanted, ["LABEL_0", ["LABEL_1", "LABEL_0"], []]:
+        (found,) = classifiers.json("eval", "topics", "--data", save(labelled(labels)))["versions"]
+        assert [found["accuracy"], found["loss"]] == near([right / 3, loss])
+
+
+def test_a_classifier_is_promoted_on_its_accuracy(classifiers, save, heads):
+    own = labelled(heads["tickets"]["labels"]) * 4
+    assert all(row["label"] != LABELS[1] for row in own)
+    result = classifiers.run("--json", "promote", "tickets@2", "--if-better", save(own))
+    (comparison,) = json.loads(result.stdout)["comparisons"]
+    assert (result.returncode, comparison["difference"], comparison["verdict"]) == (1, -1, "worse")
+    row = comparison["worst"][0]
+    assert row["expected"] == row["before"]["output"] != row["after"]["output"]
+
+    # Twelve rows that both get wrong don't show that they are within a point of each other.
+    neither = save(labelled([LABELS[1]] * 3) * 4)
+    classifiers.refused("promote", "tickets@2", "--if-better", neither, "--margin", 0.01)
+    swapped = [row | {"label": LABELS[2 - LABELS.index(row["label"])]} for row in own]
+    command = ("promote", "tickets@2", "--if-better", save(swapped), "--share", 0.5)
+    assert "is better than tickets@1: accuracy +1.0000" in classifiers(*command)
+
+
+def test_what_has_no_accuracy_is_refused(classifiers, save):
+    for names, rows, message in (
+        (["tickets"], labelled(["bug", "bugs", 0]), "line 2: the label 'bugs' is neither"),
+        (["tickets"], labelled([0, 1, 3]), "line 3: the label '3'"),
+        (["stars"], labelled([1, 0, 2]), "line 2: the label '0' is not one of"),
+        (["topics"], labelled([[0, 1], [1], []]), "line 2: a list of labels"),
+        (["tickets"], DATA["texts"], "line 1: it has no label"),
+        (["tickets"], COMPLETIONS, "line 1: a row for a classifier needs"),
+        (["reward"], labelled([0, 1, 0]), "no labels"),
+        (["last"], labelled([0, 1, 0]), "embeddings"),
+        ([BASE, "tickets"], labelled([0, 1, 0]), "only one of"),
+    ):
+        assert message in classifiers.refused("eval", *names, "--data", save(rows))
