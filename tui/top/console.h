@@ -15,6 +15,7 @@ enum view {
     VIEW_REQUESTS,
     VIEW_SWAPS,
     VIEW_EVENTS,
+    VIEW_TENANTS,
     VIEW_COUNT,
 };
 
@@ -30,6 +31,8 @@ enum source {
     SOURCE_WHY,
     SOURCE_ADAPTER,
     SOURCE_FRACTION,
+    SOURCE_KEYS,
+    SOURCE_USAGE,
     SOURCE_COUNT,
 };
 

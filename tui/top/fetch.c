@@ -117,7 +117,7 @@ static void ask_if_due(struct fetcher *fetcher, const struct console *console, e
     if (line->transfer)
         return;
     json_t *question = source_question(console, source);
-    bool due = question && (line->asked_us < fetcher->round_us ||
+    bool due = question && (line->asked_us + source_rest_us(source) < fetcher->round_us ||
                             source_is_urgent(console, source, question, line->question));
     bool too_soon =
         json_equal(question, line->question) && console->now_us < line->asked_us + SHORTEST_GAP_US;

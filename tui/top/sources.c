@@ -12,6 +12,7 @@
 #define MOST_EVENTS 1000
 #define ENDED_IMPORTS 8
 #define TREND_SLICES 12
+#define USAGE_REST_US 3000000 /* The daemon sums a day of rows for each answer. */
 
 /* ---- Questions */
 
@@ -49,7 +50,8 @@ static json_t *ask_requests(const struct console *console)
 
 static json_t *ask_swaps(const struct console *console)
 {
-    if (console->view == VIEW_ADAPTERS || console->view == VIEW_EVENTS)
+    if (console->view == VIEW_ADAPTERS || console->view == VIEW_EVENTS ||
+        console->view == VIEW_TENANTS)
         return NULL;
     return json_pack("{s:i, s:i}", "window_s", WINDOW_S, "slices", TREND_SLICES);
 }
@@ -71,8 +73,8 @@ static json_t *ask_why(const struct console *console)
 {
     bool in_details = console->dialog.kind == DIALOG_DETAILS;
     const json_t *row = in_details ? console->dialog.target : console_selection(console);
-    if (console->view == VIEW_EVENTS || json_field(row, "import") ||
-        (!in_details && !layout_of(console).why.height))
+    if (console->view == VIEW_EVENTS || console->view == VIEW_TENANTS ||
+        json_field(row, "import") || (!in_details && !layout_of(console).why.height))
         return NULL;
     return json_pack("{s:O*}", "subject", json_field(row, views[console->view].subject));
 }
@@ -90,6 +92,20 @@ static json_t *ask_fraction(const struct console *console)
 {
     double value;
     return dialog_fraction(&console->dialog, &value) ? json_pack("{s:f}", "value", value) : NULL;
+}
+
+static json_t *ask_keys(const struct console *console)
+{
+    return console->view == VIEW_TENANTS ? json_object() : NULL;
+}
+
+/* From a whole minute, so that the question holds still. */
+static json_t *ask_usage(const struct console *console)
+{
+    json_int_t since_ms = MAX(console_time_ms(console) / 60000 - USAGE_HOURS * 60L, 0) * 60000;
+    return console->view == VIEW_TENANTS
+               ? json_pack("{s:s, s:I}", "by", "key", "since_ms", since_ms)
+               : NULL;
 }
 
 /* ---- Answers */
@@ -150,11 +166,18 @@ static const struct {
     [SOURCE_WHY] = {"/admin/why", ask_why, NULL},
     [SOURCE_ADAPTER] = {"/admin/adapter", ask_adapter, canary_dialog_fill},
     [SOURCE_FRACTION] = {"/admin/fraction", ask_fraction, NULL},
+    [SOURCE_KEYS] = {"/admin/keys", ask_keys, take_rows},
+    [SOURCE_USAGE] = {"/admin/usage", ask_usage, take_rows},
 };
 
 const char *source_path(enum source source)
 {
     return sources[source].path;
+}
+
+int64_t source_rest_us(enum source source)
+{
+    return source == SOURCE_USAGE ? USAGE_REST_US : 0;
 }
 
 static bool still_stands(const struct console *console, enum source source, const json_t *question)

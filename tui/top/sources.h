@@ -3,9 +3,13 @@
 
 #include "tui/top/console.h"
 
-#define WINDOW_S 60 /* of the swap figures and the graphs */
+#define WINDOW_S 60    /* of the swap figures and the graphs */
+#define USAGE_HOURS 24 /* of the tenants' figures */
 
 const char *source_path(enum source source);
+
+/* How long after it was asked the same question may be repeated, if that is more than a round. */
+int64_t source_rest_us(enum source source);
 
 /* The arguments of the question as it stands now, or NULL when nothing on screen needs it. */
 json_t *source_question(const struct console *console, enum source source);

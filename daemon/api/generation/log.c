@@ -115,7 +115,7 @@ static void record_draw(struct control *control, const struct generation *genera
         return;
     const struct generation_request *asked = &generation->request;
     const struct request_times *times = &request->times;
-    const char *tenant = generation->caller->key.name;
+    const char *tenant = generation->caller->key_label;
     struct observation observation = {
         .time_ms = clock_wall_ms(),
         .tenant = session_of(tenant, strlen(tenant)),

@@ -403,3 +403,25 @@ def test_pages_and_positions_agree_with_the_whole_order(serve, tiny, sort):
         page = daemon.get(f"/admin/adapters?{query}").ok()
         assert [row["name"] for row in page["adapters"]] == expected[offset : offset + 4]
         assert page["position"] == offset
+
+
+def test_the_tenants_figures_are_those_of_the_replies(console):
+    daemon, ctl, tmux = console()
+    for name, requests in (("acme", 2), ("gone", 1), ("idle", 0)):
+        key = ctl("key", "add", name, "--adapters", "sql", "--tokens-per-minute", 9000).strip()
+        body = {"model": "sql", "prompt": [5, 6, 7], "max_tokens": 4, "ignore_eos": True}
+        for _ in range(requests):
+            daemon.post("/v1/completions", body, {"Authorization": f"Bearer {key}"}).ok()
+    ctl("key", "rm", "gone")
+    daemon.complete([5, 6], max_tokens=1)
+    tmux.press("6")
+    tmux.wait_for(
+        "Tenants, last 24 hours",
+        "KEY OPEN REQUESTS PROMPT OUTPUT▼ TOKENS/min REFUSED ADAPTERS",
+        "acme 0 2 6 8 9,000 0 sql",
+        "gone - 1 3 4 - - (revoked)",
+        "(no key) - 1 2 1 - - -",
+        "idle 0 0 0 0 9,000 0 sql",
+    )
+    tmux.press("/", "idle", "Enter", "Enter")
+    tmux.wait_for("Details of idle", "LEFT 9,000")

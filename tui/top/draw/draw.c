@@ -8,6 +8,7 @@
 #include "tui/top/views/views.h"
 
 #define RATE_SECONDS 5
+#define NAMED_TABS_WIDTH 68
 #define LONGEST_MODEL_NAME 40
 
 static void draw_too_small(struct canvas *canvas)
@@ -82,7 +83,7 @@ static void draw_alert(struct pen *pen, const json_t *problem)
     pen_write_last(pen, style, alert.text);
 }
 
-/* On a narrow terminal, an alert takes the room of the other views' names. */
+/* A narrow terminal has no room for the other views' names, least of all beside an alert. */
 static void draw_tabs(struct canvas *canvas, const struct console *console)
 {
     const json_t *problem = console_reply(console, SOURCE_STATUS, "problem");
@@ -93,7 +94,7 @@ static void draw_tabs(struct canvas *canvas, const struct console *console)
             pen_print(&pen, BOLD | REVERSE, "[%d %s]", view + 1, views[view].name);
         } else {
             pen_print(&pen, HUE_KEY | BOLD, " %d ", view + 1);
-            if (!problem || canvas->width >= NARROW_WIDTH)
+            if (canvas->width >= (problem ? ROOMY_WIDTH : NAMED_TABS_WIDTH))
                 pen_print(&pen, PLAIN, "%s ", views[view].name);
         }
         pen_add_spot(&pen, start, SPOT_KEY, '1' + view);

@@ -36,7 +36,7 @@ static int explanation_height(enum view view, int width, int height)
 {
     if (view == VIEW_EVENTS)
         return height >= SHORT_HEIGHT && width < WHOLE_CAUSES_WIDTH ? 2 : 0;
-    return height >= ROOMY_HEIGHT ? MIN(height / 12, 5) : 0;
+    return height >= ROOMY_HEIGHT && view != VIEW_TENANTS ? MIN(height / 12, 5) : 0;
 }
 
 struct layout layout_of(const struct console *console)

@@ -32,6 +32,10 @@ static struct short_text name_list(const struct console *console)
         return short_print("%s waiting, %s running",
                            count_text(integer_at(requests, "waiting")).text,
                            count_text(integer_at(requests, "running")).text);
+    if (console->view == VIEW_TENANTS && console_reply(console, SOURCE_USAGE, "failure"))
+        return short_print("Tenants; the daemon gave no usage");
+    if (console->view == VIEW_TENANTS)
+        return short_print("Tenants, last %d hours", USAGE_HOURS);
     if (console->view == VIEW_SWAPS)
         return short_print("Under way, then the slowest");
     return short_print(console->lists[VIEW_EVENTS].cursor == NO_ROW ? "Events, following"

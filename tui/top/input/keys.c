@@ -20,13 +20,13 @@
 /* clang-format off */
 const struct binding bindings[] = {
     /* places, flags, keys, handler, label, hint, help */
-    {VIEWS, 0, {'1', '2', '3', '4', '5', PRESS_TAB, PRESS_BACK_TAB}, control_view, "1-5 Tab", NULL, "change view"},
+    {VIEWS, 0, {'1', '2', '3', '4', '5', '6', PRESS_TAB, PRESS_BACK_TAB}, control_view, "1-6 Tab", NULL, "change view"},
     {VIEWS, 0, {SCROLLING, 'j', 'k'}, control_move, "↑ ↓ j k", NULL, "move; also PgUp, PgDn, Home, End and the wheel"},
     {ON(REQUESTS) | ON(SWAPS), CHANGES, {'x'}, act_cancel, "x", "cancel", "cancel a request or an import"},
     {CATALOG | ON(EVENTS), CHANGES, {'x'}, act_cancel, "x", NULL, NULL},
     {CATALOG, CHANGES, {'p'}, act_preload, "p", "preload", "preload onto the devices"},
     {CATALOG, CHANGES, {'e'}, act_evict, "e", "evict", "evict to the host or the disk"},
-    {VIEWS & ~ON(EVENTS), CHANGES, {'P'}, act_pin, "P", "pin", "pin or unpin"},
+    {VIEWS & ~ON(EVENTS) & ~ON(TENANTS), CHANGES, {'P'}, act_pin, "P", "pin", "pin or unpin"},
     {CATALOG | ON(SWAPS), CHANGES, {'a'}, act_add, "a", "add", "add from the hub or a folder"},
     {CATALOG, 0, {'v'}, act_versions, "v", "versions", "list versions and promote one"},
     {CATALOG, CHANGES, {'c'}, act_canary, "c", "canary", "start, widen, promote or end a canary"},

@@ -75,7 +75,10 @@ void describe_canary(struct sheet *sheet, const struct console *console)
     long long canary = integer_at(json_field(adapter, "canary"), "version");
     sheet_add_field(sheet, dialog, "Share, %", 0);
     sheet_add_toggle(sheet, dialog, "Guard", "ends it if clearly worse", "off");
-    add_effect(sheet, dialog, canary);
+    if (guard_verdict(adapter, number) && true_at(dialog->target, "running"))
+        sheet_add(sheet, "", "To start it again all the same, close this and press c.");
+    else
+        add_effect(sheet, dialog, canary);
 
     struct comparison_table table;
     if (guard_verdict(adapter, number))

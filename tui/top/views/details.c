@@ -129,6 +129,19 @@ static void add_members(struct sheet *sheet, const json_t *row)
         add_text(sheet, members[i][0], row, members[i][1]);
 }
 
+/* A narrow terminal leaves out most of the columns. */
+static void add_tenant(struct sheet *sheet, const struct console *console, const json_t *row)
+{
+    const struct view_row *view = &views[VIEW_TENANTS];
+    for (const struct column *column = view->columns; column < view->columns + view->column_count;
+         column++) {
+        struct buffer text = {0};
+        column->write((struct cell_source){console, row, column->key}, &text);
+        sheet_add(sheet, column->heading, "%s", buffer_text(&text));
+        buffer_free(&text);
+    }
+}
+
 void describe_details(struct sheet *sheet, const struct console *console)
 {
     const json_t *row = console->dialog.target, *why = source_current(console, SOURCE_WHY);
@@ -148,6 +161,8 @@ void describe_details(struct sheet *sheet, const struct console *console)
                      "description");
     } else if (view_is_catalog(console->view)) {
         add_adapter(sheet, console);
+    } else if (console->view == VIEW_TENANTS) {
+        add_tenant(sheet, console, row);
     } else {
         add_members(sheet, row);
     }

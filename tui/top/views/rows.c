@@ -86,6 +86,38 @@ static void gather_swaps(const struct console *console, json_t *rows)
     gather_imports(console, false, rows);
 }
 
+/* ---- Tenants: every key, then the revoked ones that have usage, and callers without a key */
+
+static void gather_tenants(const struct console *console, json_t *rows)
+{
+    static const char *const counts[] = {"requests", "prompt_tokens", "cached_tokens",
+                                         "output_tokens"};
+    const json_t *used = console_reply(console, SOURCE_USAGE, "rows");
+    json_t *by_name = json_object(), *row, *item;
+    size_t i;
+    json_array_foreach (console_reply(console, SOURCE_KEYS, "keys"), i, item) {
+        row = json_copy(item);
+        json_object_del(row, "name"); /* A row with a name is taken for an adapter. */
+        for (size_t count = 0; count < COUNT_OF(counts); count++)
+            json_object_set_new(row, counts[count], used ? json_integer(0) : json_null());
+        json_object_set_new(by_name, text_at(item, "name"), row);
+    }
+    json_array_foreach (used, i, item) {
+        const char *name = json_field(item, "key") ? text_at(item, "key") : "(no key)";
+        if (!json_object_get(by_name, name))
+            json_object_set_new(
+                by_name, name,
+                json_pack("{s:s*}", "adapters", json_field(item, "key") ? "(revoked)" : NULL));
+        json_object_update(json_object_get(by_name, name), item);
+    }
+    const char *name;
+    json_object_foreach (by_name, name, row) {
+        json_object_set_new(row, "tenant", json_string(name));
+        add_row(rows, json_incref(row), json_string(name));
+    }
+    json_decref(by_name);
+}
+
 /* ---- Filtering: each word must be in some cell, and HEADING:WORD in that one */
 
 static bool row_has_word(const struct console *console, const json_t *row, const char *word)
@@ -144,6 +176,7 @@ void rows_rebuild(struct console *console)
         [VIEW_REQUESTS] = {SOURCE_REQUESTS, gather_requests},
         [VIEW_SWAPS] = {SOURCE_SWAPS, gather_swaps},
         [VIEW_EVENTS] = {SOURCE_EVENTS, gather_events},
+        [VIEW_TENANTS] = {SOURCE_KEYS, gather_tenants},
     };
     if (!origins[console->view].gather || !console->replies[origins[console->view].source])
         return;

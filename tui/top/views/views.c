@@ -211,6 +211,20 @@ static const struct column event_columns[] = {
     {"CAUSE",     "message", as_text,       FIT_PROSE, 22, 7,  0},
 };
 
+static const struct column tenant_columns[] = {
+    {"KEY",        "tenant",            as_text,   FIT_NAME,   10, 1,   0},
+    {"OPEN",       "in_flight",         as_count,  FIT_NUMBER,  4, 0,   0},
+    {"LIMIT",      "max_concurrent",    as_count,  FIT_NUMBER,  5, 0, 130},
+    {"REQUESTS",   "requests",          as_count,  FIT_NUMBER, 10, 0,   0},
+    {"PROMPT",     "prompt_tokens",     as_count,  FIT_NUMBER, 13, 0,  80},
+    {"CACHED",     "cached_tokens",     as_count,  FIT_NUMBER, 13, 0, 115},
+    {"OUTPUT",     "output_tokens",     as_count,  FIT_NUMBER, 13, 0,   0},
+    {"TOKENS/min", "tokens_per_minute", as_count,  FIT_NUMBER, 10, 0, 100},
+    {"LEFT",       "tokens_left",       as_count,  FIT_NUMBER, 10, 0, 150},
+    {"REFUSED",    "refused",           as_errors, FIT_NUMBER,  7, 0,   0},
+    {"ADAPTERS",   "adapters",          as_aside,  FIT_NAME,    9, 1, 100},
+};
+
 #define COLUMNS_OF(table) table, COUNT_OF(table)
 #define NO_ADAPTERS "No adapters yet. Press a to add one from the hub or a folder."
 
@@ -220,6 +234,7 @@ const struct view_row views[] = {
     [VIEW_REQUESTS] = {"Requests", COLUMNS_OF(request_columns), "order", "id", "id", "No request is running or waiting."},
     [VIEW_SWAPS]    = {"Swaps", COLUMNS_OF(swap_columns), "order", "subject", "subject", "Nothing was loaded in the last minute."},
     [VIEW_EVENTS]   = {"Events", COLUMNS_OF(event_columns), "order", "subject", "", "Nothing has happened yet."},
+    [VIEW_TENANTS]  = {"Tenants", COLUMNS_OF(tenant_columns), "output_tokens", "tenant", "", "No keys, and no requests. `loractl key add` makes a key."},
 };
 /* clang-format on */
 

@@ -1,4 +1,4 @@
-/* views.h - the five views as tables: their columns, and how each cell is spelled. */
+/* views.h - the views as tables: their columns, and how each cell is spelled. */
 #pragma once
 
 #include "tui/top/console.h"
