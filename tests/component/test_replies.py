@@ -291,3 +291,25 @@ def test_a_strict_tool_binds_each_call_of_a_list(tiny, family, marker):
     question = {"format": family, "tools": [tool("order", ORDER, strict=True)]}
     [answer] = ask(tiny.model(), [question | {"outputs": [list(t.encode()) for t in texts]}])
     assert answer["accepted"] == list(texts.values())
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "llama3.1"])
+def test_beside_a_schema_a_reply_is_either_its_answer_or_calls(tiny, name):
+    def said(text, *calls):
+        reply = spoken(name, "", text, list(calls))[1].split("</think>\n\n")[-1]
+        if name == "mistral-v0.3":  # Its template adds the id that the server gave.
+            return reply.replace(', "id": "abcdefghi"', "")
+        return "<|channel|>commentary" + reply if calls and name == "gpt-oss" else reply
+
+    marks = '<tool_call>{"name": "a"} [TOOL_CALLS][{"name": "a"}] a[ARGS]{} <|tool_call>call:a{}'
+    answer, call = json.dumps([marks, "<tool_call><function=a></function>"]), {"code": "007"}
+    texts = [said(answer), said("", call), said("Hi"), said("[1]"), said("", {"boxes": 1})]
+    question = {"template": source(name), "tools": [tool("order", ORDER, strict=True)]}
+    question["answer"] = {"type": "array", "items": {"type": "string"}}
+    grammar, *replies = ask(
+        tiny.model(),
+        [question | {"outputs": [list(text.encode()) for text in texts]}]
+        + [question | {"pieces": list(text)} for text in texts[:2]],
+    )
+    assert grammar["accepted"] == [True, True, False, False, False]
+    assert list(map(message_of, replies)) == [("", answer, []), ("", "", [call])]

@@ -188,6 +188,7 @@ bool translation_parse(const struct translation *translation, struct generation_
         return false;
     if (!openai_parse_chat(translation->chat, request, err))
         return blame_own_field(translation, err);
+    request->calls_beside_schema = true; /* as in the vendors' own APIs; chat does as vLLM does */
     request->max_tokens_field = own_name_of(translation, request->max_tokens_field);
     request->grammar_field = own_name_of(translation, request->grammar_field);
     return true;

@@ -50,11 +50,29 @@ static bool check_biases(const struct generation *generation, struct error *err)
 
 /* ---- Reasoning, tool calls and grammars */
 
-/* A forced tool call wins over a response format, and a response format over optional calls. */
+/* A forced tool call wins over a response format, and a response format over optional calls,
+ * unless the dialect lets the model choose. */
 static bool looks_for_calls(const struct generation_request *request)
 {
+    bool may_choose = request->calls_beside_schema && request->grammar.kind == GRAMMAR_SCHEMA &&
+                      !request->input.continue_final_message;
     return request->tool_choice == TOOL_CHOICE_FORCED ||
-           (request->tool_choice == TOOL_CHOICE_AUTO && !request->grammar.kind);
+           (request->tool_choice == TOOL_CHOICE_AUTO && (!request->grammar.kind || may_choose));
+}
+
+/* Without a marker, an answer could be taken for a call. */
+static void allow_calls_beside_schema(struct generation_request *request,
+                                      struct tool_settings *calls)
+{
+    if (!*calls->format->marker) {
+        calls->format = NULL;
+        return;
+    }
+    json_t *schema = request->grammar.value;
+    calls->leading = true;
+    request->grammar =
+        tool_format_answer_grammar(calls->format, calls->tools, schema, !calls->only_one);
+    json_decref(schema);
 }
 
 static void prepare_tools(struct generation_request *request, struct reply_syntax *syntax)
@@ -64,7 +82,9 @@ static void prepare_tools(struct generation_request *request, struct reply_synta
     syntax->tools.format = format || !forced ? format : tool_format_plain();
     syntax->tools.forced = forced;
     syntax->tools.only_one = !request->parallel_tool_calls || request->tool_name;
-    if (!forced && format && tools_have_strict(request->input.tools)) {
+    if (!forced && format && request->grammar.kind) {
+        allow_calls_beside_schema(request, &syntax->tools);
+    } else if (!forced && format && tools_have_strict(request->input.tools)) {
         request->grammar = tool_format_strict_grammar(format, request->input.tools);
         request->grammar_field = "tools";
     }
@@ -89,7 +109,7 @@ static bool prepare_structure(struct generation *generation, const struct infere
     prepare_tools(request, syntax);
     syntax->hides_reasoning = request->hides_reasoning;
     syntax->bound = request->grammar.kind && request->grammar.kind != GRAMMAR_MARKED;
-    if (syntax->bound && !syntax->tools.forced && syntax->thinking &&
+    if (syntax->bound && request->grammar.kind != GRAMMAR_LIST && syntax->thinking &&
         syntax->thinking->has_channels && !request->input.continue_final_message)
         request->grammar.lead = CHANNELS_ANSWER_LEAD;
     return constraints_prepare(&generation->constraints, request, &generation->model, syntax,

@@ -45,14 +45,19 @@ static bool compile_items(struct rules *rules, const json_t *source, const struc
 bool compile_list(struct rules *rules, const json_t *list, const struct rule **out,
                   struct error *err)
 {
-    const struct rule *any;
-    if (!compile_items(rules, list, &any, err))
+    const struct rule *any, *lead, *answer_lead, *answer = NULL;
+    const json_t *schema = json_field(list, "answer");
+    int64_t work_left = MAX_GRAMMAR_WORK;
+    if (!compile_items(rules, list, &any, err) ||
+        !pattern_compile(rules, text_at(list, "lead"), SPELLING_PLAIN, &lead, err) ||
+        !pattern_compile(rules, text_at(list, "answer_lead"), SPELLING_PLAIN, &answer_lead, err) ||
+        (schema && !schema_compile(rules, schema, NOTATION_JSON, &work_left, &answer, err)))
         return false;
     const struct rule *more =
         rule_repeat(rules, rule_then(rules, literal(rules, list, "separator"), any), 0,
                     json_is_true(json_field(list, "several")) ? UNBOUNDED : 0);
-    *out =
-        RULE_SERIES(rules, literal(rules, list, "open"), any, more, literal(rules, list, "close"));
+    const struct rule *calls = RULE_SERIES(rules, lead, literal(rules, list, "open"), any, more, literal(rules, list, "close"));
+    *out = rule_either(rules, calls, rule_then(rules, answer_lead, answer));
     return true;
 }
 

@@ -24,7 +24,9 @@ enum grammar_kind {
 
     /* {open, separator, close, several, items: [{name, before, schema, after}]}: between the texts
      * `open` and `close`, one item, or any number from one if `several`. Both kinds of items may
-     * have a `notation` for the schemas, and a regex `middle` for what follows `before`. */
+     * have a `notation` for the schemas, and a regex `middle` for what follows `before`.
+     * The regex `lead` comes before `open`. With the schema `answer`, the text may instead be such
+     * a value, after the regex `answer_lead`. */
     GRAMMAR_LIST,
 
     /* {marker, closer, filler, opening, items, other}: free text, in which `marker` is followed by

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/output/channels.h"
 
 #define BLANKS " \t\r\n"
 #define SPECIALS(...) ((const char *const[]){__VA_ARGS__, NULL})
@@ -65,6 +66,7 @@ static const struct tool_format formats[] = {
         .open = "", "<tool_call>\n", "\n</tool_call>", "\n", ""},
     [MISTRAL] = {
         "[TOOL_CALLS]", "[TOOL_CALLS]", "", BLANKS "[],", .short_ids = true, .arguments = "arguments",
+        .specials = SPECIALS("[TOOL_CALLS]"),
         .open = "[", "", "", ", ", "]"},
     [LLAMA] = {
         "\"parameters\": ", "", "", BLANKS ";", .arguments = "parameters",
@@ -134,6 +136,15 @@ static json_t *arguments_schema(const json_t *tool)
     return schema;
 }
 
+/* Of a call that the model is free to make. In XML a string can spell every value. */
+static json_t *optional_call_schema(const struct tool_format *format, const json_t *tool)
+{
+    if (tool_is_strict(tool))
+        return arguments_schema(tool);
+    json_t *values = format->notation == NOTATION_XML ? json_pack("{s:s}", "type", "string") : NULL;
+    return json_pack("{s:s, s:o*}", "type", "object", "additionalProperties", values);
+}
+
 /* Takes the schema. `opening` comes before the name or its key, and `after` follows the call. */
 static json_t *call_item(const struct tool_format *format, const json_t *tool, json_t *schema,
                          const char *opening, const char *after)
@@ -156,10 +167,11 @@ static json_t *call_item(const struct tool_format *format, const json_t *tool, j
     return item;
 }
 
-static json_t *forced_item(const struct tool_format *format, const json_t *tool)
+/* Takes the schema. */
+static json_t *listed_item(const struct tool_format *format, const json_t *tool, json_t *schema)
 {
     char *opening = xasprintf("%s%s", format->before, format->arguments ? "{" : "");
-    json_t *item = call_item(format, tool, arguments_schema(tool), opening, format->after);
+    json_t *item = call_item(format, tool, schema, opening, format->after);
     free(opening);
     return item;
 }
@@ -171,22 +183,45 @@ static struct grammar_source source_of(const struct tool_format *format, enum gr
     json_put_count(value, "notation", format->notation);
     if (format->has_channels)
         json_put(value, "middle", json_string(CHANNEL_MIDDLE));
-    return (struct grammar_source){
-        kind, value, format->has_channels && kind == GRAMMAR_LIST ? CHANNEL_LEAD : NULL};
+    return (struct grammar_source){.kind = kind, .value = value};
+}
+
+/* Takes the items. */
+static struct grammar_source list_of(const struct tool_format *format, json_t *items, bool several)
+{
+    json_t *list = json_pack("{s:s, s:s, s:s, s:b, s:o, s:s}", "open", format->open, "separator",
+                             format->separator, "close", format->close, "several",
+                             several && !format->has_channels, "items", items, "lead",
+                             format->has_channels ? CHANNEL_LEAD : "");
+    return source_of(format, GRAMMAR_LIST, list);
 }
 
 struct grammar_source tool_format_grammar(const struct tool_format *format, const json_t *tools,
                                           const char *name, bool several)
 {
     json_t *items = json_array();
-    if (name)
-        json_array_append_new(items, forced_item(format, tools_find(tools, name)));
-    for (size_t i = 0; i < json_array_size(tools) && !name; i++)
-        json_array_append_new(items, forced_item(format, json_array_get(tools, i)));
-    json_t *list = json_pack("{s:s, s:s, s:s, s:b, s:o}", "open", format->open, "separator",
-                             format->separator, "close", format->close, "several",
-                             several && !format->has_channels, "items", items);
-    return source_of(format, GRAMMAR_LIST, list);
+    for (size_t i = 0; i < (name ? 1 : json_array_size(tools)); i++) {
+        const json_t *tool = name ? tools_find(tools, name) : json_array_get(tools, i);
+        json_array_append_new(items, listed_item(format, tool, arguments_schema(tool)));
+    }
+    return list_of(format, items, several);
+}
+
+struct grammar_source tool_format_answer_grammar(const struct tool_format *format,
+                                                 const json_t *tools, const json_t *schema,
+                                                 bool several)
+{
+    json_t *items = json_array(), *tool;
+    size_t i;
+    json_array_foreach (tools, i, tool)
+        json_array_append_new(items, listed_item(format, tool, optional_call_schema(format, tool)));
+    struct grammar_source source = list_of(format, items, several);
+    json_object_set(source.value, "answer", (json_t *)schema);
+    if (format->has_channels)
+        json_put(source.value, "answer_lead", json_string(CHANNELS_ANSWER_LEAD));
+    if (format == &formats[MISTRAL]) /* Its forced calls leave the marker out. */
+        json_put(source.value, "lead", json_string("\\[TOOL_CALLS\\] ?"));
+    return source;
 }
 
 bool tool_is_strict(const json_t *tool)
@@ -202,13 +237,6 @@ bool tools_have_strict(const json_t *tools)
     return false;
 }
 
-/* Any arguments. In XML a string can spell every value. */
-static json_t *loose_schema(const struct tool_format *format)
-{
-    json_t *values = format->notation == NOTATION_XML ? json_pack("{s:s}", "type", "string") : NULL;
-    return json_pack("{s:s, s:o*}", "type", "object", "additionalProperties", values);
-}
-
 struct grammar_source tool_format_strict_grammar(const struct tool_format *format,
                                                  const json_t *tools)
 {
@@ -216,10 +244,8 @@ struct grammar_source tool_format_strict_grammar(const struct tool_format *forma
     static const char opening[] = "\\{[ \n]{0,8}(\"type\": ?\"function\",[ \n]{0,8})?";
     json_t *items = json_array(), *tool;
     size_t i;
-    json_array_foreach (tools, i, tool) {
-        json_t *schema = tool_is_strict(tool) ? arguments_schema(tool) : loose_schema(format);
-        json_array_append_new(items, call_item(format, tool, schema, "", ""));
-    }
+    json_array_foreach (tools, i, tool)
+        json_array_append_new(items, call_item(format, tool, optional_call_schema(format, tool), "", ""));
     /* Where no marker tells them apart, an object without a name is an answer in JSON. */
     json_t *other = *format->marker ? NULL
                                     : json_pack("{s:{s:b}, s:b}", "properties", "name", false,

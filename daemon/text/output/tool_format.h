@@ -51,6 +51,12 @@ void tool_format_write_calls(const struct tool_format *format, const json_t *cal
 struct grammar_source tool_format_grammar(const struct tool_format *format, const json_t *tools,
                                           const char *name, bool several);
 
+/* A GRAMMAR_LIST for either an answer that satisfies the schema, or calls that start with the
+ * marker, which can't be empty. Only the arguments of strict tools follow their schemas. */
+struct grammar_source tool_format_answer_grammar(const struct tool_format *format,
+                                                 const json_t *tools, const json_t *schema,
+                                                 bool several);
+
 bool tool_is_strict(const json_t *tool);
 
 /* Whether any of the tools has `strict: true`. */

@@ -169,9 +169,13 @@ static void read_text(struct tool_parser *parser, char byte, struct reply *reply
     const char *marker = marker_for(parser, byte);
     bool is_layout = byte == '\n' && parser->settings.trims && *marker;
     bool in_tag = parser->held.length > parser->part_start;
-    if (!continues_tag(parser, marker, byte) && (in_tag || !is_layout))
+    bool continues = continues_tag(parser, marker, byte);
+    if (!continues && (in_tag || !is_layout))
         release_held(parser, reply);
-    if (is_layout) {
+    if (!continues && parser->settings.leading) {
+        reply_add(reply, PART_TEXT, &byte, 1);
+        parser->place = TOOLS_IN_ANSWER;
+    } else if (is_layout) {
         buffer_append_byte(&parser->held, byte);
         parser->part_start++;
     } else if (!read_tag(parser, marker, byte)) {
@@ -262,6 +266,8 @@ void tool_parser_feed(struct tool_parser *parser, const char *text, size_t lengt
     for (size_t i = 0; i < length && parser->place != TOOLS_DONE; i++) {
         if (parser->place == TOOLS_IN_TEXT)
             read_text(parser, text[i], reply);
+        else if (parser->place == TOOLS_IN_ANSWER)
+            reply_add(reply, PART_TEXT, &text[i], 1);
         else if (parser->place == TOOLS_BETWEEN_CALLS)
             read_between_calls(parser, text[i], reply);
         else if (parser->place == TOOLS_IN_NAME)

@@ -18,6 +18,7 @@ struct tool_settings {
     const struct tool_format *format; /* NULL when calls are not looked for */
     const json_t *tools;
     bool forced;   /* the text is all calls */
+    bool leading; /* a text that does not start with a call has none */
     bool only_one; /* whatever follows the first call is dropped */
     bool trims;    /* newlines before a call are layout */
 };
@@ -33,6 +34,7 @@ struct tool_parser {
         TOOLS_IN_TAIL,
         TOOLS_IN_NAME,     /* of a call that is no JSON object */
         TOOLS_IN_NOTATION, /* its arguments */
+        TOOLS_IN_ANSWER,   /* that no call can follow */
         TOOLS_DONE,
     } place;
     struct buffer held;

@@ -1,9 +1,11 @@
 """Adapters, tenants, limits, the log, metrics and cancelling are the same in every dialect."""
 
+import json
 import re
 
 import pytest
 
+from tests.support.agent import ANSWER, CALL, ORDER, SCHEMA, saying
 from tests.support.daemon import wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -47,3 +49,23 @@ def test_a_tenant_is_confined_limited_logged_and_counted(daemon, path):
     line = f'request id={name} route={path} status=499 key={name} adapter="a@1"'
     wait_until(lambda: line in daemon.log, "the hang-up to cancel the request")
     assert counted() == before + 1
+
+
+@pytest.mark.parametrize("script", [CALL, ANSWER], ids=["call", "answer"])
+def test_a_model_that_has_tools_and_a_schema_chooses_between_them(daemon, path, script):
+    form = {"type": "json_schema", "name": "n", "schema": {"const": "Done"}}
+    fields = {
+        "/v1/responses": {"tools": [ORDER | {"type": "function"}], "text": {"format": form}},
+        "/v1/messages": {
+            "tools": [{"name": "order", "input_schema": SCHEMA}],
+            "output_config": {"format": form},
+        },
+    }
+    body = BODIES[path] | fields[path] | saying(*script) | {"max_tokens": 20}
+    body["logit_bias"][str(ord('"'))] = 30
+    reply = daemon.post(path, body).ok()
+    [part] = reply.get("output") or reply["content"]
+    if script is CALL:
+        assert (part.get("input") or json.loads(part["arguments"])) == {"boxes": 9}
+    else:
+        assert part.get("content", [part])[0]["text"] == '"Done"'
