@@ -11,6 +11,7 @@
 #include "api/dialects/openai/tokenize.h"
 #include "api/dialects/pooling/pooling.h"
 #include "api/dialects/responses/responses.h"
+#include "api/dialects/responses/stored.h"
 #include "api/generation/generation.h"
 #include "api/metrics/metrics.h"
 #include "base/log.h"
@@ -19,6 +20,7 @@
 #include "base/text/cstring.h"
 
 #define MODEL_PATH "/v1/models/"
+#define MESSAGES_PATH "/v1/messages"
 
 enum need {
     NEED_NOTHING,
@@ -47,6 +49,16 @@ static void handle_model(const struct router *router, struct exchange *exchange)
                    json_pack("{s:o}", "name", json_bytes(name, length)), openai_show_model,
                    http_refuse);
     free(name);
+}
+
+static void handle_fetch_response(const struct router *router, struct exchange *exchange)
+{
+    stored_response_fetch(router->service->inference.responses, exchange);
+}
+
+static void handle_delete_response(const struct router *router, struct exchange *exchange)
+{
+    stored_response_delete(router->service->inference.responses, exchange);
 }
 
 /* The route's need has already turned away a daemon that is not ready. */
@@ -105,6 +117,10 @@ static const struct route routes[] = {
     {"POST", "/v1/rerank",           RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &pooling_rerank},
     {"POST", "/v2/rerank",           RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &pooling_rerank},
 
+    {"POST",   "/v1/responses/input_tokens", RIGHT_INFERENCE, NEED_SERVICE, http_refuse, .answer = responses_count_tokens},
+    {"GET",    RESPONSE_PATH,                RIGHT_INFERENCE, NEED_SERVICE, http_refuse, .handle = handle_fetch_response},
+    {"DELETE", RESPONSE_PATH,                RIGHT_INFERENCE, NEED_SERVICE, http_refuse, .handle = handle_delete_response},
+
     {"POST", "/v1/messages",              RIGHT_INFERENCE, NEED_READY,   anthropic_refuse, .generate = &anthropic_messages},
     {"POST", "/v1/messages/count_tokens", RIGHT_INFERENCE, NEED_SERVICE, anthropic_refuse, .answer = anthropic_count_tokens},
 
@@ -139,8 +155,12 @@ static const struct route *find_route(const char *method, const char *path)
 
 static void refuse_unrouted(struct exchange *exchange)
 {
-    const struct route *other = find_route(NULL, exchange->path);
-    http_refuse_unrouted(exchange, other ? other->method : NULL);
+    struct buffer methods = {0};
+    for (size_t i = 0; i < COUNT_OF(routes); i++)
+        if (matches(&routes[i], NULL, exchange->path))
+            buffer_printf(&methods, "%s%s", methods.length ? "," : "", routes[i].method);
+    http_refuse_unrouted(exchange, methods.data);
+    buffer_free(&methods);
 }
 
 static void refuse_routed(const struct api *api, struct exchange *exchange,
@@ -158,14 +178,28 @@ static bool check_need(const struct api *api, enum need need, struct error *err)
 }
 
 /* A proxy may or may not take its prefix off, so both forms of a path are served. */
-static void drop_root_path(struct exchange *exchange, const char *root)
+static const char *without_root(const char *path, const char *root)
 {
     size_t length = root ? strlen(root) - text_ends_with(root, "/") : 0;
-    char *path = exchange->path;
     if (length == 0 || strncmp(path, root, length) != 0 || (path[length] && path[length] != '/'))
-        return;
-    exchange->path = xstrdup(path[length] ? path + length : "/");
+        return path;
+    return path[length] ? path + length : "/";
+}
+
+static void drop_root_path(struct exchange *exchange, const char *root)
+{
+    char *path = exchange->path;
+    exchange->path = xstrdup(without_root(path, root));
     free(path);
+}
+
+json_t *routes_error_json(const char *path, const struct error *err, int status, void *context)
+{
+    const struct router *router = context;
+    path = without_root(path, router->root_path);
+    bool is_anthropic =
+        strcmp(path, MESSAGES_PATH) == 0 || text_starts_with(path, MESSAGES_PATH "/");
+    return is_anthropic ? anthropic_error_json(err, status) : http_error_json(err, status);
 }
 
 static void follow_route(const struct router *router, const struct route *route,

@@ -10,5 +10,6 @@ struct router {
     const struct service *service; /* to be read only while the API has its replicas */
 };
 
-/* Its context is the struct router. */
+/* Their context is the struct router. */
 http_handler routes_dispatch;
+http_error_former routes_error_json;

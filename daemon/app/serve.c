@@ -284,6 +284,7 @@ bool serve(const struct options *options, struct error *err)
         daemon.api = api_new(daemon.events, access, (int64_t)(options->client_timeout_s * 1e6),
                              routes_dispatch, &daemon.router);
         daemon.router = (struct router){daemon.api, options->root_path, &daemon.startup.service};
+        http_form_errors(daemon.api->http, routes_error_json);
         http_limit_memory(daemon.api->http, options->client_memory_bytes);
         add_watches(&daemon);
         ok = run(&daemon, err);

@@ -6,17 +6,17 @@
 static void put(struct response_store *store, char owner, const char *id, int64_t now_us)
 {
     struct digest digest = digest_of(&owner, 1);
-    struct buffer text = {0};
-    buffer_append_text(&text, id);
-    response_store_put(store, &digest, id, &text, now_us);
-    buffer_free(&text);
+    struct buffer texts[STORED_TEXTS] = {0};
+    buffer_append_text(&texts[STORED_SETTINGS], id);
+    response_store_put(store, &digest, id, texts, now_us);
+    buffer_free(&texts[STORED_SETTINGS]);
 }
 
 static bool has(struct response_store *store, char owner, const char *id, int64_t now_us)
 {
     struct digest digest = digest_of(&owner, 1);
     struct buffer text = {0};
-    bool found = response_store_get(store, &digest, id, &text, now_us);
+    bool found = response_store_get(store, &digest, id, STORED_SETTINGS, &text, now_us);
     assert_string_equal(buffer_text(&text), found ? id : "");
     buffer_free(&text);
     return found;
@@ -39,6 +39,19 @@ static void test_the_owner_who_holds_most_loses_its_oldest(void **state)
     response_store_free(store);
 }
 
+static void test_deleting_makes_room(void **state)
+{
+    (void)state;
+    struct response_store *store = response_store_new(UINT64_C(2) * (RESPONSE_ENTRY_BYTES + 2));
+    struct digest owner = digest_of("a", 1);
+    put(store, 'a', "a1", 0);
+    put(store, 'a', "a2", 0);
+    assert_true(response_store_delete(store, &owner, "a2", 0));
+    put(store, 'a', "a3", 0);
+    assert_true(has(store, 'a', "a1", 0) && has(store, 'a', "a3", 0));
+    response_store_free(store);
+}
+
 static void test_an_entry_lasts_a_day(void **state)
 {
     (void)state;
@@ -55,6 +68,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_the_owner_who_holds_most_loses_its_oldest),
+        cmocka_unit_test(test_deleting_makes_room),
         cmocka_unit_test(test_an_entry_lasts_a_day),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "api/dialects/openai/request.h"
+#include "api/dialects/openai/tokenize.h"
 #include "api/generation/generation.h"
 #include "base/text/cstring.h"
 #include "text/tokenizer/config.h"
@@ -192,6 +193,16 @@ bool translation_parse(const struct translation *translation, struct generation_
     request->max_tokens_field = own_name_of(translation, request->max_tokens_field);
     request->grammar_field = own_name_of(translation, request->grammar_field);
     return true;
+}
+
+json_t *translation_count_tokens(struct translation *translation, const struct inference *inference,
+                                 const struct caller *caller, struct error *err)
+{
+    json_object_del(translation->chat, "inputs"); /* It would make this LoRAX's /tokenize. */
+    json_t *tokens = answer_tokenize(inference, caller, translation->chat, err);
+    json_t *count = tokens ? json_pack("{s:O}", "input_tokens", json_field(tokens, "count")) : NULL;
+    json_decref(tokens);
+    return count;
 }
 
 void translation_free(struct translation *translation)

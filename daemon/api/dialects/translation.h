@@ -6,6 +6,7 @@
 #pragma once
 
 #include "api/dialects/unsupported.h"
+#include "api/generation/inference.h"
 #include "api/generation/request.h"
 
 /* ---- Fields */
@@ -74,6 +75,10 @@ json_t *translation_end_messages(struct translation *translation);
 /* Reads the chat body, and refuses what only a chat completion can carry back. */
 bool translation_parse(const struct translation *translation, struct generation_request *request,
                        struct error *err);
+
+/* Or counts its prompt instead: a new {input_tokens}, or NULL. */
+json_t *translation_count_tokens(struct translation *translation, const struct inference *inference,
+                                 const struct caller *caller, struct error *err);
 void translation_free(struct translation *translation);
 
 /* ---- Streams */

@@ -219,7 +219,7 @@ static void leave(struct connection *connection)
 static void refuse(struct connection *connection, int status, const struct error *err)
 {
     connection->closes = true;
-    connection->all->hooks.refuse(connection, status, err);
+    connection->all->hooks.refuse(connection, status, err, connection->all->hooks.context);
     leave(connection);
 }
 

@@ -29,16 +29,16 @@ void http_refuse(struct exchange *exchange, const struct error *err)
     exchange_refuse(exchange, status, http_error_json(err, status));
 }
 
-void http_refuse_unrouted(struct exchange *exchange, const char *allowed_method)
+void http_refuse_unrouted(struct exchange *exchange, const char *allowed_methods)
 {
     struct error err;
-    if (allowed_method) {
-        error_set(&err, ERR_INVALID, "", "%s takes %s, not %s", exchange->path, allowed_method,
+    if (allowed_methods) {
+        error_set(&err, ERR_INVALID, "", "%s takes %s, not %s", exchange->path, allowed_methods,
                   exchange->method);
-        exchange_add_header(exchange, "Allow", allowed_method);
+        exchange_add_header(exchange, "Allow", allowed_methods);
     } else {
         error_set(&err, ERR_NOT_FOUND, "", "there is no route %s", exchange->path);
     }
-    int status = allowed_method ? 405 : 404;
-    exchange_reply_json(exchange, status, http_error_json(&err, status));
+    int status = allowed_methods ? 405 : 404;
+    exchange_reply_json(exchange, status, http_error_for(exchange->http, exchange->path, &err, status));
 }

@@ -12,7 +12,9 @@ typedef void error_replier(struct exchange *exchange, const struct error *err);
 error_replier http_refuse;
 
 /* The body of such a reply, as new JSON. */
-json_t *http_error_json(const struct error *err, int status);
+typedef json_t *error_writer(const struct error *err, int status);
 
-/* 405 for a path that takes another method, or with NULL, 404. */
-void http_refuse_unrouted(struct exchange *exchange, const char *allowed_method);
+error_writer http_error_json;
+
+/* 405 for a path that takes other methods, or with NULL, 404. */
+void http_refuse_unrouted(struct exchange *exchange, const char *allowed_methods);

@@ -13,6 +13,7 @@
 struct http {
     struct connections *connections;
     http_handler *handler;
+    http_error_former *error_former; /* or NULL */
     void *context;
     size_t exchanges;
 };
@@ -113,11 +114,18 @@ static void send_head(struct connection *connection, int status, const struct bu
     buffer_free(&head);
 }
 
-/* There is no route yet to choose the error's form, so it is the daemon's own. */
-static void refuse_unread(struct connection *connection, int status, const struct error *err)
+json_t *http_error_for(const struct http *http, const char *path, const struct error *err,
+                       int status)
+{
+    return http->error_former ? http->error_former(path, err, status, http->context)
+                              : http_error_json(err, status);
+}
+
+static void refuse_unread(struct connection *connection, int status, const struct error *err,
+                          void *context)
 {
     struct buffer body = {0}, headers = {0};
-    json_t *value = http_error_json(err, status);
+    json_t *value = http_error_for(context, buffer_text(&connection->request.path), err, status);
     json_append(&body, value);
     json_decref(value);
     buffer_printf(&headers, "Content-Type: application/json\r\nContent-Length: %zu\r\n%s",
@@ -253,6 +261,11 @@ struct http *http_new(struct event_base *events, int64_t client_timeout_us, http
 void http_limit_memory(struct http *http, uint64_t size_bytes)
 {
     connections_limit_memory(http->connections, size_bytes);
+}
+
+void http_form_errors(struct http *http, http_error_former *former)
+{
+    http->error_former = former;
 }
 
 void http_accept_from(struct http *http, int socket)

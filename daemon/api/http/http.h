@@ -57,6 +57,14 @@ struct http *http_new(struct event_base *events, int64_t client_timeout_us, http
 /* For all clients together; there is no limit until it is set. */
 void http_limit_memory(struct http *http, uint64_t size_bytes);
 
+/* Makes the body of an error that no route answers, as new JSON. The path is "" if it has not been
+ * read, and the context is the handler's. Until one is set, errors have the daemon's own form. */
+typedef json_t *http_error_former(const char *path, const struct error *err, int status,
+                                  void *context);
+void http_form_errors(struct http *http, http_error_former *former);
+json_t *http_error_for(const struct http *http, const char *path, const struct error *err,
+                       int status);
+
 /* Takes a listening socket. */
 void http_accept_from(struct http *http, int socket);
 

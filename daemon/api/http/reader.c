@@ -127,9 +127,10 @@ static int on_head(http_parser *parser)
     reader->is_http_1_0 = parser->http_minor == 0;
     reader->keeps_alive = http_should_keep_alive(parser);
     const char *expectation = reader->is_http_1_0 ? NULL : http_reader_header(reader, "Expect");
+    bool has_path = split_target(reader); /* which decides an error's form */
     if (!is_served(parser->method))
         return refuse(reader, HTTP_STATUS_NOT_IMPLEMENTED);
-    if (parser->http_major != 1 || !split_target(reader))
+    if (parser->http_major != 1 || !has_path)
         return refuse(reader, HTTP_STATUS_BAD_REQUEST);
     if (http_reader_header(reader, "Content-Length") &&
         parser->content_length > HTTP_MAX_BODY_BYTES)

@@ -194,6 +194,19 @@ def test_errors_have_anthropics_shape(client):
             )
 
 
+def test_errors_that_come_before_the_route_have_that_shape_too(daemon):
+    for method, path, headers, status, name in [
+        ("POST", PATH, {"Content-Length": "40000000"}, 413, "request_too_large"),
+        ("GET", f"{PATH}/count_tokens", {}, 405, "invalid_request_error"),
+        ("PATCH", f"{PATH}?beta=true", {}, 501, "api_error"),
+        ("POST", f"{PATH}/batches", {}, 404, "not_found_error"),
+    ]:
+        reply = daemon.request(method, path, headers=headers)
+        error = reply.json()
+        assert (reply.status, error["type"], error["error"]["type"]) == (status, "error", name)
+    assert daemon.get(f"{PATH}2").json()["error"]["code"] == 404
+
+
 def test_a_failure_after_the_first_token_ends_the_stream(client):
     stream = client.messages.create(**REQUEST, stream=True, extra_body=DEAD_END)
     assert next(stream).type == "message_start"

@@ -174,15 +174,58 @@ def test_a_previous_response_brings_its_conversation_but_not_its_instructions(
     assert_prompt(daemon, client, render(messages), previous_response_id=second.id, input="Thanks")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stored_response_is_fetched_as_it_was_sent_until_it_is_deleted(daemon, client, stream):
+    fields = {"tools": TOOLS, "metadata": {"a": "é"}, "extra_body": saying(*THINK, *CALL)}
+    sent = client.responses.create(input="Hi", stream=stream, **fields)
+    sent = list(sent)[-1].response if stream else sent
+    assert client.responses.retrieve(sent.id) == sent
+    with pytest.raises(openai.BadRequestError, match="streamed again"):
+        client.responses.retrieve(sent.id, stream=True)
+    with pytest.raises(openai.NotFoundError, match="no route"):
+        client.responses.input_items.list(sent.id)
+    assert daemon.post(f"{PATH}/{sent.id}").headers["Allow"] == "GET,DELETE"
+
+    later = client.responses.create(previous_response_id=sent.id, input="So", max_output_tokens=1)
+    client.responses.delete(sent.id)
+    for use in client.responses.retrieve, client.responses.delete:
+        with pytest.raises(openai.NotFoundError, match="no stored response"):
+            use(sent.id)
+    assert client.responses.retrieve(later.id) == later
+
+
+def test_a_reference_stands_for_a_stored_item_and_input_can_be_counted(daemon, client):
+    question = {"role": "user", "content": "Hi " * 30}
+    first = client.responses.create(input=[question], tools=TOOLS, extra_body=saying(*THINK, *CALL))
+    thought, call = first.output
+    items = [question, {"type": "item_reference", "id": thought.id}, {"id": call.id}]
+    said = {"role": "assistant", "reasoning_content": THOUGHT, "tool_calls": [CHAT_CALL]}
+    prompt = render([question, said])
+    assert_prompt(daemon, client, prompt, input=items)
+    count = daemon.post("/tokenize", {"prompt": prompt}).ok()["count"]
+    for fields in {"input": items}, {"previous_response_id": first.id}:
+        assert client.responses.input_tokens.count(**fields).input_tokens == count
+    with pytest.raises(openai.NotFoundError, match="no stored item"):
+        client.responses.create(input=[question, {"id": call.id + "0"}])
+    with pytest.raises(openai.BadRequestError, match="send the items themselves"):
+        client.post("/responses", cast_to=object, body={"input": [{"id": call.id}] * 40_000})
+
+
 def test_a_stored_response_exists_only_for_its_key(daemon):
     tenant = daemon.post("/admin/keys", {"name": "keeper", "adapters": "a"}).ok()["key"]
     callers = [daemon, *map(daemon.tcp, ["sesame", "other", "admin", tenant])]
     body = {"input": "Hi", "max_output_tokens": 1, "request_id": "chosen"}
     for owner in callers:
-        stored = owner.post(PATH, body).ok()["id"]
-        following = body | {"previous_response_id": stored}
-        statuses = [caller.post(PATH, following).status for caller in callers]
-        assert statuses == [200 if caller is owner else 404 for caller in callers]
+        response = owner.post(PATH, body | saying(*ANSWER)).ok()
+        stored, item = response["id"], response["output"][0]["id"]
+        for request in [
+            ("POST", PATH, body | {"previous_response_id": stored}),
+            ("POST", PATH, body | {"input": [{"type": "item_reference", "id": item}]}),
+            ("GET", f"{PATH}/{stored}"),
+            ("DELETE", f"{PATH}/{stored}"),
+        ]:
+            statuses = [caller.request(*request).status for caller in callers]
+            assert statuses == [200 if caller is owner else 404 for caller in callers]
         assert "chosen" not in stored
     unstored = daemon.post(PATH, body | {"store": False}).ok()["id"]
     error = daemon.post(PATH, body | {"previous_response_id": unstored}).json()["error"]
@@ -198,10 +241,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(daemon):
         ({"tools": [TOOLS[0] | {"defer_loading": True}]}, "tools", "defer_loading"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
         ({"input": [image]}, "input", "input_image"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "input", "item_reference"),
+        ({"input": [{"type": "item_reference"}]}, "input", "input[0]: id is required"),
         ({"input": [sealed]}, "input", "encrypted_content"),
         ({"input": []}, "input", "at least one"),
-        ({"input": "a" * 2**24}, "input", "store: false"),
+        ({"input": "a" * 2**23, "metadata": {"a": "a" * 2**23}}, "input", "store: false"),
         ({"background": True}, "background", "background"),
         ({"conversation": "c"}, "conversation", "conversation"),
         ({"truncation": "auto"}, "truncation", "truncation"),

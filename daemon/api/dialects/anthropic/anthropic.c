@@ -2,12 +2,11 @@
 #include "api/dialects/anthropic/anthropic.h"
 
 #include "api/dialects/anthropic/request.h"
-#include "api/dialects/openai/tokenize.h"
 #include "base/memory.h"
 
 /* ---- Errors */
 
-static json_t *error_json(const struct error *err)
+json_t *anthropic_error_json(const struct error *err, int status)
 {
     static const struct {
         int status;
@@ -15,8 +14,8 @@ static json_t *error_json(const struct error *err)
     } types[] = {
         {401, "authentication_error"}, {403, "permission_error"}, {404, "not_found_error"},
         {429, "rate_limit_error"},     {503, "overloaded_error"}, {504, "timeout_error"},
+        {413, "request_too_large"},
     };
-    int status = http_status_of(err->code);
     const char *type = status < 500 ? "invalid_request_error" : "api_error";
     for (size_t i = 0; i < COUNT_OF(types); i++)
         if (types[i].status == status)
@@ -30,7 +29,7 @@ void anthropic_refuse(struct exchange *exchange, const struct error *err)
     int status = http_status_of(err->code);
     if (status == 409) /* The anthropic package would try again at once, to no purpose. */
         exchange_add_header(exchange, "X-Should-Retry", "false");
-    exchange_refuse(exchange, status, error_json(err));
+    exchange_refuse(exchange, status, anthropic_error_json(err, status));
 }
 
 /* ---- What whole replies and streams share */
@@ -209,7 +208,7 @@ static void write_end(const struct generation *generation, const struct error *e
                       struct buffer *out)
 {
     if (err) {
-        translation_write_event(out, error_json(err));
+        translation_write_event(out, anthropic_error_json(err, http_status_of(err->code)));
         return;
     }
     translation_write_event(out, json_pack("{s:s, s:o, s:o}", "type", "message_delta", "delta",
@@ -233,12 +232,9 @@ json_t *anthropic_count_tokens(const struct inference *inference, const struct c
                                const json_t *body, struct error *err)
 {
     struct translation translation = translation_start(body);
-    json_object_del(translation.chat, "inputs"); /* It would make this LoRAX's /tokenize. */
-    json_t *tokens = anthropic_translate(body, &translation, err)
-                         ? answer_tokenize(inference, caller, translation.chat, err)
-                         : NULL;
-    json_t *reply = tokens ? json_pack("{s:O}", "input_tokens", json_field(tokens, "count")) : NULL;
-    json_decref(tokens);
+    json_t *reply = anthropic_translate(body, &translation, err)
+                        ? translation_count_tokens(&translation, inference, caller, err)
+                        : NULL;
     translation_free(&translation);
     return reply;
 }

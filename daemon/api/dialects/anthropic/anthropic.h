@@ -8,3 +8,4 @@ extern const struct dialect anthropic_messages;
 
 json_answerer anthropic_count_tokens;
 error_replier anthropic_refuse;
+error_writer anthropic_error_json;

@@ -105,16 +105,15 @@ static bool read_item(const json_t *item, struct translation *translation, struc
         {"function_call", read_call},
         {"function_call_output", read_call_output},
     };
-    const char *type =
-        json_field(item, "id") && !json_field(item, "role") ? "item_reference" : "message";
+    const char *type = "message";
     if (!json_read_string(item, "type", &type, err))
         return false;
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
         if (strcmp(type, kinds[i].type) == 0)
             return kinds[i].read(item, translation, err);
     return fail(err, ERR_INVALID,
-                "an item of type '%.40s' is not supported; message, reasoning, function_call and "
-                "function_call_output are",
+                "an item of type '%.40s' is not supported; message, reasoning, function_call, "
+                "function_call_output and item_reference are",
                 type);
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "api/dialects/responses/items.h"
+#include "api/dialects/responses/stored.h"
 #include "api/http/caller.h"
 #include "base/json/size.h"
 #include "base/memory.h"
@@ -45,7 +46,7 @@ static bool read_earlier_items(const char *id, const struct caller *caller,
     const char *field = "previous_response_id", *what = "the stored conversation";
     struct buffer text = {0};
     buffer_append_byte(&text, '[');
-    if (!response_store_get(response->store, &caller->key.secret_digest, id, &text,
+    if (!response_store_get(response->store, &caller->key.secret_digest, id, STORED_CONVERSATION, &text,
                             clock_now_us())) {
         buffer_free(&text);
         error_set(err, ERR_NOT_FOUND, field,
@@ -66,21 +67,18 @@ static bool read_earlier_items(const char *id, const struct caller *caller,
     return ok;
 }
 
-static bool read_new_items(const json_t *input, struct response *response,
+static bool read_new_items(const json_t *input, const struct caller *caller, struct response *response,
                            struct translation *translation, struct error *err)
 {
     json_t *items = json_is_string(input)
                         ? json_pack("[{s:s, s:O}]", "role", "user", "content", input)
-                        : json_incref((json_t *)input);
-    bool ok = responses_read_items(items, "input", translation, err);
+                        : stored_resolve_references(response->store, caller, input, err);
+    bool ok = items && responses_read_items(items, "input", translation, err);
     for (size_t i = 0; ok && response->is_stored && i < json_array_size(items); i++) {
         json_append(&response->conversation, json_array_get(items, i));
         buffer_append_byte(&response->conversation, ',');
     }
     json_decref(items);
-    if (ok && response->is_stored && response->conversation.length > MAX_STORED_BYTES)
-        return fail_field(err, "input", "input: at most %s can be stored; send store: false",
-                          size_text(MAX_STORED_BYTES).text);
     return ok;
 }
 
@@ -105,7 +103,7 @@ static bool read_conversation(const json_t *body, const struct caller *caller,
         translation_add_text(translation, instructions);
     }
     if ((previous && !read_earlier_items(previous, caller, response, translation, err)) ||
-        !read_new_items(input, response, translation, err))
+        !read_new_items(input, caller, response, translation, err))
         return false;
     return json_array_size(translation_end_messages(translation)) > 0 ||
            fail_field(err, "input", "input must have at least one message");
@@ -202,7 +200,7 @@ static json_t *settings_json(const json_t *body, const struct generation_request
     return settings;
 }
 
-static bool translate(const json_t *body, const struct caller *caller, struct response *response,
+bool responses_translate(const json_t *body, const struct caller *caller, struct response *response,
                       struct translation *translation, struct error *err)
 {
     const json_t *metadata;
@@ -221,7 +219,7 @@ bool responses_parse(const json_t *body, struct generation_request *request, str
 {
     struct response *response = request->dialect_state;
     struct translation translation = translation_start(body);
-    bool ok = translate(body, request->model.caller, response, &translation, err) &&
+    bool ok = responses_translate(body, request->model.caller, response, &translation, err) &&
               translation_parse(&translation, request, err);
     translation_free(&translation);
     if (!ok)
@@ -232,7 +230,13 @@ bool responses_parse(const json_t *body, struct generation_request *request, str
     arc4random_buf(random, sizeof random);
     snprintf(response->token, sizeof response->token, "%016llx%016llx", random[0], random[1]);
     response->settings = settings_json(body, request, response);
-    if (request->stream)
+    if (request->stream || response->is_stored)
         json_append(&response->settings_text, response->settings);
+    if (response->is_stored &&
+        response->conversation.length + response->settings_text.length > MAX_STORED_BYTES)
+        return fail_field(err, "input",
+                          "input: at most %s can be stored, with the tools and other settings; "
+                          "send store: false",
+                          size_text(MAX_STORED_BYTES).text);
     return true;
 }

@@ -107,7 +107,7 @@ static json_t *usage_json(const struct token_usage *usage)
                      input + output);
 }
 
-static void store_conversation(const struct generation *generation, const json_t *finished)
+static void store_response(const struct generation *generation, const json_t *finished)
 {
     struct response *response = generation->state;
     struct buffer *items = &response->conversation;
@@ -118,8 +118,12 @@ static void store_conversation(const struct generation *generation, const json_t
     }
     if (json_array_size(output) == 0) /* Some templates insist that the roles alternate. */
         buffer_append_text(items, "{\"role\":\"assistant\",\"content\":\"\"},");
+    struct buffer texts[STORED_TEXTS] = {[STORED_CONVERSATION] = *items,
+                                         [STORED_SETTINGS] = response->settings_text};
+    json_append(&texts[STORED_RESPONSE], finished);
     response_store_put(response->store, &generation->caller->key.secret_digest,
-                       json_string_value(json_field(finished, "id")), items, clock_now_us());
+                       json_string_value(json_field(finished, "id")), texts, clock_now_us());
+    buffer_free(&texts[STORED_RESPONSE]);
 }
 
 /* It is stored before the client hears of its end, so that the next request finds it. */
@@ -133,7 +137,7 @@ static json_t *finish_response(const struct generation *generation)
         json_put(finished, "incomplete_details", json_pack("{s:s}", "reason", "max_output_tokens"));
     json_put(finished, "usage", usage_json(&generation->usage));
     if (response->is_stored)
-        store_conversation(generation, finished);
+        store_response(generation, finished);
     return finished;
 }
 
@@ -305,3 +309,20 @@ const struct dialect openai_responses = {
     .free_state = free_state,
     .takes_defaults = true,
 };
+
+/* ---- Counting */
+
+json_t *responses_count_tokens(const struct inference *inference, const struct caller *caller,
+                               const json_t *body, struct error *err)
+{
+    struct response response = {.store = inference->responses};
+    struct translation translation = translation_start(body);
+    json_t *count = responses_translate(body, caller, &response, &translation, err)
+                        ? translation_count_tokens(&translation, inference, caller, err)
+                        : NULL;
+    if (count)
+        json_put(count, "object", json_string("response.input_tokens"));
+    translation_free(&translation);
+    free_state(&response);
+    return count;
+}

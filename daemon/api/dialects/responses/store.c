@@ -12,8 +12,9 @@
 
 struct entry {
     char *id;
-    char *text;
-    size_t length;
+    char *texts[STORED_TEXTS];
+    size_t lengths[STORED_TEXTS];
+    uint64_t size_bytes; /* that it counts for */
     int64_t added_us;
     struct owner *owner;
     TAILQ_ENTRY(entry) in_store, in_owner;
@@ -53,12 +54,13 @@ static void drop(struct response_store *store, struct entry *entry)
     TAILQ_REMOVE(&store->entries, entry, in_store);
     TAILQ_REMOVE(&owner->entries, entry, in_owner);
     table_remove(&store->by_id, entry->id, strlen(entry->id));
-    store->used_bytes -= entry->length + RESPONSE_ENTRY_BYTES;
-    owner->used_bytes -= entry->length + RESPONSE_ENTRY_BYTES;
+    store->used_bytes -= entry->size_bytes;
+    owner->used_bytes -= entry->size_bytes;
     if (TAILQ_EMPTY(&owner->entries))
         free(table_remove(&store->owners, &owner->digest, sizeof owner->digest));
     free(entry->id);
-    free(entry->text);
+    for (size_t i = 0; i < STORED_TEXTS; i++)
+        free(entry->texts[i]);
     free(entry);
 }
 
@@ -106,35 +108,58 @@ static struct owner *largest_owner(const struct response_store *store)
 }
 
 void response_store_put(struct response_store *store, const struct digest *owner, const char *id,
-                        const struct buffer *text, int64_t now_us)
+                        const struct buffer texts[STORED_TEXTS], int64_t now_us)
 {
     struct entry *entry = xmalloc(sizeof *entry);
     *entry = (struct entry){.id = xstrdup(id),
-                            .text = xmemdup(buffer_text(text), text->length),
-                            .length = text->length,
-                            .added_us = now_us};
+ .size_bytes = RESPONSE_ENTRY_BYTES, .added_us = now_us};
+    for (size_t i = 0; i < STORED_TEXTS; i++) {
+        entry->texts[i] = xmemdup(buffer_text(&texts[i]), texts[i].length);
+        entry->lengths[i] = texts[i].length;
+        entry->size_bytes += texts[i].length;
+    }
     pthread_mutex_lock(&store->lock);
     drop_added_until(store, now_us - LIFETIME_US);
     entry->owner = find_or_add_owner(store, owner);
     TAILQ_INSERT_TAIL(&store->entries, entry, in_store);
     TAILQ_INSERT_TAIL(&entry->owner->entries, entry, in_owner);
     table_put(&store->by_id, entry->id, strlen(entry->id), entry);
-    store->used_bytes += entry->length + RESPONSE_ENTRY_BYTES;
-    entry->owner->used_bytes += entry->length + RESPONSE_ENTRY_BYTES;
+    store->used_bytes += entry->size_bytes;
+    entry->owner->used_bytes += entry->size_bytes;
     while (store->used_bytes > store->size_bytes)
         drop(store, TAILQ_FIRST(&largest_owner(store)->entries));
     pthread_mutex_unlock(&store->lock);
 }
 
+/* With the lock held. */
+static struct entry *find(struct response_store *store, const struct digest *owner, const char *id,
+                          int64_t now_us)
+{
+    drop_added_until(store, now_us - LIFETIME_US);
+    struct entry *entry = table_get(&store->by_id, id, strlen(id));
+    return entry && memcmp(&entry->owner->digest, owner, sizeof *owner) == 0 ? entry : NULL;
+}
+
 bool response_store_get(struct response_store *store, const struct digest *owner, const char *id,
-                        struct buffer *text, int64_t now_us)
+                        enum stored_text which, struct buffer *text, int64_t now_us)
 {
     pthread_mutex_lock(&store->lock);
-    drop_added_until(store, now_us - LIFETIME_US);
-    const struct entry *entry = table_get(&store->by_id, id, strlen(id));
-    bool found = entry && memcmp(&entry->owner->digest, owner, sizeof *owner) == 0;
+    const struct entry *entry = find(store, owner, id, now_us);
+    bool found = entry != NULL;
     if (found)
-        buffer_append(text, entry->text, entry->length);
+        buffer_append(text, entry->texts[which], entry->lengths[which]);
+    pthread_mutex_unlock(&store->lock);
+    return found;
+}
+
+bool response_store_delete(struct response_store *store, const struct digest *owner, const char *id,
+                           int64_t now_us)
+{
+    pthread_mutex_lock(&store->lock);
+    struct entry *entry = find(store, owner, id, now_us);
+    bool found = entry != NULL;
+    if (found)
+        drop(store, entry);
     pthread_mutex_unlock(&store->lock);
     return found;
 }
