@@ -5,8 +5,9 @@
  *   {kind, source, walk: N, ends_texts}  {texts, costs...} of N random tokens that the masks allow
  *   {tools, prompt, pieces: [text]}      the parts, each [kind, text] or [kind, name, arguments]
  *
- * With `tools` comes a `format` and a `thinking`, or a `template`, and perhaps `forced` or the schema of an `answer`. They also
- * stand in for a kind and a source, as the grammar of forced or strict calls.
+ * With `tools` comes a `format` and a `thinking`, or a `template`, and perhaps `forced` or the
+ * schema of an `answer`. They also stand in for a kind and a source, as the grammar of forced or
+ * strict calls.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -135,7 +136,8 @@ static struct grammar_source source_of(const json_t *question)
         return (struct grammar_source){.kind = json_integer_value(json_field(question, "kind")),
                                        .value = json_incref(json_object_get(question, "source"))};
     if (calls.leading)
-        return tool_format_answer_grammar(calls.format, calls.tools, json_field(question, "answer"), true);
+        return tool_format_answer_grammar(calls.format, calls.tools, json_field(question, "answer"),
+                                          true);
     return calls.forced ? tool_format_grammar(calls.format, calls.tools, NULL, false)
                         : tool_format_strict_grammar(calls.format, calls.tools);
 }

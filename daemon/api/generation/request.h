@@ -50,7 +50,8 @@ struct generation_request {
     const char *tool_name; /* the one that is forced, or NULL for any */
     enum tool_choice tool_choice;
     bool parallel_tool_calls;
-    bool calls_beside_schema; /* with TOOL_CHOICE_AUTO, calls may come in place of a schema's answer */
+    bool calls_beside_schema; /* with TOOL_CHOICE_AUTO, calls may come in place of a schema's answer
+                               */
 
     /* Whether the model thinks is up to its template: see `enable_thinking` and `reasoning_effort`
      * among the input's variables. */

@@ -49,7 +49,8 @@ struct connection_hooks {
     void (*answer)(struct connection *connection, void *context);
 
     /* Sends the whole reply to a request that never became whole. */
-    void (*refuse)(struct connection *connection, int status, const struct error *err, void *context);
+    void (*refuse)(struct connection *connection, int status, const struct error *err,
+                   void *context);
 
     /* The connection is gone, and this was its exchange. */
     void (*hung_up)(struct exchange *exchange);

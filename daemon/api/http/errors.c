@@ -40,5 +40,6 @@ void http_refuse_unrouted(struct exchange *exchange, const char *allowed_methods
         error_set(&err, ERR_NOT_FOUND, "", "there is no route %s", exchange->path);
     }
     int status = allowed_methods ? 405 : 404;
-    exchange_reply_json(exchange, status, http_error_for(exchange->http, exchange->path, &err, status));
+    exchange_reply_json(exchange, status,
+                        http_error_for(exchange->http, exchange->path, &err, status));
 }

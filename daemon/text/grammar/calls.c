@@ -56,7 +56,8 @@ bool compile_list(struct rules *rules, const json_t *list, const struct rule **o
     const struct rule *more =
         rule_repeat(rules, rule_then(rules, literal(rules, list, "separator"), any), 0,
                     json_is_true(json_field(list, "several")) ? UNBOUNDED : 0);
-    const struct rule *calls = RULE_SERIES(rules, lead, literal(rules, list, "open"), any, more, literal(rules, list, "close"));
+    const struct rule *calls = RULE_SERIES(rules, lead, literal(rules, list, "open"), any, more,
+                                           literal(rules, list, "close"));
     *out = rule_either(rules, calls, rule_then(rules, answer_lead, answer));
     return true;
 }

@@ -245,7 +245,8 @@ struct grammar_source tool_format_strict_grammar(const struct tool_format *forma
     json_t *items = json_array(), *tool;
     size_t i;
     json_array_foreach (tools, i, tool)
-        json_array_append_new(items, call_item(format, tool, optional_call_schema(format, tool), "", ""));
+        json_array_append_new(items,
+                              call_item(format, tool, optional_call_schema(format, tool), "", ""));
     /* Where no marker tells them apart, an object without a name is an answer in JSON. */
     json_t *other = *format->marker ? NULL
                                     : json_pack("{s:{s:b}, s:b}", "properties", "name", false,

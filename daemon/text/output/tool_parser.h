@@ -18,7 +18,7 @@ struct tool_settings {
     const struct tool_format *format; /* NULL when calls are not looked for */
     const json_t *tools;
     bool forced;   /* the text is all calls */
-    bool leading; /* a text that does not start with a call has none */
+    bool leading;  /* a text that does not start with a call has none */
     bool only_one; /* whatever follows the first call is dropped */
     bool trims;    /* newlines before a call are layout */
 };

@@ -5,8 +5,9 @@ import re
 
 import pytest
 
-from tests.support.agent import ANSWER, CALL, ORDER, SCHEMA, saying
+from tests.support.agent import ANSWER, CALL, ORDER, PIECES, SCHEMA, saying
 from tests.support.daemon import wait_until
+from tests.support.scripted_model import FIRST_PIECE
 
 HI = [{"role": "user", "content": "Hi"}]
 BODIES = {"/v1/responses": {"input": HI}, "/v1/messages": {"messages": HI}}
@@ -61,8 +62,11 @@ def test_a_model_that_has_tools_and_a_schema_chooses_between_them(daemon, path, 
             "output_config": {"format": form},
         },
     }
-    body = BODIES[path] | fields[path] | saying(*script) | {"max_tokens": 20}
-    body["logit_bias"][str(ord('"'))] = 30
+    body = BODIES[path] | fields[path] | saying(*script)
+    body |= {"max_tokens": 20, "reasoning_effort": "none"}
+    # Unless its script has the call, it likes the answer's quote best of all that may come.
+    leanings = {str(ord('"')): 30, str(FIRST_PIECE + PIECES.index(CALL[0])): -100}
+    body["logit_bias"] = leanings | {str(ord("<")): -100} | body["logit_bias"]
     reply = daemon.post(path, body).ok()
     [part] = reply.get("output") or reply["content"]
     if script is CALL:

@@ -46,8 +46,8 @@ static bool read_earlier_items(const char *id, const struct caller *caller,
     const char *field = "previous_response_id", *what = "the stored conversation";
     struct buffer text = {0};
     buffer_append_byte(&text, '[');
-    if (!response_store_get(response->store, &caller->key.secret_digest, id, STORED_CONVERSATION, &text,
-                            clock_now_us())) {
+    if (!response_store_get(response->store, &caller->key.secret_digest, id, STORED_CONVERSATION,
+                            &text, clock_now_us())) {
         buffer_free(&text);
         error_set(err, ERR_NOT_FOUND, field,
                   "there is no stored response '%.80s' for this key; send the whole conversation "
@@ -67,8 +67,9 @@ static bool read_earlier_items(const char *id, const struct caller *caller,
     return ok;
 }
 
-static bool read_new_items(const json_t *input, const struct caller *caller, struct response *response,
-                           struct translation *translation, struct error *err)
+static bool read_new_items(const json_t *input, const struct caller *caller,
+                           struct response *response, struct translation *translation,
+                           struct error *err)
 {
     json_t *items = json_is_string(input)
                         ? json_pack("[{s:s, s:O}]", "role", "user", "content", input)
@@ -201,7 +202,7 @@ static json_t *settings_json(const json_t *body, const struct generation_request
 }
 
 bool responses_translate(const json_t *body, const struct caller *caller, struct response *response,
-                      struct translation *translation, struct error *err)
+                         struct translation *translation, struct error *err)
 {
     const json_t *metadata;
     json_object_del(translation->chat, "stream_options"); /* A stream always ends with its usage. */

@@ -118,8 +118,8 @@ static void store_response(const struct generation *generation, const json_t *fi
     }
     if (json_array_size(output) == 0) /* Some templates insist that the roles alternate. */
         buffer_append_text(items, "{\"role\":\"assistant\",\"content\":\"\"},");
-    struct buffer texts[STORED_TEXTS] = {[STORED_CONVERSATION] = *items,
-                                         [STORED_SETTINGS] = response->settings_text};
+    struct buffer texts[STORED_TEXTS] = {
+        [STORED_CONVERSATION] = *items, [STORED_SETTINGS] = response->settings_text};
     json_append(&texts[STORED_RESPONSE], finished);
     response_store_put(response->store, &generation->caller->key.secret_digest,
                        json_string_value(json_field(finished, "id")), texts, clock_now_us());

@@ -111,8 +111,8 @@ void response_store_put(struct response_store *store, const struct digest *owner
                         const struct buffer texts[STORED_TEXTS], int64_t now_us)
 {
     struct entry *entry = xmalloc(sizeof *entry);
-    *entry = (struct entry){.id = xstrdup(id),
- .size_bytes = RESPONSE_ENTRY_BYTES, .added_us = now_us};
+    *entry =
+        (struct entry){.id = xstrdup(id), .size_bytes = RESPONSE_ENTRY_BYTES, .added_us = now_us};
     for (size_t i = 0; i < STORED_TEXTS; i++) {
         entry->texts[i] = xmemdup(buffer_text(&texts[i]), texts[i].length);
         entry->lengths[i] = texts[i].length;
