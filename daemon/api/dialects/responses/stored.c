@@ -64,6 +64,11 @@ struct resolver {
     struct response_store *store;
     const struct caller *caller;
     size_t read_bytes; /* A few bytes of a request can name megabytes, so they are limited. */
+
+    /* The last response that was read, since its items usually follow each other. */
+    char id[64];
+    json_t *response; /* or NULL */
+    size_t response_bytes;
 };
 
 static bool is_reference(const json_t *item)
@@ -73,25 +78,35 @@ static bool is_reference(const json_t *item)
                 : json_field(item, "id") && !json_field(item, "role");
 }
 
-/* An item's id has its response's token after the underscore. The result is a new reference. */
-static json_t *find_item(struct resolver *resolver, const char *item_id, struct error *err)
+/* An item's id has its response's token after the underscore. NULL if that is not stored. */
+static const json_t *response_of(struct resolver *resolver, const char *item_id, struct error *err)
 {
     const char *underscore = strchr(item_id, '_');
-    char id[64];
+    char id[sizeof resolver->id];
     snprintf(id, sizeof id, "resp%.*s", 1 + RESPONSE_TOKEN_DIGITS, underscore ? underscore : "");
-    struct buffer text = {0};
-    json_t *response = get_text(resolver->store, resolver->caller, id, STORED_RESPONSE, &text)
-                           ? json_parse_exact(text.data, text.length, "the stored response", err)
-                           : NULL;
-    resolver->read_bytes += text.length;
-    buffer_free(&text);
+    if (strcmp(id, resolver->id) != 0) {
+        struct buffer text = {0};
+        json_decref(resolver->response);
+        resolver->response = get_text(resolver->store, resolver->caller, id, STORED_RESPONSE, &text)
+                                 ? json_parse_exact(text.data, text.length, "the response", err)
+                                 : NULL;
+        resolver->response_bytes = text.length;
+        snprintf(resolver->id, sizeof resolver->id, "%s", id);
+        buffer_free(&text);
+    }
+    resolver->read_bytes += resolver->response_bytes;
+    return resolver->response;
+}
 
+/* A new reference, or NULL. */
+static json_t *find_item(struct resolver *resolver, const char *item_id, struct error *err)
+{
+    const json_t *response = response_of(resolver, item_id, err);
     json_t *found = NULL, *item;
     size_t i;
     json_array_foreach (json_field(response, "output"), i, item)
         if (!found && translation_is(json_field(item, "id"), item_id))
             found = json_incref(item);
-    json_decref(response);
     if (!found)
         error_set(err, ERR_NOT_FOUND, "input",
                   "there is no stored item '%.80s' for this key; send the item in place of its "
@@ -122,7 +137,8 @@ json_t *stored_resolve_references(struct response_store *store, const struct cal
     for (size_t i = 0; i < json_array_size(resolved); i++)
         if (is_reference(json_array_get(resolved, i)) && !resolve(&resolver, resolved, i, err)) {
             json_decref(resolved);
-            return NULL;
+            resolved = NULL;
         }
+    json_decref(resolver.response);
     return resolved;
 }
