@@ -1,5 +1,6 @@
 """The configs of tests/oracle/architectures.py: their defaults, their refusals and the GPU's."""
 
+import json
 import re
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from tests.oracle.architectures import ARCHITECTURES, SHORT_CONTEXT
 from tests.oracle.cases import BASE, read_unchecked
+from tests.oracle.model_configs import NEWER_MODELS
 from tests.oracle.tensors import write_json
 from tests.support.daemon import ROOT
 from tests.support.formats import accepted, assert_refused, cases
@@ -86,6 +88,18 @@ def test_a_gpu_takes_a_context_that_ends_before_the_new_arithmetic(tmp_path, nam
     assert plan(model, *GPU, "--max-model-len", most)["max_model_len"] == most
     refusal = run_lorad("plan", "--model", model, *GPU, "--max-model-len", most + 1).stderr
     assert f"use --max-model-len {most} or --device cpu" in refusal
+
+
+@pytest.mark.skipif("published-gemma3" not in AVAILABLE, reason="no published config of Gemma 3")
+def test_gemma_3_at_32000_tokens_takes_at_most_a_quarter_of_full_kv(tmp_path):
+    """The 27B, with narrow layers so that its weights fit any machine."""
+    config = json.loads((NEWER_MODELS / "gemma-3.json").read_text())
+    config["text_config"] |= {"hidden_size": 64, "intermediate_size": 64}
+    write_json(tmp_path / "config.json", config)
+    memory = ("--device-memory", "16G", "--pool-size", "4G")
+    report = plan(tmp_path, "--device", "cpu", "--dtype", "bf16", "--max-model-len", 32000, *memory)
+    assert report["full_kv_bytes"] == 32000 * 62 * 2 * 16 * 128 * 2
+    assert report["request_bytes"] <= report["full_kv_bytes"] / 4
 
 
 def test_plan_lists_the_families_for_a_model_of_another(tmp_path):

@@ -28,10 +28,10 @@ struct sequence {
     TAILQ_ENTRY(sequence) tenant_link; /* in its tenant's line, while it waits */
     TAILQ_ENTRY(sequence) unstarted_link;
     bool has_preempted; /* since it last ran */
-    uint32_t passed;    /* by tenants below their share, while it was starved under the ceiling */
-    uint64_t overtook;  /* the ticket of the request, starved of KV pages, that it went before */
     bool load_failed;
     bool running;
+    uint32_t passed;   /* by tenants below their share, while it was starved under the ceiling */
+    uint64_t overtook; /* the ticket of the request, starved of KV pages, that it went before */
     const char *cancelled; /* the message it ends with once the step in flight is over */
     uint32_t strikes;      /* workers that died under it lately */
     uint32_t generated_at_strike;
@@ -40,18 +40,18 @@ struct sequence {
     uint32_t rows;
     uint32_t first_output;
     const float *reading; /* where the worker puts its values */
-    bool mask_late;       /* so the token chosen for it does not count */
     struct sequence *next_in_group;
+    bool mask_late; /* so the token chosen for it does not count */
 
     uint32_t *tokens; /* the prompt, then the output; past token_count, the step's draft */
     uint32_t token_count;
     uint32_t computed;
+    uint32_t short_context; /* as in the step's limits */
+    bool is_long;           /* its KV is made with longrope's second table */
     bool replays; /* a draft was accepted in part, and the state has to go over that part again */
     uint32_t scored; /* the first prompt row that may still owe a log-probability or values */
     float *values;   /* pooled so far; NULL for one that gives tokens */
     struct holding holding;
-    uint32_t short_context; /* as in the step's limits */
-    bool is_long;           /* its KV is made with longrope's second table */
     struct adjustments adjustments;
     struct drafter drafter;
 

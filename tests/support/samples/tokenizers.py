@@ -103,6 +103,12 @@ PIPELINES = {
     ),
     "llama2": (FALLBACK, norm.Sequence([norm.Prepend("▁"), norm.Replace(" ", "▁")]), None, MARKS),
     "mistral": (FALLBACK, None, pre.Metaspace(prepend_scheme="first", split=False), MARKS),
+    "gemma": (
+        FALLBACK,
+        norm.Replace(" ", "▁"),
+        pre.Split(" ", "merged_with_previous"),
+        decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]),
+    ),
     "unknown": ({"unk_token": "<unk>"}, None, pre.Metaspace(), decoders.Metaspace()),
     "fused": ({"unk_token": "<unk>", "fuse_unk": True}, None, pre.Metaspace(), MARKS),
     "vanishing": ({}, None, pre.Metaspace(prepend_scheme="never"), MARKS),
