@@ -207,8 +207,8 @@ def test_a_reference_stands_for_a_stored_item_and_input_can_be_counted(daemon, c
         assert client.responses.input_tokens.count(**fields).input_tokens == count
     with pytest.raises(openai.NotFoundError, match="no stored item"):
         client.responses.create(input=[question, {"id": call.id + "0"}])
-    with pytest.raises(openai.BadRequestError, match="send the items themselves"):
-        client.post("/responses", cast_to=object, body={"input": [{"id": call.id}] * 40_000})
+    many = daemon.tcp("sesame").post(PATH, {"input": [{"id": call.id}] * 30_000})
+    assert (many.status, "send the items themselves" in many.text) == (400, True)
 
 
 def test_a_stored_response_exists_only_for_its_key(daemon):
