@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import ExitStack
@@ -8,6 +9,13 @@ from tests.oracle.cases import plain_adapters, read_expected
 from tests.oracle.tiny import Tiny
 from tests.support.daemon import BUILD, Daemon
 from tests.support.mocks.hub import MockHub
+
+# The clients' packages make millions of objects, which each full collection would walk again.
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

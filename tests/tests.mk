@@ -38,22 +38,23 @@ pytest = rm -f $(BUILD)/$(2).xml; LORAD_BUILD=$(1) $(PYTHON) -m pytest -q --dura
 summary = @$(PYTHON) tests/support/summary.py $(patsubst %,$(BUILD)/%.xml,$(1))
 
 # Twice as many runners as cores, since a test often waits. Libraries' own threads would only spin.
-CPU_TESTS := -n $(shell echo $$(( $(CORES) < 4 ? 2 * $(CORES) : 8 ))) --dist worksteal -m 'not hub' \
-	tests/unit tests/component tests/e2e
+RUNNERS := -n $(shell echo $$(( $(CORES) < 4 ? 2 * $(CORES) : 8 ))) --dist worksteal -m 'not hub'
+CPU_FOLDERS := tests/unit tests/component tests/e2e
+PLAIN_MARKED = $(shell grep -rlw --include='test_*.py' plain_build $(CPU_FOLDERS))
 test test-plain test-sanitized: export OPENBLAS_NUM_THREADS := 1
 test test-plain test-sanitized: export RAYON_NUM_THREADS := 1
 
 test: $(PYTHON_READY) plain-marked-programs test-sanitized-programs ## each test that needs no GPU or hub, once, most under ASan and UBSan
-	$(call pytest,$(BUILD)/asan,sanitized,$(CPU_TESTS) tests/fuzz -m 'not hub and not plain_build')
-	$(call pytest,$(BUILD),plain,$(CPU_TESTS) -m 'not hub and plain_build')
+	$(call pytest,$(BUILD)/asan,sanitized,$(RUNNERS) $(CPU_FOLDERS) tests/fuzz -m 'not hub and not plain_build')
+	$(call pytest,$(BUILD),plain,$(RUNNERS) $(PLAIN_MARKED) -m 'not hub and plain_build')
 	$(call summary,sanitized plain)
 
 test-plain: $(PYTHON_READY) test-programs ## all of them but the fuzz targets, without sanitizers
-	$(call pytest,$(BUILD),plain,$(CPU_TESTS))
+	$(call pytest,$(BUILD),plain,$(RUNNERS) $(CPU_FOLDERS))
 	$(call summary,plain)
 
 test-sanitized: $(PYTHON_READY) test-sanitized-programs ## all of them under ASan and UBSan
-	$(call pytest,$(BUILD)/asan,sanitized,$(CPU_TESTS) tests/fuzz)
+	$(call pytest,$(BUILD)/asan,sanitized,$(RUNNERS) $(CPU_FOLDERS) tests/fuzz)
 	$(call summary,sanitized)
 
 test-hub: test-programs $(PYTHON_READY) ## the tests that download the demo's model

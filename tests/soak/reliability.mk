@@ -23,7 +23,7 @@ simulation: $(BUILD)/tests/unit/scheduler/test_simulation ## the scheduler throu
 guard-simulation: $(BUILD)/tests/unit/test_guard ## how often and how soon the guard ends simulated canaries
 	LORAD_GUARD_TRIALS=100 $<
 
-TSAN_TESTS ?= $(CPU_TESTS)
+TSAN_TESTS ?= $(RUNNERS) $(CPU_FOLDERS)
 test-tsan: $(PYTHON_READY) | $(BUILD)/installed/test ## the unit and end-to-end tests under TSan
 	@$(MAKE) BUILD=$(BUILD)/tsan SANITIZE=thread CFLAGS='-O2 -g' test-programs
 	$(call pytest,$(BUILD)/tsan,tsan,$(TSAN_TESTS))
