@@ -36,6 +36,7 @@ struct csv_rows {
     bool ended;     /* that record has */
     bool spaced;    /* one space after a separator is part of the separator */
     bool in_quotes;
+    bool has_spaced, has_tight; /* such separators, in the rows so far */
 
     json_t *header;
     size_t needed_fields;        /* up to the last one that has a name */
@@ -82,14 +83,19 @@ static void start_parser(struct csv_rows *rows, char separator, bool padded)
     rows->ended = false;
 }
 
+/* Notes how the line spaces its separators, and drops one space after each. */
 static void drop_separators_spaces(struct csv_rows *rows, struct buffer *line)
 {
     char separator = (char)csv_get_delim(&rows->parser);
     size_t kept = 0;
     for (size_t i = 0; i < line->length; i++) {
-        char byte = line->data[kept++] = line->data[i];
+        char byte = line->data[kept++] = line->data[i], next = line->data[i + 1];
         rows->in_quotes ^= byte == '"';
-        i += byte == separator && !rows->in_quotes && line->data[i + 1] == ' ';
+        if (byte != separator || rows->in_quotes)
+            continue;
+        rows->has_spaced |= next == ' ';
+        rows->has_tight |= next && next != ' ' && next != '"' && next != separator;
+        i += next == ' ';
     }
     buffer_truncate(line, kept);
 }
@@ -138,7 +144,7 @@ static bool find_separator(struct csv_rows *rows)
         rows->header = json_copy(rows->fields);
         bool padded = strstr(line, (char[]){*separator, ' ', ' ', '\0'}) ||
                       strstr(line, (char[]){' ', *separator, '\0'});
-        rows->spaced = !padded && strstr(line, (char[]){*separator, ' ', '\0'});
+        rows->spaced = padded || strstr(line, (char[]){*separator, ' ', '\0'});
         start_parser(rows, *separator, padded);
         return true;
     }
@@ -199,6 +205,12 @@ static bool read_record(struct csv_rows *rows, uint64_t *start, struct error *er
                         "line %" PRIu64 ": a quote is out of place; a field with quotes in it "
                         "has to be quoted whole, with its own quotes doubled",
                         *start);
+        if (rows->has_spaced && rows->has_tight)
+            return fail(
+                err, ERR_INVALID,
+                "line %" PRIu64 ": the header has spaces around its separators and only "
+                "some rows do, so they may be part of the data; take them out of the header",
+                *start);
         if (rows->ended)
             return true;
         if (lines->read_bytes <= limit_bytes && lines_next(lines, err))

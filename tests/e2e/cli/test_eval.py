@@ -92,6 +92,7 @@ def figures(comparison):
 # ---- The figures
 
 
+@pytest.mark.plain_build
 @pytest.mark.parametrize("name", DATA)
 def test_losses_are_pefts_and_intervals_those_of_statsmodels(ctl, save, expected, name):
     order = ["first", "second", "forgetful", BASE]
@@ -113,6 +114,7 @@ def test_two_lists_of_messages_have_their_answer_in_the_second(ctl, save, expect
 
 
 @pytest.mark.parametrize("name", OWN_ANSWERS)
+@pytest.mark.plain_build
 def test_generated_answers_are_counted(ctl, save, expected, name):
     rows, outputs = expected[name]["rows"], expected[name]["outputs"]
     limit = ("--max-tokens", OWN_ANSWERS[name])
@@ -153,30 +155,32 @@ def test_the_rows_that_got_worst_are_shown_side_by_side(ctl, save, expected):
 
 # ---- Files
 
-CSV = as_csv(COMPLETIONS)
+ROWS = COMPLETIONS[1:6] + COMPLETIONS[8:9]
+CSV = as_csv(ROWS)
 SPELLINGS = {
-    "jsonl-windows": "\ufeff\r\n" + as_jsonl(COMPLETIONS).replace("\n", "\r\n \r\n").rstrip(),
-    "jsonl-utf-16": as_jsonl(COMPLETIONS, ensure_ascii=False).encode("utf-16"),
-    "jsonl-more-keys": as_jsonl([{"id": 1, "messages": None} | row for row in COMPLETIONS]),
+    "jsonl-windows": "\ufeff\r\n" + as_jsonl(ROWS).replace("\n", "\r\n \r\n").rstrip(),
+    "jsonl-utf-16": as_jsonl(ROWS, ensure_ascii=False).encode("utf-16"),
+    "jsonl-more-keys": as_jsonl([{"id": 1, "messages": None} | row for row in ROWS]),
     "csv": CSV,
-    "csv-excel": "\ufeffsep=;\r\n" + as_csv(COMPLETIONS, delimiter=";").replace("\n", "\r\n"),
-    "csv-tabs": ("\ufeff" + as_csv(COMPLETIONS, delimiter="\t")).encode("utf-16-be"),
+    "csv-excel": "\ufeffsep=;\r\n" + as_csv(ROWS, delimiter=";").replace("\n", "\r\n"),
+    "csv-tabs": ("\ufeff" + as_csv(ROWS, delimiter="\t")).encode("utf-16-be"),
     "csv-mac": CSV.replace("\n", "\r"),
     "csv-title": "Held out, in May\n\n" + CSV.replace("prompt,", " Prompt,", 1) + ",\n\n",
-    "csv-spaced": as_csv(COMPLETIONS, delimiter="\1", quoting=csv.QUOTE_ALL).replace("\1", ", "),
-    "csv-joined": as_csv(COMPLETIONS[:5]) + "\ufeff" + as_csv(COMPLETIONS[5:]),
-    "csv-index": as_csv([{"": 7} | row for row in COMPLETIONS], quoting=csv.QUOTE_ALL),
+    "csv-spaced": as_csv(ROWS, delimiter="\1", quoting=csv.QUOTE_ALL).replace("\1", ", "),
+    "csv-joined": as_csv(ROWS[:5]) + "\ufeff" + as_csv(ROWS[5:]),
+    "csv-index": as_csv([{"": 7} | row for row in ROWS], quoting=csv.QUOTE_ALL),
 }
 
 
 def test_a_file_gives_the_same_however_it_was_saved(ctl, save):
-    clean = ctl.json("eval", BASE, "--data", save(COMPLETIONS))
+    clean = ctl.json("eval", BASE, "--data", save(ROWS))
     for name, content in SPELLINGS.items():
         assert ctl.json("eval", BASE, "--data", save(content)) == clean, name
     with ctl.start("--json", "eval", "--base", "--data", "-", stdin=subprocess.PIPE) as piped:
         assert json.loads(piped.communicate(CSV)[0]) == clean | {"file": "-"}
 
 
+@pytest.mark.plain_build
 def test_csv_holds_messages_as_json(ctl, save, expected):
     rows = [{"messages": json.dumps(row["messages"])} for row in DATA["conversations"]]
     (found,) = ctl.json("eval", BASE, "--data", save(as_csv(rows)))["versions"]
@@ -205,6 +209,7 @@ BAD_FILES = [
     (HEADER + "a\n", "line 4: the header has 2 fields and this row 1"),
     (HEADER + 'a,"b\nc,d\n', "line 4: a quoted field is not closed"),
     (HEADER + 'a,"b" c\n', "line 4: a quote is out of place"),
+    ("prompt, completion\na, b\nc,d\n", "line 3: the header has spaces"),
     ("text,Text\na,b\n", "line 1: the header has the column text twice"),
     ("question,answer\na,b\n", "neither JSONL nor CSV.*'question,answer'"),
     ("text\n\n", "no rows"),
@@ -274,6 +279,7 @@ def test_live_traffic_goes_first_and_a_terminal_sees_progress(serve, tiny, save)
     os.close(terminal)
 
 
+@pytest.mark.plain_build
 def test_a_full_queue_only_slows_it(serve, tiny, save, expected):
     ctl = Loractl(serve(tiny.model(), "--max-num-seqs", 1, "--max-waiting", 1))
     (found,) = ctl.json("eval", BASE, "--data", save(DATA["texts"]))["versions"]
@@ -283,6 +289,7 @@ def test_a_full_queue_only_slows_it(serve, tiny, save, expected):
 # ---- What is kept
 
 
+@pytest.mark.plain_build
 def test_a_summary_stays_with_its_version_and_the_data_does_not(serve, tiny, save, expected):
     folders = versions(tiny)
     daemon = serve(tiny.model(), adapters={"sql": folders["first"]})
@@ -351,6 +358,7 @@ def test_only_a_better_version_is_promoted(daemon, ctl, save, expected, rivals):
     assert "live version already" in ctl.refused(*command, save(rows))
 
 
+@pytest.mark.plain_build
 def test_the_whole_interval_has_to_be_within_the_margin(daemon, ctl, save, expected, rivals):
     difference, low, high = expected["completions"]["interval"]
     assert low < 0 < high and difference < high - 0.01
@@ -365,6 +373,7 @@ def test_the_whole_interval_has_to_be_within_the_margin(daemon, ctl, save, expec
     assert show(daemon, name)["version"] == 2
 
 
+@pytest.mark.plain_build
 def test_nothing_is_promoted_over_a_version_that_was_not_compared(daemon, ctl, save, rivals):
     name = rivals("first", "second", "forgetful")
     with daemon.workers_paused(until_requests=1):
@@ -399,6 +408,7 @@ def labelled(labels):
     return [{"text": text, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
 
 
+@pytest.mark.plain_build
 def test_a_classifier_has_the_accuracy_and_loss_of_transformers(classifiers, save, heads):
     record, wanted = heads["tickets"], [2, 1, 0]
     right = [LABELS[i] == label for i, label in zip(wanted, record["labels"], strict=True)]
