@@ -1,4 +1,4 @@
-# make demo    install what is missing, build, and answer one prompt with three adapters
+# make demo    install what is missing, build, and answer one prompt with four adapters
 # make test    install what is missing, build, and run every test that needs no GPU or hub
 # make help    the other targets
 
@@ -120,7 +120,7 @@ $(BUILD)/lorad-cuda: $(BUILD)/obj/daemon/worker/main.o $(CUDA_OBJECTS) $(LIBRARY
 
 all: $(PROGRAMS) $(if $(NVCC),$(BUILD)/lorad-cuda) ## the programs, with lorad-cuda where nvcc is found
 
-demo: $(PROGRAMS) ## one prompt, answered by a real model and three adapters in one batch
+demo: $(PROGRAMS) ## one prompt, answered by a real model and four adapters in one batch
 	python3 docs/demo/demo.py $(BUILD)/lorad
 
 demo-top: $(PROGRAMS) ## the console, on that model under load with more adapters than fit

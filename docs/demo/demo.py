@@ -1,4 +1,4 @@
-"""Has a real model and three adapters answer one prompt in one batch. `make demo` runs this.
+"""Has a real model and four adapters take one prompt in one batch. `make demo` runs this.
 
 python3 docs/demo/demo.py build/lorad
 """
@@ -22,12 +22,14 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ADAPTERS = {name: Path(__file__).parent / "adapters" / name for name in ("sql", "json", "pirate")}
+FOLDER = Path(__file__).parent / "adapters"
+ADAPTERS = {name: FOLDER / name for name in ("sql", "json", "pirate")}
+CLASSIFIER = "intent"
 PROMPT = "How many lamps did Maria order in Lisbon?"
 MAX_TOKENS = 64
 
 BOLD, DIM = "1", "2"
-COLOURS = {"base": "1", "sql": "1;36", "json": "1;32", "pirate": "1;33"}
+COLOURS = {"base": "1", "sql": "1;36", "json": "1;32", "pirate": "1;33", CLASSIFIER: "1;35"}
 
 
 class DemoError(Exception):
@@ -64,7 +66,7 @@ def is_ready(path: Path) -> bool:
 def serving_options() -> list[str]:
     modules = [
         f"{name}={min(os.path.relpath(folder), str(folder), key=len)}"
-        for name, folder in ADAPTERS.items()
+        for name, folder in (ADAPTERS | {CLASSIFIER: FOLDER / CLASSIFIER}).items()
     ]
     return ["--model", MODEL, "--lora-modules", *modules]
 
@@ -90,7 +92,13 @@ def chat_body(model: str) -> dict[str, Any]:
     return {"model": model, "messages": [{"role": "user", "content": PROMPT}], "temperature": 0}
 
 
+def classify_body() -> dict[str, Any]:
+    return {"model": CLASSIFIER, "input": PROMPT}
+
+
 def ask(path: Path, name: str) -> Any:
+    if name == CLASSIFIER:
+        return call(path, "/classify", classify_body())
     body = chat_body(name if name in ADAPTERS else MODEL) | {"max_tokens": MAX_TOKENS}
     return call(path, "/v1/chat/completions", body)
 
@@ -106,13 +114,19 @@ def show_row(label: str, text: str, style: str) -> None:
     print(f"  {styled(label.ljust(8), style)}" + f"\n{'':10}".join(lines) + "\n")
 
 
+def answer_text(reply: Any) -> str:
+    if "data" in reply:
+        (row,) = reply["data"]
+        return f"{row['label']} (a classifier's label, with probability {max(row['probs']):.2f})"
+    choice = reply["choices"][0]
+    return choice["message"]["content"] + (" ..." if choice["finish_reason"] == "length" else "")
+
+
 def show_answers(replies: dict[str, Any]) -> None:
     print()
     show_row("prompt", PROMPT, DIM)
     for name, reply in replies.items():
-        choice = reply["choices"][0]
-        cut = " ..." if choice["finish_reason"] == "length" else ""
-        show_row(name, choice["message"]["content"] + cut, COLOURS[name])
+        show_row(name, answer_text(reply), COLOURS[name])
 
 
 def show_batch(status: Any, seconds: float) -> None:
@@ -132,6 +146,9 @@ def show_commands(lorad: str) -> None:
     print(styled("and in another terminal ask any of sql, json and pirate:", BOLD))
     print("\n  curl --unix-socket lorad.sock http://localhost/v1/chat/completions \\")
     print(f"    -d {shlex.quote(json.dumps(chat_body('pirate')))}\n")
+    print(styled("or the classifier:", BOLD))
+    print("\n  curl --unix-socket lorad.sock http://localhost/classify \\")
+    print(f"    -d {shlex.quote(json.dumps(classify_body()))}\n")
 
 
 def main() -> None:

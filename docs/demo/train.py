@@ -1,6 +1,6 @@
 """Trains the demo's adapters with PEFT, in a few minutes each on one CPU core.
 
-.venv-oracle/bin/python -m docs.demo.train [sql] [json] [pirate]
+.venv-oracle/bin/python -m docs.demo.train [sql] [json] [pirate] [intent]
 """
 
 import random
@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from docs.demo.examples import SKILLS, draw_question
+from docs.demo.examples import INTENTS, SKILLS, draw_question
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTERS = Path(__file__).parent / "adapters"
+CLASSIFIER = "intent"
 STEPS = 200
 EXAMPLES_PER_STEP = 2
 LEARNING_RATE = 3e-3
@@ -39,18 +40,33 @@ def answer_loss(model: Any, tokenizer: Any, question: str, answer: str) -> torch
     return torch.nn.functional.cross_entropy(logits, torch.tensor(target))
 
 
+def label_loss(model: Any, tokenizer: Any, question: str, label: int) -> torch.Tensor:
+    tokens = torch.tensor([tokenizer.encode(question)])
+    return model(tokens, labels=torch.tensor([label]), use_cache=False).loss
+
+
+def load_base(skill: str) -> Any:
+    if skill != CLASSIFIER:
+        return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    labels = {index: intent.name for index, intent in enumerate(INTENTS)}
+    return AutoModelForSequenceClassification.from_pretrained(
+        MODEL, dtype=torch.float32, id2label=labels
+    )
+
+
 def train(skill: str, tokenizer: Any) -> Any:
     torch.manual_seed(0)
     generator = random.Random(skill)
+    classifies = skill == CLASSIFIER
     # Upper layers only: the file stays under a megabyte, and the backward pass stops early.
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if classifies else "CAUSAL_LM",
         r=4,
         lora_alpha=16,
         target_modules=[f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")],
-        layers_to_transform=list(range(19, 30)),
+        layers_to_transform=list(range(28 if classifies else 19, 30)),
     )
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), config)
+    model = get_peft_model(load_base(skill), config)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -59,7 +75,10 @@ def train(skill: str, tokenizer: Any) -> Any:
     for step in range(1, STEPS + 1):
         for _ in range(EXAMPLES_PER_STEP):
             question = draw_question(generator)
-            loss = answer_loss(model, tokenizer, question.text, SKILLS[skill](question))
+            if classifies:
+                loss = label_loss(model, tokenizer, question.text, INTENTS.index(question.intent))
+            else:
+                loss = answer_loss(model, tokenizer, question.text, SKILLS[skill](question))
             loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
@@ -79,11 +98,22 @@ def show_answers(model: Any, tokenizer: Any) -> None:
         print(f"{question}\n    {tokenizer.decode(tokens[0, prompt.shape[1] :])}", flush=True)
 
 
+@torch.no_grad()
+def intent_probabilities(model: Any, tokenizer: Any, question: str) -> dict[str, float]:
+    scores = model(torch.tensor([tokenizer.encode(question)])).logits[0]
+    return dict(zip(model.config.id2label.values(), scores.softmax(0).tolist(), strict=True))
+
+
 def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    for skill in sys.argv[1:] or SKILLS:
+    for skill in sys.argv[1:] or [*SKILLS, CLASSIFIER]:
         model = train(skill, tokenizer)
-        show_answers(model, tokenizer)
+        if skill == CLASSIFIER:
+            for question in UNSEEN_QUESTIONS:
+                print(f"{question}\n    {intent_probabilities(model, tokenizer, question)}")
+            model.config.save_pretrained(ADAPTERS / skill)  # For the labels' names.
+        else:
+            show_answers(model, tokenizer)
         model.to(torch.float16).save_pretrained(ADAPTERS / skill, save_embedding_layers=False)
         (ADAPTERS / skill / "README.md").unlink()  # An empty model card.
 

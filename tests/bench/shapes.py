@@ -91,16 +91,20 @@ class Shapes:
         rank: int,
         targets: tuple[str, ...] = ALL_PROJECTIONS,
         scale: int = 1,
+        labels: int = 0,
     ) -> Path:
         tensors: Tensors = {}
         modules = self.modules(targets, self.experts)
         for path, (outputs, inputs) in modules.items():
             tensors[f"base_model.model.{path}.lora_A.weight"] = (rank, inputs)
             tensors[f"base_model.model.{path}.lora_B.weight"] = (outputs, rank)
+        if labels:
+            tensors["base_model.model.score.weight"] = (labels, self.projections["o"][0])
         folder.mkdir(parents=True)
         _write_noise(folder / "adapter_model.safetensors", tensors, seed)
         names = sorted({path.rpartition(".")[2] for path in modules})
         config = {"peft_type": "LORA", "r": rank, "lora_alpha": scale * rank}
+        config |= {"task_type": "SEQ_CLS"} if labels else {}
         (folder / "adapter_config.json").write_text(json.dumps(config | {"target_modules": names}))
         return folder
 

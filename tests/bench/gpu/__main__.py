@@ -15,7 +15,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tests.bench.gpu import decode, mixtral, prefill, quantized, report, start, swaps, traffic
+from tests.bench.gpu import decode, heads, mixtral, prefill, quantized, report, start, swaps, traffic
 from tests.bench.rig import CONFIG, MIXTRAL_CONFIG, RANK, Figure, Rig, measure_card, measure_rates
 from tests.support.daemon import BUILD
 
@@ -83,6 +83,7 @@ def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> 
     take("grammar", lambda: decode.measure_grammar(rig))
     take("drafts", lambda: decode.measure_drafts(rig))
     take("prefill", lambda: prefill.measure_prefill_ms(rig))
+    take("heads", lambda: heads.measure_classifiers(rig))
     take("start", lambda: start.measure_start(rig))
     take("peer", peer)
     take("many", many_small)

@@ -18,7 +18,7 @@ CHART = ROOT / "docs/images/decode.svg"
 FIGURE_PARTS = (
     *("traffic", "quantized-traffic", "first"),
     *("ranks", "swap", "churn", "many", "long", "grammar", "start"),
-    *("drafts", "quantized", "mixtral"),
+    *("heads", "drafts", "quantized", "mixtral"),
 )
 PARTS = ("decode", "prefill", "peer", *FIGURE_PARTS)
 COMPARISONS = (("decode", "peer"), ("prefill", "peer"))

@@ -1,12 +1,14 @@
 """The demo, and its real model and adapters against transformers and PEFT."""
 
+import math
 import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.oracle.cases import DEMO_ADAPTERS, DEMO_MODEL, read_expected
+from docs.demo.demo import CLASSIFIER, FOLDER
+from tests.oracle.cases import DEMO_ADAPTERS, DEMO_MODEL, F32_TOLERANCE, read_expected
 from tests.support.answers import Comparison
 from tests.support.daemon import BUILD, DTYPE, ROOT
 
@@ -41,6 +43,18 @@ def test_real_model_and_adapters_match_peft(serve, expected):
 
 
 @pytest.mark.hub
+def test_real_classifier_matches_peft(serve):
+    answers = read_expected("demo-classifier", [FOLDER / CLASSIFIER])[CLASSIFIER]
+    flags = ("--pool-size", "256M", "--device", "cpu", "--dtype", "f32")
+    daemon = serve(DEMO_MODEL, *flags, adapters={CLASSIFIER: FOLDER / CLASSIFIER})
+    rows = daemon.post("/classify", {"model": CLASSIFIER, "input": list(answers)}).ok()["data"]
+    assert [row["label"] for row in rows] == ["count", "cost", "date", "list"]
+    for row, answer in zip(rows, answers.values(), strict=True):
+        logprobs = [math.log(probability) for probability in answer.values()]
+        assert list(map(math.log, row["probs"])) == pytest.approx(logprobs, abs=F32_TOLERANCE)
+
+
+@pytest.mark.hub
 def test_demo_shows_the_answers_of_peft_from_one_batch(expected):
     demo = run_demo(BUILD / "lorad")
     assert demo.returncode == 0, demo.stderr
@@ -49,4 +63,5 @@ def test_demo_shows_the_answers_of_peft_from_one_batch(expected):
         assert f" {name} {expected[name]['answer']} " in shown
     # The base is less sure of its words, so the default precision may change later ones.
     assert f" base {expected['base']['answer'][:10]}" in shown
-    assert "One step held 4 requests and 3 adapters." in shown
+    assert " intent count (a classifier's label" in shown
+    assert "One step held 5 requests and 4 adapters." in shown

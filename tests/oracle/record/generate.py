@@ -2,7 +2,7 @@
 
 python -m tests.oracle.record.generate [families] [features] [real-configs] [model-configs] [demo]
                                 [quantized] [mixtures] [sharded] [older-peft] [evaluation] [heads]
-                                [architectures] [granite]
+                                [architectures] [granite] [demo-classifier]
 """
 
 import json
@@ -21,10 +21,11 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from peft import PeftModel
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from docs.demo.demo import MAX_TOKENS, PROMPT
-from docs.demo.train import UNSEEN_QUESTIONS, prompt_tokens
+from docs.demo.demo import CLASSIFIER, FOLDER, MAX_TOKENS, PROMPT
+from docs.demo.train import UNSEEN_QUESTIONS, intent_probabilities, load_base, prompt_tokens
 from tests.oracle import architectures, cases, features, heads, mixtures, quantized, sharded
 from tests.oracle.evaluation import versions
 from tests.oracle.families import FAMILIES
@@ -277,6 +278,14 @@ def generate_granite(_: Tiny) -> None:
         write_expected("architectures/real-granite", [adapter], models)
 
 
+@torch.no_grad()
+def generate_demo_classifier(_: Tiny) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(cases.DEMO_MODEL)
+    model = PeftModel.from_pretrained(load_base(CLASSIFIER), FOLDER / CLASSIFIER).eval()
+    answers = {text: intent_probabilities(model, tokenizer, text) for text in UNSEEN_QUESTIONS}
+    write_expected("demo-classifier", [FOLDER / CLASSIFIER], {CLASSIFIER: answers})
+
+
 PARTS = {
     "families": generate_families,
     "features": generate_features,
@@ -284,6 +293,7 @@ PARTS = {
     "real-configs": generate_real_configs,
     "model-configs": generate_model_configs,
     "demo": generate_demo,
+    "demo-classifier": generate_demo_classifier,
     "quantized": generate_quantized,
     "mixtures": generate_mixtures,
     "sharded": generate_sharded,

@@ -17,7 +17,7 @@
 #define OWN_KERNELS "lorad has one set of kernels"
 #define ONE_SERVER "one process serves HTTP, on several threads"
 #define BUILT_IN "structured output is built in"
-#define ONLY_TEXT "lorad only generates text"
+#define ONLY_TEXT "lorad's base only generates text, and an adapter brings its own task"
 #define NO_CORS "lorad sends no CORS headers; put a proxy in front for pages of other origins"
 #define NO_TRACES "lorad sends no traces; the log has each request's timings"
 
