@@ -99,13 +99,20 @@ class Rig:
         return daemon
 
     def add(
-        self, daemon: Daemon, count: int, rank: int, targets: tuple[str, ...] = ALL_PROJECTIONS, outputs: int = 0
+        self,
+        daemon: Daemon,
+        count: int,
+        rank: int,
+        targets: tuple[str, ...] = ALL_PROJECTIONS,
+        outputs: int = 0,
     ) -> list[str]:
-        """Imports that many new adapters, classifiers if they have outputs, and returns their names."""
+        """Imports that many new adapters, and returns their names. With outputs, they classify."""
 
         def add_one(seed: int) -> str:
             name = f"rank{rank}-{seed}"
-            source = self.shapes.write_adapter(self.folder / name, seed, rank, targets, labels=outputs)
+            source = self.shapes.write_adapter(
+                self.folder / name, seed, rank, targets, labels=outputs
+            )
             control(daemon, "add", name, source)
             shutil.rmtree(source)
             return name

@@ -15,7 +15,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tests.bench.gpu import decode, heads, mixtral, prefill, quantized, report, start, swaps, traffic
+from tests.bench.gpu import (
+    decode,
+    heads,
+    mixtral,
+    prefill,
+    quantized,
+    report,
+    start,
+    swaps,
+    traffic,
+)
 from tests.bench.rig import CONFIG, MIXTRAL_CONFIG, RANK, Figure, Rig, measure_card, measure_rates
 from tests.support.daemon import BUILD
 

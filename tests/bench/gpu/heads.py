@@ -30,7 +30,9 @@ def measure_classifiers(rig: Rig) -> list[Figure]:
     with rig.serve() as daemon:
         names = rig.add(daemon, CLASSIFIERS, RANK, outputs=OUTPUTS)
         control(daemon, "preload", *names)
-        plain = _tokens_a_second(daemon, "/v1/completions", "prompt", [{"max_tokens": 1}] * len(names))
+        plain = _tokens_a_second(
+            daemon, "/v1/completions", "prompt", [{"max_tokens": 1}] * len(names)
+        )
         own = _tokens_a_second(daemon, "/classify", "input", [{"model": name} for name in names])
     what = f"{TEXT_TOKENS}-token texts on {CLASSIFIERS} classifiers, over prefill with no adapter"
     return [Figure(what, f"{own:,.0f} and {plain:,.0f} tokens/s", own / plain, 0.9, is_least=True)]

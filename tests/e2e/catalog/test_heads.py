@@ -132,6 +132,19 @@ def test_an_older_pooling_file_with_a_bom_is_the_same_version(daemon, tmp_path):
     assert results[0]["digest"] == results[1]["digest"]
 
 
+def test_a_reranker_that_reads_messages_gets_a_query_and_a_document(daemon, tmp_path):
+    change = {"modality_config": {"text": {}, "message": {}}}
+    import_path(daemon, "pairs", changed(tmp_path, "reranker", "sentence_bert_config.json", change))
+    body = {"model": "pairs", "text_1": "a", "text_2": "b"}
+    (scored,) = daemon.post("/score", body).ok()["data"]
+    text = "<|begin|><|start|>query\na<|end|>\n<|start|>document\nb<|end|>\n"
+    body = {"model": "pairs", "prompt": text, "add_special_tokens": False}
+    body = {"model": "pairs", "input": daemon.post("/tokenize", body).ok()["tokens"]}
+    assert daemon.post("/classify", body).ok()["data"][0]["probs"] == pytest.approx(
+        [scored["score"]], abs=F32_TOLERANCE
+    )
+
+
 POOLING = "1_Pooling/config.json"
 DENSE = [{"type": f"sentence_transformers.models.{n}"} for n in ("Transformer", "Dense")]
 

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from tests.oracle.architectures import replay
 from tests.oracle.cases import BASE, ERROR_RATIO, F32_TOLERANCE, read_expected
 from tests.oracle.heads import (
     FAMILY,
@@ -19,6 +20,7 @@ from tests.oracle.heads import (
     TEXTS,
     head_inputs,
 )
+from tests.oracle.tensors import write_json, write_tensors
 from tests.support.daemon import DEVICE, DTYPE, Daemon, concurrently, devices, wait_until
 from tests.support.loractl import check_ledger, show
 
@@ -241,3 +243,23 @@ def test_a_wrong_route_or_field_is_a_400_that_says_what_to_do(daemon):
         error = reply.json()["error"]
         assert (reply.status, error["param"]) == (400, field), error
         assert words in error["message"]
+
+
+def test_class_scores_are_not_scaled_as_a_familys_logits_are(serve, tmp_path):
+    """Granite divides its logits. A head of the identity's first rows must give the vector."""
+    granite = replay(tmp_path, "granite")
+    adapters = {}
+    for task in "SEQ_CLS", "FEATURE_EXTRACTION":
+        folder = adapters[task] = tmp_path / task
+        folder.mkdir()
+        config = {"peft_type": "LORA", "task_type": task, "r": 1, "layers_to_transform": 0}
+        write_json(folder / "adapter_config.json", config | {"target_modules": ["o_proj"]})
+        path = "base_model.model.model.layers.0.self_attn.o_proj"
+        tensors = {f"{path}.lora_A.weight": np.eye(1, 64), f"{path}.lora_B.weight": np.eye(64, 1)}
+        tensors |= {"base_model.model.score.weight": np.eye(3, 64)} if task == "SEQ_CLS" else {}
+        write_tensors(folder / "adapter_model.safetensors", tensors, "F32")
+    daemon = serve(granite.model, "--device", "cpu", "--dtype", "f32", adapters=adapters)
+    replies = [daemon.post("/pooling", {"model": task, "input": IDS}).ok() for task in adapters]
+    scores, vector = (reply["data"][0]["data"] for reply in replies)
+    assert scores == close_to(vector[:3])
+    assert max(map(abs, scores)) > 100 * F32_TOLERANCE

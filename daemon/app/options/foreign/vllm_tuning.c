@@ -2,7 +2,8 @@
 #include "app/options/foreign/translation.h"
 #include "base/memory.h"
 
-#define ONLY_TEXT not_supported, .text = "lorad's base only generates text, and an adapter brings its own task"
+#define ONLY_TEXT \
+    not_supported, .text = "lorad's base only generates text, and an adapter brings its own task"
 #define OWN_CONFIG \
     not_supported, .text = "the config and the weights are those in the model's folder"
 #define NO_PLUGINS not_supported, .text = "lorad runs no Python"
