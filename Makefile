@@ -28,7 +28,7 @@ clean: ## remove what was built
 
 BUILD_PACKAGES := gcc g++ libc6-dev pkg-config ca-certificates python3 curl libjansson-dev \
 	libutf8proc-dev libssl-dev libpcre2-dev libcurl4-openssl-dev libevent-dev libsqlite3-dev \
-	libzip-dev libxxhash-dev libncurses-dev libexpat1-dev libhttp-parser-dev libcsv-dev
+	libzip-dev libxxhash-dev libncurses-dev libexpat1-dev libhttp-parser-dev libcsv-dev libyaml-dev
 TEST_PACKAGES := libcmocka-dev python3-venv openssl tmux prometheus haproxy zsh groff-base systemd
 LINT_PACKAGES := clang-format clang-tidy
 
@@ -56,7 +56,7 @@ deps: $(BUILD)/installed/build ## install the system packages that the build nee
 # ---- C
 
 LIBRARIES := jansson libutf8proc libcrypto libpcre2-8 libcurl libevent libevent_pthreads sqlite3 \
-	libzip libxxhash ncursesw expat
+	libzip libxxhash ncursesw expat libssl libevent_openssl yaml-0.1
 LANGUAGE := -std=c11 -D_GNU_SOURCE -I. -Idaemon
 CFLAGS ?= -O2 -g
 WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla \

@@ -15,6 +15,7 @@
 #include "adapters/catalog/catalog.h"
 #include "api/api.h"
 #include "api/http/sockets.h"
+#include "api/http/tls.h"
 #include "api/routes.h"
 #include "app/service_manager.h"
 #include "app/startup.h"
@@ -39,6 +40,7 @@ struct daemon {
     struct event_base *events;
     struct event *watches[6];
     struct api *api;
+    struct tls *tls; /* NULL without --ssl-certfile */
     struct router router;
     struct startup startup;
     struct stat socket_file; /* zeros until it is ours */
@@ -64,15 +66,20 @@ static bool listen_on_tcp(struct daemon *daemon, struct error *err)
 {
     const struct options *options = daemon->options;
     int socket;
+    if (options->tls.certificate_path) {
+        daemon->tls = tls_new(daemon->events, options->tls, err);
+        if (!daemon->tls)
+            return false;
+    }
     if (!socket_listen_tcp(options->listen, !options->api_keys.count && !options->no_auth, &socket,
                            err))
         return fail(err, err->code, "--listen: %s%s", err->message,
                     err->code == ERR_FORBIDDEN ? "; give --api-key, or --no-auth to let anyone in"
                                                : "");
     char *address = socket_address(socket);
-    log_info("listening on http://%s", address);
+    log_info("listening on %s://%s", daemon->tls ? "https" : "http", address);
     free(address);
-    http_accept_from(daemon->api->http, socket);
+    http_accept_from(daemon->api->http, socket, daemon->tls);
     return true;
 }
 
@@ -86,7 +93,7 @@ static bool listen_on_sockets(struct daemon *daemon, struct error *err)
     if (!socket_listen_unix(options->socket, *group, &socket, err))
         return fail(err, err->code, "%s; --socket chooses another path", err->message);
     lstat(options->socket, &daemon->socket_file);
-    http_accept_from(daemon->api->http, socket);
+    http_accept_from(daemon->api->http, socket, NULL);
     return !options->listen || listen_on_tcp(daemon, err);
 }
 
@@ -129,6 +136,15 @@ static void on_ignored_signal(evutil_socket_t number, short what, void *context)
                                  : "USR2");
 }
 
+static void on_reload_signal(evutil_socket_t number, short what, void *context)
+{
+    const struct daemon *daemon = context;
+    if (daemon->tls)
+        tls_reload(daemon->tls);
+    else
+        on_ignored_signal(number, what, NULL);
+}
+
 static void on_mail(evutil_socket_t descriptor, short what, void *mailbox)
 {
     (void)descriptor, (void)what;
@@ -148,7 +164,7 @@ static void add_watches(struct daemon *daemon)
     daemon->watches[1] = evsignal_new(daemon->events, SIGINT, on_signal, daemon);
     daemon->watches[2] = event_new(daemon->events, mailbox_descriptor(mailbox),
                                    EV_READ | EV_PERSIST, on_mail, mailbox);
-    daemon->watches[3] = evsignal_new(daemon->events, SIGHUP, on_ignored_signal, NULL);
+    daemon->watches[3] = evsignal_new(daemon->events, SIGHUP, on_reload_signal, daemon);
     daemon->watches[4] = evsignal_new(daemon->events, SIGUSR1, on_ignored_signal, NULL);
     daemon->watches[5] = evsignal_new(daemon->events, SIGUSR2, on_ignored_signal, NULL);
     for (size_t i = 0; i < COUNT_OF(daemon->watches); i++)
@@ -230,6 +246,7 @@ static void shut_down(struct daemon *daemon)
 
     remove_socket(daemon);
     api_free(daemon->api);
+    tls_free(daemon->tls);
     startup_free(&daemon->startup);
     for (size_t i = 0; i < COUNT_OF(daemon->watches); i++)
         event_free(daemon->watches[i]);
@@ -286,6 +303,8 @@ bool serve(const struct options *options, struct error *err)
         daemon.router = (struct router){daemon.api, options->root_path, &daemon.startup.service};
         http_form_errors(daemon.api->http, routes_error_json);
         http_limit_memory(daemon.api->http, options->client_memory_bytes);
+        http_allow_origins(daemon.api->http, (struct cors_rules){options->allowed_origins.items,
+                                                                 options->allow_credentials});
         add_watches(&daemon);
         ok = run(&daemon, err);
         shut_down(&daemon);

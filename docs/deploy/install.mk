@@ -30,7 +30,7 @@ all plain-marked-programs: $(MAN_PAGES)
 
 WORKER_PROGRAMS := $(BUILD)/lorad-cpu $(if $(NVCC),$(BUILD)/lorad-cuda)
 MANUAL_FILES := README.md CHANGELOG.md CONTRIBUTING.md $(wildcard docs/*.md docs/api/*.md docs/images/*) \
-	$(wildcard $(addprefix docs/deploy/,README.md Containerfile haproxy/* kubernetes/* monitoring/*))
+	$(wildcard $(addprefix docs/deploy/,*.md Containerfile haproxy/* kubernetes/* monitoring/*))
 DEMO_FILES := docs/demo/demo.py $(wildcard docs/demo/adapters/*/*)
 INSTALL_TO = "$(DESTDIR)$(PREFIX)"
 INSTALLED_SETTINGS = "$(DESTDIR)$(SYSCONFDIR)/default/lorad"

@@ -1,5 +1,10 @@
 # The longer checks of docs/deploy/README.md.
-.PHONY: test-kubernetes bench-routing
+.PHONY: test-browser test-kubernetes bench-routing
+
+test-browser: $(PROGRAMS) $(PYTHON_READY) | $(BUILD)/installed/test ## TLS and CORS from a headless Chromium
+	@.ci/install chromium
+	$(call pytest,$(BUILD),browser,tests/deploy/test_browser.py)
+	$(call summary,browser)
 
 # Debian has no API server. Without one on the PATH, conda-forge's is installed here.
 KUBERNETES := $(abspath $(BUILD)/kubernetes)

@@ -200,7 +200,7 @@ class Daemon:
     @property
     def port(self):
         """The TCP port that `--listen 127.0.0.1:0` was given."""
-        return int(re.findall(r"listening on http://\S+:(\d+)", self.log)[-1])
+        return int(re.findall(r"listening on https?://\S+:(\d+)", self.log)[-1])
 
     @property
     def log(self):
@@ -268,6 +268,14 @@ class Daemon:
         remote = copy.copy(self)
         remote.connect = lambda: http.client.HTTPConnection("127.0.0.1", self.port, TIMEOUT_S)
         remote.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return remote
+
+    def tls(self, context, key=None):
+        """As `tcp`, for a daemon with a certificate that the client's context trusts."""
+        remote = self.tcp(key)
+        remote.connect = lambda: http.client.HTTPSConnection(
+            "127.0.0.1", self.port, timeout=TIMEOUT_S, context=context
+        )
         return remote
 
     def connect(self):

@@ -44,7 +44,7 @@ class Emulator(pyte.Screen):
 
 class Screen:
     def __init__(
-        self, socket: Path, width: int, height: int, *flags: str, **environment: str
+        self, daemon: Path | str, width: int, height: int, *flags: str, **environment: str
     ) -> None:
         self.emulator = Emulator(width, height)
         self.stream = pyte.ByteStream(self.emulator)
@@ -56,8 +56,9 @@ class Screen:
         kept["NCURSES_GPM_TERMS"] = ""  # This is no Linux console, and libgpm leaks.
         # As from a shell's prompt, even if the tests run under nohup or in the background.
         launcher = ["env", "--default-signal", "setsid", "--ctty"]
+        address = "--url" if "://" in str(daemon) else "--socket"
         self.process = subprocess.Popen(
-            [*launcher, BUILD / "loractl", "--socket", socket, "top", *flags],
+            [*launcher, BUILD / "loractl", address, daemon, "top", *flags],
             stdin=self.theirs,
             stdout=self.theirs,
             stderr=self.theirs,

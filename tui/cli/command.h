@@ -12,6 +12,7 @@ enum option {
     OPTION_SOCKET, /* every command has those up to OPTION_HELP */
     OPTION_URL,
     OPTION_ADMIN_KEY,
+    OPTION_CACERT,
     OPTION_JSON,
     OPTION_VERSION,
     OPTION_HELP,

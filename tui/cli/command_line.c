@@ -132,6 +132,7 @@ static struct address address_of(const struct invocation *invocation)
         .socket = json_string_value(invocation->options[OPTION_SOCKET]),
         .url = json_string_value(invocation->options[OPTION_URL]),
         .key = json_string_value(invocation->options[OPTION_ADMIN_KEY]),
+        .ca_file = json_string_value(invocation->options[OPTION_CACERT]),
     };
     if (!address.socket && !address.url)
         address.socket = variable("LORAD_SOCKET");
@@ -139,6 +140,8 @@ static struct address address_of(const struct invocation *invocation)
         address.url = variable("LORAD_URL");
     if (!address.key)
         address.key = variable("LORAD_ADMIN_KEY");
+    if (!address.ca_file)
+        address.ca_file = variable("LORAD_CACERT");
     return address;
 }
 

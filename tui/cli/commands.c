@@ -8,6 +8,7 @@ const struct option_row option_rows[] = {
     [OPTION_SOCKET] = {"socket", VALUE_TEXT, "PATH", .help = "the daemon's socket (LORAD_SOCKET; default: the user's, then the system's)"},
     [OPTION_URL] = {"url", VALUE_TEXT, "URL", .help = "a daemon's TCP address instead (LORAD_URL)"},
     [OPTION_ADMIN_KEY] = {"admin-key", VALUE_TEXT, "KEY", .help = "its admin key (LORAD_ADMIN_KEY, which other users can't see)"},
+    [OPTION_CACERT] = {"cacert", VALUE_TEXT, "FILE", .help = "for https, trust these certificates in place of the system's (LORAD_CACERT)"},
     [OPTION_JSON] = {"json", VALUE_NONE, "", .help = "print JSON"},
     [OPTION_VERSION] = {"version", VALUE_NONE, "", .help = "print the version"},
     [OPTION_HELP] = {"help", VALUE_NONE, "", "print this text, or a command's", .letter = 'h'},

@@ -18,8 +18,10 @@
 struct client {
     CURL *curl;
     struct curl_slist *headers;
-    char *socket; /* NULL over TCP */
-    char *url;    /* with no slash at its end */
+    char *socket;                 /* NULL over TCP */
+    char *url;                    /* with no slash at its end */
+    char *ca_file;                /* or NULL */
+    char detail[CURL_ERROR_SIZE]; /* libcurl's words for the last failure */
     int64_t timeout_ms;
     const atomic_bool *cancel;
 };
@@ -61,6 +63,7 @@ struct client *client_open(const struct address *address)
         client->url[--length] = '\0';
     if (!address->url)
         client->socket = address->socket ? xstrdup(address->socket) : default_socket();
+    client->ca_file = address->ca_file ? xstrdup(address->ca_file) : NULL;
 
     client->headers = curl_slist_append(NULL, "Content-Type: application/json");
     client->headers = curl_slist_append(client->headers, "Expect:");
@@ -79,6 +82,7 @@ void client_close(struct client *client)
     curl_slist_free_all(client->headers);
     free(client->socket);
     free(client->url);
+    free(client->ca_file);
     free(client);
 }
 
@@ -104,6 +108,10 @@ static void aim(const struct client *client, CURL *curl, const char *url)
     curl_easy_setopt(curl, CURLOPT_UNIX_SOCKET_PATH, client->socket);
     if (client->socket)
         curl_easy_setopt(curl, CURLOPT_NOPROXY, "*");
+    if (client->ca_file) { /* libcurl verifies the chain and the host's name in any case. */
+        curl_easy_setopt(curl, CURLOPT_CAINFO, client->ca_file);
+        curl_easy_setopt(curl, CURLOPT_CAPATH, NULL);
+    }
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER, client->headers);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT_MS, CONNECT_TIMEOUT_MS);
@@ -195,10 +203,11 @@ static int on_tick(void *context, curl_off_t a, curl_off_t b, curl_off_t c, curl
 
 static void configure(struct transfer *transfer, const char *url)
 {
-    const struct client *client = transfer->client;
+    struct client *client = transfer->client;
     CURL *curl = client->curl;
     curl_easy_reset(curl);
     aim(client, curl, url);
+    curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, client->detail);
     curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)client->timeout_ms);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_data);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, transfer);
@@ -217,6 +226,13 @@ static void configure(struct transfer *transfer, const char *url)
     curl_easy_setopt(curl, CURLOPT_FORBID_REUSE, once);
 }
 
+/* A port with TLS hangs up on plain HTTP. */
+static bool may_want_tls(const struct client *client, CURLcode result)
+{
+    return !client->socket && !text_starts_with(client->url, "https:") && status_of(client) == 0 &&
+           (result == CURLE_GOT_NOTHING || result == CURLE_RECV_ERROR);
+}
+
 static bool fail_transport(const struct transfer *transfer, CURLcode result, struct error *err)
 {
     const struct client *client = transfer->client;
@@ -225,10 +241,23 @@ static bool fail_transport(const struct transfer *transfer, CURLcode result, str
     curl_easy_getinfo(client->curl, CURLINFO_REQUEST_SIZE, &sent_bytes);
     if (result == CURLE_ABORTED_BY_CALLBACK)
         return fail(err, ERR_CANCELLED, "interrupted");
+    if (result == CURLE_PEER_FAILED_VERIFICATION)
+        return fail(err, ERR_FORBIDDEN,
+                    "the certificate of %s can't be trusted (%s); use a host name that it lists, "
+                    "and name a private CA with --cacert",
+                    target, client->detail);
+    if (result == CURLE_SSL_CACERT_BADFILE)
+        return fail(err, ERR_INVALID, "--cacert: %s is not a readable file of certificates in PEM",
+                    client->ca_file ? client->ca_file : "the system's bundle");
+    if (result == CURLE_SSL_CONNECT_ERROR)
+        return fail(err, ERR_NETWORK,
+                    "no daemon answers with TLS at %s (%s); without --ssl-certfile, use http://",
+                    target, client->detail);
     if (sent_bytes > 0 && result != CURLE_COULDNT_CONNECT)
-        return fail(err, ERR_NETWORK, "lost the daemon at %s (%s)%s", target,
+        return fail(err, ERR_NETWORK, "lost the daemon at %s (%s)%s%s", target,
                     curl_easy_strerror(result),
-                    transfer->body ? "; the outcome is unknown, so look before trying again" : "");
+                    transfer->body ? "; the outcome is unknown, so look before trying again" : "",
+                    may_want_tls(client, result) ? "; if it has --ssl-certfile, use https://" : "");
     if (client->socket && access(client->socket, W_OK) != 0 && errno == EACCES)
         return fail(err, ERR_FORBIDDEN,
                     "no permission to use %s; run as the daemon's user or join its --admin-group",

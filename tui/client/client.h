@@ -1,7 +1,8 @@
 /* client.h - calls to a daemon, over its Unix socket or TCP.
  *
  * Calls block, and one thread uses a client at a time; open one for each thread. ERR_NETWORK always
- * means that no daemon answered. Any other error is the daemon's, in its words.
+ * means that no daemon answered. A certificate that can't be verified is ERR_FORBIDDEN, and any
+ * other error is the daemon's, in its words.
  */
 #pragma once
 
@@ -20,6 +21,7 @@ struct address {
     const char *socket;
     const char *url;
     const char *key;
+    const char *ca_file; /* whom an https URL's certificate must be from; else the system's CAs */
 };
 
 struct client;

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "api/http/http.h"
+#include "api/http/tls.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
@@ -31,9 +32,18 @@
 /* A new connection has this long to send its request before another may displace it. */
 #define GRACE_US 100000
 
+/* One whose TLS handshake is under way needs round trips too. */
+#define HANDSHAKE_GRACE_US 1000000
+
 #define MOST_LISTENERS 2
 
 TAILQ_HEAD(queue, connection);
+
+struct listener {
+    struct connections *all;
+    struct evconnlistener *socket;
+    struct tls *tls; /* or NULL */
+};
 
 struct connections {
     struct event_base *events;
@@ -46,7 +56,7 @@ struct connections {
     uint64_t held_bytes;
     uint64_t budget_bytes;
     struct event *shedding;
-    struct evconnlistener *listeners[MOST_LISTENERS];
+    struct listener listeners[MOST_LISTENERS];
     size_t listener_count;
     struct event *resuming; /* pending while the listeners are paused */
 };
@@ -122,13 +132,19 @@ static bool has_unread_input(const struct connection *connection)
            ioctl(connection_socket(connection), FIONREAD, &size_bytes) == 0 && size_bytes > 0;
 }
 
+static bool has_had_its_time(const struct connection *connection, int64_t now_us)
+{
+    int64_t age_us = now_us - connection->opened_us;
+    return age_us >= (tls_has_greeted(connection->channel) ? HANDSHAKE_GRACE_US : GRACE_US);
+}
+
 static struct connection *next_to_displace(const struct connections *all)
 {
-    int64_t latest_us = clock_now_us() - GRACE_US;
+    int64_t now_us = clock_now_us();
     struct connection *connection;
     TAILQ_FOREACH (connection, &all->idle, in_queue)
         /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): freeing one takes it out of the queue. */
-        if (connection->opened_us <= latest_us && !has_unread_input(connection))
+        if (has_had_its_time(connection, now_us) && !has_unread_input(connection))
             break;
     return connection;
 }
@@ -136,7 +152,7 @@ static struct connection *next_to_displace(const struct connections *all)
 static void pause_accepting(struct connections *all, int duration_us)
 {
     for (size_t i = 0; i < all->listener_count; i++)
-        evconnlistener_disable(all->listeners[i]);
+        evconnlistener_disable(all->listeners[i].socket);
     evtimer_add(all->resuming, &(struct timeval){.tv_usec = duration_us});
 }
 
@@ -152,7 +168,7 @@ static void resume_accepting(evutil_socket_t unused, short what, void *context)
     (void)unused, (void)what;
     struct connections *all = context;
     for (size_t i = 0; i < all->listener_count; i++)
-        evconnlistener_enable(all->listeners[i]);
+        evconnlistener_enable(all->listeners[i].socket);
     pause_unless_there_is_room(all);
 }
 
@@ -164,6 +180,19 @@ static void reconsider_pause(struct connections *all)
 
 /* ---- Ending */
 
+static void end_output(struct connection *connection)
+{
+    tls_end_output(connection->channel);
+    shutdown(connection_socket(connection), SHUT_WR);
+}
+
+/* Otherwise a stream that ends with its connection would look whole to the client. */
+static bool has_cut_nothing_off(const struct connection *connection)
+{
+    return !connection->has_failed && connection->state != CONNECTION_ANSWERING &&
+           connection_unsent_bytes(connection) == 0;
+}
+
 static void hang_up(struct connection *connection)
 {
     struct connections *all = connection->all;
@@ -172,10 +201,13 @@ static void hang_up(struct connection *connection)
     all->count--;
     all->held_bytes -= connection->counted_bytes;
     evbuffer_remove_cb(bufferevent_get_output(connection->channel), on_output_change, connection);
+    if (has_cut_nothing_off(connection))
+        tls_end_output(connection->channel);
     /* libevent would close it later, and a burst of newcomers could use up the descriptors first.
      */
     int socket = connection_socket(connection);
     bufferevent_disable(connection->channel, EV_READ | EV_WRITE);
+    tls_give_up_socket(connection->channel);
     bufferevent_free(connection->channel);
     close(socket);
     event_free(connection->deadline);
@@ -317,7 +349,7 @@ static void after_reply(struct connection *connection)
         hang_up(connection);
     } else if (connection->closes) {
         leave(connection);
-        shutdown(connection_socket(connection), SHUT_WR);
+        end_output(connection);
     } else {
         enter(connection, CONNECTION_READING);
         http_reader_reset(&connection->request);
@@ -337,7 +369,7 @@ static void on_sent(struct bufferevent *channel, void *context)
     else if (connection->state == CONNECTION_LEAVING && connection->has_ended_input)
         hang_up(connection);
     else if (connection->state == CONNECTION_LEAVING)
-        shutdown(connection_socket(connection), SHUT_WR);
+        end_output(connection);
 }
 
 void connection_end_reply(struct connection *connection)
@@ -351,13 +383,18 @@ void connection_end_reply(struct connection *connection)
  */
 static void on_trouble(struct bufferevent *channel, short what, void *context)
 {
-    (void)channel;
     struct connection *connection = context;
+    if (what == BEV_EVENT_CONNECTED) /* the end of a handshake */
+        return;
+    tls_log_failure(channel);
     bool is_finished =
         connection->state == CONNECTION_SENDING || connection->state == CONNECTION_LEAVING;
     connection->has_ended_input = what == (BEV_EVENT_READING | BEV_EVENT_EOF);
-    if (!connection->has_ended_input || !is_finished || connection_unsent_bytes(connection) == 0)
+    connection->has_failed = !connection->has_ended_input;
+    if (connection->has_failed || !is_finished || connection_unsent_bytes(connection) == 0)
         hang_up(connection);
+    else
+        bufferevent_enable(channel, EV_WRITE); /* Under TLS, the input's end stops the output. */
 }
 
 /* ---- Accepting */
@@ -386,15 +423,17 @@ static struct connection *connection_new(struct connections *all, struct buffere
     return connection;
 }
 
-static void on_accept(struct evconnlistener *listener, evutil_socket_t socket,
+static void on_accept(struct evconnlistener *source, evutil_socket_t socket,
                       struct sockaddr *address, int address_bytes, void *context)
 {
-    (void)listener, (void)address, (void)address_bytes;
-    struct connections *all = context;
+    (void)source, (void)address, (void)address_bytes;
+    const struct listener *listener = context;
+    struct connections *all = listener->all;
     for (struct connection *oldest; all->count >= all->most && (oldest = next_to_displace(all));)
         hang_up(oldest);
     struct connection *connection =
-        connection_new(all, bufferevent_socket_new(all->events, socket, 0));
+        connection_new(all, listener->tls ? tls_accept(listener->tls, socket)
+                                          : bufferevent_socket_new(all->events, socket, 0));
     if (all->count > all->most) {
         struct error err;
         error_set(&err, ERR_OVERLOADED, "",
@@ -407,20 +446,22 @@ static void on_accept(struct evconnlistener *listener, evutil_socket_t socket,
 }
 
 /* Out of descriptors, the socket stays readable, and the loop would spin on it. */
-static void on_accept_error(struct evconnlistener *listener, void *all)
+static void on_accept_error(struct evconnlistener *source, void *context)
 {
-    (void)listener;
+    (void)source;
+    const struct listener *listener = context;
     log_warning("cannot accept a connection: %s", strerror(errno));
-    pause_accepting(all, ACCEPT_PAUSE_US);
+    pause_accepting(listener->all, ACCEPT_PAUSE_US);
 }
 
-void connections_accept_from(struct connections *all, int socket)
+void connections_accept_from(struct connections *all, int socket, struct tls *tls)
 {
-    struct evconnlistener *listener = evconnlistener_new(
-        all->events, on_accept, all, LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, 0, socket);
-    evconnlistener_set_error_cb(listener, on_accept_error);
     assert(all->listener_count < MOST_LISTENERS);
-    all->listeners[all->listener_count++] = listener;
+    struct listener *listener = &all->listeners[all->listener_count++];
+    *listener = (struct listener){all, .tls = tls};
+    listener->socket = evconnlistener_new(all->events, on_accept, listener,
+                                          LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, 0, socket);
+    evconnlistener_set_error_cb(listener->socket, on_accept_error);
 }
 
 /* ---- All of them */
@@ -462,7 +503,7 @@ static void hang_up_on_all(struct queue *queue)
 void connections_free(struct connections *all)
 {
     for (size_t i = 0; i < all->listener_count; i++)
-        evconnlistener_free(all->listeners[i]);
+        evconnlistener_free(all->listeners[i].socket);
     hang_up_on_all(&all->busy);
     hang_up_on_all(&all->idle);
     event_free(all->shedding);

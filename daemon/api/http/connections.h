@@ -6,9 +6,9 @@
  * connections has a limit too: a newcomer displaces the one that has gone longest without a
  * request, once that has had a moment to send one.
  *
- * This is http.c's lower half. Every byte passes through the connection's bufferevent, which is
- * made in one place; TLS would be another kind of bufferevent there. Everything here belongs to the
- * event loop's thread.
+ * This is http.c's lower half. Every byte passes through the connection's bufferevent, which under
+ * TLS is tls.h's. A handshake is then the start of the first request, and has the same deadline.
+ * Everything here belongs to the event loop's thread.
  */
 #pragma once
 
@@ -18,6 +18,7 @@
 #include "api/http/reader.h"
 
 struct event_base;
+struct tls;
 
 enum connection_state {
     CONNECTION_READING,   /* a request, or waiting for one */
@@ -39,6 +40,7 @@ struct connection {
     int64_t opened_us;
     uint64_t counted_bytes; /* its part of the budget */
     bool has_ended_input;
+    bool has_failed;
     TAILQ_ENTRY(connection) in_queue;
 };
 
@@ -64,8 +66,8 @@ void connections_limit_memory(struct connections *all, uint64_t size_bytes);
 /* Stops listening, and hangs up on the clients. */
 void connections_free(struct connections *all);
 
-/* Takes a listening socket. */
-void connections_accept_from(struct connections *all, int socket);
+/* Takes a listening socket. `tls` is borrowed, and NULL for plain HTTP. */
+void connections_accept_from(struct connections *all, int socket, struct tls *tls);
 
 bool connections_owe_replies(const struct connections *all);
 void connections_release_body(struct connections *all, uint64_t size_bytes);

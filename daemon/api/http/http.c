@@ -16,6 +16,7 @@ struct http {
     http_error_former *error_former; /* or NULL */
     void *context;
     size_t exchanges;
+    struct cors_rules cors;
 };
 
 /* ---- Requests */
@@ -28,6 +29,18 @@ static void choose_id(struct exchange *exchange)
     unsigned long long random[2];
     arc4random_buf(random, sizeof random);
     snprintf(exchange->id, sizeof exchange->id, "%016llx%016llx", random[0], random[1]);
+}
+
+/* It carries no key, and tells nothing about the routes, so none of them sees it. */
+static void answer_preflight(struct exchange *exchange, const struct http_reader *request)
+{
+    if (cors_allows(&exchange->http->cors, request)) {
+        exchange_reply(exchange, 200, "text/plain", &(struct buffer){0});
+        return;
+    }
+    struct error err;
+    error_set(&err, ERR_FORBIDDEN, "", "the request's origin is not in --allowed-origins");
+    exchange_reply_json(exchange, 403, http_error_for(exchange->http, exchange->path, &err, 403));
 }
 
 static void answer(struct connection *connection, void *context)
@@ -48,7 +61,10 @@ static void answer(struct connection *connection, void *context)
     request->body = (struct buffer){0};
     choose_id(exchange);
     http->exchanges++;
-    http->handler(exchange, http->context);
+    if (cors_is_preflight(request))
+        answer_preflight(exchange, request);
+    else
+        http->handler(exchange, http->context);
 }
 
 static void tell_of_hang_up(struct exchange *exchange)
@@ -98,7 +114,8 @@ void exchange_add_header(struct exchange *exchange, const char *name, const char
 }
 
 /* `headers` are whole lines. */
-static void send_head(struct connection *connection, int status, const struct buffer *headers)
+static void send_head(const struct http *http, struct connection *connection, int status,
+                      const struct buffer *headers)
 {
     time_t now = time(NULL);
     struct tm parts;
@@ -108,8 +125,10 @@ static void send_head(struct connection *connection, int status, const struct bu
                               : connection->request.is_http_1_0 ? "Connection: keep-alive\r\n"
                                                                 : "";
     struct buffer head = {0};
-    buffer_printf(&head, "HTTP/1.1 %d %s\r\nDate: %s\r\n%s%s\r\n", status, http_status_str(status),
+    buffer_printf(&head, "HTTP/1.1 %d %s\r\nDate: %s\r\n%s%s", status, http_status_str(status),
                   date, buffer_text(headers), persistence);
+    cors_append_headers(&head, &http->cors, &connection->request, headers);
+    buffer_append_text(&head, "\r\n");
     connection_send(connection, head.data, head.length);
     buffer_free(&head);
 }
@@ -130,7 +149,7 @@ static void refuse_unread(struct connection *connection, int status, const struc
     json_decref(value);
     buffer_printf(&headers, "Content-Type: application/json\r\nContent-Length: %zu\r\n%s",
                   body.length, status == 429 ? "Retry-After: 1\r\n" : "");
-    send_head(connection, status, &headers);
+    send_head(context, connection, status, &headers);
     connection_send(connection, body.data, body.length);
     buffer_free(&headers);
     buffer_free(&body);
@@ -158,7 +177,7 @@ void exchange_reply(struct exchange *exchange, int status, const char *content_t
     add_raw_header(exchange, "Content-Type", content_type);
     buffer_printf(&exchange->reply_headers, "Content-Length: %zu\r\n", body->length);
     if (exchange->connection) {
-        send_head(exchange->connection, status, &exchange->reply_headers);
+        send_head(exchange->http, exchange->connection, status, &exchange->reply_headers);
         if (strcmp(exchange->method, "HEAD") != 0)
             connection_send(exchange->connection, buffer_text(body), body->length);
     }
@@ -210,7 +229,7 @@ void exchange_start_stream(struct exchange *exchange, const char *content_type)
         connection->closes = true;
     else
         add_raw_header(exchange, "Transfer-Encoding", "chunked");
-    send_head(connection, 200, &exchange->reply_headers);
+    send_head(exchange->http, connection, 200, &exchange->reply_headers);
 }
 
 bool exchange_write(struct exchange *exchange, const struct buffer *piece)
@@ -268,9 +287,14 @@ void http_form_errors(struct http *http, http_error_former *former)
     http->error_former = former;
 }
 
-void http_accept_from(struct http *http, int socket)
+void http_allow_origins(struct http *http, struct cors_rules rules)
 {
-    connections_accept_from(http->connections, socket);
+    http->cors = rules;
+}
+
+void http_accept_from(struct http *http, int socket, struct tls *tls)
+{
+    connections_accept_from(http->connections, socket, tls);
 }
 
 bool http_is_busy(const struct http *http)

@@ -12,6 +12,7 @@
 #include <stdint.h>
 
 #include "api/http/caller.h"
+#include "api/http/cors.h"
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/json/json.h"
@@ -24,6 +25,7 @@
 
 struct event_base;
 struct http;
+struct tls;
 
 /* One request and its reply. It lives until exchange_reply or exchange_end_stream, one of which its
  * handler must reach exactly once, even after a hang-up. Writing to a client that is gone does
@@ -65,8 +67,11 @@ void http_form_errors(struct http *http, http_error_former *former);
 json_t *http_error_for(const struct http *http, const char *path, const struct error *err,
                        int status);
 
-/* Takes a listening socket. */
-void http_accept_from(struct http *http, int socket);
+/* The origins are borrowed. None is allowed until this is called. */
+void http_allow_origins(struct http *http, struct cors_rules rules);
+
+/* Takes a listening socket. `tls` is borrowed, and NULL for plain HTTP. */
+void http_accept_from(struct http *http, int socket, struct tls *tls);
 
 /* Whether any reply is still to be made or to be sent. */
 bool http_is_busy(const struct http *http);

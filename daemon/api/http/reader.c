@@ -128,7 +128,7 @@ static int on_head(http_parser *parser)
     reader->keeps_alive = http_should_keep_alive(parser);
     const char *expectation = reader->is_http_1_0 ? NULL : http_reader_header(reader, "Expect");
     bool has_path = split_target(reader); /* which decides an error's form */
-    if (!is_served(parser->method))
+    if (!is_served(parser->method) && !cors_is_preflight(reader))
         return refuse(reader, HTTP_STATUS_NOT_IMPLEMENTED);
     if (parser->http_major != 1 || !has_path)
         return refuse(reader, HTTP_STATUS_BAD_REQUEST);

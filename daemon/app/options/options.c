@@ -1,11 +1,12 @@
 #include "app/options/options.h"
 
-#include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "app/options/config_file.h"
 #include "app/options/foreign/flags.h"
+#include "app/options/origins.h"
 #include "app/options/table.h"
 #include "base/cli/arguments.h"
 #include "base/cli/suggestion.h"
@@ -177,6 +178,43 @@ static bool read_arguments(struct options *options, char **arguments, struct err
     return ok;
 }
 
+/* ---- The file */
+
+static bool fails_alike(enum command command, char **arguments, const struct error *err)
+{
+    struct options scratch = {.command = command};
+    struct error found;
+    bool alike =
+        !read_arguments(&scratch, arguments, &found) && strcmp(found.message, err->message) == 0;
+    options_free(&scratch);
+    return alike;
+}
+
+/* Flags are read together, so the setting at fault is the one that gives the same error alone. */
+static bool blame_setting(enum command command, const struct config_file *config, struct error *err)
+{
+    if (config->setting_count == 0 || fails_alike(command, (char *[]){NULL}, err))
+        return false;
+    for (size_t i = 0; i < config->setting_count; i++) {
+        const struct config_setting *setting = &config->settings[i];
+        if (setting->arguments.count > 0 && fails_alike(command, setting->arguments.items, err))
+            return fail_context(err, "%s", setting->place);
+    }
+    return false;
+}
+
+static bool read_file_and_arguments(struct options *options, char **arguments, struct error *err)
+{
+    struct config_file config;
+    bool ok = config_file_expand(arguments, &config, &options->notices, err);
+    if (ok && config.arguments.count > 0)
+        arguments = config.arguments.items;
+    ok = ok &&
+         (read_arguments(options, arguments, err) || blame_setting(options->command, &config, err));
+    config_file_free(&config);
+    return ok;
+}
+
 /* ---- The environment and the defaults */
 
 static bool give_words(struct options *options, const struct option_row *row, const char *text,
@@ -192,18 +230,14 @@ static bool give_words(struct options *options, const struct option_row *row, co
 
 static bool fill_row(struct options *options, const struct option_row *row, struct error *err)
 {
-    char name[64];
-    snprintf(name, sizeof name, "LORAD_%s", row->name);
-    for (char *letter = name; *letter; letter++)
-        *letter = *letter == '-' ? '_' : (char)toupper(*letter);
-
+    struct option_variable own = option_variable(row);
     bool applies =
         !row->not_in_environment && (!row->plan_only || options->command == COMMAND_PLAN);
-    const char *text = applies ? variable(name) : NULL;
+    const char *text = applies ? variable(own.name) : NULL;
     if (!text)
         return !row->fallback || parse_value(row, row->fallback, member_of(options, row), err);
     bool ok = (row->kind == OPTION_LIST ? give_words : give)(options, row, text, err);
-    return ok || fail_context(err, "%s", name);
+    return ok || fail_context(err, "%s", own.name);
 }
 
 /* `path` in the folder that the variable names, or NULL. */
@@ -243,6 +277,35 @@ static bool check_lora_modules(const struct options *options, struct error *err)
     return true;
 }
 
+/* Whoever gives one of these expects TLS, and must not get a plain port. */
+static bool check_tls(const struct options *options, struct error *err)
+{
+    const struct tls_settings *tls = &options->tls;
+    const char *dependent = tls->key_path        ? "--ssl-keyfile"
+                            : tls->ciphers       ? "--ssl-ciphers"
+                            : tls->follows_files ? "--enable-ssl-refresh"
+                                                 : NULL;
+    if (dependent && !tls->certificate_path)
+        return fail(err, ERR_INVALID, "%s needs --ssl-certfile", dependent);
+    return !tls->certificate_path || options->listen ||
+           fail(err, ERR_INVALID, "--ssl-certfile needs --listen: the Unix socket has no TLS");
+}
+
+static bool settle_origins(struct options *options, struct error *err)
+{
+    if (!origins_normalize(&options->allowed_origins, err))
+        return fail_context(err, "--allowed-origins");
+    bool allows_all = text_list_has(&options->allowed_origins, "*");
+    if (allows_all && options->api_keys.count == 0)
+        text_list_add(&options->notices,
+                      "--allowed-origins '*' without --api-key lets every web page use lorad, "
+                      "through any browser that can reach it");
+    if (options->allow_credentials && (allows_all || options->allowed_origins.count == 0))
+        text_list_add(&options->notices,
+                      "--allow-credentials counts only for origins that --allowed-origins names");
+    return true;
+}
+
 static bool check_together(const struct options *options, struct error *err)
 {
     if (options->no_auth && options->api_keys.count > 0)
@@ -258,7 +321,7 @@ static bool check_together(const struct options *options, struct error *err)
                     options->root_path);
     if (options->command == COMMAND_SERVE && !options->state)
         return fail(err, ERR_INVALID, "--state is needed, since HOME is not set");
-    return check_lora_modules(options, err);
+    return check_tls(options, err) && check_lora_modules(options, err);
 }
 
 bool options_parse(char **arguments, struct options *options, struct error *err)
@@ -268,7 +331,7 @@ bool options_parse(char **arguments, struct options *options, struct error *err)
         options->command = COMMAND_PLAN;
         arguments++;
     }
-    if (!read_arguments(options, arguments, err))
+    if (!read_file_and_arguments(options, arguments, err))
         return false;
     if (options->help || options->version)
         return true;
@@ -279,7 +342,7 @@ bool options_parse(char **arguments, struct options *options, struct error *err)
     if (!options->model)
         return fail(err, ERR_INVALID, "--model is needed: a folder, or ORG/NAME on the hub");
     derive_defaults(options);
-    return check_together(options, err);
+    return settle_origins(options, err) && check_together(options, err);
 }
 
 void options_free(struct options *options)
@@ -317,6 +380,7 @@ void options_print_help(FILE *out)
           "Examples\n"
           "  lorad --model HuggingFaceTB/SmolLM2-135M-Instruct --lora-modules sql=./sql\n"
           "  lorad --model ./llama --listen 0.0.0.0:8000 --api-key \"$KEY\"\n"
+          "  lorad --config lorad.yaml --ssl-certfile site.pem --ssl-keyfile site.key\n"
           "  lorad plan --model Qwen/Qwen3-8B --device-memory 80G\n",
           out);
 }

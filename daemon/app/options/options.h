@@ -1,4 +1,4 @@
-/* options.h - lorad's command line and LORAD_* variables. */
+/* options.h - lorad's command line, --config file and LORAD_* variables. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,6 +6,7 @@
 #include <stdint.h>
 #include <stdio.h>
 
+#include "api/http/tls.h"
 #include "app/options/text_list.h"
 #include "base/error.h"
 #include "engine/planning/layout.h"
@@ -26,6 +27,7 @@ struct options {
     bool help;
     bool version;
 
+    char *config;
     char *model;
     struct text_list served_model_names;
     uint32_t load_format; /* enum load_format */
@@ -57,6 +59,9 @@ struct options {
     char *admin_group;
     bool no_auth;
     bool public_metrics;
+    struct tls_settings tls;
+    struct text_list allowed_origins; /* each "*", or as a browser spells it */
+    bool allow_credentials;
 
     char *device;
     struct layout_settings layout;
@@ -79,8 +84,8 @@ struct options {
     uint64_t given[2];        /* a bit for each row of the table */
 };
 
-/* `arguments` follow the program's name and end with NULL. They win over the environment. Call
- * options_free after a failure too. */
+/* `arguments` follow the program's name and end with NULL. They win over the file, and that over
+ * the environment. Call options_free after a failure too. */
 bool options_parse(char **arguments, struct options *options, struct error *err);
 
 /* Whether the user set the option that `member` points to, such as &options->socket. */

@@ -1,5 +1,7 @@
 #include "app/options/table.h"
 
+#include <ctype.h>
+
 #include "app/options/options.h"
 #include "base/memory.h"
 #include "text/output/thinking.h"
@@ -14,6 +16,8 @@
 const struct option_row option_rows[] = {
     {"model", "DIR|ORG/NAME[@REV]", OPTION_TEXT, AT(model), NULL,
      "the base model: a folder, or a repository of the Hugging Face hub", .heading = "Model"},
+    {"config", "FILE", OPTION_TEXT, AT(config), NULL,
+     .help = "a YAML file of options, lorad's or vLLM's; flags win over it, and it over variables"},
     {"served-model-name", "NAME ...", OPTION_TEXTS, AT(served_model_names), NULL,
      .help = "the base model's names in requests (default: the --model value)"},
     {"dtype", "auto|f32|f16|bf16", OPTION_CHOICE, AT(plan.dtype), "auto",
@@ -81,6 +85,18 @@ const struct option_row option_rows[] = {
      .help = "show those names without a key, for a gateway that can't send one"},
     {"no-auth", "", OPTION_SWITCH, AT(no_auth), NULL,
      .help = "let anyone who reaches --listen send requests"},
+    {"ssl-certfile", "FILE", OPTION_TEXT, AT(tls.certificate_path), NULL,
+     .help = "serve TLS on --listen, with this certificate and its chain in PEM; SIGHUP reloads it"},
+    {"ssl-keyfile", "FILE", OPTION_TEXT, AT(tls.key_path), NULL,
+     .help = "its private key (default: in the certificate's file)"},
+    {"ssl-ciphers", "LIST", OPTION_TEXT, AT(tls.ciphers), NULL,
+     .help = "the ciphers for TLS 1.2, in OpenSSL's syntax"},
+    {"enable-ssl-refresh", "", OPTION_SWITCH, AT(tls.follows_files), NULL,
+     .help = "reload the certificate whenever its files change"},
+    {"allowed-origins", "ORIGIN ...", OPTION_TEXTS, AT(allowed_origins), NULL,
+     .help = "the origins whose pages may call lorad from a browser (default: none)"},
+    {"allow-credentials", "", OPTION_SWITCH, AT(allow_credentials), NULL,
+     .help = "let the pages of the named origins send cookies too, for a proxy that needs them"},
 
     {"device", "auto|cpu|cuda[:0,1]", OPTION_TEXT, AT(device), "auto",
      "where the model runs; auto and cuda take every GPU", .heading = "Devices and memory"},
@@ -135,6 +151,15 @@ const struct option_row option_rows[] = {
 /* clang-format on */
 
 const size_t option_row_count = COUNT_OF(option_rows);
+
+struct option_variable option_variable(const struct option_row *row)
+{
+    struct option_variable variable;
+    snprintf(variable.name, sizeof variable.name, "LORAD_%s", row->name);
+    for (char *letter = variable.name; *letter; letter++)
+        *letter = *letter == '-' ? '_' : (char)toupper(*letter);
+    return variable;
+}
 
 _Static_assert(COUNT_OF(option_rows) <= 8 * sizeof((struct options){0}).given,
                "options.given needs a bit for each row");

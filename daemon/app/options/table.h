@@ -35,5 +35,12 @@ static inline bool option_takes_several(const struct option_row *row)
     return row->kind == OPTION_LIST || row->kind == OPTION_TEXTS;
 }
 
+struct option_variable {
+    char name[64];
+};
+
+/* LORAD_POOL_SIZE for --pool-size. */
+struct option_variable option_variable(const struct option_row *row);
+
 extern const struct option_row option_rows[];
 extern const size_t option_row_count;

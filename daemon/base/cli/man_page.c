@@ -16,6 +16,7 @@ void page_text(const char *text)
                              : *text == '`'  ? "\\(ga"
                              : *text == '^'  ? "\\(ha"
                              : *text == '~'  ? "\\(ti"
+                             : *text == '|'  ? "|\\:" /* a line may break here */
                              : *text == '\n' ? "\n\\&"
                                              : NULL;
         if (escape)

@@ -167,8 +167,8 @@ def test_the_download_folder_and_the_token_are_used(tiny, hub, tmp_path):
         ("serve MODEL --no-enable-log-requests", ["--no-enable-log-requests is not needed"]),
         ("serve MODEL --cudagraph-capture-sizes 1 2", ["--cudagraph-capture-sizes is not needed"]),
         (
-            "--model-id MODEL --cors-allow-origin a --adapter-id=",
-            ["--cors-allow-origin has no effect"],
+            "--model-id MODEL --cors-allow-method GET --adapter-id=",
+            ["--cors-allow-method has no effect"],
         ),
     ],
 )

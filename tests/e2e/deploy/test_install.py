@@ -90,6 +90,7 @@ def test_the_manual_page_has_the_version_and_all_that_the_help_has(prefix, progr
         helps += [output(command, "--help") for command in commands]
     lines = [line for text in helps for line in re.findall(r"^ {2,6}(\S.*)", text, re.MULTILINE)]
     assert len(lines) > 50
+    text = re.sub(r"(?<=\S)\| ", "|", text)  # A long list of choices is broken there.
     assert [line for line in lines if " ".join(line.split()) not in text] == []
 
 

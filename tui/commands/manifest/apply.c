@@ -76,7 +76,8 @@ static bool check_daemons(struct invocation *invocation, struct error *err)
 
 static struct client *open_daemon(const struct invocation *invocation, const char *daemon)
 {
-    struct address address = {.key = invocation->address.key};
+    struct address address = {.key = invocation->address.key,
+                              .ca_file = invocation->address.ca_file};
     *(strstr(daemon, "://") ? &address.url : &address.socket) = daemon;
     return client_open(&address);
 }

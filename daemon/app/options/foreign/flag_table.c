@@ -18,7 +18,7 @@
 #define ONE_SERVER "one process serves HTTP, on several threads"
 #define BUILT_IN "structured output is built in"
 #define ONLY_TEXT "lorad's base only generates text, and an adapter brings its own task"
-#define NO_CORS "lorad sends no CORS headers; put a proxy in front for pages of other origins"
+#define WHOLE_CORS "an allowed origin may use every method and header; keys decide what it may do"
 #define NO_TRACES "lorad sends no traces; the log has each request's timings"
 
 /* clang-format off */
@@ -90,10 +90,10 @@ const struct foreign_flag foreign_flags[] = {
     {"--enable-tokenizer-info-endpoint", TAKES_NONE, not_needed, .text = "/tokenizer_info is always there"},
     {"--disable-fastapi-docs",   TAKES_NONE, not_needed, .text = "lorad serves no pages"},
     {"--limit-mm-per-prompt",    TAKES_ONE,  not_needed, .text = "prompts are text"},
-    {"--allowed-origins",        TAKES_ONE,  not_there, .text = NO_CORS},
-    {"--allowed-methods",        TAKES_ONE,  not_there, .text = NO_CORS},
-    {"--allowed-headers",        TAKES_ONE,  not_there, .text = NO_CORS},
-    {"--allow-credentials",      TAKES_NONE, not_there, NO_CORS, .harmless = "false"},
+    {"--allowed-methods",        TAKES_MANY, not_there, WHOLE_CORS, .harmless = "*|[\"*\"]"},
+    {"--allowed-headers",        TAKES_MANY, not_there, WHOLE_CORS, .harmless = "*|[\"*\"]"},
+    {"--allow-credentials",      TAKES_NONE, rename_flag, .text = "allow-credentials"},
+    {"--enable-ssl-refresh",     TAKES_NONE, rename_flag, .text = "enable-ssl-refresh"},
     {"--otlp-traces-endpoint",   TAKES_ONE,  not_there, .text = NO_TRACES},
     {"--distributed-executor-backend", TAKES_ONE, not_needed, .text = OWN_SHARDS},
     {"--disable-custom-all-reduce", TAKES_NONE, not_needed, .text = OWN_SHARDS},
@@ -115,9 +115,6 @@ const struct foreign_flag foreign_flags[] = {
     {"--response-role",          TAKES_ONE,  not_supported, "replies are the assistant's", .harmless = "assistant"},
     {"--chat-template-content-format", TAKES_ONE,  not_supported, "templates get content as a string", .harmless = "auto|string"},
     {"--return-tokens-as-token-ids", TAKES_NONE, not_supported, "send return_tokens_as_token_ids in requests", .harmless = "false"},
-    {"--config",                 TAKES_ONE,  not_supported, .text = "give the file's settings as flags"},
-    {"--ssl-certfile",           TAKES_ONE,  not_supported, .text = "put a proxy in front for TLS"},
-    {"--ssl-keyfile",            TAKES_ONE,  not_supported, .text = "put a proxy in front for TLS"},
 
     /* LoRAX */
     {"--model-id",               TAKES_ONE,  keep_part, .part = PART_MODEL, LORAX},
@@ -149,11 +146,11 @@ const struct foreign_flag foreign_flags[] = {
     {"--disable-custom-kernels", TAKES_NONE, not_needed, OWN_KERNELS, "false", LORAX},
     {"--weights-cache-override", TAKES_ONE,  not_needed, .text = "--model-id can be a folder"},
     {"--otlp-endpoint",          TAKES_ONE,  not_there, NO_TRACES, LORAX},
-    {"--cors-allow-origin",      TAKES_ONE,  not_there, NO_CORS, LORAX},
-    {"--cors-allow-header",      TAKES_ONE,  not_there, .text = NO_CORS},
-    {"--cors-expose-header",     TAKES_ONE,  not_there, .text = NO_CORS},
-    {"--cors-allow-method",      TAKES_ONE,  not_there, .text = NO_CORS},
-    {"--cors-allow-credentials", TAKES_ONE,  not_there, .text = NO_CORS},
+    {"--cors-allow-origin",      TAKES_ONE,  translate_origins, LORAX},
+    {"--cors-allow-header",      TAKES_ONE,  not_there, .text = WHOLE_CORS},
+    {"--cors-expose-header",     TAKES_ONE,  not_there, .text = WHOLE_CORS},
+    {"--cors-allow-method",      TAKES_ONE,  not_there, .text = WHOLE_CORS},
+    {"--cors-allow-credentials", TAKES_ONE,  rename_flag, .text = "allow-credentials"},
     {"--huggingface-hub-cache",  TAKES_ONE,  set_variable, .text = "HF_HUB_CACHE"},
     {"--adapter-source",         TAKES_ONE,  translate_adapter_source, .part = PART_ADAPTER_SOURCE, LORAX},
     {"--default-adapter-source", TAKES_ONE,  translate_adapter_source, .part = PART_DEFAULT_ADAPTER_SOURCE, LORAX},

@@ -82,6 +82,13 @@ static const struct foreign_flag *find_flag(const char *name)
     return NULL;
 }
 
+bool foreign_takes_truth(const char *name)
+{
+    const struct foreign_flag *flag = find_flag(name);
+    return flag && (flag->arity == TAKES_NONE || flag->arity == TAKES_OPTIONAL ||
+                    flag->in_environment); /* LoRAX's switches take a value */
+}
+
 /* vLLM takes one member of a flag's JSON as --FLAG.MEMBER VALUE, and -O3 for an optimization level.
  * Both are rewritten as the plain flag. */
 static const struct foreign_flag *find_short_form(struct argument *argument)
@@ -133,7 +140,9 @@ static bool translate_argument(struct translation *translation, struct argument 
         return pass_through(translation, argument, err);
     if (flag && !translate_flag(translation, flag, argument, walk, err))
         return false;
-    if (!flag && !is_harmless(opposite, "false"))
+    if (!flag && opposite->translate == rename_flag)
+        rename_flag(translation, opposite, "false", err);
+    else if (!flag && !is_harmless(opposite, "false"))
         text_list_add(translation->notices, "%s is not needed: %s", argument->text, opposite->text);
 
     /* A stray value would otherwise join an earlier list, such as that of the keys. */
@@ -370,5 +379,6 @@ bool foreign_translate(char **arguments, struct text_list *native, struct text_l
     if (ok)
         add_consequences(&translation);
     text_list_free(&translation.preloaded);
+    buffer_free(&translation.origins);
     return ok;
 }

@@ -14,3 +14,6 @@
  * are added when the model is named in LoRAX's way. */
 bool foreign_translate(char **arguments, struct text_list *native, struct text_list *notices,
                        struct error *err);
+
+/* Whether "true" and "false" are values of this flag, which has its dashes. */
+bool foreign_takes_truth(const char *name);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "app/options/foreign/flags.h"
+#include "base/buffer.h"
 
 enum origin {
     FROM_LORAD,
@@ -32,6 +33,7 @@ struct translation {
     enum origin origin;            /* the server in whose style the model was named */
     const char *parts[PART_COUNT]; /* borrowed, or NULL */
     struct text_list preloaded;    /* LoRAX's ids */
+    struct buffer origins;         /* LoRAX's, with commas */
 };
 
 enum arity {
@@ -68,4 +70,4 @@ translator rename_flag, keep_part, set_variable, not_needed, not_there, not_supp
 translator translate_dtype, translate_load_format, translate_quantization, translate_context,
     translate_step_budget, translate_lora_module, translate_preloaded, translate_default_adapter,
     translate_adapter_source, translate_log_level, translate_config_overrides, translate_hub_token,
-    translate_device_ids, translate_structured_outputs;
+    translate_device_ids, translate_structured_outputs, translate_origins;

@@ -211,6 +211,16 @@ bool translate_device_ids(struct translation *translation, const struct foreign_
                 "'%s' is not supported: give numbers, or UUIDs in CUDA_VISIBLE_DEVICES", value);
 }
 
+/* LoRAX repeats its flag for each origin, where a repeat of lorad's option replaces the list. */
+bool translate_origins(struct translation *translation, const struct foreign_flag *flag,
+                       const char *value, struct error *err)
+{
+    (void)flag, (void)err;
+    buffer_printf(&translation->origins, "%s,", value);
+    text_list_add(translation->native, "--allowed-origins=%s", translation->origins.data);
+    return true;
+}
+
 /* ---- Token counts */
 
 /* vLLM reads 8k as 8000 and 8K as 8192. */

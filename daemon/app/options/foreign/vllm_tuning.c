@@ -13,7 +13,8 @@
 #define ONE_MACHINE not_supported, .text = "a lorad serves by itself on one machine, over HTTP"
 #define NO_CONTEXT_SPLIT \
     not_supported, .text = "a model is split by heads and channels, by --num-shard"
-#define NO_TLS not_supported, .text = "put a proxy in front for TLS"
+#define NO_CLIENT_TLS \
+    not_supported, .text = "lorad checks no client certificates; use keys, or a proxy"
 #define ONE_DEVICE_TIER not_supported, .text = "the weights have to fit the device"
 #define NO_ROUTES not_there, .text = "lorad lacks the routes and fields that it is for"
 #define OWN_LIMITS \
@@ -95,10 +96,8 @@ const struct foreign_flag vllm_tuning_flags[] = {
     {"--prefill-context-parallel-size",             TAKES_ONE,  NO_CONTEXT_SPLIT, .harmless = "1"},
     {"-pcp",                                        TAKES_ONE,  NO_CONTEXT_SPLIT, .harmless = "1"},
 
-    {"--ssl-ca-certs",                              TAKES_ONE,  NO_TLS},
-    {"--enable-ssl-refresh",                        TAKES_NONE, NO_TLS, .harmless = "false"},
-    {"--ssl-cert-reqs",                             TAKES_ONE,  NO_TLS, .harmless = "0"},
-    {"--ssl-ciphers",                               TAKES_ONE,  NO_TLS},
+    {"--ssl-ca-certs",                              TAKES_ONE,  NO_CLIENT_TLS},
+    {"--ssl-cert-reqs",                             TAKES_ONE,  NO_CLIENT_TLS, .harmless = "0"},
 
     {"--offload-group-size",                        TAKES_ONE,  ONE_DEVICE_TIER, .harmless = "0"},
 
