@@ -91,14 +91,17 @@ static bool take_heads(struct peft_adapter *adapter, bool *is_bare, struct error
     return ok;
 }
 
-/* AutoModel is what a causal model calls `model`, so its names lack that step. */
+/* AutoModel is what a causal model calls `model`, so its names lack that step. The wrappers
+ * within a name stay, since they tell the parameters of fused experts apart. */
 static void complete_names(struct peft_adapter *adapter)
 {
     struct tensor_file *file = &adapter->weights;
     struct buffer scratch = {0};
-    for (size_t i = 0; i < file->count; i++)
-        file->tensors[i].name = tensor_file_adopt(
-            file, xasprintf("model.%s", peft_plain_name(file->tensors[i].name, &scratch)));
+    for (size_t i = 0; i < file->count; i++) {
+        const char *name = file->tensors[i].name, *plain = peft_plain_name(name, &scratch);
+        const char *path = memmem(name, strlen(name), plain, strcspn(plain, "."));
+        file->tensors[i].name = tensor_file_adopt(file, xasprintf("model.%s", path ? path : name));
+    }
     buffer_free(&scratch);
     adapter->config.prefix = text_after(peft_find_prefix(file, adapter->model), "model.");
 }

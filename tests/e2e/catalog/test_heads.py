@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.oracle.cases import F32_TOLERANCE, read_expected
-from tests.oracle.heads import FAMILY, HEAD_ADAPTERS, LABELS, TEXTS, head_inputs
+from tests.oracle.heads import FAMILY, HEAD_ADAPTERS, LABELS, SAVED_HEADS, TEXTS, head_inputs
 from tests.support.daemon import Daemon
 from tests.support.loractl import Loractl, admin, import_path, show
 
@@ -184,3 +184,21 @@ def test_what_would_change_the_output_is_refused_by_name(daemon, tmp_path):
     assert "has 3 outputs" in refusal(daemon, HEAD_ADAPTERS["tickets"], labels=["a", "b"])
     assert "label 1 must be" in refusal(daemon, HEAD_ADAPTERS["tickets"], labels=["a", "", "c"])
     assert "for a classifier" in refusal(daemon, HEAD_ADAPTERS["last"], labels=["a"])
+
+
+def test_a_mixtures_adapter_is_the_same_with_the_names_of_auto_model(tiny, serve, tmp_path):
+    """PEFT saved this one, with factors for fused experts."""
+    daemon = serve(tiny.model("qwen3-moe"))
+    digests = set()
+    for prefix in b'"base_model.model.model.', b'      "base_model.model.':
+        folder = shutil.copytree(
+            SAVED_HEADS.parent / "qwen3-moe-adapter", tmp_path / str(len(digests))
+        )
+        config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
+        config.write_text(
+            json.dumps(json.loads(config.read_text()) | {"task_type": "FEATURE_EXTRACTION"})
+        )
+        assert b"experts.base_layer." in weights.read_bytes()
+        weights.write_bytes(weights.read_bytes().replace(b'"base_model.model.model.', prefix))
+        digests.add(import_path(daemon, "experts", folder)["digest"])
+    assert len(digests) == 1

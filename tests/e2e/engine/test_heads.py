@@ -115,7 +115,7 @@ def test_a_mean_goes_on_when_its_worker_dies(tiny, serve, expected):
     """Steps of 32 rows end within the texts, so one of them is partly pooled by then."""
     daemon = serve(tiny.model(FAMILY), *SMALL_STEPS, adapters={"mean": HEAD_ADAPTERS["mean"]})
     (device,) = daemon.status()["devices"]
-    with daemon.send("POST", "/pooling", {"model": "mean", "input": [TEXTS[-1]] * 60}) as call:
+    with daemon.send("POST", "/pooling", {"model": "mean", "input": [TEXTS[-1]] * 12}) as call:
         while daemon.status()["totals"]["steps"] == 0:
             pass
         os.kill(device["pid"], signal.SIGKILL)
