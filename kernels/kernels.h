@@ -178,7 +178,27 @@ void kernel_qkv(struct device *device, const struct attention *attention);
  * row's own, or all of them when the window is 0. With gates, that times their sigmoid. */
 void kernel_attend(struct device *device, const struct attention *attention);
 
-/* After the last attention only the outputs' rows matter, so from here on a back end may leave out
+struct delta_net {
+    uint32_t layer;
+    struct delta_params params;
+    struct projection qkv;
+    struct projection z;
+    struct projection ba; /* b and a, each with an output for every value head */
+    const float *conv;    /* [conv_width][channel]; the last is for the row's own token */
+    const float *a_log;   /* for each value head */
+    const float *dt_bias;
+    struct norm norm; /* of one head */
+};
+
+/* Gated DeltaNet, over each span of each sequence in turn. With a state S for each value head:
+ *
+ *   q, k, v = silu(conv(qkv(normed))); q and k get unit length, and q is divided by sqrt(key_dim)
+ *   S = S * exp(-exp(a_log) * softplus(a + dt_bias))
+ *   S = S + k (sigmoid(b) (v - S' k))'
+ *   attended = norm(S' q) * silu(z) */
+void kernel_delta_net(struct device *device, const struct delta_net *net);
+
+/* After the last mixer only the outputs' rows matter, so from here on a back end may leave out
  * the others. Returns false if there are no outputs: then nothing more need be run. */
 bool kernel_keep_outputs(struct device *device);
 
@@ -217,6 +237,8 @@ void kernel_residual(struct device *device, enum activation input,
 struct mixture {
     struct projection router;
     struct mlp *experts;
+    struct mlp shared;             /* an expert that every row takes, if its matrices have rows */
+    struct projection shared_gate; /* with one output, whose sigmoid is that expert's share */
 };
 
 /* Each row takes the shape.active_experts experts with the largest router(normed), the lowest on a

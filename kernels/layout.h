@@ -112,6 +112,14 @@ enum site {
     /* The rest are extra sites. Those that are stacked must follow each other. */
     SITE_ATTENTION_OUTPUT_NORM,
     SITE_MLP_OUTPUT_NORM,
+    SITE_DELTA_Z, /* a DeltaNet layer's other projections are at q, k, v and o */
+    SITE_DELTA_B,
+    SITE_DELTA_A,
+    SITE_DELTA_CONV,
+    SITE_DELTA_A_LOG,
+    SITE_DELTA_DT_BIAS,
+    SITE_DELTA_NORM,
+    SITE_SHARED_GATE, /* the shared expert itself is at gate, up and down */
     SITE_END,
 };
 

@@ -214,6 +214,18 @@ static bool bind_source(struct checkpoint *checkpoint, const struct tensor *tens
     return true;
 }
 
+static bool check_convolution(const struct module_info *info, const struct tensor *tensor,
+                              struct error *err)
+{
+    if (tensor->foreign_dtype)
+        return tensor_expect(tensor, 0, 0, err);
+    const uint64_t shape[] = {info->outputs, 1, info->inputs};
+    return (tensor->dimensions == COUNT_OF(shape) &&
+            memcmp(tensor->shape, shape, sizeof shape) == 0) ||
+           fail(err, ERR_INVALID, "tensor %s has shape %s where [%u, 1, %u] is expected",
+                tensor->name, tensor_shape_text(tensor).text, info->outputs, info->inputs);
+}
+
 static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tensor,
                         struct error *err)
 {
@@ -225,6 +237,9 @@ static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tens
     const char *part = module_path_find(&checkpoint->model, tensor->name, &module);
     if (!part && module_source_find(&checkpoint->model, tensor->name, &module))
         return bind_source(checkpoint, tensor, module, err);
+    if (!part && module_path_is(&checkpoint->model, tensor->name, &module) &&
+        checkpoint->modules[module].info.kind == MODULE_PARAMETER)
+        part = "weight";
     struct module_tensors *bound = &checkpoint->modules[part ? module : 0];
     const struct module_info *info = &bound->info;
     if (part && packing != PACKING_NONE && module >= MODULE_FIRST_LAYER &&
@@ -244,7 +259,8 @@ static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tens
     if (!bind_slot(is_bias ? &bound->bias : &bound->weight, tensor, err))
         return false;
     uint32_t outputs = module_whole_outputs(&checkpoint->model, info);
-    bool fits = info->kind == MODULE_TABLE
+    bool fits = info->kind == MODULE_CONVOLUTION ? check_convolution(info, tensor, err)
+                : info->kind == MODULE_TABLE
                     ? tensor_expect(tensor, info->inputs, info->outputs, err)
                     : tensor_expect(tensor, outputs, is_bias ? 0 : info->inputs, err);
     return fits || fail_context(err, "the weights do not fit config.json");
@@ -347,8 +363,11 @@ static bool check_complete(const struct checkpoint *checkpoint, struct error *er
         bool has_weight = bound->weight || bound->packed.scheme;
         if (bound->info.kind != MODULE_ABSENT &&
             (!has_weight || (bound->info.has_bias && !bound->bias)))
-            return fail(err, ERR_INVALID, "tensor %s.%s is missing, though config.json implies it",
-                        bound->info.path, has_weight ? "bias" : "weight");
+            return fail(err, ERR_INVALID, "tensor %s%s is missing, though config.json implies it",
+                        bound->info.path,
+                        bound->info.kind == MODULE_PARAMETER ? ""
+                        : has_weight                         ? ".bias"
+                                                             : ".weight");
     }
     return true;
 }

@@ -2,6 +2,17 @@
 
 #include "model/shard.h"
 
+struct cache_need delta_cache_need(const struct delta_params *delta)
+{
+    struct cache_need need = {0};
+    need.state[STATE_MATRICES] =
+        (struct state_array){delta->value_heads, sizeof(float) * delta->key_dim * delta->value_dim};
+    need.state[STATE_CONVOLUTION] =
+        (struct state_array){divide_up(delta_channels(delta), CONV_CHANNELS),
+                             sizeof(float) * (delta->conv_width - 1) * CONV_CHANNELS};
+    return need;
+}
+
 struct cache_need model_cache_need(const struct model_config *model, uint32_t shards,
                                    uint32_t layer)
 {
@@ -12,12 +23,5 @@ struct cache_need model_cache_need(const struct model_config *model, uint32_t sh
             .head_dim = slice.attention.head_dim,
             .window = slice.attention.window,
         };
-    const struct delta_params *delta = &slice.delta;
-    struct cache_need need = {0};
-    need.state[STATE_MATRICES] =
-        (struct state_array){delta->value_heads, sizeof(float) * delta->key_dim * delta->value_dim};
-    need.state[STATE_CONVOLUTION] =
-        (struct state_array){divide_up(delta_channels(delta), CONV_CHANNELS),
-                             sizeof(float) * (delta->conv_width - 1) * CONV_CHANNELS};
-    return need;
+    return delta_cache_need(&slice.delta);
 }

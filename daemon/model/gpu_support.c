@@ -31,6 +31,7 @@ static void list_lacks(const struct model_config *model, uint32_t index, json_t 
         {model_find_site(model, index, SITE_ATTENTION_OUTPUT_NORM, &module) || model_find_site(model, index, SITE_MLP_OUTPUT_NORM, &module), "norms after a block"},
         {layer->glu != GLU_SILU, "MLPs with another activation than SiLU"},
         {layer->mlp == BLOCK_DENSE_MLP && (shape->experts || layer->mlp_width != shape->intermediate), "MLPs that differ by layer"},
+        {layer->mlp == BLOCK_EXPERTS && layer->mlp_width, "a shared expert"},
         {shape->experts > MAX_GPU_EXPERTS, "more than 256 experts"},
         {layer->residual_factor != 1, "a factor on each block's result"},
         {model->embedding_factor != 1, "a factor on the embedding"},

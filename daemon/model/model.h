@@ -50,7 +50,7 @@ struct layer {
     enum block mlp;
     struct attention_params attention; /* only the mixer's own is filled in */
     struct delta_params delta;
-    uint32_t mlp_width; /* of the dense MLP */
+    uint32_t mlp_width; /* of the dense MLP, or of a mixture's shared expert */
     enum glu glu;
     float residual_factor; /* of each block's result */
 };
@@ -60,6 +60,8 @@ enum module_kind {
     MODULE_LINEAR,
     MODULE_TABLE,
     MODULE_NORM,
+    MODULE_CONVOLUTION, /* depthwise: its weight is [outputs, 1, inputs] */
+    MODULE_PARAMETER,   /* a vector, whose tensor has the path for its whole name */
 };
 
 /* What the shards divide among them. */
@@ -74,8 +76,8 @@ enum shard_cut {
  * first # is the layer's number and the second the expert's. */
 struct module_spec {
     enum module_kind kind;
-    bool outer;    /* it lies before or after the layers */
     uint32_t site; /* what the kernels use it for: an enum site, or an outer module's index */
+    bool outer;    /* it lies before or after the layers */
     bool per_expert;
     char path[MODULE_PATH_BYTES];
     uint32_t inputs;
@@ -98,13 +100,14 @@ struct module_spec {
     char alias[MODULE_PATH_BYTES];
 
     enum shard_cut cut;
-    uint32_t cut_head;   /* the width of a head if cuts fall between heads, or 0 */
-    bool quantizable;    /* by --quantize; a quantized checkpoint decides for itself */
-    bool default_target; /* PEFT adapts it when target_modules is unset */
-    bool adds_one;       /* a norm that multiplies by 1 + weight */
+    uint32_t cut_head;    /* the width of a head if cuts fall between heads, or 0 */
+    bool quantizable;     /* by --quantize; a quantized checkpoint decides for itself */
+    bool default_target;  /* PEFT adapts it when target_modules is unset */
+    bool optional_target; /* PEFT's target_modules misses it, though other trainers' reach it */
+    bool adds_one;        /* a norm that multiplies by 1 + weight */
 
-    uint64_t layers[MAX_LAYERS / 64]; /* a bit for each layer that has it */
     uint32_t slot;                    /* of an extra site, for extra_module */
+    uint64_t layers[MAX_LAYERS / 64]; /* a bit for each layer that has it */
 };
 
 #define MAX_SPECS 64 /* one for each bit in struct quantization */

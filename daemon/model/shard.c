@@ -94,6 +94,7 @@ struct row_widths shard_row_widths(const struct model_config *model, uint32_t sh
     for (uint32_t i = 0; i < model->shape.layers; i++) {
         struct layer slice = shard_layer(model, i, shards);
         widest.attended = MAX(widest.attended, slice.delta.value_heads * slice.delta.value_dim);
+        widest.delta_heads = MAX(widest.delta_heads, slice.delta.value_heads);
         widest.activated = MAX(widest.activated, slice.mlp_width);
         for (uint32_t site = 0, module = 0; site < SITE_END; site++)
             if (model_find_site(model, i, site, &module) &&
@@ -124,7 +125,9 @@ uint64_t shard_weight_bytes(const struct model_config *model, uint32_t shards, e
             total += quantized_layout_of(part.quant, outputs, part.inputs.count).end;
         else if (info.kind == MODULE_LINEAR)
             total += matrix_bytes(outputs, part.inputs.count, dtype);
-        if (info.kind == MODULE_NORM || info.has_bias)
+        if (info.kind == MODULE_CONVOLUTION)
+            total += vector_bytes(outputs * info.inputs);
+        if (info.kind == MODULE_NORM || info.kind == MODULE_PARAMETER || info.has_bias)
             total += vector_bytes(outputs);
     }
     return total;

@@ -11,8 +11,12 @@ void forward(struct device *device, const void *model)
     for (uint32_t i = 0; i < weights->layer_count; i++) {
         const struct layer_weights *layer = &weights->layers[i];
 
-        kernel_qkv(device, &layer->attention);
-        kernel_attend(device, &layer->attention);
+        if (layer->mixer == BLOCK_DELTA_NET) {
+            kernel_delta_net(device, &layer->delta_net);
+        } else {
+            kernel_qkv(device, &layer->attention);
+            kernel_attend(device, &layer->attention);
+        }
         if (i + 1 == weights->layer_count && !kernel_keep_outputs(device))
             return;
         kernel_residual(device, ACTIVATION_ATTENDED, &layer->mixer_output, &layer->mixer_end);

@@ -184,6 +184,48 @@ static void load_attention(struct loader *loader, uint32_t layer, struct attenti
     attention->k_norm = load_norm(loader, layer, SITE_K_NORM);
 }
 
+/* NULL if the layer lacks it. */
+static const float *load_parameter(struct loader *loader, uint32_t layer, enum site site)
+{
+    return load_norm(loader, layer, site).weight;
+}
+
+/* As [tap][channel], for the channels that this shard has of the outputs of `qkv`. */
+static const float *load_convolution(struct loader *loader, uint32_t layer,
+                                     const struct projection *qkv)
+{
+    uint32_t module = 0, taps = loader->model->layers[layer].delta.conv_width;
+    model_find_site(loader->model, layer, SITE_DELTA_CONV, &module);
+    struct stack stack = loader_stack(loader, qkv->module);
+    float *values = xcalloc(stack.rows, taps * sizeof *values);
+    for (uint32_t i = 0; i < stack.member_count; i++) {
+        const struct stack_member *member = &stack.members[i];
+        for (uint64_t at = 0; at < (uint64_t)member->rows.count * taps; at++) {
+            uint64_t index = (uint64_t)(member->whole_row + member->first) * taps + at;
+            float *value = &values[at % taps * stack.rows + member->rows.first + at / taps];
+            *value = random_signed(module, index);
+            if (loader->checkpoint)
+                tensor_read(checkpoint_weight(loader->checkpoint, module), index, 1, value);
+        }
+    }
+    const float *vector = device_vector_new(loader->device, values, stack.rows * taps);
+    free(values);
+    return vector;
+}
+
+static void load_delta_net(struct loader *loader, uint32_t layer, struct delta_net *net)
+{
+    net->layer = layer;
+    net->params = shard_layer(loader->model, layer, loader->shard.count).delta;
+    net->qkv = load_site(loader, layer, SITE_Q);
+    net->z = load_site(loader, layer, SITE_DELTA_Z);
+    net->ba = load_site(loader, layer, SITE_DELTA_B);
+    net->conv = load_convolution(loader, layer, &net->qkv);
+    net->a_log = load_parameter(loader, layer, SITE_DELTA_A_LOG);
+    net->dt_bias = load_parameter(loader, layer, SITE_DELTA_DT_BIAS);
+    net->norm = load_norm(loader, layer, SITE_DELTA_NORM);
+}
+
 static void load_dense_mlp(struct loader *loader, uint32_t layer, struct mlp *mlp)
 {
     mlp->gate_up = load_site(loader, layer, SITE_GATE);
@@ -202,6 +244,9 @@ static void load_mixture(struct loader *loader, uint32_t layer, struct mixture *
         expert->down = load_projection(loader, expert_module(shape, layer, i, SITE_DOWN));
         expert->glu = loader->model->layers[layer].glu;
     }
+    mixture->shared_gate = load_site(loader, layer, SITE_SHARED_GATE);
+    if (mixture->shared_gate.weight.rows)
+        load_dense_mlp(loader, layer, &mixture->shared);
 }
 
 static void load_layer(struct loader *loader, uint32_t index, struct layer_weights *out)
@@ -210,7 +255,10 @@ static void load_layer(struct loader *loader, uint32_t index, struct layer_weigh
     *out = (struct layer_weights){.mixer = layer->mixer, .mlp = layer->mlp};
     out->mixer_end.factor = out->mlp_end.factor = layer->residual_factor;
 
-    load_attention(loader, index, &out->attention);
+    if (layer->mixer == BLOCK_DELTA_NET)
+        load_delta_net(loader, index, &out->delta_net);
+    else
+        load_attention(loader, index, &out->attention);
     out->mixer_output = load_site(loader, index, SITE_O);
     out->mixer_end.output_norm = load_norm(loader, index, SITE_ATTENTION_OUTPUT_NORM);
     out->mixer_end.next_norm = load_norm(loader, index, SITE_MLP_NORM);

@@ -12,6 +12,7 @@
 struct layer_weights {
     enum block mixer;
     struct attention attention;
+    struct delta_net delta_net;
     struct projection mixer_output;
     struct block_end mixer_end;
 

@@ -56,6 +56,8 @@ struct cpu_workspace {
 
     float *base_input; /* a projection's input in its matrix's order, or rounded to FP8 */
 
+    float *delta_gates; /* rows x cpu_gate_stride: DeltaNet's b, then its a */
+
     /* A mixture's, which take no room in a dense model. */
     float *shares;         /* rows x cpu_share_stride: each expert's part in a row */
     float *mixed;          /* rows x hidden: the sum of the experts so far */
@@ -113,6 +115,11 @@ static inline uint64_t cpu_share_stride(const struct model_shape *shape)
     return round_up(shape->experts, MATRIX_ROW_GROUP);
 }
 
+static inline uint64_t cpu_gate_stride(const struct device_config *config)
+{
+    return round_up(2ULL * config->widest.delta_heads, MATRIX_ROW_GROUP);
+}
+
 static inline uint64_t cpu_widest_input(const struct device_config *config)
 {
     return cpu_wider(cpu_wider(cpu_widest_attended(config), cpu_widest_activated(config)),
@@ -153,6 +160,7 @@ static inline uint64_t cpu_carve_workspace(const struct device_config *config, v
     cpu_carve_batch(&carver, limits, &work->output_rows);
     if (config->permutes_inputs || config->fp8_activations)
         work->base_input = carve(&carver, rows * cpu_widest_input(config), sizeof(float));
+    work->delta_gates = carve(&carver, rows * cpu_gate_stride(config), sizeof(float));
     if (shape->experts) {
         work->shares = carve(&carver, rows * cpu_share_stride(shape), sizeof(float));
         work->mixed = carve(&carver, rows * shape->hidden, sizeof(float));

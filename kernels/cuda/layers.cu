@@ -109,3 +109,9 @@ void kernel_mixture(struct device *device, const mixture *mixture, const block_e
     mix_slots(pass, space.routed);
     add_and_norm(pass, {space.routed, pass.config().shape.hidden, 1}, end->next_norm);
 }
+
+/* lorad refuses such a model before it starts a worker. */
+void kernel_delta_net(struct device *, const delta_net *)
+{
+    report_failure("there is no Gated DeltaNet kernel for a GPU");
+}

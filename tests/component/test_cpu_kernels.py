@@ -33,7 +33,10 @@ def test_kernels_follow_the_formulas(name, isa, tmp_path):
     assert differences(case, run(case, tmp_path, isa), Reference(case).outputs(), precision) == []
 
 
-@pytest.mark.parametrize("name", ["small-base-decode-1", "small-features-mixed", "small-sampling"])
+@pytest.mark.parametrize(
+    "name",
+    ["small-base-decode-1", "small-features-mixed", "small-sampling", "delta-net-odd-widths"],
+)
 def test_thread_count_changes_no_bit(name, isa, tmp_path):
     case = Case(ALL[name])
     one, many = (run(case, tmp_path / str(threads), isa, threads) for threads in (1, 7))
@@ -55,6 +58,13 @@ def test_a_row_gets_the_same_bits_alone_as_in_a_batch(name, isa, tmp_path):
         for array, values in run(alone, tmp_path / str(index), isa).items():
             at = output if array == "logits.logits" else row
             assert np.array_equal(values, together[array].reshape(-1, len(values))[at]), array
+
+
+def test_a_recurrent_row_gets_the_same_bits_however_its_sequence_is_cut(isa, tmp_path):
+    cut = ALL["delta-net-odd-widths"]
+    whole = replace(cut, sequences=[replace(sequence, cuts=()) for sequence in cut.sequences])
+    first, second = (run(Case(s), tmp_path / str(i), isa) for i, s in enumerate((cut, whole)))
+    assert np.array_equal(first["delta.attended"], second["delta.attended"])
 
 
 @pytest.mark.parametrize("name", [name for name in SMALL if "sample" not in SMALL[name].kernels])

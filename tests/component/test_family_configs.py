@@ -51,6 +51,11 @@ UNSERVED = {
     "odd-width": ("phi3", {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
     "no-beta": ("ministral3", {"rope_parameters": None}, "llama_4_scaling_beta"),
     "other-text": ("mistral3", {"model_type": "mistral4"}, "'mistral4'"),
+    "sliding": ("qwen3.5-text", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+    "ungated": ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate"),
+    "other-gate": ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+    "uneven-heads": ("qwen3.5", {"linear_num_value_heads": 7}, "linear_num_value_heads"),
+    "dense-layers": ("qwen3.5-moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
     "few-layers": ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
 }
 

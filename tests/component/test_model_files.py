@@ -136,7 +136,7 @@ def test_a_config_that_cannot_be_served_is_refused_by_key(tmp_path, changes, wor
 LARGEST = {
     "num_hidden_layers": 256,
     "num_attention_heads": 256,
-    "num_local_experts": 256,
+    "num_local_experts": 512,
     "head_dim": 256,
     "hidden_size": 65_536,
     "intermediate_size": 262_144,

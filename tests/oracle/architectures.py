@@ -39,6 +39,19 @@ ADAPTERS: dict[str, dict[str, Any]] = {
         "trainable_token_indices": list(range(3, TOKEN_COUNT, 7)),
     },
 }
+_COMMON = tuple(ADAPTERS)
+ADAPTERS["delta-dora"] = {
+    "r": 3,
+    "use_dora": True,
+    "target_modules": r".*layers\.[03]\..*(_proj|_qkv|_z|_a|_b|shared_expert_gate)",
+    "rank_pattern": {"in_proj_qkv": 17, "in_proj_a": 1},
+    "modules_to_save": ["input_layernorm", "q_norm", "linear_attn.norm"],
+}
+ADAPTERS["experts"] = {
+    "r": 2,
+    "target_modules": ["in_proj_z", "gate_proj", "up_proj", "down_proj"],
+    "target_parameters": ["mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ class Architecture:
     adapters: tuple[str, ...] = ("linear",)
     published: str | None = None
     on_gpu: bool = False
+    ternary: bool = False  # Its projections have values that every quantization stores exactly.
 
     @property
     def is_available(self) -> bool:
@@ -98,6 +112,13 @@ _LONGROPE = {
     "long_factor": [1.5 + 3 * pair for pair in range(6)],
 }
 
+QWEN3_5_KEYS, QWEN3_5_EXPERTS = 64, 7
+_FEW_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 3}
+_DELTA = {"head_dim": 32, "linear_num_key_heads": 2, "linear_key_head_dim": QWEN3_5_KEYS // 2}
+_DELTA |= {"linear_num_value_heads": 8, "linear_value_head_dim": 16}
+_EXPERTS = {"num_experts": QWEN3_5_EXPERTS, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_EXPERTS |= {"shared_expert_intermediate_size": 128}
+
 # fmt: off
 ARCHITECTURES = {
     "qwen3-vl": Architecture(_model(
@@ -122,7 +143,7 @@ ARCHITECTURES = {
     "granite4": Architecture(_model(
         "granitemoehybrid", layer_types=["attention"] * 2, num_local_experts=0,
         shared_intermediate_size=64, position_embedding_type="rope", tie_word_embeddings=True,
-        **_MULTIPLIERS, **_text(64, (2, 1))), tuple(ADAPTERS)),
+        **_MULTIPLIERS, **_text(64, (2, 1))), _COMMON),
     "ministral3": Architecture(_model(
         "mistral3", vision_config=_TOWER | {"model_type": "pixtral"}, text_config=_text(
             64, (2, 1), model_type="ministral3", head_dim=32, rope_parameters=_GROWING))),
@@ -136,7 +157,7 @@ ARCHITECTURES = {
         "gemma3", vision_config=_TOWER, text_config=_text(
             64, (2, 1), head_dim=32, query_pre_attn_scalar=20, sliding_window=21,
             sliding_window_pattern=2, rope_scaling={"rope_type": "linear", "factor": 8.0})),
-        tuple(ADAPTERS)),
+        _COMMON),
     "gemma3-text": Architecture(_model(
         "gemma3_text", sliding_window=12, layer_types=["full_attention", "sliding_attention"],
         rope_parameters={"full_attention": {"rope_type": "default", "rope_theta": 500.0},
@@ -146,12 +167,39 @@ ARCHITECTURES = {
         {"vision_config": _TOWER,
          "text_config": _text(32, (2, 1), num_hidden_layers=6, sliding_window=40)},
         published="gemma-3.json"),
+    "qwen3.5": Architecture(_model(
+        "qwen3_5", vision_config=_QWEN3_TOWER,
+        text_config=_text(64, (4, 2), num_hidden_layers=4, **_DELTA)),
+        ("linear", "delta-dora", "vocabulary")),
+    "qwen3.5-text": Architecture(_model(
+        "qwen3_5_text", layer_types=["full_attention", "linear_attention"], attention_bias=True,
+        tie_word_embeddings=True, linear_conv_kernel_dim=3, **_FEW_HEADS, **_text(40, (2, 1)))),
+    "qwen3.5-moe": Architecture(_model(
+        "qwen3_5_moe", vision_config=_QWEN3_TOWER,
+        text_config=_text(64, (4, 1), full_attention_interval=2, **_DELTA, **_EXPERTS)),
+        ("linear", "experts")),
+    "qwen3.5-ternary": Architecture(_model(
+        "qwen3_5_moe_text", full_attention_interval=2, **_text(64, (2, 2), **_DELTA),
+        **_EXPERTS | {"num_experts": 4}), ("delta-dora",), ternary=True),
+    "published-qwen3.5": Architecture(
+        {"vision_config": _QWEN3_TOWER, "text_config": _text(
+            64, (2, 1), layer_types=["linear_attention", "full_attention"], **_FEW_HEADS)},
+        published="qwen3.5-27b.json"),
+    "published-qwen3.5-moe": Architecture(
+        {"vision_config": _QWEN3_TOWER, "text_config": _text(
+            64, (2, 1), layer_types=["linear_attention", "full_attention"], **_FEW_HEADS,
+            num_experts=12, moe_intermediate_size=8, shared_expert_intermediate_size=24)},
+        published="qwen3.5-35b-a3b.json"),
 }
 # fmt: on
 
 
-def _weight(seed: str, name: str, shape: tuple[int, ...], config: dict[str, Any]) -> np.ndarray:
+def seeded_weight(
+    seed: str, name: str, shape: tuple[int, ...], config: dict[str, Any]
+) -> np.ndarray:
     """Scaled as in tiny.py, so that every part of the model counts."""
+    if name.endswith(("A_log", "dt_bias")):  # Heads keep from one token to hundreds.
+        return seeded(seed, shape, 1.5, -1.5)
     if name.endswith("bias"):
         return seeded(seed, shape, 0.1)
     if "lora_magnitude_vector" in name:
@@ -160,21 +208,34 @@ def _weight(seed: str, name: str, shape: tuple[int, ...], config: dict[str, Any]
         values = seeded(seed, shape, 0.25, 1)
         # With all signs alike a tied head favours its own input, and repeats one token for ever.
         values[::2] *= -1 if name.endswith("model.norm.weight") else 1
-        return values - 1 if config["model_type"].startswith("gemma3") else values
+        adds_one = config["model_type"].startswith(("gemma3", "qwen3_5"))
+        return values - 1 if adds_one and "linear_attn" not in name else values
     if "lora_embedding_A" in name:
         return seeded(seed, shape, 0.25)
     gains = {"lora_A": 1, "lora_": 0.3, "embed_tokens": 2, "lm_head": 2, "q_proj": 1.25}
-    gains |= {"k_proj": 1.25, "qkv_proj": 1.25}
+    gains |= {"k_proj": 1.25, "qkv_proj": 1.25, "conv1d": 1.5, "mlp.gate.weight": 2}
     gain = next((gain for word, gain in gains.items() if word in name), 0.7)
     return seeded(seed, shape, gain / shape[-1] ** 0.5)
+
+
+def is_ternary(name: str) -> bool:
+    return name.endswith(("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight"))
+
+
+def _ternary(values: np.ndarray) -> np.ndarray:
+    """Rows take turns at two sizes."""
+    size = 2.0 ** (np.round(np.log2(values.std())) + np.arange(len(values))[:, None] % 2 - 1)
+    return np.sign(values) * (abs(values) > values.std() / 2) * size
 
 
 def _write_seeded(file: Path, name: str, shapes: Shapes, dtype: str) -> None:
     config = ARCHITECTURES[name].config
     tensors = {
-        key: _weight(f"{name}/{file.parent.name}/{key}", key, tuple(shape), config)
+        key: seeded_weight(f"{name}/{file.parent.name}/{key}", key, tuple(shape), config)
         for key, shape in shapes.items()
     }
+    if ARCHITECTURES[name].ternary:
+        tensors |= {key: _ternary(tensors[key]) for key in filter(is_ternary, tensors)}
     write_tensors(file, tensors, dtype)
 
 

@@ -1,5 +1,5 @@
 # What needs PyTorch, which goes in an environment of its own.
-.PHONY: oracle harness
+.PHONY: oracle harness test-real-widths
 
 $(ORACLE_VENV)/quantizers: tests/oracle/record/quantizers.txt $(ORACLE_VENV)/installed
 	$(ORACLE_VENV)/bin/pip install --quiet --no-deps --upgrade --target $@ -r $<
@@ -13,3 +13,6 @@ oracle: $(ORACLE_VENV)/quantizers $(ORACLE_VENV)/older-peft ## regenerate the ex
 
 harness: $(PROGRAMS) $(ORACLE_VENV)/installed ## lm-evaluation-harness through lorad, against transformers and PEFT
 	LORAD_BUILD=$(BUILD) $(ORACLE_VENV)/bin/python -m tests.oracle.record.harness
+
+test-real-widths: $(PROGRAMS) $(ORACLE_VENV)/installed ## Qwen3.5 at real widths and after 8,000 tokens, against PEFT
+	LORAD_BUILD=$(BUILD) $(ORACLE_VENV)/bin/python -m tests.oracle.record.real_widths

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
+from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeTopKRouter
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 from tests.oracle.cases import NEW_TOKENS
 
-ROUTERS = (MixtralTopKRouter, Qwen3MoeTopKRouter)
+ROUTERS = (MixtralTopKRouter, Qwen3MoeTopKRouter, Qwen3_5MoeTopKRouter)
 
 # As a share of the root mean square of a router's logits. It serves f16. bf16 would need eight
 # times as much, which few continuations keep.
@@ -28,7 +29,8 @@ def is_mixture(model: Any) -> bool:
 
 def continuation_length(model: Any) -> int:
     """Among many experts near ties are so common that hardly any long continuation is clear."""
-    return NEW_TOKENS if model.config.num_local_experts <= 16 else 6
+    router = next(module for module in model.modules() if isinstance(module, ROUTERS))
+    return NEW_TOKENS if router.num_experts <= 16 else 6
 
 
 def _router_logits(model: Any, tokens: list[int]) -> torch.Tensor:
@@ -47,7 +49,7 @@ def _router_logits(model: Any, tokens: list[int]) -> torch.Tensor:
 
 def _leads(model: Any, logits: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     """Of the last expert that `exact` chooses over the next, in margins. [layers, tokens]"""
-    chosen = model.config.num_experts_per_tok
+    chosen = model.config.get_text_config().num_experts_per_tok
     ranked = logits.gather(-1, exact.argsort(descending=True))
     margin = MARGIN * exact.square().mean((1, 2)).sqrt()
     return (ranked[..., chosen - 1] - ranked[..., chosen]) / margin[:, None]
@@ -74,4 +76,4 @@ def clear_variants(model: Any, prompt: list[int]) -> Iterator[list[int]]:
         if not (ties := near_ties(model, prompt)):
             yield list(prompt)
         for position in ties or [-1]:
-            prompt[position] = int(generator.randint(model.config.vocab_size))
+            prompt[position] = int(generator.randint(model.config.get_text_config().vocab_size))

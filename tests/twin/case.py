@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.twin import quant, sampling
-from tests.twin.scenarios import NORMS, PROJECTIONS, Adapter, Scenario
+from tests.twin.scenarios import NORMS, PROJECTIONS, Adapter, Model, Scenario
 
 DTYPES = ("f32", "f16", "bf16")
 LAYERS, LAYER = 2, 1  # the other layer's KV is NaN, and no adapter touches it
@@ -28,7 +28,9 @@ SITES = (*PROJECTIONS, "attention_norm", "mlp_norm", "q_norm", "k_norm")
 MODULES = {"embedding": 0, "final_norm": 1, "head": 2}
 MODULES |= {site: 3 + LAYER * len(SITES) + i for i, site in enumerate(SITES)}
 MLP = ("gate", "up", "down")
+EXTRA_SITES = ("z", "b", "a", "delta_norm", "shared_gate")  # As the driver's model.c has them.
 TILE_ROWS, TILE_COLUMNS = 16, 64
+NO_STATE, MAX_SPANS, CONV_CHANNELS = 2**32 - 1, 5, 128
 TERM = np.dtype(
     [("adapter", "u4"), ("rank", "u4"), ("features", "u4"), ("vocab", "u4"), ("weight", "f4")]
 )
@@ -38,13 +40,17 @@ def divide_up(value: int, unit: int) -> int:
     return -(-value // unit)
 
 
-def module_numbers(experts: int) -> dict[str, int]:
-    if not experts:
-        return MODULES
-    mixture = ["router", *(f"{expert}.{site}" for expert in range(experts) for site in MLP)]
+def module_numbers(model: Model) -> dict[str, int]:
+    experts = [f"{expert}.{site}" for expert in range(model.experts) for site in MLP]
+    mixture = ["router", *experts] if experts else []
     first = 3 + LAYERS * len(SITES) + LAYER * len(mixture)
-    dense = {name: number for name, number in MODULES.items() if name not in MLP}
-    return dense | {name: first + i for i, name in enumerate(mixture)}
+    numbers = {n: i for n, i in MODULES.items() if n not in MLP or model.shared or not experts}
+    numbers |= {name: first + i for i, name in enumerate(mixture)}
+    first = 3 + LAYERS * (len(SITES) + len(mixture)) + LAYER * len(EXTRA_SITES)
+    for i, name in enumerate(EXTRA_SITES):
+        if model.shared if name == "shared_gate" else model.key_dim:
+            numbers[name] = first + i
+    return numbers
 
 
 @dataclass
@@ -61,7 +67,7 @@ class Case:
         self.scenario, self.model = scenario, scenario.model
         self.weight_dtype = scenario.weight_dtype or scenario.dtype
         self.random = np.random.default_rng(1)
-        self.modules = module_numbers(self.model.experts)
+        self.modules = module_numbers(self.model)
         self.vocabs = [self.model.vocab + adapter.added_tokens for adapter in scenario.adapters]
         self.vocab_limit = divide_up(max([self.model.vocab, *self.vocabs]), 64) * 64
         self.first_rows = np.cumsum([0] + [s.rows for s in scenario.sequences]).tolist()
@@ -83,13 +89,18 @@ class Case:
     def _gains(self, count: int) -> np.ndarray:
         return (self.random.integers(64, 192, count) / 128).astype(np.float16)
 
-    def _sizes(self, module: str, vocab: int) -> tuple[int, int]:
+    def sizes(self, module: str, vocab: int) -> tuple[int, int]:
         """A module's outputs and inputs."""
-        m, module = self.model, module.rpartition(".")[2]
+        m, (expert, _, module) = self.model, module.rpartition(".")
         query, key = m.heads * m.head_dim, m.kv_heads * m.head_dim
-        outputs = {"q": query, "k": key, "v": key, "gate": m.intermediate, "up": m.intermediate}
+        inner = m.shared if m.shared and not expert else m.intermediate
+        outputs = {"q": query * (1 + m.gated), "k": key, "v": key, "gate": inner, "up": inner}
         outputs |= {"head": vocab, "q_norm": m.head_dim, "k_norm": m.head_dim, "router": m.experts}
-        inputs = {"o": query, "down": m.intermediate, "embedding": vocab}
+        outputs |= {"z": query, "b": m.heads, "a": m.heads, "delta_norm": m.head_dim}
+        outputs["shared_gate"] = 1
+        if m.key_dim:
+            outputs |= {"q": m.kv_heads * m.key_dim, "k": m.kv_heads * m.key_dim, "v": query}
+        inputs = {"o": query, "down": inner, "embedding": vocab}
         return outputs.get(module, m.hidden), inputs.get(module, m.hidden)
 
     def _has(self, module: str) -> bool:
@@ -99,17 +110,22 @@ class Case:
         m = self.model
         stacks = {"table": ["head"], "qkv": ["q", "k", "v"]}
         for mlp in [f"{expert}." for expert in range(m.experts)] or [""]:
-            stacks |= {f"{mlp}gate_up": ["gate", "up"], "o": ["o"], f"{mlp}down": ["down"]}
+            stacks |= {f"{mlp}gate_up": [f"{mlp}gate", f"{mlp}up"], "o": ["o"]}
+            stacks[f"{mlp}down"] = [f"{mlp}down"]
+        if m.shared:
+            stacks |= {"gate_up": ["gate", "up"], "down": ["down"], "shared_gate": ["shared_gate"]}
+        if m.key_dim:
+            stacks |= {"z": ["z"], "ba": ["b", "a"]}
         if m.experts:
             stacks["router"] = ["router"]
             self.arrays["router"] = self._values((m.experts, m.hidden), m.hidden**-0.5)
         self.matrices: dict[str, dict] = {}
         for seed, (name, modules) in enumerate(stacks.items()):
-            rows = sum(self._sizes(module, m.vocab)[0] for module in modules)
-            columns = self._sizes(modules[0], m.vocab)[1]
+            rows = sum(self.sizes(module, m.vocab)[0] for module in modules)
+            columns = self.sizes(modules[0], m.vocab)[1]
             scale = float(np.float32((3 / columns) ** 0.5))
             self.matrices[name] = {"rows": rows, "columns": columns, "seed": seed, "scale": scale}
-            if m.quant and name not in ("table", "router"):
+            if m.quant and name not in ("table", "router", "shared_gate", "ba"):
                 quantized = {"kind": quant.KINDS.index(m.quant), "group": m.group}
                 self.matrices[name] |= quantized | {"scale": quant.unit_scale(m.quant, columns)}
                 if m.permuted:
@@ -119,8 +135,9 @@ class Case:
         if m.vocab * m.hidden <= LARGEST_WRITTEN_TABLE:
             self.arrays["table"] = self._values((m.vocab, m.hidden), m.hidden**-0.5)
         for norm in filter(self._has, NORMS):
-            self.arrays[norm] = self._gains(self._sizes(norm, 0)[0])
-        exponents = np.arange(0, m.head_dim, 2) / m.head_dim
+            self.arrays[norm] = self._gains(self.sizes(norm, 0)[0])
+        turned = 2 * m.rope_pairs or m.head_dim
+        exponents = np.arange(0, turned, 2) / turned
         self.arrays["rope_frequencies"] = (10000.0**-exponents).astype(np.float32)
 
     def _make_adapter(self, adapter: Adapter) -> dict[str, Module]:
@@ -128,7 +145,7 @@ class Case:
         tokens = [*adapter.replaced_tokens, *range(self.model.vocab, vocab)]
         modules = {}
         for name in filter(self._has, self.modules):
-            outputs, inputs = self._sizes(name, vocab)
+            outputs, inputs = self.sizes(name, vocab)
             size = hidden**-0.5 if name == "embedding" else 1.0  # of the base's output
             module = Module(
                 adapter.ranks.get(name) or adapter.ranks.get(name.rpartition(".")[2], 0)
@@ -231,6 +248,35 @@ class Case:
             ):
                 self.arrays["normed"][row] = self._values((self.model.hidden,), 1)
 
+    def _make_delta_net(self) -> None:
+        """Its heads range from those that forget in a few tokens to those that keep hundreds."""
+        m = self.model
+        self.arrays["conv"] = self._values((m.conv_width, self.matrices["qkv"]["rows"]), 0.5)
+        self.arrays["a_log"] = np.linspace(-6, 0, m.heads).astype(np.float16)
+        self.arrays["dt_bias"] = self._values((m.heads,), 1)
+        self.arrays["delta_norm"] = self._gains(m.head_dim)
+
+    def _make_spans(self) -> None:
+        """A span's `from` and `to` are rows of `states`, each of which has the heads' matrices and
+        then the convolution's history as [token][channel]. Those not yet written are NaN."""
+        m = self.model
+        size = m.heads * m.key_dim * m.head_dim + self.arrays["conv"][1:].size
+        states: list[np.ndarray] = []
+        self.spans: list[tuple[int, int, int, int]] = []
+        table = np.zeros((len(self.scenario.sequences), 1 + 4 * MAX_SPANS), np.uint32)
+        for i, s in enumerate(self.scenario.sequences):
+            source, own = len(states) if s.position else NO_STATE, []
+            if s.position:
+                states.append(self._values((size,), 0.25))
+            for start, end in itertools.pairwise([0, *s.cuts, s.rows]):
+                if start or not s.position or not s.in_place:
+                    states.append(np.full(size, np.nan))
+                own.append((self.first_rows[i] + start, end - start, source, len(states) - 1))
+                source = len(states) - 1
+            table[i, : 1 + 4 * len(own)] = [len(own), *np.ravel(own)]
+            self.spans += own
+        self.arrays |= {"spans": table, "states": np.array(states, np.float32)}
+
     def _make_inputs(self) -> None:
         m = self.model
         self.arrays["history"] = self._values((self.first_tokens[-1], 2, m.kv_heads, m.head_dim), 1)
@@ -238,6 +284,9 @@ class Case:
         widths = {"residual": m.hidden, "normed": m.hidden, "activated": m.intermediate}
         for name, width in (widths | {"attended": m.heads * m.head_dim}).items():
             self.arrays[name] = self._values((self.rows, width), 1).astype(np.float32)
+        if m.key_dim:
+            self._make_delta_net()
+            self._make_spans()
         if m.experts:
             self._avoid_router_ties()
         if "sample" in self.scenario.kernels:
@@ -251,7 +300,9 @@ class Case:
     def _page_bytes(self) -> int:
         kv = LAYERS * 2 * self.model.kv_heads * self.model.head_dim * self.scenario.page_tokens
         element_bytes = 4 if self.scenario.dtype == "f32" else 2
-        return divide_up(max(kv, TILE_ROWS * TILE_COLUMNS) * element_bytes, 256) * 256
+        item = max(self.model.key_dim * self.model.head_dim, self.model.conv_width * CONV_CHANNELS)
+        least = max(max(kv, TILE_ROWS * TILE_COLUMNS) * element_bytes, 4 * item)
+        return divide_up(least, 256) * 256
 
     def write(self, folder: Path, threads: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -267,6 +318,7 @@ class Case:
                     array.tofile(folder / f"{i}.{name}.{part}")
         settings = vars(self.model) | {
             "quantized": bool(self.model.quant),
+            "states": len(self.arrays.get("states", [])),
             "layers": LAYERS,
             "layer": LAYER,
             "threads": threads,

@@ -48,6 +48,8 @@ def _in_parts(case: Case, name: str, values: np.ndarray) -> np.ndarray:
     if name.endswith(".logits"):
         exists = np.arange(case.vocab_limit) < case.arrays["outputs"]["vocab"][:, None]
         return np.where(exists, values.reshape(exists.shape), 0)[:, None]
+    if name == "delta.states":
+        return values.reshape(len(case.arrays["states"]), 1, -1)
     parts = {"attend.attended": case.model.heads, "qkv.kv": 2}.get(name, 1)
     return values.reshape(case.rows, parts, -1)
 

@@ -1,9 +1,11 @@
 """The formulas of kernels/kernels.h and kernels/layout.h in float64, with no tiles or pages."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from tests.twin import quant
-from tests.twin.case import NORM_EPSILON, Case, Module
+from tests.twin.case import NO_STATE, NORM_EPSILON, Case, Module
 from tests.twin.sampling import random_signed
 
 
@@ -13,6 +15,10 @@ def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
         return values.astype(np.float16).astype(np.float64)
     fractions, exponents = np.frexp(values.astype(np.float64))
     return np.ldexp(np.round(fractions * 2.0**bits), exponents - bits)
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
 
 
 class Reference:
@@ -63,6 +69,10 @@ class Reference:
         y += self.case.arrays.get(f"{matrix}.bias", 0)
         return parts
 
+    def _project_normed(self, matrix: str, modules: Iterable[str]) -> list[np.ndarray]:
+        widths = {module: self.case.sizes(module, 0)[0] for module in modules}
+        return self._project(matrix, self._array("normed"), widths)
+
     def _norm(self, name: str, x: np.ndarray) -> np.ndarray:
         y = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + NORM_EPSILON)
         for row in range(len(x)):
@@ -87,9 +97,10 @@ class Reference:
             heads = self._norm(name, heads)
         positions = [s.position + i for s in self.case.scenario.sequences for i in range(s.rows)]
         angles = np.outer(np.array(positions, np.float32), self.case.arrays["rope_frequencies"])
-        first, second = np.split(heads, 2, axis=-1)
+        first, second, rest = np.split(heads, [angles.shape[1], 2 * angles.shape[1]], axis=-1)
         turned = (first + 1j * second) * np.exp(1j * angles.astype(np.float64))[:, None]
-        heads = np.concatenate([turned.real, turned.imag], axis=-1) * self.model.rope_scale
+        turned *= self.model.rope_scale
+        heads = np.concatenate([turned.real, turned.imag, rest], axis=-1)
         return heads.reshape(len(heads), -1)
 
     def embed(self) -> dict[str, np.ndarray]:
@@ -100,12 +111,11 @@ class Reference:
         return self._stream(np.array(rows), "attention_norm")
 
     def qkv(self) -> dict[str, np.ndarray]:
-        m = self.model
-        heads = {"q": m.heads, "k": m.kv_heads, "v": m.kv_heads}
-        q, k, v = self._project(
-            "qkv", self._array("normed"), {n: h * m.head_dim for n, h in heads.items()}
-        )
-        return {"queries": self._turn("q_norm", q), "kv": np.hstack([self._turn("k_norm", k), v])}
+        (q, k, v), gates = self._project_normed("qkv", "qkv"), {}
+        if self.model.gated:
+            q, gates["attended"] = np.split(q.reshape(len(q), self.model.heads, -1), 2, axis=-1)
+        kv = np.hstack([self._turn("k_norm", k), v])
+        return {"queries": self._turn("q_norm", q), "kv": kv} | gates
 
     def attend(self) -> dict[str, np.ndarray]:
         m, rows = self.model, []
@@ -118,15 +128,45 @@ class Reference:
                 weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
                 total = weights.sum(axis=-1, keepdims=True)
                 rows.append(self._stored(weights) @ values[:, seen] / total)
-        return {"attended": np.array(rows)}
+        gates = sigmoid(self._array("attended")) if m.gated else 1
+        return {"attended": np.reshape(rows, (len(rows), -1)) * gates}
+
+    def _delta_rule(self, matrices: np.ndarray, mixed: np.ndarray, ba: np.ndarray) -> np.ndarray:
+        """Moves the heads' matrices on by one token, and returns their outputs."""
+        m = self.model
+        keys = mixed[: 2 * m.kv_heads * m.key_dim].reshape(2, m.kv_heads, m.key_dim)
+        v = mixed[keys.size :].reshape(m.heads, m.head_dim)
+        keys = keys / np.sqrt(np.sum(keys * keys, axis=-1, keepdims=True) + 1e-6)
+        q, k = np.repeat(keys, m.heads // m.kv_heads, axis=1)
+        b, a = np.split(ba, 2)
+        rate = np.exp(self._array("a_log")) * np.logaddexp(0, a + self._array("dt_bias"))
+        matrices *= np.exp(-rate)[:, None, None]
+        change = sigmoid(b)[:, None] * (v - np.einsum("hkv,hk->hv", matrices, k))
+        matrices += k[:, :, None] * change[:, None, :]
+        return np.einsum("hkv,hk->hv", matrices, q / m.key_dim**0.5)
+
+    def delta(self) -> dict[str, np.ndarray]:
+        m, states, taps = self.model, self._array("states"), self._array("conv")
+        qkv, z, ba = (np.hstack(self._project_normed(name, name)) for name in ("qkv", "z", "ba"))
+        outputs = []
+        for first, rows, source, target in self.case.spans:
+            states[target] = 0 if source == NO_STATE else states[source]
+            matrices, history = np.split(states[target], [m.heads * m.key_dim * m.head_dim])
+            for row in range(first, first + rows):
+                recent = np.vstack([history.reshape(-1, taps.shape[1]), qkv[row]])
+                history[:] = recent[1:].ravel()
+                mixed = np.sum(recent * taps, axis=0)
+                heads = matrices.reshape(m.heads, m.key_dim, m.head_dim)
+                outputs.append(self._delta_rule(heads, mixed * sigmoid(mixed), ba[row]))
+        normed = self._norm("delta_norm", np.array(outputs)).reshape(z.shape)
+        return {"attended": normed * z * sigmoid(z), "states": states}
 
     def o(self) -> dict[str, np.ndarray]:
         (y,) = self._project("o", self._array("attended"), {"o": self.model.hidden})
         return self._stream(self._array("residual") + y, "mlp_norm")
 
     def swiglu(self, mlp: str = "") -> dict[str, np.ndarray]:
-        widths = dict.fromkeys((f"{mlp}gate", f"{mlp}up"), self.model.intermediate)
-        gate, up = self._project(f"{mlp}gate_up", self._array("normed"), widths)
+        gate, up = self._project_normed(f"{mlp}gate_up", [f"{mlp}gate", f"{mlp}up"])
         return {"activated": gate / (1 + np.exp(-gate)) * up}
 
     def down(self) -> dict[str, np.ndarray]:
@@ -141,6 +181,10 @@ class Reference:
         for expert, share in enumerate(shares.T / shares.sum(axis=1)):
             x, down = self._stored(self.swiglu(f"{expert}.")["activated"]), f"{expert}.down"
             residual += share[:, None] * self._stored(self._project(down, x, {down: m.hidden})[0])
+        if m.shared:
+            (gate,) = self._project_normed("shared_gate", ["shared_gate"])
+            x = self._stored(self.swiglu()["activated"])
+            residual += sigmoid(gate) * self._project("down", x, {"down": m.hidden})[0]
         return self._stream(residual, "final_norm")
 
     def logits(self) -> dict[str, np.ndarray]:

@@ -30,6 +30,13 @@ class Model:
     group: int = 0
     permuted: bool = False
     fp8_activations: bool = False
+    gated: bool = False  # attention
+    rope_pairs: int = 0  # of a partial RoPE
+    shared: int = 0  # the width of a shared expert
+    # With these the layer is a DeltaNet, whose value heads, key heads and value_dim are the heads,
+    # kv_heads and head_dim.
+    key_dim: int = 0
+    conv_width: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,8 @@ class Sequence:
     rows: int = 1
     terms: tuple[tuple[int, float], ...] = ()  # (index into the adapters, weight)
     outputs: int = 1  # how many of its last rows want logits
+    cuts: tuple[int, ...] = ()  # a recurrent state is kept after each of these numbers of rows
+    in_place: bool = True  # its first span overwrites the state that it starts from
 
 
 @dataclass(frozen=True)
@@ -331,4 +340,48 @@ CPU_SCENARIOS = {
     "odd-widths-two-dtypes": Scenario(ODD, mixed(RANK_TERMS, 20), RANKS, "f16", "bf16"),
     "odd-widths-bf16": Scenario(replace(ODD, intermediate=421), mixed([()], 100)),
     "exact-with-bf16-weights": Scenario(TINY, mixed([on(0), ()], 40), [lora(16)], "f32", "bf16"),
+}
+
+# Qwen3.5's parts, which have no CUDA kernels yet.
+DELTA_PROJECTIONS = ("q", "k", "v", "z", "b", "a")
+DELTA_ADAPTERS = [
+    lora(17, DELTA_PROJECTIONS),
+    Adapter({"k": 3, "a": 5}, gains=("delta_norm", "v", "b"), biases=("z", "a")),
+    lora(4, ("b", "z")),
+]
+SPANS = [
+    Sequence(0, 70, on(0), cuts=(1, 3, 64, 69)),
+    Sequence(9, 1, on(0)),
+    Sequence(0, 1),
+    Sequence(2, 2, in_place=False),
+    Sequence(300, 4, on(1), cuts=(1, 2, 3), in_place=False),
+    Sequence(5, 19, ((0, 0.5), (2, -1.25)), cuts=(11,)),
+]
+SHARED_EXPERT = replace(TINY_MIXTURE, intermediate=24, shared=136)
+SHARED_RANKS = [lora(17, (*PROJECTIONS, "router", "shared_gate")), *EXPERT_RANKS[1:]]
+
+
+def delta_net(model: Model, dtype: str) -> Scenario:
+    return Scenario(model, SPANS, DELTA_ADAPTERS, dtype, page_tokens=4, kernels=("delta", "o"))
+
+
+CPU_SCENARIOS |= {
+    "delta-net": delta_net(Model(72, 8, 6, 2, 128, key_dim=128, conv_width=4), "bf16"),
+    "delta-net-odd-widths": delta_net(Model(70, 8, 3, 3, 10, key_dim=21, conv_width=2), "f32"),
+    "gated-attention": Scenario(
+        Model(72, 8, 3, 1, 256, qk_norm=True, gated=True, rope_pairs=32, biases=("qkv",)),
+        mixed(FEATURE_TERMS, 20),
+        FEATURES,
+        kernels=("attend", "qkv"),
+    ),
+    "shared-expert": Scenario(
+        SHARED_EXPERT, mixed(EXPERT_TERMS, 20), SHARED_RANKS, "f32", kernels=("mixture",)
+    ),
+    "experts-512": Scenario(
+        replace(SHARED_EXPERT, hidden=16, intermediate=8, experts=512, active_experts=10),
+        decode(5, [on(0), ()]),
+        [lora(2, ("router", "511.up", "300.down", "shared_gate"))],
+        "f32",
+        kernels=("mixture",),
+    ),
 }

@@ -36,6 +36,11 @@ static bool check_parts(const struct peft_adapter *adapter, uint32_t module, str
         return fail(err, ERR_INVALID,
                     "target_modules selects %s, and PEFT puts no LoRA on a norm: narrow it",
                     selection->name.text);
+    if (targeted && selection->info.kind == MODULE_CONVOLUTION)
+        return fail(err, ERR_UNSUPPORTED,
+                    "target_modules selects %s, and lorad adapts no convolution: train without it, "
+                    "or merge the adapter into its base and serve that model",
+                    selection->name.text);
     if (selection->fused && (config->dora || config->lora_bias))
         return fail(err, ERR_INVALID,
                     "target_parameters is set with use_dora or lora_bias, which PEFT forbids");
@@ -162,8 +167,9 @@ bool peft_bind_module(struct peft_adapter *adapter, uint32_t module, struct erro
     const struct module_info *info = &adapter->selections[module].info;
     struct peft_module *bound = &adapter->modules[module];
     bound->inputs = module == MODULE_EMBEDDING ? adapter->summary.vocab : info->inputs;
-    bound->outputs =
-        module == MODULE_HEAD ? adapter->summary.vocab : module_whole_outputs(adapter->model, info);
+    bound->outputs = module == MODULE_HEAD         ? adapter->summary.vocab
+                     : adapter->config.parts_apart ? info->outputs
+                                                   : module_whole_outputs(adapter->model, info);
     if (!check_parts(adapter, module, err) || !bind_factors(adapter, module, err) ||
         !bind_bias(adapter, module, err))
         return false;
@@ -188,6 +194,41 @@ static const struct tensor *cut_part(struct peft_adapter *adapter, const struct 
     return tensor_file_adopt(&adapter->weights, xmemdup(&part, sizeof part));
 }
 
+static const struct tensor *new_matrix(struct peft_adapter *adapter, const struct tensor *like,
+                                       uint32_t rows, uint32_t columns, float **values)
+{
+    *values = tensor_file_adopt(&adapter->weights, xcalloc(rows, columns * sizeof **values));
+    struct tensor wide = *like;
+    wide.dtype = DTYPE_F32;
+    wide = tensor_matrix(&wide, *values, rows, columns);
+    return tensor_file_adopt(&adapter->weights, xmemdup(&wide, sizeof wide));
+}
+
+/* For merges, which write what PEFT reads: one module with the ranks of all parts, where B is zero
+ * but on its diagonal. The parts have one rank and one scale, since they have one name. */
+static void join_parts(struct peft_adapter *adapter, uint32_t first)
+{
+    struct peft_module *whole = &adapter->modules[first];
+    uint32_t rank = whole->rank, last = first;
+    while (module_next_part(adapter->model, &last))
+        adapter->modules[last] = (struct peft_module){0};
+    whole->rank *= last + 1 - first;
+    whole->outputs = module_whole_outputs(adapter->model, &adapter->selections[first].info);
+    if (!rank)
+        return;
+    float *a = NULL, *b = NULL;
+    whole->a = new_matrix(adapter, whole->a, whole->rank, whole->inputs, &a);
+    whole->b = new_matrix(adapter, whole->b, whole->outputs, whole->rank, &b);
+    for (uint32_t module = first; module <= last; module++, b += rank) {
+        const struct peft_module *part = &adapter->split[module];
+        tensor_read(part->a, 0, part->a->count, a);
+        a += part->a->count;
+        for (uint64_t row = 0; row < part->outputs; row++)
+            tensor_read(part->b, row * rank, rank, b + row * whole->rank);
+        b += module < last ? (size_t)part->outputs * whole->rank : 0;
+    }
+}
+
 /* The parts share A. All else, DoRA's norms included, is by output. */
 void peft_split_parts(struct peft_adapter *adapter)
 {
@@ -197,6 +238,10 @@ void peft_split_parts(struct peft_adapter *adapter)
         const struct module_spec *spec = &specs[adapter->selections[first].info.spec];
         if (!spec_is_part(spec) || spec->first_row)
             continue;
+        if (adapter->config.parts_apart) {
+            join_parts(adapter, first);
+            continue;
+        }
         uint32_t module = first;
         do {
             struct peft_module *part = &adapter->split[module];

@@ -16,8 +16,9 @@ struct peft_config {
     bool dora;
     bool lora_bias;
     bool keep_tied;
-    bool ties_less;     /* it is from PEFT 0.18, where keep_tied only makes a head follow a saved
-                           embedding */
+    bool ties_less;   /* it is from PEFT 0.18, where keep_tied only makes a head follow a saved
+                         embedding */
+    bool parts_apart; /* each part of a fused linear layer has factors of its own, as Tinker's do */
     const char *prefix; /* of the modules' names in training, which the tensors show */
     const char *declared_base;
     const char *declared_revision;

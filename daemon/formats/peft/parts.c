@@ -4,7 +4,8 @@
 
 #include "base/memory.h"
 
-#define LINEAR (1U << MODULE_LINEAR)
+#define LINEAR \
+    (1U << MODULE_LINEAR | 1U << MODULE_CONVOLUTION) /* which is refused later, by name */
 #define TABLE (1U << MODULE_TABLE)
 #define ANY (LINEAR | TABLE | 1U << MODULE_NORM)
 

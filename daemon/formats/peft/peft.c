@@ -26,6 +26,22 @@ static bool open_weights(struct peft_adapter *adapter, const char *folder, const
     return ok;
 }
 
+/* A target such as gate_proj names a shared expert's projection and the other experts' alike.
+ * Where PEFT passes those over, the tensors show whether this trainer did. */
+static void drop_optional_targets(struct peft_adapter *adapter)
+{
+    bool trained[MAX_SPECS] = {0};
+    for (uint32_t i = 0; i < adapter->module_count; i++)
+        trained[adapter->selections[i].info.spec] |= adapter->parts[i].of[PART_A] != NULL;
+    for (uint32_t i = 0; i < adapter->module_count; i++) {
+        struct peft_selection *selection = &adapter->selections[i];
+        const struct module_spec *spec = &adapter->model->specs[selection->info.spec];
+        if ((spec->optional_target && !selection->fused && !trained[selection->info.spec]) ||
+            spec->kind == MODULE_PARAMETER)
+            selection->targeted = false;
+    }
+}
+
 static bool sort_tensors(struct peft_adapter *adapter, struct error *err)
 {
     bool by_tinker = false;
@@ -34,6 +50,7 @@ static bool sort_tensors(struct peft_adapter *adapter, struct error *err)
         return false;
     if (!by_tinker)
         return true;
+    adapter->config.parts_apart = tinker_has_parts_apart(adapter->model, adapter->parts);
     tinker_set_targets(&adapter->config, adapter->model, adapter->parts);
     return peft_select(&adapter->config, adapter->model, adapter->selections, err);
 }
@@ -76,6 +93,7 @@ static bool bind_modules(struct peft_adapter *adapter, uint32_t max_added_tokens
 {
     if (adapter->summary.head)
         peft_deselect_head(adapter);
+    drop_optional_targets(adapter);
     for (uint32_t module = MODULE_FIRST_LAYER; module < adapter->module_count; module++)
         if (!peft_bind_module(adapter, module, err))
             return false;

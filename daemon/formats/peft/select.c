@@ -421,9 +421,15 @@ bool peft_select(const struct peft_config *config, const struct model_config *mo
         ok = rules[i].apply(&selector, json_field(config->root, rules[i].key), err) ||
              fail_context(err, PEFT_CONFIG_FILE ": %s", rules[i].key);
     }
-    for (uint32_t i = 0; i < count; i++)
-        if (spec_is_part(spec_of(&selector, i)) && spec_of(&selector, i)->first_row)
-            out[i].targeted = out[i].saved = false;
+    for (uint32_t i = 0; i < count; i++) {
+        if (!spec_is_part(spec_of(&selector, i)) || !spec_of(&selector, i)->first_row)
+            continue;
+        struct module_info info = out[i].info;
+        out[i] = out[i - 1];
+        out[i].info = info;
+        out[i].targeted &= config->parts_apart;
+        out[i].saved = false;
+    }
     free(selector.marks);
     return ok;
 }

@@ -18,6 +18,6 @@ struct peft_selection {
 };
 
 /* Fills one selection for each module of the model. Of a fused linear layer, only the first part is
- * selected, and stands for the whole. */
+ * selected, and stands for the whole, unless the parts are apart. */
 bool peft_select(const struct peft_config *config, const struct model_config *model,
                  struct peft_selection *out, struct error *err);

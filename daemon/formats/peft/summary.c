@@ -18,23 +18,31 @@ static bool is_changed(const struct peft_module *module)
     return module->rank || changes_more_than_factors(module);
 }
 
-/* Adds the module's last name if it is changed, and says whether it was. */
-static bool list_target(const struct peft_adapter *adapter, uint32_t module, struct buffer *list)
+static bool is_listed(const struct buffer *list, const char *name)
 {
-    if (!is_changed(&adapter->modules[module]))
-        return false;
+    for (const char *at = buffer_text(list); *at; at += *at == ',') {
+        size_t length = strcspn(at, ",");
+        if (length == strlen(name) && memcmp(at, name, length) == 0)
+            return true;
+        at += length;
+    }
+    return false;
+}
+
+/* Adds the module's last name if it is changed. */
+static void list_target(const struct peft_adapter *adapter, uint32_t module, struct buffer *list)
+{
     const char *path = adapter->selections[module].info.path, *dot = strrchr(path, '.');
-    buffer_printf(list, "%s%s", list->length ? "," : "", dot ? dot + 1 : path);
-    return true;
+    const char *name = dot ? dot + 1 : path;
+    if (is_changed(&adapter->modules[module]) && !is_listed(list, name))
+        buffer_printf(list, "%s%s", list->length ? "," : "", name);
 }
 
 static void list_site(const struct peft_adapter *adapter, enum site site, struct buffer *list)
 {
-    for (uint32_t module = MODULE_FIRST_LAYER; module < adapter->module_count; module++) {
-        uint32_t spec = adapter->selections[module].info.spec;
-        if (adapter->model->specs[spec].site == site && list_target(adapter, module, list))
-            return;
-    }
+    for (uint32_t module = MODULE_FIRST_LAYER; module < adapter->module_count; module++)
+        if (adapter->model->specs[adapter->selections[module].info.spec].site == site)
+            list_target(adapter, module, list);
 }
 
 static char *list_targets(const struct peft_adapter *adapter)
@@ -145,7 +153,7 @@ void peft_summarize(struct peft_adapter *adapter, const char *base_name)
     struct peft_summary *summary = &adapter->summary;
     for (uint32_t i = 0; i < adapter->module_count; i++) {
         const struct tensor *const *parts = adapter->parts[i].of;
-        summary->largest_rank = MAX(summary->largest_rank, adapter->modules[i].rank);
+        summary->largest_rank = MAX(summary->largest_rank, adapter->split[i].rank);
         summary->saves_weights |= parts[PART_WEIGHT] || parts[PART_ORIGINAL_WEIGHT] ||
                                   parts[PART_BIAS] || parts[PART_TOKEN_ROWS];
     }
@@ -207,13 +215,16 @@ static void hash_module(struct hasher *hasher, const struct peft_module *module)
 struct digest peft_digest(const struct peft_adapter *adapter)
 {
     struct hasher *hasher = hasher_new();
+    /* Parts with factors of their own pack to another size than their joined module would. */
+    const struct peft_module *modules =
+        adapter->config.parts_apart ? adapter->split : adapter->modules;
     hash_number(hasher, adapter->summary.vocab);
     for (uint32_t i = 0; i < adapter->module_count; i++) {
-        if (!is_changed(&adapter->modules[i]))
+        if (!is_changed(&modules[i]))
             continue;
         const char *path = adapter->selections[i].info.path;
         hasher_add(hasher, path, strlen(path) + 1);
-        hash_module(hasher, &adapter->modules[i]);
+        hash_module(hasher, &modules[i]);
     }
     char *head = json_dumps(adapter->summary.head, JSON_COMPACT | JSON_SORT_KEYS);
     if (head)

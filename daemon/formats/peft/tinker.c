@@ -61,6 +61,18 @@ bool tinker_sort_tensor(struct tensor_file *file, const struct tensor *tensor, c
     return true;
 }
 
+bool tinker_has_parts_apart(const struct model_config *model, const struct peft_parts *parts)
+{
+    for (uint32_t module = 0; module < module_count(&model->shape); module++) {
+        if (!parts[module].of[PART_A] && !parts[module].of[PART_B])
+            continue;
+        const struct module_spec *spec = &model->specs[model_module(model, module).spec];
+        if (spec_is_part(spec) && spec->first_row)
+            return true;
+    }
+    return false;
+}
+
 void tinker_set_targets(struct peft_config *config, const struct model_config *model,
                         const struct peft_parts *parts)
 {

@@ -106,9 +106,9 @@ void describe_outer(struct model_config *model)
     uint32_t hidden = model->shape.hidden, vocab = model->shape.vocab;
     const struct module_spec modules[] = {
         // clang-format off
-        {MODULE_TABLE, true, MODULE_EMBEDDING, .path = "model.embed_tokens", vocab, hidden},
-        {MODULE_NORM, true, MODULE_FINAL_NORM, .path = "model.norm", .outputs = hidden},
-        {MODULE_LINEAR, true, MODULE_HEAD, .path = "lm_head", hidden, vocab, .alias = "model.unembed_tokens"},
+        {MODULE_TABLE, MODULE_EMBEDDING, .outer = true, .path = "model.embed_tokens", vocab, hidden},
+        {MODULE_NORM, MODULE_FINAL_NORM, .outer = true, .path = "model.norm", .outputs = hidden},
+        {MODULE_LINEAR, MODULE_HEAD, .outer = true, .path = "lm_head", hidden, vocab, .alias = "model.unembed_tokens"},
         // clang-format on
     };
     for (size_t i = 0; i < COUNT_OF(modules); i++)
@@ -202,6 +202,7 @@ static void add_experts(struct model_config *model, uint32_t layer, struct exper
                                  .source = LAYER "mlp.gate.weight",
                                  experts};
     snprintf(router.path, sizeof router.path, LAYER "%s.gate", names.block);
+    router.optional_target = names.optional_targets;
     describe_module(model, layer, router);
 
     static const char *const aliases[] = {"w1", "w3", "w2"};
@@ -216,6 +217,7 @@ static void add_experts(struct model_config *model, uint32_t layer, struct exper
     for (size_t i = 0; i < COUNT_OF(projections); i++) {
         struct module_spec *spec = &projections[i];
         spec->per_expert = true;
+        spec->optional_target = names.optional_targets;
         snprintf(spec->path, sizeof spec->path, LAYER "%s.experts.#.%s", names.block, own_names[i]);
         snprintf(spec->alias, sizeof spec->alias, LAYER "mlp.experts.%s", aliases[i]);
         describe_projection(model, layer, *spec);

@@ -54,6 +54,7 @@ struct expert_names {
     const char *gate;
     const char *up;
     const char *down;
+    bool optional_targets; /* PEFT reaches them only through target_parameters */
 };
 
 /* A router with gated MLPs for experts, and the norm before them. The router's softmax is over the

@@ -19,6 +19,8 @@ static const struct family *const families[] = {
     &qwen2_family,
     &qwen2_5_vl_family,
     &qwen3_family,
+    &qwen3_5_family,
+    &qwen3_5_moe_family,
     &qwen3_moe_family,
     &qwen3_vl_family,
     &smollm3_family,

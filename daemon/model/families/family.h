@@ -34,7 +34,7 @@ struct family {
 extern const struct family llama_family, mistral_family, ministral_family, ministral3_family,
     mixtral_family, gemma3_family, granite_family, granite_hybrid_family, phi3_family,
     smollm3_family, qwen2_family, qwen2_5_vl_family, qwen3_family, qwen3_vl_family,
-    qwen3_moe_family;
+    qwen3_moe_family, qwen3_5_family, qwen3_5_moe_family;
 
 /* By its name or its wrapper's. `text_name` is the model_type of text_config, or NULL. Returns
  * NULL, with a refusal that lists the families, if there is no such one. */

@@ -44,7 +44,8 @@ static bool describe(const json_t *config, struct model_config *model, struct er
     describe_outer(model);
     describe_attention(
         model, (struct attention_options){.qkv_bias = bias, .o_bias = bias, .qk_norm = true});
-    describe_experts(model, (struct expert_names){"mlp", "gate_proj", "up_proj", "down_proj"});
+    describe_experts(model,
+                     (struct expert_names){"mlp", .gate = "gate_proj", "up_proj", "down_proj"});
     return true;
 }
 

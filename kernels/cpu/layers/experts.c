@@ -10,8 +10,10 @@
 
 /* Turns a row's logits into each expert's share of it, which is 0 for those not chosen. A softmax
  * over all that is renormalized over the chosen equals a softmax over the chosen. */
-static void share_out(const struct model_shape *shape, float *values)
+static void share_out(const struct device *device, const void *context, uint32_t row)
 {
+    const struct model_shape *shape = context;
+    float *values = row_of(device->work.shares, row, cpu_share_stride(shape));
     float weights[MAX_EXPERTS] = {0}, largest = 0, sum = 0;
     bool chosen[MAX_EXPERTS] = {0};
     for (uint32_t turn = 0; turn < shape->active_experts; turn++) {
@@ -41,8 +43,7 @@ static void route(const struct device *device, const struct projection *router)
         .output_stride = cpu_share_stride(shape),
         .widths = {shape->experts},
     });
-    for (uint32_t row = 0; row < work->all_rows.rows; row++)
-        share_out(shape, work->shares + row * cpu_share_stride(shape));
+    for_each_row(device, share_out, shape);
 }
 
 static float share_of(const struct device *device, uint32_t row, uint32_t expert)
@@ -89,6 +90,28 @@ static void add_shares(const struct device *device, uint32_t expert)
     }
 }
 
+static void add_shared_row(const struct device *device, const void *context, uint32_t row)
+{
+    (void)context;
+    uint32_t hidden = device->config.shape.hidden;
+    float share = sigmoid(share_of(device, row, 0)), *sum = row_of(device->work.mixed, row, hidden);
+    const float *output = projected_row(device, row);
+    for (uint32_t column = 0; column < hidden; column++)
+        sum[column] += share * output[column];
+}
+
+/* Its gate overwrites the other experts' shares. */
+static void add_shared_expert(const struct device *device, const struct mixture *mixture)
+{
+    const struct cpu_workspace *work = &device->work;
+    struct projecting gate = projecting_rows(device, &mixture->shared_gate, work->normed);
+    gate.output = work->shares;
+    gate.output_stride = cpu_share_stride(&device->config.shape);
+    project(&gate);
+    run_expert(device, &mixture->shared, &work->all_rows, work->normed);
+    for_each_row(device, add_shared_row, NULL);
+}
+
 void kernel_mixture(struct device *device, const struct mixture *mixture,
                     const struct block_end *end)
 {
@@ -103,5 +126,7 @@ void kernel_mixture(struct device *device, const struct mixture *mixture,
         run_expert(device, &mixture->experts[expert], &work->expert_rows, work->routed);
         add_shares(device, expert);
     }
+    if (mixture->shared.down.weight.rows)
+        add_shared_expert(device, mixture);
     end_block(device, work->mixed, hidden, end);
 }

@@ -9,6 +9,8 @@
 #include "base/files/file.h"
 #include "base/json/json.h"
 #include "base/memory.h"
+#include "base/size.h"
+#include "model/cache_need.h"
 
 void die(const char *format, ...)
 {
@@ -77,6 +79,7 @@ static void read_step(struct test_case *test)
     size_t mask_bytes = mask_words(&test->config.limits) * sizeof *step->masks;
     step->tokens = step_array(test, "tokens", sizeof *step->tokens, &counts->rows);
     step->sequences = step_array(test, "sequences", sizeof *step->sequences, &counts->sequences);
+    step->spans = step_array(test, "spans", sizeof *step->spans, &(uint32_t){0});
     step->segments = step_array(test, "segments", sizeof *step->segments, &counts->segments);
     step->terms = step_array(test, "terms", sizeof *step->terms, &counts->terms);
     step->outputs = step_array(test, "outputs", sizeof *step->outputs, &counts->outputs);
@@ -117,6 +120,39 @@ static void read_config(struct test_case *test)
     free(frequencies);
 }
 
+static void add_extra_sites(struct test_case *test)
+{
+    struct device_config *config = &test->config;
+    const struct model_shape *shape = &config->shape;
+    uint32_t shared = setting(test->settings, "shared"),
+             key_dim = setting(test->settings, "key_dim");
+    bool gated = json_is_true(json_object_get(test->settings, "gated"));
+    if (!shared && !key_dim && !gated)
+        return;
+    config->shape.extra_sites = SLOT_COUNT;
+    if (key_dim)
+        test->delta = (struct delta_params){shape->kv_heads, shape->heads, key_dim, shape->head_dim,
+                                            setting(test->settings, "conv_width")};
+    const json_t *qkv = json_object_get(json_object_get(test->settings, "matrices"), "qkv");
+    config->widest =
+        (struct row_widths){.activated = shared,
+                            .projected = MAX(2 * shared, (uint32_t)setting(qkv, "rows")),
+                            .delta_heads = test->delta.value_heads};
+}
+
+/* The other layers keep KV. */
+static void lay_out_cache(struct test_case *test)
+{
+    struct device_config *config = &test->config;
+    struct cache_need needs[MAX_LAYERS];
+    for (uint32_t i = 0; i < config->shape.layers; i++)
+        needs[i] = (struct cache_need){.kv_heads = config->shape.kv_heads,
+                                       .head_dim = config->shape.head_dim};
+    if (test->delta.key_dim)
+        needs[test->layer] = delta_cache_need(&test->delta);
+    cache_lay_out(needs, config->shape.layers, config->page, &config->cache);
+}
+
 void case_open(struct test_case *test, const char *folder)
 {
     struct error err;
@@ -126,7 +162,8 @@ void case_open(struct test_case *test, const char *folder)
     if (!test->settings)
         die("%s", err.message);
     read_config(test);
-    cache_lay_out_alike(&test->config.shape, test->config.page, &test->config.cache);
+    add_extra_sites(test);
+    lay_out_cache(test);
     read_step(test);
 
     /* The step fills its limits, so that a kernel which oversteps has no slack to hide in.
@@ -144,9 +181,9 @@ void case_open(struct test_case *test, const char *folder)
 void case_close(struct test_case *test)
 {
     const struct step *step = &test->step;
-    void *arrays[] = {step->tokens,      step->sequences, step->segments,
-                      step->terms,       step->page_ids,  step->outputs,
-                      step->adjustments, step->masks,     step->results};
+    void *arrays[] = {step->tokens,   step->sequences, step->segments,    step->terms,
+                      step->page_ids, step->outputs,   step->adjustments, step->masks,
+                      step->results,  step->spans};
     for (size_t i = 0; i < COUNT_OF(arrays); i++)
         free(arrays[i]);
     json_decref(test->settings);

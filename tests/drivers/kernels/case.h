@@ -10,11 +10,22 @@
 
 #include "kernels/config.h"
 
+/* The slots of the extra sites. */
+enum {
+    SLOT_Z,
+    SLOT_B,
+    SLOT_A,
+    SLOT_DELTA_NORM,
+    SLOT_SHARED_GATE,
+    SLOT_COUNT,
+};
+
 struct test_case {
     const char *folder;
     json_t *settings;
     struct device_config config; /* but for limits.page_ids */
     uint32_t layer;              /* the one that the kernels run on */
+    struct delta_params delta;   /* all zeros unless that layer is a DeltaNet */
     struct step_counts counts;
     struct step step; /* but for page_ids; a term's first_page_id holds its adapter's number */
 };

@@ -31,6 +31,12 @@ static void pass_qkv(struct device *device, const void *context)
     kernel_qkv(device, &model->attention);
 }
 
+static void pass_delta(struct device *device, const void *context)
+{
+    const struct test_model *model = context;
+    kernel_delta_net(device, &model->delta_net);
+}
+
 static void pass_o(struct device *device, const void *context)
 {
     const struct test_model *model = context;
@@ -83,14 +89,15 @@ static void pass_nothing(struct device *device, const void *context)
     (void)context;
 }
 
-/* What a kernel reads or writes: the activations in their own order, and two more. */
+/* What a kernel reads or writes: the activations in their own order, and three more. */
 enum {
     KV = ACTIVATION_LOGITS + 1,
+    STATES,
     RESULTS,
     ARRAY_COUNT
 };
 static const char *const array_names[ARRAY_COUNT] = {
-    "residual", "normed", "queries", "attended", "activated", "logits", "kv", "results",
+    "residual", "normed", "queries", "attended", "activated", "logits", "kv", "states", "results",
 };
 
 #define ONLY(name) (1U << ACTIVATION_##name)
@@ -105,6 +112,7 @@ static const struct kernel {
     {"embed", pass_embed, 0, ONLY(RESIDUAL) | ONLY(NORMED)},
     {"attend", pass_attend, ONLY(QUERIES), ONLY(ATTENDED)},
     {"qkv", pass_qkv, ONLY(NORMED), ONLY(QUERIES) | 1U << KV},
+    {"delta", pass_delta, ONLY(NORMED), ONLY(ATTENDED) | 1U << STATES},
     {"o", pass_o, ONLY(ATTENDED) | ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
     {"swiglu", pass_swiglu, ONLY(NORMED), ONLY(ACTIVATED)},
     {"chained", pass_chained, ONLY(ATTENDED) | ONLY(RESIDUAL), ONLY(NORMED) | ONLY(ACTIVATED)},
@@ -140,6 +148,9 @@ static size_t array_bytes(const struct rig *rig, unsigned array)
     size_t rows = array_rows(rig, array);
     if (array == RESULTS)
         return rows * sizeof(struct step_result);
+    if (array == STATES)
+        return (size_t)setting(rig->test.settings, "states") * pages_state_values(&rig->test) *
+               sizeof(float);
     if (array == KV)
         return rows * 2 * config->shape.kv_heads * config->shape.head_dim * sizeof(float);
     return rows * activation_width(config, array) * sizeof(float);
@@ -167,6 +178,8 @@ static void *read_output(const struct rig *rig, unsigned array)
     void *values = xcalloc(array_bytes(rig, array), 1);
     if (array == KV) {
         pages_read_new_kv(&rig->test, &rig->pages, device, values);
+    } else if (array == STATES) {
+        pages_read_states(&rig->test, &rig->pages, device, values);
     } else if (array == RESULTS) {
         struct step step = rig->test.step;
         step.results = values;
@@ -230,7 +243,11 @@ int main(int argc, char **argv)
     for (size_t i = 0; i < COUNT_OF(kernels); i++) {
         if (json_object_get(wanted, kernels[i].name)) {
             fprintf(stderr, "running %s\n", kernels[i].name);
-            run_kernel(&rig, &kernels[i]);
+            struct kernel kernel = kernels[i];
+            unsigned gates = rig.model.attention.params.gated ? ONLY(ATTENDED) : 0;
+            kernel.outputs |= kernel.pass == pass_qkv ? gates : 0;
+            kernel.inputs |= kernel.pass == pass_attend ? gates : 0;
+            run_kernel(&rig, &kernel);
         }
     }
     device_close(rig.model.device);

@@ -129,7 +129,35 @@ static struct mixture load_mixture(struct loader *loader)
         experts[i].down = (struct projection){load_matrix(loader, name), NULL,
                                               expert_module(shape, layer, i, SITE_DOWN)};
     }
-    return (struct mixture){router, experts};
+    return (struct mixture){.router = router, experts};
+}
+
+static struct mlp load_mlp(struct loader *loader)
+{
+    struct mlp mlp = {.gate_up = load_projection(loader, "gate_up", "gate_up.bias", SITE_GATE)};
+    mlp.down = load_projection(loader, "down", "down.bias", SITE_DOWN);
+    return mlp;
+}
+
+static struct projection load_extra(struct loader *loader, const char *name, uint32_t slot)
+{
+    const struct test_case *test = loader->test;
+    return (struct projection){load_matrix(loader, name), NULL,
+                               extra_module(&test->config.shape, test->layer, slot)};
+}
+
+static struct delta_net load_delta_net(struct loader *loader, struct projection qkv)
+{
+    const struct test_case *test = loader->test;
+    struct delta_net net = {test->layer, test->delta, .qkv = qkv};
+    net.z = load_extra(loader, "z", SLOT_Z);
+    net.ba = load_extra(loader, "ba", SLOT_B);
+    net.conv = load_vector(loader, "conv");
+    net.a_log = load_vector(loader, "a_log");
+    net.dt_bias = load_vector(loader, "dt_bias");
+    net.norm = (struct norm){load_vector(loader, "delta_norm"),
+                             extra_module(&test->config.shape, test->layer, SLOT_DELTA_NORM)};
+    return net;
 }
 
 static struct norm load_norm(struct loader *loader, const char *name, enum site site)
@@ -150,11 +178,16 @@ static struct test_model load(struct loader *loader)
     model.table.weight = load_matrix(loader, "table");
     model.attention.qkv = load_projection(loader, "qkv", "qkv.bias", SITE_Q);
     model.o = load_projection(loader, "o", "o.bias", SITE_O);
-    if (test->config.shape.experts) {
+    model.attention.params.gated = json_is_true(json_object_get(test->settings, "gated"));
+    if (test->delta.key_dim)
+        model.delta_net = load_delta_net(loader, model.attention.qkv);
+    if (shape->experts)
         model.mixture = load_mixture(loader);
-    } else {
-        model.mlp.gate_up = load_projection(loader, "gate_up", "gate_up.bias", SITE_GATE);
-        model.mlp.down = load_projection(loader, "down", "down.bias", SITE_DOWN);
+    else
+        model.mlp = load_mlp(loader);
+    if (setting(test->settings, "shared") > 0) {
+        model.mixture.shared = load_mlp(loader);
+        model.mixture.shared_gate = load_extra(loader, "shared_gate", SLOT_SHARED_GATE);
     }
     model.attention_norm = load_norm(loader, "attention_norm", SITE_ATTENTION_NORM);
     model.attention_end.next_norm = load_norm(loader, "mlp_norm", SITE_MLP_NORM);

@@ -9,6 +9,7 @@ struct test_model {
     struct vocab_matrix table;
     struct norm attention_norm;
     struct attention attention;
+    struct delta_net delta_net; /* in its place */
     struct projection o;
     struct block_end attention_end;
     struct mlp mlp;

@@ -139,6 +139,79 @@ void pages_read_new_kv(const struct test_case *test, const struct host_pages *pa
     free(page);
 }
 
+/* ---- Recurrent states */
+
+static size_t matrix_values(const struct delta_params *delta)
+{
+    return (size_t)delta->value_heads * delta->key_dim * delta->value_dim;
+}
+
+size_t pages_state_values(const struct test_case *test)
+{
+    const struct delta_params *delta = &test->delta;
+    return matrix_values(delta) + (size_t)(delta->conv_width - 1) * delta_channels(delta);
+}
+
+static uint32_t state_pages(const struct test_case *test, uint32_t states)
+{
+    return states * test->config.cache.shape.block_pages[CACHE_STATE];
+}
+
+/* Where a value of the case's file lies, in bytes from the first state's first page. */
+static size_t state_offset(const struct test_case *test, size_t index)
+{
+    const struct delta_params *delta = &test->delta;
+    size_t within = index % pages_state_values(test);
+    size_t each = matrix_values(delta) / delta->value_heads, item = within / each,
+           at = within % each;
+    enum state_part part = within < matrix_values(delta) ? STATE_MATRICES : STATE_CONVOLUTION;
+    if (part == STATE_CONVOLUTION) {
+        within -= matrix_values(delta);
+        size_t channel = within % delta_channels(delta);
+        item = channel / CONV_CHANNELS;
+        at = within / delta_channels(delta) * CONV_CHANNELS + channel % CONV_CHANNELS;
+    }
+    const struct cache_layer *layer = &test->config.cache.layers[test->layer];
+    size_t page_bytes = test->config.page.bytes;
+    struct place place =
+        place_of_item(layer->state[part], item, layer->need.state[part].item_bytes, page_bytes);
+    place.page += state_pages(test, index / pages_state_values(test));
+    return place.page * page_bytes + place.byte + at * sizeof(float);
+}
+
+/* Also turns the spans' numbers of states into their pages. */
+static void fill_states(struct test_case *test, const struct host_pages *pages)
+{
+    size_t count = 0;
+    float *values = case_array(test, "states", sizeof *values, &count);
+    for (size_t i = 0; i < count; i++)
+        memcpy(host_page(test, pages, pages->first_state) + state_offset(test, i), &values[i],
+               sizeof *values);
+    free(values);
+    for (uint32_t s = 0; count && s < test->counts.sequences; s++)
+        for (uint32_t i = 0; i < test->step.spans[s].count; i++) {
+            struct step_span *span = &test->step.spans[s].items[i];
+            span->to = pages->first_state + state_pages(test, span->to);
+            if (span->from != NO_STATE)
+                span->from = pages->first_state + state_pages(test, span->from);
+        }
+}
+
+void pages_read_states(const struct test_case *test, const struct host_pages *pages,
+                       struct device *device, float *values)
+{
+    uint32_t states = setting(test->settings, "states");
+    size_t page_bytes = test->config.page.bytes;
+    char *bytes = xcalloc(state_pages(test, states), page_bytes);
+    for (uint32_t i = 0; i < state_pages(test, states); i++)
+        if (!device_page_read(device, test->step.page_ids[pages->first_state + i],
+                              bytes + i * page_bytes))
+            die("%s", device_failure());
+    for (size_t i = 0; i < states * pages_state_values(test); i++)
+        memcpy(&values[i], bytes + state_offset(test, i), sizeof *values);
+    free(bytes);
+}
+
 /* ---- Placement */
 
 static void scatter(struct test_case *test, struct host_pages *pages)
@@ -175,6 +248,8 @@ struct host_pages pages_build(struct test_case *test)
     for (uint32_t t = 0; t < test->counts.terms; t++)
         test->step.terms[t].first_page_id = first_pages[test->step.terms[t].first_page_id];
 
+    pages.first_state = pages.count;
+    pages.count += state_pages(test, setting(test->settings, "states"));
     pages.count = round_up(pages.count, RUN_PAGES);
     pages.size_bytes = (uint64_t)pages.count * test->config.page.bytes;
     pages.bytes =
@@ -183,6 +258,7 @@ struct host_pages pages_build(struct test_case *test)
         die("no memory for %u host pages", pages.count);
     memset(pages.bytes, 0xff, pages.size_bytes);
     fill_kv(test, &pages);
+    fill_states(test, &pages);
     for (size_t i = 0; i < json_array_size(adapters); i++)
         pack_adapter(test, json_array_get(adapters, i), host_page(test, &pages, first_pages[i]));
     scatter(test, &pages);

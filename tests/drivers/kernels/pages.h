@@ -13,6 +13,7 @@ struct host_pages {
     uint64_t size_bytes;
     uint32_t count;
     uint32_t pool_pages;
+    uint32_t first_state; /* the page at which the recurrent states start */
 };
 
 /* Also completes the case's step and limits. */
@@ -25,4 +26,11 @@ void pages_upload(const struct test_case *test, const struct host_pages *pages,
 /* Reads the keys and values of the step's rows as [row][side][kv_head][head_dim], and ends the
  * program if any other byte of the pages has changed. */
 void pages_read_new_kv(const struct test_case *test, const struct host_pages *pages,
+                       struct device *device, float *values);
+
+/* The values of one recurrent state, in the order of the case's file. */
+size_t pages_state_values(const struct test_case *test);
+
+/* Reads all states, as the case's file has them. */
+void pages_read_states(const struct test_case *test, const struct host_pages *pages,
                        struct device *device, float *values);

@@ -51,7 +51,7 @@ def compare(files, serve):
 OWN = [name for name, architecture in ARCHITECTURES.items() if not architecture.published]
 
 
-@cases(ARCHITECTURES, sanitized=("gemma3", "phi3"))
+@cases(ARCHITECTURES, sanitized=("qwen3.5", "gemma3", "phi3"))
 def test_answers_match_in_chunks_and_then_after_a_prefix_hit_with_drafts(compare, name):
     chunks = ("--max-num-batched-tokens", 48, "--max-num-seqs", 16, "--page-tokens", 8)
     comparison = compare(name, *chunks, "--speculative-ngram", 3)
@@ -66,7 +66,7 @@ def test_answers_match_in_two_shards(compare, name):
     comparison.all_at_once("in two shards", echo=True)
 
 
-@cases([name for name in OWN if not ARCHITECTURES[name].on_gpu])
+@cases([name for name in OWN if not (ARCHITECTURES[name].on_gpu or ARCHITECTURES[name].ternary)])
 def test_bf16_errs_at_most_twice_as_much_as_peft(compare, name):
     compare(name, only=["linear"], dtype="bf16").all_at_once("in bf16", echo=True)
 
