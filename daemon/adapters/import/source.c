@@ -126,18 +126,32 @@ static bool check_download_size(const struct import *import, uint64_t file_bytes
             catalog_check_disk(import->catalog, file_bytes, unwritten_bytes, true, err));
 }
 
+/* Trainers leave a config.json beside any adapter, and only one with a head needs it. The others
+ * must still come from a cache that lacks it, so it is fetched in a second round. */
+struct hub_visit {
+    struct import *import;
+    bool wants_config;
+    bool lacks_config; /* the repository has one, and it was left out */
+};
+
 static bool select_adapter(struct hub_file *files, size_t count, void *context, struct error *err)
 {
+    struct hub_visit *visit = context;
     struct adapter_files chosen;
     if (!adapter_choose_files("the repository", listing_has, &(struct listing){files, count},
                               &chosen, err))
         return false;
-    for (size_t i = 0; i < chosen.count; i++)
-        hub_want(files, count, chosen.names[i]);
+    visit->lacks_config = false;
+    for (size_t i = 0; i < chosen.count; i++) {
+        if (visit->wants_config || strcmp(chosen.names[i], "config.json") != 0)
+            hub_want(files, count, chosen.names[i]);
+        else
+            visit->lacks_config = true;
+    }
     uint64_t file_bytes = 0;
     for (size_t i = 0; i < count; i++)
         file_bytes += files[i].wanted ? files[i].size_bytes : 0;
-    return check_download_size(context, file_bytes, file_bytes, err);
+    return check_download_size(visit->import, file_bytes, file_bytes, err);
 }
 
 static void report_download(void *context, uint64_t done_bytes, uint64_t total_bytes)
@@ -189,7 +203,8 @@ static bool fetch_hub(struct import *import, const char *scratch, struct error *
 {
     struct hub_request request = request_for(import);
     request.select = select_adapter;
-    request.select_context = import;
+    struct hub_visit visit = {.import = import};
+    request.select_context = &visit;
     request.token = import->request->token;
     struct hub_settings settings;
     struct hub_snapshot snapshot;
@@ -198,9 +213,13 @@ static bool fetch_hub(struct import *import, const char *scratch, struct error *
         return false;
     if (import->request->restricted || (request.token && *request.token))
         snprintf(settings.cache_folder, sizeof settings.cache_folder, "%s", scratch);
-    if (import->request->on_demand ? !fetch_for_client(&settings, scratch, &request, &snapshot, err)
-                                   : !hub_fetch(&settings, &request, &snapshot, err))
-        return false;
+    do {
+        if (import->request->on_demand
+                ? !fetch_for_client(&settings, scratch, &request, &snapshot, err)
+                : !hub_fetch(&settings, &request, &snapshot, err))
+            return false;
+        visit.wants_config = true;
+    } while (visit.lacks_config && peft_folder_task(snapshot.folder) != TASK_GENERATE);
     import->source = xstrdup(hub_source_text(&request.source).text);
     snprintf(import->commit, sizeof import->commit, "%s", snapshot.commit);
     return copy_folder(import, snapshot.folder, err);

@@ -202,3 +202,15 @@ def test_a_mixtures_adapter_is_the_same_with_the_names_of_auto_model(tiny, serve
         weights.write_bytes(weights.read_bytes().replace(b'"base_model.model.model.', prefix))
         digests.add(import_path(daemon, "experts", folder)["digest"])
     assert len(digests) == 1
+
+
+def test_the_hub_gives_a_heads_files_and_no_config_json_to_others(tiny, serve, hub, tmp_path):
+    talker = shutil.copytree(tiny.adapter("talker", FAMILY), tmp_path / "talker")
+    (talker / "config.json").write_text("{}")
+    daemon = serve(tiny.model(FAMILY), environment=hub.environment(tmp_path / "cache"))
+    sources = {"talker": talker} | {name: HEAD_ADAPTERS[name] for name in ("mean", "tickets")}
+    for name, folder in sources.items():
+        hub.publish(f"acme/{name}", folder)
+        fetched = Loractl(daemon).json("check", f"acme/{name}")
+        assert fetched["digest"] == import_path(daemon, name, folder)["digest"]
+        assert ("config.json" in hub.downloads()) == (name == "tickets")
