@@ -8,19 +8,20 @@ import signal
 
 import pytest
 
-from tests.oracle.cases import F32_TOLERANCE, NEW_TOKENS, plain_adapters, read_expected
+from tests.oracle.architectures import replay
+from tests.oracle.cases import F32_TOLERANCE, NEW_TOKENS
 from tests.support.answers import Comparison, cached_tokens, request_body
 from tests.support.daemon import BASE, DEVICE, DTYPE, Daemon, wait_until
-from tests.support.loractl import Loractl, check_ledger
+from tests.support.loractl import Loractl
 from tests.support.metrics import Scrape
 from tests.support.programs import plan
 from tests.support.screen import Screen
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has one group, of full KV")
 
-GROUPS = {"qwen2-window": ["full", "window"]}
+GROUPS = {"gemma3": ["full", "window"], "qwen3.5": ["full", "state"]}
 PAGE_TOKENS = 4
-ADAPTER = "r5"
+ADAPTER = "linear"
 FLAGS = (
     *("--page-tokens", PAGE_TOKENS),
     *("--max-num-batched-tokens", 24, "--max-num-seqs", 12),
@@ -29,11 +30,9 @@ FLAGS = (
 )
 
 
-def start(tiny, family, *flags):
-    adapters = plain_adapters(tiny, family)
-    expected = read_expected(family, [tiny.model(family), *adapters.values()])
-    daemon = Daemon(tiny.model(family), *FLAGS, *flags, adapters={ADAPTER: adapters[ADAPTER]})
-    return Comparison(daemon, {name: expected[name] for name in (BASE, ADAPTER)})
+def start(files, *flags):
+    daemon = Daemon(files.model, *FLAGS, *flags, adapters={ADAPTER: files.adapters[ADAPTER]})
+    return Comparison(daemon, {name: files.expected[name] for name in (BASE, ADAPTER)})
 
 
 @pytest.fixture(scope="module", params=GROUPS)
@@ -42,8 +41,13 @@ def family(request):
 
 
 @pytest.fixture(scope="module")
-def comparison(tiny, family):
-    comparison = start(tiny, family)
+def files(tmp_path_factory, family):
+    return replay(tmp_path_factory.mktemp("groups"), family)
+
+
+@pytest.fixture(scope="module")
+def comparison(files):
+    comparison = start(files)
     with comparison.daemon:
         yield comparison
 
@@ -67,9 +71,16 @@ def ask(daemon, prompt, new_tokens=NEW_TOKENS, model=ADAPTER, **fields):
     return daemon.post("/v1/completions", request_body(model, prompt, new_tokens, **fields)).ok()
 
 
-def test_the_next_turn_resumes_where_a_reply_with_drafts_ended(comparison):
+def check_scores(daemon, prompt, choice):
+    """For a path that was not recorded: its tokens score the same when they come in a prompt."""
+    tokens = choice["token_ids"]
+    (echo,) = ask(daemon, prompt + tokens, 0, echo=True)["choices"]
+    expected = echo["logprobs"]["token_logprobs"][-len(tokens) :]
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=F32_TOLERANCE)
+
+
+def test_the_next_turn_resumes_where_the_reply_ended(comparison):
     daemon = comparison.daemon
-    before = daemon.status()["totals"]
     for index, (model, case) in enumerate(comparison.cases()):
         fields = {"model": model, "cache_salt": f"turns {index}"}
         ask(daemon, case["prompt"], 14, **fields)
@@ -77,9 +88,21 @@ def test_the_next_turn_resumes_where_a_reply_with_drafts_ended(comparison):
         reply = ask(daemon, prompt, NEW_TOKENS - 16, **fields)
         check_choice(reply["choices"][0], case, 16)
         assert cached_tokens(reply) >= len(case["prompt"]) + 13 - 2 * PAGE_TOKENS
+
+
+def test_rejected_drafts_leave_no_trace_in_a_reply_or_in_the_next_turn(comparison):
+    daemon, prompt = comparison.daemon, [70, 71]
+    # The bias leaves two tokens to choose from, so that drafts are often right, in whole or part.
+    fields = {"logit_bias": {"70": 50, "71": 50}, "temperature": 1, "seed": 5}
+    before = daemon.status()["totals"]
+    for turn in range(3):
+        reply = ask(daemon, prompt, 60, cache_salt="drafts", **fields)
+        assert not turn or cached_tokens(reply) > len(prompt) - 3 * PAGE_TOKENS
+        check_scores(daemon, prompt, reply["choices"][0])
+        prompt += reply["choices"][0]["token_ids"]
     totals = daemon.status()["totals"]
     accepted, drafted = (totals[key] - before[key] for key in ("accepted_tokens", "drafted_tokens"))
-    assert 0 < accepted < drafted
+    assert 10 < accepted < drafted - 10
 
 
 def test_a_prompt_resumes_where_earlier_ones_parted(comparison):
@@ -105,9 +128,7 @@ def test_a_constrained_reply_scores_as_its_tokens_do_in_a_prompt(comparison):
     grammar = {"structured_outputs": {"regex": "[a-f]{400}"}, "ignore_eos": False}
     (choice,) = ask(daemon, prompt, cache_salt="grammar", **grammar)["choices"]
     assert set(choice["text"]) <= set("abcdef")
-    (echo,) = ask(daemon, prompt + choice["token_ids"], 0, echo=True)["choices"]
-    expected = echo["logprobs"]["token_logprobs"][-NEW_TOKENS:]
-    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=F32_TOLERANCE)
+    check_scores(daemon, prompt, choice)
 
 
 def test_every_view_divides_the_pool_among_the_groups(comparison, family):
@@ -144,11 +165,12 @@ def test_a_new_worker_rebuilds_what_the_dead_one_held(comparison):
     assert daemon.status()["devices"][0]["restarts"] == 1
 
 
-def test_a_pool_of_the_size_that_the_plan_gives_serves_all_by_preempting(tiny, family):
-    report = plan(tiny.model(family), *FLAGS, "--device", "cpu", "--dtype", DTYPE)
+def test_a_pool_of_the_size_that_the_plan_gives_serves_all_by_preempting(files):
+    shards = ("--num-shard", 2)
+    report = plan(files.model, *FLAGS, *shards, "--device", "cpu", "--dtype", DTYPE)
     adapter_bytes = report["adapter_bytes"] // 2 // report["page_bytes"] * report["page_bytes"]
-    comparison = start(tiny, family, "--pool-size", report["request_bytes"] + adapter_bytes)
+    comparison = start(files, *shards, "--pool-size", report["request_bytes"] + adapter_bytes)
     with comparison.daemon as daemon:
-        comparison.all_at_once("with preemption")
+        comparison.all_at_once("in two shards, with preemption")
         assert daemon.status()["totals"]["preemptions"] > 0
-        check_ledger(daemon)
+        assert all(device["memory"]["kv"] == 0 for device in daemon.status()["devices"])
