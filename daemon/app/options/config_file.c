@@ -110,6 +110,21 @@ static bool add_half_of_address(const struct expansion *expansion, struct text_l
     return true;
 }
 
+/* A template that was never filled in would otherwise make "${KEY}" a key that anyone can guess. */
+static bool is_placeholder(const json_t *value)
+{
+    const char *text = json_string_value(value);
+    return text && text_starts_with(text, "${") && text_ends_with(text, "}");
+}
+
+static bool has_placeholder(const json_t *value)
+{
+    bool found = is_placeholder(value);
+    for (size_t i = 0; i < json_array_size(value); i++)
+        found = found || is_placeholder(json_array_get(value, i));
+    return found;
+}
+
 static bool add_value(const struct expansion *expansion, struct text_list *out, const char *flag,
                       const json_t *value, struct error *err)
 {
@@ -118,6 +133,13 @@ static bool add_value(const struct expansion *expansion, struct text_list *out, 
         return fail(err, ERR_INVALID, "settings are lines of the form 'name: value'");
     if (row && (row->not_in_environment || strcmp(flag, "--config") == 0))
         return fail(err, ERR_INVALID, "%s is only for the command line", flag);
+    if (row && !option_takes_several(row) && json_array_size(value) > 1)
+        return fail(err, ERR_INVALID, "%s takes one value, and not a list", flag);
+    if (has_placeholder(value))
+        return fail(err, ERR_INVALID,
+                    "%s: ${NAME} is not expanded here; write the value, or leave the line out and "
+                    "set a LORAD_* variable",
+                    flag);
     if (json_is_array(value))
         return add_items(out, flag, value, err);
     if (json_is_boolean(value)) {

@@ -240,7 +240,9 @@ static bool read_document(struct reading *reading, json_t *settings)
     if (!json_is_null(value) && json_object_size(settings) > 0)
         ok = fail(reading->err, ERR_INVALID, "a second document starts here; remove the '---'");
     else if (!json_is_null(value) && json_object_update(settings, value) != 0)
-        ok = fail(reading->err, ERR_INVALID, "settings are lines of the form 'name: value'");
+        ok = fail(
+            reading->err, ERR_INVALID,
+            "settings are lines of the form 'name: value', with a plain space after the colon");
     json_decref(value);
     return ok;
 }

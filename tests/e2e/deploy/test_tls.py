@@ -178,6 +178,7 @@ def test_loractl_verifies_the_issuer_and_the_name(daemon, site):
         assert found == wanted and words in message, message
 
 
+@pytest.mark.plain_build
 def test_the_console_and_apply_trust_the_same_ca(daemon, site, tiny, tmp_path):
     url = f"https://127.0.0.1:{daemon.port}"
     trust = {"LORAD_ADMIN_KEY": "admin", "LORAD_CACERT": str(site.authority.root), "no_proxy": "*"}
@@ -261,6 +262,7 @@ def test_a_reload_drops_nobody_and_keeps_the_old_for_a_bad_one(
     assert site.name_shown_by(daemon) == "windows"
 
 
+@pytest.mark.plain_build
 def test_with_refresh_a_replaced_file_needs_no_signal(serve, tiny, authority, tmp_path):
     site, both = Site(authority, tmp_path), tmp_path / "both.pem"
     both.write_text(site.key.read_text() + site.certificate.read_text())
@@ -274,8 +276,9 @@ def test_with_refresh_a_replaced_file_needs_no_signal(serve, tiny, authority, tm
 # ---- Slow clients
 
 
+@pytest.mark.plain_build
 def test_a_stalled_handshake_request_or_reader_is_timed_out(serve, wordy, site, keep):
-    daemon = serve(wordy, *site.flags, "--client-timeout", 0.5)
+    daemon = serve(wordy, *site.flags, "--client-timeout", 1)
     with daemon.workers_paused():
         patient = daemon.tls(site.context).send("POST", COMPLETIONS, SHORT)
         stalled = [keep(stall(daemon, site.hello()[:size])) for size in (0, 20, None)]
@@ -290,9 +293,9 @@ def test_a_stalled_handshake_request_or_reader_is_timed_out(serve, wordy, site, 
     reader = keep(site.connect(daemon))
     reader.sendall(request(WORDY | {"max_tokens": 100, "n": 16}))
     assert reader.recv(12) == b"HTTP/1.1 200"
-    descriptors = Path(f"/proc/{daemon.process.pid}/fd")
-    before = len(list(descriptors.iterdir()))
-    wait_until(lambda: len(list(descriptors.iterdir())) < before, "it to be dropped", timeout_s=20)
+    established = f":{daemon.port:04X} 0100007F:{reader.getsockname()[1]:04X} 01 "
+    assert established in Path("/proc/net/tcp").read_text()
+    wait_until(lambda: established not in Path("/proc/net/tcp").read_text(), "it to be dropped")
     with pytest.raises(ssl.SSLError, match="EOF"):
         read_all(reader)
 

@@ -276,9 +276,11 @@ bool translate_lora_module(struct translation *translation, const struct foreign
     }
     const char *name = "", *path = "";
     json_t *module = json_parse(value, strlen(value), "the JSON", err);
-    bool ok = module && json_read_string(module, "name", &name, err) &&
-              json_read_string(module, "path", &path, err) &&
-              (!strchr(name, '=') || fail(err, ERR_INVALID, "a name can't hold '=' here"));
+    bool ok =
+        module && json_read_string(module, "name", &name, err) &&
+        json_read_string(module, "path", &path, err) &&
+        ((*name && *path) || fail(err, ERR_INVALID, "give NAME=SOURCE, or a name and a path")) &&
+        (!strchr(name, '=') || fail(err, ERR_INVALID, "a name can't hold '=' here"));
     if (ok)
         text_list_add(translation->native, "--lora-modules=%s=%s", name, path);
     json_decref(module);
