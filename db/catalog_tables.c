@@ -265,7 +265,8 @@ void db_each_version(struct database *db, version_visitor *visit, void *context)
             .canary = sqlite3_column_int64(row, 2),
             .canary_share = sqlite3_column_double(row, 3),
             .canary_since_ms = sqlite3_column_int64(row, 24),
-            .canary_guarded = sqlite3_column_int(row, 25),
+            .canary_guarded = sqlite3_column_int(row, 25) && sqlite3_column_int64(row, 2),
+            .guard_came_last = sqlite3_column_int(row, 25) && !sqlite3_column_int64(row, 2),
             .pinned = sqlite3_column_int(row, 4),
             .disabled = sqlite3_column_int(row, 5),
         };
@@ -305,6 +306,7 @@ json_t *db_version_notes(struct database *db, const char *name, uint32_t number)
                      column_json(row, 1));
 }
 
+/* Without a canary, canary_guarded stands for guard_came_last. */
 void db_put_adapter(struct database *db, const char *name, const struct adapter_state *state)
 {
     database_run(db,
@@ -316,7 +318,7 @@ void db_put_adapter(struct database *db, const char *name, const struct adapter_
                  BIND(TEXT(name), INTEGER(state->live), INTEGER(state->previous),
                       INTEGER(state->canary), REAL(state->canary_share), INTEGER(state->pinned),
                       INTEGER(state->disabled), INTEGER(state->canary_since_ms),
-                      INTEGER(state->canary_guarded)));
+                      INTEGER(state->canary_guarded || state->guard_came_last)));
     database_run(db,
                  "UPDATE numbers SET guard_ended_ms = NULL, guard_reason = NULL "
                  "WHERE name = ? AND number IN (?, ?) AND guard_reason NOT NULL",

@@ -99,6 +99,7 @@ struct adapter_state {
     double canary_share;
     int64_t canary_since_ms; /* when the last canary started; it stays when that ends */
     bool canary_guarded;
+    bool guard_came_last; /* it ended the canary, and the roles have not changed since */
     bool pinned, disabled;
 };
 

@@ -24,6 +24,9 @@ static void print_live(const json_t *reply)
     const json_t *canary = json_field(reply, "canary");
     long long live = integer_at(reply, "version");
     print_ended_canary(reply);
+    if (true_at(reply, "restarted_canary"))
+        print_notice("warning: the guard had ended this canary, so it starts afresh; `loractl "
+                     "events` has the reason");
     if (canary)
         print_line("%s@%lld is the canary, with %g%% of requests%s; %s@%lld has the rest", name,
                    integer_at(canary, "version"), 100 * number_at(canary, "share"),

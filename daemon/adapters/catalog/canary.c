@@ -69,7 +69,8 @@ bool catalog_trial(struct catalog *catalog, const char *name, struct trial *out)
     const struct adapter *adapter = catalog_adapter(catalog, name);
     struct adapter_state state = adapter ? adapter->state : (struct adapter_state){0};
     pthread_rwlock_unlock(&catalog->view);
-    *out = (struct trial){state.live, state.canary, state.canary_since_ms, state.canary_guarded};
+    *out = (struct trial){state.live, state.canary, state.canary_since_ms, state.canary_guarded,
+                          state.guard_came_last};
     return state.canary;
 }
 
@@ -100,6 +101,7 @@ static bool end_by_guard(struct catalog *catalog, struct adapter *adapter, const
     if (!number)
         return fail(err, ERR_CONFLICT, "'%s' has no canary", adapter->name);
     adapter_state_end_canary(&state);
+    state.guard_came_last = true;
     database_begin_write(catalog->db);
     db_put_adapter(catalog->db, adapter->name, &state);
     db_put_guard_verdict(catalog->db, adapter->name, number, reason);

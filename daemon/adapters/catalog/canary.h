@@ -34,6 +34,7 @@ struct trial {
     uint32_t live, canary;
     int64_t since_ms; /* 0 for a canary that schema 1 stored */
     bool guarded;
+    bool guard_came_last; /* it ended the canary, and the roles have not changed since */
 };
 
 /* False if there is no such name, or it has no canary. It never waits. */

@@ -56,6 +56,7 @@ void adapter_state_end_canary(struct adapter_state *state)
     state->canary = 0;
     state->canary_share = 0;
     state->canary_guarded = false;
+    state->guard_came_last = false;
 }
 
 void adapter_state_promote(struct adapter_state *state, uint32_t number)

@@ -42,8 +42,8 @@ static const struct admin_route routes[] = {
     {"GET",  "imports",         LANE_QUICK, answer_imports,        "#ended"},
     {"GET",  "import",          LANE_SLOW,  answer_import,         "id #wait_s"},
 
-    {"POST", "promote",  LANE_SLOW, answer_promote,  "name share guard unless_ended previous keep expected_version timeout_s"},
-    {"POST", "rollback", LANE_SLOW, answer_rollback, "name expected_version timeout_s"},
+    {"POST", "promote",  LANE_SLOW, answer_promote,  "name share guard unless_ended force previous keep expected_version timeout_s"},
+    {"POST", "rollback", LANE_SLOW, answer_rollback, "name force expected_version timeout_s"},
     {"POST", "remove",   LANE_SLOW, answer_remove,   "name expected_version timeout_s"},
     {"POST", "disable",  LANE_SLOW, answer_disable,  "name expected_version"},
     {"POST", "enable",   LANE_SLOW, answer_enable,   "name expected_version"},

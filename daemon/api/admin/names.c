@@ -9,10 +9,11 @@ static bool read_guard(const json_t *arguments, struct name_order *order, struct
         return false;
     if (json_field(arguments, "guard"))
         order->guard = guards ? GUARD_ON : GUARD_OFF;
-    return json_read_bool(arguments, "unless_ended", &order->unless_ended, err);
+    return json_read_bool(arguments, "unless_ended", &order->unless_ended, err) &&
+           json_read_bool(arguments, "force", &order->force, err);
 }
 
-/* Only a promotion can have the arguments after the first two. */
+/* Only a promotion can have all the arguments. */
 static bool read_order(const struct call *call, struct name_order *order, struct error *err)
 {
     *order = (struct name_order){
@@ -32,6 +33,8 @@ static json_t *report_json(const struct name_report *report)
     json_t *reply = json_pack("{s:o}", "name", json_text(report->name));
     if (report->ended_canary)
         json_put_count(reply, "ended_canary", report->ended_canary);
+    if (report->restarted_canary)
+        json_put(reply, "restarted_canary", json_true());
     if (report->removed) {
         json_t *numbers = json_array();
         for (size_t i = 0; i < report->removed_count; i++)

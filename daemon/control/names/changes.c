@@ -86,6 +86,31 @@ static bool require_bare_name(const struct change *change, struct error *err)
 
 /* ---- Promoting */
 
+/* Whoever widens or promotes a canary may not have seen that the guard has ended it. So it starts
+ * again under its guard, and goes live only by force. */
+static bool heed_guard(struct change *change, const struct selected *term, enum guard_order *guard,
+                       struct error *err)
+{
+    const struct name_order *order = change->order;
+    struct error ended;
+    *guard = order->guard;
+    if (catalog_check_not_ended(change->control->catalog, term->name, term->number, &ended))
+        return true;
+    if (order->unless_ended || ended.code != ERR_CONFLICT) {
+        *err = ended;
+        return false;
+    }
+    if (order->share == 1)
+        return order->force ||
+               fail(err, ERR_CONFLICT,
+                    "%s@%u was not promoted: %s. `loractl promote --force` overrules that",
+                    term->name, term->number, ended.message);
+    change->report.restarted_canary = order->share > 0;
+    if (*guard == GUARD_AS_IS)
+        *guard = GUARD_ON;
+    return true;
+}
+
 static bool promote_selected(struct change *change, const struct selected *term, struct error *err)
 {
     const struct name_order *order = change->order;
@@ -98,15 +123,15 @@ static bool promote_selected(struct change *change, const struct selected *term,
         return fail_field(
             err, "guard",
             "a guard watches a canary, so it needs a share between 0 and 1, such as 0.1");
-    if (order->unless_ended && !catalog_check_not_ended(catalog, term->name, term->number, err))
+    enum guard_order guard;
+    if (!heed_guard(change, term, &guard, err))
         return false;
 
     change->rollout.as_canary = share < 1;
     rollout_keep(&change->rollout, order->keep, previous);
-    bool ok =
-        (share == 0 || rollout_prepare(&change->rollout, term->content, err)) &&
-        catalog_promote(catalog, term->name, term->number, share, order->guard, ANY_VERSION, err) &&
-        (!order->sets_previous || catalog_set_previous(catalog, term->name, previous, err));
+    bool ok = (share == 0 || rollout_prepare(&change->rollout, term->content, err)) &&
+              catalog_promote(catalog, term->name, term->number, share, guard, ANY_VERSION, err) &&
+              (!order->sets_previous || catalog_set_previous(catalog, term->name, previous, err));
     rollout_finish(&change->rollout);
     return ok;
 }
@@ -126,12 +151,25 @@ static bool promote(struct change *change, struct error *err)
     return ok;
 }
 
+/* A rollback that was meant for the canary must not move the live version instead. */
+static bool check_not_too_late(const struct change *change, struct error *err)
+{
+    const struct adapter_row *state = change->before.rows;
+    struct trial trial;
+    catalog_trial(change->control->catalog, state->name, &trial);
+    return !trial.guard_came_last || !state->previous || change->order->force ||
+           fail(err, ERR_CONFLICT,
+                "the guard has ended the canary already, and %s@%u has every request; to go back "
+                "to %s@%u, use `loractl rollback --force`",
+                state->name, state->live, state->name, state->previous);
+}
+
 static bool roll_back(struct change *change, struct error *err)
 {
     const struct adapter_row *state = change->before.rows;
     const struct adapter_row *previous = adapter_list_find(&change->before, state->previous);
     bool moves = !state->canary && previous && !previous->needs_rebase;
-    bool ok = require_bare_name(change, err) &&
+    bool ok = require_bare_name(change, err) && check_not_too_late(change, err) &&
               (!moves || rollout_prepare(&change->rollout, previous->content, err)) &&
               catalog_rollback(change->control->catalog, state->name, ANY_VERSION, err);
     rollout_finish(&change->rollout);

@@ -7,6 +7,7 @@ struct name_order {
     const char *target;     /* NAME or NAME@VERSION */
     uint32_t expected_live; /* or ANY_VERSION */
     int64_t timeout_us;
+    bool force; /* promote or roll back although the guard has ended a canary */
 
     /* For a promotion. */
     double share; /* of the name's requests; below 1 makes the version a canary */
@@ -21,7 +22,8 @@ struct name_order {
 struct name_report {
     char *name;
     uint32_t ended_canary;
-    uint32_t *removed; /* NULL unless it was a removal */
+    bool restarted_canary; /* one that the guard had ended */
+    uint32_t *removed;     /* NULL unless it was a removal */
     size_t removed_count;
     bool returns_at_start; /* the name is gone, but --lora-modules will add it again */
     bool was_term;         /* a stored merge was made from one of those removed */

@@ -1,6 +1,7 @@
 """Canaries: who gets one, how it compares, and the guard. tests/unit/test_guard.c has the guard's
 statistics."""
 
+import hashlib
 import json
 
 import pytest
@@ -140,6 +141,7 @@ def test_the_guard_ends_a_worse_canary_and_apply_leaves_it_ended(
     ctl = Loractl(daemon)
     for name in ("sql", "abused"):
         start_canary(daemon, plain, name, 0.2)
+        admin(daemon, "promote", name=f"{name}@1", previous=2)
         assert "and a guard" in ctl("promote", f"{name}@2", "--share", 0.2, "--guard")
         ctl("promote", f"{name}@2", "--share", 0.3)
     manifest = tmp_path / "catalog.json"
@@ -178,6 +180,7 @@ def test_the_guard_ends_a_worse_canary_and_apply_leaves_it_ended(
     ctl = Loractl(daemon)
     assert "ago: more replies cut off" in ctl("show", "sql")
     assert "ended_by_guard" not in ctl("export")
+    assert "ended the canary already" in ctl.refused("rollback", "sql")
     for removal in (None, "sql@2", "sql"):
         if removal:
             ctl("rm", removal)
@@ -191,7 +194,8 @@ def test_the_guard_ends_a_worse_canary_and_apply_leaves_it_ended(
     assert f"the guard ended that canary on {daemon.socket}" in result.stderr
     assert show(pair[1], "sql")["canary"] is None and show(pair[1], "abused")["canary"]["guard"]
 
-    ctl("promote", "sql@2", "--share", 0.1)
+    result = ctl.run("promote", "sql@2", "--share", 0.1)
+    assert "and a guard" in result.stdout and "the guard had ended" in result.stderr
     assert show(daemon, "sql")["ended_by_guard"] == []
     assert json.loads(ctl("--json", "apply", manifest))["withheld"] == []
     assert show(daemon, "sql")["canary"] == before["canary"]
@@ -208,6 +212,40 @@ def test_the_guard_ends_a_canary_that_does_not_load_even_with_one_user(serve, ti
     wait_until(lambda: complete(daemon, "sql", user=min(chosen)).status == 200, "the guard")
     (verdict,) = show(daemon, "sql")["ended_by_guard"]
     assert verdict["version"] == 2 and "more errors" in verdict["reason"]
+
+
+@pytest.mark.parametrize("overrule", ["rollback", "promote", "apply"])
+def test_a_command_that_comes_after_the_guard_moves_nothing(daemon, tiny, overrule, tmp_path):
+    name, ctl = f"late-{overrule}", Loractl(daemon)
+    folders = [tiny.adapter(f"{name}-{number}") for number in (1, 2, 3)]
+    for folder in folders:
+        import_path(daemon, name, folder, promote=folder != folders[2])
+    admin(daemon, "promote", name=f"{name}@3", share=0.5, guard=True)
+    admin(daemon, "evict", names=[f"{name}@3"], to="disk")
+    weights = (folders[2] / "adapter_model.safetensors").read_bytes()
+    packed = max((daemon.state / "packed").iterdir(), key=lambda file: file.stat().st_mtime_ns)
+    blob = daemon.state / "blobs" / hashlib.sha256(weights).hexdigest()
+    for file in packed, blob:
+        file.unlink()
+    wait_until(lambda: complete(daemon, name) and not show(daemon, name)["canary"], "the guard")
+    import_path(daemon, f"{name}-repair", folders[2])
+
+    assert "ended the canary already" in ctl.refused("rollback", name)
+    assert "more errors" in ctl.refused("promote", f"{name}@3")
+    assert show(daemon, name)["version"] == 2
+    manifest = tmp_path / "catalog.json"
+    versions = [{"version": 3, "source": "-"}]
+    manifest.write_text(
+        json.dumps({"adapters": [{"name": name, "version": 3, "versions": versions}]})
+    )
+    arguments, live = {
+        "rollback": ([name, "--force"], 1),
+        "promote": ([f"{name}@3", "--force"], 3),
+        "apply": ([manifest], 3),
+    }[overrule]
+    ctl(overrule, *arguments)
+    assert show(daemon, name)["version"] == live
+    assert ctl.json("rollback", name)["version"] == 2
 
 
 def test_a_guard_needs_a_canary_and_can_be_taken_off(daemon, plain):

@@ -248,6 +248,8 @@ static bool diff_live(struct diff *diff, const struct pair *pair)
         return false;
     json_t *arguments = naming(name, live);
     json_object_set_new(arguments, "expected_version", json_integer(present_live));
+    if (diff->knows_guards) /* Or a pod with this file would never be ready. */
+        json_object_set_new(arguments, "force", json_true());
     if (diff->keep_versions)
         json_object_set_new(arguments, "keep", kept_numbers(diff, pair));
     if (sets_previous && (previous || present_live))

@@ -364,12 +364,14 @@ void act_roll_back(struct console *console, int key)
         free(label);
         dialog_say(&console->dialog, "All new requests go to version %lld.", live);
     } else if (json_field(row, "previous")) {
+        json_t *arguments = expecting(name, live);
+        json_object_set_new(arguments, "force",
+                            json_true()); /* The question names both versions. */
         ask(console,
             xasprintf("Roll back %s from version %lld to %lld?", name, live,
                       integer_at(row, "previous")),
             "Roll back",
-            action_new("/admin/rollback", expecting(name, live), "Rolling back", "Rolled back",
-                       name));
+            action_new("/admin/rollback", arguments, "Rolling back", "Rolled back", name));
         say_running(&console->dialog, integer_at(row, "running"),
                     short_print("on %lld", live).text);
     } else {

@@ -114,6 +114,8 @@ void consent_canary(struct console *console, int key)
         dialog->action =
             action_new("/admin/promote", arguments, "Ending the canary", "Ended the canary", label);
     } else if (percent == 100) {
+        json_object_set_new(arguments, "force",
+                            json_true()); /* The dialog has shown any verdict. */
         dialog->action = action_new("/admin/promote", arguments, "Promoting", "Promoted", label);
     } else {
         if (!dialog->awaits_values)
