@@ -57,7 +57,7 @@ test-sanitized: $(PYTHON_READY) test-sanitized-programs ## all of them under ASa
 	$(call pytest,$(BUILD)/asan,sanitized,$(RUNNERS) $(CPU_FOLDERS) tests/fuzz)
 	$(call summary,sanitized)
 
-test-hub: test-programs $(PYTHON_READY) ## the tests that download the demo's model
+test-hub: test-programs $(PYTHON_READY) ## the tests that download real models
 	$(call pytest,$(BUILD),hub,-m hub tests/component tests/e2e)
 	$(call summary,hub)
 

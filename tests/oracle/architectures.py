@@ -307,7 +307,7 @@ def write_granite_adapter(folder: Path) -> Path:
         for projection, (outputs, inputs) in _GRANITE_LAYER.items():
             path = f"base_model.model.model.layers.{layer}.{projection}"
             tensors[f"{path}.lora_A.weight"] = seeded(f"{path}/A", (rank, inputs), inputs**-0.5)
-            tensors[f"{path}.lora_B.weight"] = seeded(f"{path}/B", (outputs, rank), 0.1)
+            tensors[f"{path}.lora_B.weight"] = seeded(f"{path}/B", (outputs, rank), 0.03)
     targets = [projection.partition(".")[2] for projection in _GRANITE_LAYER]
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
     write_json(folder / "adapter_config.json", config)

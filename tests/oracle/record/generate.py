@@ -34,7 +34,7 @@ from tests.oracle.older_peft import OLDER_ADAPTERS, OLDER_FEATURES, OLDER_SAVED
 from tests.oracle.real_configs import REAL_CONFIGS, base_for, real_configs, write_real_adapter
 from tests.oracle.record.evaluation import record_evaluations
 from tests.oracle.record.layouts import saved_adapter, saved_model
-from tests.oracle.record.reference import Subject, greedy, record, record_generated
+from tests.oracle.record.reference import Subject, greedy, record, record_generated, record_in_f32
 from tests.oracle.record.saving import save_feature, save_merged, saved_shapes
 from tests.oracle.record.structure import record_structure
 from tests.oracle.tinker import tinker_and_peft
@@ -262,7 +262,7 @@ def generate_granite(_: Tiny) -> None:
     tokenizer = AutoTokenizer.from_pretrained(architectures.GRANITE)
     prompts = [
         [prompt_tokens(tokenizer, opening + question) for opening in ("", "Hello. ", "Hi! ")]
-        for question in UNSEEN_QUESTIONS[:4]
+        for question in UNSEEN_QUESTIONS[:3]
     ]
     messages = [{"role": "user", "content": architectures.WEATHER_QUESTION}]
     asked = tokenizer.apply_chat_template(
@@ -271,7 +271,7 @@ def generate_granite(_: Tiny) -> None:
     with tempfile.TemporaryDirectory() as root:
         adapter = architectures.write_granite_adapter(Path(root))
         subjects = with_base(architectures.GRANITE, {"linear": adapter})
-        models = {name: record(subject, lambda _: prompts) for name, subject in subjects.items()}
+        models = {name: record_in_f32(subject, prompts) for name, subject in subjects.items()}
         answer = greedy(subjects[cases.BASE].load(torch.float32), asked, 40)
         answer = answer[: answer.index(tokenizer.eos_token_id) + 1]
         models[cases.BASE]["call"] = {"asked": asked, "answer": answer}

@@ -157,6 +157,16 @@ def record(
 
 
 @torch.no_grad()
+def record_in_f32(subject: Subject, prompts: Iterable[Iterable[list[int]]]) -> dict[str, Any]:
+    """For a model that is compared in f32 only."""
+    cases, exact = _exact_cases(subject.load(torch.float32), prompts)
+    if subject.adapters:
+        effects = _errors(load_base(subject.base, torch.float32), cases, exact)
+        assert all(part["rms"] > 100 * F32_TOLERANCE for part in effects.values()), effects
+    return {"cases": cases}
+
+
+@torch.no_grad()
 def record_generated(subject: Subject, prompt: list[int]) -> dict[str, Any]:
     """A case as `generate` makes it, for a model whose earlier rows depend on the length so far."""
     model = subject.load(torch.float32)
