@@ -10,7 +10,7 @@ endif
 .DELETE_ON_ERROR:
 .SECONDARY:
 .DEFAULT_GOAL := all
-.PHONY: all help deps clean demo demo-top capture
+.PHONY: all help deps clean demo demo-top demo-training capture
 
 BUILD ?= build
 VENV ?= .venv
@@ -125,6 +125,9 @@ demo: $(PROGRAMS) ## one prompt, answered by a real model and four adapters in o
 
 demo-top: $(PROGRAMS) ## the console, on that model under load with more adapters than fit
 	python3 docs/demo/top.py $(BUILD)
+
+demo-training: $(PROGRAMS) $(ORACLE_VENV)/installed ## train an adapter for that model through lorad, and plot the reward
+	$(ORACLE_VENV)/bin/python -m docs.demo.reinforce $(BUILD)/lorad $(BUILD)/reward.png
 
 capture: $(PROGRAMS) $(PYTHON_READY) ## take docs/images/top.png again
 	@.ci/install fonts-dejavu-core

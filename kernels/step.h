@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "kernels/cache.h"
@@ -86,6 +87,26 @@ struct step_term {
     float weight;
 };
 
+/* What a result's `logprob`s are. The CUDA back end gives only the first two. */
+enum logprobs_mode {
+    RAW_LOGPROBS,
+    PROCESSED_LOGPROBS,
+    RAW_LOGITS,
+    PROCESSED_LOGITS,
+};
+
+#define LOGPROBS_MODE_NAMES "raw_logprobs|processed_logprobs|raw_logits|processed_logits"
+
+static inline bool mode_is_processed(enum logprobs_mode mode)
+{
+    return mode == PROCESSED_LOGPROBS || mode == PROCESSED_LOGITS;
+}
+
+static inline bool mode_gives_logits(enum logprobs_mode mode)
+{
+    return mode == RAW_LOGITS || mode == PROCESSED_LOGITS;
+}
+
 /* A row whose logits are wanted, in row order. To choose a token, the steps are:
  *
  *   1. drop what the mask forbids, and apply the adjustments;
@@ -94,8 +115,8 @@ struct step_term {
  *      each on what the one before left, keeping all ties;
  *   4. take the largest logit + random_gumbel(seed, position, token).
  *
- * Log-probabilities come from the raw logits. With `filtered_logprobs` and no target they come from
- * what step 3 leaves, or step 1 at temperature 0.
+ * A raw mode reports on the logits as they come. With no target, a processed mode reports on what
+ * step 3 leaves, or step 1 at temperature 0.
  */
 struct step_output {
     uint32_t row;
@@ -111,8 +132,8 @@ struct step_output {
     float typical_p; /* off at 1 */
     uint32_t first_adjustment;
     uint32_t adjustments;
-    uint32_t mask; /* an index into the step's masks, or NO_MASK */
-    uint32_t filtered_logprobs;
+    uint32_t mask;          /* an index into the step's masks, or NO_MASK */
+    uint32_t logprobs_mode; /* enum logprobs_mode */
 };
 
 /* z = logit + bias; z = z > 0 ? z / repetition : z * repetition; z -= penalty.
@@ -134,7 +155,7 @@ struct step_result {
      */
     struct token_logprob chosen;
     /* min(top_logprobs, vocab) of them, likeliest first, the lowest token on a tie. Where
-     * filtered_logprobs leaves too few, the rest are NO_TOKEN. */
+     * a processed mode leaves too few, the rest are NO_TOKEN. */
     struct token_logprob top[MAX_TOP_LOGPROBS];
 };
 

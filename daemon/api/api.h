@@ -23,6 +23,7 @@ struct api {
     atomic_bool stopping;
     struct jobs *jobs[WORK_CLASSES]; /* by the size of the work, smallest first */
     struct jobs *adapter_jobs;       /* for merges, and adapters' own tokenizers and templates */
+    uint64_t prefix_resets;          /* a part of every salt, so that each hides what is cached */
     size_t tasks;                    /* off the loop, or on their way back */
 };
 

@@ -5,10 +5,12 @@
 #include <string.h>
 
 #include "api/admin/admin.h"
+#include "api/admin/trainers.h"
 #include "api/dialects/anthropic/anthropic.h"
 #include "api/dialects/lorax/lorax.h"
 #include "api/dialects/openai/openai.h"
 #include "api/dialects/openai/tokenize.h"
+#include "api/dialects/openai/tokens.h"
 #include "api/dialects/pooling/pooling.h"
 #include "api/dialects/responses/responses.h"
 #include "api/dialects/responses/stored.h"
@@ -28,7 +30,7 @@ enum need {
     NEED_READY,
 };
 
-/* A route has one of the last three members. */
+/* A route has one of the last four members. */
 struct route {
     const char *method; /* NULL for any */
     const char *path;   /* one that ends in a slash is a prefix, unless that is all of it */
@@ -38,6 +40,7 @@ struct route {
     void (*handle)(const struct router *router, struct exchange *exchange); /* on the loop */
     json_answerer *answer;                                                  /* off it */
     const struct dialect *generate;
+    trainer_route *train;
 };
 
 /* The rest of the path is the name. Clients differ in whether they encode its slashes. */
@@ -79,16 +82,6 @@ static void handle_metrics(const struct router *router, struct exchange *exchang
     metrics_scrape(&router->service->metric_sources, exchange);
 }
 
-static void handle_load_adapter(const struct router *router, struct exchange *exchange)
-{
-    admin_load_adapter(router->api, &router->service->admin, exchange);
-}
-
-static void handle_unload_adapter(const struct router *router, struct exchange *exchange)
-{
-    admin_unload_adapter(router->api, &router->service->admin, exchange);
-}
-
 static void handle_admin(const struct router *router, struct exchange *exchange)
 {
     admin_dispatch(router->api, &router->service->admin, exchange);
@@ -99,6 +92,7 @@ static const struct route routes[] = {
     {"POST", "/v1/completions",      RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &openai_completions},
     {"POST", "/v1/chat/completions", RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &openai_chat},
     {"POST", "/v1/responses",        RIGHT_INFERENCE, NEED_READY,   http_refuse,   .generate = &openai_responses},
+    {"POST", "/inference/v1/generate", RIGHT_INFERENCE, NEED_READY, http_refuse,   .generate = &openai_tokens},
     {"GET",  "/v1/models",           RIGHT_INFERENCE, NEED_SERVICE, http_refuse,   .answer = openai_list_models},
     {"GET",  MODEL_PATH,             RIGHT_INFERENCE, NEED_SERVICE, http_refuse,   .handle = handle_model},
     {"POST", "/tokenize",            RIGHT_INFERENCE, NEED_SERVICE, http_refuse,   .answer = answer_tokenize},
@@ -132,8 +126,37 @@ static const struct route routes[] = {
     {"GET",  "/",                    RIGHT_NONE,      NEED_READY,   lorax_refuse_unhealthy, .handle = handle_health},
     {"GET",  "/ping",                RIGHT_NONE,      NEED_READY,   lorax_refuse_unhealthy, .handle = handle_health},
 
-    {"POST", "/v1/load_lora_adapter",   RIGHT_ADMIN,  NEED_READY,   http_refuse,   .handle = handle_load_adapter},
-    {"POST", "/v1/unload_lora_adapter", RIGHT_ADMIN,  NEED_READY,   http_refuse,   .handle = handle_unload_adapter},
+    {"POST", "/v1/load_lora_adapter",            RIGHT_ADMIN, NEED_READY,   http_refuse, .train = trainer_load},
+    {"POST", "/v1/unload_lora_adapter",          RIGHT_ADMIN, NEED_READY,   http_refuse, .train = trainer_unload},
+    {"POST", "/load_lora_adapter",               RIGHT_ADMIN, NEED_READY,   http_refuse, .train = trainer_replace},
+    {"POST", "/skyrl/v1/load_lora_adapter",      RIGHT_ADMIN, NEED_READY,   http_refuse, .train = trainer_replace},
+    {"POST", "/pause",                           RIGHT_ADMIN, NEED_SERVICE, http_refuse, .train = trainer_pause},
+    {"POST", "/resume",                          RIGHT_ADMIN, NEED_SERVICE, http_refuse, .train = trainer_resume},
+    {"GET",  "/is_paused",                       RIGHT_ADMIN, NEED_SERVICE, http_refuse, .train = trainer_is_paused},
+    {"POST", "/reset_prefix_cache",              RIGHT_ADMIN, NEED_SERVICE, http_refuse, .train = trainer_reset_prefix_cache},
+    {"GET",  "/server_info",                     RIGHT_ADMIN, NEED_SERVICE, http_refuse, .train = trainer_server_info},
+    {"GET",  "/get_world_size",                  RIGHT_ADMIN, NEED_SERVICE, http_refuse, .train = trainer_world_size},
+
+    {NULL,   "/init_weight_transfer_engine",     RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/shutdown_weight_transfer_engine", RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/start_weight_update",             RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/start_draft_weight_update",       RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/update_weights",                  RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/finish_weight_update",            RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/update_weight_version",           RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/weight_info",                     RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/weight_checker",                  RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/fetch_weights",                   RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/init_broadcaster",                RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/collective_rpc",                  RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_weights},
+    {NULL,   "/sleep",                           RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_sleep},
+    {NULL,   "/wake_up",                         RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_sleep},
+    {NULL,   "/is_sleeping",                     RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_sleep},
+    {NULL,   "/release_kv_cache_memory",         RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_sleep},
+    {NULL,   "/art/in_flight_lora_update",       RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_in_flight},
+    {NULL,   "/load_lora_adapter_from_tensors",  RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_tensors},
+    {NULL,   "/skyrl/v1/generate",               RIGHT_ADMIN, NEED_NOTHING, http_refuse, .train = trainer_refuse_replay},
+
     {NULL,   "/admin/",              RIGHT_ADMIN,     NEED_SERVICE, http_refuse,   .handle = handle_admin},
 };
 /* clang-format on */
@@ -211,6 +234,8 @@ static void follow_route(const struct router *router, const struct route *route,
         generation_start(router->api, inference, exchange, route->generate);
     else if (route->answer)
         question_start(router->api, inference, exchange, NULL, route->answer, route->refuse);
+    else if (route->train)
+        route->train(router->api, &router->service->admin, exchange);
     else
         route->handle(router, exchange);
     actor_set(before);

@@ -35,7 +35,7 @@ struct sampling {
     float presence_penalty;   /* these two on the output's alone */
     float frequency_penalty;
     bool penalties_count_prompt; /* as in LoRAX, where frequency is also divided by the length */
-    bool filtered_logprobs;      /* as in LoRAX too */
+    enum logprobs_mode logprobs_mode;
 };
 
 /* Greedy, with every filter and penalty off. */

@@ -91,14 +91,16 @@ static uint32_t draw(const struct step_output *output, const struct candidates *
     return winner;
 }
 
+/* `shift` is what has been taken off the candidates' scores. */
 static uint32_t choose(const struct sampling *job, const struct step_output *output,
-                       const float *logits, struct candidates *c)
+                       const float *logits, struct candidates *c, float *shift)
 {
     memcpy(c->scores, logits, output->vocab * sizeof *logits);
     adjust(job, output, c->scores);
     float largest = job->device->loops->maximum(c->scores, output->vocab);
     if (largest == -INFINITY)
         return NO_TOKEN;
+    *shift = output->temperature > 0 ? largest / output->temperature : largest;
     if (output->temperature > 0) {
         gather_candidates(output->vocab, largest, output->temperature, c);
         filter_candidates(job->device->loops, output, c);
@@ -107,17 +109,18 @@ static uint32_t choose(const struct sampling *job, const struct step_output *out
     uint32_t token = 0;
     while (c->scores[token] != largest)
         token++;
-    if (output->filtered_logprobs)
+    if (mode_is_processed(output->logprobs_mode))
         gather_candidates(output->vocab, largest, 1, c);
     return token;
 }
 
-/* Reports on the softmax of `count` scores, naming tokens by their place among them. */
+/* Reports on the softmax of `count` scores, naming tokens by their place among them. With a
+ * `shift`, it reports the scores plus that instead. */
 static void report(const struct loops *loops, const float *scores, uint32_t count, uint32_t chosen,
-                   uint32_t top, float *scratch, struct step_result *result)
+                   uint32_t top, const float *shift, float *scratch, struct step_result *result)
 {
-    float largest = loops->maximum(scores, count);
-    float log_total = logf(loops->exponentiate(scratch, scores, count, largest, 1));
+    float largest = shift ? -*shift : loops->maximum(scores, count);
+    float log_total = shift ? 0 : logf(loops->exponentiate(scratch, scores, count, largest, 1));
     find_top(scores, count, result->top, top);
     for (uint32_t i = 0; i < top; i++)
         result->top[i].logprob = result->top[i].logprob - largest - log_total;
@@ -126,12 +129,12 @@ static void report(const struct loops *loops, const float *scores, uint32_t coun
 }
 
 static void report_candidates(const struct loops *loops, const struct candidates *c, uint32_t token,
-                              uint32_t top, struct step_result *result)
+                              uint32_t top, const float *shift, struct step_result *result)
 {
     uint32_t chosen = 0;
     while (c->tokens[chosen] != token)
         chosen++;
-    report(loops, c->scores, c->count, chosen, smaller(top, c->count), c->weights, result);
+    report(loops, c->scores, c->count, chosen, smaller(top, c->count), shift, c->weights, result);
     result->chosen.token = token;
     for (uint32_t i = 0; i < top; i++)
         result->top[i].token = i < c->count ? c->tokens[result->top[i].token] : NO_TOKEN;
@@ -157,12 +160,15 @@ static void sample_output(const void *context, uint32_t index, uint32_t thread)
     if (!all_finite(logits, output->vocab))
         return;
     bool chooses = output->target == NO_TOKEN;
-    uint32_t token = chooses ? choose(job, output, logits, &candidates) : output->target;
+    float shift = 0, none = 0;
+    uint32_t token = chooses ? choose(job, output, logits, &candidates, &shift) : output->target;
     uint32_t top = smaller(smaller(output->top_logprobs, MAX_TOP_LOGPROBS), output->vocab);
-    if (!chooses || !output->filtered_logprobs)
-        report(loops, logits, output->vocab, token, top, candidates.weights, result);
+    bool as_logits = mode_gives_logits(output->logprobs_mode);
+    if (!chooses || !mode_is_processed(output->logprobs_mode))
+        report(loops, logits, output->vocab, token, top, as_logits ? &none : NULL,
+               candidates.weights, result);
     else if (token != NO_TOKEN)
-        report_candidates(loops, &candidates, token, top, result);
+        report_candidates(loops, &candidates, token, top, as_logits ? &shift : NULL, result);
 }
 
 bool device_sample(struct device *device, const struct step *step)

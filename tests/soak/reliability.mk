@@ -1,5 +1,5 @@
 # The faults and the long runs of docs/reliability.md.
-.PHONY: overload-gpu soak simulation guard-simulation test-tsan
+.PHONY: overload-gpu soak pushes simulation guard-simulation test-tsan
 
 # It reads the step's memory, so it is rebuilt whenever the worker is.
 $(BUILD)/tests/preload/wild_page.so: tests/preload/wild_page.c daemon/protocol/step_memory.c \
@@ -15,6 +15,9 @@ overload-gpu: gpu-programs $(PYTHON_READY) ## 1,024 uneven requests at once on a
 SOAK_MINUTES ?= 30
 soak: $(PROGRAMS) $(PYTHON_READY) ## traffic, swaps, roll-outs, cancellations and worker kills, for SOAK_MINUTES=30
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.soak.soak --minutes $(SOAK_MINUTES) $(SOAK_FLAGS)
+
+pushes: $(PROGRAMS) $(PYTHON_READY) ## a trainer's 1,000 pushes beside traffic: memory, disk and speed must stay flat
+	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.soak.pushes
 
 SIMULATION_SEEDS ?= 1000
 simulation: $(BUILD)/tests/unit/scheduler/test_simulation ## the scheduler through millions of simulated steps

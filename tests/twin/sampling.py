@@ -8,11 +8,12 @@ import numpy as np
 NO_TOKEN = NO_MASK = 2**32 - 1
 MAX_TOP_LOGPROBS = 20
 
+RAW_LOGPROBS, PROCESSED_LOGPROBS = range(2)
 OUTPUT = np.dtype(
     [(name, "u4") for name in ("row", "vocab", "target", "top_logprobs")]
     + [("seed", "u8"), ("position", "u4"), ("temperature", "f4"), ("min_p", "f4"), ("top_k", "u4")]
     + [("top_p", "f4"), ("typical_p", "f4")]
-    + [(name, "u4") for name in ("first_adjustment", "adjustments", "mask", "filtered_logprobs")],
+    + [(name, "u4") for name in ("first_adjustment", "adjustments", "mask", "logprobs_mode")],
     align=True,
 )
 ADJUSTMENT = np.dtype([("token", "u4"), ("bias", "f4"), ("repetition", "f4"), ("penalty", "f4")])
@@ -91,7 +92,7 @@ def make_arrays(
     logits = np.empty((len(outputs), vocab_limit), np.float32)
     adjustments = [np.zeros(0, ADJUSTMENT)]
     masks: list[np.ndarray] = []
-    outputs["filtered_logprobs"] = filtered_logprobs
+    outputs["logprobs_mode"] = PROCESSED_LOGPROBS if filtered_logprobs else RAW_LOGPROBS
     for i, output in enumerate(outputs):
         for name, value in SETTINGS[i % len(SETTINGS)].items():
             output[name] = value
@@ -237,7 +238,7 @@ def _fault(arrays: dict[str, np.ndarray], index: int, result: np.void) -> str:
         return "" if token == NO_TOKEN else f"chose {token} from logits that are not finite"
     if not _may_choose(arrays, index, token):
         return f"chose {token}, which neither wins nor nearly ties"
-    if output["filtered_logprobs"] and output["target"] == NO_TOKEN:
+    if output["logprobs_mode"] == PROCESSED_LOGPROBS and output["target"] == NO_TOKEN:
         if token == NO_TOKEN:
             return ""
         scores = _tempered(output, _adjusted(arrays, index))

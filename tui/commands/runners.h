@@ -13,6 +13,8 @@ command_runner run_ls, run_show;
 command_runner run_add, run_merge, run_check, run_imports;
 /* names.c */
 command_runner run_promote, run_rollback, run_rm, run_disable, run_enable, run_rebase;
+/* keep.c */
+command_runner run_keep;
 /* memory.c */
 #define FRACTION_SETTING "adapter-memory-fraction"
 command_runner run_preload, run_evict, run_pin, run_unpin, run_set;

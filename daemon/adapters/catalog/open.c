@@ -114,7 +114,8 @@ bool catalog_open(struct store *store, const struct base_model *base, struct cat
     pthread_mutex_init(&catalog->sharing, NULL);
     pthread_rwlock_init(&catalog->view, NULL);
     if (!content_table_open(&catalog->contents, store, base, err) ||
-        !measure_for_new_packing(catalog, err) || !load_catalog(catalog, err)) {
+        !measure_for_new_packing(catalog, err) || !catalog_load_retention(catalog, err) ||
+        !load_catalog(catalog, err)) {
         catalog_close(catalog);
         return false;
     }
@@ -130,6 +131,7 @@ void catalog_close(struct catalog *catalog)
     for (struct adapter *adapter; (adapter = table_next(&catalog->adapters, &cursor));)
         adapter_free(adapter);
     table_free(&catalog->adapters);
+    json_decref(catalog->retention);
     if (catalog->shared)
         shared_list_release(&catalog->shared->list);
     content_table_close(&catalog->contents);

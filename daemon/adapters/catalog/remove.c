@@ -1,8 +1,9 @@
-/* remove.c - removes names and versions, on command or under --keep-versions. */
+/* remove.c - removes names and versions, on command or as surplus. */
 #include <string.h>
 
 #include "adapters/catalog/state.h"
 #include "base/log.h"
+#include "base/text/retention.h"
 
 static bool remove_adapter(struct catalog *catalog, struct adapter *adapter, struct error *err)
 {
@@ -95,21 +96,38 @@ bool catalog_is_term(struct catalog *catalog, const char *name, uint32_t number)
     return is_term;
 }
 
+static bool is_spared(struct catalog *catalog, const struct adapter *adapter,
+                      const struct version *version)
+{
+    const struct adapter_state *state = &adapter->state;
+    return version->number == state->live || version->number == state->previous ||
+           version->number == state->canary || internals_of(version->content)->selections ||
+           version_is_fixed_default(catalog, adapter, version) ||
+           is_term_of_a_merge(catalog, adapter->name, version->number);
+}
+
+json_t *adapter_surplus(struct catalog *catalog, const struct adapter *adapter, const json_t *rules)
+{
+    uint32_t kept = retention_of(rules, adapter->name, catalog->limits.keep_versions);
+    json_t *numbers = json_array();
+    for (size_t i = 0; kept && i + kept < adapter->count; i++)
+        if (!is_spared(catalog, adapter, &adapter->versions[i]))
+            json_array_append_new(numbers, json_integer(adapter->versions[i].number));
+    return numbers;
+}
+
 bool catalog_prune(struct catalog *catalog, struct adapter *adapter, uint32_t spared)
 {
-    uint32_t kept = catalog->limits.keep_versions;
-    const struct adapter_state *state = &adapter->state;
+    uint32_t kept = retention_of(catalog->retention, adapter->name, catalog->limits.keep_versions);
+    const char *cause =
+        kept == catalog->limits.keep_versions ? " under --keep-versions" : " under `loractl keep`";
     size_t count_before = adapter->count;
     for (size_t i = 0; kept && i + kept < adapter->count;) {
         struct version *version = &adapter->versions[i];
         struct error err;
-        if (version->number == state->live || version->number == state->previous ||
-            version->number == state->canary || version->number == spared ||
-            internals_of(version->content)->selections ||
-            version_is_fixed_default(catalog, adapter, version) ||
-            is_term_of_a_merge(catalog, adapter->name, version->number)) {
+        if (version->number == spared || is_spared(catalog, adapter, version)) {
             i++;
-        } else if (!remove_version(catalog, adapter, version, " under --keep-versions", &err)) {
+        } else if (!remove_version(catalog, adapter, version, cause, &err)) {
             log_warning("could not prune '%s': %s", adapter->name, err.message);
             break;
         }

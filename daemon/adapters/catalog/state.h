@@ -46,6 +46,7 @@ struct catalog {
     pthread_mutex_t keeping_files; /* held by gc, and by what gc must not disturb; taken first */
     pthread_mutex_t changing;
     uint64_t store_bytes; /* at least what the store takes, or 0 before it is measured */
+    json_t *retention;    /* its rules; read and replaced under `changing` */
     pthread_rwlock_t view;
     struct table adapters; /* by name */
 
@@ -149,8 +150,17 @@ bool catalog_has_room(struct catalog *catalog, uint64_t size_bytes);
 bool catalog_check_disk(struct catalog *catalog, uint64_t size_bytes, uint64_t unwritten_bytes,
                         bool on_demand, struct error *err);
 
-/* ---- remove.c; call it holding `changing`. */
+/* ---- remove.c; call these holding `changing`. */
 
-/* Applies --keep-versions to one name, but not to the number `spared`, which may be 0. True if that
- * leaves files for catalog_collect. */
+/* A new array of the numbers that pruning under these rules would remove. */
+json_t *adapter_surplus(struct catalog *catalog, const struct adapter *adapter,
+                        const json_t *rules);
+
+/* Applies its rule or --keep-versions to one name, but not to the number `spared`, which may be 0.
+ * True if that leaves files for catalog_collect. */
 bool catalog_prune(struct catalog *catalog, struct adapter *adapter, uint32_t spared);
+
+/* ---- retention.c */
+
+/* While the catalog opens, before anything is pruned. */
+bool catalog_load_retention(struct catalog *catalog, struct error *err);

@@ -2,6 +2,7 @@
 
 #include <grp.h>
 #include <openssl/crypto.h>
+#include <openssl/evp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -69,15 +70,36 @@ static bool check_peer_is_admin(int socket, gid_t group, struct actor *actor, st
 
 /* ---- Keys */
 
-/* The bearer token, or else the header that Anthropic's clients send. Empty without either. */
-static const char *given_key(const struct exchange *exchange)
+static const char *credentials_of(const struct exchange *exchange, const char *scheme)
 {
-    static const char scheme[] = "Bearer ";
     const char *header = exchange_header(exchange, "Authorization");
-    if (header && strncasecmp(header, scheme, strlen(scheme)) == 0)
-        return header + strlen(scheme);
-    header = exchange_header(exchange, "X-Api-Key");
-    return header ? header : "";
+    return header && strncasecmp(header, scheme, strlen(scheme)) == 0 ? header + strlen(scheme)
+                                                                      : NULL;
+}
+
+/* Of USER:PASSWORD in base64. The caller frees it. */
+static char *password_in(const char *encoded)
+{
+    size_t length = strlen(encoded);
+    char *pair = xcalloc(length + 3, 1);
+    bool ok =
+        EVP_DecodeBlock((unsigned char *)pair, (const unsigned char *)encoded, (int)length) > 0;
+    const char *colon = ok ? strchr(pair, ':') : NULL;
+    char *password = xstrdup(colon ? colon + 1 : "");
+    free(pair);
+    return password;
+}
+
+/* The bearer token, or else the header that Anthropic's clients send, or else the password of
+ * http://USER:KEY@HOST, which is the only way that TRL has to send a key. Empty without any. The
+ * caller frees it. */
+static char *given_key(const struct exchange *exchange)
+{
+    const char *key = credentials_of(exchange, "Bearer ");
+    const char *basic = credentials_of(exchange, "Basic ");
+    if (!key)
+        key = exchange_header(exchange, "X-Api-Key");
+    return key ? xstrdup(key) : password_in(basic ? basic : "");
 }
 
 /* Compares digests, so that the time taken tells nothing about the key, not even its length. */
@@ -125,10 +147,9 @@ static enum right identify_tenant(const struct access_rules *rules, const char *
 }
 
 static enum right identify(const struct access_rules *rules, struct exchange *exchange,
-                           struct error *why_not)
+                           const char *token, struct error *why_not)
 {
     struct caller *caller = &exchange->caller;
-    const char *token = given_key(exchange);
     bool has_admin_key = is_key(token, rules->admin_key);
     size_t api_key = place_among(token, rules->api_keys);
     bool has_api_key = api_key > 0;
@@ -164,13 +185,15 @@ bool access_check(const struct access_rules *rules, struct exchange *exchange, e
                   struct error *err)
 {
     struct caller *caller = &exchange->caller;
-    enum right right = identify(rules, exchange, err);
+    char *token = given_key(exchange);
+    enum right right = identify(rules, exchange, token, err);
     caller->is_admin = right == RIGHT_ADMIN;
     const char *session = exchange_header(exchange, "X-Session-ID");
     caller->session = session ? session_of(session, strlen(session)) : NO_SESSION;
 
     /* A caller without a key is confined to no adapters, so /metrics shows it no names. */
-    bool monitors = rules->public_metrics || is_key(given_key(exchange), rules->metrics_key);
+    bool monitors = rules->public_metrics || is_key(token, rules->metrics_key);
+    free(token);
     caller->is_confined = *caller->key.name || (right == RIGHT_NONE && !monitors);
     if (right >= needed)
         return true;

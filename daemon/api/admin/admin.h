@@ -21,11 +21,6 @@ struct admin {
     struct meter *meter;
 };
 
-/* These are for the event loop, and for a caller who has the right. Each ends the exchange. */
-
-/* Any path below /admin/. */
+/* Any path below /admin/. It is for the event loop and for a caller who has the right, and it ends
+ * the exchange. */
 void admin_dispatch(struct api *api, const struct admin *admin, struct exchange *exchange);
-
-/* vLLM's /v1/load_lora_adapter and /v1/unload_lora_adapter. */
-void admin_load_adapter(struct api *api, const struct admin *admin, struct exchange *exchange);
-void admin_unload_adapter(struct api *api, const struct admin *admin, struct exchange *exchange);

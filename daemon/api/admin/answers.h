@@ -34,6 +34,7 @@ answer answer_verify;
 answer answer_score, answer_keep_evaluation;
 /* names.c */
 answer answer_promote, answer_rollback, answer_remove, answer_disable, answer_enable, answer_rebase;
+answer answer_retention, answer_set_retention;
 /* tiers.c */
 answer answer_preload, answer_evict, answer_pin, answer_unpin, answer_fraction, answer_set_fraction;
 /* imports.c */

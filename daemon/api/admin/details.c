@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "adapters/catalog/retention.h"
 #include "api/access/keys.h"
 #include "api/admin/answers.h"
 #include "base/memory.h"
@@ -139,6 +140,10 @@ json_t *answer_export(const struct call *call, struct error *err)
                   json_text(admin->models->base->served_name), "fingerprint",
                   digest_text(&admin->models->base->fingerprint).text, "adapter_memory_fraction",
                   status.adapter_fraction, "adapters", adapters);
+    json_t *rules = catalog_retention(admin->catalog);
+    if (json_object_size(rules))
+        json_object_set(manifest, "retention", rules);
+    json_decref(rules);
     if (keys_export(admin->keys, manifest, err))
         return manifest;
     json_decref(manifest);

@@ -48,6 +48,8 @@ static const struct admin_route routes[] = {
     {"POST", "disable",  LANE_SLOW, answer_disable,  "name expected_version"},
     {"POST", "enable",   LANE_SLOW, answer_enable,   "name expected_version"},
     {"POST", "rebase",   LANE_SLOW, answer_rebase,   "glob timeout_s"},
+    {"GET",  "retention", LANE_SLOW, answer_retention,     ""},
+    {"POST", "retention", LANE_SLOW, answer_set_retention, "rules prune dry_run timeout_s"},
 
     {"POST", "preload",  LANE_SLOW,  answer_preload,      "names timeout_s"},
     {"POST", "evict",    LANE_SLOW,  answer_evict,        "names to timeout_s"},

@@ -1,6 +1,8 @@
 /* names.c - the routes that change what a name stands for. */
+#include "adapters/catalog/retention.h"
 #include "api/admin/answers.h"
 #include "control/names/changes.h"
+#include "control/names/retention.h"
 
 static bool read_guard(const json_t *arguments, struct name_order *order, struct error *err)
 {
@@ -99,4 +101,31 @@ json_t *answer_rebase(const struct call *call, struct error *err)
 {
     const char *glob = required_text(call, "glob", err);
     return glob ? names_rebase(call->admin->control, glob, call->timeout_us, err) : NULL;
+}
+
+static json_t *with_fallback(const struct call *call, json_t *reply)
+{
+    if (reply)
+        json_put_count(reply, "keep_versions", catalog_limits(call->admin->catalog).keep_versions);
+    return reply;
+}
+
+json_t *answer_retention(const struct call *call, struct error *err)
+{
+    (void)err;
+    return with_fallback(call,
+                         json_pack("{s:o}", "rules", catalog_retention(call->admin->catalog)));
+}
+
+json_t *answer_set_retention(const struct call *call, struct error *err)
+{
+    struct retention_order order = {json_field(call->arguments, "rules"), .prunes = true,
+                                    .timeout_us = call->timeout_us};
+    if (!json_read_bool(call->arguments, "prune", &order.prunes, err) ||
+        !json_read_bool(call->arguments, "dry_run", &order.dry_run, err))
+        return NULL;
+    json_t *reply = retention_change(call->admin->control, &order, err);
+    if (reply)
+        json_put(reply, "dry_run", json_boolean(order.dry_run));
+    return with_fallback(call, reply);
 }

@@ -31,14 +31,17 @@ static void score(struct choice *choice, struct choice_token *token,
                   const struct request_token *scores)
 {
     token->logprob = scores->chosen.logprob;
-    token->top_count = scores->top_count;
+    /* Sampling may have left fewer candidates than were asked for. */
+    token->top_count = 0;
+    while (token->top_count < scores->top_count && scores->top[token->top_count].token != NO_TOKEN)
+        token->top_count++;
     token->first_top = choice->top_count;
-    if (scores->top_count == 0)
+    if (token->top_count == 0)
         return;
-    choice->top_count += scores->top_count;
+    choice->top_count += token->top_count;
     choice->tops =
         array_reserve(choice->tops, &choice->top_capacity, choice->top_count, sizeof *choice->tops);
-    memcpy(choice->tops + token->first_top, scores->top, scores->top_count * sizeof *scores->top);
+    memcpy(choice->tops + token->first_top, scores->top, token->top_count * sizeof *scores->top);
 }
 
 /* ---- The echoed prompt */

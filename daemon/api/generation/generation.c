@@ -278,18 +278,19 @@ static void on_event(void *context, const struct request_event *event)
 /* ---- The start */
 
 /* It has the key's secret, so a new key shares no cached prefix with an earlier one of its name. */
-static struct digest cache_salt(const struct generation *generation)
+static struct digest cache_salt(const struct generation *generation, uint64_t resets)
 {
     const char *salt = generation->request.cache_salt;
     struct hasher *hasher = hasher_new();
     hasher_add(hasher, &generation->caller->key.secret_digest, sizeof(struct digest));
+    hasher_add(hasher, &resets, sizeof resets);
     if (salt)
         hasher_add(hasher, salt, strlen(salt) + 1);
     return hasher_finish(hasher);
 }
 
 /* What all of a generation's sequences have in common. */
-static struct request shared_request(const struct generation *generation)
+static struct request shared_request(const struct generation *generation, uint64_t resets)
 {
     const struct generation_request *asked = &generation->request;
     const struct selection *selection = &generation->model.selection;
@@ -297,7 +298,7 @@ static struct request shared_request(const struct generation *generation)
         .id = generation->id,
         .label = selection->label,
         .tenant = generation->caller->key.name,
-        .salt = cache_salt(generation),
+        .salt = cache_salt(generation, resets),
         /* A tenant may lower its requests' priority, but not raise it above the others'. */
         .priority = *generation->caller->key.name ? MAX(asked->priority, 0) : asked->priority,
         .seat_limit = generation->caller->key.max_concurrent,
@@ -343,7 +344,7 @@ static uint64_t seed_of(const struct choice *choice)
 static void submit_sequences(struct run *run, struct replicas *replicas)
 {
     struct generation *generation = &run->generation;
-    struct request request = shared_request(generation);
+    struct request request = shared_request(generation, run->api->prefix_resets);
     run->sequences = xcalloc(generation->choice_count, sizeof *run->sequences);
     while (run->submitted < generation->choice_count && !run->error.code) {
         struct choice *choice = &generation->choices[run->submitted];

@@ -78,6 +78,7 @@ struct generation_request {
     bool prompt_logprobs; /* the prompt's scores are reported apart from the output's */
     bool return_token_ids;
     bool tokens_as_ids;
+    bool return_versions;
     bool stream;
     bool usage_at_end;
     bool usage_in_every_frame;

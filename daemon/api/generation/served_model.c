@@ -221,7 +221,10 @@ static bool look_up(struct resolution *resolution, const char *name, struct sele
 static bool resolve_name(struct resolution *resolution, const char *name, struct selection *out,
                          struct error *err)
 {
-    bool ok = look_up(resolution, name, out, err);
+    char *step_zero = name_of_step_zero(name);
+    bool ok = (step_zero && look_up(resolution, step_zero, out, err)) ||
+              look_up(resolution, name, out, err);
+    free(step_zero);
     if (!ok && err->code == ERR_NOT_FOUND) {
         struct error unknown = *err;
         char *imported = import_missing(resolution, name, err);

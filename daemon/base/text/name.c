@@ -4,6 +4,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
+#include "base/memory.h"
 #include "base/text/cstring.h"
 
 static bool is_printable(utf8proc_int32_t character)
@@ -53,6 +54,14 @@ bool source_has_term(const char *source, const char *name, long long number)
         if (at == mix || at[-1] == '+')
             return true;
     return false;
+}
+
+char *name_of_step_zero(const char *text)
+{
+    const char *at = strchr(text, '@');
+    return at && at > text && strcmp(at, "@0") == 0
+               ? xasprintf("%.*s-step-0", (int)(at - text), text)
+               : NULL;
 }
 
 bool key_name_check(const char *name, struct error *err)

@@ -9,6 +9,10 @@
 /* Printable UTF-8 without '@' or a space at either end, and not `base_name`, which may be NULL. */
 bool name_check(const char *name, const char *base_name, struct error *err);
 
+/* ART loads and asks for its checkpoints as NAME@STEP, from step 0, but versions count from 1. So
+ * NAME@0 stands for the name NAME-step-0, which the caller frees. NULL for any other text. */
+char *name_of_step_zero(const char *text);
+
 #define KEY_NAME_BYTES 64
 
 /* Letters, digits, '.', '_' and '-'. */

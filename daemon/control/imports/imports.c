@@ -218,23 +218,24 @@ static bool promote_version(struct control *control, const char *name, uint32_t 
 }
 
 bool import_and_promote(struct control *control, const char *name, const char *source,
-                        bool replaces, struct error *err)
+                        bool replaces, uint32_t *number, struct error *err)
 {
     struct import_job *job = job_for(control, name, source, IMPORT_PATH_OR_HUB, replaces, err);
     if (!job)
         return false;
+    job->request.number = *number;
     pthread_mutex_lock(&control->lock);
     bool started = start_job(control, job, err);
     bool ok = started && await_result(job, err);
     bool live = job->status.result.live;
-    uint32_t number = job->status.result.number;
+    *number = job->status.result.number;
     pthread_mutex_unlock(&control->lock);
     if (!started)
         import_job_free(job);
 
     /* Content that the name has had before is not a new version, so the import left it as it was.
      */
-    return ok && (live || promote_version(control, name, number, err));
+    return ok && (live || promote_version(control, name, *number, err));
 }
 
 /* Requests with equal digests share an import. It covers the token, so that one caller's failure is

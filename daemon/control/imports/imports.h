@@ -65,9 +65,10 @@ bool import_cancel(struct control *control, const char *id);
 bool name_is_in_catalog(struct control *control, const char *name);
 
 /* Imports from a path, the hub or S3, and blocks until that version is live. Unless it `replaces`,
- * a name that has a live version is ERR_CONFLICT. */
+ * a name that has a live version is ERR_CONFLICT. *number is the version's; pass 0 in it for the
+ * next one. */
 bool import_and_promote(struct control *control, const char *name, const char *source,
-                        bool replaces, struct error *err);
+                        bool replaces, uint32_t *number, struct error *err);
 
 /* With the lock held. */
 void imports_cancel_all(struct control *control);

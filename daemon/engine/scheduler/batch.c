@@ -185,6 +185,7 @@ static void write_scores(const struct step *step, const struct sequence *sequenc
             .top_p = 1,
             .typical_p = 1,
             .mask = NO_MASK,
+            .logprobs_mode = sequence->request.sampling.logprobs_mode,
         };
 }
 
@@ -221,7 +222,7 @@ static void write_choice(const struct step *step, const struct sequence *sequenc
         .typical_p = request->sampling.typical_p,
         .first_adjustment = counts->adjustments,
         .mask = request_is_masked(request) ? counts->masks++ : NO_MASK,
-        .filtered_logprobs = request->sampling.filtered_logprobs,
+        .logprobs_mode = request->sampling.logprobs_mode,
     };
     counts->adjustments += adjustments_most(&sequence->adjustments, drafted);
 }

@@ -327,7 +327,7 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(step_metadata metadata,
     float top = score_of(best), log_total = logf(block_sum(total * __expf(largest - top)));
 
     /* A plain greedy choice changes nothing, so the raw numbers serve. */
-    bool is_filtered = output.filtered_logprobs && output.target == NO_TOKEN &&
+    bool is_filtered = output.logprobs_mode == PROCESSED_LOGPROBS && output.target == NO_TOKEN &&
                        (output.temperature != 0 || output.adjustments || output.mask != NO_MASK);
 
     /* Each round takes the best that is left, and only its thread looks for another. */

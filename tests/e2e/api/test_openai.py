@@ -463,7 +463,6 @@ BAD_ON_BOTH = {
     "ec_transfer_params": [{"a": 1}],
     "return_prompt_text": [True],
     "return_token_offsets": [True],
-    "return_weight_versions": [True],
     "routed_experts_prompt_start": [1],
     "structured_outputs": [{"json_object": True, "disable_any_whitespace": True}],
     "repetition_detection": [

@@ -325,7 +325,7 @@ def test_vllms_routes_load_replace_and_unload(ctl, tiny):
     def served():
         return ask(admin, "new").headers["X-Lorad-Adapter"]
 
-    assert load("a").text == "Success: LoRA adapter 'new' added successfully."
+    assert load("a").text == "Success: LoRA adapter 'new' added successfully. It is new@1."
     error = load("b").json()["error"]
     assert (error["code"], error["type"]) == (400, "InvalidUserInput")
     assert "has already been loaded" in error["message"]

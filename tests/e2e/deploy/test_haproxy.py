@@ -106,7 +106,8 @@ def test_the_openai_client_streams_and_keys_are_checked(proxy, monkeypatch):
 
 def test_routes_for_one_daemon_are_refused(proxy):
     admin = {"Authorization": f"Bearer {ADMIN_KEY}"}
-    for path in ("/admin/remove", "/v1/unload_lora_adapter", "/v1/load_lora_adapter", "/metrics"):
+    loads = [f"{prefix}/load_lora_adapter" for prefix in ("", "/v1", "/skyrl/v1")]
+    for path in ("/admin/remove", "/v1/unload_lora_adapter", "/metrics", *loads):
         reply = proxy.client.post(path, {"name": NAMES[0], "lora_name": NAMES[0]}, admin)
         assert reply.status == 403 and "loractl apply" in reply.json()["error"]["message"]
 

@@ -2,7 +2,7 @@
 
 python -m tests.oracle.record.generate [families] [features] [real-configs] [model-configs] [demo]
                                 [quantized] [mixtures] [sharded] [older-peft] [evaluation] [heads]
-                                [architectures] [granite] [demo-classifier]
+                                [architectures] [granite] [demo-classifier] [modes]
 """
 
 import json
@@ -34,6 +34,7 @@ from tests.oracle.older_peft import OLDER_ADAPTERS, OLDER_FEATURES, OLDER_SAVED
 from tests.oracle.real_configs import REAL_CONFIGS, base_for, real_configs, write_real_adapter
 from tests.oracle.record.evaluation import record_evaluations
 from tests.oracle.record.layouts import saved_adapter, saved_model
+from tests.oracle.record.modes import record_modes
 from tests.oracle.record.reference import Subject, greedy, record, record_generated, record_in_f32
 from tests.oracle.record.saving import save_feature, save_merged, saved_shapes
 from tests.oracle.record.structure import record_structure
@@ -253,6 +254,11 @@ def generate_demo(_: Tiny) -> None:
     write_expected("demo", cases.DEMO_ADAPTERS.values(), models)
 
 
+def generate_modes(tiny: Tiny) -> None:
+    base, adapter = tiny.model(), tiny.adapter("a")
+    write_expected("modes", [base, adapter], {"a": record_modes(Subject(base, (adapter,)))})
+
+
 def generate_evaluation(tiny: Tiny) -> None:
     write_expected("evaluation", [tiny.model(), *versions(tiny).values()], record_evaluations(tiny))
 
@@ -299,6 +305,7 @@ PARTS = {
     "sharded": generate_sharded,
     "older-peft": generate_older_peft,
     "evaluation": generate_evaluation,
+    "modes": generate_modes,
     "architectures": generate_architectures,
     "granite": generate_granite,
 }

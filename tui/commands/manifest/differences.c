@@ -24,9 +24,20 @@ static void put_fact(json_t *facts, const char *what, json_t *value)
 static json_t *base_facts(const json_t *catalog)
 {
     const char *commit = text_at(catalog, "commit");
-    return json_pack("{s:o, s:s}", "base model",
-                     json_sprintf("%s%s%s", text_at(catalog, "model"), *commit ? "@" : "", commit),
-                     "base weights' fingerprint", text_at(catalog, "fingerprint"));
+    json_t *facts =
+        json_pack("{s:o, s:s}", "base model",
+                  json_sprintf("%s%s%s", text_at(catalog, "model"), *commit ? "@" : "", commit),
+                  "base weights' fingerprint", text_at(catalog, "fingerprint"));
+    const char *glob;
+    json_t *count;
+    json_object_foreach (json_object_get(catalog, "retention"), glob, count) {
+        char *what = xasprintf("retention of %s", glob);
+        put_fact(facts, what,
+                 json_integer_value(count) ? json_sprintf("%lld", json_integer_value(count))
+                                           : json_string("all"));
+        free(what);
+    }
+    return facts;
 }
 
 /* What is absent reads as "none". */

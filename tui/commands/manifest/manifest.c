@@ -9,6 +9,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "base/text/name.h"
+#include "base/text/retention.h"
 #include "tui/client/reply.h"
 #include "tui/commands/manifest/keys.h"
 
@@ -174,8 +175,8 @@ static bool check_adapter(json_t *adapter, struct error *err)
 static bool check_manifest(json_t *manifest, struct error *err)
 {
     static const char *const keys[] = {
-        "adapters", "format",       "model", "fingerprint", "adapter_memory_fraction",
-        "keys",     "revoked_keys", NULL};
+        "adapters", "format",       "model",     "fingerprint", "adapter_memory_fraction",
+        "keys",     "revoked_keys", "retention", NULL};
     const char *model = NULL, *fingerprint = NULL;
     double fraction = 0;
     uint32_t format = MANIFEST_FORMAT;
@@ -190,6 +191,9 @@ static bool check_manifest(json_t *manifest, struct error *err)
         return false;
     if (fingerprint && !digest_parse(fingerprint, &(struct digest){0}))
         return fail(err, ERR_INVALID, "\"fingerprint\" must be 64 hex digits");
+    const json_t *rules = json_field(manifest, "retention");
+    if (rules && !retention_check(rules, false, err))
+        return fail_context(err, "in \"retention\"");
     json_t *adapters = json_object_get(manifest, "adapters"), *names = json_object();
     bool ok = json_is_array(adapters) || fail(err, ERR_INVALID, "\"adapters\" must be an array");
     for (size_t i = 0; ok && i < json_array_size(adapters); i++) {

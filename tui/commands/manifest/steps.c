@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/text/cstring.h"
 #include "base/text/name.h"
+#include "base/text/retention.h"
 #include "tui/client/reply.h"
 #include "tui/commands/manifest/keys.h"
 #include "tui/commands/manifest/manifest.h"
@@ -27,6 +28,7 @@ struct diff {
     bool prune;
     bool knows_guards;       /* the daemon does, which it does not with format 1 */
     long long keep_versions; /* the daemon's; 0 for all */
+    json_t *retention;       /* the rules that take its place, as they will be */
     json_t *merges;          /* each wanted version that is one, as [NAME, VERSION] */
 };
 
@@ -130,16 +132,21 @@ static long long count_above(const json_t *adapter, long long number, const json
     return count;
 }
 
-/* Whether --keep-versions would remove it again once the name is as the file says. */
+static long long versions_kept(const struct diff *diff, const struct pair *pair)
+{
+    return retention_of(diff->retention, pair->name, (uint32_t)diff->keep_versions);
+}
+
+/* Whether pruning would remove it again once the name is as the file says. */
 static bool is_surplus(const struct diff *diff, const struct pair *pair, long long number)
 {
-    if (!diff->keep_versions || number == integer_at(pair->wanted, "version") ||
+    if (!versions_kept(diff, pair) || number == integer_at(pair->wanted, "version") ||
         number == integer_at(pair->wanted, "previous") ||
         number == integer_at(json_field(pair->wanted, "canary"), "version"))
         return false;
     long long newer = count_above(pair->wanted, number, NULL) +
                       (diff->prune ? 0 : count_above(pair->present, number, pair->wanted));
-    return newer >= diff->keep_versions && !is_term(diff->merges, pair->name, number);
+    return newer >= versions_kept(diff, pair) && !is_term(diff->merges, pair->name, number);
 }
 
 /* The argument "keep", so that no step prunes a version before a later one gives it its role. */
@@ -147,7 +154,7 @@ static json_t *kept_numbers(const struct diff *diff, const struct pair *pair)
 {
     size_t i;
     const json_t *version;
-    json_t *numbers = diff->keep_versions ? json_array() : NULL;
+    json_t *numbers = versions_kept(diff, pair) ? json_array() : NULL;
     json_array_foreach (json_object_get(pair->wanted, "versions"), i, version)
         if (numbers && !is_surplus(diff, pair, integer_at(version, "version")))
             json_array_append(numbers, json_object_get(version, "version"));
@@ -250,7 +257,7 @@ static bool diff_live(struct diff *diff, const struct pair *pair)
     json_object_set_new(arguments, "expected_version", json_integer(present_live));
     if (diff->knows_guards) /* Or a pod with this file would never be ready. */
         json_object_set_new(arguments, "force", json_true());
-    if (diff->keep_versions)
+    if (versions_kept(diff, pair))
         json_object_set_new(arguments, "keep", kept_numbers(diff, pair));
     if (sets_previous && (previous || present_live))
         json_object_set_new(arguments, "previous", json_integer(previous));
@@ -421,6 +428,49 @@ static void add_fraction(struct diff *diff, double fraction)
              "/admin/fraction", json_pack("{s:f}", "value", fraction));
 }
 
+static void append_rule(struct buffer *action, const char *glob, const json_t *count)
+{
+    buffer_printf(action, "%s %s ", action->length ? "," : "keep", glob);
+    if (json_number_value(count) > 0)
+        buffer_printf(action, "%.0f", json_number_value(count));
+    else
+        buffer_append_text(action, json_is_null(count) ? "default" : "all");
+}
+
+/* All rules change in one step, since between two a name could fall under a stricter one. It prunes
+ * nothing: a version that is surplus now may get a role from a later step. True if there is a step.
+ */
+static bool diff_retention(struct diff *diff, json_t *present, json_t *wanted)
+{
+    json_t *change = json_object(), *count;
+    const char *glob;
+    json_object_foreach (wanted, glob, count)
+        if (!json_object_get(present, glob) || number_at(present, glob) != json_number_value(count))
+            json_object_set(change, glob, count);
+    json_object_foreach (present, glob, count)
+        if (diff->prune && !json_object_get(wanted, glob))
+            json_object_set(change, glob, json_null());
+    diff->retention = retention_changed(present, change);
+
+    struct buffer action = {0};
+    json_object_foreach (change, glob, count)
+        append_rule(&action, glob, count);
+    bool changes = action.length > 0;
+    if (changes)
+        add_step(diff, NULL, json_text(buffer_text(&action)), "/admin/retention",
+                 json_pack("{s:O, s:b}", "rules", change, "prune", false));
+    buffer_free(&action);
+    json_decref(change);
+    return changes;
+}
+
+static void add_pruning(struct diff *diff)
+{
+    json_t *step = add_step(diff, NULL, json_string("prune under the new retention"),
+                            "/admin/retention", json_pack("{s:{}}", "rules"));
+    json_object_set_new(step, "unless_failed", json_true());
+}
+
 /* The removal is skipped if an earlier step has failed. The file may have renamed or mistyped this
  * name, and then it holds the only copy. */
 static void add_removal(struct diff *diff, const char *name, const json_t *adapter)
@@ -445,6 +495,8 @@ json_t *manifest_steps(const json_t *present, const json_t *wanted, bool prune)
     const char *name, *key = "adapter_memory_fraction";
     double fraction = number_at(wanted, key);
     double rise = json_field(wanted, key) ? fraction - number_at(present, key) : 0;
+    bool has_new_rules =
+        diff_retention(diff, json_field(present, "retention"), json_field(wanted, "retention"));
     if (rise > SAME_NUMBER)
         add_fraction(diff, fraction);
     diff_pins(diff, have, want, false);
@@ -453,10 +505,13 @@ json_t *manifest_steps(const json_t *present, const json_t *wanted, bool prune)
     json_object_foreach (have, name, adapter)
         if (prune && !json_object_get(want, name))
             add_removal(diff, name, adapter);
+    if (has_new_rules)
+        add_pruning(diff);
     diff_pins(diff, have, want, true);
     if (rise < -SAME_NUMBER)
         add_fraction(diff, fraction);
     json_decref(diff->merges);
+    json_decref(diff->retention);
     json_decref(have);
     json_decref(want);
     return diff->steps;

@@ -76,8 +76,6 @@ static json_t *token_json(const struct generation *generation, const struct choi
     json_t *alternatives = json_array();
     for (uint32_t i = 0; i < token->top_count; i++) {
         const struct token_logprob *top = &choice->tops[token->first_top + i];
-        if (top->token == NO_TOKEN)
-            break;
         json_array_append_new(alternatives,
                               scored_token(generation, top->token, json_finite(top->logprob)));
     }

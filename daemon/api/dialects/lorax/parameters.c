@@ -18,7 +18,8 @@ static bool read_numbers(const json_t *parameters, struct sampling *sampling, st
 {
     *sampling = SAMPLING_GREEDY;
     sampling->temperature = 1;
-    sampling->penalties_count_prompt = sampling->filtered_logprobs = true;
+    sampling->penalties_count_prompt = true;
+    sampling->logprobs_mode = PROCESSED_LOGPROBS; /* whatever --logprobs-mode says */
     return sampling_read_numbers(parameters, sampling, err) &&
            json_read_count(parameters, "top_k", 1, INT32_MAX, &sampling->top_k, err);
 }

@@ -116,6 +116,46 @@ json_t *openai_chat_logprobs(const struct generation *generation, const struct p
     return json_pack("{s:o}", "content", content);
 }
 
+/* ---- By token id */
+
+/* `rank` counts from 1. It is 0 for a token that is not among the alternatives. */
+static json_t *id_entry(struct token_logprob token, uint32_t rank)
+{
+    return json_pack("{s:I, s:o, s:o}", "token_id", (json_int_t)token.token, "logprob",
+                     logprob_json(token.logprob), "rank", rank ? json_integer(rank) : json_null());
+}
+
+/* As in vLLM, the alternatives start with the sampled token. */
+static json_t *id_entry_with_alternatives(const struct choice *choice,
+                                          const struct choice_token *token)
+{
+    struct token_logprob sampled = {token->id, token->logprob};
+    json_t *alternatives = json_array();
+    uint32_t rank = 0;
+    for (uint32_t i = 0; i < token->top_count; i++) {
+        struct token_logprob top = choice->tops[token->first_top + i];
+        if (top.token == token->id)
+            rank = i + 1;
+        else
+            json_array_append_new(alternatives, id_entry(top, i + 1));
+    }
+    json_array_insert_new(alternatives, 0, id_entry(sampled, rank));
+    json_t *entry = id_entry(sampled, rank);
+    json_object_set_new(entry, "top_logprobs", alternatives);
+    return entry;
+}
+
+json_t *openai_token_logprobs(const struct generation *generation, const struct piece *piece)
+{
+    if (!generation->request.logprobs)
+        return json_null();
+    const struct choice *choice = piece->choice;
+    json_t *content = json_array();
+    for (size_t i = piece->first_token; i < choice->token_count; i++)
+        json_array_append_new(content, id_entry_with_alternatives(choice, &choice->tokens[i]));
+    return json_pack("{s:o}", "content", content);
+}
+
 /* ---- The prompt */
 
 /* `rank` is 0 for a token that is not among the alternatives, and then unknown. */

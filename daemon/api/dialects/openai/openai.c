@@ -3,6 +3,7 @@
 #include "api/dialects/openai/openai.h"
 
 #include "api/dialects/openai/logprobs.h"
+#include "api/dialects/openai/members.h"
 #include "api/dialects/openai/request.h"
 #include "api/dialects/openai/structure.h"
 #include "base/memory.h"
@@ -23,63 +24,6 @@ static json_t *envelope(const struct generation *generation, json_t *choices)
     return json_pack("{s:s+, s:s, s:I, s:o, s:o}", "id", chat ? "chatcmpl-" : "cmpl-",
                      generation->id, "object", object, "created", (json_int_t)generation->created_s,
                      "model", json_text(generation->model_name), "choices", choices);
-}
-
-static json_t *usage_json(uint64_t prompt_tokens, uint64_t generated_tokens)
-{
-    return json_pack("{s:I, s:I, s:I}", "prompt_tokens", (json_int_t)prompt_tokens,
-                     "completion_tokens", (json_int_t)generated_tokens, "total_tokens",
-                     (json_int_t)prompt_tokens + (json_int_t)generated_tokens);
-}
-
-static json_t *with_final_usage(const struct generation *generation, json_t *reply)
-{
-    const struct token_usage *usage = &generation->usage;
-    json_t *counts = usage_json(usage->prompt_tokens, usage->generated_tokens);
-    json_object_set_new(counts, "prompt_tokens_details",
-                        json_pack("{s:I}", "cached_tokens", (json_int_t)usage->cached_tokens));
-    if (generation->syntax.thinking)
-        json_object_set_new(
-            counts, "completion_tokens_details",
-            json_pack("{s:I}", "reasoning_tokens", (json_int_t)usage->reasoning_tokens));
-    json_object_set_new(reply, "usage", counts);
-    return reply;
-}
-
-static void add_ending(json_t *object, const struct choice *choice)
-{
-    bool calls = choice->reply.call_count > 0 && !choice->request->tool_name;
-    const char *reason = choice->finish == FINISH_LENGTH ? "length" : calls ? "tool_calls" : "stop";
-    json_t *cause = json_null();
-    if (choice->finish == FINISH_STOP_STRING)
-        cause = json_deep_copy(choice->stop_string);
-    if (choice->finish == FINISH_STOP_TOKEN)
-        cause = json_integer(choice->tokens[choice->token_count - 1].id);
-    if (choice->finish == FINISH_REPETITION) {
-        reason = "repetition";
-        cause = json_string("repetition_detected");
-    }
-    json_object_set_new(object, "finish_reason", json_text(choice->finish ? reason : NULL));
-    json_object_set_new(object, "stop_reason", cause);
-}
-
-static void add_token_ids(json_t *object, const struct piece *piece)
-{
-    const struct choice *choice = piece->choice;
-    json_t *ids = json_array();
-    for (size_t i = MAX(piece->first_token, choice->echoed_tokens); i < choice->token_count; i++)
-        json_array_append_new(ids, json_integer(choice->tokens[i].id));
-    json_object_set_new(object, "token_ids", ids);
-}
-
-/* A completion has them in each choice, and a chat once, beside the choices. */
-static void add_prompt_details(const struct generation *generation, json_t *object,
-                               const struct choice *choice)
-{
-    if (choice->prompt_scores)
-        json_object_set_new(object, "prompt_logprobs", openai_prompt_logprobs(generation, choice));
-    if (choice->request->return_token_ids)
-        json_object_set_new(object, "prompt_token_ids", token_ids_json(&choice->prompt->tokens));
 }
 
 /* A whole reply's message, or a stream's delta. */
@@ -109,15 +53,15 @@ static json_t *choice_json(const struct generation *generation, const struct pie
                            json_bytes(piece->text, piece->text_length), "logprobs",
                            openai_completion_logprobs(generation, piece));
         if (piece->first)
-            add_prompt_details(generation, object, piece->choice);
+            openai_add_prompt_details(generation, object, piece->choice);
     } else {
         object = json_pack(
             "{s:i, s:o, s:o}", "index", index, generation->request.stream ? "delta" : "message",
             message_json(generation, piece), "logprobs", openai_chat_logprobs(generation, piece));
     }
-    add_ending(object, piece->choice);
+    openai_add_ending(generation, object, piece->choice);
     if (generation->request.return_token_ids)
-        add_token_ids(object, piece);
+        openai_add_token_ids(object, piece);
     return object;
 }
 
@@ -130,8 +74,8 @@ static json_t *whole_reply(const struct generation *generation, const struct pie
         json_array_append_new(choices, choice_json(generation, &pieces[i]));
     json_t *reply = envelope(generation, choices);
     if (is_chat(generation))
-        add_prompt_details(generation, reply, pieces->choice);
-    return with_final_usage(generation, reply);
+        openai_add_prompt_details(generation, reply, pieces->choice);
+    return openai_with_final_usage(generation, reply);
 }
 
 /* ---- Streams */
@@ -142,7 +86,7 @@ static json_t *chunk(const struct generation *generation, const struct choice *c
     json_t *frame = envelope(generation, json_pack("[o]", content));
     if (generation->request.usage_in_every_frame)
         json_object_set_new(frame, "usage",
-                            usage_json(choice->prompt->tokens.count, generated_tokens));
+                            openai_usage(choice->prompt->tokens.count, generated_tokens));
     return frame;
 }
 
@@ -155,7 +99,7 @@ static void write_piece(const struct generation *generation, const struct piece 
             json_pack("{s:i, s:{s:s, s:s}, s:n, s:n}", "index", (int)choice->index, "delta", "role",
                       "assistant", "content", "", "logprobs", "finish_reason");
         json_t *opening = chunk(generation, choice, role, 0);
-        add_prompt_details(generation, opening, choice);
+        openai_add_prompt_details(generation, opening, choice);
         generation_write_frame(out, opening);
     }
     generation_write_frame(out, chunk(generation, choice, choice_json(generation, piece),
@@ -165,12 +109,7 @@ static void write_piece(const struct generation *generation, const struct piece 
 static void write_end(const struct generation *generation, const struct error *err,
                       struct buffer *out)
 {
-    if (err)
-        generation_write_frame(out, http_error_json(err, http_status_of(err->code)));
-    else if (generation->request.usage_at_end)
-        generation_write_frame(out,
-                               with_final_usage(generation, envelope(generation, json_array())));
-    buffer_append_text(out, "data: [DONE]\n\n");
+    openai_end_stream(generation, err, envelope, out);
 }
 
 const struct dialect openai_completions = {

@@ -36,7 +36,6 @@ static const struct unsupported_field unsupported[] = {
     {"ec_transfer_params", {"{}"}},
     {"return_prompt_text", {"false"}},
     {"return_token_offsets", {"false"}},
-    {"return_weight_versions", {"false"}},
     {"routed_experts_prompt_start", {"0"}},
     {0},
 };
@@ -154,6 +153,7 @@ static bool read_switches(const json_t *body, struct generation_request *request
         {"skip_special_tokens", &request->skip_special_tokens},
         {"return_token_ids", &request->return_token_ids},
         {"return_tokens_as_token_ids", &request->tokens_as_ids},
+        {"return_weight_versions", &request->return_versions},
     };
     for (size_t i = 0; i < COUNT_OF(fields); i++)
         if (!json_read_bool(body, fields[i].name, fields[i].value, err))

@@ -32,6 +32,7 @@ struct generation_request request_defaults_start(const struct request_defaults *
         .skip_special_tokens = true,
     };
     request.sampling.temperature = 1;
+    request.sampling.logprobs_mode = defaults->logprobs_mode;
     for (enum sampling_key key = 0; with_overrides && key < SAMPLING_KEY_COUNT; key++)
         if (defaults->overrides.is_set[key])
             apply(&request, key, defaults->overrides.values[key]);

@@ -1,6 +1,7 @@
 /* defaults.h - what fills the fields that a request on OpenAI's routes leaves unset. */
 #pragma once
 
+#include "kernels/step.h"
 #include "model/config/sampling_defaults.h"
 
 #define GREEDY_BELOW 1e-5F /* a temperature */
@@ -18,6 +19,7 @@ struct request_defaults {
     enum defaults_source source;
     struct sampling_defaults base;      /* of its generation_config.json */
     struct sampling_defaults overrides; /* of --override-generation-config */
+    enum logprobs_mode logprobs_mode;
 };
 
 /* Before the body is read: the overrides, on top of sampling from the model's own distribution. */

@@ -109,7 +109,6 @@ const struct foreign_flag foreign_flags[] = {
     {"--hf-overrides",           TAKES_ONE,  .translate = translate_config_overrides},
     {"--tokenizer",              TAKES_ONE,  keep_part, .part = PART_TOKENIZER},
     {"--tokenizer-mode",         TAKES_ONE,  not_supported, OWN_TOKENIZER, .harmless = "auto|hf"},
-    {"--logprobs-mode",          TAKES_ONE,  not_supported, "log-probabilities are those of the raw logits", .harmless = "raw_logprobs"},
     {"--task",                   TAKES_ONE,  not_supported, ONLY_TEXT, .harmless = "auto|generate"},
     {"--runner",                 TAKES_ONE,  not_supported, ONLY_TEXT, .harmless = "auto|generate"},
     {"--response-role",          TAKES_ONE,  not_supported, "replies are the assistant's", .harmless = "assistant"},

@@ -126,7 +126,7 @@ const struct foreign_flag vllm_tuning_flags[] = {
     {"--cohere-is-reasoning-model",                 TAKES_NONE, NO_ROUTES, .harmless = "false"},
     {"--cohere-format",                             TAKES_ONE,  NO_ROUTES},
     {"--anthropic-disabled-thinking-effort",        TAKES_ONE,  NO_ROUTES},
-    {"--enable-scale-out",                          TAKES_NONE, NO_ROUTES, .harmless = "false"},
+    {"--enable-scale-out",                          TAKES_NONE, not_needed, .text = "/inference/v1/generate is always served"},
     {"--fingerprint-mode",                          TAKES_ONE,  NO_ROUTES},
     {"--fingerprint-value",                         TAKES_ONE,  NO_ROUTES},
     {"--grpc-port",                                 TAKES_ONE,  NO_ROUTES},
