@@ -106,6 +106,7 @@ static const struct {
     {"longer output", {0.005, 2.5, 4000}},
     {"shorter output", {0.005, 0.001, 10000}},
     {"higher latency", {0.005, 1, 40000}},
+    {"more errors", {1, 1, 10000}},
 };
 
 static void test_equal_versions_pass_however_lopsided_the_traffic(void **state)
@@ -135,6 +136,16 @@ static void test_each_fault_is_found_and_named(void **state)
             assert_int_not_equal(watch(&world, 20000), NEVER);
             assert_contains(world.verdict, faults[i].verdict);
         }
+}
+
+static void test_a_few_users_are_enough_if_all_their_requests_fail(void **state)
+{
+    (void)state;
+    for (uint64_t seed = 0; seed < 20; seed++) {
+        struct world world = world_of(seed, seed % 2 ? 0.5 : 0.1, 30, (struct temper){1, 1, 10000});
+        bool ended = watch(&world, 6000) != NEVER;
+        assert_int_equal(ended, world.evidence.canary.recent.requests > 0);
+    }
 }
 
 static void test_a_better_or_slightly_worse_canary_passes(void **state)
@@ -246,6 +257,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_equal_versions_pass_however_lopsided_the_traffic),
         cmocka_unit_test(test_each_fault_is_found_and_named),
+        cmocka_unit_test(test_a_few_users_are_enough_if_all_their_requests_fail),
         cmocka_unit_test(test_a_better_or_slightly_worse_canary_passes),
         cmocka_unit_test(test_a_long_good_run_earns_no_credit),
         cmocka_unit_test(test_one_session_counts_once),

@@ -17,6 +17,9 @@
 #define TENANT_MEMORY_MS 3600000
 #define NOTICEABLE_US 20000
 
+#define STREAK_REQUESTS 30
+#define STREAK_LIVE_SHARE 0.05
+
 /* Each bet gains fastest where the canary shows the symptom so many times as often. */
 static const double bet_ratios[BET_COUNT] = {2.5, 6, 50};
 
@@ -120,15 +123,37 @@ static void play_round(struct wager *wager, const struct draw *draw)
     }
 }
 
+static void follow_streak(struct streak *streak, const struct draw *draw, bool has)
+{
+    if (!draw->to_canary) {
+        streak->live_requests += streak->requests > 0;
+        streak->live_cases += streak->requests > 0 && has;
+        return;
+    }
+    if (!has) {
+        *streak = (struct streak){0};
+        return;
+    }
+    streak->requests++;
+    streak->share = draw->share;
+    for (uint32_t i = 0; i < streak->session_count; i++)
+        if (streak->sessions[i] == draw->session)
+            return;
+    if (streak->session_count < STREAK_SESSIONS)
+        streak->sessions[streak->session_count++] = draw->session;
+}
+
 void evidence_add(struct evidence *evidence, const struct draw *draw,
                   const struct observation *seen)
 {
     bool has[SYMPTOM_COUNT] = {0};
     diagnose(evidence, seen, has);
     uint64_t session = seen->unloadable ? NO_SESSION : draw->session;
-    for (int symptom = 0; draw->guarded && symptom < SYMPTOM_COUNT; symptom++)
+    for (int symptom = 0; draw->guarded && symptom < SYMPTOM_COUNT; symptom++) {
         if (has[symptom] && is_first_time(&evidence->wagers[symptom], session))
             play_round(&evidence->wagers[symptom], draw);
+        follow_streak(&evidence->streaks[symptom], draw, has[symptom]);
+    }
 
     struct arm *arm = draw->to_canary ? &evidence->canary : &evidence->live;
     count_recent(&arm->recent, has);
@@ -181,13 +206,25 @@ static bool is_proven(const struct wager *wager)
     return wealth >= SYMPTOM_COUNT * BET_COUNT / FALSE_ALARM_CHANCE;
 }
 
+/* It has to last long enough for the canary's other sessions to have had their turns, so that one
+ * client's burst is not taken for all. Lengths and times may be one session's habit. */
+static bool is_unbroken(const struct streak *streak, enum symptom symptom)
+{
+    double live_requests = (double)streak->live_requests;
+    return streak->requests >= STREAK_REQUESTS &&
+           live_requests >= STREAK_REQUESTS * fmax((1 - streak->share) / streak->share, 1) &&
+           (double)streak->live_cases <= STREAK_LIVE_SHARE * live_requests &&
+           (symptom == SYMPTOM_ERROR || streak->session_count == STREAK_SESSIONS);
+}
+
 char *evidence_verdict(const struct evidence *evidence, int64_t now_ms)
 {
     const struct recent *live = &evidence->live.recent, *canary = &evidence->canary.recent;
     if (MIN(live->requests, canary->requests) < FEWEST_REQUESTS)
         return NULL;
     for (int symptom = 0; symptom < SYMPTOM_COUNT; symptom++)
-        if (is_proven(&evidence->wagers[symptom]) &&
+        if ((is_proven(&evidence->wagers[symptom]) ||
+             is_unbroken(&evidence->streaks[symptom], symptom)) &&
             canary->shares[symptom] >= live->shares[symptom] + symptoms[symptom].least_gap &&
             !is_one_tenants(evidence, symptom, now_ms))
             return xasprintf("%s; %.0f%% of its recent requests %s, against %.0f%% of the live "

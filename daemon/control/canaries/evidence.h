@@ -10,6 +10,9 @@
  *
  * A session is bet on once for each symptom, because all its requests share one draw. A request
  * without a session is one by itself, and so is one for a version that can't be loaded.
+ *
+ * A few sessions can never win that bet. For them there is a plainer rule: the canary shows a
+ * symptom in every request, for a long while in which the live version hardly does.
  */
 #pragma once
 
@@ -20,11 +23,12 @@
 #include "control/requests.h"
 
 /* Raise it when `struct evidence` changes. What was stored in another format is dropped. */
-#define EVIDENCE_FORMAT 1
+#define EVIDENCE_FORMAT 2
 
 #define BET_COUNT 3
 #define SEEN_BITS 8192
 #define WATCHED_TENANTS 16
+#define STREAK_SESSIONS 3
 
 enum symptom {
     SYMPTOM_ERROR,
@@ -55,12 +59,21 @@ struct wager {
     uint8_t seen[SEEN_BITS / 8]; /* sessions that have been bet on, by their hash */
 };
 
+/* The canary's latest requests that all had a symptom, and the live version's since the first. */
+struct streak {
+    uint64_t requests, live_requests, live_cases;
+    double share;                       /* the canary's */
+    uint64_t sessions[STREAK_SESSIONS]; /* the first that differ */
+    uint32_t session_count;
+};
+
 /* A zeroed struct is a trial's start. It is stored as it is, so it has no pointers. */
 struct evidence {
     uint32_t format;
     struct arm live, canary;
     double log_tokens, log_generating_us; /* means over the live version's latest replies */
     struct wager wagers[SYMPTOM_COUNT];
+    struct streak streaks[SYMPTOM_COUNT];
     struct tenant_side {
         uint64_t tenant;
         int64_t last_ms;
