@@ -130,11 +130,21 @@ static json_t *next_json_row(struct data *data, uint64_t *line, struct error *er
     return row;
 }
 
+static void note_row(struct data *data, struct digest digest)
+{
+    for (size_t i = 0; i < data->different_rows; i++)
+        if (digest_equal(&data->different[i], &digest))
+            return;
+    data->different[data->different_rows++] = digest;
+}
+
 static void add_to_digest(struct data *data, const json_t *row)
 {
     struct buffer text = {0};
     json_append(&text, row);
     hasher_add(data->hasher, text.data, text.length);
+    if (data->different_rows < FEWEST_ROWS)
+        note_row(data, digest_of(text.data, text.length));
     buffer_free(&text);
 }
 

@@ -8,6 +8,9 @@
 #include "base/digest.h"
 #include "tui/eval/csv_rows.h"
 
+/* Fewer different rows can't show how much rows vary, so an interval from them gives no verdict. */
+#define FEWEST_ROWS 10
+
 struct data {
     const char *path; /* "-" is standard input */
     const char *name; /* without its folder */
@@ -15,6 +18,8 @@ struct data {
     /* Of the whole, from data_open. The digest is of the rows, not of their spelling. */
     struct digest digest;
     uint64_t rows, size_bytes;
+    struct digest different[FEWEST_ROWS]; /* of the first rows that repeat no other */
+    size_t different_rows;
 
     /* The reading under way. */
     FILE *file;

@@ -6,9 +6,9 @@
 #include "base/text/cstring.h"
 #include "tui/client/reply.h"
 #include "tui/commands/runners.h"
+#include "tui/eval/data.h"
 #include "tui/eval/evaluation.h"
 #include "tui/eval/report.h"
-#include "tui/eval/tally.h"
 
 #define DEFAULT_ROWS_AT_ONCE 8
 
@@ -98,7 +98,8 @@ static bool judge(const json_t *report, double margin, struct error *err)
         return true;
     if (text_is(comparison, "verdict", "too_few_rows"))
         return fail(err, ERR_CONFLICT,
-                    "%s was not promoted: %lld row%s is too little data, and it takes at least %d",
+                    "%s was not promoted: %lld row%s is too little data, and it takes at least %d "
+                    "different ones",
                     name, rows, plural(rows), FEWEST_ROWS);
     return fail(err, ERR_CONFLICT,
                 "%s was not promoted: its %s less that of %s is between %+.4f and %+.4f, which "
@@ -115,6 +116,10 @@ bool check_if_better(struct invocation *invocation, json_t *body, json_t **evide
     if (!invocation->options[OPTION_IF_BETTER])
         return !invocation->options[OPTION_MARGIN] ||
                fail_usage(invocation, err, "--margin needs --if-better FILE");
+    const json_t *share = invocation->options[OPTION_SHARE];
+    if (share && (json_number_value(share) <= 0 || json_number_value(share) > 1))
+        return fail_usage(invocation, err,
+                          "with --if-better, --share must be above 0 and at most 1");
     json_t *rivals = read_order(invocation, OPTION_IF_BETTER, &order, err)
                          ? find_rivals(invocation, body, err)
                          : NULL;

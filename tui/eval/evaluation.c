@@ -191,8 +191,9 @@ static json_t *make_report(const struct evaluation *evaluation)
             keep_summary(evaluation, summary);
         json_array_append_new(versions, summary);
         if (i > 0)
-            json_array_append_new(comparisons, tally_comparison(tally, evaluation->tallies,
-                                                                evaluation->order->margin));
+            json_array_append_new(
+                comparisons, tally_comparison(tally, evaluation->tallies, evaluation->order->margin,
+                                              data->different_rows == FEWEST_ROWS));
     }
     return json_pack("{s:s, s:o, s:I, s:o, s:o}", "data", digest_text(&data->digest).text, "file",
                      json_text(data->name), "rows", (json_int_t)data->rows, "versions", versions,

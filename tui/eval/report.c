@@ -165,7 +165,7 @@ static const char *verdict_words(const json_t *comparison)
         {"better", "is better than"},
         {"within_margin", "is within the margin of"},
         {"worse", "is worse than"},
-        {"too_few_rows", "has too few rows to be judged against"},
+        {"too_few_rows", "has too few different rows to be judged against"},
     };
     for (size_t i = 0; i < COUNT_OF(verdicts); i++)
         if (text_is(comparison, "verdict", verdicts[i][0]))

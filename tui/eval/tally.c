@@ -129,9 +129,9 @@ static json_t *worst_json(const struct tally *tally)
 }
 
 /* The bounds are those of the harm: a rise in loss, or a fall in accuracy. */
-static const char *verdict_of(uint64_t rows, double least_harm, double most_harm, double margin)
+static const char *verdict_of(bool enough_rows, double least_harm, double most_harm, double margin)
 {
-    if (rows < FEWEST_ROWS)
+    if (!enough_rows)
         return "too_few_rows";
     if (most_harm < 0)
         return "better";
@@ -140,14 +140,15 @@ static const char *verdict_of(uint64_t rows, double least_harm, double most_harm
     return least_harm > 0 ? "worse" : "unclear";
 }
 
-json_t *tally_comparison(const struct tally *tally, const struct tally *reference, double margin)
+json_t *tally_comparison(const struct tally *tally, const struct tally *reference, double margin,
+                         bool enough_rows)
 {
     struct interval interval =
         tally->classifies ? paired_accuracy_interval(tally->rows, tally->gained, tally->lost)
                           : paired_losses_interval(&tally->pairs);
     const char *verdict = tally->classifies
-                              ? verdict_of(tally->rows, -interval.high, -interval.low, margin)
-                              : verdict_of(tally->rows, interval.low, interval.high, margin);
+                              ? verdict_of(enough_rows, -interval.high, -interval.low, margin)
+                              : verdict_of(enough_rows, interval.low, interval.high, margin);
     return json_pack("{s:s, s:s, s:s, s:f, s:o, s:o, s:s, s:o}", "name", tally->name, "reference",
                      reference->name, "metric", tally->classifies ? "accuracy" : "loss",
                      "difference", interval.difference, "low", json_finite(interval.low), "high",

@@ -4,9 +4,6 @@
 #include "base/json/json.h"
 #include "tui/eval/statistics.h"
 
-/* Fewer can't show how much the rows vary, so an interval from them gives no verdict. */
-#define FEWEST_ROWS 10
-
 #define WORST_ROWS 5
 
 /* The JSON is held. */
@@ -38,4 +35,5 @@ void tally_free(struct tally *tally);
 
 /* New JSON: an item of the report's `versions`, and one of its `comparisons`. */
 json_t *tally_summary(const struct tally *tally);
-json_t *tally_comparison(const struct tally *tally, const struct tally *reference, double margin);
+json_t *tally_comparison(const struct tally *tally, const struct tally *reference, double margin,
+                         bool enough_rows);

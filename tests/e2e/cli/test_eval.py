@@ -350,6 +350,8 @@ def test_only_a_better_version_is_promoted(daemon, ctl, save, expected, rivals):
     name = rivals("second", "first")
     command = ("promote", f"{name}@2", "--if-better")
     assert "too little data" in ctl.refused(*command, save(rows[:9]))
+    assert "10 different" in ctl.refused(*command, save(rows[:2] * 5))
+    assert "at most 1" in ctl.refused(*command, "unread.jsonl", "--share", 10, status=2)
     assert "has moved" in ctl.refused(*command, save(rows), "--expect", 2)
     assert "is better than" in ctl(*command, save(rows), "--share", 0.25)
     assert show(daemon, name)["canary"] == {"version": 2, "share": 0.25}
@@ -404,8 +406,14 @@ def classifiers(tiny, tmp_path_factory):
         yield Loractl(running)
 
 
-def labelled(labels):
-    return [{"text": text, "label": label} for text, label in zip(TEXTS, labels, strict=True)]
+def labelled(labels, copies=1):
+    """The copies differ by pad tokens at their ends, which change no score."""
+    pairs = list(zip(TEXTS, labels, strict=True))
+    return [
+        {"text": text + "<|end|>" * i, "label": label}
+        for i in range(copies)
+        for text, label in pairs
+    ]
 
 
 @pytest.mark.plain_build
@@ -435,7 +443,7 @@ def test_a_text_with_several_labels_needs_them_all(classifiers, save, heads):
 
 
 def test_a_classifier_is_promoted_on_its_accuracy(classifiers, save, heads):
-    own = labelled(heads["tickets"]["labels"]) * 4
+    own = labelled(heads["tickets"]["labels"], 4)
     assert all(row["label"] != LABELS[1] for row in own)
     result = classifiers.run("--json", "promote", "tickets@2", "--if-better", save(own))
     (comparison,) = json.loads(result.stdout)["comparisons"]
@@ -444,7 +452,7 @@ def test_a_classifier_is_promoted_on_its_accuracy(classifiers, save, heads):
     assert row["expected"] == row["before"]["output"] != row["after"]["output"]
 
     # Twelve rows that both get wrong don't show that they are within a point of each other.
-    neither = save(labelled([LABELS[1]] * 3) * 4)
+    neither = save(labelled([LABELS[1]] * 3, 4))
     classifiers.refused("promote", "tickets@2", "--if-better", neither, "--margin", 0.01)
     swapped = [row | {"label": LABELS[2 - LABELS.index(row["label"])]} for row in own]
     command = ("promote", "tickets@2", "--if-better", save(swapped), "--share", 0.5)
