@@ -14,6 +14,11 @@ LIBFUZZER = $(lastword $(shell ls /usr/lib/llvm-*/lib/clang/*/lib/linux/libclang
 $(BUILD)/tests/fuzz/targets/%: $(BUILD)/obj/tests/fuzz/targets/%.o $(call objects,tests/fuzz/*.c) $(LIBRARY)
 	@$(LINK) $(LIBFUZZER)
 
+# It reads with loractl's code, which has to come before the library.
+$(BUILD)/tests/fuzz/targets/data: $(BUILD)/obj/tests/fuzz/targets/data.o $(call objects,tests/fuzz/*.c) \
+	$(call parts,tui) $(LIBRARY)
+	@$(LINK) $(LIBFUZZER)
+
 fuzz-programs: $(FUZZ_TARGETS:%=$(BUILD)/tests/fuzz/targets/%)
 
 fuzz: $(PYTHON_READY) | $(BUILD)/installed/test ## each fuzz target for FUZZ_SECONDS (600), under ASan and UBSan

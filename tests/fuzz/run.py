@@ -51,6 +51,7 @@ TARGETS = {
     "schema": Target(seeds.schema, ("text/grammar/*.c",), _REGEX, 4096),
     "request": Target(seeds.request, ("api/**/*.c", "control/imports/*.c"), _MIX, 4096),
     "reply": Target(seeds.reply, ("text/output/*.c",), _MARKS, 2048),
+    "data": Target(seeds.data, ("../tui/eval/data.c", "../tui/eval/csv_rows.c"), '"" , ; |', 1024),
     "http": Target(seeds.http, ("api/http/reader.c",), _HTTP, 1024),
 }
 

@@ -287,3 +287,18 @@ def http(_: Path) -> Iterator[Parts]:
     for number, first in enumerate(requests):
         yield {"bytes": first}
         yield {"bytes": first + requests[number - 1], "piece": "x" * number}
+
+
+def data(_: Path) -> Iterator[Parts]:
+    turns = [templates.USER, {"role": "assistant", "content": "Yes"}]
+    rows: list[Any] = [{"messages": turns}, {"prompt": turns[:1], "completion": turns[1:]}]
+    rows += [{"prompt": "1 + 1 =", "completion": 2}, {"text": "é", "label": [0, 1]}]
+    texts = [
+        "\n".join(map(json.dumps, rows)),
+        'A title\r\n\r\nPrompt;Completion\r\n"a;""b""\r\nc"; d\r\n',
+        'text,  label\n"a, b",  x\ntext,  label\n',
+        'messages\ttools\n"' + json.dumps(turns).replace('"', '""') + '"\t\n',
+    ]
+    for text in texts:
+        for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+            yield {"file": text.encode(encoding)}
