@@ -214,38 +214,36 @@ def test_the_guard_ends_a_canary_that_does_not_load_even_with_one_user(serve, ti
     assert verdict["version"] == 2 and "more errors" in verdict["reason"]
 
 
-@pytest.mark.parametrize("overrule", ["rollback", "promote", "apply"])
-def test_a_command_that_comes_after_the_guard_moves_nothing(daemon, tiny, overrule, tmp_path):
-    name, ctl = f"late-{overrule}", Loractl(daemon)
-    folders = [tiny.adapter(f"{name}-{number}") for number in (1, 2, 3)]
-    for folder in folders:
-        import_path(daemon, name, folder, promote=folder != folders[2])
-    admin(daemon, "promote", name=f"{name}@3", share=0.5, guard=True)
-    admin(daemon, "evict", names=[f"{name}@3"], to="disk")
-    weights = (folders[2] / "adapter_model.safetensors").read_bytes()
-    packed = max((daemon.state / "packed").iterdir(), key=lambda file: file.stat().st_mtime_ns)
-    blob = daemon.state / "blobs" / hashlib.sha256(weights).hexdigest()
-    for file in packed, blob:
-        file.unlink()
-    wait_until(lambda: complete(daemon, name) and not show(daemon, name)["canary"], "the guard")
-    import_path(daemon, f"{name}-repair", folders[2])
+def test_a_command_that_comes_after_the_guard_moves_nothing(daemon, tiny, plain, tmp_path):
+    ctl, broken = Loractl(daemon), tiny.adapter("broken")
+    names = ["rolled", "forced", "applied"]
+    for name in names:
+        for folder in plain["r1"], plain["r5"], broken:
+            import_path(daemon, name, folder, promote=folder != broken)
+        admin(daemon, "promote", name=f"{name}@3", share=0.5, guard=True)
+    admin(daemon, "evict", names=[f"{name}@3" for name in names], to="disk")
+    weights = (broken / "adapter_model.safetensors").read_bytes()
+    (daemon.state / "blobs" / hashlib.sha256(weights).hexdigest()).unlink()
+    (daemon.state / "packed" / show(daemon, "rolled")["versions"][2]["digest"]).unlink()
 
-    assert "ended the canary already" in ctl.refused("rollback", name)
-    assert "more errors" in ctl.refused("promote", f"{name}@3")
-    assert show(daemon, name)["version"] == 2
+    def have_ended():
+        running = [name for name in names if show(daemon, name)["canary"]]
+        return not [complete(daemon, name) for name in running * 5]
+
+    wait_until(have_ended, "the guard")
+    import_path(daemon, "repair", broken)
+
+    assert "ended the canary already" in ctl.refused("rollback", "rolled")
+    assert "more errors" in ctl.refused("promote", "forced@3")
+    assert [show(daemon, name)["version"] for name in names] == [2, 2, 2]
     manifest = tmp_path / "catalog.json"
-    versions = [{"version": 3, "source": "-"}]
-    manifest.write_text(
-        json.dumps({"adapters": [{"name": name, "version": 3, "versions": versions}]})
-    )
-    arguments, live = {
-        "rollback": ([name, "--force"], 1),
-        "promote": ([f"{name}@3", "--force"], 3),
-        "apply": ([manifest], 3),
-    }[overrule]
-    ctl(overrule, *arguments)
-    assert show(daemon, name)["version"] == live
-    assert ctl.json("rollback", name)["version"] == 2
+    wanted = {"name": "applied", "version": 3, "versions": [{"version": 3, "source": "-"}]}
+    manifest.write_text(json.dumps({"adapters": [wanted]}))
+    ctl("rollback", "rolled", "--force")
+    ctl("promote", "forced@3", "--force")
+    ctl("apply", manifest)
+    assert [show(daemon, name)["version"] for name in names] == [1, 3, 3]
+    assert [admin(daemon, "rollback", name=name)["version"] for name in names] == [2, 2, 2]
 
 
 def test_a_guard_needs_a_canary_and_can_be_taken_off(daemon, plain):
