@@ -178,6 +178,11 @@ static enum right identify(const struct access_rules *rules, struct exchange *ex
     if (has_api_key)
         error_set(why_not, ERR_FORBIDDEN, "", "admin routes need the admin key, not the API key");
     bool is_open = rules->no_auth || !(rules->api_keys || (rules->keys && keys_ever(rules->keys)));
+    if (is_open && !has_api_key && exchange_is_unasked_post(exchange)) {
+        /* Or any web page could run requests here, and with --auto-import start downloads. */
+        error_set(why_not, ERR_FORBIDDEN, "", "the request's origin is not in --allowed-origins");
+        return RIGHT_NONE;
+    }
     return has_api_key || is_open ? RIGHT_INFERENCE : RIGHT_NONE;
 }
 

@@ -1,10 +1,12 @@
 #include "api/http/cors.h"
 
 #include <string.h>
+#include <strings.h>
 
 #include "api/http/reader.h"
 
 #define PREFLIGHT_KEPT_S 600
+#define JSON_TYPE "application/json"
 
 /* Those of header names, and of the commas between them. */
 #define NAME_LIST_CHARACTERS \
@@ -33,6 +35,15 @@ bool cors_is_preflight(const struct http_reader *request)
 bool cors_allows(const struct cors_rules *rules, const struct http_reader *request)
 {
     return find_origin(rules, request) != NULL;
+}
+
+bool cors_is_unasked_post(const struct cors_rules *rules, const struct http_reader *request)
+{
+    const char *type = http_reader_header(request, "Content-Type");
+    const char *site = http_reader_header(request, "Sec-Fetch-Site");
+    return strcmp(request->method, "POST") == 0 && http_reader_header(request, "Origin") &&
+           !cors_allows(rules, request) && !(site && strcmp(site, "same-origin") == 0) &&
+           !(type && strncasecmp(type, JSON_TYPE, strlen(JSON_TYPE)) == 0);
 }
 
 /* The headers are named one by one, because "*" does not cover Authorization. */

@@ -21,6 +21,10 @@ bool cors_is_preflight(const struct http_reader *request);
 
 bool cors_allows(const struct cors_rules *rules, const struct http_reader *request);
 
+/* Whether a page of an origin that is not allowed has posted this, in a form for which browsers
+ * send no preflight. */
+bool cors_is_unasked_post(const struct cors_rules *rules, const struct http_reader *request);
+
 /* Appends the header lines for any reply to this request, which may be unfinished. `others` are the
  * reply's other lines, which the page may then read. */
 void cors_append_headers(struct buffer *out, const struct cors_rules *rules,

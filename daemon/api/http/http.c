@@ -85,6 +85,12 @@ int exchange_socket(const struct exchange *exchange)
     return exchange->connection ? connection_socket(exchange->connection) : -1;
 }
 
+bool exchange_is_unasked_post(const struct exchange *exchange)
+{
+    return exchange->connection &&
+           cors_is_unasked_post(&exchange->http->cors, &exchange->connection->request);
+}
+
 bool exchange_set_id(struct exchange *exchange, const char *id)
 {
     size_t length = 0;

@@ -84,6 +84,9 @@ void http_free(struct http *http);
 const char *exchange_header(const struct exchange *exchange, const char *name);
 int exchange_socket(const struct exchange *exchange);
 
+/* As cors_is_unasked_post. */
+bool exchange_is_unasked_post(const struct exchange *exchange);
+
 /* Replaces the id, unless `id` is empty, too long, or more than visible ASCII. */
 bool exchange_set_id(struct exchange *exchange, const char *id);
 

@@ -64,14 +64,32 @@ def test_other_origins_get_nothing(daemon):
 
 
 def test_none_is_allowed_by_default(serve, tiny):
-    daemon = serve(tiny.model())
+    daemon = serve(tiny.model(), "--listen", "127.0.0.1:0")
     asked, sent = preflight(daemon, APP), daemon.get("/version", {"Origin": APP})
     assert asked.status == 403 and cors_headers(asked) == cors_headers(sent) == []
+
+    # Nor does it run what a browser sends without a preflight.
+    remote, page = daemon.tcp(), {"Origin": APP, "Content-Type": "text/plain"}
+    for headers in (
+        page,
+        page | {"Origin": "null"},
+        page | {"Content-Type": "text/plain; a=application/json"},
+    ):
+        reply = remote.post(COMPLETIONS, SHORT, headers)
+        assert reply.status == 403 and "--allowed-origins" in reply.text
+    assert daemon.get("/admin/usage").ok()["rows"] == []
+    for headers in (
+        {"Content-Type": "text/plain"},
+        {"Origin": APP},
+        page | {"Sec-Fetch-Site": "same-origin"},
+    ):
+        remote.post(COMPLETIONS, SHORT, headers).ok()
 
 
 def test_credentials_are_for_named_origins_and_never_for_all(serve, tiny):
     flags = "--cors-allow-origin", APP, "--cors-allow-origin", "*", "--allow-credentials"
-    daemon = serve(tiny.model(), *flags)
+    daemon = serve(tiny.model(), *flags, "--listen", "127.0.0.1:0")
+    daemon.tcp().post(COMPLETIONS, SHORT, {"Origin": OTHER, "Content-Type": "text/plain"}).ok()
     named, other = preflight(daemon, APP).headers, preflight(daemon, OTHER).headers
     assert (named[ALLOW + "Origin"], named[ALLOW + "Credentials"]) == (APP, "true")
     assert (other[ALLOW + "Origin"], other[ALLOW + "Credentials"]) == ("*", None)
