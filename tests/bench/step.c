@@ -66,7 +66,7 @@ static void configure(struct bench *bench)
         .fp8_activations = bench->model.quantization.fp8_activations,
         .page = {.dtype = DTYPE_BF16, .tokens = PAGE_TOKENS, .bytes = page_bytes},
         .limits = {MOST_ROWS, SEQUENCES, SEQUENCES, SEQUENCES, 1 << 18, 1, 1024,
-                   SEQUENCES * CONTEXT, round_up(shape->vocab, 64)},
+                   SEQUENCES * CONTEXT, .vocab = round_up(shape->vocab, 64)},
         .norm_epsilon = bench->model.norm_epsilon,
         .ropes = {bench->model.ropes[0]},
     };

@@ -126,6 +126,8 @@ static bool check_part(struct blending *blending, uint32_t index, struct error *
         scale = isnan(scale) ? module->scale : scale;
         if (i == MODULE_EMBEDDING)
             flaw = "changes the embeddings";
+        else if (module->rank != peft_module(blending->bindings[index].peft, i)->rank)
+            flaw = "has separate factors for the parts of a fused layer";
         else if (module->rank != part->content->rank || module->scale != scale)
             flaw = "has a rank or alpha pattern";
     }

@@ -47,6 +47,10 @@ def test_tinkers_adapters_answer_alike_in_shards_and_mixed_and_merged(files, ser
     Loractl(comparison.daemon).run("merge", "merged", *mix.split("+"))
     comparison.all_at_once("in two shards", echo=True)
 
+    blend = {"ids": ["tinker-linear", "peft"], "weights": [1, 1], "merge_strategy": "linear"}
+    body = {"inputs": "a", "parameters": {"merged_adapters": blend}}
+    assert "separate factors" in comparison.daemon.post("/generate", body).text
+
 
 def fp8_blocks(weight):
     """Each block of 32 by 32 has another power of two for its scale, and codes that undo it."""

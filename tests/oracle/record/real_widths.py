@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -118,6 +119,7 @@ def run(name: str, folder: Path) -> bool:
 
 
 if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
     passed = True
     for chosen in sys.argv[1:] or TRIALS:
         with tempfile.TemporaryDirectory() as scratch:
