@@ -84,7 +84,8 @@ def write_files(base: Path, adapter: Path, trial: Trial) -> None:
 
 def ours(base: Path, adapter: Path, dtype: str, prompt: list[int], count: int) -> tuple[Any, Any]:
     """All tokens, and the log-probability of each but the first."""
-    with Daemon(base, "--dtype", dtype, "--max-model-len", 8192, adapters={"a": adapter}) as daemon:
+    flags = "--dtype", dtype, "--pool-size", "2G"
+    with Daemon(base, *flags, adapters={"a": adapter}) as daemon:
         reply = daemon.post("/v1/completions", request_body("a", prompt, count, echo=True)).ok()
     choice = reply["choices"][0]
     logprobs = torch.tensor(choice["logprobs"]["token_logprobs"][1:])
