@@ -156,6 +156,7 @@ struct projection {
 struct vocab_matrix {
     struct matrix weight;
     float factor; /* of the result, adapters included */
+    float cap;    /* the head's, or 0 */
 };
 
 /* residual = table[token] * factor; normed = norm(residual) */
@@ -167,6 +168,7 @@ struct attention {
     struct projection qkv;
     struct norm q_norm;
     struct norm k_norm;
+    const float *sinks; /* a score for each head, or NULL */
 };
 
 /* q, k, v = qkv(normed); each head of q and k is normed, if there is a weight, and turned by RoPE;
@@ -175,7 +177,8 @@ struct attention {
 void kernel_qkv(struct device *device, const struct attention *attention);
 
 /* attended = softmax(queries . keys * scale) . values, over the last `window` tokens up to the
- * row's own, or all of them when the window is 0. With gates, that times their sigmoid. */
+ * row's own, or all of them when the window is 0. With gates, that times their sigmoid. A sink
+ * takes its part of the softmax as it is, and has no value. */
 void kernel_attend(struct device *device, const struct attention *attention);
 
 struct delta_net {
@@ -206,6 +209,7 @@ struct mlp {
     struct projection gate_up;
     struct projection down;
     enum glu glu;
+    struct glu_clamp clamp;
 };
 
 /* activated = glu(gate(normed), up(normed)) */
@@ -221,11 +225,12 @@ enum activation {
 };
 
 /* How a block's result y joins the residual stream:
- * residual += factor * output_norm(y); normed = next_norm(residual) */
+ * residual = scale * (residual + factor * output_norm(y)); normed = next_norm(residual) */
 struct block_end {
     struct norm output_norm; /* left out if it has no weight */
     float factor;
-    struct norm next_norm;
+    struct norm next_norm; /* the same */
+    const float *scale;    /* one value, or NULL */
 };
 
 /* Ends a block with y = projection(input). The input is attended or activated. */
@@ -239,15 +244,49 @@ struct mixture {
     struct mlp *experts;
     struct mlp shared;             /* an expert that every row takes, if its matrices have rows */
     struct projection shared_gate; /* with one output, whose sigmoid is that expert's share */
+
+    /* With weights, these say that the mixture is Gemma 4's, whose shared expert has no gate. */
+    struct norm router_norm;
+    struct norm experts_norm;
+    struct norm experts_output_norm;
+    struct norm shared_output_norm;
+    const float *expert_scales;
 };
 
 /* Each row takes the shape.active_experts experts with the largest router(normed), the lowest on a
  * tie, in shares that are the softmax of those logits. It ends the block with
- * y = sum(share * down(glu(gate(normed), up(normed)))) */
+ * y = sum(share * down(glu(gate(normed), up(normed))))
+ *
+ * In Gemma 4's, the router reads router_norm(residual) / sqrt(hidden), the experts read
+ * experts_norm(residual), each share is multiplied by its expert's scale, and
+ * y = experts_output_norm(that sum) + shared_output_norm(shared(normed)) */
 void kernel_mixture(struct device *device, const struct mixture *mixture,
                     const struct block_end *end);
 
-/* logits = head(normed) * factor, for the outputs' rows. */
+/* The table and the projection give `width` values for each layer. */
+struct layer_inputs {
+    uint32_t width; /* 0 for a model without them */
+    struct matrix table;
+    struct projection projection;
+    struct norm norm; /* of one layer's */
+};
+
+/* Right after kernel_embed, with zeros for a token that the table lacks:
+ * inputs = (table[token] * sqrt(width) + norm(projection(residual) / sqrt(hidden))) / sqrt(2) */
+void kernel_layer_inputs(struct device *device, const struct layer_inputs *inputs);
+
+/* Every shard has all of it. */
+struct input_block {
+    uint32_t layer;
+    struct projection gate;
+    struct projection output;
+};
+
+/* Ends a block with y = output(gelu(gate(residual)) * the layer's inputs). */
+void kernel_input_block(struct device *device, const struct input_block *block,
+                        const struct block_end *end);
+
+/* logits = head(normed) * factor, for the outputs' rows. With a cap, cap * tanh(that / cap). */
 void kernel_logits(struct device *device, const struct vocab_matrix *head);
 
 /* ---- Inspection, so that a test can give one kernel its input and see its output. */

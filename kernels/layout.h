@@ -120,6 +120,19 @@ enum site {
     SITE_DELTA_DT_BIAS,
     SITE_DELTA_NORM,
     SITE_SHARED_GATE, /* the shared expert itself is at gate, up and down */
+    SITE_SINKS,
+    SITE_LAYER_SCALE,
+    SITE_ROUTER_NORM,
+    SITE_EXPERT_SCALES,
+    SITE_EXPERTS_NORM,
+    SITE_EXPERTS_OUTPUT_NORM,
+    SITE_SHARED_OUTPUT_NORM,
+    SITE_INPUTS_TABLE, /* these three make all layers' inputs, and count as the first layer's */
+    SITE_INPUTS_PROJECTION,
+    SITE_INPUTS_NORM,
+    SITE_INPUT_GATE,
+    SITE_INPUT_OUTPUT,
+    SITE_INPUT_OUTPUT_NORM,
     SITE_END,
 };
 

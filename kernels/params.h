@@ -10,7 +10,7 @@
 
 #include "kernels/dtype.h"
 
-#define MAX_HEAD_DIM 256
+#define MAX_HEAD_DIM 512
 #define MAX_ROPES 2
 #define NO_ROPE UINT32_MAX
 
@@ -37,6 +37,10 @@ struct attention_params {
     float scale;     /* of the scores */
     bool gated;      /* q has a gate after each head's query, as wide as that */
     struct query_growth growth;
+    bool keys_as_values; /* there is no v: k stands for it, as it is before its norm and RoPE */
+    bool norms_values;   /* each head of v is normed, without a weight */
+    bool borrows;        /* there is only q, and the KV is that of the earlier layer `lender` */
+    uint32_t lender;
 };
 
 /* Gated DeltaNet. Value head h uses key head h / (value_heads / key_heads). */
@@ -62,4 +66,11 @@ SHARED_INLINE uint32_t delta_channels(const struct delta_params *delta)
 enum glu {
     GLU_SILU,      /* silu(gate) * up */
     GLU_GELU_TANH, /* gelu(gate) * up, with GELU's tanh approximation */
+    GLU_CLAMPED,   /* g * sigmoid(slope * g) * (u + 1): see struct glu_clamp */
+};
+
+/* g is gate but at most the limit, and u is up within the limit either way. */
+struct glu_clamp {
+    float limit;
+    float slope;
 };

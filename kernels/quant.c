@@ -13,12 +13,16 @@ const float nf4_values[16] = {
 };
 // clang-format on
 
+/* E2M1: a sign, two bits of exponent and one of fraction. */
+const float fp4_values[16] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                              -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+
 static const struct {
     const char *name;
     float span; /* the largest code's value */
 } kinds[] = {
     [QUANT_NONE] = {"none", 0}, [QUANT_INT8] = {"int8", 127}, [QUANT_NF4] = {"nf4", 1},
-    [QUANT_FP8] = {"fp8", 448}, [QUANT_UINT4] = {"int4", 15},
+    [QUANT_FP8] = {"fp8", 448}, [QUANT_UINT4] = {"int4", 15}, [QUANT_MXFP4] = {"mxfp4", 6},
 };
 
 const char *quant_type_name(enum quant_type kind)
@@ -68,6 +72,14 @@ static uint8_t to_nf4(float value)
     return code;
 }
 
+static uint8_t to_fp4(float value)
+{
+    uint8_t code = 0;
+    while (code < 7 && 2 * fabsf(value) > fp4_values[code] + fp4_values[code + 1])
+        code++;
+    return value < 0 ? code | 8 : code;
+}
+
 float code_value(enum quant_type kind, uint8_t code)
 {
     switch (kind) {
@@ -75,6 +87,8 @@ float code_value(enum quant_type kind, uint8_t code)
         return (int8_t)code;
     case QUANT_NF4:
         return nf4_values[code];
+    case QUANT_MXFP4:
+        return fp4_values[code];
     case QUANT_FP8:
         return from_fp8(code);
     default:
@@ -89,6 +103,8 @@ static uint8_t nearest_code(enum quant_type kind, float value)
     switch (kind) {
     case QUANT_NF4:
         return to_nf4(value);
+    case QUANT_MXFP4:
+        return to_fp4(value);
     case QUANT_FP8:
         return to_fp8(value);
     case QUANT_INT8:

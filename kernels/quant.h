@@ -26,6 +26,7 @@ enum quant_type {
     QUANT_NF4,   /* an index into nf4_values */
     QUANT_FP8,   /* E4M3. Its NaN may be read as a number, so such a row needs a NaN for a scale. */
     QUANT_UINT4, /* the only kind with zeros */
+    QUANT_MXFP4, /* an index into fp4_values */
 };
 
 struct quant_format {
@@ -37,10 +38,11 @@ struct quant_format {
 /* The depth of a tensor core's MMA, so that one MMA never spans two groups. */
 #define GROUP_UNIT 16
 #define NF4_GROUP 64
+#define MXFP4_GROUP 32
 
 SHARED_INLINE uint32_t code_bits(enum quant_type kind)
 {
-    return kind == QUANT_NF4 || kind == QUANT_UINT4 ? 4 : 8;
+    return kind == QUANT_NF4 || kind == QUANT_UINT4 || kind == QUANT_MXFP4 ? 4 : 8;
 }
 
 /* The last group of a row may be shorter. */
@@ -120,10 +122,10 @@ struct quantized_rows {
 /* The same rows, without the first `count`. */
 struct quantized_rows quantized_rows_after(struct quantized_rows rows, uint64_t count);
 
-/* "none", "int8", "nf4", "fp8" or "int4". */
+/* "none", "int8", "nf4", "fp8", "int4" or "mxfp4". */
 const char *quant_type_name(enum quant_type kind);
 
-extern const float nf4_values[16];
+extern const float nf4_values[16], fp4_values[16];
 
 float code_value(enum quant_type kind, uint8_t code);
 

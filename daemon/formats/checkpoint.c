@@ -21,7 +21,9 @@
 struct module_tensors {
     const struct tensor *weight, *bias;
     struct quantized packed; /* in place of the weight */
-    struct tensor slice;     /* the weight, where it is a part of a source */
+    struct tensor slice;  /* the weight, where it is a part of a source. If that is interleaved, its
+                             expert's whole matrix. */
+    struct tensor biases; /* of its expert, in an interleaved source; `bias` is then a copy */
     struct module_info info;
 };
 
@@ -187,12 +189,9 @@ static bool check_source(const struct model_config *model, const struct module_s
                     tensor->name, tensor->foreign_dtype);
     if (!spec->per_expert)
         return tensor_expect(tensor, spec->source_rows, spec->inputs, err);
-    const uint64_t shape[] = {model->shape.experts, spec->source_rows, spec->inputs};
-    if (tensor->dimensions == COUNT_OF(shape) && memcmp(tensor->shape, shape, sizeof shape) == 0)
-        return true;
-    return fail(err, ERR_INVALID, "tensor %s has shape %s where [%u, %u, %u] is expected",
-                tensor->name, tensor_shape_text(tensor).text, model->shape.experts,
-                spec->source_rows, spec->inputs);
+    const uint64_t usual[] = {model->shape.experts, spec->source_rows, spec->inputs};
+    const uint64_t transposed[] = {usual[0], usual[2], usual[1]};
+    return tensor_expect_shape(tensor, spec->interleaved ? transposed : usual, 3, err);
 }
 
 /* Gives each module that has this source its rows, which stay where they are in the file. */
@@ -205,13 +204,77 @@ static bool bind_source(struct checkpoint *checkpoint, const struct tensor *tens
     do {
         struct module_tensors *bound = &checkpoint->modules[module];
         const struct module_spec *spec = &model->specs[bound->info.spec];
-        uint64_t row = (uint64_t)bound->info.expert * spec->source_rows + spec->first_row;
-        bound->slice = tensor_matrix(tensor, tensor_at(tensor, row * spec->inputs), spec->outputs,
-                                     spec->inputs);
+        uint64_t first = (uint64_t)bound->info.expert * spec->source_rows * spec->inputs;
+        if (spec->interleaved)
+            bound->slice =
+                tensor_matrix(tensor, tensor_at(tensor, first), spec->inputs, spec->source_rows);
+        else
+            bound->slice = tensor_matrix(
+                tensor, tensor_at(tensor, first + (uint64_t)spec->first_row * spec->inputs),
+                spec->outputs, spec->inputs);
         if (!bind_slot(&bound->weight, &bound->slice, err))
             return false;
     } while (module_source_next(model, &module));
     return true;
+}
+
+static bool bind_source_bias(struct checkpoint *checkpoint, const struct tensor *tensor,
+                             uint32_t module, struct error *err)
+{
+    const struct model_config *model = &checkpoint->model;
+    uint64_t rows = model->specs[checkpoint->modules[module].info.spec].source_rows;
+    if (!tensor_expect(tensor, model->shape.experts, rows, err))
+        return fail_context(err, "the weights do not fit config.json");
+    do {
+        struct module_tensors *bound = &checkpoint->modules[module];
+        struct source_rows own = spec_source_rows(&model->specs[bound->info.spec]);
+        bound->biases =
+            tensor_matrix(tensor, tensor_at(tensor, bound->info.expert * rows), 1, rows);
+        const struct tensor *bias = tensor_gather(&checkpoint->shards->file, &bound->biases,
+                                                  own.first, own.step, bound->info.outputs);
+        if (!bind_slot(&bound->bias, bias, err))
+            return false;
+    } while (module_source_next(model, &module));
+    return true;
+}
+
+static bool bind_source_part(struct checkpoint *checkpoint, const struct tensor *tensor,
+                             uint32_t module, enum quantized_part part, struct error *err)
+{
+    if (checkpoint->model.quantization.packing != PACKING_MXFP4)
+        return fail(err, ERR_INVALID,
+                    "tensor %s is MXFP4, and config.json has no quantization_config that says so",
+                    tensor->name);
+    do
+        if (!bind_slot(&checkpoint->modules[module].packed.parts[part], tensor, err))
+            return false;
+    while (module_source_next(&checkpoint->model, &module));
+    return true;
+}
+
+static bool fail_without_place(const struct model_config *model, const struct tensor *tensor,
+                               struct error *err)
+{
+    return fail(err, ERR_INVALID,
+                "tensor %s has no place in the %s model that config.json describes", tensor->name,
+                model->family);
+}
+
+/* For a tensor that is not named after a module. */
+static bool bind_other(struct checkpoint *checkpoint, const struct tensor *tensor,
+                       struct error *err)
+{
+    const struct model_config *model = &checkpoint->model;
+    uint32_t module = 0;
+    if (module_source_find(model, tensor->name, &module))
+        return bind_source(checkpoint, tensor, module, err);
+    if (module_source_find_with(model, tensor->name, "_bias", &module))
+        return bind_source_bias(checkpoint, tensor, module, err);
+    if (module_source_find_with(model, tensor->name, "_blocks", &module))
+        return bind_source_part(checkpoint, tensor, module, QUANTIZED_CODES, err);
+    if (module_source_find_with(model, tensor->name, "_scales", &module))
+        return bind_source_part(checkpoint, tensor, module, QUANTIZED_SCALES, err);
+    return module_is_unused(model, tensor->name) || fail_without_place(model, tensor, err);
 }
 
 static bool check_convolution(const struct module_info *info, const struct tensor *tensor,
@@ -235,15 +298,16 @@ static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tens
         return true;
     uint32_t module = 0;
     const char *part = module_path_find(&checkpoint->model, tensor->name, &module);
-    if (!part && module_source_find(&checkpoint->model, tensor->name, &module))
-        return bind_source(checkpoint, tensor, module, err);
+
     if (!part && module_path_is(&checkpoint->model, tensor->name, &module) &&
         checkpoint->modules[module].info.kind == MODULE_PARAMETER)
         part = "weight";
-    struct module_tensors *bound = &checkpoint->modules[part ? module : 0];
+    if (!part)
+        return bind_other(checkpoint, tensor, err);
+    struct module_tensors *bound = &checkpoint->modules[module];
     const struct module_info *info = &bound->info;
-    if (part && packing != PACKING_NONE && module >= MODULE_FIRST_LAYER &&
-        info->kind == MODULE_LINEAR && !is_plain_weight(info, part, tensor)) {
+    if (packing != PACKING_NONE && module >= MODULE_FIRST_LAYER && info->kind == MODULE_LINEAR &&
+        !is_plain_weight(info, part, tensor)) {
         const struct tensor **slot = quantized_slot(&bound->packed, packing, part);
         if (slot)
             return bind_slot(slot, tensor, err);
@@ -251,11 +315,9 @@ static bool bind_tensor(struct checkpoint *checkpoint, const struct tensor *tens
             return true;
     }
 
-    bool is_bias = part && info->has_bias && strcmp(part, "bias") == 0;
-    if (!is_bias && !(part && strcmp(part, "weight") == 0))
-        return fail(err, ERR_INVALID,
-                    "tensor %s has no place in the %s model that config.json describes",
-                    tensor->name, checkpoint->model.family);
+    bool is_bias = info->has_bias && strcmp(part, "bias") == 0;
+    if (!is_bias && strcmp(part, "weight") != 0)
+        return fail_without_place(&checkpoint->model, tensor, err);
     if (!bind_slot(is_bias ? &bound->bias : &bound->weight, tensor, err))
         return false;
     uint32_t outputs = module_whole_outputs(&checkpoint->model, info);
@@ -440,9 +502,46 @@ const struct model_config *checkpoint_model(const struct checkpoint *checkpoint)
     return &checkpoint->model;
 }
 
+static const struct module_spec *spec_of(const struct checkpoint *checkpoint,
+                                         const struct module_tensors *bound)
+{
+    return &checkpoint->model.specs[bound->info.spec];
+}
+
+static bool is_interleaved(const struct checkpoint *checkpoint, const struct module_tensors *bound)
+{
+    return bound->weight == &bound->slice && spec_of(checkpoint, bound)->interleaved;
+}
+
 const struct tensor *checkpoint_weight(const struct checkpoint *checkpoint, uint32_t module)
 {
-    return checkpoint->modules[module].weight;
+    const struct module_tensors *bound = &checkpoint->modules[module];
+    return is_interleaved(checkpoint, bound) ? NULL : bound->weight;
+}
+
+struct stored_tensors checkpoint_stored(const struct checkpoint *checkpoint, uint32_t module)
+{
+    const struct module_tensors *bound = &checkpoint->modules[module];
+    bool is_first = spec_of(checkpoint, bound)->first_row == 0;
+    struct stored_tensors stored = {bound->weight, bound->bias};
+    if (is_interleaved(checkpoint, bound) && !is_first)
+        stored.weight = NULL;
+    if (bound->biases.data)
+        stored.bias = is_first ? &bound->biases : NULL;
+    return stored;
+}
+
+/* Of a weight that is not stored quantized. */
+static void read_plain_row(const struct checkpoint *checkpoint, const struct module_tensors *bound,
+                           uint64_t row, float *out)
+{
+    const struct tensor *weight = bound->weight;
+    if (!is_interleaved(checkpoint, bound)) {
+        tensor_read(weight, row * weight->shape[1], weight->shape[1], out);
+        return;
+    }
+    struct source_rows own = spec_source_rows(spec_of(checkpoint, bound));
+    tensor_read_column(weight, own.first + row * own.step, out);
 }
 
 const struct tensor *checkpoint_bias(const struct checkpoint *checkpoint, uint32_t module)
@@ -483,12 +582,12 @@ struct quantized_rows quantized_rows_new(struct quant_format quant, uint32_t row
     return (struct quantized_rows){quant, columns, zeros + groups, scales, zeros};
 }
 
-static void encode_rows(const struct tensor *weight, uint32_t first_row, uint32_t rows,
-                        struct quantized_rows out)
+static void encode_rows(const struct checkpoint *checkpoint, const struct module_tensors *bound,
+                        uint32_t first_row, uint32_t rows, struct quantized_rows out)
 {
     float *values = xcalloc(out.columns, sizeof *values);
     for (uint64_t row = 0; row < rows; row++) {
-        tensor_read(weight, (first_row + row) * out.columns, out.columns, values);
+        read_plain_row(checkpoint, bound, first_row + row, values);
         quantize_row(quantized_rows_after(out, row), values);
     }
     free(values);
@@ -501,7 +600,7 @@ void checkpoint_read_quantized(const struct checkpoint *checkpoint, uint32_t mod
         uint32_t skipped = MIN(first_row, bound->info.outputs);
         uint32_t count = MIN(rows, bound->info.outputs - skipped);
         if (count && bound->weight)
-            encode_rows(bound->weight, skipped, count, out);
+            encode_rows(checkpoint, bound, skipped, count, out);
         else if (count)
             quantized_read(&bound->packed, skipped, count, out);
         out = quantized_rows_after(out, count);
@@ -515,7 +614,7 @@ void checkpoint_read_row(const struct checkpoint *checkpoint, uint32_t module, u
 {
     const struct module_tensors *bound = &checkpoint->modules[module];
     if (bound->weight && !bound->info.quantized) {
-        tensor_read(bound->weight, row * bound->weight->shape[1], bound->weight->shape[1], out);
+        read_plain_row(checkpoint, bound, row, out);
         return;
     }
     struct quantized_rows quantized =

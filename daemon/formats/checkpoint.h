@@ -34,9 +34,16 @@ const struct model_config *checkpoint_model(const struct checkpoint *checkpoint)
 
 /* A projection or the head is [outputs, inputs], the embedding [vocab, hidden], a norm or a bias
  * [outputs]. A tied head gives the embedding's tensor. NULL for what the model lacks, and for
- * a weight that is stored quantized. */
+ * a weight that is stored quantized or interleaved. */
 const struct tensor *checkpoint_weight(const struct checkpoint *checkpoint, uint32_t module);
 const struct tensor *checkpoint_bias(const struct checkpoint *checkpoint, uint32_t module);
+
+/* The same as they lie in the files, for hashing. Of modules that are interleaved, the first has
+ * the values of all. */
+struct stored_tensors {
+    const struct tensor *weight, *bias;
+};
+struct stored_tensors checkpoint_stored(const struct checkpoint *checkpoint, uint32_t module);
 
 /* A module's tensors if it is stored quantized, or NULL. */
 const struct quantized *checkpoint_quantized(const struct checkpoint *checkpoint, uint32_t module);

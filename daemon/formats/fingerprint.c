@@ -51,6 +51,8 @@ static uint32_t packing_number(enum packing packing)
         return 5;
     case PACKING_BYTES:
         return 6;
+    case PACKING_MXFP4:
+        return 7;
     }
     return 0;
 }
@@ -93,8 +95,8 @@ static void hash_samples(struct hasher *hasher, const struct tensor *tensor)
 
 static void hash_module(struct hasher *hasher, const struct checkpoint *checkpoint, uint32_t module)
 {
-    hash_samples(hasher, checkpoint_weight(checkpoint, module));
-    hash_samples(hasher, checkpoint_bias(checkpoint, module));
+    hash_samples(hasher, checkpoint_stored(checkpoint, module).weight);
+    hash_samples(hasher, checkpoint_stored(checkpoint, module).bias);
     const struct quantized *matrix = checkpoint_quantized(checkpoint, module);
     if (!matrix)
         return;
@@ -183,8 +185,8 @@ struct digest checkpoint_checksum(const struct checkpoint *checkpoint, const ato
     for (uint32_t module = 0; module < module_count(&model->shape); module++) {
         const struct quantized *matrix = checkpoint_quantized(checkpoint, module);
         if (module != MODULE_HEAD || !model->tied_head)
-            add_pieces(&pieces, checkpoint_weight(checkpoint, module));
-        add_pieces(&pieces, checkpoint_bias(checkpoint, module));
+            add_pieces(&pieces, checkpoint_stored(checkpoint, module).weight);
+        add_pieces(&pieces, checkpoint_stored(checkpoint, module).bias);
         for (size_t part = 0; matrix && !matrix->first_row && part < QUANTIZED_PART_COUNT; part++)
             add_pieces(&pieces, matrix->parts[part]);
     }

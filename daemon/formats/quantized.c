@@ -261,6 +261,57 @@ static void read_bytes(const struct quantized *matrix, uint32_t first_row, uint3
     }
 }
 
+/* ---- MXFP4, where one tensor of codes and one of exponents hold a source of all experts */
+
+static bool expect_bytes(const struct tensor *tensor, const uint64_t *shape, uint32_t dimensions,
+                         struct error *err)
+{
+    return expect(tensor, "U8", tensor->count, 0, err) &&
+           tensor_expect_shape(tensor, shape, dimensions, err);
+}
+
+static bool check_blocks(struct quantized *matrix, const struct model_config *model,
+                         const struct module_info *info, struct error *err)
+{
+    const struct module_spec *spec = &model->specs[info->spec];
+    const struct tensor *codes = matrix->parts[QUANTIZED_CODES],
+                        *scales = matrix->parts[QUANTIZED_SCALES];
+    char source[MODULE_PATH_BYTES];
+    model_spell_path(spec->interleaved ? spec->source : spec->path, info, source);
+    if (!codes || !scales)
+        return fail(err, ERR_INVALID, "tensor %s%s is missing, though config.json implies it",
+                    source,
+                    !spec->interleaved ? ".weight"
+                    : codes            ? "_scales"
+                                       : "_blocks");
+    if (info->inputs % MXFP4_GROUP)
+        return fail(err, ERR_INVALID, "tensor %s needs rows that are multiples of %d, not %u",
+                    codes->name, MXFP4_GROUP, info->inputs);
+    matrix->first_row = info->expert * spec->source_rows + spec_source_rows(spec).first;
+    matrix->row_step = spec_source_rows(spec).step;
+    const uint64_t shape[] = {model->shape.experts, spec->source_rows, groups_of(matrix),
+                              MXFP4_GROUP / 2};
+    return (expect_bytes(codes, shape, 4, err) && expect_bytes(scales, shape, 3, err)) ||
+           fail_context(err, "the weights do not fit config.json");
+}
+
+static void read_blocks(const struct quantized *matrix, uint32_t first_row, uint32_t rows,
+                        struct quantized_rows out)
+{
+    const uint8_t *pairs = matrix->parts[QUANTIZED_CODES]->data;
+    const uint8_t *exponents = matrix->parts[QUANTIZED_SCALES]->data;
+    uint64_t groups = groups_of(matrix), row_bytes = matrix->columns / 2;
+    uint64_t row = matrix->first_row + (uint64_t)(first_row - matrix->first_row) * matrix->row_step;
+    for (; rows; rows--, row += matrix->row_step) {
+        for (uint64_t i = row * row_bytes; i < (row + 1) * row_bytes; i++) {
+            *out.codes++ = nibble(pairs[i], 0);
+            *out.codes++ = nibble(pairs[i], 1);
+        }
+        for (uint64_t i = row * groups; i < (row + 1) * groups; i++)
+            *out.scales++ = ldexpf(1, exponents[i] - 127);
+    }
+}
+
 /* ---- The formats */
 
 static const struct format {
@@ -279,6 +330,7 @@ static const struct format {
                           "weight.quant_map", "weight.nested_absmax", "weight.nested_quant_map"}},
     [PACKING_BNB_INT8] = {check_bytes, read_bytes, QUANTIZED_SCALES, {"weight", "SCB", NULL, NULL, "weight_format"}},
     [PACKING_BYTES] = {check_bytes, read_bytes, QUANTIZED_SCALES, {"weight", "weight_scale", "weight_zero_point"}},
+    [PACKING_MXFP4] = {.read = read_blocks},
     // clang-format on
 };
 
@@ -318,6 +370,8 @@ bool quantized_check(struct quantized *matrix, const struct model_config *model,
     matrix->rows = module_whole_outputs(model, info);
     matrix->first_row = spec_is_part(spec) ? spec->first_row : 0;
     matrix->columns = info->inputs;
+    if (scheme->packing == PACKING_MXFP4)
+        return check_blocks(matrix, model, info, err);
     for (size_t part = 0; part <= format->last_required; part++)
         if (format->names[part] && !matrix->parts[part])
             return fail(err, ERR_INVALID,

@@ -23,6 +23,7 @@ struct quantized {
     const struct quantization *scheme;
     uint32_t rows; /* of the tensors, which may hold other modules too */
     uint32_t first_row;
+    uint32_t row_step; /* MXFP4: from one of the module's rows to the next */
     uint32_t columns;
     uint32_t *order; /* as in kernels/quant.h, or NULL; the owner frees it */
     uint32_t block;  /* NF4: weights to a scale, and scales to a nested one */

@@ -22,6 +22,8 @@ struct cache_need model_cache_need(const struct model_config *model, uint32_t sh
             .kv_heads = slice.attention.kv_heads,
             .head_dim = slice.attention.head_dim,
             .window = slice.attention.window,
+            .borrows = slice.attention.borrows,
+            .lender = slice.attention.lender,
         };
     return delta_cache_need(&slice.delta);
 }

@@ -23,6 +23,7 @@ enum packing {
     PACKING_BNB_NF4,
     PACKING_BNB_INT8,
     PACKING_BYTES,
+    PACKING_MXFP4,
 };
 
 /* Only the layers' projections are ever quantized. */
@@ -52,6 +53,7 @@ struct layer {
     struct delta_params delta;
     uint32_t mlp_width; /* of the dense MLP, or of a mixture's shared expert */
     enum glu glu;
+    struct glu_clamp clamp;
     float residual_factor; /* of each block's result */
 };
 
@@ -84,6 +86,10 @@ struct module_spec {
     uint32_t outputs;
     bool has_bias;
     bool stacked;
+
+    /* Its source is as gpt-oss has it: the modules take turns at the rows, each expert's matrix is
+     * transposed unless it is quantized, and the source's name with "_bias" holds the biases. */
+    bool interleaved;
 
     /* Empty, or the parameter in which transformers keeps the weight, where that is no linear
      * layer. A checkpoint may hold it in place of the module, and PEFT's target_parameters names
@@ -128,6 +134,9 @@ struct model_config {
     uint32_t short_context; /* longrope: longer sequences take the second table; or 0 */
     float embedding_factor;
     float logit_factor;
+    float logit_cap; /* or 0 */
+    uint32_t
+        layer_input_width; /* or 0; with it, each layer has a third block that takes its input */
     struct quantization quantization;
 };
 

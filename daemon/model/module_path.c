@@ -127,6 +127,21 @@ const char *module_alias_find(const struct model_config *model, const char *name
     return NULL;
 }
 
+bool module_is_unused(const struct model_config *model, const char *name)
+{
+    for (uint32_t i = 0; i < model->spec_count; i++) {
+        struct module_spec spec = model->specs[i];
+        if (spec.outer || (spec.site != SITE_K && spec.site != SITE_V && spec.site != SITE_K_NORM))
+            continue;
+        memset(spec.layers, 0xff, sizeof spec.layers);
+        uint32_t module = 0;
+        const char *rest = match(model, &spec, spec.path, strlen(spec.path), name, &module);
+        if (rest && *rest == '.')
+            return model->layers[model_module(model, module).layer].attention.borrows;
+    }
+    return false;
+}
+
 bool module_path_is(const struct model_config *model, const char *name, uint32_t *module)
 {
     return find_path(model, name, '\0', module);
@@ -137,17 +152,30 @@ static bool starts_source(const struct module_spec *spec)
     return *spec->source && spec->first_row == 0;
 }
 
-bool module_source_find(const struct model_config *model, const char *name, uint32_t *module)
+bool module_source_find_with(const struct model_config *model, const char *name, const char *ending,
+                             uint32_t *module)
 {
     for (uint32_t i = 0; i < model->spec_count; i++) {
         const struct module_spec *spec = &model->specs[i];
-        if (!starts_source(spec))
+        if (!starts_source(spec) || (*ending && !spec->interleaved))
             continue;
         const char *rest = match(model, spec, spec->source, strlen(spec->source), name, module);
-        if (rest && !*rest)
+        if (rest && strcmp(rest, ending) == 0)
             return true;
     }
     return false;
+}
+
+bool module_source_find(const struct model_config *model, const char *name, uint32_t *module)
+{
+    return module_source_find_with(model, name, "", module);
+}
+
+struct source_rows spec_source_rows(const struct module_spec *spec)
+{
+    if (!spec->interleaved)
+        return (struct source_rows){spec->first_row, 1};
+    return (struct source_rows){spec->first_row / spec->outputs, spec->source_rows / spec->outputs};
 }
 
 bool module_source_next(const struct model_config *model, uint32_t *module)

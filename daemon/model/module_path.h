@@ -45,11 +45,27 @@ const char *module_path_find(const struct model_config *model, const char *name,
 /* The same by a module's alias. Of the experts' modules it finds the first. */
 const char *module_alias_find(const struct model_config *model, const char *name, uint32_t *module);
 
+/* Whether a tensor belongs to k, v or k's norm in a layer that borrows its KV. Early versions of
+ * transformers made those modules, so checkpoints and adapters have them, and nothing reads them.
+ */
+bool module_is_unused(const struct model_config *model, const char *name);
+
 /* Finds the module whose whole path is `name`. */
 bool module_path_is(const struct model_config *model, const char *name, uint32_t *module);
 
 /* Finds the first of the modules whose source is `name`. */
 bool module_source_find(const struct model_config *model, const char *name, uint32_t *module);
+
+/* The same for a tensor whose name is that of an interleaved source with this ending. */
+bool module_source_find_with(const struct model_config *model, const char *name, const char *ending,
+                             uint32_t *module);
+
+/* Row i of a module is row first + i * step of its source. */
+struct source_rows {
+    uint32_t first;
+    uint32_t step;
+};
+struct source_rows spec_source_rows(const struct module_spec *spec);
 
 /* Moves on to the next module with the same source. False after the last. */
 bool module_source_next(const struct model_config *model, uint32_t *module);

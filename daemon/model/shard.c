@@ -90,7 +90,8 @@ uint32_t shard_stacked_outputs(const struct model_config *model, uint32_t shards
 
 struct row_widths shard_row_widths(const struct model_config *model, uint32_t shards)
 {
-    struct row_widths widest = {0};
+    struct row_widths widest = {.activated = model->layer_input_width,
+                                .layer_inputs = model->layer_input_width * model->shape.layers};
     for (uint32_t i = 0; i < model->shape.layers; i++) {
         struct layer slice = shard_layer(model, i, shards);
         widest.attended = MAX(widest.attended, slice.delta.value_heads * slice.delta.value_dim);

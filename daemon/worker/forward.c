@@ -7,6 +7,8 @@ void forward(struct device *device, const void *model)
 {
     const struct weights *weights = model;
     kernel_embed(device, &weights->embedding, weights->first_norm);
+    if (weights->layer_inputs.width)
+        kernel_layer_inputs(device, &weights->layer_inputs);
 
     for (uint32_t i = 0; i < weights->layer_count; i++) {
         const struct layer_weights *layer = &weights->layers[i];
@@ -27,6 +29,8 @@ void forward(struct device *device, const void *model)
             kernel_glu(device, &layer->dense);
             kernel_residual(device, ACTIVATION_ACTIVATED, &layer->dense.down, &layer->mlp_end);
         }
+        if (weights->layer_inputs.width)
+            kernel_input_block(device, &layer->input, &layer->input_end);
     }
 
     if (weights->has_logits)

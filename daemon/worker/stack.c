@@ -162,7 +162,7 @@ static void unpack_run(const struct stack *stack, struct run run, float *out)
     free(whole.scales);
 }
 
-/* For a member that is stored quantized, in a stack that runs as plain weights. */
+/* For a member that is stored quantized or interleaved, in a stack that runs as plain weights. */
 static void unpack_alone(const struct stack *stack, struct run run, float *out)
 {
     float *values = xcalloc(stack->whole_columns, sizeof *values);

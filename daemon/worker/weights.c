@@ -150,6 +150,12 @@ static struct norm load_norm(struct loader *loader, uint32_t layer, enum site si
     return norm;
 }
 
+/* NULL if the layer lacks it. */
+static const float *load_parameter(struct loader *loader, uint32_t layer, enum site site)
+{
+    return load_norm(loader, layer, site).weight;
+}
+
 /* The norm before a layer, or after the last. */
 static struct norm load_norm_before(struct loader *loader, uint32_t layer)
 {
@@ -182,12 +188,7 @@ static void load_attention(struct loader *loader, uint32_t layer, struct attenti
     attention->qkv = load_site(loader, layer, SITE_Q);
     attention->q_norm = load_norm(loader, layer, SITE_Q_NORM);
     attention->k_norm = load_norm(loader, layer, SITE_K_NORM);
-}
-
-/* NULL if the layer lacks it. */
-static const float *load_parameter(struct loader *loader, uint32_t layer, enum site site)
-{
-    return load_norm(loader, layer, site).weight;
+    attention->sinks = load_parameter(loader, layer, SITE_SINKS);
 }
 
 /* As [tap][channel], for the channels that this shard has of the outputs of `qkv`. */
@@ -243,17 +244,22 @@ static void load_mixture(struct loader *loader, uint32_t layer, struct mixture *
         expert->gate_up = load_projection(loader, expert_module(shape, layer, i, SITE_GATE));
         expert->down = load_projection(loader, expert_module(shape, layer, i, SITE_DOWN));
         expert->glu = loader->model->layers[layer].glu;
+        expert->clamp = loader->model->layers[layer].clamp;
     }
     mixture->shared_gate = load_site(loader, layer, SITE_SHARED_GATE);
-    if (mixture->shared_gate.weight.rows)
-        load_dense_mlp(loader, layer, &mixture->shared);
+    load_dense_mlp(loader, layer, &mixture->shared);
+    mixture->router_norm = load_norm(loader, layer, SITE_ROUTER_NORM);
+    mixture->experts_norm = load_norm(loader, layer, SITE_EXPERTS_NORM);
+    mixture->experts_output_norm = load_norm(loader, layer, SITE_EXPERTS_OUTPUT_NORM);
+    mixture->shared_output_norm = load_norm(loader, layer, SITE_SHARED_OUTPUT_NORM);
+    mixture->expert_scales = load_parameter(loader, layer, SITE_EXPERT_SCALES);
 }
 
 static void load_layer(struct loader *loader, uint32_t index, struct layer_weights *out)
 {
     const struct layer *layer = &loader->model->layers[index];
     *out = (struct layer_weights){.mixer = layer->mixer, .mlp = layer->mlp};
-    out->mixer_end.factor = out->mlp_end.factor = layer->residual_factor;
+    out->mixer_end.factor = out->mlp_end.factor = out->input_end.factor = layer->residual_factor;
 
     if (layer->mixer == BLOCK_DELTA_NET)
         load_delta_net(loader, index, &out->delta_net);
@@ -268,7 +274,23 @@ static void load_layer(struct loader *loader, uint32_t index, struct layer_weigh
     else
         load_dense_mlp(loader, index, &out->dense);
     out->mlp_end.output_norm = load_norm(loader, index, SITE_MLP_OUTPUT_NORM);
-    out->mlp_end.next_norm = load_norm_before(loader, index + 1);
+
+    out->input =
+        (struct input_block){.layer = index, .gate = load_site(loader, index, SITE_INPUT_GATE)};
+    out->input.output = load_site(loader, index, SITE_INPUT_OUTPUT);
+    out->input_end.output_norm = load_norm(loader, index, SITE_INPUT_OUTPUT_NORM);
+
+    struct block_end *last = loader->model->layer_input_width ? &out->input_end : &out->mlp_end;
+    last->scale = load_parameter(loader, index, SITE_LAYER_SCALE);
+    last->next_norm = load_norm_before(loader, index + 1);
+}
+
+static void load_layer_inputs(struct loader *loader, struct layer_inputs *inputs)
+{
+    inputs->width = loader->model->layer_input_width;
+    inputs->table = load_site(loader, 0, SITE_INPUTS_TABLE).weight;
+    inputs->projection = load_site(loader, 0, SITE_INPUTS_PROJECTION);
+    inputs->norm = load_norm(loader, 0, SITE_INPUTS_NORM);
 }
 
 bool weights_load(struct device *device, const struct device_config *config,
@@ -283,15 +305,17 @@ bool weights_load(struct device *device, const struct device_config *config,
                             .widens = config->weight_dtype == DTYPE_F32 &&
                                       model->stored_dtype != DTYPE_F32,
                             .err = err};
-    out->embedding =
-        (struct vocab_matrix){load_matrix(&loader, MODULE_EMBEDDING), model->embedding_factor};
+    out->embedding = (struct vocab_matrix){load_matrix(&loader, MODULE_EMBEDDING),
+                                           .factor = model->embedding_factor};
     out->first_norm = load_norm_before(&loader, 0);
+    load_layer_inputs(&loader, &out->layer_inputs);
     out->has_logits = shard.index == 0;
     out->layer_count = model->shape.layers;
     for (uint32_t i = 0; i < out->layer_count; i++)
         load_layer(&loader, i, &out->layers[i]);
     out->head.weight = model->tied_head ? out->embedding.weight : load_matrix(&loader, MODULE_HEAD);
     out->head.factor = model->logit_factor;
+    out->head.cap = model->logit_cap;
 
     jobs_for_each(MIN(jobs_core_count(), MOST_THREADS), loader.piece_count, write_piece, &loader);
     free(loader.pieces);

@@ -20,11 +20,15 @@ struct layer_weights {
     struct mlp dense;
     struct mixture mixture;
     struct block_end mlp_end;
+
+    struct input_block input;
+    struct block_end input_end;
 };
 
 struct weights {
     struct vocab_matrix embedding;
     struct norm first_norm;
+    struct layer_inputs layer_inputs;
     uint32_t layer_count;
     struct layer_weights layers[MAX_LAYERS];
     struct vocab_matrix head;

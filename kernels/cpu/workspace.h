@@ -56,7 +56,8 @@ struct cpu_workspace {
 
     float *base_input; /* a projection's input in its matrix's order, or rounded to FP8 */
 
-    float *delta_gates; /* rows x cpu_gate_stride: DeltaNet's b, then its a */
+    float *delta_gates;  /* rows x cpu_gate_stride: DeltaNet's b, then its a */
+    float *layer_inputs; /* rows x widest.layer_inputs */
 
     /* A mixture's, which take no room in a dense model. */
     float *shares;         /* rows x cpu_share_stride: each expert's part in a row */
@@ -161,6 +162,7 @@ static inline uint64_t cpu_carve_workspace(const struct device_config *config, v
     if (config->permutes_inputs || config->fp8_activations)
         work->base_input = carve(&carver, rows * cpu_widest_input(config), sizeof(float));
     work->delta_gates = carve(&carver, rows * cpu_gate_stride(config), sizeof(float));
+    work->layer_inputs = carve(&carver, rows * config->widest.layer_inputs, sizeof(float));
     if (shape->experts) {
         work->shares = carve(&carver, rows * cpu_share_stride(shape), sizeof(float));
         work->mixed = carve(&carver, rows * shape->hidden, sizeof(float));

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.oracle.architectures import ARCHITECTURES, SHORT_CONTEXT
+from tests.oracle.architectures import ARCHITECTURES, SHORT_CONTEXT, record_of
 from tests.oracle.cases import BASE, read_unchecked
 from tests.oracle.model_configs import NEWER_MODELS
 from tests.oracle.tensors import write_json
@@ -31,7 +31,7 @@ def written(folder, name, changes=None):
 
 def test_defaults_that_no_answer_shows_are_those_of_transformers(tmp_path):
     for name in AVAILABLE:
-        expected = read_unchecked(f"architectures/{name}")["models"][BASE]
+        expected = read_unchecked(record_of(name))["models"][BASE]
         model = accepted(written(tmp_path, name), dummy=True)["model"]
         assert np.float32(model["epsilon"]) == np.float32(expected["epsilon"]), name
         assert model["max_positions"] == expected["max_positions"], name
@@ -57,6 +57,19 @@ UNSERVED = {
     "uneven-heads": ("qwen3.5", {"linear_num_value_heads": 7}, "linear_num_value_heads"),
     "dense-layers": ("qwen3.5-moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
     "few-layers": ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+    "no-limit": ("gpt-oss", {"swiglu_limit": 0}, "swiglu_limit"),
+    "other-mxfp4": ("granite", {"quantization_config": {"quant_method": "mxfp4"}}, "gpt_oss only"),
+    "all-bidirectional": ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional"),
+    "no-lender": ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+    "wide-global": ("gemma4", {"global_head_dim": 1024}, "global_head_dim"),
+    "layers-mlp": (
+        "gemma4",
+        {"per_layer_config": {"2": {"intermediate_size": 8}}},
+        "intermediate_size",
+    ),
+    "unlike-layers": ("gemma4", {"per_layer_config": {"2": {"head_dim": 8}}}, "per_layer_config"),
+    "no-such-layer": ("gemma4", {"per_layer_config": {"5": {}}}, "per_layer_config"),
+    "no-top-k": ("gemma4-moe", {"top_k_experts": None}, "top_k_experts"),
 }
 
 

@@ -75,7 +75,7 @@ def test_real_template_renders_as_in_transformers(lorad, reference, name):
     assert_renders_conversations(lorad, reference, template)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "ministral3-reasoning"])
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gpt-oss", "ministral3-reasoning"])
 def test_newer_template_renders_as_in_transformers(lorad, reference, name):
     template = real_path(f"newer-models/{name}.jinja").read_text()
     assert_renders_conversations(lorad, reference, template)

@@ -54,6 +54,35 @@ ADAPTERS["experts"] = {
 }
 
 
+ADAPTERS["gpt-oss-experts"] = {
+    "r": 3,
+    "target_modules": "all-linear",
+    "target_parameters": ["mlp.router.weight", "experts.gate_up_proj", "1.mlp.experts.down_proj"],
+    "rank_pattern": {"down_proj": 17},
+}
+ADAPTERS["gemma4-dora"] = {
+    "r": 3,
+    "use_dora": True,
+    "target_modules": r"model\.(language_model\.)?(layers\.[13]\..*(proj|_gate|ion)|per_.*ion)",
+    "rank_pattern": {"k_proj": 17, "per_layer_input_gate": 1},
+    "modules_to_save": [
+        "k_norm",
+        "per_layer_projection_norm",
+        "post_per_layer_input_norm",
+        "pre_feedforward_layernorm_2",
+        "post_feedforward_layernorm_1",
+        "post_feedforward_layernorm_2",
+    ],
+}
+ADAPTERS["gemma4-experts"] = {
+    "r": 2,
+    "target_modules": ["k_proj", "v_proj", "up_proj", "proj", "per_layer_model_projection"],
+    "layers_to_transform": [0, 1],
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+}
+ADAPTERS["biases"] = {"r": 2, "target_modules": ["v_proj"], "bias": "all"}
+
+
 @dataclass(frozen=True)
 class Architecture:
     """With `published`, the config only shrinks that file, which may be absent."""
@@ -118,6 +147,13 @@ _DELTA = {"head_dim": 32, "linear_num_key_heads": 2, "linear_key_head_dim": QWEN
 _DELTA |= {"linear_num_value_heads": 8, "linear_value_head_dim": 16}
 _EXPERTS = {"num_experts": QWEN3_5_EXPERTS, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 _EXPERTS |= {"shared_expert_intermediate_size": 128}
+
+_OSS = {"num_local_experts": 5, "intermediate_size": 160, "sliding_window": 21}
+
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}
+_GEMMA4 = {"head_dim": 16, "sliding_window": 21, "vocab_size_per_layer_input": TOKEN_COUNT}
+_GEMMA4_EXPERTS = {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 64}
 
 # fmt: off
 ARCHITECTURES = {
@@ -190,6 +226,39 @@ ARCHITECTURES = {
             64, (2, 1), layer_types=["linear_attention", "full_attention"], **_FEW_HEADS,
             num_experts=12, moe_intermediate_size=8, shared_expert_intermediate_size=24)},
         published="qwen3.5-35b-a3b.json"),
+    "gpt-oss": Architecture(_model(
+        "gpt_oss", **_text(64, (4, 2), **_OSS | {"num_local_experts": 6, "intermediate_size": 64})),
+        ("gpt-oss-experts", "dora", "biases", "tokens"), ternary=True),
+    "gpt-oss-mxfp4": Architecture(_model(
+        "gpt_oss", quantization_config={"quant_method": "mxfp4"}, attention_bias=False,
+        layer_types=["full_attention", "sliding_attention"], swiglu_limit=4.0, swiglu_alpha=1.1,
+        rope_parameters={"rope_type": "default"}, num_experts_per_tok=2,
+        **_text(96, (2, 1), head_dim=24, **_OSS)),
+        ("linear", "gpt-oss-experts")),
+    "published-gpt-oss": Architecture(
+        _text(96, (2, 1), layer_types=["sliding_attention", "full_attention"], num_local_experts=6,
+              intermediate_size=32, eos_token_id=None), published="gpt-oss-20b.json"),
+    "gemma4": Architecture(_model(
+        "gemma4", vision_config=_GEMMA4_TOWER, text_config=_text(
+            64, (4, 1), **_GEMMA4, global_head_dim=32, num_global_key_value_heads=2,
+            num_hidden_layers=5, layer_types=[_SLIDING, _SLIDING, _FULL, _SLIDING, _SLIDING],
+            num_kv_shared_layers=2, use_double_wide_mlp=True, hidden_size_per_layer_input=24,
+            final_logit_softcapping=5.0, pad_token_id=0)),
+        ("linear", "gemma4-dora", "vocabulary")),
+    "gemma4-moe": Architecture(_model(
+        "gemma4_text", enable_moe_block=True, attention_k_eq_v=True, attention_bias=True,
+        per_layer_config={"1": {"head_dim": 32, "num_key_value_heads": 1}},
+        hidden_size_per_layer_input=64, **_text(64, (4, 2), **_GEMMA4, **_GEMMA4_EXPERTS)),
+        ("gemma4-experts", "gemma4-dora", "tokens"), ternary=True),
+    "gemma4-unified": Architecture(_model(
+        "gemma4_unified", vision_config={"mm_embed_dim": 8, "output_proj_dims": 8, "patch_size": 2},
+        text_config=_text(
+            32, (2, 2), num_hidden_layers=7, intermediate_size=16, attention_k_eq_v=True,
+            num_global_key_value_heads=1, pad_token_id=0))),
+    "published-gemma4": Architecture(
+        {"vision_config": _GEMMA4_TOWER, "text_config": _text(
+            32, (2, 2), layer_types=[_SLIDING, _FULL], sliding_window=40, num_experts=10,
+            moe_intermediate_size=8, pad_token_id=0)}, published="gemma-4-26b-a4b.json"),
 }
 # fmt: on
 
@@ -200,6 +269,18 @@ def seeded_weight(
     """Scaled as in tiny.py, so that every part of the model counts."""
     if name.endswith(("A_log", "dt_bias")):  # Heads keep from one token to hundreds.
         return seeded(seed, shape, 1.5, -1.5)
+    if name.endswith("layer_scalar"):
+        return seeded(seed, shape, 0.2, 0.7)
+    if name.endswith("q_norm.weight") and config["model_type"].startswith("gemma4"):
+        return seeded(seed, shape, 0.25, 1) * 1.25 / shape[0] ** 0.5  # Scores have no other scale.
+    if name.endswith("router.proj.weight"):
+        return seeded(seed, shape, 1.5)
+    if name.endswith("sinks"):
+        return seeded(seed, shape, 1.5, 2)
+    if config["model_type"] == "gpt_oss" and len(shape) == 3:  # Many outputs meet the clamp.
+        return seeded(seed, shape, (5 if "gate_up" in name else 0.04) / shape[1] ** 0.5)
+    if config["model_type"] == "gpt_oss" and "experts.lora_B" in name:
+        return seeded(seed, shape, 0.02)
     if name.endswith("bias"):
         return seeded(seed, shape, 0.1)
     if "lora_magnitude_vector" in name:
@@ -219,13 +300,34 @@ def seeded_weight(
 
 
 def is_ternary(name: str) -> bool:
-    return name.endswith(("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight"))
+    return name.endswith(
+        (
+            "_proj.weight",
+            "in_proj_qkv.weight",
+            "in_proj_z.weight",
+            "_proj",
+            "_projection.weight",
+            "_input_gate.weight",
+        )
+    )
 
 
 def _ternary(values: np.ndarray) -> np.ndarray:
     """Rows take turns at two sizes."""
-    size = 2.0 ** (np.round(np.log2(values.std())) + np.arange(len(values))[:, None] % 2 - 1)
+    turns = np.arange(len(values)).reshape(-1, *[1] * (values.ndim - 1)) % 2
+    size = 2.0 ** (np.round(np.log2(values.std())) + turns - 1)
     return np.sign(values) * (abs(values) > values.std() / 2) * size
+
+
+def _as_mxfp4(name: str, values: np.ndarray) -> dict[str, np.ndarray]:
+    """Any codes, and scales that keep about the size of the values."""
+    experts, inputs, outputs = values.shape
+    shape = experts, outputs, inputs // 32
+    middle = 127 + np.round(np.log2(values.std() / 4))
+    return {
+        f"{name}_blocks": seeded(name, (*shape, 16), 73.9, 128).astype(np.uint8),
+        f"{name}_scales": np.round(seeded(name, shape, 0.8, middle)).astype(np.uint8),
+    }
 
 
 def _write_seeded(file: Path, name: str, shapes: Shapes, dtype: str) -> None:
@@ -236,6 +338,9 @@ def _write_seeded(file: Path, name: str, shapes: Shapes, dtype: str) -> None:
     }
     if ARCHITECTURES[name].ternary:
         tensors |= {key: _ternary(tensors[key]) for key in filter(is_ternary, tensors)}
+    if "quantization_config" in config:
+        for key in [key for key, values in tensors.items() if values.ndim == 3]:
+            tensors |= _as_mxfp4(key, tensors.pop(key))
     write_tensors(file, tensors, dtype)
 
 
@@ -265,9 +370,13 @@ class Replayed:
     expected: dict[str, Any]
 
 
+def record_of(name: str) -> str:
+    return "architectures/" + name.replace("published-", "published/")
+
+
 def replay(root: Path, name: str) -> Replayed:
     """Writes the files that were recorded."""
-    record = f"architectures/{name}"
+    record = record_of(name)
     saved = read_unchecked(record)["models"]
     model = write_model(root, name, saved.pop(BASE)["shapes"])
     adapters = {key: write_adapter(root, name, key, value) for key, value in saved.items()}

@@ -9,13 +9,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers.models.gemma4.modeling_gemma4 import Gemma4TextRouter
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssTopKRouter
 from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
 from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeTopKRouter
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 from tests.oracle.cases import NEW_TOKENS
 
-ROUTERS = (MixtralTopKRouter, Qwen3MoeTopKRouter, Qwen3_5MoeTopKRouter)
+ROUTERS = (
+    Gemma4TextRouter,
+    GptOssTopKRouter,
+    MixtralTopKRouter,
+    Qwen3MoeTopKRouter,
+    Qwen3_5MoeTopKRouter,
+)
 
 # As a share of the root mean square of a router's logits. It serves f16. bf16 would need eight
 # times as much, which few continuations keep.
@@ -29,15 +37,18 @@ def is_mixture(model: Any) -> bool:
 
 def continuation_length(model: Any) -> int:
     """Among many experts near ties are so common that hardly any long continuation is clear."""
-    router = next(module for module in model.modules() if isinstance(module, ROUTERS))
-    return NEW_TOKENS if router.num_experts <= 16 else 6
+    return NEW_TOKENS if _router_logits(model, [0]).shape[-1] <= 16 else 6
 
 
 def _router_logits(model: Any, tokens: list[int]) -> torch.Tensor:
     """[layers, tokens, experts]"""
     found: list[torch.Tensor] = []
+
+    def keep(_: Any, __: Any, output: Any) -> None:
+        found.append((output[0] if isinstance(output, tuple) else output).float())
+
     hooks = [
-        module.register_forward_hook(lambda _, __, output: found.append(output[0].float()))
+        getattr(module, "proj", module).register_forward_hook(keep)  # Gemma's gives no logits.
         for module in model.modules()
         if isinstance(module, ROUTERS)
     ]
@@ -49,7 +60,8 @@ def _router_logits(model: Any, tokens: list[int]) -> torch.Tensor:
 
 def _leads(model: Any, logits: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
     """Of the last expert that `exact` chooses over the next, in margins. [layers, tokens]"""
-    chosen = model.config.get_text_config().num_experts_per_tok
+    config = model.config.get_text_config()
+    chosen = getattr(config, "top_k_experts", None) or config.num_experts_per_tok
     ranked = logits.gather(-1, exact.argsort(descending=True))
     margin = MARGIN * exact.square().mean((1, 2)).sqrt()
     return (ranked[..., chosen - 1] - ranked[..., chosen]) / margin[:, None]

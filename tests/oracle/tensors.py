@@ -37,8 +37,9 @@ def write_tensors(path: Path, tensors: Tensors, dtype: str) -> None:
     data = bytearray()
     for name, values in tensors.items():
         start = len(data)
-        data += encode(values, dtype)
-        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [start, len(data)]}
+        own = "U8" if values.dtype == np.uint8 else dtype
+        data += values.tobytes() if own == "U8" else encode(values, dtype)
+        header[name] = {"dtype": own, "shape": values.shape, "data_offsets": [start, len(data)]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)

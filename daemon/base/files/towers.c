@@ -5,7 +5,7 @@
 
 static const char *const towers[] = {
     "visual.",      "vision_tower.", "multi_modal_projector.", "embed_vision.", "audio_tower.",
-    "embed_audio.", "mtp.",
+    "embed_audio.", "mtp.",          "vision_embedder.",
 };
 
 bool is_tower_tensor(const char *name)

@@ -41,6 +41,12 @@ static bool check_parts(const struct peft_adapter *adapter, uint32_t module, str
                     "target_modules selects %s, and lorad adapts no convolution: train without it, "
                     "or merge the adapter into its base and serve that model",
                     selection->name.text);
+    if (selection->info.kind == MODULE_TABLE && module != MODULE_EMBEDDING &&
+        (targeted || adapter->parts[module].of[PART_WEIGHT]))
+        return fail(err, ERR_UNSUPPORTED,
+                    "the adapter trains %s, and lorad adapts no per-layer embedding: train without "
+                    "it, or merge the adapter into its base and serve that model",
+                    selection->name.text);
     if (selection->fused && (config->dora || config->lora_bias))
         return fail(err, ERR_INVALID,
                     "target_parameters is set with use_dora or lora_bias, which PEFT forbids");

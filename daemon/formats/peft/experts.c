@@ -16,6 +16,11 @@ struct fused_name {
 
 static bool parse_name(const struct model_config *model, const char *name, struct fused_name *out)
 {
+    if (module_source_find_with(model, name, "_bias", out->sources)) {
+        out->part = PART_BIAS;
+        out->source_count = 1;
+        return true;
+    }
     bool is_a = text_ends_with(name, ".lora_A.weight");
     if (!is_a && !text_ends_with(name, ".lora_B.weight"))
         return false;
@@ -66,16 +71,32 @@ static const struct tensor *cut_b(struct tensor_file *file, const struct tensor 
                                   uint32_t experts, uint32_t expert, const struct module_spec *spec)
 {
     uint64_t rank = b->shape[1] / experts, item_bytes = dtype_bytes(b->dtype);
-    uint64_t first = spec->first_row * rank, count = spec->outputs * rank;
-    char *values = tensor_file_adopt(file, xmalloc(count * item_bytes));
-    for (uint64_t i = 0; i < count; i++)
-        memcpy(values + i * item_bytes, tensor_at(b, (first + i) * experts + expert), item_bytes);
+    struct source_rows own = spec_source_rows(spec);
+    char *values = tensor_file_adopt(file, xmalloc(spec->outputs * rank * item_bytes));
+    for (uint64_t row = 0; row < spec->outputs; row++) {
+        uint64_t first = (own.first + row * own.step) * rank;
+        for (uint64_t i = 0; i < rank; i++)
+            memcpy(values + (row * rank + i) * item_bytes,
+                   tensor_at(b, (first + i) * experts + expert), item_bytes);
+    }
     return keep(file, tensor_matrix(b, values, spec->outputs, rank));
+}
+
+/* A trained bias is [experts][the source's rows]. */
+static const struct tensor *cut_bias(struct tensor_file *file, const struct tensor *bias,
+                                     uint32_t expert, const struct module_spec *spec)
+{
+    struct source_rows own = spec_source_rows(spec);
+    return tensor_gather(file, bias, (uint64_t)expert * spec->source_rows + own.first, own.step,
+                         spec->outputs);
 }
 
 static bool check_stack(const struct tensor *tensor, enum peft_part part, uint32_t experts,
                         const struct module_spec *spec, struct error *err)
 {
+    if (part == PART_BIAS)
+        return tensor_expect(tensor, experts, spec->source_rows, err) ||
+               fail_context(err, "it was trained on another base");
     uint64_t ranks = round_up(tensor->shape[part == PART_B], experts);
     bool fits = part == PART_A ? tensor_expect(tensor, ranks, spec->inputs, err)
                                : tensor_expect(tensor, spec->source_rows, ranks, err);
@@ -100,10 +121,11 @@ bool peft_split_fused(struct tensor_file *file, const struct tensor *tensor, con
         return false;
     do {
         const struct module_info *info = &selections[module].info;
+        const struct module_spec *spec = &model->specs[info->spec];
         const struct tensor *part =
-            fused.part == PART_A
-                ? cut_a(file, tensor, experts, info->expert)
-                : cut_b(file, tensor, experts, info->expert, &model->specs[info->spec]);
+            fused.part == PART_A   ? cut_a(file, tensor, experts, info->expert)
+            : fused.part == PART_B ? cut_b(file, tensor, experts, info->expert, spec)
+                                   : cut_bias(file, tensor, info->expert, spec);
         if (!peft_set_part(&out[module], fused.part, part, err))
             return false;
     } while (module_source_next(model, &module));

@@ -8,7 +8,8 @@
 #include "formats/peft/parts.h"
 #include "formats/peft/select.h"
 
-/* Whether a tensor's name, without wrappers, is that of a factor of a parameter of this model. */
+/* Whether a tensor's name, without wrappers, is that of a factor of a parameter of this model, or
+ * of its bias. */
 bool peft_is_fused(const struct model_config *model, const char *name);
 
 /* Gives the modules their parts of such a tensor. The file owns the parts. */

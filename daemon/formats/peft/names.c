@@ -91,11 +91,12 @@ static bool sort_tensor(const struct tensor *tensor, const char *name,
     enum peft_part part = PART_COUNT;
     const char *rest = module_path_find(model, name, &module);
     if (!rest)
-        return fail(
-            err, ERR_INVALID,
-            "tensor %.200s belongs to no module of the base, a %s model of %u layers: serve "
-            "the base that the adapter was trained on",
-            tensor->name, model->family, model->shape.layers);
+        return module_is_unused(model, name) ||
+               fail(
+                   err, ERR_INVALID,
+                   "tensor %.200s belongs to no module of the base, a %s model of %u layers: serve "
+                   "the base that the adapter was trained on",
+                   tensor->name, model->family, model->shape.layers);
     if (!peft_find_part(rest, model_module(model, module).kind, &part))
         return fail(
             err, ERR_UNSUPPORTED,

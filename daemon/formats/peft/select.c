@@ -186,7 +186,8 @@ static bool select_layers(struct selector *selector, const json_t *value, struct
     if (!mark_numbered(selector, err))
         return false;
     for (uint32_t i = 0; i < selector->count; i++)
-        selector->marks[i] &= i >= MODULE_FIRST_LAYER && listed[selector->modules[i].info.layer];
+        selector->marks[i] &=
+            strchr(spec_of(selector, i)->path, '#') && listed[selector->modules[i].info.layer];
     mark_targeted_by_whole_path(selector);
     for (uint32_t i = 0; i < selector->count; i++)
         selector->modules[i].targeted &= selector->marks[i];

@@ -83,9 +83,16 @@ bool tensor_expect(const struct tensor *tensor, uint64_t rows, uint64_t columns,
     if (tensor->foreign_dtype)
         return fail(err, ERR_UNSUPPORTED, "tensor %s has type %s; lorad reads F32, F16 and BF16",
                     tensor->name, tensor->foreign_dtype);
-    struct tensor expected = {.dimensions = columns ? 2 : 1, .shape = {rows, columns}};
-    if (tensor->dimensions == expected.dimensions && tensor->shape[0] == rows &&
-        (!columns || tensor->shape[1] == columns))
+    return tensor_expect_shape(tensor, (uint64_t[]){rows, columns}, columns ? 2 : 1, err);
+}
+
+bool tensor_expect_shape(const struct tensor *tensor, const uint64_t *shape, uint32_t dimensions,
+                         struct error *err)
+{
+    struct tensor expected = {.dimensions = dimensions};
+    memcpy(expected.shape, shape, dimensions * sizeof *shape);
+    if (tensor->dimensions == dimensions &&
+        memcmp(tensor->shape, shape, dimensions * sizeof *shape) == 0)
         return true;
     return fail(err, ERR_INVALID, "tensor %s has shape %s where %s is expected", tensor->name,
                 tensor_shape_text(tensor).text, tensor_shape_text(&expected).text);
@@ -119,12 +126,44 @@ struct tensor tensor_matrix(const struct tensor *like, const void *data, uint64_
                            .size_bytes = rows * columns * dtype_bytes(like->dtype)};
 }
 
+const struct tensor *tensor_gather(struct tensor_file *file, const struct tensor *from,
+                                   uint64_t first, uint64_t step, uint64_t count)
+{
+    uint64_t item_bytes = dtype_bytes(from->dtype);
+    char *values = tensor_file_adopt(file, xmalloc(count * item_bytes));
+    for (uint64_t i = 0; i < count; i++)
+        memcpy(values + i * item_bytes, tensor_at(from, first + i * step), item_bytes);
+    struct tensor vector = tensor_matrix(from, values, count, 1);
+    vector.dimensions = 1;
+    return tensor_file_adopt(file, xmemdup(&vector, sizeof vector));
+}
+
 void tensor_read(const struct tensor *tensor, uint64_t first, size_t count, float *out)
 {
     size_t runs = tensor->dtype == DTYPE_BF16 ? count / WIDEN_RUN : 0, done = runs * WIDEN_RUN;
     widen_bf16(tensor_at(tensor, first), runs, out);
     dtype_convert(out + done, DTYPE_F32, tensor_at(tensor, first + done), tensor->dtype,
                   count - done);
+}
+
+#define COLUMN_RUN 256
+
+void tensor_read_column(const struct tensor *tensor, uint64_t column, float *out)
+{
+    uint64_t rows = tensor->shape[0], item_bytes = dtype_bytes(tensor->dtype);
+    uint64_t row_bytes = tensor->shape[1] * item_bytes;
+    const char *from = tensor_at(tensor, column);
+    char items[COLUMN_RUN * sizeof(float)];
+    struct tensor run = tensor_matrix(tensor, items, 1, COLUMN_RUN);
+    for (uint64_t first = 0; first < rows; first += COLUMN_RUN) {
+        uint64_t count = MIN(COLUMN_RUN, rows - first);
+        for (uint64_t i = 0; i < count; i++, from += row_bytes)
+            if (item_bytes == sizeof(uint16_t)) /* a constant size makes it one move */
+                memcpy(items + i * item_bytes, from, sizeof(uint16_t));
+            else
+                memcpy(items + i * item_bytes, from, sizeof(float));
+        tensor_read(&run, 0, count, out + first);
+    }
 }
 
 bool tensors_agree(const struct tensor *a, const struct tensor *b, uint64_t first, uint64_t count)

@@ -61,8 +61,19 @@ static inline const void *tensor_at(const struct tensor *tensor, uint64_t index)
 struct tensor tensor_matrix(const struct tensor *like, const void *data, uint64_t rows,
                             uint64_t columns);
 
+/* Refuses all but this shape, whatever the type. */
+bool tensor_expect_shape(const struct tensor *tensor, const uint64_t *shape, uint32_t dimensions,
+                         struct error *err);
+
+/* A vector of copies, which the file owns, of the elements first, first + step and so on. */
+const struct tensor *tensor_gather(struct tensor_file *file, const struct tensor *from,
+                                   uint64_t first, uint64_t step, uint64_t count);
+
 /* Reads `count` elements, from index `first`, as floats. */
 void tensor_read(const struct tensor *tensor, uint64_t first, size_t count, float *out);
+
+/* Reads a column of a matrix, as floats. */
+void tensor_read_column(const struct tensor *tensor, uint64_t column, float *out);
 
 /* Whether `count` elements, from index `first` of both, have the same values in whatever types. */
 bool tensors_agree(const struct tensor *a, const struct tensor *b, uint64_t first, uint64_t count);

@@ -68,12 +68,13 @@ static bool check_activation(const json_t *config, enum glu glu, struct error *e
                  key, stated, usual));
 }
 
-static bool check_supported(const json_t *config, struct error *err)
+static bool check_supported(const json_t *config, const struct family *family, struct error *err)
 {
     if (json_is_false(json_field(config, "is_causal")))
         return fail(err, ERR_UNSUPPORTED,
                     "is_causal is false, and lorad runs causal attention only");
-    if (json_object_size(json_field(config, "per_layer_config")) > 0)
+    if (!family->reads_per_layer_config &&
+        json_object_size(json_field(config, "per_layer_config")) > 0)
         return fail(err, ERR_UNSUPPORTED,
                     "per_layer_config is set, and lorad needs layers that are alike");
     const char *weights = NULL;
@@ -116,11 +117,17 @@ static bool read_shape(const json_t *config, const struct family *family, struct
     return true;
 }
 
+/* MXFP4 is for gpt-oss's experts only. */
+static bool takes_packing(const struct module_spec *spec, enum packing packing)
+{
+    return spec->quantizable && (packing != PACKING_MXFP4 || spec->interleaved);
+}
+
 static void quantize_projections(struct model_config *model)
 {
     uint64_t bits = 0;
     for (uint32_t spec = 0; spec < model->spec_count; spec++)
-        bits |= (uint64_t)model->specs[spec].quantizable << spec;
+        bits |= (uint64_t)takes_packing(&model->specs[spec], model->quantization.packing) << spec;
     for (uint32_t layer = 0; layer < model->shape.layers; layer++)
         model->quantization.specs[layer] = bits;
 }
@@ -134,7 +141,10 @@ static bool read_quantization(const json_t *config, struct model_config *model, 
         return false;
     if (model->quantization.packing != PACKING_NONE)
         quantize_projections(model);
-    return true;
+    return model->quantization.packing != PACKING_MXFP4 || model->quantization.specs[0] ||
+           fail(err, ERR_UNSUPPORTED,
+                "quantization_config: lorad takes quant_method mxfp4 for gpt_oss only; serve the "
+                "unquantized model");
 }
 
 bool model_config_quantize(struct model_config *model, enum quant_type kind, struct error *err)
@@ -172,7 +182,7 @@ static bool read_model(const json_t *config, const struct family *family,
     double epsilon = family->norm_epsilon;
     for (uint32_t layer = 0; layer < MAX_LAYERS; layer++)
         model->layers[layer].glu = family->glu;
-    bool ok = check_activation(config, family->glu, err) && check_supported(config, err) &&
+    bool ok = check_activation(config, family->glu, err) && check_supported(config, family, err) &&
               read_shape(config, family, &model->shape, err) &&
               family->describe(config, model, err) && read_quantization(config, model, err) &&
               read_dtype(config, &model->stored_dtype, err) &&
@@ -197,6 +207,12 @@ static bool read_rope_override(const json_t *config, const char *text, const str
     return ok || fail_context(err, "--rope-scaling");
 }
 
+static void add_default_rope(json_t *config, const struct family *family)
+{
+    if (family->rope_parameters && !json_field(config, "rope_parameters"))
+        json_put(config, "rope_parameters", json_loads(family->rope_parameters, 0, NULL));
+}
+
 static json_t *parse_config(const char *path, const char *file, struct error *err)
 {
     char *adapter = path_join(path, "adapter_config.json");
@@ -218,8 +234,10 @@ bool model_config_read(const char *path, const char *rope_scaling, struct model_
     json_t *config = parse_config(path, file, err);
     const struct family *family = config ? find_family(config, out, err) : NULL;
     bool ok = family && (!out->wrapped || unwrap(&config, family, err)) &&
-              read_model(config, family, out, err) &&
-              (rope_scaling || rope_read(config, NULL, family, out, err));
+              read_model(config, family, out, err);
+    if (ok)
+        add_default_rope(config, family);
+    ok = ok && (rope_scaling || rope_read(config, NULL, family, out, err));
     if (config && !ok)
         fail_context(err, "%s", file);
     if (ok && rope_scaling)

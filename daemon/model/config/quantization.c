@@ -236,6 +236,7 @@ static const struct method {
     {"fp8", read_fp8, PACKING_BYTES, {.kind = QUANT_FP8}},
     {"fbgemm_fp8", read_fp8, PACKING_BYTES, {.kind = QUANT_FP8}},
     {"compressed-tensors", read_compressed, PACKING_BYTES, {.kind = QUANT_FP8}},
+    {"mxfp4", NULL, PACKING_MXFP4, {.kind = QUANT_MXFP4, .group = MXFP4_GROUP}},
 };
 
 bool quantization_config_read(const json_t *config, struct quantization *out, struct error *err)
@@ -251,10 +252,11 @@ bool quantization_config_read(const json_t *config, struct quantization *out, st
         out->packing = method->packing;
         out->quant = method->quant;
         out->scale_rows = 1;
-        return (check_additions(config, err) && method->read(config, out, err)) ||
+        return (check_additions(config, err) &&
+                (!method->read || method->read(config, out, err))) ||
                fail_context(err, "quantization_config (%s)", method->name);
     }
     require(false, config, "quant_method",
-            "gptq, awq, bitsandbytes, fp8, fbgemm_fp8 or compressed-tensors", err);
+            "gptq, awq, bitsandbytes, fp8, fbgemm_fp8, compressed-tensors or mxfp4", err);
     return fail_context(err, "quantization_config");
 }

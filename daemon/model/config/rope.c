@@ -151,6 +151,21 @@ static bool scale_longrope(const struct rope *rope, struct model_config *model, 
            divide_by_factors(rope, "long_factor", &model->ropes[1], err);
 }
 
+/* Frequencies are spaced as for the whole head, and only the first pairs turn. */
+static bool scale_proportional(const struct rope *rope, struct model_config *model,
+                               struct error *err)
+{
+    (void)model;
+    double share = 1;
+    if (!json_read_number(rope->parameters, "partial_rotary_factor", 0, 1, &share, err))
+        return false;
+    uint32_t turning = (uint32_t)(share * rope->width / 2);
+    float factor = rope->factor > 0 ? (float)rope->factor : 1;
+    for (uint32_t i = 0; i < rope->table->pairs; i++)
+        rope->table->frequencies[i] = i < turning ? rope->table->frequencies[i] / factor : 0;
+    return true;
+}
+
 static const struct {
     const char *name;
     bool (*scale)(const struct rope *rope, struct model_config *model, struct error *err);
@@ -162,6 +177,7 @@ static const struct {
     {"llama3", scale_llama3},
     {"yarn", scale_yarn},
     {"longrope", scale_longrope},
+    {"proportional", scale_proportional},
     // clang-format on
 };
 
@@ -172,10 +188,11 @@ struct rope_keys {
     double theta;          /* the default */
     const json_t *stored;
     const json_t *override;
+    uint32_t head_dim;
 };
 
-static bool read_width(struct rope_keys keys, const struct family *family, uint32_t head_dim,
-                       uint32_t *width, struct error *err)
+static bool read_width(struct rope_keys keys, const struct family *family, uint32_t *width,
+                       struct error *err)
 {
     const json_t *objects[] = {keys.config, keys.stored, keys.override};
     double share = family->partial_rope > 0 ? family->partial_rope : 1;
@@ -185,7 +202,7 @@ static bool read_width(struct rope_keys keys, const struct family *family, uint3
     if (share != 1 && family->partial_rope == 0)
         return fail(err, ERR_UNSUPPORTED,
                     "partial_rotary_factor is %g, and this family rotates whole heads only", share);
-    *width = (uint32_t)(head_dim * share);
+    *width = (uint32_t)(keys.head_dim * share);
     return (*width > 0 && *width % 2 == 0) ||
            fail(err, ERR_UNSUPPORTED,
                 "partial_rotary_factor leaves %u elements of a head to rotate; it must be an even "
@@ -235,8 +252,10 @@ static bool read_table(struct rope_keys keys, const struct family *family, uint3
                         .original_positions = model->max_positions,
                         .table = &model->ropes[index]};
     const char *kind = NULL;
-    if (!read_width(keys, family, model->shape.head_dim, &rope.width, err) ||
-        !read_numbers(keys, family, &rope, err) || !read_kind(rope.parameters, &kind, err))
+    if (!read_numbers(keys, family, &rope, err) || !read_kind(rope.parameters, &kind, err))
+        return false;
+    rope.width = keys.head_dim;
+    if (!(kind && strcmp(kind, "proportional") == 0) && !read_width(keys, family, &rope.width, err))
         return false;
     if (!kind && keys.override && rope.factor > 0)
         return fail(err, ERR_INVALID, "a factor needs a rope_type: linear, llama3 or yarn");
@@ -289,7 +308,12 @@ static bool read_by_layer_type(struct rope_keys full, const struct family *famil
     json_object_update(amended, scaling);
     full.stored = amended;
     struct rope_keys sliding = {full.config, "rope_local_base_freq", family->sliding_rope_theta,
-                                .stored = json_field(types, "sliding_attention")};
+                                .stored = json_field(types, "sliding_attention"),
+                                .head_dim = full.head_dim};
+    for (uint32_t layer = 0; layer < model->shape.layers; layer++) {
+        const struct attention_params *own = &model->layers[layer].attention;
+        (own->window ? &sliding : &full)->head_dim = own->head_dim;
+    }
     uint32_t positions = model->max_positions;
     bool ok = read_table(sliding, family, 1, model, err);
     model->max_positions = positions;
@@ -307,7 +331,8 @@ static bool read_by_layer_type(struct rope_keys full, const struct family *famil
 bool rope_read(const json_t *config, const json_t *override, const struct family *family,
                struct model_config *model, struct error *err)
 {
-    struct rope_keys keys = {config, "rope_theta", family->rope_theta, .override = override};
+    struct rope_keys keys = {config, "rope_theta", family->rope_theta, .override = override,
+                             .head_dim = model->shape.head_dim};
     if (!rope_find_parameters(config, &keys.stored, err))
         return false;
     if (family->sliding_rope_theta > 0)

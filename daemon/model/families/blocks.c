@@ -132,13 +132,15 @@ static void add_attention(struct model_config *model, uint32_t layer,
         {.site = SITE_O, .path = LAYER "self_attn.o_proj", own->heads * head, hidden, options.o_bias, .cut = CUT_INPUTS, head},
         // clang-format on
     };
+    const bool has[] = {true, !own->borrows, !own->borrows && !own->keys_as_values, true};
     for (size_t i = 0; i < COUNT_OF(projections); i++)
-        describe_projection(model, layer, projections[i]);
+        if (has[i])
+            describe_projection(model, layer, projections[i]);
     describe_norm(model, layer, SITE_ATTENTION_NORM, LAYER "input_layernorm", hidden);
-    if (options.qk_norm) {
+    if (options.qk_norm)
         describe_norm(model, layer, SITE_Q_NORM, LAYER "self_attn.q_norm", head);
+    if (options.qk_norm && !own->borrows)
         describe_norm(model, layer, SITE_K_NORM, LAYER "self_attn.k_norm", head);
-    }
 }
 
 void describe_attention(struct model_config *model, struct attention_options options)
@@ -189,44 +191,73 @@ void describe_dense_mlp(struct model_config *model, bool has_bias)
     }
 }
 
-static void add_experts(struct model_config *model, uint32_t layer, struct expert_names names)
+/* A router is tiny, and an error in it changes a token's experts, so it is not quantizable. */
+static struct module_spec router_spec(const struct model_shape *shape, const char *path,
+                                      struct module_spec like)
 {
-    uint32_t hidden = model->shape.hidden, inner = model->shape.intermediate;
-    uint32_t experts = model->shape.experts;
+    like.kind = MODULE_LINEAR;
+    like.site = SITE_ROUTER;
+    like.inputs = shape->hidden;
+    like.outputs = like.source_rows = shape->experts;
+    snprintf(like.path, sizeof like.path, "%s", path);
+    snprintf(like.source, sizeof like.source, "%s.weight", path);
+    return like;
+}
 
-    /* A router is tiny, and an error in it changes a token's experts, so it is not quantizable. */
-    struct module_spec router = {MODULE_LINEAR,
-                                 .site = SITE_ROUTER,
-                                 .inputs = hidden,
-                                 experts,
-                                 .source = LAYER "mlp.gate.weight",
-                                 experts};
-    snprintf(router.path, sizeof router.path, LAYER "%s.gate", names.block);
-    router.optional_target = names.optional_targets;
-    describe_module(model, layer, router);
+void describe_router(struct model_config *model, uint32_t layer, const char *path,
+                     struct module_spec like)
+{
+    model->layers[layer].mlp = BLOCK_EXPERTS;
+    describe_module(model, layer, router_spec(&model->shape, path, like));
+}
 
+/* `holder` is the experts' module in transformers, and names.block the one in checkpoints. */
+static void add_experts(struct model_config *model, uint32_t layer, const char *holder,
+                        struct expert_names names, struct module_spec like)
+{
     static const char *const aliases[] = {"w1", "w3", "w2"};
     const char *const own_names[] = {names.gate, names.up, names.down};
-    struct module_spec projections[] = {
+    uint32_t hidden = model->shape.hidden, inner = model->shape.intermediate;
+    const struct module_spec projections[] = {
         // clang-format off
-        {.site = SITE_GATE, .inputs = hidden, inner, .source = LAYER "mlp.experts.gate_up_proj", 2 * inner, .cut = CUT_OUTPUTS},
-        {.site = SITE_UP, .inputs = hidden, inner, .stacked = true, .source = LAYER "mlp.experts.gate_up_proj", 2 * inner, .first_row = inner, .cut = CUT_OUTPUTS},
-        {.site = SITE_DOWN, .inputs = inner, hidden, .source = LAYER "mlp.experts.down_proj", hidden, .cut = CUT_INPUTS},
+        {.site = SITE_GATE, .inputs = hidden, inner, .source_rows = 2 * inner, .cut = CUT_OUTPUTS},
+        {.site = SITE_UP, .inputs = hidden, inner, .stacked = true, .source_rows = 2 * inner, .first_row = inner, .cut = CUT_OUTPUTS},
+        {.site = SITE_DOWN, .inputs = inner, hidden, .source_rows = hidden, .cut = CUT_INPUTS},
         // clang-format on
     };
     for (size_t i = 0; i < COUNT_OF(projections); i++) {
-        struct module_spec *spec = &projections[i];
-        spec->per_expert = true;
-        spec->optional_target = names.optional_targets;
-        snprintf(spec->path, sizeof spec->path, LAYER "%s.experts.#.%s", names.block, own_names[i]);
-        snprintf(spec->alias, sizeof spec->alias, LAYER "mlp.experts.%s", aliases[i]);
-        describe_projection(model, layer, *spec);
+        struct module_spec spec = projections[i];
+        spec.per_expert = true;
+        spec.has_bias = like.has_bias;
+        spec.interleaved = like.interleaved;
+        spec.optional_target = like.optional_target;
+        snprintf(spec.path, sizeof spec.path, "%s.#.%s", names.block, own_names[i]);
+        snprintf(spec.source, sizeof spec.source, "%s.%s", holder,
+                 spec.site == SITE_DOWN ? "down_proj" : "gate_up_proj");
+        snprintf(spec.alias, sizeof spec.alias, "%s.%s", holder, aliases[i]);
+        describe_projection(model, layer, spec);
     }
+}
+
+void describe_fused_experts(struct model_config *model, uint32_t layer, const char *holder,
+                            struct module_spec like)
+{
+    struct expert_names names = {holder, .gate = "gate_proj", .up = "up_proj", .down = "down_proj"};
+    add_experts(model, layer, holder, names, like);
 }
 
 void describe_experts(struct model_config *model, struct expert_names names)
 {
-    for (uint32_t layer = 0; layer < model->shape.layers; layer++)
-        if (start_mlp(model, layer, BLOCK_EXPERTS))
-            add_experts(model, layer, names);
+    struct module_spec like = {.optional_target = names.optional_targets};
+    struct module_spec router = router_spec(&model->shape, LAYER "mlp.gate", like);
+    char experts[MODULE_PATH_BYTES - sizeof ".#.gate_proj"];
+    snprintf(router.path, sizeof router.path, LAYER "%s.gate", names.block);
+    snprintf(experts, sizeof experts, LAYER "%s.experts", names.block);
+    names.block = experts;
+    for (uint32_t layer = 0; layer < model->shape.layers; layer++) {
+        if (!start_mlp(model, layer, BLOCK_EXPERTS))
+            continue;
+        describe_module(model, layer, router);
+        add_experts(model, layer, LAYER "mlp.experts", names, like);
+    }
 }

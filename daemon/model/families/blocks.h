@@ -60,3 +60,10 @@ struct expert_names {
 /* A router with gated MLPs for experts, and the norm before them. The router's softmax is over the
  * experts that it chose. */
 void describe_experts(struct model_config *model, struct expert_names names);
+
+/* For a family with other names: one layer's router, which makes its MLP a mixture, and the experts
+ * that are parameters of the module `holder`. `like` has their flags. */
+void describe_router(struct model_config *model, uint32_t layer, const char *path,
+                     struct module_spec like);
+void describe_fused_experts(struct model_config *model, uint32_t layer, const char *holder,
+                            struct module_spec like);

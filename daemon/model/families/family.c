@@ -8,6 +8,9 @@
 static const struct family *const families[] = {
     // clang-format off
     &gemma3_family,
+    &gemma4_family,
+    &gemma4_unified_family,
+    &gpt_oss_family,
     &granite_family,
     &granite_hybrid_family,
     &llama_family,

@@ -18,6 +18,7 @@ struct attending {
     const struct device *device;
     uint32_t layer;
     struct attention_params params;
+    const float *sinks;
     uint32_t group;      /* query heads for each KV head */
     uint32_t task_heads; /* how many of them one task takes */
 };
@@ -104,8 +105,9 @@ static void attend_group(const void *context, uint32_t task, uint32_t thread)
     group.queries = work->queries + offset;
     memset(group.attended, 0, sizeof(float) * group.heads * params->head_dim);
     for (uint32_t h = 0; h < group.heads; h++) {
-        group.largest[h] = -INFINITY;
-        group.totals[h] = 0;
+        uint32_t head = kv_head * job->group + within + h;
+        group.largest[h] = job->sinks ? job->sinks[head] / params->scale : -INFINITY;
+        group.totals[h] = job->sinks ? 1 : 0;
     }
 
     uint32_t end = group.row->position + 1;
@@ -128,7 +130,7 @@ void kernel_attend(struct device *device, const struct attention *attention)
         return;
 
     /* A small batch splits its groups rather than leave threads idle. */
-    struct attending job = {device, attention->layer, *params,
+    struct attending job = {device, attention->layer, *params, attention->sinks,
                             .group = params->heads / params->kv_heads};
     uint32_t wanted_shares = divide_up(cpu_thread_count(&device->config), groups);
     job.task_heads = smaller(MAX_TASK_HEADS, divide_up(job.group, wanted_shares));

@@ -1,4 +1,5 @@
 /* head.c - from the residual stream to logits, for the rows that have an output. */
+#include <math.h>
 #include <string.h>
 
 #include "kernels/cpu/layers/rows.h"
@@ -19,6 +20,24 @@ static bool gives_scores(const struct step *step, uint32_t output)
     return false;
 }
 
+struct finishing {
+    const struct device *device;
+    const struct vocab_matrix *head;
+};
+
+static void finish_output(const void *context, uint32_t output, uint32_t thread)
+{
+    (void)thread;
+    const struct finishing *job = context;
+    if (gives_scores(job->device->step, output))
+        return;
+    uint32_t vocab = job->device->config.limits.vocab;
+    float *logits = row_of(job->device->work.logits, output, vocab);
+    float factor = job->head->factor, cap = job->head->cap;
+    for (uint32_t i = 0; i < vocab; i++)
+        logits[i] = cap > 0 ? cap * tanhf(logits[i] * factor / cap) : logits[i] * factor;
+}
+
 void kernel_logits(struct device *device, const struct vocab_matrix *head)
 {
     const struct cpu_workspace *work = &device->work;
@@ -35,11 +54,7 @@ void kernel_logits(struct device *device, const struct vocab_matrix *head)
         .output_stride = device->config.limits.vocab,
         .widths = {device->config.limits.vocab},
     });
-    uint32_t vocab = device->config.limits.vocab;
-    for (uint32_t output = 0; head->factor != 1 && output < work->output_rows.rows; output++) {
-        if (gives_scores(device->step, output))
-            continue;
-        for (uint32_t i = 0; i < vocab; i++)
-            row_of(work->logits, output, vocab)[i] *= head->factor;
-    }
+    if (head->factor != 1 || head->cap > 0)
+        threads_run(device->threads, work->output_rows.rows, finish_output,
+                    &(struct finishing){device, head});
 }

@@ -7,24 +7,38 @@
 
 struct activating {
     const struct device *device;
-    enum glu glu;
+    const struct mlp *mlp;
     uint32_t width;
     uint32_t rows;
     uint32_t task_rows;
 };
 
-static float gelu_tanh(float x)
+float gelu_tanh(float x)
 {
     const float root_of_two_over_pi = 0.7978845608F;
     return 0.5F * x * (1 + tanhf(root_of_two_over_pi * (x + 0.044715F * x * x * x)));
 }
 
+/* It overwrites gate and up. silu(slope * g) / slope is g * sigmoid(slope * g). */
+static void clamp_row(struct glu_clamp clamp, float *gate, float *up, uint32_t width)
+{
+    float limit = clamp.limit;
+    for (uint32_t i = 0; i < width; i++) {
+        gate[i] = clamp.slope * (gate[i] > limit ? limit : gate[i]);
+        up[i] = (1 + (up[i] > limit ? limit : up[i] < -limit ? -limit : up[i])) / clamp.slope;
+    }
+}
+
 static void activate_row(const struct activating *job, uint32_t row)
 {
-    const float *gate = projected_row(job->device, row), *up = gate + job->width;
+    float *gate = projected_row(job->device, row), *up = gate + job->width;
     float *out = row_of(job->device->work.activated, row, job->width);
-    switch (job->glu) {
+    switch (job->mlp->glu) {
     case GLU_SILU:
+        job->device->loops->swiglu(out, gate, up, job->width);
+        break;
+    case GLU_CLAMPED:
+        clamp_row(job->mlp->clamp, gate, up, job->width);
         job->device->loops->swiglu(out, gate, up, job->width);
         break;
     case GLU_GELU_TANH:
@@ -52,7 +66,7 @@ void mlp_activate(const struct device *device, const struct mlp *mlp, const stru
     projecting.widths[0] = projecting.widths[1] = width;
     project(&projecting);
 
-    struct activating job = {device, mlp->glu, width, batch->rows, divide_up(TASK_VALUES, width)};
+    struct activating job = {device, mlp, width, batch->rows, divide_up(TASK_VALUES, width)};
     threads_run(device->threads, divide_up(job.rows, job.task_rows), activate_rows, &job);
 }
 

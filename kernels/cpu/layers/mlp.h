@@ -3,6 +3,8 @@
 
 #include "kernels/cpu/layers/rows.h"
 
+float gelu_tanh(float x);
+
 /* work.activated = glu(gate(input), up(input)), for a batch of rows. It uses work.projected. */
 void mlp_activate(const struct device *device, const struct mlp *mlp, const struct cpu_batch *batch,
                   const float *input);

@@ -4,8 +4,7 @@
 
 #include "kernels/cpu/adapter.h"
 
-void normalize(const struct device *device, uint32_t row, struct norm norm, float *out,
-               const float *x, uint32_t width)
+static float inverse_size(const struct device *device, const float *x, uint32_t width)
 {
     float squares = 0;
     device->loops->multiply_transposed(&(struct gemm){.out = &squares,
@@ -15,8 +14,20 @@ void normalize(const struct device *device, uint32_t row, struct norm norm, floa
                                                       .rows = 1,
                                                       .depth = width,
                                                       .width = 1});
-    float scale = 1 / sqrtf(squares / (float)width + device->config.norm_epsilon);
+    return 1 / sqrtf(squares / (float)width + device->config.norm_epsilon);
+}
 
+void normalize_bare(const struct device *device, float *out, const float *x, uint32_t width)
+{
+    float scale = inverse_size(device, x, width);
+    for (uint32_t i = 0; i < width; i++)
+        out[i] = x[i] * scale;
+}
+
+void normalize(const struct device *device, uint32_t row, struct norm norm, float *out,
+               const float *x, uint32_t width)
+{
+    float scale = inverse_size(device, x, width);
     const struct step_segment *segment = device->work.rows[row].segment;
     struct adapter adapter = {0};
     if (segment && segment->terms)
@@ -54,13 +65,22 @@ static void end_row(const struct device *device, const void *context, uint32_t r
         normalize(device, row, job->end->output_norm, result, result, hidden);
     for (uint32_t i = 0; i < hidden; i++)
         residual[i] += factor * result[i];
-    normalize_residual(device, row, job->end->next_norm);
+    for (uint32_t i = 0; job->end->scale && i < hidden; i++)
+        residual[i] *= *job->end->scale;
+    if (job->end->next_norm.weight)
+        normalize_residual(device, row, job->end->next_norm);
+}
+
+void end_whole_block(struct device *device, float *results, size_t stride,
+                     const struct block_end *end)
+{
+    for_each_row(device, end_row, &(struct ending){results, stride, end});
 }
 
 void end_block(struct device *device, float *results, size_t stride, const struct block_end *end)
 {
     cpu_sum_shards(device, results, stride);
-    for_each_row(device, end_row, &(struct ending){results, stride, end});
+    end_whole_block(device, results, stride, end);
 }
 
 void kernel_residual(struct device *device, enum activation input,

@@ -63,7 +63,11 @@ static void place_qkv(const struct device *device, const void *context, uint32_t
         if (params->gated)
             memcpy(device->work.attended + offset, head + head_dim, head_dim * sizeof *head);
     }
-    for (uint32_t h = 0; h < params->kv_heads; h++) {
+    if (params->keys_as_values && !params->borrows)
+        memcpy(v, k, params->kv_heads * head_dim * sizeof *v);
+    for (uint32_t h = 0; !params->borrows && h < params->kv_heads; h++) {
+        if (params->norms_values)
+            normalize_bare(device, row_of(v, h, head_dim), row_of(v, h, head_dim), head_dim);
         norm_and_turn(device, row, params, attention->k_norm, row_of(k, h, head_dim));
         store_kv(device, attention, row, KV_KEYS, h, row_of(k, h, head_dim));
         store_kv(device, attention, row, KV_VALUES, h, row_of(v, h, head_dim));
@@ -75,7 +79,8 @@ void kernel_qkv(struct device *device, const struct attention *attention)
     const struct attention_params *params = &attention->params;
     struct projecting job = projecting_rows(device, &attention->qkv, device->work.normed);
     job.widths[0] = params->heads * query_stride(params);
-    job.widths[1] = job.widths[2] = params->kv_heads * params->head_dim;
+    job.widths[1] = params->borrows ? 0 : params->kv_heads * params->head_dim;
+    job.widths[2] = params->keys_as_values ? 0 : job.widths[1];
     project(&job);
     for_each_row(device, place_qkv, attention);
 }

@@ -313,8 +313,9 @@ INLINE __m256 code_values(const uint8_t *column, size_t vector, enum quant_type 
         vector < 2 ? _mm256_and_si256(pairs, _mm256_set1_epi32(15)) : _mm256_srli_epi32(pairs, 4);
     if (kind == QUANT_UINT4)
         return _mm256_cvtepi32_ps(codes);
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(nf4_values), codes),
-                            _mm256_permutevar8x32_ps(_mm256_loadu_ps(nf4_values + LANES), codes),
+    const float *table = kind == QUANT_NF4 ? nf4_values : fp4_values;
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), codes),
+                            _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + LANES), codes),
                             _mm256_castsi256_ps(_mm256_slli_epi32(codes, 28)));
 }
 
@@ -341,7 +342,7 @@ INLINE void unpack_as(struct unpacking u, enum quant_type kind)
 AVX2 static void unpack(const struct unpacking *unpacking)
 {
     UNROLL
-    for (enum quant_type kind = QUANT_INT8; kind <= QUANT_UINT4; kind++)
+    for (enum quant_type kind = QUANT_INT8; kind <= QUANT_MXFP4; kind++)
         if (unpacking->kind == kind)
             unpack_as(*unpacking, kind);
 }

@@ -67,6 +67,8 @@ template <typename Work> void with_quant_type(const struct pass &pass, quant_typ
             return work(element, constant<QUANT_FP8>());
         case QUANT_UINT4:
             return work(element, constant<QUANT_UINT4>());
+        case QUANT_MXFP4: /* refused before a worker starts */
+            return;
         }
     });
 }

@@ -51,7 +51,7 @@ def compare(files, serve):
 OWN = [name for name, architecture in ARCHITECTURES.items() if not architecture.published]
 
 
-@cases(ARCHITECTURES, sanitized=("qwen3.5", "gemma3", "phi3"))
+@cases(ARCHITECTURES, sanitized=("qwen3.5", "gemma3", "gemma4", "phi3", "gpt-oss-mxfp4"))
 def test_answers_match_in_chunks_and_then_after_a_prefix_hit_with_drafts(compare, name):
     chunks = ("--max-num-batched-tokens", 48, "--max-num-seqs", 16, "--page-tokens", 8)
     comparison = compare(name, *chunks, "--speculative-ngram", 3)
@@ -69,6 +69,15 @@ def test_answers_match_in_two_shards(compare, name):
 @cases([name for name in OWN if not (ARCHITECTURES[name].on_gpu or ARCHITECTURES[name].ternary)])
 def test_bf16_errs_at_most_twice_as_much_as_peft(compare, name):
     compare(name, only=["linear"], dtype="bf16").all_at_once("in bf16", echo=True)
+
+
+@cases(["gpt-oss", "gemma4-moe"], sanitized=["gemma4-moe"])
+def test_weights_that_nf4_stores_exactly_answer_alike_quantized_mixed_and_merged(compare, name):
+    comparison = compare(name, "--quantize", "nf4", "--num-shard", 2)
+    experts = ARCHITECTURES[name].adapters[0]
+    Loractl(comparison.daemon)("merge", "half", f"{experts}:0.5")
+    comparison.expected[f"half:1.5+{experts}:0.25"] = comparison.expected[experts]
+    comparison.all_at_once("quantized", echo=True)
 
 
 @cases(["phi3"], sanitized=["phi3"])

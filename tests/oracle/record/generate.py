@@ -197,7 +197,7 @@ def generate_architecture(root: Path, name: str) -> None:
         models["linear"]["crossing"] = record_generated(
             Subject(base, (adapters["linear"],)), prompt
         )
-    write_expected(f"architectures/{name}", [base, *adapters.values()], models)
+    write_expected(architectures.record_of(name), [base, *adapters.values()], models)
 
 
 def generate_architectures(_: Tiny) -> None:

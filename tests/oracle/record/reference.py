@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 from tests.oracle import routing
 from tests.oracle.cases import ERROR_RATIO, F32_TOLERANCE, NEW_TOKENS, TOP_TOKENS
@@ -35,7 +35,14 @@ def model_class(config: Any) -> Any:
 
 
 def load_base(source: str | Path, dtype: Any, vocabulary: int | None = None) -> Any:
-    model = model_class(AutoConfig.from_pretrained(source)).from_pretrained(source, dtype=dtype)
+    config = AutoConfig.from_pretrained(source)
+    if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
+        unpacking = Mxfp4Config(dequantize=True)
+        model = model_class(config).from_pretrained(
+            source, dtype=dtype, quantization_config=unpacking
+        )
+    else:
+        model = model_class(config).from_pretrained(source, dtype=dtype)
     if vocabulary:
         torch.manual_seed(0)
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
