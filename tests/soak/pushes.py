@@ -9,6 +9,8 @@ alternate with the last ones of the old.
 
 import argparse
 import itertools
+import math
+import sqlite3
 import statistics
 import sys
 import tempfile
@@ -16,10 +18,11 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tests.oracle.tiny import Lora, Tiny, write_adapter
+from tests.soak.soak import NO_THREAD_CACHES
 from tests.support.daemon import Daemon
 from tests.support.loractl import admin, check_ledger, memory_bytes, show
 
@@ -28,10 +31,13 @@ OTHERS = "abcd"
 POLICY = Lora(rank=16)
 COMPARED = 100  # pushes to each daemon
 SLOWER = 1.25
+SETTLED = 300  # pushes, after which the list of ended imports is full
 
-# What a push may leave behind, against the 100,000s of bytes that it brings. The catalog records
-# each one as events, and as a number that is never reused.
-MEMORY_PER_PUSH, CATALOG_PER_PUSH = 2048, 2048
+# What a push may leave behind, of the 400,000 bytes that it brings. The catalog keeps its number,
+# which is never reused. History stops growing only at 50,000 rows of a kind, so it is just shown.
+BYTES_PER_PUSH = 512
+OTHER_BOUNDS = {"adapters in the pool": 0, "adapters' files": 0, "history": math.inf}
+HISTORY = ("events", "swaps", "memory_samples")
 
 
 @contextmanager
@@ -45,7 +51,9 @@ def busy_daemon(tiny: Tiny) -> Iterator[Daemon]:
             if stop.wait(0.02):
                 return
 
-    with Daemon(tiny.model(), *flags, adapters=tiny.adapters(OTHERS)) as daemon:
+    with Daemon(
+        tiny.model(), *flags, adapters=tiny.adapters(OTHERS), environment=NO_THREAD_CACHES
+    ) as daemon:
         admin(daemon, "retention", rules={"policy": KEPT})
         admin(daemon, "preload", names=list(OTHERS))
         with ThreadPoolExecutor(1) as threads:
@@ -79,6 +87,8 @@ def footprint(daemon: Daemon) -> dict[str, int]:
     status = daemon.status()
     [device] = status["devices"]
     files = [path for path in daemon.state.rglob("*") if path.is_file()]
+    with closing(sqlite3.connect(f"file:{daemon.state}/catalog.db?mode=ro", uri=True)) as catalog:
+        tables = catalog.execute("SELECT name, sum(pgsize) FROM dbstat GROUP BY name").fetchall()
     return {
         "daemon's heap": memory_bytes(daemon.process.pid, "RssAnon"),
         "worker's heap": memory_bytes(device["pid"], "RssAnon"),
@@ -87,7 +97,9 @@ def footprint(daemon: Daemon) -> dict[str, int]:
         "adapters' files": sum(
             path.stat().st_size for path in files if path.parent != daemon.state
         ),
-        "catalog": sum(path.stat().st_size for path in files if path.parent == daemon.state),
+        "catalog": sum(size for name, size in tables if not name.startswith(HISTORY)),
+        "catalog's journal": (daemon.state / "catalog.db-wal").stat().st_size,
+        "history": sum(size for name, size in tables if name.startswith(HISTORY)),
     }
 
 
@@ -98,26 +110,25 @@ def last_swap(daemon: Daemon, name: str) -> tuple[str, float]:
 
 
 def faults_in_growth(before: dict[str, int], after: dict[str, int], pushes: int) -> Iterator[str]:
-    allowed = {"catalog": CATALOG_PER_PUSH, "adapters in the pool": 0, "adapters' files": 0}
     for name in before:
         growth = (after[name] - before[name]) / pushes
         print(f"{name:22}{before[name]:12,} {after[name]:12,} {growth:8.0f} bytes a push")
-        if growth > allowed.get(name, MEMORY_PER_PUSH):
+        if growth > OTHER_BOUNDS.get(name, BYTES_PER_PUSH):
             yield f"{name} grew"
 
 
 def faults(tiny: Tiny, pushes: int) -> Iterator[str]:
-    settled, last = pushes // 5, pushes - COMPARED
+    last = pushes - COMPARED
     with busy_daemon(tiny) as old:
         swaps = {name: last_swap(old, name) for name in OTHERS}
         for number in range(1, last + 1):
             push(old, number)
-            if number == settled:
+            if number == SETTLED:
                 before = footprint(old)
         with busy_daemon(tiny) as fresh:
             pairs = [(push(fresh, n), push(old, last + n)) for n in range(1, COMPARED + 1)]
-        print(f"{'After push':22}{settled:12,} {pushes:12,}")
-        yield from faults_in_growth(before, footprint(old), pushes - settled)
+        print(f"{'After push':22}{SETTLED:12,} {pushes:12,}")
+        yield from faults_in_growth(before, footprint(old), pushes - SETTLED)
         if len(show(old, "policy")["versions"]) != KEPT:
             yield "too many versions are kept"
         for name in OTHERS:
@@ -134,8 +145,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pushes", type=int, default=1000)
     pushes = parser.parse_args().pushes
-    if pushes < 2 * COMPARED:
-        parser.error(f"--pushes must be at least {2 * COMPARED}")
+    if pushes < 2 * SETTLED:
+        parser.error(f"--pushes must be at least {2 * SETTLED}")
     with tempfile.TemporaryDirectory() as folder:
         found = list(faults(Tiny(Path(folder)), pushes))
     sys.exit("; ".join(found) or None)

@@ -90,7 +90,9 @@ static void expose_totals(struct scrape *scrape)
     const struct page_layout *layout = &scrape->sources->base->page;
     expose_family(&scrape->out, "vllm:cache_config_info", "gauge", "The pool, as labels.");
     add_count_label(&scrape->out, "block_size", layout->tokens);
-    add_count_label(&scrape->out, "num_gpu_blocks", memory->pool_bytes / page_group_bytes(*layout));
+    uint64_t pages = memory->pool_bytes / page_group_bytes(*layout);
+    add_count_label(&scrape->out, "num_gpu_blocks", pages);
+    add_count_label(&scrape->out, "kv_cache_size_tokens", pages * layout->tokens);
     expose_sample(&scrape->out, "", 1);
 }
 

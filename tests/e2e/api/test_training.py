@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from tests.oracle.cases import F32_TOLERANCE, read_expected
 from tests.support.answers import cached_tokens
 from tests.support.daemon import Daemon
-from tests.support.loractl import admin, held_request, serves
+from tests.support.loractl import held_request, serves
 
 GENERATE = "/inference/v1/generate"
 ADMIN_KEY = "root:key"  # A password may hold a colon.
@@ -145,7 +146,6 @@ def test_a_bad_body_of_tokens_is_refused_by_its_field(daemon, change, field):
 
 def test_a_pause_holds_nobody_up_and_a_running_request_keeps_its_version(daemon, plain, peft):
     assert load(daemon, "policy", plain["r1"], "/load_lora_adapter").ok()["version"] == "policy@1"
-    admin(daemon, "evict", names=["policy"])
     case = peft["r1"]["cases"][1]
     with held_request(daemon, "policy", case) as running:
         assert daemon.post("/pause").ok() == {"status": "paused"}  # In vLLM this aborts.
@@ -198,6 +198,8 @@ def test_server_info_lets_trl_send_adapters(daemon):
     assert config["model_config"]["dtype"] == "torch.float32"
     assert json.loads(daemon.get("/server_info").ok()["vllm_config"]) == config
     assert daemon.get("/get_world_size").ok() == {"world_size": 1}
+    [tokens] = re.findall(r'kv_cache_size_tokens="(\d+)"', daemon.get("/metrics").text)
+    assert int(tokens) >= config["model_config"]["max_model_len"]
 
 
 def test_only_an_administrator_may_call_them_and_the_key_may_be_in_the_url(daemon):
