@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.twin.sampling import random_bits, random_signed
 
-KINDS = ("none", "int8", "nf4", "fp8", "int4")  # as in enum quant_type
+KINDS = ("none", "int8", "nf4", "fp8", "int4", "mxfp4")  # as in enum quant_type
 
 # From appendix E of the QLoRA paper.
 NF4 = [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453]
@@ -17,11 +17,14 @@ def code_values(kind: str) -> np.ndarray:
     codes = np.arange(256)
     exponent, fraction = codes >> 3 & 15, (codes & 7) / 8
     e4m3 = (fraction + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - 7)
+    power = codes >> 1 & 3
+    e2m1 = ((codes & 1) / 2 + (power > 0)) * 2.0 ** (np.maximum(power, 1) - 1)
     return {
         "int8": np.where(codes < 128, codes, codes - 256),
         "nf4": np.array(NF4),
         "fp8": np.where(codes < 128, e4m3, -e4m3),
         "int4": codes[:16],
+        "mxfp4": np.where(codes < 8, e2m1, -e2m1)[:16],
     }[kind]
 
 

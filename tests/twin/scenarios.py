@@ -340,6 +340,7 @@ CPU_SCENARIOS = {
     "odd-widths-two-dtypes": Scenario(ODD, mixed(RANK_TERMS, 20), RANKS, "f16", "bf16"),
     "odd-widths-bf16": Scenario(replace(ODD, intermediate=421), mixed([()], 100)),
     "exact-with-bf16-weights": Scenario(TINY, mixed([on(0), ()], 40), [lora(16)], "f32", "bf16"),
+    "experts-mxfp4": mixture(TINY_MIXTURE, decode(5, EXPERT_TERMS), quant="mxfp4", group=32),
 }
 
 # Qwen3.5's parts, which have no CUDA kernels yet.

@@ -245,7 +245,8 @@ static bool describe_unified(const json_t *config, struct model_config *model, s
 #define GEMMA4_DEFAULTS \
     .vocab = 262144, .heads = 8, .kv_heads = 4, .head_dim = 256, .norm_epsilon = 1e-6, \
     .rope_theta = 1e6, .sliding_rope_theta = 1e4, \
-    .rope_parameters = "{\"full_attention\": {\"rope_type\": \"proportional\", \"partial_rotary_factor\": 0.25}}", \
+    .rope_parameters = "{\"full_attention\": {\"rope_type\": \"proportional\", \"rope_theta\": 1e6, " \
+                       "\"partial_rotary_factor\": 0.25}}", \
     .glu = GLU_GELU_TANH, .tied_head = true, .wrapper_ties_head = true, .reads_per_layer_config = true
 // clang-format on
 

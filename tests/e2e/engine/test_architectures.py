@@ -18,6 +18,7 @@ from tests.support.answers import Comparison, cached_tokens, compare_briefly
 from tests.support.daemon import BASE, DEVICE, devices
 from tests.support.formats import edited
 from tests.support.loractl import Loractl
+from tests.support.samples.ternary import STORED, quantized
 
 
 def cases(names, sanitized=()):
@@ -77,6 +78,15 @@ def test_weights_that_nf4_stores_exactly_answer_alike_quantized_mixed_and_merged
     experts = ARCHITECTURES[name].adapters[0]
     Loractl(comparison.daemon)("merge", "half", f"{experts}:0.5")
     comparison.expected[f"half:1.5+{experts}:0.25"] = comparison.expected[experts]
+    comparison.all_at_once("quantized", echo=True)
+
+
+@cases(["gpt-oss", "gemma4-moe"])
+def test_a_gptq_checkpoint_with_plain_experts_answers_alike(files, serve, tmp_path, name):
+    found = files(name)
+    model = quantized(found.model, tmp_path / "model", *STORED["gptq"])
+    options = {"adapters": found.adapters}
+    comparison = compare_briefly(serve, found.expected, model, "--num-shard", 2, **options)
     comparison.all_at_once("quantized", echo=True)
 
 

@@ -1,4 +1,4 @@
-"""Compares Qwen3.5 with transformers and PEFT at sizes that are too slow for `make test`.
+"""Compares newer families with transformers and PEFT at sizes that are too slow for `make test`.
 
 python -m tests.oracle.record.real_widths [NAME...]
 
@@ -32,7 +32,7 @@ JUDGED_TOKENS = 500  # In 16 bits, the last ones: rounding in a state would add 
 
 @dataclass(frozen=True)
 class Trial:
-    """The sizes that a config leaves out are those of Qwen3.5-9B and Qwen3.5-35B-A3B."""
+    """The sizes that a config leaves out are its family's defaults, which are a real model's."""
 
     config: dict[str, Any]
     tokens: int
@@ -43,6 +43,16 @@ _DENSE = {"model_type": "qwen3_5_text", "num_hidden_layers": 4}
 _NARROW = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 2}
 _NARROW |= {"num_key_value_heads": 1, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
 _MIXTURE = {"model_type": "qwen3_5_moe_text", "num_hidden_layers": 2, "hidden_size": 2048}
+_OSS = {"model_type": "gpt_oss", "num_hidden_layers": 2, "hidden_size": 2880}
+_GEMMA = {"model_type": "gemma4_text", "sliding_window": 64, "final_logit_softcapping": 30.0}
+_GEMMA |= {"tie_word_embeddings": False, "vocab_size_per_layer_input": TOKEN_COUNT}
+_E2B: dict[str, Any] = {"hidden_size": 1536, "intermediate_size": 6144, "num_key_value_heads": 1}
+_E2B |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_A4B = {"hidden_size": 2816, "intermediate_size": 2112, "num_hidden_layers": 2}
+_A4B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2}
+_A4B |= {"attention_k_eq_v": True, "enable_moe_block": True, "hidden_size_per_layer_input": 0}
+_A4B |= {"num_experts": 10, "top_k_experts": 8, "moe_intermediate_size": 704}
+_FUSED = ("experts.gate_up_proj", "experts.down_proj")
 TRIALS = {
     "9b": Trial(_DENSE | {"hidden_size": 4096}, 96),
     "35b-a3b": Trial(
@@ -51,6 +61,9 @@ TRIALS = {
         ("mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
     ),
     "long": Trial(_DENSE | _NARROW, 8000),
+    "gpt-oss": Trial(_OSS | {"num_local_experts": 3, "num_experts_per_tok": 2}, 150, _FUSED),
+    "e2b": Trial(_GEMMA | _E2B | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}, 96),
+    "26b-a4b": Trial(_GEMMA | _A4B, 96, _FUSED),
 }
 
 

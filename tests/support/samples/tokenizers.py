@@ -13,6 +13,13 @@ LLAMA3_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
+O200K_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 CASED_PATTERN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
@@ -86,6 +93,7 @@ FALLBACK = {"byte_fallback": True, "unk_token": "<unk>", "fuse_unk": True}
 PIPELINES = {
     "llama3": ({"ignore_merges": True}, None, split_then_bytes(LLAMA3_PATTERN), BYTES),
     "qwen": ({}, norm.NFC(), split_then_bytes(QWEN_PATTERN), BYTES),
+    "gpt-oss": ({"ignore_merges": True}, None, split_then_bytes(O200K_PATTERN), BYTES),
     "cased": ({}, None, split_then_bytes(CASED_PATTERN), BYTES),
     "inverted": (
         {},
