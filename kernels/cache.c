@@ -1,16 +1,30 @@
 #include "kernels/cache.h"
 
+#include "kernels/fp8_kv.h"
+
 /* Blocks may leave one part in this many unused before pages are made smaller. */
 #define WASTE_DIVISOR 8
+
+/* A page of few tokens loses much by rounding down, as from 7.9 to 7. So a block in FP8 gets up to
+ * this many times the pages, until they hold this many times the tokens of plain KV. */
+#define MOST_FP8_SPREAD 8
+#define FP8_GAIN 1.85
+#define LEAST_FP8_STEP 1.02 /* what a larger block has to gain over a smaller one */
 
 static bool keeps_kv(const struct cache_need *need)
 {
     return need->kv_heads && !need->borrows;
 }
 
-uint64_t cache_layer_bytes(const struct cache_need *need, enum dtype dtype)
+/* Of plain KV. */
+static uint64_t layer_token_bytes(const struct cache_need *need, enum dtype dtype)
 {
-    return keeps_kv(need) ? (uint64_t)2 * need->kv_heads * need->head_dim * dtype_bytes(dtype) : 0;
+    return (uint64_t)2 * need->kv_heads * need->head_dim * dtype_bytes(dtype);
+}
+
+uint64_t cache_layer_bytes(const struct cache_layer *layer)
+{
+    return keeps_kv(&layer->need) ? (uint64_t)2 * layer->need.kv_heads * layer->head_bytes : 0;
 }
 
 /* KV is kept whole if any layer that reads it sees all tokens. */
@@ -50,7 +64,7 @@ static uint64_t bytes_taken(const struct cache_need *needs, uint32_t layers, enu
     for (uint32_t i = 0; i < layers; i++) {
         if (!keeps_kv(&needs[i]))
             continue;
-        uint64_t bytes = cache_layer_bytes(&needs[i], dtype);
+        uint64_t bytes = layer_token_bytes(&needs[i], dtype);
         uint64_t *in_page = &left[group_of(needs, layers, i)];
         if (bytes > *in_page) {
             *in_page = room;
@@ -69,7 +83,7 @@ uint64_t cache_token_bytes(const struct cache_need *needs, uint32_t layers, enum
     for (uint32_t i = 0; i < layers; i++) {
         if (!keeps_kv(&needs[i]))
             continue;
-        uint64_t bytes = cache_layer_bytes(&needs[i], dtype);
+        uint64_t bytes = layer_token_bytes(&needs[i], dtype);
         sums[group_of(needs, layers, i)] += bytes;
         largest = bytes > largest ? bytes : largest;
     }
@@ -108,26 +122,91 @@ static uint32_t lay_out_states(uint32_t layers, uint32_t page_bytes, struct cach
     return pages_up_to(end);
 }
 
-void cache_lay_out(const struct cache_need *needs, uint32_t layers, struct page_layout page,
-                   struct cache_layout *out)
+static uint32_t head_bytes(const struct cache_need *need, struct page_layout page,
+                           enum kv_format format)
 {
-    *out = (struct cache_layout){.shape.block_tokens = page.tokens};
+    if (!need->kv_heads)
+        return 0;
+    return format == KV_FP8 ? fp8_head_bytes((struct fp8_head){page.tokens, need->head_dim})
+                            : (size_t)page.tokens * need->head_dim * dtype_bytes(page.dtype);
+}
+
+/* False if a layer's KV is larger than a page. */
+static bool lay_out(const struct cache_need *needs, uint32_t layers, struct page_layout page,
+                    enum kv_format format, struct cache_layout *out)
+{
+    *out = (struct cache_layout){.shape.block_tokens = page.tokens, .format = format};
     struct place ends[KV_GROUPS] = {0};
     for (uint32_t i = 0; i < layers; i++) {
         const struct cache_need *need = &needs[i];
         struct cache_layer *layer = &out->layers[i];
-        *layer = (struct cache_layer){.group = group_of(needs, layers, i), .need = *need};
+        *layer = (struct cache_layer){.group = group_of(needs, layers, i),
+                                      .need = *need,
+                                      .head_bytes = head_bytes(need, page, format)};
+        if (cache_layer_bytes(layer) > page.bytes)
+            return false;
         if (need->borrows)
             layer->kv = out->layers[need->lender].kv;
         else if (need->kv_heads)
-            layer->kv = append(&ends[layer->group], 1,
-                               page.tokens * cache_layer_bytes(need, page.dtype), page.bytes);
+            layer->kv = append(&ends[layer->group], 1, cache_layer_bytes(layer), page.bytes);
         if (layer->group == CACHE_WINDOW && need->window > out->shape.window)
             out->shape.window = need->window;
     }
     for (int group = 0; group < KV_GROUPS; group++)
         out->shape.block_pages[group] = pages_up_to(ends[group]);
     out->shape.block_pages[CACHE_STATE] = lay_out_states(layers, page.bytes, out);
+    return true;
+}
+
+void cache_lay_out(const struct cache_need *needs, uint32_t layers, struct page_layout page,
+                   struct cache_layout *out)
+{
+    lay_out(needs, layers, page, KV_PLAIN, out);
+}
+
+void cache_lay_out_fp8(const struct cache_need *needs, uint32_t layers, struct page_layout page,
+                       struct cache_layout *out)
+{
+    lay_out(needs, layers, page, KV_FP8, out);
+}
+
+/* The most tokens whose blocks have at most `spread` times the pages of the plain ones, or 0. */
+static uint32_t most_fp8_tokens(const struct cache_need *needs, uint32_t layers,
+                                struct page_layout page, const struct cache_shape *plain,
+                                uint32_t spread)
+{
+    uint32_t fitting = 0, too_many = spread * page.tokens * dtype_bytes(page.dtype);
+    while (fitting + 1 < too_many) {
+        struct cache_layout tried;
+        page.tokens = (fitting + too_many) / 2;
+        bool fits = lay_out(needs, layers, page, KV_FP8, &tried);
+        for (int group = 0; group < KV_GROUPS; group++)
+            fits &= tried.shape.block_pages[group] <= spread * plain->block_pages[group];
+        *(fits ? &fitting : &too_many) = page.tokens;
+    }
+    return fitting;
+}
+
+uint32_t cache_fp8_tokens(const struct cache_need *needs, uint32_t layers, struct page_layout page)
+{
+    struct cache_layout plain;
+    cache_lay_out(needs, layers, page, &plain);
+    uint32_t best = 0;
+    double best_gain = 0;
+    for (uint32_t spread = 1; spread <= MOST_FP8_SPREAD && best_gain < FP8_GAIN; spread++) {
+        uint32_t tokens = most_fp8_tokens(needs, layers, page, &plain.shape, spread);
+        double gain = (double)tokens / spread / page.tokens;
+        if (gain > best_gain * LEAST_FP8_STEP) {
+            best = tokens;
+            best_gain = gain;
+        }
+    }
+    return best;
+}
+
+const char *cache_dtype_name(const struct cache_layout *cache, struct page_layout page)
+{
+    return cache->format == KV_FP8 ? "fp8" : dtype_name(page.dtype);
 }
 
 void cache_lay_out_alike(const struct model_shape *shape, struct page_layout page,

@@ -26,6 +26,12 @@ enum cache_group {
 /* The groups before this one hold KV. */
 #define KV_GROUPS CACHE_STATE
 
+/* Of KV. A state is always f32. */
+enum kv_format {
+    KV_PLAIN, /* in the page's dtype: a head is [token][head_dim] */
+    KV_FP8,   /* as fp8_kv.h has it */
+};
+
 /* A recurrent layer's state is a few arrays of equal items, such as a matrix for each head. An item
  * never crosses a page, so it is what a kernel's task should work on. */
 enum state_part {
@@ -53,7 +59,8 @@ struct cache_need {
 struct cache_layer {
     enum cache_group group;
     struct cache_need need;
-    struct place kv; /* [side][kv_head][token][head_dim], all in one page */
+    struct place kv;     /* [side][kv_head], all in one page */
+    uint32_t head_bytes; /* of each of those */
     struct place state[STATE_PARTS];
 };
 
@@ -66,11 +73,12 @@ struct cache_shape {
 
 struct cache_layout {
     struct cache_shape shape;
+    enum kv_format format;
     struct cache_layer layers[MAX_LAYERS];
 };
 
-/* What a token's KV takes in the layer: 0 if it borrows KV or has a state. */
-uint64_t cache_layer_bytes(const struct cache_need *need, enum dtype dtype);
+/* What the layer's KV takes of a block: 0 if it borrows KV or has a state. */
+uint64_t cache_layer_bytes(const struct cache_layer *layer);
 
 /* How many bytes of a page each of its tokens should get, so that blocks leave little unused. With
  * one KV group that is a token's KV in all layers. */
@@ -81,6 +89,15 @@ uint32_t cache_item_bytes(const struct cache_need *needs, uint32_t layers);
 
 void cache_lay_out(const struct cache_need *needs, uint32_t layers, struct page_layout page,
                    struct cache_layout *out);
+
+/* The tokens of a block in FP8, in pages that were sized for page.tokens of plain KV. */
+uint32_t cache_fp8_tokens(const struct cache_need *needs, uint32_t layers, struct page_layout page);
+
+void cache_lay_out_fp8(const struct cache_need *needs, uint32_t layers, struct page_layout page,
+                       struct cache_layout *out);
+
+/* "fp8", or the name of the page's dtype. */
+const char *cache_dtype_name(const struct cache_layout *cache, struct page_layout page);
 
 /* For layers that all keep the shape's KV in full. That is the layout of kv_index. */
 void cache_lay_out_alike(const struct model_shape *shape, struct page_layout page,

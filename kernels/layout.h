@@ -55,8 +55,8 @@ SHARED_INLINE uint64_t vector_bytes(uint32_t length)
 /* ---- Pages. Page p of a pool, or of the host cache, starts at byte p * page.bytes. */
 
 struct page_layout {
-    enum dtype dtype; /* of KV and of adapters' matrices */
-    uint32_t tokens;  /* a power of two */
+    enum dtype dtype; /* of adapters' matrices, and of KV unless that is in FP8 */
+    uint32_t tokens;  /* of a block of KV; a power of two, unless that is in FP8 */
     uint32_t bytes;   /* a multiple of DEVICE_ALIGNMENT that holds at least one full tile */
     uint32_t slices;  /* how many shards have a page of each id, for their own slice; 0 is 1 */
 };

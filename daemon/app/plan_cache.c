@@ -17,11 +17,11 @@ static struct request_cost cost_of(const struct memory_plan *plan)
 {
     const struct device_config *config = &plan->setup.device;
     struct request_cost cost = {0};
-    uint64_t tokens = round_up(config->limits.context, config->page.tokens);
+    uint64_t blocks = divide_up(config->limits.context, config->page.tokens);
     for (uint32_t i = 0; i < config->shape.layers; i++) {
         const struct cache_layer *layer = &config->cache.layers[i];
         cost.layers[layer->group]++;
-        cost.full_kv_bytes += tokens * cache_layer_bytes(&layer->need, config->page.dtype);
+        cost.full_kv_bytes += blocks * cache_layer_bytes(layer);
     }
     for (int group = 0; group < CACHE_GROUPS; group++) {
         cost.bytes[group] =
@@ -50,6 +50,7 @@ void plan_cache_put_json(json_t *report, const struct memory_plan *plan)
         json_put_count(entry, "request_bytes", cost.bytes[group]);
         json_array_append_new(groups, entry);
     }
+    json_put(report, "kv_cache_dtype", json_string(cache_dtype_name(&config->cache, config->page)));
     json_put(report, "cache_groups", groups);
     json_put_count(report, "request_bytes", cost.total_bytes);
     json_put_count(report, "full_kv_bytes", cost.full_kv_bytes);

@@ -157,10 +157,14 @@ static void write_memory(struct buffer *out, const struct memory_plan *plan)
     if (plan->runtime_bytes)
         buffer_printf(out, "  runtime    %10s  allowed for CUDA; the pool gets what it leaves\n",
                       size_text(plan->runtime_bytes).text);
-    buffer_printf(out, "  pool       %10s  %u pages of %s, each %u tokens of KV in %s\n",
-                  size_text(plan->pool_bytes).text, plan->pool_pages,
-                  size_text(config->page.bytes).text, config->page.tokens,
-                  dtype_name(config->page.dtype));
+    buffer_printf(out, "  pool       %10s  %u pages of %s, each ", size_text(plan->pool_bytes).text,
+                  plan->pool_pages, size_text(config->page.bytes).text);
+    const uint32_t *block_pages = config->cache.shape.block_pages;
+    uint32_t together = block_pages[block_pages[CACHE_FULL] ? CACHE_FULL : CACHE_WINDOW];
+    if (together > 1)
+        buffer_printf(out, "%u with ", together);
+    buffer_printf(out, "%u tokens of KV in %s\n", config->page.tokens,
+                  cache_dtype_name(&config->cache, config->page));
     uint64_t total =
         plan->weight_bytes + plan->workspace_bytes + plan->runtime_bytes + plan->pool_bytes;
     buffer_printf(out, "  total      %10s  of %s allowed\n\n", size_text(total).text,

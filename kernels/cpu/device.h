@@ -78,20 +78,6 @@ static inline char *pool_page(const struct device *device, uint32_t page)
     return device->pool.bytes + (uint64_t)page * device->config.page.bytes;
 }
 
-/* One head's key or value at a position of the row's sequence. Later tokens of the page follow. */
-static inline char *kv_at(const struct device *device, const struct cpu_row *row, uint32_t layer,
-                          enum kv_side side, uint32_t kv_head, uint32_t position)
-{
-    const struct cache_layout *cache = &device->config.cache;
-    const struct cache_layer *own = &cache->layers[layer];
-    struct page_layout page = device->config.page;
-    size_t block = position / page.tokens - row->first_blocks[own->group];
-    const uint32_t *pages = row->pages[own->group] + block * cache->shape.block_pages[own->group];
-    size_t head = (size_t)side * own->need.kv_heads + kv_head;
-    size_t index = (head * page.tokens + position % page.tokens) * own->need.head_dim;
-    return pool_page(device, pages[own->kv.page]) + own->kv.byte + index * dtype_bytes(page.dtype);
-}
-
 /* One item of a recurrent layer's state, in a span's `from` or `to`. */
 static inline void *state_at(const struct device *device, uint32_t state, uint32_t layer,
                              enum state_part part, uint32_t item)

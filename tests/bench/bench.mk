@@ -25,5 +25,5 @@ bench-catalog: $(PROGRAMS) $(PYTHON_READY) ## what 10,000 adapters cost start-up
 bench-dialects: $(BUILD)/lorad $(BUILD)/tests/bench/null_worker $(PYTHON_READY) ## the daemon's share of a step with 256 streams, in each dialect; needs no GPU
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.dialects
 
-bench-perplexity: $(PROGRAMS) $(PYTHON_READY) ## the demo model's perplexity under each --quantize mode; needs the hub
-	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.perplexity
+bench-perplexity: $(PROGRAMS) $(PYTHON_READY) ## the demo model's perplexity with quantized weights, activations and KV; needs the hub
+	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.bench.perplexity $(BENCH_FLAGS)

@@ -8,7 +8,7 @@ import pytest
 from tests.twin.case import Case
 from tests.twin.compare import differences, run_driver
 from tests.twin.instruction_sets import EXACT, ROUNDING, require
-from tests.twin.reference import Reference
+from tests.twin.reference import Reference, kept_in_fp8
 from tests.twin.scenarios import CPU_SCENARIOS, SCENARIOS
 
 SMALL = {name: scenario for name, scenario in SCENARIOS.items() if name.startswith("small")}
@@ -58,6 +58,18 @@ def test_a_row_gets_the_same_bits_alone_as_in_a_batch(name, isa, tmp_path):
         for array, values in run(alone, tmp_path / str(index), isa).items():
             at = output if array == "logits.logits" else row
             assert np.array_equal(values, together[array].reshape(-1, len(values))[at]), array
+
+
+def test_kv_in_fp8_is_exactly_the_rounding_of_kv_in_f32(tmp_path):
+    """The formulas' tolerance for FP8 is too wide to show a wrong code."""
+    scenario = replace(ALL["fp8-kv-head-128"], dtype="f32", kernels=("qkv",))
+    narrow, wide = Case(scenario), Case(scenario)
+    wide.model = replace(wide.model, fp8_kv=False)
+    found, exact = (
+        run(case, tmp_path / str(i), "portable")["qkv.kv"].reshape(-1, scenario.model.head_dim)
+        for i, case in enumerate((narrow, wide))
+    )
+    assert np.array_equal(found, kept_in_fp8(exact))
 
 
 def test_a_recurrent_row_gets_the_same_bits_however_its_sequence_is_cut(isa, tmp_path):

@@ -280,6 +280,9 @@ class Case:
     def _make_inputs(self) -> None:
         m = self.model
         self.arrays["history"] = self._values((self.first_tokens[-1], 2, m.kv_heads, m.head_dim), 1)
+        if m.fp8_kv:  # each key and value needs a scale of its own
+            sizes = self.random.integers(-3, 2, (*self.arrays["history"].shape[:-1], 1))
+            self.arrays["history"] *= (2.0**sizes).astype(np.float16)
         self.arrays["queries"] = self._make_queries().astype(np.float32)
         widths = {"residual": m.hidden, "normed": m.hidden, "activated": m.intermediate}
         for name, width in (widths | {"attended": m.heads * m.head_dim}).items():

@@ -19,7 +19,7 @@ from tests.twin import sampling
 from tests.twin.case import Case
 
 # An f32 sum of some hundred terms gathers far more than one rounding of 2^-24.
-ROUNDOFF = {"f32": 2.0**-19, "f16": 2.0**-11, "bf16": 2.0**-8}
+ROUNDOFF = {"f32": 2.0**-19, "f16": 2.0**-11, "bf16": 2.0**-8, "fp8": 2.0**-4}
 ROW_ROUNDOFFS, VALUE_ROUNDOFFS = 3, 12
 
 Outputs = dict[str, np.ndarray]
@@ -61,7 +61,8 @@ def _size(values: np.ndarray) -> np.ndarray:
 def _fault(case: Case, name: str, actual: np.ndarray, expected: np.ndarray, dtype: str) -> str:
     actual, expected = _in_parts(case, name, actual), _in_parts(case, name, expected)
     assert np.isfinite(expected).all(), f"the expected {name} is not finite"
-    roundoff = max(ROUNDOFF[dtype], ROUNDOFF[case.scenario.dtype] if name == "qkv.kv" else 0)
+    kv_dtype = "fp8" if case.model.fp8_kv else case.scenario.dtype
+    roundoff = max(ROUNDOFF[dtype], ROUNDOFF[kv_dtype] if name == "qkv.kv" else 0)
     error, size = np.nan_to_num(abs(actual - expected), nan=1e9, posinf=1e9), _size(expected)
     by_row = (_size(error) / size / roundoff).max(axis=(1, 2))
     by_value = error / (abs(expected) + size) / roundoff

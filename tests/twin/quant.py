@@ -28,14 +28,17 @@ def code_values(kind: str) -> np.ndarray:
     }[kind]
 
 
+def nearest_e4m3(x: np.ndarray) -> np.ndarray:
+    step = 2.0 ** (np.maximum(np.frexp(x)[1], -5) - 4)
+    return np.round(x.astype(np.float64) / step) * step
+
+
 def rounded_to_fp8(x: np.ndarray) -> np.ndarray:
     """Each row scaled so that its largest size is 448, rounded to E4M3, and scaled back. The
     scaling is in f32, since its last bit decides ties."""
     x, limit = x.astype(np.float32), np.float32(448)
     largest = abs(x).max(axis=-1, keepdims=True)
-    scaled = (x * (limit / largest)).astype(np.float64)
-    step = 2.0 ** (np.maximum(np.frexp(scaled)[1], -5) - 4)
-    return np.round(scaled / step) * step * (largest / limit)
+    return nearest_e4m3(x * (limit / largest)) * (largest / limit)
 
 
 def unit_scale(kind: str, columns: int) -> float:

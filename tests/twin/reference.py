@@ -17,6 +17,14 @@ def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
     return np.ldexp(np.round(fractions * 2.0**bits), exponents - bits)
 
 
+def kept_in_fp8(heads: np.ndarray) -> np.ndarray:
+    """What keys or values stand for after kernels/fp8_kv.h. The division is in f32, since its last
+    bit decides ties."""
+    heads = heads.astype(np.float32)
+    scales = abs(heads).max(axis=-1, keepdims=True) / np.float32(448)
+    return quant.nearest_e4m3(heads / scales) * rounded(scales, "bf16")
+
+
 def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
@@ -121,7 +129,8 @@ class Reference:
         m, rows = self.model, []
         queries = iter(self._array("queries").reshape(self.case.rows, m.kv_heads, -1, m.head_dim))
         for i, s in enumerate(self.case.scenario.sequences):
-            keys, values = self.case.history(i).astype(np.float64).transpose(1, 2, 0, 3)
+            history = kept_in_fp8(self.case.history(i)) if m.fp8_kv else self.case.history(i)
+            keys, values = history.astype(np.float64).transpose(1, 2, 0, 3)
             for end in range(s.position + 1, s.position + s.rows + 1):
                 seen = slice(max(end - m.window, 0) if m.window else 0, end)
                 scores = next(queries) @ keys[:, seen].transpose(0, 2, 1) / m.head_dim**0.5

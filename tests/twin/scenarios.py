@@ -30,6 +30,7 @@ class Model:
     group: int = 0
     permuted: bool = False
     fp8_activations: bool = False
+    fp8_kv: bool = False
     gated: bool = False  # attention
     rope_pairs: int = 0  # of a partial RoPE
     shared: int = 0  # the width of a shared expert
@@ -385,4 +386,18 @@ CPU_SCENARIOS |= {
         "f32",
         kernels=("mixture",),
     ),
+}
+
+
+def with_fp8_kv(model: Model, longest: int, page_tokens: int, dtype: str) -> Scenario:
+    sequences, kernels = mixed(FEATURE_TERMS, longest), ("attend", "qkv")
+    model = replace(model, fp8_kv=True)
+    return Scenario(model, sequences, FEATURES, dtype, page_tokens=page_tokens, kernels=kernels)
+
+
+# KV in FP8, which has no CUDA kernels yet. The blocks are those of Llama-3-8B and SmolLM2.
+CPU_SCENARIOS |= {
+    "fp8-kv-head-128": with_fp8_kv(Model(72, 8, 4, 2, 128, qk_norm=True), 40, 31, "bf16"),
+    "fp8-kv-window": with_fp8_kv(Model(72, 8, 3, 1, 64, window=150), 20, 124, "f16"),
+    "fp8-kv-odd-widths": with_fp8_kv(ODD, 20, 7, "f32"),
 }

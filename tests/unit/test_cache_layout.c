@@ -37,7 +37,10 @@ static void check_group(struct laid_out *laid, uint32_t layers, enum cache_group
         const struct cache_layer *layer = &laid->cache.layers[i];
         if (layer->group != group || layer->need.borrows)
             continue;
-        uint64_t kv_bytes = (uint64_t)TOKENS * 2 * layer->need.kv_heads * layer->need.head_dim * 2;
+        uint64_t kv_bytes =
+            laid->cache.format == KV_FP8
+                ? (uint64_t)2 * layer->need.kv_heads * layer->head_bytes
+                : (uint64_t)TOKENS * 2 * layer->need.kv_heads * layer->need.head_dim * 2;
         if (kv_bytes)
             claim(laid, taken, group, layer->kv, kv_bytes);
         laid->used_bytes[group] += kv_bytes;
@@ -135,6 +138,32 @@ static void test_a_state_fills_the_many_pages_that_it_lies_in(void **state)
     assert_in_range(laid.cache.shape.block_pages[CACHE_STATE], 402, 403);
 }
 
+/* Layers, KV heads, their width, and a page's tokens in 16 bits: those of published models, and
+ * last a number of layers that no pages divide evenly. */
+static void test_fp8_holds_nine_fifths_of_the_tokens_in_the_same_pages(void **state)
+{
+    (void)state;
+    static const uint32_t models[][4] = {{32, 8, 128, 16}, {30, 3, 64, 64}, {32, 32, 128, 4},
+                                         {40, 40, 128, 2}, {32, 32, 96, 4}, {80, 8, 128, 8},
+                                         {126, 8, 128, 4}, {61, 16, 128, 4}};
+    for (size_t i = 0; i < COUNT_OF(models); i++) {
+        uint32_t layers = models[i][0], plain_tokens = models[i][3];
+        struct cache_need needs[MAX_LAYERS],
+            need = {.kv_heads = models[i][1], .head_dim = models[i][2]};
+        for (uint32_t layer = 0; layer < layers; layer++)
+            needs[layer] = need;
+        uint32_t heads = 2 * need.kv_heads;
+        struct laid_out laid = {.page = {DTYPE_BF16, plain_tokens,
+                                         plain_tokens * layers * heads * need.head_dim * 2, 1}};
+        laid.page.tokens = cache_fp8_tokens(needs, layers, laid.page);
+        cache_lay_out_fp8(needs, layers, laid.page, &laid.cache);
+        assert_true(laid.cache.layers->head_bytes >= laid.page.tokens * (need.head_dim + 2));
+        check_group(&laid, layers, CACHE_FULL);
+        assert_true(5 * laid.page.tokens >=
+                    9 * plain_tokens * laid.cache.shape.block_pages[CACHE_FULL]);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -142,6 +171,7 @@ int main(void)
         cmocka_unit_test(test_any_mix_of_unlike_layers_leaves_at_most_an_eighth_unused),
         cmocka_unit_test(test_borrowed_kv_takes_no_room_and_lasts_as_long_as_any_reader_needs),
         cmocka_unit_test(test_a_state_fills_the_many_pages_that_it_lies_in),
+        cmocka_unit_test(test_fp8_holds_nine_fifths_of_the_tokens_in_the_same_pages),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

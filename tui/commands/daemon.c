@@ -78,6 +78,11 @@ static void print_summary(const json_t *status)
     grid_add(&grid, "Adapters");
     grid_add(&grid, "%lld in the catalog; memory fraction %g", integer_at(status, "adapters"),
              number_at(status, "adapter_memory_fraction"));
+    const json_t *device = json_array_get(json_field(status, "devices"), 0);
+    if (strcmp(text_at(device, "kv_cache_dtype"), "fp8") == 0) {
+        grid_add(&grid, "KV cache");
+        grid_add(&grid, "in fp8");
+    }
     grid_add(&grid, "Host cache");
     grid_add(&grid, "%s of %s", size_text(integer_at(host, "used")).text,
              size_text(integer_at(host, "size")).text);

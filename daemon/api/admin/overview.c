@@ -46,6 +46,8 @@ static json_t *device_json(const struct replica_plan *plan, uint32_t shard, enum
                                "description", json_text(plan->devices[shard].description), "state",
                                states[state], "pid", status->shard_pids[shard], "restarts",
                                (int)status->restarts, "memory", memory);
+    const struct device_config *config = &plan->memory.setup.device;
+    json_put(device, "kv_cache_dtype", json_string(cache_dtype_name(&config->cache, config->page)));
     json_put(device, "cache_groups", cache_groups_json(&plan->memory, status));
     json_put_count(device, "adapter_ceiling", status->memory.ceiling_bytes / status->shards);
     json_put_count(device, "pinned", status->memory.pinned_bytes / status->shards);

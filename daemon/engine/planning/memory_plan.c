@@ -103,6 +103,33 @@ static bool choose_page(const struct model_config *model, uint32_t wanted_tokens
     return true;
 }
 
+/* The page keeps its bytes, and so adapters stay packed as they are. */
+static bool choose_kv_format(const struct model_config *model, enum kv_setting setting,
+                             struct device_config *config, struct error *err)
+{
+    if (setting == KV_SETTING_AUTO)
+        return true;
+    if (setting != KV_SETTING_FP8) {
+        enum dtype wanted = setting == KV_SETTING_F16 ? DTYPE_F16 : DTYPE_BF16;
+        return wanted == config->page.dtype ||
+               fail(err, ERR_INVALID,
+                    "--kv-cache-dtype %s needs --dtype %s, and the model runs in %s",
+                    dtype_name(wanted), dtype_name(wanted), dtype_name(config->page.dtype));
+    }
+    if (config->kind == DEVICE_CUDA)
+        return fail(err, ERR_UNSUPPORTED,
+                    "--kv-cache-dtype fp8 runs only with --device cpu; leave it out on a GPU, "
+                    "whose kernels keep KV in 16 bits");
+    struct cache_need needs[MAX_LAYERS];
+    list_cache_needs(model, config, needs);
+    uint32_t tokens = cache_fp8_tokens(needs, model->shape.layers, config->page);
+    if (!tokens)
+        return fail(err, ERR_INVALID, "a page holds no token of KV in FP8; raise --page-tokens");
+    config->page.tokens = tokens;
+    cache_lay_out_fp8(needs, model->shape.layers, config->page, &config->cache);
+    return true;
+}
+
 /* ---- The step */
 
 static bool choose_limits(const struct plan_settings *settings, uint32_t context,
@@ -292,6 +319,7 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     if (!choose_dtypes(model, settings->dtype, config, err) ||
         !choose_fp8_activations(&model->quantization, settings->fp8_activations, config, err) ||
         !choose_page(model, settings->page_tokens, config, err) ||
+        !choose_kv_format(model, settings->kv_cache_dtype, config, err) ||
         !choose_limits(settings, context, config, err))
         return false;
 

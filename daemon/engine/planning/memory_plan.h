@@ -29,10 +29,18 @@ enum fp8_setting {
     FP8_OFF,
 };
 
+enum kv_setting {
+    KV_SETTING_AUTO,
+    KV_SETTING_FP8,
+    KV_SETTING_F16,
+    KV_SETTING_BF16,
+};
+
 /* The options of the same names. 0 leaves the choice to the plan, except in the last four. */
 struct plan_settings {
     uint32_t dtype;           /* enum dtype_setting */
     uint32_t fp8_activations; /* enum fp8_setting */
+    uint32_t kv_cache_dtype;  /* enum kv_setting */
     uint32_t logprobs_mode;   /* enum logprobs_mode */
     uint32_t shards;          /* 0 is 1 */
     uint32_t sharers; /* workers with equal parts of one device's memory and cores; 0 is 1 */

@@ -9,7 +9,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels/cpu/device.h"
+#include "kernels/cpu/layers/kv.h"
 
 #define CHUNK_TOKENS 256
 #define MAX_TASK_HEADS 8
@@ -38,22 +38,10 @@ struct head_group {
 static void multiply_pages(const struct attending *job, struct head_group *group, enum kv_side side,
                            uint32_t first, uint32_t count)
 {
-    const struct device *device = job->device;
-    struct page_layout page = device->config.page;
-    uint32_t head_dim = job->params.head_dim;
-    for (uint32_t done = 0, tokens = 0; done < count; done += tokens) {
-        tokens = smaller(page.tokens - (first + done) % page.tokens, count - done);
-        const void *kv = kv_at(device, group->row, job->layer, side, group->kv_head, first + done);
-        float *scores = &group->scores[0][done];
-        if (side == KV_KEYS)
-            device->loops->multiply_transposed(
-                &(struct gemm){scores, CHUNK_TOKENS, group->queries, head_dim, kv, head_dim,
-                               page.dtype, group->heads, .depth = head_dim, .width = tokens});
-        else
-            device->loops->multiply(&(struct gemm){group->attended, head_dim, scores, CHUNK_TOKENS,
-                                                   kv, head_dim, page.dtype, group->heads,
-                                                   .depth = tokens, .width = head_dim});
-    }
+    struct kv_head head = {job->device, group->row, job->layer, side, group->kv_head};
+    kv_multiply(head, first, count,
+                (struct kv_product){group->scores[0], CHUNK_TOKENS, group->queries, group->attended,
+                                    group->heads});
 }
 
 static void scale_head(struct head_group *group, size_t head, uint32_t head_dim, float factor)

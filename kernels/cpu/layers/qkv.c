@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "kernels/cpu/layers/kv.h"
 #include "kernels/cpu/layers/norm.h"
 
 static uint32_t query_stride(const struct attention_params *params)
@@ -41,8 +42,7 @@ static void store_kv(const struct device *device, const struct attention *attent
                      enum kv_side side, uint32_t kv_head, const float *values)
 {
     const struct cpu_row *at = &device->work.rows[row];
-    dtype_convert(kv_at(device, at, attention->layer, side, kv_head, at->position),
-                  device->config.page.dtype, values, DTYPE_F32, attention->params.head_dim);
+    kv_write((struct kv_head){device, at, attention->layer, side, kv_head}, values);
 }
 
 static void place_qkv(const struct device *device, const void *context, uint32_t row)

@@ -151,7 +151,10 @@ static void lay_out_cache(struct test_case *test)
                                        .head_dim = config->shape.head_dim};
     if (test->delta.key_dim)
         needs[test->layer] = delta_cache_need(&test->delta);
-    cache_lay_out(needs, config->shape.layers, config->page, &config->cache);
+    if (json_is_true(json_object_get(test->settings, "fp8_kv")))
+        cache_lay_out_fp8(needs, config->shape.layers, config->page, &config->cache);
+    else
+        cache_lay_out(needs, config->shape.layers, config->page, &config->cache);
 }
 
 void case_open(struct test_case *test, const char *folder)

@@ -7,6 +7,7 @@
 
 #include "adapters/pack/writer.h"
 #include "base/memory.h"
+#include "kernels/fp8_kv.h"
 #include "kernels/random.h"
 
 /* Pages are shuffled in runs of this many, so that copies of several pages happen too. */
@@ -80,6 +81,32 @@ static size_t slot_offset(const struct test_case *test, uint32_t position, uint3
     return (index + (size_t)(position % page.tokens) * shape->head_dim) * dtype_bytes(page.dtype);
 }
 
+static struct fp8_head fp8_shape(const struct test_case *test)
+{
+    return (struct fp8_head){test->config.page.tokens, test->config.shape.head_dim};
+}
+
+static size_t fp8_slot_offset(const struct test_case *test, uint32_t slot)
+{
+    size_t before = 2ULL * test->layer * test->config.shape.kv_heads + slot;
+    return before * fp8_head_bytes(fp8_shape(test));
+}
+
+static void put_slot(const struct test_case *test, uint32_t position, uint32_t slot, char *page,
+                     const uint16_t *values)
+{
+    const struct device_config *config = &test->config;
+    if (config->cache.format == KV_PLAIN) {
+        dtype_convert(page + slot_offset(test, position, slot), config->page.dtype, values,
+                      DTYPE_F16, config->shape.head_dim);
+        return;
+    }
+    float wide[MAX_HEAD_DIM];
+    dtype_convert(wide, DTYPE_F32, values, DTYPE_F16, config->shape.head_dim);
+    fp8_kv_write(fp8_shape(test), page + fp8_slot_offset(test, slot),
+                 position % config->page.tokens, wide);
+}
+
 /* The step's own rows get values too: attention needs them, and kernel_qkv must replace them. */
 static void fill_kv(const struct test_case *test, const struct host_pages *pages)
 {
@@ -93,8 +120,7 @@ static void fill_kv(const struct test_case *test, const struct host_pages *pages
             char *page =
                 host_page(test, pages, sequence->first_page_id + position / config->page.tokens);
             for (uint32_t slot = 0; slot < 2 * config->shape.kv_heads; slot++) {
-                dtype_convert(page + slot_offset(test, position, slot), config->page.dtype, next,
-                              DTYPE_F16, config->shape.head_dim);
+                put_slot(test, position, slot, page, next);
                 next += config->shape.head_dim;
             }
         }
@@ -116,6 +142,22 @@ static void take_row(const struct test_case *test, uint32_t position, char *page
     }
 }
 
+static void take_fp8_row(const struct test_case *test, uint32_t position, char *page,
+                         const char *host, float *values)
+{
+    struct fp8_head head = fp8_shape(test);
+    for (uint32_t slot = 0; slot < 2 * test->config.shape.kv_heads; slot++) {
+        size_t codes = fp8_slot_offset(test, slot) + fp8_codes_offset(head, position % head.tokens);
+        size_t at = fp8_slot_offset(test, slot) + fp8_scale_offset(head, position % head.tokens);
+        float scale = 0;
+        dtype_convert(&scale, DTYPE_F32, page + at, KV_SCALE_DTYPE, 1);
+        for (uint32_t i = 0; i < head.head_dim; i++)
+            *values++ = scale * code_value(QUANT_FP8, (uint8_t)page[codes + i]);
+        memcpy(page + codes, host + codes, head.head_dim);
+        memcpy(page + at, host + at, dtype_bytes(KV_SCALE_DTYPE));
+    }
+}
+
 void pages_read_new_kv(const struct test_case *test, const struct host_pages *pages,
                        struct device *device, float *values)
 {
@@ -129,8 +171,9 @@ void pages_read_new_kv(const struct test_case *test, const struct host_pages *pa
             const struct step_sequence *sequence = &test->step.sequences[s];
             for (uint32_t i = 0; i < sequence->rows; i++)
                 if (sequence->first_page_id + (sequence->position + i) / config->page.tokens == id)
-                    take_row(test, sequence->position + i, page, host_page(test, pages, id),
-                             values + (sequence->first_row + i) * width);
+                    (config->cache.format == KV_FP8 ? take_fp8_row : take_row)(
+                        test, sequence->position + i, page, host_page(test, pages, id),
+                        values + (sequence->first_row + i) * width);
         }
         if (memcmp(page, host_page(test, pages, id), config->page.bytes) != 0)
             die("pool page %u changed outside the slots of the step's rows",

@@ -318,7 +318,7 @@ def test_sharded_settings_that_broke_lorax_fit_their_cards(
         ("-q gguf", "'gguf' is not supported"),
         ("--sharded maybe", "not true or false"),
         ("--pipeline-parallel-size=2", "--num-shard"),
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype: 'fp8' is not supported"),
+        ("--kv-cache-dtype nvfp4", "auto|fp8|f16|bf16"),
         ("--default-adapter-source pbase", "'pbase' is not supported"),
         ("--default-adapter-source s3 --auto-import '*'", "would fetch their ids from the hub"),
         ("--auto-import=a/* --adapter-source local", "would fetch their ids from the hub"),

@@ -168,3 +168,28 @@ def test_windowed_layers_hold_only_their_window_on_a_cpu(tmp_path):
     on_gpu = ("--device-memory", "80G")
     assert plan(tmp_path, *on_gpu)["request_bytes"] == report["full_kv_bytes"]
     assert "keep the KV of every token" in run_lorad("plan", "--model", tmp_path, *on_gpu).stdout
+
+
+def test_kv_in_fp8_nearly_doubles_the_tokens_in_the_same_pages(tmp_path):
+    config = {"model_type": "llama", "num_key_value_heads": 8, "intermediate_size": 14336}
+    config |= {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
+    config |= {"vocab_size": 128256, "max_position_embeddings": 8192, "torch_dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ("--device", "cpu", "--device-memory", "80G", "--pool-size", "8G", "--kv-cache-dtype")
+    plain = plan(tmp_path, *flags, "bfloat16")
+    assert (plain["kv_cache_dtype"], plain["page_tokens"]) == ("bf16", 16)
+    for spelling in "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_per_token_head":
+        report = plan(tmp_path, *flags, spelling)
+        assert (report["kv_cache_dtype"], report["page_tokens"]) == ("fp8", 31)
+    assert report["tokens"] >= 1.8 * plain["tokens"]
+    assert all(report[key] == plain[key] for key in ("dtype", "page_bytes", "adapter_bytes"))
+
+    def text(*flags):
+        result = run_lorad("plan", "--model", tmp_path, *flags)
+        return result.stderr if result.returncode else result.stdout
+
+    assert "each 31 tokens of KV in fp8" in text(*flags, "fp8")
+    assert "each 2 with 15 tokens of KV in fp8" in text(*flags, "fp8", "--page-tokens", "4")
+    assert "--kv-cache-dtype f16 needs --dtype f16" in text(*flags, "float16")
+    on_gpu = ("--device-memory", "80G", "--kv-cache-dtype", "fp8")
+    assert "--kv-cache-dtype fp8 runs only with --device cpu" in text(*on_gpu)

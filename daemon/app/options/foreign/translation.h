@@ -67,7 +67,8 @@ extern const size_t vllm_tuning_flag_count;
 /* ---- translators.c */
 
 translator rename_flag, keep_part, set_variable, not_needed, not_there, not_supported;
-translator translate_dtype, translate_load_format, translate_quantization, translate_context,
-    translate_step_budget, translate_lora_module, translate_preloaded, translate_default_adapter,
-    translate_adapter_source, translate_log_level, translate_config_overrides, translate_hub_token,
-    translate_device_ids, translate_structured_outputs, translate_origins;
+translator translate_dtype, translate_kv_dtype, translate_load_format, translate_quantization,
+    translate_context, translate_step_budget, translate_lora_module, translate_preloaded,
+    translate_default_adapter, translate_adapter_source, translate_log_level,
+    translate_config_overrides, translate_hub_token, translate_device_ids,
+    translate_structured_outputs, translate_origins;

@@ -103,6 +103,18 @@ bool translate_dtype(struct translation *translation, const struct foreign_flag 
     return true;
 }
 
+/* With a scale for each token, E4M3 needs none of E5M2's range, and it is twice as exact. */
+bool translate_kv_dtype(struct translation *translation, const struct foreign_flag *flag,
+                        const char *value, struct error *err)
+{
+    static const struct synonym dtypes[] = {{"fp8_e4m3", "fp8"},           {"fp8_e5m2", "fp8"},
+                                            {"fp8_per_token_head", "fp8"}, {"float16", "f16"},
+                                            {"bfloat16", "bf16"},          {0}};
+    (void)flag, (void)err;
+    text_list_add(translation->native, "--kv-cache-dtype=%s", own_word(dtypes, value));
+    return true;
+}
+
 bool translate_load_format(struct translation *translation, const struct foreign_flag *flag,
                            const char *value, struct error *err)
 {
