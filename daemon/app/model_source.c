@@ -15,6 +15,7 @@ bool model_source_locate(struct model_source source, struct hub_snapshot *out, s
     struct progress progress = progress_start(source.text, PROGRESS_LOG);
     struct hub_request request = {
         .select = source.select,
+        .select_context = source.select_context,
         .progress = progress_report,
         .progress_context = &progress,
         .cancel = source.cancel,

@@ -10,6 +10,7 @@
 struct model_source {
     const char *text;          /* a path, or ORG/NAME[@REVISION]; an existing path wins */
     hub_selector *select;      /* the files that are needed */
+    void *select_context;      /* may be NULL */
     const char *commit;        /* in place of the revision; may be NULL */
     const atomic_bool *cancel; /* may be NULL */
 };

@@ -21,6 +21,7 @@
 #include "control/control.h"
 #include "engine/replicas/replicas.h"
 #include "formats/fingerprint.h"
+#include "model/gpu_support.h"
 #include "text/chat/chat.h"
 #include "text/grammar/grammar.h"
 #include "text/tokenizer/tokenizer.h"
@@ -30,14 +31,39 @@
 
 /* ---- The base model */
 
+/* With every refusal that needs no weights. `path` is config.json or its folder. */
+static bool read_config(struct startup *startup, const char *path, struct error *err)
+{
+    const struct options *options = startup->options;
+    return model_config_read(path, options->rope_scaling, &startup->model, err) &&
+           model_config_quantize(&startup->model, options->quantize, err) &&
+           (startup->devices.items->kind != DEVICE_CUDA ||
+            model_check_gpu(&startup->model, options->plan.max_model_len, err));
+}
+
+/* Of a model that will be refused, only config.json is fetched. read_model then says why. */
+static bool select_files(struct hub_file *files, size_t count, void *context, struct error *err)
+{
+    struct startup *startup = context;
+    if (!hub_select_config(files, count, NULL, err))
+        return false;
+    const char *config = hub_want_copy(files, count, "config.json");
+    struct error refusal;
+    if (!config || !read_config(startup, config, &refusal))
+        return true;
+    return startup->options->load_format == LOAD_DUMMY
+               ? hub_select_model_without_weights(files, count, NULL, err)
+               : hub_select_model(files, count, NULL, err);
+}
+
 static bool locate_model(struct startup *startup, struct error *err)
 {
     const struct options *options = startup->options;
     char commit[HUB_COMMIT_BYTES];
     struct model_source source = {
         .text = options->model,
-        .select = options->load_format == LOAD_DUMMY ? hub_select_model_without_weights
-                                                     : hub_select_model,
+        .select = select_files,
+        .select_context = startup,
         .commit = store_base_commit(startup->store, options->model, commit) ? commit : NULL,
         .cancel = &startup->cancel,
     };
@@ -57,8 +83,7 @@ static bool locate_model(struct startup *startup, struct error *err)
 static bool read_model(struct startup *startup, struct error *err)
 {
     struct base_model *base = &startup->base;
-    if (!model_config_read(base->folder, startup->options->rope_scaling, &startup->model, err) ||
-        !model_config_quantize(&startup->model, startup->options->quantize, err))
+    if (!read_config(startup, base->folder, err))
         return false;
     if (startup->options->load_format == LOAD_DUMMY) {
         base->fingerprint = model_fingerprint(&startup->model);

@@ -83,6 +83,9 @@ typedef bool hub_selector(struct hub_file *files, size_t count, void *context, s
 /* For selectors: marks the file of that path, and says whether there is one. */
 bool hub_want(struct hub_file *files, size_t count, const char *path);
 
+/* The same for a file that the selector has to read. Returns its `copy`, once there is one. */
+const char *hub_want_copy(struct hub_file *files, size_t count, const char *path);
+
 /* A base model: config.json, generation_config.json, model.safetensors or an index with the shards
  * that it names, the tokenizer and chat templates. */
 hub_selector hub_select_model;

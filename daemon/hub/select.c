@@ -43,6 +43,14 @@ bool hub_want(struct hub_file *files, size_t count, const char *path)
     return file != NULL;
 }
 
+const char *hub_want_copy(struct hub_file *files, size_t count, const char *path)
+{
+    struct hub_file *file = find(files, count, path);
+    if (file)
+        file->wanted = file->needs_copy = true;
+    return file ? file->copy : NULL;
+}
+
 /* In the order in which text/tokenizer/tokenizer.c looks for them. */
 static bool want_tokenizer(struct hub_file *files, size_t count)
 {
@@ -77,14 +85,13 @@ static bool want_shards(struct hub_file *files, size_t count, const char *index_
 /* A quantizer that writes one file often copies the index of the model that it started from. */
 static bool want_weights(struct hub_file *files, size_t count, struct error *err)
 {
-    struct hub_file *index = find(files, count, INDEX_FILE);
-    if (!index)
+    if (!find(files, count, INDEX_FILE))
         return hub_want(files, count, "model.safetensors") ||
                fail(err, ERR_UNSUPPORTED,
                     "there is no model.safetensors or " INDEX_FILE
                     "; lorad reads base models only in the safetensors format");
-    index->wanted = index->needs_copy = true;
-    return !index->copy || want_shards(files, count, index->copy, err) ||
+    const char *index = hub_want_copy(files, count, INDEX_FILE);
+    return !index || want_shards(files, count, index, err) ||
            hub_want(files, count, "model.safetensors");
 }
 

@@ -103,5 +103,5 @@ static bool check_shape(const struct model_shape *shape, struct error *err)
 bool model_check_gpu(const struct model_config *model, uint32_t context, struct error *err)
 {
     return check_features(model, err) && check_shape(&model->shape, err) &&
-           check_context(model, context, err);
+           check_context(model, context ? context : model->max_positions, err);
 }

@@ -1,6 +1,7 @@
 """Starting and stopping: the socket, readiness, refusals and the drain."""
 
 import fcntl
+import json
 import os
 import re
 import shutil
@@ -142,6 +143,23 @@ def test_health_is_503_until_a_hub_model_is_ready_and_a_restart_needs_no_hub(dow
     requests = len(hub.requests)
     assert daemon.start().complete("Hi")["choices"] == first
     assert len(hub.requests) == requests
+
+
+@pytest.mark.parametrize(
+    ("kind", "refusal"), [("granite", "runs only on the CPU"), ("bloom", "is not supported")]
+)
+def test_a_model_is_refused_before_its_weights_are_downloaded(
+    tiny, installed, tmp_path, kind, refusal
+):
+    files = files_of(tiny.model())
+    config = json.loads(files["config.json"]) | {"model_type": kind}
+    cards = {"devices": [{"name": "big", "memory_bytes": 80 << 30}]}
+    with MockHub() as hub:
+        hub.publish("org/base", files | {"config.json": json.dumps(config).encode()})
+        daemon = Daemon("org/base", "--device", "auto", environment=hub.environment(tmp_path))
+        daemon.command[0] = installed(f"echo '{json.dumps(cards)}'")
+        assert refusal in daemon.refusal()
+        assert not any("safetensors" in request.target for request in hub.requests)
 
 
 def test_a_signal_ends_start_up(downloading):
