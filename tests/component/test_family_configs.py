@@ -57,6 +57,11 @@ UNSERVED = {
     "uneven-heads": ("qwen3.5", {"linear_num_value_heads": 7}, "linear_num_value_heads"),
     "dense-layers": ("qwen3.5-moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
     "few-layers": ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
+    "wrapped-layer-types": (
+        "mistral3",
+        {"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]},
+        "layer_types",
+    ),
     "no-limit": ("gpt-oss", {"swiglu_limit": 0}, "swiglu_limit"),
     "other-mxfp4": ("granite", {"quantization_config": {"quant_method": "mxfp4"}}, "gpt_oss only"),
     "all-bidirectional": ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional"),
