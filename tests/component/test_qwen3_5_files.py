@@ -81,6 +81,13 @@ def test_an_adapter_on_the_convolution_is_refused_as_that(files, tmp_path):
     assert_refused([f"{NET}.conv1d", "no convolution"], found.model, adapter)
 
 
+@pytest.mark.parametrize("name, shape", [("A_log", 8), ("conv1d.weight", (256, 1, 4))])
+def test_a_saved_parameter_is_not_blamed_on_another_base(files, tmp_path, name, shape):
+    found, saved = files("qwen3.5"), {f"{PREFIX}{NET}.{name}": np.ones(shape)}
+    adapter = edited(found.adapters["linear"], tmp_path / "a", tensors=saved)
+    assert_refused([name, "modules_to_save"], found.model, adapter)
+
+
 def test_tinkers_parts_of_a_fused_layer_keep_their_rank_and_come_together(files, tmp_path):
     found = files("qwen3.5")
     tinker = edited(found.adapters["linear"], tmp_path / "a", tensors=as_tinker_saves_it)

@@ -84,12 +84,29 @@ size_t peft_count_tower_tensors(const struct tensor_file *file, const struct mod
     return count;
 }
 
+/* A vector such as A_log, or a convolution's weight. The rest is from module_path_find. */
+static bool is_base_parameter(const struct model_config *model, const char *name, const char *rest,
+                              uint32_t module)
+{
+    if (rest)
+        return strcmp(rest, "weight") == 0 &&
+               model_module(model, module).kind == MODULE_CONVOLUTION;
+    return module_path_is(model, name, &module) &&
+           model_module(model, module).kind == MODULE_PARAMETER;
+}
+
 static bool sort_tensor(const struct tensor *tensor, const char *name,
                         const struct model_config *model, struct peft_parts *out, struct error *err)
 {
     uint32_t module = 0;
     enum peft_part part = PART_COUNT;
     const char *rest = module_path_find(model, name, &module);
+    if (is_base_parameter(model, name, rest, module))
+        return fail(err, ERR_UNSUPPORTED,
+                    "tensor %.200s replaces a parameter of the base, and lorad takes "
+                    "modules_to_save only for embeddings, the head and norms: merge the adapter "
+                    "into its base and serve that model",
+                    tensor->name);
     if (!rest)
         return module_is_unused(model, name) ||
                fail(
