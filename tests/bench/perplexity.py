@@ -4,7 +4,7 @@
 
 The text, perplexity.txt, is model-written and short, so compare the modes with each other and not
 with published figures. What is added to FP8 weights is shown as a change from them, with its
-standard error over the tokens.
+standard error over the tokens. perplexity-long.txt, an excerpt of the manual, nearly halves that.
 """
 
 import argparse
