@@ -4,6 +4,7 @@
 #include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -275,6 +276,8 @@ static void test_a_version_of_several_slices_is_read_whole(void **state)
     rig->model.shape.layers = 40; /* 10 MiB at the largest rank */
     for (uint32_t i = 1; i < rig->model.shape.layers; i++)
         rig->model.layers[i] = rig->model.layers[0];
+    for (uint32_t i = 0; i < rig->model.spec_count; i++)
+        memset(rig->model.specs[i].layers, 0xff, sizeof rig->model.specs[i].layers);
     rig_reopen(rig);
     const char *source = rig_adapter_of_rank(rig, 9, MAX_RANK);
     assert_ok(rig,

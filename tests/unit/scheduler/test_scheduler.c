@@ -349,7 +349,8 @@ static void test_a_late_mask_delays_only_its_own_request(void **state)
 {
     (void)state;
     struct rig *rig = rig_new(rig_config(), POOL_PAGES);
-    struct tardy_constraint tardy = {.constraint = {accept_tardily, narrow_tardily}};
+    struct tardy_constraint tardy = {
+        .constraint = {.accept = accept_tardily, .narrow = narrow_tardily}};
     struct rig_call late, other;
     struct request request = rig_request(rig, &late, RIG_BASE, 1, 8, 12);
     request.constraint = &tardy.constraint;
