@@ -23,7 +23,7 @@ $(BUILD)/tests/drivers/kernels-cpu: $(KERNEL_DRIVER) $(CPU_OBJECTS) $(LIBRARY)
 	@$(LINK)
 
 # What the tests that are marked plain_build run, and then what all tests do.
-plain-marked-programs: $(PROGRAMS) $(BUILD)/tests/drivers/hub $(BUILD)/tests/drivers/text
+plain-marked-programs: $(PROGRAMS) $(addprefix $(BUILD)/tests/,drivers/hub drivers/text unit/scheduler/test_simulation)
 test-programs: plain-marked-programs $(BUILD)/tests/drivers/kernels-cpu $(call programs,$(UNIT_TESTS) \
 	tests/drivers/*.c)
 

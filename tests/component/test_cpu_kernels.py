@@ -1,6 +1,7 @@
 """Each CPU kernel against its formula, and the tolerances that the GPU's twin test relies on."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -25,12 +26,19 @@ def run(case, folder, isa, threads=3):
     return run_driver("cpu", folder / "case", folder / "out", isa=isa)
 
 
+@cache
+def solved(name):
+    """A case, and what the formulas make of it."""
+    case = Case(ALL[name])
+    return case, Reference(case).outputs()
+
+
 @pytest.mark.parametrize("name", ALL)
 def test_kernels_follow_the_formulas(name, isa, tmp_path):
-    case = Case(ALL[name])
+    case, expected = solved(name)
     all_bf16 = case.scenario.dtype == "bf16" and case.scenario.weight_dtype in ("", "bf16")
     precision = "bf16" if all_bf16 and isa in ROUNDING else "f32"
-    assert differences(case, run(case, tmp_path, isa), Reference(case).outputs(), precision) == []
+    assert differences(case, run(case, tmp_path, isa), expected, precision) == []
 
 
 @pytest.mark.parametrize(
@@ -81,11 +89,9 @@ def test_a_recurrent_row_gets_the_same_bits_however_its_sequence_is_cut(isa, tmp
 
 @pytest.mark.parametrize("name", [name for name in SMALL if "sample" not in SMALL[name].kernels])
 def test_tolerance_admits_sixteen_bit_rounding(name):
-    case = Case(SMALL[name])
+    case, expected = solved(name)
     dtype = case.scenario.dtype
-    assert (
-        differences(case, Reference(case, dtype).outputs(), Reference(case).outputs(), dtype) == []
-    )
+    assert differences(case, Reference(case, dtype).outputs(), expected, dtype) == []
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,14 @@ def totals(comparison):
     return comparison.daemon.status()["totals"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def each_family(sanitized):
+    """Families differ in data more than in code, so a few of them serve the sanitizers."""
+    assert set(sanitized) <= set(FAMILIES)
+    marks = {name: () if name in sanitized else pytest.mark.plain_build for name in FAMILIES}
+    return pytest.mark.parametrize("family", [pytest.param(n, marks=m) for n, m in marks.items()])
+
+
+@each_family(sanitized=["llama2", "llama-biased", "qwen3"])
 def test_answers_match_alone_after_a_prefix_hit_and_in_a_mixed_batch(compare, family):
     comparison = compare(family, "--page-tokens", PAGE_TOKENS, "--max-num-batched-tokens", 512)
 
@@ -91,13 +98,7 @@ def tight_pool(family):
     ]
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        name if name in ("llama3", "mistral") else pytest.param(name, marks=pytest.mark.plain_build)
-        for name in FAMILIES
-    ],
-)
+@each_family(sanitized=["llama3", "mistral"])
 def test_answers_match_in_chunks_after_a_swap_and_after_a_preemption(compare, family):
     chunks = ("--max-num-batched-tokens", CHUNK_TOKENS, "--max-num-seqs", CHUNK_TOKENS)
     comparison = compare(family, *tight_pool(family), *chunks, only=COMMON_ADAPTERS)

@@ -19,7 +19,7 @@
 #include "kernels/random.h"
 #include "tests/unit/scheduler/rig.h"
 
-#define WORLDS 32
+#define WORLDS 40
 #define TICKS 5000
 #define CLIENTS 24
 #define OPERATORS 3
