@@ -153,7 +153,7 @@ void tensor_read_column(const struct tensor *tensor, uint64_t column, float *out
     uint64_t rows = tensor->shape[0], item_bytes = dtype_bytes(tensor->dtype);
     uint64_t row_bytes = tensor->shape[1] * item_bytes;
     const char *from = tensor_at(tensor, column);
-    char items[COLUMN_RUN * sizeof(float)];
+    char items[COLUMN_RUN * sizeof(float)] = {0};
     struct tensor run = tensor_matrix(tensor, items, 1, COLUMN_RUN);
     for (uint64_t first = 0; first < rows; first += COLUMN_RUN) {
         uint64_t count = MIN(COLUMN_RUN, rows - first);
