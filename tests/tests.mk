@@ -27,18 +27,24 @@ plain-marked-programs: $(PROGRAMS) $(addprefix $(BUILD)/tests/,drivers/hub drive
 test-programs: plain-marked-programs $(BUILD)/tests/drivers/kernels-cpu $(call programs,$(UNIT_TESTS) \
 	tests/drivers/*.c)
 
-# -g1 gives a report its lines, and compiles in three quarters of the time of -g.
+# Compiling is a third of `make test`. So the sanitized build optimizes, lightly, only the code in whose
+# loops the tests spend their time.
+HOT_CODE := kernels daemon/base daemon/engine daemon/text daemon/formats/tensors daemon/adapters/pack \
+	tests/unit/scheduler
+ifdef HOT_CFLAGS
+$(call parts,$(HOT_CODE)): override CFLAGS += $(HOT_CFLAGS)
+endif
 test-sanitized-programs: $(LOOP_OBJECTS) | $(BUILD)/installed/test
-	@$(MAKE) BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS='-O1 -g1' WORKER_LOOPS='$(LOOP_OBJECTS)' \
-		test-programs fuzz-programs
+	@$(MAKE) BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS=-g1 HOT_CFLAGS=-Og \
+		WORKER_LOOPS='$(LOOP_OBJECTS)' test-programs fuzz-programs
 
 # $(call pytest,BUILD,REPORT,ARGUMENTS). A failure shows in the report, which the summary reads.
 pytest = rm -f $(BUILD)/$(2).xml; LORAD_BUILD=$(1) $(PYTHON) -m pytest -q --durations=10 \
 	--junitxml=$(BUILD)/$(2).xml $(3) || true
 summary = @$(PYTHON) tests/support/summary.py $(patsubst %,$(BUILD)/%.xml,$(1))
 
-# Twice as many runners as cores, since a test often waits. Libraries' own threads would only spin.
-RUNNERS := -n $(shell echo $$(( $(CORES) < 4 ? 2 * $(CORES) : 8 ))) --dist worksteal -m 'not hub'
+# Half again as many runners as cores, since a test often waits. Libraries' own threads would only spin.
+RUNNERS := -n $(shell echo $$(( $(CORES) < 6 ? (3 * $(CORES) + 1) / 2 : 8 ))) --dist worksteal -m 'not hub'
 CPU_FOLDERS := tests/unit tests/component tests/e2e
 PLAIN_MARKED = $(shell grep -rlw --include='test_*.py' plain_build $(CPU_FOLDERS))
 test test-plain test-sanitized: export OPENBLAS_NUM_THREADS := 1

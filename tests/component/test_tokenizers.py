@@ -226,12 +226,14 @@ def test_tokens_named_beside_tokenizer_json_are_added_as_in_transformers(lorad, 
     assert after["identity"] == named_by["digest"]
 
 
+@pytest.mark.plain_build
 @pytest.mark.parametrize("name", ["llama2", "mistral", "smollm2"])
 def test_real_tokenizer_matches_the_library(lorad, name):
     folder = real_path(f"tokenizers/{name}")
     assert_matches(lorad, folder, Tokenizer.from_file(str(folder / "tokenizer.json")))
 
 
+@pytest.mark.plain_build
 def test_real_vocab_and_merges_match_transformers_and_its_own_save(lorad, tmp_path):
     from transformers import AutoTokenizer
 

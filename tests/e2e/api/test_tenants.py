@@ -401,6 +401,7 @@ def test_a_silent_hub_holds_up_no_other_import_or_request(tiny, serve, hub, tmp_
     assert len(hub.seen("silent")) == 8  # None has timed out, and no other has begun.
 
 
+@pytest.mark.plain_build
 def test_a_slow_template_holds_up_no_other_request(tiny, serve, tmp_path):
     loops = "{% for i in range(2000) %}{% for j in range(999) %}{% endfor %}{% endfor %}"
     adapters = {}

@@ -69,6 +69,7 @@ def short_answers(daemon):
     return [daemon.complete(**fields | body)["choices"] for body in BODIES]
 
 
+@pytest.mark.plain_build
 @pytest.mark.parametrize("index", range(len(BODIES)))
 def test_the_scores_tell_a_lost_or_repeated_token_from_rounding(serve, tiny, index):
     daemon = serve(tiny.model(), "--dtype", "bf16", adapters=tiny.adapters("ab"))

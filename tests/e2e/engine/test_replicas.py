@@ -170,6 +170,7 @@ def test_limits_cancelling_and_draining_cover_both(pair):
     assert daemon.wait() == 0
 
 
+@pytest.mark.plain_build
 def test_streams_of_a_replica_that_cannot_return_end_on_the_other(pair, model):
     daemon = pair(model=model)
     expected = [daemon.complete(**COMMON | body)["choices"][0]["token_ids"] for body in BODIES]
