@@ -22,7 +22,11 @@ lint-format: | $(BUILD)/installed/lint
 lint-includes: | $(BUILD)/installed/build
 	@python3 tests/includes.py
 
-lint-python: $(PYTHON_READY)
+$(VENV)/linters: tests/requirements-lint.txt $(VENV)/clients
+	$(@D)/bin/pip install --quiet -r $< && touch $@
+LINTERS_READY := $(if $(PYTHON_READY),$(VENV)/linters)
+
+lint-python: $(LINTERS_READY)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	@$(PYTHON) -m mypy $(TYPED_PYTHON)
@@ -30,6 +34,6 @@ lint-python: $(PYTHON_READY)
 lint: $(if $(NVCC),cuda-compiles)
 lint: lint-format lint-includes lint-python $(patsubst %.c,$(BUILD)/tidy/%.ok,$(C_FILES)) ## clang-format, clang-tidy, ruff, mypy, the direction of includes, and that the CUDA code compiles
 
-format: $(PYTHON_READY) | $(BUILD)/installed/lint ## reformat the C, CUDA and Python
+format: $(LINTERS_READY) | $(BUILD)/installed/lint ## reformat the C, CUDA and Python
 	@clang-format -i $(FORMATTED)
 	$(PYTHON) -m ruff format .

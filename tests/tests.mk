@@ -1,6 +1,6 @@
 # The tests' programs, and the runs that need no GPU.
 .PHONY: test test-plain test-sanitized test-hub state-folder
-.PHONY: test-programs test-sanitized-programs plain-marked-programs
+.PHONY: test-programs test-sanitized-programs plain-marked-programs marked-tests unmarked-tests
 
 # Each test_*.c below tests/unit is a program, and the other files there are shared by all of them.
 UNIT_TESTS := $(call below,tests/unit,test_*.c)
@@ -46,13 +46,22 @@ summary = @$(PYTHON) tests/support/summary.py $(patsubst %,$(BUILD)/%.xml,$(1))
 # Half again as many runners as cores, since a test often waits. Libraries' own threads would only spin.
 RUNNERS := -n $(shell echo $$(( $(CORES) < 6 ? (3 * $(CORES) + 1) / 2 : 8 ))) --dist worksteal -m 'not hub'
 CPU_FOLDERS := tests/unit tests/component tests/e2e
+
+# The few tests that are marked plain_build run meanwhile, and report afterwards.
+PLAIN_RUNNERS := -n $(shell echo $$(( $(CORES) < 4 ? 0 : 3 )))
 PLAIN_MARKED = $(shell grep -rlw --include='test_*.py' plain_build $(CPU_FOLDERS))
+
 test test-plain test-sanitized: export OPENBLAS_NUM_THREADS := 1
 test test-plain test-sanitized: export RAYON_NUM_THREADS := 1
 
-test: $(PYTHON_READY) plain-marked-programs test-sanitized-programs ## each test that needs no GPU or hub, once, most under ASan and UBSan
+marked-tests: $(PYTHON_READY) plain-marked-programs
+	$(call pytest,$(BUILD),plain,$(PLAIN_RUNNERS) $(PLAIN_MARKED) -m 'not hub and plain_build' >$(BUILD)/plain.log 2>&1)
+
+unmarked-tests: $(PYTHON_READY) test-sanitized-programs
 	$(call pytest,$(BUILD)/asan,sanitized,$(RUNNERS) $(CPU_FOLDERS) tests/fuzz -m 'not hub and not plain_build')
-	$(call pytest,$(BUILD),plain,$(RUNNERS) $(PLAIN_MARKED) -m 'not hub and plain_build')
+
+test: marked-tests unmarked-tests ## each test that needs no GPU or hub, once, most under ASan and UBSan
+	@cat $(BUILD)/plain.log
 	$(call summary,sanitized plain)
 
 test-plain: $(PYTHON_READY) test-programs ## all of them but the fuzz targets, without sanitizers

@@ -233,7 +233,6 @@ def test_real_tokenizer_matches_the_library(lorad, name):
     assert_matches(lorad, folder, Tokenizer.from_file(str(folder / "tokenizer.json")))
 
 
-@pytest.mark.plain_build
 def test_real_vocab_and_merges_match_transformers_and_its_own_save(lorad, tmp_path):
     from transformers import AutoTokenizer
 
