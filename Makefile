@@ -40,10 +40,12 @@ $(BUILD)/installed/test: $(BUILD)/installed/build
 $(BUILD)/installed/lint: $(BUILD)/installed/test
 	@.ci/install $(LINT_PACKAGES) && touch $@
 
+# Most of these packages' modules are never imported, so each is compiled when it first is, and kept.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/installed: tests/requirements.txt
 $(ORACLE_VENV)/installed: tests/oracle/requirements.txt
 $(VENV)/installed $(ORACLE_VENV)/installed: | $(BUILD)/installed/test
-	python3 -m venv $(@D)/ && $(@D)/bin/pip install --quiet -r $^ && touch $@
+	python3 -m venv $(@D)/ && $(@D)/bin/pip install --quiet --no-compile -r $^ && touch $@
 
 $(VENV)/clients: tests/requirements-clients.txt $(VENV)/installed
 	$(@D)/bin/pip install --quiet --no-deps -r $< && touch $@
