@@ -43,8 +43,8 @@ pytest = rm -f $(BUILD)/$(2).xml; LORAD_BUILD=$(1) $(PYTHON) -m pytest -q --dura
 	--junitxml=$(BUILD)/$(2).xml $(3) || true
 summary = @$(PYTHON) tests/support/summary.py $(patsubst %,$(BUILD)/%.xml,$(1))
 
-# Half again as many runners as cores, since a test often waits. Libraries' own threads would only spin.
-RUNNERS := -n $(shell echo $$(( $(CORES) < 6 ? (3 * $(CORES) + 1) / 2 : 8 ))) --dist worksteal -m 'not hub'
+# Twice as many runners as cores, since a test often waits. Libraries' own threads would only spin.
+RUNNERS := -n $(shell echo $$(( $(CORES) < 4 ? 2 * $(CORES) : 8 ))) --dist worksteal -m 'not hub'
 CPU_FOLDERS := tests/unit tests/component tests/e2e
 
 # The few tests that are marked plain_build run meanwhile, and report afterwards.
@@ -54,7 +54,8 @@ PLAIN_MARKED = $(shell grep -rlw --include='test_*.py' plain_build $(CPU_FOLDERS
 test test-plain test-sanitized: export OPENBLAS_NUM_THREADS := 1
 test test-plain test-sanitized: export RAYON_NUM_THREADS := 1
 
-marked-tests: $(PYTHON_READY) plain-marked-programs
+# They often wait, so they would waste one of make's jobs while there is still code to compile.
+marked-tests: $(PYTHON_READY) plain-marked-programs | test-sanitized-programs
 	$(call pytest,$(BUILD),plain,$(PLAIN_RUNNERS) $(PLAIN_MARKED) -m 'not hub and plain_build' >$(BUILD)/plain.log 2>&1)
 
 unmarked-tests: $(PYTHON_READY) test-sanitized-programs
