@@ -49,14 +49,13 @@ CPU_FOLDERS := tests/unit tests/component tests/e2e
 
 # The few tests that are marked plain_build run meanwhile, and report afterwards.
 PLAIN_RUNNERS := -n $(shell echo $$(( $(CORES) < 4 ? 0 : 3 )))
-PLAIN_MARKED = $(shell grep -rlw --include='test_*.py' plain_build $(CPU_FOLDERS))
 
 test test-plain test-sanitized: export OPENBLAS_NUM_THREADS := 1
 test test-plain test-sanitized: export RAYON_NUM_THREADS := 1
 
 # They often wait, so they would waste one of make's jobs while there is still code to compile.
 marked-tests: $(PYTHON_READY) plain-marked-programs | test-sanitized-programs
-	$(call pytest,$(BUILD),plain,$(PLAIN_RUNNERS) $(PLAIN_MARKED) -m 'not hub and plain_build' >$(BUILD)/plain.log 2>&1)
+	$(call pytest,$(BUILD),plain,$(PLAIN_RUNNERS) $(CPU_FOLDERS) -m 'not hub and plain_build' >$(BUILD)/plain.log 2>&1)
 
 unmarked-tests: $(PYTHON_READY) test-sanitized-programs
 	$(call pytest,$(BUILD)/asan,sanitized,$(RUNNERS) $(CPU_FOLDERS) tests/fuzz -m 'not hub and not plain_build')
