@@ -43,7 +43,7 @@ struct device_config {
      * Adapters see it as it is. A GPU does this where it gains by it: see step_is_in_fp8. */
     bool fp8_activations;
     struct page_layout page;
-    struct cache_layout cache; /* on a GPU one full group, as kv_index has it */
+    struct cache_layout cache;
     struct step_limits limits;
     float norm_epsilon;
     struct rope_table ropes[MAX_ROPES];

@@ -56,25 +56,14 @@ void plan_cache_put_json(json_t *report, const struct memory_plan *plan)
     json_put_count(report, "full_kv_bytes", cost.full_kv_bytes);
 }
 
-static bool has_windows(const struct model_config *model)
-{
-    for (uint32_t layer = 0; layer < model->shape.layers; layer++)
-        if (model_cache_need(model, 1, layer).window)
-            return true;
-    return false;
-}
-
 void plan_cache_write(struct buffer *out, const struct memory_plan *plan)
 {
     static const char *const names[] = {
         [CACHE_FULL] = "full KV", [CACHE_WINDOW] = "window", [CACHE_STATE] = "state"};
     const struct device_config *config = &plan->setup.device;
     struct request_cost cost = cost_of(plan);
-    if (cost.layers[CACHE_FULL] == config->shape.layers) {
-        if (config->kind == DEVICE_CUDA && has_windows(&plan->setup.model))
-            buffer_append_text(out, "On a GPU, windowed layers keep the KV of every token.\n");
+    if (cost.layers[CACHE_FULL] == config->shape.layers)
         return;
-    }
     buffer_printf(out, "A request of %u tokens takes at most %s", config->limits.context,
                   size_text(cost.total_bytes).text);
     if (cost.layers[CACHE_WINDOW] && cost.total_bytes < cost.full_kv_bytes)

@@ -13,8 +13,12 @@ void kernel_qkv(struct device *device, const struct attention *attention)
     const model_shape &shape = pass.config().shape;
     gemm_job job = job_for(pass, ROLE_QKV, attention->qkv, pass.space.normed,
                            {shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim});
-    job.qkv = {attention->layer,           attention->q_norm,    attention->k_norm,
-               pass.config().norm_epsilon, pass.space.rotations, pass.space.queries};
+    job.qkv = {kv_of_layer(pass.config(), attention->layer),
+               attention->q_norm,
+               attention->k_norm,
+               pass.config().norm_epsilon,
+               pass.space.rotations,
+               pass.space.queries};
     queued_gemm gemm = queue_gemm(pass, job);
     if (!gemm.fused)
         (pass.sizes.rowwise ? qkv_epilogue_by_row : qkv_epilogue_by_block)(pass, gemm);

@@ -52,10 +52,25 @@ struct term_list {
     uint32_t features;
 };
 
+/* The block of a KV group that a row's KV goes to. Most have one page, which is here to save a
+ * load.
+ */
+struct row_kv_block {
+    uint32_t first_page_id;
+    uint32_t first_page;
+};
+
+/* For each KV group, where a sequence's block 0 is in page_ids or, if its first blocks are not
+ * listed, where it would be, modulo 2^32. */
+struct kv_lists {
+    uint32_t origins[KV_GROUPS];
+};
+
 struct cuda_row {
     uint32_t token;
     uint32_t position;
-    uint32_t page; /* where its KV goes */
+    struct row_kv_block blocks[KV_GROUPS];
+    uint32_t token_in_block;
     struct term_list terms;
     uint32_t first_band; /* these three of its row block */
     uint32_t bands;
@@ -115,13 +130,14 @@ struct row_metadata {
 struct decode_part {
     uint32_t row;
     uint32_t length; /* 0 in the padding of a graph's list */
-    uint32_t first_page_id;
+    struct kv_lists pages;
     uint16_t part;
     uint16_t parts;
 };
 
 struct prefill_part {
     struct step_sequence sequence;
+    struct kv_lists pages;
     uint32_t first_query;
 };
 

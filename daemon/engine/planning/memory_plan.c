@@ -65,11 +65,8 @@ static bool choose_fp8_activations(const struct quantization *scheme, enum fp8_s
 static void list_cache_needs(const struct model_config *model, const struct device_config *config,
                              struct cache_need *needs)
 {
-    for (uint32_t layer = 0; layer < model->shape.layers; layer++) {
+    for (uint32_t layer = 0; layer < model->shape.layers; layer++)
         needs[layer] = model_cache_need(model, config->shards, layer);
-        if (config->kind == DEVICE_CUDA)
-            needs[layer].window = 0;
-    }
 }
 
 static bool choose_page(const struct model_config *model, uint32_t wanted_tokens,

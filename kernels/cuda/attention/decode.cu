@@ -7,14 +7,14 @@
  *
  * Scores are in units of log 2 throughout.
  */
-#include "kernels/cuda/runtime/pages.cuh"
+#include "kernels/cuda/runtime/kv.cuh"
 
 constexpr int RUN_TOKENS = 16;
 
 struct decode_arguments {
     struct batch batch;
     const decode_part *parts;
-    uint32_t layer;
+    layer_kv kv;
     uint32_t window;
     float *part_sums;
     float *part_scales;
@@ -137,10 +137,13 @@ __global__
     uint32_t run = runs * part.part / part.parts + warp_id();
     uint32_t end_run = runs * (part.part + 1) / part.parts;
 
+    uint32_t pages = work.parts[blockIdx.y].pages.origins[work.kv.group];
+
     /* Lanes past the sequence's end repeat its last token: what lies beyond may be NaN. */
     auto key_for = [&](uint32_t index) {
         uint32_t position = min(oldest + index * RUN_TOKENS + lane_id() % 16, part.length - 1);
-        return key_of<T>(work.batch, part.first_page_id, work.layer, kv_head, position);
+        return work.kv.at<const T>(work.batch, work.kv.slot_at(work.batch, pages, position),
+                                   KV_KEYS, kv_head);
     };
     const T *key = key_for(run);
     warp_softmax<T, D> softmax;
@@ -150,7 +153,8 @@ __global__
                                                           32 * i + 8 * lane_in_quad());
     for (; run < end_run; run += DECODE_WARPS) {
         const T *next = key_for(run + DECODE_WARPS);
-        softmax.add_run(key, key_to_value(work.batch), part.length - oldest - run * RUN_TOKENS);
+        softmax.add_run(key, work.kv.key_to_value_bytes() / sizeof(T),
+                        part.length - oldest - run * RUN_TOKENS);
         key = next;
     }
 
@@ -191,12 +195,17 @@ __global__
     }
 }
 
-void attend_decode(const struct pass &pass, uint32_t layer, uint32_t window)
+void attend_decode(const struct pass &pass, const struct attention &attention)
 {
     const model_shape &shape = pass.config().shape;
     const cuda_workspace &space = pass.space;
-    decode_arguments work = {pass.batch,      space.metadata.decode_parts, layer,           window,
-                             space.part_sums, space.part_scales,           space.parts_done};
+    decode_arguments work = {pass.batch,
+                             space.metadata.decode_parts,
+                             kv_of_layer(pass.config(), attention.layer),
+                             attention.params.window,
+                             space.part_sums,
+                             space.part_scales,
+                             space.parts_done};
     uint32_t each = decode_blocks_per_part(&shape);
 
     /* Smaller blocks once the large ones would need a second wave. */
@@ -217,9 +226,9 @@ void attend_decode(const struct pass &pass, uint32_t layer, uint32_t window)
 void kernel_attend(struct device *device, const struct attention *attention)
 {
     const struct pass pass = device->pass;
-    uint32_t layer = attention->layer, window = attention->params.window;
     if (pass.sizes.prefill_parts > 0)
-        (takes_prefill_sm90(pass) ? attend_prefill_sm90 : attend_prefill)(pass, layer, window);
+        (takes_prefill_sm90(pass, *attention) ? attend_prefill_sm90 : attend_prefill)(pass,
+                                                                                      *attention);
     if (pass.sizes.decode_parts > 0)
-        attend_decode(pass, layer, window);
+        attend_decode(pass, *attention);
 }

@@ -5,7 +5,7 @@
  * Each warp owns 32 queries. Tiles of 64 keys and values pass through shared memory, and each is
  * copied while the other is in use.
  */
-#include "kernels/cuda/runtime/pages.cuh"
+#include "kernels/cuda/runtime/kv.cuh"
 
 constexpr int PREFILL_THREADS = 128;
 constexpr int TILE_TOKENS = 64;
@@ -169,16 +169,15 @@ template <typename T, int D> struct warp_queries {
 };
 
 template <typename T, int D>
-__global__ __launch_bounds__(PREFILL_THREADS,
-                             2) void prefill_attention(const __grid_constant__ batch batch,
-                                                       const prefill_part *parts, uint32_t layer,
-                                                       uint32_t window, const T *queries_RHD,
-                                                       T *attended_RHD)
+__global__ __launch_bounds__(PREFILL_THREADS, 2) void prefill_attention(
+    const __grid_constant__ batch batch, const prefill_part *parts,
+    const __grid_constant__ layer_kv kv, uint32_t window, const T *queries_RHD, T *attended_RHD)
 {
     extern __shared__ uint4 shared_memory[];
     auto &shared = *reinterpret_cast<prefill_shared<T, D> *>(shared_memory);
     const prefill_part part = parts[blockIdx.x / batch.shape.kv_heads];
     const step_sequence sequence = part.sequence;
+    uint32_t pages = parts[blockIdx.x / batch.shape.kv_heads].pages.origins[kv.group];
     uint32_t first_query = part.first_query;
     uint32_t kv_head = blockIdx.x % batch.shape.kv_heads;
     uint32_t group = batch.shape.heads / batch.shape.kv_heads;
@@ -196,8 +195,9 @@ __global__ __launch_bounds__(PREFILL_THREADS,
     uint32_t first_key = earliest >= span ? earliest - span + 1 : 0;
     auto find_keys = [&](uint32_t side, uint32_t first) {
         if (threadIdx.x < TILE_TOKENS)
-            shared.key_rows[side][threadIdx.x] = key_of<T>(
-                batch, sequence.first_page_id, layer, kv_head, min(first + threadIdx.x, latest));
+            shared.key_rows[side][threadIdx.x] =
+                kv.at<T>(batch, kv.slot_at(batch, pages, min(first + threadIdx.x, latest)), KV_KEYS,
+                         kv_head);
     };
 
     find_keys(0, first_key);
@@ -210,7 +210,7 @@ __global__ __launch_bounds__(PREFILL_THREADS,
     for (uint32_t side = 0; first_key <= latest; first_key += TILE_TOKENS, side ^= 1) {
         finish_copies();
         start_copy<T, D>(shared.values, [&](uint32_t i) {
-            return shared.key_rows[side][i] + key_to_value(batch);
+            return shared.key_rows[side][i] + kv.key_to_value_bytes() / sizeof(T);
         });
         find_keys(side ^ 1, first_key + TILE_TOKENS);
         warp.score_tile(shared);
@@ -234,14 +234,14 @@ __global__ __launch_bounds__(PREFILL_THREADS,
     }
 }
 
-void attend_prefill(const struct pass &pass, uint32_t layer, uint32_t window)
+void attend_prefill(const struct pass &pass, const struct attention &attention)
 {
     with_head_dim(pass, [&](auto element, auto dim) {
         using T = decltype(element);
         launch_shape shape = {pass.sizes.prefill_parts * pass.config().shape.kv_heads,
                               PREFILL_THREADS, sizeof(prefill_shared<T, dim()>)};
         launch(pass.device, prefill_attention<T, dim()>, shape, pass.batch,
-               pass.space.metadata.prefill_parts, layer, window, pass.space.queries,
-               pass.space.attended);
+               pass.space.metadata.prefill_parts, kv_of_layer(pass.config(), attention.layer),
+               attention.params.window, pass.space.queries, pass.space.attended);
     });
 }

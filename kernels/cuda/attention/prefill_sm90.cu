@@ -8,7 +8,7 @@
  *
  *   a tile   [8 tokens][64 dimensions][token][128 bytes]
  */
-#include "kernels/cuda/runtime/pages.cuh"
+#include "kernels/cuda/runtime/kv.cuh"
 #include "kernels/cuda/runtime/sm90.cuh"
 #include "kernels/cuda/runtime/wgmma.cuh"
 
@@ -22,7 +22,7 @@ struct prefill_arguments {
     struct batch batch;
     const prefill_part *parts;
     uint32_t items; /* a part for a KV head */
-    uint32_t layer;
+    layer_kv kv;
     uint32_t span; /* a query sees the keys that are less than this behind it */
     uint32_t box_tokens;
     uint32_t no_page; /* outside the map, so it reads as zeros */
@@ -38,6 +38,7 @@ template <int D> struct prefill_memory {
 
 struct prefill_item {
     step_sequence sequence;
+    uint32_t pages;
     uint32_t first_query;
     uint32_t queries;
     uint32_t group;
@@ -51,6 +52,7 @@ struct prefill_item {
         const model_shape &shape = work.batch.shape;
         prefill_part part = work.parts[item / shape.kv_heads];
         sequence = part.sequence;
+        pages = work.parts[item / shape.kv_heads].pages.origins[work.kv.group];
         first_query = part.first_query;
         group = shape.heads / shape.kv_heads;
         kv_head = item % shape.kv_heads;
@@ -111,22 +113,19 @@ DEVICE_INLINE void produce(const prefill_arguments &work, prefill_memory<D> &mem
 {
     const batch &batch = work.batch;
     ring_cursor keys = ring_of(memory, KV_KEYS), values = ring_of(memory, KV_VALUES);
-    uint32_t offset = lane_id() * work.box_tokens, page_shift = __ffs(batch.page.tokens) - 1,
-             cleared = 0;
+    uint32_t offset = lane_id() * work.box_tokens, cleared = 0;
     await_inputs();
     for (uint32_t round = 0; item_in_round(round) < work.items; round++) {
         prefill_item item(work, item_in_round(round));
         uint32_t length = item.sequence.position + item.sequence.rows;
         for (uint32_t first = item.first_key; first <= item.latest; first += TILE_TOKENS) {
             uint32_t position = first + offset;
-            uint32_t page =
-                offset < TILE_TOKENS && position <= item.latest
-                    ? batch.page_ids[item.sequence.first_page_id + (position >> page_shift)]
-                    : work.no_page;
+            uint32_t page = offset < TILE_TOKENS && position <= item.latest
+                                ? work.kv.slot_at(batch, item.pages, position).page
+                                : work.no_page;
             auto load = [&](kv_side side, char *tile, mbarrier &done) {
-                uint32_t token =
-                    kv_index(&batch.shape, batch.page.tokens, work.layer, side, item.kv_head) / D +
-                    (position & (batch.page.tokens - 1));
+                uint32_t token = work.kv.head_offset(side, item.kv_head) / (2 * D) +
+                                 (position & (batch.page.tokens - 1));
                 if (lane_id() == 0)
                     done.arrive_expecting(TILE_TOKENS * D * 2);
                 __syncwarp();
@@ -358,17 +357,18 @@ __global__ __launch_bounds__(THREADS, 1) void prefill_attention_sm90(
 #endif
 }
 
-bool takes_prefill_sm90(const struct pass &pass)
+bool takes_prefill_sm90(const struct pass &pass, const struct attention &attention)
 {
-    return pass.card().is_hopper && pass.config().shape.head_dim >= 64 &&
+    return pass.card().is_hopper && attention.params.head_dim >= 64 &&
            pass.config().page.tokens >= 8;
 }
 
-void attend_prefill_sm90(const struct pass &pass, uint32_t layer, uint32_t window)
+void attend_prefill_sm90(const struct pass &pass, const struct attention &attention)
 {
     const struct device *device = pass.device;
     const model_shape &shape = device->config.shape;
     page_layout page = device->config.page;
+    uint32_t window = attention.params.window;
     uint32_t dim = shape.head_dim, box_tokens = std::min(page.tokens, TILE_TOKENS);
 
     /* The warm-up records this launch, and never runs it, before there is a pool. */
@@ -383,7 +383,7 @@ void attend_prefill_sm90(const struct pass &pass, uint32_t layer, uint32_t windo
                               pass.batch,
                               pass.space.metadata.prefill_parts,
                               pass.sizes.prefill_parts * shape.kv_heads,
-                              layer,
+                              kv_of_layer(device->config, attention.layer),
                               window ? window : 1U << 31,
                               box_tokens,
                               pages};

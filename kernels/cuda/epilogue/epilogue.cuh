@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "kernels/cuda/runtime/pages.cuh"
+#include "kernels/cuda/runtime/kv.cuh"
 
 /* One of the stacked projections. */
 struct stacked_part {
@@ -70,7 +70,7 @@ DEVICE_INLINE void apply_gates(octet &values, const octet &gates)
 /* ---- q, k and v: the head's norm, RoPE, and where the head goes */
 
 struct qkv_epilogue {
-    uint32_t layer;
+    layer_kv kv;
     struct norm q_norm;
     struct norm k_norm;
     float epsilon;
@@ -90,8 +90,8 @@ struct qkv_epilogue {
         if (site == SITE_Q)
             return static_cast<T *>(queries_RHD) +
                    (row * batch.shape.heads + head) * batch.shape.head_dim;
-        return kv_in_page<T>(batch, batch.rows[row].page, layer,
-                             site == SITE_K ? KV_KEYS : KV_VALUES, head, batch.rows[row].position);
+        return kv.at<T>(batch, kv.slot_of_row(batch, row), site == SITE_K ? KV_KEYS : KV_VALUES,
+                        head);
     }
 
     /* `within` is the fragment's first column in its head, whose size is a power of two. */

@@ -280,12 +280,12 @@ struct addend {
 void add_and_norm(const struct pass &pass, struct addend addend, struct norm norm);
 
 /* decode.cu and prefill.cu: single rows, and long runs of them. */
-void attend_decode(const struct pass &pass, uint32_t layer, uint32_t window);
-void attend_prefill(const struct pass &pass, uint32_t layer, uint32_t window);
+void attend_decode(const struct pass &pass, const struct attention &attention);
+void attend_prefill(const struct pass &pass, const struct attention &attention);
 
 /* prefill_sm90.cu: the same as attend_prefill, for the cards, heads and pages that it takes. */
-bool takes_prefill_sm90(const struct pass &pass);
-void attend_prefill_sm90(const struct pass &pass, uint32_t layer, uint32_t window);
+bool takes_prefill_sm90(const struct pass &pass, const struct attention &attention);
+void attend_prefill_sm90(const struct pass &pass, const struct attention &attention);
 
 /* sample.cu: results from logits. */
 void sample_outputs(struct device *device, uint32_t outputs);
@@ -299,6 +299,10 @@ launch_sizes graph_sizes(const struct device *device, uint32_t rows, uint32_t ba
                          uint32_t deep_rows);
 void metadata_send_sampling(struct device *device, const step *step);
 void metadata_load_kernels();
+kv_lists kv_lists_of(const struct device *device, const step_sequence &sequence);
+
+/* Whether decode attention takes the sequence, and not prefill attention. */
+bool decodes(const struct device *device, const step *step, const step_sequence &sequence);
 
 /* weights.cu and swap.cu */
 struct uploader *uploader_open();

@@ -95,15 +95,42 @@ static void send_forward(struct device *device, const step_counts &counts,
            device->space.rotations);
 }
 
+kv_lists kv_lists_of(const struct device *device, const step_sequence &sequence)
+{
+    const cache_shape *cache = &device->config.cache.shape;
+    kv_lists lists = {};
+    uint32_t first_page_id = sequence.first_page_id;
+    for (cache_group group : {CACHE_FULL, CACHE_WINDOW}) {
+        uint32_t unlisted = cache_first_block(cache, group, sequence.position);
+        lists.origins[group] = first_page_id - unlisted * cache->block_pages[group];
+        first_page_id += cache_step_pages(cache, group, sequence.position, sequence.rows);
+    }
+    return lists;
+}
+
+static void place_row(const cache_shape &cache, const step *step, kv_lists pages, cuda_row &row)
+{
+    uint32_t block = row.position / cache.block_tokens;
+    row.token_in_block = row.position % cache.block_tokens;
+    for (int group = 0; group < KV_GROUPS; group++) {
+        uint32_t first_page_id = pages.origins[group] + block * cache.block_pages[group];
+        if (cache.block_pages[group])
+            row.blocks[group] = {first_page_id, step->page_ids[first_page_id]};
+    }
+}
+
 static void list_rows(const struct device *device, const step *step, launch_sizes &sizes)
 {
     cuda_row *rows = device->staged.all.rows;
     for (uint32_t i = 0; i < step->counts->sequences; i++) {
         const step_sequence &sequence = step->sequences[i];
+        kv_lists pages = kv_lists_of(device, sequence);
         for (uint32_t j = 0; j < sequence.rows; j++) {
-            uint32_t row = sequence.first_row + j, position = sequence.position + j;
-            uint32_t page_id = sequence.first_page_id + position / device->config.page.tokens;
-            rows[row] = {step->tokens[row], position, step->page_ids[page_id], {}, 0, 0, 0, 0};
+            cuda_row &row = rows[sequence.first_row + j];
+            row = {};
+            row.token = step->tokens[sequence.first_row + j];
+            row.position = sequence.position + j;
+            place_row(device->config.cache.shape, step, pages, row);
         }
     }
     for (uint32_t i = 0; i < step->counts->segments; i++) {
@@ -149,7 +176,7 @@ static uint32_t parts_to_fill(const struct device *device)
 
 /* In a small step, a sequence with a few rows, as when it has a draft, is taken row by row. That
  * spreads its context over the card, and lets the step replay a graph. */
-static bool decodes(const struct device *device, const step *step, const step_sequence &sequence)
+bool decodes(const struct device *device, const step *step, const step_sequence &sequence)
 {
     uint32_t most_rows = std::min<uint32_t>(STREAMED_ROWS, device->config.limits.sequences);
     return sequence.rows == 1 ||
@@ -164,7 +191,7 @@ static void list_decode(const struct device *device, const step *step, launch_si
             const step_sequence &sequence = step->sequences[i];
             for (uint32_t j = 0; j < sequence.rows && decodes(device, step, sequence); j++)
                 visit(decode_part{sequence.first_row + j, sequence.position + j + 1,
-                                  sequence.first_page_id, 0, 0});
+                                  kv_lists_of(device, sequence), 0, 0});
         }
     };
     uint64_t tokens = 0;
@@ -186,7 +213,7 @@ static void list_prefill(const struct device *device, const step *step, launch_s
         const step_sequence &sequence = step->sequences[i];
         for (uint32_t query = 0; !decodes(device, step, sequence) && query < sequence.rows * group;
              query += PREFILL_QUERIES)
-            parts[sizes.prefill_parts++] = {sequence, query};
+            parts[sizes.prefill_parts++] = {sequence, kv_lists_of(device, sequence), query};
     }
     std::sort(parts, parts + sizes.prefill_parts, [=](const auto &a, const auto &b) {
         return a.sequence.position + a.first_query / group >

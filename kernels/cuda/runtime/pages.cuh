@@ -1,4 +1,4 @@
-/* pages.cuh - finding KV and adapters in the pool. kernels/layout.h has the layouts. */
+/* pages.cuh - finding pages and adapters in the pool. kernels/layout.h has the layouts. */
 #pragma once
 
 #include "kernels/cuda/runtime/device.cuh"
@@ -7,30 +7,6 @@
 template <typename T> DEVICE_INLINE T *page_start(const batch &batch, uint32_t page)
 {
     return reinterpret_cast<T *>(batch.header->pool + uint64_t(page) * batch.page.bytes);
-}
-
-/* One head's key, or value, of the token at `position`, in the page that holds it. */
-template <typename T>
-DEVICE_INLINE T *kv_in_page(const batch &batch, uint32_t page, uint32_t layer, kv_side side,
-                            uint32_t kv_head, uint32_t position)
-{
-    return page_start<T>(batch, page) +
-           kv_index(&batch.shape, batch.page.tokens, layer, side, kv_head) +
-           (position & (batch.page.tokens - 1)) * batch.shape.head_dim;
-}
-
-template <typename T>
-DEVICE_INLINE const T *key_of(const batch &batch, uint32_t first_page_id, uint32_t layer,
-                              uint32_t kv_head, uint32_t position)
-{
-    uint32_t page = batch.page_ids[first_page_id + (position >> (__ffs(batch.page.tokens) - 1))];
-    return kv_in_page<T>(batch, page, layer, KV_KEYS, kv_head, position);
-}
-
-/* How many elements after a key its value lies. */
-DEVICE_INLINE uint32_t key_to_value(const batch &batch)
-{
-    return kv_index(&batch.shape, batch.page.tokens, 0, KV_VALUES, 0);
 }
 
 /* A packed version, as a page list places it. */

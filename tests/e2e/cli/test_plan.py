@@ -165,9 +165,8 @@ def test_windowed_layers_hold_only_their_window_on_a_cpu(tmp_path):
     text = run_lorad("plan", "--model", tmp_path, *flags).stdout
     assert "21% of the 15.1 GiB that full KV would" in text
 
-    on_gpu = ("--device-memory", "80G")
-    assert plan(tmp_path, *on_gpu)["request_bytes"] == report["full_kv_bytes"]
-    assert "keep the KV of every token" in run_lorad("plan", "--model", tmp_path, *on_gpu).stdout
+    on_gpu = plan(tmp_path, "--device-memory", "80G")
+    assert on_gpu["request_bytes"] <= on_gpu["full_kv_bytes"] / 4
 
 
 def test_kv_in_fp8_nearly_doubles_the_tokens_in_the_same_pages(tmp_path):
