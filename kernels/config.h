@@ -20,11 +20,11 @@ enum device_kind {
 
 /* The widest rows in any layer of a device's slice. Each may be 0 where the shape implies it. */
 struct row_widths {
-    uint32_t attended;     /* a mixer's result */
-    uint32_t activated;    /* an MLP's channels */
-    uint32_t projected;    /* the outputs of a matrix, with the modules stacked in it */
-    uint32_t delta_heads;  /* a DeltaNet layer's value heads */
-    uint32_t layer_inputs; /* a token's, for all layers together */
+    uint32_t attended;         /* a mixer's result */
+    uint32_t activated;        /* an MLP's channels */
+    uint32_t projected;        /* the outputs of a matrix, with the modules stacked in it */
+    uint32_t layer_inputs;     /* a token's, for all layers together */
+    struct delta_params delta; /* of every DeltaNet layer */
 };
 
 struct device_config {

@@ -95,7 +95,8 @@ struct row_widths shard_row_widths(const struct model_config *model, uint32_t sh
     for (uint32_t i = 0; i < model->shape.layers; i++) {
         struct layer slice = shard_layer(model, i, shards);
         widest.attended = MAX(widest.attended, slice.delta.value_heads * slice.delta.value_dim);
-        widest.delta_heads = MAX(widest.delta_heads, slice.delta.value_heads);
+        if (slice.mixer == BLOCK_DELTA_NET)
+            widest.delta = slice.delta;
         widest.activated = MAX(widest.activated, slice.mlp_width);
         for (uint32_t site = 0, module = 0; site < SITE_END; site++)
             if (model_find_site(model, i, site, &module) &&

@@ -118,7 +118,7 @@ static inline uint64_t cpu_share_stride(const struct model_shape *shape)
 
 static inline uint64_t cpu_gate_stride(const struct device_config *config)
 {
-    return round_up(2ULL * config->widest.delta_heads, MATRIX_ROW_GROUP);
+    return round_up(2ULL * config->widest.delta.value_heads, MATRIX_ROW_GROUP);
 }
 
 static inline uint64_t cpu_widest_input(const struct device_config *config)

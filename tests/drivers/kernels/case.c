@@ -138,7 +138,7 @@ static void add_extra_sites(struct test_case *test)
     config->widest =
         (struct row_widths){.activated = shared,
                             .projected = MAX(2 * shared, (uint32_t)setting(qkv, "rows")),
-                            .delta_heads = test->delta.value_heads};
+                            .delta = test->delta};
 }
 
 /* The other layers keep KV. */
