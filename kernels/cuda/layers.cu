@@ -2,11 +2,6 @@
  */
 #include "kernels/cuda/gemm/job.cuh"
 
-static stacking gate_and_up(const struct pass &pass)
-{
-    return {pass.config().shape.intermediate, pass.config().shape.intermediate};
-}
-
 void kernel_qkv(struct device *device, const struct attention *attention)
 {
     const struct pass &pass = device->pass;
@@ -27,29 +22,35 @@ void kernel_qkv(struct device *device, const struct attention *attention)
 void kernel_glu(struct device *device, const struct mlp *mlp)
 {
     const struct pass &pass = device->pass;
-    queued_gemm gemm = queue_gemm(
-        pass, job_for(pass, ROLE_GATE_UP, mlp->gate_up, pass.space.normed, gate_and_up(pass)));
+    queued_gemm gemm = queue_gemm(pass, gate_up_job(pass, ROLE_GATE_UP, *mlp, pass.space.normed));
     if (!gemm.fused)
-        (pass.sizes.rowwise ? swiglu_epilogue_by_row : swiglu_epilogue_by_block)(pass, gemm);
+        (pass.sizes.rowwise ? glu_epilogue_by_row : glu_epilogue_by_block)(pass, gemm);
+}
+
+void project_and_end(const struct pass &pass, const projection &projection, const void *x,
+                     const block_end &end, bool whole)
+{
+    gemm_job job = job_for(pass, ROLE_RESIDUAL, projection, x);
+    job.keeps_sums = end.output_norm.weight || end.factor != 1 || end.scale;
+    queued_gemm gemm = queue_gemm(pass, job);
+    struct addend y = {job.out, job.stride, gemm.partials};
+    if (pass.device->group && !whole) {
+        complete(pass, gemm);
+        return end_block(pass, {job.out, job.stride, 1}, end);
+    }
+    if (!lacks_nothing(pass, gemm)) {
+        if (pass.sizes.rowwise)
+            return end_block_by_row(pass, gemm, end);
+        sum_epilogue_by_block(pass, gemm, job.keeps_sums ? nullptr : pass.space.residual);
+        y.partials = job.keeps_sums;
+    }
+    end_whole_block(pass, y, end);
 }
 
 void kernel_residual(struct device *device, enum activation input, const projection *projection,
                      const block_end *end)
 {
-    const struct pass &pass = device->pass;
-    queued_gemm gemm =
-        queue_gemm(pass, job_for(pass, ROLE_RESIDUAL, *projection, address_of(pass, input)));
-    struct addend addend = {pass.space.gemm_output, gemm.job.stride, gemm.partials};
-    if (device->group) {
-        complete(pass, gemm);
-        addend.partials = 1;
-    } else if (!lacks_nothing(pass, gemm) && pass.sizes.rowwise) {
-        return add_and_norm_by_row(pass, gemm, end->next_norm);
-    } else if (!lacks_nothing(pass, gemm)) {
-        sum_epilogue_by_block(pass, gemm, pass.space.residual);
-        addend = {};
-    }
-    add_and_norm(pass, addend, end->next_norm);
+    project_and_end(device->pass, *projection, address_of(device->pass, input), *end);
 }
 
 /* lorad refuses such a model before it starts a worker. */

@@ -303,22 +303,25 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     const struct model_shape *shape = &config->shape;
     const struct step_limits *limits = &config->limits;
     uint64_t element = dtype_bytes(config->weight_dtype);
-    uint64_t query_width = (uint64_t)shape->heads * shape->head_dim;
+    uint64_t query_width =
+        larger_of((uint64_t)shape->heads * shape->head_dim, config->widest.attended);
+    uint64_t channels = larger_of(shape->intermediate, config->widest.activated);
     uint64_t part_heads = (uint64_t)(limits->sequences + EXTRA_DECODE_PARTS) * shape->heads;
     uint64_t slots = (uint64_t)limits->rows * shape->active_experts;
     uint64_t mlp_rows = larger_of(limits->rows, slots);
     uint64_t routed_bands = (uint64_t)limits->bands * routed_blocks_per_block(shape);
 
     /* Of the matrices that read the hidden state. The others are no larger. */
-    uint64_t qkv_outputs =
-        round_up(query_width + 2ULL * shape->kv_heads * shape->head_dim, MATRIX_ROW_GROUP);
+    uint64_t qkv_outputs = round_up(
+        larger_of(query_width + 2ULL * shape->kv_heads * shape->head_dim, config->widest.projected),
+        MATRIX_ROW_GROUP);
     uint64_t mlp_outputs = round_up(2ULL * shape->intermediate, MATRIX_ROW_GROUP);
     uint64_t hidden = round_up(shape->hidden, MATRIX_ROW_GROUP);
     uint64_t router_outputs = round_up(shape->experts, MATRIX_ROW_GROUP); /* which are f32 */
     uint64_t gemm_outputs = larger_of(limits->rows * larger_of(qkv_outputs, 2 * router_outputs),
                                       mlp_rows * larger_of(mlp_outputs, hidden));
-    uint64_t inputs =
-        larger_of(limits->rows * query_width, mlp_rows * larger_of(shape->intermediate, hidden));
+    uint64_t inputs = larger_of(limits->rows * larger_of(query_width, channels),
+                                mlp_rows * larger_of(shape->intermediate, hidden));
     uint64_t largest_matrix =
         hidden * larger_of(qkv_outputs, shape->experts ? router_outputs : mlp_outputs);
 
@@ -326,14 +329,15 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.metadata = carve_step_metadata(block, config);
     space.routing = carve_routing(block, slots, routed_bands);
     uint64_t fp8_count = config->fp8_activations ? limits->rows : 0;
-    uint64_t widest_input = larger_of(larger_of(query_width, hidden), shape->intermediate);
+    uint64_t widest_input = larger_of(larger_of(query_width, hidden), channels);
     space.fp8.codes = (uint8_t *)carve(block, fp8_count, fp8_row_bytes(widest_input));
     space.fp8.scales = (float *)carve(block, fp8_count, sizeof(float));
     space.residual = carve(block, limits->rows, shape->hidden * element);
     space.normed = carve(block, limits->rows, shape->hidden * element);
     space.queries = carve(block, limits->rows, query_width * element);
     space.attended = carve(block, limits->rows, query_width * element);
-    space.activated = carve(block, mlp_rows, shape->intermediate * element);
+    space.activated =
+        carve(block, larger_of(limits->rows * channels, mlp_rows * shape->intermediate), element);
     space.gemm_output =
         carve(block, gemm_outputs + (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS, element);
     space.gathered = carve(block, limits->outputs, shape->hidden * element);

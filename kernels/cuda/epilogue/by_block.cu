@@ -47,12 +47,12 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void qkv_
 }
 
 template <typename T, int GROUPS>
-__global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void swiglu_by_block(
-    const __grid_constant__ epilogue_arguments<T> work, T *activated_RI)
+__global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void glu_by_block(
+    const __grid_constant__ epilogue_arguments<T> work, glu_epilogue glu, T *activated_RI)
 {
     let_next_kernel_start();
     row_block block = work.lists.blocks[blockIdx.y];
-    uint32_t width = work.batch.shape.intermediate,
+    uint32_t width = work.widths.first_width,
              column = epilogue_warp() * work.turns_of(block) * TILE_COLUMNS;
     if (block.rows == 0 || column >= width)
         return;
@@ -69,26 +69,31 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void swig
         for (int slot = 0; slot < 2 * GROUPS; slot++) {
             if (!up.has(slot))
                 continue;
-            apply_gates(values[slot], gates[slot]);
+            glu.apply(values[slot], gates[slot]);
             store_octet(activated_RI + up.row(slot) * width + up.column, values[slot]);
         }
     }
 }
 
 /* Adds the projection to the residual or, without one, leaves it in the GEMM's output's first
- * partial sum. */
+ * partial sum. The warps go through the stacked projections in turn. */
 template <typename T, int GROUPS>
 __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void sum_by_block(
-    const __grid_constant__ epilogue_arguments<T> work, uint32_t width, T *residual_RH)
+    const __grid_constant__ epilogue_arguments<T> work, uint32_t stacked, T *residual_RH)
 {
     let_next_kernel_start();
     row_block block = work.lists.blocks[blockIdx.y];
-    uint32_t column = epilogue_warp() * work.turns_of(block) * TILE_COLUMNS;
-    if (block.rows == 0 || column >= width)
+    uint32_t each = work.turns_of(block) * TILE_COLUMNS, column = epilogue_warp() * each;
+    stacked_part part = work.widths.part(0);
+    while (column >= part.width && part.index + 1 < stacked) {
+        column -= (part.width + each - 1) / each * each;
+        part = work.widths.part(part.index + 1);
+    }
+    if (block.rows == 0 || column >= part.width)
         return;
-    block_fragment<T, GROUPS> out(work, block, {0, 0, width}, column, TILE_COLUMNS);
+    block_fragment<T, GROUPS> out(work, block, part, column, TILE_COLUMNS);
     auto target = [&](int slot) {
-        return residual_RH ? residual_RH + out.row(slot) * width + out.column
+        return residual_RH ? residual_RH + out.row(slot) * part.width + out.column
                            : out.gemm_output(slot);
     };
 
@@ -139,20 +144,24 @@ void qkv_epilogue_by_block(const struct pass &pass, const queued_gemm &qkv)
         qkv.job.qkv);
 }
 
-void swiglu_epilogue_by_block(const struct pass &pass, const queued_gemm &gate_up)
+void glu_epilogue_by_block(const struct pass &pass, const queued_gemm &gate_up)
 {
-    uint32_t tiles = tile_count(pass.config().shape.intermediate);
+    uint32_t tiles = tile_count(gate_up.job.widths.first_width);
     launch_epilogue(
         pass, gate_up, tiles, turns_for(pass, gate_up, tiles),
-        [](auto element, auto groups) { return swiglu_by_block<decltype(element), groups()>; },
-        pass.space.activated);
+        [](auto element, auto groups) { return glu_by_block<decltype(element), groups()>; },
+        gate_up.job.glu, pass.space.activated);
 }
 
 void sum_epilogue_by_block(const struct pass &pass, const queued_gemm &gemm, void *residual)
 {
-    uint32_t width = gemm.job.weight->rows, tiles = tile_count(width);
+    const gemm_job &job = gemm.job;
+    uint32_t others = job.stacked - 1, other_tiles = tile_count(job.widths.other_width);
+    uint32_t first_tiles = tile_count(job.widths.first_width);
+    uint32_t turns = turns_for(pass, gemm, first_tiles + others * other_tiles);
     launch_epilogue(
-        pass, gemm, tiles, turns_for(pass, gemm, tiles),
-        [](auto element, auto groups) { return sum_by_block<decltype(element), groups()>; }, width,
-        residual);
+        pass, gemm,
+        round_up(first_tiles, others ? turns : 1) + others * round_up(other_tiles, turns), turns,
+        [](auto element, auto groups) { return sum_by_block<decltype(element), groups()>; },
+        job.stacked, residual);
 }

@@ -6,7 +6,7 @@
  */
 #include <cooperative_groups.h>
 
-#include "kernels/cuda/epilogue/fp8.cuh"
+#include "kernels/cuda/epilogue/norm.cuh"
 #include "kernels/cuda/lora/expand.cuh"
 
 constexpr uint32_t ROW_THREADS = 128;
@@ -171,97 +171,118 @@ __global__ __launch_bounds__(ROW_THREADS,
 
 /* Half of a warp has gates, and the other half what they multiply. */
 template <typename T>
-__global__ __launch_bounds__(ROW_THREADS, 5) void swiglu_by_row(
-    const __grid_constant__ epilogue_arguments<T> work, T *activated_RI)
+__global__ __launch_bounds__(ROW_THREADS,
+                             5) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                                glu_epilogue glu, T *activated_RI)
 {
     let_next_kernel_start();
-    uint32_t width = work.batch.shape.intermediate, side = lane_id() / 16;
+    uint32_t width = work.widths.first_width, side = lane_id() / 16;
     row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
     await_inputs();
     octet values = out.template epilogue<2>();
-    apply_gates(values, octet_of_lane_xor(values, 16));
+    glu.apply(values, octet_of_lane_xor(values, 16));
     if (out.active && side == 1)
         store_octet(activated_RI + blockIdx.y * width + out.column, values);
 }
 
-/* The blocks of a row are a cluster, and write their sums of squares to each other. */
-template <typename T>
-__global__ __launch_bounds__(ROW_THREADS,
-                             3) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                                 struct norm norm, float epsilon, T *residual_RH,
-                                                 T *normed_RH, fp8_rows fp8)
-{
 #if __CUDA_ARCH__ >= 900
+/* As block_sum_and_max, over the blocks of a cluster, which write their warps' to each other. */
+template <int USE> DEVICE_INLINE float2 cluster_sum_and_max(float2 own)
+{
     constexpr uint32_t WARPS = ROW_THREADS / 32;
     __shared__ float2 of_warp[MOST_ROWWISE_HIDDEN / ROW_COLUMNS * WARPS];
     auto cluster = cooperative_groups::this_cluster();
-    let_next_kernel_start();
+    own = {lanes_sum<1, 16>(own.x), lanes_max<1, 16>(own.y)};
+    if (lane_id() < gridDim.x)
+        cluster.map_shared_rank(of_warp, lane_id())[thread_in_row() / 32] = own;
     cluster.sync();
+    own = lane_id() < gridDim.x * WARPS ? of_warp[lane_id()] : float2{};
+    return {lanes_sum<1, 16>(own.x), lanes_max<1, 16>(own.y)};
+}
+#endif
+
+/* The blocks of a row are a cluster. */
+template <typename T>
+__global__ __launch_bounds__(ROW_THREADS,
+                             3) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                                 const __grid_constant__ end_arguments<T> ending)
+{
+#if __CUDA_ARCH__ >= 900
+    let_next_kernel_start();
+    cooperative_groups::this_cluster().sync();
     uint32_t width = work.batch.shape.hidden, at = blockIdx.y * width + 8 * thread_in_row();
     row_fragment<T> out(work, {0, 0, width}, 8 * thread_in_row());
-    octet weights =
-        out.active ? norm_weights(work.batch, out.about.terms, norm, out.column) : octet{};
+    row_norm<true> output_norm(work.batch, out.about.terms, ending.end.output_norm, out.column);
+    row_norm<true> next_norm(work.batch, out.about.terms, ending.end.next_norm, out.column);
+    float factor = ending.end.factor, scale = ending.scale();
 
     await_inputs();
-    uint4 before = load_if(out.active, residual_RH + at);
-    octet values = out.template epilogue<6>();
-    add_scaled(values, unpack<T>(before));
+    uint4 before = load_if(out.active, ending.residual_RH + at);
+    octet y = out.template epilogue<6>(), values = unpack<T>(before);
+    if (output_norm.norm.weight)
+        factor *= ending.inverse_size(cluster_sum_and_max<0>({sum_of_squares(y), 0}).x, width);
+    add_scaled(values, output_norm.weighted(y, out.column, true), factor);
+    scale_by(values, scale);
     if (out.active)
-        store_octet(residual_RH + at, values);
-    float squares = lanes_sum<1, 16>(sum_of_squares(values));
-    multiply_by(values, weights);
-    float largest = lanes_max<1, 16>(largest_size(values));
-    if (lane_id() < gridDim.x)
-        cluster.map_shared_rank(of_warp, lane_id())[thread_in_row() / 32] = {squares, largest};
-    cluster.sync();
-    float2 both = lane_id() < gridDim.x * WARPS ? of_warp[lane_id()] : float2{};
-    float scale = rsqrtf(lanes_sum<1, 16>(both.x) / width + epsilon);
-    largest = lanes_max<1, 16>(both.y);
+        store_octet(ending.residual_RH + at, values);
+    if (!next_norm.norm.weight)
+        return;
+
+    octet weighted = next_norm.weighted(values, out.column, true);
+    float2 both = cluster_sum_and_max<1>({sum_of_squares(values), largest_size(weighted)});
     if (out.active)
-        normed_writer<T>(normed_RH, fp8, blockIdx.y, width, scale, largest)
-            .store(out.column, values);
+        normed_writer<T>(ending.normed_RH, ending.fp8, blockIdx.y, width,
+                         ending.inverse_size(both.x, width), both.y)
+            .store(out.column, weighted);
 #else
-    (void)work, (void)norm, (void)epsilon, (void)residual_RH, (void)normed_RH, (void)fp8;
+    (void)work, (void)ending;
     __trap();
 #endif
 }
 
-template <typename KernelFor, typename... Arguments>
-static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, bool clustered,
-                            KernelFor kernel_for, Arguments... arguments)
+template <typename T, typename Kernel, typename... Arguments>
+static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, launch_shape shape,
+                            Kernel kernel, Arguments... arguments)
 {
     const gemm_job &job = gemm.job;
-    uint32_t outputs = job.weight->rows, deep_rows = pass.sizes.deep_rows;
-    launch_shape shape = {dim3(divide_up(outputs, ROW_COLUMNS), job.rows), ROW_THREADS};
-    shape.cluster_blocks = clustered ? shape.grid.x : 0;
-    with_dtype(pass.device, [&](auto element) {
-        using T = decltype(element);
-        epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, gemm, 1);
-        if (deep_rows > 0)
-            launch(pass.device, add_deep_rows<T>,
-                   {dim3(tile_count(job.widths.first_width), job.stacked, deep_rows), ROW_THREADS},
-                   work);
-        launch(pass.device, kernel_for(element), shape, work, arguments...);
-    });
+    uint32_t deep_rows = pass.sizes.deep_rows;
+    epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, gemm, 1);
+    if (deep_rows > 0)
+        launch(pass.device, add_deep_rows<T>,
+               {dim3(tile_count(job.widths.first_width), job.stacked, deep_rows), ROW_THREADS},
+               work);
+    launch(pass.device, kernel, shape, work, arguments...);
+}
+
+static launch_shape shape_for(const gemm_job &job)
+{
+    return {dim3(divide_up(job.weight->rows, ROW_COLUMNS), job.rows), ROW_THREADS};
 }
 
 void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 {
-    launch_epilogue(
-        pass, qkv, false, [](auto element) { return qkv_by_row<decltype(element)>; }, qkv.job.qkv);
+    with_dtype(pass.device, [&](auto element) {
+        using T = decltype(element);
+        launch_epilogue<T>(pass, qkv, shape_for(qkv.job), qkv_by_row<T>, qkv.job.qkv);
+    });
 }
 
-void swiglu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
+void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
-    launch_epilogue(
-        pass, gate_up, false, [](auto element) { return swiglu_by_row<decltype(element)>; },
-        pass.space.activated);
+    with_dtype(pass.device, [&](auto element) {
+        using T = decltype(element);
+        launch_epilogue<T>(pass, gate_up, shape_for(gate_up.job), glu_by_row<T>, gate_up.job.glu,
+                           pass.space.activated);
+    });
 }
 
-void add_and_norm_by_row(const struct pass &pass, const queued_gemm &gemm, struct norm norm)
+void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const block_end &end)
 {
-    launch_epilogue(
-        pass, gemm, true, [](auto element) { return norm_by_row<decltype(element)>; }, norm,
-        pass.config().norm_epsilon, pass.space.residual, pass.space.normed, fp8_output(pass));
+    launch_shape shape = shape_for(gemm.job);
+    shape.cluster_blocks = shape.grid.x;
+    with_dtype(pass.device, [&](auto element) {
+        using T = decltype(element);
+        launch_epilogue<T>(pass, gemm, shape, norm_by_row<T>, end_arguments_for<T>(pass, end));
+    });
 }

@@ -58,13 +58,39 @@ struct output_vectors {
     }
 };
 
-/* ---- SwiGLU: values *= silu(gates) */
+/* ---- GLUs. Each is g * sigmoid(g * (slope + cubic * g^2)) * u, since 1 + tanh(x) is
+ * 2 sigmoid(2 x). */
 
-DEVICE_INLINE void apply_gates(octet &values, const octet &gates)
-{
+struct glu_epilogue {
+    float slope = 1;
+    float cubic = 0;
+    float limit = 0; /* of GLU_CLAMPED, and else 0 */
+
+    /* Makes the result of `values`, which are up's. A NaN goes through the clamp. */
+    DEVICE_INLINE void apply(octet &values, octet gates) const
+    {
+        if (limit > 0) {
 #pragma unroll
-    for (int i = 0; i < 8; i++)
-        values.at[i] *= __fdividef(gates.at[i], 1 + __expf(-gates.at[i]));
+            for (int i = 0; i < 8; i++) {
+                float up = values.at[i];
+                gates.at[i] = gates.at[i] > limit ? limit : gates.at[i];
+                values.at[i] = 1 + (fabsf(up) > limit ? copysignf(limit, up) : up);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            float gate = gates.at[i];
+            values.at[i] *= __fdividef(gate, 1 + __expf(-gate * (slope + cubic * gate * gate)));
+        }
+    }
+};
+
+inline glu_epilogue glu_of(const mlp &mlp)
+{
+    constexpr float GELU_SLOPE = 2 * 0.7978845608F; /* twice the root of 2 / pi */
+    return mlp.glu == GLU_GELU_TANH ? glu_epilogue{GELU_SLOPE, GELU_SLOPE * 0.044715F, 0}
+           : mlp.glu == GLU_CLAMPED ? glu_epilogue{mlp.clamp.slope, 0, mlp.clamp.limit}
+                                    : glu_epilogue{};
 }
 
 /* ---- q, k and v: the head's norm, RoPE, and where the head goes */

@@ -5,6 +5,13 @@
 #include "kernels/cuda/runtime/device.cuh"
 #include "kernels/cuda/runtime/warp.cuh"
 
+DEVICE_INLINE void scale_by(octet &values, float scale)
+{
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        values.at[i] *= scale;
+}
+
 DEVICE_INLINE float largest_size(const octet &values, float so_far = 0)
 {
 #pragma unroll
@@ -61,9 +68,7 @@ template <typename T> struct normed_writer {
 
     DEVICE_INLINE void store(uint32_t column, octet values) const
     {
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            values.at[i] *= scale;
+        scale_by(values, scale);
         uint4 packed = pack<T>(values);
         *reinterpret_cast<uint4 *>(normed + column) = packed;
         if (quantizes)

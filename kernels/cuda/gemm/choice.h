@@ -33,6 +33,7 @@ struct gemm_problem {
     struct quant_format quant;
     bool fp8_activations; /* as in struct device_config */
     bool sharded;
+    bool keeps_sums; /* they are not just added to the residual */
 };
 
 enum gemm_kernel {
@@ -220,7 +221,7 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
             choice.kernel = GEMM_FUSED;
             bool ends_in_residual = problem->role == ROLE_RESIDUAL && !problem->sharded;
             choice = choose_tiles(problem, choice, ends_in_residual, card);
-            choice.adds_residual = ends_in_residual && choice.splits == 1;
+            choice.adds_residual = ends_in_residual && choice.splits == 1 && !problem->keeps_sums;
             return choice;
         }
         if (rows <= most_split_rows || quantized) {

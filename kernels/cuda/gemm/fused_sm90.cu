@@ -1,6 +1,6 @@
 /* fused_sm90.cu - a whole projection of many rows in one kernel: W x, B t, and the epilogue.
  *
- * Only t comes from a kernel before. For SwiGLU, one half of a tile has gates and the other what
+ * Only t comes from a kernel before. For a GLU, one half of a tile has gates and the other what
  * they multiply. For q, k and v, a tile has whole heads.
  *
  * Besides the consumers and the producer, a block has three helper warps. They run a tile's
@@ -27,9 +27,10 @@ static_assert(sizeof(fused_memory) <= 227 << 10);
 
 template <typename T> struct fused_arguments {
     ring_expand<T> expand;
-    enum gemm_role role;
+    enum gemm_role role; /* whose epilogue runs */
     output_vectors vectors;
     qkv_epilogue qkv;
+    glu_epilogue glu;
     T *out; /* the activated rows, the residual, or the partial sums */
     uint32_t stride;
     bool adds; /* to the residual */
@@ -78,7 +79,7 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
         return values[0];
     }
 
-    DEVICE_INLINE void swiglu() const
+    DEVICE_INLINE void glu() const
     {
         const stacking &widths = work.expand.widths;
         uint32_t index = thread % HALF_FRAGMENTS, column = tile.index * HALF_OUTPUTS + 8 * index;
@@ -88,7 +89,7 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
         for (uint32_t row = thread / HALF_FRAGMENTS; row < tile.rows;
              row += threads / HALF_FRAGMENTS) {
             octet values = fragment(row, HALF_FRAGMENTS + index, widths.part(1), column);
-            apply_gates(values, fragment(row, index, widths.part(0), column));
+            work.glu.apply(values, fragment(row, index, widths.part(0), column));
             store_octet(work.out + uint64_t(tile.first_row + row) * work.stride + column, values);
         }
     }
@@ -138,11 +139,12 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
             work.out + (uint64_t(tile.split) * step_rows + tile.first_row) * work.stride + column;
         if (column >= work.stride)
             return;
+        stacked_part part = work.expand.widths.part_at(min(column, work.expand.outputs - 1));
 #pragma unroll AT_ONCE
         for (uint32_t row = thread / ROW_FRAGMENTS; row < tile.rows;
              row += threads / ROW_FRAGMENTS) {
             uint4 values = HAS_VECTORS || work.vectors.bias
-                               ? pack<T>(fragment(row, index, work.expand.widths.part(0), column))
+                               ? pack<T>(fragment(row, index, part, column - part.first_column))
                                : staged.read(row, index);
             if (work.adds)
                 add_in_place(out + row * work.stride, values);
@@ -154,7 +156,7 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
     DEVICE_INLINE void run(uint32_t step_rows) const
     {
         if (work.role == ROLE_GATE_UP)
-            swiglu();
+            glu();
         else if (work.role == ROLE_QKV)
             qkv();
         else
@@ -331,9 +333,10 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
                                  job.widths,
                                  job.bands > 0};
         fused_arguments<T> work = {expand,
-                                   job.role,
+                                   job.keeps_sums ? ROLE_RESIDUAL : job.role,
                                    job.vectors(),
                                    job.qkv,
+                                   job.glu,
                                    static_cast<T *>(out),
                                    activates || adds ? job.widths.first_width : job.stride,
                                    adds};

@@ -20,6 +20,8 @@ struct gemm_job {
     uint32_t stride;           /* between the rows of `out` */
     uint64_t expert_bytes = 0; /* from one expert's weight to the next */
     qkv_epilogue qkv = {};
+    glu_epilogue glu = {};
+    bool keeps_sums = false; /* even a fused GEMM leaves them in `out`; not for gate and up */
 
     bool is_routed() const
     {
@@ -51,7 +53,8 @@ inline gemm_problem problem_of(const struct pass &pass, const gemm_job &job)
             job.widths.other_width,
             job.weight->quant,
             pass.config().fp8_activations,
-            pass.device->group != nullptr};
+            pass.device->group != nullptr,
+            job.keeps_sums};
 }
 
 /* The result is the sum of `partials` partial sums, which follow each other in `out`. In f32 there

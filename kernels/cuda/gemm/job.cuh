@@ -22,6 +22,15 @@ inline gemm_job job_for(const struct pass &pass, gemm_role role, const projectio
             output_stride(outputs)};
 }
 
+/* The same for an MLP's gate and up, with its GLU. */
+inline gemm_job gate_up_job(const struct pass &pass, gemm_role role, const mlp &mlp, const void *x)
+{
+    uint32_t width = mlp.gate_up.weight.rows / 2;
+    gemm_job job = job_for(pass, role, mlp.gate_up, x, {width, width});
+    job.glu = glu_of(mlp);
+    return job;
+}
+
 /* Whether the partial sums are all there is to the projection. */
 inline bool lacks_nothing(const struct pass &pass, const queued_gemm &gemm)
 {
@@ -34,3 +43,13 @@ inline void complete(const struct pass &pass, const queued_gemm &gemm)
     if (!lacks_nothing(pass, gemm) || gemm.partials > 1)
         sum_epilogue_by_block(pass, gemm, nullptr);
 }
+
+/* norm.cu: ends a block with the sum of y's partial sums. end_block also sums over the shards, and
+ * then takes at most one partial sum. end_whole_block is for a y that every shard has all of. */
+void end_block(const struct pass &pass, struct addend y, const block_end &end);
+void end_whole_block(const struct pass &pass, struct addend y, const block_end &end);
+
+/* layers.cu: ends a block with y = projection(x), which is `whole` or else summed over the shards.
+ */
+void project_and_end(const struct pass &pass, const projection &projection, const void *x,
+                     const block_end &end, bool whole = false);

@@ -270,10 +270,10 @@ void f32_epilogue(const struct pass &pass, const queued_gemm &gemm);
 
 /* by_block.cu. Without a residual to add it to, the sum is left in the first partial sum. */
 void qkv_epilogue_by_block(const struct pass &pass, const queued_gemm &qkv);
-void swiglu_epilogue_by_block(const struct pass &pass, const queued_gemm &gate_up);
+void glu_epilogue_by_block(const struct pass &pass, const queued_gemm &gate_up);
 void sum_epilogue_by_block(const struct pass &pass, const queued_gemm &gemm, void *residual);
 
 /* by_row.cu */
 void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv);
-void swiglu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up);
-void add_and_norm_by_row(const struct pass &pass, const queued_gemm &gemm, struct norm norm);
+void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up);
+void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const block_end &end);

@@ -7,6 +7,7 @@ static queued_gemm queue_experts(const struct pass &pass, const mlp *experts,
 {
     const model_shape &shape = pass.config().shape;
     gemm_job job = job_for(pass, ROLE_EXPERTS, experts[0].*which, x, widths);
+    job.glu = glu_of(*experts);
     job.rows = routed_slots(pass);
     job.bands *= shape.active_experts;
     job.blocks = routed_blocks(pass);
@@ -25,9 +26,9 @@ void kernel_mixture(struct device *device, const mixture *mixture, const block_e
     if (!lacks_nothing(pass, router))
         f32_epilogue(pass, router);
     route_rows(pass);
-    swiglu_epilogue_by_block(pass, queue_experts(pass, mixture->experts, &mlp::gate_up,
-                                                 space.routed, {width, width}));
+    glu_epilogue_by_block(
+        pass, queue_experts(pass, mixture->experts, &mlp::gate_up, space.routed, {width, width}));
     complete(pass, queue_experts(pass, mixture->experts, &mlp::down, space.activated));
     mix_slots(pass, space.routed);
-    add_and_norm(pass, {space.routed, pass.config().shape.hidden, 1}, end->next_norm);
+    end_block(pass, {space.routed, pass.config().shape.hidden, 1}, *end);
 }

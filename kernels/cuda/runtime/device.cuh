@@ -60,6 +60,7 @@ struct pass {
     launch_sizes sizes;
     struct batch batch;
     cuda_workspace space;
+    uint32_t attended_width; /* of the last mixer's result */
 
     const device_config &config() const;
     const struct card &card() const;

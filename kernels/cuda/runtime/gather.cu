@@ -17,7 +17,10 @@ void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count,
     launch_shape shape = {count, 512};
     shape.overlaps = overlaps;
     launch(pass.device, gather, shape, rows, static_cast<const uint4 *>(address_of(pass, from)),
-           activation_width(&pass.config(), from) / 8, to);
+           (from == ACTIVATION_ATTENDED ? pass.attended_width
+                                        : activation_width(&pass.config(), from)) /
+               8,
+           to);
 }
 
 /* Gathers the outputs' rows, and returns a pass over those alone. */

@@ -21,7 +21,8 @@ struct pass whole_pass(const struct device *device, const launch_sizes &sizes)
     const step_metadata &metadata = device->space.metadata;
     struct batch batch = {device->config.shape, device->config.page, metadata.all.header,
                           metadata.all.rows,    metadata.terms,      metadata.page_ids};
-    return {device, sizes, batch, device->space};
+    return {device, sizes, batch, device->space,
+            activation_width(&device->config, ACTIVATION_ATTENDED)};
 }
 
 static void run_pass(struct device *device, const launch_sizes &sizes, forward_pass *forward,
