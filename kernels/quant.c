@@ -96,6 +96,13 @@ float code_value(enum quant_type kind, uint8_t code)
     }
 }
 
+uint8_t exponent_of_scale(float scale)
+{
+    uint32_t bits = 0;
+    memcpy(&bits, &scale, sizeof bits);
+    return (uint8_t)(bits >> 23);
+}
+
 static uint8_t nearest_code(enum quant_type kind, float value)
 {
     float span = kinds[kind].span;
@@ -126,7 +133,10 @@ static void encode_group(struct quantized_rows row, uint32_t group, const float 
         finite &= isfinite(values[i]) != 0;
     }
     float range = kind == QUANT_UINT4 ? highest - lowest : fmaxf(highest, -lowest);
-    float scale = range / kinds[kind].span, divisor = scale > 0 ? scale : 1;
+    float scale = range / kinds[kind].span;
+    if (kind == QUANT_MXFP4)
+        scale = exp2f(ceilf(log2f(scale)));
+    float divisor = scale > 0 ? scale : 1;
     uint8_t zero = kind == QUANT_UINT4 ? nearest_code(kind, -lowest / divisor) : 0;
     for (uint32_t i = first; i < end; i++)
         row.codes[i] = nearest_code(kind, values[i] / divisor + (float)zero);

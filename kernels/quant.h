@@ -13,6 +13,7 @@
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
 #include "kernels/layout.h"
 
@@ -26,7 +27,7 @@ enum quant_type {
     QUANT_NF4,   /* an index into nf4_values */
     QUANT_FP8,   /* E4M3. Its NaN may be read as a number, so such a row needs a NaN for a scale. */
     QUANT_UINT4, /* the only kind with zeros */
-    QUANT_MXFP4, /* an index into fp4_values */
+    QUANT_MXFP4, /* an index into fp4_values. Its scales are powers of two. */
 };
 
 struct quant_format {
@@ -43,6 +44,12 @@ struct quant_format {
 SHARED_INLINE uint32_t code_bits(enum quant_type kind)
 {
     return kind == QUANT_NF4 || kind == QUANT_UINT4 || kind == QUANT_MXFP4 ? 4 : 8;
+}
+
+/* On a device, an MXFP4 scale is kept as its exponent. */
+SHARED_INLINE uint32_t scale_bytes(enum quant_type kind)
+{
+    return kind == QUANT_MXFP4 ? 1 : sizeof(float);
 }
 
 /* The last group of a row may be shorter. */
@@ -65,7 +72,7 @@ SHARED_INLINE uint64_t quantized_row_bytes(struct quant_format quant, uint32_t c
 }
 
 /* Where the parts of a quantized matrix start on a device, in bytes from its codes. Within the
- * codes, the scales (float) and the zeros (uint8_t), each back end has its own arrangement. */
+ * codes, the scales and the zeros (uint8_t), each back end has its own arrangement. */
 struct quantized_layout {
     uint64_t scales;
     uint64_t zeros;
@@ -80,7 +87,7 @@ SHARED_INLINE struct quantized_layout quantized_layout_of(struct quant_format qu
     uint64_t groups = padded * group_count(quant, columns);
     struct quantized_layout parts;
     parts.scales = round_up(padded * quantized_row_bytes(quant, columns), DEVICE_ALIGNMENT);
-    parts.zeros = parts.scales + round_up(groups * sizeof(float), DEVICE_ALIGNMENT);
+    parts.zeros = parts.scales + round_up(groups * scale_bytes(quant.kind), DEVICE_ALIGNMENT);
     parts.order =
         parts.zeros + (quant.kind == QUANT_UINT4 ? round_up(groups, DEVICE_ALIGNMENT) : 0);
     parts.end = parts.order + (quant.permuted ? vector_bytes(columns) : 0);
@@ -128,6 +135,18 @@ const char *quant_type_name(enum quant_type kind);
 extern const float nf4_values[16], fp4_values[16];
 
 float code_value(enum quant_type kind, uint8_t code);
+
+/* A scale as E8M0, which is f32's exponent and so rounds it down, and back. 255 stands for NaN. */
+uint8_t exponent_of_scale(float scale);
+
+static inline float scale_of_exponent(uint8_t exponent)
+{
+    /* At both ends, the top bit of the fraction is set: that makes 2^-127 and a NaN. */
+    uint32_t bits = (uint32_t)exponent << 23 | (uint32_t)((uint8_t)(exponent + 1) < 2) << 22;
+    float scale = 0;
+    memcpy(&scale, &bits, sizeof scale);
+    return scale;
+}
 
 /* Quantizes values into the first row, to the nearest code. A group's scale makes its codes just
  * span its values. */

@@ -308,7 +308,7 @@ static void read_blocks(const struct quantized *matrix, uint32_t first_row, uint
             *out.codes++ = nibble(pairs[i], 1);
         }
         for (uint64_t i = row * groups; i < (row + 1) * groups; i++)
-            *out.scales++ = ldexpf(1, exponents[i] - 127);
+            *out.scales++ = scale_of_exponent(exponents[i]);
     }
 }
 

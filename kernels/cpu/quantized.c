@@ -9,7 +9,7 @@
 
 struct panel {
     uint8_t *codes;
-    float *scales;
+    void *scales;   /* float, or exponents */
     uint8_t *zeros; /* or NULL */
     size_t column_bytes;
 };
@@ -27,7 +27,7 @@ static struct panel panel_at(const struct matrix *matrix, uint64_t first_row)
     uint64_t groups_before = first_row * group_count(matrix->quant, matrix->columns);
     return (struct panel){
         .codes = data + first_row * matrix->columns * bits / 8,
-        .scales = (float *)(data + parts.scales) + groups_before,
+        .scales = data + parts.scales + groups_before * scale_bytes(matrix->quant.kind),
         .zeros = matrix->quant.kind == QUANT_UINT4 ? data + parts.zeros + groups_before : NULL,
         .column_bytes = PANEL_ROWS * bits / 8,
     };
@@ -64,7 +64,11 @@ static void write_panel(struct panel panel, uint32_t rows, struct quantized_rows
     }
     for (size_t group = 0; group < groups; group++) {
         for (size_t row = 0; row < rows; row++) {
-            panel.scales[group * PANEL_ROWS + row] = from.scales[row * groups + group];
+            float scale = from.scales[row * groups + group];
+            if (from.quant.kind == QUANT_MXFP4)
+                ((uint8_t *)panel.scales)[group * PANEL_ROWS + row] = exponent_of_scale(scale);
+            else
+                ((float *)panel.scales)[group * PANEL_ROWS + row] = scale;
             if (panel.zeros)
                 panel.zeros[group * PANEL_ROWS + row] = from.zeros[row * groups + group];
         }
@@ -83,10 +87,22 @@ bool device_quantized_write(struct device *device, const struct matrix *matrix, 
     return true;
 }
 
+/* The panel's scales from `first`. Those that are kept as exponents go through `buffer`. */
+static const float *scales_from(struct panel panel, enum quant_type kind, size_t first,
+                                float buffer[PANEL_ROWS])
+{
+    if (kind != QUANT_MXFP4)
+        return (const float *)panel.scales + first;
+    const uint8_t *exponents = (const uint8_t *)panel.scales + first;
+    for (size_t row = 0; row < PANEL_ROWS; row++)
+        buffer[row] = scale_of_exponent(exponents[row]);
+    return buffer;
+}
+
 void quantized_multiply(const struct device *device, const struct matrix *matrix,
                         uint32_t first_row, struct gemm gemm)
 {
-    _Alignas(64) float weights[PIECE * PANEL_ROWS];
+    _Alignas(64) float weights[PIECE * PANEL_ROWS], scales[PANEL_ROWS];
     struct panel panel = panel_at(matrix, first_row);
     uint32_t each = group_columns(matrix->quant, matrix->columns);
     gemm.w = weights;
@@ -99,7 +115,7 @@ void quantized_multiply(const struct device *device, const struct matrix *matrix
             .out = weights,
             .kind = matrix->quant.kind,
             .codes = panel.codes + column * panel.column_bytes,
-            .scales = panel.scales + group,
+            .scales = scales_from(panel, matrix->quant.kind, group, scales),
             .zeros = panel.zeros ? panel.zeros + group : NULL,
             .columns = gemm.depth,
         });

@@ -58,5 +58,7 @@ def decoded(about: dict, order: np.ndarray | None) -> np.ndarray:
     group = np.arange(rows)[:, None] * groups + np.arange(columns) // each
     zeros = 1.0 + (random_bits(seed + 2000, group) & mask) if kind == "int4" else 0
     scales = about["scale"] * (1 + random_signed(seed + 1000, group) / 2)
+    if kind == "mxfp4":  # a device keeps the exponent alone
+        scales = 2.0 ** np.frexp(scales.astype(np.float32))[1] / 2
     stored = (values[codes] - zeros) * scales
     return stored if order is None else stored[:, np.argsort(order)]

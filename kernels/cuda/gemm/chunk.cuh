@@ -9,7 +9,8 @@
  *
  * Bit operations turn two codes into two 16-bit numbers, and weight = (number - offset) * factor.
  * No FP8 or integer tensor cores are needed. FP8 has no offset, and keeps there what rounding took
- * from its factor. A plain matrix, which is row-major, reads the same way.
+ * from its factor. MXFP4 has only a byte there, the factor's exponent. A plain matrix, which is
+ * row-major, reads the same way.
  */
 #pragma once
 
@@ -52,8 +53,8 @@ struct chunked_matrix {
 /* quantized.cu */
 chunked_matrix chunked(const struct pass &pass, const matrix &weight, uint64_t expert_bytes);
 
-/* Calls work(T(), constant<KIND>()). */
-template <typename Work> void with_quant_type(const struct pass &pass, quant_type kind, Work work)
+/* Calls work(T(), constant<KIND>()), for a kernel that has no need of MXFP4: only experts are. */
+template <typename Work> void with_dense_type(const struct pass &pass, quant_type kind, Work work)
 {
     with_dtype(pass.device, [&](auto element) {
         switch (kind) {
@@ -67,10 +68,19 @@ template <typename Work> void with_quant_type(const struct pass &pass, quant_typ
             return work(element, constant<QUANT_FP8>());
         case QUANT_UINT4:
             return work(element, constant<QUANT_UINT4>());
-        case QUANT_MXFP4: /* refused before a worker starts */
-            return;
+        case QUANT_MXFP4:
+            report_failure("this GEMM does not take MXFP4");
         }
     });
+}
+
+/* The same for all kinds. */
+template <typename Work> void with_quant_type(const struct pass &pass, quant_type kind, Work work)
+{
+    if (kind == QUANT_MXFP4)
+        with_dtype(pass.device, [&](auto element) { work(element, constant<QUANT_MXFP4>()); });
+    else
+        with_dense_type(pass, kind, work);
 }
 
 /* NF4 has no arithmetic form. A byte of codes indexes a table of pairs in shared memory, which has
@@ -121,6 +131,12 @@ DEVICE_INLINE pair_of<T> numbers(uint32_t word, uint32_t pair, pair_of<T> offset
         return bit_cast<P>(table[__byte_perm(word, 0, 0x4440 + pair)][lane_id()]);
     } else if constexpr (KIND == QUANT_UINT4) {
         return __hsub2(bit_cast<P>(mask_and_set(word >> 4 * pair, 0x000f000f, COUNTING)), offset);
+    } else if constexpr (KIND == QUANT_MXFP4) {
+        /* As for FP8. But a large scale would overflow with the bias, so that is a factor apart. */
+        uint32_t codes = word >> 4 * pair & 0x000f000f;
+        uint32_t bits =
+            is_bf16<T> ? codes * 0x1040 & 0x81c081c0 : (codes << 12 | codes << 9) & 0x8e008e00;
+        return __hmul2(bit_cast<P>(bits), bit_cast<P>(is_bf16<T> ? 0x7e807e80 : 0x74007400));
     } else if constexpr (KIND == QUANT_FP8) {
         /* Sign, exponent and fraction move to their places, and the factor makes up the bias.
          */
@@ -145,21 +161,31 @@ DEVICE_INLINE uint32_t dequantize_pair(uint32_t word, uint32_t pair, uint32_t sc
                                       pair_of<T>{scale.x, scale.x}));
 }
 
+/* What dequantize_pair takes as the scale, from one of four MXFP4 exponents. */
+template <typename T> DEVICE_INLINE uint32_t exponent_scale(uint32_t exponents, uint32_t index)
+{
+    uint32_t exponent = __byte_perm(exponents, 0, 0x4440 + index);
+    return is_bf16<T> ? exponent << 7 : pack_pair<T>(__uint_as_float(exponent << 23), 0);
+}
+
 /* The 32 outputs of one warp. */
 template <typename T, int KIND> struct chunk_reader {
     static constexpr int PIECES = KIND == QUANT_NONE                        ? 8
                                   : KIND == QUANT_INT8 || KIND == QUANT_FP8 ? 4
                                                                             : 2;
 
+    /* The scales of a lane's four outputs. */
+    using lane_scales = std::conditional_t<KIND == QUANT_MXFP4, uint32_t, uint4>;
+
     struct chunk {
         uint4 pieces[PIECES];
-        uint4 scales;
+        lane_scales scales;
     };
 
     const chunked_matrix &weight;
     const nf4_table &table;
     const uint4 *codes;
-    const uint4 *scales;
+    const lane_scales *scales;
     uint64_t policy;
 
     DEVICE_INLINE chunk_reader(const chunked_matrix &weight, const nf4_table &table,
@@ -169,7 +195,7 @@ template <typename T, int KIND> struct chunk_reader {
         const char *start = weight.data + expert * weight.expert_bytes;
         uint64_t width = KIND == QUANT_NONE ? weight.columns : weight.chunks * CHUNK_COLUMNS;
         codes = reinterpret_cast<const uint4 *>(start + first_output * width * PIECES / 4);
-        scales = reinterpret_cast<const uint4 *>(start + weight.scales) +
+        scales = reinterpret_cast<const lane_scales *>(start + weight.scales) +
                  first_output / 4 * weight.groups;
     }
 
@@ -197,7 +223,8 @@ template <typename T, int KIND> struct chunk_reader {
     {
         uint32_t group = weight.group_of(4 * first);
         if (KIND != QUANT_NONE && first < end && lane_id() == 0)
-            prefetch(scales + 8 * group, 128 * (weight.group_of(4 * end - 1) + 1 - group));
+            prefetch(scales + 8 * group,
+                     8 * sizeof *scales * (weight.group_of(4 * end - 1) + 1 - group));
     }
 
     /* One that isn't wanted is all zeros. */
@@ -218,9 +245,12 @@ template <typename T, int KIND> struct chunk_reader {
                                                 policy);
             }
         }
-        loaded.scales = load_once_if(
-            KIND != QUANT_NONE && wanted,
-            scales + 8 * weight.group_of(4 * index + lane_in_quad()) + quad_id(), policy);
+        const lane_scales *own =
+            scales + 8 * weight.group_of(4 * index + lane_in_quad()) + quad_id();
+        if constexpr (KIND == QUANT_MXFP4)
+            loaded.scales = wanted ? __ldg(own) : 0;
+        else
+            loaded.scales = load_once_if(KIND != QUANT_NONE && wanted, own, policy);
         return loaded;
     }
 
@@ -230,13 +260,16 @@ template <typename T, int KIND> struct chunk_reader {
         if constexpr (KIND == QUANT_NONE) {
             return loaded.pieces[2 * output + half];
         } else {
-
-            uint32_t pairs[4];
+            uint32_t pairs[4], scale;
+            if constexpr (KIND == QUANT_MXFP4)
+                scale = exponent_scale<T>(loaded.scales, output);
+            else
+                scale = word_of(loaded.scales, output);
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 int word = (2 * output + half) * PIECES / 2 + (PIECES == 4 ? i / 2 : 0);
                 pairs[i] = dequantize_pair<T, KIND>(word_of(loaded.pieces[word / 4], word % 4), i,
-                                                    word_of(loaded.scales, output), table);
+                                                    scale, table);
             }
             return {pairs[0], pairs[1], pairs[2], pairs[3]};
         }

@@ -17,16 +17,17 @@
 #include "kernels/cuda/runtime/sm90.cuh"
 #include "kernels/cuda/runtime/wgmma.cuh"
 
-constexpr int IN_FP8 = QUANT_UINT4 + 1;
+constexpr int IN_FP8 = QUANT_MXFP4 + 1;
 constexpr uint32_t HALF_OUTPUTS = TILE_OUTPUTS / 2;
 constexpr uint32_t CONSUMER_WARPS = 8, CONSUMER_THREADS = 32 * CONSUMER_WARPS;
 constexpr uint32_t SLAB_ROW_BYTES = 128;
 
 template <int KIND> struct operand_kind {
     static constexpr bool DEQUANTIZES = KIND != QUANT_NONE && KIND != IN_FP8;
-    static constexpr uint32_t BITS = KIND == QUANT_NONE                         ? 16
-                                     : KIND == QUANT_NF4 || KIND == QUANT_UINT4 ? 4
-                                                                                : 8;
+    static constexpr uint32_t BITS = KIND == QUANT_NONE ? 16
+                                     : KIND == QUANT_INT8 || KIND == QUANT_FP8 || KIND == IN_FP8
+                                         ? 8
+                                         : 4;
     static constexpr uint32_t SLAB_CHUNKS = KIND == IN_FP8 ? 2 : 1;
     static constexpr uint32_t SLAB_COLUMNS = SLAB_CHUNKS * CHUNK_COLUMNS;
     static constexpr uint32_t CHUNK_BYTES = MATRIX_ROW_GROUP * CHUNK_COLUMNS * BITS / 8;
@@ -46,7 +47,7 @@ void with_operand_kind(const struct pass &pass, const gemm_job &job, gemm_choice
     if (choice.in_fp8)
         with_dtype(pass.device, [&](auto element) { work(element, constant<IN_FP8>()); });
     else
-        with_quant_type(pass, job.weight->quant.kind, work);
+        with_dense_type(pass, job.weight->quant.kind, work);
 }
 
 struct gemm_pipeline {

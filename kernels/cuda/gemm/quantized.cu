@@ -24,14 +24,14 @@ matrix device_quantized_new(struct device *device, uint32_t rows, uint32_t colum
 
 /* ---- Filling */
 
-/* A lane's 16 codes of one output. UINT4's go so that a shift and a mask leave two neighbours. */
+/* A lane's 16 codes of one output. Except in NF4, a shift and a mask leave two neighbours. */
 static void pack_codes(quant_type kind, const uint8_t (&codes)[16], uint8_t *out)
 {
     if (code_bits(kind) == 8)
         memcpy(out, codes, sizeof codes);
     for (int i = 0; i < 8 && kind == QUANT_NF4; i++)
         out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
-    for (int i = 0; i < 8 && kind == QUANT_UINT4; i++) {
+    for (int i = 0; i < 8 && (kind == QUANT_UINT4 || kind == QUANT_MXFP4); i++) {
         int first = i / 4 * 8 + i % 2 * 4 + i % 4 / 2;
         out[i] = codes[first] | codes[first + 2] << 4;
     }
@@ -79,19 +79,26 @@ bool device_quantized_write(struct device *device, const matrix *matrix, uint32_
     uint64_t row_bytes = quantized_row_bytes(matrix->quant, matrix->columns);
     uint64_t padded = round_up(rows, MATRIX_ROW_GROUP);
     std::vector<uint8_t> codes(padded * row_bytes);
-    std::vector<uint32_t> scales(padded * groups);
+    quant_type kind = matrix->quant.kind;
+    uint64_t size = scale_bytes(kind);
+    std::vector<uint8_t> scales(padded * groups * size);
     for (uint32_t i = 0; i < rows; i++) {
         quantized_rows row = quantized_rows_after(*from, i);
         uint32_t output = i % MATRIX_ROW_GROUP;
         arrange_codes(row, output, &codes[(i - output) * row_bytes]);
-        for (uint32_t group = 0; group < groups; group++)
-            scales[(i - output) * groups + group * MATRIX_ROW_GROUP + output] = scale_pair(
-                device->config.weight_dtype, row.quant.kind, row.scales[group], row.zeros[group]);
+        for (uint32_t group = 0; group < groups; group++) {
+            float scale = row.scales[group];
+            uint32_t bits = kind == QUANT_MXFP4 ? exponent_of_scale(scale)
+                                                : scale_pair(device->config.weight_dtype, kind,
+                                                             scale, row.zeros[group]);
+            memcpy(&scales[((i - output) * groups + group * MATRIX_ROW_GROUP + output) * size],
+                   &bits, size);
+        }
     }
     auto *data = static_cast<char *>(matrix->data);
     return upload(device, data + first_row * row_bytes, codes.data(), codes.size()) &&
-           upload(device, data + parts_of(*matrix).scales + first_row * groups * sizeof scales[0],
-                  scales.data(), scales.size() * sizeof scales[0]);
+           upload(device, data + parts_of(*matrix).scales + first_row * groups * size,
+                  scales.data(), scales.size());
 }
 
 chunked_matrix chunked(const struct pass &pass, const matrix &weight, uint64_t expert_bytes)
@@ -172,7 +179,7 @@ matrix dequantized(const struct pass &pass, const matrix &weight)
     chunked_matrix view = chunked(pass, weight, 0);
     launch_shape shape = {view.outputs / MATRIX_ROW_GROUP, 256, table_bytes(weight.quant.kind)};
     shape.overlaps = false;
-    with_quant_type(pass, weight.quant.kind, [&](auto element, auto kind) {
+    with_dense_type(pass, weight.quant.kind, [&](auto element, auto kind) {
         launch(pass.device, dequantize<decltype(element), kind()>, shape, view,
                pass.space.dequantized);
     });
