@@ -7,6 +7,27 @@
 #include "base/memory.h"
 #include "base/size.h"
 
+/* Quantizing is slow, so seeded projections repeat every other layer, and are quantized once. */
+static uint32_t seed_of(const struct model_config *model, const struct module_info *info,
+                        uint32_t module)
+{
+    const struct module_spec *spec = &model->specs[info->spec];
+    for (uint32_t layer = info->layer % 2; spec->quantizable && layer < info->layer; layer += 2)
+        if (model_find_module(model, spec, layer, info->expert, &module))
+            break;
+    return module;
+}
+
+/* This scale keeps a GEMM's outputs as large as its inputs. But mixers of that size would make all
+ * tokens of a sequence alike within a few layers, and send them to the same experts. */
+static float seeded_scale(const struct model_config *model, const struct module_info *info,
+                          uint32_t columns)
+{
+    const struct module_spec *spec = &model->specs[info->spec];
+    bool is_damped = model->shape.experts && !spec->outer && spec->site == SITE_O;
+    return sqrtf(3.0F / (float)columns) / (is_damped ? 8 : 1);
+}
+
 struct stack stack_of(const struct model_config *model, const struct checkpoint *checkpoint,
                       struct shard shard, uint32_t module)
 {
@@ -21,6 +42,8 @@ struct stack stack_of(const struct model_config *model, const struct checkpoint 
         .stored_dtype = model->stored_dtype,
         .quant = part.quant,
     };
+    stack.seed = checkpoint ? module : seed_of(model, &info, module);
+    stack.seeded_scale = seeded_scale(model, &info, stack.whole_columns);
     if (info.quantized)
         stack.whole_quant = model->quantization.quant;
     if (checkpoint && info.quantized)
@@ -52,12 +75,10 @@ const uint32_t *stack_order(const struct stack *stack)
     return has_all_columns(stack) ? stack->column_order : NULL;
 }
 
-/* This scale keeps a GEMM's outputs as large as its inputs. */
 static struct seeded_rows seed_whole(const struct stack *stack)
 {
-    return (struct seeded_rows){.seed = stack->module,
-                                .scale = sqrtf(3.0F / (float)stack->whole_columns),
-                                .whole_columns = stack->whole_columns};
+    return (struct seeded_rows){
+        .seed = stack->seed, .scale = stack->seeded_scale, .whole_columns = stack->whole_columns};
 }
 
 struct seeded_rows stack_seeding(const struct stack *stack, uint32_t member)

@@ -18,6 +18,8 @@ struct stack_member {
 struct stack {
     const struct checkpoint *checkpoint; /* NULL for seeded weights */
     uint32_t module;                     /* the first */
+    uint32_t seed; /* the earliest module with the same values: its own, in a checkpoint */
+    float seeded_scale;
     uint32_t member_count;
     struct stack_member members[3]; /* q, k and v are the most */
     uint32_t rows;

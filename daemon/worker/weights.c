@@ -21,12 +21,19 @@ struct piece {
     enum dtype dtype;
 };
 
+/* A quantized matrix, and the next module whose matrix has the same values, or 0. */
+struct repeat {
+    struct matrix matrix;
+    uint32_t next;
+};
+
 struct loader {
     struct device *device;
     const struct model_config *model;
     struct shard shard;
     bool widens; /* the device would seed finer values than the model stores */
     const struct checkpoint *checkpoint; /* NULL for seeded weights */
+    struct repeat *repeats;              /* one for each module */
     struct piece *pieces;
     size_t piece_count;
     size_t piece_capacity;
@@ -49,14 +56,16 @@ static void add_pieces(struct loader *loader, const struct piece *whole)
     }
 }
 
-static bool write_quantized(struct device *device, const struct piece *piece)
+static bool write_quantized(const struct loader *loader, const struct piece *piece)
 {
     const struct matrix *matrix = &piece->matrix;
     struct quantized_rows quantized =
         quantized_rows_new(matrix->quant, piece->rows.count, matrix->columns);
     stack_read_quantized(&piece->stack, piece->rows, quantized);
-    bool ok =
-        device_quantized_write(device, matrix, piece->rows.first, piece->rows.count, &quantized);
+    bool ok = true;
+    for (uint32_t at = piece->stack.module; ok && at; at = loader->repeats[at].next)
+        ok = device_quantized_write(loader->device, &loader->repeats[at].matrix, piece->rows.first,
+                                    piece->rows.count, &quantized);
     free(quantized.scales);
     return ok;
 }
@@ -79,7 +88,7 @@ static void write_piece(void *context, size_t index)
     struct loader *loader = context;
     const struct piece *piece = &loader->pieces[index];
     bool ok = piece->matrix.quant.kind == QUANT_NONE ? write_values(loader->device, piece)
-                                                     : write_quantized(loader->device, piece);
+                                                     : write_quantized(loader, piece);
     if (!ok && !atomic_exchange(&loader->failed, true))
         fail(loader->err, ERR_DEVICE, "loading the weights: %s", device_failure());
 }
@@ -93,7 +102,13 @@ static struct matrix load_quantized(struct loader *loader, const struct stack *s
 {
     struct matrix matrix = device_quantized_new(loader->device, stack->rows, stack->columns.count,
                                                 stack->quant, stack_order(stack));
-    add_pieces(loader, &(struct piece){*stack, matrix, {0, stack->rows}, .dtype = DTYPE_F32});
+    struct repeat *first = &loader->repeats[stack->seed];
+    bool repeats = first->matrix.rows == matrix.rows;
+    loader->repeats[stack->module] = (struct repeat){matrix, repeats ? first->next : 0};
+    if (repeats)
+        first->next = stack->module;
+    else
+        add_pieces(loader, &(struct piece){*stack, matrix, {0, stack->rows}, .dtype = DTYPE_F32});
     return matrix;
 }
 
@@ -305,6 +320,7 @@ bool weights_load(struct device *device, const struct device_config *config,
                             .widens = config->weight_dtype == DTYPE_F32 &&
                                       model->stored_dtype != DTYPE_F32,
                             .err = err};
+    loader.repeats = xcalloc(module_count(&model->shape), sizeof *loader.repeats);
     out->embedding = (struct vocab_matrix){load_matrix(&loader, MODULE_EMBEDDING),
                                            .factor = model->embedding_factor};
     out->first_norm = load_norm_before(&loader, 0);
@@ -319,5 +335,6 @@ bool weights_load(struct device *device, const struct device_config *config,
 
     jobs_for_each(MIN(jobs_core_count(), MOST_THREADS), loader.piece_count, write_piece, &loader);
     free(loader.pieces);
+    free(loader.repeats);
     return !loader.failed;
 }

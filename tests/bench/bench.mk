@@ -1,8 +1,14 @@
 # The benchmarks of docs/performance.md.
 .PHONY: bench bench-gpu bench-slow-load bench-catalog bench-dialects bench-perplexity
 
-$(BUILD)/tests/bench/step: $(BUILD)/obj/tests/bench/step.o $(CUDA_OBJECTS) $(LIBRARY)
+STEP_OBJECTS := $(call objects,tests/bench/steps/main.c tests/bench/steps/cost.c)
+$(BUILD)/tests/bench/step: $(STEP_OBJECTS) $(CUDA_OBJECTS) $(LIBRARY)
 	@$(LINK_CUDA)
+$(BUILD)/tests/bench/step-cpu: $(STEP_OBJECTS) $(CPU_OBJECTS) $(LIBRARY)
+	@$(LINK)
+$(BUILD)/tests/bench/trace.so: tests/bench/steps/trace.cu
+	@mkdir -p $(@D) && $(NVCC) -std=c++17 -O2 -I. -shared -Xcompiler -fPIC -cudart none -o $@ -x c++ $< \
+		-lcupti -Xlinker -rpath=$(CUDA_LIBRARY_PATH)
 $(BUILD)/tests/bench/null_worker: $(BUILD)/obj/tests/bench/null_worker.o $(LIBRARY)
 	@$(LINK)
 $(BUILD)/tests/bench/bandwidth: $(BUILD)/obj/tests/bench/bandwidth.o
