@@ -5,18 +5,25 @@
 void kernel_qkv(struct device *device, const struct attention *attention)
 {
     const struct pass &pass = device->pass;
-    const model_shape &shape = pass.config().shape;
-    gemm_job job = job_for(pass, ROLE_QKV, attention->qkv, pass.space.normed,
-                           {shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim});
-    job.qkv = {kv_of_layer(pass.config(), attention->layer),
-               attention->q_norm,
-               attention->k_norm,
-               pass.config().norm_epsilon,
-               pass.space.rotations,
-               pass.space.queries};
+    const attention_params &params = attention->params;
+    uint32_t width = device->pass.attended_width = params.heads * params.head_dim;
+    gemm_job job = job_for(
+        pass, ROLE_QKV, attention->qkv, pass.space.normed,
+        {params.gated ? 2 * width : width, params.borrows ? 0 : params.kv_heads * params.head_dim});
+    job.qkv = qkv_epilogue_for(pass, *attention);
+    job.keeps_sums = !job.qkv.is_plain();
     queued_gemm gemm = queue_gemm(pass, job);
-    if (!gemm.fused)
-        (pass.sizes.rowwise ? qkv_epilogue_by_row : qkv_epilogue_by_block)(pass, gemm);
+    if (gemm.fused && !job.keeps_sums)
+        return;
+    if (!gemm.fused && pass.sizes.rowwise)
+        return qkv_epilogue_by_row(pass, gemm);
+    if (!job.keeps_sums)
+        return qkv_epilogue_by_block(pass, gemm);
+    if (!lacks_nothing(pass, gemm)) {
+        complete(pass, gemm);
+        gemm.partials = 1;
+    }
+    qkv_epilogue_of_sums(pass, gemm);
 }
 
 void kernel_glu(struct device *device, const struct mlp *mlp)

@@ -71,6 +71,7 @@ struct cuda_row {
     uint32_t position;
     struct row_kv_block blocks[KV_GROUPS];
     uint32_t token_in_block;
+    uint32_t is_long; /* it takes the second RoPE table in place of the first */
     struct term_list terms;
     uint32_t first_band; /* these three of its row block */
     uint32_t bands;
@@ -209,11 +210,11 @@ struct cuda_workspace {
     void *low;                /* weight * scale * A x: [band][projection][row of the block][rank] */
     float *low_parts;         /* [part][row of the block][rank] */
     uint32_t *low_parts_done; /* 0 between kernels */
-    float *rotations;         /* [row][cos | sin][head_dim / 2] */
-    float *logits;            /* [output][limits.vocab] */
-    float *part_sums;         /* [decode part][head][head_dim] */
-    float *part_scales;       /* [decode part][head][largest score, sum of weights] */
-    uint32_t *parts_done;     /* [decode part][head], 0 between kernels */
+    float *rotations[MAX_ROPES]; /* [row][cos | sin][pair] */
+    float *logits;               /* [output][limits.vocab] */
+    float *part_sums;            /* [decode part][head][head_dim] */
+    float *part_scales;          /* [decode part][head][largest score, sum of weights] */
+    uint32_t *parts_done;        /* [decode part][head], 0 between kernels */
     void *cublas;
 };
 
@@ -349,7 +350,9 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.low_parts =
         (float *)carve(block, MOST_SHRINK_PARTS, sizeof(float) * TILE_ROWS * TILE_ROWS);
     space.low_parts_done = (uint32_t *)carve(block, MOST_SHRINK_PARTS, sizeof(uint32_t));
-    space.rotations = (float *)carve(block, limits->rows, shape->head_dim * sizeof(float));
+    for (int i = 0; i < MAX_ROPES; i++)
+        space.rotations[i] =
+            (float *)carve(block, limits->rows, sizeof(float) * 2 * config->ropes[i].pairs);
     space.logits = (float *)carve(block, limits->outputs, limits->vocab * sizeof(float));
     space.part_sums = (float *)carve(block, part_heads, shape->head_dim * sizeof(float));
     space.part_scales = (float *)carve(block, part_heads, 2 * sizeof(float));

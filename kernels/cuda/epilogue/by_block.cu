@@ -1,17 +1,17 @@
 /* by_block.cu - the epilogue kernels that add B t on tensor cores, a row block at a time. */
 #include "kernels/cuda/lora/expand.cuh"
 
-/* One warp for each head of q, k and v. It computes the head's halves separately, which puts both
- * elements of each RoPE pair in one lane. */
+/* One warp for each plain head of q, k and v. It computes the head's halves separately, which puts
+ * both elements of each RoPE pair in one lane. */
 template <typename T, int GROUPS>
 __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void qkv_by_block(
-    const __grid_constant__ epilogue_arguments<T> work, qkv_epilogue qkv)
+    const __grid_constant__ epilogue_arguments<T> work, const __grid_constant__ qkv_epilogue qkv,
+    uint32_t stacked_heads)
 {
     let_next_kernel_start();
-    const model_shape &shape = work.batch.shape;
     row_block block = work.lists.blocks[blockIdx.y];
-    uint32_t stacked_head = epilogue_warp(), dim = shape.head_dim, half = dim / 2;
-    if (block.rows == 0 || stacked_head >= shape.heads + 2 * shape.kv_heads)
+    uint32_t stacked_head = epilogue_warp(), dim = qkv.head_dim, half = dim / 2;
+    if (block.rows == 0 || stacked_head >= stacked_heads)
         return;
 
     stacked_part part = work.widths.part_at(stacked_head * dim);
@@ -20,7 +20,7 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void qkv_
     block_fragment<T, GROUPS> front(work, block, part, head * dim, half);
     block_fragment<T, GROUPS> back(work, block, part, head * dim + half, half);
 
-    T *targets[2 * GROUPS];
+    char *targets[2 * GROUPS];
 #pragma unroll
     for (int slot = 0; slot < 2 * GROUPS; slot++) {
         uint64_t row = front.has(slot) ? front.row(slot) : block.first_row;
@@ -37,12 +37,8 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS, GROUPS == 1 ? 4 : 3) void qkv_
     for (int slot = 0; slot < 2 * GROUPS; slot++) {
         octet halves[] = {first[slot], second[slot]};
         uint64_t row = front.has(slot) ? front.row(slot) : block.first_row;
-        qkv.apply<true>(work.batch, block.terms, site, within,
-                        qkv.rotation_at(work.batch, row, within), halves);
-        if (front.has(slot)) {
-            store_octet(targets[slot] + within, halves[0]);
-            store_octet(targets[slot] + half + within, halves[1]);
-        }
+        qkv.apply<T, true>(work.batch, block.terms, row, site, head, targets[slot], within,
+                           qkv.rotation_at(row, within), halves, front.has(slot));
     }
 }
 
@@ -137,11 +133,11 @@ static uint32_t turns_for(const struct pass &pass, const queued_gemm &gemm, uint
 
 void qkv_epilogue_by_block(const struct pass &pass, const queued_gemm &qkv)
 {
-    const model_shape &shape = pass.config().shape;
+    uint32_t stacked_heads = qkv.job.weight->rows / qkv.job.qkv.head_dim;
     launch_epilogue(
-        pass, qkv, shape.heads + 2 * shape.kv_heads, 1,
+        pass, qkv, stacked_heads, 1,
         [](auto element, auto groups) { return qkv_by_block<decltype(element), groups()>; },
-        qkv.job.qkv);
+        qkv.job.qkv, stacked_heads);
 }
 
 void glu_epilogue_by_block(const struct pass &pass, const queued_gemm &gate_up)
@@ -156,12 +152,11 @@ void glu_epilogue_by_block(const struct pass &pass, const queued_gemm &gate_up)
 void sum_epilogue_by_block(const struct pass &pass, const queued_gemm &gemm, void *residual)
 {
     const gemm_job &job = gemm.job;
-    uint32_t others = job.stacked - 1, other_tiles = tile_count(job.widths.other_width);
-    uint32_t first_tiles = tile_count(job.widths.first_width);
-    uint32_t turns = turns_for(pass, gemm, first_tiles + others * other_tiles);
+    uint32_t turns = turns_for(pass, gemm, tile_count(job.weight->rows)), tiles = 0;
+    for (uint32_t i = 0; i < job.stacked; i++)
+        tiles = round_up(tiles, turns) + tile_count(job.widths.part(i).width);
     launch_epilogue(
-        pass, gemm,
-        round_up(first_tiles, others ? turns : 1) + others * round_up(other_tiles, turns), turns,
+        pass, gemm, tiles, turns,
         [](auto element, auto groups) { return sum_by_block<decltype(element), groups()>; },
         job.stacked, residual);
 }

@@ -6,6 +6,7 @@
  */
 #include <cooperative_groups.h>
 
+#include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
 #include "kernels/cuda/lora/expand.cuh"
 
@@ -149,24 +150,18 @@ DEVICE_INLINE uint32_t thread_in_row()
     return blockIdx.x * ROW_THREADS + threadIdx.x;
 }
 
-/* A head lies in 4, 8 or 16 lanes of a warp. */
 template <typename T>
-__global__ __launch_bounds__(ROW_THREADS,
+__global__ __launch_bounds__(HEAD_THREADS,
                              3) void qkv_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                                qkv_epilogue qkv)
+                                                const __grid_constant__ qkv_epilogue qkv,
+                                                uint32_t outputs)
 {
     let_next_kernel_start();
-    uint32_t dim = work.batch.shape.head_dim, within = 8 * thread_in_row() % dim;
-    stacked_part part = work.widths.part_at(8 * thread_in_row());
-    row_fragment<T> out(work, part, 8 * thread_in_row() - part.first_column);
-    T *target = qkv.target<T>(work.batch, blockIdx.y, part.index, out.column / dim);
-    auto rotation = qkv.rotation_at(work.batch, blockIdx.y, within);
-
+    head_run run(work.batch, qkv, blockIdx.y);
+    head_fragment<T> head(work.batch, run, work.widths, outputs, blockIdx.x);
+    row_fragment<T> out(work, head.part, head.column);
     await_inputs();
-    octet values[] = {out.template epilogue<4>()};
-    qkv.apply(work.batch, out.about.terms, part.index, within, rotation, values);
-    if (out.active)
-        store_octet(target + within, values[0]);
+    head.finish(out.template epilogue<4>(), out.active);
 }
 
 /* Half of a warp has gates, and the other half what they multiply. */
@@ -250,7 +245,9 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
     epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, gemm, 1);
     if (deep_rows > 0)
         launch(pass.device, add_deep_rows<T>,
-               {dim3(tile_count(job.widths.first_width), job.stacked, deep_rows), ROW_THREADS},
+               {dim3(tile_count(std::max(job.widths.first_width, job.widths.part(2).width)),
+                     job.stacked, deep_rows),
+                ROW_THREADS},
                work);
     launch(pass.device, kernel, shape, work, arguments...);
 }
@@ -262,9 +259,12 @@ static launch_shape shape_for(const gemm_job &job)
 
 void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 {
+    const gemm_job &job = qkv.job;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_epilogue<T>(pass, qkv, shape_for(qkv.job), qkv_by_row<T>, qkv.job.qkv);
+        launch_epilogue<T>(
+            pass, qkv, {dim3(blocks_for_heads(job.qkv, job.weight->rows), job.rows), HEAD_THREADS},
+            qkv_by_row<T>, job.qkv, job.weight->rows);
     });
 }
 

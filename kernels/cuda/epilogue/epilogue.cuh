@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "kernels/cuda/epilogue/fp8.cuh"
 #include "kernels/cuda/runtime/kv.cuh"
 
 /* One of the stacked projections. */
@@ -18,12 +19,13 @@ struct stacked_part {
 struct stacking {
     uint32_t first_width;
     uint32_t other_width;
+    uint32_t last_width = 0; /* of the third, where that differs from the second */
 
-    DEVICE_INLINE stacked_part part(uint32_t index) const
+    __host__ __device__ stacked_part part(uint32_t index) const
     {
-        return index == 0
-                   ? stacked_part{0, 0, first_width}
-                   : stacked_part{index, first_width + (index - 1) * other_width, other_width};
+        return index == 0 ? stacked_part{0, 0, first_width}
+                          : stacked_part{index, first_width + (index - 1) * other_width,
+                                         index == 2 && last_width ? last_width : other_width};
     }
 
     /* Columns past the end count to the last one. */
@@ -100,68 +102,134 @@ struct qkv_epilogue {
     struct norm q_norm;
     struct norm k_norm;
     float epsilon;
+    uint32_t pairs; /* 0 without RoPE */
     const float *rotations;
     void *queries_RHD;
+    uint32_t heads;
+    uint32_t head_dim;
+
+    /* Only heads.cuh reads these. */
+    uint32_t head_threads;
+    void *gates_RHD; /* or NULL */
+    query_growth growth;
+    bool keys_as_values;
+    bool norms_values;
+
+    /* Whether apply() does all that the heads need. */
+    bool is_plain() const
+    {
+        return (head_dim == 32 || head_dim == 64 || head_dim == 128) &&
+               (pairs == 0 || 2 * pairs == head_dim) && !gates_RHD && !growth.span &&
+               !keys_as_values && !norms_values && !q_norm.weight == !k_norm.weight;
+    }
 
     struct rotation {
         octet cosines;
         octet sines;
     };
 
+    template <typename T>
+    DEVICE_INLINE char *in_heads(void *all_RHD, uint64_t row, uint32_t head) const
+    {
+        return static_cast<char *>(all_RHD) + (row * heads + head) * head_dim * sizeof(T);
+    }
+
     /* This and rotation_at need only the metadata, so a kernel can call them before its inputs
      * come. */
     template <typename T>
-    DEVICE_INLINE T *target(const batch &batch, uint64_t row, uint32_t site, uint32_t head) const
+    DEVICE_INLINE char *target(const batch &batch, uint64_t row, uint32_t site, uint32_t head) const
     {
         if (site == SITE_Q)
-            return static_cast<T *>(queries_RHD) +
-                   (row * batch.shape.heads + head) * batch.shape.head_dim;
-        return kv.at<T>(batch, kv.slot_of_row(batch, row), site == SITE_K ? KV_KEYS : KV_VALUES,
-                        head);
+            return in_heads<T>(queries_RHD, row, head);
+        return kv.at<char>(batch, kv.slot_of_row(batch, row), side_of(site), head);
     }
 
-    /* `within` is the fragment's first column in its head, whose size is a power of two. */
-    DEVICE_INLINE rotation rotation_at(const batch &batch, uint64_t row, uint32_t within) const
+    static DEVICE_INLINE kv_side side_of(uint32_t site)
     {
-        uint32_t half = batch.shape.head_dim / 2;
-        const float *cosines = rotations + row * 2 * half + (within & (half - 1));
-        return {load_octet(cosines), load_octet(cosines + half)};
+        return site == SITE_K ? KV_KEYS : KV_VALUES;
     }
 
-    /* The whole warp calls it. A lane has one fragment, or two that are half a head apart. A head
-     * lies in neighbouring lanes or, ACROSS_QUADS, in the same lane of each quad. */
-    template <bool ACROSS_QUADS = false, int FRAGMENTS>
-    DEVICE_INLINE void apply(const batch &batch, term_list terms, uint32_t site, uint32_t within,
-                             const rotation &turn, octet (&values)[FRAGMENTS]) const
+    DEVICE_INLINE const float *cosines_of(uint64_t row) const
     {
-        uint32_t dim = batch.shape.head_dim, half = dim / 2;
-        if (q_norm.weight) {
-            float squares = sum_of_squares(values[0]);
-            if constexpr (FRAGMENTS == 2)
-                squares += sum_of_squares(values[1]);
-            if constexpr (ACROSS_QUADS)
-                squares = lanes_sum<4, 16>(squares);
-            else
-                for (uint32_t bit = 1; bit < dim / (8 * FRAGMENTS); bit *= 2)
-                    squares += __shfl_xor_sync(ALL_LANES, squares, bit);
+        return rotations + row * 2 * pairs;
+    }
+
+    /* Of eight pairs, where there is a multiple of eight. */
+    DEVICE_INLINE rotation rotation_at(uint64_t row, uint32_t pair) const
+    {
+        if (pairs == 0)
+            return {};
+        return {load_octet(cosines_of(row) + pair), load_octet(cosines_of(row) + pairs + pair)};
+    }
+
+    /* Stores a thread's fragments, which are half a head apart from column `within` on. All threads
+     * call it, and of_head(size) gives the largest of the sizes that a head's threads pass. */
+    template <typename T, int FRAGMENTS, typename OfHead>
+    DEVICE_INLINE void store(const batch &batch, uint64_t row, uint32_t site, uint32_t head,
+                             char *target, uint32_t within, const octet (&values)[FRAGMENTS],
+                             bool wanted, OfHead of_head) const
+    {
+        if (kv.is_fp8) {
+            /* As integers, sizes keep their order and a NaN is the largest. */
+            uint32_t bits = 0;
 #pragma unroll
-            for (int i = 0; i < FRAGMENTS && site != SITE_V; i++)
-                multiply_by(
-                    values[i],
-                    norm_weights(batch, terms, site == SITE_Q ? q_norm : k_norm, within + i * half),
-                    rsqrtf(squares / dim + epsilon));
+            for (int i = 0; i < 8 * FRAGMENTS; i++)
+                bits = max(bits, __float_as_uint(values[i / 8].at[i % 8]) & 0x7fffffff);
+            float largest = __uint_as_float(of_head(bits));
+            if (wanted && site != SITE_Q) {
+#pragma unroll
+                for (int i = 0; i < FRAGMENTS; i++)
+                    store_fp8(target + within + i * head_dim / 2, values[i],
+                              fp8_row_inverse(largest));
+                if (within == 0)
+                    *kv.scale_at(batch, kv.slot_of_row(batch, row), side_of(site), head) =
+                        __nv_bfloat16(largest < INFINITY ? fp8_row_scale(largest) : NAN);
+                return;
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < FRAGMENTS && wanted; i++)
+            store_octet(reinterpret_cast<T *>(target) + within + i * head_dim / 2, values[i]);
+    }
+
+    /* A plain head lies in neighbouring lanes or, ACROSS_QUADS, in the same lane of each quad. */
+    template <bool ACROSS_QUADS, typename Value, typename Combine>
+    DEVICE_INLINE Value reduce(Value value, Combine combine) const
+    {
+        for (uint32_t bit = ACROSS_QUADS ? 4 : 1; bit < (ACROSS_QUADS ? 32 : head_dim / 16);
+             bit *= 2)
+            value = combine(value, __shfl_xor_sync(ALL_LANES, value, bit));
+        return value;
+    }
+
+    /* All of it, for plain heads. The whole warp calls it, and a lane has the two fragments that
+     * RoPE pairs. */
+    template <typename T, bool ACROSS_QUADS>
+    DEVICE_INLINE void apply(const batch &batch, term_list terms, uint64_t row, uint32_t site,
+                             uint32_t head, char *target, uint32_t within, const rotation &turn,
+                             octet (&values)[2], bool wanted) const
+    {
+        if (q_norm.weight) {
+            float squares =
+                reduce<ACROSS_QUADS>(sum_of_squares(values[0]) + sum_of_squares(values[1]),
+                                     [](float a, float b) { return a + b; });
+#pragma unroll
+            for (int i = 0; i < 2 && site != SITE_V; i++)
+                multiply_by(values[i],
+                            norm_weights(batch, terms, site == SITE_Q ? q_norm : k_norm,
+                                         within + i * head_dim / 2),
+                            rsqrtf(squares / head_dim + epsilon));
         }
 
-        octet partners[FRAGMENTS];
+        octet partners[] = {values[1], values[0]};
 #pragma unroll
-        for (int i = 0; i < FRAGMENTS; i++)
-            partners[i] =
-                FRAGMENTS == 2 ? values[FRAGMENTS - 1 - i] : octet_of_lane_xor(values[i], half / 8);
-#pragma unroll
-        for (int i = 0; i < FRAGMENTS && site != SITE_V; i++) {
+        for (int i = 0; i < 2 && pairs && site != SITE_V; i++) {
             multiply_by(values[i], turn.cosines);
             multiply_by(partners[i], turn.sines);
-            add_scaled(values[i], partners[i], (FRAGMENTS == 2 ? i == 0 : within < half) ? -1 : 1);
+            add_scaled(values[i], partners[i], i == 0 ? -1 : 1);
         }
+        store<T>(batch, row, site, head, target, within, values, wanted, [&](uint32_t size) {
+            return reduce<ACROSS_QUADS>(size, [](uint32_t a, uint32_t b) { return max(a, b); });
+        });
     }
 };

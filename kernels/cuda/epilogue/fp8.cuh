@@ -20,6 +20,34 @@ DEVICE_INLINE float largest_size(const octet &values, float so_far = 0)
     return so_far;
 }
 
+/* The nearest E4M3 code, for cards without an instruction for it. */
+DEVICE_INLINE uint32_t fp8_code(float value)
+{
+    /* Scaled by this, E4M3's numbers are those of f32 with 20 fewer bits, subnormal ones too. */
+    uint32_t bits = __float_as_uint(fminf(fabsf(value), 448) * 0x1p-120F);
+    return (bits + 0x7ffff + (bits >> 20 & 1)) >> 20 | (value < 0 ? 0x80 : 0);
+}
+
+DEVICE_INLINE uint16_t pack_fp8_pair(float low, float high)
+{
+#if __CUDA_ARCH__ >= 890
+    uint16_t bits;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+    return bits;
+#else
+    return fp8_code(low) | fp8_code(high) << 8;
+#endif
+}
+
+DEVICE_INLINE void store_fp8(void *codes, const octet &values, float factor)
+{
+    uint16_t pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        pairs[i] = pack_fp8_pair(values.at[2 * i] * factor, values.at[2 * i + 1] * factor);
+    *static_cast<ushort4 *>(codes) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
 struct fp8_row_writer {
     uint8_t *codes;
     float *scale_at;
@@ -34,20 +62,9 @@ struct fp8_row_writer {
 
     DEVICE_INLINE void store(uint32_t column, const octet &values) const
     {
-#if __CUDA_ARCH__ >= 890
-        uint16_t pairs[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-                : "=h"(pairs[i])
-                : "f"(values.at[2 * i + 1] * inverse), "f"(values.at[2 * i] * inverse));
-        *reinterpret_cast<ushort4 *>(codes + column) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+        store_fp8(codes + column, values, inverse);
         if (column == 0)
             *scale_at = scale;
-#else
-        (void)column, (void)values;
-        __trap();
-#endif
     }
 };
 

@@ -1,7 +1,7 @@
 /* fused_sm90.cu - a whole projection of many rows in one kernel: W x, B t, and the epilogue.
  *
  * Only t comes from a kernel before. For a GLU, one half of a tile has gates and the other what
- * they multiply. For q, k and v, a tile has whole heads.
+ * they multiply. For q, k and v, a tile has whole heads, which must be plain.
  *
  * Besides the consumers and the producer, a block has three helper warps. They run a tile's
  * epilogue from shared memory while the consumers are in the next tile, and two of them bring B.
@@ -98,7 +98,7 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
     DEVICE_INLINE void qkv() const
     {
         const batch &batch = work.expand.batch;
-        uint32_t half = batch.shape.head_dim / 2, apart = half / 8, place = thread % HALF_FRAGMENTS;
+        uint32_t half = work.qkv.head_dim / 2, apart = half / 8, place = thread % HALF_FRAGMENTS;
         uint32_t index = 2 * place - (place & (apart - 1)),
                  output = tile.index * TILE_OUTPUTS + 8 * index;
         stacked_part part = work.expand.widths.part_at(output);
@@ -109,13 +109,13 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
 #pragma unroll 1
         for (uint32_t first = 0; first < tile.rows; first += AT_ONCE * step) {
             qkv_epilogue::rotation rotations[AT_ONCE];
-            T *targets[AT_ONCE];
+            char *targets[AT_ONCE];
 #pragma unroll
             for (uint32_t i = 0; i < AT_ONCE; i++) {
                 uint32_t row =
                     tile.first_row + min(first + i * step + thread / HALF_FRAGMENTS, tile.rows - 1);
-                rotations[i] = work.qkv.rotation_at(batch, row, within);
-                targets[i] = work.qkv.template target<T>(batch, row, part.index, head) + within;
+                rotations[i] = work.qkv.rotation_at(row, within);
+                targets[i] = work.qkv.template target<T>(batch, row, part.index, head);
             }
 #pragma unroll
             for (uint32_t i = 0; i < AT_ONCE; i++) {
@@ -123,11 +123,10 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
                          row = min(own, tile.rows - 1);
                 octet values[] = {fragment(row, index, part, column),
                                   fragment(row, index + apart, part, column + half)};
-                work.qkv.apply(batch, terms_of(row), part.index, within, rotations[i], values);
-                if (own < tile.rows && tile.first_row + own < step_rows && column < part.width) {
-                    store_octet(targets[i], values[0]);
-                    store_octet(targets[i] + half, values[1]);
-                }
+                work.qkv.template apply<T, false>(
+                    batch, terms_of(row), tile.first_row + row, part.index, head, targets[i],
+                    within, rotations[i], values,
+                    own < tile.rows && tile.first_row + own < step_rows && column < part.width);
             }
         }
     }

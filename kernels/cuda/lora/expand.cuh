@@ -273,6 +273,10 @@ void qkv_epilogue_by_block(const struct pass &pass, const queued_gemm &qkv);
 void glu_epilogue_by_block(const struct pass &pass, const queued_gemm &gate_up);
 void sum_epilogue_by_block(const struct pass &pass, const queued_gemm &gemm, void *residual);
 
+/* heads.cu. The kernel takes partial sums that lack nothing. */
+qkv_epilogue qkv_epilogue_for(const struct pass &pass, const struct attention &attention);
+void qkv_epilogue_of_sums(const struct pass &pass, const queued_gemm &qkv);
+
 /* by_row.cu */
 void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv);
 void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up);

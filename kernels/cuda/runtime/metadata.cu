@@ -50,14 +50,25 @@ static void send(struct device *device, const span_list &list)
            reinterpret_cast<uint4 *>(device->space.metadata.all.header));
 }
 
+struct rope_tables {
+    rope_table tables[MAX_ROPES];
+    float *rotations[MAX_ROPES];
+};
+
 /* Each row's cosines and sines, which all layers share. One block for each row. */
-__global__ void tabulate_rotations(const cuda_row *rows, const __grid_constant__ rope_table rope,
-                                   float *rotations)
+__global__ void tabulate_rotations(const cuda_row *rows, const __grid_constant__ rope_tables ropes)
 {
-    float sine, cosine, *out = rotations + blockIdx.x * 2 * blockDim.x + threadIdx.x;
-    sincosf(float(rows[blockIdx.x].position) * rope.frequencies[threadIdx.x], &sine, &cosine);
-    out[0] = cosine * rope.scale;
-    out[blockDim.x] = sine * rope.scale;
+    const cuda_row &row = rows[blockIdx.x];
+#pragma unroll 1
+    for (uint32_t i = 0; i < MAX_ROPES; i++) {
+        const rope_table &rope = ropes.tables[row.is_long ? 1 : i];
+        if (threadIdx.x >= rope.pairs)
+            continue;
+        float sine, cosine, *out = ropes.rotations[i] + blockIdx.x * 2 * rope.pairs + threadIdx.x;
+        sincosf(float(row.position) * rope.frequencies[threadIdx.x], &sine, &cosine);
+        out[0] = cosine * rope.scale;
+        out[rope.pairs] = sine * rope.scale;
+    }
 }
 
 static void add_rows(span_list &list, const step_metadata &staged, const row_metadata &own,
@@ -88,11 +99,12 @@ static void send_forward(struct device *device, const step_counts &counts,
     list.add(staged, staged.prefill_parts, sizes.prefill_parts);
     send(device, list);
 
-    rope_table rope = device->config.ropes[0];
-    launch_shape shape = {sizes.rows, device->config.shape.head_dim / 2};
+    const rope_table *tables = device->config.ropes;
+    float *const *rotations = device->space.rotations;
+    launch_shape shape = {sizes.rows, std::max({tables[0].pairs, tables[1].pairs, 1U})};
     shape.overlaps = false;
-    launch(device, tabulate_rotations, shape, device->space.metadata.all.rows, rope,
-           device->space.rotations);
+    launch(device, tabulate_rotations, shape, device->space.metadata.all.rows,
+           rope_tables{{tables[0], tables[1]}, {rotations[0], rotations[1]}});
 }
 
 kv_lists kv_lists_of(const struct device *device, const step_sequence &sequence)
@@ -130,6 +142,7 @@ static void list_rows(const struct device *device, const step *step, launch_size
             row = {};
             row.token = step->tokens[sequence.first_row + j];
             row.position = sequence.position + j;
+            row.is_long = device->config.limits.short_context && step->is_long[i];
             place_row(device->config.cache.shape, step, pages, row);
         }
     }

@@ -1,0 +1,178 @@
+/* heads.cuh - the epilogue of q, k and v for heads of any kind, with one fragment in a thread.
+ *
+ * A head lies in a run of a block's threads, whose length is a power of two. A gate counts as a
+ * head of its own.
+ */
+#pragma once
+
+#include "kernels/cuda/epilogue/epilogue.cuh"
+
+constexpr uint32_t HEAD_THREADS = 128; /* of a block */
+
+inline uint32_t threads_for_head(uint32_t head_dim)
+{
+    uint32_t threads = 1;
+    while (8 * threads < head_dim)
+        threads *= 2;
+    return threads;
+}
+
+/* How many blocks a row takes, when each thread has one fragment. */
+inline uint32_t blocks_for_heads(const qkv_epilogue &qkv, uint32_t outputs)
+{
+    return divide_up(outputs / qkv.head_dim * qkv.head_threads, HEAD_THREADS);
+}
+
+/* The threads of one head in one row. Constructing it needs nothing from earlier kernels. */
+struct head_run {
+    const qkv_epilogue &qkv;
+    uint32_t row;
+    uint32_t within; /* this thread's first column in the head */
+    qkv_epilogue::rotation turn = {};
+    float growth = 1;
+
+    DEVICE_INLINE head_run(const batch &batch, const qkv_epilogue &qkv, uint32_t row)
+        : qkv(qkv), row(row), within(8 * (threadIdx.x & (qkv.head_threads - 1)))
+    {
+        uint32_t pairs = qkv.pairs;
+        if (within < 2 * pairs && pairs % 8 == 0) {
+            turn = qkv.rotation_at(row, pair_of(within));
+        } else if (within < 2 * pairs) {
+#pragma unroll
+            for (uint32_t i = 0; i < 8; i++) {
+                const float *cosine = qkv.cosines_of(row) + min(pair_of(within + i), pairs - 1);
+                turn.cosines.at[i] = cosine[0];
+                turn.sines.at[i] = cosine[pairs];
+            }
+        }
+        if (qkv.growth.span)
+            growth += qkv.growth.beta * logf(float(1 + batch.rows[row].position / qkv.growth.span));
+    }
+
+    DEVICE_INLINE uint32_t pair_of(uint32_t column) const
+    {
+        return column < qkv.pairs ? column : column - qkv.pairs;
+    }
+
+    /* The whole block calls these three. */
+    DEVICE_INLINE void sync() const
+    {
+        if (qkv.head_threads > 32)
+            __syncthreads();
+        else
+            __syncwarp();
+    }
+
+    template <typename Value, typename Combine>
+    DEVICE_INLINE Value reduce(Value value, Combine combine) const
+    {
+        static_assert(MAX_HEAD_DIM <= 2 * 8 * 32, "a head lies in two warps at most");
+        for (uint32_t bit = 1; bit < min(qkv.head_threads, 32U); bit *= 2)
+            value = combine(value, __shfl_xor_sync(ALL_LANES, value, bit));
+        if (qkv.head_threads <= 32)
+            return value;
+        __shared__ Value of_warp[HEAD_THREADS / 32];
+        if (lane_id() == 0)
+            of_warp[warp_id()] = value;
+        __syncthreads();
+        value = combine(value, of_warp[warp_id() ^ 1]);
+        __syncthreads();
+        return value;
+    }
+
+    /* A pair can be any number of columns apart, so partners come through shared memory. */
+    DEVICE_INLINE void rotate(octet &values, bool wanted) const
+    {
+        __shared__ float all[8][HEAD_THREADS];
+#pragma unroll
+        for (uint32_t i = 0; i < 8; i++)
+            all[i][threadIdx.x] = values.at[i];
+        sync();
+#pragma unroll
+        for (uint32_t i = 0; i < 8; i++) {
+            uint32_t column = within + i, pairs = qkv.pairs;
+            uint32_t partner = column < pairs ? column + pairs : column - pairs;
+            if (wanted && column < 2 * pairs) {
+                float turned =
+                    all[partner % 8][threadIdx.x - within / 8 + partner / 8] * turn.sines.at[i];
+                values.at[i] =
+                    values.at[i] * turn.cosines.at[i] + (column < pairs ? -turned : turned);
+            }
+        }
+        sync();
+    }
+};
+
+/* This thread's fragment in one of a row's blocks. Constructing it needs nothing from earlier
+ * kernels. */
+template <typename T> struct head_fragment {
+    const struct batch &batch;
+    const head_run &run;
+    stacked_part part;
+    uint32_t column; /* within the part; its width for a thread without a fragment */
+    uint32_t head;
+    bool is_gate;
+    bool is_normed;
+    octet weights = {{1, 1, 1, 1, 1, 1, 1, 1}};
+    char *target;
+
+    DEVICE_INLINE head_fragment(const struct batch &batch, const head_run &run, stacking widths,
+                                uint32_t outputs, uint32_t block)
+        : batch(batch), run(run)
+    {
+        const qkv_epilogue &qkv = run.qkv;
+        uint32_t dim = qkv.head_dim;
+        uint32_t output =
+            ((block * HEAD_THREADS + threadIdx.x) >> (__ffs(qkv.head_threads) - 1)) * dim;
+        bool exists = output < outputs && run.within < dim;
+        output = min(output, outputs - dim);
+        part = widths.part_at(output);
+        column = exists ? output - part.first_column + run.within : part.width;
+        head = (output - part.first_column) / dim;
+
+        bool has_gates = part.index == SITE_Q && qkv.gates_RHD;
+        is_gate = has_gates && head % 2;
+        head >>= has_gates;
+        target = is_gate ? qkv.in_heads<T>(qkv.gates_RHD, run.row, head)
+                         : qkv.target<T>(batch, run.row, part.index, head);
+
+        struct norm norm = part.index == SITE_Q ? qkv.q_norm : qkv.k_norm;
+        is_normed = part.index == SITE_V ? qkv.norms_values : norm.weight && !is_gate;
+        if (exists && is_normed && part.index != SITE_V)
+            weights = norm_weights(batch, batch.rows[run.row].terms, norm, run.within);
+    }
+
+    DEVICE_INLINE void store(uint32_t site, char *to, const octet &values, bool wanted) const
+    {
+        octet fragments[] = {values};
+        run.qkv.template store<T>(
+            batch, run.row, site, head, to, run.within, fragments, wanted, [&](uint32_t size) {
+                return run.reduce(size, [](uint32_t a, uint32_t b) { return max(a, b); });
+            });
+    }
+
+    /* The whole block calls it. A thread without a fragment passes zeros. */
+    DEVICE_INLINE void finish(octet values, bool wanted) const
+    {
+        const qkv_epilogue &qkv = run.qkv;
+        float inverse_size = 1;
+        if (qkv.q_norm.weight || qkv.k_norm.weight || qkv.norms_values) {
+            float squares =
+                run.reduce(sum_of_squares(values), [](float a, float b) { return a + b; });
+            inverse_size = rsqrtf(squares / qkv.head_dim + qkv.epsilon);
+        }
+        if (qkv.keys_as_values) {
+            octet same = values;
+            scale_by(same, qkv.norms_values ? inverse_size : 1);
+            store(SITE_V, target + qkv.kv.key_to_value_bytes(), same,
+                  wanted && part.index == SITE_K);
+        }
+        if (is_normed)
+            multiply_by(values, weights, inverse_size);
+        if (qkv.pairs)
+            run.rotate(values, part.index != SITE_V && !is_gate);
+        if (part.index == SITE_Q && !is_gate)
+            scale_by(values, run.growth);
+        store(part.index, target, values, wanted);
+    }
+};
