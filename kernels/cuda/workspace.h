@@ -139,6 +139,7 @@ struct decode_part {
 struct prefill_part {
     struct step_sequence sequence;
     struct kv_lists pages;
+    struct kv_lists widened; /* in FP8: the same for its widened pages, which lie in order */
     uint32_t first_query;
 };
 
@@ -215,6 +216,7 @@ struct cuda_workspace {
     float *part_sums;            /* [decode part][head][head_dim] */
     float *part_scales;          /* [decode part][head][largest score, sum of weights] */
     uint32_t *parts_done;        /* [decode part][head], 0 between kernels */
+    char *widened;               /* one layer's KV in 16 bits, where the pool has it in FP8 */
     void *cublas;
 };
 
@@ -298,6 +300,37 @@ static inline struct cuda_routing carve_routing(struct carver *block, uint64_t s
     return routing;
 }
 
+/* Prefill attention widens KV in FP8 to 16 bits, in pages of this many tokens. */
+#define WIDENED_TOKENS 64
+#define USUAL_WIDENED_BYTES (128U << 20)
+
+/* One head's keys and values in such a page. */
+static inline uint32_t widened_head_bytes(uint32_t head_dim)
+{
+    return 2 * WIDENED_TOKENS * head_dim * (uint32_t)sizeof(uint16_t);
+}
+
+static inline uint64_t widest_widened_page(const struct device_config *config)
+{
+    uint64_t widest = 0;
+    for (uint32_t layer = 0; layer < config->shape.layers; layer++) {
+        const struct cache_need *need = &config->cache.layers[layer].need;
+        widest = larger_of(widest, (uint64_t)need->kv_heads * widened_head_bytes(need->head_dim));
+    }
+    return widest;
+}
+
+/* There is always room for one head of the longest sequence. */
+static inline uint64_t widened_bytes(const struct device_config *config)
+{
+    if (config->cache.format != KV_FP8)
+        return 0;
+    uint64_t longest = divide_up(config->limits.context, WIDENED_TOKENS);
+    uint64_t whole = (longest + config->limits.sequences) * widest_widened_page(config);
+    return larger_of(smaller_of(whole, USUAL_WIDENED_BYTES),
+                     longest * widened_head_bytes(config->shape.head_dim));
+}
+
 static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
                                                          const struct device_config *config)
 {
@@ -357,6 +390,7 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.part_sums = (float *)carve(block, part_heads, shape->head_dim * sizeof(float));
     space.part_scales = (float *)carve(block, part_heads, 2 * sizeof(float));
     space.parts_done = (uint32_t *)carve(block, part_heads, sizeof(uint32_t));
+    space.widened = (char *)carve(block, 1, widened_bytes(config));
     space.cublas = carve(block, 1, CUBLAS_WORKSPACE_BYTES);
     return space;
 }

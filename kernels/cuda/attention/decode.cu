@@ -227,8 +227,7 @@ void kernel_attend(struct device *device, const struct attention *attention)
 {
     const struct pass pass = device->pass;
     if (pass.sizes.prefill_parts > 0)
-        (takes_prefill_sm90(pass, *attention) ? attend_prefill_sm90 : attend_prefill)(pass,
-                                                                                      *attention);
+        attend_prefill(pass, *attention);
     if (pass.sizes.decode_parts > 0)
         attend_decode(pass, *attention);
 }

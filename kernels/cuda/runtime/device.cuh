@@ -71,6 +71,13 @@ struct decode_graph {
     cudaGraphExec_t replay;
 };
 
+/* Consecutive prefill parts that are launched together. */
+struct prefill_round {
+    uint32_t first_part;
+    uint32_t parts;
+    uint32_t pages[KV_GROUPS]; /* widened ones */
+};
+
 struct device {
     device_config config;
     struct card card;
@@ -89,6 +96,7 @@ struct device {
 
     struct pass pass;        /* the one that the kernel_ functions now work on */
     launch_sizes kept_sizes; /* for after kernel_keep_outputs */
+    std::vector<prefill_round> prefill_rounds;
 
     cudaStream_t stream;
     cudaStream_t branch; /* for A x, beside W x */
@@ -284,9 +292,8 @@ void add_and_norm(const struct pass &pass, struct addend addend, struct norm nor
 void attend_decode(const struct pass &pass, const struct attention &attention);
 void attend_prefill(const struct pass &pass, const struct attention &attention);
 
-/* prefill_sm90.cu: the same as attend_prefill, for the cards, heads and pages that it takes. */
-bool takes_prefill_sm90(const struct pass &pass, const struct attention &attention);
-void attend_prefill_sm90(const struct pass &pass, const struct attention &attention);
+/* prefill.cu: stages the step's prefill parts. */
+void list_prefill(struct device *device, const step *step, launch_sizes &sizes);
 
 /* sample.cu: results from logits. */
 void sample_outputs(struct device *device, uint32_t outputs);

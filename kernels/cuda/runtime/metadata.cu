@@ -217,23 +217,6 @@ static void list_decode(const struct device *device, const step *step, launch_si
     });
 }
 
-/* The parts with the most keys go first, so that the kernel doesn't end on a long one. */
-static void list_prefill(const struct device *device, const step *step, launch_sizes &sizes)
-{
-    uint32_t group = device->config.shape.heads / device->config.shape.kv_heads;
-    prefill_part *parts = device->staged.prefill_parts;
-    for (uint32_t i = 0; i < step->counts->sequences; i++) {
-        const step_sequence &sequence = step->sequences[i];
-        for (uint32_t query = 0; !decodes(device, step, sequence) && query < sequence.rows * group;
-             query += PREFILL_QUERIES)
-            parts[sizes.prefill_parts++] = {sequence, kv_lists_of(device, sequence), query};
-    }
-    std::sort(parts, parts + sizes.prefill_parts, [=](const auto &a, const auto &b) {
-        return a.sequence.position + a.first_query / group >
-               b.sequence.position + b.first_query / group;
-    });
-}
-
 /* With more rows to an adapter, tensor cores that read its B once are faster. */
 static bool is_rowwise(const struct device *device, const launch_sizes &sizes)
 {
