@@ -10,10 +10,9 @@ from tests.twin.case import Case
 from tests.twin.compare import differences, run_driver
 from tests.twin.instruction_sets import EXACT, ROUNDING, require
 from tests.twin.reference import Reference, kept_in_fp8
-from tests.twin.scenarios import CPU_SCENARIOS, SCENARIOS
+from tests.twin.scenarios import CPU_SCENARIOS, SCENARIOS, SMALL
 
-SMALL = {name: scenario for name, scenario in SCENARIOS.items() if name.startswith("small")}
-ALL = SMALL | CPU_SCENARIOS
+ALL = {name: SCENARIOS[name] for name in SMALL} | CPU_SCENARIOS
 
 
 @pytest.fixture(params=EXACT + ROUNDING)
@@ -87,7 +86,7 @@ def test_a_recurrent_row_gets_the_same_bits_however_its_sequence_is_cut(isa, tmp
     assert np.array_equal(first["delta.attended"], second["delta.attended"])
 
 
-@pytest.mark.parametrize("name", [name for name in SMALL if "sample" not in SMALL[name].kernels])
+@pytest.mark.parametrize("name", [name for name in SMALL if "sample" not in ALL[name].kernels])
 def test_tolerance_admits_sixteen_bit_rounding(name):
     case, expected = solved(name)
     dtype = case.scenario.dtype
@@ -100,7 +99,7 @@ def test_tolerance_admits_sixteen_bit_rounding(name):
     + [("gate", "swiglu.activated"), ("up", "swiglu.activated"), ("down", "down.residual")],
 )
 def test_tolerance_catches_one_lost_band_of_rank_256(module, output):
-    case = Case(SMALL["small-ranks-decode"])
+    case = Case(ALL["small-ranks-decode"])
     expected = Reference(case).outputs()
     (factors,) = [a[module] for a in case.adapters if module in a and a[module].rank == 256]
     factors.arrays["b"][-16:] = 0
@@ -109,7 +108,7 @@ def test_tolerance_catches_one_lost_band_of_rank_256(module, output):
 
 
 def test_tolerance_catches_a_window_one_token_off():
-    case = Case(SMALL["small-window-head-64"])
+    case = Case(ALL["small-window-head-64"])
     expected = Reference(case).outputs()
     case.model = replace(case.model, window=case.model.window + 1)
     (found,) = differences(case, Reference(case).outputs(), expected, "bf16")

@@ -11,28 +11,19 @@ from tests.support.daemon import has_fp8_gemms
 from tests.twin.case import Case
 from tests.twin.compare import differences, run_driver
 from tests.twin.instruction_sets import fastest_exact
-from tests.twin.scenarios import QWEN3, RANK_TERMS, SCENARIOS, decode, in_fp8
+from tests.twin.scenario import QWEN3, RANK_TERMS, decode
+from tests.twin.scenarios import MEMCHECKED, RACECHECKED, SCENARIOS, SUBJECTS
+from tests.twin.scenarios.gemms import in_fp8
 
 NO_FP8 = "only a Hopper GPU multiplies in FP8"
-SMALL = [name for name in SCENARIOS if name.startswith("small")]
-SANITIZED = [("memcheck", name) for name in [*SMALL, "llama-decode-1", "llama-decode-32-on-32"]]
-SANITIZED += [("memcheck", name) for name in SCENARIOS if name.startswith(("slice", "experts"))]
-SANITIZED += [
-    (tool, name)
-    for tool in ("racecheck", "synccheck")
-    for name in (
-        "small-features-mixed",
-        "small-group-16",
-        "small-sampling-few-tokens",
-        "small-sampling-filtered-few-tokens",
-        "small-few-deep-rows",
-        "small-nf4-decode",
-        "small-experts-int4",
-        "small-fused-head-128",
-        "small-in-fp8-decode",
-        "small-in-fp8-mixed",
-    )
-]
+COMPARED = [name for name in SCENARIOS if not name.startswith("slice")]
+SANITIZED = [("memcheck", name) for name in MEMCHECKED]
+SANITIZED += [(tool, name) for tool in ("racecheck", "synccheck") for name in RACECHECKED]
+
+
+def with_subject(name):
+    """So that -k can choose a file of scenarios."""
+    return f"{SUBJECTS[name]}:{name}" if name in SUBJECTS else name
 
 
 @pytest.fixture
@@ -61,7 +52,7 @@ def compare(scenario, folder, wrapper=""):
         pytest.fail("\n".join(found[:12]), pytrace=False)
 
 
-@pytest.mark.parametrize("name", [name for name in SCENARIOS if not name.startswith("slice")])
+@pytest.mark.parametrize("name", COMPARED, ids=with_subject)
 def test_cuda_kernels_match_their_cpu_twins(name, folder):
     compare(SCENARIOS[name], folder)
 
@@ -90,7 +81,7 @@ def test_a_step_of_eight_rows_keeps_sixteen_bit_activations(folder):
     assert differences(plain, actual, run("cpu", plain, folder), "bf16") == []
 
 
-@pytest.mark.parametrize(("tool", "name"), SANITIZED)
+@pytest.mark.parametrize(("tool", "name"), SANITIZED, ids=with_subject)
 def test_compute_sanitizer_finds_nothing(tool, name, folder):
     wrapper = f"compute-sanitizer --tool {tool} --error-exitcode 9"
     compare(replace(SCENARIOS[name], runs=1), folder, wrapper)

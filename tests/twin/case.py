@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from tests.twin import quant, sampling
-from tests.twin.scenarios import NORMS, PROJECTIONS, Adapter, Model, Scenario
+from tests.twin.scenario import GLUS, NORMS, PROJECTIONS, Adapter, Layer, Model, Scenario, Sequence
 
 DTYPES = ("f32", "f16", "bf16")
-LAYERS, LAYER = 2, 1  # the other layer's KV is NaN, and no adapter touches it
 NORM_EPSILON = 2.0**-7  # large enough to show
+GLU_LIMIT, GLU_SLOPE = 1.5, 1.702  # a limit that many values reach
 LARGEST_WRITTEN_TABLE = 1 << 25  # a larger one is seeded on the device, like the projections
 
 # Rounding a router's logits moves them by less than this, so all back ends choose the same experts.
@@ -25,10 +25,14 @@ ROUTER_MARGIN = 1 / 16
 
 # As in kernels/layout.h.
 SITES = (*PROJECTIONS, "attention_norm", "mlp_norm", "q_norm", "k_norm")
-MODULES = {"embedding": 0, "final_norm": 1, "head": 2}
-MODULES |= {site: 3 + LAYER * len(SITES) + i for i, site in enumerate(SITES)}
 MLP = ("gate", "up", "down")
-EXTRA_SITES = ("z", "b", "a", "delta_norm", "shared_gate")  # As the driver's model.c has them.
+EXTRA_SITES = (
+    *("attention_output_norm", "mlp_output_norm", "z", "b", "a", "conv", "a_log", "dt_bias"),
+    *("delta_norm", "shared_gate", "sinks", "layer_scale", "router_norm", "expert_scales"),
+    *("experts_norm", "experts_output_norm", "shared_output_norm", "inputs_table"),
+    *("inputs_projection", "inputs_norm", "input_gate", "input_output", "input_output_norm"),
+)
+UNQUANTIZED = ("table", "router", "shared_gate", "ba", "inputs_table")
 TILE_ROWS, TILE_COLUMNS = 16, 64
 NO_STATE, MAX_SPANS, CONV_CHANNELS = 2**32 - 1, 5, 128
 TERM = np.dtype(
@@ -40,17 +44,40 @@ def divide_up(value: int, unit: int) -> int:
     return -(-value // unit)
 
 
+def absent_sites(m: Model) -> set[str]:
+    borrows = m.lender >= 0
+    has = {
+        "gate up down": m.shared or not m.experts,
+        "k": not borrows,
+        "v": not borrows and not m.keys_as_values,
+        "q_norm": m.qk_norm,
+        "k_norm": m.qk_norm and not borrows,
+        "attention_output_norm mlp_output_norm": m.output_norms,
+        "z b a delta_norm": m.key_dim,
+        "shared_gate": m.shared and not m.normed_experts,
+        "router_norm experts_norm experts_output_norm shared_output_norm": m.normed_experts,
+        "inputs_projection inputs_norm input_gate input_output input_output_norm": m.input_width,
+        "conv a_log dt_bias sinks layer_scale expert_scales inputs_table": False,  # to adapters
+    }
+    return {site for sites, present in has.items() if not present for site in sites.split()}
+
+
 def module_numbers(model: Model) -> dict[str, int]:
+    """Of the modules that adapters can touch, in the last layer and outside the layers."""
     experts = [f"{expert}.{site}" for expert in range(model.experts) for site in MLP]
-    mixture = ["router", *experts] if experts else []
-    first = 3 + LAYERS * len(SITES) + LAYER * len(mixture)
-    numbers = {n: i for n, i in MODULES.items() if n not in MLP or model.shared or not experts}
-    numbers |= {name: first + i for i, name in enumerate(mixture)}
-    first = 3 + LAYERS * (len(SITES) + len(mixture)) + LAYER * len(EXTRA_SITES)
-    for i, name in enumerate(EXTRA_SITES):
-        if model.shared if name == "shared_gate" else model.key_dim:
-            numbers[name] = first + i
-    return numbers
+    numbers, end = {"embedding": 0, "final_norm": 1, "head": 2}, 3
+    for sites in (SITES, ["router", *experts] if experts else [], EXTRA_SITES):
+        end += len(cache_needs(model)) * len(sites)
+        numbers |= {name: end - len(sites) + i for i, name in enumerate(sites)}
+    absent = absent_sites(model)
+    return {name: number for name, number in numbers.items() if name not in absent}
+
+
+def cache_needs(m: Model) -> list[Layer]:
+    """The kernels run on the last layer. The others' caches are NaN, unless it borrows one."""
+    plain = Layer(m.kv_heads, m.head_dim)
+    own = Layer(0, 0) if m.key_dim else Layer(m.kv_heads, m.head_dim, m.window if m.earlier else 0)
+    return [*(m.earlier or [plain]), own]
 
 
 @dataclass
@@ -97,54 +124,88 @@ class Case:
         outputs = {"q": query * (1 + m.gated), "k": key, "v": key, "gate": inner, "up": inner}
         outputs |= {"head": vocab, "q_norm": m.head_dim, "k_norm": m.head_dim, "router": m.experts}
         outputs |= {"z": query, "b": m.heads, "a": m.heads, "delta_norm": m.head_dim}
-        outputs["shared_gate"] = 1
+        outputs |= {"shared_gate": 1, "inputs_norm": m.input_width, "input_gate": m.input_width}
+        outputs["inputs_projection"] = m.input_width * len(cache_needs(m))
         if m.key_dim:
             outputs |= {"q": m.kv_heads * m.key_dim, "k": m.kv_heads * m.key_dim, "v": query}
-        inputs = {"o": query, "down": inner, "embedding": vocab}
+        inputs = {"o": query, "down": inner, "embedding": vocab, "input_output": m.input_width}
         return outputs.get(module, m.hidden), inputs.get(module, m.hidden)
 
-    def _has(self, module: str) -> bool:
-        return self.model.qk_norm or module not in ("q_norm", "k_norm")
+    def stack(self, matrix: str) -> list[str]:
+        """The modules whose rows make a matrix."""
+        expert, dot, name = matrix.rpartition(".")
+        if name == "qkv":
+            return [module for module in "qkv" if module in self.modules]
+        parts = {"table": ["head"], "gate_up": ["gate", "up"], "ba": ["b", "a"]}.get(name, [name])
+        return [expert + dot + part for part in parts]
+
+    def _make_matrix(self, name: str, rows: int, columns: int, spread: float) -> None:
+        m = self.model
+        scale = float(np.float32(3**0.5 * spread))
+        about = {"rows": rows, "columns": columns, "seed": len(self.matrices), "scale": scale}
+        if m.quant and name not in UNQUANTIZED and ("." in name or not m.only_experts_quantized):
+            about |= {"kind": quant.KINDS.index(m.quant), "group": m.group}
+            about["scale"] = quant.unit_scale(m.quant, columns)
+            if m.permuted:
+                self.arrays[f"{name}.order"] = self.random.permutation(columns).astype("u4")
+        self.matrices[name] = about
+        if name in m.biases or ("." in name and "experts" in m.biases):
+            self.arrays[f"{name}.bias"] = self._values((rows,), 0.5)
+
+    def _make_ropes(self) -> None:
+        """A table that the layer doesn't use differs in every way, but for longrope's size."""
+        m = self.model
+        own = m.rope_pairs or m.head_dim // 2
+        has_two = m.rope == 1 or m.short_context or m.earlier
+        self.rope_scales = []
+        for table, base in enumerate([10000.0, 700.0][: 1 + bool(has_two)]):
+            is_own = table == max(m.rope, 0)
+            pairs = own if is_own or m.short_context else m.head_dim // 4
+            frequencies = base ** -(np.arange(pairs) / pairs)
+            self.arrays[f"rope_frequencies.{table}"] = frequencies.astype(np.float32)
+            self.rope_scales.append(m.rope_scale * (1 if is_own else 1.375))
 
     def _make_base(self) -> None:
         m = self.model
-        stacks = {"table": ["head"], "qkv": ["q", "k", "v"]}
-        for mlp in [f"{expert}." for expert in range(m.experts)] or [""]:
-            stacks |= {f"{mlp}gate_up": [f"{mlp}gate", f"{mlp}up"], "o": ["o"]}
-            stacks[f"{mlp}down"] = [f"{mlp}down"]
-        if m.shared:
-            stacks |= {"gate_up": ["gate", "up"], "down": ["down"], "shared_gate": ["shared_gate"]}
-        if m.key_dim:
-            stacks |= {"z": ["z"], "ba": ["b", "a"]}
-        if m.experts:
-            stacks["router"] = ["router"]
-            self.arrays["router"] = self._values((m.experts, m.hidden), m.hidden**-0.5)
+        mlps = [f"{expert}." for expert in range(m.experts)] + [""]
+        first, *rest = [mlp + matrix for mlp in mlps for matrix in ("gate_up", "down")]
+        names = ["table", "qkv", first, "o", *rest]
+        names += ["shared_gate", "z", "ba", "router", "inputs_projection", "input_gate"]
         self.matrices: dict[str, dict] = {}
-        for seed, (name, modules) in enumerate(stacks.items()):
-            rows = sum(self.sizes(module, m.vocab)[0] for module in modules)
-            columns = self.sizes(modules[0], m.vocab)[1]
-            scale = float(np.float32((3 / columns) ** 0.5))
-            self.matrices[name] = {"rows": rows, "columns": columns, "seed": seed, "scale": scale}
-            if m.quant and name not in ("table", "router", "shared_gate", "ba"):
-                quantized = {"kind": quant.KINDS.index(m.quant), "group": m.group}
-                self.matrices[name] |= quantized | {"scale": quant.unit_scale(m.quant, columns)}
-                if m.permuted:
-                    self.arrays[f"{name}.order"] = self.random.permutation(columns).astype("u4")
-            if name in m.biases:
-                self.arrays[f"{name}.bias"] = self._values((rows,), 0.5)
+        for name in [*names, "input_output"]:
+            modules = self.stack(name)
+            if modules[0] in self.modules:
+                rows = sum(self.sizes(module, m.vocab)[0] for module in modules)
+                columns = self.sizes(modules[0], m.vocab)[1]
+                self._make_matrix(name, rows, columns, columns**-0.5)
+        if m.input_width:  # The table lacks the last tokens.
+            columns = self.matrices["inputs_projection"]["rows"]
+            self._make_matrix("inputs_table", m.vocab - 3, columns, m.input_width**-0.5)
+        if m.experts:
+            self.arrays["router"] = self._values((m.experts, m.hidden), self._spread("router"))
         if m.vocab * m.hidden <= LARGEST_WRITTEN_TABLE:
             self.arrays["table"] = self._values((m.vocab, m.hidden), m.hidden**-0.5)
-        for norm in filter(self._has, NORMS):
-            self.arrays[norm] = self._gains(self.sizes(norm, 0)[0])
-        turned = 2 * m.rope_pairs or m.head_dim
-        exponents = np.arange(0, turned, 2) / turned
-        self.arrays["rope_frequencies"] = (10000.0**-exponents).astype(np.float32)
+        for norm in NORMS:
+            if norm in self.modules:
+                self.arrays[norm] = self._gains(self.sizes(norm, 0)[0])
+        if m.sinks:  # from far below a row's largest score to above it
+            self.arrays["sinks"] = self._values((m.heads,), 2) + np.float16(4)
+        if m.layer_scale != 1:
+            self.arrays["layer_scale"] = np.array([m.layer_scale], np.float16)
+        if m.normed_experts:
+            self.arrays["expert_scales"] = self._gains(m.experts)
+        self._make_ropes()
+
+    def _spread(self, module: str) -> float:
+        """Of weights that bring the module's input to about 1."""
+        is_small = module == "embedding" or (module == "router" and self.model.normed_experts)
+        return 1 if is_small else self.sizes(module, 0)[1] ** -0.5
 
     def _make_adapter(self, adapter: Adapter) -> dict[str, Module]:
         hidden, vocab = self.model.hidden, self.model.vocab + adapter.added_tokens
         tokens = [*adapter.replaced_tokens, *range(self.model.vocab, vocab)]
         modules = {}
-        for name in filter(self._has, self.modules):
+        for name in self.modules:
             outputs, inputs = self.sizes(name, vocab)
             size = hidden**-0.5 if name == "embedding" else 1.0  # of the base's output
             module = Module(
@@ -152,14 +213,13 @@ class Case:
             )
             if module.rank:
                 module.scale = int(self.random.integers(10, 15)) / 8
-                a_size = 1 if name == "embedding" else inputs**-0.5
-                module.arrays["a"] = self._values((module.rank, inputs), a_size)
+                module.arrays["a"] = self._values((module.rank, inputs), self._spread(name))
                 module.arrays["b"] = self._values(
                     (module.rank, outputs), 0.5 * size * module.rank**-0.5
                 )
-            if name in adapter.gains:
+            if {name, "*." + name.partition(".")[2]} & set(adapter.gains):
                 module.arrays["gain"] = self._gains(outputs).astype(np.float32)
-            if name in adapter.biases:
+            if {name, "*." + name.partition(".")[2]} & set(adapter.biases):
                 module.arrays["bias"] = self._values((outputs,), size / 2).astype(np.float32)
             if tokens and name in ("embedding", "head"):
                 module.arrays["row_tokens"] = np.array(tokens, np.uint32)
@@ -170,9 +230,8 @@ class Case:
 
     def _term(self, adapter: int, weight: float) -> tuple:
         modules = self.adapters[adapter]
-        vectors = any(
-            {"gain", "bias"} & set(modules[p].arrays) for p in PROJECTIONS if p in modules
-        )
+        linear = [m for name, m in modules.items() if name not in (*NORMS, "embedding", "head")]
+        vectors = any({"gain", "bias"} & set(module.arrays) for module in linear)
         norms = any(norm in modules for norm in NORMS)
         features = vectors | norms << 1 | ("embedding" in modules) << 2 | ("head" in modules) << 3
         rank = max(module.rank for module in modules.values())
@@ -205,10 +264,14 @@ class Case:
         self.arrays |= {
             "tokens": tokens.astype(np.uint32),
             "sequences": np.array(sequences, np.uint32),
+            "is_long": np.array([self.is_long(s) for s in self.scenario.sequences], np.uint8),
             "segments": np.array(segments, np.uint32),
             "terms": np.array(terms, TERM),
             "outputs": sampling.greedy_outputs(output_rows, vocabs[output_rows]),
         }
+
+    def is_long(self, s: Sequence) -> bool:
+        return 0 < self.model.short_context < s.position + s.rows + s.unread
 
     def history(self, sequence: int) -> np.ndarray:
         """[position][side][kv_head][head_dim], up to the sequence's last row."""
@@ -230,23 +293,35 @@ class Case:
                 row, head = np.nonzero((rows[:, None] + heads) % 5 == turn)
                 positions = targets.clip(0, len(keys) - 1)[row]
                 queries[rows[row], head] = keys[positions, head // (m.heads // m.kv_heads)]
+        if m.score_scale:  # keeps the scores about as large as with the usual one
+            queries *= 2.0 ** -round(np.log2(m.score_scale * m.head_dim**0.5))
         return queries.reshape(self.rows, -1)
+
+    def norm_weight(self, row: int, name: str) -> np.ndarray:
+        own = [self.adapters[i][name] for i, _ in self.row_terms[row] if name in self.adapters[i]]
+        return own[0].arrays["gain"] if own else self.arrays[name]
 
     def router_logits(self, row: int) -> np.ndarray:
         x = self.arrays["normed"][row].astype(np.float64)
+        if self.model.normed_experts:
+            x = self.arrays["residual"][row].astype(np.float64)
+            x /= np.sqrt((np.mean(x * x) + NORM_EPSILON) * len(x))
+            x *= self.norm_weight(row, "router_norm")
         logits = self.arrays["router"] @ x
         for adapter, weight in self.row_terms[row]:
             if module := self.adapters[adapter].get("router"):
-                logits += weight * module.scale * (module.arrays["a"] @ x) @ module.arrays["b"]
-        return logits
+                parts = module.arrays
+                if module.rank:
+                    logits += weight * module.scale * (parts["a"] @ x) @ parts["b"]
+                logits = logits * parts.get("gain", 1) + weight * parts.get("bias", 0)
+        return logits + self.arrays.get("router.bias", 0)
 
     def _avoid_router_ties(self) -> None:
-        for row in range(self.rows):
-            while (
-                np.diff(np.sort(self.router_logits(row)))[-self.model.active_experts]
-                < ROUTER_MARGIN
-            ):
-                self.arrays["normed"][row] = self._values((self.model.hidden,), 1)
+        m = self.model
+        inputs = self.arrays["residual" if m.normed_experts else "normed"]
+        for row in range(self.rows if m.active_experts < m.experts else 0):
+            while np.diff(np.sort(self.router_logits(row)))[-m.active_experts] < ROUTER_MARGIN:
+                inputs[row] = self._values((m.hidden,), 1)
 
     def _make_delta_net(self) -> None:
         """Its heads range from those that forget in a few tokens to those that keep hundreds."""
@@ -254,7 +329,6 @@ class Case:
         self.arrays["conv"] = self._values((m.conv_width, self.matrices["qkv"]["rows"]), 0.5)
         self.arrays["a_log"] = np.linspace(-6, 0, m.heads).astype(np.float16)
         self.arrays["dt_bias"] = self._values((m.heads,), 1)
-        self.arrays["delta_norm"] = self._gains(m.head_dim)
 
     def _make_spans(self) -> None:
         """A span's `from` and `to` are rows of `states`, each of which has the heads' matrices and
@@ -301,11 +375,27 @@ class Case:
             )
 
     def _page_bytes(self) -> int:
-        kv = LAYERS * 2 * self.model.kv_heads * self.model.head_dim * self.scenario.page_tokens
+        largest = max(2 * need.kv_heads * need.head_dim for need in cache_needs(self.model))
+        kv = self.scenario.page_layers * largest * self.scenario.page_tokens
         element_bytes = 4 if self.scenario.dtype == "f32" else 2
         item = max(self.model.key_dim * self.model.head_dim, self.model.conv_width * CONV_CHANNELS)
         least = max(max(kv, TILE_ROWS * TILE_COLUMNS) * element_bytes, 4 * item)
         return divide_up(least, 256) * 256
+
+    def _device_sizes(self) -> dict:
+        """The shape and the widest rows, as the daemon finds them from all layers."""
+        m, needs = self.model, cache_needs(self.model)
+        shape = {"heads": m.heads, "intermediate": max(m.intermediate, m.other_intermediate)}
+        shape["kv_heads"] = max(m.kv_heads, *(need.kv_heads for need in needs))
+        shape["head_dim"] = max(m.head_dim, *(need.head_dim for need in needs))
+        widest = {
+            "attended": m.heads * m.head_dim if m.key_dim else 0,
+            "activated": max(m.shared, m.input_width, 0 if m.experts else shape["intermediate"]),
+            "projected": max(a["rows"] for name, a in self.matrices.items() if "table" not in name),
+            "layer_inputs": m.input_width * len(needs),
+        }
+        layers = {"layer": len(needs) - 1, "cache_needs": [vars(need) for need in needs]}
+        return {"shape": shape, "widest": widest} | layers
 
     def write(self, folder: Path, threads: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -319,11 +409,15 @@ class Case:
                 adapters[i].append(about | {"rank": module.rank, "scale": module.scale})
                 for part, array in module.arrays.items():
                     array.tofile(folder / f"{i}.{name}.{part}")
-        settings = vars(self.model) | {
+        settings = vars(self.model) | self._device_sizes()
+        settings |= {
+            "earlier": None,
+            "glu": GLUS.index(self.model.glu),
+            "glu_limit": GLU_LIMIT,
+            "glu_slope": GLU_SLOPE,
+            "rope_scales": self.rope_scales,
             "quantized": bool(self.model.quant),
             "states": len(self.arrays.get("states", [])),
-            "layers": LAYERS,
-            "layer": LAYER,
             "threads": threads,
             "weight_dtype": DTYPES.index(self.weight_dtype),
             "page_dtype": DTYPES.index(self.scenario.dtype),

@@ -8,7 +8,7 @@ import pytest
 
 from tests.twin.case import Case
 from tests.twin.compare import run_driver
-from tests.twin.scenarios import sampling
+from tests.twin.scenarios.sampling import sampling
 
 EXACT = ("avx512", "avx2", "portable")  # fastest first
 ROUNDING = ("amx",)  # in bf16, these round the inputs of base GEMMs

@@ -1,5 +1,6 @@
 #include "tests/drivers/kernels/case.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,6 +29,11 @@ double setting(const json_t *object, const char *key)
     if (!json_is_number(value))
         die("case.json lacks the number %s", key);
     return json_number_value(value);
+}
+
+bool is_set(const struct test_case *test, const char *key)
+{
+    return json_is_true(json_object_get(test->settings, key));
 }
 
 void *case_array(const struct test_case *test, const char *name, size_t item_bytes, size_t *count)
@@ -80,6 +86,7 @@ static void read_step(struct test_case *test)
     step->tokens = step_array(test, "tokens", sizeof *step->tokens, &counts->rows);
     step->sequences = step_array(test, "sequences", sizeof *step->sequences, &counts->sequences);
     step->spans = step_array(test, "spans", sizeof *step->spans, &(uint32_t){0});
+    step->is_long = step_array(test, "is_long", sizeof *step->is_long, &(uint32_t){0});
     step->segments = step_array(test, "segments", sizeof *step->segments, &counts->segments);
     step->terms = step_array(test, "terms", sizeof *step->terms, &counts->terms);
     step->outputs = step_array(test, "outputs", sizeof *step->outputs, &counts->outputs);
@@ -89,69 +96,95 @@ static void read_step(struct test_case *test)
     step->results = xcalloc(counts->outputs, sizeof *step->results);
 }
 
+static void read_rope(struct test_case *test, uint32_t index)
+{
+    struct rope_table *table = &test->config.ropes[index];
+    char name[32];
+    snprintf(name, sizeof name, "rope_frequencies.%u", index);
+    size_t count = 0;
+    float *frequencies = case_array(test, name, sizeof *frequencies, &count);
+    if (count > COUNT_OF(table->frequencies))
+        die("the case has %zu RoPE frequencies", count);
+    if (frequencies)
+        memcpy(table->frequencies, frequencies, count * sizeof *frequencies);
+    table->pairs = count;
+    table->scale =
+        json_number_value(json_array_get(json_object_get(test->settings, "rope_scales"), index));
+    free(frequencies);
+}
+
 static void read_config(struct test_case *test)
 {
-    const json_t *all = test->settings;
-    test->layer = setting(all, "layer");
+    const json_t *all = test->settings, *shape = json_object_get(all, "shape");
+    const json_t *widest = json_object_get(all, "widest");
     test->config = (struct device_config){
         .threads = setting(all, "threads"),
-        .shape = {setting(all, "layers"), setting(all, "hidden"), setting(all, "intermediate"),
-                  setting(all, "heads"), setting(all, "kv_heads"), setting(all, "head_dim"),
+        .shape = {test->layer + 1, setting(all, "hidden"), setting(shape, "intermediate"),
+                  setting(shape, "heads"), setting(shape, "kv_heads"), setting(shape, "head_dim"),
                   setting(all, "vocab"), .experts = setting(all, "experts"),
-                  setting(all, "active_experts")},
-        .quantized = json_is_true(json_object_get(all, "quantized")),
-        .permutes_inputs = json_is_true(json_object_get(all, "permuted")),
-        .fp8_activations = json_is_true(json_object_get(all, "fp8_activations")),
+                  setting(all, "active_experts"), .extra_sites = SITE_END - FIRST_EXTRA_SITE},
+        .widest = {setting(widest, "attended"), setting(widest, "activated"),
+                   setting(widest, "projected"), setting(widest, "layer_inputs"), test->delta},
+        .quantized = is_set(test, "quantized"),
+        .permutes_inputs = is_set(test, "permuted"),
+        .fp8_activations = is_set(test, "fp8_activations"),
         .weight_dtype = (int)setting(all, "weight_dtype"),
         .page = {.dtype = (int)setting(all, "page_dtype"),
                  .tokens = setting(all, "page_tokens"),
                  .bytes = setting(all, "page_bytes")},
         .limits = {.bands = setting(all, "bands"),
                    .context = setting(all, "context"),
-                   .vocab = setting(all, "vocab_limit")},
+                   .vocab = setting(all, "vocab_limit"),
+                   .short_context = setting(all, "short_context")},
         .norm_epsilon = setting(all, "norm_epsilon"),
-        .ropes = {{.scale = setting(all, "rope_scale")}},
     };
-    size_t count = 0;
-    float *frequencies = case_array(test, "rope_frequencies", sizeof *frequencies, &count);
-    if (!frequencies || count > COUNT_OF(test->config.ropes[0].frequencies))
-        die("the case has %zu RoPE frequencies", count);
-    memcpy(test->config.ropes[0].frequencies, frequencies, count * sizeof *frequencies);
-    test->config.ropes[0].pairs = count;
-    free(frequencies);
+    for (uint32_t i = 0; i < MAX_ROPES; i++)
+        read_rope(test, i);
 }
 
-static void add_extra_sites(struct test_case *test)
+static void read_layer(struct test_case *test)
 {
-    struct device_config *config = &test->config;
-    const struct model_shape *shape = &config->shape;
-    uint32_t shared = setting(test->settings, "shared"),
-             key_dim = setting(test->settings, "key_dim");
-    bool gated = json_is_true(json_object_get(test->settings, "gated"));
-    if (!shared && !key_dim && !gated)
-        return;
-    config->shape.extra_sites = SLOT_COUNT;
-    if (key_dim)
-        test->delta = (struct delta_params){shape->kv_heads, shape->heads, key_dim, shape->head_dim,
-                                            setting(test->settings, "conv_width")};
-    const json_t *qkv = json_object_get(json_object_get(test->settings, "matrices"), "qkv");
-    config->widest =
-        (struct row_widths){.activated = shared,
-                            .projected = MAX(2 * shared, (uint32_t)setting(qkv, "rows")),
-                            .delta = test->delta};
+    const json_t *all = test->settings;
+    int rope = setting(all, "rope"), lender = setting(all, "lender");
+    struct attention_params *params = &test->attention;
+    test->layer = setting(all, "layer");
+    *params = (struct attention_params){
+        .heads = setting(all, "heads"),
+        .kv_heads = setting(all, "kv_heads"),
+        .head_dim = setting(all, "head_dim"),
+        .window = setting(all, "window"),
+        .rope = rope < 0 ? NO_ROPE : (uint32_t)rope,
+        .scale = setting(all, "score_scale"),
+        .gated = is_set(test, "gated"),
+        .growth = {setting(all, "growth_beta"), setting(all, "growth_span")},
+        .keys_as_values = is_set(test, "keys_as_values"),
+        .norms_values = is_set(test, "norms_values"),
+        .borrows = lender >= 0,
+        .lender = MAX(lender, 0),
+    };
+    if (params->scale == 0)
+        params->scale = 1 / sqrtf((float)params->head_dim);
+    if (setting(all, "key_dim") > 0)
+        test->delta =
+            (struct delta_params){params->kv_heads, params->heads, setting(all, "key_dim"),
+                                  params->head_dim, setting(all, "conv_width")};
 }
 
-/* The other layers keep KV. */
 static void lay_out_cache(struct test_case *test)
 {
     struct device_config *config = &test->config;
     struct cache_need needs[MAX_LAYERS];
-    for (uint32_t i = 0; i < config->shape.layers; i++)
-        needs[i] = (struct cache_need){.kv_heads = config->shape.kv_heads,
-                                       .head_dim = config->shape.head_dim};
-    if (test->delta.key_dim)
-        needs[test->layer] = delta_cache_need(&test->delta);
-    if (json_is_true(json_object_get(test->settings, "fp8_kv")))
+    for (uint32_t i = 0; i < config->shape.layers; i++) {
+        const json_t *need = json_array_get(json_object_get(test->settings, "cache_needs"), i);
+        needs[i] = (struct cache_need){.kv_heads = setting(need, "kv_heads"),
+                                       .head_dim = setting(need, "head_dim"),
+                                       .window = setting(need, "window")};
+        if (!needs[i].kv_heads)
+            needs[i] = delta_cache_need(&test->delta);
+    }
+    needs[test->layer].borrows = test->attention.borrows;
+    needs[test->layer].lender = test->attention.lender;
+    if (is_set(test, "fp8_kv"))
         cache_lay_out_fp8(needs, config->shape.layers, config->page, &config->cache);
     else
         cache_lay_out(needs, config->shape.layers, config->page, &config->cache);
@@ -165,8 +198,8 @@ void case_open(struct test_case *test, const char *folder)
     free(path);
     if (!test->settings)
         die("%s", err.message);
+    read_layer(test);
     read_config(test);
-    add_extra_sites(test);
     lay_out_cache(test);
     read_step(test);
 
@@ -187,7 +220,7 @@ void case_close(struct test_case *test)
     const struct step *step = &test->step;
     void *arrays[] = {step->tokens,   step->sequences, step->segments,    step->terms,
                       step->page_ids, step->outputs,   step->adjustments, step->masks,
-                      step->results,  step->spans};
+                      step->results,  step->spans,     step->is_long};
     for (size_t i = 0; i < COUNT_OF(arrays); i++)
         free(arrays[i]);
     json_decref(test->settings);

@@ -10,22 +10,16 @@
 
 #include "kernels/config.h"
 
-/* The slots of the extra sites. */
-enum {
-    SLOT_Z,
-    SLOT_B,
-    SLOT_A,
-    SLOT_DELTA_NORM,
-    SLOT_SHARED_GATE,
-    SLOT_COUNT,
-};
+/* Every extra site has a slot, in the order of enum site. */
+#define FIRST_EXTRA_SITE (SITE_ROUTER + 1)
 
 struct test_case {
     const char *folder;
     json_t *settings;
-    struct device_config config; /* but for limits.page_ids */
-    uint32_t layer;              /* the one that the kernels run on */
-    struct delta_params delta;   /* all zeros unless that layer is a DeltaNet */
+    struct device_config config;       /* but for limits.page_ids */
+    uint32_t layer;                    /* the one that the kernels run on */
+    struct attention_params attention; /* that layer's, which may be smaller than the shape's */
+    struct delta_params delta;         /* all zeros unless that layer is a DeltaNet */
     struct step_counts counts;
     struct step step; /* but for page_ids; a term's first_page_id holds its adapter's number */
 };
@@ -36,6 +30,7 @@ void case_open(struct test_case *test, const char *folder);
 void case_close(struct test_case *test);
 
 double setting(const json_t *object, const char *key);
+bool is_set(const struct test_case *test, const char *key);
 
 /* The caller frees these. An array that the case lacks is NULL, with a count of 0. */
 void *case_array(const struct test_case *test, const char *name, size_t item_bytes, size_t *count);

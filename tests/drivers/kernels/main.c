@@ -68,10 +68,29 @@ static void pass_mixture(struct device *device, const void *context)
     kernel_mixture(device, &model->mixture, &model->mlp_end);
 }
 
+/* The layers' inputs are no activation, so they show only through the block that takes them. */
+static void pass_inputs(struct device *device, const void *context)
+{
+    const struct test_model *model = context;
+    kernel_layer_inputs(device, &model->inputs);
+    kernel_input_block(device, &model->input_block, &model->input_end);
+}
+
+/* In the last layer, whose inputs have to follow their rows. */
+static void pass_kept_inputs(struct device *device, const void *context)
+{
+    const struct test_model *model = context;
+    kernel_layer_inputs(device, &model->inputs);
+    if (kernel_keep_outputs(device)) {
+        kernel_input_block(device, &model->input_block, &model->input_end);
+        kernel_logits(device, &model->head);
+    }
+}
+
 static void pass_logits(struct device *device, const void *context)
 {
     const struct test_model *model = context;
-    kernel_logits(device, &model->table);
+    kernel_logits(device, &model->head);
 }
 
 /* As the end of a forward pass does it. */
@@ -118,6 +137,8 @@ static const struct kernel {
     {"chained", pass_chained, ONLY(ATTENDED) | ONLY(RESIDUAL), ONLY(NORMED) | ONLY(ACTIVATED)},
     {"down", pass_down, ONLY(ACTIVATED) | ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
     {"mixture", pass_mixture, ONLY(NORMED) | ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
+    {"inputs", pass_inputs, ONLY(RESIDUAL), ONLY(RESIDUAL) | ONLY(NORMED)},
+    {"kept_inputs", pass_kept_inputs, ONLY(RESIDUAL), ONLY(LOGITS)},
     {"logits", pass_logits, ONLY(NORMED), ONLY(LOGITS)},
     {"kept", pass_kept, ONLY(ATTENDED) | ONLY(RESIDUAL), ONLY(LOGITS)},
     {"sample", pass_nothing, ONLY(LOGITS), 1U << RESULTS},
@@ -142,31 +163,48 @@ static uint32_t array_rows(const struct rig *rig, unsigned array)
     return by_output ? rig->test.counts.outputs : rig->test.counts.rows;
 }
 
+/* A layer's rows lie without gaps, even where they are narrower than the shape's. */
+static size_t array_width(const struct rig *rig, unsigned array)
+{
+    const struct attention_params *layer = &rig->test.attention;
+    if (array == KV)
+        return 2ULL * layer->kv_heads * layer->head_dim;
+    if (array == ACTIVATION_QUERIES || array == ACTIVATION_ATTENDED)
+        return (size_t)layer->heads * layer->head_dim;
+    if (array == ACTIVATION_ACTIVATED)
+        return setting(rig->test.settings, "intermediate");
+    return activation_width(&rig->test.config, array);
+}
+
 static size_t array_bytes(const struct rig *rig, unsigned array)
 {
-    const struct device_config *config = &rig->test.config;
     size_t rows = array_rows(rig, array);
     if (array == RESULTS)
         return rows * sizeof(struct step_result);
     if (array == STATES)
         return (size_t)setting(rig->test.settings, "states") * pages_state_values(&rig->test) *
                sizeof(float);
-    if (array == KV)
-        return rows * 2 * config->shape.kv_heads * config->shape.head_dim * sizeof(float);
-    return rows * activation_width(config, array) * sizeof(float);
+    return rows * array_width(rig, array) * sizeof(float);
+}
+
+/* What the device reads or writes of an activation. */
+static size_t room_bytes(const struct rig *rig, unsigned array)
+{
+    return sizeof(float) * array_rows(rig, array) * activation_width(&rig->test.config, array);
 }
 
 static void write_inputs(const struct rig *rig, const struct kernel *kernel)
 {
     for (unsigned array = 0; array <= ACTIVATION_LOGITS; array++) {
-        size_t size_bytes = array_bytes(rig, array), found = size_bytes;
-        void *values = NULL;
-        if (kernel->inputs >> array & 1)
-            values = case_array(&rig->test, array_names[array], 1, &found);
-        else
-            values = memset(xmalloc(size_bytes), 0xff, size_bytes);
-        if (found != size_bytes)
-            die("the case's %s has %zu bytes, not %zu", array_names[array], found, size_bytes);
+        void *values = memset(xmalloc(room_bytes(rig, array)), 0xff, room_bytes(rig, array));
+        if (kernel->inputs >> array & 1) {
+            size_t size_bytes = array_bytes(rig, array), found = 0;
+            void *given = case_array(&rig->test, array_names[array], 1, &found);
+            if (found != size_bytes)
+                die("the case's %s has %zu bytes, not %zu", array_names[array], found, size_bytes);
+            memcpy(values, given, size_bytes);
+            free(given);
+        }
         check(device_activation_write(rig->model.device, array, array_rows(rig, array), values));
         free(values);
     }
@@ -175,7 +213,7 @@ static void write_inputs(const struct rig *rig, const struct kernel *kernel)
 static void *read_output(const struct rig *rig, unsigned array)
 {
     struct device *device = rig->model.device;
-    void *values = xcalloc(array_bytes(rig, array), 1);
+    void *values = xcalloc(array < KV ? room_bytes(rig, array) : array_bytes(rig, array), 1);
     if (array == KV) {
         pages_read_new_kv(&rig->test, &rig->pages, device, values);
     } else if (array == STATES) {
@@ -224,8 +262,24 @@ static void run_kernel(const struct rig *rig, const struct kernel *kernel)
             free(values);
         }
     }
+    if (kernel->pass == pass_qkv && rig->test.attention.borrows)
+        pages_read_new_kv(&rig->test, &rig->pages, rig->model.device, NULL);
     for (unsigned array = 0; array < ARRAY_COUNT; array++)
         free(first[array]);
+}
+
+/* What it reads and writes in this model. */
+static struct kernel fitted(struct kernel kernel, const struct test_model *model)
+{
+    unsigned gates = model->attention.params.gated ? ONLY(ATTENDED) : 0;
+    kernel.outputs |= kernel.pass == pass_qkv ? gates : 0;
+    kernel.inputs |= kernel.pass == pass_attend ? gates : 0;
+    if (model->attention.params.borrows)
+        kernel.outputs &= ~(1U << KV);
+    if ((kernel.pass == pass_down || kernel.pass == pass_mixture) &&
+        !model->mlp_end.next_norm.weight)
+        kernel.outputs &= ~ONLY(NORMED);
+    return kernel;
 }
 
 int main(int argc, char **argv)
@@ -243,10 +297,7 @@ int main(int argc, char **argv)
     for (size_t i = 0; i < COUNT_OF(kernels); i++) {
         if (json_object_get(wanted, kernels[i].name)) {
             fprintf(stderr, "running %s\n", kernels[i].name);
-            struct kernel kernel = kernels[i];
-            unsigned gates = rig.model.attention.params.gated ? ONLY(ATTENDED) : 0;
-            kernel.outputs |= kernel.pass == pass_qkv ? gates : 0;
-            kernel.inputs |= kernel.pass == pass_attend ? gates : 0;
+            struct kernel kernel = fitted(kernels[i], &rig.model);
             run_kernel(&rig, &kernel);
         }
     }

@@ -105,95 +105,140 @@ static struct matrix load_matrix(struct loader *loader, const char *name)
     return matrix;
 }
 
-static struct projection load_projection(struct loader *loader, const char *name, const char *bias,
-                                         enum site site)
+static uint32_t module_of(const struct loader *loader, enum site site)
 {
-    struct projection projection = {.module = module_at(loader->test->layer, site)};
-    projection.weight = load_matrix(loader, name);
+    const struct model_shape *shape = &loader->test->config.shape;
+    uint32_t layer = loader->test->layer;
+    if (site >= FIRST_EXTRA_SITE)
+        return extra_module(shape, layer, site - FIRST_EXTRA_SITE);
+    return site == SITE_ROUTER ? router_module(shape, layer) : module_at(layer, site);
+}
+
+static struct projection load_module(struct loader *loader, const char *name, uint32_t module)
+{
+    char bias[64];
+    snprintf(bias, sizeof bias, "%s.bias", name);
+    struct projection projection = {.weight = load_matrix(loader, name), .module = module};
     projection.bias = load_vector(loader, bias);
     return projection;
 }
 
-static struct mixture load_mixture(struct loader *loader)
+static struct projection load_projection(struct loader *loader, const char *name, enum site site)
 {
-    const struct model_shape *shape = &loader->test->config.shape;
-    uint32_t layer = loader->test->layer;
-    static struct mlp experts[MAX_EXPERTS];
-    struct projection router = {load_matrix(loader, "router"), NULL, router_module(shape, layer)};
-    for (uint32_t i = 0; i < shape->experts; i++) {
-        char name[32];
-        snprintf(name, sizeof name, "%u.gate_up", i);
-        experts[i].gate_up = (struct projection){load_matrix(loader, name), NULL,
-                                                 expert_module(shape, layer, i, SITE_GATE)};
-        snprintf(name, sizeof name, "%u.down", i);
-        experts[i].down = (struct projection){load_matrix(loader, name), NULL,
-                                              expert_module(shape, layer, i, SITE_DOWN)};
-    }
-    return (struct mixture){.router = router, experts};
+    return load_module(loader, name, module_of(loader, site));
 }
 
-static struct mlp load_mlp(struct loader *loader)
+/* It has no weight if the case has none. */
+static struct norm load_norm(struct loader *loader, const char *name, enum site site)
 {
-    struct mlp mlp = {.gate_up = load_projection(loader, "gate_up", "gate_up.bias", SITE_GATE)};
-    mlp.down = load_projection(loader, "down", "down.bias", SITE_DOWN);
+    return (struct norm){load_vector(loader, name), module_of(loader, site)};
+}
+
+static struct mlp load_mlp(struct loader *loader, const char *prefix, uint32_t gate_module)
+{
+    const json_t *all = loader->test->settings;
+    struct mlp mlp = {.glu = (int)setting(all, "glu"),
+                      .clamp = {setting(all, "glu_limit"), setting(all, "glu_slope")}};
+    char name[32];
+    snprintf(name, sizeof name, "%sgate_up", prefix);
+    mlp.gate_up = load_module(loader, name, gate_module);
+    snprintf(name, sizeof name, "%sdown", prefix);
+    mlp.down = load_module(loader, name, gate_module + SITE_DOWN - SITE_GATE);
     return mlp;
 }
 
-static struct projection load_extra(struct loader *loader, const char *name, uint32_t slot)
+static struct mixture load_mixture(struct loader *loader)
 {
     const struct test_case *test = loader->test;
-    return (struct projection){load_matrix(loader, name), NULL,
-                               extra_module(&test->config.shape, test->layer, slot)};
+    static struct mlp experts[MAX_EXPERTS];
+    struct mixture mixture = {.router = load_projection(loader, "router", SITE_ROUTER), experts};
+    for (uint32_t i = 0; i < test->config.shape.experts; i++) {
+        char prefix[16];
+        snprintf(prefix, sizeof prefix, "%u.", i);
+        experts[i] =
+            load_mlp(loader, prefix, expert_module(&test->config.shape, test->layer, i, SITE_GATE));
+    }
+    if (setting(test->settings, "shared") > 0)
+        mixture.shared = load_mlp(loader, "", module_of(loader, SITE_GATE));
+    if (setting(test->settings, "shared") > 0 && !is_set(test, "normed_experts"))
+        mixture.shared_gate = load_projection(loader, "shared_gate", SITE_SHARED_GATE);
+    mixture.router_norm = load_norm(loader, "router_norm", SITE_ROUTER_NORM);
+    mixture.experts_norm = load_norm(loader, "experts_norm", SITE_EXPERTS_NORM);
+    mixture.experts_output_norm =
+        load_norm(loader, "experts_output_norm", SITE_EXPERTS_OUTPUT_NORM);
+    mixture.shared_output_norm = load_norm(loader, "shared_output_norm", SITE_SHARED_OUTPUT_NORM);
+    mixture.expert_scales = load_vector(loader, "expert_scales");
+    return mixture;
+}
+
+static struct attention load_attention(struct loader *loader)
+{
+    struct attention attention = {.layer = loader->test->layer, loader->test->attention};
+    attention.qkv = load_projection(loader, "qkv", SITE_Q);
+    attention.q_norm = load_norm(loader, "q_norm", SITE_Q_NORM);
+    attention.k_norm = load_norm(loader, "k_norm", SITE_K_NORM);
+    attention.sinks = load_vector(loader, "sinks");
+    return attention;
 }
 
 static struct delta_net load_delta_net(struct loader *loader, struct projection qkv)
 {
-    const struct test_case *test = loader->test;
-    struct delta_net net = {test->layer, test->delta, .qkv = qkv};
-    net.z = load_extra(loader, "z", SLOT_Z);
-    net.ba = load_extra(loader, "ba", SLOT_B);
+    struct delta_net net = {loader->test->layer, loader->test->delta, .qkv = qkv};
+    net.z = load_projection(loader, "z", SITE_DELTA_Z);
+    net.ba = load_projection(loader, "ba", SITE_DELTA_B);
     net.conv = load_vector(loader, "conv");
     net.a_log = load_vector(loader, "a_log");
     net.dt_bias = load_vector(loader, "dt_bias");
-    net.norm = (struct norm){load_vector(loader, "delta_norm"),
-                             extra_module(&test->config.shape, test->layer, SLOT_DELTA_NORM)};
+    net.norm = load_norm(loader, "delta_norm", SITE_DELTA_NORM);
     return net;
 }
 
-static struct norm load_norm(struct loader *loader, const char *name, enum site site)
+static struct block_end load_end(struct loader *loader, const char *output_norm, enum site site)
 {
-    return (struct norm){load_vector(loader, name), module_at(loader->test->layer, site)};
+    struct block_end end = {.output_norm = load_norm(loader, output_norm, site),
+                            .factor = setting(loader->test->settings, "residual_factor")};
+    end.scale = load_vector(loader, "layer_scale");
+    return end;
+}
+
+/* As in Gemma 4, the input block's end then takes the next norm from the MLP's. */
+static void load_inputs(struct loader *loader, struct test_model *model)
+{
+    model->inputs.table = load_matrix(loader, "inputs_table");
+    model->inputs.projection = load_projection(loader, "inputs_projection", SITE_INPUTS_PROJECTION);
+    model->inputs.norm = load_norm(loader, "inputs_norm", SITE_INPUTS_NORM);
+    model->input_block.layer = loader->test->layer;
+    model->input_block.gate = load_projection(loader, "input_gate", SITE_INPUT_GATE);
+    model->input_block.output = load_projection(loader, "input_output", SITE_INPUT_OUTPUT);
+    model->input_end = load_end(loader, "input_output_norm", SITE_INPUT_OUTPUT_NORM);
+    model->input_end.next_norm = model->mlp_end.next_norm;
+    model->mlp_end.next_norm = (struct norm){0};
 }
 
 static struct test_model load(struct loader *loader)
 {
     const struct test_case *test = loader->test;
-    struct test_model model = {loader->device, .table.factor = 1, .attention_end.factor = 1,
-                               .mlp_end.factor = 1};
-    const struct model_shape *shape = &test->config.shape;
-    model.attention.layer = test->layer;
-    model.attention.params = (struct attention_params){
-        shape->heads, shape->kv_heads, shape->head_dim, .window = setting(test->settings, "window"),
-        .scale = 1 / sqrtf((float)shape->head_dim)};
-    model.table.weight = load_matrix(loader, "table");
-    model.attention.qkv = load_projection(loader, "qkv", "qkv.bias", SITE_Q);
-    model.o = load_projection(loader, "o", "o.bias", SITE_O);
-    model.attention.params.gated = json_is_true(json_object_get(test->settings, "gated"));
+    struct test_model model = {loader->device,
+                               .inputs.width = setting(test->settings, "input_width")};
+    model.table = (struct vocab_matrix){load_matrix(loader, "table"),
+                                        .factor = setting(test->settings, "embedding_factor")};
+    model.head = (struct vocab_matrix){model.table.weight, setting(test->settings, "logit_factor"),
+                                       setting(test->settings, "logit_cap")};
+    model.attention_norm = load_norm(loader, "attention_norm", SITE_ATTENTION_NORM);
+    model.attention = load_attention(loader);
     if (test->delta.key_dim)
         model.delta_net = load_delta_net(loader, model.attention.qkv);
-    if (shape->experts)
+    model.o = load_projection(loader, "o", SITE_O);
+    model.attention_end = load_end(loader, "attention_output_norm", SITE_ATTENTION_OUTPUT_NORM);
+    model.attention_end.next_norm = load_norm(loader, "mlp_norm", SITE_MLP_NORM);
+    if (test->config.shape.experts)
         model.mixture = load_mixture(loader);
     else
-        model.mlp = load_mlp(loader);
-    if (setting(test->settings, "shared") > 0) {
-        model.mixture.shared = load_mlp(loader);
-        model.mixture.shared_gate = load_extra(loader, "shared_gate", SLOT_SHARED_GATE);
-    }
-    model.attention_norm = load_norm(loader, "attention_norm", SITE_ATTENTION_NORM);
-    model.attention_end.next_norm = load_norm(loader, "mlp_norm", SITE_MLP_NORM);
-    model.attention.q_norm = load_norm(loader, "q_norm", SITE_Q_NORM);
-    model.attention.k_norm = load_norm(loader, "k_norm", SITE_K_NORM);
+        model.mlp = load_mlp(loader, "", module_of(loader, SITE_GATE));
+    model.mlp_end = load_end(loader, "mlp_output_norm", SITE_MLP_OUTPUT_NORM);
     model.mlp_end.next_norm = (struct norm){load_vector(loader, "final_norm"), MODULE_FINAL_NORM};
+    if (model.inputs.width)
+        load_inputs(loader, &model);
     return model;
 }
 

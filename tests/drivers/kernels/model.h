@@ -7,6 +7,7 @@
 struct test_model {
     struct device *device;
     struct vocab_matrix table;
+    struct vocab_matrix head; /* with the same matrix */
     struct norm attention_norm;
     struct attention attention;
     struct delta_net delta_net; /* in its place */
@@ -15,6 +16,9 @@ struct test_model {
     struct mlp mlp;
     struct mixture mixture; /* in its place */
     struct block_end mlp_end;
+    struct layer_inputs inputs;
+    struct input_block input_block;
+    struct block_end input_end;
 };
 
 /* Opens the device, which the caller closes. */

@@ -72,24 +72,41 @@ static uint32_t pack_adapter(const struct test_case *test, const json_t *modules
 
 /* ---- KV. A token has one slot for each side and KV head, numbered side * kv_heads + kv_head. */
 
+static const struct cache_layer *own_layer(const struct test_case *test)
+{
+    return &test->config.cache.layers[test->layer];
+}
+
+/* The host page that has a position of the layer, or UINT32_MAX if it is behind the window. */
+static uint32_t page_of(const struct test_case *test, const struct step_sequence *sequence,
+                        uint32_t position)
+{
+    const struct cache_shape *cache = &test->config.cache.shape;
+    const struct cache_layer *layer = own_layer(test);
+    uint32_t block = position / cache->block_tokens, page = sequence->first_page_id;
+    uint32_t first = cache_first_block(cache, layer->group, sequence->position);
+    for (unsigned group = 0; group < layer->group; group++)
+        page += cache_step_pages(cache, group, sequence->position, sequence->rows);
+    return block < first
+               ? UINT32_MAX
+               : page + (block - first) * cache->block_pages[layer->group] + layer->kv.page;
+}
+
+static size_t head_offset(const struct test_case *test, uint32_t slot)
+{
+    return own_layer(test)->kv.byte + (size_t)slot * own_layer(test)->head_bytes;
+}
+
 static size_t slot_offset(const struct test_case *test, uint32_t position, uint32_t slot)
 {
-    const struct model_shape *shape = &test->config.shape;
     struct page_layout page = test->config.page;
-    size_t index =
-        kv_index(shape, page.tokens, test->layer, slot / shape->kv_heads, slot % shape->kv_heads);
-    return (index + (size_t)(position % page.tokens) * shape->head_dim) * dtype_bytes(page.dtype);
+    return head_offset(test, slot) +
+           (size_t)(position % page.tokens) * test->attention.head_dim * dtype_bytes(page.dtype);
 }
 
 static struct fp8_head fp8_shape(const struct test_case *test)
 {
-    return (struct fp8_head){test->config.page.tokens, test->config.shape.head_dim};
-}
-
-static size_t fp8_slot_offset(const struct test_case *test, uint32_t slot)
-{
-    size_t before = 2ULL * test->layer * test->config.shape.kv_heads + slot;
-    return before * fp8_head_bytes(fp8_shape(test));
+    return (struct fp8_head){test->config.page.tokens, test->attention.head_dim};
 }
 
 static void put_slot(const struct test_case *test, uint32_t position, uint32_t slot, char *page,
@@ -98,30 +115,29 @@ static void put_slot(const struct test_case *test, uint32_t position, uint32_t s
     const struct device_config *config = &test->config;
     if (config->cache.format == KV_PLAIN) {
         dtype_convert(page + slot_offset(test, position, slot), config->page.dtype, values,
-                      DTYPE_F16, config->shape.head_dim);
+                      DTYPE_F16, test->attention.head_dim);
         return;
     }
     float wide[MAX_HEAD_DIM];
-    dtype_convert(wide, DTYPE_F32, values, DTYPE_F16, config->shape.head_dim);
-    fp8_kv_write(fp8_shape(test), page + fp8_slot_offset(test, slot),
-                 position % config->page.tokens, wide);
+    dtype_convert(wide, DTYPE_F32, values, DTYPE_F16, test->attention.head_dim);
+    fp8_kv_write(fp8_shape(test), page + head_offset(test, slot), position % config->page.tokens,
+                 wide);
 }
 
 /* The step's own rows get values too: attention needs them, and kernel_qkv must replace them. */
 static void fill_kv(const struct test_case *test, const struct host_pages *pages)
 {
-    const struct device_config *config = &test->config;
     size_t count = 0;
     uint16_t *history = case_array(test, "history", sizeof *history, &count);
     const uint16_t *next = history;
     for (uint32_t s = 0; s < test->counts.sequences; s++) {
         const struct step_sequence *sequence = &test->step.sequences[s];
         for (uint32_t position = 0; position < sequence->position + sequence->rows; position++) {
-            char *page =
-                host_page(test, pages, sequence->first_page_id + position / config->page.tokens);
-            for (uint32_t slot = 0; slot < 2 * config->shape.kv_heads; slot++) {
-                put_slot(test, position, slot, page, next);
-                next += config->shape.head_dim;
+            uint32_t page = page_of(test, sequence, position);
+            for (uint32_t slot = 0; slot < 2 * test->attention.kv_heads; slot++) {
+                if (page != UINT32_MAX)
+                    put_slot(test, position, slot, host_page(test, pages, page), next);
+                next += test->attention.head_dim;
             }
         }
     }
@@ -133,8 +149,8 @@ static void take_row(const struct test_case *test, uint32_t position, char *page
                      float *values)
 {
     const struct device_config *config = &test->config;
-    size_t head_dim = config->shape.head_dim;
-    for (uint32_t slot = 0; slot < 2 * config->shape.kv_heads; slot++) {
+    size_t head_dim = test->attention.head_dim;
+    for (uint32_t slot = 0; slot < 2 * test->attention.kv_heads; slot++) {
         size_t offset = slot_offset(test, position, slot);
         dtype_convert(values + slot * head_dim, DTYPE_F32, page + offset, config->page.dtype,
                       head_dim);
@@ -146,9 +162,9 @@ static void take_fp8_row(const struct test_case *test, uint32_t position, char *
                          const char *host, float *values)
 {
     struct fp8_head head = fp8_shape(test);
-    for (uint32_t slot = 0; slot < 2 * test->config.shape.kv_heads; slot++) {
-        size_t codes = fp8_slot_offset(test, slot) + fp8_codes_offset(head, position % head.tokens);
-        size_t at = fp8_slot_offset(test, slot) + fp8_scale_offset(head, position % head.tokens);
+    for (uint32_t slot = 0; slot < 2 * test->attention.kv_heads; slot++) {
+        size_t codes = head_offset(test, slot) + fp8_codes_offset(head, position % head.tokens);
+        size_t at = head_offset(test, slot) + fp8_scale_offset(head, position % head.tokens);
         float scale = 0;
         dtype_convert(&scale, DTYPE_F32, page + at, KV_SCALE_DTYPE, 1);
         for (uint32_t i = 0; i < head.head_dim; i++)
@@ -162,15 +178,15 @@ void pages_read_new_kv(const struct test_case *test, const struct host_pages *pa
                        struct device *device, float *values)
 {
     const struct device_config *config = &test->config;
-    size_t width = 2ULL * config->shape.kv_heads * config->shape.head_dim;
+    size_t width = 2ULL * test->attention.kv_heads * test->attention.head_dim;
     char *page = xmalloc(config->page.bytes);
     for (uint32_t id = 0; id < pages->count; id++) {
         if (!device_page_read(device, test->step.page_ids[id], page))
             die("%s", device_failure());
-        for (uint32_t s = 0; s < test->counts.sequences; s++) {
+        for (uint32_t s = 0; values && s < test->counts.sequences; s++) {
             const struct step_sequence *sequence = &test->step.sequences[s];
             for (uint32_t i = 0; i < sequence->rows; i++)
-                if (sequence->first_page_id + (sequence->position + i) / config->page.tokens == id)
+                if (page_of(test, sequence, sequence->position + i) == id)
                     (config->cache.format == KV_FP8 ? take_fp8_row : take_row)(
                         test, sequence->position + i, page, host_page(test, pages, id),
                         values + (sequence->first_row + i) * width);
@@ -214,7 +230,7 @@ static size_t state_offset(const struct test_case *test, size_t index)
         item = channel / CONV_CHANNELS;
         at = within / delta_channels(delta) * CONV_CHANNELS + channel % CONV_CHANNELS;
     }
-    const struct cache_layer *layer = &test->config.cache.layers[test->layer];
+    const struct cache_layer *layer = own_layer(test);
     size_t page_bytes = test->config.page.bytes;
     struct place place =
         place_of_item(layer->state[part], item, layer->need.state[part].item_bytes, page_bytes);
@@ -278,11 +294,15 @@ struct host_pages pages_build(struct test_case *test)
 {
     const json_t *adapters = json_object_get(test->settings, "adapters");
     uint32_t *first_pages = xcalloc(json_array_size(adapters), sizeof *first_pages);
+    const struct cache_shape *cache = &test->config.cache.shape;
     struct host_pages pages = {0};
     for (uint32_t s = 0; s < test->counts.sequences; s++) {
         struct step_sequence *sequence = &test->step.sequences[s];
+        /* A kernel that looks for the block behind the window finds NaN. */
+        pages.count += cache->block_pages[CACHE_WINDOW];
         sequence->first_page_id = pages.count;
-        pages.count += divide_up(sequence->position + sequence->rows, test->config.page.tokens);
+        for (int group = 0; group < KV_GROUPS; group++)
+            pages.count += cache_step_pages(cache, group, sequence->position, sequence->rows);
     }
     for (size_t i = 0; i < json_array_size(adapters); i++) {
         first_pages[i] = pages.count;
@@ -300,7 +320,8 @@ struct host_pages pages_build(struct test_case *test)
     if (pages.bytes == MAP_FAILED)
         die("no memory for %u host pages", pages.count);
     memset(pages.bytes, 0xff, pages.size_bytes);
-    fill_kv(test, &pages);
+    if (!test->delta.key_dim)
+        fill_kv(test, &pages);
     fill_states(test, &pages);
     for (size_t i = 0; i < json_array_size(adapters); i++)
         pack_adapter(test, json_array_get(adapters, i), host_page(test, &pages, first_pages[i]));

@@ -24,7 +24,7 @@ void pages_upload(const struct test_case *test, const struct host_pages *pages,
                   struct device *device);
 
 /* Reads the keys and values of the step's rows as [row][side][kv_head][head_dim], and ends the
- * program if any other byte of the pages has changed. */
+ * program if any other byte of the pages has changed. Without `values`, none may have. */
 void pages_read_new_kv(const struct test_case *test, const struct host_pages *pages,
                        struct device *device, float *values);
 
