@@ -34,7 +34,6 @@ struct model_shape {
 };
 
 #define MAX_EXPERTS 512
-#define MAX_GPU_EXPERTS 256
 
 /* ---- Base weights. Matrices are padded to whole groups of rows; vectors are always f32. */
 

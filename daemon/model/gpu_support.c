@@ -35,17 +35,12 @@ static void list_lacks(const struct model_config *model, uint32_t index, json_t 
         {model_find_site(model, index, SITE_ATTENTION_OUTPUT_NORM, &module) || model_find_site(model, index, SITE_MLP_OUTPUT_NORM, &module), "norms after a block"},
         {layer->glu != GLU_SILU, "MLPs with another activation than SiLU"},
         {layer->mlp == BLOCK_DENSE_MLP && (shape->experts || layer->mlp_width != shape->intermediate), "MLPs that differ by layer"},
-        {layer->mlp == BLOCK_EXPERTS && layer->mlp_width, "a shared expert"},
-        {model_find_site(model, index, SITE_ROUTER, &module) && model_module(model, module).has_bias, "experts with biases"},
-        {model->quantization.quant.kind == QUANT_MXFP4, "MXFP4 weights"},
-        {shape->experts > MAX_GPU_EXPERTS, "more than 256 experts"},
         {layer->residual_factor != 1, "a factor on each block's result"},
         {model->embedding_factor != 1, "a factor on the embedding"},
         {model->logit_factor != 1, "a factor on the logits"},
         {model->logit_cap > 0, "softcapped logits"},
         {model->layer_input_width, "per-layer inputs"},
         {model_find_site(model, index, SITE_LAYER_SCALE, &module), "a factor on each layer's result"},
-        {model_find_site(model, index, SITE_EXPERTS_NORM, &module), "experts with norms of their own"},
         // clang-format on
     };
     for (size_t i = 0; i < COUNT_OF(features); i++)

@@ -9,6 +9,7 @@
 #include <stdint.h>
 
 #include "kernels/config.h"
+#include "kernels/cuda/moe/workspace.h"
 
 #define CUBLAS_WORKSPACE_BYTES (32U << 20)
 
@@ -87,7 +88,6 @@ struct row_block {
     uint32_t bands;
     struct term_list terms;
     uint32_t vocab;
-    uint32_t module_offset; /* from the first expert's modules to those of its own */
 };
 
 /* Sixteen ranks of one term, for one row block. A mix or a high rank is just more bands. */
@@ -97,7 +97,6 @@ struct lora_band {
     uint32_t index;
     uint32_t first_page_id;
     float weight;
-    uint32_t module_offset;
 };
 
 struct lora_lists {
@@ -158,29 +157,6 @@ struct step_metadata {
     uint32_t *masks;
 };
 
-/* Consecutive slots of one expert. routing.cu says what a slot is. */
-struct row_tile {
-    uint32_t first_row;
-    uint32_t rows; /* 0 in the padding */
-    uint32_t expert;
-};
-
-struct expert_choice {
-    uint32_t expert;
-    uint32_t slot;
-    float share;
-};
-
-/* The metadata for a layer's experts, which the device writes itself. */
-struct cuda_routing {
-    struct expert_choice *choices; /* [row][active expert] */
-    uint32_t *slot_rows;
-    uint32_t *slot_experts;
-    struct row_tile *tiles;
-    struct lora_lists lists;
-    uint32_t *band_total;
-};
-
 /* The input of the next GEMM in FP8, with a scale for each row. */
 struct fp8_rows {
     uint8_t *codes;
@@ -197,6 +173,7 @@ SHARED_INLINE uint32_t fp8_row_bytes(uint32_t width)
 struct cuda_workspace {
     struct step_metadata metadata;
     struct cuda_routing routing;
+    struct mixture_rows mixture;
     struct fp8_rows fp8;
     void *residual;
     void *normed;
@@ -278,28 +255,6 @@ static inline uint64_t smaller_of(uint64_t a, uint64_t b)
     return a < b ? a : b;
 }
 
-/* Sixteen rows have this many blocks of slots at most: a full one for each active expert and a
- * short one for each expert, or one for each slot. */
-static inline uint32_t routed_blocks_per_block(const struct model_shape *shape)
-{
-    uint32_t by_expert = shape->active_experts + shape->experts;
-    uint32_t by_slot = TILE_ROWS * shape->active_experts;
-    return by_expert < by_slot ? by_expert : by_slot;
-}
-
-static inline struct cuda_routing carve_routing(struct carver *block, uint64_t slots,
-                                                uint64_t bands)
-{
-    struct cuda_routing routing;
-    routing.choices = (struct expert_choice *)carve(block, slots, sizeof *routing.choices);
-    routing.slot_rows = (uint32_t *)carve(block, slots, sizeof *routing.slot_rows);
-    routing.slot_experts = (uint32_t *)carve(block, slots, sizeof *routing.slot_experts);
-    routing.tiles = (struct row_tile *)carve(block, slots, sizeof *routing.tiles);
-    routing.lists = carve_lora_lists(block, slots, bands);
-    routing.band_total = (uint32_t *)carve(block, slots > 0, sizeof *routing.band_total);
-    return routing;
-}
-
 /* Prefill attention widens KV in FP8 to 16 bits, in pages of this many tokens. */
 #define WIDENED_TOKENS 64
 #define USUAL_WIDENED_BYTES (128U << 20)
@@ -343,7 +298,6 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     uint64_t part_heads = (uint64_t)(limits->sequences + EXTRA_DECODE_PARTS) * shape->heads;
     uint64_t slots = (uint64_t)limits->rows * shape->active_experts;
     uint64_t mlp_rows = larger_of(limits->rows, slots);
-    uint64_t routed_bands = (uint64_t)limits->bands * routed_blocks_per_block(shape);
 
     /* Of the matrices that read the hidden state. The others are no larger. */
     uint64_t qkv_outputs = round_up(
@@ -351,17 +305,16 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
         MATRIX_ROW_GROUP);
     uint64_t mlp_outputs = round_up(2ULL * shape->intermediate, MATRIX_ROW_GROUP);
     uint64_t hidden = round_up(shape->hidden, MATRIX_ROW_GROUP);
-    uint64_t router_outputs = round_up(shape->experts, MATRIX_ROW_GROUP); /* which are f32 */
-    uint64_t gemm_outputs = larger_of(limits->rows * larger_of(qkv_outputs, 2 * router_outputs),
-                                      mlp_rows * larger_of(mlp_outputs, hidden));
+    uint64_t gemm_outputs =
+        larger_of(limits->rows * qkv_outputs, mlp_rows * larger_of(mlp_outputs, hidden));
     uint64_t inputs = larger_of(limits->rows * larger_of(query_width, channels),
                                 mlp_rows * larger_of(shape->intermediate, hidden));
-    uint64_t largest_matrix =
-        hidden * larger_of(qkv_outputs, shape->experts ? router_outputs : mlp_outputs);
+    uint64_t largest_matrix = hidden * larger_of(qkv_outputs, shape->experts ? 0 : mlp_outputs);
 
     struct cuda_workspace space;
     space.metadata = carve_step_metadata(block, config);
-    space.routing = carve_routing(block, slots, routed_bands);
+    space.routing = carve_routing(block, config);
+    space.mixture = carve_mixture_rows(block, config, (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS);
     uint64_t fp8_count = config->fp8_activations ? limits->rows : 0;
     uint64_t widest_input = larger_of(larger_of(query_width, hidden), channels);
     space.fp8.codes = (uint8_t *)carve(block, fp8_count, fp8_row_bytes(widest_input));
@@ -378,8 +331,7 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.routed = carve(block, slots, shape->hidden * element);
     space.permuted = carve(block, config->permutes_inputs ? inputs : 0, element);
     space.dequantized = carve(block, config->quantized ? largest_matrix : 0, element);
-    space.low = carve(block, larger_of(limits->bands, routed_bands),
-                      element * MAX_STACKED * TILE_ROWS * TILE_ROWS);
+    space.low = carve(block, limits->bands, element * MAX_STACKED * TILE_ROWS * TILE_ROWS);
     space.low_parts =
         (float *)carve(block, MOST_SHRINK_PARTS, sizeof(float) * TILE_ROWS * TILE_ROWS);
     space.low_parts_done = (uint32_t *)carve(block, MOST_SHRINK_PARTS, sizeof(uint32_t));

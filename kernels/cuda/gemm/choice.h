@@ -17,7 +17,6 @@ enum gemm_role {
     ROLE_GATE_UP,
     ROLE_RESIDUAL, /* o or down */
     ROLE_HEAD,
-    ROLE_ROUTER,
     ROLE_EXPERTS,
 };
 
@@ -197,8 +196,7 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
     bool fits_inside = short_blocks && problem->bands <= most_bands_inside(card);
     struct gemm_choice choice = {
         GEMM_MMA, short_blocks ? SHRINK_INSIDE : SHRINK_BEFORE, false, false, 0, 1, false};
-    if (problem->role == ROLE_ROUTER || problem->role == ROLE_EXPERTS ||
-        problem->quant.kind == QUANT_MXFP4 ||
+    if (problem->role == ROLE_EXPERTS || problem->quant.kind == QUANT_MXFP4 ||
         (quantized && rows <= (card.is_hopper ? SHORT_TILE_ROWS : MOST_MMA_ROWS)))
         return choice;
 

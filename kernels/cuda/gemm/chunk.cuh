@@ -168,7 +168,8 @@ template <typename T> DEVICE_INLINE uint32_t exponent_scale(uint32_t exponents, 
     return is_bf16<T> ? exponent << 7 : pack_pair<T>(__uint_as_float(exponent << 23), 0);
 }
 
-/* The 32 outputs of one warp. */
+/* The 32 outputs of one warp. The first may be any multiple of 4, but only the lanes whose outputs
+ * the matrix has may fetch or load. */
 template <typename T, int KIND> struct chunk_reader {
     static constexpr int PIECES = KIND == QUANT_NONE                        ? 8
                                   : KIND == QUANT_INT8 || KIND == QUANT_FP8 ? 4
@@ -186,6 +187,7 @@ template <typename T, int KIND> struct chunk_reader {
     const nf4_table &table;
     const uint4 *codes;
     const lane_scales *scales;
+    uint32_t quad; /* that its outputs have in their chunk */
     uint64_t policy;
 
     DEVICE_INLINE chunk_reader(const chunked_matrix &weight, const nf4_table &table,
@@ -194,6 +196,9 @@ template <typename T, int KIND> struct chunk_reader {
     {
         const char *start = weight.data + expert * weight.expert_bytes;
         uint64_t width = KIND == QUANT_NONE ? weight.columns : weight.chunks * CHUNK_COLUMNS;
+        quad = (first_output / 4 + quad_id()) % 8;
+        if (KIND != QUANT_NONE)
+            first_output += 4 * quad_id() - 4 * quad;
         codes = reinterpret_cast<const uint4 *>(start + first_output * width * PIECES / 4);
         scales = reinterpret_cast<const lane_scales *>(start + weight.scales) +
                  first_output / 4 * weight.groups;
@@ -239,14 +244,12 @@ template <typename T, int KIND> struct chunk_reader {
                     wanted && column < weight.columns,
                     codes + ((4 * quad_id() + i / 2) * weight.columns + column) / 8, policy);
             } else {
-                loaded.pieces[i] = load_once_if(wanted,
-                                                codes + (index * PIECES + i) * 32 +
-                                                    place_of_lane(quad_id(), lane_in_quad()),
-                                                policy);
+                loaded.pieces[i] = load_once_if(
+                    wanted, codes + (index * PIECES + i) * 32 + place_of_lane(quad, lane_in_quad()),
+                    policy);
             }
         }
-        const lane_scales *own =
-            scales + 8 * weight.group_of(4 * index + lane_in_quad()) + quad_id();
+        const lane_scales *own = scales + 8 * weight.group_of(4 * index + lane_in_quad()) + quad;
         if constexpr (KIND == QUANT_MXFP4)
             loaded.scales = wanted ? __ldg(own) : 0;
         else

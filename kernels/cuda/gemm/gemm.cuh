@@ -3,8 +3,8 @@
 
 #include "kernels/cuda/epilogue/epilogue.cuh"
 
-/* out = W x, and space.low = A x for `stacked` consecutive modules. For experts the rows are slots,
- * and the weight and module are the first expert's. */
+/* out = W x, and space.low = A x for `stacked` consecutive modules. For experts there is no A x,
+ * the rows are slots, and the weight is the first expert's. */
 struct gemm_job {
     enum gemm_role role;
     const matrix *weight;
@@ -28,11 +28,9 @@ struct gemm_job {
         return role == ROLE_EXPERTS;
     }
 
-    /* In 16 bits, the rounding of a router's logits would show in the shares and break ties the
-     * wrong way. */
     bool is_f32() const
     {
-        return role == ROLE_HEAD || role == ROLE_ROUTER;
+        return role == ROLE_HEAD;
     }
 
     output_vectors vectors() const

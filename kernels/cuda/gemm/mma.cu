@@ -234,7 +234,7 @@ uint32_t mma_gemm(const struct pass &pass, const gemm_job &job, const void *orde
     work.out = job.out;
     work.routed_tiles = job.is_routed() ? pass.space.routing.tiles : nullptr;
     work.rows = job.rows;
-    work.tiles = job.is_routed() ? routed_tiles(pass) : divide_up(job.rows, tile_rows);
+    work.tiles = job.is_routed() ? routed_tiles(pass, tile_rows) : divide_up(job.rows, tile_rows);
     work.shrink_blocks = shrinks ? shrink_workers(job, std::min(BLOCKS_PER_BAND * job.bands,
                                                                 pass.card().multiprocessors))
                                  : 0;

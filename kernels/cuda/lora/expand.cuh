@@ -80,7 +80,7 @@ template <typename T, int GROUPS, typename Sum = T> struct block_fragment {
 
     DEVICE_INLINE uint32_t module() const
     {
-        return work.module + block.module_offset + part.index;
+        return work.module + part.index;
     }
 
     DEVICE_INLINE void next_turn()

@@ -121,9 +121,7 @@ template <typename T> struct shrink_arguments {
 inline lora_lists lists_for(const struct pass &pass, const gemm_job &job)
 {
     const cuda_workspace &space = pass.space;
-    return job.is_routed()         ? space.routing.lists
-           : job.role == ROLE_HEAD ? space.metadata.by_output
-                                   : space.metadata.all.lists;
+    return job.role == ROLE_HEAD ? space.metadata.by_output : space.metadata.all.lists;
 }
 
 template <typename T>
@@ -131,12 +129,9 @@ shrink_arguments<T> shrink_arguments_for(const struct pass &pass, const gemm_job
 {
     const step_metadata &metadata = pass.space.metadata;
     bool is_head = job.role == ROLE_HEAD;
-    const cuda_routing &routing = pass.space.routing;
     return {pass.batch,
             lists_for(pass, job).bands,
-            job.is_routed() ? routing.band_total
-            : is_head       ? &metadata.all.header->output_bands
-                            : &metadata.all.header->row_bands,
+            is_head ? &metadata.all.header->output_bands : &metadata.all.header->row_bands,
             job.module,
             job.stacked,
             static_cast<const T *>(job.x),
@@ -177,8 +172,8 @@ template <typename T>
 DEVICE_INLINE band_of_a find_band(const shrink_arguments<T> &work, uint32_t item)
 {
     lora_band listed = work.bands[item / work.stacked];
-    const packed_module *packed = packed_version{work.batch, listed.first_page_id}.module(
-        work.module + listed.module_offset + item % work.stacked);
+    const packed_module *packed =
+        packed_version{work.batch, listed.first_page_id}.module(work.module + item % work.stacked);
     uint32_t rank = packed->rank;
     uint32_t height = listed.index < band_count(rank) ? band_rows(rank, listed.index) : 0;
     return {listed, item, packed->a, rank, height, packed->scale * listed.weight};

@@ -1,218 +1,154 @@
 /* routing.cu - which experts each row goes through, decided on the device so that a graph can.
  *
- * A slot is one row in one of its experts. Slots are sorted by expert and then by row, so each
- * expert has a run of them, in which rows with the same adapters are still neighbours. The same
- * kernels as for rows then run on slots, from lists like those that metadata.cu makes for rows.
+ * A block takes ROUTED_ROWS rows. It first chooses their experts, and notes for each expert which
+ * of the rows took it. A slot's number is then a count of the notes before its own, so it does not
+ * depend on the order in which threads arrive. With several blocks, that takes a second launch.
  */
-#include "kernels/cuda/runtime/pages.cuh"
+#include "kernels/cuda/moe/choose.cuh"
+#include "kernels/cuda/moe/mixture.cuh"
+
+constexpr uint32_t ROUTE_THREADS = MAX_EXPERTS, ROUTE_WARPS = ROUTE_THREADS / 32;
 
 struct route_arguments {
     struct batch batch;
     cuda_routing routing;
-    uint32_t block_rows;
-    uint32_t tile_rows;
-    uint32_t slots; /* these three are as launched; what the step doesn't use is padding */
-    uint32_t tiles;
-    uint32_t blocks;
+    const float *scales;
+    uint32_t stride; /* of the logits */
+    uint32_t slots;  /* these three are as launched; what the step doesn't use is padding */
+    uint32_t short_tiles;
+    uint32_t tall_tiles;
+    bool chooses;
+    bool places;
 };
 
-/* In shared memory. Each expert's slots and tiles end where the next one's start. */
-struct route_counts {
-    uint32_t slots[MAX_GPU_EXPERTS];
-    uint32_t first_slot[MAX_GPU_EXPERTS + 1];
-    uint32_t first_tile[MAX_GPU_EXPERTS + 1];
-    uint32_t blocks;
-    uint32_t bands;
-};
+using expert_words = uint32_t[MAX_EXPERTS];
 
-/* A NaN is chosen first, and makes every share NaN. */
-DEVICE_INLINE void choose(const model_shape &shape, const float *logits, expert_choice *choices,
-                          route_counts &counts)
+DEVICE_INLINE void choose_for_rows(const route_arguments &work, uint32_t rows, expert_words &takers)
 {
-    float largest = 0, before = INFINITY, total = 0;
-    int chosen = -1;
-    for (uint32_t turn = 0; turn < shape.active_experts; turn++) {
-        float best = 0;
-        int next = -1;
-        for (int expert = 0; expert < int(shape.experts); expert++) {
-            float logit = fminf(logits[expert], INFINITY);
-            bool is_left = logit < before || (logit == before && expert > chosen);
-            if (is_left && (next < 0 || logit > best)) {
-                best = logit;
-                next = expert;
-            }
-        }
-        before = best;
-        chosen = next;
-        largest = turn == 0 ? best : largest;
-        choices[turn] = {uint32_t(chosen), 0, expf(best - largest)};
-        total += choices[turn].share;
-        atomicAdd(&counts.slots[chosen], 1);
-    }
-    for (uint32_t turn = 0; turn < shape.active_experts; turn++)
-        choices[turn].share /= total;
-}
-
-DEVICE_INLINE uint32_t lanes_below()
-{
-    return (1U << lane_id()) - 1;
-}
-
-/* One warp gives an expert's rows their slots. */
-DEVICE_INLINE void place_rows(const route_arguments &work, uint32_t expert, uint32_t slot)
-{
-    uint32_t rows = work.batch.header->rows, active = work.batch.shape.active_experts;
-    for (uint32_t row = lane_id(); row - lane_id() < rows; row += 32) {
-        expert_choice *own = nullptr;
-        for (uint32_t i = row * active; row < rows && i < (row + 1) * active; i++)
-            own = work.routing.choices[i].expert == expert ? &work.routing.choices[i] : own;
-        uint32_t takers = __ballot_sync(ALL_LANES, own != nullptr);
-        if (own) {
-            own->slot = slot + __popc(takers & lanes_below());
-            work.routing.slot_rows[own->slot] = row;
-            work.routing.slot_experts[own->slot] = expert;
-        }
-        slot += __popc(takers);
-    }
-    __syncwarp();
-}
-
-DEVICE_INLINE term_list terms_of_slot(const route_arguments &work, uint32_t slot)
-{
-    return work.batch.rows[work.routing.slot_rows[slot]].terms;
-}
-
-/* Where in the lists a block lands is up to chance, and changes no result. */
-DEVICE_INLINE void list_block(const route_arguments &work, route_counts &counts, uint32_t expert,
-                              uint32_t first, uint32_t end)
-{
-    row_block block = {first, 1, 0, 0, terms_of_slot(work, first), 0, expert * EXPERT_SITES};
-    while (block.rows < work.block_rows && first + block.rows < end &&
-           same_terms(terms_of_slot(work, first + block.rows), block.terms))
-        block.rows++;
-
-    const step_term *terms = work.batch.terms + block.terms.first;
-    for (uint32_t i = 0; i < block.terms.count; i++)
-        block.bands += band_count(terms[i].rank);
-    block.first_band = atomicAdd(&counts.bands, block.bands);
-    list_bands(block, terms, work.routing.lists.bands + block.first_band);
-    work.routing.lists.blocks[atomicAdd(&counts.blocks, 1)] = block;
-}
-
-/* One warp cuts an expert's slots into runs with the same adapters, and those into blocks. */
-DEVICE_INLINE void list_blocks(const route_arguments &work, route_counts &counts, uint32_t expert)
-{
-    uint32_t first = counts.first_slot[expert], end = counts.first_slot[expert + 1];
-    uint32_t open_run = first;
-    for (uint32_t base = first; base < end; base += 32) {
-        uint32_t slot = base + lane_id();
-        bool starts_run = slot > first && slot < end &&
-                          !same_terms(terms_of_slot(work, slot), terms_of_slot(work, slot - 1));
-        uint32_t starts = __ballot_sync(ALL_LANES, starts_run) & (2 * lanes_below() + 1);
-        uint32_t run = starts ? base + 31 - __clz(starts) : open_run;
-        open_run = __shfl_sync(ALL_LANES, run, 31);
-        if (slot < end && (slot - run) % work.block_rows == 0)
-            list_block(work, counts, expert, slot, end);
-    }
-}
-
-DEVICE_INLINE void list_tiles(const route_arguments &work, const route_counts &counts,
-                              uint32_t expert)
-{
-    uint32_t slots = counts.slots[expert];
-    for (uint32_t i = lane_id(); i * work.tile_rows < slots; i += 32)
-        work.routing.tiles[counts.first_tile[expert] + i] = {
-            counts.first_slot[expert] + i * work.tile_rows,
-            min(slots - i * work.tile_rows, work.tile_rows), expert};
-}
-
-DEVICE_INLINE void pad_lists(const route_arguments &work, const route_counts &counts)
-{
-    const cuda_routing &routing = work.routing;
-    uint32_t experts = work.batch.shape.experts;
-    for (uint32_t i = counts.first_slot[experts] + threadIdx.x; i < work.slots; i += blockDim.x)
-        routing.slot_rows[i] = routing.slot_experts[i] = 0;
-    for (uint32_t i = counts.first_tile[experts] + threadIdx.x; i < work.tiles; i += blockDim.x)
-        routing.tiles[i] = {};
-    for (uint32_t i = counts.blocks + threadIdx.x; i < work.blocks; i += blockDim.x)
-        routing.lists.blocks[i] = {};
-    if (threadIdx.x == 0)
-        *routing.band_total = counts.bands;
-}
-
-/* One block. */
-__global__ __launch_bounds__(1024) void route(const __grid_constant__ route_arguments work,
-                                              const float *logits, uint32_t stride)
-{
-    __shared__ route_counts counts;
     const model_shape &shape = work.batch.shape;
-    uint32_t rows = work.batch.header->rows;
-    for (uint32_t i = threadIdx.x; i < sizeof counts / sizeof(uint32_t); i += blockDim.x)
-        reinterpret_cast<uint32_t *>(&counts)[i] = 0;
-    __syncthreads();
-
-    await_inputs();
-    for (uint32_t row = threadIdx.x; row < rows; row += blockDim.x)
-        choose(shape, logits + row * stride, work.routing.choices + row * shape.active_experts,
-               counts);
-    __syncthreads();
-    for (uint32_t i = 0; threadIdx.x == 0 && i < shape.experts; i++) {
-        counts.first_slot[i + 1] = counts.first_slot[i] + counts.slots[i];
-        counts.first_tile[i + 1] =
-            counts.first_tile[i] + (counts.slots[i] + work.tile_rows - 1) / work.tile_rows;
+    for (uint32_t i = warp_id(); i < rows; i += ROUTE_WARPS) {
+        uint32_t row = blockIdx.x * ROUTED_ROWS + i;
+        choose_experts(shape, work.routing.logits + row * work.stride,
+                       [&](uint32_t turn, uint32_t expert, float share) {
+                           work.routing.choices[row * shape.active_experts + turn] = {
+                               expert, 0, work.scales ? share * work.scales[expert] : share};
+                           atomicOr(&takers[expert], 1U << i);
+                       });
     }
-    __syncthreads();
-    for (uint32_t expert = warp_id(); expert < shape.experts; expert += blockDim.x / 32) {
-        place_rows(work, expert, counts.first_slot[expert]);
-        list_blocks(work, counts, expert);
-        list_tiles(work, counts, expert);
-    }
-    __syncthreads();
-    pad_lists(work, counts);
 }
 
-void route_rows(const struct pass &pass)
-{
-    const launch_sizes &sizes = pass.sizes;
-    route_arguments work = {
-        pass.batch,         pass.space.routing, sizes.block_rows,   tile_rows_for(sizes.rows),
-        routed_slots(pass), routed_tiles(pass), routed_blocks(pass)};
-    launch(pass.device, route, {1, sizes.rows > 256 ? 1024U : 256U}, work, pass.space.gemm_output,
-           output_stride(pass.config().shape.experts));
+struct running_count {
+    uint32_t before; /* of the threads before this one */
+    uint32_t total;
+};
 
-    /* Later kernels read the lists before they wait, so none of them may start before this. */
-    gather_rows(pass, pass.space.routing.slot_rows, work.slots, ACTIVATION_NORMED,
-                pass.space.routed, false);
+/* The whole block calls it. */
+DEVICE_INLINE running_count count_up(uint32_t own)
+{
+    __shared__ uint32_t of_warp[ROUTE_WARPS];
+    uint32_t through = own;
+#pragma unroll
+    for (uint32_t step = 1; step < 32; step *= 2) {
+        uint32_t earlier = __shfl_up_sync(ALL_LANES, through, step);
+        through += lane_id() >= step ? earlier : 0;
+    }
+    __syncthreads();
+    if (lane_id() == 31)
+        of_warp[warp_id()] = through;
+    __syncthreads();
+    uint32_t other = lane_id() < ROUTE_WARPS ? of_warp[lane_id()] : 0;
+    return {through - own + __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? other : 0),
+            __reduce_add_sync(ALL_LANES, other)};
 }
 
-/* The grid's x is the row. */
-template <typename T>
-__global__ void mix(const __grid_constant__ batch batch, const expert_choice *choices,
-                    const T *gemm_output, uint32_t stride, T *mixed_RH)
+/* A thread has its expert's `slots`, and the blocks take turns at their tiles. */
+DEVICE_INLINE void list_tiles(row_tile *tiles, uint32_t launched, uint32_t each,
+                              uint32_t first_slot, uint32_t slots)
 {
-    let_next_kernel_start();
-    uint64_t row = blockIdx.x;
-    uint32_t column = 8 * (blockIdx.y * blockDim.x + threadIdx.x), width = batch.shape.hidden;
-    uint32_t active = row < batch.header->rows ? batch.shape.active_experts : 0;
-    await_inputs();
-    if (column >= width)
+    if (launched == 0)
         return;
-    octet sum = {};
-#pragma unroll 2
-    for (const expert_choice *own = choices + row * active; own < choices + (row + 1) * active;
-         own++)
-        add_scaled(sum, load_octet(gemm_output + uint64_t(own->slot) * stride + column),
-                   own->share);
-    store_octet(mixed_RH + row * width + column, sum);
+    running_count count = count_up((slots + each - 1) / each);
+    for (uint32_t i = blockIdx.x; i * each < slots; i += gridDim.x)
+        tiles[count.before + i] = {first_slot + i * each, min(slots - i * each, each), threadIdx.x};
+    for (uint32_t i = count.total + blockIdx.x * ROUTE_THREADS + threadIdx.x; i < launched;
+         i += gridDim.x * ROUTE_THREADS)
+        tiles[i] = {};
 }
 
-void mix_slots(const struct pass &pass, void *mixed)
+DEVICE_INLINE void place_rows(const route_arguments &work, uint32_t rows, expert_words &takers)
 {
-    constexpr uint32_t THREADS = 128;
-    uint32_t width = pass.config().shape.hidden;
-    with_dtype(pass.device, [&](auto element) {
-        launch(pass.device, mix<decltype(element)>,
-               {dim3(pass.sizes.rows, divide_up(width, 8 * THREADS)), THREADS}, pass.batch,
-               pass.space.routing.choices, pass.space.gemm_output, output_stride(width), mixed);
-    });
+    __shared__ expert_words first_slots; /* of this block's rows */
+    const cuda_routing &routing = work.routing;
+    uint32_t experts = work.batch.shape.experts, active = work.batch.shape.active_experts;
+    uint32_t expert = threadIdx.x, slots = __popc(takers[expert]), earlier = 0;
+    if (!work.chooses && expert < experts) {
+        takers[expert] = routing.takers[blockIdx.x * experts + expert];
+#pragma unroll 16
+        for (uint32_t block = 0; block < gridDim.x; block++) {
+            uint32_t count = __popc(routing.takers[block * experts + expert]);
+            earlier += block < blockIdx.x ? count : 0;
+            slots += count;
+        }
+    }
+    running_count count = count_up(slots);
+    first_slots[expert] = count.before + earlier;
+    if (blockIdx.x == 0 && expert < experts)
+        routing.first_slots[expert + 1] = count.before + slots;
+    if (blockIdx.x == 0 && expert == 0)
+        routing.first_slots[0] = 0;
+    __syncthreads();
+
+    for (uint32_t i = threadIdx.x; i < rows * active; i += ROUTE_THREADS) {
+        expert_choice &choice = routing.choices[blockIdx.x * ROUTED_ROWS * active + i];
+        uint32_t row = i / active, own = choice.expert;
+        uint32_t slot = first_slots[own] + __popc(takers[own] & ((1U << row) - 1));
+        choice.slot = slot;
+        routing.slot_rows[slot] = blockIdx.x * ROUTED_ROWS + row;
+        routing.slot_turns[slot] = i % active;
+        routing.slot_experts[slot] = own;
+    }
+    for (uint32_t i = count.total + blockIdx.x * ROUTE_THREADS + threadIdx.x; i < work.slots;
+         i += gridDim.x * ROUTE_THREADS)
+        routing.slot_rows[i] = routing.slot_experts[i] = 0;
+    list_tiles(routing.short_tiles, work.short_tiles, SHORT_TILE_SLOTS, count.before, slots);
+    list_tiles(routing.tiles, work.tall_tiles, TALL_TILE_ROWS, count.before, slots);
+}
+
+__global__ __launch_bounds__(ROUTE_THREADS,
+                             2) void route(const __grid_constant__ route_arguments work)
+{
+    __shared__ expert_words takers;
+    let_next_kernel_start();
+    uint32_t first = blockIdx.x * ROUTED_ROWS, experts = work.batch.shape.experts;
+    uint32_t rows = min(max(work.batch.header->rows, first) - first, ROUTED_ROWS);
+    takers[threadIdx.x] = 0;
+    __syncthreads();
+
+    await_inputs();
+    if (work.chooses)
+        choose_for_rows(work, rows, takers);
+    __syncthreads();
+    if (work.places)
+        place_rows(work, rows, takers);
+    else if (threadIdx.x < experts)
+        work.routing.takers[blockIdx.x * experts + threadIdx.x] = takers[threadIdx.x];
+}
+
+void route_rows(const struct pass &pass, routing_kind kind, const float *scales)
+{
+    uint32_t blocks = divide_up(pass.sizes.rows, ROUTED_ROWS);
+    route_arguments work = {pass.batch,
+                            pass.space.routing,
+                            scales,
+                            output_stride(pass.config().shape.experts),
+                            routed_slots(pass),
+                            kind == ROUTING_GROUPED ? 0 : routed_tiles(pass, SHORT_TILE_SLOTS),
+                            kind == ROUTING_TALL ? routed_tiles(pass, TALL_TILE_ROWS) : 0,
+                            true,
+                            blocks == 1};
+    launch(pass.device, route, {blocks, ROUTE_THREADS}, work);
+    if (work.places)
+        return;
+    std::swap(work.chooses, work.places);
+    launch(pass.device, route, {blocks, ROUTE_THREADS}, work);
 }

@@ -249,32 +249,23 @@ inline fp8_rows fp8_output(const struct pass &pass)
     return wanted ? pass.space.fp8 : fp8_rows{};
 }
 
-/* routing.cu: route_rows fills space.routing and space.routed from the router's f32 logits, and
- * mix_slots sums each row's slots by their shares. Both read space.gemm_output. */
-void route_rows(const struct pass &pass);
-void mix_slots(const struct pass &pass, void *mixed);
-
-/* The most that routing can make of the step's rows. */
+/* The most that routing can make of the step's rows: slots, and tiles of `each` of them. */
 inline uint32_t routed_slots(const struct pass &pass)
 {
     return pass.sizes.rows * pass.config().shape.active_experts;
 }
 
-inline uint32_t routed_blocks(const struct pass &pass)
-{
-    return std::min(routed_slots(pass), pass.sizes.row_blocks * pass.config().shape.experts);
-}
-
-inline uint32_t routed_tiles(const struct pass &pass)
+inline uint32_t routed_tiles(const struct pass &pass, uint32_t each)
 {
     uint32_t slots = routed_slots(pass), experts = pass.config().shape.experts;
-    uint32_t each = tile_rows_for(pass.sizes.rows);
     return std::min(slots, experts + (pass.sizes.rows > each ? slots / each : 0));
 }
 
 /* gather.cu: copies the listed rows of an activation. */
 void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count,
                  enum activation from, void *to, bool overlaps);
+void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count, const void *from,
+                 uint32_t width, void *to, bool overlaps);
 
 /* shards.cu: replaces the values with their sums over all shards. */
 void sum_shards(const struct pass &pass, void *values, uint64_t count);

@@ -11,16 +11,19 @@ __global__ void gather(const uint32_t *rows, const uint4 *from, uint64_t octets,
         gathered[blockIdx.x * octets + i] = row[i];
 }
 
-void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count,
-                 enum activation from, void *to, bool overlaps)
+void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count, const void *from,
+                 uint32_t width, void *to, bool overlaps)
 {
     launch_shape shape = {count, 512};
     shape.overlaps = overlaps;
-    launch(pass.device, gather, shape, rows, static_cast<const uint4 *>(address_of(pass, from)),
-           (from == ACTIVATION_ATTENDED ? pass.attended_width
-                                        : activation_width(&pass.config(), from)) /
-               8,
-           to);
+    launch(pass.device, gather, shape, rows, static_cast<const uint4 *>(from), width / 8, to);
+}
+
+void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count,
+                 enum activation from, void *to, bool overlaps)
+{
+    gather_rows(pass, rows, count, address_of(pass, from), activation_width(&pass.config(), from),
+                to, overlaps);
 }
 
 /* Gathers the outputs' rows, and returns a pass over those alone. */

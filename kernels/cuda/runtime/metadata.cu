@@ -173,7 +173,7 @@ static void list_blocks(const step *step, uint32_t rows, uint32_t block_rows, ui
 
         row_block &block = lists.blocks[blocks++];
         const step_term *own = step->terms + terms.first;
-        block = {first, height, bands, 0, terms, terms.count ? own[terms.count - 1].vocab : 0, 0};
+        block = {first, height, bands, 0, terms, terms.count ? own[terms.count - 1].vocab : 0};
         block.bands = list_bands(block, own, lists.bands + bands);
         bands += block.bands;
     }

@@ -58,8 +58,8 @@ SHARED_INLINE uint32_t list_bands(const row_block &block, const step_term *terms
     uint32_t count = 0;
     for (const step_term *term = terms; term < terms + block.terms.count; term++)
         for (uint32_t index = 0; index < band_count(term->rank); index++)
-            bands[count++] = {block.first_row,     block.rows,   index,
-                              term->first_page_id, term->weight, block.module_offset};
+            bands[count++] = {block.first_row, block.rows, index, term->first_page_id,
+                              term->weight};
     return count;
 }
 
