@@ -133,9 +133,8 @@ void device_forward(struct device *device, const struct step *step, forward_pass
  * leaves kernel_logits out of its forward pass, and here passes a step without outputs. */
 bool device_sample(struct device *device, const struct step *step);
 
-/* After device_sample: the first `count` of an output's scores, or of its vector. */
-bool device_output_read(struct device *device, const struct step *step, uint32_t output,
-                        enum output_kind kind, uint32_t count, float *values);
+/* After device_sample: fills in the values of the step's readings. */
+bool device_take_readings(struct device *device, const struct step *step);
 
 /* ---- Kernels */
 

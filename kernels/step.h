@@ -87,7 +87,7 @@ struct step_term {
     float weight;
 };
 
-/* What a result's `logprob`s are. The CUDA back end gives only the first two. */
+/* What a result's `logprob`s are. */
 enum logprobs_mode {
     RAW_LOGPROBS,
     PROCESSED_LOGPROBS,
@@ -97,12 +97,12 @@ enum logprobs_mode {
 
 #define LOGPROBS_MODE_NAMES "raw_logprobs|processed_logprobs|raw_logits|processed_logits"
 
-static inline bool mode_is_processed(enum logprobs_mode mode)
+SHARED_INLINE bool mode_is_processed(enum logprobs_mode mode)
 {
     return mode == PROCESSED_LOGPROBS || mode == PROCESSED_LOGITS;
 }
 
-static inline bool mode_gives_logits(enum logprobs_mode mode)
+SHARED_INLINE bool mode_gives_logits(enum logprobs_mode mode)
 {
     return mode == RAW_LOGITS || mode == PROCESSED_LOGITS;
 }
@@ -169,7 +169,7 @@ enum output_kind {
 #define MAX_OUTPUT_VALUES 16384
 
 /* Asks for the sum of the scores or vectors of consecutive outputs, whose results then don't count.
- * A sequence has at most one. The worker adds them up, so a back end never sees it. */
+ * A sequence has at most one, and they are in row order. */
 struct step_reading {
     uint32_t kind; /* enum output_kind */
     uint32_t first_output;
@@ -198,5 +198,5 @@ struct step {
     uint32_t *masks;
     struct step_result *results; /* one for each output, written by the back end */
     struct step_reading *readings;
-    float *values; /* those of the readings, written by the worker */
+    float *values; /* those of the readings, written by the back end */
 };

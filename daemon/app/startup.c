@@ -177,7 +177,7 @@ static bool read_defaults(struct startup *startup, struct error *err)
     struct request_defaults *defaults = &startup->service.inference.defaults;
     const char *overrides = startup->options->sampling_overrides;
     defaults->source = startup->options->request_defaults;
-    defaults->logprobs_mode = startup->options->plan.logprobs_mode;
+    defaults->logprobs_mode = startup->options->logprobs_mode;
     json_t *warnings = json_array();
     bool ok = defaults->source != DEFAULTS_OF_MODEL ||
               sampling_defaults_read(startup->base.folder, &defaults->base, warnings, err);

@@ -117,21 +117,6 @@ static _Noreturn void serve_copies(void *unused)
     }
 }
 
-static bool take_reading(const struct step_reading *reading)
-{
-    static float row[MAX_OUTPUT_VALUES];
-    float *sums = worker.step.values + reading->first_value;
-    memset(sums, 0, reading->values * sizeof *sums);
-    for (uint32_t i = 0; i < reading->outputs; i++) {
-        if (!device_output_read(worker.device, &worker.step, reading->first_output + i,
-                                reading->kind, reading->values, row))
-            return false;
-        for (uint32_t j = 0; j < reading->values; j++)
-            sums[j] += row[j];
-    }
-    return true;
-}
-
 /* Shards after the first only wait for their forward pass. */
 static bool finish_step(void)
 {
@@ -140,10 +125,7 @@ static bool finish_step(void)
     struct step step = worker.step;
     if (!worker.weights.has_logits)
         step.counts = &no_outputs;
-    bool ok = device_sample(worker.device, &step);
-    for (uint32_t i = 0; ok && i < step.counts->readings; i++)
-        ok = take_reading(&step.readings[i]);
-    return ok;
+    return device_sample(worker.device, &step) && device_take_readings(worker.device, &step);
 }
 
 static _Noreturn void serve_steps(void)

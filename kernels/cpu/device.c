@@ -197,15 +197,27 @@ bool device_activation_read(struct device *device, enum activation which, uint32
     return activation != NULL;
 }
 
-bool device_output_read(struct device *device, const struct step *step, uint32_t output,
-                        enum output_kind kind, uint32_t count, float *values)
+static const float *output_values(const struct device *device, const struct step *step,
+                                  uint32_t output, enum output_kind kind)
 {
     const struct device_config *config = &device->config;
-    const float *from =
-        kind == OUTPUT_SCORES
-            ? device->work.logits + (size_t)output * config->limits.vocab
-            : device->work.normed + (size_t)step->outputs[output].row * config->shape.hidden;
-    memcpy(values, from, count * sizeof *values);
+    return kind == OUTPUT_SCORES
+               ? device->work.logits + (size_t)output * config->limits.vocab
+               : device->work.normed + (size_t)step->outputs[output].row * config->shape.hidden;
+}
+
+bool device_take_readings(struct device *device, const struct step *step)
+{
+    const struct step_reading *end = step->readings + step->counts->readings;
+    for (const struct step_reading *own = step->readings; own < end; own++) {
+        float *sums = step->values + own->first_value;
+        memset(sums, 0, own->values * sizeof *sums);
+        for (uint32_t i = 0; i < own->outputs; i++) {
+            const float *values = output_values(device, step, own->first_output + i, own->kind);
+            for (uint32_t j = 0; j < own->values; j++)
+                sums[j] += values[j];
+        }
+    }
     return true;
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 NO_TOKEN = NO_MASK = 2**32 - 1
 MAX_TOP_LOGPROBS = 20
 
-RAW_LOGPROBS, PROCESSED_LOGPROBS = range(2)
+RAW_LOGPROBS, PROCESSED_LOGPROBS, RAW_LOGITS, PROCESSED_LOGITS = range(4)
 OUTPUT = np.dtype(
     [(name, "u4") for name in ("row", "vocab", "target", "top_logprobs")]
     + [("seed", "u8"), ("position", "u4"), ("temperature", "f4"), ("min_p", "f4"), ("top_k", "u4")]
@@ -96,6 +96,9 @@ def make_arrays(
     for i, output in enumerate(outputs):
         for name, value in SETTINGS[i % len(SETTINGS)].items():
             output[name] = value
+        # Over a tiny temperature, logits grow too large for an absolute tolerance.
+        if i % 5 == 0 and not 0 < output["temperature"] < 0.5:
+            output["logprobs_mode"] = PROCESSED_LOGITS if filtered_logprobs else RAW_LOGITS
         output["vocab"] -= random.choice([0, 0, 3]).astype(np.uint32)
         output["seed"] = random.integers(2**64, dtype=np.uint64)
         output["position"] = random.integers(100_000)
@@ -204,12 +207,15 @@ def _may_choose(arrays: dict[str, np.ndarray], index: int, token: int) -> bool:
 
 
 def _filtered_fault(
-    output: np.void, scores: np.ndarray, result: np.void, nudges: list[tuple[float, ...]]
+    output: np.void, adjusted: np.ndarray, result: np.void, nudges: list[tuple[float, ...]]
 ) -> str:
     """Any candidates will do that lie between the fewest and the most that the nudges leave."""
+    scores = _tempered(output, adjusted)
     sets = [_candidates(output, scores, nudge) for nudge in nudges]
     sure, possible = reduce(np.intersect1d, sets), reduce(np.union1d, sets)
     least, most = (np.logaddexp.reduce(scores[tokens]) for tokens in (sure, possible))
+    if output["logprobs_mode"] == PROCESSED_LOGITS:
+        least = most = -adjusted.max() / (float(output["temperature"]) or 1)
     blur = NEAR / min(float(output["temperature"]) or 1, 1)
 
     entries = result["top"][: min(int(output["top_logprobs"]), len(scores))].tolist()
@@ -238,10 +244,11 @@ def _fault(arrays: dict[str, np.ndarray], index: int, result: np.void) -> str:
         return "" if token == NO_TOKEN else f"chose {token} from logits that are not finite"
     if not _may_choose(arrays, index, token):
         return f"chose {token}, which neither wins nor nearly ties"
-    if output["logprobs_mode"] == PROCESSED_LOGPROBS and output["target"] == NO_TOKEN:
+    mode = output["logprobs_mode"]
+    if mode in (PROCESSED_LOGPROBS, PROCESSED_LOGITS) and output["target"] == NO_TOKEN:
         if token == NO_TOKEN:
             return ""
-        scores = _tempered(output, _adjusted(arrays, index))
+        scores = _adjusted(arrays, index)
         fault = _filtered_fault(output, scores, result, NUDGES[:1])
         return fault and _filtered_fault(output, scores, result, NUDGES)
 
@@ -250,7 +257,7 @@ def _fault(arrays: dict[str, np.ndarray], index: int, result: np.void) -> str:
     likeliest = np.argsort(-logits, kind="stable")[:count].tolist() if count else []
     if [entry[0] for entry in reported] != likeliest:
         return f"reported {reported}, but the likeliest are {likeliest}"
-    logprobs = np.log(_softmax(logits))
+    logprobs = logits if mode in (RAW_LOGITS, PROCESSED_LOGITS) else np.log(_softmax(logits))
     for each, logprob in reported + [result["chosen"].tolist()] * (token != NO_TOKEN):
         if not abs(logprob - logprobs[each]) <= NEAR:
             return f"gave token {each} the log-probability {logprob}, not {logprobs[each]}"

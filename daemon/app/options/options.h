@@ -66,6 +66,7 @@ struct options {
     char *device;
     struct layout_settings layout;
     struct plan_settings plan;
+    uint32_t logprobs_mode; /* enum logprobs_mode */
     uint32_t speculative_ngram;
 
     uint32_t max_waiting;

@@ -40,7 +40,7 @@ const struct option_row option_rows[] = {
      .help = "what fills a request's unset fields: the model's generation_config.json, or that server's defaults"},
     {"override-generation-config", "JSON", OPTION_TEXT, AT(sampling_overrides), NULL,
      .help = "replaces some of those defaults, as in '{\"temperature\": 0.6}'"},
-    {"logprobs-mode", LOGPROBS_MODE_NAMES, OPTION_CHOICE, AT(plan.logprobs_mode), "raw_logprobs",
+    {"logprobs-mode", LOGPROBS_MODE_NAMES, OPTION_CHOICE, AT(logprobs_mode), "raw_logprobs",
      .help = "what logprobs report; processed is after penalties, temperature and filters"},
     {"tool-call-parser", TOOL_FORMAT_NAMES, OPTION_CHOICE, AT(tool_call_parser), "auto",
      .help = "how the model writes tool calls; auto goes by its chat template"},

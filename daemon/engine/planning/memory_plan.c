@@ -292,11 +292,6 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     if ((on_gpu && !model_check_gpu(model, context, err)) ||
         !shard_check(model, device->kind, config->shards, err))
         return false;
-    if (on_gpu && mode_gives_logits(settings->logprobs_mode))
-        return fail(err, ERR_UNSUPPORTED,
-                    "--logprobs-mode %s_logits runs only with --device cpu; a GPU gives "
-                    "raw_logprobs and processed_logprobs",
-                    mode_is_processed(settings->logprobs_mode) ? "processed" : "raw");
     uint32_t sharers = MAX(settings->sharers, 1), cores = jobs_core_count();
     config->threads = settings->threads ? settings->threads : MAX(cores / sharers, 1);
     out->setup.polls = on_gpu && config->threads >= CORES_TO_POLL * config->shards;

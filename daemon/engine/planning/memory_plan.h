@@ -41,7 +41,6 @@ struct plan_settings {
     uint32_t dtype;           /* enum dtype_setting */
     uint32_t fp8_activations; /* enum fp8_setting */
     uint32_t kv_cache_dtype;  /* enum kv_setting */
-    uint32_t logprobs_mode;   /* enum logprobs_mode */
     uint32_t shards;          /* 0 is 1 */
     uint32_t sharers; /* workers with equal parts of one device's memory and cores; 0 is 1 */
     uint32_t threads;

@@ -49,19 +49,51 @@ bool device_activation_read(struct device *device, enum activation which, uint32
     return true;
 }
 
-/* After kernel_keep_outputs both activations have one row for each output. */
-bool device_output_read(struct device *device, const step *, uint32_t output, enum output_kind kind,
-                        uint32_t count, float *values)
+/* One copy serves all readings of a kind. After kernel_keep_outputs, both activations have one row
+ * for each output. */
+static bool take_readings(struct device *device, const step *step, enum output_kind kind)
 {
+    std::vector<step_reading> readings;
+    uint32_t width = 0;
+    for (uint32_t i = 0; i < step->counts->readings; i++)
+        if (step->readings[i].kind == kind) {
+            readings.push_back(step->readings[i]);
+            width = std::max(width, readings.back().values);
+        }
+    if (readings.empty())
+        return true;
+
     enum activation which = kind == OUTPUT_SCORES ? ACTIVATION_LOGITS : ACTIVATION_NORMED;
-    size_t value_bytes = dtype_bytes(dtype_of(device, which));
-    const char *row = static_cast<const char *>(address_of(whole_pass(device, {}), which)) +
-                      size_t(output) * activation_width(&device->config, which) * value_bytes;
-    std::vector<char> stored(count * value_bytes);
-    if (!copy_now(device, stored.data(), row, stored.size()))
+    enum dtype dtype = dtype_of(device, which);
+    size_t row_bytes = size_t(width) * dtype_bytes(dtype);
+    size_t stride_bytes = size_t(activation_width(&device->config, which)) * dtype_bytes(dtype);
+    uint32_t first = readings.front().first_output;
+    uint32_t rows = readings.back().first_output + readings.back().outputs - first;
+    const char *from = static_cast<const char *>(address_of(whole_pass(device, {}), which));
+    std::vector<char> stored(rows * row_bytes);
+    if (!CHECK(cudaMemcpy2DAsync(stored.data(), row_bytes, from + first * stride_bytes,
+                                 stride_bytes, row_bytes, rows, cudaMemcpyDeviceToHost,
+                                 device->stream)) ||
+        !CHECK(cudaStreamSynchronize(device->stream)))
         return false;
-    dtype_convert(values, DTYPE_F32, stored.data(), dtype_of(device, which), count);
+
+    std::vector<float> values(width);
+    for (const step_reading &own : readings) {
+        float *sums = step->values + own.first_value;
+        std::fill_n(sums, own.values, 0.0F);
+        for (uint32_t i = 0; i < own.outputs; i++) {
+            const char *row = &stored[(own.first_output - first + i) * row_bytes];
+            dtype_convert(values.data(), DTYPE_F32, row, dtype, own.values);
+            for (uint32_t j = 0; j < own.values; j++)
+                sums[j] += values[j];
+        }
+    }
     return true;
+}
+
+bool device_take_readings(struct device *device, const step *step)
+{
+    return take_readings(device, step, OUTPUT_SCORES) && take_readings(device, step, OUTPUT_VECTOR);
 }
 
 bool device_page_read(struct device *device, uint32_t page, void *bytes)

@@ -242,7 +242,9 @@ __device__ __noinline__ void report_candidates(candidates draw, uint32_t token,
     draw.each([&](uint32_t, float gap) { mass += __expf(-gap); });
     float log_total = logf(block_sum(mass));
     auto logprob_of = [&](float logit) {
-        return (logit - draw.best) / draw.temperature - log_total;
+        return mode_gives_logits(logprobs_mode(output.logprobs_mode))
+                   ? logit / draw.temperature
+                   : (logit - draw.best) / draw.temperature - log_total;
     };
     if (threadIdx.x == 0)
         result.chosen = {token, logprob_of(draw.row.logits[token])};
@@ -325,9 +327,12 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(step_metadata metadata,
     }
     u64 mine = ranked(largest, largest_token), best = block_best(mine);
     float top = score_of(best), log_total = logf(block_sum(total * __expf(largest - top)));
+    auto mode = logprobs_mode(output.logprobs_mode);
+    if (mode_gives_logits(mode))
+        top = log_total = 0;
 
     /* A plain greedy choice changes nothing, so the raw numbers serve. */
-    bool is_filtered = output.logprobs_mode == PROCESSED_LOGPROBS && output.target == NO_TOKEN &&
+    bool is_filtered = mode_is_processed(mode) && output.target == NO_TOKEN &&
                        (output.temperature != 0 || output.adjustments || output.mask != NO_MASK);
 
     /* Each round takes the best that is left, and only its thread looks for another. */

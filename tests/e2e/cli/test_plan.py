@@ -83,7 +83,6 @@ def test_the_default_context_shrinks_to_the_pool_and_says_so(real):
         (["--device-memory=80G", "--max-model-len=131073"], ["131072 positions", "--rope-scaling"]),
         (["--device-memory=80G", "--pool-size=1M"], ["no page of 2.0 MiB", "raise --pool-size"]),
         (["--device-memory=80G", "--dtype=f32"], ["--dtype f32 is for the CPU"]),
-        (["--device-memory=80G", "--logprobs-mode=raw_logits"], ["raw_logits", "--device cpu"]),
         (["--device-memory=80G", "--page-tokens=24"], ["--page-tokens must be a power of two"]),
         (["--device-memory=8G", "--device=cpu"], ["weights 15.0 GiB", "cpu's 8.0 GiB"]),
     ],
