@@ -65,13 +65,3 @@ void kernel_delta_net(struct device *, const delta_net *)
 {
     report_failure("there is no Gated DeltaNet kernel for a GPU");
 }
-
-void kernel_layer_inputs(struct device *, const layer_inputs *)
-{
-    report_failure("there are no kernels for per-layer inputs on a GPU");
-}
-
-void kernel_input_block(struct device *device, const input_block *, const block_end *)
-{
-    kernel_layer_inputs(device, nullptr);
-}

@@ -72,7 +72,8 @@ struct cuda_row {
     uint32_t position;
     struct row_kv_block blocks[KV_GROUPS];
     uint32_t token_in_block;
-    uint32_t is_long; /* it takes the second RoPE table in place of the first */
+    bool is_long;      /* it takes the second RoPE table in place of the first */
+    bool gives_scores; /* a classifier's, in place of logits */
     struct term_list terms;
     uint32_t first_band; /* these three of its row block */
     uint32_t bands;
@@ -180,6 +181,7 @@ struct cuda_workspace {
     void *queries;
     void *attended;
     void *activated;
+    void *layer_inputs;       /* [row][layer][width] */
     void *gemm_output;        /* W x, until the epilogue kernel has read it */
     void *gathered;           /* the outputs' rows of the residual, or of normed */
     void *routed;             /* the slots' rows of normed */
@@ -327,6 +329,7 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
         carve(block, larger_of(limits->rows * channels, mlp_rows * shape->intermediate), element);
     space.gemm_output =
         carve(block, gemm_outputs + (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS, element);
+    space.layer_inputs = carve(block, limits->rows, config->widest.layer_inputs * element);
     space.gathered = carve(block, limits->outputs, shape->hidden * element);
     space.routed = carve(block, slots, shape->hidden * element);
     space.permuted = carve(block, config->permutes_inputs ? inputs : 0, element);

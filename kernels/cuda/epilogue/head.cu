@@ -55,14 +55,10 @@ void f32_epilogue(const struct pass &pass, const queued_gemm &gemm)
     });
 }
 
-void kernel_logits(struct device *device, const vocab_matrix *output)
+static void project_outputs(struct pass pass, const matrix *head)
 {
-    const matrix *head = &output->weight;
-    struct pass pass = device->pass;
     launch_sizes &sizes = pass.sizes;
     const cuda_workspace &space = pass.space;
-    if (sizes.outputs == 0)
-        return;
     const void *x = space.normed;
     if (sizes.outputs < sizes.rows) {
         x = space.gathered;
@@ -93,4 +89,41 @@ void kernel_logits(struct device *device, const vocab_matrix *output)
                epilogue_arguments_for<T, float>(pass, gemm, 1), x);
     });
     f32_epilogue(pass, gemm);
+}
+
+constexpr uint32_t FINISHING_THREADS = 256;
+
+/* The grid's y is the output, whose row is in `output_rows` unless that is NULL. A classifier's
+ * scores come from its own matrix, and what a family does to logits is not for them. */
+__global__ void finish_logits(const cuda_row *rows, const uint32_t *output_rows, float factor,
+                              float cap, uint32_t vocab, float *logits_OV)
+{
+    let_next_kernel_start();
+    uint32_t token = 8 * (blockIdx.x * FINISHING_THREADS + threadIdx.x);
+    bool are_scores = rows[output_rows ? output_rows[blockIdx.y] : blockIdx.y].gives_scores;
+    await_inputs();
+    if (token >= vocab || are_scores)
+        return;
+    float *logits = logits_OV + uint64_t(blockIdx.y) * vocab + token;
+    octet values = load_octet(logits);
+    scale_by(values, cap > 0 ? factor / cap : factor);
+#pragma unroll
+    for (int i = 0; i < 8 && cap > 0; i++)
+        values.at[i] = cap * tanhf(values.at[i]);
+    store_octet(logits, values);
+}
+
+void kernel_logits(struct device *device, const vocab_matrix *head)
+{
+    const struct pass &pass = device->pass;
+    uint32_t outputs = pass.sizes.outputs, vocab = pass.config().limits.vocab;
+    if (outputs == 0)
+        return;
+    project_outputs(pass, &head->weight);
+    if (head->factor != 1 || head->cap > 0)
+        launch(device, finish_logits,
+               {dim3(divide_up(vocab, 8 * FINISHING_THREADS), outputs), FINISHING_THREADS},
+               pass.batch.rows,
+               outputs < pass.sizes.rows ? pass.space.metadata.output_rows : nullptr, head->factor,
+               head->cap, vocab, pass.space.logits);
 }

@@ -1,4 +1,5 @@
 /* embed.cu - each row's embedding, with what its adapters change in it. One block for each row. */
+#include "kernels/cuda/epilogue/fp8.cuh"
 #include "kernels/cuda/runtime/pages.cuh"
 
 /* Which of a version's own rows is this token's, or row_count. */
@@ -40,7 +41,8 @@ DEVICE_INLINE octet adapt_embedding(const batch &batch, const cuda_row &row, uin
 }
 
 template <typename T>
-__global__ void embed(const __grid_constant__ batch batch, const T *table_VH, T *residual_RH)
+__global__ void embed(const __grid_constant__ batch batch, const T *table_VH, float factor,
+                      T *residual_RH)
 {
     let_next_kernel_start();
     const cuda_row &row = batch.rows[blockIdx.x];
@@ -50,6 +52,7 @@ __global__ void embed(const __grid_constant__ batch batch, const T *table_VH, T 
             load_if(row.token < batch.shape.vocab, table_VH + row.token * width + column));
         if (row.terms.features & FEATURE_EMBEDDING)
             values = adapt_embedding<T>(batch, row, column, values);
+        scale_by(values, factor);
         store_octet(residual_RH + blockIdx.x * width + column, values);
     }
 }
@@ -62,7 +65,7 @@ void kernel_embed(struct device *device, const vocab_matrix *table, struct norm 
     shape.overlaps = false;
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device, embed<decltype(element)>, shape, pass.batch, table->weight.data,
-               pass.space.residual);
+               table->factor, pass.space.residual);
     });
     add_and_norm(pass, {}, norm);
 }

@@ -316,6 +316,9 @@ launch_sizes metadata_write(struct device *device, const step *step)
     for (uint32_t i = 0; i < counts.outputs; i++)
         staged.output_rows[i] = step->outputs[i].row;
     list_rows(device, step, sizes);
+    for (const step_reading *at = step->readings; at < step->readings + counts.readings; at++)
+        if (at->kind == OUTPUT_SCORES && at->outputs > 0)
+            staged.all.rows[staged.output_rows[at->first_output]].gives_scores = true;
     list_blocks(
         step, counts.outputs, block_rows_for(counts.outputs), FEATURE_HEAD,
         [&](uint32_t output) { return staged.all.rows[staged.output_rows[output]].terms; },
