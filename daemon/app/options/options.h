@@ -36,6 +36,7 @@ struct options {
     char *chat_template;
     char *template_variables;
     uint32_t request_defaults; /* enum defaults_source */
+    uint32_t logprobs_mode;    /* enum logprobs_mode */
     char *sampling_overrides;
     uint32_t tool_call_parser; /* an index into TOOL_FORMAT_NAMES */
     uint32_t reasoning_parser; /* an index into THINKING_FORMAT_NAMES */
@@ -66,7 +67,6 @@ struct options {
     char *device;
     struct layout_settings layout;
     struct plan_settings plan;
-    uint32_t logprobs_mode; /* enum logprobs_mode */
     uint32_t speculative_ngram;
 
     uint32_t max_waiting;
