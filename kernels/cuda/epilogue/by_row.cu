@@ -5,6 +5,8 @@
  * only.
  */
 #include <cooperative_groups.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
@@ -67,19 +69,28 @@ template <typename T> struct row_fragment {
         b.load(work, about, 0, part, column, active);
     }
 
-    /* gain * (W x + B low) + biases, after await_inputs(). */
-    template <int PARTIALS_AT_ONCE> DEVICE_INLINE octet epilogue()
+    /* gain * (W x + B low) + biases, after await_inputs(). A LEAN kernel has no registers for
+     * anything else while it holds B, so it calls `then` to load the rest. */
+    template <int PARTIALS_AT_ONCE, bool LEAN, typename Then>
+    DEVICE_INLINE octet epilogue(Then then)
     {
         octet values[1] = {};
-        const T *gemm_output =
-            work.gemm_output + blockIdx.y * work.stride + part.first_column + column;
+        auto add_sums = [&] {
+            add_partials<PARTIALS_AT_ONCE>(
+                values[0], work.gemm_output + blockIdx.y * work.stride + part.first_column + column,
+                0, active ? work.partials : 0, work.partial_stride);
+        };
         b.add_to(values[0], [&] {
-            add_partials<PARTIALS_AT_ONCE>(values[0], gemm_output, 0, active ? work.partials : 0,
-                                           work.partial_stride);
+            if (!LEAN)
+                add_sums();
         });
         for (uint32_t band = 1; band < about.bands; band++) {
             b.load(work, about, band, part, column, active);
             b.add_to(values[0], [] {});
+        }
+        if (LEAN) {
+            then();
+            add_sums();
         }
         if (active)
             work.vectors.apply(work.batch, about.terms, work.module + part.index, part, column,
@@ -87,6 +98,50 @@ template <typename T> struct row_fragment {
         return values[0];
     }
 };
+
+/* Only the blocks of the first rows find room beside the GEMM. They look up tiles of B for the rows
+ * from `first_row` to `end_row`, so that memory has work while those rows' blocks start. */
+struct later_rows {
+    uint32_t first_row;
+    uint32_t end_row;
+    uint32_t stacked;
+    uint32_t at_once;
+};
+
+template <typename T>
+DEVICE_INLINE void fetch_and_await(const T *tile, uint32_t height, const later_rows &later)
+{
+    if (!later.at_once)
+        await_inputs();
+    if (height > 0)
+        prefetch(tile, height * TILE_COLUMNS * sizeof(T));
+    await_inputs();
+}
+
+template <typename T>
+DEVICE_INLINE uint32_t find_later_tile(const epilogue_arguments<T> &work, const later_rows &later,
+                                       const T *&tile)
+{
+    if (blockIdx.y >= later.first_row || later.first_row >= later.end_row)
+        return 0;
+    uint32_t first_tiles = tile_count(work.widths.first_width),
+             other_tiles = tile_count(work.widths.other_width);
+    uint32_t tiles = first_tiles + (later.stacked - 1) * other_tiles;
+    uint32_t number =
+        ((lane_id() * (ROW_THREADS / 32) + warp_id()) * later.first_row + blockIdx.y) * gridDim.x +
+        blockIdx.x;
+    uint32_t row = later.first_row + number / tiles, index = number % tiles;
+    if (row >= later.end_row)
+        return 0;
+    const cuda_row &about = work.batch.rows[row];
+    if (about.bands == 0 || about.bands > MOST_ROWWISE_BANDS || about.row_in_block > 0)
+        return 0;
+    stacked_part part =
+        work.widths.part((index >= first_tiles) + (index >= first_tiles + other_tiles));
+    index -= part.index ? first_tiles + (part.index - 1) * other_tiles : 0;
+    return find_tile_of_b(work.batch, work.lists.bands[about.first_band], work.module + part.index,
+                          part.width, index, tile);
+}
 
 /* The row that is deep and has `skipped` such rows before it, or NO_ROW if there is none. */
 constexpr uint32_t NO_ROW = UINT32_MAX;
@@ -150,32 +205,44 @@ DEVICE_INLINE uint32_t thread_in_row()
     return blockIdx.x * ROW_THREADS + threadIdx.x;
 }
 
-template <typename T>
-__global__ __launch_bounds__(HEAD_THREADS,
-                             3) void qkv_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                                const __grid_constant__ qkv_epilogue qkv,
-                                                uint32_t outputs)
+template <typename T, bool LEAN>
+__global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
+    const __grid_constant__ epilogue_arguments<T> work, later_rows later,
+    const __grid_constant__ qkv_epilogue qkv, uint32_t outputs)
 {
     let_next_kernel_start();
+    const T *later_tile = nullptr;
+    uint32_t later_height = find_later_tile(work, later, later_tile);
+    head_place place(qkv, work.widths, outputs, blockIdx.x);
+    row_fragment<T> out(work, place.part, place.column);
+    octet values;
+    if constexpr (LEAN) {
+        fetch_and_await(later_tile, later_height, later);
+        values = out.template epilogue<4, true>([] {});
+    }
     head_run run(work.batch, qkv, blockIdx.y);
-    head_fragment<T> head(work.batch, run, work.widths, outputs, blockIdx.x);
-    row_fragment<T> out(work, head.part, head.column);
-    await_inputs();
-    head.finish(out.template epilogue<4>(), out.active);
+    head_fragment<T> head(work.batch, run, place);
+    if constexpr (!LEAN) {
+        fetch_and_await(later_tile, later_height, later);
+        values = out.template epilogue<4, false>([] {});
+    }
+    head.finish(values, out.active);
 }
 
 /* Half of a warp has gates, and the other half what they multiply. */
-template <typename T>
+template <typename T, bool LEAN>
 __global__ __launch_bounds__(ROW_THREADS,
                              5) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                                glu_epilogue glu, T *activated_RI)
+                                                later_rows later, glu_epilogue glu, T *activated_RI)
 {
     let_next_kernel_start();
+    const T *later_tile = nullptr;
+    uint32_t later_height = find_later_tile(work, later, later_tile);
     uint32_t width = work.widths.first_width, side = lane_id() / 16;
     row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
-    await_inputs();
-    octet values = out.template epilogue<2>();
+    fetch_and_await(later_tile, later_height, later);
+    octet values = out.template epilogue<2, LEAN>([] {});
     glu.apply(values, octet_of_lane_xor(values, 16));
     if (out.active && side == 1)
         store_octet(activated_RI + blockIdx.y * width + out.column, values);
@@ -198,23 +265,38 @@ template <int USE> DEVICE_INLINE float2 cluster_sum_and_max(float2 own)
 #endif
 
 /* The blocks of a row are a cluster. */
-template <typename T>
-__global__ __launch_bounds__(ROW_THREADS,
-                             3) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                                 const __grid_constant__ end_arguments<T> ending)
+template <typename T, bool LEAN>
+__global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
+    const __grid_constant__ epilogue_arguments<T> work, later_rows later,
+    const __grid_constant__ end_arguments<T> ending)
 {
 #if __CUDA_ARCH__ >= 900
     let_next_kernel_start();
     cooperative_groups::this_cluster().sync();
+    const T *later_tile = nullptr;
+    uint32_t later_height = find_later_tile(work, later, later_tile);
     uint32_t width = work.batch.shape.hidden, at = blockIdx.y * width + 8 * thread_in_row();
     row_fragment<T> out(work, {0, 0, width}, 8 * thread_in_row());
-    row_norm<true> output_norm(work.batch, out.about.terms, ending.end.output_norm, out.column);
-    row_norm<true> next_norm(work.batch, out.about.terms, ending.end.next_norm, out.column);
-    float factor = ending.end.factor, scale = ending.scale();
+    row_norm<true> output_norm(work.batch, out.about.terms, ending.end.output_norm);
+    row_norm<true> next_norm(work.batch, out.about.terms, ending.end.next_norm);
+    float factor = ending.end.factor, scale;
+    uint4 before;
+    auto load_weights = [&] {
+        output_norm.load(out.column);
+        next_norm.load(out.column);
+        scale = ending.scale();
+    };
+    if (!LEAN)
+        load_weights();
 
-    await_inputs();
-    uint4 before = load_if(out.active, ending.residual_RH + at);
-    octet y = out.template epilogue<6>(), values = unpack<T>(before);
+    fetch_and_await(later_tile, later_height, later);
+    if (!LEAN)
+        before = load_if(out.active, ending.residual_RH + at);
+    octet y = out.template epilogue<6, LEAN>([&] {
+        before = load_if(out.active, ending.residual_RH + at);
+        load_weights();
+    });
+    octet values = unpack<T>(before);
     if (output_norm.norm.weight)
         factor *= ending.inverse_size(cluster_sum_and_max<0>({sum_of_squares(y), 0}).x, width);
     add_scaled(values, output_norm.weighted(y, out.column, true), factor);
@@ -231,14 +313,14 @@ __global__ __launch_bounds__(ROW_THREADS,
                          ending.inverse_size(both.x, width), both.y)
             .store(out.column, weighted);
 #else
-    (void)work, (void)ending;
+    (void)work, (void)later, (void)ending;
     __trap();
 #endif
 }
 
 template <typename T, typename Kernel, typename... Arguments>
 static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, launch_shape shape,
-                            Kernel kernel, Arguments... arguments)
+                            Kernel roomy, Kernel lean, Arguments... arguments)
 {
     const gemm_job &job = gemm.job;
     uint32_t deep_rows = pass.sizes.deep_rows;
@@ -249,7 +331,21 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
                      job.stacked, deep_rows),
                 ROW_THREADS},
                work);
-    launch(pass.device, kernel, shape, work, arguments...);
+    auto knob = [&](const char *name, uint32_t otherwise) {
+        char own[64];
+        snprintf(own, sizeof own, "%s_%d", name, int(job.role));
+        return getenv(own) ? atoi(getenv(own)) : getenv(name) ? atoi(getenv(name)) : otherwise;
+    };
+    uint32_t multiprocessors = pass.card().multiprocessors, blocks = shape.grid.x * shape.grid.y;
+    bool is_lean = job.bands > 0 && blocks > knob("EP_LEAN", 1000) * multiprocessors;
+    uint32_t beside = is_lean || job.role == ROLE_GATE_UP ? 2 + (job.rows <= STREAMED_ROWS) : 1;
+    later_rows later = {std::max(knob("EP_BESIDE", beside) * multiprocessors / shape.grid.x, 1U), 0,
+                        job.stacked, knob("EP_AT_ONCE", 0)};
+    if (job.bands > 0)
+        later.end_row = std::min<uint32_t>(later.first_row + (knob("EP_FETCH", 0) << 20) /
+                                                                 (job.weight->rows * TILE_ROWS * 2),
+                                           job.rows);
+    launch(pass.device, is_lean ? lean : roomy, shape, work, later, arguments...);
 }
 
 static launch_shape shape_for(const gemm_job &job)
@@ -264,7 +360,7 @@ void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
         using T = decltype(element);
         launch_epilogue<T>(
             pass, qkv, {dim3(blocks_for_heads(job.qkv, job.weight->rows), job.rows), HEAD_THREADS},
-            qkv_by_row<T>, job.qkv, job.weight->rows);
+            qkv_by_row<T, false>, qkv_by_row<T, true>, job.qkv, job.weight->rows);
     });
 }
 
@@ -272,8 +368,8 @@ void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_epilogue<T>(pass, gate_up, shape_for(gate_up.job), glu_by_row<T>, gate_up.job.glu,
-                           pass.space.activated);
+        launch_epilogue<T>(pass, gate_up, shape_for(gate_up.job), glu_by_row<T, false>,
+                           glu_by_row<T, true>, gate_up.job.glu, pass.space.activated);
     });
 }
 
@@ -283,6 +379,7 @@ void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const bl
     shape.cluster_blocks = shape.grid.x;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_epilogue<T>(pass, gemm, shape, norm_by_row<T>, end_arguments_for<T>(pass, end));
+        launch_epilogue<T>(pass, gemm, shape, norm_by_row<T, false>, norm_by_row<T, true>,
+                           end_arguments_for<T>(pass, end));
     });
 }

@@ -16,10 +16,11 @@ __global__ __launch_bounds__(HEAD_THREADS,
     const T *sums = work.gemm_output + uint64_t(blockIdx.x) * work.stride;
 #pragma unroll 1
     for (uint32_t turn = 0; turn < work.turns; turn++) {
-        head_fragment<T> out(work.batch, run, work.widths, outputs, blockIdx.y * work.turns + turn);
-        uint32_t output = out.part.first_column + out.column;
+        head_place place(qkv, work.widths, outputs, blockIdx.y * work.turns + turn);
+        head_fragment<T> out(work.batch, run, place);
+        uint32_t output = place.part.first_column + place.column;
         uint32_t next = output + HEAD_THREADS / qkv.head_threads * qkv.head_dim;
-        bool exists = out.column < out.part.width;
+        bool exists = place.exists();
         await_inputs();
         if (turn + 1 < work.turns && next < outputs)
             prefetch_line(sums + next);

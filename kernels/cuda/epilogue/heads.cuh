@@ -23,16 +23,22 @@ inline uint32_t blocks_for_heads(const qkv_epilogue &qkv, uint32_t outputs)
     return divide_up(outputs / qkv.head_dim * qkv.head_threads, HEAD_THREADS);
 }
 
+/* This thread's first. */
+DEVICE_INLINE uint32_t column_in_head(const qkv_epilogue &qkv)
+{
+    return 8 * (threadIdx.x & (qkv.head_threads - 1));
+}
+
 /* The threads of one head in one row. Constructing it needs nothing from earlier kernels. */
 struct head_run {
     const qkv_epilogue &qkv;
     uint32_t row;
-    uint32_t within; /* this thread's first column in the head */
+    uint32_t within;
     qkv_epilogue::rotation turn = {};
     float growth = 1;
 
     DEVICE_INLINE head_run(const batch &batch, const qkv_epilogue &qkv, uint32_t row)
-        : qkv(qkv), row(row), within(8 * (threadIdx.x & (qkv.head_threads - 1)))
+        : qkv(qkv), row(row), within(column_in_head(qkv))
     {
         uint32_t pairs = qkv.pairs;
         if (within < 2 * pairs && pairs % 8 == 0) {
@@ -103,33 +109,43 @@ struct head_run {
     }
 };
 
-/* This thread's fragment in one of a row's blocks. Constructing it needs nothing from earlier
- * kernels. */
+/* Where this thread's fragment lies, in one of a row's blocks. */
+struct head_place {
+    stacked_part part;
+    uint32_t column; /* within the part; its width for a thread without a fragment */
+
+    DEVICE_INLINE head_place(const qkv_epilogue &qkv, stacking widths, uint32_t outputs,
+                             uint32_t block)
+    {
+        uint32_t dim = qkv.head_dim, within = column_in_head(qkv);
+        uint32_t output =
+            ((block * HEAD_THREADS + threadIdx.x) >> (__ffs(qkv.head_threads) - 1)) * dim;
+        part = widths.part_at(min(output, outputs - dim));
+        column =
+            output < outputs && within < dim ? output - part.first_column + within : part.width;
+    }
+
+    DEVICE_INLINE bool exists() const
+    {
+        return column < part.width;
+    }
+};
+
+/* What becomes of it. Constructing it needs nothing from earlier kernels. */
 template <typename T> struct head_fragment {
     const struct batch &batch;
     const head_run &run;
     stacked_part part;
-    uint32_t column; /* within the part; its width for a thread without a fragment */
     uint32_t head;
     bool is_gate;
     bool is_normed;
     octet weights = {{1, 1, 1, 1, 1, 1, 1, 1}};
     char *target;
 
-    DEVICE_INLINE head_fragment(const struct batch &batch, const head_run &run, stacking widths,
-                                uint32_t outputs, uint32_t block)
-        : batch(batch), run(run)
+    DEVICE_INLINE head_fragment(const struct batch &batch, const head_run &run, head_place place)
+        : batch(batch), run(run), part(place.part), head(place.column / run.qkv.head_dim)
     {
         const qkv_epilogue &qkv = run.qkv;
-        uint32_t dim = qkv.head_dim;
-        uint32_t output =
-            ((block * HEAD_THREADS + threadIdx.x) >> (__ffs(qkv.head_threads) - 1)) * dim;
-        bool exists = output < outputs && run.within < dim;
-        output = min(output, outputs - dim);
-        part = widths.part_at(output);
-        column = exists ? output - part.first_column + run.within : part.width;
-        head = (output - part.first_column) / dim;
-
         bool has_gates = part.index == SITE_Q && qkv.gates_RHD;
         is_gate = has_gates && head % 2;
         head >>= has_gates;
@@ -138,7 +154,7 @@ template <typename T> struct head_fragment {
 
         struct norm norm = part.index == SITE_Q ? qkv.q_norm : qkv.k_norm;
         is_normed = part.index == SITE_V ? qkv.norms_values : norm.weight && !is_gate;
-        if (exists && is_normed && part.index != SITE_V)
+        if (place.exists() && is_normed && part.index != SITE_V)
             weights = norm_weights(batch, batch.rows[run.row].terms, norm, run.within);
     }
 

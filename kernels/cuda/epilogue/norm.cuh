@@ -35,15 +35,17 @@ template <bool LOADS_EARLY> struct row_norm {
     const struct batch &batch;
     term_list terms;
     struct norm norm;
-    octet early;
+    octet early = {};
 
-    DEVICE_INLINE row_norm(const struct batch &batch, term_list terms, struct norm norm,
-                           uint32_t column)
-        : batch(batch), terms(terms), norm(norm),
-          early(LOADS_EARLY && norm.weight && column < batch.shape.hidden
-                    ? norm_weights(batch, terms, norm, column)
-                    : octet{})
+    DEVICE_INLINE row_norm(const struct batch &batch, term_list terms, struct norm norm)
+        : batch(batch), terms(terms), norm(norm)
     {
+    }
+
+    DEVICE_INLINE void load(uint32_t column)
+    {
+        if (LOADS_EARLY && norm.weight && column < batch.shape.hidden)
+            early = norm_weights(batch, terms, norm, column);
     }
 
     DEVICE_INLINE octet weighted(octet values, uint32_t column, bool is_first) const
@@ -93,8 +95,10 @@ DEVICE_INLINE void end_row(const batch &batch, const end_arguments<T> &work, uin
     uint32_t width = batch.shape.hidden, first = 8 * threadIdx.x, step = 8 * blockDim.x;
     T *residual = work.residual_RH + row * width;
     term_list terms = batch.rows[row].terms;
-    row_norm<KEPT == 1> output_norm(batch, terms, work.end.output_norm, first);
-    row_norm<KEPT == 1> next_norm(batch, terms, work.end.next_norm, first);
+    row_norm<KEPT == 1> output_norm(batch, terms, work.end.output_norm);
+    row_norm<KEPT == 1> next_norm(batch, terms, work.end.next_norm);
+    output_norm.load(first);
+    next_norm.load(first);
     float factor = work.end.factor, scale = work.scale();
 
     await_inputs();
