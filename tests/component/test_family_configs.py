@@ -84,10 +84,9 @@ def test_an_option_that_is_not_served_is_refused_by_its_key(tmp_path, name, chan
 
 
 @pytest.mark.plain_build
-def test_a_gpu_takes_exactly_those_that_need_no_new_arithmetic(tmp_path):
+def test_a_gpu_takes_each_family_or_points_to_the_cpu(tmp_path):
     for name in AVAILABLE:
         result = run_lorad("plan", "--model", written(tmp_path, name), *GPU)
-        assert (result.returncode == 0) == ARCHITECTURES[name].on_gpu, (name, result.stderr)
         assert result.returncode == 0 or "--device cpu" in result.stderr
 
 

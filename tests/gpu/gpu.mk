@@ -19,7 +19,8 @@ gpu-programs: $(PROGRAMS) $(addprefix $(BUILD)/,lorad-cuda tests/drivers/kernels
 
 # `make -o gpu-programs test-gpu` runs programs that were built on another machine.
 GPU_TESTS := tests/gpu tests/e2e/api/test_sampling.py $(patsubst %,tests/e2e/engine/test_%.py,answers \
-	adapter_features heads recovery speculation shards replicas quantized mixtures)
+	adapter_features heads recovery speculation shards replicas quantized mixtures architectures qwen3_5 \
+	fused cache_groups fp8_kv)
 test-gpu: export LORAD_TEST_DEVICE := cuda
 test-gpu: gpu-programs $(PYTHON_READY) ## answers, kernels against their CPU twins, and compute-sanitizer
 	$(call pytest,$(BUILD),gpu,-n 12 --dist loadgroup -m 'not hub' $(GPU_TESTS))

@@ -90,7 +90,6 @@ class Architecture:
     changes: dict[str, Any]
     adapters: tuple[str, ...] = ("linear",)
     published: str | None = None
-    on_gpu: bool = False
     ternary: bool = False  # Its projections have values that every quantization stores exactly.
 
     @property
@@ -160,19 +159,18 @@ ARCHITECTURES = {
     "qwen3-vl": Architecture(_model(
         "qwen3_vl", vision_config=_QWEN3_TOWER, text_config=_text(64, (4, 2), rope_scaling={
             "rope_type": "default", "mrope_interleaved": True, "mrope_section": [24, 20, 20]})),
-        ("linear", "dora", "vocabulary"), on_gpu=True),
+        ("linear", "dora", "vocabulary")),
     "qwen2.5-vl": Architecture(_model(
         "qwen2_5_vl", vision_config=_QWEN_TOWER, tie_word_embeddings=True,
-        rope_scaling={"type": "mrope", "mrope_section": [4, 6, 6]}, **_text(64, (2, 2))),
-        on_gpu=True),
+        rope_scaling={"type": "mrope", "mrope_section": [4, 6, 6]}, **_text(64, (2, 2)))),
     "published-qwen3-vl": Architecture(
         {"vision_config": _QWEN3_TOWER, "text_config": _text(64, (4, 2))},
-        published="qwen3-vl-8b.json", on_gpu=True),
+        published="qwen3-vl-8b.json"),
     "phi3": Architecture(_model(
         "phi3", max_position_embeddings=2048, original_max_position_embeddings=SHORT_CONTEXT,
         partial_rotary_factor=0.75, rope_scaling=_LONGROPE, **_text(64, (4, 2))),
         ("linear", "dora", "tokens")),
-    "phi4": Architecture(_model("phi3", sliding_window=21, **_text(64, (2, 1))), on_gpu=True),
+    "phi4": Architecture(_model("phi3", sliding_window=21, **_text(64, (2, 1)))),
     "published-phi3": Architecture(_text(192, (2, 2)), published="phi-3.json"),
     "granite": Architecture(_model(
         "granite", attention_bias=True, mlp_bias=True, **_MULTIPLIERS, **_text(64, (2, 2)))),
@@ -185,7 +183,7 @@ ARCHITECTURES = {
             64, (2, 1), model_type="ministral3", head_dim=32, rope_parameters=_GROWING))),
     "mistral3": Architecture(_model(
         "mistral3", vision_config=_TOWER | {"model_type": "pixtral"}, tie_word_embeddings=False,
-        text_config=_text(64, (2, 1), model_type="mistral", sliding_window=None)), on_gpu=True),
+        text_config=_text(64, (2, 1), model_type="mistral", sliding_window=None))),
     "smollm3": Architecture(_model(
         "smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=21,
         **_text(64, (2, 1), num_hidden_layers=3))),

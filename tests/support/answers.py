@@ -89,7 +89,7 @@ class Comparison:
             if fields.get("echo"):
                 parts["prompt"] = _prompt_errors(case, choice)
             for part, found in parts.items():
-                bound = self._worst_allowed(model, part)
+                bound = self.worst_allowed(model, part)
                 wrong = {i: error for i, error in enumerate(found) if not abs(error) <= bound}
                 assert not wrong, f"{where}: {part} is off by more than {bound} at {wrong}"
                 errors[model, part] += found
@@ -100,7 +100,7 @@ class Comparison:
             peft = self.expected[model]["errors"][self.dtype][part]["rms"]
             assert ours <= ERROR_RATIO * peft, f"{model}, {situation}, {part}: PEFT has {peft}"
 
-    def _worst_allowed(self, model, part):
+    def worst_allowed(self, model, part):
         if self.dtype == "f32":
             return F32_TOLERANCE
         return WORST_RATIO * self.expected[model]["errors"][self.dtype][part]["worst"]
@@ -126,9 +126,7 @@ class Comparison:
             errors += [top[token] - logprob for token, logprob in expected]
             if chosen != path[position]:
                 lead = top[chosen] - top[path[position]]
-                near_tie = self.dtype != "f32" and lead <= self._worst_allowed(
-                    model, "continuation"
-                )
+                near_tie = self.dtype != "f32" and lead <= self.worst_allowed(model, "continuation")
                 assert near_tie, f"{where}, step {position}: chose {chosen}, not {path[position]}"
                 remaining = []
         return errors

@@ -37,6 +37,9 @@ def devices(workers):
     return "cpu" if DEVICE == "cpu" else ",".join(["cuda:0"] * workers)
 
 
+TWO_SHARDS = ("--num-shard", 2, "--device", devices(2))
+
+
 def wait_until(condition, what, timeout_s=TIMEOUT_S):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + timeout_s

@@ -13,9 +13,9 @@ from tests.oracle.architectures import (
     replay,
     write_granite_adapter,
 )
-from tests.oracle.cases import F32_TOLERANCE, read_expected
+from tests.oracle.cases import read_expected
 from tests.support.answers import Comparison, cached_tokens, compare_briefly
-from tests.support.daemon import BASE, DEVICE, devices
+from tests.support.daemon import BASE, DEVICE, TWO_SHARDS
 from tests.support.formats import edited
 from tests.support.loractl import Loractl
 from tests.support.samples.ternary import STORED, quantized
@@ -26,8 +26,6 @@ def cases(names, sanitized=()):
         architecture = ARCHITECTURES[name]
         if not architecture.is_available:
             return pytest.mark.skip(reason=f"no {architecture.published}")
-        if DEVICE != "cpu" and not architecture.on_gpu:
-            return pytest.mark.skip(reason="it runs only on the CPU")
         return () if name in sanitized else pytest.mark.plain_build
 
     return pytest.mark.parametrize("name", [pytest.param(n, marks=marks(n)) for n in names])
@@ -50,6 +48,14 @@ def compare(files, serve):
 
 
 OWN = [name for name, architecture in ARCHITECTURES.items() if not architecture.published]
+SHARDED = [name for name in OWN if len(ARCHITECTURES[name].adapters) > 1]
+ROUNDED = [name for name in OWN if not ARCHITECTURES[name].ternary]
+if DEVICE == "cpu":  # These have only Llama's arithmetic, which test_answers.py rounds.
+    ROUNDED = [
+        name for name in ROUNDED if name not in ("qwen3-vl", "qwen2.5-vl", "phi4", "mistral3")
+    ]
+else:
+    SHARDED += ["qwen2.5-vl", "granite", "ministral3", "smollm3", "gemma3-text", "gemma4-unified"]
 
 
 @cases(ARCHITECTURES, sanitized=("qwen3.5", "gemma3", "gemma4", "phi3", "gpt-oss-mxfp4"))
@@ -61,20 +67,22 @@ def test_answers_match_in_chunks_and_then_after_a_prefix_hit_with_drafts(compare
     assert any(map(cached_tokens, replies))
 
 
-@cases([name for name in OWN if len(ARCHITECTURES[name].adapters) > 1])
+@cases(SHARDED)
 def test_answers_match_in_two_shards(compare, name):
-    comparison = compare(name, "--num-shard", 2, "--device", devices(2))
+    comparison = compare(name, *TWO_SHARDS)
     comparison.all_at_once("in two shards", echo=True)
 
 
-@cases([name for name in OWN if not (ARCHITECTURES[name].on_gpu or ARCHITECTURES[name].ternary)])
-def test_bf16_errs_at_most_twice_as_much_as_peft(compare, name):
-    compare(name, only=["linear"], dtype="bf16").all_at_once("in bf16", echo=True)
+@cases(ROUNDED)
+def test_sixteen_bits_err_at_most_twice_as_much_as_peft(compare, name):
+    """On a GPU the other tests are in bf16."""
+    dtype = "bf16" if DEVICE == "cpu" else "f16"
+    compare(name, only=["linear"], dtype=dtype).all_at_once(f"in {dtype}", echo=True)
 
 
 @cases(["gpt-oss", "gemma4-moe"], sanitized=["gemma4-moe"])
 def test_weights_that_nf4_stores_exactly_answer_alike_quantized_mixed_and_merged(compare, name):
-    comparison = compare(name, "--quantize", "nf4", "--num-shard", 2)
+    comparison = compare(name, "--quantize", "nf4", *TWO_SHARDS)
     experts = ARCHITECTURES[name].adapters[0]
     Loractl(comparison.daemon)("merge", "half", f"{experts}:0.5")
     comparison.expected[f"half:1.5+{experts}:0.25"] = comparison.expected[experts]
@@ -86,7 +94,7 @@ def test_a_gptq_checkpoint_with_plain_experts_answers_alike(files, serve, tmp_pa
     found = files(name)
     model = quantized(found.model, tmp_path / "model", *STORED["gptq"])
     options = {"adapters": found.adapters}
-    comparison = compare_briefly(serve, found.expected, model, "--num-shard", 2, **options)
+    comparison = compare_briefly(serve, found.expected, model, *TWO_SHARDS, **options)
     comparison.all_at_once("quantized", echo=True)
 
 
@@ -116,7 +124,8 @@ def test_merges_are_written_with_fused_layers_and_a_wrappers_names(compare, name
         return [token["logprob"] for token in reply.ok()["details"]["prefill"][1:]]
 
     blend = scores(merged_adapters={"ids": ["linear", "linear"], "weights": [0.5, 0.5]})
-    assert blend == pytest.approx(scores(adapter_id="linear"), abs=F32_TOLERANCE)
+    bound = comparison.worst_allowed("whole", "prompt")
+    assert blend == pytest.approx(scores(adapter_id="linear"), abs=bound)
 
 
 def test_a_wrapped_base_takes_text_and_refuses_images_in_every_dialect(files, serve, tmp_path):
@@ -155,7 +164,6 @@ def test_a_wrapped_base_takes_text_and_refuses_images_in_every_dialect(files, se
 
 
 @pytest.mark.hub
-@pytest.mark.skipif(DEVICE != "cpu", reason="Granite runs only on the CPU")
 def test_real_granite_matches_peft_and_calls_a_tool(serve, tmp_path):
     adapter = write_granite_adapter(tmp_path)
     expected = read_expected("architectures/real-granite", [adapter])

@@ -9,20 +9,20 @@ import signal
 import pytest
 
 from tests.oracle.architectures import replay
-from tests.oracle.cases import F32_TOLERANCE, NEW_TOKENS
+from tests.oracle.cases import NEW_TOKENS
 from tests.support.answers import Comparison, cached_tokens, request_body
-from tests.support.daemon import BASE, DEVICE, DTYPE, Daemon, wait_until
+from tests.support.daemon import BASE, DEVICE, TWO_SHARDS, Daemon, wait_until
 from tests.support.loractl import Loractl
 from tests.support.metrics import Scrape
 from tests.support.programs import plan
 from tests.support.screen import Screen
 
-pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has one group, of full KV")
-
 GROUPS = {"gemma3": ["full", "window"], "qwen3.5": ["full", "state"]}
 PAGE_TOKENS = 4
 ADAPTER = "linear"
+DTYPE = "f32" if DEVICE == "cpu" else "f16"  # bf16 would leave too many paths at a near tie
 FLAGS = (
+    *("--dtype", DTYPE),
     *("--page-tokens", PAGE_TOKENS),
     *("--max-num-batched-tokens", 24, "--max-num-seqs", 12),
     *("--speculative-ngram", 6),
@@ -32,7 +32,7 @@ FLAGS = (
 
 def start(files, *flags):
     daemon = Daemon(files.model, *FLAGS, *flags, adapters={ADAPTER: files.adapters[ADAPTER]})
-    return Comparison(daemon, {name: files.expected[name] for name in (BASE, ADAPTER)})
+    return Comparison(daemon, {name: files.expected[name] for name in (BASE, ADAPTER)}, DTYPE)
 
 
 @pytest.fixture(scope="module", params=GROUPS)
@@ -60,34 +60,42 @@ def longest(comparison):
     return max(comparison.expected[ADAPTER]["cases"], key=lambda case: len(case["prompt"]))
 
 
-def check_choice(choice, case, first=0):
-    """For a choice that goes on from the case's token `first` to its end."""
-    assert choice["token_ids"] == path_of(case)[first:]
-    expected = [top[0] for top in case["top_logprobs"][first:]]
-    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=F32_TOLERANCE)
+def check_choice(comparison, choice, case, first=0):
+    """For a choice that goes on from the case's token `first` to its end. In 16 bits it may leave
+    the path at a near tie."""
+    bound = comparison.worst_allowed(ADAPTER, "continuation")
+    found = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
+    expected = zip(case["top_tokens"][first:], case["top_logprobs"][first:], strict=True)
+    for (token, logprob), (tokens, logprobs) in zip(found, expected, strict=True):
+        assert logprob == pytest.approx(logprobs[0], abs=bound)
+        if token != tokens[0]:
+            assert DTYPE != "f32" and token == tokens[1] and logprobs[0] - logprobs[1] <= bound
+            break
 
 
 def ask(daemon, prompt, new_tokens=NEW_TOKENS, model=ADAPTER, **fields):
     return daemon.post("/v1/completions", request_body(model, prompt, new_tokens, **fields)).ok()
 
 
-def check_scores(daemon, prompt, choice):
+def check_scores(comparison, prompt, choice):
     """For a path that was not recorded: its tokens score the same when they come in a prompt."""
     tokens = choice["token_ids"]
-    (echo,) = ask(daemon, prompt + tokens, 0, echo=True)["choices"]
+    (echo,) = ask(comparison.daemon, prompt + tokens, 0, echo=True)["choices"]
     expected = echo["logprobs"]["token_logprobs"][-len(tokens) :]
-    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=F32_TOLERANCE)
+    bound = comparison.worst_allowed(ADAPTER, "prompt")
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=bound)
 
 
 def test_the_next_turn_resumes_where_the_reply_ended(comparison):
     daemon = comparison.daemon
     for index, (model, case) in enumerate(comparison.cases()):
         fields = {"model": model, "cache_salt": f"turns {index}"}
-        ask(daemon, case["prompt"], 14, **fields)
+        (turn,) = ask(daemon, case["prompt"], 14, **fields)["choices"]
         prompt = case["prompt"] + path_of(case)[:16]
         reply = ask(daemon, prompt, NEW_TOKENS - 16, **fields)
-        check_choice(reply["choices"][0], case, 16)
-        assert cached_tokens(reply) >= len(case["prompt"]) + 13 - 2 * PAGE_TOKENS
+        check_choice(comparison, reply["choices"][0], case, 16)
+        if DTYPE == "f32" or turn["token_ids"] == path_of(case)[:14]:
+            assert cached_tokens(reply) >= len(case["prompt"]) + 13 - 2 * PAGE_TOKENS
 
 
 def test_rejected_drafts_leave_no_trace_in_a_reply_or_in_the_next_turn(comparison):
@@ -98,7 +106,7 @@ def test_rejected_drafts_leave_no_trace_in_a_reply_or_in_the_next_turn(compariso
     for turn in range(3):
         reply = ask(daemon, prompt, 60, cache_salt="drafts", **fields)
         assert not turn or cached_tokens(reply) > len(prompt) - 3 * PAGE_TOKENS
-        check_scores(daemon, prompt, reply["choices"][0])
+        check_scores(comparison, prompt, reply["choices"][0])
         prompt += reply["choices"][0]["token_ids"]
     totals = daemon.status()["totals"]
     accepted, drafted = (totals[key] - before[key] for key in ("accepted_tokens", "drafted_tokens"))
@@ -111,7 +119,7 @@ def test_a_prompt_resumes_where_earlier_ones_parted(comparison):
     for token in 70, 71:
         ask(daemon, case["prompt"][:shared] + [token] * 60, 1, cache_salt="system")
     reply = ask(daemon, case["prompt"], cache_salt="system")
-    check_choice(reply["choices"][0], case)
+    check_choice(comparison, reply["choices"][0], case)
     assert cached_tokens(reply) == shared // PAGE_TOKENS * PAGE_TOKENS
 
 
@@ -119,7 +127,7 @@ def test_the_choices_of_a_request_share_its_prompt(comparison):
     daemon, case = comparison.daemon, longest(comparison)
     before = daemon.status()["totals"]["cached_tokens"]
     for choice in ask(daemon, case["prompt"], n=4, cache_salt="choices")["choices"]:
-        check_choice(choice, case)
+        check_choice(comparison, choice, case)
     assert daemon.status()["totals"]["cached_tokens"] - before >= 3 * (len(case["prompt"]) - 24)
 
 
@@ -128,7 +136,7 @@ def test_a_constrained_reply_scores_as_its_tokens_do_in_a_prompt(comparison):
     grammar = {"structured_outputs": {"regex": "[a-f]{400}"}, "ignore_eos": False}
     (choice,) = ask(daemon, prompt, cache_salt="grammar", **grammar)["choices"]
     assert set(choice["text"]) <= set("abcdef")
-    check_scores(daemon, prompt, choice)
+    check_scores(comparison, prompt, choice)
 
 
 def test_every_view_divides_the_pool_among_the_groups(comparison, family):
@@ -161,15 +169,14 @@ def test_a_new_worker_rebuilds_what_the_dead_one_held(comparison):
         call = daemon.send("POST", "/v1/completions", body)
         wait_until(lambda: daemon.status()["requests"]["running"], "the request to resume")
         os.kill(daemon.status()["devices"][0]["pid"], signal.SIGKILL)
-    check_choice(call.reply().ok()["choices"][0], case)
+    check_choice(comparison, call.reply().ok()["choices"][0], case)
     assert daemon.status()["devices"][0]["restarts"] == 1
 
 
 def test_a_pool_of_the_size_that_the_plan_gives_serves_all_by_preempting(files):
-    shards = ("--num-shard", 2)
-    report = plan(files.model, *FLAGS, *shards, "--device", "cpu", "--dtype", DTYPE)
+    report = plan(files.model, *FLAGS, *TWO_SHARDS)
     adapter_bytes = report["adapter_bytes"] // 2 // report["page_bytes"] * report["page_bytes"]
-    comparison = start(files, *shards, "--pool-size", report["request_bytes"] + adapter_bytes)
+    comparison = start(files, *TWO_SHARDS, "--pool-size", report["request_bytes"] + adapter_bytes)
     with comparison.daemon as daemon:
         comparison.all_at_once("in two shards, with preemption")
         assert daemon.status()["totals"]["preemptions"] > 0

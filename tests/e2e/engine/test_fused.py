@@ -13,7 +13,7 @@ from tests.oracle.cases import read_expected
 from tests.oracle.quantized import quantized_adapters, quantized_model
 from tests.oracle.tensors import write_tensors
 from tests.support.answers import compare_briefly
-from tests.support.daemon import DEVICE
+from tests.support.daemon import devices
 from tests.support.formats import CONFIG, edited, read_tensors, split_safetensors
 
 GATE, UP, DOWN = (f"mlp.{name}_proj" for name in ("gate", "up", "down"))
@@ -93,7 +93,6 @@ def fused_adapter(source, folder):
     return edited(source, folder, changes, fuse_factors)
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="Granite runs only on the CPU")
 @pytest.mark.parametrize(
     "name, shards",
     [
@@ -109,5 +108,6 @@ def test_answers_match_with_a_plain_adapter_and_dora(tiny, serve, tmp_path, name
     expected = read_expected(f"quantized-{name}", [model, *adapters.values()])
     fused = {key: fused_adapter(folder, tmp_path / key) for key, folder in adapters.items()}
     model = fused_model(model, tmp_path / "model")
-    comparison = compare_briefly(serve, expected, model, "--num-shard", shards, adapters=fused)
+    flags = "--num-shard", shards, "--device", devices(shards)
+    comparison = compare_briefly(serve, expected, model, *flags, adapters=fused)
     comparison.all_at_once("in a mixed batch", echo=True)

@@ -11,13 +11,11 @@ import pytest
 from tests.oracle.architectures import replay
 from tests.oracle.qwen3_5 import as_tinker_saves_it
 from tests.support.answers import compare_briefly
-from tests.support.daemon import DEVICE
+from tests.support.daemon import TWO_SHARDS, devices
 from tests.support.formats import edited
 from tests.support.loractl import Loractl
 from tests.support.programs import plan
 from tests.support.samples.ternary import STORED, quantized
-
-pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="it runs only on the CPU")
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +38,7 @@ def test_tinkers_adapters_answer_alike_in_shards_and_mixed_and_merged(files, ser
     linear, mix = found.expected["linear"], "tinker-linear:0.25+peft:0.75"
     expected = {"tinker-linear": linear, "tinker-experts": found.expected["experts"]}
     expected |= {mix: linear, "merged": linear}
-    comparison = compare_briefly(serve, expected, found.model, "--num-shard", 2, adapters=adapters)
+    comparison = compare_briefly(serve, expected, found.model, *TWO_SHARDS, adapters=adapters)
     Loractl(comparison.daemon).run("merge", "merged", *mix.split("+"))
     comparison.all_at_once("in two shards", echo=True)
 
@@ -61,7 +59,7 @@ def test_tinkers_adapters_answer_alike_in_shards_and_mixed_and_merged(files, ser
 )
 def test_quantized_weights_answer_alike(files, serve, tmp_path, kind, shards):
     found = files("qwen3.5-ternary")
-    model, flags = found.model, ["--num-shard", shards]
+    model, flags = found.model, ["--num-shard", shards, "--device", devices(shards)]
     if kind in STORED:
         model = quantized(model, tmp_path / "model", *STORED[kind])
     else:
@@ -69,4 +67,4 @@ def test_quantized_weights_answer_alike(files, serve, tmp_path, kind, shards):
     comparison = compare_briefly(serve, found.expected, model, *flags, adapters=found.adapters)
     comparison.all_at_once("quantized", echo=True)
     plain = plan(found.model, "--device", "cpu", "--dtype", "bf16")["weights"]
-    assert plan(model, *flags[2:], "--device", "cpu", "--dtype", "bf16")["weights"] < 0.8 * plain
+    assert plan(model, *flags[4:], "--device", "cpu", "--dtype", "bf16")["weights"] < 0.8 * plain
