@@ -65,9 +65,3 @@ void kernel_residual(struct device *device, enum activation input, const project
 {
     project_and_end(device->pass, *projection, address_of(device->pass, input), *end);
 }
-
-/* lorad refuses such a model before it starts a worker. */
-void kernel_delta_net(struct device *, const delta_net *)
-{
-    report_failure("there is no Gated DeltaNet kernel for a GPU");
-}

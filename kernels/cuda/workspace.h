@@ -9,6 +9,7 @@
 #include <stdint.h>
 
 #include "kernels/config.h"
+#include "kernels/cuda/delta_net/workspace.h"
 #include "kernels/cuda/moe/workspace.h"
 
 #define CUBLAS_WORKSPACE_BYTES (32U << 20)
@@ -149,6 +150,7 @@ struct step_metadata {
     struct row_metadata kept; /* the step again, with only the outputs' rows */
     struct step_term *terms;
     uint32_t *page_ids;
+    struct delta_lists delta;
     struct lora_lists by_output; /* for the head, whose rows are the outputs */
     uint32_t *output_rows;
     struct decode_part *decode_parts;
@@ -176,6 +178,7 @@ struct cuda_workspace {
     struct cuda_routing routing;
     struct mixture_rows mixture;
     struct fp8_rows fp8;
+    struct delta_workspace delta;
     void *residual;
     void *normed;
     void *queries;
@@ -232,6 +235,7 @@ static inline struct step_metadata carve_step_metadata(struct carver *block,
     metadata.kept = carve_row_metadata(block, limits->outputs, limits->bands);
     metadata.terms = (struct step_term *)carve(block, limits->terms, sizeof *metadata.terms);
     metadata.page_ids = (uint32_t *)carve(block, limits->page_ids, sizeof *metadata.page_ids);
+    metadata.delta = carve_delta_lists(block, config);
     metadata.by_output = carve_lora_lists(block, limits->outputs, limits->bands);
     metadata.output_rows = (uint32_t *)carve(block, limits->outputs, sizeof *metadata.output_rows);
     metadata.decode_parts = (struct decode_part *)carve(
@@ -321,6 +325,9 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     uint64_t widest_input = larger_of(larger_of(query_width, hidden), channels);
     space.fp8.codes = (uint8_t *)carve(block, fp8_count, fp8_row_bytes(widest_input));
     space.fp8.scales = (float *)carve(block, fp8_count, sizeof(float));
+    space.delta =
+        carve_delta_workspace(block, config, element * STREAMED_ROWS * SPLIT_OUTPUTS,
+                              element * limits->bands * MAX_STACKED * TILE_ROWS * TILE_ROWS);
     space.residual = carve(block, limits->rows, shape->hidden * element);
     space.normed = carve(block, limits->rows, shape->hidden * element);
     space.queries = carve(block, limits->rows, query_width * element);

@@ -3,6 +3,12 @@
 
 #include "kernels/cuda/epilogue/epilogue.cuh"
 
+/* Where `stacked` is above MAX_STACKED: the first of the modules beyond those, and their `low`. */
+struct further_stack {
+    uint32_t module;
+    void *low;
+};
+
 /* out = W x, and space.low = A x for `stacked` consecutive modules. For experts there is no A x,
  * the rows are slots, and the weight is the first expert's. */
 struct gemm_job {
@@ -17,8 +23,9 @@ struct gemm_job {
     const void *x;
     uint32_t rows;
     void *out;
-    uint32_t stride;           /* between the rows of `out` */
-    uint64_t expert_bytes = 0; /* from one expert's weight to the next */
+    uint32_t stride;            /* between the rows of `out` */
+    uint64_t expert_bytes = 0;  /* from one expert's weight to the next */
+    further_stack further = {}; /* not for a fused GEMM */
     qkv_epilogue qkv = {};
     glu_epilogue glu = {};
     bool keeps_sums = false; /* even a fused GEMM leaves them in `out`; not for gate and up */

@@ -105,6 +105,7 @@ template <typename T> struct shrink_arguments {
     T *low;
     float *parts;
     uint32_t *parts_done;
+    further_stack further;
 
     DEVICE_INLINE uint32_t items() const
     {
@@ -138,7 +139,8 @@ shrink_arguments<T> shrink_arguments_for(const struct pass &pass, const gemm_job
             job.weight->columns,
             static_cast<T *>(pass.space.low),
             pass.space.low_parts,
-            pass.space.low_parts_done};
+            pass.space.low_parts_done,
+            job.further};
 }
 
 /* One item of a shrink, looked up in its version. */
@@ -161,7 +163,9 @@ struct band_of_a {
     template <int GROUPS, typename T>
     DEVICE_INLINE auto store_low(const shrink_arguments<T> &work) const
     {
-        T *low = work.low + low_index<GROUPS>(item / work.stacked, item % work.stacked);
+        uint32_t index = item % work.stacked;
+        T *low = (index < MAX_STACKED ? work.low : static_cast<T *>(work.further.low)) +
+                 low_index<GROUPS>(item / work.stacked, index % MAX_STACKED);
         return [low, factor = scale](uint32_t r, uint32_t row, float sum) {
             low[row * TILE_ROWS + r] = T(factor * sum);
         };
@@ -172,8 +176,9 @@ template <typename T>
 DEVICE_INLINE band_of_a find_band(const shrink_arguments<T> &work, uint32_t item)
 {
     lora_band listed = work.bands[item / work.stacked];
-    const packed_module *packed =
-        packed_version{work.batch, listed.first_page_id}.module(work.module + item % work.stacked);
+    uint32_t index = item % work.stacked;
+    const packed_module *packed = packed_version{work.batch, listed.first_page_id}.module(
+        (index < MAX_STACKED ? work.module : work.further.module) + index % MAX_STACKED);
     uint32_t rank = packed->rank;
     uint32_t height = listed.index < band_count(rank) ? band_rows(rank, listed.index) : 0;
     return {listed, item, packed->a, rank, height, packed->scale * listed.weight};

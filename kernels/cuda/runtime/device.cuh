@@ -16,6 +16,9 @@
 /* Beyond this a step takes long enough to hide its launches. */
 constexpr uint32_t LARGEST_GRAPH_ROWS = 512;
 
+/* A token and the longest draft. */
+constexpr uint32_t MOST_DECODED_ROWS = 17;
+
 /* What by_row.cu takes. A thread goes through a row's bands one after the other, so a row with
  * more of them is deep, and gets a kernel of its own. */
 constexpr uint32_t MOST_ROWWISE_ROWS = 128;
@@ -35,6 +38,7 @@ struct launch_sizes {
     uint32_t segment_bands; /* 0 in a graph, whose kernels need no more than the header */
     uint32_t deep_rows;
     bool rowwise; /* by_row.cu has the epilogues */
+    delta_counts delta;
     uint32_t outputs;
     uint32_t output_blocks;
     uint32_t output_bands;
@@ -302,6 +306,9 @@ kv_lists kv_lists_of(const struct device *device, const step_sequence &sequence)
 
 /* Whether decode attention takes the sequence, and not prefill attention. */
 bool decodes(const struct device *device, const step *step, const step_sequence &sequence);
+
+/* delta_net.cu: stages the lists for recurrent layers, if the model has any. */
+delta_counts list_delta_sequences(const struct device *device, const step *step);
 
 /* weights.cu and swap.cu */
 struct uploader *uploader_open();

@@ -11,15 +11,12 @@
 constexpr uint32_t SHORTEST_PART = 64;
 constexpr uint32_t MOST_PARTS = 64;
 
-/* A token and the longest draft. */
-constexpr uint32_t MOST_DECODED_ROWS = 17;
-
 /* The used beginnings of the metadata's arrays, in units of 16 bytes from the metadata's start. */
 struct span_list {
     struct {
         uint32_t first;
         uint32_t count;
-    } spans[20];
+    } spans[28];
     uint32_t count;
     uint32_t longest;
 
@@ -90,6 +87,9 @@ static void send_forward(struct device *device, const step_counts &counts,
     add_rows(list, staged, staged.all, sizes, segment_bands);
     list.add(staged, staged.terms, counts.terms);
     list.add(staged, staged.page_ids, counts.page_ids);
+    list.add(staged, staged.delta.recurrent, sizes.delta.recurrent);
+    list.add(staged, staged.delta.chunked, sizes.delta.chunked);
+    list.add(staged, staged.delta.chunks, sizes.delta.chunks);
     list.add(staged, staged.by_output.blocks, sizes.output_blocks);
     list.add(staged, staged.by_output.bands, staged.all.header->output_bands);
     list.add(staged, staged.output_rows, counts.outputs);
@@ -297,6 +297,7 @@ launch_sizes graph_sizes(const struct device *device, uint32_t rows, uint32_t ba
     sizes.block_rows = block_rows_for(rows);
     sizes.row_blocks = std::clamp<uint32_t>(bands, divide_up(rows, sizes.block_rows), rows);
     sizes.row_bands = bands > rows ? std::max(bands, band_count(MAX_RANK)) : bands;
+    sizes.delta.recurrent = device->config.widest.delta.value_heads ? rows : 0;
     sizes.deep_rows = deep_rows;
     sizes.rowwise = is_rowwise(device, sizes);
     sizes.decode_parts = std::min(rows * MOST_PARTS, rows + parts_to_fill(device));
@@ -326,6 +327,7 @@ launch_sizes metadata_write(struct device *device, const step *step)
     if (sizes.outputs < sizes.rows)
         list_kept_rows(device, step, sizes);
     list_adapters(device, step, staged.all, sizes);
+    sizes.delta = list_delta_sequences(device, step);
     list_decode(device, step, sizes);
     list_prefill(device, step, sizes);
     return sizes;
@@ -336,6 +338,8 @@ void metadata_send(struct device *device, const step *step, const launch_sizes &
 {
     const step_metadata &staged = device->staged;
 
+    std::fill(staged.delta.recurrent + used.delta.recurrent,
+              staged.delta.recurrent + sizes.delta.recurrent, step_spans{});
     std::fill(staged.all.rows + used.rows, staged.all.rows + sizes.rows, cuda_row{});
     std::fill(staged.all.lists.blocks + used.row_blocks, staged.all.lists.blocks + sizes.row_blocks,
               row_block{});

@@ -1,0 +1,184 @@
+/* projections.cu - a DeltaNet layer's six projections: their GEMMs, and one epilogue for all.
+ *
+ * The modules of z, b and a are consecutive, so z's GEMM does A x for the three.
+ */
+#include "kernels/cuda/delta_net/delta_net.cuh"
+#include "kernels/cuda/delta_net/gates.cuh"
+#include "kernels/cuda/gemm/job.cuh"
+
+/* Each row block reads the weights of b and a. With more of them, a GEMM is faster. */
+constexpr uint32_t MOST_MULTIPLYING_BLOCKS = 32;
+
+/* q, k, v and z. */
+constexpr uint32_t WIDE_PARTS = 4;
+
+template <typename T> struct wide_arguments {
+    epilogue_arguments<T> qkv;
+    epilogue_arguments<T> z;
+    uint32_t warp_ends[WIDE_PARTS]; /* a part that lacks nothing has no warps */
+};
+
+/* Leaves whole sums in the first partial sum. */
+template <typename T, int GROUPS>
+DEVICE_INLINE void complete_wide(const wide_arguments<T> &wide, const row_block &block,
+                                 uint32_t warp)
+{
+    uint32_t index = 0;
+    while (index < WIDE_PARTS && warp >= wide.warp_ends[index])
+        index++;
+    if (index == WIDE_PARTS)
+        return;
+    const epilogue_arguments<T> &work = index < MAX_STACKED ? wide.qkv : wide.z;
+    stacked_part part = work.widths.part(index % MAX_STACKED);
+    uint32_t column = (warp - (index ? wide.warp_ends[index - 1] : 0)) * work.turns * TILE_COLUMNS;
+    block_fragment<T, GROUPS> out(work, block, part, column, TILE_COLUMNS);
+
+    await_inputs();
+    for (uint32_t turn = 0; turn < out.turns; turn++, out.next_turn()) {
+        octet values[2 * GROUPS];
+        out.epilogue(out.load(), values);
+#pragma unroll
+        for (int slot = 0; slot < 2 * GROUPS; slot++)
+            if (out.has(slot))
+                store_octet(out.gemm_output(slot), values[slot]);
+    }
+}
+
+/* The grid's y is the row block. Along x, the gates have the first blocks. */
+template <typename T, int GROUPS>
+__global__ __launch_bounds__(32 * EPILOGUE_WARPS,
+                             4) void delta_epilogue(const __grid_constant__ wide_arguments<T> wide,
+                                                    const __grid_constant__ gate_arguments gates,
+                                                    uint32_t gate_blocks)
+{
+    let_next_kernel_start();
+    row_block block = wide.qkv.lists.blocks[blockIdx.y];
+    if (block.rows == 0)
+        return;
+    if (blockIdx.x < gate_blocks)
+        gate_fragment<T, GROUPS>{wide.z, gates, block}.run();
+    else
+        complete_wide<T, GROUPS>(wide, block, epilogue_warp() - gate_blocks * EPILOGUE_WARPS);
+}
+
+struct delta_gemms {
+    queued_gemm qkv;
+    queued_gemm z;
+};
+
+/* A pass whose GEMM leaves its results beside those of q, k and v. */
+static struct pass pass_for_z(const struct pass &pass)
+{
+    struct pass beside = pass;
+    beside.space.gemm_output = pass.space.delta.z;
+    beside.space.low = pass.space.delta.low;
+    return beside;
+}
+
+/* Returns where W x of b and a will be, or NULL if it is left to the epilogue. */
+static const float *queue_gates(const struct pass &pass, const delta_net &net)
+{
+    const launch_sizes &sizes = pass.sizes;
+    if (sizes.rows <= STREAMED_ROWS ||
+        (sizes.block_rows == 8 && sizes.row_blocks <= MOST_MULTIPLYING_BLOCKS))
+        return nullptr;
+    gemm_job job = job_for(pass, ROLE_HEAD, net.ba, pass.space.normed); /* for its f32 sums */
+    job.bands = 0;
+    job.out = pass.space.delta.raw_gates;
+    queue_gemm(pass, job);
+    return pass.space.delta.raw_gates;
+}
+
+/* In a step of few rows, each GEMM leaves memory idle while it starts and ends. So where z's plain
+ * weights follow those of q, k and v, `both` takes them as one matrix. */
+static bool can_join(const struct pass &pass, const gemm_job &both, const delta_net &net)
+{
+    const matrix &first = net.qkv.weight, &second = net.z.weight;
+    gemm_problem problem = problem_of(pass, both);
+    gemm_kernel kernel = choose_gemm(&problem, pass.card()).kernel;
+    uint64_t first_bytes =
+        uint64_t(first.rows) * first.columns * dtype_bytes(pass.config().weight_dtype);
+    return first.quant.kind == QUANT_NONE && second.quant.kind == QUANT_NONE &&
+           static_cast<char *>(first.data) + first_bytes == second.data &&
+           first.rows % MATRIX_ROW_GROUP == 0 &&
+           (kernel == GEMM_STREAM_K || kernel == GEMM_SPLIT_K) &&
+           both.bands <= both.rows && /* a graph with more takes up to most_bands_inside */
+           uint64_t(both.rows) * both.stride <= uint64_t(STREAMED_ROWS) * SPLIT_OUTPUTS;
+}
+
+static delta_gemms queue_gemms(const struct pass &pass, const delta_net &net)
+{
+    uint32_t keys = net.params.key_heads * net.params.key_dim;
+    struct pass beside = pass_for_z(pass);
+    gemm_job qkv =
+        job_for(pass, ROLE_QKV, net.qkv, pass.space.normed, {keys, keys, net.z.weight.rows});
+    gemm_job z = job_for(beside, ROLE_RESIDUAL, net.z, pass.space.normed);
+    qkv.stacked = z.stacked = MAX_STACKED;
+    qkv.keeps_sums = z.keeps_sums = true;
+
+    matrix joined = net.qkv.weight;
+    joined.rows += net.z.weight.rows;
+    gemm_job both = qkv;
+    both.weight = &joined;
+    both.stride = output_stride(joined.rows);
+    both.stacked = 2 * MAX_STACKED;
+    both.further = {z.module, beside.space.low};
+    if (!can_join(pass, both, net)) {
+        queued_gemm first = queue_gemm(beside, z);
+        return {queue_gemm(pass, qkv), first};
+    }
+    uint32_t partials = queue_gemm(pass, both).partials;
+    qkv.stride = z.stride = both.stride;
+    z.out =
+        static_cast<char *>(both.out) + qkv.weight->rows * dtype_bytes(pass.config().weight_dtype);
+    return {{qkv, partials, false}, {z, partials, false}};
+}
+
+/* Gives each warp as many turns as let all run at once, so that none has to find its tiles of B
+ * after the wait. */
+template <typename T>
+static wide_arguments<T> wide_arguments_for(const struct pass &pass, const delta_gemms &gemms)
+{
+    uint32_t keys = gemms.qkv.job.widths.first_width, values = gemms.z.job.widths.first_width;
+    uint32_t widths[WIDE_PARTS] = {keys, keys, values, values}, warps = 0;
+    uint32_t room = 4 * EPILOGUE_WARPS * pass.card().multiprocessors;
+    uint32_t turns = std::min<uint32_t>(
+        divide_up(tile_count(2 * keys + 2 * values) * pass.sizes.row_blocks, room), 16);
+    wide_arguments<T> wide = {epilogue_arguments_for<T>(pass, gemms.qkv, turns),
+                              epilogue_arguments_for<T>(pass_for_z(pass), gemms.z, turns),
+                              {}};
+    wide.qkv.uneven = wide.z.uneven = false;
+    for (uint32_t i = 0; i < WIDE_PARTS; i++) {
+        const queued_gemm &gemm = i < MAX_STACKED ? gemms.qkv : gemms.z;
+        if (!lacks_nothing(pass, gemm) || gemm.partials > 1)
+            warps += divide_up(tile_count(widths[i]), turns);
+        wide.warp_ends[i] = warps;
+    }
+    return wide;
+}
+
+delta_projections project_delta_inputs(const struct pass &pass, const delta_net &net)
+{
+    const float *sums = queue_gates(pass, net);
+    delta_gemms gemms = queue_gemms(pass, net);
+    uint32_t outputs = net.ba.weight.rows;
+    gate_arguments gates = {sums,
+                            net.ba.weight.data,
+                            pass.space.normed,
+                            output_stride(outputs),
+                            net.params.value_heads,
+                            gemms.z.fused ? pass.space.metadata.all.segment_bands : nullptr,
+                            segment_low_stride(pass),
+                            net.a_log,
+                            net.dt_bias,
+                            pass.space.delta.gates};
+    uint32_t gate_blocks = divide_up(outputs, GATE_OUTPUTS);
+    with_row_groups(pass, [&](auto element, auto groups) {
+        using T = decltype(element);
+        wide_arguments<T> wide = wide_arguments_for<T>(pass, gemms);
+        uint32_t warps = gate_blocks * EPILOGUE_WARPS + wide.warp_ends[WIDE_PARTS - 1];
+        launch(pass.device, delta_epilogue<T, groups()>,
+               epilogue_shape(warps, pass.sizes.row_blocks), wide, gates, gate_blocks);
+    });
+    return {{gemms.qkv.job.out, gemms.qkv.job.stride}, {gemms.z.job.out, gemms.z.job.stride}};
+}
