@@ -83,6 +83,28 @@ SCENARIOS = {
     "gpt-oss-decode-32": alone(GPT_OSS, decode(32, PARTS), experts=8, active_experts=4),
 }
 
+# A lone row is not sorted, and a graph has rows and tiles to spare. Up starts inside a chunk here.
+SCENARIOS |= {
+    "experts-lone-shared": alone(SHARED_EXPERT, decode(1, [on(0)]), experts=300, active_experts=40),
+    "experts-lone-biased": alone(BIASED, decode(1, [on(1)]), **FORMATS["int8"]),
+    "experts-lone-normed": alone(NORMED, decode(1, [on(1)]), "f16", **FORMATS["int4"]),
+    "experts-in-a-graph": replace(alone(NORMED, decode(11, PARTS)), graph_rows=16, runs=2),
+    "experts-512-mixed": alone(SHARED_EXPERT, mixed(PARTS, 40), experts=512, active_experts=10),
+    "experts-mxfp4-beside-plain": alone(
+        SHARED_EXPERT, few(PARTS), only_experts_quantized=True, **FORMATS["mxfp4"]
+    ),
+    "experts-block-fp8": alone(
+        SHARED_EXPERT, decode(30, PARTS), "f16", hidden=264, **FORMATS["block-fp8"]
+    ),
+    "experts-many-bands": Scenario(
+        SHARED_EXPERT,
+        decode(18, [on(0), on(1), ((0, 0.5), (1, -1.25))] * 3),
+        [lora(100, (*MLP, "router", "shared_gate")), lora(33, ("up", "down"))],
+        kernels=("mixture",),
+    ),
+    "qwen35-35b-decode-1": alone(QWEN35_35B, decode(1, PARTS), experts=16, **FORMATS["block-fp8"]),
+}
+
 CPU_SCENARIOS = {
     "experts-512": Scenario(
         replace(SHARED_EXPERT, hidden=16, intermediate=8, experts=512, active_experts=10),
@@ -94,4 +116,4 @@ CPU_SCENARIOS = {
 }
 
 MEMCHECKED = [name for name in SCENARIOS if name.startswith("experts")]
-RACECHECKED = ["small-experts-int4"]
+RACECHECKED = ["small-experts-int4", "experts-lone-biased", "experts-many-bands"]
