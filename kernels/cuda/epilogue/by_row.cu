@@ -277,8 +277,8 @@ __global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
     uint32_t later_height = find_later_tile(work, later, later_tile);
     uint32_t width = work.batch.shape.hidden, at = blockIdx.y * width + 8 * thread_in_row();
     row_fragment<T> out(work, {0, 0, width}, 8 * thread_in_row());
-    row_norm<true> output_norm(work.batch, out.about.terms, ending.end.output_norm);
-    row_norm<true> next_norm(work.batch, out.about.terms, ending.end.next_norm);
+    row_norm<true> output_norm(work.batch, out.about.terms, ending.end.output_norm, UINT32_MAX);
+    row_norm<true> next_norm(work.batch, out.about.terms, ending.end.next_norm, UINT32_MAX);
     float factor = ending.end.factor, scale;
     uint4 before;
     auto load_weights = [&] {

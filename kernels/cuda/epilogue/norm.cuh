@@ -37,11 +37,14 @@ template <bool LOADS_EARLY> struct row_norm {
     struct norm norm;
     octet early = {};
 
-    DEVICE_INLINE row_norm(const struct batch &batch, term_list terms, struct norm norm)
+    DEVICE_INLINE row_norm(const struct batch &batch, term_list terms, struct norm norm,
+                           uint32_t column)
         : batch(batch), terms(terms), norm(norm)
     {
+        load(column);
     }
 
+    /* Does nothing for a column past the row. */
     DEVICE_INLINE void load(uint32_t column)
     {
         if (LOADS_EARLY && norm.weight && column < batch.shape.hidden)
@@ -95,10 +98,8 @@ DEVICE_INLINE void end_row(const batch &batch, const end_arguments<T> &work, uin
     uint32_t width = batch.shape.hidden, first = 8 * threadIdx.x, step = 8 * blockDim.x;
     T *residual = work.residual_RH + row * width;
     term_list terms = batch.rows[row].terms;
-    row_norm<KEPT == 1> output_norm(batch, terms, work.end.output_norm);
-    row_norm<KEPT == 1> next_norm(batch, terms, work.end.next_norm);
-    output_norm.load(first);
-    next_norm.load(first);
+    row_norm<KEPT == 1> output_norm(batch, terms, work.end.output_norm, first);
+    row_norm<KEPT == 1> next_norm(batch, terms, work.end.next_norm, first);
     float factor = work.end.factor, scale = work.scale();
 
     await_inputs();
