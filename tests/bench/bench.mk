@@ -6,12 +6,14 @@ $(BUILD)/tests/bench/step: $(STEP_OBJECTS) $(CUDA_OBJECTS) $(LIBRARY)
 	@$(LINK_CUDA)
 $(BUILD)/tests/bench/step-cpu: $(STEP_OBJECTS) $(CPU_OBJECTS) $(LIBRARY)
 	@$(LINK)
+$(BUILD)/tests/bench/describe: $(call objects,tests/bench/steps/describe.c tests/bench/steps/cost.c) $(LIBRARY)
+	@$(LINK)
 $(BUILD)/tests/bench/trace.so: tests/bench/steps/trace.cu
 	@mkdir -p $(@D) && $(NVCC) -std=c++17 -O2 -I. -shared -Xcompiler -fPIC -cudart none -o $@ -x c++ $< \
 		-lcupti -Xlinker -rpath=$(CUDA_LIBRARY_PATH)
 $(BUILD)/tests/bench/null_worker: $(BUILD)/obj/tests/bench/null_worker.o $(LIBRARY)
 	@$(LINK)
-$(BUILD)/tests/bench/bandwidth: $(BUILD)/obj/tests/bench/bandwidth.o
+$(BUILD)/tests/bench/bandwidth: $(BUILD)/obj/tests/bench/gpu/bandwidth.o
 	@$(LINK_CUDA)
 
 # One after the other, so that neither disturbs the other's times.

@@ -1,5 +1,6 @@
 """What the GPU benchmarks share: the card, the model's folder, adapters and daemons."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import timeit
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,10 @@ import numpy as np
 from tests.bench.shapes import ALL_PROJECTIONS, Shapes
 from tests.support.daemon import BUILD, Daemon
 
-CONFIG = Path(__file__).parent / "configs/llama-3-8b.json"
-MIXTRAL_CONFIG = CONFIG.with_name("mixtral-8x7b.json")
+CONFIGS = Path(__file__).parent / "configs"
+CONFIG = CONFIGS / "llama-3-8b.json"
 RANK = 16
 PROMPT_TOKENS = 1024
-# Seeded weights are quantized on the host, and Mixtral has 47 billion.
-START_TIMEOUT_S = 480
 # In a CPU's small steps, a batch's first requests would end before its last prompts are read.
 CPU_STEP_TOKENS = 16384
 
@@ -68,8 +68,17 @@ class Rig:
         self.config = config
         self.device = device
         self.card = card
-        self.shapes = Shapes.read(config)
-        self._seeds = 0
+        self.new_seed = itertools.count().__next__
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """Only for models with Llama's or Mixtral's layers."""
+        return Shapes.read(self.config)
+
+    @property
+    def reads_like_an_h200(self) -> bool:
+        """With faster memory a step's fixed costs count for more, so its targets are wider."""
+        return self.card["read_bytes_per_s"] > 4e12
 
     def arithmetic_s(self, prompt_tokens: int, output_tokens: int, in_fp8: bool = False) -> float:
         """A request's GEMMs at cuBLAS's rate, and its prompt's attention at cuDNN's."""
@@ -94,9 +103,7 @@ class Rig:
         if self.device == "cpu" and "--max-num-batched-tokens" not in flags:
             flags += ("--max-num-batched-tokens", CPU_STEP_TOKENS)
         defaults = ("--dtype", "--pool-size", "--threads")
-        daemon = Daemon(model or self.model(), *flags, without=defaults)
-        daemon.start_timeout_s = START_TIMEOUT_S
-        return daemon
+        return Daemon(model or self.model(), *flags, without=defaults)
 
     def add(
         self,
@@ -117,8 +124,7 @@ class Rig:
             shutil.rmtree(source)
             return name
 
-        seeds = range(self._seeds, self._seeds + count)
-        self._seeds += count
+        seeds = [self.new_seed() for _ in range(count)]
         with ThreadPoolExecutor(12) as threads:
             return list(threads.map(add_one, seeds))
 

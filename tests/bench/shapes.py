@@ -20,6 +20,7 @@ class Shapes:
     layers: int
     head_elements: int
     projections: dict[str, tuple[int, int]]  # (outputs, inputs)
+    kv_heads: int
     experts: int
     experts_per_token: int
 
@@ -32,9 +33,8 @@ class Shapes:
         inputs = (hidden,) * 6 + (inner,)
         projections = dict(zip(ALL_PROJECTIONS, zip(outputs, inputs, strict=True), strict=True))
         mixture = (config.get("num_local_experts", 0), config.get("num_experts_per_tok", 0))
-        return cls(
-            config["num_hidden_layers"], config["vocab_size"] * hidden, projections, *mixture
-        )
+        layers, kv_heads = config["num_hidden_layers"], config["num_key_value_heads"]
+        return cls(layers, config["vocab_size"] * hidden, projections, kv_heads, *mixture)
 
     def modules(self, targets: tuple[str, ...], experts: int) -> Tensors:
         """Outputs and inputs by path, with that many of each layer's experts. In a mixture, the
@@ -75,9 +75,11 @@ class Shapes:
     def attention_operations(self, tokens: int) -> int:
         return 2 * self.layers * self.projections["q"][0] * tokens**2
 
-    @property
-    def token_bytes(self) -> int:
-        return self.layers * 2 * self.projections["k"][0] * ELEMENT_BYTES
+    def token_bytes(self, in_fp8: bool = False) -> int:
+        """Of KV. In FP8 each head has a scale."""
+        width = self.projections["k"][0]
+        scale_bytes = self.kv_heads * ELEMENT_BYTES
+        return self.layers * 2 * (width + scale_bytes if in_fp8 else width * ELEMENT_BYTES)
 
     def adapter_bytes(self, rank: int, targets: tuple[str, ...] = ALL_PROJECTIONS) -> int:
         """What one token reads of it: all, except in a mixture."""
@@ -101,7 +103,7 @@ class Shapes:
         if labels:
             tensors["base_model.model.score.weight"] = (labels, self.projections["o"][0])
         folder.mkdir(parents=True)
-        _write_noise(folder / "adapter_model.safetensors", tensors, seed)
+        write_noise(folder / "adapter_model.safetensors", tensors, seed)
         names = sorted({path.rpartition(".")[2] for path in modules})
         config = {"peft_type": "LORA", "r": rank, "lora_alpha": scale * rank}
         config |= {"task_type": "SEQ_CLS"} if labels else {}
@@ -118,17 +120,17 @@ class Shapes:
                 tensors[f"model.layers.{layer}.{norm}.weight"] = (hidden,)
         for path, shape in self.modules(ALL_PROJECTIONS, self.experts).items():
             tensors[f"{path}.weight"] = shape
-        _write_noise(folder / "model.safetensors", tensors, 0)
+        write_noise(folder / "model.safetensors", tensors, 0)
 
 
-def _write_noise(path: Path, tensors: Tensors, seed: int) -> None:
-    """In bf16, with values of either sign between 1/128 and 1/64 that repeat every 256 MiB."""
+def write_noise(path: Path, tensors: Tensors, seed: int) -> None:
+    """In bf16, with values of either sign between 1/128 and 1/64 that repeat every 64 MiB."""
     header, size_bytes = {}, 0
     for name, shape in tensors.items():
         end = size_bytes + math.prod(shape) * ELEMENT_BYTES
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": (size_bytes, end)}
         size_bytes = end
-    values = np.random.PCG64(seed).random_raw(min(size_bytes, 1 << 28) // 8).view(np.uint16)
+    values = np.random.PCG64(seed).random_raw(min(size_bytes, 1 << 26) // 8).view(np.uint16)
     values &= 0x807F
     values |= 0x3C00
 

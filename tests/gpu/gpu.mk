@@ -15,7 +15,8 @@ $(BUILD)/tests/drivers/kernels-cuda: $(KERNEL_DRIVER) $(CUDA_OBJECTS) $(LIBRARY)
 	@$(LINK_CUDA)
 
 gpu-programs: $(PROGRAMS) $(addprefix $(BUILD)/,lorad-cuda tests/drivers/kernels-cpu \
-	tests/drivers/kernels-cuda tests/drivers/formats tests/bench/step tests/bench/bandwidth tests/bench/null_worker)
+	tests/drivers/kernels-cuda tests/drivers/formats tests/bench/step tests/bench/describe \
+	tests/bench/bandwidth tests/bench/null_worker)
 
 # `make -o gpu-programs test-gpu` runs programs that were built on another machine.
 GPU_TESTS := tests/gpu tests/e2e/api/test_sampling.py $(patsubst %,tests/e2e/engine/test_%.py,answers \

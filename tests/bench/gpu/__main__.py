@@ -1,4 +1,4 @@
-"""`make bench-gpu`: lorad on a GPU with Llama-3-8B and Mixtral shapes, through its socket.
+"""`make bench-gpu`: lorad on a GPU with seeded weights of real shapes, through its socket.
 
 It needs an 80 GB card, and about 70 GB each of RAM and of room in TMPDIR.
 """
@@ -11,7 +11,9 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +22,25 @@ from tests.bench.gpu import (
     heads,
     mixtral,
     prefill,
+    push,
     quantized,
     report,
     start,
     swaps,
     traffic,
 )
-from tests.bench.rig import CONFIG, MIXTRAL_CONFIG, RANK, Figure, Rig, measure_card, measure_rates
-from tests.support.daemon import BUILD
+from tests.bench.gpu.families import FAMILIES, measure_family
+from tests.bench.rig import CONFIG, CONFIGS, RANK, Figure, Rig, measure_card, measure_rates
+from tests.support.daemon import BUILD, Daemon
 
-SHARING_A_DAEMON = {"decode", "ranks", "swap", "long", "churn", "first", "traffic"}
-NEEDING_RATES = {"first", "traffic", "quantized-traffic"}
+NEEDING_RATES = {"first", "traffic", "fp8-traffic", "nf4-traffic", "saturated", *FAMILIES}
 
 
 class Notebook:
     """Prints and saves each finding at once, so that a failure or a kill keeps those before it."""
 
-    def __init__(self, path: Path, parts: list[str], card: dict[str, Any]) -> None:
+    def __init__(self, path: Path, card: dict[str, Any]) -> None:
         self.path = path
-        self.parts = parts
         self.results: report.Results = {"card": card}
         self.failed: list[str] = []
         self.started_s = time.perf_counter()
@@ -49,8 +51,6 @@ class Notebook:
 
     def take(self, part: str, work: Callable[[], Any]) -> None:
         """The work gives dataclasses one by one, or its whole result as JSON."""
-        if part not in self.parts:
-            return
         try:
             found = work()
             if isinstance(found, dict | float):
@@ -64,10 +64,35 @@ class Notebook:
             self._note(part, traceback.format_exc())
 
 
+class SharedDaemon(ExitStack):
+    """For the parts that need only default options. It starts when one of them asks for it."""
+
+    def __init__(self, rig: Rig) -> None:
+        super().__init__()
+        self.rig = rig
+        self._daemon: Daemon | None = None
+        self._names: list[str] = []
+
+    @property
+    def daemon(self) -> Daemon:
+        if not self._daemon:
+            state = self.rig.folder / "shared-state"
+            self._daemon = self.enter_context(self.rig.serve("--state", state))
+            self.callback(setattr, self, "_daemon", None)
+        return self._daemon
+
+    def names(self, count: int) -> list[str]:
+        self._names += self.rig.add(self.daemon, count - len(self._names), RANK)
+        return self._names[:count]
+
+
 def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> None:
-    take, card = notebook.take, notebook.results["card"]
-    rig = Rig(folder / "dense", arguments.config, arguments.device, card)
-    mixture = Rig(folder / "mixture", arguments.mixtral_config, arguments.device, card)
+    def rig_for(name: str) -> Rig:
+        config = arguments.configs / f"{name}.json"
+        return Rig(folder / name, config, arguments.device, notebook.results["card"])
+
+    rig = rig_for(CONFIG.stem)
+    shared, short = SharedDaemon(rig), traffic.ShortTraffic(rig)
 
     def many_small() -> list[Figure]:
         with rig.serve() as daemon:
@@ -80,26 +105,38 @@ def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> 
         subprocess.run(command, check=True)
         return json.loads(path.read_text())
 
-    if SHARING_A_DAEMON.intersection(arguments.only):
-        with rig.serve() as daemon:
-            names = rig.add(daemon, 200 if "churn" in arguments.only else 128, RANK)
-            take("decode", lambda: decode.measure_batches(rig, daemon, names))
-            take("first", lambda: prefill.measure_first_tokens(rig, daemon, names[0]))
-            take("traffic", lambda: traffic.measure_traffic(rig, daemon, names))
-            take("ranks", lambda: decode.measure_mixed_ranks(rig, daemon, names))
-            take("swap", lambda: swaps.measure_one_swap(rig, daemon, names))
-            take("long", lambda: prefill.measure_long_prompt(daemon, names))
-            take("churn", lambda: swaps.measure_churn(daemon, names, 80, "adapters"))
-    take("grammar", lambda: decode.measure_grammar(rig))
-    take("drafts", lambda: decode.measure_drafts(rig))
-    take("prefill", lambda: prefill.measure_prefill_ms(rig))
-    take("heads", lambda: heads.measure_classifiers(rig))
-    take("start", lambda: start.measure_start(rig))
-    take("peer", peer)
-    take("many", many_small)
-    take("quantized", lambda: quantized.measure_quantized(rig))
-    take("quantized-traffic", lambda: traffic.measure_quantized_traffic(rig))
-    take("mixtral", lambda: mixtral.measure_mixtral(mixture, arguments.pipeline_tokens))
+    sharing: dict[str, Callable[[], Any]] = {
+        "decode": lambda: decode.measure_batches(rig, shared.daemon, shared.names(128)),
+        "first": lambda: prefill.measure_first_tokens(rig, shared.daemon, *shared.names(1)),
+        "traffic": lambda: traffic.measure_traffic(rig, shared.daemon, shared.names(128)),
+        "ranks": lambda: decode.measure_mixed_ranks(rig, shared.daemon, shared.names(24)),
+        "swap": lambda: swaps.measure_one_swap(rig, shared.daemon, shared.names(15)),
+        "long": lambda: prefill.measure_long_prompt(shared.daemon, shared.names(34)),
+        "churn": lambda: swaps.measure_churn(shared.daemon, shared.names(200), 80, "adapters"),
+        "heads": lambda: heads.measure_classifiers(rig, shared.daemon),
+        "push": lambda: push.measure_push(rig, shared.daemon),
+    }
+    alone: dict[str, Callable[[], Any]] = {
+        "grammar": lambda: decode.measure_grammar(rig),
+        "drafts": lambda: decode.measure_drafts(rig),
+        "prefill": lambda: prefill.measure_prefill_ms(rig),
+        "start": lambda: start.measure_start(rig),
+        "peer": peer,
+        "many": many_small,
+        "quantized": lambda: quantized.measure_quantized(rig),
+        "fp8-traffic": lambda: short.measure_against_bf16(traffic.IN_FP8, 1.5),
+        "nf4-traffic": lambda: short.measure_against_bf16(("--quantize", "nf4"), 0.95),
+        "saturated": short.measure_saturated,
+        "mixtral": lambda: mixtral.measure_mixtral(
+            rig_for("mixtral-8x7b"), arguments.pipeline_tokens
+        ),
+    }
+    alone |= {name: partial(measure_family, rig_for(name), own) for name, own in FAMILIES.items()}
+    with shared:
+        for part in arguments.only:
+            if part in alone:
+                shared.close()
+            notebook.take(part, (sharing | alone)[part])
 
 
 def main() -> None:
@@ -108,19 +145,17 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=BUILD / "bench.json", help="where to write")
     parser.add_argument("--peer-python", default=sys.executable, help="one with PyTorch and Triton")
     parser.add_argument("--device", default="cuda:0", help="or cpu, to try a part on small configs")
-    parser.add_argument("--config", type=Path, default=CONFIG, help="the dense model's config.json")
-    parser.add_argument("--mixtral-config", type=Path, default=MIXTRAL_CONFIG)
+    parser.add_argument("--configs", type=Path, default=CONFIGS, help="a folder of other configs")
     parser.add_argument("--pipeline-tokens", type=int, default=32000, help="of Mixtral's prompts")
     arguments = parser.parse_args()
 
     card = measure_card(arguments.device)
     if NEEDING_RATES.intersection(arguments.only):
         card |= measure_rates(arguments.device, arguments.peer_python)
-    notebook = Notebook(arguments.json, arguments.only, card)
+    notebook = Notebook(arguments.json, card)
     with tempfile.TemporaryDirectory() as scratch:
         measure(Path(scratch), arguments, notebook)
-    configs = (arguments.config, arguments.mixtral_config)
-    is_trial = arguments.device == "cpu" or configs != (CONFIG, MIXTRAL_CONFIG)
+    is_trial = arguments.device == "cpu" or arguments.configs != CONFIGS
     if notebook.failed or is_trial:
         print(report.tables([notebook.results]))
     else:

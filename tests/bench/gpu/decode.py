@@ -9,7 +9,7 @@ from threading import Event
 from typing import Any
 
 from tests.bench.large_tokenizer import write_large_tokenizer
-from tests.bench.masks import RECORDS
+from tests.bench.records import RECORDS
 from tests.bench.rig import PROMPT_TOKENS, RANK, Figure, Rig, control
 from tests.bench.streams import Stream, run
 from tests.support.daemon import BASE, Daemon
@@ -94,8 +94,7 @@ def time_with_idle_share(daemon: Daemon, models: list[str]) -> tuple[float, floa
 def measure_batches(rig: Rig, daemon: Daemon, names: list[str]) -> Iterator[Batch]:
     shapes, bytes_per_ms = rig.shapes, rig.card["read_bytes_per_s"] / 1e3
     control(daemon, "preload", *names[:128])
-    # The most time over the floor. With faster memory, a step's fixed costs count for more.
-    limit = 1.35 if rig.card["read_bytes_per_s"] > 4e12 else 1.2
+    limit = 1.35 if rig.reads_like_an_h200 else 1.2
     for requests, adapters in BATCHES:
         base_ms, _ = time_together(daemon, [BASE] * requests)
         models, idle = [names[i % adapters] for i in range(requests)], None
@@ -104,7 +103,7 @@ def measure_batches(rig: Rig, daemon: Daemon, names: list[str]) -> Iterator[Batc
         else:
             token_ms, context = time_together(daemon, models)
         own_ms = adapters * shapes.adapter_bytes(RANK) / bytes_per_ms
-        rest_ms = (shapes.weight_bytes() + requests * context * shapes.token_bytes) / bytes_per_ms
+        rest_ms = (shapes.weight_bytes() + requests * context * shapes.token_bytes()) / bytes_per_ms
         floor_ms = rest_ms + own_ms
         yield Batch(requests, adapters, limit, context, floor_ms, own_ms, token_ms, base_ms, idle)
 

@@ -21,7 +21,7 @@ def _one_request(rig: Rig, daemon: Daemon) -> Figure:
     control(daemon, "evict", *names)
     shapes = rig.shapes
     read = shapes.weight_bytes(eight_bits=True) + shapes.adapter_bytes(RANK)
-    floor_ms = (read + context * shapes.token_bytes) / rig.card["read_bytes_per_s"] * 1e3
+    floor_ms = (read + context * shapes.token_bytes()) / rig.card["read_bytes_per_s"] * 1e3
     what = "Mixtral in int8, 1 on 1: time per token, over the floor"
     return Figure(what, f"{token_ms:.2f} ms, {floor_ms:.2f} ms", token_ms / floor_ms, 1.6)
 

@@ -21,11 +21,15 @@ def measure_prefill_ms(rig: Rig) -> float:
     return median(times_s) * 1e3
 
 
+def first_token_s(daemon: Daemon, name: str, tokens: int) -> float:
+    streams = run(daemon.socket, [Stream(name, tokens, 1) for _ in range(3)], in_flight=1)
+    return median(stream.first_token_s for stream in streams)
+
+
 def measure_first_tokens(rig: Rig, daemon: Daemon, name: str) -> Iterator[Figure]:
     control(daemon, "preload", name)
     for tokens, limit in ((2048, None), (8192, 1.15), (32000, 1.15)):
-        streams = run(daemon.socket, [Stream(name, tokens, 1) for _ in range(3)], in_flight=1)
-        taken_s, least_s = median(s.first_token_s for s in streams), rig.arithmetic_s(tokens, 1)
+        taken_s, least_s = first_token_s(daemon, name, tokens), rig.arithmetic_s(tokens, 1)
         what = f"First token of {tokens:,} tokens on an adapter, over its arithmetic"
         yield Figure(
             what, f"{taken_s * 1e3:,.0f} ms, {least_s * 1e3:,.0f} ms", taken_s / least_s, limit

@@ -10,17 +10,19 @@ import re
 from typing import Any
 
 from tests.bench.gpu.decode import Batch
+from tests.bench.gpu.families import FAMILIES
 from tests.bench.rig import Figure
 from tests.support.daemon import ROOT
 
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/images/decode.svg"
-FIGURE_PARTS = (
-    *("traffic", "quantized-traffic", "first"),
-    *("ranks", "swap", "churn", "many", "long", "grammar", "start"),
-    *("heads", "drafts", "quantized", "mixtral"),
+LLAMA_PARTS = (
+    *("traffic", "first", "ranks", "swap", "long", "heads", "push", "churn"),
+    *("fp8-traffic", "saturated", "nf4-traffic", "many", "grammar", "start", "drafts", "quantized"),
 )
-PARTS = ("decode", "prefill", "peer", *FIGURE_PARTS)
+OTHER_PARTS = (*FAMILIES, "mixtral")
+FIGURE_PARTS = (*LLAMA_PARTS, *OTHER_PARTS)
+PARTS = ("decode", *FIGURE_PARTS, "prefill", "peer")
 COMPARISONS = (("decode", "peer"), ("prefill", "peer"))
 # One run: its `card`, and what each of its parts found.
 Results = dict[str, Any]
@@ -100,10 +102,12 @@ def _peers_table(batches: list[Batch], results: Results) -> str:
     return _table(" | ".join(["The peer's step with LoRA, ms", *steps[0]]), rows)
 
 
-def _figures(runs: list[Results]) -> list[Figure]:
-    figures = [
-        Figure(**fields) for part in FIGURE_PARTS for fields in _latest(runs, part).get(part, [])
-    ]
+def _figures(runs: list[Results], parts: tuple[str, ...]) -> list[Figure]:
+    return [Figure(**fields) for part in parts for fields in _latest(runs, part).get(part, [])]
+
+
+def _llama_figures(runs: list[Results]) -> list[Figure]:
+    figures = _figures(runs, LLAMA_PARTS)
     for batch in _batches(_latest(runs, "decode")):
         if batch.idle_share is not None:
             what = f"Share of the time between steps, while {batch.requests} streams decode"
@@ -120,7 +124,9 @@ def _figures(runs: list[Results]) -> list[Figure]:
 def _figure_table(figures: list[Figure]) -> str:
     rows: list[tuple[object, ...]] = []
     for figure in figures:
-        layout = {"×": "{:.3f}", "": "{:g}"}.get(figure.unit, f"{{:.1f}} {figure.unit}")
+        layout = {"×": "{:.3f}", "GiB": "{:.2f} GiB", "": "{:g}"}.get(
+            figure.unit, f"{{:.1f}} {figure.unit}"
+        )
         sign = "≥" if figure.is_least else "≤"
         target = "" if figure.limit is None else _verdict(figure.met, f"{sign} {figure.limit:g}")
         rows.append((figure.what, figure.detail, layout.format(figure.value), target))
@@ -154,7 +160,7 @@ def _cards(runs: list[Results]) -> list[str]:
 
 def tables(runs: list[Results]) -> str:
     parts = _cards(runs)
-    if figures := _figures(runs):
+    if figures := _llama_figures(runs):
         parts.append(_figure_table(figures))
     if batches := _batches(_latest(runs, "decode")):
         parts.append(_decode_table(batches))
@@ -165,7 +171,8 @@ def tables(runs: list[Results]) -> str:
             f"The peer has the LoRA kernels of {peer['kernels']}; attention: {peer['attention']}."
         )
         parts += [_cost_table(batches, results), _peers_table(batches, results)]
-
+    if figures := _figures(runs, OTHER_PARTS):
+        parts += ["Other models:", _figure_table(figures)]
     return "\n\n".join(parts)
 
 

@@ -3,7 +3,9 @@
 import random
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from tests.bench.rig import RANK, Figure, Rig, control, percentile
@@ -12,6 +14,15 @@ from tests.support.daemon import BASE, Daemon
 
 IN_FLIGHT = 128
 SAMPLING = {"temperature": 0.7, "top_p": 0.9}
+IN_FP8 = ("--quantize", "fp8", "--kv-cache-dtype", "fp8")
+
+# As many requests of 2,000 tokens as an 80 GB card holds in FP8, beside 32 adapters.
+SATURATING = 480
+SATURATING_FLAGS = (
+    *("--max-num-seqs", SATURATING, "--max-num-batched-tokens", 8192),
+    *("--gpu-memory-utilization", 0.96),
+)
+PUBLISHED_TOKENS_PER_S = 15220  # TensorRT-LLM's on an H100, with no adapter
 
 
 @dataclass
@@ -51,7 +62,7 @@ def bound_s(rig: Rig, streams: list[Stream], in_flight: int, in_fp8: bool) -> fl
     adapters = sum(1 - (1 - own / answers) ** in_flight for m, own in rows.items() if m != BASE)
     step_bytes = shapes.weight_bytes(in_fp8) + adapters * shapes.adapter_bytes(RANK)
     contexts = sum(s.output_tokens * (s.prompt_tokens + s.output_tokens / 2) for s in streams)
-    read_bytes = answers / in_flight * step_bytes + contexts * shapes.token_bytes
+    read_bytes = answers / in_flight * step_bytes + contexts * shapes.token_bytes(in_fp8)
     return arithmetic_s + read_bytes / rig.card["read_bytes_per_s"]
 
 
@@ -78,22 +89,43 @@ def measure_traffic(rig: Rig, daemon: Daemon, names: list[str]) -> Iterator[Figu
     yield Figure(what, "", adapted.tokens_per_s / bare.tokens_per_s, 0.92, is_least=True)
 
 
-def measure_quantized_traffic(rig: Rig) -> Iterator[Figure]:
-    """Half as many requests, on 32 adapters, with one daemon for each mode."""
-    names: list[str] = []
-    for mode in ("none", "fp8", "nf4"):
-        with rig.serve("--quantize", mode, "--state", rig.folder / "traffic-state") as daemon:
-            names = names or rig.add(daemon, 32, RANK)
-            control(daemon, "preload", *names)
-            ours = measure(rig, daemon, traffic(384, names), IN_FLIGHT, mode == "fp8")
-            if mode == "none":
-                plain = ours
-                continue
-            what = f"Traffic on 32 adapters with `--quantize {mode}`: throughput over bf16's"
-            ratio, target = ours.tokens_per_s / plain.tokens_per_s, 1.5 if mode == "fp8" else 0.95
-            yield Figure(what, f"{ours.detail}. bf16: {plain.detail}", ratio, target, is_least=True)
-            if mode == "fp8":
-                streams = [Stream(name, 1000, 1000) for name in names * 7]
-                full = measure(rig, daemon, streams, len(streams), in_fp8=True)
-                what = "1,000 tokens in and 1,000 out in FP8, 224 on 32 adapters, over its bound"
-                yield Figure(what, full.detail, full.over_bound, 1.3)
+class ShortTraffic:
+    """Half as many requests, on 32 adapters, with one daemon for each way to quantize."""
+
+    def __init__(self, rig: Rig) -> None:
+        self.rig = rig
+        self.names: list[str] = []
+
+    @contextmanager
+    def _serve(self, *flags: object) -> Iterator[Daemon]:
+        with self.rig.serve(*flags, "--state", self.rig.folder / "traffic-state") as daemon:
+            self.names = self.names or self.rig.add(daemon, 32, RANK)
+            control(daemon, "preload", *self.names)
+            yield daemon
+
+    def _outcome(self, *flags: str) -> Outcome:
+        with self._serve(*flags) as daemon:
+            return measure(self.rig, daemon, traffic(384, self.names), IN_FLIGHT)
+
+    @cached_property
+    def _plain(self) -> Outcome:
+        return self._outcome()
+
+    def measure_against_bf16(self, flags: tuple[str, ...], target: float) -> list[Figure]:
+        plain, ours = self._plain, self._outcome(*flags)
+        what = f"Traffic on 32 adapters with `{' '.join(flags)}`: throughput over bf16's"
+        ratio, detail = (
+            ours.tokens_per_s / plain.tokens_per_s,
+            f"{ours.detail}. bf16: {plain.detail}",
+        )
+        return [Figure(what, detail, ratio, target, is_least=True)]
+
+    def measure_saturated(self) -> Iterator[Figure]:
+        with self._serve(*IN_FP8, *SATURATING_FLAGS) as daemon:
+            streams = [Stream(self.names[i % 32], 1000, 1000) for i in range(SATURATING)]
+            full = measure(self.rig, daemon, streams, SATURATING, in_fp8=True)
+        what = f"1,000 tokens in and 1,000 out in FP8, {SATURATING} on 32 adapters"
+        yield Figure(f"{what}, over its bound", full.detail, full.over_bound, 1.3)
+        if not self.rig.reads_like_an_h200:
+            what += f", over TensorRT-LLM's published {PUBLISHED_TOKENS_PER_S:,} with none"
+            yield Figure(what, "", full.tokens_per_s / PUBLISHED_TOKENS_PER_S, 1, is_least=True)
