@@ -262,9 +262,9 @@ ARCHITECTURES = {
 
 
 def seeded_weight(
-    seed: str, name: str, shape: tuple[int, ...], config: dict[str, Any]
-) -> np.ndarray:
-    """Scaled as in tiny.py, so that every part of the model counts."""
+    seed: str, name: str, shape: tuple[int, ...], config: dict[str, Any], seeded: Any = seeded
+) -> Any:
+    """Scaled as in tiny.py, so that every part of the model counts. `seeded` draws the values."""
     if name.endswith(("A_log", "dt_bias")):  # Heads keep from one token to hundreds.
         return seeded(seed, shape, 1.5, -1.5)
     if name.endswith("layer_scalar"):

@@ -14,5 +14,6 @@ oracle: $(ORACLE_VENV)/quantizers $(ORACLE_VENV)/older-peft ## regenerate the ex
 harness: $(PROGRAMS) $(ORACLE_VENV)/installed ## lm-evaluation-harness through lorad, against transformers and PEFT
 	LORAD_BUILD=$(BUILD) $(ORACLE_VENV)/bin/python -m tests.oracle.record.harness
 
-test-real-widths: $(PROGRAMS) $(ORACLE_VENV)/installed ## Qwen3.5, gpt-oss and Gemma 4 at real widths, against PEFT
+test-real-widths: $(if $(filter cuda,$(LORAD_TEST_DEVICE)),$(BUILD)/lorad-cuda)
+test-real-widths: $(PROGRAMS) $(ORACLE_VENV)/installed ## the newer families at real widths, against PEFT
 	LORAD_BUILD=$(BUILD) $(ORACLE_VENV)/bin/python -m tests.oracle.record.real_widths

@@ -3,11 +3,13 @@
 python -m tests.oracle.record.real_widths [NAME...]
 
 The weights are seeded, and the vocabulary is tiny. Each model scores a prompt and continues it,
-with an adapter on every linear layer. The exit status is 1 if a tolerance of cases.py is missed.
+with an adapter on every linear layer. LORAD_TEST_DEVICE=cuda puts lorad on the GPU, and PyTorch
+goes there if it can. The exit status is 1 if a tolerance of cases.py is missed.
 """
 
 import sys
 import tempfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,10 +26,13 @@ from tests.oracle.record.reference import Subject
 from tests.oracle.tensors import write_json
 from tests.oracle.tokenizer import TOKEN_COUNT, write_tokenizer
 from tests.support.answers import request_body
-from tests.support.daemon import Daemon
+from tests.support.daemon import DEVICE, Daemon
 
-NEW_TOKENS = 8
-JUDGED_TOKENS = 500  # In 16 bits, the last ones: rounding in a state would add up to them.
+ON_GPU = DEVICE != "cpu"
+TORCH_DEVICE = "cuda" if ON_GPU and torch.cuda.is_available() else "cpu"
+NEW_TOKENS = 96 if ON_GPU else 8
+LEAST_GPU_TOKENS = 700  # Fewer would not reach the kernels that take many rows.
+JUDGED_TOKENS = 500  # In 16 bits, a prompt's last: rounding in a state would add up to them.
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Trial:
 
     config: dict[str, Any]
     tokens: int
-    parameters: tuple[str, ...] = ()  # A mixture's. It runs only in f32: see routing.py.
+    parameters: tuple[str, ...] = ()  # A mixture's
 
 
 _DENSE = {"model_type": "qwen3_5_text", "num_hidden_layers": 4}
@@ -53,23 +58,46 @@ _A4B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_va
 _A4B |= {"attention_k_eq_v": True, "enable_moe_block": True, "hidden_size_per_layer_input": 0}
 _A4B |= {"num_experts": 10, "top_k_experts": 8, "moe_intermediate_size": 704}
 _FUSED = ("experts.gate_up_proj", "experts.down_proj")
+_TWO = {"num_hidden_layers": 2, "pad_token_id": None, "tie_word_embeddings": False}
+_GEMMA3 = {"model_type": "gemma3_text", "hidden_size": 5376, "intermediate_size": 21504}
+_GEMMA3 |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128}
+_GEMMA3 |= {"query_pre_attn_scalar": 168, "sliding_window": 64, "sliding_window_pattern": 2}
+_GRANITE = {"model_type": "granite", "hidden_size": 2560, "intermediate_size": 8192}
+_GRANITE |= {"num_attention_heads": 40, "num_key_value_heads": 8, "attention_multiplier": 1 / 64}
+_GRANITE |= {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 1.3}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": list(range(1, 49))}
+_PHI3 = {"model_type": "phi3", "original_max_position_embeddings": 64, "rope_scaling": _LONGROPE}
+_GROWING = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "llama_4_scaling_beta": 0.3}
+_GROWING |= {"original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 1.0}
+_A3B = {"model_type": "qwen3_moe", "head_dim": 128, "norm_topk_prob": True}
+_ROUTED = ("mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj")
 TRIALS = {
     "9b": Trial(_DENSE | {"hidden_size": 4096}, 96),
-    "35b-a3b": Trial(
-        _MIXTURE | {"full_attention_interval": 2},
-        96,
-        ("mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
-    ),
+    "35b-a3b": Trial(_MIXTURE | {"full_attention_interval": 2}, 96, _ROUTED),
+    "30b-a3b": Trial(_TWO | _A3B, 96, _ROUTED),
     "long": Trial(_DENSE | _NARROW, 8000),
     "gpt-oss": Trial(_OSS | {"num_local_experts": 3, "num_experts_per_tok": 2}, 150, _FUSED),
     "e2b": Trial(_GEMMA | _E2B | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}, 96),
     "26b-a4b": Trial(_GEMMA | _A4B, 96, _FUSED),
+    "gemma3": Trial(_TWO | _GEMMA3, 96),
+    "granite": Trial(_TWO | _GRANITE, 96),
+    "phi3": Trial(_TWO | _PHI3, 96),
+    "ministral3": Trial(_TWO | {"model_type": "ministral3", "rope_parameters": _GROWING}, 96),
+    "smollm3": Trial(_TWO | {"model_type": "smollm3", "no_rope_layer_interval": 2}, 96),
 }
+
+
+def _uniform(seed: str, shape: tuple[int, ...], deviation: float, mean: float = 0) -> torch.Tensor:
+    generator = torch.Generator(TORCH_DEVICE).manual_seed(zlib.crc32(seed.encode()))
+    reach = deviation * 3**0.5
+    return torch.empty(shape, device=TORCH_DEVICE).uniform_(
+        mean - reach, mean + reach, generator=generator
+    )
 
 
 def _write_seeded(file: Path, like: dict[str, torch.Tensor], config: dict[str, Any]) -> None:
     tensors = {
-        name: torch.from_numpy(seeded_weight(name, name, tuple(meta.shape), config)).bfloat16()
+        name: seeded_weight(name, name, tuple(meta.shape), config, _uniform).bfloat16().cpu()
         for name, meta in like.items()
     }
     # The first heads forget almost nothing, so that the whole prompt counts at its end.
@@ -95,45 +123,72 @@ def write_files(base: Path, adapter: Path, trial: Trial) -> None:
     _write_seeded(adapter / "adapter_model.safetensors", factors, settings)
 
 
-def ours(base: Path, adapter: Path, dtype: str, prompt: list[int], count: int) -> tuple[Any, Any]:
+def ours(base: Path, adapter: Path, dtype: str, prompt: list[int]) -> tuple[Any, Any]:
     """All tokens, and the log-probability of each but the first."""
-    flags = "--dtype", dtype, "--pool-size", "2G"
+    flags = "--dtype", dtype, "--pool-size", "2G", "--max-num-seqs", 8
+    body = request_body("a", prompt, NEW_TOKENS, echo=True, temperature=1, seed=1)
     with Daemon(base, *flags, adapters={"a": adapter}) as daemon:
-        reply = daemon.post("/v1/completions", request_body("a", prompt, count, echo=True)).ok()
-    choice = reply["choices"][0]
+        choice = daemon.post("/v1/completions", body).ok()["choices"][0]
     logprobs = torch.tensor(choice["logprobs"]["token_logprobs"][1:])
-    return prompt + choice["token_ids"][-count:], logprobs
+    return prompt + choice["token_ids"][-NEW_TOKENS:], logprobs
 
 
 @torch.no_grad()
 def theirs(base: Path, adapter: Path, dtype: Any, tokens: list[int]) -> torch.Tensor:
-    model = Subject(base, (adapter,)).load(dtype)
-    logits = model(input_ids=torch.tensor([tokens[:-1]]), use_cache=False).logits[0]
-    return logits.double().log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
+    model = Subject(base, (adapter,)).load(dtype, TORCH_DEVICE)
+    inputs = torch.tensor([tokens[:-1]], device=TORCH_DEVICE)
+    logits = model(input_ids=inputs, use_cache=False).logits[0]
+    return logits.cpu().double().log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
+
+
+def is_exact_in_f32(name: str, base: Path, adapter: Path, prompt: list[int]) -> bool:
+    tokens, found = ours(base, adapter, "f32", prompt)
+    worst = (found - theirs(base, adapter, torch.float32, tokens)).abs().max().item()
+    print(f"{name}, f32: {len(found)} log-probabilities are within {worst:.1e}", flush=True)
+    return worst <= F32_TOLERANCE
+
+
+def is_near_in_bf16(name: str, base: Path, adapter: Path, prompt: list[int]) -> bool:
+    """In a mixture, rounding sends some tokens to other experts, and theirs would be all of the RMS
+    error. So the median is judged."""
+    tokens, found = ours(base, adapter, "bf16", prompt)
+    exact, rounded = (theirs(base, adapter, d, tokens) for d in (torch.float32, torch.bfloat16))
+    statistic = "median" if TRIALS[name].parameters else "RMS"
+
+    def size(errors: torch.Tensor) -> float:
+        return (
+            errors.abs().median() if statistic == "median" else errors.square().mean().sqrt()
+        ).item()
+
+    parts = {
+        "prompt": slice(-JUDGED_TOKENS - NEW_TOKENS, -NEW_TOKENS),
+        "reply": slice(-NEW_TOKENS, None),
+    }
+    passed = True
+    for part, within in (parts if ON_GPU else {"all": slice(-JUDGED_TOKENS, None)}).items():
+        own, peft = (size((values - exact)[within]) for values in (found, rounded))
+        print(
+            f"{name}, bf16, {part}: the {statistic} error is {own:.1e}, and PEFT's is {peft:.1e}",
+            flush=True,
+        )
+        passed &= own <= ERROR_RATIO * peft
+    return passed
 
 
 def run(name: str, folder: Path) -> bool:
     trial, base, adapter = TRIALS[name], folder / "base", folder / "adapter"
     write_files(base, adapter, trial)
+    length = max(trial.tokens, LEAST_GPU_TOKENS if ON_GPU else 0)
     generator = torch.Generator().manual_seed(0)
-    prompt = torch.randint(TOKEN_COUNT, (trial.tokens,), generator=generator).tolist()
-    tokens, found = ours(base, adapter, "f32", prompt, NEW_TOKENS)
-    exact = theirs(base, adapter, torch.float32, tokens)
-    worst = (found - exact).abs().max().item()
-    print(f"{name}, f32: {len(exact)} log-probabilities are within {worst:.1e}", flush=True)
-    if trial.parameters:
-        return worst <= F32_TOLERANCE
-    rounded = ours(base, adapter, "bf16", tokens, 1)[1][:-1]
-    own, peft = (
-        (values - exact)[-JUDGED_TOKENS:].square().mean().sqrt().item()
-        for values in (rounded, theirs(base, adapter, torch.bfloat16, tokens))
-    )
-    print(f"{name}, bf16: the RMS error is {own:.1e}, and PEFT's is {peft:.1e}", flush=True)
-    return worst <= F32_TOLERANCE and own <= ERROR_RATIO * peft
+    prompt = torch.randint(TOKEN_COUNT, (length,), generator=generator).tolist()
+    checks = [] if ON_GPU else [is_exact_in_f32]
+    checks += [is_near_in_bf16] if ON_GPU or not trial.parameters else []
+    return all([check(name, base, adapter, prompt) for check in checks])
 
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
+    torch.backends.cudnn.allow_tf32 = False
     passed = True
     for chosen in sys.argv[1:] or TRIALS:
         with tempfile.TemporaryDirectory() as scratch:

@@ -34,15 +34,17 @@ def model_class(config: Any) -> Any:
     return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
-def load_base(source: str | Path, dtype: Any, vocabulary: int | None = None) -> Any:
+def load_base(
+    source: str | Path, dtype: Any, vocabulary: int | None = None, device: str | None = None
+) -> Any:
     config = AutoConfig.from_pretrained(source)
     if getattr(config, "quantization_config", {}).get("quant_method") == "mxfp4":
         unpacking = Mxfp4Config(dequantize=True)
         model = model_class(config).from_pretrained(
-            source, dtype=dtype, quantization_config=unpacking
+            source, dtype=dtype, quantization_config=unpacking, device_map=device
         )
     else:
-        model = model_class(config).from_pretrained(source, dtype=dtype)
+        model = model_class(config).from_pretrained(source, dtype=dtype, device_map=device)
     if vocabulary:
         torch.manual_seed(0)
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
@@ -58,8 +60,8 @@ class Subject:
     weights: tuple[float, ...] = ()
     vocabulary: int | None = None
 
-    def load(self, dtype: Any) -> Any:
-        model = load_base(self.base, dtype, self.vocabulary)
+    def load(self, dtype: Any, device: str | None = None) -> Any:
+        model = load_base(self.base, dtype, self.vocabulary, device)
         if self.adapters:
             model = PeftModel.from_pretrained(model, self.adapters[0])
         if self.weights:
