@@ -2,7 +2,8 @@
  *
  * One block for each output. Nothing is sorted: a filter is a threshold, found by narrowing a
  * histogram three times. The histogram adds integers, so its result doesn't depend on the order in
- * which threads arrive.
+ * which threads arrive. A thread remembers which of its octets still hold a candidate, so that once
+ * a filter has left few, a pass costs little whatever the vocabulary.
  */
 #include <cfloat>
 #include <cub/block/block_reduce.cuh>
@@ -15,6 +16,7 @@
 using u64 = unsigned long long;
 
 constexpr int SAMPLE_THREADS = 1024;
+constexpr uint32_t ROUND_TOKENS = 8 * SAMPLE_THREADS; /* an octet for each thread */
 
 /* Gumbel noise spans less than this, so a token further below the best can't be drawn. */
 constexpr float FARTHEST_GAP = 50;
@@ -68,18 +70,55 @@ struct logit_row {
     uint32_t vocab;
     const uint32_t *mask; /* or NULL */
 
+    template <typename Visit>
+    DEVICE_INLINE void each_of(uint32_t first, const octet &values, Visit visit) const
+    {
+        uint32_t allowed = mask ? mask[first / 32] >> first % 32 : 0xff;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (first + i < vocab && (allowed >> i & 1))
+                visit(first + i, values.at[i]);
+    }
+
     /* Calls visit(token, logit) for this thread's share of the tokens that the mask allows. */
     template <typename Visit> DEVICE_INLINE void each(Visit visit) const
     {
 #pragma unroll 2
-        for (uint32_t first = 8 * threadIdx.x; first < vocab; first += 8 * SAMPLE_THREADS) {
-            octet values = load_octet(logits + first);
-            uint32_t allowed = mask ? mask[first / 32] >> first % 32 : 0xff;
+        for (uint32_t first = 8 * threadIdx.x; first < vocab; first += ROUND_TOKENS)
+            each_of(first, load_octet(logits + first), visit);
+    }
+
+    /* The same for the octets whose largest logit is high enough. Bit i of `rounds` says that there
+     * may be one in round i, i + 64 and so on. Returns the bits for which there was. */
+    template <typename IsHigh, typename Visit>
+    DEVICE_INLINE u64 each_high(u64 rounds, IsHigh is_high, Visit visit) const
+    {
+        u64 found = 0;
+        for (uint32_t start = 8 * threadIdx.x; start < vocab; start += 64 * ROUND_TOKENS) {
+            auto first_of = [&](u64 left) {
+                return left ? start + (__ffsll(left) - 1) * ROUND_TOKENS : vocab;
+            };
+            uint32_t first = first_of(rounds);
+            octet next = first < vocab ? load_octet(logits + first) : octet{};
+            for (u64 left = rounds; first < vocab;) {
+                octet values = next;
+                u64 later = left & (left - 1);
+                uint32_t following = first_of(later);
+                if (following < vocab)
+                    next = load_octet(logits + following);
+                float largest = values.at[0];
 #pragma unroll
-            for (int i = 0; i < 8; i++)
-                if (first + i < vocab && (allowed >> i & 1))
-                    visit(first + i, values.at[i]);
+                for (int i = 1; i < 8; i++)
+                    largest = fmaxf(largest, values.at[i]);
+                if (is_high(largest)) {
+                    found |= left ^ later;
+                    each_of(first, values, visit);
+                }
+                left = later;
+                first = following;
+            }
         }
+        return found;
     }
 
     /* This thread's best token among those that rank below `limit`. */
@@ -104,6 +143,7 @@ struct candidates {
     uint32_t last_key = UINT32_MAX;
     float typical_gap = 0;
     uint32_t last_typical_key = UINT32_MAX;
+    u64 rounds = ~0ULL; /* as in each_high; set it again before letting more tokens in */
 
     static DEVICE_INLINE uint32_t key_of(float gap)
     {
@@ -120,18 +160,25 @@ struct candidates {
         return key_of(fabsf(gap - typical_gap));
     }
 
-    template <typename Visit> DEVICE_INLINE void each(Visit visit) const
+    DEVICE_INLINE float gap_of(float logit) const
     {
-        float scale = 1 / temperature;
-        row.each([&](uint32_t token, float logit) {
-            float gap = (best - logit) * scale;
-            if (gap <= widest_gap && key_of(gap) <= last_key &&
-                typical_key_of(gap) <= last_typical_key)
+        return (best - logit) * (1 / temperature);
+    }
+
+    template <typename Visit> DEVICE_INLINE void each(Visit visit)
+    {
+        auto is_near = [&](float logit) {
+            return gap_of(logit) <= widest_gap && key_of(gap_of(logit)) <= last_key;
+        };
+        rounds = row.each_high(rounds, is_near, [&](uint32_t token, float logit) {
+            float gap = gap_of(logit);
+            if (is_near(logit) &&
+                (last_typical_key == UINT32_MAX || typical_key_of(gap) <= last_typical_key))
                 visit(token, gap);
         });
     }
 
-    DEVICE_INLINE u64 best_below(u64 limit) const
+    DEVICE_INLINE u64 best_below(u64 limit)
     {
         u64 found = 0;
         each([&](uint32_t token, float) {
@@ -157,9 +204,10 @@ DEVICE_INLINE void add_to_bin(uint32_t bin, u64 weight)
 }
 
 /* The least key such that the candidates up to it weigh needed(their whole weight), or all keys if
- * they never do. describe(gap, &key) returns a candidate's weight. */
-template <typename Describe, typename Needed>
-__device__ __noinline__ uint32_t find_threshold(const candidates &draw, Describe describe,
+ * they never do. describe(gap, &key) returns a candidate's weight. If the keys are those of the
+ * gaps, it narrows the candidates as it goes. */
+template <bool BY_GAP, typename Describe, typename Needed>
+__device__ __noinline__ uint32_t find_threshold(candidates &shared_draw, Describe describe,
                                                 Needed needed_of)
 {
     __shared__ u64 still_needed;
@@ -169,12 +217,21 @@ __device__ __noinline__ uint32_t find_threshold(const candidates &draw, Describe
     for (int shift = 22; shift >= 0; shift -= 11) {
         bins[2 * threadIdx.x] = bins[2 * threadIdx.x + 1] = 0;
         __syncthreads();
+        candidates draw = shared_draw; /* in registers */
+        u64 farthest = 0;              /* the weight of the last key, which many may have */
         draw.each([&](uint32_t, float gap) {
             uint32_t key;
             u64 weight = describe(gap, &key), digits = (u64(key) << 1) >> shift;
-            if (digits >> 11 == prefix && weight)
+            if (digits >> 11 != prefix || !weight)
+                return;
+            if (key == UINT32_MAX)
+                farthest += weight;
+            else
                 add_to_bin(digits & 2047, weight);
         });
+        if (farthest)
+            add_to_bin((u64(UINT32_MAX) << 1) >> shift & 2047, farthest);
+        shared_draw.rounds = draw.rounds;
         __syncthreads();
 
         u64 first = bins[2 * threadIdx.x], second = bins[2 * threadIdx.x + 1], before, whole;
@@ -190,22 +247,42 @@ __device__ __noinline__ uint32_t find_threshold(const candidates &draw, Describe
         __syncthreads();
         prefix = prefix << 11 | found_bin;
         needed = still_needed;
+        if (BY_GAP)
+            shared_draw.last_key = min(u64(draw.last_key), (((prefix + 1) << shift) - 1) >> 1);
     }
     return prefix >> 1;
 }
 
-DEVICE_INLINE void apply_filters(candidates &draw, const step_output &output)
+/* A logit that at least `count` tokens reach, or -INFINITY: the worst of the best tokens of that
+ * many groups of threads. `own_best` is this thread's. */
+DEVICE_INLINE float reached_by(uint32_t count, u64 own_best)
+{
+    float best = own_best && count <= SAMPLE_THREADS ? score_of(own_best) : -INFINITY;
+    for (uint32_t bit = 1; bit < 32 && count <= SAMPLE_THREADS / 2 / bit; bit *= 2)
+        best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, bit));
+    return block_combine(best, [](float a, float b) { return fminf(a, b); });
+}
+
+DEVICE_INLINE void apply_filters(candidates &draw, const step_output &output, u64 own_best)
 {
     auto share = [](float p) { return [=](u64 whole) { return u64(ceil(double(whole) * p)); }; };
-    if (output.top_k > 0 && output.top_k < output.vocab)
-        draw.last_key = find_threshold(
-            draw, [&](float gap, uint32_t *key) { return *key = draw.key_of(gap), 1ULL; },
-            [&](u64) { return u64(output.top_k); });
-    if (output.top_p < 1)
-        draw.last_key = find_threshold(
+    if (output.top_k > 0 && output.top_k < output.vocab) {
+        draw.last_key = draw.key_of(draw.gap_of(reached_by(output.top_k, own_best)));
+        draw.last_key = find_threshold<true>(
+            draw, [](float gap, uint32_t *key) { return *key = candidates::key_of(gap), 1ULL; },
+            [top_k = output.top_k](u64) { return u64(top_k); });
+    }
+    if (output.top_p < 1) {
+        /* All tokens beyond this gap together weigh less than what top_p leaves out. */
+        float tail = logf(output.vocab / (1 - output.top_p)) + 1;
+        draw.last_key = find_threshold<true>(
             draw,
-            [&](float gap, uint32_t *key) { return *key = draw.key_of(gap), draw.mass_of(gap); },
+            [tail](float gap, uint32_t *key) {
+                *key = gap > tail ? UINT32_MAX : candidates::key_of(gap);
+                return candidates::mass_of(gap);
+            },
             share(output.top_p));
+    }
     if (output.typical_p < 1) {
         /* A token's surprise less the entropy is its gap less the mean gap. */
         float mass = 0, moment = 0;
@@ -214,7 +291,7 @@ DEVICE_INLINE void apply_filters(candidates &draw, const step_output &output)
             moment += __expf(-gap) * gap;
         });
         draw.typical_gap = block_sum(moment) / block_sum(mass);
-        draw.last_typical_key = find_threshold(
+        draw.last_typical_key = find_threshold<false>(
             draw,
             [&](float gap, uint32_t *key) {
                 return *key = draw.typical_key_of(gap), draw.mass_of(gap);
@@ -223,10 +300,17 @@ DEVICE_INLINE void apply_filters(candidates &draw, const step_output &output)
     }
 }
 
-DEVICE_INLINE uint32_t draw_token(const candidates &draw, const step_output &output)
+/* Noise is below ln 2 for each leading zero of its bits, and one more. That spares most tokens the
+ * logarithms, since the winner scores no less than the best token does. */
+DEVICE_INLINE uint32_t draw_token(candidates draw, const step_output &output, uint32_t best)
 {
+    uint64_t stream = random_bits(random_bits(output.seed, 0), output.position);
+    float least =
+        output.typical_p < 1 ? -INFINITY : random_gumbel(output.seed, output.position, best);
     u64 winner = 0;
     draw.each([&](uint32_t token, float gap) {
+        if (0.7F * (__clzll(random_bits(stream, token)) + 1) - gap < least)
+            return;
         float noise = random_gumbel(output.seed, output.position, token);
         winner = max(winner, ranked(noise - gap, token));
     });
@@ -253,6 +337,7 @@ __device__ __noinline__ void report_candidates(candidates draw, uint32_t token,
     uint32_t top_k = is_filtered && output.top_k ? output.top_k : UINT32_MAX;
     uint32_t wanted = min(output.top_logprobs, output.vocab);
     draw.widest_gap = is_filtered ? fminf(-logf(output.min_p), FLT_MAX) : FLT_MAX;
+    draw.rounds = ~0ULL;
     u64 mine = wanted ? draw.best_below(~0ULL) : 0, last = 0;
     for (uint32_t i = 0; i < wanted; i++) {
         u64 next = block_best(mine);
@@ -271,8 +356,8 @@ __device__ __noinline__ void report_candidates(candidates draw, uint32_t token,
 }
 
 /* Adjusts the logits in place for the choice, and puts them back after it. `filtered` is where to
- * report the candidates, or NULL. */
-DEVICE_INLINE uint32_t choose(logit_row row, u64 raw_best, const step_output &output,
+ * report the candidates, or NULL. `own_best` is this thread's best of the raw logits. */
+DEVICE_INLINE uint32_t choose(logit_row row, u64 own_best, const step_output &output,
                               step_adjustment *adjustments, step_result *filtered)
 {
     for (uint32_t i = threadIdx.x; i < output.adjustments; i += SAMPLE_THREADS) {
@@ -284,14 +369,16 @@ DEVICE_INLINE uint32_t choose(logit_row row, u64 raw_best, const step_output &ou
     }
     __syncthreads();
 
-    u64 best = output.adjustments || row.mask ? block_best(row.best_below(~0ULL)) : raw_best;
+    if (output.adjustments || row.mask)
+        own_best = row.best_below(~0ULL);
+    u64 best = block_best(own_best);
     uint32_t token = token_of(best);
     candidates draw = {row, score_of(best), 1, FARTHEST_GAP};
     if (best && output.temperature != 0) {
         draw.temperature = output.temperature;
         draw.widest_gap = fminf(-logf(output.min_p), FARTHEST_GAP);
-        apply_filters(draw, output);
-        token = draw_token(draw, output);
+        apply_filters(draw, output, own_best);
+        token = draw_token(draw, output, token);
     }
     if (filtered && token != NO_TOKEN)
         report_candidates(draw, token, output, *filtered);
@@ -348,8 +435,9 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(step_metadata metadata,
         if (output.mask != NO_MASK)
             row.mask = metadata.masks + uint64_t(output.mask) * (stride / 32);
         __syncthreads();
-        token = choose(row, best, output, metadata.adjustments + output.first_adjustment,
-                       is_filtered ? &result : nullptr);
+        token =
+            choose(row, ranked(largest, largest_token), output,
+                   metadata.adjustments + output.first_adjustment, is_filtered ? &result : nullptr);
     }
     if (threadIdx.x == 0 && (!is_filtered || token == NO_TOKEN))
         result.chosen = {token, token == NO_TOKEN ? 0 : row.logits[token] - top - log_total};
