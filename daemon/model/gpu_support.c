@@ -36,10 +36,6 @@ static void list_lacks(const struct model_config *model, uint32_t index, json_t 
         {layer->glu != GLU_SILU, "MLPs with another activation than SiLU"},
         {layer->mlp == BLOCK_DENSE_MLP && (shape->experts || layer->mlp_width != shape->intermediate), "MLPs that differ by layer"},
         {layer->residual_factor != 1, "a factor on each block's result"},
-        {model->embedding_factor != 1, "a factor on the embedding"},
-        {model->logit_factor != 1, "a factor on the logits"},
-        {model->logit_cap > 0, "softcapped logits"},
-        {model->layer_input_width, "per-layer inputs"},
         {model_find_site(model, index, SITE_LAYER_SCALE, &module), "a factor on each layer's result"},
         // clang-format on
     };
