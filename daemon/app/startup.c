@@ -37,8 +37,7 @@ static bool read_config(struct startup *startup, const char *path, struct error 
     const struct options *options = startup->options;
     return model_config_read(path, options->rope_scaling, &startup->model, err) &&
            model_config_quantize(&startup->model, options->quantize, err) &&
-           (startup->devices.items->kind != DEVICE_CUDA ||
-            model_check_gpu(&startup->model, options->plan.max_model_len, err));
+           (startup->devices.items->kind != DEVICE_CUDA || model_check_gpu(&startup->model, err));
 }
 
 /* Of a model that will be refused, only config.json is fetched. read_model then says why. */

@@ -25,18 +25,8 @@ static void list_lacks(const struct model_config *model, uint32_t index, json_t 
         {attention->gated, "gated attention"},
         {model_find_site(model, index, SITE_SINKS, &module), "attention sinks"},
         {attention->borrows, "layers that share KV"},
-        {attention->keys_as_values, "keys as values"},
-        {attention->norms_values, "normed values"},
         {attends && (attention->heads != shape->heads || attention->kv_heads != shape->kv_heads || attention->head_dim != shape->head_dim), "heads that differ by layer"},
         {attends && attention->scale != 1 / sqrtf((float)attention->head_dim), "another scale of attention scores"},
-        {attends && attention->rope == NO_ROPE, "layers without RoPE"},
-        {attends && attention->rope == 1, "a second RoPE table"},
-        {model->ropes[0].pairs != shape->head_dim / 2, "partial RoPE"},
-        {model_find_site(model, index, SITE_ATTENTION_OUTPUT_NORM, &module) || model_find_site(model, index, SITE_MLP_OUTPUT_NORM, &module), "norms after a block"},
-        {layer->glu != GLU_SILU, "MLPs with another activation than SiLU"},
-        {layer->mlp == BLOCK_DENSE_MLP && (shape->experts || layer->mlp_width != shape->intermediate), "MLPs that differ by layer"},
-        {layer->residual_factor != 1, "a factor on each block's result"},
-        {model_find_site(model, index, SITE_LAYER_SCALE, &module), "a factor on each layer's result"},
         // clang-format on
     };
     for (size_t i = 0; i < COUNT_OF(features); i++)
@@ -63,19 +53,6 @@ static bool check_features(const struct model_config *model, struct error *err)
     return ok;
 }
 
-/* Some arithmetic sets in only past a position, so the kernels are exact up to there. */
-static bool check_context(const struct model_config *model, uint32_t context, struct error *err)
-{
-    uint32_t most =
-        model->short_context ? model->short_context : model->layers->attention.growth.span;
-    return !most || context <= most ||
-           fail(err, ERR_UNSUPPORTED,
-                "the GPU kernels lack %s, which this %s model needs past %u tokens; use "
-                "--max-model-len %u or --device cpu",
-                model->short_context ? "longrope's long factors" : "position-scaled queries",
-                model->family, most, most);
-}
-
 static bool check_shape(const struct model_shape *shape, struct error *err)
 {
     if (shape->head_dim != 32 && shape->head_dim != 64 && shape->head_dim != 128)
@@ -91,8 +68,7 @@ static bool check_shape(const struct model_shape *shape, struct error *err)
     return true;
 }
 
-bool model_check_gpu(const struct model_config *model, uint32_t context, struct error *err)
+bool model_check_gpu(const struct model_config *model, struct error *err)
 {
-    return check_features(model, err) && check_shape(&model->shape, err) &&
-           check_context(model, context ? context : model->max_positions, err);
+    return check_features(model, err) && check_shape(&model->shape, err);
 }

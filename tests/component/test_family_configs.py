@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.oracle.architectures import ARCHITECTURES, SHORT_CONTEXT, record_of
+from tests.oracle.architectures import ARCHITECTURES, record_of
 from tests.oracle.cases import BASE, read_unchecked
 from tests.oracle.model_configs import NEWER_MODELS
 from tests.oracle.tensors import write_json
@@ -88,28 +88,6 @@ def test_a_gpu_takes_each_family_or_points_to_the_cpu(tmp_path):
     for name in AVAILABLE:
         result = run_lorad("plan", "--model", written(tmp_path, name), *GPU)
         assert result.returncode == 0 or "--device cpu" in result.stderr
-
-
-@pytest.mark.parametrize(
-    "name, changes, most",
-    [
-        ("ministral3", {}, 24),
-        (
-            "phi3",
-            {
-                "head_dim": 64,
-                "partial_rotary_factor": 1,
-                "rope_scaling": LONGROPE | {"short_factor": [1] * 32, "long_factor": [2] * 32},
-            },
-            SHORT_CONTEXT,
-        ),
-    ],
-)
-def test_a_gpu_takes_a_context_that_ends_before_the_new_arithmetic(tmp_path, name, changes, most):
-    model = written(tmp_path, name, changes)
-    assert plan(model, *GPU, "--max-model-len", most)["max_model_len"] == most
-    refusal = run_lorad("plan", "--model", model, *GPU, "--max-model-len", most + 1).stderr
-    assert f"use --max-model-len {most} or --device cpu" in refusal
 
 
 @pytest.mark.skipif("published-gemma3" not in AVAILABLE, reason="no published config of Gemma 3")

@@ -289,7 +289,7 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     config->ordinal = device->ordinal;
     config->shards = MAX(settings->shards, 1);
     uint32_t context = settings->max_model_len ? settings->max_model_len : model->max_positions;
-    if ((on_gpu && !model_check_gpu(model, context, err)) ||
+    if ((on_gpu && !model_check_gpu(model, err)) ||
         !shard_check(model, device->kind, config->shards, err))
         return false;
     uint32_t sharers = MAX(settings->sharers, 1), cores = jobs_core_count();
