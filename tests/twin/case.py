@@ -351,12 +351,25 @@ class Case:
             self.spans += own
         self.arrays |= {"spans": table, "states": np.array(states, np.float32)}
 
+    def _shorten_key_scales(self) -> None:
+        """For a prompt, a GPU rounds code times scale to 16 bits, as plain KV is rounded. So that
+        both sides see the same keys there, their scales get four bits, and the product is exact."""
+        for i, s in enumerate(self.scenario.sequences):
+            if s.rows > 1:
+                keys = self.arrays["history"][self.first_tokens[i] : self.first_tokens[i + 1], 0]
+                at = abs(keys).argmax(axis=-1, keepdims=True)
+                largest = np.take_along_axis(keys, at, -1).astype(np.float64)
+                fraction, exponent = np.frexp(abs(largest) / 448)
+                scale = np.ldexp(np.ceil(16 * fraction) / 16, exponent)
+                np.put_along_axis(keys, at, np.copysign(448 * scale, largest), -1)
+
     def _make_inputs(self) -> None:
         m = self.model
         self.arrays["history"] = self._values((self.first_tokens[-1], 2, m.kv_heads, m.head_dim), 1)
         if m.fp8_kv:  # each key and value needs a scale of its own
             sizes = self.random.integers(-3, 2, (*self.arrays["history"].shape[:-1], 1))
             self.arrays["history"] *= (2.0**sizes).astype(np.float16)
+            self._shorten_key_scales()
         self.arrays["queries"] = self._make_queries().astype(np.float32)
         widths = {"residual": m.hidden, "normed": m.hidden, "activated": m.intermediate}
         for name, width in (widths | {"attended": m.heads * m.head_dim}).items():

@@ -7,6 +7,8 @@ from tests.twin.scenario import (
     LLAMA_8B,
     NARROW_ATTENTION,
     PUBLISHED,
+    Layer,
+    Model,
     Sequence,
     attending,
     few,
@@ -29,3 +31,28 @@ SCENARIOS |= {
     for name, (model, tokens) in FP8_KV.items()
 }
 SCENARIOS["prefill-fp8-kv-llama"] = attending(replace(LLAMA_8B, fp8_kv=True), CHUNKS, "f16", 31)
+
+# Pages too small for TMA take the kernel of other cards. So do heads that its widths only hold.
+for name in ("full-beside-windows", "head-256-gated", "head-512"):
+    SCENARIOS[f"prefill-mma-{name}"] = attending(NARROW_ATTENTION[name], mixed([()], 140), tokens=4)
+SCENARIOS["prefill-head-336"] = attending(
+    Model(72, 8, 3, 1, 336, window=40, gated=True, sinks=True), mixed([()], 70)
+)
+
+# Groups of 3 beside groups of 2, in pages that hold several tiles.
+SCENARIOS["prefill-uneven-groups"] = attending(
+    Model(72, 8, 6, 2, 512, window=70, earlier=(Layer(3, 64),), gated=True, sinks=True),
+    mixed([()], 140),
+    tokens=64,
+)
+
+# Widened KV that takes several rounds, and a sequence that alone takes more than the workspace.
+SCENARIOS["prefill-fp8-kv-rounds"] = attending(
+    FP8_KV["head-128"][0], [Sequence(300 + 70 * i, 20 + i) for i in range(5)], tokens=31
+)
+SCENARIOS["prefill-fp8-kv-by-heads"] = attending(
+    Model(72, 8, 3, 3, 512, fp8_kv=True), [Sequence(9, 30), Sequence(22000, 18)], tokens=31
+)
+
+MEMCHECKED = ["prefill-mma-head-512", "prefill-head-336", "prefill-uneven-groups"]
+MEMCHECKED += ["prefill-fp8-kv-rounds", "prefill-fp8-kv-groups"]
