@@ -25,14 +25,16 @@
 /* A x may be cut into this many parts along x, when it has too few bands to fill the card. */
 #define MOST_SHRINK_PARTS 3072
 
-/* Decode attention takes this many query heads of one KV head at a time, and cuts long sequences
- * into parts: at most EXTRA_DECODE_PARTS more of them than there are sequences. */
+/* A warp of decode attention takes this many query heads of one KV head, and this many tokens at a
+ * time. attention/decode.cuh says how the warps share the work. */
 #define DECODE_HEADS 8
-#define EXTRA_DECODE_PARTS 256
+#define DECODE_RUN_TOKENS 16
+#define MOST_DECODE_WARPS 1280
 
-static inline uint32_t decode_blocks_per_part(const struct model_shape *shape)
+/* The oldest of `length` tokens that the newest sees. A window of 0 has all. */
+SHARED_INLINE uint32_t first_in_window(uint32_t length, uint32_t window)
 {
-    return shape->kv_heads * (uint32_t)divide_up(shape->heads / shape->kv_heads, DECODE_HEADS);
+    return window && length > window ? length - window : 0;
 }
 
 /* Prefill attention takes this many (token, query head) pairs of one KV head at a time. */
@@ -128,13 +130,13 @@ struct row_metadata {
     struct segment_band *pieces;
 };
 
-/* One of `parts` equal shares of the context of a row that decode attention takes. */
-struct decode_part {
+/* A row that decode attention takes. */
+struct decode_row {
     uint32_t row;
-    uint32_t length; /* 0 in the padding of a graph's list */
+    uint32_t length;  /* 0 in the padding of a graph's list */
+    uint32_t settled; /* how many of its tokens earlier steps wrote */
     struct kv_lists pages;
-    uint16_t part;
-    uint16_t parts;
+    uint32_t first_runs[2]; /* the runs of the rows before it: in all, and within their windows */
 };
 
 struct prefill_part {
@@ -153,7 +155,7 @@ struct step_metadata {
     struct delta_lists delta;
     struct lora_lists by_output; /* for the head, whose rows are the outputs */
     uint32_t *output_rows;
-    struct decode_part *decode_parts;
+    struct decode_row *decode_rows;
     struct prefill_part *prefill_parts;
     struct step_output *outputs;
     struct step_adjustment *adjustments;
@@ -195,10 +197,9 @@ struct cuda_workspace {
     uint32_t *low_parts_done; /* 0 between kernels */
     float *rotations[MAX_ROPES]; /* [row][cos | sin][pair] */
     float *logits;               /* [output][limits.vocab] */
-    float *part_sums;            /* [decode part][head][head_dim] */
-    float *part_scales;          /* [decode part][head][largest score, sum of weights] */
-    uint32_t *parts_done;        /* [decode part][head], 0 between kernels */
     char *widened;               /* one layer's KV in 16 bits, where the pool has it in FP8 */
+    float *part_sums;            /* these two as in struct decode_line */
+    float *part_scales;
     void *cublas;
 };
 
@@ -238,8 +239,8 @@ static inline struct step_metadata carve_step_metadata(struct carver *block,
     metadata.delta = carve_delta_lists(block, config);
     metadata.by_output = carve_lora_lists(block, limits->outputs, limits->bands);
     metadata.output_rows = (uint32_t *)carve(block, limits->outputs, sizeof *metadata.output_rows);
-    metadata.decode_parts = (struct decode_part *)carve(
-        block, limits->sequences + EXTRA_DECODE_PARTS, sizeof *metadata.decode_parts);
+    metadata.decode_rows =
+        (struct decode_row *)carve(block, limits->sequences + 1, sizeof *metadata.decode_rows);
     metadata.prefill_parts = (struct prefill_part *)carve(
         block, queries / PREFILL_QUERIES + limits->sequences, sizeof *metadata.prefill_parts);
     metadata.outputs =
@@ -301,7 +302,8 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     uint64_t query_width =
         larger_of((uint64_t)shape->heads * shape->head_dim, config->widest.attended);
     uint64_t channels = larger_of(shape->intermediate, config->widest.activated);
-    uint64_t part_heads = (uint64_t)(limits->sequences + EXTRA_DECODE_PARTS) * shape->heads;
+    uint64_t part_heads =
+        (uint64_t)limits->sequences * shape->heads + (uint64_t)MOST_DECODE_WARPS * DECODE_HEADS;
     uint64_t slots = (uint64_t)limits->rows * shape->active_experts;
     uint64_t mlp_rows = larger_of(limits->rows, slots);
 
@@ -351,7 +353,6 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.logits = (float *)carve(block, limits->outputs, limits->vocab * sizeof(float));
     space.part_sums = (float *)carve(block, part_heads, shape->head_dim * sizeof(float));
     space.part_scales = (float *)carve(block, part_heads, 2 * sizeof(float));
-    space.parts_done = (uint32_t *)carve(block, part_heads, sizeof(uint32_t));
     space.widened = (char *)carve(block, 1, widened_bytes(config));
     space.cublas = carve(block, 1, CUBLAS_WORKSPACE_BYTES);
     return space;

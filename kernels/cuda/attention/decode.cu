@@ -1,226 +1,262 @@
 /* decode.cu - attention for single rows, which is one read of their KV.
  *
- * A block takes one part of one sequence, for up to eight query heads that share a KV head. Its
- * warps take turns at runs of 16 tokens, which go from global memory straight into tensor-core
- * operands: scores = K q for all heads at once, then sums += weights V. The last block of a
- * sequence to finish merges the parts, always in the same order.
- *
- * Scores are in units of log 2 throughout.
+ * A warp takes up to eight query heads that share a KV head through its worker's runs (see
+ * decode.cuh), on tensor cores: scores = K q for all heads at once, then sums += weights V. Warps
+ * never wait for each other. FP8 codes are widened to f16, which is exact, and their scales go to
+ * the scores and the weights.
  */
-#include "kernels/cuda/runtime/kv.cuh"
+#include <stdlib.h>
 
-constexpr int RUN_TOKENS = 16;
+#include "kernels/cuda/attention/decode_ring.cuh"
 
-struct decode_arguments {
-    struct batch batch;
-    const decode_part *parts;
-    layer_kv kv;
-    uint32_t window;
-    float *part_sums;
-    float *part_scales;
-    uint32_t *parts_done;
-};
+constexpr uint32_t DECODE_WARPS = 8;
 
-/* A softmax in the making, for four dimensions of one head. */
-struct partial {
-    float largest = NO_SCORE;
-    float total = 0;
-    float4 sums = {};
+/* A value's scale counts as at least this, so that the sum of weights stays finite. */
+constexpr float LEAST_VALUE_SCALE = 0x1p-80F;
 
-    DEVICE_INLINE void merge(float2 scales, float4 other)
-    {
-        float both = fmaxf(largest, scales.x);
-        float mine = exp2f(largest - both), theirs = exp2f(scales.x - both);
-        largest = both;
-        total = mine * total + theirs * scales.y;
-        sums = {mine * sums.x + theirs * other.x, mine * sums.y + theirs * other.y,
-                mine * sums.z + theirs * other.z, mine * sums.w + theirs * other.w};
-    }
+/* ---- Two E4M3 codes as f16, which stand for this much less on a card with no such conversion. */
 
-    template <typename T> DEVICE_INLINE void store(T *out) const
-    {
-        float scale = 1 / total;
-        *reinterpret_cast<uint2 *>(out) = {pack_pair<T>(sums.x * scale, sums.y * scale),
-                                           pack_pair<T>(sums.z * scale, sums.w * scale)};
-    }
-};
+#if __CUDA_ARCH__ >= 890
+constexpr float WIDENED_FACTOR = 1;
+
+DEVICE_INLINE uint32_t widen_pair(uint16_t codes)
+{
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+    return pair;
+}
+#else
+[[maybe_unused]] constexpr float WIDENED_FACTOR = 256;
+
+DEVICE_INLINE uint32_t widen_pair(uint16_t codes)
+{
+    uint32_t high = __byte_perm(codes, 0, 0x1404);
+    return (high & 0x80008000) | (high >> 1 & 0x3f803f80);
+}
+#endif
 
 /* One warp's running softmax. Lane q of each quad has heads 2q and 2q + 1. */
-template <typename T, int D> struct warp_softmax {
-    static constexpr int WIDE = (D + 63) / 64;
-    uint4 query[D / 32];
-    float largest[2] = {NO_SCORE, NO_SCORE};
-    float total[2] = {}; /* over this quad's tokens only */
-    octet sums[WIDE][2] = {};
+template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
+    static constexpr int OCTETS = IS_FP8 ? 2 : 1; /* in 16 bytes */
+    using ring = kv_ring<COLUMNS, IS_FP8>;
 
-    /* Lane i has the key of the run's token i % 16, and the first `tokens` count. */
-    DEVICE_INLINE void add_run(const T *key, uint32_t value_offset, uint32_t tokens)
+    uint4 query[2 * COLUMNS][OCTETS];
+    float largest[2];
+    float total[2]; /* over this quad's tokens only */
+    octet sums[COLUMNS][OCTETS][2];
+
+    static DEVICE_INLINE uint4 octet_in(uint4 bytes, int index)
     {
-        uint32_t g = quad_id(), q = lane_in_quad();
-        uint4 keys[2][D / 32], values[WIDE][4];
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const T *row = pointer_of_lane(key, g + 8 * half) + 8 * q;
-#pragma unroll
-            for (int i = 0; i < D / 32; i++)
-                keys[half][i] = load_once_if(true, row + 32 * i);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const T *row = pointer_of_lane(key, 2 * q + i % 2 + i / 2 * 8) + value_offset + 8 * g;
-#pragma unroll
-            for (int wide = 0; wide < WIDE; wide++)
-                values[wide][i] = load_once_if(D >= 64 || 8 * g < D, row + 64 * wide);
-        }
-
-        float scores[4] = {};
-#pragma unroll
-        for (int i = 0; i < D / 32; i++)
-            dot_rows<T>(scores, keys[0][i], keys[1][i], query[i]);
-
-        const float scale = LOG2_E * rsqrtf(D);
-#pragma unroll
-        for (int head = 0; head < 2; head++) {
-            float low = g < tokens ? scores[head] * scale : NO_SCORE;
-            float high = g + 8 < tokens ? scores[2 + head] * scale : NO_SCORE;
-            float now = fmaxf(largest[head], lanes_max<4, 16>(fmaxf(low, high)));
-            float fade = exp2f(largest[head] - now);
-            largest[head] = now;
-            scores[head] = exp2f(low - now);
-            scores[2 + head] = exp2f(high - now);
-            total[head] = total[head] * fade + scores[head] + scores[2 + head];
-#pragma unroll
-            for (int i = 0; i < 8 * WIDE; i++)
-                sums[i / 8][head].at[i % 8] *= fade;
-        }
-
-        uint2 weights = {transpose_8x8(pack_pair<T>(scores[0], scores[1])),
-                         transpose_8x8(pack_pair<T>(scores[2], scores[3]))};
-#pragma unroll
-        for (int wide = 0; wide < WIDE; wide++)
-            sum_rows<T>(sums[wide][0], sums[wide][1], values[wide], weights);
+        if constexpr (!IS_FP8)
+            return bytes;
+        uint32_t low = word_of(bytes, 2 * index), high = word_of(bytes, 2 * index + 1);
+        return {widen_pair(low), widen_pair(low >> 16), widen_pair(high), widen_pair(high >> 16)};
     }
 
-    DEVICE_INLINE void publish(float (&out)[DECODE_HEADS][D], float2 (&scales)[DECODE_HEADS]) const
+    DEVICE_INLINE void start(const decode_arguments &work, uint64_t first_head, uint32_t heads)
+    {
+        uint32_t dim = work.line.head_dim;
+        const uint16_t *own = work.queries_RHD + (first_head + quad_id()) * dim;
+#pragma unroll
+        for (int i = 0; i < 2 * COLUMNS * OCTETS; i++) {
+            uint32_t column = 8 * ((i / OCTETS * 4 + lane_in_quad()) * OCTETS + i % OCTETS);
+            uint4 bits = load_if(quad_id() < heads && column < dim, own + column);
+            bool converts = IS_FP8 && work.batch.page.dtype == DTYPE_BF16;
+            query[i / OCTETS][i % OCTETS] = converts ? pack<T>(unpack<__nv_bfloat16>(bits)) : bits;
+            sums[i / 2 / OCTETS][i / 2 % OCTETS][i % 2] = {};
+        }
+        largest[0] = largest[1] = NO_SCORE;
+        total[0] = total[1] = 0;
+    }
+
+    /* Of tokens g and g + 8, for each of the lane's heads. */
+    DEVICE_INLINE void score(ring &ring, float (&scores)[4]) const
+    {
+        uint32_t g = quad_id(), q = lane_in_quad();
+        const uint32_t places[] = {place_in_chunk(g, q), place_in_chunk(g + 8, q),
+                                   place_in_chunk(g, q + 4), place_in_chunk(g + 8, q + 4)};
+        float halves[2][4] = {};
+#pragma unroll
+        for (int column = 0; column < COLUMNS; column++) {
+            uint4 keys[4];
+            ring.take(column, places, keys);
+#pragma unroll
+            for (int i = 0; i < 2 * OCTETS; i++)
+                dot_rows<T>(halves[i % 2], octet_in(keys[i % 2 * 2], i / 2),
+                            octet_in(keys[i % 2 * 2 + 1], i / 2), query[2 * column + i % 2][i / 2]);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            scores[i] = halves[0][i] + halves[1][i];
+    }
+
+    /* Turns scores into weights. In FP8 a weight includes its value's scale, and `largest` is
+     * chosen to make the largest such product 1, since f16 could not hold small ones. */
+    DEVICE_INLINE void soften(ring &ring, const run_cursor &run, float (&scores)[4])
+    {
+        float key_scales[] = {ring.work.scale, ring.work.scale}, value_scales[] = {1, 1};
+        float shifts[2] = {};
+        if constexpr (IS_FP8) {
+            float own = ring.take_scale(run) * WIDENED_FACTOR;
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+                key_scales[i] *= __shfl_sync(ALL_LANES, own, quad_id() + 8 * i);
+                value_scales[i] = __shfl_sync(ALL_LANES, own, quad_id() + 8 * i + 16);
+                shifts[i] = __log2f(fmaxf(value_scales[i], LEAST_VALUE_SCALE));
+            }
+        }
+#pragma unroll
+        for (int head = 0; head < 2; head++) {
+            float low = run.sees(quad_id()) ? scores[head] * key_scales[0] : -INFINITY;
+            float high = run.sees(quad_id() + 8) ? scores[2 + head] * key_scales[1] : -INFINITY;
+            float now = lanes_max<4, 16>(fmaxf(low + shifts[0], high + shifts[1]));
+            now = fmaxf(largest[head], now);
+            float fade = fast_exp2(largest[head] - now);
+            largest[head] = now;
+            low = fast_exp2(low - now);
+            high = fast_exp2(high - now);
+            total[head] = total[head] * fade + low + high;
+            scores[head] = low * value_scales[0];
+            scores[2 + head] = high * value_scales[1];
+#pragma unroll
+            for (int i = 0; i < 8 * COLUMNS * OCTETS; i++)
+                sums[i / 8 / OCTETS][i / 8 % OCTETS][head].at[i % 8] *= fade;
+        }
+    }
+
+    DEVICE_INLINE void add_values(ring &ring, const float (&weights)[4])
+    {
+        uint32_t g = quad_id(), q = lane_in_quad();
+        const uint32_t places[] = {place_in_chunk(2 * q, g), place_in_chunk(2 * q + 1, g),
+                                   place_in_chunk(2 * q + 8, g), place_in_chunk(2 * q + 9, g)};
+        uint2 by_head = {transpose_8x8(pack_pair<T>(weights[0], weights[1])),
+                         transpose_8x8(pack_pair<T>(weights[2], weights[3]))};
+#pragma unroll
+        for (int column = 0; column < COLUMNS; column++) {
+            uint4 values[4];
+            ring.take(COLUMNS + column, places, values);
+#pragma unroll
+            for (int i = 0; i < OCTETS; i++) {
+                const uint4 rows[] = {octet_in(values[0], i), octet_in(values[1], i),
+                                      octet_in(values[2], i), octet_in(values[3], i)};
+                sum_rows<T>(sums[column][i][0], sums[column][i][1], rows, by_head);
+            }
+        }
+    }
+
+    DEVICE_INLINE void publish(const decode_line &line, uint64_t first_head, uint32_t heads) const
     {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             uint32_t head = 2 * lane_in_quad() + i;
             float all = lanes_sum<4, 16>(total[i]);
-            if (quad_id() == 0)
-                scales[head] = {largest[i], all};
+            if (head < heads && quad_id() == 0)
+                line.part_scales[first_head + head] = {largest[i], all};
+            float *out = line.part_sums + (first_head + head) * line.head_dim;
 #pragma unroll
-            for (int wide = 0; wide < WIDE; wide++)
-                if (8 * quad_id() < D)
-                    store_octet(&out[head][64 * wide + 8 * quad_id()], sums[wide][i]);
+            for (int j = 0; j < COLUMNS * OCTETS; j++) {
+                uint32_t column = 8 * ((j / OCTETS * 8 + quad_id()) * OCTETS + j % OCTETS);
+                if (head < heads && column < line.head_dim)
+                    store_octet(out + column, sums[j / OCTETS][j % OCTETS][i]);
+            }
         }
     }
 };
 
-template <typename T, int D, int DECODE_WARPS>
-__global__
-    __launch_bounds__(32 * DECODE_WARPS, 4 * DECODE_BLOCKS / DECODE_WARPS) void decode_attention(
-        const __grid_constant__ decode_arguments work, const T *queries_RHD, T *attended_RHD)
+template <typename T, int COLUMNS, bool IS_FP8>
+__global__ __launch_bounds__(32 * DECODE_WARPS,
+                             1) void decode_attention(const __grid_constant__ decode_arguments work)
 {
+    extern __shared__ uint4 shared_memory[];
     let_next_kernel_start();
-    const model_shape &shape = work.batch.shape;
-    decode_part part = work.parts[blockIdx.y];
-    if (part.length == 0)
+    const decode_line &line = work.line;
+    uint32_t in_block = __shfl_sync(ALL_LANES, warp_id(), 0);
+    uint32_t warp = blockIdx.x * (blockDim.x / 32) + in_block;
+    uint32_t worker = warp / work.passes / work.kv.kv_heads;
+    uint32_t each = line.runs_for_each_worker(), all_runs = line.first_run(line.count);
+    if (worker * each >= all_runs)
         return;
-    uint32_t group = shape.heads / shape.kv_heads, kv_head = blockIdx.x % shape.kv_heads;
-    uint32_t skipped = blockIdx.x / shape.kv_heads * DECODE_HEADS;
+    uint32_t runs = min(each, all_runs - worker * each);
+    uint32_t group = line.heads / work.kv.kv_heads, kv_head = warp / work.passes % work.kv.kv_heads;
+    uint32_t skipped = warp % work.passes * DECODE_HEADS;
     uint32_t first_head = kv_head * group + skipped, heads = min(group - skipped, DECODE_HEADS);
-    uint64_t first_element = (uint64_t(part.row) * shape.heads + first_head) * D;
 
-    uint32_t oldest = work.window && part.length > work.window ? part.length - work.window : 0;
-    uint32_t runs = divide_up(part.length - oldest, RUN_TOKENS);
-    uint32_t run = runs * part.part / part.parts + warp_id();
-    uint32_t end_run = runs * (part.part + 1) / part.parts;
-
-    uint32_t pages = work.parts[blockIdx.y].pages.origins[work.kv.group];
-
-    /* Lanes past the sequence's end repeat its last token: what lies beyond may be NaN. */
-    auto key_for = [&](uint32_t index) {
-        uint32_t position = min(oldest + index * RUN_TOKENS + lane_id() % 16, part.length - 1);
-        return work.kv.at<const T>(work.batch, work.kv.slot_at(work.batch, pages, position),
-                                   KV_KEYS, kv_head);
-    };
-    const T *key = key_for(run);
-    warp_softmax<T, D> softmax;
-#pragma unroll
-    for (int i = 0; i < D / 32; i++)
-        softmax.query[i] = load_if(quad_id() < heads, queries_RHD + first_element + quad_id() * D +
-                                                          32 * i + 8 * lane_in_quad());
-    for (; run < end_run; run += DECODE_WARPS) {
-        const T *next = key_for(run + DECODE_WARPS);
-        softmax.add_run(key, work.kv.key_to_value_bytes() / sizeof(T),
-                        part.length - oldest - run * RUN_TOKENS);
-        key = next;
-    }
-
-    __shared__ __align__(16) float warp_sums[DECODE_WARPS][DECODE_HEADS][D];
-    __shared__ float2 warp_scales[DECODE_WARPS][DECODE_HEADS];
-    softmax.publish(warp_sums[warp_id()], warp_scales[warp_id()]);
-    __syncthreads();
-
-    auto *part_sums = reinterpret_cast<float4 *>(work.part_sums);
-    auto *part_scales = reinterpret_cast<float2 *>(work.part_scales);
-    uint32_t first_slot = (blockIdx.y - part.part) * shape.heads + first_head;
-    for (uint32_t at = 4 * threadIdx.x; at < heads * D; at += 4 * blockDim.x) {
-        partial merged;
-#pragma unroll
-        for (int warp = 0; warp < DECODE_WARPS; warp++)
-            merged.merge(warp_scales[warp][at / D],
-                         *reinterpret_cast<float4 *>(&warp_sums[warp][at / D][at % D]));
-        if (part.parts == 1) {
-            merged.store(attended_RHD + first_element + at);
-            continue;
+    run_cursor run;
+    run.seek(work, worker * each);
+    kv_ring<COLUMNS, IS_FP8> ring = {
+        work, reinterpret_cast<char *>(shared_memory) + in_block * ring_bytes(IS_FP8), kv_head, run,
+        runs};
+    ring.start();
+    await_inputs();
+    for (; runs > 0; run.advance(work)) {
+        warp_softmax<T, COLUMNS, IS_FP8> softmax;
+        softmax.start(work, uint64_t(line.rows[run.index].row) * line.heads + first_head, heads);
+        for (;; run.position += DECODE_RUN_TOKENS) {
+            float scores[4];
+            softmax.score(ring, scores);
+            softmax.soften(ring, run, scores);
+            softmax.add_values(ring, scores);
+            if (--runs == 0 || run.ends_row())
+                break;
         }
-        uint32_t slot = first_slot + part.part * shape.heads + at / D;
-        part_sums[(slot * D + at % D) / 4] = merged.sums;
-        if (at % D == 0)
-            part_scales[slot] = {merged.largest, merged.total};
+        softmax.publish(line, uint64_t(run.index + worker) * line.heads + first_head, heads);
     }
-    if (part.parts == 1 || !arrives_last(&work.parts_done[first_slot], part.parts))
-        return;
+}
 
-    for (uint32_t at = 4 * threadIdx.x; at < heads * D; at += 4 * blockDim.x) {
-        partial merged;
-#pragma unroll 8
-        for (uint32_t i = 0; i < part.parts; i++) {
-            uint32_t slot = first_slot + i * shape.heads + at / D;
-            merged.merge(__ldcg(&part_scales[slot]), __ldcg(&part_sums[(slot * D + at % D) / 4]));
-        }
-        merged.store(attended_RHD + first_element + at);
-    }
+using decode_kernel = void(decode_arguments);
+
+/* The narrowest that holds a head. */
+template <typename T, bool IS_FP8, int COLUMNS = 1> decode_kernel *kernel_for(const layer_kv &kv)
+{
+    if constexpr (COLUMNS * CHUNK_ROW_BYTES < MAX_HEAD_DIM * (IS_FP8 ? 1 : 2))
+        if (kv.token_bytes > COLUMNS * CHUNK_ROW_BYTES)
+            return kernel_for<T, IS_FP8, 2 * COLUMNS>(kv);
+    return decode_attention<T, COLUMNS, IS_FP8>;
+}
+
+static uint32_t knob(const char *name, uint32_t otherwise)
+{
+    return getenv(name) ? atoi(getenv(name)) : otherwise;
 }
 
 void attend_decode(const struct pass &pass, const struct attention &attention)
 {
-    const model_shape &shape = pass.config().shape;
+    const attention_params &params = attention.params;
     const cuda_workspace &space = pass.space;
+    layer_kv kv = kv_of_layer(pass.config(), attention.layer);
+    uint32_t warps = std::min(pass.device->shared_bytes / ring_bytes(kv.is_fp8),
+                              knob("DEC_WARPS", DECODE_WARPS));
+    uint32_t passes = divide_up(params.heads / params.kv_heads, DECODE_HEADS);
+    uint32_t team = params.kv_heads * passes;
+    uint32_t workers = std::max(
+        std::min<uint32_t>(warps * pass.card().multiprocessors, MOST_DECODE_WARPS) / team, 1U);
+    uint32_t widest = pass.config().cache.shape.window;
+
+    decode_line line = {space.metadata.decode_rows,
+                        pass.sizes.decode_rows,
+                        params.window && params.window <= widest ? widest : 0,
+                        workers,
+                        knob("DEC_SHORTEST", 1),
+                        params.heads,
+                        params.head_dim,
+                        space.part_sums,
+                        reinterpret_cast<float2 *>(space.part_scales)};
     decode_arguments work = {pass.batch,
-                             space.metadata.decode_parts,
-                             kv_of_layer(pass.config(), attention.layer),
-                             attention.params.window,
-                             space.part_sums,
-                             space.part_scales,
-                             space.parts_done};
-    uint32_t each = decode_blocks_per_part(&shape);
-
-    /* Smaller blocks once the large ones would need a second wave. */
-    bool crowded = each * std::min(pass.sizes.rows, pass.sizes.decode_parts) >
-                   DECODE_BLOCKS * pass.card().multiprocessors;
-    launch_shape blocks = {dim3(each, pass.sizes.decode_parts), crowded ? 96U : 128U};
-
-    /* An early start would bunch the blocks on the first multiprocessors to come free, and leave
-     * them the small L1 of the kernel before. */
-    blocks.overlaps = false;
-    with_head_dim(pass, [&](auto element, auto dim) {
-        using T = decltype(element);
-        launch(pass.device, crowded ? decode_attention<T, dim(), 3> : decode_attention<T, dim(), 4>,
-               blocks, work, space.queries, space.attended);
+                             kv,
+                             line,
+                             params.window,
+                             passes,
+                             LOG2_E * params.scale,
+                             static_cast<const uint16_t *>(space.queries)};
+    launch_shape blocks = {uint32_t(divide_up(workers * team, warps)), 32 * warps,
+                           warps * ring_bytes(kv.is_fp8)};
+    blocks.overlaps = knob("DEC_OVERLAPS", 1);
+    with_dtype(pass.device, [&](auto element) {
+        launch(pass.device,
+               kv.is_fp8 ? kernel_for<__half, true>(kv) : kernel_for<decltype(element), false>(kv),
+               blocks, work);
     });
+    merge_decode_parts(pass, attention, line);
 }
 
 void kernel_attend(struct device *device, const struct attention *attention)
@@ -228,6 +264,6 @@ void kernel_attend(struct device *device, const struct attention *attention)
     const struct pass pass = device->pass;
     if (pass.sizes.prefill_parts > 0)
         attend_prefill(pass, *attention);
-    if (pass.sizes.decode_parts > 0)
+    if (pass.sizes.decode_rows > 0)
         attend_decode(pass, *attention);
 }

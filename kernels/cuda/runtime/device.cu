@@ -168,6 +168,7 @@ struct device *device_open(const device_config *config, uint64_t weight_bytes)
     device->card.multiprocessors = card.multiProcessorCount;
     device->card.is_hopper = runs_hopper_code();
     device->card.pairs = device->card.is_hopper ? count_pairs(card.multiProcessorCount) : 0;
+    device->shared_bytes = card.sharedMemPerBlockOptin;
     device->memory_bytes = card.totalGlobalMem;
     device->free_at_start = free_bytes();
     if (open_streams(device) && open_memory(device, weight_bytes)) {

@@ -26,9 +26,6 @@ constexpr uint32_t MOST_ROWWISE_BANDS = 2;
 constexpr uint32_t MOST_DEEP_ROWS = 4;
 constexpr uint32_t MOST_ROWWISE_HIDDEN = 8192;
 
-/* How many blocks of decode attention a multiprocessor holds, when each has four warps. */
-constexpr uint32_t DECODE_BLOCKS = 3;
-
 /* The sizes of a step's launches. For a graph they are its bucket's, and the lists are padded. */
 struct launch_sizes {
     uint32_t rows;
@@ -42,7 +39,7 @@ struct launch_sizes {
     uint32_t outputs;
     uint32_t output_blocks;
     uint32_t output_bands;
-    uint32_t decode_parts;
+    uint32_t decode_rows;
     uint32_t prefill_parts;
     uint32_t features; /* of all terms together */
 };
@@ -86,6 +83,7 @@ struct device {
     device_config config;
     struct card card;
 
+    uint32_t shared_bytes; /* the most that a block can have */
     uint64_t memory_bytes;
     uint64_t free_at_start;
     carver weights;
@@ -157,19 +155,6 @@ template <typename Work> void with_row_groups(const struct pass &pass, Work work
             work(element, constant<1>());
         else
             work(element, constant<2>());
-    });
-}
-
-/* Calls work(T(), constant<D>()) with D the head size. */
-template <typename Work> void with_head_dim(const struct pass &pass, Work work)
-{
-    with_dtype(pass.device, [&](auto element) {
-        if (pass.config().shape.head_dim == 32)
-            work(element, constant<32>());
-        else if (pass.config().shape.head_dim == 64)
-            work(element, constant<64>());
-        else
-            work(element, constant<128>());
     });
 }
 

@@ -7,10 +7,6 @@
 
 #include "kernels/cuda/runtime/pages.cuh"
 
-/* Merging more or shorter parts than this costs more than it spreads. */
-constexpr uint32_t SHORTEST_PART = 64;
-constexpr uint32_t MOST_PARTS = 64;
-
 /* The used beginnings of the metadata's arrays, in units of 16 bytes from the metadata's start. */
 struct span_list {
     struct {
@@ -95,7 +91,7 @@ static void send_forward(struct device *device, const step_counts &counts,
     list.add(staged, staged.output_rows, counts.outputs);
     if (sizes.outputs < sizes.rows)
         add_rows(list, staged, staged.kept, device->kept_sizes, device->kept_sizes.segment_bands);
-    list.add(staged, staged.decode_parts, sizes.decode_parts);
+    list.add(staged, staged.decode_rows, sizes.decode_rows + 1);
     list.add(staged, staged.prefill_parts, sizes.prefill_parts);
     send(device, list);
 
@@ -179,14 +175,6 @@ static void list_blocks(const step *step, uint32_t rows, uint32_t block_rows, ui
     }
 }
 
-/* How many decode parts keep every multiprocessor busy. */
-static uint32_t parts_to_fill(const struct device *device)
-{
-    uint32_t parts = DECODE_BLOCKS * device->card.multiprocessors /
-                     decode_blocks_per_part(&device->config.shape);
-    return std::clamp<uint32_t>(parts, 1, EXTRA_DECODE_PARTS);
-}
-
 /* In a small step, a sequence with a few rows, as when it has a draft, is taken row by row. That
  * spreads its context over the card, and lets the step replay a graph. */
 bool decodes(const struct device *device, const step *step, const step_sequence &sequence)
@@ -196,25 +184,25 @@ bool decodes(const struct device *device, const step *step, const step_sequence 
            (sequence.rows <= MOST_DECODED_ROWS && step->counts->rows <= most_rows);
 }
 
-/* Each row gets parts in proportion to its context, and at least one. */
+/* The entry after the last has the runs of all rows. */
 static void list_decode(const struct device *device, const step *step, launch_sizes &sizes)
 {
-    auto each_row = [&](auto visit) {
-        for (uint32_t i = 0; i < step->counts->sequences; i++) {
-            const step_sequence &sequence = step->sequences[i];
-            for (uint32_t j = 0; j < sequence.rows && decodes(device, step, sequence); j++)
-                visit(decode_part{sequence.first_row + j, sequence.position + j + 1,
-                                  kv_lists_of(device, sequence), 0, 0});
+    decode_row *rows = device->staged.decode_rows;
+    uint32_t runs = 0, windowed_runs = 0, window = device->config.cache.shape.window;
+    for (uint32_t i = 0; i < step->counts->sequences; i++) {
+        const step_sequence &sequence = step->sequences[i];
+        for (uint32_t j = 0; j < sequence.rows && decodes(device, step, sequence); j++) {
+            uint32_t length = sequence.position + j + 1;
+            rows[sizes.decode_rows++] = {sequence.first_row + j,
+                                         length,
+                                         sequence.position,
+                                         kv_lists_of(device, sequence),
+                                         {runs, windowed_runs}};
+            runs += divide_up(length, DECODE_RUN_TOKENS);
+            windowed_runs += divide_up(length - first_in_window(length, window), DECODE_RUN_TOKENS);
         }
-    };
-    uint64_t tokens = 0;
-    each_row([&](decode_part whole) { tokens += whole.length; });
-    uint64_t each = std::max<uint64_t>(divide_up(tokens, parts_to_fill(device)), SHORTEST_PART);
-    each_row([&](decode_part part) {
-        part.parts = std::clamp<uint64_t>(part.length / each, 1, MOST_PARTS);
-        for (; part.part < part.parts; part.part++)
-            device->staged.decode_parts[sizes.decode_parts++] = part;
-    });
+    }
+    rows[sizes.decode_rows] = {0, 0, 0, {}, {runs, windowed_runs}};
 }
 
 /* With more rows to an adapter, tensor cores that read its B once are faster. */
@@ -300,7 +288,7 @@ launch_sizes graph_sizes(const struct device *device, uint32_t rows, uint32_t ba
     sizes.delta.recurrent = device->config.widest.delta.value_heads ? rows : 0;
     sizes.deep_rows = deep_rows;
     sizes.rowwise = is_rowwise(device, sizes);
-    sizes.decode_parts = std::min(rows * MOST_PARTS, rows + parts_to_fill(device));
+    sizes.decode_rows = rows;
     return sizes;
 }
 
@@ -343,8 +331,8 @@ void metadata_send(struct device *device, const step *step, const launch_sizes &
     std::fill(staged.all.rows + used.rows, staged.all.rows + sizes.rows, cuda_row{});
     std::fill(staged.all.lists.blocks + used.row_blocks, staged.all.lists.blocks + sizes.row_blocks,
               row_block{});
-    std::fill(staged.decode_parts + used.decode_parts, staged.decode_parts + sizes.decode_parts,
-              decode_part{});
+    std::fill(staged.decode_rows + used.decode_rows + 1, staged.decode_rows + sizes.decode_rows + 1,
+              staged.decode_rows[used.decode_rows]);
     send_forward(device, *step->counts, sizes, used.segment_bands);
 }
 

@@ -1,0 +1,215 @@
+/* decode_ring.cuh - how a warp of decode attention brings its KV to shared memory.
+ *
+ * A chunk is 128 bytes of each of a run's 16 keys, or values. A warp has a ring of chunks to
+ * itself, and starts the copy of a later one whenever it has read one. So copies stay in flight
+ * from one row to the next, and the first ones start while the kernel before still runs.
+ */
+#pragma once
+
+#include "kernels/cuda/attention/decode.cuh"
+
+constexpr uint32_t CHUNK_ROW_BYTES = 128;
+constexpr uint32_t CHUNK_BYTES = DECODE_RUN_TOKENS * CHUNK_ROW_BYTES;
+constexpr uint32_t RING_CHUNKS = 12;
+
+/* In FP8 each lane also brings the 16 bytes around one scale of the run: a key's in the first half
+ * of the warp, and a value's in the second. A smaller copy would go through L1, where it could find
+ * a line from before this step's token was written. */
+constexpr uint32_t SCALE_RUNS = RING_CHUNKS / 2 + 1;
+constexpr uint32_t RUN_SCALE_BYTES = 32 * 16;
+
+SHARED_INLINE uint32_t ring_bytes(bool is_fp8)
+{
+    return RING_CHUNKS * CHUNK_BYTES + (is_fp8 ? SCALE_RUNS * RUN_SCALE_BYTES : 0);
+}
+
+struct decode_arguments {
+    struct batch batch;
+    layer_kv kv;
+    decode_line line;
+    uint32_t window;
+    uint32_t passes; /* the warps for each KV head */
+    float scale;
+    const uint16_t *queries_RHD;
+};
+
+/* Like copy_or_clear, for bytes that are read once in a step. */
+DEVICE_INLINE void copy_once_or_clear(void *to, const void *from, bool exists, uint64_t policy)
+{
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(exists ? 16 : 0), "l"(policy)
+                 : "memory");
+}
+
+DEVICE_INLINE void end_chunk_copies()
+{
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int LATER> DEVICE_INLINE void await_chunk_copies()
+{
+    asm volatile("cp.async.wait_group %0;" ::"n"(LATER) : "memory");
+}
+
+/* Where 16 bytes of a token lie in a chunk, so that the reads of keys and of values each meet
+ * different banks. */
+DEVICE_INLINE uint32_t place_in_chunk(uint32_t token, uint32_t unit)
+{
+    return token * CHUNK_ROW_BYTES + (unit ^ (token & 6) ^ (token & 1) << 2) * 16;
+}
+
+/* A place on the line. */
+struct run_cursor {
+    uint32_t index;    /* of the row in the list */
+    uint32_t position; /* of the run's first token */
+    uint32_t oldest;   /* the first that the row sees */
+    uint32_t length;
+    uint32_t settled;
+    uint32_t pages;
+
+    DEVICE_INLINE void enter(const decode_arguments &work, uint32_t row)
+    {
+        const decode_row &about = work.line.rows[row];
+        index = row;
+        length = about.length;
+        settled = about.settled;
+        pages = about.pages.origins[work.kv.group];
+        position = first_in_window(length, work.line.listed_window);
+        oldest = first_in_window(length, work.window);
+    }
+
+    DEVICE_INLINE void seek(const decode_arguments &work, uint32_t run)
+    {
+        uint32_t started = 0;
+#pragma unroll 4
+        for (uint32_t row = lane_id(); row < work.line.count; row += 32)
+            started += work.line.first_run(row) <= run;
+        enter(work, uint32_t(lanes_sum<1, 16>(started)) - 1);
+        position += (run - work.line.first_run(index)) * DECODE_RUN_TOKENS;
+    }
+
+    DEVICE_INLINE bool ends_row() const
+    {
+        return position + DECODE_RUN_TOKENS >= length;
+    }
+
+    DEVICE_INLINE void advance(const decode_arguments &work)
+    {
+        if (ends_row())
+            enter(work, index + 1);
+        else
+            position += DECODE_RUN_TOKENS;
+    }
+
+    DEVICE_INLINE bool sees(uint32_t token) const
+    {
+        return position + token >= oldest && position + token < length;
+    }
+
+    /* A token that the row doesn't see is replaced with one that it does: others may be NaN. */
+    DEVICE_INLINE uint32_t position_for_lane() const
+    {
+        return min(max(position + lane_id() % DECODE_RUN_TOKENS, oldest), length - 1);
+    }
+};
+
+/* A run is COLUMNS chunks of keys and then as many of values. Past a head's width they are zeros.
+ */
+template <int COLUMNS, bool IS_FP8> struct kv_ring {
+    static constexpr uint32_t RUN_CHUNKS = 2 * COLUMNS;
+
+    const decode_arguments &work;
+    char *memory;
+    uint32_t kv_head;
+    run_cursor next; /* the run after the one being copied */
+    uint32_t runs_left;
+    kv_slot next_slot = {};
+    const char *keys[4] = {}; /* this lane's bytes of tokens lane / 8 + 4 i; NULL past the end */
+    uint32_t chunk = 0;
+    uint32_t copied_scales = 0;
+    uint32_t read_scales = 0;
+    uint64_t policy = evict_first();
+
+    DEVICE_INLINE void look_up_next()
+    {
+        next_slot = work.kv.slot_at(work.batch, next.pages, next.position_for_lane());
+    }
+
+    DEVICE_INLINE char *scales_of_lane(uint32_t &run) const
+    {
+        char *own = memory + RING_CHUNKS * CHUNK_BYTES + run * RUN_SCALE_BYTES + lane_id() * 16;
+        run = run + 1 == SCALE_RUNS ? 0 : run + 1;
+        return own;
+    }
+
+    DEVICE_INLINE void begin_run()
+    {
+        keys[0] = nullptr;
+        if (runs_left == 0)
+            return;
+        if (next.position + DECODE_RUN_TOKENS > next.settled || next.oldest >= next.settled)
+            await_inputs();
+        const char *key = work.kv.at<char>(work.batch, next_slot, KV_KEYS, kv_head);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            keys[i] = pointer_of_lane(key, lane_id() / 8 + 4 * i) + lane_id() % 8 * 16;
+        if constexpr (IS_FP8)
+            copy_once_or_clear(scales_of_lane(copied_scales),
+                               work.kv.scale_at(work.batch, {next_slot.page, next_slot.token & ~7U},
+                                                kv_side(lane_id() / 16), kv_head),
+                               true, policy);
+        if (--runs_left > 0) {
+            next.advance(work);
+            look_up_next();
+        }
+    }
+
+    /* Starts copying a run's chunk to the ring's current one, and moves on. */
+    DEVICE_INLINE void refill(uint32_t in_run)
+    {
+        if (in_run == 0)
+            begin_run();
+        if (keys[0]) {
+            uint32_t column = in_run % COLUMNS * CHUNK_ROW_BYTES;
+            uint32_t offset = in_run / COLUMNS * work.kv.key_to_value_bytes() + column;
+            bool exists = column + lane_id() % 8 * 16 < work.kv.token_bytes;
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                copy_once_or_clear(memory + chunk * CHUNK_BYTES +
+                                       place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
+                                   keys[i] + offset, exists, policy);
+        }
+        end_chunk_copies();
+        chunk = chunk + 1 == RING_CHUNKS ? 0 : chunk + 1;
+    }
+
+    DEVICE_INLINE void start()
+    {
+        look_up_next();
+#pragma unroll 1
+        for (uint32_t i = 0; i < RING_CHUNKS; i++)
+            refill(i % RUN_CHUNKS);
+    }
+
+    /* Reads this lane's four places of the current chunk, which is a run's chunk `in_run`. */
+    DEVICE_INLINE void take(uint32_t in_run, const uint32_t (&places)[4], uint4 (&out)[4])
+    {
+        await_chunk_copies<RING_CHUNKS - 1>();
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            out[i] = load_if(true, memory + chunk * CHUNK_BYTES + places[i]);
+        __syncwarp();
+        refill((in_run + RING_CHUNKS) % RUN_CHUNKS);
+    }
+
+    /* Once for each run, after its first chunk is taken and before its last. */
+    DEVICE_INLINE float take_scale(const run_cursor &run)
+    {
+        uint32_t token = run.position_for_lane() % work.kv.block_tokens;
+        return unpack_pair<__nv_bfloat16>(
+                   reinterpret_cast<const uint16_t *>(scales_of_lane(read_scales))[token % 8])
+            .x;
+    }
+};
