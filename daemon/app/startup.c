@@ -37,7 +37,9 @@ static bool read_config(struct startup *startup, const char *path, struct error 
     const struct options *options = startup->options;
     return model_config_read(path, options->rope_scaling, &startup->model, err) &&
            model_config_quantize(&startup->model, options->quantize, err) &&
-           (startup->devices.items->kind != DEVICE_CUDA || model_check_gpu(&startup->model, err));
+           (startup->devices.items->kind != DEVICE_CUDA ||
+            model_check_gpu(&startup->model,
+                            startup->options->plan.kv_cache_dtype == KV_SETTING_FP8, err));
 }
 
 /* Of a model that will be refused, only config.json is fetched. read_model then says why. */

@@ -2,8 +2,6 @@
  * whatever is added to a description needs a row here, until they read it too. */
 #include "model/gpu_support.h"
 
-#include <math.h>
-
 #include "base/buffer.h"
 #include "base/json/json.h"
 #include "base/memory.h"
@@ -11,22 +9,13 @@
 /* Lists what they lack of one layer, and of the model around it. */
 static void list_lacks(const struct model_config *model, uint32_t index, json_t *names)
 {
-    const struct model_shape *shape = &model->shape;
     const struct layer *layer = &model->layers[index];
-    const struct attention_params *attention = &layer->attention;
-    bool attends = layer->mixer == BLOCK_ATTENTION;
-    uint32_t module = 0;
     const struct {
         bool is_used;
         const char *name;
     } features[] = {
         // clang-format off
         {layer->mixer == BLOCK_DELTA_NET, "Gated DeltaNet layers"},
-        {attention->gated, "gated attention"},
-        {model_find_site(model, index, SITE_SINKS, &module), "attention sinks"},
-        {attention->borrows, "layers that share KV"},
-        {attends && (attention->heads != shape->heads || attention->kv_heads != shape->kv_heads || attention->head_dim != shape->head_dim), "heads that differ by layer"},
-        {attends && attention->scale != 1 / sqrtf((float)attention->head_dim), "another scale of attention scores"},
         // clang-format on
     };
     for (size_t i = 0; i < COUNT_OF(features); i++)
@@ -55,11 +44,6 @@ static bool check_features(const struct model_config *model, struct error *err)
 
 static bool check_shape(const struct model_shape *shape, struct error *err)
 {
-    if (shape->head_dim != 32 && shape->head_dim != 64 && shape->head_dim != 128)
-        return fail(err, ERR_UNSUPPORTED,
-                    "the GPU kernels take heads 32, 64 or 128 wide, and this model's are %u; "
-                    "use --device cpu",
-                    shape->head_dim);
     if (shape->hidden % 8 != 0 || shape->intermediate % 8 != 0)
         return fail(err, ERR_UNSUPPORTED,
                     "the GPU kernels take widths that are multiples of 8, and this model's are %u "
@@ -68,7 +52,23 @@ static bool check_shape(const struct model_shape *shape, struct error *err)
     return true;
 }
 
-bool model_check_gpu(const struct model_config *model, struct error *err)
+/* Attention reads a key 16 bytes at a time. */
+static bool check_heads(const struct model_config *model, bool fp8_kv, struct error *err)
 {
-    return check_features(model, err) && check_shape(&model->shape, err);
+    uint32_t unit = fp8_kv ? 16 : 8;
+    for (uint32_t layer = 0; layer < model->shape.layers; layer++) {
+        uint32_t width = model->layers[layer].attention.head_dim;
+        if (width % unit != 0)
+            return fail(err, ERR_UNSUPPORTED,
+                        "%sthe GPU kernels take heads whose width is a multiple of %u, and this "
+                        "model's are %u wide; use --device cpu",
+                        fp8_kv ? "with --kv-cache-dtype fp8 " : "", unit, width);
+    }
+    return true;
+}
+
+bool model_check_gpu(const struct model_config *model, bool fp8_kv, struct error *err)
+{
+    return check_features(model, err) && check_shape(&model->shape, err) &&
+           check_heads(model, fp8_kv, err);
 }

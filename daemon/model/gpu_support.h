@@ -5,4 +5,4 @@
 #include "model/model.h"
 
 /* A refusal names what the GPU kernels lack, and --device cpu. */
-bool model_check_gpu(const struct model_config *model, struct error *err);
+bool model_check_gpu(const struct model_config *model, bool fp8_kv, struct error *err);

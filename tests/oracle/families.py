@@ -1,6 +1,6 @@
 """The tiny checkpoints' configurations: every family and spelling, at awkward sizes.
 
-The GPU runs these too, so heads are 32, 64 or 128 wide and other widths are multiples of 8.
+The GPU runs these too, so all widths are multiples of 8.
 """
 
 from dataclasses import dataclass

@@ -113,10 +113,6 @@ static bool choose_kv_format(const struct model_config *model, enum kv_setting s
                     "--kv-cache-dtype %s needs --dtype %s, and the model runs in %s",
                     dtype_name(wanted), dtype_name(wanted), dtype_name(config->page.dtype));
     }
-    if (config->kind == DEVICE_CUDA)
-        return fail(err, ERR_UNSUPPORTED,
-                    "--kv-cache-dtype fp8 runs only with --device cpu; leave it out on a GPU, "
-                    "whose kernels keep KV in 16 bits");
     struct cache_need needs[MAX_LAYERS];
     list_cache_needs(model, config, needs);
     uint32_t tokens = cache_fp8_tokens(needs, model->shape.layers, config->page);
@@ -289,7 +285,7 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     config->ordinal = device->ordinal;
     config->shards = MAX(settings->shards, 1);
     uint32_t context = settings->max_model_len ? settings->max_model_len : model->max_positions;
-    if ((on_gpu && !model_check_gpu(model, err)) ||
+    if ((on_gpu && !model_check_gpu(model, settings->kv_cache_dtype == KV_SETTING_FP8, err)) ||
         !shard_check(model, device->kind, config->shards, err))
         return false;
     uint32_t sharers = MAX(settings->sharers, 1), cores = jobs_core_count();

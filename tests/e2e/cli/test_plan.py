@@ -190,4 +190,6 @@ def test_kv_in_fp8_nearly_doubles_the_tokens_in_the_same_pages(tmp_path):
     assert "each 2 with 15 tokens of KV in fp8" in text(*flags, "fp8", "--page-tokens", "4")
     assert "--kv-cache-dtype f16 needs --dtype f16" in text(*flags, "float16")
     on_gpu = ("--device-memory", "80G", "--kv-cache-dtype", "fp8")
-    assert "--kv-cache-dtype fp8 runs only with --device cpu" in text(*on_gpu)
+    assert "each 31 tokens of KV in fp8" in text(*on_gpu)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 24}))
+    assert "a multiple of 16, and this model's are 24 wide" in text(*on_gpu)

@@ -146,13 +146,14 @@ def test_health_is_503_until_a_hub_model_is_ready_and_a_restart_needs_no_hub(dow
 
 
 @pytest.mark.parametrize(
-    ("kind", "refusal"), [("granite", "runs only on the CPU"), ("bloom", "is not supported")]
+    ("change", "refusal"),
+    [({"head_dim": 20}, "use --device cpu"), ({"model_type": "bloom"}, "is not supported")],
 )
 def test_a_model_is_refused_before_its_weights_are_downloaded(
-    tiny, installed, tmp_path, kind, refusal
+    tiny, installed, tmp_path, change, refusal
 ):
     files = files_of(tiny.model())
-    config = json.loads(files["config.json"]) | {"model_type": kind}
+    config = json.loads(files["config.json"]) | change
     cards = {"devices": [{"name": "big", "memory_bytes": 80 << 30}]}
     with MockHub() as hub:
         hub.publish("org/base", files | {"config.json": json.dumps(config).encode()})
