@@ -171,6 +171,9 @@ ARCHITECTURES = {
         partial_rotary_factor=0.75, rope_scaling=_LONGROPE, **_text(64, (4, 2))),
         ("linear", "dora", "tokens")),
     "phi4": Architecture(_model("phi3", sliding_window=21, **_text(64, (2, 1)))),
+    "phi4-ternary": Architecture(_model(
+        "phi3", partial_rotary_factor=0.75, **_text(128, (2, 2), num_hidden_layers=1)),
+        ternary=True),
     "published-phi3": Architecture(_text(192, (2, 2)), published="phi-3.json"),
     "granite": Architecture(_model(
         "granite", attention_bias=True, mlp_bias=True, **_MULTIPLIERS, **_text(64, (2, 2)))),
@@ -197,6 +200,9 @@ ARCHITECTURES = {
         rope_parameters={"full_attention": {"rope_type": "default", "rope_theta": 500.0},
                          "sliding_attention": {"rope_type": "default", "rope_theta": 9e4}},
         **_text(32, (2, 1)))),
+    "gemma3-ternary": Architecture(_model(
+        "gemma3_text", head_dim=64, sliding_window=21, sliding_window_pattern=2,
+        **_text(64, (2, 2))), ternary=True),
     "published-gemma3": Architecture(
         {"vision_config": _TOWER,
          "text_config": _text(32, (2, 1), num_hidden_layers=6, sliding_window=40)},

@@ -89,13 +89,21 @@ def test_weights_that_nf4_stores_exactly_answer_alike_quantized_mixed_and_merged
     comparison.all_at_once("quantized", echo=True)
 
 
-@cases(["gpt-oss", "gemma4-moe"])
-def test_a_gptq_checkpoint_with_plain_experts_answers_alike(files, serve, tmp_path, name):
+@cases(["gpt-oss", "gemma4-moe", "gemma3-ternary", "phi4-ternary"])
+def test_a_gptq_checkpoint_answers_alike(files, serve, tmp_path, name):
+    """Any experts stay plain."""
     found = files(name)
     model = quantized(found.model, tmp_path / "model", *STORED["gptq"])
     options = {"adapters": found.adapters}
     comparison = compare_briefly(serve, found.expected, model, *TWO_SHARDS, **options)
     comparison.all_at_once("quantized", echo=True)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="a CPU has one way for all quantized weights")
+@pytest.mark.parametrize("kind", ["int8", "nf4"])
+@cases(["gemma3-ternary", "phi4-ternary"])
+def test_a_dense_model_answers_alike_quantized(compare, name, kind):
+    compare(name, "--quantize", kind).all_at_once("quantized", echo=True)
 
 
 @cases(["phi3"], sanitized=["phi3"])
