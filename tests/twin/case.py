@@ -324,9 +324,17 @@ class Case:
                 inputs[row] = self._values((m.hidden,), 1)
 
     def _make_delta_net(self) -> None:
-        """Its heads range from those that forget in a few tokens to those that keep hundreds."""
+        """Its heads range from those that forget in a few tokens to those that keep hundreds.
+
+        A head's norm magnifies any rounding where its sum cancels, and one large channel would do
+        so for its values. Large taps keep q . k away from 0, and z's bias evens out the gates.
+        """
         m = self.model
-        self.arrays["conv"] = self._values((m.conv_width, self.matrices["qkv"]["rows"]), 0.5)
+        self.arrays["z.bias"] = self._values((m.heads * m.head_dim,), 0.5) + np.float16(2)
+        sizes = np.repeat([2, 0.25], [2 * m.kv_heads * m.key_dim, m.heads * m.head_dim])
+        signs = self.random.choice([-1, 1], (m.conv_width, len(sizes)))
+        taps = signs * sizes * self._gains(signs.size).reshape(signs.shape)
+        self.arrays["conv"] = taps.astype(np.float16)
         self.arrays["a_log"] = np.linspace(-6, 0, m.heads).astype(np.float16)
         self.arrays["dt_bias"] = self._values((m.heads,), 1)
 
