@@ -1,46 +1,10 @@
-/* The CUDA kernels take their sizes from the model's shape and ignore most of kernels/params.h. So
- * whatever is added to a description needs a row here, until they read it too. */
+/* The sizes that the CUDA kernels take. They ignore what they don't know, so whatever is added to a
+ * description is refused here until they read it too. */
 #include "model/gpu_support.h"
 
-#include "base/buffer.h"
-#include "base/json/json.h"
-#include "base/memory.h"
-
-/* Lists what they lack of one layer, and of the model around it. */
-static void list_lacks(const struct model_config *model, uint32_t index, json_t *names)
-{
-    const struct layer *layer = &model->layers[index];
-    const struct {
-        bool is_used;
-        const char *name;
-    } features[] = {
-        // clang-format off
-        {layer->mixer == BLOCK_DELTA_NET, "Gated DeltaNet layers"},
-        // clang-format on
-    };
-    for (size_t i = 0; i < COUNT_OF(features); i++)
-        if (features[i].is_used)
-            json_object_set_new(names, features[i].name, json_true());
-}
-
-static bool check_features(const struct model_config *model, struct error *err)
-{
-    json_t *names = json_object(), *unused = NULL;
-    for (uint32_t layer = 0; layer < model->shape.layers; layer++)
-        list_lacks(model, layer, names);
-    struct buffer list = {0};
-    const char *name = NULL;
-    json_object_foreach (names, name, unused)
-        buffer_printf(&list, "%s%s", list.length ? ", " : "", name);
-    bool ok =
-        !list.length ||
-        fail(err, ERR_UNSUPPORTED,
-             "this %s model runs only on the CPU, so use --device cpu; the GPU kernels lack %s",
-             model->family, buffer_text(&list));
-    buffer_free(&list);
-    json_decref(names);
-    return ok;
-}
+/* As in kernels/cuda/delta_net/workspace.h. */
+#define MAX_GPU_DELTA_DIM 128
+#define MAX_GPU_CONV_WIDTH 4
 
 static bool check_shape(const struct model_shape *shape, struct error *err)
 {
@@ -67,8 +31,29 @@ static bool check_heads(const struct model_config *model, bool fp8_kv, struct er
     return true;
 }
 
+static bool check_delta_nets(const struct model_config *model, struct error *err)
+{
+    for (uint32_t layer = 0; layer < model->shape.layers; layer++) {
+        const struct delta_params *own = &model->layers[layer].delta;
+        if (own->key_dim % 8 != 0 || own->key_dim > MAX_GPU_DELTA_DIM || own->value_dim % 8 != 0 ||
+            own->value_dim > MAX_GPU_DELTA_DIM)
+            return fail(err, ERR_UNSUPPORTED,
+                        "the GPU kernels take DeltaNet keys and values whose width is a multiple "
+                        "of 8 up to %d, "
+                        "and this model's are %u and %u wide; use --device cpu",
+                        MAX_GPU_DELTA_DIM, own->key_dim, own->value_dim);
+        if (own->conv_width > MAX_GPU_CONV_WIDTH)
+            return fail(err, ERR_UNSUPPORTED,
+                        "the GPU kernels take a linear_conv_kernel_dim of up to %d, and this "
+                        "model's is %u; "
+                        "use --device cpu",
+                        MAX_GPU_CONV_WIDTH, own->conv_width);
+    }
+    return true;
+}
+
 bool model_check_gpu(const struct model_config *model, bool fp8_kv, struct error *err)
 {
-    return check_features(model, err) && check_shape(&model->shape, err) &&
+    return check_shape(&model->shape, err) && check_delta_nets(model, err) &&
            check_heads(model, fp8_kv, err);
 }
