@@ -3,7 +3,7 @@
 #include "kernels/fp8_kv.h"
 
 /* Blocks may leave one part in this many unused before pages are made smaller. */
-#define WASTE_DIVISOR 8
+#define WASTE_DIVISOR 16
 
 /* A page of few tokens loses much by rounding down, as from 7.9 to 7. So a block in FP8 gets up to
  * this many times the pages, until they hold this many times the tokens of plain KV. */

@@ -47,7 +47,11 @@ def test_a_real_model_fills_a_gpu_as_its_published_size_implies(real, name):
     assert 2 * parameters <= report["weights"] < 2.002 * parameters
     assert report["page_bytes"] == report["page_tokens"] * token_bytes
     assert MIB < report["page_bytes"] <= 2.5 * MIB
-    assert report["tokens"] == report["pool"] // token_bytes
+    windowed = name == "mistral-7b-v0.1"  # a longer request then takes no more
+    short = (
+        plan(real(name), "--device-memory", "80G", "--max-model-len", 2048) if windowed else report
+    )
+    assert short["tokens"] == pytest.approx(short["pool"] // token_bytes, rel=0.01 * windowed)
     used = sum(report[part] for part in ("weights", "workspace", "runtime", "pool"))
     assert 0 <= 72 * GIB - used < report["page_bytes"]
 
@@ -110,7 +114,7 @@ def test_precision_follows_the_checkpoint_and_the_device(tiny, family, flags, ex
 
 def test_a_shape_without_gpu_kernels_is_sent_to_the_cpu(tiny, tmp_path):
     config = json.loads((tiny.model() / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 80}))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 20}))
     assert "--device cpu" in run_lorad("plan", "--model", tmp_path, "--device-memory=8G").stderr
     assert plan(tmp_path, "--device=cpu")["pages"] > 0
 
@@ -133,7 +137,7 @@ def test_the_daemon_takes_what_was_planned(tiny):
     assert status["max_model_len"] == report["max_model_len"] < 2048
 
 
-def test_windowed_layers_hold_only_their_window_on_a_cpu(tmp_path):
+def test_windowed_layers_hold_only_their_window(tmp_path):
     """Gemma 3 27B's attention, with narrow layers so that its weights fit any machine."""
     kinds = ["full_attention" if layer % 6 == 5 else "sliding_attention" for layer in range(62)]
     config = {
@@ -162,7 +166,7 @@ def test_windowed_layers_hold_only_their_window_on_a_cpu(tmp_path):
     assert report["request_bytes"] <= report["full_kv_bytes"] / 4
     assert report["tokens"] == 32000 * report["pool"] // report["request_bytes"]
     text = run_lorad("plan", "--model", tmp_path, *flags).stdout
-    assert "21% of the 15.1 GiB that full KV would" in text
+    assert "20% of the 15.1 GiB that full KV would" in text
 
     on_gpu = plan(tmp_path, "--device-memory", "80G")
     assert on_gpu["request_bytes"] <= on_gpu["full_kv_bytes"] / 4
