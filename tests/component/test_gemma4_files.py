@@ -28,7 +28,10 @@ def test_keys_and_values_of_a_layer_that_shares_kv_are_skipped(found, tmp_path):
 
     factors = {f"{PREFIX}{path}.k_proj.lora_{factor}.weight": np.ones((5, 5)) for factor in "AB"}
     adapter = edited(found.adapters["linear"], tmp_path / "adapter", tensors=factors)
-    assert accepted(model, adapter)["digest"] == accepted(model, found.adapters["linear"])["digest"]
+    more, plain = accepted(model, adapter), accepted(model, found.adapters["linear"])
+    assert more["digest"] == plain["digest"]
+    (note,) = set(more["warnings"]) - set(plain["warnings"])
+    assert f"2 tensors for keys or values, such as {PREFIX}{path}.k_proj" in note
 
 
 def test_values_of_a_layer_that_takes_its_keys_for_them_are_refused(found, tmp_path):

@@ -72,16 +72,20 @@ const char *peft_find_prefix(const struct tensor_file *file, const struct model_
     return prefix ? prefix : module_usual_prefix(model);
 }
 
-size_t peft_count_tower_tensors(const struct tensor_file *file, const struct model_config *model,
-                                const char **example)
+struct peft_idle_tensors peft_find_idle_tensors(const struct tensor_file *file,
+                                                const struct model_config *model)
 {
     struct buffer scratch = {0};
-    size_t count = 0;
-    for (size_t i = 0; model->wrappable && i < file->count; i++)
-        if (is_in_tower(model, peft_plain_name(file->tensors[i].name, &scratch)) && count++ == 0)
-            *example = file->tensors[i].name;
+    struct peft_idle_tensors idle = {0};
+    for (size_t i = 0; i < file->count; i++) {
+        const char *name = peft_plain_name(file->tensors[i].name, &scratch);
+        if (is_in_tower(model, name) && idle.in_towers.count++ == 0)
+            idle.in_towers.example = file->tensors[i].name;
+        if (module_is_unused(model, name) && idle.unused.count++ == 0)
+            idle.unused.example = file->tensors[i].name;
+    }
     buffer_free(&scratch);
-    return count;
+    return idle;
 }
 
 /* A vector such as A_log, or a convolution's weight. The rest is from module_path_find. */

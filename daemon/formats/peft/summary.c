@@ -105,17 +105,22 @@ static void warn_if_untrained(struct peft_adapter *adapter)
 }
 
 /* Returns whether they are all that it has. */
-static bool note_towers(struct peft_adapter *adapter)
+static bool note_idle_tensors(struct peft_adapter *adapter)
 {
-    const char *example = NULL;
-    size_t count = peft_count_tower_tensors(&adapter->weights, adapter->model, &example);
-    bool has_more = count < adapter->weights.count;
-    if (count)
+    struct peft_idle_tensors idle = peft_find_idle_tensors(&adapter->weights, adapter->model);
+    bool has_more = idle.in_towers.count + idle.unused.count < adapter->weights.count;
+    const char *rest = has_more ? "" : "; it has no others, so it answers as the base does";
+    if (idle.in_towers.count)
         warn(&adapter->summary,
              xasprintf("left out %zu tensor%s outside the text model, such as %.200s, which can't "
                        "change a text answer%s",
-                       count, plural(count), example,
-                       has_more ? "" : "; it has no others, so it answers as the base does"));
+                       idle.in_towers.count, plural(idle.in_towers.count), idle.in_towers.example,
+                       idle.unused.count ? "" : rest));
+    if (idle.unused.count)
+        warn(&adapter->summary,
+             xasprintf("left out %zu tensor%s for keys or values, such as %.200s, in layers that "
+                       "read an earlier layer's instead%s",
+                       idle.unused.count, plural(idle.unused.count), idle.unused.example, rest));
     return !has_more;
 }
 
@@ -163,7 +168,7 @@ void peft_summarize(struct peft_adapter *adapter, const char *base_name)
     summary->declared_revision = adapter->config.declared_revision;
     summary->targets = list_targets(adapter);
     summary->unmixable = why_unmixable(adapter);
-    if (!note_towers(adapter))
+    if (!note_idle_tensors(adapter))
         warn_if_untrained(adapter);
     warn_if_other_base(summary, base_name);
     if (adapter->config.overruled_keys.length)
