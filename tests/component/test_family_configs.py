@@ -49,7 +49,7 @@ UNSERVED = {
     "one-rope": ("gemma3", {"rope_parameters": {"rope_theta": 1e4}}, "full_attention"),
     "few-factors": ("phi3", {"rope_scaling": LONGROPE | {"long_factor": [1]}}, "long_factor"),
     "odd-width": ("phi3", {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
-    "no-beta": ("ministral3", {"rope_parameters": None}, "llama_4_scaling_beta"),
+    "no-beta": ("ministral3", {"rope_parameters": {"rope_theta": 1e6}}, "llama_4_scaling_beta"),
     "other-text": ("mistral3", {"model_type": "mistral4"}, "'mistral4'"),
     "sliding": ("qwen3.5-text", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
     "ungated": ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate"),

@@ -43,6 +43,7 @@ CORNERS = {
     "mistral-layer-types": _MISTRAL | _MIXED_LAYERS | {"sliding_window": 9, "head_dim": 64},
     "ministral-defaults": _MINISTRAL,
     "ministral-layer-types": _MINISTRAL | _MIXED_LAYERS | {"sliding_window": 9},
+    "ministral3-defaults": _SIZES | {"model_type": "ministral3"},
     "mixtral-layer-types": _MIXTRAL | _MIXED_LAYERS | {"sliding_window": 9},
     "mixtral-num-experts": _MIXTRAL | {"num_experts": 3, "num_local_experts": 5},
     "qwen3-moe-defaults": _QWEN3_MOE | {"sliding_window": 9},

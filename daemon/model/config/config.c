@@ -233,11 +233,11 @@ bool model_config_read(const char *path, const char *rope_scaling, struct model_
     char *file = path_is_folder(path) ? path_join(path, "config.json") : xstrdup(path);
     json_t *config = parse_config(path, file, err);
     const struct family *family = config ? find_family(config, out, err) : NULL;
-    bool ok = family && (!out->wrapped || unwrap(&config, family, err)) &&
-              read_model(config, family, out, err);
+    bool ok = family && (!out->wrapped || unwrap(&config, family, err));
     if (ok)
         add_default_rope(config, family);
-    ok = ok && (rope_scaling || rope_read(config, NULL, family, out, err));
+    ok = ok && read_model(config, family, out, err) &&
+         (rope_scaling || rope_read(config, NULL, family, out, err));
     if (config && !ok)
         fail_context(err, "%s", file);
     if (ok && rope_scaling)

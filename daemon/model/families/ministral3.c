@@ -42,6 +42,9 @@ const struct family ministral3_family = {
     .max_positions = 262144,
     .norm_epsilon = 1e-5,
     .rope_theta = 1e4,
+    .rope_parameters = "{\"rope_type\": \"yarn\", \"rope_theta\": 1e6, \"factor\": 16, "
+                       "\"original_max_position_embeddings\": 16384, \"mscale\": 1, "
+                       "\"mscale_all_dim\": 1, \"llama_4_scaling_beta\": 0.1}",
     .wrapper_ties_head = true,
     .describe = describe,
 };
