@@ -119,7 +119,23 @@ struct segment_band {
     uint32_t first_page_id;
     float weight;
     uint32_t first_low;
+    uint32_t
+        module_offset; /* where its rows are slots: from the first expert's modules to its own */
+    bool gathers;      /* and its shrink copies their rows, being their first band */
 };
+
+/* Returns their number. */
+SHARED_INLINE uint32_t list_pieces(struct segment_band band, struct segment_band *pieces)
+{
+    uint32_t count = 0;
+    for (uint32_t left = band.rows; left > 0; left -= band.rows) {
+        band.rows = left < PIECE_ROWS ? left : PIECE_ROWS;
+        pieces[count++] = band;
+        band.first_row += band.rows;
+        band.first_low += band.rows;
+    }
+    return count;
+}
 
 /* The part of the metadata that says which rows there are, and what their adapters are. */
 struct row_metadata {
@@ -162,6 +178,30 @@ struct step_metadata {
     uint32_t *masks;
 };
 
+/* The rows of a tile of the fused GEMM, where those are slots. */
+struct expert_tile {
+    uint32_t first_slot;
+    uint32_t slots;
+    uint32_t expert;
+    uint32_t first_band;
+    uint32_t bands;
+    uint32_t first_in_swath; /* the expert's tiles that go through all outputs together */
+    uint32_t swath;
+};
+
+struct grouped_counts {
+    uint32_t tiles;
+    uint32_t pieces;
+};
+
+/* What gemm/grouped.cu lists for a layer. */
+struct grouped_lists {
+    struct grouped_counts *counts;
+    struct expert_tile *tiles;
+    struct segment_band *bands;
+    struct segment_band *pieces;
+};
+
 /* The input of the next GEMM in FP8, with a scale for each row. */
 struct fp8_rows {
     uint8_t *codes;
@@ -179,6 +219,7 @@ struct cuda_workspace {
     struct step_metadata metadata;
     struct cuda_routing routing;
     struct mixture_rows mixture;
+    struct grouped_lists grouped;
     struct fp8_rows fp8;
     struct delta_workspace delta;
     void *residual;
@@ -293,6 +334,21 @@ static inline uint64_t widened_bytes(const struct device_config *config)
                      longest * widened_head_bytes(config->shape.head_dim));
 }
 
+static inline struct grouped_lists carve_grouped_lists(struct carver *block,
+                                                       const struct device_config *config)
+{
+    /* At worst, every slot has bands of its own. No tile is limited to fewer than 64 slots. */
+    uint64_t active = config->shape.active_experts, experts = config->shape.experts;
+    uint64_t bands = active * config->limits.bands * TILE_ROWS;
+    struct grouped_lists lists;
+    lists.counts = (struct grouped_counts *)carve(block, experts > 0, sizeof *lists.counts);
+    lists.tiles = (struct expert_tile *)carve(block, experts + active * config->limits.rows / 64,
+                                              sizeof *lists.tiles);
+    lists.bands = (struct segment_band *)carve(block, bands, sizeof *lists.bands);
+    lists.pieces = (struct segment_band *)carve(block, bands, sizeof *lists.pieces);
+    return lists;
+}
+
 static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
                                                          const struct device_config *config)
 {
@@ -323,6 +379,7 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.metadata = carve_step_metadata(block, config);
     space.routing = carve_routing(block, config);
     space.mixture = carve_mixture_rows(block, config, (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS);
+    space.grouped = carve_grouped_lists(block, config);
     uint64_t fp8_count = config->fp8_activations ? limits->rows : 0;
     uint64_t widest_input = larger_of(larger_of(query_width, hidden), channels);
     space.fp8.codes = (uint8_t *)carve(block, fp8_count, fp8_row_bytes(widest_input));

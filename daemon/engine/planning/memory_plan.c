@@ -22,6 +22,10 @@
 #define GPU_STEP_TOKENS 2048
 #define CPU_STEP_TOKENS 256
 
+/* A GPU's workspace has a band once for each active expert. This many still take 256 requests with
+ * adapters of rank 256, and a step with more would hold fewer rows. */
+#define MOST_ROUTED_BANDS 4096
+
 /* Polling pays only on cores that nobody else wants. A CPU worker wants them all. */
 #define CORES_TO_POLL 4
 
@@ -156,6 +160,8 @@ static bool choose_limits(const struct plan_settings *settings, uint32_t context
         .context = context,
         .vocab = vocab,
     };
+    if (config->kind == DEVICE_CUDA && config->shape.experts)
+        config->limits.bands = MIN(config->limits.bands, MOST_ROUTED_BANDS);
     return true;
 }
 

@@ -69,6 +69,9 @@ struct gemm_choice {
 #define MOST_FUSED_ROWS 256
 #define MOST_SPLITS 8
 
+/* So many rows go through all outputs together, so that their x stays in L2. */
+#define SWATH_ROWS 2304
+
 /* A tile with more rows than this would wait for L2, unless two blocks share each copy of x. */
 #define MOST_UNPAIRED_ROWS 64
 
@@ -233,5 +236,22 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
     /* Beside a large GEMM, A x would only wait for room on the multiprocessors. */
     choice.kernel = GEMM_CUBLAS;
     choice.shrink = rows <= STREAMED_ROWS ? SHRINK_BESIDE : SHRINK_BEFORE;
+    return choice;
+}
+
+/* With up to this many slots for an expert, the mixture's own kernels are faster. */
+#define MOST_UNGROUPED_SLOTS 12
+
+/* For all experts of a mixture, each `width` channels wide. It gives GEMM_FUSED or GEMM_MMA. Tiles
+ * have room for half as many slots again as the mean, and lower ones leave more stages for W. */
+static inline struct gemm_choice choose_grouped(uint32_t slots, uint32_t experts, uint32_t width,
+                                                struct card card)
+{
+    struct gemm_choice choice = {GEMM_MMA, SHRINK_BEFORE, false, false, 0, 1, false};
+    if (!card.is_hopper || slots <= MOST_UNGROUPED_SLOTS * experts || width % MATRIX_ROW_GROUP != 0)
+        return choice;
+    choice.kernel = GEMM_FUSED;
+    choice.tile_rows = smaller_of(round_up(3ULL * slots / 2 / experts, 64), MOST_FUSED_ROWS);
+    choice.paired = card.pairs > 0 && choice.tile_rows > MOST_UNPAIRED_ROWS;
     return choice;
 }

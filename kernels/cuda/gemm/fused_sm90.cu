@@ -34,6 +34,9 @@ template <typename T> struct fused_arguments {
     T *out; /* the activated rows, the residual, or the partial sums */
     uint32_t stride;
     bool adds; /* to the residual */
+
+    const uint32_t *slot_rows; /* for experts, and else NULL */
+    int64_t bias_stride;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -65,7 +68,10 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
 
     DEVICE_INLINE term_list terms_of(uint32_t row) const
     {
-        return HAS_VECTORS ? work.expand.batch.rows[tile.first_row + row].terms : term_list{};
+        if (!HAS_VECTORS)
+            return {};
+        row += tile.first_row;
+        return work.expand.batch.rows[work.slot_rows ? work.slot_rows[row] : row].terms;
     }
 
     /* A staged fragment with its gains and biases. `column` is within the part. */
@@ -73,9 +79,12 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
                                  uint32_t column) const
     {
         octet values[] = {unpack<T>(staged.read(row, index))};
+        output_vectors vectors = work.vectors;
+        vectors.bias += tile.expert * work.bias_stride;
         if (column < part.width)
-            work.vectors.apply(work.expand.batch, terms_of(row), work.expand.module + part.index,
-                               part, column, values, tile.split == 0);
+            vectors.apply(work.expand.batch, terms_of(row),
+                          work.expand.module + tile.expert * EXPERT_SITES + part.index, part,
+                          column, values, tile.split == 0);
         return values[0];
     }
 
@@ -181,9 +190,14 @@ DEVICE_INLINE void produce_base(const gemm_pipeline &line, const ring_expand<T> 
                                 ring_cursor &ring, fused_memory &memory)
 {
     const tile_schedule &schedule = line.schedule;
-    for (uint32_t number = schedule.first(), done = 0; number < schedule.tiles;
+    uint32_t tiles = schedule.count();
+    gemm_tile next = schedule.any_at(min(schedule.first(), tiles - 1));
+    for (uint32_t number = schedule.first(), done = 0; number < tiles;
          number += schedule.workers, done++) {
-        load_tile<KIND, 1>(line, schedule.at(number), number < schedule.workers, ring);
+        gemm_tile tile =
+            next; /* looked up a tile ahead, which also brings it into L1 for the consumers */
+        next = schedule.any_at(min(number + schedule.workers, tiles - 1));
+        load_tile<KIND, 1>(line, tile, number < schedule.workers, ring);
         if (expand.wanted) {
             memory.base_loaded.arrive();
             memory.bands_loaded.await(done);
@@ -201,10 +215,10 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
     const tile_schedule &schedule = line.schedule;
     const ring_expand<T> &expand = work.expand;
     bool is_rare = has_vectors(expand.batch), brings_b = expand.wanted && half < 2;
-    uint32_t thread = threadIdx.x - CONSUMER_THREADS;
+    uint32_t thread = threadIdx.x - CONSUMER_THREADS, tiles = schedule.count();
     for (uint32_t number = schedule.first(), done = 0;; number += schedule.workers, done++) {
-        bool is_over = number >= schedule.tiles;
-        gemm_tile tile = schedule.at(min(number, schedule.tiles - 1));
+        bool is_over = number >= tiles;
+        gemm_tile tile = schedule.any_at(min(number, tiles - 1));
         band_range range =
             brings_b && !is_over ? expand.range_of(tile, schedule.splits) : band_range{};
         auto found = expand.find(line, tile, half, range),
@@ -212,7 +226,7 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
         await_inputs();
 
         if (done > 0) {
-            gemm_tile before = schedule.at(number - schedule.workers);
+            gemm_tile before = schedule.any_at(number - schedule.workers);
             memory.staged.await(done - 1);
             if (is_rare)
                 tile_epilogue<T, true>{work, staged_in<T>(line, memory), before, thread,
@@ -256,10 +270,10 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
     const tile_schedule &schedule = line.schedule;
     const auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
     bool helps = !has_vectors(work.expand.batch);
-    uint32_t number = schedule.first(), done = 0, ready_phases = 0;
+    uint32_t number = schedule.first(), tiles = schedule.count(), done = 0, ready_phases = 0;
     await_inputs();
-    for (; number < schedule.tiles; number += schedule.workers, done++) {
-        gemm_tile tile = schedule.at(number);
+    for (; number < tiles; number += schedule.workers, done++) {
+        gemm_tile tile = schedule.any_at(number);
         float sums[MOST_FUSED_ROWS / 2];
         multiply_tile<T, KIND, true>(sums, line, tile, me, ring, table, memory.row_scales);
         work.expand.add(sums, me, ring, ready_phases, memory.expand);
@@ -267,8 +281,8 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
         staged_in<T>(line, memory).write(sums, tile.rows, me);
         memory.staged.arrive();
     }
-    if (helps) {
-        gemm_tile last = schedule.at(number - schedule.workers);
+    if (helps && done > 0) {
+        gemm_tile last = schedule.any_at(number - schedule.workers);
         memory.staged.await(done - 1);
         tile_epilogue<T, false>{work, staged_in<T>(line, memory), last, threadIdx.x,
                                 EPILOGUE_THREADS}
@@ -320,17 +334,13 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
 {
     bool activates = job.role == ROLE_GATE_UP, adds = choice.adds_residual;
     void *out = activates ? pass.space.activated : adds ? pass.space.residual : job.out;
-    with_operand_kind(pass, job, choice, [&](auto element, auto kind) {
+    segment_lists lists = segment_lists_for(pass, job);
+    with_operand_kind<true>(pass, job, choice, [&](auto element, auto kind) {
         using T = decltype(element);
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice, 1, ARENA_BYTES);
-        ring_expand<T> expand = {pass.batch,
-                                 pass.space.metadata.all.segment_bands,
-                                 static_cast<const T *>(pass.space.low),
-                                 segment_low_stride(pass),
-                                 job.module,
-                                 job.weight->rows,
-                                 job.widths,
-                                 job.bands > 0};
+        ring_expand<T> expand = {pass.batch,       lists.bands,  static_cast<const T *>(lists.low),
+                                 lists.low_stride, job.module,   job.weight->rows,
+                                 job.widths,       job.bands > 0};
         fused_arguments<T> work = {expand,
                                    job.keeps_sums ? ROLE_RESIDUAL : job.role,
                                    job.vectors(),
@@ -338,7 +348,9 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
                                    job.glu,
                                    static_cast<T *>(out),
                                    activates || adds ? job.widths.first_width : job.stride,
-                                   adds};
+                                   adds,
+                                   job.grouped ? pass.space.routing.slot_rows : nullptr,
+                                   job.bias_stride};
         launch_shape shape = {line.schedule.workers * line.schedule.blocks, THREADS,
                               sizeof(fused_memory)};
         shape.cluster_blocks = choice.paired ? 2 : 0;

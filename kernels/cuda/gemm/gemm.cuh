@@ -30,9 +30,14 @@ struct gemm_job {
     glu_epilogue glu = {};
     bool keeps_sums = false; /* even a fused GEMM leaves them in `out`; not for gate and up */
 
+    /* For experts in the fused GEMM, whose roles are a dense MLP's. */
+    bool grouped = false;
+    int64_t bias_stride = 0;        /* from one expert's bias to the next */
+    const void *x_by_row = nullptr; /* from which the shrink first gathers `x` */
+
     bool is_routed() const
     {
-        return role == ROLE_EXPERTS;
+        return role == ROLE_EXPERTS || grouped;
     }
 
     bool is_f32() const
@@ -82,6 +87,11 @@ uint32_t mma_gemm(const struct pass &pass, const gemm_job &job, const void *x, b
 uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job);
 void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice);
 void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice);
+
+/* grouped.cu: where takes_grouped says so, runs the experts on the slots of space.routing. `x` has
+ * the step's rows, and each slot's result goes to space.gemm_output. */
+bool takes_grouped(const struct pass &pass, const mlp *experts);
+void grouped_experts(const struct pass &pass, const mlp *experts, const void *x);
 
 /* quantized.cu: x as the job's weight reads it, and a quantized matrix as a plain one. */
 const void *ordered_input(const struct pass &pass, const gemm_job &job);

@@ -31,6 +31,7 @@ template <int KIND> struct operand_kind {
     static constexpr uint32_t SLAB_CHUNKS = KIND == IN_FP8 ? 2 : 1;
     static constexpr uint32_t SLAB_COLUMNS = SLAB_CHUNKS * CHUNK_COLUMNS;
     static constexpr uint32_t CHUNK_BYTES = MATRIX_ROW_GROUP * CHUNK_COLUMNS * BITS / 8;
+    static constexpr uint32_t SCALE_BYTES = KIND == QUANT_MXFP4 ? 1 : 4;
     static constexpr uint32_t HALF_SLAB_BYTES = 2 * SLAB_CHUNKS * CHUNK_BYTES;
 
     /* In a stage of a tile with few rows, there are several, since a stage has a fixed cost. */
@@ -40,12 +41,14 @@ template <int KIND> struct operand_kind {
     }
 };
 
-/* Calls work(T(), constant<KIND>()). */
-template <typename Work>
+/* Calls work(T(), constant<KIND>()). Only the fused GEMM takes experts. */
+template <bool FUSED, typename Work>
 void with_operand_kind(const struct pass &pass, const gemm_job &job, gemm_choice choice, Work work)
 {
     if (choice.in_fp8)
         with_dtype(pass.device, [&](auto element) { work(element, constant<IN_FP8>()); });
+    else if constexpr (FUSED)
+        with_quant_type(pass, job.weight->quant.kind, work);
     else
         with_dense_type(pass, job.weight->quant.kind, work);
 }
@@ -60,6 +63,7 @@ struct gemm_pipeline {
     uint32_t second_half; /* how many outputs after the first a tile's second half starts */
     uint32_t tile_step;   /* and how many after it the next tile does */
     uint32_t slabs;
+    uint32_t box_rows;     /* of x_map */
     uint32_t stage_groups; /* the most groups of scales that a stage touches */
     uint32_t weight_offset;
     uint32_t scale_offset;
@@ -85,18 +89,26 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
 {
     using kind = operand_kind<KIND>;
     gemm_pipeline line = {};
-    const chunked_matrix &weight = line.weight = chunked(pass, *job.weight, 0);
+    const chunked_matrix &weight = line.weight = chunked(pass, *job.weight, job.expert_bytes);
     uint32_t columns = weight.columns, strips = weight.outputs / MATRIX_ROW_GROUP;
     uint32_t stage_columns = slabs * kind::SLAB_COLUMNS, group = job.weight->quant.group;
     line.schedule =
         schedule_for(problem_of(pass, job), choice, divide_up(columns, stage_columns), pass.card());
+    if (job.grouped) {
+        line.schedule.listed = pass.space.grouped.tiles;
+        line.schedule.listed_count = &pass.space.grouped.counts->tiles;
+        line.schedule.workers = grid_blocks(choice, pass.card()) / line.schedule.blocks;
+    }
     bool interleaves = choice.kernel == GEMM_FUSED && job.role == ROLE_GATE_UP;
     line.second_half = interleaves ? job.widths.first_width : HALF_OUTPUTS;
     line.tile_step = interleaves ? HALF_OUTPUTS : TILE_OUTPUTS;
     line.slabs = slabs;
     line.row_scales = pass.space.fp8.scales;
 
-    uint32_t box_rows = choice.tile_rows / line.schedule.blocks;
+    uint32_t box_rows = line.box_rows =
+        job.grouped ? SLOT_BOX_ROWS : choice.tile_rows / line.schedule.blocks;
+    tensor_dimension experts = {job.grouped ? pass.config().shape.experts : 1,
+                                std::max<uint64_t>(job.expert_bytes, DEVICE_ALIGNMENT), 1};
     uint64_t row_bytes = 2ULL * columns;
     if (KIND == IN_FP8)
         line.x_map = tensor_map(pass.space.fp8.codes, 1, true,
@@ -108,20 +120,25 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
                                      {{columns, 0, 64},
                                       {8, 4 * row_bytes, 8},
                                       {4, row_bytes, 4},
-                                      {strips, MATRIX_ROW_GROUP * row_bytes, 2}});
+                                      {strips, MATRIX_ROW_GROUP * row_bytes, 2},
+                                      experts});
     else
-        line.weight_map =
-            tensor_map(weight.data, 8, false,
-                       {{kind::CHUNK_BYTES / 8, 0, kind::CHUNK_BYTES / 8},
-                        {strips, uint64_t(weight.chunks) * kind::CHUNK_BYTES, 2},
-                        {weight.chunks, kind::CHUNK_BYTES, slabs * kind::SLAB_CHUNKS}});
+        line.weight_map = tensor_map(weight.data, 8, false,
+                                     {{kind::CHUNK_BYTES / 8, 0, kind::CHUNK_BYTES / 8},
+                                      {strips, uint64_t(weight.chunks) * kind::CHUNK_BYTES, 2},
+                                      {weight.chunks, kind::CHUNK_BYTES, slabs * kind::SLAB_CHUNKS},
+                                      experts});
     if (kind::DEQUANTIZES) {
         bool aligned = !group || stage_columns % group == 0 || group % stage_columns == 0;
         line.stage_groups = (group ? divide_up(stage_columns, group) : 1) + !aligned;
+        if (KIND == QUANT_MXFP4) /* a copy starts at a multiple of 128 bytes */
+            line.stage_groups = round_up(line.stage_groups, 2);
+        constexpr uint32_t STRIP_BYTES = MATRIX_ROW_GROUP * kind::SCALE_BYTES;
         line.scale_map = tensor_map(weight.data + weight.scales, 8, false,
-                                    {{16, 0, 16},
-                                     {weight.groups, 128, line.stage_groups},
-                                     {strips, 128ULL * weight.groups, 2}});
+                                    {{STRIP_BYTES / 8, 0, STRIP_BYTES / 8},
+                                     {weight.groups, STRIP_BYTES, line.stage_groups},
+                                     {strips, uint64_t(STRIP_BYTES) * weight.groups, 2},
+                                     experts});
     }
 
     constexpr uint32_t EARLY_BYTES = 64
@@ -129,7 +146,7 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
     uint32_t weight_bytes = 2 * slabs * kind::HALF_SLAB_BYTES;
     line.weight_offset = slabs * choice.tile_rows * SLAB_ROW_BYTES;
     line.scale_offset = line.weight_offset + weight_bytes;
-    line.copied_bytes = line.scale_offset + line.stage_groups * TILE_OUTPUTS * 4;
+    line.copied_bytes = line.scale_offset + line.stage_groups * TILE_OUTPUTS * kind::SCALE_BYTES;
     line.stage_bytes = round_up(std::max(line.copied_bytes, least_stage_bytes), 1024);
     line.table_offset = arena_bytes - table_bytes(KIND);
     line.staged_offset = line.table_offset - choice.tile_rows * TILE_OUTPUTS * 2;
@@ -173,7 +190,8 @@ DEVICE_INLINE void load_weights(const gemm_pipeline &line, const gemm_tile &tile
                                 uint32_t first_slab, const ring_cursor &ring, uint64_t policy)
 {
     using kind = operand_kind<KIND>;
-    ring.full().arrive_expecting(line.copied_bytes);
+    ring.full().arrive_expecting(line.copied_bytes -
+                                 (line.schedule.tile_rows - tile.copied_rows) * SLAB_ROW_BYTES);
 #pragma unroll
     for (uint32_t half = 0; half < 2; half++) {
         uint32_t strip = line.first_output(tile, half) / MATRIX_ROW_GROUP;
@@ -182,16 +200,17 @@ DEVICE_INLINE void load_weights(const gemm_pipeline &line, const gemm_tile &tile
 #pragma unroll
             for (uint32_t slab = 0; slab < SLABS; slab++)
                 tma_load(to + slab * kind::HALF_SLAB_BYTES, line.weight_map,
-                         {(first_slab + slab) * kind::SLAB_COLUMNS, 0, 0, strip}, ring.full(),
-                         policy);
+                         {(first_slab + slab) * kind::SLAB_COLUMNS, 0, 0, strip, tile.expert},
+                         ring.full(), policy);
         } else {
-            tma_load(to, line.weight_map, {0, strip, first_slab * kind::SLAB_CHUNKS}, ring.full(),
-                     policy);
+            tma_load(to, line.weight_map, {0, strip, first_slab * kind::SLAB_CHUNKS, tile.expert},
+                     ring.full(), policy);
         }
         if constexpr (kind::DEQUANTIZES)
-            tma_load(ring.stage() + line.scale_offset + half * line.stage_groups * HALF_OUTPUTS * 4,
-                     line.scale_map, {0, line.weight.group_of(4 * first_slab), strip}, ring.full(),
-                     evict_normal());
+            tma_load(ring.stage() + line.scale_offset +
+                         half * line.stage_groups * HALF_OUTPUTS * kind::SCALE_BYTES,
+                     line.scale_map, {0, line.weight.group_of(4 * first_slab), strip, tile.expert},
+                     ring.full(), evict_normal());
     }
 }
 
@@ -201,15 +220,23 @@ DEVICE_INLINE void load_x(const gemm_pipeline &line, const gemm_tile &tile, uint
                           const ring_cursor &ring)
 {
     const tile_schedule &schedule = line.schedule;
-    uint32_t skipped = schedule.block_in_worker() * schedule.tile_rows / 2;
+    constexpr uint32_t COLUMNS = operand_kind<KIND>::SLAB_COLUMNS;
+    if constexpr (SLABS > 1) {
 #pragma unroll
-    for (uint32_t slab = 0; slab < SLABS; slab++) {
-        uint32_t column = (first_slab + slab) * operand_kind<KIND>::SLAB_COLUMNS;
-        char *to = ring.stage() + (slab * schedule.tile_rows + skipped) * SLAB_ROW_BYTES;
-        if (SLABS == 1 && schedule.blocks > 1)
-            tma_load_for_pair(to, line.x_map, {column, tile.first_row + skipped}, ring.full());
-        else
-            tma_load(to, line.x_map, {column, tile.first_row}, ring.full(), evict_normal());
+        for (uint32_t slab = 0; slab < SLABS; slab++)
+            tma_load(ring.stage() + slab * schedule.tile_rows * SLAB_ROW_BYTES, line.x_map,
+                     {(first_slab + slab) * COLUMNS, tile.first_row}, ring.full(), evict_normal());
+    } else {
+#pragma unroll 1
+        for (uint32_t row = schedule.block_in_worker() * line.box_rows; row < tile.copied_rows;
+             row += schedule.blocks * line.box_rows) {
+            char *to = ring.stage() + row * SLAB_ROW_BYTES;
+            const uint32_t at[] = {first_slab * COLUMNS, tile.first_row + row};
+            if (schedule.blocks > 1)
+                tma_load_for_pair(to, line.x_map, at, ring.full());
+            else
+                tma_load(to, line.x_map, at, ring.full(), evict_normal());
+        }
     }
 }
 
@@ -218,7 +245,7 @@ template <int KIND, int SLABS>
 DEVICE_INLINE void load_tile(const gemm_pipeline &line, const gemm_tile &tile, bool is_first,
                              ring_cursor &ring)
 {
-    uint64_t policy = line.schedule.row_tiles == 1 ? evict_first() : evict_normal();
+    uint64_t policy = tile.shares_weights ? evict_normal() : evict_first();
     uint32_t early = is_first ? min(line.early_stages, tile.steps) : 0;
     ring_cursor ahead = ring;
 #pragma unroll 1
@@ -292,6 +319,17 @@ DEVICE_INLINE uint4 dequantize_unit(const consumer &me, const char *chunk, uint3
             dequantize_pair<T, KIND>(words.w, pair, scales.y, table)};
 }
 
+/* The scales of a consumer's two outputs. */
+template <typename T, int KIND> DEVICE_INLINE uint2 load_scales(const char *own)
+{
+    if constexpr (KIND == QUANT_MXFP4) {
+        uint32_t exponents = *reinterpret_cast<const uint16_t *>(own);
+        return {exponent_scale<T>(exponents, 0), exponent_scale<T>(exponents, 1)};
+    } else {
+        return *reinterpret_cast<const uint2 *>(own);
+    }
+}
+
 /* One warp group dequantizes while the other's MMAs run. */
 template <typename T, int KIND, int N, int SLABS, int SUMS>
 DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipeline &line,
@@ -310,8 +348,10 @@ DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipelin
         const char *chunks = stage + line.weight_offset +
                              me.half() * SLABS * kind::HALF_SLAB_BYTES +
                              me.strip() * kind::CHUNK_BYTES;
-        const char *scales = stage + line.scale_offset + me.warp / 2 * line.stage_groups * 128 +
-                             me.first_output() % MATRIX_ROW_GROUP * 4;
+        const char *scales = stage + line.scale_offset +
+                             (me.warp / 2 * line.stage_groups * MATRIX_ROW_GROUP +
+                              me.first_output() % MATRIX_ROW_GROUP) *
+                                 kind::SCALE_BYTES;
         uint64_t x = operand_at(stage);
 #pragma unroll 1
         for (uint32_t first = 0; first < 4 * SLABS; first += UNITS) {
@@ -321,7 +361,8 @@ DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipelin
                 uint32_t group = line.weight.group_of(first_unit + first + i) - first_group;
                 weights[i] = dequantize_unit<T, KIND>(
                     me, chunks + (first / 4 + i / 4) * kind::HALF_SLAB_BYTES, i % 4,
-                    *reinterpret_cast<const uint2 *>(scales + 128 * group), table);
+                    load_scales<T, KIND>(scales + group * MATRIX_ROW_GROUP * kind::SCALE_BYTES),
+                    table);
             }
             pin(weights);
             wgmma_begin();

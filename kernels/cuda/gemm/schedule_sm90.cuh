@@ -2,7 +2,8 @@
  *
  * The grid is persistent: a worker, which is a block or a cluster of two, takes one tile of each
  * wave. The blocks of a pair have the same rows and neighbouring outputs. With split-K, each split
- * of a tile has a run of the columns and gives a partial sum.
+ * of a tile has a run of the columns and gives a partial sum. For experts, the rows of the
+ * tiles come from a list on the device.
  */
 #pragma once
 
@@ -15,7 +16,14 @@ struct gemm_tile {
     uint32_t split;
     uint32_t first_step; /* a step is one stage's columns */
     uint32_t steps;
+    uint32_t copied_rows;      /* of x */
+    bool shares_weights;       /* with other tiles */
+    uint32_t expert;           /* 0 for a dense matrix */
+    const expert_tile *listed; /* and NULL */
 };
+
+/* For experts, x is copied in boxes of so many rows, as far as a tile needs them. */
+constexpr uint32_t SLOT_BOX_ROWS = 32;
 
 struct tile_schedule {
     uint32_t blocks; /* of a worker */
@@ -28,6 +36,13 @@ struct tile_schedule {
     uint32_t splits;
     uint32_t steps;
     uint32_t tiles;
+    const expert_tile *listed; /* or NULL. With it, count() is instead of `tiles` */
+    const uint32_t *listed_count;
+
+    DEVICE_INLINE uint32_t count() const
+    {
+        return listed ? *listed_count * output_tiles : tiles;
+    }
 
     /* Past the end for a block that has none. */
     DEVICE_INLINE uint32_t first() const
@@ -38,6 +53,29 @@ struct tile_schedule {
     DEVICE_INLINE uint32_t block_in_worker() const
     {
         return blockIdx.x & (blocks - 1);
+    }
+
+    DEVICE_INLINE gemm_tile listed_at(uint32_t number) const
+    {
+        const expert_tile &near = listed[number / output_tiles];
+        uint32_t within = number - near.first_in_swath * output_tiles;
+        const expert_tile *own = listed + near.first_in_swath + within % near.swath;
+        return {within / near.swath * blocks + block_in_worker(),
+                own->first_slot,
+                own->slots,
+                0,
+                0,
+                steps,
+                (own->slots + SLOT_BOX_ROWS - 1) / SLOT_BOX_ROWS * SLOT_BOX_ROWS,
+                near.swath > 1,
+                own->expert,
+                own};
+    }
+
+    /* For a kernel that takes experts too. */
+    DEVICE_INLINE gemm_tile any_at(uint32_t number) const
+    {
+        return listed ? listed_at(number) : at(number);
     }
 
     DEVICE_INLINE gemm_tile at(uint32_t number) const
@@ -57,7 +95,11 @@ struct tile_schedule {
                 min(rows - first_row, tile_rows),
                 split,
                 first_step,
-                (split + 1) * steps / splits - first_step};
+                (split + 1) * steps / splits - first_step,
+                tile_rows,
+                row_tiles > 1,
+                0,
+                nullptr};
     }
 };
 
@@ -70,7 +112,6 @@ inline uint32_t grid_blocks(gemm_choice choice, struct card card)
 inline tile_schedule schedule_for(const gemm_problem &problem, gemm_choice choice, uint32_t steps,
                                   struct card card)
 {
-    constexpr uint32_t SWATH_ROWS = 2304;
     tile_schedule schedule = {};
     schedule.blocks = choice.paired ? 2 : 1;
     schedule.rows = problem.rows;

@@ -121,7 +121,7 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
 {
     launch_shape shape = {pass.card().multiprocessors, THREADS, sizeof(split_k_memory)};
 
-    with_operand_kind(pass, job, choice, [&](auto element, auto kind) {
+    with_operand_kind<false>(pass, job, choice, [&](auto element, auto kind) {
         using T = decltype(element);
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice,
                                                   operand_kind<kind()>::slabs_for(choice.tile_rows),

@@ -63,6 +63,8 @@ template <typename T> struct ring_expand {
     /* The splits of a tile share out its bands. */
     DEVICE_INLINE band_range range_of(const gemm_tile &tile, uint32_t splits) const
     {
+        if (tile.listed)
+            return {tile.listed->first_band, tile.listed->first_band + tile.listed->bands};
         uint32_t end_row = wanted ? min(tile.first_row + tile.rows, batch.header->rows) : 0;
         if (end_row <= tile.first_row)
             return {};
@@ -97,8 +99,8 @@ template <typename T> struct ring_expand {
         uint32_t column = output - part.first_column;
         if (output >= outputs || column % TILE_COLUMNS != 0)
             return found; /* the second block of a pair, past the last tile */
-        found.height = find_tile_of_b(batch, band, module + part.index, part.width,
-                                      column / TILE_COLUMNS, found.b);
+        found.height = find_tile_of_b(batch, band, module + band.module_offset + part.index,
+                                      part.width, column / TILE_COLUMNS, found.b);
         if (found.height > 0)
             prefetch(found.b, found.height * TILE_COLUMNS * sizeof(T));
         return found;

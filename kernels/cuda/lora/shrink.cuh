@@ -14,10 +14,24 @@ template <int GROUPS> DEVICE_INLINE uint32_t low_index(uint32_t band, uint32_t s
     return (band * MAX_STACKED + stacked_index) * 8 * GROUPS * TILE_ROWS;
 }
 
-/* The same for segment bands: how far apart the stacked projections' parts of `low` are. */
-inline uint32_t segment_low_stride(const struct pass &pass)
+/* The segment bands of a job's rows or slots, and their `low`. */
+struct segment_lists {
+    const segment_band *bands;
+    const segment_band *pieces;
+    const uint32_t *piece_count;
+    void *low;
+    uint32_t low_stride; /* from one stacked projection's to the next */
+};
+
+inline segment_lists segment_lists_for(const struct pass &pass, const gemm_job &job)
 {
-    return pass.config().limits.bands * TILE_ROWS * TILE_ROWS;
+    const row_metadata &rows = pass.space.metadata.all;
+    const grouped_lists &slots = pass.space.grouped;
+    uint32_t stride = pass.config().limits.bands * TILE_ROWS * TILE_ROWS;
+    if (job.grouped)
+        return {slots.bands, slots.pieces, &slots.counts->pieces, pass.space.routing.low,
+                stride * pass.config().shape.active_experts};
+    return {rows.segment_bands, rows.pieces, &rows.header->pieces, pass.space.low, stride};
 }
 
 /* In one round each warp has two tiles in flight. */

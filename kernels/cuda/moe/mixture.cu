@@ -17,6 +17,8 @@ static bool is_permuted(const mlp &expert)
 
 static routing_kind routing_for(const struct pass &pass, const mlp &expert)
 {
+    if (takes_grouped(pass, &expert))
+        return ROUTING_GROUPED;
     if (routed_slots(pass) > moe_knob("MOE_TALL", SHORT_TILE_SLOTS) * pass.config().shape.experts)
         return ROUTING_TALL;
     return pass.sizes.rows == 1 && !is_permuted(expert) && moe_knob("MOE_LONE", 1) ? ROUTING_LONE
@@ -95,6 +97,9 @@ void kernel_mixture(struct device *device, const mixture *mixture, const block_e
         route_rows(pass, kind, mixture->expert_scales);
     const void *x =
         mixture->experts_norm.weight ? pass.space.mixture.experts_input : pass.space.normed;
-    run_in_tiles(pass, kind, mixture->experts, shared, x);
+    if (kind == ROUTING_GROUPED)
+        grouped_experts(pass, mixture->experts, x);
+    else
+        run_in_tiles(pass, kind, mixture->experts, shared, x);
     mix_and_end(pass, kind, *mixture, *end);
 }

@@ -227,13 +227,9 @@ static uint32_t list_segments(const step *step, const row_metadata &metadata, la
             const step_term &term = step->terms[i];
             for (uint32_t index = 0; index < band_count(term.rank); index++) {
                 segment_band band = {first,       end - first, index, term.first_page_id,
-                                     term.weight, low_rows};
+                                     term.weight, low_rows,    0,     false};
                 metadata.segment_bands[sizes.segment_bands++] = band;
-                for (; band.first_row < end;
-                     band.first_row += band.rows, band.first_low += band.rows) {
-                    band.rows = std::min<uint32_t>(end - band.first_row, PIECE_ROWS);
-                    metadata.pieces[pieces++] = band;
-                }
+                pieces += list_pieces(band, metadata.pieces + pieces);
                 low_rows += end - first;
             }
         }

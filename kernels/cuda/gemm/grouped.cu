@@ -1,0 +1,220 @@
+/* grouped.cu - a mixture's experts, where each has many slots.
+ *
+ * They run in the fused GEMM, as a dense MLP does, with slots for rows. What the host works out for
+ * rows is here listed on the device: each expert's tiles, and in each tile the segment bands and
+ * their pieces. Where in those two lists a band lands is up to chance, and changes no result.
+ */
+#include "kernels/cuda/gemm/job.cuh"
+
+constexpr uint32_t WARPS = 8;
+
+/* What the blocks of list_tiles share out. All are 0 between kernels. */
+struct list_counters {
+    uint32_t bands;
+    uint32_t pieces;
+    uint32_t low_rows;
+    uint32_t blocks_done;
+};
+
+struct list_arguments {
+    struct batch batch;
+    const segment_band *row_bands; /* the step's own */
+    const uint32_t *first_slots;
+    const uint32_t *slot_rows;
+    grouped_lists lists;
+    list_counters *counters;
+    uint32_t tile_rows;
+    uint32_t height_unit;
+};
+
+/* An expert's slots, in tiles that are about equally high. */
+struct expert_cut {
+    uint32_t first;
+    uint32_t end;
+    uint32_t tiles;
+    uint32_t height;
+
+    DEVICE_INLINE expert_cut(const list_arguments &work, uint32_t expert)
+        : first(work.first_slots[expert]), end(work.first_slots[expert + 1]),
+          tiles((end - first + work.tile_rows - 1) / work.tile_rows)
+    {
+        uint32_t unit = max(tiles, 1) * work.height_unit;
+        height = (end - first + unit - 1) / unit * work.height_unit;
+    }
+};
+
+/* The tile's first slot with this row or a later one. */
+DEVICE_INLINE uint32_t first_slot_from(const list_arguments &work, const expert_tile &tile,
+                                       uint32_t row)
+{
+    uint32_t first = tile.first_slot, end = first + tile.slots;
+    while (first < end) {
+        uint32_t middle = (first + end) / 2;
+        if (work.slot_rows[middle] < row)
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    return first;
+}
+
+/* One of the step's segment bands, for those of its rows that have a slot in the tile. */
+DEVICE_INLINE segment_band band_in_tile(const list_arguments &work, const expert_tile &tile,
+                                        uint32_t index, uint32_t end)
+{
+    if (index >= end)
+        return {};
+    segment_band band = work.row_bands[index];
+    band.gathers = work.batch.rows[band.first_row].first_segment_band == index;
+    band.module_offset = tile.expert * EXPERT_SITES;
+    uint32_t end_slot = first_slot_from(work, tile, band.first_row + band.rows);
+    band.first_row = first_slot_from(work, tile, band.first_row);
+    band.rows = end_slot - band.first_row;
+    return band;
+}
+
+/* Takes `count` from a counter for each lane, in the lanes' order, and returns the first. */
+DEVICE_INLINE uint32_t take_in_turn(uint32_t *counter, uint32_t count)
+{
+    uint32_t through = count;
+    for (uint32_t back = 1; back < 32; back *= 2) {
+        uint32_t earlier = __shfl_up_sync(ALL_LANES, through, back);
+        through += lane_id() >= back ? earlier : 0;
+    }
+    uint32_t first = lane_id() == 31 ? atomicAdd(counter, through) : 0;
+    return __shfl_sync(ALL_LANES, first, 31) + through - count;
+}
+
+/* One warp counts the tile's bands, and then lists them. */
+DEVICE_INLINE void list_tile_bands(const list_arguments &work, expert_tile &tile)
+{
+    const cuda_row *rows = work.batch.rows;
+    const cuda_row &last = rows[work.slot_rows[tile.first_slot + tile.slots - 1]];
+    uint32_t first = rows[work.slot_rows[tile.first_slot]].first_segment_band,
+             end = last.first_segment_band + last.bands;
+    for (uint32_t at = first; at < end; at += 32)
+        tile.bands += __popc(
+            __ballot_sync(ALL_LANES, band_in_tile(work, tile, at + lane_id(), end).rows > 0));
+    uint32_t listed = lane_id() == 0 ? atomicAdd(&work.counters->bands, tile.bands) : 0;
+    tile.first_band = listed = __shfl_sync(ALL_LANES, listed, 0);
+
+    for (uint32_t at = first; at < end; at += 32) {
+        segment_band band = band_in_tile(work, tile, at + lane_id(), end);
+        uint32_t present = __ballot_sync(ALL_LANES, band.rows > 0);
+        uint32_t piece =
+            take_in_turn(&work.counters->pieces, (band.rows + PIECE_ROWS - 1) / PIECE_ROWS);
+        band.first_low = take_in_turn(&work.counters->low_rows, band.rows);
+        if (band.rows > 0)
+            work.lists.bands[listed + __popc(present & ((1U << lane_id()) - 1))] = band;
+        listed += __popc(present);
+        list_pieces(band, work.lists.pieces + piece);
+    }
+}
+
+/* A block has an expert. The highest tiles come first, so that those of a wave take equally long.
+ */
+__global__ __launch_bounds__(32 *
+                             WARPS) void list_tiles(const __grid_constant__ list_arguments work)
+{
+    await_inputs();
+    uint32_t expert = blockIdx.x, before = 0, total = 0;
+    expert_cut own(work, expert);
+    for (uint32_t other = lane_id(); other < gridDim.x; other += 32) {
+        expert_cut cut(work, other);
+        bool is_before = cut.height > own.height || (cut.height == own.height && other < expert);
+        before += is_before ? cut.tiles : 0;
+        total += cut.tiles;
+    }
+    before = __reduce_add_sync(ALL_LANES, before);
+    total = __reduce_add_sync(ALL_LANES, total);
+
+    uint32_t swath = SWATH_ROWS / work.tile_rows;
+    for (uint32_t i = warp_id(); i < own.tiles; i += WARPS) {
+        uint32_t first = own.first + i * own.height, above = i / swath * swath;
+        expert_tile tile = {first,          min(own.end - first, own.height), expert, 0, 0,
+                            before + above, min(own.tiles - above, swath)};
+        list_tile_bands(work, tile);
+        if (lane_id() == 0)
+            work.lists.tiles[before + i] = tile;
+    }
+    if (arrives_last(&work.counters->blocks_done, gridDim.x) && threadIdx.x == 0) {
+        *work.lists.counts = {total, __ldcg(&work.counters->pieces)};
+        *work.counters = {};
+    }
+}
+
+/* Copies the rows of the slots without adapters. The shrink reads the others, and so copies them.
+ */
+__global__ __launch_bounds__(32 * WARPS) void gather_plain_slots(
+    const __grid_constant__ list_arguments work, const uint4 *x_RH, uint4 *routed_SH)
+{
+    let_next_kernel_start();
+    uint32_t slots = work.first_slots[work.batch.shape.experts];
+    uint32_t octets = work.batch.shape.hidden / 8, warps = gridDim.x * WARPS;
+    for (uint32_t first = blockIdx.x * WARPS + warp_id(); first < slots; first += 32 * warps) {
+        uint32_t own = first + lane_id() * warps, row = own < slots ? work.slot_rows[own] : 0;
+        uint32_t left = __ballot_sync(ALL_LANES, own < slots && work.batch.rows[row].bands == 0);
+        for (; left; left &= left - 1) {
+            uint32_t lane = __ffs(left) - 1;
+            const uint4 *__restrict__ from = x_RH + __shfl_sync(ALL_LANES, row, lane) * octets;
+            uint4 *__restrict__ to = routed_SH + uint64_t(first + lane * warps) * octets;
+#pragma unroll 4
+            for (uint32_t i = lane_id(); i < octets; i += 32)
+                to[i] = from[i];
+        }
+    }
+}
+
+/* Runs one projection of all experts, for which `job` is the first one's. */
+static void project(const struct pass &pass, gemm_job job, const projection &next_expert,
+                    gemm_choice choice)
+{
+    job.grouped = true;
+    job.rows = routed_slots(pass);
+    job.expert_bytes =
+        static_cast<char *>(next_expert.weight.data) - static_cast<char *>(job.weight->data);
+    job.bias_stride = next_expert.bias - job.bias;
+    if (job.bands > 0)
+        shrink_segments(pass, job);
+    fused_gemm(pass, job, ordered_input(pass, job), choice);
+}
+
+static gemm_choice choice_for(const struct pass &pass, const mlp *experts)
+{
+    return choose_grouped(routed_slots(pass), pass.config().shape.experts,
+                          experts->down.weight.columns, pass.card());
+}
+
+bool takes_grouped(const struct pass &pass, const mlp *experts)
+{
+    return choice_for(pass, experts).kernel == GEMM_FUSED;
+}
+
+void grouped_experts(const struct pass &pass, const mlp *experts, const void *x)
+{
+    const cuda_workspace &space = pass.space;
+    uint32_t count = pass.config().shape.experts;
+    gemm_choice choice = choice_for(pass, experts);
+    bool dequantizes = experts->gate_up.weight.quant.kind != QUANT_NONE;
+    list_arguments work = {pass.batch,
+                           space.metadata.all.segment_bands,
+                           space.routing.first_slots,
+                           space.routing.slot_rows,
+                           space.grouped,
+                           reinterpret_cast<list_counters *>(space.low_parts_done),
+                           choice.tile_rows,
+                           dequantizes ? 32U : 16U};
+    launch(pass.device, list_tiles, {count, 32 * WARPS}, work);
+
+    /* Later kernels read the lists before they wait, so none of them may start before this. */
+    launch_shape shape = {6 * pass.card().multiprocessors, 32 * WARPS};
+    shape.overlaps = false;
+    launch(pass.device, gather_plain_slots, shape, work, static_cast<const uint4 *>(x),
+           static_cast<uint4 *>(space.routed));
+
+    const mlp &next = experts[count > 1];
+    gemm_job gate_up = gate_up_job(pass, ROLE_GATE_UP, *experts, space.routed);
+    gate_up.x_by_row = x;
+    project(pass, gate_up, next.gate_up, choice);
+    project(pass, job_for(pass, ROLE_RESIDUAL, experts->down, space.activated), next.down, choice);
+}
