@@ -94,10 +94,12 @@ SHARED_INLINE struct quantized_layout quantized_layout_of(struct quant_format qu
     return parts;
 }
 
-/* FP8 tensor cores can apply scales only after a whole sum, so a row of weights must have one. */
+/* A GEMM on FP8 tensor cores can apply a scale to no fewer columns than this. */
+#define FP8_SCALED_COLUMNS 128
+
 SHARED_INLINE bool takes_fp8_activations(struct quant_format quant)
 {
-    return quant.kind == QUANT_FP8 && quant.group == 0;
+    return quant.kind == QUANT_FP8 && quant.group % FP8_SCALED_COLUMNS == 0;
 }
 
 /* A row of activations whose largest size is `largest` is quantized as fp8(x * inverse), and stands

@@ -42,12 +42,6 @@ def compare(scenario, folder, wrapper=""):
         cpu = both.submit(run_driver, "cpu", folder / "case", folder / "cpu", isa=fastest_exact())
         cuda = both.submit(run_driver, "cuda", folder / "case", folder / "cuda", wrapper)
     found = differences(case, cuda.result(), cpu.result(), scenario.dtype)
-    if found and scenario.model.fp8_activations and scenario.dtype == "f16":
-        # Hopper's FP8 tensor cores keep about 14 bits of their running sum, and the GEMMs do not
-        # move it to f32 on the way. Anything worse than that explains is a failure.
-        found = differences(case, cuda.result(), cpu.result(), "bf16")
-        if not found:
-            pytest.xfail("FP8 GEMMs reach bf16's precision, and not always f16's")
     if found:
         pytest.fail("\n".join(found[:12]), pytrace=False)
 

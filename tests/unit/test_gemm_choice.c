@@ -61,9 +61,10 @@ static void check_choice(const struct gemm_problem *problem, struct card card)
         check_tiles(problem, choice, card);
 
     /* The norms and the CPU's twin rely on this rule, whatever the shape. */
-    bool asks =
-        problem->fp8_activations && problem->quant.kind == QUANT_FP8 && !problem->quant.group;
+    bool asks = problem->fp8_activations && problem->quant.kind == QUANT_FP8 &&
+                problem->quant.group % 128 == 0;
     assert_int_equal(choice.in_fp8, asks && card.is_hopper && problem->rows > 8);
+    assert_int_equal(choice.promotes, choice.in_fp8 && (problem->quant.group || problem->in_f16));
 }
 
 static void test_every_choice_is_one_that_its_kernel_can_take(void **state)
@@ -85,6 +86,7 @@ static void test_every_choice_is_one_that_its_kernel_can_take(void **state)
         problem.quant = formats[bits & 3];
         problem.bands = bands[bits >> 2 & 3];
         problem.fp8_activations = bits >> 4 & 1;
+        problem.in_f16 = bits >> 8 & 1;
         problem.sharded = bits >> 5 & 1;
         check_choice(&problem, cards[bits >> 6 & 3]);
     }

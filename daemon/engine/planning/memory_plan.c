@@ -58,8 +58,9 @@ static bool choose_fp8_activations(const struct quantization *scheme, enum fp8_s
     bool possible = takes_fp8_activations(scheme->quant);
     if (setting == FP8_ON && !possible)
         return fail(err, ERR_INVALID,
-                    "--fp8-activations on needs FP8 weights with one scale for a row or a tensor, "
-                    "as --quantize fp8 makes them");
+                    "--fp8-activations on needs FP8 weights with one scale for a tensor, a row "
+                    "or a multiple of %d columns, such as --quantize fp8 makes",
+                    FP8_SCALED_COLUMNS);
     bool by_default = possible && scheme->fp8_activations && config->kind == DEVICE_CUDA;
     config->fp8_activations = setting == FP8_AUTO ? by_default : setting == FP8_ON;
     return true;

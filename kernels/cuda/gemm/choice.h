@@ -31,6 +31,8 @@ struct gemm_problem {
     uint32_t other_width;
     struct quant_format quant;
     bool fp8_activations; /* as in struct device_config */
+    bool in_f16;
+    uint32_t tallest;
     bool sharded;
     bool keeps_sums; /* they are not just added to the residual */
 };
@@ -56,7 +58,8 @@ struct gemm_choice {
 
     /* For GEMM_SPLIT_K and GEMM_FUSED. */
     bool in_fp8;
-    bool paired; /* two blocks share each copy of x */
+    bool promotes; /* in FP8: each slab's sums are scaled and then added up in f32 */
+    bool paired;   /* two blocks share each copy of x */
     uint32_t tile_rows;
     uint32_t splits;
     bool adds_residual; /* and leaves no partial sum */
@@ -75,10 +78,11 @@ struct gemm_choice {
 /* A tile with more rows than this would wait for L2, unless two blocks share each copy of x. */
 #define MOST_UNPAIRED_ROWS 64
 
-/* Each height of a tile has a main loop of its own, so there is a ladder of them, from 0. */
-#define HEIGHT_AFTER(height, fused, dequantizes)                                        \
-    ((height) + ((fused)         ? ((height) < 128 ? 32 : 16) * ((dequantizes) ? 2 : 1) \
-                 : (height) < 64 ? 16                                                   \
+/* Each height of a tile has a main loop of its own, so there is a ladder of them, from 0. It is
+ * coarser for the long loops, which dequantize or promote. */
+#define HEIGHT_AFTER(height, fused, coarse)                                        \
+    ((height) + ((fused)         ? ((height) < 128 ? 32 : 16) * ((coarse) ? 2 : 1) \
+                 : (height) < 64 ? 16                                              \
                                  : 32))
 
 /* A block that does A x inside a GEMM lists its share of the bands in shared memory. */
@@ -158,6 +162,8 @@ static inline struct gemm_choice choose_tiles(const struct gemm_problem *problem
                                               struct card card)
 {
     uint32_t tallest = choice.kernel == GEMM_FUSED ? MOST_FUSED_ROWS : MOST_SPLIT_K_ROWS;
+    if (problem->tallest && problem->tallest < tallest)
+        tallest = problem->tallest;
     uint32_t fewest_tiles = divide_up(problem->rows, tallest);
     uint64_t fitting = (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS / problem->rows /
                        round_up(problem->outputs, MATRIX_ROW_GROUP);
@@ -170,7 +176,7 @@ static inline struct gemm_choice choose_tiles(const struct gemm_problem *problem
     for (uint32_t tiles = fewest_tiles; tiles <= most_tiles; tiles++) {
         for (choice.tile_rows = 0; choice.tile_rows * tiles < problem->rows;)
             choice.tile_rows = HEIGHT_AFTER(choice.tile_rows, choice.kernel == GEMM_FUSED,
-                                            dequantizes(problem, choice));
+                                            dequantizes(problem, choice) || choice.promotes);
         choice.paired =
             choice.kernel == GEMM_FUSED && card.pairs > 0 && choice.tile_rows > MOST_UNPAIRED_ROWS;
         for (choice.splits = 1; choice.splits <= most_splits; choice.splits++) {
@@ -198,7 +204,7 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
     bool quantized = problem->quant.kind != QUANT_NONE, short_blocks = problem->block_rows == 8;
     bool fits_inside = short_blocks && problem->bands <= most_bands_inside(card);
     struct gemm_choice choice = {
-        GEMM_MMA, short_blocks ? SHRINK_INSIDE : SHRINK_BEFORE, false, false, 0, 1, false};
+        GEMM_MMA, short_blocks ? SHRINK_INSIDE : SHRINK_BEFORE, false, false, false, 0, 1, false};
     if (problem->role == ROLE_EXPERTS || problem->quant.kind == QUANT_MXFP4 ||
         (quantized && rows <= (card.is_hopper ? SHORT_TILE_ROWS : MOST_MMA_ROWS)))
         return choice;
@@ -212,6 +218,10 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
     if (card.is_hopper && problem->role != ROLE_HEAD) {
         choice.in_fp8 = step_is_in_fp8(problem->fp8_activations, rows, card) &&
                         takes_fp8_activations(problem->quant);
+
+        /* FP8 tensor cores keep about 14 bits of a running sum, which only bf16's rounding hides.
+         */
+        choice.promotes = choice.in_fp8 && (problem->quant.group || problem->in_f16);
         bool saves_a_pass =
             problem->role == ROLE_GATE_UP && rows > STREAMED_ROWS && problem->bands == 0;
 
@@ -247,7 +257,7 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
 static inline struct gemm_choice choose_grouped(uint32_t slots, uint32_t experts, uint32_t width,
                                                 struct card card)
 {
-    struct gemm_choice choice = {GEMM_MMA, SHRINK_BEFORE, false, false, 0, 1, false};
+    struct gemm_choice choice = {GEMM_MMA, SHRINK_BEFORE, false, false, false, 0, 1, false};
     if (!card.is_hopper || slots <= MOST_UNGROUPED_SLOTS * experts || width % MATRIX_ROW_GROUP != 0)
         return choice;
     choice.kernel = GEMM_FUSED;

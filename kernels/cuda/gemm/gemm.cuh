@@ -63,6 +63,8 @@ inline gemm_problem problem_of(const struct pass &pass, const gemm_job &job)
             job.widths.other_width,
             job.weight->quant,
             pass.config().fp8_activations,
+            pass.config().weight_dtype == DTYPE_F16,
+            0,
             pass.device->group != nullptr,
             job.keeps_sums};
 }

@@ -195,6 +195,10 @@ void grouped_experts(const struct pass &pass, const mlp *experts, const void *x)
     const cuda_workspace &space = pass.space;
     uint32_t count = pass.config().shape.experts;
     gemm_choice choice = choice_for(pass, experts);
+    if (getenv("G_ROWS"))
+        choice.tile_rows = atoi(getenv("G_ROWS"));
+    if (getenv("G_PAIR"))
+        choice.paired = atoi(getenv("G_PAIR"));
     bool dequantizes = experts->gate_up.weight.quant.kind != QUANT_NONE;
     list_arguments work = {pass.batch,
                            space.metadata.all.segment_bands,

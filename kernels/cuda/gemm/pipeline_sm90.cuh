@@ -3,7 +3,7 @@
  *
  * W is wgmma's first operand, 64 outputs for each warp group, and the rows of x are its N. So a
  * tile can have one of many heights, and quantized weights can come from registers. KIND is the
- * weights' quant_type, or IN_FP8 where both operands are FP8.
+ * weights' quant_type, or IN_FP8 or PROMOTING where both operands are FP8.
  *
  *   a stage   x [slab][row][128 bytes], then W [half][...], then scales [half][strip][group][32]
  *
@@ -17,18 +17,19 @@
 #include "kernels/cuda/runtime/sm90.cuh"
 #include "kernels/cuda/runtime/wgmma.cuh"
 
-constexpr int IN_FP8 = QUANT_MXFP4 + 1;
+constexpr int IN_FP8 = QUANT_MXFP4 + 1, PROMOTING = IN_FP8 + 1;
 constexpr uint32_t HALF_OUTPUTS = TILE_OUTPUTS / 2;
 constexpr uint32_t CONSUMER_WARPS = 8, CONSUMER_THREADS = 32 * CONSUMER_WARPS;
 constexpr uint32_t SLAB_ROW_BYTES = 128;
 
 template <int KIND> struct operand_kind {
-    static constexpr bool DEQUANTIZES = KIND != QUANT_NONE && KIND != IN_FP8;
-    static constexpr uint32_t BITS = KIND == QUANT_NONE ? 16
-                                     : KIND == QUANT_INT8 || KIND == QUANT_FP8 || KIND == IN_FP8
-                                         ? 8
-                                         : 4;
-    static constexpr uint32_t SLAB_CHUNKS = KIND == IN_FP8 ? 2 : 1;
+    static constexpr bool FP8_MMAS = KIND == IN_FP8 || KIND == PROMOTING;
+    static constexpr bool DEQUANTIZES = KIND != QUANT_NONE && !FP8_MMAS;
+    static constexpr bool HAS_SCALES = DEQUANTIZES || KIND == PROMOTING; /* in each stage */
+    static constexpr uint32_t BITS = KIND == QUANT_NONE                                    ? 16
+                                     : KIND == QUANT_INT8 || KIND == QUANT_FP8 || FP8_MMAS ? 8
+                                                                                           : 4;
+    static constexpr uint32_t SLAB_CHUNKS = FP8_MMAS ? 2 : 1;
     static constexpr uint32_t SLAB_COLUMNS = SLAB_CHUNKS * CHUNK_COLUMNS;
     static constexpr uint32_t CHUNK_BYTES = MATRIX_ROW_GROUP * CHUNK_COLUMNS * BITS / 8;
     static constexpr uint32_t SCALE_BYTES = KIND == QUANT_MXFP4 ? 1 : 4;
@@ -45,8 +46,10 @@ template <int KIND> struct operand_kind {
 template <bool FUSED, typename Work>
 void with_operand_kind(const struct pass &pass, const gemm_job &job, gemm_choice choice, Work work)
 {
-    if (choice.in_fp8)
-        with_dtype(pass.device, [&](auto element) { work(element, constant<IN_FP8>()); });
+    if (choice.promotes)
+        with_dtype(pass.device, [&](auto element) { work(element, constant<PROMOTING>()); });
+    else if (choice.in_fp8)
+        work(__nv_bfloat16(), constant<IN_FP8>());
     else if constexpr (FUSED)
         with_quant_type(pass, job.weight->quant.kind, work);
     else
@@ -110,7 +113,7 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
     tensor_dimension experts = {job.grouped ? pass.config().shape.experts : 1,
                                 std::max<uint64_t>(job.expert_bytes, DEVICE_ALIGNMENT), 1};
     uint64_t row_bytes = 2ULL * columns;
-    if (KIND == IN_FP8)
+    if (kind::FP8_MMAS)
         line.x_map = tensor_map(pass.space.fp8.codes, 1, true,
                                 {{columns, 0, 128}, {job.rows, fp8_row_bytes(columns), box_rows}});
     else
@@ -128,7 +131,7 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
                                       {strips, uint64_t(weight.chunks) * kind::CHUNK_BYTES, 2},
                                       {weight.chunks, kind::CHUNK_BYTES, slabs * kind::SLAB_CHUNKS},
                                       experts});
-    if (kind::DEQUANTIZES) {
+    if (kind::HAS_SCALES) {
         bool aligned = !group || stage_columns % group == 0 || group % stage_columns == 0;
         line.stage_groups = (group ? divide_up(stage_columns, group) : 1) + !aligned;
         if (KIND == QUANT_MXFP4) /* a copy starts at a multiple of 128 bytes */
@@ -206,11 +209,13 @@ DEVICE_INLINE void load_weights(const gemm_pipeline &line, const gemm_tile &tile
             tma_load(to, line.weight_map, {0, strip, first_slab * kind::SLAB_CHUNKS, tile.expert},
                      ring.full(), policy);
         }
-        if constexpr (kind::DEQUANTIZES)
-            tma_load(ring.stage() + line.scale_offset +
-                         half * line.stage_groups * HALF_OUTPUTS * kind::SCALE_BYTES,
-                     line.scale_map, {0, line.weight.group_of(4 * first_slab), strip, tile.expert},
-                     ring.full(), evict_normal());
+        if constexpr (kind::HAS_SCALES)
+            tma_load(
+                ring.stage() + line.scale_offset +
+                    half * line.stage_groups * HALF_OUTPUTS * kind::SCALE_BYTES,
+                line.scale_map,
+                {0, line.weight.group_of(4 * kind::SLAB_CHUNKS * first_slab), strip, tile.expert},
+                ring.full(), evict_normal());
     }
 }
 
@@ -377,6 +382,63 @@ DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipelin
     }
 }
 
+/* What takes the sums of an output's FP8 codes to real values, from its pair of scales. */
+template <typename T> DEVICE_INLINE float fp8_factor(uint32_t pair)
+{
+    float2 parts = unpack_pair<T>(pair);
+    return (parts.x + parts.y) * (1 / fp8_factor_unit(is_bf16<T>));
+}
+
+/* The tensor cores sum one slab, in registers of its own, for which a tall tile goes in pieces. One
+ * warp group scales and adds those while the other's MMAs run. */
+template <typename T, int N, int SLABS, int SUMS>
+DEVICE_INLINE void multiply_promoting(float (&sums)[SUMS], const gemm_pipeline &line,
+                                      const gemm_tile &tile, const consumer &me, ring_cursor &ring)
+{
+    using kind = operand_kind<PROMOTING>;
+    constexpr int PIECE = N <= 64 ? N : N < MOST_FUSED_ROWS ? N / 2 : N / 4;
+    constexpr uint32_t NEXT_CHUNK = 2 * kind::CHUNK_BYTES / 16;
+    uint32_t slab_step = line.schedule.tile_rows * SLAB_ROW_BYTES / 16;
+    float slab_sums[PIECE / 2] = {};
+
+#pragma unroll 1
+    for (uint32_t step = 0; step < tile.steps; step++) {
+        uint32_t first_unit = (tile.first_step + step) * SLABS * 8;
+        const char *stage = ring.await_full();
+        const char *scales = stage + line.scale_offset + me.warp / 2 * line.stage_groups * 128 +
+                             me.first_output() % MATRIX_ROW_GROUP * 4;
+        uint64_t weights =
+            operand_at<64>(stage + line.weight_offset + me.half() * SLABS * kind::HALF_SLAB_BYTES);
+#pragma unroll
+        for (uint32_t slab = 0; slab < SLABS; slab++, weights += 2 * NEXT_CHUNK) {
+            uint32_t group =
+                line.weight.group_of(first_unit + 8 * slab) - line.weight.group_of(first_unit);
+            uint2 pairs = load_scales<T, PROMOTING>(scales + 128 * group);
+#pragma unroll
+            for (uint32_t first = 0; first < N; first += PIECE) {
+                uint64_t rows = operand_at(stage) + slab * slab_step + first * SLAB_ROW_BYTES / 16;
+                pin<PIECE / 2>(slab_sums);
+                wgmma_begin();
+                wgmma<PIECE>::template shared_fp8<0>(slab_sums, weights, rows);
+#pragma unroll
+                for (uint32_t i = 1; i < 4; i++)
+                    wgmma<PIECE>::shared_fp8(slab_sums, weights + i / 2 * NEXT_CHUNK + i % 2 * 2,
+                                             rows + 2 * i);
+                wgmma_commit();
+                float factors[] = {fp8_factor<T>(pairs.x), fp8_factor<T>(pairs.y)};
+                wgmma_wait<0>();
+                pin<PIECE / 2>(slab_sums);
+                if (slab == SLABS - 1 && first + PIECE == N)
+                    me.release(ring.advance());
+#pragma unroll
+                for (uint32_t i = 0; i < PIECE / 2; i++)
+                    sums[first / 2 + i] += factors[i % 4 / 2] * slab_sums[i];
+                pin<N / 2>(sums);
+            }
+        }
+    }
+}
+
 /* A stage is released once the MMAs of the next have been queued behind its own. */
 template <typename T, int KIND, int N, int SLABS, int SUMS>
 DEVICE_INLINE void multiply_in_place(float (&sums)[SUMS], const gemm_pipeline &line,
@@ -417,20 +479,21 @@ DEVICE_INLINE void multiply_in_place(float (&sums)[SUMS], const gemm_pipeline &l
 }
 
 /* Calls work(constant<N>()) with the least height after SHORTER that holds `rows`. */
-template <bool FUSED, bool DEQUANTIZES, int SHORTER = 0, typename Work>
+template <bool FUSED, bool COARSE, int SHORTER = 0, typename Work>
 DEVICE_INLINE void with_height(uint32_t rows, Work work)
 {
-    constexpr int N = HEIGHT_AFTER(SHORTER, FUSED, DEQUANTIZES);
+    constexpr int N = HEIGHT_AFTER(SHORTER, FUSED, COARSE);
     if constexpr (N == (FUSED ? MOST_FUSED_ROWS : MOST_SPLIT_K_ROWS))
         work(constant<N>());
     else if (rows <= N)
         work(constant<N>());
     else
-        with_height<FUSED, DEQUANTIZES, N>(rows, work);
+        with_height<FUSED, COARSE, N>(rows, work);
 }
 
-/* What takes FP8 sums back to real values. It is loaded before the main loop and applied after. */
-template <typename T> struct fp8_scales {
+/* What takes FP8 sums back to real values. It is loaded before the main loop and applied after.
+ * Promoted sums have their outputs' scales already. */
+template <typename T, bool PROMOTED> struct fp8_scales {
     uint2 outputs;
     float row;
 
@@ -438,7 +501,7 @@ template <typename T> struct fp8_scales {
     {
         uint32_t output = line.first_output(tile, me.half()) + me.first_output();
         auto *pairs = reinterpret_cast<const uint2 *>(line.weight.data + line.weight.scales);
-        outputs = output < line.weight.outputs ? pairs[output / 2] : uint2{};
+        outputs = !PROMOTED && output < line.weight.outputs ? pairs[output / 2] : uint2{};
         row = threadIdx.x < tile.rows ? line.row_scales[tile.first_row + threadIdx.x] : 0;
     }
 
@@ -447,9 +510,8 @@ template <typename T> struct fp8_scales {
     {
         sync_warps<CONSUMER_WARPS>(); /* all have read those of the tile before */
         row_scales[threadIdx.x] = row;
-        float2 first = unpack_pair<T>(outputs.x), second = unpack_pair<T>(outputs.y);
-        float unit = 1 / fp8_factor_unit(is_bf16<T>);
-        float factors[] = {(first.x + first.y) * unit, (second.x + second.y) * unit};
+        float factors[] = {PROMOTED ? 1 : fp8_factor<T>(outputs.x),
+                           PROMOTED ? 1 : fp8_factor<T>(outputs.y)};
         sync_warps<CONSUMER_WARPS>();
 #pragma unroll
         for (int j = 0; j < SUMS / 4; j++) {
@@ -468,24 +530,26 @@ DEVICE_INLINE void multiply_tile(float (&sums)[SUMS], const gemm_pipeline &line,
                                  const gemm_tile &tile, const consumer &me, ring_cursor &ring,
                                  const nf4_table &table, float (&row_scales)[CONSUMER_THREADS])
 {
-    fp8_scales<T> scales;
-    if constexpr (KIND == IN_FP8)
+    fp8_scales<T, KIND == PROMOTING> scales;
+    if constexpr (operand_kind<KIND>::FP8_MMAS)
         scales.load(line, tile, me);
 #pragma unroll
     for (float &sum : sums)
         sum = 0;
-    with_height<FUSED, operand_kind<KIND>::DEQUANTIZES>(
+    with_height<FUSED, operand_kind<KIND>::HAS_SCALES>(
         FUSED ? tile.rows : line.schedule.tile_rows, [&](auto rows) {
             constexpr int N = decltype(rows)::value,
                           SLABS = FUSED ? 1 : operand_kind<KIND>::slabs_for(N);
             pin<N / 2>(sums);
             if constexpr (operand_kind<KIND>::DEQUANTIZES)
                 multiply_dequantizing<T, KIND, N, SLABS>(sums, line, tile, me, ring, table);
+            else if constexpr (KIND == PROMOTING)
+                multiply_promoting<T, N, SLABS>(sums, line, tile, me, ring);
             else
                 multiply_in_place<T, KIND, N, SLABS>(sums, line, tile, me, ring);
             pin<N / 2>(sums);
         });
-    if constexpr (KIND == IN_FP8)
+    if constexpr (operand_kind<KIND>::FP8_MMAS)
         scales.apply(sums, row_scales);
 }
 

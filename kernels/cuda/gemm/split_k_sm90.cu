@@ -47,7 +47,7 @@ DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T
 #endif
 
 template <typename T, int KIND>
-__global__ __maxnreg__(operand_kind<KIND>::DEQUANTIZES ? 136 : 104) void split_k_kernel(
+__global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_kernel(
     const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
     uint32_t idle_items, T *gemm_output, uint32_t stride)
 {

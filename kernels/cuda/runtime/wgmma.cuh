@@ -106,9 +106,11 @@ template <int N> struct wgmma;
         {                                                                                          \
             WGMMA_16_BITS(N, "%" #I0 ", %" #I1 ", 1, 1, 1, 0, 0", "l"(a), "l"(b));                 \
         }                                                                                          \
+        template <int ADDS = 1>                                                                    \
         static DEVICE_INLINE void shared_fp8(float *c, uint64_t a, uint64_t b)                     \
         {                                                                                          \
-            WGMMA(N, "k32.f32.e4m3.e4m3", "%" #I0 ", %" #I1 ", 1, 1, 1", "l"(a), "l"(b));          \
+            WGMMA(N, "k32.f32.e4m3.e4m3", "%" #I0 ", %" #I1 ", %" #I2 ", 1, 1", "l"(a), "l"(b),    \
+                  "n"(ADDS));                                                                      \
         }                                                                                          \
         /* With `a` in registers, as for mma. */                                                   \
         template <typename T, int ADDS = 1, int TRANSPOSES_B = 0>                                  \

@@ -22,10 +22,12 @@ from tests.twin.scenario import (
     SMOLLM2,
     TINY,
     TINY_FULL,
+    Adapter,
     Model,
     Scenario,
     Sequence,
     decode,
+    lora,
     mixed,
     on,
 )
@@ -35,10 +37,14 @@ def quantized(model: Model, kind: str, sequences: list[Sequence], dtype: str) ->
     return Scenario(replace(model, **FORMATS[kind]), sequences, RANKS, dtype, kernels=GEMMS)
 
 
-def in_fp8(model: Model, sequences: list[Sequence], adapters=RANKS, dtype="bf16") -> Scenario:
-    model = replace(model, quant="fp8", fp8_activations=True)
+def in_fp8(
+    model: Model, sequences: list[Sequence], adapters=RANKS, dtype="bf16", group=0
+) -> Scenario:
+    model = replace(model, quant="fp8", group=group, fp8_activations=True)
     return Scenario(model, sequences, adapters, dtype, kernels=GEMMS, runs=2)
 
+
+NARROW = Model(288, 416, 3, 1, 64)
 
 SCENARIOS = {
     "small-in-fp8-decode": in_fp8(TINY, decode(23, RANK_TERMS)),
@@ -48,6 +54,15 @@ SCENARIOS = {
     "qwen25-in-fp8-mixed": in_fp8(QWEN25_7B, mixed(FEATURE_TERMS, 300), FEATURES),
     "qwen3-in-fp8-crowd-f16": in_fp8(QWEN3, CROWD, CROWD_RANKS, "f16"),
     "odd-widths-in-fp8-mixed": in_fp8(ODD_WIDTHS, mixed(RANK_TERMS, 400)),
+    "narrow-in-fp8-decode-f16": in_fp8(NARROW, decode(70, RANK_TERMS), dtype="f16"),
+    "narrow-blocks-in-fp8-decode": in_fp8(NARROW, decode(23, RANK_TERMS), group=128),
+    "narrow-blocks-in-fp8-mixed": in_fp8(NARROW, mixed(RANK_TERMS, 97), group=128),
+    "narrow-long-blocks-in-fp8-decode": in_fp8(NARROW, decode(40, RANK_TERMS), group=384),
+    "qwen3-blocks-in-fp8-decode-100-f16": in_fp8(
+        QWEN3, decode(100, RANK_TERMS), dtype="f16", group=128
+    ),
+    "qwen3-blocks-in-fp8-mixed": in_fp8(QWEN3, mixed(RANK_TERMS, 1880), group=128),
+    "llama-in-fp8-decode-40-f16": in_fp8(LLAMA_8B, decode(40, RANK_TERMS), dtype="f16"),
 }
 
 SCENARIOS |= {
@@ -103,4 +118,33 @@ for kind, real in {
         f"wide-experts-{kind}-mixed": experts(real, kind, mixed(EXPERT_TERMS, 400)),
     }
 
+# Tiles with more than 32 bands, experts without a slot, and an expert with several swaths.
+BIASED_EXPERTS = replace(NARROW_EXPERTS, biases=("experts",), glu="clamped")
+EXPERT_VECTORS = Adapter({"up": 2}, gains=("*.up", "2.down"), biases=("*.down", "1.gate"))
+SCENARIOS |= {
+    "narrow-experts-crowd": Scenario(
+        NARROW_EXPERTS, CROWD, CROWD_RANKS, kernels=("mixture",), runs=2
+    ),
+    "narrow-experts-vectors-f16": Scenario(
+        replace(BIASED_EXPERTS, only_experts_quantized=True, **FORMATS["mxfp4"]),
+        mixed([on(0), (), on(1)], 30),
+        [lora(5), EXPERT_VECTORS],
+        "f16",
+        kernels=("mixture",),
+    ),
+    "narrow-experts-int4-decode-70": experts(NARROW_EXPERTS, "int4", decode(70, EXPERT_TERMS)),
+    "narrow-experts-nf4-base": experts(NARROW_EXPERTS, "nf4", [Sequence(0, 150)]),
+    "narrow-experts-graph": replace(
+        experts(NARROW_EXPERTS, "int8", decode(35, EXPERT_TERMS)), graph_rows=48
+    ),
+    "tiny-experts-300": experts(
+        Model(32, 32, 2, 1, 64, experts=300, active_experts=10), "bf16", mixed(EXPERT_TERMS, 220)
+    ),
+    "tiny-experts-prompt-5000": experts(
+        Model(32, 96, 2, 1, 64, experts=3, active_experts=2), "bf16", [Sequence(0, 5000, on(0))]
+    ),
+}
+
+MEMCHECKED = ["narrow-experts-mxfp4-mixed", "narrow-experts-graph", "narrow-blocks-in-fp8-mixed"]
 RACECHECKED = ["small-nf4-decode", "small-in-fp8-decode", "small-in-fp8-mixed"]
+RACECHECKED += ["narrow-experts-bf16-mixed"]
