@@ -168,7 +168,7 @@ delta_projections project_delta_inputs(const struct pass &pass, const delta_net 
                             output_stride(outputs),
                             net.params.value_heads,
                             gemms.z.fused ? pass.space.metadata.all.segment_bands : nullptr,
-                            segment_low_stride(pass),
+                            segment_lists_for(pass, gemms.z.job).low_stride,
                             net.a_log,
                             net.dt_bias,
                             pass.space.delta.gates};
