@@ -18,6 +18,7 @@ from tests.support.formats import (
     decode,
     edited,
     split_safetensors,
+    unpacked,
 )
 from tests.support.programs import plan
 
@@ -94,6 +95,15 @@ def test_tinkers_adapter_is_the_same_version_as_pefts(files, tmp_path):
     peft = edited(found.adapters["gpt-oss-experts"], tmp_path / "peft", config, gate_and_up)
     tinker = edited(peft, tmp_path / "tinker", {"target_parameters": None}, as_tinker_saves_it)
     assert accepted(found.model, tinker)["digest"] == accepted(found.model, peft)["digest"]
+
+
+def test_gate_and_up_pack_their_one_a_once(files, tmp_path):
+    found = files(PLAIN)
+    _, modules = unpacked(found.model, found.adapters["gpt-oss-experts"], tmp_path)
+    gate, up = (modules[f"{EXPERTS}.1.{name}_proj"] for name in ("gate", "up"))
+    np.testing.assert_array_equal(gate["a"], up["a"])
+    first_row = gate["a"][0, :64].astype("<f4").tobytes()
+    assert (tmp_path / "packed").read_bytes().count(first_row) == 1
 
 
 @pytest.mark.plain_build

@@ -241,7 +241,8 @@ static bool is_same_factor(const struct tensor *a, const struct tensor *b)
 }
 
 /* Experts with equal factors share the tiles, unless shards cut them, which they may do differently
- * for each expert. It goes by the values, so that one digest always packs to one size. */
+ * for each expert. So do the parts of a fused layer, which follow each other and have one A. It
+ * goes by the values, so that one digest always packs to one size. */
 static bool add_or_share_factor(struct packer *packer, uint32_t index, bool is_b,
                                 struct packed_module *each_shard)
 {
@@ -252,6 +253,11 @@ static bool add_or_share_factor(struct packer *packer, uint32_t index, bool is_b
     struct last_factor *last = &packer->last[spec][is_b];
     bool is_cut = packer->shards > 1 && model->specs[spec].cut == (is_b ? CUT_OUTPUTS : CUT_INPUTS);
     bool shares = model->specs[spec].per_expert && !is_cut && is_same_factor(last->tensor, tensor);
+    if (!shares && !is_b && model->specs[spec].first_row &&
+        is_same_factor(packer->last[spec - 1][0].tensor, tensor)) {
+        *last = packer->last[spec - 1][0];
+        shares = true;
+    }
     last->tensor = tensor;
     for (uint32_t shard = 0; shard < packer->shards; shard++) {
         struct slice slice = slice_of(packer, shard, index);

@@ -66,20 +66,39 @@ static const struct tensor *cut_a(struct tensor_file *file, const struct tensor 
     return keep(file, tensor_matrix(a, tensor_at(a, expert * rank * inputs), rank, inputs));
 }
 
-/* B is [the source's rows][rank][experts]. */
-static const struct tensor *cut_b(struct tensor_file *file, const struct tensor *b,
-                                  uint32_t experts, uint32_t expert, const struct module_spec *spec)
+/* Inlined for each element size, so that the copies become plain moves. A few rows at a time stay
+ * in the cache while every expert takes its part of them. */
+static inline void sort_by_expert(char *to, const struct tensor *b, uint32_t experts,
+                                  const struct module_spec *spec, size_t item_bytes)
 {
-    uint64_t rank = b->shape[1] / experts, item_bytes = dtype_bytes(b->dtype);
+    const uint64_t rows_at_once = 8, rank = b->shape[1] / experts, rows = spec->outputs;
     struct source_rows own = spec_source_rows(spec);
-    char *values = tensor_file_adopt(file, xmalloc(spec->outputs * rank * item_bytes));
-    for (uint64_t row = 0; row < spec->outputs; row++) {
-        uint64_t first = (own.first + row * own.step) * rank;
-        for (uint64_t i = 0; i < rank; i++)
-            memcpy(values + (row * rank + i) * item_bytes,
-                   tensor_at(b, (first + i) * experts + expert), item_bytes);
+    for (uint64_t first = 0; first < rows; first += rows_at_once)
+        for (uint64_t expert = 0; expert < experts; expert++)
+            for (uint64_t row = first; row < first + rows_at_once && row < rows; row++) {
+                const char *from = tensor_at(b, (own.first + row * own.step) * rank * experts);
+                char *values = to + (expert * rows + row) * rank * item_bytes;
+                for (uint64_t i = 0; i < rank; i++)
+                    memcpy(values + i * item_bytes, from + (i * experts + expert) * item_bytes,
+                           item_bytes);
+            }
+}
+
+/* B is [the source's rows][rank][experts]. `sorted` keeps the spec's part of it for all experts. */
+static const struct tensor *cut_b(struct tensor_file *file, const struct tensor *b,
+                                  uint32_t experts, uint32_t expert, const struct module_spec *spec,
+                                  char **sorted)
+{
+    uint64_t rank = b->shape[1] / experts,
+             each_bytes = spec->outputs * rank * dtype_bytes(b->dtype);
+    if (!*sorted) {
+        *sorted = tensor_file_adopt(file, xreallocarray(NULL, experts, each_bytes));
+        if (b->dtype == DTYPE_F32)
+            sort_by_expert(*sorted, b, experts, spec, 4);
+        else
+            sort_by_expert(*sorted, b, experts, spec, 2);
     }
-    return keep(file, tensor_matrix(b, values, spec->outputs, rank));
+    return keep(file, tensor_matrix(b, *sorted + expert * each_bytes, spec->outputs, rank));
 }
 
 /* A trained bias is [experts][the source's rows]. */
@@ -119,13 +138,15 @@ bool peft_split_fused(struct tensor_file *file, const struct tensor *tensor, con
         return peft_set_part(&out[module], fused.part, tensor, err);
     if (!check_stack(tensor, fused.part, experts, first, err))
         return false;
+    char *sorted[MAX_SPECS] = {0};
     do {
         const struct module_info *info = &selections[module].info;
         const struct module_spec *spec = &model->specs[info->spec];
         const struct tensor *part =
-            fused.part == PART_A   ? cut_a(file, tensor, experts, info->expert)
-            : fused.part == PART_B ? cut_b(file, tensor, experts, info->expert, spec)
-                                   : cut_bias(file, tensor, info->expert, spec);
+            fused.part == PART_A ? cut_a(file, tensor, experts, info->expert)
+            : fused.part == PART_B
+                ? cut_b(file, tensor, experts, info->expert, spec, &sorted[info->spec])
+                : cut_bias(file, tensor, info->expert, spec);
         if (!peft_set_part(&out[module], fused.part, part, err))
             return false;
     } while (module_source_next(model, &module));

@@ -279,14 +279,15 @@ static void plan_step(struct bench *bench, struct step_case wanted)
 static uint32_t pack_adapter(const struct bench *bench, const void *noise, void *run)
 {
     struct pack_writer writer = pack_writer_start(&bench->model.shape, bench->config.page, run);
+    struct packed_module packed = {.rank = BENCH_RANK, .scale = 1};
     for (uint32_t module = MODULE_FIRST_LAYER; module < module_count(&bench->model.shape);
          module++) {
         struct module_info info = model_module(&bench->model, module);
         if (info.kind != MODULE_LINEAR)
             continue;
-        struct packed_module packed = {.rank = BENCH_RANK, .scale = 1};
-        packed.a = pack_writer_add_matrix(
-            &writer, (struct pack_matrix){noise, DTYPE_BF16, BENCH_RANK, info.inputs, false});
+        if (!bench->model.specs[info.spec].first_row) /* a fused layer's parts have one A */
+            packed.a = pack_writer_add_matrix(
+                &writer, (struct pack_matrix){noise, DTYPE_BF16, BENCH_RANK, info.inputs, false});
         packed.b = pack_writer_add_matrix(
             &writer, (struct pack_matrix){noise, DTYPE_BF16, BENCH_RANK, info.outputs, false});
         pack_writer_set_module(&writer, module, &packed);
