@@ -331,7 +331,7 @@ class Case:
         """
         m = self.model
         self.arrays["z.bias"] = self._values((m.heads * m.head_dim,), 0.5) + np.float16(2)
-        sizes = np.repeat([1, 0.5], [2 * m.kv_heads * m.key_dim, m.heads * m.head_dim])
+        sizes = np.repeat([1.5, 1], [2 * m.kv_heads * m.key_dim, m.heads * m.head_dim])
         signs = self.random.choice([-1, 1], (m.conv_width, len(sizes)))
         taps = signs * sizes * self._gains(signs.size).reshape(signs.shape)
         self.arrays["conv"] = taps.astype(np.float16)

@@ -74,6 +74,15 @@ static void turn_long(struct sequence *sequence)
     sequence_compute_keys(sequence);
 }
 
+/* A chat template ends each message with one of the model's end tokens. */
+static uint32_t first_message_tokens(const struct sequence *sequence)
+{
+    uint32_t count = 0;
+    while (count < sequence->token_count && !sequence_stops_at(sequence, sequence->tokens[count]))
+        count++;
+    return count;
+}
+
 struct sequence *sequence_new(const struct request *request, const struct digest *mix_key,
                               const struct step_limits *limits, const struct cache_shape *shape,
                               struct error *err)
@@ -104,6 +113,8 @@ struct sequence *sequence_new(const struct request *request, const struct digest
     own->biases = NULL;
     own->bias_count = 0;
 
+    if (sequence->holding.marks[MARK_PROMPT])
+        holding_mark_system_prompt(&sequence->holding, first_message_tokens(sequence));
     sequence->holding.keys[0] = first_key(own, mix_key);
     sequence->short_context = limits->short_context;
     if (sequence_has_turned_long(sequence))

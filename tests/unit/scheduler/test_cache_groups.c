@@ -69,8 +69,8 @@ static void test_the_next_turn_resumes_at_the_end_of_the_reply(void **state)
         memcpy(next.prompt, scheduler_find(&rig->scheduler, first.ticket)->tokens,
                71 * sizeof *next.prompt);
         rig_cancel(rig, &first); /* as a stop string does */
-        if (shapes[i] == &recurrent)
-            assert_int_equal(rig->scheduler.cache.cached_pages[CACHE_STATE], 2 * STATE_PAGES);
+        if (shapes[i] == &recurrent) /* a guess, the prompt's, and only the reply's last */
+            assert_int_equal(rig->scheduler.cache.cached_pages[CACHE_STATE], 3 * STATE_PAGES);
         assert_true(rig_submit(rig, &next, request));
         rig_run_until(rig, &next.ended);
         assert_int_equal(next.end.cached_tokens, 68);
@@ -91,10 +91,43 @@ static void test_a_state_is_saved_where_prompts_have_parted(void **state)
 {
     (void)state;
     struct rig *rig = open_rig(&recurrent, 200);
-    assert_int_equal(cached_tokens_of(rig, 50, 1, 90), 0);
-    assert_int_equal(cached_tokens_of(rig, 50, 2, 90), 0);
-    assert_int_equal(cached_tokens_of(rig, 50, 3, 90), 48);
-    assert_int_equal(rig->scheduler.cache.cached_pages[CACHE_FULL], 12 + 3 * 10);
+    assert_int_equal(cached_tokens_of(rig, 42, 1, 90), 0);
+    assert_int_equal(cached_tokens_of(rig, 42, 2, 90), 0);
+    assert_int_equal(cached_tokens_of(rig, 42, 3, 90), 40);
+    assert_int_equal(rig->scheduler.cache.cached_pages[CACHE_FULL], 10 + 3 * 12);
+    rig_free(rig);
+}
+
+static void test_the_second_prompt_resumes_at_a_guess_before_the_parting(void **state)
+{
+    (void)state;
+    const uint32_t shared[] = {102, 90}, cached[] = {100, 76};
+    for (size_t i = 0; i < COUNT_OF(shared); i++) {
+        struct rig *rig = open_rig(&recurrent, 200);
+        assert_int_equal(cached_tokens_of(rig, shared[i], 1, 118), 0);
+        assert_int_equal(cached_tokens_of(rig, shared[i], 2, 118), cached[i]);
+        rig_free(rig);
+    }
+}
+
+/* The prompt between the two leaves no room for the guesses. */
+static void test_the_second_chat_resumes_after_the_system_prompt_in_a_full_pool(void **state)
+{
+    (void)state;
+    static const uint32_t end_token = RIG_VOCAB - 1;
+    struct rig *rig = open_rig(&recurrent, 62);
+    struct rig_call calls[2];
+    for (size_t c = 0; c < COUNT_OF(calls); c++) {
+        struct request request = rig_request(rig, &calls[c], RIG_BASE, 1, 90, 1);
+        for (uint32_t i = 0; i < 90; i++)
+            calls[c].prompt[i] = i < 42 ? i : i == 42 ? end_token : (uint32_t)c;
+        request.stop_tokens = &end_token;
+        request.stop_count = 1;
+        assert_true(rig_submit(rig, &calls[c], request));
+        rig_run_until(rig, &calls[c].ended);
+        cached_tokens_of(rig, 0, 100 + c, 90);
+    }
+    assert_int_equal(calls[1].end.cached_tokens, 40);
     rig_free(rig);
 }
 
@@ -177,6 +210,8 @@ int main(void)
         cmocka_unit_test(test_the_next_turn_resumes_at_the_end_of_the_reply),
         cmocka_unit_test(test_a_turn_that_drops_the_reply_and_the_last_of_the_prompt_resumes_too),
         cmocka_unit_test(test_a_state_is_saved_where_prompts_have_parted),
+        cmocka_unit_test(test_the_second_prompt_resumes_at_a_guess_before_the_parting),
+        cmocka_unit_test(test_the_second_chat_resumes_after_the_system_prompt_in_a_full_pool),
         cmocka_unit_test(test_windows_that_went_by_do_not_evict_a_shared_prefix),
         cmocka_unit_test(test_requests_that_arrive_together_share_what_they_have_in_common),
         cmocka_unit_test(test_a_state_gains_as_many_steps_by_drafts_as_kv_does),

@@ -11,6 +11,14 @@
  * as the opening of the reasoning. */
 #define PROMPT_TAIL_TOKENS 8
 
+/* Nothing is kept on a guess unless it would spare this many blocks. */
+#define LEAST_GUESSED_PLACE 4
+
+/* Prompts mostly part near their ends. So states are guessed this many blocks before a prompt's
+ * mark, and then each this many times as far. */
+#define NEAREST_GUESS 2
+#define GUESS_SPACING 4
+
 static bool has(const struct holding *holding, enum cache_group group)
 {
     return holding->shape.block_pages[group] > 0;
@@ -66,6 +74,13 @@ void holding_destroy(struct holding *holding)
     for (int group = 0; group < KV_GROUPS; group++)
         free(holding->kv[group].blocks);
     free(holding->keys);
+}
+
+void holding_mark_system_prompt(struct holding *holding, uint32_t tokens)
+{
+    uint32_t place = tokens / holding->shape.block_tokens;
+    if (place >= LEAST_GUESSED_PLACE && place < holding->marks[MARK_PROMPT])
+        holding->marks[MARK_SYSTEM] = place;
 }
 
 void holding_compute_keys(struct holding *holding, const uint32_t *tokens, uint32_t count)
@@ -284,27 +299,47 @@ static uint32_t reply_place(const struct holding *holding, uint32_t tokens)
     return place > MAX(holding->marks[MARK_PARTING], holding->marks[MARK_PROMPT]) ? place : 0;
 }
 
+struct save_list {
+    struct state_rows rows;
+    struct state_save items[MAX_SAVES];
+    uint32_t count;
+};
+
+/* Keeps the list ascending. A place is left out if the rows don't pass it, if it has a state
+ * already, or if the list is full. */
+static void add_save(struct save_list *list, const struct holding *holding,
+                     struct prefix_cache *cache, uint32_t place, bool is_guess)
+{
+    uint32_t position = place * holding->shape.block_tokens, at = 0;
+    if (position <= list->rows.first || position > list->rows.end ||
+        (place <= holding->keyed_blocks &&
+         prefix_cache_touch(cache, CACHE_STATE, &holding->keys[place])))
+        return;
+    while (at < list->count && list->items[at].position < position)
+        at++;
+    if (list->count == MAX_SAVES || (at < list->count && list->items[at].position == position))
+        return;
+    memmove(list->items + at + 1, list->items + at, (list->count++ - at) * sizeof *list->items);
+    list->items[at] = (struct state_save){position, is_guess};
+}
+
 /* Nobody knows where a reply will end, so its state is saved at the end of every block. */
 void holding_plan(struct holding *holding, struct prefix_cache *cache, struct state_rows rows,
                   bool replies)
 {
     if (!has(holding, CACHE_STATE))
         return;
-    uint32_t parting = holding->marks[MARK_PARTING], prompt = holding->marks[MARK_PROMPT];
-    const uint32_t places[MAX_SAVES] = {
-        MIN(parting, prompt),
-        parting == prompt ? 0 : MAX(parting, prompt),
-        replies ? reply_place(holding, rows.end) : 0,
-    };
-    uint32_t saves[MAX_SAVES], count = 0;
-    for (const uint32_t *place = places; place < places + MAX_SAVES; place++) {
-        uint32_t position = *place * holding->shape.block_tokens;
-        if (position > rows.first && position <= rows.end &&
-            !(*place <= holding->keyed_blocks &&
-              prefix_cache_touch(cache, CACHE_STATE, &holding->keys[*place])))
-            saves[count++] = position;
-    }
-    states_plan(&holding->states, cache, rows, saves, count);
+    const uint32_t *marks = holding->marks;
+    struct save_list list = {.rows = rows};
+    add_save(&list, holding, cache, marks[MARK_PARTING], false);
+    add_save(&list, holding, cache, marks[MARK_PROMPT], false);
+    add_save(&list, holding, cache, marks[MARK_SYSTEM], false);
+    add_save(&list, holding, cache, replies ? reply_place(holding, rows.end) : 0, false);
+
+    uint32_t least = MAX(MAX(marks[MARK_PARTING], marks[MARK_SYSTEM]), LEAST_GUESSED_PLACE);
+    for (uint32_t back = NEAREST_GUESS; least + back <= marks[MARK_PROMPT]; back *= GUESS_SPACING)
+        add_save(&list, holding, cache, marks[MARK_PROMPT] - back, true);
+    states_plan(&holding->states, cache, rows, list.items, list.count);
 }
 
 void holding_write(const struct holding *holding, const struct prefix_cache *cache,

@@ -19,6 +19,7 @@
 
 enum mark {
     MARK_PARTING, /* where its prompt parts from another that has been seen */
+    MARK_SYSTEM,  /* the end of its first message, which is mostly a system prompt */
     MARK_PROMPT,  /* just before the end of its prompt */
     MARK_REPLY,   /* the last whole block of its reply so far */
     MARK_RESUMED, /* where it resumed */
@@ -46,6 +47,9 @@ struct holding {
 void holding_init(struct holding *holding, const struct cache_shape *shape, uint32_t step_rows,
                   uint32_t prompt_tokens, uint32_t most_tokens);
 void holding_destroy(struct holding *holding);
+
+/* For a prompt whose first message has this many tokens. */
+void holding_mark_system_prompt(struct holding *holding, uint32_t tokens);
 
 /* Hashes the blocks that the tokens have filled since the last call. */
 void holding_compute_keys(struct holding *holding, const uint32_t *tokens, uint32_t count);

@@ -9,6 +9,15 @@ static void give_back(struct prefix_cache *cache, uint32_t *block)
     *block = NO_PAGE;
 }
 
+static void give_back_saved(struct states *states, struct prefix_cache *cache)
+{
+    if (states->saved != NO_PAGE)
+        (states->saved_is_guess ? prefix_cache_release_cold : prefix_cache_release)(cache,
+                                                                                    states->saved);
+    states->saved = NO_PAGE;
+    states->saved_is_guess = false;
+}
+
 uint32_t states_lacking(const struct states *states, bool tentative)
 {
     return (states->own == NO_PAGE) + (tentative && states->spare == NO_PAGE);
@@ -25,7 +34,7 @@ void states_grow(struct states *states, struct prefix_cache *cache, bool tentati
 void states_resume(struct states *states, struct prefix_cache *cache, uint32_t block)
 {
     prefix_cache_hold(cache, block);
-    give_back(cache, &states->saved);
+    give_back_saved(states, cache);
     states->saved = block;
 }
 
@@ -42,19 +51,20 @@ static void add_span(struct states *states, struct state_rows rows, struct plann
 }
 
 void states_plan(struct states *states, struct prefix_cache *cache, struct state_rows rows,
-                 const uint32_t *saves, uint32_t save_count)
+                 const struct state_save *saves, uint32_t save_count)
 {
-    struct planned_span certain = {rows.certain_end, states->own, false};
+    struct planned_span certain = {rows.certain_end, .block = states->own};
     for (uint32_t i = 0; i < save_count; i++) {
         uint32_t block = prefix_cache_try_take(cache, CACHE_STATE);
         if (block == NO_PAGE)
             break;
-        if (saves[i] > certain.end)
+        if (saves[i].position > certain.end)
             add_span(states, rows, certain);
-        add_span(states, rows, (struct planned_span){saves[i], block, true});
+        add_span(states, rows,
+                 (struct planned_span){saves[i].position, block, true, saves[i].is_guess});
     }
     add_span(states, rows, certain);
-    add_span(states, rows, (struct planned_span){rows.end, states->spare, false});
+    add_span(states, rows, (struct planned_span){rows.end, .block = states->spare});
 }
 
 static uint32_t write_state(const struct prefix_cache *cache, uint32_t block,
@@ -101,12 +111,13 @@ uint32_t states_advance(struct states *states, struct prefix_cache *cache,
             continue;
         }
         position = span->end;
-        give_back(cache, &states->saved);
+        give_back_saved(states, cache);
         if (span->saves) {
             const struct digest *key = &keys[position / cache->shape.block_tokens];
             if (!prefix_cache_publish(cache, span->block, key))
                 prefix_cache_touch(cache, CACHE_STATE, key);
             states->saved = span->block;
+            states->saved_is_guess = span->is_guess;
         } else if (span->block == states->spare) {
             states->spare = states->own;
             states->own = span->block;
@@ -129,7 +140,7 @@ void states_release(struct states *states, struct prefix_cache *cache)
         if (states->spans[i].saves)
             give_back(cache, &states->spans[i].block);
     states->span_count = 0;
-    give_back(cache, &states->saved);
+    give_back_saved(states, cache);
     give_back(cache, &states->spare);
     give_back(cache, &states->own);
 }

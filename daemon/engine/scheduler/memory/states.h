@@ -24,6 +24,7 @@ struct planned_span {
     uint32_t end; /* the position after its last row */
     uint32_t block;
     bool saves;
+    bool is_guess;
 };
 
 /* Each block may be NO_PAGE. */
@@ -31,6 +32,7 @@ struct states {
     uint32_t own;
     uint32_t spare;
     uint32_t saved; /* only read; while there is one, the sequence's state is here and not in own */
+    bool saved_is_guess;
     uint32_t span_count; /* of the step being planned or run */
     struct planned_span spans[MAX_SPANS];
 };
@@ -51,10 +53,15 @@ struct state_rows {
     uint32_t end;
 };
 
+struct state_save {
+    uint32_t position;
+    bool is_guess; /* so it is the first to be evicted, until a request resumes from it */
+};
+
 /* Cuts the rows into spans. `saves` are ascending positions in (first, end], and those are left
  * out for which the pool has no free or cached pages. */
 void states_plan(struct states *states, struct prefix_cache *cache, struct state_rows rows,
-                 const uint32_t *saves, uint32_t save_count);
+                 const struct state_save *saves, uint32_t save_count);
 
 /* For the sequence that the step has last. */
 void states_write(const struct states *states, const struct prefix_cache *cache,
