@@ -1,7 +1,7 @@
 /* prepare.cu - what the delta rule needs of each chunk that doesn't depend on the state.
  *
  * A block convolves one chunk: q and k of a key head, or v of two value heads. The first kind goes
- * on to the solver and the scores of each value head that uses its keys.
+ * on to the reads and writes of each value head that uses its keys.
  */
 #include "kernels/cuda/delta_net/tiles.cuh"
 
@@ -9,7 +9,8 @@ constexpr uint32_t WARPS = CHUNK / 8, SQUARES = CHUNK / 16;
 
 struct prepare_memory {
     key_tiles tiles;
-    uint16_t system[CHUNK * CHUNK]; /* what the solver inverts, but for inverses on the diagonal */
+    uint16_t systems[2]
+                    [CHUNK * CHUNK]; /* L, with inverses on the diagonal, of even and odd heads */
     uint16_t staged[WARPS][16 * CHUNK];
     float diagonal[SQUARES][16][20];
 };
@@ -98,14 +99,6 @@ struct chunk_gates {
         float2 pair = pair_at(values, row);
         return row % 2 ? pair.y : pair.x;
     }
-
-    DEVICE_INLINE void store_decays(rule_tiles &out) const
-    {
-        float whole = __shfl_sync(ALL_LANES, logs.y, 31);
-        reinterpret_cast<float2 *>(out.decay_up_to)[lane_id()] = {exp2f(logs.x), exp2f(logs.y)};
-        reinterpret_cast<float2 *>(out.decay_after)[lane_id()] = {exp2f(whole - logs.x),
-                                                                  exp2f(whole - logs.y)};
-    }
 };
 
 /* Sixteen rows of a CHUNK x CHUNK matrix, which a warp has as squares in the order of mma's sums.
@@ -144,7 +137,7 @@ DEVICE_INLINE void write_strip(uint16_t *out, const strip &values, uint16_t *sta
     __syncwarp();
 }
 
-/* d(i, j) times the products for j <= i, or for the system b(i) times that for j < i. */
+/* d(i, j) times the products for j <= i, or for L, b(i) times that for j < i. */
 DEVICE_INLINE void decay_products(strip &out, const strip &products, const chunk_gates &gates,
                                   uint32_t own, bool is_system)
 {
@@ -169,9 +162,25 @@ DEVICE_INLINE void decay_products(strip &out, const strip &products, const chunk
     }
 }
 
-/* Inverts I + the warp's square on the diagonal by forward substitution, a column in each lane. */
-DEVICE_INLINE void invert_diagonal(prepare_memory &memory, uint32_t own)
+/* Stores the warp's strip of L. The square on the diagonal becomes the inverse of I + itself, by
+ * forward substitution with a column in each lane. */
+DEVICE_INLINE void store_system(uint16_t *system, const strip &values, uint32_t own,
+                                float (&diagonal)[16][20])
 {
+    octet last = {};
+#pragma unroll
+    for (int square = 0; square < SQUARES; square++) {
+        if (square < own)
+            store_square(system + 16 * own * CHUNK, square, as_operand(values[square]));
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            last.at[i] += square == own ? values[square][i] : 0; /* with no index into registers */
+    }
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        diagonal[row_in_strip(i)][column_in_strip(0, i)] = last.at[i];
+    __syncwarp();
+
     float column[16];
 #pragma unroll
     for (uint32_t i = 0; i < 16; i++) {
@@ -179,75 +188,75 @@ DEVICE_INLINE void invert_diagonal(prepare_memory &memory, uint32_t own)
 #pragma unroll
         for (uint32_t j = 0; j < 16; j++)
             if (j < i)
-                column[i] -= memory.diagonal[own][i][j] * column[j];
+                column[i] -= diagonal[i][j] * column[j];
+        if (lane_id() < 16)
+            system[tile_index<CHUNK>(16 * own + i, 16 * own + lane_id())] =
+                pack_pair<__half>(column[i], 0);
     }
-    if (lane_id() >= 16)
-        return;
-#pragma unroll
-    for (uint32_t i = 0; i < 16; i++)
-        memory.system[tile_index<CHUNK>(16 * own + i, 16 * own + lane_id())] =
-            pack_pair<__half>(column[i], 0);
 }
 
-/* Replaces the warp's strip of the system L with that of T = (I + L)^-1. From T (I + L) = I, square
- * T(i, j) is -sum(T(i, k) L(k, j) for k > j) T(j, j), which needs no other strip's results. */
-DEVICE_INLINE void invert(strip &values, prepare_memory &memory, uint32_t own)
+/* Replaces a strip X with Y = X (I + L)^-1. Square by square from the right, Y(j) is
+ * (X(j) - sum(Y(k) L(k, j) for k > j)) times the inverse on the diagonal. */
+DEVICE_INLINE void solve(strip &values, const uint16_t *system, uint32_t own)
 {
-    octet diagonal = {};
 #pragma unroll
-    for (int square = 0; square < SQUARES; square++) {
-        if (square < own)
-            store_square(memory.system + 16 * own * CHUNK, square, as_operand(values[square]));
+    for (int k = SQUARES - 1; k >= 0; k--) {
+        if (k > own)
+            continue;
+        octet found = {};
+        multiply_square<CHUNK, true>(found.at, as_operand(values[k]), system, 16 * k, 16 * k);
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            diagonal.at[i] += square == own ? values[square][i] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        memory.diagonal[own][row_in_strip(i)][column_in_strip(0, i)] = diagonal.at[i];
-    __syncwarp();
-    invert_diagonal(memory, own);
-    __syncwarp();
-    sync_warps<SQUARES>();
-
-    uint4 found[SQUARES] = {};
-#pragma unroll
-    for (int j = SQUARES - 1; j >= 0; j--) {
-        octet sum = {}, square = {};
-        if (j == own)
-            square = unpack<__half>(load_square<CHUNK>(memory.system, 16 * j, 16 * j));
-        if (j < own) {
-#pragma unroll
-            for (int k = j + 1; k < SQUARES; k++)
-                if (k <= own)
-                    multiply_square<CHUNK, true>(sum.at, found[k], memory.system, 16 * k, 16 * j);
-#pragma unroll
-            for (float &value : sum.at)
-                value = -value;
-            multiply_square<CHUNK, true>(square.at, as_operand(sum.at), memory.system, 16 * j,
-                                         16 * j);
+        for (int i = 0; i < 8; i++) {
+            values[k][i] = found.at[i];
+            found.at[i] = -found.at[i];
         }
-        found[j] = as_operand(square.at);
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            values[j][i] = square.at[i];
+        for (int j = 0; j < SQUARES; j++)
+            if (j < k)
+                multiply_square<CHUNK, true>(values[j], as_operand(found.at), system, 16 * k,
+                                             16 * j);
     }
-    sync_warps<SQUARES>();
 }
 
-/* The first four warps have a strip of the solver each, and the others of the scores. */
+DEVICE_INLINE void make_identity(strip &values, uint32_t own)
+{
+#pragma unroll
+    for (int i = 0; i < 8 * SQUARES; i++)
+        values[i / 8][i % 8] = column_in_strip(i / 8, i % 8) == 16 * own + row_in_strip(i % 8);
+}
+
+/* Multiplies columns by their rates and, for the writes, rows by the decay after them. */
+DEVICE_INLINE void weigh(strip &values, const chunk_gates &gates, uint32_t own, bool are_writes)
+{
+    float whole = gates.one_at(gates.logs, CHUNK - 1), lasting[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        lasting[i] = are_writes
+                         ? exp2f(whole - gates.one_at(gates.logs, 16 * own + row_in_strip(2 * i)))
+                         : 1;
+#pragma unroll
+    for (int at = 0; at < 8 * SQUARES; at += 4) {
+        float2 rates = gates.pair_at(gates.rates, column_in_strip(at / 8, at % 8));
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            values[at / 8][at % 8 + i] *= lasting[i / 2] * (i % 2 ? rates.y : rates.x);
+    }
+}
+
+/* The first four warps have a strip of L and then of the writes, and the others one of the reads.
+ */
 DEVICE_INLINE void prepare_rules(const delta_arguments &work, const delta_chunk &chunk,
                                  uint32_t key_head, prepare_memory &memory)
 {
     uint32_t own = warp_id() % SQUARES, first_head = key_head * work.heads_per_key();
-    bool solves = warp_id() < SQUARES;
+    bool writes = warp_id() < SQUARES;
     chunk_gates next(work, chunk, first_head);
     __syncthreads();
 
     strip products = {};
 #pragma unroll 2
     for (uint32_t column = 0; column < DELTA_DIM; column += 16) {
-        uint4 rows = load_square<DELTA_DIM>(solves ? memory.tiles.keys : memory.tiles.queries,
+        uint4 rows = load_square<DELTA_DIM>(writes ? memory.tiles.keys : memory.tiles.queries,
                                             16 * own, column);
 #pragma unroll
         for (int square = 0; square < SQUARES; square++)
@@ -263,21 +272,19 @@ DEVICE_INLINE void prepare_rules(const delta_arguments &work, const delta_chunk 
         next = chunk_gates(work, chunk, min(head + 1, work.params.value_heads - 1));
         gates.accumulate();
         if (warp_id() == SQUARES)
-            gates.store_decays(out);
+            reinterpret_cast<float2 *>(out.decays)[lane_id()] = {exp2f(gates.logs.x),
+                                                                 exp2f(gates.logs.y)};
 
         strip values;
-        decay_products(values, products, gates, own, solves);
-        if (solves) {
-            invert(values, memory, own);
-#pragma unroll
-            for (int at = 0; at < 8 * SQUARES; at += 4) {
-                float2 rates = gates.pair_at(gates.rates, column_in_strip(at / 8, at % 8));
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    values[at / 8][at % 8 + i] *= i % 2 ? rates.y : rates.x;
-            }
+        decay_products(values, products, gates, own, writes);
+        if (writes) {
+            store_system(memory.systems[head % 2], values, own, memory.diagonal[own]);
+            make_identity(values, own);
         }
-        write_strip((solves ? out.solver : out.scores) + 16 * own * CHUNK, values,
+        __syncthreads();
+        solve(values, memory.systems[head % 2], own);
+        weigh(values, gates, own, writes);
+        write_strip((writes ? out.writes : out.reads) + 16 * own * CHUNK, values,
                     memory.staged[warp_id()]);
     }
 }

@@ -192,23 +192,16 @@ DEVICE_INLINE uint32_t word_of_pair(int i)
     return value_index(row_of_pair(i), own_column() + i % 2) / 2;
 }
 
-DEVICE_INLINE void scale_rows(float (&sums)[CHUNK / 2], const float *factors)
-{
-#pragma unroll
-    for (int i = 0; i < CHUNK / 4; i++) {
-        float2 pair = *reinterpret_cast<const float2 *>(factors + row_of_pair(i));
-        sums[2 * i] *= pair.x;
-        sums[2 * i + 1] *= pair.y;
-    }
-}
-
 DEVICE_INLINE void scan_chunk(float (&state)[DELTA_DIM / 2], const chunk_ring &ring, uint32_t turn)
 {
-    uint4 before[DELTA_DIM / 16], errors[CHUNK / 16], writes[CHUNK / 16], lasting[CHUNK / 16];
-    float recalled[CHUNK / 2], results[CHUNK / 2], solved[CHUNK / 2];
+    uint4 before[DELTA_DIM / 16], errors[CHUNK / 16], changes[CHUNK / 16];
+    float recalled[CHUNK / 2], results[CHUNK / 2], written[CHUNK / 2];
     make_operands(before, state);
     const scan_stage &stage = ring.await(turn);
     const rule_tiles &rule = stage.rule;
+    auto decays_of = [&](int pair) {
+        return *reinterpret_cast<const float2 *>(rule.decays + row_of_pair(pair));
+    };
     queue_product<SETS, DELTA_DIM>(recalled, before, stage.keys.keys);
     queue_product<SETS, DELTA_DIM>(results, before, stage.keys.queries);
     ring.look_ahead(turn);
@@ -217,26 +210,28 @@ DEVICE_INLINE void scan_chunk(float (&state)[DELTA_DIM / 2], const chunk_ring &r
     float sums[CHUNK / 2];
 #pragma unroll
     for (int i = 0; i < CHUNK / 4; i++) {
-        float2 decays = *reinterpret_cast<const float2 *>(rule.decay_up_to + row_of_pair(i));
         float2 values = unpack_pair<__half>(
             reinterpret_cast<const uint32_t *>(stage.values.values)[word_of_pair(i)]);
-        sums[2 * i] = values.x - decays.x * recalled[2 * i];
-        sums[2 * i + 1] = values.y - decays.y * recalled[2 * i + 1];
+        sums[2 * i] = values.x - decays_of(i).x * recalled[2 * i];
+        sums[2 * i + 1] = values.y - decays_of(i).y * recalled[2 * i + 1];
     }
     make_operands(errors, sums);
-    queue_product<SETS, CHUNK>(solved, errors, rule.solver);
+    queue_product<SETS, CHUNK>(written, errors, rule.writes);
+
+    await_products<1>(results);
+#pragma unroll
+    for (int i = 0; i < CHUNK / 4; i++) {
+        results[2 * i] *= decays_of(i).x;
+        results[2 * i + 1] *= decays_of(i).y;
+    }
+    queue_product<ADDS, CHUNK>(results, errors, rule.reads);
 #pragma unroll
     for (float &value : state)
-        value *= rule.decay_up_to[CHUNK - 1];
-    await_products<1>(results);
-    scale_rows(results, rule.decay_up_to);
+        value *= rule.decays[CHUNK - 1];
 
-    await_products<0>(solved);
-    make_operands(writes, solved);
-    queue_product<ADDS, CHUNK>(results, writes, rule.scores);
-    scale_rows(solved, rule.decay_after);
-    make_operands(lasting, solved);
-    queue_product<ADDS_TRANSPOSED, DELTA_DIM>(state, lasting, stage.keys.keys);
+    await_products<1>(written);
+    make_operands(changes, written);
+    queue_product<ADDS_TRANSPOSED, DELTA_DIM>(state, changes, stage.keys.keys);
 
     await_products<1>(results);
     auto *out = reinterpret_cast<uint32_t *>(ring.values_of(turn).values);

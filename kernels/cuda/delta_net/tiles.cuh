@@ -3,13 +3,17 @@
  * For a chunk with rows K, Q and V, rates b, the state S before it, d(i, j) the decay after row j
  * up to row i, and d(i) that from the start:
  *
- *   solver = (I + [b(i) d(i, j) K K' for j < i])^-1 diag(b)
- *   scores = [d(i, j) Q K' for j <= i]
- *   N = solver (V - d K S)                 what each row writes to the state
- *   results = d Q S + scores N
- *   S = d(last) S + K' (d(last, .) N)
+ *   L = [b(i) d(i, j) K K' for j < i]
+ *   reads = [d(i, j) Q K' for j <= i] (I + L)^-1 diag(b)
+ *   writes = diag(d(last, i)) (I + L)^-1 diag(b)
  *
- * prepare.cu does all chunks' first two lines at once, and scan.cu the rest from chunk to chunk.
+ *   E = V - d K S
+ *   results = d Q S + reads E
+ *   S = d(last) S + K' (writes E)
+ *
+ * prepare.cu does the first three lines for all chunks at once, and scan.cu the rest from chunk to
+ * chunk. Where keys are alike, the product in `reads` cancels, so it is rounded only as a whole.
+ *
  * Rows that a chunk lacks are zeros, with a decay of 1. Operands are f16 whatever the weights are:
  * they are small, and have three more bits there than in bf16. The state and all sums are f32.
  */

@@ -54,10 +54,9 @@ struct key_tiles {
 };
 
 struct rule_tiles {
-    uint16_t solver[DELTA_CHUNK_ROWS * DELTA_CHUNK_ROWS];
-    uint16_t scores[DELTA_CHUNK_ROWS * DELTA_CHUNK_ROWS];
-    float decay_up_to[DELTA_CHUNK_ROWS]; /* from the chunk's start, the row's own included */
-    float decay_after[DELTA_CHUNK_ROWS]; /* to its end */
+    uint16_t writes[DELTA_CHUNK_ROWS * DELTA_CHUNK_ROWS];
+    uint16_t reads[DELTA_CHUNK_ROWS * DELTA_CHUNK_ROWS];
+    float decays[DELTA_CHUNK_ROWS]; /* from the chunk's start, the row's own included */
 };
 
 /* Half of a head's values, and later of its results. */

@@ -68,7 +68,7 @@ static void test_the_next_turn_resumes_at_the_end_of_the_reply(void **state)
             rig_step(rig);
         memcpy(next.prompt, scheduler_find(&rig->scheduler, first.ticket)->tokens,
                71 * sizeof *next.prompt);
-        rig_cancel(rig, &first); /* as a stop string does */
+        rig_cancel(rig, &first);     /* as a stop string does */
         if (shapes[i] == &recurrent) /* a guess, the prompt's, and only the reply's last */
             assert_int_equal(rig->scheduler.cache.cached_pages[CACHE_STATE], 3 * STATE_PAGES);
         assert_true(rig_submit(rig, &next, request));
