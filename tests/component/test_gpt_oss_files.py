@@ -108,8 +108,8 @@ def test_gate_and_up_pack_their_one_a_once(files, tmp_path):
 
 @pytest.mark.plain_build
 @pytest.mark.skipif(not (NEWER_MODELS / "gpt-oss-20b.json").exists(), reason="no published config")
-def test_the_published_models_experts_take_five_bits_a_weight(tmp_path):
-    """Four for the code, and an f32 scale for each 32."""
+def test_the_published_models_experts_take_four_bits_and_a_quarter_a_weight(tmp_path):
+    """Four for the code, and a byte of scale for each 32."""
     config = json.loads((NEWER_MODELS / "gpt-oss-20b.json").read_text())
     flags, sizes = ("--device", "cpu", "--dtype", "bf16", "--device-memory", "80G"), []
     for quantization in (None, config["quantization_config"]):
@@ -117,4 +117,4 @@ def test_the_published_models_experts_take_five_bits_a_weight(tmp_path):
             json.dumps(config | {"quantization_config": quantization})
         )
         sizes.append(plan(tmp_path, *flags)["weights"])
-    assert sizes[0] - sizes[1] == 24 * 32 * 3 * 2880 * 2880 * (16 - 5) // 8
+    assert sizes[0] - sizes[1] == 24 * 32 * 3 * 2880 * 2880 * (16 - 4.25) / 8
