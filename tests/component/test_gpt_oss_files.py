@@ -117,4 +117,5 @@ def test_the_published_models_experts_take_four_bits_and_a_quarter_a_weight(tmp_
             json.dumps(config | {"quantization_config": quantization})
         )
         sizes.append(plan(tmp_path, *flags)["weights"])
-    assert sizes[0] - sizes[1] == 24 * 32 * 3 * 2880 * 2880 * (16 - 4.25) / 8
+    padding = 128  # takes the scales of an expert's down_proj to a multiple of 256 bytes
+    assert sizes[0] - sizes[1] == 24 * 32 * (3 * 2880 * 2880 * (16 - 4.25) / 8 - padding)
