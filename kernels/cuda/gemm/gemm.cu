@@ -48,6 +48,8 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
     problem.in_f16 |= getenv("G_PROMOTE") != nullptr;
     problem.tallest = getenv("G_TALLEST") ? atoi(getenv("G_TALLEST")) : 0;
     gemm_choice choice = choose_gemm(&problem, pass.card());
+    if (choice.kernel == GEMM_FUSED && getenv("SH_INSIDE"))
+        choice.shrink = atoi(getenv("SH_INSIDE")) ? SHRINK_INSIDE : SHRINK_BEFORE;
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)
         shrink_apart(pass, job, choice);
