@@ -219,7 +219,8 @@ static uint32_t knob(const char *name, uint32_t otherwise)
     return getenv(name) ? atoi(getenv(name)) : otherwise;
 }
 
-void attend_decode(const struct pass &pass, const struct attention &attention)
+decode_line attend_decode(const struct pass &pass, const struct attention &attention,
+                          uint32_t multiprocessors, cudaStream_t stream)
 {
     const attention_params &params = attention.params;
     const cuda_workspace &space = pass.space;
@@ -228,8 +229,8 @@ void attend_decode(const struct pass &pass, const struct attention &attention)
                               knob("DEC_WARPS", DECODE_WARPS));
     uint32_t passes = divide_up(params.heads / params.kv_heads, DECODE_HEADS);
     uint32_t team = params.kv_heads * passes;
-    uint32_t workers = std::max(
-        std::min<uint32_t>(warps * pass.card().multiprocessors, MOST_DECODE_WARPS) / team, 1U);
+    uint32_t workers =
+        std::max(std::min<uint32_t>(warps * multiprocessors, MOST_DECODE_WARPS) / team, 1U);
     uint32_t widest = pass.config().cache.shape.window;
 
     decode_line line = {space.metadata.decode_rows,
@@ -249,21 +250,12 @@ void attend_decode(const struct pass &pass, const struct attention &attention)
                              LOG2_E * params.scale,
                              static_cast<const uint16_t *>(space.queries)};
     launch_shape blocks = {uint32_t(divide_up(workers * team, warps)), 32 * warps,
-                           warps * ring_bytes(kv.is_fp8)};
+                           warps * ring_bytes(kv.is_fp8), stream};
     blocks.overlaps = knob("DEC_OVERLAPS", 1);
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device,
                kv.is_fp8 ? kernel_for<__half, true>(kv) : kernel_for<decltype(element), false>(kv),
                blocks, work);
     });
-    merge_decode_parts(pass, attention, line);
-}
-
-void kernel_attend(struct device *device, const struct attention *attention)
-{
-    const struct pass pass = device->pass;
-    if (pass.sizes.prefill_parts > 0)
-        attend_prefill(pass, *attention);
-    if (pass.sizes.decode_rows > 0)
-        attend_decode(pass, *attention);
+    return line;
 }

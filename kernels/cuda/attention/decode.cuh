@@ -33,6 +33,10 @@ struct decode_line {
     }
 };
 
+/* decode.cu: leaves the parts. */
+decode_line attend_decode(const struct pass &pass, const struct attention &attention,
+                          uint32_t multiprocessors, cudaStream_t stream);
+
 /* decode_merge.cu: attended = the merged parts, with any sinks and gates. */
 void merge_decode_parts(const struct pass &pass, const struct attention &attention,
                         const decode_line &line);

@@ -71,9 +71,36 @@ void list_prefill(struct device *device, const step *step, launch_sizes &sizes)
                   });
 }
 
+prefill_cost estimate_prefill(const struct pass &pass, const struct attention &attention)
+{
+    const double item_us = 2, key_dims_per_us = 9000;
+    const struct device *device = pass.device;
+    const attention_params &params = attention.params;
+    const cache_layout &cache = device->config.cache;
+    prefill_cost cost = {};
+    if (pass.sizes.prefill_parts == 0 || device->prefill_rounds.size() != 1 ||
+        !takes_prefill_sm90(pass, params.head_dim,
+                            cache.format == KV_FP8 ? WIDENED_TOKENS : cache.shape.block_tokens))
+        return cost;
+
+    /* The softmax takes as long in narrow heads. Each half of a wide one has all the scores. */
+    uint32_t group = common_group(device->config),
+             halves = divide_up(params.head_dim, MOST_VALUE_DIMS);
+    uint32_t items = params.heads / group * halves, dims = std::max(params.head_dim, 96U);
+    for (uint32_t i = 0; i < pass.sizes.prefill_parts; i++) {
+        const prefill_part &part = device->staged.prefill_parts[i];
+        uint32_t keys = part.sequence.position + part.first_query / group;
+        keys = std::min(keys, params.window ? params.window : keys) + PREFILL_QUERIES / 2;
+        double us = item_us + double(keys) * dims / key_dims_per_us;
+        cost = {cost.items + items, cost.total_us + items * us, std::max(cost.longest_us, us)};
+    }
+    return cost;
+}
+
 static void attend_plain(const struct pass &pass, const prefill_job &job)
 {
-    (takes_prefill_sm90(pass, job) ? prefill_sm90 : prefill_mma)(pass, job);
+    (takes_prefill_sm90(pass, job.head_dim, job.kv.page_tokens) ? prefill_sm90 : prefill_mma)(pass,
+                                                                                              job);
 }
 
 static void attend_widened(const struct pass &pass, const layer_kv &kv, prefill_job job,
@@ -94,7 +121,8 @@ static void attend_widened(const struct pass &pass, const layer_kv &kv, prefill_
     }
 }
 
-void attend_prefill(const struct pass &pass, const struct attention &attention)
+void attend_prefill(const struct pass &pass, const struct attention &attention,
+                    uint32_t multiprocessors)
 {
     const struct device *device = pass.device;
     const attention_params &params = attention.params;
@@ -110,7 +138,8 @@ void attend_prefill(const struct pass &pass, const struct attention &attention)
                        params.window ? params.window : 1U << 31,
                        params.scale * LOG2_E,
                        params.gated,
-                       attention.sinks};
+                       attention.sinks,
+                       multiprocessors};
 
     /* The warm-up records its launches, and never runs them, before there is a pool or a step. */
     if (!kv.is_fp8) {

@@ -51,6 +51,7 @@ struct prefill_job {
     float scale;   /* of the scores, to units of log 2 */
     bool gated;
     const float *sinks;
+    uint32_t multiprocessors; /* that it may take, on Hopper */
 };
 
 /* For a kernel whose items have QUERIES queries, in heads of up to D. */
@@ -179,6 +180,23 @@ SHARED_INLINE block_range widened_blocks(step_sequence sequence, cache_group gro
             cache_step_pages(&widened, group, sequence.position, sequence.rows)};
 }
 
+/* What one multiprocessor would take for a layer's items. */
+struct prefill_cost {
+    uint32_t items;
+    double total_us;
+    double longest_us;
+
+    double us_on(uint32_t multiprocessors) const
+    {
+        return std::max(total_us / items * divide_up(items, multiprocessors), longest_us);
+    }
+};
+
+/* prefill.cu. A kernel that can't keep to some of the multiprocessors has no items here. */
+prefill_cost estimate_prefill(const struct pass &pass, const struct attention &attention);
+void attend_prefill(const struct pass &pass, const struct attention &attention,
+                    uint32_t multiprocessors);
+
 /* widen.cu: fills the pages of job.kv from the layer's KV in FP8. */
 void widen_kv(const struct pass &pass, const layer_kv &from, const prefill_job &job);
 
@@ -186,5 +204,5 @@ void widen_kv(const struct pass &pass, const layer_kv &from, const prefill_job &
 void prefill_mma(const struct pass &pass, const prefill_job &job);
 
 /* prefill_sm90.cu: the same, for the cards, heads and pages that it takes. */
-bool takes_prefill_sm90(const struct pass &pass, const prefill_job &job);
+bool takes_prefill_sm90(const struct pass &pass, uint32_t head_dim, uint32_t page_tokens);
 void prefill_sm90(const struct pass &pass, const prefill_job &job);

@@ -5,6 +5,7 @@
  * copied while the other is in use. A head narrower than the kernel's D is padded with zeros there.
  */
 #include "kernels/cuda/attention/prefill.cuh"
+#include "kernels/cuda/runtime/ldmatrix.cuh"
 
 constexpr int PREFILL_THREADS = 128;
 
@@ -38,22 +39,6 @@ DEVICE_INLINE void finish_copies()
 {
     await_own_copies();
     __syncthreads();
-}
-
-/* Four 8 x 8 matrices; lane i gives the address of row i % 8 of matrix i / 8. */
-template <bool TRANSPOSED> DEVICE_INLINE uint4 load_matrices(const void *row)
-{
-    uint4 out;
-#define LDMATRIX(kind)                                                                      \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" kind ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                 : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w)                       \
-                 : "r"(shared_address(row)))
-    if constexpr (TRANSPOSED)
-        LDMATRIX(".trans");
-    else
-        LDMATRIX("");
-#undef LDMATRIX
-    return out;
 }
 
 /* One warp's queries, as TILES mma tiles. A lane has two of each: query i is row 8i + quad of the

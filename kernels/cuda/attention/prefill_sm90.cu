@@ -353,10 +353,10 @@ __global__ __launch_bounds__(THREADS, 1) void prefill_attention_sm90(
 #endif
 }
 
-bool takes_prefill_sm90(const struct pass &pass, const prefill_job &job)
+bool takes_prefill_sm90(const struct pass &pass, uint32_t head_dim, uint32_t page_tokens)
 {
-    return pass.card().is_hopper && job.head_dim >= 64 && !(job.head_dim & (job.head_dim - 1)) &&
-           job.kv.page_tokens >= 8;
+    return pass.card().is_hopper && head_dim >= 64 && !(head_dim & (head_dim - 1)) &&
+           page_tokens >= 8;
 }
 
 void prefill_sm90(const struct pass &pass, const prefill_job &job)
@@ -377,7 +377,7 @@ void prefill_sm90(const struct pass &pass, const prefill_job &job)
         prefill_arguments work = {
             {map(D), map(memory::VALUE_DIMS)}, job, memory::item::count(job), box_tokens};
         launch(pass.device, prefill_attention_sm90<decltype(element), D>,
-               {std::min(work.items, pass.card().multiprocessors), THREADS, sizeof(memory)}, work,
+               {std::min(work.items, job.multiprocessors), THREADS, sizeof(memory)}, work,
                pass.space.queries, pass.space.attended);
     });
 }

@@ -268,10 +268,6 @@ struct addend {
 };
 void add_and_norm(const struct pass &pass, struct addend addend, struct norm norm);
 
-/* decode.cu and prefill.cu: single rows, and long runs of them. */
-void attend_decode(const struct pass &pass, const struct attention &attention);
-void attend_prefill(const struct pass &pass, const struct attention &attention);
-
 /* prefill.cu: stages the step's prefill parts. */
 void list_prefill(struct device *device, const step *step, launch_sizes &sizes);
 

@@ -11,6 +11,7 @@ from tests.twin.scenario import (
     Model,
     Sequence,
     attending,
+    decode,
     few,
     mixed,
 )
@@ -56,3 +57,10 @@ SCENARIOS["prefill-fp8-kv-by-heads"] = attending(
 
 MEMCHECKED = ["prefill-mma-head-512", "prefill-head-336", "prefill-uneven-groups"]
 MEMCHECKED += ["prefill-fp8-kv-rounds", "prefill-fp8-kv-groups"]
+
+# Enough of both kinds of attention that they divide the card.
+CROWDED = [*decode(60, [()], [700, 1023, 1500]), Sequence(0, 900)]
+SCENARIOS["prefill-beside-decode"] = attending(LLAMA_8B, CROWDED)
+SCENARIOS["prefill-beside-decode-fp8-kv"] = attending(
+    replace(LLAMA_8B, fp8_kv=True), CROWDED, tokens=31
+)
