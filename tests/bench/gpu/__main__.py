@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ from tests.bench.gpu import (
     swaps,
     traffic,
 )
-from tests.bench.gpu.families import FAMILIES, measure_family
+from tests.bench.gpu.families import FAMILIES, measure_delta_peer, measure_family
 from tests.bench.rig import CONFIG, CONFIGS, RANK, Figure, Rig, measure_card, measure_rates
 from tests.support.daemon import BUILD, Daemon
 
@@ -87,6 +87,7 @@ class SharedDaemon(ExitStack):
 
 
 def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> None:
+    @cache
     def rig_for(name: str) -> Rig:
         config = arguments.configs / f"{name}.json"
         return Rig(folder / name, config, arguments.device, notebook.results["card"])
@@ -122,6 +123,9 @@ def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> 
         "prefill": lambda: prefill.measure_prefill_ms(rig),
         "start": lambda: start.measure_start(rig),
         "peer": peer,
+        "delta-peer": lambda: measure_delta_peer(
+            rig_for("qwen3.5-9b"), FAMILIES["qwen3.5-9b"], arguments.peer_python
+        ),
         "many": many_small,
         "quantized": lambda: quantized.measure_quantized(rig),
         "fp8-traffic": lambda: short.measure_against_bf16(traffic.IN_FP8, 1.5),

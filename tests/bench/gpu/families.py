@@ -81,6 +81,11 @@ def _add(daemon: Daemon, source: Path) -> str:
     return source.name
 
 
+def _floor_ms(rig: Rig, requests: int, context: float, adapters: int) -> float:
+    size_bytes = describe(rig.config, requests, 1, context - 1, adapters)["bytes"]
+    return size_bytes / rig.card["read_bytes_per_s"] * 1e3
+
+
 def _figures(rig: Rig, daemon: Daemon, family: Family, names: list[str]) -> Iterator[Figure]:
     card = rig.card
     for (requests, adapters), limits in family.batches.items():
@@ -88,8 +93,7 @@ def _figures(rig: Rig, daemon: Daemon, family: Family, names: list[str]) -> Iter
         sampling = {"temperature": 1} if requests > 1 else {}
         models = [names[i % adapters] for i in range(requests)]
         token_ms, context = time_together(daemon, models, **sampling)
-        cost = describe(rig.config, requests, 1, context - 1, adapters)
-        floor_ms = cost["bytes"] / card["read_bytes_per_s"] * 1e3
+        floor_ms = _floor_ms(rig, requests, context, adapters)
         what = f"{family.title}, {requests} on {adapters}: time per token, over the floor"
         detail = f"{token_ms:.2f} ms, {floor_ms:.2f} ms"
         yield Figure(what, detail, token_ms / floor_ms, limits[rig.reads_like_an_h200])
@@ -118,3 +122,14 @@ def measure_family(rig: Rig, family: Family) -> Iterator[Figure]:
         with rig.serve("--adapter-memory-fraction", ADAPTER_FRACTION) as daemon:
             names = list(threads.map(lambda source: _add(daemon, source), sources))
             yield from _figures(rig, daemon, family, names)
+
+
+def measure_delta_peer(rig: Rig, family: Family, python: str) -> Iterator[Figure]:
+    """`python` has PyTorch, Triton and fla-core."""
+    path, counts = rig.folder / "peer.json", [requests for requests, _ in family.batches]
+    command = [python, "-m", "tests.bench.peer.delta_net", rig.config, path, *counts]
+    subprocess.run(list(map(str, command)), check=True)
+    for requests, (context, step_ms) in zip(counts, json.loads(path.read_text()), strict=True):
+        floor_ms = _floor_ms(rig, requests, context, 0)
+        what = f"{family.title} in PyTorch with flash-linear-attention, {requests} on none"
+        yield Figure(what, f"{step_ms:.2f} ms, {floor_ms:.2f} ms", step_ms / floor_ms, None)

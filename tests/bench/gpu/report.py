@@ -20,7 +20,7 @@ LLAMA_PARTS = (
     *("traffic", "first", "ranks", "swap", "long", "heads", "push", "churn"),
     *("fp8-traffic", "saturated", "nf4-traffic", "many", "grammar", "start", "drafts", "quantized"),
 )
-OTHER_PARTS = (*FAMILIES, "mixtral")
+OTHER_PARTS = (*FAMILIES, "delta-peer", "mixtral")
 FIGURE_PARTS = (*LLAMA_PARTS, *OTHER_PARTS)
 PARTS = ("decode", *FIGURE_PARTS, "prefill", "peer")
 COMPARISONS = (("decode", "peer"), ("prefill", "peer"))

@@ -98,6 +98,11 @@ def _add_and_norm(
     tl.store(x + at, total * scale * tl.load(gain + columns).to(tl.float32))
 
 
+def add_and_norm(x: Tensor, residual: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    _add_and_norm[(len(x),)](x, residual, gain, x.shape[1], epsilon, num_warps=8)
+    return x
+
+
 @triton.jit(do_not_specialize=["rows_each", "context"])
 def _rotate_and_store(
     qkv: tl.tensor,
@@ -182,9 +187,7 @@ class Step:
         self.caches = [random(1, *shape) for _ in model.layers]
 
     def _norm(self, x: Tensor, residual: Tensor) -> Tensor:
-        model = self.model
-        _add_and_norm[(len(x),)](x, residual, model.gain, x.shape[1], model.epsilon, num_warps=8)
-        return x
+        return add_and_norm(x, residual, self.model.gain, self.model.epsilon)
 
     def _rotate(self, qkv: Tensor, cache: Tensor) -> Tensor:
         model, batch = self.model, self.batch
