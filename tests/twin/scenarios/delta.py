@@ -58,7 +58,9 @@ SCENARIOS |= {
         replace(AMONG_OTHERS, hidden=256), [Sequence(0, 8000, on(0))]
     ),
     "qwen35-delta-net-slice-f16": replace(delta_net(SLICE_OF_8, PROMPTS + DRAFTS, "f16"), runs=3),
-    "qwen35-delta-net-slice-256": replace(delta_net(SLICE_OF_8, decode(256, TERMS * 9, LATER)), runs=3),
+    "qwen35-delta-net-slice-256": replace(
+        delta_net(SLICE_OF_8, decode(256, TERMS * 9, LATER)), runs=3
+    ),
 }
 SCENARIOS |= {
     f"delta-net-{kind}": delta_net(replace(AMONG_OTHERS, hidden=256, **FORMATS[kind]), sequences)
