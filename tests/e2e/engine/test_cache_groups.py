@@ -15,7 +15,6 @@ from tests.support.daemon import BASE, DEVICE, TWO_SHARDS, Daemon, wait_until
 from tests.support.loractl import Loractl
 from tests.support.metrics import Scrape
 from tests.support.programs import plan
-from tests.support.screen import Screen
 
 GROUPS = {"gemma3": ["full", "window"], "qwen3.5": ["full", "state"]}
 PAGE_TOKENS = 4
@@ -140,6 +139,7 @@ def test_a_constrained_reply_scores_as_its_tokens_do_in_a_prompt(comparison):
 
 
 def test_every_view_divides_the_pool_among_the_groups(comparison, family):
+    screens = pytest.importorskip("tests.support.screen")  # A GPU's machine may lack pyte.
     daemon = comparison.daemon
     body = request_body(ADAPTER, longest(comparison)["prompt"], cache_salt="views")
     ask(daemon, [70] * 90, 1)
@@ -149,7 +149,7 @@ def test_every_view_divides_the_pool_among_the_groups(comparison, family):
         (device,) = daemon.status()["devices"]
         groups, scrape = device["cache_groups"], Scrape(daemon)
         table = Loractl(daemon)("status").partition("CACHE GROUP")[2].splitlines()[1:]
-        with Screen(daemon.socket, 120, 30) as screen:
+        with screens.Screen(daemon.socket, 120, 30) as screen:
             screen.wait_for(f", {GROUPS[family][1]} ")
     call.reply().ok()
     assert [group["group"] for group in groups] == GROUPS[family]
