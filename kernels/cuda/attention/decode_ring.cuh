@@ -3,6 +3,9 @@
  * A chunk is 128 bytes of each of a run's 16 keys, or values. A warp has a ring of chunks to
  * itself, and starts the copy of a later one whenever it has read one. So copies stay in flight
  * from one row to the next, and the first ones start while the kernel before still runs.
+ *
+ * The copies carry no L2 policy: ptxas 13 turns that into an illegal instruction when part of the
+ * target's address is the same for the whole warp.
  */
 #pragma once
 
@@ -32,15 +35,6 @@ struct decode_arguments {
     float scale;
     const uint16_t *queries_RHD;
 };
-
-/* Like copy_or_clear, for bytes that are read once in a step. */
-DEVICE_INLINE void copy_once_or_clear(void *to, const void *from, bool exists, uint64_t policy)
-{
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(exists ? 16 : 0), "l"(policy)
-                 : "memory");
-}
 
 DEVICE_INLINE void end_chunk_copies()
 {
@@ -129,7 +123,6 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
     uint32_t chunk = 0;
     uint32_t copied_scales = 0;
     uint32_t read_scales = 0;
-    uint64_t policy = evict_first();
 
     DEVICE_INLINE void look_up_next()
     {
@@ -155,10 +148,9 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
         for (int i = 0; i < 4; i++)
             keys[i] = pointer_of_lane(key, lane_id() / 8 + 4 * i) + lane_id() % 8 * 16;
         if constexpr (IS_FP8)
-            copy_once_or_clear(scales_of_lane(copied_scales),
-                               work.kv.scale_at(work.batch, {next_slot.page, next_slot.token & ~7U},
-                                                kv_side(lane_id() / 16), kv_head),
-                               true, policy);
+            copy_or_clear(scales_of_lane(copied_scales),
+                          work.kv.scale_at(work.batch, {next_slot.page, next_slot.token & ~7U},
+                                           kv_side(lane_id() / 16), kv_head));
         if (--runs_left > 0) {
             next.advance(work);
             look_up_next();
@@ -176,9 +168,9 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
             bool exists = column + lane_id() % 8 * 16 < work.kv.token_bytes;
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                copy_once_or_clear(memory + chunk * CHUNK_BYTES +
-                                       place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
-                                   keys[i] + offset, exists, policy);
+                copy_or_clear(memory + chunk * CHUNK_BYTES +
+                                  place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
+                              keys[i] + offset, exists);
         }
         end_chunk_copies();
         chunk = chunk + 1 == RING_CHUNKS ? 0 : chunk + 1;
