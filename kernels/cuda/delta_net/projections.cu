@@ -112,7 +112,7 @@ static delta_gemms queue_gemms(const struct pass &pass, const delta_net &net)
     struct pass beside = pass_for_z(pass);
     gemm_job qkv =
         job_for(pass, ROLE_QKV, net.qkv, pass.space.normed, {keys, keys, net.z.weight.rows});
-    gemm_job z = job_for(beside, ROLE_RESIDUAL, net.z, pass.space.normed);
+    gemm_job z = job_for(beside, ROLE_QKV, net.z, pass.space.normed);
     qkv.stacked = z.stacked = MAX_STACKED;
     qkv.keeps_sums = z.keeps_sums = true;
 
