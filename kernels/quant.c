@@ -75,9 +75,9 @@ static uint8_t to_nf4(float value)
 static uint8_t to_fp4(float value)
 {
     uint8_t code = 0;
-    while (code < 7 && 2 * fabsf(value) > fp4_values[code] + fp4_values[code + 1])
-        code++;
-    return value < 0 ? code | 8 : code;
+    for (uint8_t step = 4; step; step /= 2)
+        code += (2 * fabsf(value) > fp4_values[code + step - 1] + fp4_values[code + step]) * step;
+    return code | (value < 0) << 3;
 }
 
 float code_value(enum quant_type kind, uint8_t code)
