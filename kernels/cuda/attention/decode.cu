@@ -184,8 +184,8 @@ __global__ __launch_bounds__(32 * DECODE_WARPS,
     run_cursor run;
     run.seek(work, worker * each);
     kv_ring<COLUMNS, IS_FP8> ring = {
-        work, reinterpret_cast<char *>(shared_memory) + in_block * ring_bytes(IS_FP8), kv_head, run,
-        runs};
+        work, reinterpret_cast<char *>(shared_memory) + warp_id() * ring_bytes(IS_FP8), kv_head,
+        run, runs};
     ring.start();
     await_inputs();
     for (; runs > 0; run.advance(work)) {
@@ -248,6 +248,7 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                              params.window,
                              passes,
                              LOG2_E * params.scale,
+                             knob("DEC_ONCE", 0) > 0,
                              static_cast<const uint16_t *>(space.queries)};
     launch_shape blocks = {uint32_t(divide_up(workers * team, warps)), 32 * warps,
                            warps * ring_bytes(kv.is_fp8), stream};

@@ -3,9 +3,6 @@
  * A chunk is 128 bytes of each of a run's 16 keys, or values. A warp has a ring of chunks to
  * itself, and starts the copy of a later one whenever it has read one. So copies stay in flight
  * from one row to the next, and the first ones start while the kernel before still runs.
- *
- * The copies carry no L2 policy: ptxas 13 turns that into an illegal instruction when part of the
- * target's address is the same for the whole warp.
  */
 #pragma once
 
@@ -33,8 +30,24 @@ struct decode_arguments {
     uint32_t window;
     uint32_t passes; /* the warps for each KV head */
     float scale;
+    bool once;
     const uint16_t *queries_RHD;
 };
+
+/* Like copy_or_clear. No part of the target's address may be known to be the same for the whole
+ * warp: ptxas 13 then makes an illegal instruction of it. So untested cards go without. */
+DEVICE_INLINE void copy_with_policy(void *to, const void *from, bool exists,
+                                    [[maybe_unused]] uint64_t policy)
+{
+#if __CUDA_ARCH__ == 900
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(exists ? 16 : 0), "l"(policy)
+                 : "memory");
+#else
+    copy_or_clear(to, from, exists);
+#endif
+}
 
 DEVICE_INLINE void end_chunk_copies()
 {
@@ -120,7 +133,8 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
     uint32_t runs_left;
     kv_slot next_slot = {};
     const char *keys[4] = {}; /* this lane's bytes of tokens lane / 8 + 4 i; NULL past the end */
-    uint32_t chunk = 0;
+    char *chunk = memory;
+    uint64_t policy = evict_first();
     uint32_t copied_scales = 0;
     uint32_t read_scales = 0;
 
@@ -166,14 +180,20 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
             uint32_t column = in_run % COLUMNS * CHUNK_ROW_BYTES;
             uint32_t offset = in_run / COLUMNS * work.kv.key_to_value_bytes() + column;
             bool exists = column + lane_id() % 8 * 16 < work.kv.token_bytes;
+            if (work.once) {
 #pragma unroll
-            for (int i = 0; i < 4; i++)
-                copy_or_clear(memory + chunk * CHUNK_BYTES +
-                                  place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
-                              keys[i] + offset, exists);
+                for (int i = 0; i < 4; i++)
+                    copy_with_policy(chunk + place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
+                                     keys[i] + offset, exists, policy);
+            } else {
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    copy_or_clear(chunk + place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
+                                  keys[i] + offset, exists);
+            }
         }
         end_chunk_copies();
-        chunk = chunk + 1 == RING_CHUNKS ? 0 : chunk + 1;
+        chunk = chunk == memory + (RING_CHUNKS - 1) * CHUNK_BYTES ? memory : chunk + CHUNK_BYTES;
     }
 
     DEVICE_INLINE void start()
@@ -191,7 +211,7 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            out[i] = load_if(true, memory + chunk * CHUNK_BYTES + places[i]);
+            out[i] = load_if(true, chunk + places[i]);
         __syncwarp();
         refill((in_run + RING_CHUNKS) % RUN_CHUNKS);
     }
