@@ -3,8 +3,8 @@
 #include <stdio.h>
 
 #include <atomic>
+#include <map>
 #include <mutex>
-#include <set>
 
 #include "kernels/cuda/runtime/device.cuh"
 
@@ -43,10 +43,11 @@ const char *device_failure(void)
 
 void allow_shared_memory(const void *kernel, uint32_t size_bytes)
 {
-    static std::set<const void *> allowed;
-    if (allowed.insert(kernel).second)
-        CHECK(
-            cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, size_bytes));
+    static std::map<const void *, uint32_t> allowed;
+    if (allowed[kernel] >= size_bytes)
+        return;
+    allowed[kernel] = size_bytes;
+    CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, size_bytes));
 }
 
 bool device_list(device_info *devices, uint32_t capacity, uint32_t *count)
