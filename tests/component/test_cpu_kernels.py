@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.twin.case import Case
-from tests.twin.compare import differences, run_driver
+from tests.twin.compare import differences
+from tests.twin.driver import run_driver
 from tests.twin.instruction_sets import EXACT, ROUNDING, require
 from tests.twin.reference import Reference, kept_in_fp8
 from tests.twin.scenarios import CPU_SCENARIOS, SCENARIOS, SMALL

@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.daemon import has_fp8_gemms
 from tests.twin.case import Case
-from tests.twin.compare import differences, run_driver
+from tests.twin.compare import differences
+from tests.twin.driver import Driver, run_driver
 from tests.twin.instruction_sets import fastest_exact
 from tests.twin.scenario import QWEN3, RANK_TERMS, decode
 from tests.twin.scenarios import MEMCHECKED, RACECHECKED, SCENARIOS, SUBJECTS
@@ -26,6 +27,12 @@ def with_subject(name):
     return f"{SUBJECTS[name]}:{name}" if name in SUBJECTS else name
 
 
+@pytest.fixture(scope="module")
+def gpu():
+    with Driver("cuda") as driver:
+        yield driver
+
+
 @pytest.fixture
 def folder(tmp_path):
     """Removed at once, since a case at real widths takes up to a gigabyte."""
@@ -33,22 +40,22 @@ def folder(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-def compare(scenario, folder, wrapper=""):
+def compare(gpu, scenario, folder, wrapper=""):
     if scenario.model.fp8_activations and not has_fp8_gemms():
         pytest.skip(NO_FP8)
     case = Case(scenario)
     case.write(folder / "case", threads=min(len(os.sched_getaffinity(0)), 4))
     with ThreadPoolExecutor() as both:
         cpu = both.submit(run_driver, "cpu", folder / "case", folder / "cpu", isa=fastest_exact())
-        cuda = both.submit(run_driver, "cuda", folder / "case", folder / "cuda", wrapper)
+        cuda = both.submit(gpu.run, folder / "case", folder / "cuda", wrapper)
     found = differences(case, cuda.result(), cpu.result(), scenario.dtype)
     if found:
         pytest.fail("\n".join(found[:12]), pytrace=False)
 
 
 @pytest.mark.parametrize("name", COMPARED, ids=with_subject)
-def test_cuda_kernels_match_their_cpu_twins(name, folder):
-    compare(SCENARIOS[name], folder)
+def test_cuda_kernels_match_their_cpu_twins(gpu, name, folder):
+    compare(gpu, SCENARIOS[name], folder)
 
 
 def run(kind, case, folder):
@@ -76,6 +83,6 @@ def test_a_step_of_eight_rows_keeps_sixteen_bit_activations(folder):
 
 
 @pytest.mark.parametrize(("tool", "name"), SANITIZED, ids=with_subject)
-def test_compute_sanitizer_finds_nothing(tool, name, folder):
+def test_compute_sanitizer_finds_nothing(gpu, tool, name, folder):
     wrapper = f"compute-sanitizer --tool {tool} --error-exitcode 9"
-    compare(replace(SCENARIOS[name], runs=1), folder, wrapper)
+    compare(gpu, replace(SCENARIOS[name], runs=1), folder, wrapper)

@@ -8,39 +8,15 @@ it can be the small sum of parts several times the row's size. Leaving out one b
 adapter costs over 20 u even in bf16. tests/component/test_cpu_kernels.py checks both ends of this.
 """
 
-import os
-import shlex
-import subprocess
-from pathlib import Path
-
 import numpy as np
 
 from tests.twin import sampling
 from tests.twin.case import Case
+from tests.twin.driver import Outputs
 
 # An f32 sum of some hundred terms gathers far more than one rounding of 2^-24.
 ROUNDOFF = {"f32": 2.0**-19, "f16": 2.0**-11, "bf16": 2.0**-8, "fp8": 2.0**-4}
 ROW_ROUNDOFFS, VALUE_ROUNDOFFS = 3, 12
-
-Outputs = dict[str, np.ndarray]
-
-
-def run_driver(kind: str, case: Path, out: Path, wrapper: str = "", isa: str = "") -> Outputs:
-    """The flat outputs, under names such as "qkv.queries"."""
-    program = Path(os.environ.get("LORAD_BUILD", "build")) / "tests/drivers" / f"kernels-{kind}"
-    out.mkdir()
-    done = subprocess.run(
-        [*shlex.split(wrapper), program, kind, case, out],
-        env=os.environ | {"LORAD_CPU_ISA": isa},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert done.returncode == 0, f"{program} ended with {done.returncode}:\n{done.stdout[:6000]}"
-    return {
-        path.name: np.fromfile(path, sampling.RESULT if path.suffix == ".results" else np.float32)
-        for path in sorted(out.iterdir())
-    }
 
 
 def _in_parts(case: Case, name: str, values: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.twin.case import Case
-from tests.twin.compare import run_driver
+from tests.twin.driver import run_driver
 from tests.twin.scenarios.sampling import sampling
 
 EXACT = ("avx512", "avx2", "portable")  # fastest first

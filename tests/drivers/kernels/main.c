@@ -1,10 +1,14 @@
 /* Runs each kernel of one back end alone on a case, and writes what came out as f32 files.
  *
- *   kernels-cpu cpu CASE OUT        kernels-cuda cuda CASE OUT
+ *   kernels-cpu cpu        kernels-cuda cuda
+ *
+ * It reads pairs of lines, the folders CASE and OUT, and prints "done" after each: opening a GPU
+ * takes longer than most cases do.
  *
  * Before each kernel, every activation but its inputs is set to NaN. The program itself checks
  * that a repeat gives the same bits and that nothing strays into the pool.
  */
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -282,13 +286,11 @@ static struct kernel fitted(struct kernel kernel, const struct test_model *model
     return kernel;
 }
 
-int main(int argc, char **argv)
+static void run_case(enum device_kind kind, const char *folder, const char *out_folder)
 {
-    if (argc != 4 || (strcmp(argv[1], "cpu") != 0 && strcmp(argv[1], "cuda") != 0))
-        die("usage: %s cpu|cuda CASE OUT", argv[0]);
-    struct rig rig = {.out_folder = argv[3]};
-    case_open(&rig.test, argv[2]);
-    rig.test.config.kind = strcmp(argv[1], "cuda") == 0 ? DEVICE_CUDA : DEVICE_CPU;
+    struct rig rig = {.out_folder = out_folder};
+    case_open(&rig.test, folder);
+    rig.test.config.kind = kind;
     rig.pages = pages_build(&rig.test);
     rig.model = model_load(&rig.test);
     pages_upload(&rig.test, &rig.pages, rig.model.device);
@@ -304,5 +306,24 @@ int main(int argc, char **argv)
     device_close(rig.model.device);
     pages_free(&rig.pages);
     case_close(&rig.test);
+}
+
+static bool read_path(char path[PATH_MAX])
+{
+    if (!fgets(path, PATH_MAX, stdin))
+        return false;
+    path[strcspn(path, "\n")] = '\0';
+    return true;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc != 2 || (strcmp(argv[1], "cpu") != 0 && strcmp(argv[1], "cuda") != 0))
+        die("usage: %s cpu|cuda", argv[0]);
+    char folder[PATH_MAX], out_folder[PATH_MAX];
+    while (read_path(folder) && read_path(out_folder)) {
+        run_case(strcmp(argv[1], "cuda") == 0 ? DEVICE_CUDA : DEVICE_CPU, folder, out_folder);
+        fputs("done\n", stderr);
+    }
     return 0;
 }
