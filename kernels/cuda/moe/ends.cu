@@ -4,15 +4,45 @@
 #include "kernels/cuda/moe/choose.cuh"
 #include "kernels/cuda/moe/mixture.cuh"
 
-/* What RMSNorm multiplies a row by. The whole block calls it, once for each USE. */
-template <int USE, typename T>
-DEVICE_INLINE float inverse_size(const T *values, uint32_t width, float epsilon)
+/* A thread has one octet of a row, unless that is very wide. */
+static launch_shape row_shape(const struct pass &pass)
 {
-    float squares = 0;
-    for (uint32_t column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x)
-        squares += sum_of_squares(load_octet(values + column));
-    return rsqrtf(block_sum_and_max<USE>({squares, 0}).x / width + epsilon);
+    uint32_t octets = std::min(pass.config().shape.hidden / 8, KEPT_OCTETS);
+    return {pass.sizes.rows, uint32_t(round_up(octets, 32))};
 }
+
+/* A row, and what RMSNorm multiplies it by. */
+template <typename T> struct sized_row {
+    const T *values;
+    octet own; /* the thread's first */
+    float scale;
+
+    DEVICE_INLINE sized_row(const T *values, uint32_t width)
+        : values(values),
+          own(8 * threadIdx.x < width ? load_octet(values + 8 * threadIdx.x) : octet{})
+    {
+    }
+
+    /* The whole block calls it, once for each USE. */
+    template <int USE> DEVICE_INLINE void measure(uint32_t width, float epsilon)
+    {
+        float squares = sum_of_squares(own);
+#pragma unroll 1
+        for (uint32_t at = 8 * (threadIdx.x + blockDim.x); at < width; at += 8 * blockDim.x)
+            squares += sum_of_squares(load_octet(values + at));
+        scale = rsqrtf(block_sum_and_max<USE>({squares, 0}).x / width + epsilon);
+    }
+
+    template <bool EARLY>
+    DEVICE_INLINE octet normed(const row_norm<EARLY> &norm, uint32_t column) const
+    {
+        bool is_first = column == 8 * threadIdx.x;
+        octet result =
+            norm.weighted(is_first ? own : load_octet(values + column), column, is_first);
+        scale_by(result, scale);
+        return result;
+    }
+};
 
 template <typename T>
 __global__ void norm_inputs(const __grid_constant__ batch batch, struct norm router_norm,
@@ -26,20 +56,20 @@ __global__ void norm_inputs(const __grid_constant__ batch batch, struct norm rou
     row_norm<true> router(batch, terms, router_norm, first);
     row_norm<true> experts(batch, terms, experts_norm, first);
     await_inputs();
-    float scale = inverse_size<0>(residual_RH + start, width, epsilon);
+    sized_row<T> row(residual_RH + start, width);
+    row.template measure<0>(width, epsilon);
     for (uint32_t column = first; column < width; column += 8 * blockDim.x) {
-        octet values = load_octet(residual_RH + start + column);
-        scale_by(values, scale);
-        store_octet(experts_RH + start + column, experts.weighted(values, column, column == first));
-        scale_by(values, rsqrtf(width));
-        store_octet(router_RH + start + column, router.weighted(values, column, column == first));
+        octet routed = row.normed(router, column);
+        scale_by(routed, rsqrtf(width));
+        store_octet(router_RH + start + column, routed);
+        store_octet(experts_RH + start + column, row.normed(experts, column));
     }
 }
 
 void norm_mixture_inputs(const struct pass &pass, const struct mixture &mixture)
 {
     with_dtype(pass.device, [&](auto element) {
-        launch(pass.device, norm_inputs<decltype(element)>, end_shape(pass), pass.batch,
+        launch(pass.device, norm_inputs<decltype(element)>, row_shape(pass), pass.batch,
                mixture.router_norm, mixture.experts_norm, pass.config().norm_epsilon,
                pass.space.residual, pass.space.mixture.router_input,
                pass.space.mixture.experts_input);
@@ -53,7 +83,8 @@ struct mix_arguments {
     const void *slots;
     const void *shared; /* the shared expert's output, if it has a gate */
     uint32_t stride;    /* of those two, and of `mixed` */
-    void *mixed;        /* where the sum goes, or NULL to end the block with it */
+    void *mixed;
+    bool is_shard; /* the sum then goes to `mixed`, where the shards add theirs up */
     routing_kind kind;
 };
 
@@ -63,8 +94,7 @@ struct row_shares {
     uint32_t turns; /* 0 in the padding of a graph */
     float shared;
 
-    /* One warp calls it. */
-    DEVICE_INLINE void find(const mix_arguments &work, uint32_t row)
+    DEVICE_INLINE void list(const mix_arguments &work, uint32_t row)
     {
         uint32_t active = row < work.batch.header->rows ? work.batch.shape.active_experts : 0;
         if (lane_id() == 0) {
@@ -84,6 +114,16 @@ struct row_shares {
             const expert_choice *own = work.routing.choices + row * active + turn;
             choices[turn] = {0, __ldcg(&own->slot), __ldcg(&own->share)};
         }
+    }
+
+    /* The whole block calls it. */
+    DEVICE_INLINE void find(const mix_arguments &work)
+    {
+        if (work.kind == ROUTING_GROUPED)
+            await_inputs(); /* otherwise project_tiles has waited for the routing */
+        if (warp_id() == 0)
+            list(work, blockIdx.x);
+        __syncthreads();
     }
 
     template <typename T>
@@ -109,54 +149,85 @@ struct row_shares {
         add_scaled(total, unpack<T>(of_shared), shared);
         return total;
     }
+
+    /* Returns the sum at the thread's first columns. Its others go to the row of work.mixed. */
+    template <typename T> DEVICE_INLINE octet sum_row(const mix_arguments &work, T *mixed) const
+    {
+        uint32_t first = 8 * threadIdx.x, step = 8 * blockDim.x, width = work.batch.shape.hidden;
+        octet own = {};
+#pragma unroll 1
+        for (int32_t at = first + (width - 1) / step * step; at >= 0; at -= step) {
+            if (at >= int32_t(width))
+                continue;
+            own = sum<T>(work, blockIdx.x, at);
+            if (work.is_shard || at != int32_t(first))
+                store_octet(mixed + at, own);
+        }
+        return own;
+    }
 };
 
-template <typename T, int KEPT>
-__global__ __launch_bounds__(KEPT_OCTETS /
-                             KEPT) void mix(const __grid_constant__ mix_arguments work,
-                                            const __grid_constant__ end_arguments<T> end)
+/* For a norm that is loaded only after the sum, when there are registers for it. */
+DEVICE_INLINE void fetch_weights(struct norm norm, uint32_t width)
+{
+    if (norm.weight && threadIdx.x == 0)
+        prefetch(norm.weight, width * sizeof(float));
+}
+
+template <typename T>
+__global__ __launch_bounds__(KEPT_OCTETS) void mix(const __grid_constant__ mix_arguments work,
+                                                   const __grid_constant__ end_arguments<T> end)
 {
     __shared__ row_shares shares;
     let_next_kernel_start();
-    if (work.kind == ROUTING_GROUPED)
-        await_inputs(); /* otherwise project_tiles has waited for the routing */
-    if (warp_id() == 0)
-        shares.find(work, blockIdx.x);
-    __syncthreads();
-    auto sum = [&](uint32_t column) { return shares.sum<T>(work, blockIdx.x, column); };
-    if (!work.mixed)
-        return end_row<KEPT>(work.batch, end, blockIdx.x, true, sum);
-
+    fetch_weights(end.end.next_norm, work.batch.shape.hidden);
+    shares.find(work);
     await_inputs();
     T *mixed = static_cast<T *>(work.mixed) + uint64_t(blockIdx.x) * work.stride;
-    for (uint32_t at = 8 * threadIdx.x; at < work.batch.shape.hidden; at += 8 * blockDim.x)
-        store_octet(mixed + at, sum(at));
+    octet own = shares.sum_row(work, mixed);
+    if (!work.is_shard)
+        end_row<1>(work.batch, end, blockIdx.x, true, [&](uint32_t column) {
+            return column == 8 * threadIdx.x ? own : load_octet(mixed + column);
+        });
 }
 
-/* Ends the block with experts_norm(mixed) + shared_norm(shared). */
-template <typename T, int KEPT>
-__global__ __launch_bounds__(KEPT_OCTETS / KEPT) void end_with_both_normed(
-    const __grid_constant__ batch batch, const __grid_constant__ end_arguments<T> end,
-    struct norm experts_norm, struct norm shared_norm, const T *mixed, const T *shared,
-    uint32_t stride)
+/* Ends the block with experts_norm(the sum) + shared_norm(shared). */
+template <typename T>
+__global__ __launch_bounds__(KEPT_OCTETS) void mix_both_normed(
+    const __grid_constant__ mix_arguments work, const __grid_constant__ end_arguments<T> end,
+    struct norm experts_norm, struct norm shared_norm, const T *shared_output)
 {
+    __shared__ row_shares shares;
     let_next_kernel_start();
-    uint32_t width = batch.shape.hidden, first = 8 * threadIdx.x;
-    term_list terms = batch.rows[blockIdx.x].terms;
-    row_norm<KEPT == 1> of_mixed(batch, terms, experts_norm, first);
-    row_norm<KEPT == 1> of_shared(batch, terms, shared_norm, first);
-    mixed += uint64_t(blockIdx.x) * stride;
-    shared += uint64_t(blockIdx.x) * stride;
+    const batch &batch = work.batch;
+    uint32_t width = batch.shape.hidden, row = blockIdx.x;
+    uint64_t start = uint64_t(row) * work.stride;
+    row_norm<false> of_mixed(batch, batch.rows[row].terms, experts_norm, 8 * threadIdx.x);
+    row_norm<false> of_shared(batch, batch.rows[row].terms, shared_norm, 8 * threadIdx.x);
+    fetch_weights(experts_norm, width);
+    fetch_weights(shared_norm, width);
+    fetch_weights(end.end.output_norm, width);
+    fetch_weights(end.end.next_norm, width);
+    shares.find(work);
     await_inputs();
-    float mixed_scale = inverse_size<2>(mixed, width, end.epsilon);
-    float shared_scale = inverse_size<3>(shared, width, end.epsilon);
-    end_row<KEPT>(batch, end, blockIdx.x, blockIdx.x < batch.header->rows, [&](uint32_t column) {
-        octet y = of_mixed.weighted(load_octet(mixed + column), column, column == first);
-        scale_by(y, mixed_scale);
-        add_scaled(y, of_shared.weighted(load_octet(shared + column), column, column == first),
-                   shared_scale);
+    T *sums = static_cast<T *>(work.mixed) + start;
+    sized_row<T> shared(shared_output + start, width);
+    sized_row<T> mixed(sums, work.is_shard ? width : 0);
+    if (!work.is_shard)
+        mixed.own = shares.sum_row(work, sums);
+    shared.template measure<2>(width, end.epsilon);
+    mixed.template measure<3>(width, end.epsilon);
+    auto both = [&](uint32_t column) {
+        octet y = mixed.normed(of_mixed, column);
+        add_scaled(y, shared.normed(of_shared, column));
         return y;
-    });
+    };
+    uint32_t first = 8 * threadIdx.x;
+    octet own = first < width ? both(first) : octet{};
+    for (uint32_t column = first + 8 * blockDim.x; column < width; column += 8 * blockDim.x)
+        store_octet(sums + column, both(column));
+    end_row<1>(batch, end, row, shares.turns > 0,
+               [&](uint32_t column) { return column == first ? own : load_octet(sums + column); });
 }
 
 void mix_and_end(const struct pass &pass, routing_kind kind, const struct mixture &mixture,
@@ -164,7 +235,6 @@ void mix_and_end(const struct pass &pass, routing_kind kind, const struct mixtur
 {
     const mixture_rows &own = pass.space.mixture;
     bool norms_both = mixture.shared_output_norm.weight, is_shard = pass.device->group;
-    bool keeps_one = kept_octets_for(pass.sizes.rows) == 1;
     uint32_t stride = output_stride(pass.config().shape.hidden);
     mix_arguments work = {pass.batch,
                           pass.space.routing,
@@ -172,13 +242,14 @@ void mix_and_end(const struct pass &pass, routing_kind kind, const struct mixtur
                           pass.space.gemm_output,
                           mixture.shared_gate.weight.rows ? own.shared_output : nullptr,
                           stride,
-                          norms_both || is_shard ? own.mixed : nullptr,
+                          own.mixed,
+                          is_shard,
                           kind};
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_shape shape = end_shape(pass);
-        launch(pass.device, keeps_one ? mix<T, 1> : mix<T, 4>, shape, work,
-               end_arguments_for<T>(pass, end));
+        launch_shape shape = row_shape(pass);
+        if (is_shard || !norms_both)
+            launch(pass.device, mix<T>, shape, work, end_arguments_for<T>(pass, end));
         if (!norms_both)
             return is_shard ? end_block(pass, {own.mixed, stride, 1}, end) : void();
 
@@ -187,8 +258,7 @@ void mix_and_end(const struct pass &pass, routing_kind kind, const struct mixtur
             if (is_shard)
                 sum_shards(pass, values, uint64_t(pass.sizes.rows) * stride);
         shape.overlaps = !is_shard;
-        launch(pass.device, keeps_one ? end_with_both_normed<T, 1> : end_with_both_normed<T, 4>,
-               shape, pass.batch, end_arguments_for<T>(pass, end), mixture.experts_output_norm,
-               mixture.shared_output_norm, own.mixed, own.shared_output, stride);
+        launch(pass.device, mix_both_normed<T>, shape, work, end_arguments_for<T>(pass, end),
+               mixture.experts_output_norm, mixture.shared_output_norm, own.shared_output);
     });
 }

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.daemon import Daemon
+from tests.support.daemon import ROOT, Daemon
 from tests.support.mocks.hub import MockHub
 from tests.support.programs import plan, run_lorad
 from tests.support.real_data import REAL_DATA
@@ -170,6 +170,12 @@ def test_windowed_layers_hold_only_their_window(tmp_path):
 
     on_gpu = plan(tmp_path, "--device-memory", "80G")
     assert on_gpu["request_bytes"] <= on_gpu["full_kv_bytes"] / 4
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b", "qwen3.5-35b-a3b-fp8"])
+def test_a_mixture_of_small_experts_takes_at_most_a_gibibyte_of_workspace(tmp_path, name):
+    shutil.copy(ROOT / f"tests/bench/configs/{name}.json", tmp_path / "config.json")
+    assert plan(tmp_path, "--device-memory", "80G")["workspace"] <= GIB
 
 
 def test_kv_in_fp8_nearly_doubles_the_tokens_in_the_same_pages(tmp_path):

@@ -96,6 +96,8 @@ SCENARIOS |= {
     "experts-block-fp8": alone(
         SHARED_EXPERT, decode(30, PARTS), "f16", hidden=264, **FORMATS["block-fp8"]
     ),
+    "very-wide-shared-expert": alone(SHARED_EXPERT, decode(3, PARTS), hidden=6408),
+    "very-wide-normed-experts": alone(NORMED, decode(3, PARTS), hidden=6408),
     "experts-many-bands": Scenario(
         SHARED_EXPERT,
         decode(18, [on(0), on(1), ((0, 0.5), (1, -1.25))] * 3),
