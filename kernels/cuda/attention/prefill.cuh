@@ -54,6 +54,18 @@ struct prefill_job {
     uint32_t multiprocessors; /* that it may take, on Hopper */
 };
 
+/* The positions that matter to an item. */
+struct key_range {
+    uint32_t first;    /* that a query sees */
+    uint32_t earliest; /* of the queries */
+    uint32_t latest;
+
+    DEVICE_INLINE bool all_see(uint32_t first_key, uint32_t keys, uint32_t span) const
+    {
+        return first_key + keys - 1 <= earliest && latest - first_key < span;
+    }
+};
+
 /* For a kernel whose items have QUERIES queries, in heads of up to D. */
 template <uint32_t QUERIES, uint32_t D> struct prefill_item {
     static constexpr uint32_t VALUE_DIMS = D < MOST_VALUE_DIMS ? D : MOST_VALUE_DIMS;
@@ -65,10 +77,8 @@ template <uint32_t QUERIES, uint32_t D> struct prefill_item {
     uint32_t kv_head; /* among those of job.kv */
     uint32_t first_dim;
     uint32_t first_query;
-    uint32_t queries;  /* 0 past the end of a sequence's last part */
-    uint32_t earliest; /* of the queries' positions */
-    uint32_t latest;
-    uint32_t first_key; /* that a query sees */
+    uint32_t queries; /* 0 past the end of a sequence's last part */
+    key_range keys;
 
     static uint32_t count(const prefill_job &job)
     {
@@ -85,9 +95,8 @@ template <uint32_t QUERIES, uint32_t D> struct prefill_item {
         first_dim = item % HALVES * VALUE_DIMS;
         first_query = part.first_query * job.spread + (cuts - 1 - cut % cuts) * QUERIES;
         queries = min(max(sequence.rows * job.group, first_query) - first_query, QUERIES);
-        earliest = position_of(0);
-        latest = position_of(QUERIES);
-        first_key = earliest >= job.span ? earliest - job.span + 1 : 0;
+        uint32_t earliest = position_of(0);
+        keys = {earliest >= job.span ? earliest - job.span + 1 : 0, earliest, position_of(QUERIES)};
     }
 
     /* Places past the end repeat the last query: what lies beyond may be NaN. */
@@ -107,12 +116,6 @@ template <uint32_t QUERIES, uint32_t D> struct prefill_item {
         return (sequence.first_row + query_at(place) / job.group) * job.heads +
                (job.kv.first_head + kv_head) * job.group + query_at(place) % job.group;
     }
-
-    /* Whether every query sees all of these keys. */
-    DEVICE_INLINE bool sees_all(uint32_t first, uint32_t keys) const
-    {
-        return first + keys - 1 <= earliest && latest - first < job.span;
-    }
 };
 
 /* Until this thread's copy_or_clear calls have ended. */
@@ -131,25 +134,55 @@ DEVICE_INLINE float softmax_factor(const prefill_job &job, uint32_t head, float 
     return 1 / total;
 }
 
-/* Stores the first `dims` dimensions of a query's result over their gates, if there are any. The
- * lane has its two of each eight at sums[4j] and sums[4j + 1]. */
+/* Word j of lane q in a quad becomes word q of lane j. So a lane can move 16 bytes of a row, where
+ * an MMA gives it 4 of each 16. */
+DEVICE_INLINE uint4 transpose_in_quad(uint4 words)
+{
+    auto trade = [](uint32_t bit, uint32_t &low, uint32_t &high) {
+        bool is_high = lane_in_quad() & bit;
+        uint32_t theirs = __shfl_xor_sync(ALL_LANES, is_high ? low : high, bit);
+        low = is_high ? theirs : low;
+        high = is_high ? high : theirs;
+    };
+    trade(1, words.x, words.y);
+    trade(1, words.z, words.w);
+    trade(2, words.x, words.z);
+    trade(2, words.y, words.w);
+    return words;
+}
+
+/* Stores the first `dims` dimensions of a quad's query over their gates, if there are any. The lane
+ * has its two of each eight at sums[4j] and sums[4j + 1]. The whole warp calls it. */
 template <uint32_t MOST_DIMS, typename T>
 DEVICE_INLINE void store_result(const prefill_job &job, T *out, uint32_t dims, float *sums,
                                 float factor)
 {
-    auto *pairs = reinterpret_cast<uint32_t *>(out) + lane_in_quad();
+    uint32_t first = 8 * lane_in_quad();
     if (job.gated) {
+        uint4 gates[MOST_DIMS / 32];
 #pragma unroll
-        for (uint32_t j = 0; j < MOST_DIMS / 8; j++) {
-            float2 gates = unpack_pair<T>(8 * j < dims ? pairs[4 * j] : 0);
-            sums[4 * j] = __fdividef(sums[4 * j], 1 + fast_exp2(-LOG2_E * gates.x));
-            sums[4 * j + 1] = __fdividef(sums[4 * j + 1], 1 + fast_exp2(-LOG2_E * gates.y));
+        for (uint32_t i = 0; i < MOST_DIMS / 32; i++)
+            gates[i] = load_if(first + 32 * i < dims, out + first + 32 * i);
+#pragma unroll
+        for (uint32_t i = 0; i < MOST_DIMS / 32; i++) {
+            octet own = unpack<T>(transpose_in_quad(gates[i]));
+#pragma unroll
+            for (uint32_t j = 0; j < 8; j++) {
+                float &sum = sums[16 * i + j / 2 * 4 + j % 2];
+                sum = __fdividef(sum, 1 + fast_exp2(-LOG2_E * own.at[j]));
+            }
         }
     }
 #pragma unroll
-    for (uint32_t j = 0; j < MOST_DIMS / 8; j++)
-        if (8 * j < dims)
-            pairs[4 * j] = pack_pair<T>(sums[4 * j] * factor, sums[4 * j + 1] * factor);
+    for (uint32_t i = 0; i < MOST_DIMS / 32; i++) {
+        octet own;
+#pragma unroll
+        for (uint32_t j = 0; j < 8; j++)
+            own.at[j] = sums[16 * i + j / 2 * 4 + j % 2] * factor;
+        uint4 words = transpose_in_quad(pack<T>(own));
+        if (first + 32 * i < dims)
+            *reinterpret_cast<uint4 *>(out + first + 32 * i) = words;
+    }
 }
 
 /* Calls work(T(), constant<D>()) with D the least of the kernels' widths that holds the head. */

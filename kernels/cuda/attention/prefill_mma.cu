@@ -164,7 +164,7 @@ __global__ __launch_bounds__(PREFILL_THREADS,
     /* Places past the end repeat the last token: what lies beyond may be NaN. */
     const plain_kv &kv = job.kv;
     auto find_keys = [&](uint32_t side, uint32_t first) {
-        uint32_t position = min(first + threadIdx.x, item.latest);
+        uint32_t position = min(first + threadIdx.x, item.keys.latest);
         if (threadIdx.x < TOKENS)
             shared.key_rows[side][threadIdx.x] =
                 reinterpret_cast<const T *>(kv.start + uint64_t(kv.page_of(item.origin, position)) *
@@ -175,7 +175,7 @@ __global__ __launch_bounds__(PREFILL_THREADS,
     uint32_t key_to_value = kv.index_of(KV_VALUES, 0, 0) * job.head_dim + item.first_dim;
     uint32_t value_dims = job.head_dim - item.first_dim;
 
-    find_keys(0, item.first_key);
+    find_keys(0, item.keys.first);
     __syncthreads();
     await_inputs();
     start_copy(shared.queries, job.head_dim,
@@ -183,7 +183,7 @@ __global__ __launch_bounds__(PREFILL_THREADS,
     start_copy(shared.keys, job.head_dim, [&](uint32_t i) { return shared.key_rows[0][i]; });
 
     queries warp;
-    for (uint32_t first = item.first_key, side = 0; first <= item.latest;
+    for (uint32_t first = item.keys.first, side = 0; first <= item.keys.latest;
          first += TOKENS, side ^= 1) {
         finish_copies();
         start_copy(shared.values, value_dims,
@@ -192,10 +192,10 @@ __global__ __launch_bounds__(PREFILL_THREADS,
         warp.score_tile(shared);
 
         finish_copies();
-        if (first + TOKENS <= item.latest)
+        if (first + TOKENS <= item.keys.latest)
             start_copy(shared.keys, job.head_dim,
                        [&](uint32_t i) { return shared.key_rows[side ^ 1][i]; });
-        if (!item.sees_all(first, TOKENS)) {
+        if (!item.keys.all_see(first, TOKENS, job.span)) {
 #pragma unroll
             for (int i = 0; i < 2 * queries::TILES; i++)
                 warp.hide_unseen(i, item.position_of(warp.place_of(i)), first, job.span);
@@ -208,10 +208,9 @@ __global__ __launch_bounds__(PREFILL_THREADS,
     for (int i = 0; i < 2 * queries::TILES; i++) {
         uint32_t place = warp.place_of(i);
         float factor = softmax_factor(job, item.head_of(place), warp.largest[i], warp.total[i]);
-        if (place < item.queries)
-            store_result<queries::VALUE_DIMS>(job,
-                                              attended_RHD + element_of(place) + item.first_dim,
-                                              value_dims, &warp.sums[i / 2][i % 2 * 2], factor);
+        store_result<queries::VALUE_DIMS>(job, attended_RHD + element_of(place) + item.first_dim,
+                                          place < item.queries ? value_dims : 0,
+                                          &warp.sums[i / 2][i % 2 * 2], factor);
     }
 }
 
