@@ -3,12 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "adapters/catalog/state.h"
 #include "adapters/import/state.h"
 #include "adapters/own_text.h"
-#include "adapters/pack/copy.h"
 #include "base/files/file.h"
 #include "base/size.h"
 #include "formats/peft/peft.h"
@@ -27,18 +25,6 @@ const char *import_stage_name(enum import_stage stage)
 static uint64_t pool_bytes(const struct import *import)
 {
     return (uint64_t)import->binding.row.pages * import->catalog->contents.base.page.bytes;
-}
-
-/* A manifest may come from a catalog of schema 1, whose digests leave added_tokens.json out. */
-static void keep_expected_digest(struct binding *binding, const struct digest *expected)
-{
-    struct text_digests text = binding->row.text;
-    if (!expected || digest_equal(&text.tokenizer, &binding->tokenizer_file))
-        return;
-    text.tokenizer = binding->tokenizer_file;
-    struct digest digest = import_plain_digest(binding->peft, &text);
-    if (digest_equal(&digest, expected))
-        binding->row.text = text;
 }
 
 static bool check(struct import *import, struct error *err)
@@ -63,9 +49,6 @@ static bool check(struct import *import, struct error *err)
                     "it takes %s, but adapters may take %s of the pool; raise "
                     "--adapter-memory-fraction or --pool-size",
                     size_text(pool_bytes(import)).text, size_text(request->max_bytes).text);
-    keep_expected_digest(binding, request->expected_digest);
-    binding->row.digest = import->plain_digest =
-        import_plain_digest(binding->peft, &binding->row.text);
     return true;
 }
 
@@ -98,24 +81,6 @@ static void compare_with_live(struct import *import)
     adapter_list_free(&versions);
 }
 
-static bool pack(struct import *import, struct error *err)
-{
-    struct content_table *contents = &import->catalog->contents;
-    uint64_t total_bytes = import->binding.used_bytes;
-    if (!import_advance(import, IMPORT_PACK, 0, total_bytes, err) ||
-        !binding_pack(contents, &import->binding, err))
-        return false;
-
-    if (!import->request->dry_run && !import->in_memory) {
-        import->packed = path_join(import->staged, STORE_PACKED);
-        if (!copy_write(contents, &import->binding, import->packed, err))
-            return false;
-        struct stat status;
-        import->packed_bytes = stat(import->packed, &status) == 0 ? status.st_size : 0;
-    }
-    return import_advance(import, IMPORT_PACK, total_bytes, total_bytes, err);
-}
-
 /* A message should name the user's files, not the copies that were read. */
 static bool blame_source(const struct import *import, struct error *err)
 {
@@ -140,7 +105,7 @@ static bool run(struct import *import, struct import_result *out, struct error *
     import->staged = import_new_folder(import, err);
     if (!import->staged || !import_fetch(import, err))
         return false;
-    if (!check(import, err) || !read_defaults(import, &out->defaults, err) || !pack(import, err))
+    if (!check(import, err) || !read_defaults(import, &out->defaults, err) || !import_pack(import, err))
         return blame_source(import, err);
     compare_with_live(import);
     if (!import_publish(import, out, err))

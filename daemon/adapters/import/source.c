@@ -74,7 +74,7 @@ static bool copy_folder(struct import *import, const char *folder, struct error 
         struct file_row *file = &import->files.items[i];
         char *from = path_join(folder, file->name);
         char *to = blob_place(import->staged, file->name, err);
-        ok = to && blob_read(from, to, &meter, file, err);
+        ok = to && (file_is_weights(file) ? blob_copy : blob_read)(from, to, &meter, file, err);
         free(from);
         free(to);
     }

@@ -28,12 +28,16 @@ char *import_new_folder(const struct import *import, struct error *err);
 bool import_advance(const struct import *import, enum import_stage stage, uint64_t done_bytes,
                     uint64_t total_bytes, struct error *err);
 
-/* source.c: finds the source's files and copies them to `staged`. */
+/* source.c: finds the source's files and copies them to `staged`. The weights are neither hashed
+ * nor durable until import_pack. */
 bool import_fetch(struct import *import, struct error *err);
 
 /* head_options.c: the first comes before the binding is opened, and the second after. */
 bool import_offer_head_options(const struct import *import, struct error *err);
 bool import_settle_head_options(struct import *import, struct error *err);
+
+/* pack.c: the passes over the weights. They give the digests and the packed copy. */
+bool import_pack(struct import *import, struct error *err);
 
 /* ---- digest.c */
 

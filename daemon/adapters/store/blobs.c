@@ -12,8 +12,9 @@
 
 #define PIECE_BYTES MIB
 
-bool blob_read(const char *from, const char *to, const struct blob_meter *meter,
-               struct file_row *file, struct error *err)
+/* Without a hasher the copy is not made durable either. */
+static bool read_pieces(const char *from, const char *to, const struct blob_meter *meter,
+                        struct hasher *hasher, struct file_row *file, struct error *err)
 {
     int source = -1;
     if (!file_open(from, &source, &file->size_bytes, err))
@@ -22,23 +23,47 @@ bool blob_read(const char *from, const char *to, const struct blob_meter *meter,
     bool ok = !to || target >= 0 || fail_errno(err, "create %s", to);
 
     char *piece = xmalloc(PIECE_BYTES);
-    struct hasher *hasher = hasher_new();
     for (uint64_t done = 0; ok && done < file->size_bytes; done += PIECE_BYTES) {
         size_t length = MIN(PIECE_BYTES, file->size_bytes - done);
         ok = file_read_at(source, from, piece, length, done, err) &&
              (!to || file_write_all(target, to, piece, length, err)) &&
              (!meter || meter->advance(meter->context, length, err));
-        if (ok)
+        if (ok && hasher)
             hasher_add(hasher, piece, length);
     }
-    file->blob = hasher_finish(hasher);
     free(piece);
 
     if (target >= 0) {
-        ok = ok && (fsync(target) == 0 || fail_errno(err, "write %s", to));
-        close(target);
+        ok = ok && (!hasher || fsync(target) == 0 || fail_errno(err, "write %s", to));
+        ok = close(target) == 0 ? ok : ok && fail_errno(err, "write %s", to);
     }
     close(source);
+    return ok;
+}
+
+bool blob_read(const char *from, const char *to, const struct blob_meter *meter,
+               struct file_row *file, struct error *err)
+{
+    struct hasher *hasher = hasher_new();
+    bool ok = read_pieces(from, to, meter, hasher, file, err);
+    file->blob = hasher_finish(hasher);
+    return ok;
+}
+
+bool blob_copy(const char *from, const char *to, const struct blob_meter *meter,
+               struct file_row *file, struct error *err)
+{
+    return read_pieces(from, to, meter, NULL, file, err);
+}
+
+bool blob_sync(const char *path, struct error *err)
+{
+    int fd = -1;
+    uint64_t size_bytes = 0;
+    if (!file_open(path, &fd, &size_bytes, err))
+        return false;
+    bool ok = fsync(fd) == 0 || fail_errno(err, "write %s", path);
+    close(fd);
     return ok;
 }
 
