@@ -105,7 +105,8 @@ static bool run(struct import *import, struct import_result *out, struct error *
     import->staged = import_new_folder(import, err);
     if (!import->staged || !import_fetch(import, err))
         return false;
-    if (!check(import, err) || !read_defaults(import, &out->defaults, err) || !import_pack(import, err))
+    if (!check(import, err) || !read_defaults(import, &out->defaults, err) ||
+        !import_pack(import, err))
         return blame_source(import, err);
     compare_with_live(import);
     if (!import_publish(import, out, err))

@@ -31,7 +31,8 @@ static bool run_all(struct import *import, struct pass *passes, size_t count, st
 {
     for (size_t i = 0; i < count; i++)
         passes[i].import = import;
-    jobs_for_each(import->file_bytes < LEAST_SIDE_BY_SIDE_BYTES ? 1 : count, count, run_pass, passes);
+    jobs_for_each(import->file_bytes < LEAST_SIDE_BY_SIDE_BYTES ? 1 : count, count, run_pass,
+                  passes);
     for (size_t i = 0; i < count; i++)
         if (!passes[i].ok) {
             *err = passes[i].failure;

@@ -21,7 +21,8 @@ struct blob_meter {
 bool blob_read(const char *from, const char *to, const struct blob_meter *meter,
                struct file_row *file, struct error *err);
 
-/* Only the copy and the size. blob_read and blob_sync of the copy can then go on beside other work. */
+/* Only the copy and the size. blob_read and blob_sync of the copy can then go on beside other work.
+ */
 bool blob_copy(const char *from, const char *to, const struct blob_meter *meter,
                struct file_row *file, struct error *err);
 bool blob_sync(const char *path, struct error *err);
