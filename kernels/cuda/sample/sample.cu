@@ -131,6 +131,22 @@ struct logit_row {
         });
         return best;
     }
+
+    /* The same for the thread that has the limit's token, whose whole warp calls it and shares the
+     * work. */
+    DEVICE_INLINE u64 next_of_owner(u64 limit) const
+    {
+        u64 best = 0;
+        for (uint32_t first = token_of(limit) / 8 * 8 % ROUND_TOKENS + lane_id() * ROUND_TOKENS;
+             first < vocab; first += 32 * ROUND_TOKENS)
+            each_of(first, load_octet(logits + first), [&](uint32_t token, float logit) {
+                u64 rank = ranked(logit, token);
+                best = rank < limit ? max(best, rank) : best;
+            });
+        for (int bit = 1; bit < 32; bit *= 2)
+            best = max(best, __shfl_xor_sync(ALL_LANES, best, bit));
+        return best;
+    }
 };
 
 /* The tokens still in the draw. A token's gap is how far it lies below the best, over the
@@ -160,19 +176,21 @@ struct candidates {
         return key_of(fabsf(gap - typical_gap));
     }
 
-    DEVICE_INLINE float gap_of(float logit) const
+    /* The widest gap that is within both limits. */
+    DEVICE_INLINE float last_gap() const
     {
-        return (best - logit) * (1 / temperature);
+        /* From 2^24 on, the floats are whole numbers. */
+        float key = last_key < 1 << 24 ? nextafterf(last_key + 1, 0) : __uint2float_rz(last_key);
+        return last_key == UINT32_MAX ? widest_gap : fminf(widest_gap, key * 0x1p-26F);
     }
 
     template <typename Visit> DEVICE_INLINE void each(Visit visit)
     {
-        auto is_near = [&](float logit) {
-            return gap_of(logit) <= widest_gap && key_of(gap_of(logit)) <= last_key;
-        };
+        float scale = 1 / temperature, last = last_gap();
+        auto is_near = [&](float logit) { return (best - logit) * scale <= last; };
         rounds = row.each_high(rounds, is_near, [&](uint32_t token, float logit) {
-            float gap = gap_of(logit);
-            if (is_near(logit) &&
+            float gap = (best - logit) * scale;
+            if (gap <= last &&
                 (last_typical_key == UINT32_MAX || typical_key_of(gap) <= last_typical_key))
                 visit(token, gap);
         });
@@ -219,7 +237,11 @@ __device__ __noinline__ uint32_t find_threshold(candidates &shared_draw, Describ
         __syncthreads();
         candidates draw = shared_draw; /* in registers */
         u64 farthest = 0;              /* the weight of the last key, which many may have */
+        /* Keys below the prefix's are most of them, and need no weighing. */
+        float nearest = BY_GAP ? __uint2float_rz((prefix << 11 << shift) >> 1) * 0x1p-26F : 0;
         draw.each([&](uint32_t, float gap) {
+            if (gap < nearest)
+                return;
             uint32_t key;
             u64 weight = describe(gap, &key), digits = (u64(key) << 1) >> shift;
             if (digits >> 11 != prefix || !weight)
@@ -267,7 +289,8 @@ DEVICE_INLINE void apply_filters(candidates &draw, const step_output &output, u6
 {
     auto share = [](float p) { return [=](u64 whole) { return u64(ceil(double(whole) * p)); }; };
     if (output.top_k > 0 && output.top_k < output.vocab) {
-        draw.last_key = draw.key_of(draw.gap_of(reached_by(output.top_k, own_best)));
+        float least = reached_by(output.top_k, own_best);
+        draw.last_key = draw.key_of((draw.best - least) * (1 / draw.temperature));
         draw.last_key = find_threshold<true>(
             draw, [](float gap, uint32_t *key) { return *key = candidates::key_of(gap), 1ULL; },
             [top_k = output.top_k](u64) { return u64(top_k); });
@@ -422,12 +445,16 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(step_metadata metadata,
     bool is_filtered = mode_is_processed(mode) && output.target == NO_TOKEN &&
                        (output.temperature != 0 || output.adjustments || output.mask != NO_MASK);
 
-    /* Each round takes the best that is left, and only its thread looks for another. */
+    /* Each round takes the best that is left, and only its warp looks for another. */
     for (uint32_t i = 0; !is_filtered && i < min(output.top_logprobs, output.vocab); i++) {
-        if (block_best(mine) != mine)
+        u64 taken = block_best(mine);
+        if (!__any_sync(ALL_LANES, taken == mine))
             continue;
-        result.top[i] = {token_of(mine), score_of(mine) - top - log_total};
-        mine = row.best_below(mine);
+        u64 next = row.next_of_owner(taken);
+        if (taken == mine) {
+            result.top[i] = {token_of(mine), score_of(mine) - top - log_total};
+            mine = next;
+        }
     }
 
     uint32_t token = output.target;
