@@ -6,14 +6,24 @@
 #define MAX_GPU_DELTA_DIM 128
 #define MAX_GPU_CONV_WIDTH 4
 
-static bool check_shape(const struct model_shape *shape, struct error *err)
+/* A GPU reads rows 16 bytes at a time. */
+static bool check_width(uint32_t width, const char *what, struct error *err)
 {
-    if (shape->hidden % 8 != 0 || shape->intermediate % 8 != 0)
-        return fail(err, ERR_UNSUPPORTED,
-                    "the GPU kernels take widths that are multiples of 8, and this model's are %u "
-                    "and %u; use --device cpu",
-                    shape->hidden, shape->intermediate);
-    return true;
+    return width % 8 == 0 ||
+           fail(err, ERR_UNSUPPORTED,
+                "the GPU kernels take widths that are multiples of 8, and %s of this model is %u "
+                "wide; use --device cpu",
+                what, width);
+}
+
+static bool check_widths(const struct model_config *model, struct error *err)
+{
+    bool ok = check_width(model->shape.hidden, "the hidden state", err) &&
+              check_width(model->shape.intermediate, "an MLP", err) &&
+              check_width(model->layer_input_width, "a layer's input", err);
+    for (uint32_t layer = 0; ok && layer < model->shape.layers; layer++)
+        ok = check_width(model->layers[layer].mlp_width, "an MLP", err);
+    return ok;
 }
 
 /* Attention reads a key 16 bytes at a time. */
@@ -39,14 +49,12 @@ static bool check_delta_nets(const struct model_config *model, struct error *err
             own->value_dim > MAX_GPU_DELTA_DIM)
             return fail(err, ERR_UNSUPPORTED,
                         "the GPU kernels take DeltaNet keys and values whose width is a multiple "
-                        "of 8 up to %d, "
-                        "and this model's are %u and %u wide; use --device cpu",
+                        "of 8 up to %d, and this model's are %u and %u wide; use --device cpu",
                         MAX_GPU_DELTA_DIM, own->key_dim, own->value_dim);
         if (own->conv_width > MAX_GPU_CONV_WIDTH)
             return fail(err, ERR_UNSUPPORTED,
                         "the GPU kernels take a linear_conv_kernel_dim of up to %d, and this "
-                        "model's is %u; "
-                        "use --device cpu",
+                        "model's is %u; use --device cpu",
                         MAX_GPU_CONV_WIDTH, own->conv_width);
     }
     return true;
@@ -54,6 +62,6 @@ static bool check_delta_nets(const struct model_config *model, struct error *err
 
 bool model_check_gpu(const struct model_config *model, bool fp8_kv, struct error *err)
 {
-    return check_shape(&model->shape, err) && check_delta_nets(model, err) &&
+    return check_widths(model, err) && check_delta_nets(model, err) &&
            check_heads(model, fp8_kv, err);
 }

@@ -166,8 +166,17 @@ static bool layer_divides(const struct layer *layer, uint32_t shards, struct err
     if (layer->delta.key_heads % shards)
         return fail(err, ERR_UNSUPPORTED, "its %u DeltaNet key heads don't divide",
                     layer->delta.key_heads);
-    if (layer->mlp_width % shards)
-        return fail(err, ERR_UNSUPPORTED, "its MLP's width of %u doesn't divide", layer->mlp_width);
+    return true;
+}
+
+static bool mlp_divides(uint32_t width, enum device_kind kind, uint32_t shards, struct error *err)
+{
+    if (width % shards)
+        return fail(err, ERR_UNSUPPORTED, "its MLP's width of %u doesn't divide", width);
+    if (kind == DEVICE_CUDA && width / shards % GPU_WIDTH_UNIT)
+        return fail(err, ERR_UNSUPPORTED,
+                    "its MLP's slices would be %u wide, and a GPU takes multiples of %d",
+                    width / shards, GPU_WIDTH_UNIT);
     return true;
 }
 
@@ -180,16 +189,11 @@ static bool divides(const struct model_config *model, enum device_kind kind, uin
     if (shards > MAX_SHARDS)
         return fail(err, ERR_UNSUPPORTED, "the most is %d", MAX_SHARDS);
     for (uint32_t i = 0; i < shape->layers; i++)
-        if (!layer_divides(&model->layers[i], shards, err))
+        if (!layer_divides(&model->layers[i], shards, err) ||
+            !mlp_divides(model->layers[i].mlp_width, kind, shards, err))
             return false;
-    if (shape->intermediate % shards)
-        return fail(err, ERR_UNSUPPORTED, "its MLP's width of %u doesn't divide",
-                    shape->intermediate);
-    if (kind == DEVICE_CUDA && shape->intermediate / shards % GPU_WIDTH_UNIT)
-        return fail(err, ERR_UNSUPPORTED,
-                    "its MLP's slices would be %u wide, and a GPU takes multiples of %d",
-                    shape->intermediate / shards, GPU_WIDTH_UNIT);
-    return check_groups(model, kind, shards, err);
+    return mlp_divides(shape->intermediate, kind, shards, err) &&
+           check_groups(model, kind, shards, err);
 }
 
 bool shard_check(const struct model_config *model, enum device_kind kind, uint32_t shards,

@@ -84,10 +84,31 @@ def test_an_option_that_is_not_served_is_refused_by_its_key(tmp_path, name, chan
 
 
 @pytest.mark.plain_build
-def test_a_gpu_takes_each_family_or_points_to_the_cpu(tmp_path):
+def test_a_gpu_takes_every_family(tmp_path):
     for name in AVAILABLE:
         result = run_lorad("plan", "--model", written(tmp_path, name), *GPU)
-        assert result.returncode == 0 or "--device cpu" in result.stderr
+        assert result.returncode == 0, (name, result.stderr)
+
+
+ODD_FOR_A_GPU = {
+    "shared-expert": ("qwen3.5-moe", {"shared_expert_intermediate_size": 12}, (), "an MLP"),
+    "layer-inputs": ("gemma4", {"hidden_size_per_layer_input": 12}, (), "a layer's input"),
+    "fp8-heads": ("gpt-oss-mxfp4", {}, ("--kv-cache-dtype", "fp8"), "a multiple of 16"),
+    "delta-keys": ("qwen3.5", {"linear_key_head_dim": 256}, (), "up to 128"),
+    "convolution": ("qwen3.5", {"linear_conv_kernel_dim": 5}, (), "linear_conv_kernel_dim"),
+}
+
+
+@cases("name, changes, flags, words", ODD_FOR_A_GPU)
+def test_sizes_that_only_a_cpu_takes_are_refused_for_a_gpu(tmp_path, name, changes, flags, words):
+    refusal = run_lorad("plan", "--model", written(tmp_path, name, changes), *GPU, *flags).stderr
+    assert words in refusal and "use --device cpu" in refusal
+
+
+def test_a_shared_expert_is_cut_only_into_slices_that_a_gpu_takes(tmp_path):
+    model = written(tmp_path, "qwen3.5-moe", {"shared_expert_intermediate_size": 24})
+    refusal = run_lorad("plan", "--model", model, *GPU, "--num-shard", 2).stderr
+    assert "slices would be 12 wide" in refusal
 
 
 @pytest.mark.skipif("published-gemma3" not in AVAILABLE, reason="no published config of Gemma 3")

@@ -66,7 +66,6 @@ static bool choose_fp8_activations(const struct quantization *scheme, enum fp8_s
     return true;
 }
 
-/* The GPU's kernels know one layout, so there a windowed layer keeps all its KV. */
 static void list_cache_needs(const struct model_config *model, const struct device_config *config,
                              struct cache_need *needs)
 {
