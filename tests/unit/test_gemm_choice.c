@@ -105,7 +105,7 @@ static void test_tiles_fill_the_card_at_any_number_of_rows(void **state)
     }
 }
 
-static void test_experts_and_the_head_keep_their_own_kernels(void **state)
+static void test_routers_experts_and_the_head_keep_their_own_kernels(void **state)
 {
     (void)state;
     struct gemm_problem problem = problem_of(ROLE_EXPERTS, 300, 4096, 0, 4096);
@@ -116,6 +116,8 @@ static void test_experts_and_the_head_keep_their_own_kernels(void **state)
     problem.quant = plain;
     problem.role = ROLE_HEAD;
     assert_int_equal(choose_gemm(&problem, h100).kernel, GEMM_CUBLAS);
+    problem.role = ROLE_ROUTER;
+    assert_int_equal(choose_gemm(&problem, h100).kernel, GEMM_CUBLAS);
 }
 
 int main(void)
@@ -123,7 +125,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_choice_is_one_that_its_kernel_can_take),
         cmocka_unit_test(test_tiles_fill_the_card_at_any_number_of_rows),
-        cmocka_unit_test(test_experts_and_the_head_keep_their_own_kernels),
+        cmocka_unit_test(test_routers_experts_and_the_head_keep_their_own_kernels),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -17,6 +17,7 @@ enum gemm_role {
     ROLE_GATE_UP,
     ROLE_RESIDUAL, /* o or down */
     ROLE_HEAD,
+    ROLE_ROUTER, /* only with row blocks of 16 */
     ROLE_EXPERTS,
 };
 
@@ -233,7 +234,7 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
     }
 
     choice.shrink = SHRINK_BEFORE;
-    if (card.is_hopper && problem->role != ROLE_HEAD) {
+    if (card.is_hopper && problem->role != ROLE_HEAD && problem->role != ROLE_ROUTER) {
         choice.in_fp8 = step_is_in_fp8(problem->fp8_activations, rows, card) &&
                         takes_fp8_activations(problem->quant);
 

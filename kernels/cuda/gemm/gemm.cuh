@@ -42,7 +42,7 @@ struct gemm_job {
 
     bool is_f32() const
     {
-        return role == ROLE_HEAD;
+        return role == ROLE_HEAD || role == ROLE_ROUTER;
     }
 
     output_vectors vectors() const

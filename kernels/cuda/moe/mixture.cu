@@ -35,8 +35,18 @@ static void find_logits(const struct pass &pass, const mixture &mixture)
     tile_job router = {&mixture.router, {}, x, false, space.routing.logits, stride, true, {}, 0};
     tile_job gate = {
         &mixture.shared_gate, {}, space.normed, false, space.routing.shared_logits, 8, true, {}, 1};
-    project_tiles(pass, ROUTING_SHORT, false, router,
-                  mixture.shared_gate.weight.rows ? &gate : nullptr);
+    bool has_gate = mixture.shared_gate.weight.rows;
+    if (pass.sizes.rows <= LARGEST_GRAPH_ROWS)
+        return project_tiles(pass, ROUTING_SHORT, false, router, has_gate ? &gate : nullptr);
+
+    /* So many short tiles would each read the router again. */
+    gemm_job job = job_for(pass, ROLE_ROUTER, mixture.router, x);
+    job.out = space.routing.logits;
+    queued_gemm gemm = queue_gemm(pass, job);
+    if (!lacks_nothing(pass, gemm))
+        f32_epilogue(pass, gemm);
+    if (has_gate)
+        project_tiles(pass, ROUTING_SHORT, false, gate, nullptr);
 }
 
 static void run_as_dense(struct device *device, const mlp &shared)

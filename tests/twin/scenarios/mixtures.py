@@ -96,6 +96,7 @@ SCENARIOS |= {
     "experts-block-fp8": alone(
         SHARED_EXPERT, decode(30, PARTS), "f16", hidden=264, **FORMATS["block-fp8"]
     ),
+    "long-shared-expert": alone(SHARED_EXPERT, mixed(PARTS, 400), biases=("router",)),
     "very-wide-shared-expert": alone(SHARED_EXPERT, decode(3, PARTS), hidden=6408),
     "very-wide-normed-experts": alone(NORMED, decode(3, PARTS), hidden=6408),
     "experts-many-bands": Scenario(
