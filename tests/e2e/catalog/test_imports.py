@@ -1,5 +1,6 @@
 """Adding adapters to a running daemon: folders, the hub, merges and imports on demand."""
 
+import hashlib
 import json
 import shutil
 import signal
@@ -18,6 +19,7 @@ from tests.oracle.features import (
     feature_adapters,
     feature_inputs,
 )
+from tests.oracle.tiny import Lora
 from tests.support.answers import Comparison
 from tests.support.daemon import concurrently, wait_until
 from tests.support.loractl import Loractl, ask, memory_bytes, serves, unsanitized
@@ -53,6 +55,16 @@ def test_a_local_import_is_a_copy_of_only_what_inference_needs(ctl, plain, peft,
     shutil.rmtree(folder)
     assert serves(ctl.daemon, "sql", peft["r5"])
     assert ctl.json("status")["devices"][0]["memory"]["adapters"] == checked["bytes"]
+
+
+def test_weights_that_are_hashed_beside_their_packing_get_their_own_digest(ctl, tiny):
+    folder = tiny.adapter("wide", lora=Lora(rank=512))
+    weights = (folder / WEIGHTS).read_bytes()
+    assert len(weights) > 1 << 20  # A smaller import keeps to one thread.
+    assert ctl.json("add", "wide", folder)["digest"] == ctl.json("check", folder)["digest"]
+    blob = ctl.daemon.state / "blobs" / hashlib.sha256(weights).hexdigest()
+    assert blob.read_bytes() == weights
+    assert ctl.daemon.complete("Hello", model="wide", max_tokens=1)["model"] == "wide"
 
 
 @unsanitized

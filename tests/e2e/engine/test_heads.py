@@ -258,7 +258,7 @@ def test_class_scores_are_not_scaled_as_a_familys_logits_are(serve, tmp_path):
         tensors = {f"{path}.lora_A.weight": np.eye(1, 64), f"{path}.lora_B.weight": np.eye(64, 1)}
         tensors |= {"base_model.model.score.weight": np.eye(3, 64)} if task == "SEQ_CLS" else {}
         write_tensors(folder / "adapter_model.safetensors", tensors, "F32")
-    daemon = serve(granite.model, "--device", "cpu", "--dtype", "f32", adapters=adapters)
+    daemon = serve(granite.model, adapters=adapters)
     replies = [daemon.post("/pooling", {"model": task, "input": IDS}).ok() for task in adapters]
     scores, vector = (reply["data"][0]["data"] for reply in replies)
     assert scores == close_to(vector[:3])
