@@ -123,6 +123,25 @@ DEVICE_INLINE void release(mbarrier &empty)
 /* ---- The consumers. A lane has two queries: element e of an array of sums is of query e / 2 % 2.
  */
 
+/* An operand whose descriptors the compiler works out in uniform registers, where they are needed.
+ * Without the shuffle it keeps them all in others, or on the stack. */
+struct tile_operand {
+    uint32_t low;
+    uint32_t high;
+
+    DEVICE_INLINE tile_operand(const char *tile, uint32_t dims)
+    {
+        uint64_t whole = operand_at(tile, 16 * dims);
+        low = __shfl_sync(ALL_LANES, uint32_t(whole), 0);
+        high = whole >> 32;
+    }
+
+    DEVICE_INLINE uint64_t operator+(uint32_t offset) const
+    {
+        return uint64_t(high) << 32 | (low + offset);
+    }
+};
+
 template <typename T, uint32_t D> struct group_queries {
     using sizes = prefill_memory<D>;
     static constexpr uint32_t TOKENS = sizes::TOKENS, HELD_DIMS = sizes::HELD_DIMS,
@@ -183,11 +202,9 @@ template <typename T, uint32_t D> struct group_queries {
         return i / 4 * 64 + i % 4 * 2;
     }
 
-    template <uint32_t FIRST, uint32_t END> DEVICE_INLINE void queue_steps(uint64_t keys)
+    template <uint32_t FIRST, uint32_t END> DEVICE_INLINE void queue_steps(tile_operand keys)
     {
-        /* Hidden from the compiler, which would else keep every step's descriptor in registers. */
-        uint64_t rest = operand_at(stored, 16 * STORED_DIMS);
-        asm volatile("" : "+l"(rest));
+        tile_operand rest(stored, STORED_DIMS);
 #pragma unroll
         for (uint32_t i = FIRST; i < END; i++)
             wgmma<TOKENS>::template shared<T>(scores, rest + step_at(i - HELD_DIMS / 16),
@@ -197,9 +214,9 @@ template <typename T, uint32_t D> struct group_queries {
     /* The ring's stage is full. It is left at the last tile of these keys. */
     DEVICE_INLINE void queue_scores(ring_cursor &ring)
     {
-        uint64_t keys = operand_at(ring.stage(), 16 * VALUE_DIMS);
+        tile_operand keys(ring.stage(), VALUE_DIMS);
         wgmma_begin();
-        wgmma<TOKENS>::template registers<T, 0>(scores, queries[0], keys);
+        wgmma<TOKENS>::template registers<T, 0>(scores, queries[0], keys + 0);
 #pragma unroll
         for (uint32_t i = 1; i < HELD_DIMS / 16; i++)
             wgmma<TOKENS>::template registers<T>(scores, queries[i], keys + step_at(i));
@@ -208,7 +225,7 @@ template <typename T, uint32_t D> struct group_queries {
         wgmma_commit();
         if constexpr (D > VALUE_DIMS) {
             mbarrier &first_half = ring.advance();
-            keys = operand_at(ring.await_full(), 16 * VALUE_DIMS);
+            keys = {ring.await_full(), VALUE_DIMS};
             wgmma_begin();
             queue_steps<VALUE_DIMS / 16, D / 16>(keys);
             wgmma_commit();
@@ -219,7 +236,7 @@ template <typename T, uint32_t D> struct group_queries {
 
     DEVICE_INLINE void queue_values(const char *tile)
     {
-        uint64_t values = operand_at(tile, 16 * VALUE_DIMS);
+        tile_operand values(tile, VALUE_DIMS);
         wgmma_begin();
 #pragma unroll
         for (uint32_t i = 0; i < TOKENS / 16; i++)
@@ -348,6 +365,10 @@ DEVICE_INLINE void consume(const prefill_arguments &work, prefill_memory<D> &mem
             arrive_at(other_turn, CONSUMER_THREADS);
             wgmma_wait<1>();
             soften(first_key);
+
+            /* This returns at once. Without its loop, ptxas moves the wait ahead of the softmax. */
+            pin<TOKENS / 2>(mine.scores);
+            values.await_full();
             wgmma_wait<0>();
             pin<VALUE_DIMS / 2>(mine.sums);
             release(values.advance());
