@@ -106,6 +106,7 @@ static void init_scheduler(struct engine *engine)
         .adapter_fraction = config->adapter_fraction,
         .max_waiting = config->max_waiting,
         .max_queue_us = config->max_queue_us,
+        .prompt_rows = config->prompt_tokens,
         .row_context = row_context(&config->setup.model.shape),
     };
     if (config->draft_tokens > 0)

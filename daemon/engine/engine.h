@@ -33,6 +33,7 @@ struct engine_config {
     struct host_cache *host_cache;
     struct history *history;
     double adapter_fraction;
+    uint32_t prompt_tokens; /* as in struct memory_plan */
     int64_t step_timeout_us;
     uint32_t max_waiting;
     int64_t max_queue_us;  /* 0 for no limit */

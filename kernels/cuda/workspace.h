@@ -125,11 +125,12 @@ struct segment_band {
 };
 
 /* Returns their number. */
-SHARED_INLINE uint32_t list_pieces(struct segment_band band, struct segment_band *pieces)
+SHARED_INLINE uint32_t list_pieces(struct segment_band band, uint32_t rows,
+                                   struct segment_band *pieces)
 {
     uint32_t count = 0;
     for (uint32_t left = band.rows; left > 0; left -= band.rows) {
-        band.rows = left < PIECE_ROWS ? left : PIECE_ROWS;
+        band.rows = left < rows ? left : rows;
         pieces[count++] = band;
         band.first_row += band.rows;
         band.first_low += band.rows;
@@ -230,14 +231,14 @@ struct cuda_workspace {
     void *layer_inputs;       /* [row][layer][width] */
     void *gemm_output;        /* W x, until the epilogue kernel has read it */
     void *gathered;           /* the outputs' rows of the residual, or of normed */
-    void *routed;             /* the slots' rows of normed */
+    void *routed;             /* the slots' rows of normed, where they are permuted next */
     void *permuted;           /* an input in a quantized matrix's order */
     void *dequantized;        /* a quantized matrix, unpacked for cuBLAS */
     void *low;                /* weight * scale * A x: [band][projection][row of the block][rank] */
     float *low_parts;         /* [part][row of the block][rank] */
     uint32_t *low_parts_done; /* 0 between kernels */
     float *rotations[MAX_ROPES]; /* [row][cos | sin][pair] */
-    float *logits;               /* [output][limits.vocab] */
+    float *logits;               /* [output][limits.vocab], in the place of gemm_output */
     char *widened;               /* one layer's KV in 16 bits, where the pool has it in FP8 */
     float *part_sums;            /* these two as in struct decode_line */
     float *part_scales;
@@ -394,10 +395,12 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.activated =
         carve(block, larger_of(limits->rows * channels, mlp_rows * shape->intermediate), element);
     space.gemm_output =
-        carve(block, gemm_outputs + (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS, element);
+        carve(block, 1,
+              larger_of((gemm_outputs + (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS) * element,
+                        sizeof(float) * limits->outputs * limits->vocab));
     space.layer_inputs = carve(block, limits->rows, config->widest.layer_inputs * element);
     space.gathered = carve(block, limits->outputs, shape->hidden * element);
-    space.routed = carve(block, slots, shape->hidden * element);
+    space.routed = carve(block, config->permutes_inputs ? slots : 0, shape->hidden * element);
     space.permuted = carve(block, config->permutes_inputs ? inputs : 0, element);
     space.dequantized = carve(block, config->quantized ? largest_matrix : 0, element);
     space.low = carve(block, limits->bands, element * MAX_STACKED * TILE_ROWS * TILE_ROWS);
@@ -407,7 +410,7 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     for (int i = 0; i < MAX_ROPES; i++)
         space.rotations[i] =
             (float *)carve(block, limits->rows, sizeof(float) * 2 * config->ropes[i].pairs);
-    space.logits = (float *)carve(block, limits->outputs, limits->vocab * sizeof(float));
+    space.logits = (float *)space.gemm_output;
     space.part_sums = (float *)carve(block, part_heads, shape->head_dim * sizeof(float));
     space.part_scales = (float *)carve(block, part_heads, 2 * sizeof(float));
     space.widened = (char *)carve(block, 1, widened_bytes(config));

@@ -122,7 +122,7 @@ const struct option_row option_rows[] = {
     {"max-num-seqs", "N", OPTION_COUNT, AT(plan.max_sequences), "256",
      "sequences that run at once on a replica", RANGE(1, 16384)},
     {"max-num-batched-tokens", "N", OPTION_COUNT, AT(plan.max_step_tokens), NULL,
-     "tokens in a step (default: 2048 on a GPU, 256 on a CPU)", RANGE(1, 16384)},
+     "tokens in a step (default: 2048 on a GPU or more for a mixture, 256 on a CPU)", RANGE(1, 16384)},
     {"speculative-ngram", "N", OPTION_COUNT, AT(speculative_ngram), "0",
      "tokens to guess ahead from a request's own text; 0 is off", RANGE(0, 16)},
 

@@ -22,6 +22,10 @@
 #define GPU_STEP_TOKENS 2048
 #define CPU_STEP_TOKENS 256
 
+/* An expert with fewer rows than this spends much of its time on reading its weights. */
+#define EXPERT_STEP_TOKENS 512
+#define MOST_MIXTURE_STEP_TOKENS 8192
+
 /* A GPU's workspace has a band once for each active expert. This many still take 256 requests with
  * adapters of rank 256, and a step with more would hold fewer rows. */
 #define MOST_ROUTED_BANDS 4096
@@ -129,13 +133,16 @@ static bool choose_kv_format(const struct model_config *model, enum kv_setting s
 
 /* ---- The step */
 
-static bool choose_limits(const struct plan_settings *settings, uint32_t context,
+static uint32_t usual_step_tokens(const struct plan_settings *settings, enum device_kind kind)
+{
+    uint32_t rows = kind == DEVICE_CUDA ? GPU_STEP_TOKENS : CPU_STEP_TOKENS;
+    return settings->max_step_tokens ? settings->max_step_tokens
+                                     : MAX(rows, settings->max_sequences);
+}
+
+static bool choose_limits(const struct plan_settings *settings, uint32_t rows, uint32_t context,
                           struct device_config *config, struct error *err)
 {
-    uint32_t rows = settings->max_step_tokens;
-    if (!rows)
-        rows = MAX(config->kind == DEVICE_CUDA ? GPU_STEP_TOKENS : CPU_STEP_TOKENS,
-                   settings->max_sequences);
     uint32_t sequences = settings->max_sequences;
     uint32_t vocab = round_up(config->shape.vocab + settings->max_added_tokens, 64);
 
@@ -186,6 +193,27 @@ static uint64_t workspace_bytes(const struct device_config *config)
     bool shares = config->kind == DEVICE_CPU && config->shards > 1;
     return device_workspace_bytes(config) +
            (shares ? divide_up(device_exchange_bytes(config), config->shards) : 0);
+}
+
+/* Lengthens a mixture's steps for when nobody decodes, as far as its workspace stays small beside
+ * the weights and beside what is left for the pool. */
+static void lengthen_steps(const struct plan_settings *settings, struct memory_plan *plan)
+{
+    struct device_config *config = &plan->setup.device, longer = *config;
+    const struct model_shape *shape = &config->shape;
+    if (config->kind != DEVICE_CUDA || !shape->experts || settings->max_step_tokens)
+        return;
+    uint64_t taken = plan->weight_bytes + plan->runtime_bytes + settings->pool_bytes;
+    uint64_t left = plan->budget_bytes - MIN(taken, plan->budget_bytes);
+    uint64_t most_bytes = MIN(MAX(GIB, plan->weight_bytes / 32), left / 8);
+    uint32_t most_rows =
+        MIN(EXPERT_STEP_TOKENS * shape->experts / shape->active_experts, MOST_MIXTURE_STEP_TOKENS);
+    struct error ignored = {0};
+    while (2 * config->limits.rows <= most_rows &&
+           choose_limits(settings, 2 * config->limits.rows, config->limits.context, &longer,
+                         &ignored) &&
+           workspace_bytes(&longer) <= most_bytes)
+        config->limits = longer.limits;
 }
 
 static bool refuse_too_large(const struct memory_plan *plan, const struct device_choice *device,
@@ -277,7 +305,8 @@ static bool fit_context(const struct device_choice *device, const struct plan_se
         return true;
     plan->context_lowered = true;
     /* A shorter page table frees a little workspace, so the pool can only grow. */
-    return choose_limits(settings, fitting, config, err) && size_pool(device, settings, plan, err);
+    return choose_limits(settings, config->limits.rows, fitting, config, err) &&
+           size_pool(device, settings, plan, err);
 }
 
 bool memory_plan_make(const struct model_config *model, const struct device_choice *device,
@@ -310,11 +339,12 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
                     "--max-model-len %u is beyond the model's %u positions; lower it, or extend "
                     "the model with --rope-scaling",
                     context, model->max_positions);
+    out->prompt_tokens = usual_step_tokens(settings, config->kind);
     if (!choose_dtypes(model, settings->dtype, config, err) ||
         !choose_fp8_activations(&model->quantization, settings->fp8_activations, config, err) ||
         !choose_page(model, settings->page_tokens, config, err) ||
         !choose_kv_format(model, settings->kv_cache_dtype, config, err) ||
-        !choose_limits(settings, context, config, err))
+        !choose_limits(settings, out->prompt_tokens, context, config, err))
         return false;
 
     out->budget_bytes =
@@ -323,5 +353,6 @@ bool memory_plan_make(const struct model_config *model, const struct device_choi
     out->runtime_bytes = on_gpu ? GPU_RUNTIME_BYTES : 0;
     uint64_t adapter_pages = pack_measure_plain(model, config->page, PLAN_RANK).pages;
     out->adapter_bytes = adapter_pages / config->shards * config->page.bytes;
+    lengthen_steps(settings, out);
     return size_pool(device, settings, out, err) && fit_context(device, settings, out, err);
 }

@@ -68,6 +68,7 @@ struct memory_plan {
     uint64_t pool_tokens;   /* memory_plan_tokens of all its pages */
     uint64_t adapter_bytes; /* of one at PLAN_RANK */
     uint32_t adapter_count; /* of those, within the fraction */
+    uint32_t prompt_tokens; /* the most that prompts get of a step in which others decode */
     bool context_lowered;   /* below the model's, because the pool holds no more */
 };
 

@@ -91,6 +91,8 @@ static void choose_rows(struct scheduler *scheduler)
         return;
     bool has_company = scheduler->running_count > 1;
     uint32_t effort = batch->limits.rows - batch->used.rows;
+    if (scheduler->config.prompt_rows && scheduler->running_count > prefills)
+        effort = MIN(effort, scheduler->config.prompt_rows);
     effort -= offer_effort(scheduler, lead, divide_up(effort, 2), has_company);
     if (lead->rows == 0)
         return;

@@ -50,6 +50,7 @@ struct scheduler_config {
     uint32_t max_waiting;
     int64_t max_queue_us; /* 0 for no limit */
     uint32_t draft_rows;  /* drafts fill a step up to this many rows */
+    uint32_t prompt_rows; /* the most that prompts get beside decodes; 0 for all that are left */
     uint32_t row_context; /* attention over this many tokens doubles a row's cost; 0 for never */
 };
 

@@ -32,8 +32,9 @@ struct gemm_job {
 
     /* For experts in the fused GEMM, whose roles are a dense MLP's. */
     bool grouped = false;
-    int64_t bias_stride = 0;        /* from one expert's bias to the next */
-    const void *x_by_row = nullptr; /* from which the shrink first gathers `x` */
+    int64_t bias_stride = 0; /* from one expert's bias to the next */
+
+    bool x_by_row = false; /* for experts in mma.cu: a slot has its row of `x` */
 
     bool is_routed() const
     {
@@ -103,3 +104,8 @@ matrix dequantized(const struct pass &pass, const matrix &weight);
  */
 void shrink_blocks(const struct pass &pass, const gemm_job &job, cudaStream_t stream);
 void shrink_segments(const struct pass &pass, const gemm_job &job);
+
+/* shrink_slots.cu: the same for experts, in pieces of up to this many slots. With an `x_by_row`, it
+ * first gathers job.x from that, for the slots that have adapters. */
+constexpr uint32_t LONG_PIECE_ROWS = 64;
+void shrink_slots(const struct pass &pass, const gemm_job &job, const void *x_by_row);

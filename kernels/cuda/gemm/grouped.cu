@@ -25,6 +25,7 @@ struct list_arguments {
     list_counters *counters;
     uint32_t tile_rows;
     uint32_t height_unit;
+    uint32_t piece_rows;
 };
 
 /* An expert's slots, in tiles that are about equally high. */
@@ -101,13 +102,13 @@ DEVICE_INLINE void list_tile_bands(const list_arguments &work, expert_tile &tile
     for (uint32_t at = first; at < end; at += 32) {
         segment_band band = band_in_tile(work, tile, at + lane_id(), end);
         uint32_t present = __ballot_sync(ALL_LANES, band.rows > 0);
-        uint32_t piece =
-            take_in_turn(&work.counters->pieces, (band.rows + PIECE_ROWS - 1) / PIECE_ROWS);
+        uint32_t piece = take_in_turn(&work.counters->pieces,
+                                      (band.rows + work.piece_rows - 1) / work.piece_rows);
         band.first_low = take_in_turn(&work.counters->low_rows, band.rows);
         if (band.rows > 0)
             work.lists.bands[listed + __popc(present & ((1U << lane_id()) - 1))] = band;
         listed += __popc(present);
-        list_pieces(band, work.lists.pieces + piece);
+        list_pieces(band, work.piece_rows, work.lists.pieces + piece);
     }
 }
 
@@ -143,17 +144,18 @@ __global__ __launch_bounds__(32 *
     }
 }
 
-/* Copies the rows of the slots without adapters. The shrink reads the others, and so copies them.
- */
-__global__ __launch_bounds__(32 * WARPS) void gather_plain_slots(
-    const __grid_constant__ list_arguments work, const uint4 *x_RH, uint4 *routed_SH)
+/* Copies the slots' rows, but for those that shrink_slots reads, and so copies itself. */
+__global__ __launch_bounds__(32 *
+                             WARPS) void gather_slots(const __grid_constant__ list_arguments work,
+                                                      const uint4 *x_RH, uint4 *routed_SH)
 {
     let_next_kernel_start();
     uint32_t slots = work.first_slots[work.batch.shape.experts];
     uint32_t octets = work.batch.shape.hidden / 8, warps = gridDim.x * WARPS;
     for (uint32_t first = blockIdx.x * WARPS + warp_id(); first < slots; first += 32 * warps) {
         uint32_t own = first + lane_id() * warps, row = own < slots ? work.slot_rows[own] : 0;
-        uint32_t left = __ballot_sync(ALL_LANES, own < slots && work.batch.rows[row].bands == 0);
+        uint32_t left = __ballot_sync(ALL_LANES, own < slots && (work.piece_rows == PIECE_ROWS ||
+                                                                 work.batch.rows[row].bands == 0));
         for (; left; left &= left - 1) {
             uint32_t lane = __ffs(left) - 1;
             const uint4 *__restrict__ from = x_RH + __shfl_sync(ALL_LANES, row, lane) * octets;
@@ -165,16 +167,27 @@ __global__ __launch_bounds__(32 * WARPS) void gather_plain_slots(
     }
 }
 
+/* shrink_slots needs a piece for each of its blocks, while shrink_segments can share one out. */
+static bool has_long_pieces(const struct pass &pass)
+{
+    if (getenv("G_LONG"))
+        return atoi(getenv("G_LONG"));
+    uint32_t pieces = routed_slots(pass) / LONG_PIECE_ROWS + pass.config().shape.experts / 2;
+    return pieces >= pass.card().multiprocessors;
+}
+
 /* Runs one projection of all experts, for which `job` is the first one's. */
 static void project(const struct pass &pass, gemm_job job, const projection &next_expert,
-                    gemm_choice choice)
+                    gemm_choice choice, const void *x_by_row)
 {
     job.grouped = true;
     job.rows = routed_slots(pass);
     job.expert_bytes =
         static_cast<char *>(next_expert.weight.data) - static_cast<char *>(job.weight->data);
     job.bias_stride = next_expert.bias - job.bias;
-    if (job.bands > 0)
+    if (job.bands > 0 && has_long_pieces(pass))
+        shrink_slots(pass, job, x_by_row);
+    else if (job.bands > 0)
         shrink_segments(pass, job);
     fused_gemm(pass, job, ordered_input(pass, job), choice);
 }
@@ -207,18 +220,19 @@ void grouped_experts(const struct pass &pass, const mlp *experts, const void *x)
                            space.grouped,
                            reinterpret_cast<list_counters *>(space.low_parts_done),
                            choice.tile_rows,
-                           dequantizes ? 32U : 16U};
+                           dequantizes ? 32U : 16U,
+                           has_long_pieces(pass) ? LONG_PIECE_ROWS : PIECE_ROWS};
     launch(pass.device, list_tiles, {count, 32 * WARPS}, work);
 
     /* Later kernels read the lists before they wait, so none of them may start before this. */
     launch_shape shape = {6 * pass.card().multiprocessors, 32 * WARPS};
     shape.overlaps = false;
-    launch(pass.device, gather_plain_slots, shape, work, static_cast<const uint4 *>(x),
-           static_cast<uint4 *>(space.routed));
+    launch(pass.device, gather_slots, shape, work, static_cast<const uint4 *>(x),
+           static_cast<uint4 *>(space.gemm_output));
 
     const mlp &next = experts[count > 1];
-    gemm_job gate_up = gate_up_job(pass, ROLE_GATE_UP, *experts, space.routed);
-    gate_up.x_by_row = x;
-    project(pass, gate_up, next.gate_up, choice);
-    project(pass, job_for(pass, ROLE_RESIDUAL, experts->down, space.activated), next.down, choice);
+    project(pass, gate_up_job(pass, ROLE_GATE_UP, *experts, space.gemm_output), next.gate_up,
+            choice, x);
+    project(pass, job_for(pass, ROLE_RESIDUAL, experts->down, space.activated), next.down, choice,
+            nullptr);
 }

@@ -16,6 +16,7 @@ struct mma_arguments {
     const void *x;
     void *out;
     const row_tile *routed_tiles; /* or NULL for the rows in their order */
+    const uint32_t *slot_rows;    /* or NULL where x is by slot */
     uint32_t rows;
     uint32_t tiles;
     uint32_t partials; /* each has a run of the columns */
@@ -46,8 +47,9 @@ struct mma_share {
 
     template <typename T> DEVICE_INLINE const T *x(const mma_arguments &work, uint32_t row) const
     {
+        row += tile.first_row;
         return static_cast<const T *>(work.x) +
-               uint64_t(tile.first_row + row) * work.weight.columns;
+               uint64_t(work.slot_rows ? work.slot_rows[row] : row) * work.weight.columns;
     }
 
     template <typename T> DEVICE_INLINE T *out(const mma_arguments &work, uint32_t row) const
@@ -233,6 +235,7 @@ uint32_t mma_gemm(const struct pass &pass, const gemm_job &job, const void *orde
     work.x = ordered_x;
     work.out = job.out;
     work.routed_tiles = job.is_routed() ? pass.space.routing.tiles : nullptr;
+    work.slot_rows = job.x_by_row ? pass.space.routing.slot_rows : nullptr;
     work.rows = job.rows;
     work.tiles = job.is_routed() ? routed_tiles(pass, tile_rows) : divide_up(job.rows, tile_rows);
     work.shrink_blocks = shrinks ? shrink_workers(job, std::min(BLOCKS_PER_BAND * job.bands,
@@ -254,6 +257,8 @@ uint32_t mma_gemm(const struct pass &pass, const gemm_job &job, const void *orde
     launch_shape shape = {work.shrink_blocks + blocks * work.partials, 32 * WARPS,
                           table_bytes(kind) +
                               (is_short ? 0 : X_STAGES * uint32_t(sizeof(x_stage)))};
+    shape.overlaps =
+        !job.x_by_row; /* it reads the routing, which comes just before, before it waits */
     with_quant_type(pass, kind, [&](auto element, auto codes) {
         using T = decltype(element);
         launch(pass.device, is_short ? short_gemm<T, codes()> : tall_gemm<T, codes()>, shape, work,

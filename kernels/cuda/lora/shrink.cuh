@@ -34,6 +34,23 @@ inline segment_lists segment_lists_for(const struct pass &pass, const gemm_job &
     return {rows.segment_bands, rows.pieces, &rows.header->pieces, pass.space.low, stride};
 }
 
+/* One projection's band of A, for a piece. */
+struct piece_factor {
+    tiled_matrix a;
+    uint32_t rank;
+    uint32_t height; /* 0 where the module has no such band */
+    float scale;
+};
+
+DEVICE_INLINE piece_factor factor_of(const batch &batch, const segment_band &piece, uint32_t module)
+{
+    const packed_module *packed =
+        packed_version{batch, piece.first_page_id}.module(module + piece.module_offset);
+    uint32_t rank = packed->rank;
+    return {packed->a, rank, piece.index < band_count(rank) ? band_rows(rank, piece.index) : 0,
+            packed->scale * piece.weight};
+}
+
 /* In one round each warp has two tiles in flight. */
 constexpr uint32_t ROUND_TILES = 2 * SHRINK_WARPS;
 

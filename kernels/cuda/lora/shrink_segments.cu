@@ -3,8 +3,6 @@
  * A block takes a run of the columns of one piece, for all stacked projections at once, so x is
  * read once and A once for each 32 rows. Its warps take turns at the tiles. Where several blocks
  * share a piece, the last to finish adds up their parts in order.
- *
- * For experts' gate and up it GATHERS: it reads each slot's row, and also writes the GEMM's x.
  */
 #include "kernels/cuda/lora/shrink.cuh"
 
@@ -14,37 +12,16 @@ constexpr uint32_t MOST_BLOCKS =
     MOST_SHRINK_PARTS * TILE_ROWS * TILE_ROWS / (MAX_STACKED * PIECE_SUMS);
 static_assert(PIECE_SUMS == 4 * 32 * WARPS, "a thread adds up four ranks of one row");
 
-/* One projection's band of A. */
-struct piece_factor {
-    tiled_matrix a;
-    uint32_t rank;
-    uint32_t height; /* 0 where the module has no such band */
-    float scale;
-};
-
-template <typename T> struct slot_gather {
-    const T *x_by_row;
-    const uint32_t *slot_rows;
-    T *x_by_slot;
-};
-
 /* Adds the dots over tiles `first` to `end`, of which this warp takes every WARPS-th. */
-template <bool GATHERS, typename T, int STACKED>
+template <typename T, int STACKED>
 DEVICE_INLINE void dot_piece(float (&sums)[STACKED][GROUPS][4], const shrink_arguments<T> &work,
-                             const slot_gather<T> &gather, const segment_band &piece,
-                             const piece_factor (&factors)[STACKED], uint32_t first, uint32_t end)
+                             const segment_band &piece, const piece_factor (&factors)[STACKED],
+                             uint32_t first, uint32_t end)
 {
     constexpr uint32_t AT_ONCE = STACKED == 1 ? 2 : 1; /* tiles */
     packed_version version = {work.batch, piece.first_page_id};
     uint32_t g = quad_id();
-    uint64_t start = uint64_t(piece.first_row + g) * work.width;
-    const T *x = GATHERS ? gather.x_by_row : work.x_RK + start;
-    uint32_t x_rows[GROUPS];
-#pragma unroll
-    for (uint32_t group = 0; group < GROUPS; group++)
-        x_rows[group] = GATHERS
-                            ? gather.slot_rows[piece.first_row + min(8 * group + g, piece.rows - 1)]
-                            : 8 * group;
+    const T *x = work.x_RK + uint64_t(piece.first_row + g) * work.width;
     const T *found[STACKED];
     for (uint32_t turn = 0, tile = first + warp_id(); tile < end;
          turn += AT_ONCE, tile += AT_ONCE * WARPS) {
@@ -79,9 +56,8 @@ DEVICE_INLINE void dot_piece(float (&sums)[STACKED][GROUPS][4], const shrink_arg
             }
 #pragma unroll
             for (uint32_t group = 0; group < GROUPS; group++)
-                rows[j][group] =
-                    load_once_if(exists && 8 * group + g < piece.rows,
-                                 x + x_rows[group] * work.width + column, evict_normal());
+                rows[j][group] = load_once_if(exists && 8 * group + g < piece.rows,
+                                              x + 8 * group * work.width + column, evict_normal());
         }
 #pragma unroll
         for (uint32_t j = 0; j < 2 * AT_ONCE; j++)
@@ -89,14 +65,6 @@ DEVICE_INLINE void dot_piece(float (&sums)[STACKED][GROUPS][4], const shrink_arg
             for (uint32_t i = 0; i < STACKED * GROUPS; i++)
                 dot_rows<T>(sums[i / GROUPS][i % GROUPS], low[j][i / GROUPS], high[j][i / GROUPS],
                             rows[j][i % GROUPS]);
-#pragma unroll
-        for (uint32_t i = 0; GATHERS && i < 2 * AT_ONCE * GROUPS; i++) {
-            uint32_t j = i % (2 * AT_ONCE), group = i / (2 * AT_ONCE), own = tile + j / 2 * WARPS;
-            uint32_t column = own * TILE_COLUMNS + j % 2 * 32 + 8 * lane_in_quad();
-            if (piece.gathers && own < end && column < work.width && 8 * group + g < piece.rows)
-                *reinterpret_cast<uint4 *>(gather.x_by_slot + start + 8 * group * work.width +
-                                           column) = rows[j][group];
-        }
     }
 }
 
@@ -105,10 +73,9 @@ DEVICE_INLINE void add_to(float4 &sum, float4 term)
     sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
 }
 
-template <typename T, int STACKED, bool GATHERS = false>
+template <typename T, int STACKED>
 __global__ __launch_bounds__(32 * WARPS, BLOCKS_PER_MULTIPROCESSOR) void shrink_pieces(
-    const __grid_constant__ shrink_arguments<T> work, const __grid_constant__ segment_lists lists,
-    const __grid_constant__ slot_gather<T> gather)
+    const __grid_constant__ shrink_arguments<T> work, const __grid_constant__ segment_lists lists)
 {
     __shared__ __align__(16) float shares[WARPS][STACKED][PIECE_ROWS][TILE_ROWS + 4];
     let_next_kernel_start();
@@ -120,17 +87,10 @@ __global__ __launch_bounds__(32 * WARPS, BLOCKS_PER_MULTIPROCESSOR) void shrink_
         segment_band piece = lists.pieces[at / parts];
         piece_factor factors[STACKED];
 #pragma unroll
-        for (int i = 0; i < STACKED; i++) {
-            const packed_module *packed = packed_version{work.batch, piece.first_page_id}.module(
-                work.module + piece.module_offset + i);
-            uint32_t ranks = packed->rank;
-            factors[i] = {packed->a, ranks,
-                          piece.index < band_count(ranks) ? band_rows(ranks, piece.index) : 0,
-                          packed->scale * piece.weight};
-        }
+        for (int i = 0; i < STACKED; i++)
+            factors[i] = factor_of(work.batch, piece, work.module + i);
         float sums[STACKED][GROUPS][4] = {};
-        dot_piece<GATHERS>(sums, work, gather, piece, factors, part * tiles / parts,
-                           (part + 1) * tiles / parts);
+        dot_piece(sums, work, piece, factors, part * tiles / parts, (part + 1) * tiles / parts);
         await_inputs();
 
 #pragma unroll
@@ -183,12 +143,9 @@ void shrink_segments(const struct pass &pass, const gemm_job &job)
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch(pass.device,
-               job.x_by_row       ? shrink_pieces<T, 2, true>
-               : job.stacked == 1 ? shrink_pieces<T, 1>
+               job.stacked == 1   ? shrink_pieces<T, 1>
                : job.stacked == 2 ? shrink_pieces<T, 2>
                                   : shrink_pieces<T, 3>,
-               shape, shrink_arguments_for<T>(pass, job), segment_lists_for(pass, job),
-               slot_gather<T>{static_cast<const T *>(job.x_by_row), pass.space.routing.slot_rows,
-                              static_cast<T *>(pass.space.routed)});
+               shape, shrink_arguments_for<T>(pass, job), segment_lists_for(pass, job));
     });
 }

@@ -69,7 +69,7 @@ static void run_in_tiles(const struct pass &pass, routing_kind kind, const mlp *
     uint32_t stride = output_stride(shape.hidden), turn = shape.active_experts;
 
     /* The kernels that need their input by slot read the routing before they wait. */
-    bool gathers = kind == ROUTING_TALL || is_permuted(first);
+    bool gathers = is_permuted(first);
     if (gathers)
         gather_rows(pass, space.routing.slot_rows, routed_slots(pass), x, shape.hidden,
                     space.routed, false);

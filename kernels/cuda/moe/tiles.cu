@@ -381,6 +381,7 @@ static tile_work prepare(const struct pass &pass, routing_kind kind, const tile_
     if (job.second && kind == ROUTING_TALL) {
         work.given = gemm.out;
         gemm.bands = 0;
+        gemm.x_by_row = !job.x_by_slot;
         work.partials = queue_gemm(pass, gemm).partials;
         work.partial_stride = gemm.rows * gemm.stride;
         work.weight.chunks = 0;

@@ -229,7 +229,7 @@ static uint32_t list_segments(const step *step, const row_metadata &metadata, la
                 segment_band band = {first,       end - first, index, term.first_page_id,
                                      term.weight, low_rows,    0,     false};
                 metadata.segment_bands[sizes.segment_bands++] = band;
-                pieces += list_pieces(band, metadata.pieces + pieces);
+                pieces += list_pieces(band, PIECE_ROWS, metadata.pieces + pieces);
                 low_rows += end - first;
             }
         }

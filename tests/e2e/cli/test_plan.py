@@ -66,6 +66,22 @@ def test_adapters_are_counted_at_their_own_size_within_the_fraction(real):
     assert report["total_adapters"] == 2 * report["adapters"]
 
 
+@pytest.mark.parametrize(
+    ("name", "flags", "tokens"),
+    [
+        ("qwen3-30b-a3b", ["80G"], 8192),
+        ("qwen3-30b-a3b", ["80G", "--max-num-batched-tokens", 1024], 1024),
+        ("qwen3.5-35b-a3b-fp8", ["80G"], 4096),  # twice that needs more than 1 GiB
+        ("gpt-oss-20b", ["80G"], 4096),  # which gives an expert 512 rows
+        ("gpt-oss-20b", ["20G"], 2048),
+    ],
+)
+def test_a_mixtures_default_step_is_longer_where_there_is_room(tmp_path, name, flags, tokens):
+    shutil.copy(ROOT / f"tests/bench/configs/{name}.json", tmp_path / "config.json")
+    report = plan(tmp_path, "--device-memory", *flags)
+    assert report["max_num_batched_tokens"] == tokens and report["workspace"] <= GIB
+
+
 def test_the_default_context_shrinks_to_the_pool_and_says_so(real):
     flags = ["--model", real("llama-3.1-8b"), "--device-memory", "24G"]
     report = plan(*flags[1:])

@@ -137,6 +137,9 @@ SCENARIOS |= {
     "narrow-experts-graph": replace(
         experts(NARROW_EXPERTS, "int8", decode(35, EXPERT_TERMS)), graph_rows=48
     ),
+    "narrow-experts-prompt-4300": Scenario(  # pieces enough for a whole H100
+        NARROW_EXPERTS, mixed(EXPERT_TERMS, 4300), EXPERT_RANKS, kernels=("mixture",)
+    ),
     "tiny-experts-300": experts(
         Model(32, 32, 2, 1, 64, experts=300, active_experts=10), "bf16", mixed(EXPERT_TERMS, 220)
     ),

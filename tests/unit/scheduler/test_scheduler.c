@@ -84,6 +84,23 @@ static void test_chunks_shrink_with_depth_only_while_others_wait_for_the_step(vo
     rig_free(rig);
 }
 
+static void test_prompts_fill_a_whole_step_only_while_nobody_decodes(void **state)
+{
+    (void)state;
+    struct scheduler_config config = rig_config();
+    config.prompt_rows = 8;
+    struct rig *rig = rig_new(config, POOL_PAGES);
+    struct rig_call decoding, lengthy;
+    rig_send(rig, &decoding, RIG_BASE, 3, 3);
+    rig_send(rig, &lengthy, RIG_BASE, 120, 1);
+    const uint32_t rows[] = {32, 1 + 8, 1 + 8, 32};
+    for (size_t i = 0; i < COUNT_OF(rows); i++) {
+        rig_step(rig);
+        assert_int_equal(rig->step.counts->rows, rows[i]);
+    }
+    rig_free(rig);
+}
+
 static void test_a_prefix_is_shared_only_under_the_same_versions_tenant_and_salt(void **state)
 {
     (void)state;
@@ -418,6 +435,7 @@ int main(void)
         cmocka_unit_test(test_sequences_of_one_adapter_form_one_segment),
         cmocka_unit_test(test_long_prompts_hold_up_neither_decodes_nor_a_short_prompt),
         cmocka_unit_test(test_chunks_shrink_with_depth_only_while_others_wait_for_the_step),
+        cmocka_unit_test(test_prompts_fill_a_whole_step_only_while_nobody_decodes),
         cmocka_unit_test(test_a_prefix_is_shared_only_under_the_same_versions_tenant_and_salt),
         cmocka_unit_test(test_requests_that_arrive_together_share_a_long_prompt),
         cmocka_unit_test(test_a_prompt_is_scored_in_chunks_without_generating),
