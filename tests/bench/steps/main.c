@@ -61,7 +61,8 @@ struct bench {
     struct step step;
     uint32_t adapter_pages; /* of one */
     uint32_t first_adapter_page;
-    uint32_t next_page;
+    uint32_t first_pages[CACHE_GROUPS]; /* apart, since one group's bytes are NaNs to another */
+    uint32_t used_pages[CACHE_GROUPS];
 };
 
 static void require(bool ok, const char *message)
@@ -216,10 +217,11 @@ static uint32_t add_pages(struct bench *bench, uint32_t first, uint32_t count)
     return counts->page_ids - count;
 }
 
-static uint32_t add_cache_pages(struct bench *bench, uint32_t count)
+static uint32_t add_cache_pages(struct bench *bench, enum cache_group group, uint32_t count)
 {
-    bench->next_page += count;
-    return add_pages(bench, bench->next_page - count, count);
+    uint32_t first = bench->first_pages[group] + bench->used_pages[group];
+    bench->used_pages[group] += count;
+    return add_pages(bench, first, count);
 }
 
 static void add_sequence(struct bench *bench, uint32_t rows, uint32_t position)
@@ -230,9 +232,9 @@ static void add_sequence(struct bench *bench, uint32_t rows, uint32_t position)
     uint32_t vocab = bench->model.shape.vocab, i = counts->sequences++;
     step->sequences[i] = (struct step_sequence){counts->rows, rows, position, counts->page_ids};
     for (enum cache_group group = 0; group < KV_GROUPS; group++)
-        add_cache_pages(bench, cache_step_pages(cache, group, position, rows));
+        add_cache_pages(bench, group, cache_step_pages(cache, group, position, rows));
     if (cache->block_pages[CACHE_STATE]) {
-        uint32_t state = add_cache_pages(bench, cache->block_pages[CACHE_STATE]);
+        uint32_t state = add_cache_pages(bench, CACHE_STATE, cache->block_pages[CACHE_STATE]);
         step->spans[i] =
             (struct step_spans){1, {{counts->rows, rows, position ? state : NO_STATE, state}}};
     }
@@ -262,7 +264,7 @@ static void add_segment(struct bench *bench, uint32_t first_row, uint32_t end_ro
 static void plan_step(struct bench *bench, struct step_case wanted)
 {
     *bench->step.counts = (struct step_counts){0};
-    bench->next_page = 0;
+    memset(bench->used_pages, 0, sizeof bench->used_pages);
     for (uint32_t i = 0; i < wanted.decodes; i++)
         add_sequence(bench, 1, bench->context - 1);
     for (uint32_t i = 0; wanted.decodes && i < wanted.adapters; i++)
@@ -305,12 +307,15 @@ static void write_noise(uint64_t *words, uint64_t count)
 /* It gets the sequences' pages and then the adapters, as many as the largest cases have. */
 static void fill_pool(struct bench *bench)
 {
-    uint32_t cache_pages = 0, adapters = 0;
+    uint32_t most_pages[CACHE_GROUPS] = {0}, cache_pages = 0, adapters = 0;
     for (uint32_t i = 0; i < bench->case_count; i++) {
         plan_step(bench, bench->cases[i]);
-        cache_pages = MAX(cache_pages, bench->next_page);
+        for (int group = 0; group < CACHE_GROUPS; group++)
+            most_pages[group] = MAX(most_pages[group], bench->used_pages[group]);
         adapters = MAX(adapters, bench->step.counts->terms);
     }
+    for (int group = 0; group < CACHE_GROUPS; cache_pages += most_pages[group++])
+        bench->first_pages[group] = cache_pages;
     bench->first_adapter_page = cache_pages;
     bench->adapter_pages = adapters ? pack_adapter(bench, bench, NULL) : 0;
     uint64_t page_bytes = bench->config.page.bytes;
