@@ -16,8 +16,6 @@ from tests.bench.shapes import Tensors, write_noise
 from tests.support.daemon import BUILD, Daemon
 
 PREFILL_TOKENS = 8192
-# Four adapters on Qwen3-30B-A3B's experts take more than half of the pool that it leaves.
-ADAPTER_FRACTION = 0.7
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,7 @@ def measure_family(rig: Rig, family: Family) -> Iterator[Figure]:
         sources = threads.map(
             lambda seed: write_adapter(modules, rig.folder / f"adapter-{seed}", seed), range(count)
         )
-        with rig.serve("--adapter-memory-fraction", ADAPTER_FRACTION) as daemon:
+        with rig.serve() as daemon:
             names = list(threads.map(lambda source: _add(daemon, source), sources))
             yield from _figures(rig, daemon, family, names)
 
