@@ -39,7 +39,7 @@ def compare_briefly(serve, expected, model, *flags, dtype=DTYPE, **options):
     model are enough. Where PEFT's errors are not recorded for bf16, f16 takes its place."""
     if dtype == "f32":
         expected = {name: {"cases": record["cases"][1:4:2]} for name, record in expected.items()}
-    elif dtype not in expected[BASE]["errors"]:
+    elif dtype not in next(iter(expected.values()))["errors"]:
         dtype = "f16"
     return Comparison(serve(model, "--dtype", dtype, *flags, **options), expected, dtype)
 

@@ -115,18 +115,21 @@ struct state_share {
         return (WARP_KEYS * warp_id() + i) * params.value_dim + 4 * lane_id();
     }
 
-    DEVICE_INLINE void load(const delta_params &params, const float *matrix)
+    DEVICE_INLINE void load(const delta_params &params, const float *matrix, uint64_t policy)
     {
 #pragma unroll
         for (uint32_t i = 0; i < WARP_KEYS; i++)
-            rows[i] = as_floats(load_once_if(matrix && has(params, i), matrix + index(params, i)));
+            rows[i] = as_floats(
+                load_once_if(matrix && has(params, i), matrix + index(params, i), policy));
     }
 
-    DEVICE_INLINE void store(const delta_params &params, float *matrix) const
+    DEVICE_INLINE void store(const delta_params &params, float *matrix, uint32_t knob) const
     {
 #pragma unroll
         for (uint32_t i = 0; i < WARP_KEYS; i++)
-            if (has(params, i))
+            if (has(params, i) && knob & 1)
+                *reinterpret_cast<float4 *>(matrix + index(params, i)) = rows[i];
+            else if (has(params, i))
                 __stcs(reinterpret_cast<float4 *>(matrix + index(params, i)), rows[i]);
     }
 
@@ -158,7 +161,8 @@ DEVICE_INLINE bool reads_history_last(const delta_arguments &work, uint32_t inpu
  * and k. The grid's x is the value head, and its y the sequence. */
 template <typename T>
 __global__ __launch_bounds__(32 * WARPS,
-                             2) void delta_recur(const __grid_constant__ delta_arguments work)
+                             2) void delta_recur(const __grid_constant__ delta_arguments work,
+                                                 uint32_t knob, uint32_t ahead)
 {
     __shared__ recurrent_memory memory;
     let_next_kernel_start();
@@ -170,7 +174,14 @@ __global__ __launch_bounds__(32 * WARPS,
         return;
 
     state_share state;
-    state.load(params, work.matrix_in(span.from, head));
+    state.load(params, work.matrix_in(span.from, head), knob & 2 ? evict_normal() : evict_first());
+    if (ahead && warp_id() == WARPS - 1 && blockIdx.y + ahead < gridDim.y) {
+        const step_spans &later = work.lists.recurrent[blockIdx.y + ahead];
+        uint32_t each = params.key_dim * params.value_dim / 16;
+        const float *matrix = later.count ? work.matrix_in(later.items[0].from, head) : nullptr;
+        if (matrix && lane_id() < 16)
+            prefetch(matrix + lane_id() * each, each * sizeof(float));
+    }
     bool convolves = input < RESULT_WARP, has_columns = column < work.dim_of(min(input, DELTA_V));
     uint32_t own_head = input < DELTA_V ? head / work.heads_per_key() : head;
     uint32_t channel = work.first_channel(input, own_head) + column, first_row = span.first_row;
@@ -231,7 +242,7 @@ __global__ __launch_bounds__(32 * WARPS,
                     pack_pair<T>(out.x, out.y), pack_pair<T>(out.z, out.w)};
         }
 
-        state.store(params, work.matrix_in(span.to, head));
+        state.store(params, work.matrix_in(span.to, head), knob);
         if (convolves && __any_sync(ALL_LANES, writes_history) && has_columns)
             conv.store(work, span.to, channel);
         if (i == span_count)
@@ -243,6 +254,8 @@ void recur_by_row(const struct pass &pass, const delta_arguments &work)
 {
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device, delta_recur<decltype(element)>,
-               {dim3(work.params.value_heads, pass.sizes.delta.recurrent), 32 * WARPS}, work);
+               {dim3(work.params.value_heads, pass.sizes.delta.recurrent), 32 * WARPS}, work,
+               getenv("DN_KNOB") ? atoi(getenv("DN_KNOB")) : 0,
+               getenv("DN_AHEAD") ? atoi(getenv("DN_AHEAD")) : 0);
     });
 }

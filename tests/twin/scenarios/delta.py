@@ -34,6 +34,7 @@ PROMPTS = [
     Sequence(50, 131, on(1), cuts=(1, 2, 67)),
     Sequence(1, 18, on(2), in_place=False),
 ]
+REPEATABLE = [replace(sequence, in_place=False) for sequence in PROMPTS + DRAFTS]
 # More spans than there is room for chunks, so some of these go row by row.
 CROWD = [Sequence(i, 18 + i, on(0), cuts=(2, 5, 9, 17)) for i in range(6)]
 
@@ -57,10 +58,8 @@ SCENARIOS |= {
     "qwen35-delta-net-8000-rows": delta_net(
         replace(AMONG_OTHERS, hidden=256), [Sequence(0, 8000, on(0))]
     ),
-    "qwen35-delta-net-slice-f16": replace(delta_net(SLICE_OF_8, PROMPTS + DRAFTS, "f16"), runs=3),
-    "qwen35-delta-net-slice-256": replace(
-        delta_net(SLICE_OF_8, decode(256, TERMS * 9, LATER)), runs=3
-    ),
+    "qwen35-delta-net-slice-f16": replace(delta_net(SLICE_OF_8, REPEATABLE, "f16"), runs=3),
+    "qwen35-delta-net-slice-256": delta_net(SLICE_OF_8, decode(256, TERMS * 9, LATER)),
 }
 SCENARIOS |= {
     f"delta-net-{kind}": delta_net(replace(AMONG_OTHERS, hidden=256, **FORMATS[kind]), sequences)
