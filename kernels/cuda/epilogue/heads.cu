@@ -14,18 +14,23 @@ __global__ __launch_bounds__(HEAD_THREADS,
         return;
     head_run run(work.batch, qkv, blockIdx.x);
     const T *sums = work.gemm_output + uint64_t(blockIdx.x) * work.stride;
+    uint32_t first_block = blockIdx.y * work.turns;
+    uint32_t block_outputs = (HEAD_THREADS >> (__ffs(qkv.head_threads) - 1)) * qkv.head_dim;
 #pragma unroll 1
     for (uint32_t turn = 0; turn < work.turns; turn++) {
-        head_place place(qkv, work.widths, outputs, blockIdx.y * work.turns + turn);
+        head_place place(qkv, work.widths, outputs, first_block + turn);
         head_fragment<T> out(work.batch, run, place);
-        uint32_t output = place.part.first_column + place.column;
-        uint32_t next = output + HEAD_THREADS / qkv.head_threads * qkv.head_dim;
         bool exists = place.exists();
-        await_inputs();
-        if (turn + 1 < work.turns && next < outputs)
-            prefetch_line(sums + next);
-        octet values = {};
-        add_partials<2>(values, sums + output, 0, exists ? work.partials : 0, work.partial_stride);
+        if (turn == 0) {
+            await_inputs();
+            uint32_t first = (first_block + 1) * block_outputs,
+                     end = min((first_block + work.turns) * block_outputs, outputs);
+            if (threadIdx.x == 0 && first < end)
+                prefetch(sums + first, (end - first) * sizeof(T));
+        }
+        const T *own = sums + place.part.first_column + place.column;
+        octet values = unpack<T>(load_if(exists, own));
+        add_partials<2>(values, own, 1, exists ? work.partials : 0, work.partial_stride);
         out.finish(values, exists);
     }
 }
@@ -34,7 +39,7 @@ void qkv_epilogue_of_sums(const struct pass &pass, const queued_gemm &gemm)
 {
     const gemm_job &job = gemm.job;
     uint32_t blocks = blocks_for_heads(job.qkv, job.weight->rows);
-    uint32_t across = job.rows > LARGEST_GRAPH_ROWS ? divide_up(blocks, 4) : blocks;
+    uint32_t across = job.rows > LARGEST_GRAPH_ROWS ? divide_up(blocks, 8) : blocks;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch(pass.device, place_heads<T>, {dim3(job.rows, across), HEAD_THREADS},

@@ -29,30 +29,42 @@ DEVICE_INLINE uint32_t column_in_head(const qkv_epilogue &qkv)
     return 8 * (threadIdx.x & (qkv.head_threads - 1));
 }
 
-/* The threads of one head in one row. Constructing it needs nothing from earlier kernels. */
+/* The threads of one head in one row, and what all of the row's heads have in common. Constructing
+ * it needs nothing from earlier kernels. */
 struct head_run {
     const qkv_epilogue &qkv;
     uint32_t row;
     uint32_t within;
-    qkv_epilogue::rotation turn = {};
+    term_list terms;
+    char *first_key;
+    qkv_epilogue::rotation turn = {}; /* with the sines negated in the first of a pair */
     float growth = 1;
 
     DEVICE_INLINE head_run(const batch &batch, const qkv_epilogue &qkv, uint32_t row)
-        : qkv(qkv), row(row), within(column_in_head(qkv))
+        : qkv(qkv), row(row), within(column_in_head(qkv)), terms(batch.rows[row].terms),
+          first_key(qkv.kv.at<char>(batch, qkv.kv.slot_of_row(batch, row), KV_KEYS, 0))
     {
         uint32_t pairs = qkv.pairs;
         if (within < 2 * pairs && pairs % 8 == 0) {
             turn = qkv.rotation_at(row, pair_of(within));
+            scale_by(turn.sines, within < pairs ? -1 : 1);
         } else if (within < 2 * pairs) {
 #pragma unroll
-            for (uint32_t i = 0; i < 8; i++) {
-                const float *cosine = qkv.cosines_of(row) + min(pair_of(within + i), pairs - 1);
-                turn.cosines.at[i] = cosine[0];
-                turn.sines.at[i] = cosine[pairs];
+            for (uint32_t i = 0, column = within; i < 8; i++, column++) {
+                const float *cosine = qkv.cosines_of(row) + pair_of(column);
+                turn.cosines.at[i] = column < 2 * pairs ? cosine[0] : 1;
+                turn.sines.at[i] = column < pairs       ? -cosine[pairs]
+                                   : column < 2 * pairs ? cosine[pairs]
+                                                        : 0;
             }
         }
         if (qkv.growth.span)
             growth += qkv.growth.beta * logf(float(1 + batch.rows[row].position / qkv.growth.span));
+    }
+
+    DEVICE_INLINE uint32_t partner_of(uint32_t column) const
+    {
+        return column < qkv.pairs ? column + qkv.pairs : column - qkv.pairs;
     }
 
     DEVICE_INLINE uint32_t pair_of(uint32_t column) const
@@ -89,21 +101,29 @@ struct head_run {
     /* A pair can be any number of columns apart, so partners come through shared memory. */
     DEVICE_INLINE void rotate(octet &values, bool wanted) const
     {
-        __shared__ float all[8][HEAD_THREADS];
-#pragma unroll
-        for (uint32_t i = 0; i < 8; i++)
-            all[i][threadIdx.x] = values.at[i];
+        __shared__ float4 halves[2][HEAD_THREADS];
+        const float *own = values.at;
+        halves[0][threadIdx.x] = {own[0], own[1], own[2], own[3]};
+        halves[1][threadIdx.x] = {own[4], own[5], own[6], own[7]};
         sync();
+        if (wanted && within < 2 * qkv.pairs) {
+            uint32_t first_thread = threadIdx.x - within / 8;
+            octet partners;
+            if (qkv.pairs % 8 == 0) {
+                uint32_t thread = first_thread + partner_of(within) / 8;
+                float4 low = halves[0][thread], high = halves[1][thread];
+                partners = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+            } else {
 #pragma unroll
-        for (uint32_t i = 0; i < 8; i++) {
-            uint32_t column = within + i, pairs = qkv.pairs;
-            uint32_t partner = column < pairs ? column + pairs : column - pairs;
-            if (wanted && column < 2 * pairs) {
-                float turned =
-                    all[partner % 8][threadIdx.x - within / 8 + partner / 8] * turn.sines.at[i];
-                values.at[i] =
-                    values.at[i] * turn.cosines.at[i] + (column < pairs ? -turned : turned);
+                for (uint32_t i = 0; i < 8; i++) {
+                    uint32_t partner = partner_of(within + i);
+                    partners.at[i] = reinterpret_cast<const float *>(
+                        &halves[partner / 4 % 2][first_thread + partner / 8])[partner % 4];
+                }
             }
+            multiply_by(values, turn.cosines);
+            multiply_by(partners, turn.sines);
+            add_scaled(values, partners);
         }
         sync();
     }
@@ -112,17 +132,19 @@ struct head_run {
 /* Where this thread's fragment lies, in one of a row's blocks. */
 struct head_place {
     stacked_part part;
-    uint32_t column; /* within the part; its width for a thread without a fragment */
+    uint32_t head;   /* these two within the part */
+    uint32_t column; /* the part's width for a thread without a fragment */
 
     DEVICE_INLINE head_place(const qkv_epilogue &qkv, stacking widths, uint32_t outputs,
                              uint32_t block)
+        : head((block * HEAD_THREADS + threadIdx.x) >> (__ffs(qkv.head_threads) - 1))
     {
         uint32_t dim = qkv.head_dim, within = column_in_head(qkv);
-        uint32_t output =
-            ((block * HEAD_THREADS + threadIdx.x) >> (__ffs(qkv.head_threads) - 1)) * dim;
-        part = widths.part_at(min(output, outputs - dim));
-        column =
-            output < outputs && within < dim ? output - part.first_column + within : part.width;
+        bool exists = head * dim < outputs && within < dim;
+        part = widths.part_at(min(head * dim, outputs - dim));
+        if (part.index != SITE_Q)
+            head -= (qkv.gates_RHD ? 2 : 1) * qkv.heads + (part.index - 1) * qkv.kv.kv_heads;
+        column = exists ? head * dim + within : part.width;
     }
 
     DEVICE_INLINE bool exists() const
@@ -143,19 +165,21 @@ template <typename T> struct head_fragment {
     char *target;
 
     DEVICE_INLINE head_fragment(const struct batch &batch, const head_run &run, head_place place)
-        : batch(batch), run(run), part(place.part), head(place.column / run.qkv.head_dim)
+        : batch(batch), run(run), part(place.part), head(place.head)
     {
         const qkv_epilogue &qkv = run.qkv;
         bool has_gates = part.index == SITE_Q && qkv.gates_RHD;
         is_gate = has_gates && head % 2;
         head >>= has_gates;
-        target = is_gate ? qkv.in_heads<T>(qkv.gates_RHD, run.row, head)
-                         : qkv.target<T>(batch, run.row, part.index, head);
+        target =
+            part.index == SITE_Q
+                ? qkv.in_heads<T>(is_gate ? qkv.gates_RHD : qkv.queries_RHD, run.row, head)
+                : run.first_key + ((part.index - 1) * qkv.kv.kv_heads + head) * qkv.kv.head_bytes;
 
         struct norm norm = part.index == SITE_Q ? qkv.q_norm : qkv.k_norm;
         is_normed = part.index == SITE_V ? qkv.norms_values : norm.weight && !is_gate;
         if (place.exists() && is_normed && part.index != SITE_V)
-            weights = norm_weights(batch, batch.rows[run.row].terms, norm, run.within);
+            weights = norm_weights(batch, run.terms, norm, run.within);
     }
 
     DEVICE_INLINE void store(uint32_t site, char *to, const octet &values, bool wanted) const
@@ -187,7 +211,7 @@ template <typename T> struct head_fragment {
             multiply_by(values, weights, inverse_size);
         if (qkv.pairs)
             run.rotate(values, part.index != SITE_V && !is_gate);
-        if (part.index == SITE_Q && !is_gate)
+        if (qkv.growth.span && part.index == SITE_Q && !is_gate)
             scale_by(values, run.growth);
         store(part.index, target, values, wanted);
     }

@@ -13,8 +13,11 @@ __global__ __launch_bounds__(KEPT_OCTETS /
     const T *sums = gemm_output + uint64_t(blockIdx.x) * stride;
     end_row<KEPT>(batch, work, blockIdx.x, partials > 0, [&](uint32_t column) {
         octet y = {};
-        if constexpr (KEPT > 1)
+        if constexpr (KEPT > 1) {
+            if (column == 0 && blockDim.x < batch.shape.hidden / 8)
+                prefetch(sums + 8 * blockDim.x, (batch.shape.hidden - 8 * blockDim.x) * sizeof(T));
             y = load_octet(sums + column);
+        }
         add_partials<KEPT == 1 ? 6 : 1>(y, sums + column, KEPT > 1, partials, gridDim.x * stride);
         return y;
     });
