@@ -2,12 +2,6 @@
  */
 #include "kernels/cuda/gemm/job.cuh"
 
-static bool by_row(const struct pass &pass, gemm_role role)
-{
-    uint32_t mask = getenv("EP_BLOCK") ? atoi(getenv("EP_BLOCK")) : 0; // KNOB
-    return pass.sizes.rowwise && !(mask >> role & 1);
-}
-
 void kernel_qkv(struct device *device, const struct attention *attention)
 {
     const struct pass &pass = device->pass;
@@ -21,7 +15,9 @@ void kernel_qkv(struct device *device, const struct attention *attention)
     queued_gemm gemm = queue_gemm(pass, job);
     if (gemm.fused && !job.keeps_sums)
         return;
-    if (!gemm.fused && by_row(pass, ROLE_QKV))
+    if (getenv("EP_HEADS") && lacks_nothing(pass, gemm)) // KNOB
+        return qkv_epilogue_of_sums(pass, gemm);
+    if (!gemm.fused && pass.sizes.rowwise)
         return qkv_epilogue_by_row(pass, gemm);
     if (!job.keeps_sums)
         return qkv_epilogue_by_block(pass, gemm);
@@ -37,7 +33,7 @@ void kernel_glu(struct device *device, const struct mlp *mlp)
     const struct pass &pass = device->pass;
     queued_gemm gemm = queue_gemm(pass, gate_up_job(pass, ROLE_GATE_UP, *mlp, pass.space.normed));
     if (!gemm.fused)
-        (by_row(pass, ROLE_GATE_UP) ? glu_epilogue_by_row : glu_epilogue_by_block)(pass, gemm);
+        (pass.sizes.rowwise ? glu_epilogue_by_row : glu_epilogue_by_block)(pass, gemm);
 }
 
 void project_and_end(const struct pass &pass, const projection &projection, const void *x,
@@ -52,7 +48,7 @@ void project_and_end(const struct pass &pass, const projection &projection, cons
         return end_block(pass, {job.out, job.stride, 1}, end);
     }
     if (!lacks_nothing(pass, gemm)) {
-        if (by_row(pass, ROLE_RESIDUAL))
+        if (pass.sizes.rowwise)
             return end_block_by_row(pass, gemm, end);
         sum_epilogue_by_block(pass, gemm, job.keeps_sums ? nullptr : pass.space.residual);
         y.partials = job.keeps_sums;

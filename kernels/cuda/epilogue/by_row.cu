@@ -3,14 +3,21 @@
  * There expand.cuh's tensor cores would have one row in eight to work on. Here a thread takes eight
  * columns of one row, and has their 16 ranks of B in registers before the GEMM ends. Hopper
  * only.
+ *
+ * A LEAN kernel is for steps of many blocks. It loads nothing else until it has used B, which costs
+ * each block one more wait, but lets more of them run beside the kernels before and after it.
  */
 #include <cooperative_groups.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
 #include "kernels/cuda/lora/expand.cuh"
+
+static uint32_t knob(const char *name, uint32_t otherwise)
+{
+    return getenv(name) ? atoi(getenv(name)) : otherwise;
+} // KNOB
 
 constexpr uint32_t ROW_THREADS = 128;
 constexpr uint32_t ROW_COLUMNS = 8 * ROW_THREADS; /* of one block */
@@ -69,8 +76,8 @@ template <typename T> struct row_fragment {
         b.load(work, about, 0, part, column, active);
     }
 
-    /* gain * (W x + B low) + biases, after await_inputs(). A LEAN kernel has no registers for
-     * anything else while it holds B, so it calls `then` to load the rest. */
+    /* gain * (W x + B low) + biases, after await_inputs(). If LEAN, it calls `then` once B is used.
+     */
     template <int PARTIALS_AT_ONCE, bool LEAN, typename Then>
     DEVICE_INLINE octet epilogue(Then then)
     {
@@ -98,50 +105,6 @@ template <typename T> struct row_fragment {
         return values[0];
     }
 };
-
-/* Only the blocks of the first rows find room beside the GEMM. They look up tiles of B for the rows
- * from `first_row` to `end_row`, so that memory has work while those rows' blocks start. */
-struct later_rows {
-    uint32_t first_row;
-    uint32_t end_row;
-    uint32_t stacked;
-    uint32_t at_once;
-};
-
-template <typename T>
-DEVICE_INLINE void fetch_and_await(const T *tile, uint32_t height, const later_rows &later)
-{
-    if (!later.at_once)
-        await_inputs();
-    if (height > 0)
-        prefetch(tile, height * TILE_COLUMNS * sizeof(T));
-    await_inputs();
-}
-
-template <typename T>
-DEVICE_INLINE uint32_t find_later_tile(const epilogue_arguments<T> &work, const later_rows &later,
-                                       const T *&tile)
-{
-    if (blockIdx.y >= later.first_row || later.first_row >= later.end_row)
-        return 0;
-    uint32_t first_tiles = tile_count(work.widths.first_width),
-             other_tiles = tile_count(work.widths.other_width);
-    uint32_t tiles = first_tiles + (later.stacked - 1) * other_tiles;
-    uint32_t number =
-        ((lane_id() * (ROW_THREADS / 32) + warp_id()) * later.first_row + blockIdx.y) * gridDim.x +
-        blockIdx.x;
-    uint32_t row = later.first_row + number / tiles, index = number % tiles;
-    if (row >= later.end_row)
-        return 0;
-    const cuda_row &about = work.batch.rows[row];
-    if (about.bands == 0 || about.bands > MOST_ROWWISE_BANDS || about.row_in_block > 0)
-        return 0;
-    stacked_part part =
-        work.widths.part((index >= first_tiles) + (index >= first_tiles + other_tiles));
-    index -= part.index ? first_tiles + (part.index - 1) * other_tiles : 0;
-    return find_tile_of_b(work.batch, work.lists.bands[about.first_band], work.module + part.index,
-                          part.width, index, tile);
-}
 
 /* The row that is deep and has `skipped` such rows before it, or NO_ROW if there is none. */
 constexpr uint32_t NO_ROW = UINT32_MAX;
@@ -207,42 +170,38 @@ DEVICE_INLINE uint32_t thread_in_row()
 
 template <typename T, bool LEAN>
 __global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
-    const __grid_constant__ epilogue_arguments<T> work, later_rows later,
-    const __grid_constant__ qkv_epilogue qkv, uint32_t outputs)
+    const __grid_constant__ epilogue_arguments<T> work, const __grid_constant__ qkv_epilogue qkv,
+    uint32_t outputs)
 {
     let_next_kernel_start();
-    const T *later_tile = nullptr;
-    uint32_t later_height = find_later_tile(work, later, later_tile);
     head_place place(qkv, work.widths, outputs, blockIdx.x);
     row_fragment<T> out(work, place.part, place.column);
     octet values;
     if constexpr (LEAN) {
-        fetch_and_await(later_tile, later_height, later);
+        await_inputs();
         values = out.template epilogue<4, true>([] {});
     }
     head_run run(work.batch, qkv, blockIdx.y);
     head_fragment<T> head(work.batch, run, place);
     if constexpr (!LEAN) {
-        fetch_and_await(later_tile, later_height, later);
+        await_inputs();
         values = out.template epilogue<4, false>([] {});
     }
     head.finish(values, out.active);
 }
 
 /* Half of a warp has gates, and the other half what they multiply. */
-template <typename T, bool LEAN>
+template <typename T>
 __global__ __launch_bounds__(ROW_THREADS,
                              5) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                                later_rows later, glu_epilogue glu, T *activated_RI)
+                                                glu_epilogue glu, T *activated_RI)
 {
     let_next_kernel_start();
-    const T *later_tile = nullptr;
-    uint32_t later_height = find_later_tile(work, later, later_tile);
     uint32_t width = work.widths.first_width, side = lane_id() / 16;
     row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
-    fetch_and_await(later_tile, later_height, later);
-    octet values = out.template epilogue<2, LEAN>([] {});
+    await_inputs();
+    octet values = out.template epilogue<2, false>([] {});
     glu.apply(values, octet_of_lane_xor(values, 16));
     if (out.active && side == 1)
         store_octet(activated_RI + blockIdx.y * width + out.column, values);
@@ -266,15 +225,14 @@ template <int USE> DEVICE_INLINE float2 cluster_sum_and_max(float2 own)
 
 /* The blocks of a row are a cluster. */
 template <typename T, bool LEAN>
-__global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
-    const __grid_constant__ epilogue_arguments<T> work, later_rows later,
-    const __grid_constant__ end_arguments<T> ending)
+__global__
+__launch_bounds__(ROW_THREADS,
+                  LEAN ? 5 : 3) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                                 const __grid_constant__ end_arguments<T> ending)
 {
 #if __CUDA_ARCH__ >= 900
     let_next_kernel_start();
     cooperative_groups::this_cluster().sync();
-    const T *later_tile = nullptr;
-    uint32_t later_height = find_later_tile(work, later, later_tile);
     uint32_t width = work.batch.shape.hidden, at = blockIdx.y * width + 8 * thread_in_row();
     row_fragment<T> out(work, {0, 0, width}, 8 * thread_in_row());
     row_norm<true> output_norm(work.batch, out.about.terms, ending.end.output_norm, UINT32_MAX);
@@ -289,7 +247,7 @@ __global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
     if (!LEAN)
         load_weights();
 
-    fetch_and_await(later_tile, later_height, later);
+    await_inputs();
     if (!LEAN)
         before = load_if(out.active, ending.residual_RH + at);
     octet y = out.template epilogue<6, LEAN>([&] {
@@ -313,14 +271,14 @@ __global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
                          ending.inverse_size(both.x, width), both.y)
             .store(out.column, weighted);
 #else
-    (void)work, (void)later, (void)ending;
+    (void)work, (void)ending;
     __trap();
 #endif
 }
 
 template <typename T, typename Kernel, typename... Arguments>
 static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, launch_shape shape,
-                            Kernel roomy, Kernel lean, Arguments... arguments)
+                            Kernel kernel, Arguments... arguments)
 {
     const gemm_job &job = gemm.job;
     uint32_t deep_rows = pass.sizes.deep_rows;
@@ -331,21 +289,7 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
                      job.stacked, deep_rows),
                 ROW_THREADS},
                work);
-    auto knob = [&](const char *name, uint32_t otherwise) {
-        char own[64];
-        snprintf(own, sizeof own, "%s_%d", name, int(job.role));
-        return getenv(own) ? atoi(getenv(own)) : getenv(name) ? atoi(getenv(name)) : otherwise;
-    };
-    uint32_t multiprocessors = pass.card().multiprocessors, blocks = shape.grid.x * shape.grid.y;
-    bool is_lean = job.bands > 0 && blocks > knob("EP_LEAN", 1000) * multiprocessors;
-    uint32_t beside = is_lean || job.role == ROLE_GATE_UP ? 2 + (job.rows <= STREAMED_ROWS) : 1;
-    later_rows later = {std::max(knob("EP_BESIDE", beside) * multiprocessors / shape.grid.x, 1U), 0,
-                        job.stacked, knob("EP_AT_ONCE", 0)};
-    if (job.bands > 0)
-        later.end_row = std::min<uint32_t>(later.first_row + (knob("EP_FETCH", 0) << 20) /
-                                                                 (job.weight->rows * TILE_ROWS * 2),
-                                           job.rows);
-    launch(pass.device, is_lean ? lean : roomy, shape, work, later, arguments...);
+    launch(pass.device, kernel, shape, work, arguments...);
 }
 
 static launch_shape shape_for(const gemm_job &job)
@@ -356,11 +300,14 @@ static launch_shape shape_for(const gemm_job &job)
 void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 {
     const gemm_job &job = qkv.job;
+    uint32_t blocks = blocks_for_heads(job.qkv, job.weight->rows);
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_epilogue<T>(
-            pass, qkv, {dim3(blocks_for_heads(job.qkv, job.weight->rows), job.rows), HEAD_THREADS},
-            qkv_by_row<T, false>, qkv_by_row<T, true>, job.qkv, job.weight->rows);
+        launch_epilogue<T>(pass, qkv, {dim3(blocks, job.rows), HEAD_THREADS},
+                           blocks * job.rows > knob("EP_QKV", 1) * pass.card().multiprocessors
+                               ? qkv_by_row<T, true>
+                               : qkv_by_row<T, false>,
+                           job.qkv, job.weight->rows);
     });
 }
 
@@ -368,8 +315,8 @@ void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_epilogue<T>(pass, gate_up, shape_for(gate_up.job), glu_by_row<T, false>,
-                           glu_by_row<T, true>, gate_up.job.glu, pass.space.activated);
+        launch_epilogue<T>(pass, gate_up, shape_for(gate_up.job), glu_by_row<T>, gate_up.job.glu,
+                           pass.space.activated);
     });
 }
 
@@ -377,9 +324,11 @@ void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const bl
 {
     launch_shape shape = shape_for(gemm.job);
     shape.cluster_blocks = shape.grid.x;
+    bool is_lean = shape.grid.x * shape.grid.y > knob("EP_NORM", 2) * pass.card().multiprocessors;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_epilogue<T>(pass, gemm, shape, norm_by_row<T, false>, norm_by_row<T, true>,
+        launch_epilogue<T>(pass, gemm, shape,
+                           is_lean ? norm_by_row<T, true> : norm_by_row<T, false>,
                            end_arguments_for<T>(pass, end));
     });
 }

@@ -137,8 +137,8 @@ struct head_place {
 
     DEVICE_INLINE head_place(const qkv_epilogue &qkv, stacking widths, uint32_t outputs,
                              uint32_t block)
-        : head((block * HEAD_THREADS + threadIdx.x) >> (__ffs(qkv.head_threads) - 1))
     {
+        head = (block * HEAD_THREADS + threadIdx.x) >> (__ffs(qkv.head_threads) - 1);
         uint32_t dim = qkv.head_dim, within = column_in_head(qkv);
         bool exists = head * dim < outputs && within < dim;
         part = widths.part_at(min(head * dim, outputs - dim));

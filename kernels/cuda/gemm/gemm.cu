@@ -48,6 +48,11 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
     problem.in_f16 |= getenv("G_PROMOTE") != nullptr;
     problem.tallest = getenv("G_TALLEST") ? atoi(getenv("G_TALLEST")) : 0;
     gemm_choice choice = choose_gemm(&problem, pass.card());
+    if (choice.kernel == GEMM_STREAM_K && !job.is_f32() && getenv("EP_SPLIT") &&
+        atoi(getenv("EP_SPLIT")) >> job.role & 1) { // KNOB
+        choice.kernel = GEMM_SPLIT_K;
+        choice = choose_tiles(&problem, choice, true, pass.card());
+    }
     if (choice.kernel == GEMM_FUSED && getenv("SH_INSIDE"))
         choice.shrink = atoi(getenv("SH_INSIDE")) ? SHRINK_INSIDE : SHRINK_BEFORE;
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;

@@ -32,7 +32,6 @@ struct stream_arguments {
     uint32_t grain;   /* a block's first unit is a multiple of this */
     uint32_t relief;  /* the units that a block is spared for one item of the shrink */
     bool has_bands;
-    uint32_t pace_ns, fetched_units, fetch_step;
 };
 
 struct unit_stage {
@@ -121,37 +120,6 @@ DEVICE_INLINE void fill_units(ring_cursor &ring, const stream_arguments &work, u
     }
 }
 
-DEVICE_INLINE bool ends_within(mbarrier &barrier, uint32_t nanoseconds)
-{
-    uint32_t ended;
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], 0, %2; selp.u32 %0, "
-                 "1, 0, p; }"
-                 : "=r"(ended)
-                 : "r"(shared_address(&barrier)), "r"(nanoseconds)
-                 : "memory");
-    return ended;
-}
-
-DEVICE_INLINE void prefetch_box(const CUtensorMap &map, uint32_t column, uint32_t row)
-{
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
-                 "r"(column), "r"(row));
-}
-
-/* For as long as x doesn't come, one warp brings further units to L2. */
-DEVICE_INLINE void fetch_while_waiting(mbarrier &first_full, const stream_arguments &work,
-                                       uint32_t first, uint32_t end)
-{
-    for (uint32_t turn = 0; turn < 2 * (work.fetched_units + 1); turn++) {
-        if (__any_sync(ALL_LANES, ends_within(first_full, work.pace_ns)))
-            return;
-        uint32_t unit = first + EARLY_STAGES + turn / 2 * work.fetch_step - 1;
-        if (turn >= 2 && unit < end && is_elected())
-            prefetch_box(work.weight, unit % work.steps * UNIT + turn % 2 * TILE_COLUMNS,
-                         unit / work.steps * UNIT);
-    }
-}
-
 template <int HALVES, typename Out>
 DEVICE_INLINE void store_partial(const stream_arguments &work, const float (&sums)[2 * HALVES][16],
                                  uint32_t first_output, Out *partial)
@@ -236,8 +204,6 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
             shared.shrink.items[threadIdx.x] = shrink.find(item + threadIdx.x);
         shared.shrink.items_found.arrive();
         __syncwarp();
-        if (work.fetched_units && me.warp == 3 && unit < end)
-            fetch_while_waiting(ring.full(), work, unit, end);
         use_units<T, HALVES>(ring, me, mine, unit, end, gemm_output);
     }
     shrink.run(items, me, ring, shared.shrink);
@@ -295,9 +261,6 @@ uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
     work.rows = job.rows;
     work.stride = job.stride;
     work.has_bands = job.bands > 0;
-    work.pace_ns = getenv("EP_PACE") ? atoi(getenv("EP_PACE")) : 700; // KNOB
-    work.fetched_units = getenv("EP_UNITS") ? atoi(getenv("EP_UNITS")) : 0;
-    work.fetch_step = getenv("EP_STEP") ? atoi(getenv("EP_STEP")) : 2;
     work.weight = map_of(job.weight->data, work.outputs, width, UNIT);
     work.x = map_of(job.x, job.rows, width, round_up(job.rows, 32));
     share_out(work, pass.card().multiprocessors, width, job.is_f32());
