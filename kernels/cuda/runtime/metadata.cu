@@ -210,7 +210,8 @@ static bool is_rowwise(const struct device *device, const launch_sizes &sizes)
 {
     return device->card.is_hopper && sizes.rows <= MOST_ROWWISE_ROWS &&
            sizes.deep_rows <= MOST_DEEP_ROWS &&
-           (sizes.row_bands == 0 || sizes.row_bands > sizes.rows / 4) &&
+           (sizes.row_bands == 0 || sizes.row_bands > sizes.rows / 4 ||
+            getenv("EP_ROWWISE")) && // KNOB
            device->config.shape.hidden <= MOST_ROWWISE_HIDDEN;
 }
 
