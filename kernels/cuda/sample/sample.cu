@@ -189,7 +189,8 @@ struct candidates {
         float scale = 1 / temperature, last = last_gap();
         auto is_near = [&](float logit) { return (best - logit) * scale <= last; };
         rounds = row.each_high(rounds, is_near, [&](uint32_t token, float logit) {
-            float gap = (best - logit) * scale;
+            /* Fused into a sum in one pass and not in another, it would give two keys. */
+            float gap = __fmul_rn(best - logit, scale);
             if (gap <= last &&
                 (last_typical_key == UINT32_MAX || typical_key_of(gap) <= last_typical_key))
                 visit(token, gap);
