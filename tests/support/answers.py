@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 
 from tests.oracle.cases import ERROR_RATIO, F32_TOLERANCE, NEW_TOKENS
-from tests.support.daemon import BASE, DTYPE
+from tests.support.daemon import DTYPE
 
 # More than are compared, so that rounding can't push an expected token off the list.
 ASKED_TOP_TOKENS = 10

@@ -34,6 +34,7 @@ EXTRA_SITES = (
 )
 UNQUANTIZED = ("table", "router", "shared_gate", "ba", "inputs_table")
 TILE_ROWS, TILE_COLUMNS = 16, 64
+OUTPUT_SCORES = 1
 NO_STATE, MAX_SPANS, CONV_CHANNELS = 2**32 - 1, 5, 128
 TERM = np.dtype(
     [("adapter", "u4"), ("rank", "u4"), ("features", "u4"), ("vocab", "u4"), ("weight", "f4")]
@@ -250,10 +251,12 @@ class Case:
                 self.bands += divide_up(rows, TILE_ROWS) * divide_up(term[1], TILE_ROWS)
             first_row += rows
 
-        sequences = []
+        sequences, readings = [], []
         output_rows: list[int] = []
         for first, s in zip(self.first_rows, self.scenario.sequences, strict=False):
             sequences.append((first, s.rows, s.position, 0))
+            if s.gives_scores:
+                readings.append((OUTPUT_SCORES, len(output_rows), 1, 0, 0))
             output_rows += range(first + s.rows - s.outputs, first + s.rows)
 
         # Every other row has a token that an adapter may replace or add.
@@ -265,6 +268,7 @@ class Case:
             "tokens": tokens.astype(np.uint32),
             "sequences": np.array(sequences, np.uint32),
             "is_long": np.array([self.is_long(s) for s in self.scenario.sequences], np.uint8),
+            "readings": np.array(readings, np.uint32),
             "segments": np.array(segments, np.uint32),
             "terms": np.array(terms, TERM),
             "outputs": sampling.greedy_outputs(output_rows, vocabs[output_rows]),

@@ -257,7 +257,10 @@ class Reference:
             rows.append(self._table(row, "head", base) @ normed[row])
             self._adapt(row, "head", normed[row], rows[-1])
         logits = np.array(rows) * m.logit_factor
-        return {"logits": m.logit_cap * np.tanh(logits / m.logit_cap) if m.logit_cap else logits}
+        logits = m.logit_cap * np.tanh(logits / m.logit_cap) if m.logit_cap else logits
+        for _, output, *_ in self.case.arrays["readings"]:
+            logits[output] = rows[output]
+        return {"logits": logits}
 
     def outputs(self) -> dict[str, np.ndarray]:
         """Named as the driver names them. Sampling has its own definition."""

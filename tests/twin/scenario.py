@@ -99,6 +99,7 @@ class Sequence:
     outputs: int = 1  # how many of its last rows want logits
     cuts: tuple[int, ...] = ()  # a recurrent state is kept after each of these numbers of rows
     in_place: bool = True  # its first span overwrites the state that it starts from
+    gives_scores: bool = False  # its one output is a classifier's
     unread: int = 0  # tokens of its prompt that later steps bring, which longrope counts
 
 

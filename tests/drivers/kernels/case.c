@@ -92,6 +92,7 @@ static void read_step(struct test_case *test)
     step->outputs = step_array(test, "outputs", sizeof *step->outputs, &counts->outputs);
     step->adjustments =
         step_array(test, "adjustments", sizeof *step->adjustments, &counts->adjustments);
+    step->readings = step_array(test, "readings", sizeof *step->readings, &counts->readings);
     step->masks = step_array(test, "masks", mask_bytes, &counts->masks);
     step->results = xcalloc(counts->outputs, sizeof *step->results);
 }
@@ -220,7 +221,7 @@ void case_close(struct test_case *test)
     const struct step *step = &test->step;
     void *arrays[] = {step->tokens,   step->sequences, step->segments,    step->terms,
                       step->page_ids, step->outputs,   step->adjustments, step->masks,
-                      step->results,  step->spans,     step->is_long};
+                      step->results,  step->spans,     step->is_long,     step->readings};
     for (size_t i = 0; i < COUNT_OF(arrays); i++)
         free(arrays[i]);
     json_decref(test->settings);

@@ -58,7 +58,7 @@ _A4B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_va
 _A4B |= {"attention_k_eq_v": True, "enable_moe_block": True, "hidden_size_per_layer_input": 0}
 _A4B |= {"num_experts": 10, "top_k_experts": 8, "moe_intermediate_size": 704}
 _FUSED = ("experts.gate_up_proj", "experts.down_proj")
-_TWO = {"num_hidden_layers": 2, "pad_token_id": None, "tie_word_embeddings": False}
+_TWO: dict[str, Any] = {"num_hidden_layers": 2, "pad_token_id": None, "tie_word_embeddings": False}
 _GEMMA3 = {"model_type": "gemma3_text", "hidden_size": 5376, "intermediate_size": 21504}
 _GEMMA3 |= {"num_attention_heads": 32, "num_key_value_heads": 16, "head_dim": 128}
 _GEMMA3 |= {"query_pre_attn_scalar": 168, "sliding_window": 64, "sliding_window_pattern": 2}
@@ -67,9 +67,14 @@ _GRANITE |= {"num_attention_heads": 40, "num_key_value_heads": 8, "attention_mul
 _GRANITE |= {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 1.3}
 _LONGROPE = {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": list(range(1, 49))}
 _PHI3 = {"model_type": "phi3", "original_max_position_embeddings": 64, "rope_scaling": _LONGROPE}
+_PHI3 |= {"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 32}
+_SMOL = {"model_type": "smollm3", "hidden_size": 2048, "intermediate_size": 11008}
+_SMOL |= {"num_attention_heads": 16, "no_rope_layer_interval": 2}
+_MINISTRAL = {"model_type": "ministral3", "hidden_size": 4096, "intermediate_size": 14336}
 _GROWING = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "llama_4_scaling_beta": 0.3}
 _GROWING |= {"original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 1.0}
 _A3B = {"model_type": "qwen3_moe", "head_dim": 128, "norm_topk_prob": True}
+_A3B |= {"hidden_size": 2048, "num_attention_heads": 32, "num_experts": 128}
 _ROUTED = ("mlp.gate.weight", "mlp.experts.gate_up_proj", "mlp.experts.down_proj")
 TRIALS = {
     "9b": Trial(_DENSE | {"hidden_size": 4096}, 96),
@@ -82,8 +87,10 @@ TRIALS = {
     "gemma3": Trial(_TWO | _GEMMA3, 96),
     "granite": Trial(_TWO | _GRANITE, 96),
     "phi3": Trial(_TWO | _PHI3, 96),
-    "ministral3": Trial(_TWO | {"model_type": "ministral3", "rope_parameters": _GROWING}, 96),
-    "smollm3": Trial(_TWO | {"model_type": "smollm3", "no_rope_layer_interval": 2}, 96),
+    "ministral3": Trial(
+        _TWO | _MINISTRAL | {"num_attention_heads": 32, "rope_parameters": _GROWING}, 96
+    ),
+    "smollm3": Trial(_TWO | _SMOL, 96),
 }
 
 

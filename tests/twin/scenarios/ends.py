@@ -24,6 +24,7 @@ INPUTS = replace(TINY, input_width=24, layer_scale=0.75)
 LINEAR = ("inputs_projection", "input_gate", "input_output")
 ADAPTERS = [lora(5, LINEAR), Adapter({"input_gate": 17}, (*NORMS, *LINEAR), LINEAR, added_tokens=5)]
 TERMS = [on(0), (), on(1)]
+CLASSIFIED = Sequence(4, 3, on(4), gives_scores=True)
 
 
 def factors(model: Model, sequences: list[Sequence], dtype: str = "bf16") -> Scenario:
@@ -35,9 +36,9 @@ def inputs(model: Model, sequences: list[Sequence], dtype: str = "bf16") -> Scen
 
 
 SCENARIOS = {
-    "small-factors": factors(FACTORS, decode(9, FEATURE_TERMS)),
+    "small-factors": factors(FACTORS, [*decode(9, FEATURE_TERMS), CLASSIFIED]),
     "factors-base": factors(replace(FACTORS, logit_cap=0), few([()]), "f16"),
-    "factors-mixed": factors(FACTORS, mixed(FEATURE_TERMS, 140)),
+    "factors-mixed": factors(FACTORS, [*mixed(FEATURE_TERMS, 140), CLASSIFIED]),
     "gemma4-factors": factors(
         Model(1536, 8, 1, 1, 64, 262144, embedding_factor=39.25, logit_cap=3.0),
         decode(3, [(), on(3)]),
