@@ -14,33 +14,52 @@ constexpr uint32_t DECODE_WARPS = 8;
 /* A value's scale counts as at least this, so that the sum of weights stays finite. */
 constexpr float LEAST_VALUE_SCALE = 0x1p-80F;
 
-/* ---- Two E4M3 codes as f16, which stand for this much less on a card with no such conversion. */
+/* ---- Four E4M3 codes as f16, which stand for this much less on a card with no such conversion. */
 
 #if __CUDA_ARCH__ >= 890
 constexpr float WIDENED_FACTOR = 1;
 
-DEVICE_INLINE uint32_t widen_pair(uint16_t codes)
+DEVICE_INLINE uint2 widen_codes(uint32_t codes)
 {
-    uint32_t pair;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-    return pair;
+    uint2 pairs;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
+        "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(codes));
+    return pairs;
 }
 #else
 [[maybe_unused]] constexpr float WIDENED_FACTOR = 256;
 
-DEVICE_INLINE uint32_t widen_pair(uint16_t codes)
+DEVICE_INLINE uint2 widen_codes(uint32_t codes)
 {
-    uint32_t high = __byte_perm(codes, 0, 0x1404);
-    return (high & 0x80008000) | (high >> 1 & 0x3f803f80);
+    auto widen = [](uint32_t high) { return (high & 0x80008000) | (high >> 1 & 0x3f803f80); };
+    return {widen(__byte_perm(codes, 0, 0x1404)), widen(__byte_perm(codes, 0, 0x3424))};
 }
 #endif
+
+/* As sum_rows, for one half of the 16 codes that the lane has of each row. */
+DEVICE_INLINE void sum_coded_rows(octet (&sums)[2], const uint4 (&rows)[4], int half, uint2 weights)
+{
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        auto columns_of = [&](uint4 first, uint4 second) {
+            int word = 2 * half + i / 2;
+            return widen_codes(
+                __byte_perm(word_of(first, word), word_of(second, word), i % 2 ? 0x7362 : 0x5140));
+        };
+        uint2 low = columns_of(rows[0], rows[1]), high = columns_of(rows[2], rows[3]);
+        mma<__half>(sums[0].at[2 * i], sums[1].at[2 * i], sums[0].at[2 * i + 1],
+                    sums[1].at[2 * i + 1], {low.x, low.y, high.x, high.y}, weights);
+    }
+}
 
 /* One warp's running softmax. Lane q of each quad has heads 2q and 2q + 1. */
 template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
     static constexpr int OCTETS = IS_FP8 ? 2 : 1; /* in 16 bytes */
-    using ring = kv_ring<COLUMNS, IS_FP8>;
+    using ring_type = kv_ring<COLUMNS, IS_FP8>;
 
-    uint4 query[2 * COLUMNS][OCTETS];
+    uint4 queries[ring_type::HOLDS_QUERIES ? 1 : 2 * COLUMNS * OCTETS];
     float largest[2];
     float total[2]; /* over this quad's tokens only */
     octet sums[COLUMNS][OCTETS][2];
@@ -49,12 +68,22 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
     {
         if constexpr (!IS_FP8)
             return bytes;
-        uint32_t low = word_of(bytes, 2 * index), high = word_of(bytes, 2 * index + 1);
-        return {widen_pair(low), widen_pair(low >> 16), widen_pair(high), widen_pair(high >> 16)};
+        uint2 low = widen_codes(word_of(bytes, 2 * index)),
+              high = widen_codes(word_of(bytes, 2 * index + 1));
+        return {low.x, low.y, high.x, high.y};
     }
 
-    DEVICE_INLINE void start(const decode_arguments &work, uint64_t first_head, uint32_t heads)
+    DEVICE_INLINE uint4 &query(const ring_type &ring, int index)
     {
+        if constexpr (ring_type::HOLDS_QUERIES)
+            return ring.held_query(index);
+        else
+            return queries[index];
+    }
+
+    DEVICE_INLINE void start(const ring_type &ring, uint64_t first_head, uint32_t heads)
+    {
+        const decode_arguments &work = ring.work;
         uint32_t dim = work.line.head_dim;
         const uint16_t *own = work.queries_RHD + (first_head + quad_id()) * dim;
 #pragma unroll
@@ -62,7 +91,7 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
             uint32_t column = 8 * ((i / OCTETS * 4 + lane_in_quad()) * OCTETS + i % OCTETS);
             uint4 bits = load_if(quad_id() < heads && column < dim, own + column);
             bool converts = IS_FP8 && work.batch.page.dtype == DTYPE_BF16;
-            query[i / OCTETS][i % OCTETS] = converts ? pack<T>(unpack<__nv_bfloat16>(bits)) : bits;
+            query(ring, i) = converts ? pack<T>(unpack<__nv_bfloat16>(bits)) : bits;
             sums[i / 2 / OCTETS][i / 2 % OCTETS][i % 2] = {};
         }
         largest[0] = largest[1] = NO_SCORE;
@@ -70,7 +99,7 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
     }
 
     /* Of tokens g and g + 8, for each of the lane's heads. */
-    DEVICE_INLINE void score(ring &ring, float (&scores)[4]) const
+    DEVICE_INLINE void score(ring_type &ring, float (&scores)[4])
     {
         uint32_t g = quad_id(), q = lane_in_quad();
         const uint32_t places[] = {place_in_chunk(g, q), place_in_chunk(g + 8, q),
@@ -83,7 +112,8 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
 #pragma unroll
             for (int i = 0; i < 2 * OCTETS; i++)
                 dot_rows<T>(halves[i % 2], octet_in(keys[i % 2 * 2], i / 2),
-                            octet_in(keys[i % 2 * 2 + 1], i / 2), query[2 * column + i % 2][i / 2]);
+                            octet_in(keys[i % 2 * 2 + 1], i / 2),
+                            query(ring, (2 * column + i % 2) * OCTETS + i / 2));
         }
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -92,7 +122,7 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
 
     /* Turns scores into weights. In FP8 a weight includes its value's scale, and `largest` is
      * chosen to make the largest such product 1, since f16 could not hold small ones. */
-    DEVICE_INLINE void soften(ring &ring, const run_cursor &run, float (&scores)[4])
+    DEVICE_INLINE void soften(ring_type &ring, const run_cursor &run, float (&scores)[4])
     {
         float key_scales[] = {ring.work.scale, ring.work.scale}, value_scales[] = {1, 1};
         float shifts[2] = {};
@@ -124,7 +154,7 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
         }
     }
 
-    DEVICE_INLINE void add_values(ring &ring, const float (&weights)[4])
+    DEVICE_INLINE void add_values(ring_type &ring, const float (&weights)[4])
     {
         uint32_t g = quad_id(), q = lane_in_quad();
         const uint32_t places[] = {place_in_chunk(2 * q, g), place_in_chunk(2 * q + 1, g),
@@ -137,9 +167,10 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
             ring.take(COLUMNS + column, places, values);
 #pragma unroll
             for (int i = 0; i < OCTETS; i++) {
-                const uint4 rows[] = {octet_in(values[0], i), octet_in(values[1], i),
-                                      octet_in(values[2], i), octet_in(values[3], i)};
-                sum_rows<T>(sums[column][i][0], sums[column][i][1], rows, by_head);
+                if constexpr (IS_FP8)
+                    sum_coded_rows(sums[column][i], values, i, by_head);
+                else
+                    sum_rows<T>(sums[column][i][0], sums[column][i][1], values, by_head);
             }
         }
     }
@@ -170,11 +201,15 @@ __global__ __launch_bounds__(32 * DECODE_WARPS,
     extern __shared__ uint4 shared_memory[];
     let_next_kernel_start();
     const decode_line &line = work.line;
-    uint32_t in_block = __shfl_sync(ALL_LANES, warp_id(), 0);
-    uint32_t warp = blockIdx.x * (blockDim.x / 32) + in_block;
-    uint32_t worker = warp / work.passes / work.kv.kv_heads;
     uint32_t each = line.runs_for_each_worker(), all_runs = line.first_run(line.count);
-    if (worker * each >= all_runs)
+
+    /* Where there is little to do, it still goes to all blocks. */
+    uint32_t busy_warps = (all_runs + each - 1) / each * work.passes * work.kv.kv_heads;
+    uint32_t block_warps = (busy_warps + gridDim.x - 1) / gridDim.x;
+    uint32_t in_block = __shfl_sync(ALL_LANES, warp_id(), 0);
+    uint32_t warp = blockIdx.x * block_warps + in_block;
+    uint32_t worker = warp / work.passes / work.kv.kv_heads;
+    if (in_block >= block_warps || warp >= busy_warps)
         return;
     uint32_t runs = min(each, all_runs - worker * each);
     uint32_t group = line.heads / work.kv.kv_heads, kv_head = warp / work.passes % work.kv.kv_heads;
@@ -190,7 +225,7 @@ __global__ __launch_bounds__(32 * DECODE_WARPS,
     await_inputs();
     for (; runs > 0; run.advance(work)) {
         warp_softmax<T, COLUMNS, IS_FP8> softmax;
-        softmax.start(work, uint64_t(line.rows[run.index].row) * line.heads + first_head, heads);
+        softmax.start(ring, uint64_t(line.rows[run.index].row) * line.heads + first_head, heads);
         for (;; run.position += DECODE_RUN_TOKENS) {
             float scores[4];
             softmax.score(ring, scores);
@@ -248,7 +283,9 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                              params.window,
                              passes,
                              LOG2_E * params.scale,
-                             knob("DEC_ONCE", 0) > 0,
+                             knob("DEC_ONCE", 1) > 0,
+                             params.head_dim > 256 ? 8 : knob("DEC_RING", RING_CHUNKS),
+                             UINT32_MAX / kv.block_tokens,
                              static_cast<const uint16_t *>(space.queries)};
     launch_shape blocks = {uint32_t(divide_up(workers * team, warps)), 32 * warps,
                            warps * ring_bytes(kv.is_fp8), stream};

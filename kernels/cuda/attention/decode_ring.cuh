@@ -31,6 +31,8 @@ struct decode_arguments {
     uint32_t passes; /* the warps for each KV head */
     float scale;
     bool once;
+    uint32_t ring;
+    uint32_t reciprocal; /* UINT32_MAX / kv.block_tokens */
     const uint16_t *queries_RHD;
 };
 
@@ -66,6 +68,11 @@ DEVICE_INLINE uint32_t place_in_chunk(uint32_t token, uint32_t unit)
     return token * CHUNK_ROW_BYTES + (unit ^ (token & 6) ^ (token & 1) << 2) * 16;
 }
 
+struct token_place {
+    uint32_t block;
+    uint32_t token;
+};
+
 /* A place on the line. */
 struct run_cursor {
     uint32_t index;    /* of the row in the list */
@@ -92,7 +99,7 @@ struct run_cursor {
 #pragma unroll 4
         for (uint32_t row = lane_id(); row < work.line.count; row += 32)
             started += work.line.first_run(row) <= run;
-        enter(work, uint32_t(lanes_sum<1, 16>(started)) - 1);
+        enter(work, __reduce_add_sync(ALL_LANES, started) - 1);
         position += (run - work.line.first_run(index)) * DECODE_RUN_TOKENS;
     }
 
@@ -115,9 +122,12 @@ struct run_cursor {
     }
 
     /* A token that the row doesn't see is replaced with one that it does: others may be NaN. */
-    DEVICE_INLINE uint32_t position_for_lane() const
+    DEVICE_INLINE token_place place_of(const decode_arguments &work, uint32_t token) const
     {
-        return min(max(position + lane_id() % DECODE_RUN_TOKENS, oldest), length - 1);
+        uint32_t seen = min(max(position + token, oldest), length - 1),
+                 tokens = work.kv.block_tokens;
+        uint32_t block = __umulhi(seen, work.reciprocal), rest = seen - block * tokens;
+        return rest < tokens ? token_place{block, rest} : token_place{block + 1, rest - tokens};
     }
 };
 
@@ -126,21 +136,38 @@ struct run_cursor {
 template <int COLUMNS, bool IS_FP8> struct kv_ring {
     static constexpr uint32_t RUN_CHUNKS = 2 * COLUMNS;
 
+    /* The widest heads leave no registers for the queries, which then take the ring's end. */
+    static constexpr bool HOLDS_QUERIES = COLUMNS * CHUNK_ROW_BYTES / (IS_FP8 ? 1 : 2) > 256;
+    static constexpr uint32_t CHUNKS =
+        RING_CHUNKS - (HOLDS_QUERIES ? DECODE_HEADS * MAX_HEAD_DIM * 2 / CHUNK_BYTES : 0);
+
+    DEVICE_INLINE uint4 &held_query(int index) const
+    {
+        return reinterpret_cast<uint4 *>(memory + CHUNKS * CHUNK_BYTES)[32 * index + lane_id()];
+    }
+
     const decode_arguments &work;
     char *memory;
     uint32_t kv_head;
     run_cursor next; /* the run after the one being copied */
     uint32_t runs_left;
-    kv_slot next_slot = {};
+    const char *pool = work.batch.header->pool;
+    uint32_t first_block = 0; /* lane i has the page of this one + i */
+    uint32_t listed_page = 0;
     const char *keys[4] = {}; /* this lane's bytes of tokens lane / 8 + 4 i; NULL past the end */
     char *chunk = memory;
     uint64_t policy = evict_first();
     uint32_t copied_scales = 0;
     uint32_t read_scales = 0;
 
-    DEVICE_INLINE void look_up_next()
+    /* A load waits behind the copies in flight, so the loop has none for most runs. */
+    DEVICE_INLINE void list_pages()
     {
-        next_slot = work.kv.slot_at(work.batch, next.pages, next.position_for_lane());
+        first_block = next.place_of(work, 0).block;
+        uint32_t block = first_block + lane_id();
+        if (block * work.kv.block_tokens < next.length)
+            listed_page =
+                work.batch.page_ids[next.pages + block * work.kv.block_pages + work.kv.place.page];
     }
 
     DEVICE_INLINE char *scales_of_lane(uint32_t &run) const
@@ -157,18 +184,26 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
             return;
         if (next.position + DECODE_RUN_TOKENS > next.settled || next.oldest >= next.settled)
             await_inputs();
-        const char *key = work.kv.at<char>(work.batch, next_slot, KV_KEYS, kv_head);
+        token_place own = next.place_of(work, lane_id() % DECODE_RUN_TOKENS);
+        uint64_t page = __shfl_sync(ALL_LANES, listed_page, own.block - first_block);
+        const char *head =
+            pool + page * work.batch.page.bytes + work.kv.head_offset(KV_KEYS, kv_head);
+        const char *key = head + own.token * work.kv.token_bytes;
 #pragma unroll
         for (int i = 0; i < 4; i++)
             keys[i] = pointer_of_lane(key, lane_id() / 8 + 4 * i) + lane_id() % 8 * 16;
         if constexpr (IS_FP8)
-            copy_or_clear(scales_of_lane(copied_scales),
-                          work.kv.scale_at(work.batch, {next_slot.page, next_slot.token & ~7U},
-                                           kv_side(lane_id() / 16), kv_head));
-        if (--runs_left > 0) {
-            next.advance(work);
-            look_up_next();
-        }
+            copy_or_clear(
+                scales_of_lane(copied_scales),
+                head + lane_id() / 16 * work.kv.key_to_value_bytes() +
+                    fp8_scale_offset({work.kv.block_tokens, work.kv.head_dim}, own.token & ~7U));
+        if (--runs_left == 0)
+            return;
+        bool ends_row = next.ends_row();
+        next.advance(work);
+        if (ends_row ||
+            next.position + DECODE_RUN_TOKENS > (first_block + 32) * work.kv.block_tokens)
+            list_pages();
     }
 
     /* Starts copying a run's chunk to the ring's current one, and moves on. */
@@ -193,33 +228,38 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
             }
         }
         end_chunk_copies();
-        chunk = chunk == memory + (RING_CHUNKS - 1) * CHUNK_BYTES ? memory : chunk + CHUNK_BYTES;
+        chunk = chunk == memory + (work.ring - 1) * CHUNK_BYTES ? memory : chunk + CHUNK_BYTES;
     }
 
     DEVICE_INLINE void start()
     {
-        look_up_next();
+        list_pages();
 #pragma unroll 1
-        for (uint32_t i = 0; i < RING_CHUNKS; i++)
+        for (uint32_t i = 0; i < work.ring; i++)
             refill(i % RUN_CHUNKS);
     }
 
     /* Reads this lane's four places of the current chunk, which is a run's chunk `in_run`. */
     DEVICE_INLINE void take(uint32_t in_run, const uint32_t (&places)[4], uint4 (&out)[4])
     {
-        await_chunk_copies<RING_CHUNKS - 1>();
+        if (work.ring == 4)
+            await_chunk_copies<3>();
+        else if (work.ring == 8)
+            await_chunk_copies<7>();
+        else
+            await_chunk_copies<CHUNKS - 1>();
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < 4; i++)
             out[i] = load_if(true, chunk + places[i]);
         __syncwarp();
-        refill((in_run + RING_CHUNKS) % RUN_CHUNKS);
+        refill((in_run + CHUNKS) % RUN_CHUNKS);
     }
 
     /* Once for each run, after its first chunk is taken and before its last. */
     DEVICE_INLINE float take_scale(const run_cursor &run)
     {
-        uint32_t token = run.position_for_lane() % work.kv.block_tokens;
+        uint32_t token = run.place_of(work, lane_id() % DECODE_RUN_TOKENS).token;
         return unpack_pair<__nv_bfloat16>(
                    reinterpret_cast<const uint16_t *>(scales_of_lane(read_scales))[token % 8])
             .x;
