@@ -94,7 +94,7 @@ struct delta_arguments {
 
 DEVICE_INLINE float silu(float x)
 {
-    return __fdividef(x, 1 + __expf(-x));
+    return __fdividef(x, 1 + fast_exp2(-LOG2_E * x));
 }
 
 /* projections.cu: q, k, v and z with all that adapters add, and space.gates. */

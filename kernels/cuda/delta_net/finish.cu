@@ -42,6 +42,17 @@ DEVICE_INLINE void write_results(const delta_arguments &work, const delta_chunk 
     }
 }
 
+/* Eight channels of what a tap sees, `row` rows into a sequence's rows of this step. */
+template <typename T>
+DEVICE_INLINE octet tapped_input(const delta_arguments &work, const float *history,
+                                 uint32_t first_row, uint32_t row, int tap, uint32_t channel)
+{
+    int seen = int(row) + tap - PAST_TAPS, kept = work.row_of_tap(tap) + int(row);
+    if (seen >= 0)
+        return load_octet(work.qkv.at<T>(first_row + seen, channel));
+    return history && kept >= 0 ? load_octet(history + kept * CONV_CHANNELS) : octet{};
+}
+
 /* Each span's history comes from the rows, and from the span's before where it has too few. */
 template <typename T>
 DEVICE_INLINE void write_histories(const delta_arguments &work, const step_spans &spans,

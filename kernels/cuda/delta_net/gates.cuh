@@ -1,8 +1,7 @@
 /* gates.cuh - from b and a to the rule's rates and decays.
  *
- * Their sums stay in f32, since an error in a decay adds up over all later tokens. A shard may have
- * any number of heads, so a thread has one output of one row, and a block GATE_OUTPUTS outputs of a
- * row block.
+ * A shard may have any number of heads, so a thread has one output of one row. Where the blocks
+ * also compute W x, each has GATE_OUTPUTS outputs of a row block.
  */
 #pragma once
 
@@ -14,11 +13,18 @@ static_assert(GATE_OUTPUTS * 16 == 32 * EPILOGUE_WARPS);
 /* Less than this leaves nothing of a state, and would cost sums of logarithms their precision. */
 constexpr float LEAST_LOG2_DECAY = -64;
 
+enum gate_source {
+    GATES_JOINED,     /* W x follows z's in its partial sums */
+    GATES_IN_F32,     /* it is in `sums` */
+    GATES_MULTIPLIED, /* here */
+};
+
 struct gate_arguments {
-    const float *sums; /* W x, or NULL where the blocks compute that from the next two */
+    gate_source source;
+    const float *sums;
     const void *weight;
     const void *x;
-    uint32_t stride;
+    uint32_t stride; /* of `sums` */
     uint32_t heads;
     const segment_band *segment_bands; /* if `low` is laid out for a fused GEMM */
     uint32_t low_stride;
@@ -32,9 +38,11 @@ template <typename T, int GROUPS> struct gate_fragment {
     const epilogue_arguments<T> &z;
     const gate_arguments &work;
     const row_block &block;
-    uint32_t row = block.first_row + threadIdx.x % 16;
-    uint32_t output = blockIdx.x * GATE_OUTPUTS + threadIdx.x / 16;
-    bool exists = threadIdx.x % 16 < block.rows && output < 2 * work.heads;
+    bool multiplies = GROUPS == 1 && work.source == GATES_MULTIPLIED;
+    uint32_t thread = blockIdx.x * blockDim.x + threadIdx.x;
+    uint32_t row = block.first_row + (multiplies ? thread % 16 : thread / (2 * work.heads));
+    uint32_t output = multiplies ? thread / 16 : thread % (2 * work.heads);
+    bool exists = row < block.first_row + block.rows && output < 2 * work.heads;
     bool is_a = output >= work.heads;
     uint32_t head = output - is_a * work.heads;
 
@@ -85,6 +93,7 @@ template <typename T, int GROUPS> struct gate_fragment {
         const T *w = weights() + quad_id() * width + own;
         const T *x = static_cast<const T *>(work.x) + (block.first_row + quad_id()) * width + own;
         float sums[1][4] = {}, sum = 0;
+        __syncwarp();
         for (uint32_t first = 0; first < width; first += AT_ONCE * STEP) {
             uint4 of_w[AT_ONCE], of_x[AT_ONCE];
 #pragma unroll
@@ -101,9 +110,22 @@ template <typename T, int GROUPS> struct gate_fragment {
         return sum;
     }
 
+    DEVICE_INLINE float multiplied() const
+    {
+        if (work.source == GATES_IN_F32)
+            return work.sums[row * work.stride + output];
+        const T *first = z.gemm_output + row * z.stride + z.widths.first_width + output;
+        float sum = 0;
+#pragma unroll 4
+        for (uint32_t partial = 0; partial < z.partials; partial++)
+            sum += float(first[partial * z.partial_stride]);
+        return sum;
+    }
+
     DEVICE_INLINE void run() const
     {
-        bool multiplies = GROUPS == 1 && !work.sums;
+        if (!multiplies && !exists)
+            return;
         if (multiplies && threadIdx.x < GATE_OUTPUTS)
             prefetch(weights() + threadIdx.x * z.batch.shape.hidden,
                      z.batch.shape.hidden * sizeof(T));
@@ -111,8 +133,7 @@ template <typename T, int GROUPS> struct gate_fragment {
               dt_bias = exists ? work.dt_bias[head] : 0;
         float sum = expand();
         await_inputs();
-        __syncwarp();
-        sum += multiplies ? multiply() : exists ? work.sums[row * work.stride + output] : 0;
+        sum += multiplies ? multiply() : multiplied();
         if (!exists)
             return;
 

@@ -15,15 +15,14 @@ struct prepare_memory {
     float diagonal[SQUARES][16][20];
 };
 
-/* A warp has eight rows, and a lane eight channels of them. Calls take(row, values) for each. */
+/* A warp has eight rows, and a lane eight channels of them. Calls take(row, values, whether it
+ * exists). */
 template <typename T, typename Take>
 DEVICE_INLINE void convolve(const delta_arguments &work, const delta_chunk &chunk, uint32_t channel,
                             bool active, Take take)
 {
     uint32_t first = 8 * warp_id(), rows = active ? chunk.rows : 0;
     uint32_t before = chunk.rows_before + first;
-    const float *history =
-        active && before < PAST_TAPS ? work.history_in(chunk.from, channel) : nullptr;
     octet taps[DELTA_TAPS], past[PAST_TAPS];
 #pragma unroll
     for (int tap = 0; tap < DELTA_TAPS; tap++)
@@ -31,31 +30,38 @@ DEVICE_INLINE void convolve(const delta_arguments &work, const delta_chunk &chun
             active && work.row_of_tap(tap) >= 0 ? load_octet(work.tap_at(tap, channel)) : octet{};
 
     await_inputs();
-    uint4 inputs[8];
+    uint4 inputs[PAST_TAPS + 8];
+    const T *oldest =
+        work.qkv.at<T>(chunk.first_row + first, channel) - PAST_TAPS * work.qkv.stride;
 #pragma unroll
-    for (uint32_t i = 0; i < 8; i++)
-        inputs[i] =
-            load_once_if(first + i < rows, work.qkv.at<T>(chunk.first_row + first + i, channel));
+    for (uint32_t i = 0; i < PAST_TAPS + 8; i++)
+        inputs[i] = load_if(before + i >= PAST_TAPS && first + i < rows + PAST_TAPS && active,
+                            oldest + i * work.qkv.stride);
 #pragma unroll
     for (int tap = 0; tap < PAST_TAPS; tap++)
-        past[tap] = first < rows
-                        ? tapped_input<T>(work, history, chunk.first_row - chunk.rows_before,
-                                          before, tap, channel)
-                        : octet{};
+        past[tap] = unpack<T>(inputs[tap]);
+    if (active && before < PAST_TAPS) {
+        const float *history = work.history_in(chunk.from, channel);
+#pragma unroll
+        for (int tap = 0; tap < PAST_TAPS; tap++)
+            if (int kept = work.row_of_tap(tap) + before;
+                history && kept >= 0 && before + tap < PAST_TAPS)
+                past[tap] = load_octet(history + kept * CONV_CHANNELS);
+    }
 
 #pragma unroll
     for (uint32_t i = 0; i < 8; i++) {
-        octet input = unpack<T>(inputs[i]), sum = input;
+        octet input = unpack<T>(inputs[PAST_TAPS + i]), sum = input;
 #pragma unroll
         for (int j = 0; j < 8; j++) {
             sum.at[j] *= taps[PAST_TAPS].at[j];
 #pragma unroll
             for (int tap = 0; tap < PAST_TAPS; tap++)
                 sum.at[j] += taps[tap].at[j] * past[(i + tap) % PAST_TAPS].at[j];
-            sum.at[j] = first + i < rows ? silu(sum.at[j]) : 0;
+            sum.at[j] = silu(sum.at[j]);
         }
         past[i % PAST_TAPS] = input;
-        take(i, sum);
+        take(i, sum, first + i < rows);
     }
 }
 
@@ -267,7 +273,7 @@ DEVICE_INLINE void prepare_rules(const delta_arguments &work, const delta_chunk 
 
 #pragma unroll 1
     for (uint32_t head = first_head; head < first_head + work.heads_per_key(); head++) {
-        rule_tiles &out = work.space.rules[blockIdx.x * work.params.value_heads + head];
+        rule_tiles &out = work.space.rules[blockIdx.y * work.params.value_heads + head];
         chunk_gates gates = next;
         next = chunk_gates(work, chunk, min(head + 1, work.params.value_heads - 1));
         gates.accumulate();
@@ -289,7 +295,7 @@ DEVICE_INLINE void prepare_rules(const delta_arguments &work, const delta_chunk 
     }
 }
 
-/* The grid's x is the chunk. Along y the key heads come first, since they take longest. */
+/* The grid's y is the chunk. So blocks that mostly compute run beside those that mostly copy. */
 template <typename T>
 __global__ __launch_bounds__(32 * WARPS,
                              2) void delta_prepare(const __grid_constant__ delta_arguments work)
@@ -298,32 +304,32 @@ __global__ __launch_bounds__(32 * WARPS,
     auto &memory = *reinterpret_cast<prepare_memory *>(shared_memory);
     let_next_kernel_start();
     const delta_params &params = work.params;
-    delta_chunk chunk = work.lists.chunks[blockIdx.x];
-    bool has_keys = blockIdx.y < params.key_heads;
+    delta_chunk chunk = work.lists.chunks[blockIdx.y];
+    bool has_keys = blockIdx.x < params.key_heads;
     uint32_t side = lane_id() / 16, column = lane_id() % 16 * 8, input = has_keys ? side : DELTA_V;
-    uint32_t head = has_keys ? blockIdx.y : 2 * (blockIdx.y - params.key_heads) + side;
+    uint32_t head = has_keys ? blockIdx.x : 2 * (blockIdx.x - params.key_heads) + side;
     uint32_t channel = work.first_channel(input, head) + column;
     bool active = column < work.dim_of(input) && head < params.value_heads;
 
     uint4 rows[8];
-    convolve<T>(work, chunk, channel, active, [&](uint32_t row, octet values) {
+    convolve<T>(work, chunk, channel, active, [&](uint32_t row, octet values, bool exists) {
         if (has_keys) {
             float scale = rsqrtf(lanes_sum<1, 8>(sum_of_squares(values)) + LENGTH_EPSILON);
 #pragma unroll
             for (float &value : values.at)
                 value *= scale;
         }
-        rows[row] = pack<__half>(values);
+        rows[row] = exists ? pack<__half>(values) : uint4{};
     });
 
     if (!has_keys) {
         transpose_octets(rows);
 #pragma unroll
         for (uint32_t i = 0; i < 8 && head < params.value_heads; i++)
-            *values_at(work, blockIdx.x, head, 8 * warp_id(), column + i) = rows[i];
+            *values_at(work, blockIdx.y, head, 8 * warp_id(), column + i) = rows[i];
         return;
     }
-    key_tiles &out = work.space.keys[blockIdx.x * params.key_heads + head];
+    key_tiles &out = work.space.keys[blockIdx.y * params.key_heads + head];
 #pragma unroll
     for (uint32_t i = 0; i < 8; i++) {
         uint32_t at = tile_index<DELTA_DIM>(8 * warp_id() + i, column);
@@ -339,6 +345,6 @@ void prepare_chunks(const struct pass &pass, const delta_arguments &work)
     uint32_t blocks = work.params.key_heads + divide_up(work.params.value_heads, 2);
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device, delta_prepare<decltype(element)>,
-               {dim3(pass.sizes.delta.chunks, blocks), 32 * WARPS, sizeof(prepare_memory)}, work);
+               {dim3(blocks, pass.sizes.delta.chunks), 32 * WARPS, sizeof(prepare_memory)}, work);
     });
 }

@@ -9,6 +9,8 @@
 /* Each row block reads the weights of b and a. With more of them, a GEMM is faster. */
 constexpr uint32_t MOST_MULTIPLYING_BLOCKS = 32;
 
+constexpr uint32_t MOST_TURNS = 16;
+
 /* q, k, v and z. */
 constexpr uint32_t WIDE_PARTS = 4;
 
@@ -16,6 +18,7 @@ template <typename T> struct wide_arguments {
     epilogue_arguments<T> qkv;
     epilogue_arguments<T> z;
     uint32_t warp_ends[WIDE_PARTS]; /* a part that lacks nothing has no warps */
+    bool eager;
 };
 
 /* Leaves whole sums in the first partial sum. */
@@ -32,6 +35,10 @@ DEVICE_INLINE void complete_wide(const wide_arguments<T> &wide, const row_block 
     stacked_part part = work.widths.part(index % MAX_STACKED);
     uint32_t column = (warp - (index ? wide.warp_ends[index - 1] : 0)) * work.turns * TILE_COLUMNS;
     block_fragment<T, GROUPS> out(work, block, part, column, TILE_COLUMNS);
+    if (out.height > 0 && !out.fetched && wide.eager) {
+        prefetch(out.tile, out.height * TILE_COLUMNS * sizeof(T));
+        out.fetched = true;
+    }
 
     await_inputs();
     for (uint32_t turn = 0; turn < out.turns; turn++, out.next_turn()) {
@@ -64,6 +71,7 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS,
 struct delta_gemms {
     queued_gemm qkv;
     queued_gemm z;
+    gate_source gates;
 };
 
 /* A pass whose GEMM leaves its results beside those of q, k and v. */
@@ -75,35 +83,40 @@ static struct pass pass_for_z(const struct pass &pass)
     return beside;
 }
 
-/* Returns where W x of b and a will be, or NULL if it is left to the epilogue. */
-static const float *queue_gates(const struct pass &pass, const delta_net &net)
+static gate_source queue_gates(const struct pass &pass, const delta_net &net)
 {
     const launch_sizes &sizes = pass.sizes;
     if (sizes.rows <= STREAMED_ROWS ||
         (sizes.block_rows == 8 && sizes.row_blocks <= MOST_MULTIPLYING_BLOCKS))
-        return nullptr;
+        return GATES_MULTIPLIED;
     gemm_job job = job_for(pass, ROLE_HEAD, net.ba, pass.space.normed); /* for its f32 sums */
     job.bands = 0;
     job.out = pass.space.delta.raw_gates;
     queue_gemm(pass, job);
-    return pass.space.delta.raw_gates;
+    return GATES_IN_F32;
 }
 
-/* In a step of few rows, each GEMM leaves memory idle while it starts and ends. So where z's plain
- * weights follow those of q, k and v, `both` takes them as one matrix. */
-static bool can_join(const struct pass &pass, const gemm_job &both, const delta_net &net)
+/* Whether two plain matrices can be read as one. */
+static bool follows(const struct pass &pass, const matrix &first, const matrix &second)
 {
-    const matrix &first = net.qkv.weight, &second = net.z.weight;
-    gemm_problem problem = problem_of(pass, both);
-    gemm_kernel kernel = choose_gemm(&problem, pass.card()).kernel;
     uint64_t first_bytes =
         uint64_t(first.rows) * first.columns * dtype_bytes(pass.config().weight_dtype);
     return first.quant.kind == QUANT_NONE && second.quant.kind == QUANT_NONE &&
            static_cast<char *>(first.data) + first_bytes == second.data &&
-           first.rows % MATRIX_ROW_GROUP == 0 &&
+           first.rows % MATRIX_ROW_GROUP == 0;
+}
+
+/* In a step of few rows, each GEMM leaves memory idle while it starts and ends. So there `whole`
+ * takes the three matrices as one, if it can. */
+static bool can_join(const struct pass &pass, const gemm_job &whole, const delta_net &net)
+{
+    gemm_problem problem = problem_of(pass, whole);
+    gemm_kernel kernel = choose_gemm(&problem, pass.card()).kernel;
+    return follows(pass, net.qkv.weight, net.z.weight) &&
+           follows(pass, net.z.weight, net.ba.weight) &&
            (kernel == GEMM_STREAM_K || kernel == GEMM_SPLIT_K) &&
-           both.bands <= both.rows && /* a graph with more takes up to most_bands_inside */
-           uint64_t(both.rows) * both.stride <= uint64_t(STREAMED_ROWS) * SPLIT_OUTPUTS;
+           whole.bands <= whole.rows && /* a graph with more takes up to most_bands_inside */
+           uint64_t(whole.rows) * whole.stride <= uint64_t(STREAMED_ROWS) * SPLIT_OUTPUTS;
 }
 
 static delta_gemms queue_gemms(const struct pass &pass, const delta_net &net)
@@ -117,21 +130,22 @@ static delta_gemms queue_gemms(const struct pass &pass, const delta_net &net)
     qkv.keeps_sums = z.keeps_sums = true;
 
     matrix joined = net.qkv.weight;
-    joined.rows += net.z.weight.rows;
-    gemm_job both = qkv;
-    both.weight = &joined;
-    both.stride = output_stride(joined.rows);
-    both.stacked = 2 * MAX_STACKED;
-    both.further = {z.module, beside.space.low};
-    if (!can_join(pass, both, net)) {
+    joined.rows += net.z.weight.rows + net.ba.weight.rows;
+    gemm_job whole = qkv;
+    whole.weight = &joined;
+    whole.stride = output_stride(joined.rows);
+    whole.stacked = 2 * MAX_STACKED;
+    whole.further = {z.module, beside.space.low};
+    if (!can_join(pass, whole, net)) {
+        gate_source gates = queue_gates(pass, net);
         queued_gemm first = queue_gemm(beside, z);
-        return {queue_gemm(pass, qkv), first};
+        return {queue_gemm(pass, qkv), first, gates};
     }
-    uint32_t partials = queue_gemm(pass, both).partials;
-    qkv.stride = z.stride = both.stride;
+    uint32_t partials = queue_gemm(pass, whole).partials;
+    qkv.stride = z.stride = whole.stride;
     z.out =
-        static_cast<char *>(both.out) + qkv.weight->rows * dtype_bytes(pass.config().weight_dtype);
-    return {{qkv, partials, false}, {z, partials, false}};
+        static_cast<char *>(whole.out) + qkv.weight->rows * dtype_bytes(pass.config().weight_dtype);
+    return {{qkv, partials, false}, {z, partials, false}, GATES_JOINED};
 }
 
 /* Gives each warp as many turns as let all run at once, so that none has to find its tiles of B
@@ -140,13 +154,18 @@ template <typename T>
 static wide_arguments<T> wide_arguments_for(const struct pass &pass, const delta_gemms &gemms)
 {
     uint32_t keys = gemms.qkv.job.widths.first_width, values = gemms.z.job.widths.first_width;
-    uint32_t widths[WIDE_PARTS] = {keys, keys, values, values}, warps = 0;
-    uint32_t room = 4 * EPILOGUE_WARPS * pass.card().multiprocessors;
-    uint32_t turns = std::min<uint32_t>(
-        divide_up(tile_count(2 * keys + 2 * values) * pass.sizes.row_blocks, room), 16);
+    uint32_t widths[WIDE_PARTS] = {keys, keys, values, values}, warps = 0, turns = 1;
+    uint32_t room = (getenv("DN_ROOM") ? atoi(getenv("DN_ROOM")) : 3) * pass.card().multiprocessors;
+    auto blocks = [&] {
+        uint32_t half = divide_up(tile_count(keys), turns) + divide_up(tile_count(values), turns);
+        return pass.sizes.row_blocks * (1 + divide_up(2 * half, EPILOGUE_WARPS));
+    };
+    while (turns < MOST_TURNS && blocks() > room)
+        turns++;
     wide_arguments<T> wide = {epilogue_arguments_for<T>(pass, gemms.qkv, turns),
                               epilogue_arguments_for<T>(pass_for_z(pass), gemms.z, turns),
-                              {}};
+                              {},
+                              !getenv("DN_LAZY")};
     wide.qkv.uneven = wide.z.uneven = false;
     for (uint32_t i = 0; i < WIDE_PARTS; i++) {
         const queued_gemm &gemm = i < MAX_STACKED ? gemms.qkv : gemms.z;
@@ -159,10 +178,10 @@ static wide_arguments<T> wide_arguments_for(const struct pass &pass, const delta
 
 delta_projections project_delta_inputs(const struct pass &pass, const delta_net &net)
 {
-    const float *sums = queue_gates(pass, net);
     delta_gemms gemms = queue_gemms(pass, net);
     uint32_t outputs = net.ba.weight.rows;
-    gate_arguments gates = {sums,
+    gate_arguments gates = {gemms.gates,
+                            pass.space.delta.raw_gates,
                             net.ba.weight.data,
                             pass.space.normed,
                             output_stride(outputs),
@@ -172,7 +191,9 @@ delta_projections project_delta_inputs(const struct pass &pass, const delta_net 
                             net.a_log,
                             net.dt_bias,
                             pass.space.delta.gates};
-    uint32_t gate_blocks = divide_up(outputs, GATE_OUTPUTS);
+    uint32_t gate_blocks = gemms.gates == GATES_MULTIPLIED
+                               ? divide_up(outputs, GATE_OUTPUTS)
+                               : divide_up(pass.sizes.block_rows * outputs, 32 * EPILOGUE_WARPS);
     with_row_groups(pass, [&](auto element, auto groups) {
         using T = decltype(element);
         wide_arguments<T> wide = wide_arguments_for<T>(pass, gemms);
