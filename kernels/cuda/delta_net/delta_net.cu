@@ -66,11 +66,13 @@ void kernel_delta_net(struct device *device, const delta_net *net)
                             net->norm,
                             pass.config().norm_epsilon,
                             pass.space.attended};
-    if (pass.sizes.delta.recurrent > 0)
-        recur_by_row(pass, work);
+    /* The scan leaves memory and half the card idle, so the other sequences run beside it. */
     if (pass.sizes.delta.chunks > 0) {
         prepare_chunks(pass, work);
         scan_chunks(pass, work);
-        finish_chunks(pass, work);
     }
+    if (pass.sizes.delta.recurrent > 0)
+        recur_by_row(pass, work);
+    if (pass.sizes.delta.chunks > 0)
+        finish_chunks(pass, work);
 }

@@ -94,7 +94,9 @@ struct delta_arguments {
 
 DEVICE_INLINE float silu(float x)
 {
-    return __fdividef(x, 1 + fast_exp2(-LOG2_E * x));
+    float sigmoid;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + fast_exp2(-LOG2_E * x)));
+    return x * sigmoid;
 }
 
 /* projections.cu: q, k, v and z with all that adapters add, and space.gates. */

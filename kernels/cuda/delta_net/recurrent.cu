@@ -44,7 +44,7 @@ DEVICE_INLINE float4 as_floats(uint4 bits)
 
 template <typename T> DEVICE_INLINE float4 load_four_if(bool wanted, const T *address)
 {
-    uint2 bits = wanted ? *reinterpret_cast<const uint2 *>(address) : uint2{};
+    uint2 bits = wanted ? __ldcg(reinterpret_cast<const uint2 *>(address)) : uint2{};
     float2 low = unpack_pair<T>(bits.x), high = unpack_pair<T>(bits.y);
     return {low.x, low.y, high.x, high.y};
 }
@@ -162,7 +162,7 @@ DEVICE_INLINE bool reads_history_last(const delta_arguments &work, uint32_t inpu
 template <typename T>
 __global__ __launch_bounds__(32 * WARPS,
                              2) void delta_recur(const __grid_constant__ delta_arguments work,
-                                                 uint32_t knob, uint32_t ahead)
+                                                 bool beside_scan, uint32_t knob, uint32_t ahead)
 {
     __shared__ recurrent_memory memory;
     let_next_kernel_start();
@@ -198,11 +198,15 @@ __global__ __launch_bounds__(32 * WARPS,
     uint32_t source_column = convolves ? channel : head * params.value_dim + column;
     bool writes_history = input == DELTA_V;
 
-    await_inputs();
+    /* Beside the scan the inputs are ready, and are read past L1, which may be stale without a
+     * wait. One block still waits, since the next kernel waits only for this one. */
+    if (!beside_scan || (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1))
+        await_inputs();
     for (uint32_t i = 1;; span = spans.items[i++]) {
         for (uint32_t row = span.first_row; row < span.first_row + span.rows; row++) {
             float4(&inputs)[3][32] = memory.inputs[row % 2];
-            delta_gate gate = work.space.gates[row * params.value_heads + head];
+            const delta_gate &own_gate = work.space.gates[row * params.value_heads + head];
+            delta_gate gate = {__ldcg(&own_gate.rate), __ldcg(&own_gate.log2_decay)};
             float4 own =
                 load_four_if(input <= RESULT_WARP && has_columns, source.at<T>(row, source_column));
             if (convolves) {
@@ -255,6 +259,7 @@ void recur_by_row(const struct pass &pass, const delta_arguments &work)
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device, delta_recur<decltype(element)>,
                {dim3(work.params.value_heads, pass.sizes.delta.recurrent), 32 * WARPS}, work,
+               pass.sizes.delta.chunks > 0 && !getenv("DN_SERIAL"),
                getenv("DN_KNOB") ? atoi(getenv("DN_KNOB")) : 0,
                getenv("DN_AHEAD") ? atoi(getenv("DN_AHEAD")) : 0);
     });

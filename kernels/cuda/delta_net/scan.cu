@@ -75,24 +75,23 @@ DEVICE_INLINE void make_operands(uint4 (&a)[STEPS], const float (&c)[8 * STEPS])
 /* A chunk's tiles for this block, on their way through shared memory. */
 struct chunk_ring {
     const delta_arguments &work;
-    uint32_t first_chunk;
     uint32_t chunks;
-    uint32_t head;
     scan_stage *stages;
+    const key_tiles *keys; /* these three of the first chunk */
+    const rule_tiles *rules;
+    value_tile *values;
 
     DEVICE_INLINE value_tile &values_of(uint32_t turn) const
     {
-        return work.space.values[(first_chunk + turn) * gridDim.x + blockIdx.x];
+        return values[turn * gridDim.x];
     }
 
     /* Calls copy(to, from) for each part of a stage. */
     template <typename Copy>
     DEVICE_INLINE void fill(scan_stage &stage, uint32_t turn, Copy copy) const
     {
-        uint32_t chunk = first_chunk + turn;
-        copy(stage.keys,
-             work.space.keys[chunk * work.params.key_heads + head / work.heads_per_key()]);
-        copy(stage.rule, work.space.rules[chunk * work.params.value_heads + head]);
+        copy(stage.keys, keys[turn * work.params.key_heads]);
+        copy(stage.rule, rules[turn * work.params.value_heads]);
         copy(stage.values, values_of(turn));
     }
 
@@ -123,7 +122,7 @@ struct chunk_ring {
             ask_for(turn);
     }
 
-    DEVICE_INLINE const scan_stage &await(uint32_t turn) const
+    DEVICE_INLINE scan_stage &await(uint32_t turn) const
     {
         full(turn).await(turn / HOPPER_STAGES);
         return stages[turn % HOPPER_STAGES];
@@ -141,7 +140,7 @@ struct chunk_ring {
         await_inputs();
     }
 
-    DEVICE_INLINE const scan_stage &await(uint32_t turn) const
+    DEVICE_INLINE scan_stage &await(uint32_t turn) const
     {
         __syncthreads();
         fill(*stages, turn, [](auto &to, const auto &from) {
@@ -180,16 +179,12 @@ DEVICE_INLINE void along_state(const delta_params &params, float (&state)[DELTA_
     }
 }
 
-/* Sums 2i and 2i + 1 of a lane are for this row of the chunk and the next, and lie at this word of
- * a value tile. */
-DEVICE_INLINE uint32_t row_of_pair(int i)
+/* Sums 2i and 2i + 1 of a lane are for two neighbouring rows, which are this word of a value tile.
+ */
+DEVICE_INLINE uint32_t *pair_in(value_tile &tile, int i)
 {
-    return i / 2 * 8 + 2 * lane_in_quad();
-}
-
-DEVICE_INLINE uint32_t word_of_pair(int i)
-{
-    return value_index(row_of_pair(i), own_column() + i % 2) / 2;
+    uint16_t *first = tile.values + value_index(2 * lane_in_quad(), own_column());
+    return reinterpret_cast<uint32_t *>(first + value_index(i / 2 * 8, i % 2));
 }
 
 DEVICE_INLINE void scan_chunk(float (&state)[DELTA_DIM / 2], const chunk_ring &ring, uint32_t turn)
@@ -197,12 +192,16 @@ DEVICE_INLINE void scan_chunk(float (&state)[DELTA_DIM / 2], const chunk_ring &r
     uint4 before[DELTA_DIM / 16], errors[CHUNK / 16], changes[CHUNK / 16];
     float recalled[CHUNK / 2], results[CHUNK / 2], written[CHUNK / 2];
     make_operands(before, state);
-    const scan_stage &stage = ring.await(turn);
+    scan_stage &stage = ring.await(turn);
     const rule_tiles &rule = stage.rule;
-    auto decays_of = [&](int pair) {
-        return *reinterpret_cast<const float2 *>(rule.decays + row_of_pair(pair));
-    };
     queue_product<SETS, DELTA_DIM>(recalled, before, stage.keys.keys);
+    float2 decays[CHUNK / 8];
+    uint32_t pairs[CHUNK / 4];
+#pragma unroll
+    for (int i = 0; i < CHUNK / 4; i++) {
+        decays[i / 2] = reinterpret_cast<const float2 *>(rule.decays)[i / 2 * 4 + lane_in_quad()];
+        pairs[i] = *pair_in(stage.values, i);
+    }
     queue_product<SETS, DELTA_DIM>(results, before, stage.keys.queries);
     ring.look_ahead(turn);
 
@@ -210,10 +209,9 @@ DEVICE_INLINE void scan_chunk(float (&state)[DELTA_DIM / 2], const chunk_ring &r
     float sums[CHUNK / 2];
 #pragma unroll
     for (int i = 0; i < CHUNK / 4; i++) {
-        float2 values = unpack_pair<__half>(
-            reinterpret_cast<const uint32_t *>(stage.values.values)[word_of_pair(i)]);
-        sums[2 * i] = values.x - decays_of(i).x * recalled[2 * i];
-        sums[2 * i + 1] = values.y - decays_of(i).y * recalled[2 * i + 1];
+        float2 values = unpack_pair<__half>(pairs[i]);
+        sums[2 * i] = values.x - decays[i / 2].x * recalled[2 * i];
+        sums[2 * i + 1] = values.y - decays[i / 2].y * recalled[2 * i + 1];
     }
     make_operands(errors, sums);
     queue_product<SETS, CHUNK>(written, errors, rule.writes);
@@ -221,8 +219,8 @@ DEVICE_INLINE void scan_chunk(float (&state)[DELTA_DIM / 2], const chunk_ring &r
     await_products<1>(results);
 #pragma unroll
     for (int i = 0; i < CHUNK / 4; i++) {
-        results[2 * i] *= decays_of(i).x;
-        results[2 * i + 1] *= decays_of(i).y;
+        results[2 * i] *= decays[i / 2].x;
+        results[2 * i + 1] *= decays[i / 2].y;
     }
     queue_product<ADDS, CHUNK>(results, errors, rule.reads);
 #pragma unroll
@@ -234,10 +232,9 @@ DEVICE_INLINE void scan_chunk(float (&state)[DELTA_DIM / 2], const chunk_ring &r
     queue_product<ADDS_TRANSPOSED, DELTA_DIM>(state, changes, stage.keys.keys);
 
     await_products<1>(results);
-    auto *out = reinterpret_cast<uint32_t *>(ring.values_of(turn).values);
 #pragma unroll
     for (int i = 0; i < CHUNK / 4; i++)
-        out[word_of_pair(i)] = pack_pair<__half>(results[2 * i], results[2 * i + 1]);
+        *pair_in(ring.values_of(turn), i) = pack_pair<__half>(results[2 * i], results[2 * i + 1]);
     await_products<0>(state);
 }
 
@@ -246,12 +243,17 @@ __global__ __launch_bounds__(WARP_GROUP_THREADS,
                              1) void delta_scan(const __grid_constant__ delta_arguments work)
 {
     extern __shared__ __align__(1024) char shared_memory[];
-    let_next_kernel_start();
     const chunked_sequence &sequence = work.lists.chunked[blockIdx.y];
-    chunk_ring ring = {work, sequence.first_chunk, sequence.chunks, blockIdx.x / 2,
-                       reinterpret_cast<scan_stage *>(shared_memory)};
+    uint32_t head = blockIdx.x / 2, chunk = sequence.first_chunk;
+    chunk_ring ring = {work,
+                       sequence.chunks,
+                       reinterpret_cast<scan_stage *>(shared_memory),
+                       work.space.keys + chunk * work.params.key_heads +
+                           head / work.heads_per_key(),
+                       work.space.rules + chunk * work.params.value_heads + head,
+                       work.space.values + chunk * gridDim.x + blockIdx.x};
     float state[DELTA_DIM / 2] = {};
-    if (const float *matrix = work.matrix_in(sequence.spans.items[0].from, ring.head))
+    if (const float *matrix = work.matrix_in(sequence.spans.items[0].from, head))
         along_state(work.params, state, [&](float &first, float &second, uint32_t at) {
             float2 pair = *reinterpret_cast<const float2 *>(matrix + at);
             first = pair.x;
@@ -259,9 +261,10 @@ __global__ __launch_bounds__(WARP_GROUP_THREADS,
         });
 
     ring.start();
+    let_next_kernel_start(); /* only now, so that it can take this kernel's inputs for ready */
     for (uint32_t i = 0, turn = 0; i < sequence.spans.count; i++) {
         step_span span = sequence.spans.items[i];
-        float *matrix = work.matrix_in(span.to, ring.head);
+        float *matrix = work.matrix_in(span.to, head);
 #pragma unroll 1
         for (uint32_t done = 0; done < span.rows; done += CHUNK)
             scan_chunk(state, ring, turn++);
