@@ -3,7 +3,7 @@
 #include "kernels/cuda/delta_net/tiles.cuh"
 
 /* A thread has eight columns of eight rows. */
-constexpr uint32_t THREADS = CHUNK / 8 * DELTA_DIM / 8;
+constexpr uint32_t FINISH_THREADS = CHUNK / 8 * DELTA_DIM / 8;
 
 template <typename T>
 DEVICE_INLINE void write_results(const delta_arguments &work, const delta_chunk &chunk,
@@ -71,13 +71,13 @@ DEVICE_INLINE void write_histories(const delta_arguments &work, const step_spans
 /* The grid's x is the chunk. Along y, a sequence's first chunk has blocks for the histories, and
  * then come the value heads. */
 template <typename T>
-__global__ __launch_bounds__(THREADS,
+__global__ __launch_bounds__(FINISH_THREADS,
                              4) void delta_finish(const __grid_constant__ delta_arguments work)
 {
     let_next_kernel_start();
     delta_chunk chunk = work.lists.chunks[blockIdx.x];
     uint32_t history_blocks = gridDim.y - work.params.value_heads;
-    uint32_t channel = 8 * (blockIdx.y * THREADS + threadIdx.x);
+    uint32_t channel = 8 * (blockIdx.y * FINISH_THREADS + threadIdx.x);
     if (blockIdx.y >= history_blocks)
         write_results<T>(work, chunk, blockIdx.y - history_blocks);
     else if (chunk.rows_before == 0 && channel < delta_channels(&work.params))
@@ -87,9 +87,9 @@ __global__ __launch_bounds__(THREADS,
 void finish_chunks(const struct pass &pass, const delta_arguments &work)
 {
     uint32_t blocks =
-        divide_up(delta_channels(&work.params), 8 * THREADS) + work.params.value_heads;
+        divide_up(delta_channels(&work.params), 8 * FINISH_THREADS) + work.params.value_heads;
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device, delta_finish<decltype(element)>,
-               {dim3(pass.sizes.delta.chunks, blocks), THREADS}, work);
+               {dim3(pass.sizes.delta.chunks, blocks), FINISH_THREADS}, work);
     });
 }

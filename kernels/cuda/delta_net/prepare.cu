@@ -5,13 +5,13 @@
  */
 #include "kernels/cuda/delta_net/tiles.cuh"
 
-constexpr uint32_t WARPS = CHUNK / 8, SQUARES = CHUNK / 16;
+constexpr uint32_t PREPARE_WARPS = CHUNK / 8, SQUARES = CHUNK / 16;
 
 struct prepare_memory {
     key_tiles tiles;
     uint16_t systems[2]
                     [CHUNK * CHUNK]; /* L, with inverses on the diagonal, of even and odd heads */
-    uint16_t staged[WARPS][16 * CHUNK];
+    uint16_t staged[PREPARE_WARPS][16 * CHUNK];
     float diagonal[SQUARES][16][20];
 };
 
@@ -297,7 +297,7 @@ DEVICE_INLINE void prepare_rules(const delta_arguments &work, const delta_chunk 
 
 /* The grid's y is the chunk. So blocks that mostly compute run beside those that mostly copy. */
 template <typename T>
-__global__ __launch_bounds__(32 * WARPS,
+__global__ __launch_bounds__(32 * PREPARE_WARPS,
                              2) void delta_prepare(const __grid_constant__ delta_arguments work)
 {
     extern __shared__ __align__(1024) char shared_memory[];
@@ -345,6 +345,7 @@ void prepare_chunks(const struct pass &pass, const delta_arguments &work)
     uint32_t blocks = work.params.key_heads + divide_up(work.params.value_heads, 2);
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device, delta_prepare<decltype(element)>,
-               {dim3(blocks, pass.sizes.delta.chunks), 32 * WARPS, sizeof(prepare_memory)}, work);
+               {dim3(blocks, pass.sizes.delta.chunks), 32 * PREPARE_WARPS, sizeof(prepare_memory)},
+               work);
     });
 }
