@@ -15,6 +15,7 @@ from tests.twin.instruction_sets import fastest_exact
 from tests.twin.scenario import QWEN3, RANK_TERMS, decode
 from tests.twin.scenarios import MEMCHECKED, RACECHECKED, SCENARIOS, SUBJECTS
 from tests.twin.scenarios.gemms import in_fp8
+from tests.twin.scenarios.mixtures import TINY_MIXTURE, alone
 
 NO_FP8 = "only a Hopper GPU multiplies in FP8"
 COMPARED = [name for name in SCENARIOS if not name.startswith("slice")]
@@ -80,6 +81,13 @@ def test_a_step_of_eight_rows_keeps_sixteen_bit_activations(folder):
     plain = Case(replace(scenario, model=replace(scenario.model, fp8_activations=False)))
     actual = run("cuda", Case(scenario), folder)
     assert differences(plain, actual, run("cpu", plain, folder), "bf16") == []
+
+
+@pytest.mark.parametrize(("rows", "different"), [(1, 1), (1, 23), (5, 2), (5, 23)])
+def test_the_lowest_experts_win_a_tie(rows, different, folder):
+    case = Case(alone(TINY_MIXTURE, decode(rows, [()]), experts=70, active_experts=8))
+    case.arrays["router"] = case.arrays["router"][[i % different for i in range(70)]]
+    assert differences(case, run("cuda", case, folder), run("cpu", case, folder), "bf16") == []
 
 
 @pytest.mark.parametrize(("tool", "name"), SANITIZED, ids=with_subject)

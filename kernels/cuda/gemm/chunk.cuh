@@ -117,6 +117,20 @@ DEVICE_INLINE uint32_t mask_and_set(uint32_t bits, uint32_t mask, uint32_t more)
     return bits;
 }
 
+/* Two of a word's bytes, each with its sign extended to 16 bits. */
+DEVICE_INLINE uint32_t signed_bytes(uint32_t word, bool upper)
+{
+    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(upper ? 0xb3a2 : 0x9180));
+    return word;
+}
+
+/* Two of eight MXFP4 codes in bf16, as their values times 2^-126. */
+DEVICE_INLINE uint32_t tiny_fp4_pair(uint32_t word, uint32_t pair)
+{
+    uint32_t shift = pair % 2 * 4;
+    return (word >> pair / 2 * 8 & 0x000f000f << shift) * (0x1040 >> shift) & 0x81c081c0;
+}
+
 /* Two of the eight codes in `word`, or of the four. quantized.cu chooses factors to match. */
 template <typename T, int KIND>
 DEVICE_INLINE pair_of<T> numbers(uint32_t word, uint32_t pair, pair_of<T> offset,
@@ -133,16 +147,15 @@ DEVICE_INLINE pair_of<T> numbers(uint32_t word, uint32_t pair, pair_of<T> offset
         return __hsub2(bit_cast<P>(mask_and_set(word >> 4 * pair, 0x000f000f, COUNTING)), offset);
     } else if constexpr (KIND == QUANT_MXFP4) {
         /* As for FP8. But a large scale would overflow with the bias, so that is a factor apart. */
-        uint32_t codes = word >> 4 * pair & 0x000f000f;
+        [[maybe_unused]] uint32_t codes = word >> 4 * pair & 0x000f000f;
         uint32_t bits =
-            is_bf16<T> ? codes * 0x1040 & 0x81c081c0 : (codes << 12 | codes << 9) & 0x8e008e00;
+            is_bf16<T> ? tiny_fp4_pair(word, pair) : (codes << 12 | codes << 9) & 0x8e008e00;
         return __hmul2(bit_cast<P>(bits), bit_cast<P>(is_bf16<T> ? 0x7e807e80 : 0x74007400));
     } else if constexpr (KIND == QUANT_FP8) {
         /* Sign, exponent and fraction move to their places, and the factor makes up the bias.
          */
-        uint32_t bytes = __byte_perm(word, 0, pair % 2 ? 0x3424 : 0x1404);
-        return bit_cast<P>(
-            mask_and_set(bytes, 0x80008000, (bytes & 0x7f007f00) >> (is_bf16<T> ? 4 : 1)));
+        uint32_t bytes = signed_bytes(word, pair % 2);
+        return bit_cast<P>(is_bf16<T> ? bytes * 16 & 0x87f087f0 : bytes * 128 & 0xbf80bf80);
     } else {
         /* The low seven bits less the top one, counting ones in bf16 and 2^-7 in f16. */
         constexpr uint32_t BASE = is_bf16<T> ? COUNTING : 0x48004800;
@@ -244,9 +257,9 @@ template <typename T, int KIND> struct chunk_reader {
                     wanted && column < weight.columns,
                     codes + ((4 * quad_id() + i / 2) * weight.columns + column) / 8, policy);
             } else {
-                loaded.pieces[i] = load_once_if(
-                    wanted, codes + (index * PIECES + i) * 32 + place_of_lane(quad, lane_in_quad()),
-                    policy);
+                const uint4 *own = codes + place_of_lane(quad, lane_in_quad());
+                loaded.pieces[i] =
+                    load_once_if(wanted, own + uint64_t(index) * 32 * PIECES + 32 * i, policy);
             }
         }
         const lane_scales *own = scales + 8 * weight.group_of(4 * index + lane_in_quad()) + quad;
@@ -274,6 +287,26 @@ template <typename T, int KIND> struct chunk_reader {
                 pairs[i] = dequantize_pair<T, KIND>(word_of(loaded.pieces[word / 4], word % 4), i,
                                                     scale, table);
             }
+            return {pairs[0], pairs[1], pairs[2], pairs[3]};
+        }
+    }
+
+    /* The same over SHRUNK, for a kernel that multiplies its sums by that. MXFP4 then needs one
+     * factor and not two, and still takes scales of up to 2^31. */
+    static constexpr float SHRUNK = KIND == QUANT_MXFP4 && is_bf16<T> ? 0x1p30F : 1;
+
+    DEVICE_INLINE uint4 unpack_shrunk(const chunk &loaded, int output, int half) const
+    {
+        if constexpr (SHRUNK == 1) {
+            return unpack(loaded, output, half);
+        } else {
+            uint32_t exponent = min(__byte_perm(loaded.scales, 0, 0x4440 + output) + 96, 255U);
+            auto factor = bit_cast<pair_of<T>>(exponent * 0x00800080);
+            uint32_t word = word_of(loaded.pieces[output / 2], (2 * output + half) % 4), pairs[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                pairs[i] = bit_cast<uint32_t>(
+                    __hmul2(bit_cast<pair_of<T>>(tiny_fp4_pair(word, i)), factor));
             return {pairs[0], pairs[1], pairs[2], pairs[3]};
         }
     }

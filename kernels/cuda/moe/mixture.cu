@@ -5,7 +5,8 @@
  */
 #include "kernels/cuda/moe/mixture.cuh"
 
-/* With more rows, the shared expert is faster as a dense MLP. */
+/* With more rows, the shared expert is faster as a dense MLP. Only then does it take activations in
+ * FP8. */
 constexpr uint32_t MOST_SHARED_TILES = 4;
 
 uint32_t moe_knob(const char *name, uint32_t otherwise);
@@ -94,8 +95,8 @@ void kernel_mixture(struct device *device, const mixture *mixture, const block_e
     const struct pass &pass = device->pass;
     routing_kind kind = routing_for(pass, mixture->experts[0]);
     const mlp *shared = mixture->shared.down.weight.rows ? &mixture->shared : nullptr;
-    if (shared && (kind == ROUTING_GROUPED || fp8_output(pass).codes ||
-                   pass.sizes.rows > MOST_SHARED_TILES * SHORT_TILE_SLOTS)) {
+    if (shared &&
+        (kind == ROUTING_GROUPED || pass.sizes.rows > MOST_SHARED_TILES * SHORT_TILE_SLOTS)) {
         run_as_dense(device, *shared);
         shared = nullptr;
     }

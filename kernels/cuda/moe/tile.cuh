@@ -32,9 +32,8 @@ struct tile_work {
     uint32_t shrinkers;
     uint32_t multipliers; /* the blocks for W x, of each tile */
     uint32_t ways;        /* the warps that share a strip of 32 outputs, in turns at its chunks */
-    uint32_t ahead;       /* the chunks that each of them has on their way to L2 */
-    bool rolls;
-    uint32_t *done; /* for each tile */
+    uint32_t ahead;       /* the chunks that each of them asks L2 for, beyond its first */
+    uint32_t *done;       /* for each tile */
 
     __host__ __device__ uint32_t blocks() const
     {
@@ -48,6 +47,11 @@ struct tile_arguments {
     uint32_t block_rows;
     bool is_lone;
     bool is_first;
+
+    /* A grid that starts among earlier kernels crowds onto the multiprocessors that they leave
+     * free. So the one after this is held back until they have ended. */
+    bool triggers_late;
+    uint32_t *stamps; // KNOB
     tile_work jobs[2];
 };
 
@@ -158,7 +162,8 @@ struct open_tile {
             list_slots(work, job, own);
         if (job.is_routed && work.is_first)
             await_inputs();
-        let_next_kernel_start();
+        if (!work.triggers_late)
+            let_next_kernel_start();
         if (job.is_routed && work.is_lone && warp_id() == 0)
             choose_experts(work.batch.shape, work.routing.logits,
                            [&](uint32_t turn, uint32_t expert, float) {

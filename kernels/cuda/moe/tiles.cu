@@ -4,11 +4,68 @@
  * The grid's first blocks do A x. The others multiply by W, and then wait for their tile's A x,
  * which has usually ended by then. They can wait because blocks start in the order of the grid.
  */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "kernels/cuda/moe/tile.cuh"
 
 constexpr uint32_t BLOCKS_PER_MULTIPROCESSOR = 3;
+
+// KNOB
+DEVICE_INLINE void stamp(const tile_arguments &work, uint32_t which)
+{
+    if (work.stamps && threadIdx.x == 0) {
+        uint32_t now, sm;
+        asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now)::"memory");
+        work.stamps[blockIdx.x * 16 + which] = now;
+        if (which == 0) {
+            asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
+            work.stamps[blockIdx.x * 16 + 8] = sm;
+        }
+    }
+}
+static uint32_t *stamps_of(const cuda_workspace &space, uint32_t launch)
+{
+    return static_cast<uint32_t *>(space.routing.low) + (1 << 20) + (launch << 17);
+}
+void moe_dump(struct device *device)
+{
+    if (!getenv("MOE_STAMPS"))
+        return;
+    std::vector<uint32_t> all(3 << 17);
+    cudaMemcpyAsync(all.data(), stamps_of(device->space, 0), all.size() * 4, cudaMemcpyDeviceToHost,
+                    device->stream);
+    cudaDeviceSynchronize();
+    uint32_t zero = 0;
+    for (uint32_t i = 0; !zero && i < 999; i++)
+        zero = all[16 * i + 3];
+    const char *names[] = {"start",  "opened", "found", "awaited",
+                           "looped", "added",  "ended", "shrunk"};
+    for (uint32_t l = 0; l < 3; l++) {
+        uint32_t *own = &all[l << 17], sms[256] = {}, hist[8] = {};
+        for (uint32_t w = 0; w < 8; w++) {
+            std::vector<int> t, d;
+            for (uint32_t b = 0; b < 8192; b++) {
+                int at = own[16 * b + w] - zero;
+                if (!own[16 * b + w] || abs(at) > 900000 || int(own[16 * b + w] - own[16 * b]) < 0)
+                    continue;
+                t.push_back(at);
+                d.push_back(own[16 * b + w] - own[16 * b + (w == 7 ? 1 : w ? w - 1 : 0)]);
+                sms[own[16 * b + 8] % 256] += w == 6;
+            }
+            std::sort(t.begin(), t.end());
+            std::sort(d.begin(), d.end());
+            if (size_t n = t.size())
+                printf("@@ %u %-8s n=%4zu at %6.1f %6.1f %6.1f %6.1f  took %5.1f %5.1f %5.1f\n", l,
+                       names[w], n, t[0] / 1e3, t[n / 2] / 1e3, t[n * 9 / 10] / 1e3, t[n - 1] / 1e3,
+                       d[n / 2] / 1e3, d[n * 9 / 10] / 1e3, d[n - 1] / 1e3);
+        }
+        for (uint32_t n : sms)
+            hist[std::min(n, 7U)]++;
+        printf("@@ %u SMs with 1,2,3,4 blocks: %u %u %u %u\n", l, hist[1], hist[2], hist[3],
+               hist[4]);
+    }
+}
 
 /* A tile's counter goes up as each of its blocks ends, and the last one takes it back to 0. */
 DEVICE_INLINE void count_block(const tile_work &job, uint32_t index)
@@ -166,38 +223,64 @@ DEVICE_INLINE void add_b(strip_sums &sums, const tile_arguments &work, const ope
     }
 }
 
-template <typename T, int KIND>
+/* Goes down from chunk `index`, which is loaded, with DEPTH chunks in registers. So only the first
+ * can lack columns, and a lane's inputs can stay zeros until it has some. */
+template <uint32_t GROUPS, uint32_t DEPTH, typename T, int KIND>
 DEVICE_INLINE void multiply_strip(strip_sums &sums, const tile_work &job, const open_tile &mine,
-                                  const chunk_reader<T, KIND> &reader, uint32_t first,
-                                  bool has_outputs)
+                                  const chunk_reader<T, KIND> &reader, int32_t index,
+                                  const typename chunk_reader<T, KIND>::chunk &first)
 {
-    uint32_t slots = mine.tile.rows, columns = job.weight.columns, chunks = job.weight.chunks;
-    const T *x = static_cast<const T *>(job.ordered_x);
-    const T *early = x + uint64_t(mine.slots[quad_id()].x_row) * columns;
-    const T *late = x + uint64_t(mine.slots[8 + quad_id()].x_row) * columns;
+    const int32_t ways = job.ways, second_half = reader.column_of(1) - reader.column_of(0);
+    const T *x[GROUPS];
+    int32_t columns[GROUPS]; /* from there */
+#pragma unroll
+    for (uint32_t group = 0, slot = quad_id(); group < GROUPS; group++, slot += 8) {
+        x[group] = static_cast<const T *>(job.ordered_x) +
+                   uint64_t(mine.slots[slot].x_row) * job.weight.columns + reader.column_of(0);
+        columns[group] = slot < mine.tile.rows ? job.weight.columns - reader.column_of(0) : 0;
+    }
+
+    typename chunk_reader<T, KIND>::chunk loaded[DEPTH] = {first};
+    uint4 inputs[DEPTH][GROUPS][2] = {};
+    auto load_inputs = [&](uint32_t stage, int32_t chunk) {
+#pragma unroll
+        for (uint32_t i = 0; i < 2 * GROUPS; i++)
+            if (chunk * CHUNK_COLUMNS + int32_t(i % 2) * second_half < columns[i / 2])
+                inputs[stage][i / 2][i % 2] =
+                    load_if(true, x[i / 2] + chunk * CHUNK_COLUMNS + i % 2 * second_half);
+    };
+    load_inputs(0, index);
+#pragma unroll
+    for (int32_t stage = 1; stage < int32_t(DEPTH); stage++) {
+        if (index < stage * ways)
+            break;
+        loaded[stage] = reader.load(index - stage * ways, true);
+        load_inputs(stage, index - stage * ways);
+    }
+
 #pragma unroll 1
-    for (uint32_t index = first; index < chunks; index += job.ways) {
-        auto loaded = reader.load(index, has_outputs);
-        uint4 inputs[2][2];
+    while (index >= 0) {
 #pragma unroll
-        for (uint32_t i = 0; i < 4; i++) {
-            uint32_t column = index * CHUNK_COLUMNS + reader.column_of(i % 2);
-            inputs[i / 2][i % 2] = load_if(i / 2 * 8 + quad_id() < slots && column < columns,
-                                           (i / 2 ? late : early) + column);
-        }
-        uint32_t coming = index + job.ahead * job.ways;
-        if (job.rolls && has_outputs)
-            reader.fetch(coming, min(coming + 1, chunks));
+        for (uint32_t stage = 0; stage < DEPTH && index >= 0; stage++, index -= ways) {
 #pragma unroll
-        for (uint32_t i = 0; i < 4; i++) {
-            uint32_t half = i / 2, pair = i % 2;
-            uint4 low = reader.unpack(loaded, 2 * pair, half);
-            uint4 high = reader.unpack(loaded, 2 * pair + 1, half);
-            dot_rows<T>(sums[0][pair], low, high, inputs[0][half]);
-            if (slots > 8)
-                dot_rows<T>(sums[1][pair], low, high, inputs[1][half]);
+            for (uint32_t i = 0; i < 4; i++) {
+                uint32_t half = i / 2, pair = i % 2;
+                uint4 low = reader.unpack_shrunk(loaded[stage], 2 * pair, half);
+                uint4 high = reader.unpack_shrunk(loaded[stage], 2 * pair + 1, half);
+#pragma unroll
+                for (uint32_t group = 0; group < GROUPS; group++)
+                    dot_rows<T>(sums[group][pair], low, high, inputs[stage][group][half]);
+            }
+            int32_t next = index - int32_t(DEPTH) * ways;
+            if (next >= 0) {
+                loaded[stage] = reader.load(next, true);
+                load_inputs(stage, next);
+            }
         }
     }
+#pragma unroll
+    for (uint32_t i = 0; i < 8 * GROUPS; i++)
+        sums[i / 8][i / 4 % 2][i % 4] *= reader.SHRUNK;
 }
 
 /* The padding is against bank conflicts. */
@@ -240,7 +323,7 @@ DEVICE_INLINE void store_outputs(const tile_arguments &work, const tile_work &jo
     }
 }
 
-template <typename T, int KIND>
+template <typename T, int KIND, bool ROOMY>
 DEVICE_INLINE void multiply_tile(const tile_arguments &work, const tile_work &job,
                                  const open_tile &mine, uint32_t index, uint32_t part)
 {
@@ -249,24 +332,40 @@ DEVICE_INLINE void multiply_tile(const tile_arguments &work, const tile_work &jo
     __shared__ __align__(16) block_sums shares;
 
     warp_strip strip(job, part, warp_id());
-    bool is_used = strip.column < job.width, has_outputs = strip.column + 4 * quad_id() < job.width;
-    uint32_t chunks = job.weight.chunks;
-    chunk_reader<T, KIND> reader(job.weight, *table, mine.tile.expert,
-                                 strip.side * job.width + strip.column,
+    bool is_used = strip.column < job.width;
+    int32_t chunks = is_used ? job.weight.chunks : 0, last = chunks - 1 - int32_t(strip.way);
+
+    /* Lanes past the matrix read its last outputs again. */
+    uint32_t first_output =
+        min(strip.side * job.width + strip.column, job.weight.outputs - 4 - 4 * quad_id());
+    chunk_reader<T, KIND> reader(job.weight, *table, mine.tile.expert, first_output,
                                  !job.is_routed && job.tiles > 1 ? evict_normal() : evict_first());
-    if (has_outputs) {
-        reader.fetch(strip.way * job.ahead, min((strip.way + 1) * job.ahead, chunks));
-        reader.fetch_scales(0, strip.way == 0 ? chunks : 0);
-    }
+    auto first = reader.load(max(last, 0), last >= 0);
+    int32_t end = chunks - int32_t(job.ways + strip.way * job.ahead);
+    if (end > 0)
+        reader.fetch(max(end - int32_t(job.ahead), 0), end);
+    reader.fetch_scales(0, strip.way == 0 ? chunks : 0);
     if (is_used)
         find_b(found[warp_id()], work, job, mine, strip, 0);
     if constexpr (KIND == QUANT_NF4)
         fill_table(*table, job.weight);
+    stamp(work, 2);
     await_inputs();
+    if (work.triggers_late)
+        let_next_kernel_start();
+    stamp(work, 3);
 
     strip_sums sums = {};
-    if (is_used)
-        multiply_strip(sums, job, mine, reader, strip.way, has_outputs);
+    if (last >= 0 && mine.tile.rows <= 8)
+        multiply_strip<1, ROOMY ? (chunk_reader<T, KIND>::PIECES == 8   ? 2
+                                   : chunk_reader<T, KIND>::PIECES == 4 ? 3
+                                                                        : 4)
+                          : chunk_reader<T, KIND>::PIECES == 2 ? 2
+                                                               : 1>(sums, job, mine, reader, last,
+                                                                    first);
+    else if (last >= 0)
+        multiply_strip<2, 1>(sums, job, mine, reader, last, first);
+    stamp(work, 4);
     uint32_t items = is_used ? mine.items() : 0;
     for (uint32_t turn = 0; strip.way + turn * job.ways < items; turn++) {
         if (turn > 0 && turn % 32 == 0)
@@ -277,6 +376,7 @@ DEVICE_INLINE void multiply_tile(const tile_arguments &work, const tile_work &jo
         });
     }
 
+    stamp(work, 5);
 #pragma unroll
     for (uint32_t i = 0; i < SHORT_TILE_SLOTS / 4; i++) {
         uint32_t slot = i / 2 * 8 + 2 * lane_in_quad() + i % 2;
@@ -292,8 +392,8 @@ DEVICE_INLINE void multiply_tile(const tile_arguments &work, const tile_work &jo
 }
 
 /* Neighbours in the grid have the same outputs, so that L2 serves an expert's further tiles. */
-template <typename T, int KIND>
-__global__ __launch_bounds__(32 * TILE_WARPS, BLOCKS_PER_MULTIPROCESSOR) void tile_gemm(
+template <typename T, int KIND, bool ROOMY = false>
+__global__ __launch_bounds__(32 * TILE_WARPS, ROOMY ? 2 : BLOCKS_PER_MULTIPROCESSOR) void tile_gemm(
     const __grid_constant__ tile_arguments work)
 {
     __shared__ open_tile mine;
@@ -301,12 +401,17 @@ __global__ __launch_bounds__(32 * TILE_WARPS, BLOCKS_PER_MULTIPROCESSOR) void ti
     const tile_work &job = work.jobs[is_second];
     uint32_t block = blockIdx.x - (is_second ? work.jobs[0].blocks() : 0);
     uint32_t index = block % job.tiles, part = block / job.tiles;
+    stamp(work, 0);
     if (!mine.open(work, job, index))
         return;
+    stamp(work, 1);
+    if (part < job.shrinkers)
+        let_next_kernel_start();
     if (part < job.shrinkers)
         shrink_tile<T>(work, job, mine, index, part);
     else
-        multiply_tile<T, KIND>(work, job, mine, index, part - job.shrinkers);
+        multiply_tile<T, KIND, ROOMY>(work, job, mine, index, part - job.shrinkers);
+    stamp(work, part < job.shrinkers ? 7 : 6);
 }
 
 /* ---- Launching */
@@ -330,7 +435,11 @@ static uint32_t shrinkers_for(const struct pass &pass, const tile_work &job, uin
 static void share_out(const struct pass &pass, tile_work &job, quant_type kind)
 {
     const uint32_t shortest_share_bytes = moe_knob("MOE_SHARE", 16) << 10,
-                   prefetched_bytes = moe_knob("MOE_AHEAD", 13) << 20;
+                   prefetched_bytes = moe_knob(job.is_f32         ? "MOE_AHEADR"
+                                               : job.stacked == 2 ? "MOE_AHEAD"
+                                                                  : "MOE_AHEADD",
+                                               7)
+                                      << 20;
     uint32_t chunk_bytes =
         MATRIX_ROW_GROUP * CHUNK_COLUMNS * (kind == QUANT_NONE ? 16 : code_bits(kind)) / 8;
     uint32_t strips = divide_up(job.width, MATRIX_ROW_GROUP) * job.stacked;
@@ -338,7 +447,11 @@ static void share_out(const struct pass &pass, tile_work &job, quant_type kind)
     for (job.ways = TILE_WARPS / job.stacked;; job.ways /= 2) {
         job.multipliers = divide_up(strips * job.ways, TILE_WARPS);
         uint32_t chunks = job.weight.chunks / job.ways;
-        bool fits = job.tiles * job.multipliers <= room * moe_knob("MOE_ROOM", 100) / 100;
+        bool fits =
+            job.tiles * job.multipliers <=
+            room *
+                moe_knob(job.stacked == 2 ? "MOE_ROOM" : "MOE_ROOMD", job.stacked == 2 ? 100 : 60) /
+                100;
         if (job.ways == 1 ||
             (chunks >= 2 && (fits || chunks * chunk_bytes >= shortest_share_bytes)))
             break;
@@ -346,7 +459,6 @@ static void share_out(const struct pass &pass, tile_work &job, quant_type kind)
     uint32_t warps = std::min(job.tiles * job.multipliers, room) * TILE_WARPS;
     job.ahead = std::min<uint32_t>(prefetched_bytes / warps / chunk_bytes,
                                    divide_up(job.weight.chunks, job.ways));
-    job.rolls = job.ahead > 0 && moe_knob("MOE_ROLLS", kind != QUANT_NONE);
 }
 
 /* Queues what has to come before the job's kernel, if anything. */
@@ -405,13 +517,28 @@ void project_tiles(const struct pass &pass, routing_kind kind, bool is_first, co
     }
 
     const cuda_routing &routing = pass.space.routing;
-    tile_arguments work = {pass.batch,           routing,  pass.sizes.block_rows,
-                           kind == ROUTING_LONE, is_first, {}};
+    tile_arguments work = {pass.batch,
+                           routing,
+                           pass.sizes.block_rows,
+                           kind == ROUTING_LONE,
+                           is_first,
+                           job.is_f32 && moe_knob("MOE_LATE", 1),
+                           getenv("MOE_STAMPS") ? stamps_of(pass.space, job.is_f32 ? 0
+                                                                        : job.glu  ? 1
+                                                                                   : 2)
+                                                : nullptr,
+                           {}};
     work.jobs[0] = prepare(pass, kind, job, routing.tiles_done);
     if (other)
         work.jobs[1] = prepare(pass, kind, *other, routing.tiles_done + work.jobs[0].tiles);
     launch_shape shape = {work.jobs[0].blocks() + work.jobs[1].blocks(), 32 * TILE_WARPS,
                           table_bytes(quant.kind)};
+    if (moe_knob("MOE_ROOMY", 0) >> (job.is_f32 ? 0 : job.glu ? 1 : 2) & 1) // KNOB
+        return launch(pass.device,
+                      quant.kind == 0   ? tile_gemm<__nv_bfloat16, 0, true>
+                      : quant.kind == 3 ? tile_gemm<__nv_bfloat16, 3, true>
+                                        : tile_gemm<__nv_bfloat16, 5, true>,
+                      shape, work);
     with_quant_type(pass, quant.kind, [&](auto element, auto codes) {
         launch(pass.device, tile_gemm<decltype(element), codes()>, shape, work);
     });
