@@ -33,7 +33,6 @@ struct gemm_problem {
     struct quant_format quant;
     bool fp8_activations; /* as in struct device_config */
     bool in_f16;
-    uint32_t tallest;
     bool sharded;
     bool keeps_sums; /* they are not just added to the residual */
 };
@@ -168,8 +167,6 @@ static inline struct gemm_choice choose_tiles(const struct gemm_problem *problem
                                               struct card card)
 {
     uint32_t tallest = choice.kernel == GEMM_FUSED ? MOST_FUSED_ROWS : MOST_SPLIT_K_ROWS;
-    if (problem->tallest && problem->tallest < tallest)
-        tallest = problem->tallest;
     uint32_t fewest_tiles = divide_up(problem->rows, tallest);
     uint64_t fitting = (uint64_t)STREAMED_ROWS * SPLIT_OUTPUTS / problem->rows /
                        round_up(problem->outputs, MATRIX_ROW_GROUP);

@@ -45,8 +45,6 @@ static uint32_t multiply(const struct pass &pass, gemm_job job, gemm_choice choi
 queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
 {
     gemm_problem problem = problem_of(pass, job);
-    problem.in_f16 |= getenv("G_PROMOTE") != nullptr;
-    problem.tallest = getenv("G_TALLEST") ? atoi(getenv("G_TALLEST")) : 0;
     gemm_choice choice = choose_gemm(&problem, pass.card());
     if (choice.kernel == GEMM_STREAM_K && !job.is_f32() && getenv("EP_SPLIT") &&
         atoi(getenv("EP_SPLIT")) >> job.role & 1) { // KNOB

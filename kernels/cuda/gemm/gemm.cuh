@@ -65,7 +65,6 @@ inline gemm_problem problem_of(const struct pass &pass, const gemm_job &job)
             job.weight->quant,
             pass.config().fp8_activations,
             pass.config().weight_dtype == DTYPE_F16,
-            0,
             pass.device->group != nullptr,
             job.keeps_sums};
 }

@@ -21,6 +21,7 @@ struct list_arguments {
     const segment_band *row_bands; /* the step's own */
     const uint32_t *first_slots;
     const uint32_t *slot_rows;
+    const expert_choice *choices;
     grouped_lists lists;
     list_counters *counters;
     uint32_t tile_rows;
@@ -144,25 +145,30 @@ __global__ __launch_bounds__(32 *
     }
 }
 
-/* Copies the slots' rows, but for those that shrink_slots reads, and so copies itself. */
+/* A warp copies a row to each of its slots, unless shrink_slots reads it, and so does that itself.
+ */
 __global__ __launch_bounds__(32 *
-                             WARPS) void gather_slots(const __grid_constant__ list_arguments work,
+                             WARPS) void scatter_rows(const __grid_constant__ list_arguments work,
                                                       const uint4 *x_RH, uint4 *routed_SH)
 {
+    constexpr uint32_t AT_ONCE = 4;
     let_next_kernel_start();
-    uint32_t slots = work.first_slots[work.batch.shape.experts];
-    uint32_t octets = work.batch.shape.hidden / 8, warps = gridDim.x * WARPS;
-    for (uint32_t first = blockIdx.x * WARPS + warp_id(); first < slots; first += 32 * warps) {
-        uint32_t own = first + lane_id() * warps, row = own < slots ? work.slot_rows[own] : 0;
-        uint32_t left = __ballot_sync(ALL_LANES, own < slots && (work.piece_rows == PIECE_ROWS ||
-                                                                 work.batch.rows[row].bands == 0));
-        for (; left; left &= left - 1) {
-            uint32_t lane = __ffs(left) - 1;
-            const uint4 *__restrict__ from = x_RH + __shfl_sync(ALL_LANES, row, lane) * octets;
-            uint4 *__restrict__ to = routed_SH + uint64_t(first + lane * warps) * octets;
-#pragma unroll 4
-            for (uint32_t i = lane_id(); i < octets; i += 32)
-                to[i] = from[i];
+    uint32_t row = blockIdx.x * WARPS + warp_id(), active = work.batch.shape.active_experts;
+    uint64_t octets = work.batch.shape.hidden / 8;
+    if (row >= work.batch.header->rows ||
+        (work.piece_rows == LONG_PIECE_ROWS && work.batch.rows[row].bands > 0))
+        return;
+    for (uint32_t first = lane_id(); first < octets; first += 32 * AT_ONCE) {
+        uint4 values[AT_ONCE];
+#pragma unroll
+        for (uint32_t i = 0; i < AT_ONCE; i++)
+            values[i] = load_if(first + 32 * i < octets, x_RH + row * octets + first + 32 * i);
+        for (uint32_t turn = 0; turn < active; turn++) {
+            uint4 *to = routed_SH + work.choices[row * active + turn].slot * octets + first;
+#pragma unroll
+            for (uint32_t i = 0; i < AT_ONCE; i++)
+                if (first + 32 * i < octets)
+                    to[32 * i] = values[i];
         }
     }
 }
@@ -200,6 +206,9 @@ static gemm_choice choice_for(const struct pass &pass, const mlp *experts)
 
 bool takes_grouped(const struct pass &pass, const mlp *experts)
 {
+    if (getenv("G_LEAST") &&
+        routed_slots(pass) <= atoi(getenv("G_LEAST")) * pass.config().shape.experts)
+        return false;
     return choice_for(pass, experts).kernel == GEMM_FUSED;
 }
 
@@ -208,15 +217,12 @@ void grouped_experts(const struct pass &pass, const mlp *experts, const void *x)
     const cuda_workspace &space = pass.space;
     uint32_t count = pass.config().shape.experts;
     gemm_choice choice = choice_for(pass, experts);
-    if (getenv("G_ROWS"))
-        choice.tile_rows = atoi(getenv("G_ROWS"));
-    if (getenv("G_PAIR"))
-        choice.paired = atoi(getenv("G_PAIR"));
     bool dequantizes = experts->gate_up.weight.quant.kind != QUANT_NONE;
     list_arguments work = {pass.batch,
                            space.metadata.all.segment_bands,
                            space.routing.first_slots,
                            space.routing.slot_rows,
+                           space.routing.choices,
                            space.grouped,
                            reinterpret_cast<list_counters *>(space.low_parts_done),
                            choice.tile_rows,
@@ -225,9 +231,9 @@ void grouped_experts(const struct pass &pass, const mlp *experts, const void *x)
     launch(pass.device, list_tiles, {count, 32 * WARPS}, work);
 
     /* Later kernels read the lists before they wait, so none of them may start before this. */
-    launch_shape shape = {6 * pass.card().multiprocessors, 32 * WARPS};
+    launch_shape shape = {uint32_t(divide_up(pass.sizes.rows, WARPS)), 32 * WARPS};
     shape.overlaps = false;
-    launch(pass.device, gather_slots, shape, work, static_cast<const uint4 *>(x),
+    launch(pass.device, scatter_rows, shape, work, static_cast<const uint4 *>(x),
            static_cast<uint4 *>(space.gemm_output));
 
     const mlp &next = experts[count > 1];

@@ -31,6 +31,7 @@ struct tile_schedule {
     uint32_t rows;
     uint32_t tile_rows;
     uint32_t row_tiles;
+    uint32_t lacking; /* rows of the first row tile */
     uint32_t swath; /* the row tiles that go through all outputs together, so that x stays in L2 */
     uint32_t output_tiles; /* for a worker's blocks together */
     uint32_t splits;
@@ -89,10 +90,12 @@ struct tile_schedule {
          * in which it starts, such that a worker moves on by one row tile in each wave. */
         uint32_t wave = (whole - within % height) * splits / workers;
         uint32_t row_tile = (within + wave * (height + 1 - workers / splits % height)) % height;
-        uint32_t first_row = (above + row_tile) * tile_rows, first_step = split * steps / splits;
+        uint32_t end_row = (above + row_tile + 1) * tile_rows - lacking;
+        uint32_t first_row = max(end_row, tile_rows) - tile_rows,
+                 first_step = split * steps / splits;
         return {within / height * blocks + block_in_worker(),
                 first_row,
-                min(rows - first_row, tile_rows),
+                min(end_row, rows) - first_row,
                 split,
                 first_step,
                 (split + 1) * steps / splits - first_step,
@@ -117,6 +120,10 @@ inline tile_schedule schedule_for(const gemm_problem &problem, gemm_choice choic
     schedule.rows = problem.rows;
     schedule.tile_rows = choice.tile_rows;
     schedule.row_tiles = divide_up(problem.rows, choice.tile_rows);
+
+    /* Decoding rows come first, and have the most adapters. So that is where the low tile goes. */
+    if (choice.kernel == GEMM_FUSED && !getenv("G_LAST"))
+        schedule.lacking = schedule.row_tiles * choice.tile_rows - problem.rows;
     schedule.swath = divide_up(schedule.row_tiles, divide_up(problem.rows, SWATH_ROWS));
     schedule.output_tiles = divide_up(output_tiles(&problem, choice.kernel), schedule.blocks);
     schedule.splits = choice.splits;

@@ -2,7 +2,8 @@
  * card.
  *
  * A block takes one piece through all columns, and each of its warps has 16 of the slots. For gate
- * and up it reads the slots' rows where they are, and also writes them out as the GEMM's x.
+ * and up it reads the slots' rows where they are, and also writes them out as the GEMM's x. Those
+ * writes leave L2 first, since other experts have yet to read the rows.
  */
 #include "kernels/cuda/lora/shrink.cuh"
 
@@ -97,8 +98,8 @@ DEVICE_INLINE void shrink_piece(const slot_arguments<T> &work, const segment_ban
 #pragma unroll
         for (uint32_t row = 0; row < LONG_PIECE_ROWS; row += ROWS_AT_ONCE)
             if (gathers && own_row + row < piece.rows && column < width)
-                *reinterpret_cast<uint4 *>(target + row * width + column) =
-                    stage.at(own_row + row, own_octet);
+                __stcs(reinterpret_cast<uint4 *>(target + row * width + column),
+                       stage.at(own_row + row, own_octet));
         if (16 * warp_id() >= piece.rows)
             continue;
 #pragma unroll

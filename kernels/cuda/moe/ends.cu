@@ -86,6 +86,7 @@ struct mix_arguments {
     void *mixed;
     bool is_shard; /* the sum then goes to `mixed`, where the shards add theirs up */
     routing_kind kind;
+    uint32_t ahead; /* the row so many later has its slots fetched to L2, unless this is 0 */
 };
 
 /* In shared memory. */
@@ -116,6 +117,16 @@ struct row_shares {
         }
     }
 
+    /* A block's norms take about as long as its loads, and too few blocks fit to hide that. */
+    static DEVICE_INLINE void fetch(const mix_arguments &work, uint32_t row)
+    {
+        uint32_t active = work.batch.shape.active_experts, row_bytes = 2 * work.stride;
+        if (row >= work.batch.header->rows || lane_id() >= active)
+            return;
+        uint64_t slot = __ldcg(&work.routing.choices[row * active + lane_id()].slot);
+        prefetch(static_cast<const char *>(work.slots) + slot * row_bytes, row_bytes);
+    }
+
     /* The whole block calls it. */
     DEVICE_INLINE void find(const mix_arguments &work)
     {
@@ -123,6 +134,8 @@ struct row_shares {
             await_inputs(); /* otherwise project_tiles has waited for the routing */
         if (warp_id() == 0)
             list(work, blockIdx.x);
+        else if (warp_id() == 1 && work.ahead > 0)
+            fetch(work, blockIdx.x + work.ahead);
         __syncthreads();
     }
 
@@ -244,7 +257,11 @@ void mix_and_end(const struct pass &pass, routing_kind kind, const struct mixtur
                           stride,
                           own.mixed,
                           is_shard,
-                          kind};
+                          kind,
+                          kind == ROUTING_GROUPED
+                              ? (getenv("G_AHEAD") ? atoi(getenv("G_AHEAD")) : 2) *
+                                    pass.card().multiprocessors
+                              : 0};
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch_shape shape = row_shape(pass);
