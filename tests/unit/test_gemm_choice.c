@@ -49,8 +49,9 @@ static void check_choice(const struct gemm_problem *problem, struct card card)
     struct gemm_choice choice = choose_gemm(problem, card);
     bool by_wgmma = choice.kernel != GEMM_CUBLAS && choice.kernel != GEMM_MMA;
     assert_true(card.is_hopper || !by_wgmma);
-    if (choice.shrink == SHRINK_INSIDE && choice.kernel != GEMM_FUSED) {
-        assert_true(problem->block_rows == 8 && choice.kernel != GEMM_CUBLAS);
+    if (choice.shrink == SHRINK_INSIDE) {
+        assert_true(problem->block_rows == 8 && choice.kernel != GEMM_FUSED &&
+                    choice.kernel != GEMM_CUBLAS);
         assert_true(!by_wgmma ||
                     MAX_STACKED * problem->bands <= SHRINK_ITEMS_PER_BLOCK * card.multiprocessors);
     }

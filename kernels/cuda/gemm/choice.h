@@ -117,11 +117,6 @@ static inline bool dequantizes(const struct gemm_problem *problem, struct gemm_c
     return problem->quant.kind != QUANT_NONE && !choice.in_fp8;
 }
 
-static inline uint32_t stacked_projections(const struct gemm_problem *problem)
-{
-    return problem->role == ROLE_QKV ? 3 : problem->role == ROLE_GATE_UP ? 2 : 1;
-}
-
 /* A rough model of an H100, in cycles, which only has to rank tilings. A slab is 128 bytes of each
  * row of x. It takes as long as the slowest of the tensor cores, L2 and dequantizing. */
 static inline uint64_t estimate_cycles(const struct gemm_problem *problem,
@@ -145,7 +140,7 @@ static inline uint64_t estimate_cycles(const struct gemm_problem *problem,
 
     /* A x goes to the blocks without tiles, up to as many bytes as the others read. What is left
      * follows the tiles, and a block reads it no faster than L2 allows. */
-    uint64_t stacked = stacked_projections(problem);
+    uint64_t stacked = problem->role == ROLE_QKV ? 3 : problem->role == ROLE_GATE_UP ? 2 : 1;
     uint64_t items = choice.shrink == SHRINK_INSIDE ? stacked * problem->bands : 0;
     uint64_t item_bytes = 2ULL * TILE_ROWS * problem->columns;
     uint64_t idle = card.multiprocessors - divide_up(tiles * choice.splits, waves) * blocks;
@@ -193,19 +188,6 @@ static inline struct gemm_choice choose_tiles(const struct gemm_problem *problem
     return best;
 }
 
-/* A fused GEMM's helper warps have the time of one tile for A x, and a kernel of its own is several
- * times as fast. They take about this long for 64 columns of a band. */
-static inline bool helpers_keep_up(const struct gemm_problem *problem, struct gemm_choice choice,
-                                   struct card card)
-{
-    const uint64_t band_cycles = 130;
-    uint64_t tiles = (uint64_t)output_tiles(problem, GEMM_FUSED) * choice.splits *
-                     divide_up(problem->rows, choice.tile_rows);
-    uint64_t cycles = band_cycles * stacked_projections(problem) * problem->bands /
-                      smaller_of(tiles, card.multiprocessors);
-    return cycles <= 3ULL * choice.tile_rows * (choice.in_fp8 ? 1 : 2) / choice.splits;
-}
-
 /* Each half of a fused tile has to lie in one projection, on one tile of its B. */
 static inline bool can_fuse(const struct gemm_problem *problem)
 {
@@ -250,7 +232,6 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
             bool ends_in_residual = problem->role == ROLE_RESIDUAL && !problem->sharded;
             choice = choose_tiles(problem, choice, ends_in_residual, card);
             choice.adds_residual = ends_in_residual && choice.splits == 1 && !problem->keeps_sums;
-            choice.shrink = helpers_keep_up(problem, choice, card) ? SHRINK_INSIDE : SHRINK_BEFORE;
             return choice;
         }
         if (rows <= most_split_rows || quantized) {

@@ -1,13 +1,11 @@
 /* fused_sm90.cu - a whole projection of many rows in one kernel: W x, B t, and the epilogue.
  *
- * For a GLU, one half of a tile has gates and the other what
+ * Only t comes from a kernel before. For a GLU, one half of a tile has gates and the other what
  * they multiply. For q, k and v, a tile has whole heads, which must be plain.
  *
  * Besides the consumers and the producer, a block has three helper warps. They run a tile's
  * epilogue from shared memory while the consumers are in the next tile, and two of them bring B.
- * During the first tile they work out t, unless a kernel before has.
  */
-#include "kernels/cuda/lora/helper_shrink_sm90.cuh"
 #include "kernels/cuda/lora/ring_expand_sm90.cuh"
 
 constexpr uint32_t ARENA_BYTES = 224 << 10;
@@ -28,7 +26,6 @@ struct fused_memory {
 static_assert(sizeof(fused_memory) <= 227 << 10);
 
 template <typename T> struct fused_arguments {
-    helper_shrink<T> shrink;
     ring_expand<T> expand;
     enum gemm_role role; /* whose epilogue runs */
     output_vectors vectors;
@@ -219,7 +216,6 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
     const ring_expand<T> &expand = work.expand;
     bool is_rare = has_vectors(expand.batch), brings_b = expand.wanted && half < 2;
     uint32_t thread = threadIdx.x - CONSUMER_THREADS, tiles = schedule.count();
-    work.shrink.run();
     for (uint32_t number = schedule.first(), done = 0;; number += schedule.workers, done++) {
         bool is_over = number >= tiles;
         gemm_tile tile = schedule.any_at(min(number, tiles - 1));
@@ -253,8 +249,6 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
             continue;
         const T *low = expand.low + expand.widths.part_at(line.first_output(tile, half)).index *
                                         expand.low_stride;
-        if (done == 0)
-            work.shrink.await_all();
         ring.skip(tile.steps);
         memory.base_loaded.await(done);
         uint32_t stages = 0;
@@ -347,10 +341,7 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
         ring_expand<T> expand = {pass.batch,       lists.bands,  static_cast<const T *>(lists.low),
                                  lists.low_stride, job.module,   job.weight->rows,
                                  job.widths,       job.bands > 0};
-        uint32_t blocks = line.schedule.workers * line.schedule.blocks;
-        bool shrinks = job.bands > 0 && !job.grouped && choice.shrink == SHRINK_INSIDE;
-        fused_arguments<T> work = {helper_shrink_for<T>(pass, job, shrinks ? blocks : 0),
-                                   expand,
+        fused_arguments<T> work = {expand,
                                    job.keeps_sums ? ROLE_RESIDUAL : job.role,
                                    job.vectors(),
                                    job.qkv,
@@ -360,7 +351,8 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
                                    adds,
                                    job.grouped ? pass.space.routing.slot_rows : nullptr,
                                    job.bias_stride};
-        launch_shape shape = {blocks, THREADS, sizeof(fused_memory)};
+        launch_shape shape = {line.schedule.workers * line.schedule.blocks, THREADS,
+                              sizeof(fused_memory)};
         shape.cluster_blocks = choice.paired ? 2 : 0;
         launch(pass.device, fused_kernel<T, kind()>, shape, line, work);
     });

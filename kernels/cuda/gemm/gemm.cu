@@ -51,8 +51,6 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
         choice.kernel = GEMM_SPLIT_K;
         choice = choose_tiles(&problem, choice, true, pass.card());
     }
-    if (choice.kernel == GEMM_FUSED && getenv("SH_INSIDE"))
-        choice.shrink = atoi(getenv("SH_INSIDE")) ? SHRINK_INSIDE : SHRINK_BEFORE;
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)
         shrink_apart(pass, job, choice);
