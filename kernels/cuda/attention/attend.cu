@@ -26,6 +26,7 @@ static uint32_t prefill_share(const struct pass &pass, const struct attention &a
 {
     const double memory_bytes_per_us = 3e6, block_bytes_per_us = 1e3 * knob("AT_RATE", 34);
     const double fork_us = knob("AT_FORK", 8);
+    const double wait_us = knob("AT_WAIT", 12); /* of an item, whose loads queue behind decode's */
     prefill_cost prefill = estimate_prefill(pass, attention);
     if (prefill.items == 0 || pass.sizes.decode_rows == 0)
         return 0;
@@ -33,7 +34,8 @@ static uint32_t prefill_share(const struct pass &pass, const struct attention &a
     uint32_t all = pass.card().multiprocessors, best = 0;
     double bytes = decode_bytes(pass, attention), best_us = INFINITY;
     for (uint32_t share = 1; share < all && share <= prefill.items; share++) {
-        double us = std::max(prefill.us_on(share), bytes / block_bytes_per_us / (all - share));
+        double us = std::max(prefill.us_on(share) + wait_us * divide_up(prefill.items, share),
+                             bytes / block_bytes_per_us / (all - share));
         if (us < best_us) {
             best = share;
             best_us = us;
