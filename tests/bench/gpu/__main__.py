@@ -107,7 +107,9 @@ def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> 
         return json.loads(path.read_text())
 
     sharing: dict[str, Callable[[], Any]] = {
-        "decode": lambda: decode.measure_batches(rig, shared.daemon, shared.names(128)),
+        "decode": lambda: decode.measure_batches(
+            rig, shared.daemon, shared.names(128), "peer" in arguments.only
+        ),
         "first": lambda: prefill.measure_first_tokens(rig, shared.daemon, *shared.names(1)),
         "traffic": lambda: traffic.measure_traffic(rig, shared.daemon, shared.names(128)),
         "ranks": lambda: decode.measure_mixed_ranks(rig, shared.daemon, shared.names(24)),

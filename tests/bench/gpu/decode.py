@@ -28,7 +28,7 @@ class Batch:
     floor_ms: float
     adapter_floor_ms: float  # the adapters' part of the floor
     token_ms: float
-    base_ms: float  # the same requests with no adapter
+    base_ms: float | None  # the same requests with no adapter, to set beside the peer
     idle_share: float | None = None  # of the time, between steps; for the largest batch only
 
 
@@ -91,12 +91,12 @@ def time_with_idle_share(daemon: Daemon, models: list[str]) -> tuple[float, floa
     return *_pace(streams, start_s, end_s), 1 - step_ms / _pace(streams, first_s, last_s)[0]
 
 
-def measure_batches(rig: Rig, daemon: Daemon, names: list[str]) -> Iterator[Batch]:
+def measure_batches(rig: Rig, daemon: Daemon, names: list[str], also_bare: bool) -> Iterator[Batch]:
     shapes, bytes_per_ms = rig.shapes, rig.card["read_bytes_per_s"] / 1e3
     control(daemon, "preload", *names[:128])
     limit = 1.35 if rig.reads_like_an_h200 else 1.2
     for requests, adapters in BATCHES:
-        base_ms, _ = time_together(daemon, [BASE] * requests)
+        base_ms = time_together(daemon, [BASE] * requests)[0] if also_bare else None
         models, idle = [names[i % adapters] for i in range(requests)], None
         if requests == BATCHES[-1][0]:
             token_ms, context, idle = time_with_idle_share(daemon, models)
