@@ -37,9 +37,10 @@ static struct pass kept_pass(const struct pass &whole)
     kept.space.metadata.all = metadata.kept;
     kept.batch.header = metadata.kept.header;
     kept.batch.rows = metadata.kept.rows;
-    for (enum activation which : {ACTIVATION_RESIDUAL, ACTIVATION_ATTENDED})
-        gather_rows(whole, metadata.output_rows, whole.sizes.outputs, which,
-                    address_of(kept, which), true);
+    gather_rows(whole, metadata.output_rows, whole.sizes.outputs, ACTIVATION_RESIDUAL,
+                kept.space.residual, true);
+    gather_rows(whole, metadata.output_rows, whole.sizes.outputs, whole.space.attended,
+                whole.attended_width, kept.space.attended, true);
     return kept;
 }
 
