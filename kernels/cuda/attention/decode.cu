@@ -219,8 +219,8 @@ __global__ __launch_bounds__(32 * DECODE_WARPS,
     run_cursor run;
     run.seek(work, worker * each);
     kv_ring<COLUMNS, IS_FP8> ring = {
-        work, reinterpret_cast<char *>(shared_memory) + warp_id() * ring_bytes(IS_FP8), kv_head,
-        run, runs};
+        work, reinterpret_cast<char *>(shared_memory) + warp_id() * work.warp_bytes, kv_head, run,
+        runs};
     ring.start();
     await_inputs();
     for (; runs > 0; run.advance(work)) {
@@ -266,6 +266,10 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
     uint32_t team = params.kv_heads * passes;
     uint32_t workers =
         std::max(std::min<uint32_t>(warps * multiprocessors, MOST_DECODE_WARPS) / team, 1U);
+    uint32_t piece = knob("DEC_PIECE", 0) / kv.token_bytes;
+    uint32_t ring = params.head_dim > 256 ? 8 : knob("DEC_RING", RING_CHUNKS);
+    uint32_t warp_bytes =
+        ring_bytes(kv.is_fp8) - (params.head_dim > 256 ? 0 : RING_CHUNKS - ring) * CHUNK_BYTES;
     uint32_t widest = pass.config().cache.shape.window;
 
     decode_line line = {space.metadata.decode_rows,
@@ -283,12 +287,15 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                              params.window,
                              passes,
                              LOG2_E * params.scale,
-                             knob("DEC_ONCE", 1) > 0,
-                             params.head_dim > 256 ? 8 : knob("DEC_RING", RING_CHUNKS),
+                             knob("DEC_WIDE", 0) > 0,
+                             piece ? 1U << (31 - __builtin_clz(piece)) : 0,
+                             knob("DEC_AHEAD", 0),
+                             warp_bytes,
+                             ring,
                              UINT32_MAX / kv.block_tokens,
                              static_cast<const uint16_t *>(space.queries)};
     launch_shape blocks = {uint32_t(divide_up(workers * team, warps)), 32 * warps,
-                           warps * ring_bytes(kv.is_fp8), stream};
+                           warps * warp_bytes, stream};
     blocks.overlaps = knob("DEC_OVERLAPS", 1);
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device,

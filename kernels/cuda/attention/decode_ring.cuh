@@ -31,6 +31,9 @@ struct decode_arguments {
     uint32_t passes; /* the warps for each KV head */
     float scale;
     bool once;
+    uint32_t piece_tokens;
+    uint32_t ahead_tokens;
+    uint32_t warp_bytes;
     uint32_t ring;
     uint32_t reciprocal; /* UINT32_MAX / kv.block_tokens */
     const uint16_t *queries_RHD;
@@ -40,6 +43,19 @@ struct decode_arguments {
  * warp: ptxas 13 then makes an illegal instruction of it. So untested cards go without. */
 DEVICE_INLINE void copy_with_policy(void *to, const void *from, bool exists,
                                     [[maybe_unused]] uint64_t policy)
+{
+#if __CUDA_ARCH__ == 900
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
+                     shared_address(to)),
+                 "l"(from), "r"(exists ? 16 : 0), "l"(policy)
+                 : "memory");
+#else
+    copy_or_clear(to, from, exists);
+#endif
+}
+
+DEVICE_INLINE void copy_narrow(void *to, const void *from, bool exists,
+                               [[maybe_unused]] uint64_t policy)
 {
 #if __CUDA_ARCH__ == 900
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
@@ -172,9 +188,31 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
 
     DEVICE_INLINE char *scales_of_lane(uint32_t &run) const
     {
-        char *own = memory + RING_CHUNKS * CHUNK_BYTES + run * RUN_SCALE_BYTES + lane_id() * 16;
+        char *own = memory + work.warp_bytes - (run + 1) * RUN_SCALE_BYTES + lane_id() * 16;
         run = run + 1 == SCALE_RUNS ? 0 : run + 1;
         return own;
+    }
+
+    DEVICE_INLINE const char *head_at(token_place place) const
+    {
+        uint64_t page = __shfl_sync(ALL_LANES, listed_page, (place.block - first_block) % 32);
+        return pool + page * work.batch.page.bytes + work.kv.head_offset(KV_KEYS, kv_head);
+    }
+
+    /* Memory is faster at long pieces than at a chunk's rows, so L2 is asked for those first. */
+    DEVICE_INLINE void prefetch_pieces() const
+    {
+        const layer_kv &kv = work.kv;
+        uint32_t token = work.ahead_tokens + lane_id() % DECODE_RUN_TOKENS;
+        token_place own = next.place_of(work, token);
+        const char *head = head_at(own) + lane_id() / 16 * kv.key_to_value_bytes();
+        if ((own.token & (work.piece_tokens - 1)) != 0 || !next.sees(token) ||
+            own.block - first_block >= 32 || token >= runs_left * DECODE_RUN_TOKENS)
+            return;
+        uint32_t end = own.token + min(work.piece_tokens, next.length - next.position - token);
+        uint32_t first_byte = own.token * kv.token_bytes;
+        prefetch(head + first_byte,
+                 (end < kv.block_tokens ? end * kv.token_bytes : kv.head_bytes) - first_byte);
     }
 
     DEVICE_INLINE void begin_run()
@@ -182,12 +220,12 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
         keys[0] = nullptr;
         if (runs_left == 0)
             return;
+        if (work.piece_tokens)
+            prefetch_pieces();
         if (next.position + DECODE_RUN_TOKENS > next.settled || next.oldest >= next.settled)
             await_inputs();
         token_place own = next.place_of(work, lane_id() % DECODE_RUN_TOKENS);
-        uint64_t page = __shfl_sync(ALL_LANES, listed_page, own.block - first_block);
-        const char *head =
-            pool + page * work.batch.page.bytes + work.kv.head_offset(KV_KEYS, kv_head);
+        const char *head = head_at(own);
         const char *key = head + own.token * work.kv.token_bytes;
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -201,8 +239,8 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
             return;
         bool ends_row = next.ends_row();
         next.advance(work);
-        if (ends_row ||
-            next.position + DECODE_RUN_TOKENS > (first_block + 32) * work.kv.block_tokens)
+        if (ends_row || next.position + work.ahead_tokens + DECODE_RUN_TOKENS >
+                            (first_block + 32) * work.kv.block_tokens)
             list_pages();
     }
 
@@ -223,8 +261,8 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
             } else {
 #pragma unroll
                 for (int i = 0; i < 4; i++)
-                    copy_or_clear(chunk + place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
-                                  keys[i] + offset, exists);
+                    copy_narrow(chunk + place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
+                                keys[i] + offset, exists, policy);
             }
         }
         end_chunk_copies();
