@@ -22,8 +22,9 @@ void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count, 
 void gather_rows(const struct pass &pass, const uint32_t *rows, uint32_t count,
                  enum activation from, void *to, bool overlaps)
 {
-    gather_rows(pass, rows, count, address_of(pass, from), activation_width(&pass.config(), from),
-                to, overlaps);
+    uint32_t width =
+        from == ACTIVATION_ATTENDED ? pass.attended_width : activation_width(&pass.config(), from);
+    gather_rows(pass, rows, count, address_of(pass, from), width, to, overlaps);
 }
 
 /* Gathers the outputs' rows, and returns a pass over those alone. */
