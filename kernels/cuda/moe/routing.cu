@@ -2,7 +2,8 @@
  *
  * A block takes ROUTED_ROWS rows. It first chooses their experts, and notes for each expert which
  * of the rows took it. A slot's number is then a count of the notes before its own, so it does not
- * depend on the order in which threads arrive. With several blocks, that takes a second launch.
+ * depend on the order in which threads arrive. With more than a few rows, that takes a second
+ * launch.
  */
 #include "kernels/cuda/moe/choose.cuh"
 #include "kernels/cuda/moe/mixture.cuh"
@@ -17,6 +18,7 @@ struct route_arguments {
     uint32_t slots;  /* these three are as launched; what the step doesn't use is padding */
     uint32_t short_tiles;
     uint32_t tall_tiles;
+    uint32_t block_rows;
     bool chooses;
     bool places;
 };
@@ -27,7 +29,7 @@ DEVICE_INLINE void choose_for_rows(const route_arguments &work, uint32_t rows, e
 {
     const model_shape &shape = work.batch.shape;
     for (uint32_t i = warp_id(); i < rows; i += ROUTE_WARPS) {
-        uint32_t row = blockIdx.x * ROUTED_ROWS + i;
+        uint32_t row = blockIdx.x * work.block_rows + i;
         choose_experts(shape, work.routing.logits + row * work.stride,
                        [&](uint32_t turn, uint32_t expert, float share) {
                            work.routing.choices[row * shape.active_experts + turn] = {
@@ -80,8 +82,13 @@ DEVICE_INLINE void place_rows(const route_arguments &work, uint32_t rows, expert
     __shared__ expert_words first_slots; /* of this block's rows */
     const cuda_routing &routing = work.routing;
     uint32_t experts = work.batch.shape.experts, active = work.batch.shape.active_experts;
+    if (!work.chooses && gridDim.x == 1) {
+        for (uint32_t i = threadIdx.x; i < rows * active; i += ROUTE_THREADS)
+            atomicOr(&takers[routing.choices[i].expert], 1U << i / active);
+        __syncthreads();
+    }
     uint32_t expert = threadIdx.x, slots = __popc(takers[expert]), earlier = 0;
-    if (!work.chooses && expert < experts) {
+    if (gridDim.x > 1 && expert < experts) {
         takers[expert] = routing.takers[blockIdx.x * experts + expert];
 #pragma unroll 16
         for (uint32_t block = 0; block < gridDim.x; block++) {
@@ -119,8 +126,8 @@ __global__ __launch_bounds__(ROUTE_THREADS,
 {
     __shared__ expert_words takers;
     let_next_kernel_start();
-    uint32_t first = blockIdx.x * ROUTED_ROWS, experts = work.batch.shape.experts;
-    uint32_t rows = min(max(work.batch.header->rows, first) - first, ROUTED_ROWS);
+    uint32_t first = blockIdx.x * work.block_rows, experts = work.batch.shape.experts;
+    uint32_t rows = min(max(work.batch.header->rows, first) - first, work.block_rows);
     takers[threadIdx.x] = 0;
     __syncthreads();
 
@@ -130,12 +137,14 @@ __global__ __launch_bounds__(ROUTE_THREADS,
     __syncthreads();
     if (work.places)
         place_rows(work, rows, takers);
-    else if (threadIdx.x < experts)
+    else if (work.block_rows == ROUTED_ROWS && threadIdx.x < experts)
         work.routing.takers[blockIdx.x * experts + threadIdx.x] = takers[threadIdx.x];
 }
 
 void route_rows(const struct pass &pass, routing_kind kind, const float *scales)
 {
+    uint32_t moe_knob(const char *, uint32_t);
+    uint32_t few_rows = moe_knob("MOE_FEW", 4);
     uint32_t blocks = divide_up(pass.sizes.rows, ROUTED_ROWS);
     route_arguments work = {pass.batch,
                             pass.space.routing,
@@ -144,11 +153,14 @@ void route_rows(const struct pass &pass, routing_kind kind, const float *scales)
                             routed_slots(pass),
                             kind == ROUTING_GROUPED ? 0 : routed_tiles(pass, SHORT_TILE_SLOTS),
                             kind == ROUTING_TALL ? routed_tiles(pass, TALL_TILE_ROWS) : 0,
+                            blocks == 1 ? few_rows : ROUTED_ROWS,
                             true,
-                            blocks == 1};
-    launch(pass.device, route, {blocks, ROUTE_THREADS}, work);
+                            pass.sizes.rows <= few_rows};
+    launch(pass.device, route,
+           {uint32_t(divide_up(pass.sizes.rows, work.block_rows)), ROUTE_THREADS}, work);
     if (work.places)
         return;
+    work.block_rows = ROUTED_ROWS;
     std::swap(work.chooses, work.places);
     launch(pass.device, route, {blocks, ROUTE_THREADS}, work);
 }

@@ -30,10 +30,13 @@ struct tile_work {
 
     uint32_t tiles;
     uint32_t shrinkers;
-    uint32_t multipliers; /* the blocks for W x, of each tile */
-    uint32_t ways;        /* the warps that share a strip of 32 outputs, in turns at its chunks */
-    uint32_t ahead;       /* the chunks that each of them asks L2 for, beyond its first */
-    uint32_t *done;       /* for each tile */
+    uint32_t multipliers;  /* the blocks for W x, of each tile */
+    uint32_t ways;         /* the warps that share a strip of 32 outputs, in turns at its chunks */
+    uint32_t ahead;        /* the chunks that each of them asks L2 for, beyond its first */
+    uint32_t finds;        // KNOB
+    bool rolls;            // KNOB
+    uint32_t next_modules; /* that it asks L2 for: the experts' follow the router's */
+    uint32_t *done;        /* for each tile */
 
     __host__ __device__ uint32_t blocks() const
     {

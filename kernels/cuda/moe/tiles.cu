@@ -100,6 +100,8 @@ DEVICE_INLINE void shrink_item(const tile_arguments &work, const tile_work &job,
     uint32_t rank = packed->rank, width = job.weight.columns, tiles = tile_count(width);
     tiled_matrix a = packed->a;
     float scale = packed->scale * item.weight;
+    for (uint32_t i = threadIdx.x; item.index == 0 && i < job.next_modules; i += blockDim.x)
+        prefetch_line(version.module(job.module + 1 + i));
     if (item.index >= band_count(rank))
         return;
 
@@ -120,6 +122,9 @@ DEVICE_INLINE void shrink_item(const tile_arguments &work, const tile_work &job,
         dots.add(sums, round * ROUND_TILES + 2 * warp_id(), found, round % 16 * 2,
                  [](bool wanted, const T *values) { return load_once_if(wanted, values); });
     }
+    for (uint32_t i = threadIdx.x; job.finds == 2 && i < tile_count(job.width); i += blockDim.x)
+        prefetch(version.tile<T>(packed->b, rank, job.width, item.index, i),
+                 height * TILE_COLUMNS * sizeof(T));
     __shared__ dot_shares<TILE_WARPS, 1> shares;
     gather_dots(shares, sums, [&](uint32_t r, uint32_t slot, float sum) {
         if (slot < item.slots)
@@ -225,12 +230,14 @@ DEVICE_INLINE void add_b(strip_sums &sums, const tile_arguments &work, const ope
 
 /* Goes down from chunk `index`, which is loaded, with DEPTH chunks in registers. So only the first
  * can lack columns, and a lane's inputs can stay zeros until it has some. */
-template <uint32_t GROUPS, uint32_t DEPTH, typename T, int KIND>
+template <uint32_t GROUPS, uint32_t DEPTH, bool ONE_X, typename T, int KIND>
 DEVICE_INLINE void multiply_strip(strip_sums &sums, const tile_work &job, const open_tile &mine,
                                   const chunk_reader<T, KIND> &reader, int32_t index,
                                   const typename chunk_reader<T, KIND>::chunk &first)
 {
     const int32_t ways = job.ways, second_half = reader.column_of(1) - reader.column_of(0);
+    const int32_t way = warp_id() & (ways - 1);
+    const int32_t lead = job.rolls ? (1 + job.ahead) * ways + way * (DEPTH - 1) - 1 : INT32_MAX;
     const T *x[GROUPS];
     int32_t columns[GROUPS]; /* from there */
 #pragma unroll
@@ -241,7 +248,7 @@ DEVICE_INLINE void multiply_strip(strip_sums &sums, const tile_work &job, const 
     }
 
     typename chunk_reader<T, KIND>::chunk loaded[DEPTH] = {first};
-    uint4 inputs[DEPTH][GROUPS][2] = {};
+    uint4 inputs[ONE_X ? 1 : DEPTH][GROUPS][2] = {};
     auto load_inputs = [&](uint32_t stage, int32_t chunk) {
 #pragma unroll
         for (uint32_t i = 0; i < 2 * GROUPS; i++)
@@ -255,11 +262,14 @@ DEVICE_INLINE void multiply_strip(strip_sums &sums, const tile_work &job, const 
         if (index < stage * ways)
             break;
         loaded[stage] = reader.load(index - stage * ways, true);
-        load_inputs(stage, index - stage * ways);
+        if (!ONE_X)
+            load_inputs(stage, index - stage * ways);
     }
 
 #pragma unroll 1
     while (index >= 0) {
+        if (KIND != QUANT_NONE && index > lead)
+            reader.fetch(max(index - lead - int32_t(DEPTH), 0), index - lead);
 #pragma unroll
         for (uint32_t stage = 0; stage < DEPTH && index >= 0; stage++, index -= ways) {
 #pragma unroll
@@ -269,12 +279,16 @@ DEVICE_INLINE void multiply_strip(strip_sums &sums, const tile_work &job, const 
                 uint4 high = reader.unpack_shrunk(loaded[stage], 2 * pair + 1, half);
 #pragma unroll
                 for (uint32_t group = 0; group < GROUPS; group++)
-                    dot_rows<T>(sums[group][pair], low, high, inputs[stage][group][half]);
+                    dot_rows<T>(sums[group][pair], low, high,
+                                inputs[ONE_X ? 0 : stage][group][half]);
             }
             int32_t next = index - int32_t(DEPTH) * ways;
+            if (ONE_X && index >= ways)
+                load_inputs(0, index - ways);
             if (next >= 0) {
                 loaded[stage] = reader.load(next, true);
-                load_inputs(stage, next);
+                if (!ONE_X)
+                    load_inputs(stage, next);
             }
         }
     }
@@ -340,13 +354,16 @@ DEVICE_INLINE void multiply_tile(const tile_arguments &work, const tile_work &jo
         min(strip.side * job.width + strip.column, job.weight.outputs - 4 - 4 * quad_id());
     chunk_reader<T, KIND> reader(job.weight, *table, mine.tile.expert, first_output,
                                  !job.is_routed && job.tiles > 1 ? evict_normal() : evict_first());
-    auto first = reader.load(max(last, 0), last >= 0);
-    int32_t end = chunks - int32_t(job.ways + strip.way * job.ahead);
+    auto first = reader.load(max(last, 0), last >= 0 && job.finds != 1);
+    int32_t count = job.ahead + (job.finds == 1);
+    int32_t end = chunks - int32_t(job.ways * (job.finds != 1) + strip.way * count);
     if (end > 0)
-        reader.fetch(max(end - int32_t(job.ahead), 0), end);
+        reader.fetch(max(end - count, 0), end);
     reader.fetch_scales(0, strip.way == 0 ? chunks : 0);
-    if (is_used)
+    if (is_used && job.finds != 2)
         find_b(found[warp_id()], work, job, mine, strip, 0);
+    if (job.finds == 1)
+        first = reader.load(max(last, 0), last >= 0);
     if constexpr (KIND == QUANT_NF4)
         fill_table(*table, job.weight);
     stamp(work, 2);
@@ -357,18 +374,14 @@ DEVICE_INLINE void multiply_tile(const tile_arguments &work, const tile_work &jo
 
     strip_sums sums = {};
     if (last >= 0 && mine.tile.rows <= 8)
-        multiply_strip<1, ROOMY ? (chunk_reader<T, KIND>::PIECES == 8   ? 2
-                                   : chunk_reader<T, KIND>::PIECES == 4 ? 3
-                                                                        : 4)
-                          : chunk_reader<T, KIND>::PIECES == 2 ? 2
-                                                               : 1>(sums, job, mine, reader, last,
-                                                                    first);
+        multiply_strip<1, chunk_reader<T, KIND>::PIECES == (ROOMY ? 4 : 2) ? 2 : 1, ROOMY>(
+            sums, job, mine, reader, last, first);
     else if (last >= 0)
-        multiply_strip<2, 1>(sums, job, mine, reader, last, first);
+        multiply_strip<2, 1, true>(sums, job, mine, reader, last, first);
     stamp(work, 4);
     uint32_t items = is_used ? mine.items() : 0;
     for (uint32_t turn = 0; strip.way + turn * job.ways < items; turn++) {
-        if (turn > 0 && turn % 32 == 0)
+        if ((turn > 0 || job.finds == 2) && turn % 32 == 0)
             find_b(found[warp_id()], work, job, mine, strip, turn);
         add_b(sums, work, mine, strip.side, found[warp_id()][turn % 32], [&] {
             if (turn == 0)
@@ -393,7 +406,7 @@ DEVICE_INLINE void multiply_tile(const tile_arguments &work, const tile_work &jo
 
 /* Neighbours in the grid have the same outputs, so that L2 serves an expert's further tiles. */
 template <typename T, int KIND, bool ROOMY = false>
-__global__ __launch_bounds__(32 * TILE_WARPS, ROOMY ? 2 : BLOCKS_PER_MULTIPROCESSOR) void tile_gemm(
+__global__ __launch_bounds__(32 * TILE_WARPS, BLOCKS_PER_MULTIPROCESSOR) void tile_gemm(
     const __grid_constant__ tile_arguments work)
 {
     __shared__ open_tile mine;
@@ -447,11 +460,8 @@ static void share_out(const struct pass &pass, tile_work &job, quant_type kind)
     for (job.ways = TILE_WARPS / job.stacked;; job.ways /= 2) {
         job.multipliers = divide_up(strips * job.ways, TILE_WARPS);
         uint32_t chunks = job.weight.chunks / job.ways;
-        bool fits =
-            job.tiles * job.multipliers <=
-            room *
-                moe_knob(job.stacked == 2 ? "MOE_ROOM" : "MOE_ROOMD", job.stacked == 2 ? 100 : 60) /
-                100;
+        bool fits = job.tiles * job.multipliers <=
+                    room * moe_knob(job.stacked == 2 ? "MOE_ROOM" : "MOE_ROOMD", 100) / 100;
         if (job.ways == 1 ||
             (chunks >= 2 && (fits || chunks * chunk_bytes >= shortest_share_bytes)))
             break;
@@ -490,6 +500,10 @@ static tile_work prepare(const struct pass &pass, routing_kind kind, const tile_
         job.second ? routed_tiles(pass, SHORT_TILE_SLOTS) : divide_up(gemm.rows, SHORT_TILE_SLOTS);
     work.shrinkers = shrinkers_for(pass, work, gemm.rows);
     work.done = done;
+    if (job.is_f32 && job.turn == 0 && pass.sizes.rows <= STREAMED_ROWS && moe_knob("MOE_TABLE", 1))
+        work.next_modules = pass.config().shape.experts * EXPERT_SITES;
+    work.finds = job.is_f32 ? 0 : moe_knob(job.glu ? "MOE_FIND" : "MOE_FINDD", 1);
+    work.rolls = moe_knob("MOE_ROLLS", 1);
     if (job.second && kind == ROUTING_TALL) {
         work.given = gemm.out;
         gemm.bands = 0;
@@ -533,9 +547,9 @@ void project_tiles(const struct pass &pass, routing_kind kind, bool is_first, co
         work.jobs[1] = prepare(pass, kind, *other, routing.tiles_done + work.jobs[0].tiles);
     launch_shape shape = {work.jobs[0].blocks() + work.jobs[1].blocks(), 32 * TILE_WARPS,
                           table_bytes(quant.kind)};
-    if (moe_knob("MOE_ROOMY", 0) >> (job.is_f32 ? 0 : job.glu ? 1 : 2) & 1) // KNOB
+    if (moe_knob("MOE_ALT", 0) && quant.kind) // KNOB
         return launch(pass.device,
-                      quant.kind == 0   ? tile_gemm<__nv_bfloat16, 0, true>
+                      quant.kind == 1   ? tile_gemm<__nv_bfloat16, 1, true>
                       : quant.kind == 3 ? tile_gemm<__nv_bfloat16, 3, true>
                                         : tile_gemm<__nv_bfloat16, 5, true>,
                       shape, work);
