@@ -49,13 +49,11 @@ def compare(files, serve):
 
 OWN = [name for name, architecture in ARCHITECTURES.items() if not architecture.published]
 SHARDED = [name for name in OWN if len(ARCHITECTURES[name].adapters) > 1]
-ROUNDED = [name for name in OWN if not ARCHITECTURES[name].ternary]
-if DEVICE == "cpu":  # These have only Llama's arithmetic, which test_answers.py rounds.
-    ROUNDED = [
-        name for name in ROUNDED if name not in ("qwen3-vl", "qwen2.5-vl", "phi4", "mistral3")
-    ]
-else:
-    SHARDED += ["qwen2.5-vl", "granite", "ministral3", "smollm3", "gemma3-text", "gemma4-unified"]
+LIKE_LLAMA = ("qwen3-vl", "qwen2.5-vl", "phi4", "mistral3")  # test_answers.py rounds that
+ROUNDED = [name for name in OWN if not (ARCHITECTURES[name].ternary or name in LIKE_LLAMA)]
+if DEVICE != "cpu":
+    SHARDED += ["qwen2.5-vl", "granite", "ministral3", "smollm3", "gemma4-unified"]
+    ROUNDED = ["gemma3", "gemma4", "granite", "ministral3", "phi3", "qwen3.5"]
 
 
 @cases(ARCHITECTURES, sanitized=("qwen3.5", "gemma3", "gemma4", "phi3", "gpt-oss-mxfp4"))

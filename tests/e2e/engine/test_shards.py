@@ -104,8 +104,9 @@ def test_every_feature_of_adapters_and_every_mix_matches(tiny, serve, family):
     Comparison(daemon, briefly).all_at_once("in a mixed batch", echo=True)
 
 
-@cpu_only
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize(
+    "family", [name if name == "qwen3-moe" else on_cpu(name) for name in MIXTURES]
+)
 def test_a_mixture_matches_with_adapters_in_either_naming(tiny, serve, family):
     model, adapters = tiny.model(family), mixture_adapters(tiny, family)
     expected = read_expected(family, [model, *adapters.values()])
