@@ -18,7 +18,6 @@ template <typename T> struct wide_arguments {
     epilogue_arguments<T> qkv;
     epilogue_arguments<T> z;
     uint32_t warp_ends[WIDE_PARTS]; /* a part that lacks nothing has no warps */
-    bool eager;
 };
 
 /* Leaves whole sums in the first partial sum. */
@@ -35,10 +34,6 @@ DEVICE_INLINE void complete_wide(const wide_arguments<T> &wide, const row_block 
     stacked_part part = work.widths.part(index % MAX_STACKED);
     uint32_t column = (warp - (index ? wide.warp_ends[index - 1] : 0)) * work.turns * TILE_COLUMNS;
     block_fragment<T, GROUPS> out(work, block, part, column, TILE_COLUMNS);
-    if (out.height > 0 && !out.fetched && wide.eager) {
-        prefetch(out.tile, out.height * TILE_COLUMNS * sizeof(T));
-        out.fetched = true;
-    }
 
     await_inputs();
     for (uint32_t turn = 0; turn < out.turns; turn++, out.next_turn()) {
@@ -155,7 +150,7 @@ static wide_arguments<T> wide_arguments_for(const struct pass &pass, const delta
 {
     uint32_t keys = gemms.qkv.job.widths.first_width, values = gemms.z.job.widths.first_width;
     uint32_t widths[WIDE_PARTS] = {keys, keys, values, values}, warps = 0, turns = 1;
-    uint32_t room = (getenv("DN_ROOM") ? atoi(getenv("DN_ROOM")) : 3) * pass.card().multiprocessors;
+    uint32_t room = 4 * pass.card().multiprocessors;
     auto blocks = [&] {
         uint32_t half = divide_up(tile_count(keys), turns) + divide_up(tile_count(values), turns);
         return pass.sizes.row_blocks * (1 + divide_up(2 * half, EPILOGUE_WARPS));
@@ -164,8 +159,7 @@ static wide_arguments<T> wide_arguments_for(const struct pass &pass, const delta
         turns++;
     wide_arguments<T> wide = {epilogue_arguments_for<T>(pass, gemms.qkv, turns),
                               epilogue_arguments_for<T>(pass_for_z(pass), gemms.z, turns),
-                              {},
-                              !getenv("DN_LAZY")};
+                              {}};
     wide.qkv.uneven = wide.z.uneven = false;
     for (uint32_t i = 0; i < WIDE_PARTS; i++) {
         const queued_gemm &gemm = i < MAX_STACKED ? gemms.qkv : gemms.z;

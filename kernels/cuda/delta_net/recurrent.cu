@@ -115,21 +115,18 @@ struct state_share {
         return (WARP_KEYS * warp_id() + i) * params.value_dim + 4 * lane_id();
     }
 
-    DEVICE_INLINE void load(const delta_params &params, const float *matrix, uint64_t policy)
+    DEVICE_INLINE void load(const delta_params &params, const float *matrix)
     {
 #pragma unroll
         for (uint32_t i = 0; i < WARP_KEYS; i++)
-            rows[i] = as_floats(
-                load_once_if(matrix && has(params, i), matrix + index(params, i), policy));
+            rows[i] = as_floats(load_once_if(matrix && has(params, i), matrix + index(params, i)));
     }
 
-    DEVICE_INLINE void store(const delta_params &params, float *matrix, uint32_t knob) const
+    DEVICE_INLINE void store(const delta_params &params, float *matrix) const
     {
 #pragma unroll
         for (uint32_t i = 0; i < WARP_KEYS; i++)
-            if (has(params, i) && knob & 1)
-                *reinterpret_cast<float4 *>(matrix + index(params, i)) = rows[i];
-            else if (has(params, i))
+            if (has(params, i))
                 __stcs(reinterpret_cast<float4 *>(matrix + index(params, i)), rows[i]);
     }
 
@@ -157,12 +154,24 @@ DEVICE_INLINE bool reads_history_last(const delta_arguments &work, uint32_t inpu
     return lane_id() == 0 && atomicInc(reads, last) == last;
 }
 
+/* A block has no loads on their way while it computes or starts. So each asks for the state of a
+ * later one, which keeps memory busy. */
+DEVICE_INLINE void prefetch_state(const delta_arguments &work, const step_spans &spans,
+                                  uint32_t head)
+{
+    constexpr uint32_t PIECES = 16;
+    uint32_t each = work.params.key_dim * work.params.value_dim / PIECES;
+    const float *matrix = spans.count ? work.matrix_in(spans.items[0].from, head) : nullptr;
+    if (matrix && lane_id() < PIECES)
+        prefetch(matrix + lane_id() * each, each * sizeof(float));
+}
+
 /* The new state is decay S + k change', so its answer to q follows from the old one's answers to q
  * and k. The grid's x is the value head, and its y the sequence. */
 template <typename T>
 __global__ __launch_bounds__(32 * WARPS,
                              2) void delta_recur(const __grid_constant__ delta_arguments work,
-                                                 bool beside_scan, uint32_t knob, uint32_t ahead)
+                                                 bool beside_scan, uint32_t ahead)
 {
     __shared__ recurrent_memory memory;
     let_next_kernel_start();
@@ -174,14 +183,9 @@ __global__ __launch_bounds__(32 * WARPS,
         return;
 
     state_share state;
-    state.load(params, work.matrix_in(span.from, head), knob & 2 ? evict_normal() : evict_first());
-    if (ahead && warp_id() == WARPS - 1 && blockIdx.y + ahead < gridDim.y) {
-        const step_spans &later = work.lists.recurrent[blockIdx.y + ahead];
-        uint32_t each = params.key_dim * params.value_dim / 16;
-        const float *matrix = later.count ? work.matrix_in(later.items[0].from, head) : nullptr;
-        if (matrix && lane_id() < 16)
-            prefetch(matrix + lane_id() * each, each * sizeof(float));
-    }
+    state.load(params, work.matrix_in(span.from, head));
+    if (warp_id() == WARPS - 1 && blockIdx.y + ahead < gridDim.y)
+        prefetch_state(work, work.lists.recurrent[blockIdx.y + ahead], head);
     bool convolves = input < RESULT_WARP, has_columns = column < work.dim_of(min(input, DELTA_V));
     uint32_t own_head = input < DELTA_V ? head / work.heads_per_key() : head;
     uint32_t channel = work.first_channel(input, own_head) + column, first_row = span.first_row;
@@ -246,7 +250,7 @@ __global__ __launch_bounds__(32 * WARPS,
                     pack_pair<T>(out.x, out.y), pack_pair<T>(out.z, out.w)};
         }
 
-        state.store(params, work.matrix_in(span.to, head), knob);
+        state.store(params, work.matrix_in(span.to, head));
         if (convolves && __any_sync(ALL_LANES, writes_history) && has_columns)
             conv.store(work, span.to, channel);
         if (i == span_count)
@@ -256,11 +260,10 @@ __global__ __launch_bounds__(32 * WARPS,
 
 void recur_by_row(const struct pass &pass, const delta_arguments &work)
 {
+    uint32_t ahead = std::max(pass.card().multiprocessors / work.params.value_heads, 1U);
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device, delta_recur<decltype(element)>,
                {dim3(work.params.value_heads, pass.sizes.delta.recurrent), 32 * WARPS}, work,
-               pass.sizes.delta.chunks > 0 && !getenv("DN_SERIAL"),
-               getenv("DN_KNOB") ? atoi(getenv("DN_KNOB")) : 0,
-               getenv("DN_AHEAD") ? atoi(getenv("DN_AHEAD")) : 0);
+               pass.sizes.delta.chunks > 0, ahead);
     });
 }

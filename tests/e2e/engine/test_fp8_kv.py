@@ -93,9 +93,10 @@ def test_prefixes_drafts_and_preemption_change_no_answer(files, roomy):
             calls = [tight.send("POST", "/v1/completions", body) for body in bodies]
         for body, call in zip(bodies, calls, strict=True):
             check(body, call.reply().ok())
-        for _ in range(2):
-            again = tight.post("/v1/completions", bodies[-1]).ok()
-            check(bodies[-1], again)
+        # In so small a pool, the states of a long reply may push out that of its prompt.
+        tight.post("/v1/completions", bodies[-1] | {"max_tokens": 1}).ok()
+        again = tight.post("/v1/completions", bodies[-1]).ok()
+        check(bodies[-1], again)
         assert cached_tokens(again) > 0
         totals = tight.status()["totals"]
     assert totals["preemptions"] > 0
