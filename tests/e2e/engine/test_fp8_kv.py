@@ -82,7 +82,7 @@ def test_prefixes_drafts_and_preemption_change_no_answer(files, roomy):
     prompt = longest(files, ADAPTER)["prompt"]
     bodies = [
         request_body(model, prompt[:length], 70, cache_salt=f"{length}", **DRAFTED)
-        for model, length in [(BASE, 60), (ADAPTER, 61), (BASE, 75), (ADAPTER, 90), (ADAPTER, 99)]
+        for model, length in [(BASE, 30), (ADAPTER, 31), (BASE, 45), (ADAPTER, 50), (ADAPTER, 99)]
     ]
 
     flags = ("--max-num-batched-tokens", 24, "--speculative-ngram", 6)
