@@ -15,10 +15,8 @@ void kernel_qkv(struct device *device, const struct attention *attention)
     queued_gemm gemm = queue_gemm(pass, job);
     if (gemm.fused && !job.keeps_sums)
         return;
-    if (getenv("EP_HEADS") && lacks_nothing(pass, gemm)) // KNOB
-        return qkv_epilogue_of_sums(pass, gemm);
     if (!gemm.fused && pass.sizes.rowwise)
-        return qkv_epilogue_by_row(pass, gemm);
+        return (lacks_nothing(pass, gemm) ? qkv_epilogue_of_sums : qkv_epilogue_by_row)(pass, gemm);
     if (!job.keeps_sums)
         return qkv_epilogue_by_block(pass, gemm);
     if (!lacks_nothing(pass, gemm)) {

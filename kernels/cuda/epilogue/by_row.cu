@@ -1,4 +1,5 @@
-/* by_row.cu - the epilogue kernels for a small step whose rows mostly have adapters of their own.
+/* by_row.cu - the epilogue kernels for a step of few rows, or whose rows mostly have adapters of
+ * their own.
  *
  * There expand.cuh's tensor cores would have one row in eight to work on. Here a thread takes eight
  * columns of one row, and has their 16 ranks of B in registers before the GEMM ends. Hopper
@@ -304,9 +305,8 @@ void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch_epilogue<T>(pass, qkv, {dim3(blocks, job.rows), HEAD_THREADS},
-                           blocks * job.rows > knob("EP_QKV", 1) * pass.card().multiprocessors
-                               ? qkv_by_row<T, true>
-                               : qkv_by_row<T, false>,
+                           blocks * job.rows > pass.card().multiprocessors ? qkv_by_row<T, true>
+                                                                           : qkv_by_row<T, false>,
                            job.qkv, job.weight->rows);
     });
 }
@@ -324,7 +324,8 @@ void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const bl
 {
     launch_shape shape = shape_for(gemm.job);
     shape.cluster_blocks = shape.grid.x;
-    bool is_lean = shape.grid.x * shape.grid.y > knob("EP_NORM", 2) * pass.card().multiprocessors;
+    bool is_lean =
+        2 * shape.grid.x * shape.grid.y > knob("EP_NORM", 3) * pass.card().multiprocessors;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch_epilogue<T>(pass, gemm, shape,

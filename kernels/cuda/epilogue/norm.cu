@@ -2,7 +2,8 @@
 #include "kernels/cuda/epilogue/norm.cuh"
 #include "kernels/cuda/gemm/job.cuh"
 
-template <typename T, int KEPT>
+/* Without a result to add, as after a fused GEMM, it needs far fewer registers. */
+template <typename T, int KEPT, bool MAY_ADD = true>
 __global__ __launch_bounds__(KEPT_OCTETS /
                              KEPT) void add_norm(const __grid_constant__ batch batch,
                                                  const __grid_constant__ end_arguments<T> work,
@@ -11,7 +12,7 @@ __global__ __launch_bounds__(KEPT_OCTETS /
 {
     let_next_kernel_start();
     const T *sums = gemm_output + uint64_t(blockIdx.x) * stride;
-    end_row<KEPT>(batch, work, blockIdx.x, partials > 0, [&](uint32_t column) {
+    end_row<KEPT>(batch, work, blockIdx.x, MAY_ADD && partials > 0, [&](uint32_t column) {
         octet y = {};
         if constexpr (KEPT > 1) {
             if (column == 0 && blockDim.x < batch.shape.hidden / 8)
@@ -30,7 +31,10 @@ static void launch_end(const struct pass &pass, struct addend y, const block_end
     shape.overlaps = overlaps;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch(pass.device, kept_octets_for(pass.sizes.rows) == 1 ? add_norm<T, 1> : add_norm<T, 4>,
+        launch(pass.device,
+               kept_octets_for(pass.sizes.rows) == 1 ? add_norm<T, 1>
+               : y.partials                          ? add_norm<T, 4>
+                                                     : add_norm<T, 4, false>,
                shape, pass.batch, end_arguments_for<T>(pass, end), y.values, y.stride, y.partials);
     });
 }

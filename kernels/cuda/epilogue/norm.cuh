@@ -112,7 +112,7 @@ DEVICE_INLINE void end_row(const batch &batch, const end_arguments<T> &work, uin
     for (uint32_t i = 0, column = first; i < KEPT; i++, column += step)
         kept[i] = has_result && column < width ? result(column) : octet{};
 
-    if (output_norm.norm.weight) {
+    if (has_result && output_norm.norm.weight) {
         float squares = 0;
 #pragma unroll
         for (const octet &values : kept)

@@ -92,6 +92,10 @@ struct gemm_choice {
  * first would only add launches, so these steps keep 16-bit activations. */
 #define SHORT_TILE_ROWS 8
 
+/* Beyond this, stream-K's many partial sums cost more than its even shares gain. Split-K has no
+ * sums in f32, so those stay with stream-K up to STREAMED_ROWS. */
+#define MOST_STREAM_K_ROWS 24
+
 /* Beyond this, cuBLAS gains more over mma than dequantizing a matrix for it costs. */
 #define MOST_MMA_ROWS 384
 
@@ -207,13 +211,15 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
         (quantized && rows <= (card.is_hopper ? SHORT_TILE_ROWS : MOST_MMA_ROWS)))
         return choice;
 
-    if (card.is_hopper && !quantized && fits_inside && rows <= STREAMED_ROWS) {
+    bool is_f32 = problem->role == ROLE_HEAD || problem->role == ROLE_ROUTER;
+    if (card.is_hopper && !quantized && fits_inside &&
+        rows <= (is_f32 ? STREAMED_ROWS : MOST_STREAM_K_ROWS)) {
         choice.kernel = GEMM_STREAM_K;
         return choice;
     }
 
     choice.shrink = SHRINK_BEFORE;
-    if (card.is_hopper && problem->role != ROLE_HEAD && problem->role != ROLE_ROUTER) {
+    if (card.is_hopper && !is_f32) {
         choice.in_fp8 = step_is_in_fp8(problem->fp8_activations, rows, card) &&
                         takes_fp8_activations(problem->quant);
 

@@ -205,13 +205,15 @@ static void list_decode(const struct device *device, const step *step, launch_si
     rows[sizes.decode_rows] = {0, 0, 0, {}, {runs, windowed_runs}};
 }
 
-/* With more rows to an adapter, tensor cores that read its B once are faster. */
+/* With more rows to an adapter, tensor cores that read its B once are faster. Not so
+ * with few rows in all, where only waits and launches count. */
 static bool is_rowwise(const struct device *device, const launch_sizes &sizes)
 {
+    constexpr uint32_t FEW_ROWS = 32;
     return device->card.is_hopper && sizes.rows <= MOST_ROWWISE_ROWS &&
            sizes.deep_rows <= MOST_DEEP_ROWS &&
-           (sizes.row_bands == 0 || sizes.row_bands > sizes.rows / 4 ||
-            getenv("EP_ROWWISE")) && // KNOB
+           (sizes.rows <= (getenv("EP_FEW") ? 0 : FEW_ROWS) || sizes.row_bands == 0 ||
+            sizes.row_bands > sizes.rows / 4) && // KNOB
            device->config.shape.hidden <= MOST_ROWWISE_HIDDEN;
 }
 
