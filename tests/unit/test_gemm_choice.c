@@ -121,12 +121,32 @@ static void test_routers_experts_and_the_head_keep_their_own_kernels(void **stat
     assert_int_equal(choose_gemm(&problem, h100).kernel, GEMM_CUBLAS);
 }
 
+static void test_experts_are_grouped_where_the_fused_gemm_can_take_them(void **state)
+{
+    (void)state;
+    for (uint32_t slots = 1; slots <= 131072; slots += 1 + slots / 50) {
+        for (uint32_t experts = 2; experts <= MAX_EXPERTS; experts *= 4) {
+            struct gemm_choice choice = choose_grouped(slots, experts, 704, slots % 2, h100);
+            assert_true(choice.kernel == GEMM_FUSED || slots <= 32 * experts);
+            if (choice.kernel != GEMM_FUSED)
+                continue;
+            /* The list of tiles is sized for no lower ones, and every kind has these heights. */
+            assert_in_range(choice.tile_rows, 64, MOST_FUSED_ROWS);
+            assert_int_equal(choice.tile_rows % 64, 0);
+            assert_false(choose_grouped(slots, experts, 704, false, unpaired).paired);
+            assert_int_equal(choose_grouped(slots, experts, 704, false, a100).kernel, GEMM_MMA);
+            assert_int_equal(choose_grouped(slots, experts, 720, false, h100).kernel, GEMM_MMA);
+        }
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_choice_is_one_that_its_kernel_can_take),
         cmocka_unit_test(test_tiles_fill_the_card_at_any_number_of_rows),
         cmocka_unit_test(test_routers_experts_and_the_head_keep_their_own_kernels),
+        cmocka_unit_test(test_experts_are_grouped_where_the_fused_gemm_can_take_them),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -253,16 +253,18 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
     return choice;
 }
 
-/* With up to this many slots for an expert, the mixture's own kernels are faster. */
-#define MOST_UNGROUPED_SLOTS 12
+/* With up to this many slots for an expert, the mixture's own kernels are faster. A low tile of the
+ * fused GEMM spends most of its time on dequantizing. */
+#define MOST_UNGROUPED_SLOTS(quantized) ((quantized) ? 32U : 12U)
 
 /* For all experts of a mixture, each `width` channels wide. It gives GEMM_FUSED or GEMM_MMA. Tiles
  * have room for half as many slots again as the mean, and lower ones leave more stages for W. */
 static inline struct gemm_choice choose_grouped(uint32_t slots, uint32_t experts, uint32_t width,
-                                                struct card card)
+                                                bool quantized, struct card card)
 {
     struct gemm_choice choice = {GEMM_MMA, SHRINK_BEFORE, false, false, false, 0, 1, false};
-    if (!card.is_hopper || slots <= MOST_UNGROUPED_SLOTS * experts || width % MATRIX_ROW_GROUP != 0)
+    if (!card.is_hopper || slots <= MOST_UNGROUPED_SLOTS(quantized) * experts ||
+        width % MATRIX_ROW_GROUP != 0)
         return choice;
     choice.kernel = GEMM_FUSED;
     choice.tile_rows = smaller_of(round_up(3ULL * slots / 2 / experts, 64), MOST_FUSED_ROWS);

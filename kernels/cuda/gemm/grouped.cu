@@ -6,7 +6,7 @@
  */
 #include "kernels/cuda/gemm/job.cuh"
 
-constexpr uint32_t WARPS = 8;
+constexpr uint32_t LISTING_WARPS = 8;
 
 /* What the blocks of list_tiles share out. All are 0 between kernels. */
 struct list_counters {
@@ -115,8 +115,8 @@ DEVICE_INLINE void list_tile_bands(const list_arguments &work, expert_tile &tile
 
 /* A block has an expert. The highest tiles come first, so that those of a wave take equally long.
  */
-__global__ __launch_bounds__(32 *
-                             WARPS) void list_tiles(const __grid_constant__ list_arguments work)
+__global__ __launch_bounds__(32 * LISTING_WARPS) void list_tiles(
+    const __grid_constant__ list_arguments work)
 {
     await_inputs();
     uint32_t expert = blockIdx.x, before = 0, total = 0;
@@ -131,7 +131,7 @@ __global__ __launch_bounds__(32 *
     total = __reduce_add_sync(ALL_LANES, total);
 
     uint32_t swath = SWATH_ROWS / work.tile_rows;
-    for (uint32_t i = warp_id(); i < own.tiles; i += WARPS) {
+    for (uint32_t i = warp_id(); i < own.tiles; i += LISTING_WARPS) {
         uint32_t first = own.first + i * own.height, above = i / swath * swath;
         expert_tile tile = {first,          min(own.end - first, own.height), expert, 0, 0,
                             before + above, min(own.tiles - above, swath)};
@@ -147,13 +147,12 @@ __global__ __launch_bounds__(32 *
 
 /* A warp copies a row to each of its slots, unless shrink_slots reads it, and so does that itself.
  */
-__global__ __launch_bounds__(32 *
-                             WARPS) void scatter_rows(const __grid_constant__ list_arguments work,
-                                                      const uint4 *x_RH, uint4 *routed_SH)
+__global__ __launch_bounds__(32 * LISTING_WARPS) void scatter_rows(
+    const __grid_constant__ list_arguments work, const uint4 *x_RH, uint4 *routed_SH)
 {
     constexpr uint32_t AT_ONCE = 4;
     let_next_kernel_start();
-    uint32_t row = blockIdx.x * WARPS + warp_id(), active = work.batch.shape.active_experts;
+    uint32_t row = blockIdx.x * LISTING_WARPS + warp_id(), active = work.batch.shape.active_experts;
     uint64_t octets = work.batch.shape.hidden / 8;
     if (row >= work.batch.header->rows ||
         (work.piece_rows == LONG_PIECE_ROWS && work.batch.rows[row].bands > 0))
@@ -176,8 +175,6 @@ __global__ __launch_bounds__(32 *
 /* shrink_slots needs a piece for each of its blocks, while shrink_segments can share one out. */
 static bool has_long_pieces(const struct pass &pass)
 {
-    if (getenv("G_LONG"))
-        return atoi(getenv("G_LONG"));
     uint32_t pieces = routed_slots(pass) / LONG_PIECE_ROWS + pass.config().shape.experts / 2;
     return pieces >= pass.card().multiprocessors;
 }
@@ -201,7 +198,8 @@ static void project(const struct pass &pass, gemm_job job, const projection &nex
 static gemm_choice choice_for(const struct pass &pass, const mlp *experts)
 {
     return choose_grouped(routed_slots(pass), pass.config().shape.experts,
-                          experts->down.weight.columns, pass.card());
+                          experts->down.weight.columns,
+                          experts->gate_up.weight.quant.kind != QUANT_NONE, pass.card());
 }
 
 bool takes_grouped(const struct pass &pass, const mlp *experts)
@@ -228,10 +226,10 @@ void grouped_experts(const struct pass &pass, const mlp *experts, const void *x)
                            choice.tile_rows,
                            dequantizes ? 32U : 16U,
                            has_long_pieces(pass) ? LONG_PIECE_ROWS : PIECE_ROWS};
-    launch(pass.device, list_tiles, {count, 32 * WARPS}, work);
+    launch(pass.device, list_tiles, {count, 32 * LISTING_WARPS}, work);
 
     /* Later kernels read the lists before they wait, so none of them may start before this. */
-    launch_shape shape = {uint32_t(divide_up(pass.sizes.rows, WARPS)), 32 * WARPS};
+    launch_shape shape = {uint32_t(divide_up(pass.sizes.rows, LISTING_WARPS)), 32 * LISTING_WARPS};
     shape.overlaps = false;
     launch(pass.device, scatter_rows, shape, work, static_cast<const uint4 *>(x),
            static_cast<uint4 *>(space.gemm_output));

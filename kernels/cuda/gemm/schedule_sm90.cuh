@@ -122,7 +122,7 @@ inline tile_schedule schedule_for(const gemm_problem &problem, gemm_choice choic
     schedule.row_tiles = divide_up(problem.rows, choice.tile_rows);
 
     /* Decoding rows come first, and have the most adapters. So that is where the low tile goes. */
-    if (choice.kernel == GEMM_FUSED && !getenv("G_LAST"))
+    if (choice.kernel == GEMM_FUSED)
         schedule.lacking = schedule.row_tiles * choice.tile_rows - problem.rows;
     schedule.swath = divide_up(schedule.row_tiles, divide_up(problem.rows, SWATH_ROWS));
     schedule.output_tiles = divide_up(output_tiles(&problem, choice.kernel), schedule.blocks);

@@ -6,7 +6,7 @@
  */
 #include "kernels/cuda/lora/ring_shrink_sm90.cuh"
 
-constexpr uint32_t ARENA_BYTES = 204 << 10, THREADS = CONSUMER_THREADS + 32;
+constexpr uint32_t SPLIT_K_ARENA_BYTES = 204 << 10, SPLIT_K_THREADS = CONSUMER_THREADS + 32;
 
 constexpr uint32_t LEAST_SHRINK_STAGE_BYTES =
     CONSUMER_WARPS * SHRINK_BYTES_PER_TILE + 8 * ROW_PADDING_BYTES;
@@ -14,7 +14,7 @@ constexpr uint32_t MOST_IDLE_ITEMS = 16,
                    MOST_BLOCK_ITEMS = SHRINK_ITEMS_PER_BLOCK + MOST_IDLE_ITEMS;
 
 struct split_k_memory {
-    char arena[ARENA_BYTES];
+    char arena[SPLIT_K_ARENA_BYTES];
     float row_scales[CONSUMER_THREADS];
     ring_barriers barriers;
     ring_shrink_memory<CONSUMER_WARPS, MOST_BLOCK_ITEMS> shrink;
@@ -119,13 +119,13 @@ static uint32_t idle_items_for(const gemm_pipeline &line)
 
 void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice)
 {
-    launch_shape shape = {pass.card().multiprocessors, THREADS, sizeof(split_k_memory)};
+    launch_shape shape = {pass.card().multiprocessors, SPLIT_K_THREADS, sizeof(split_k_memory)};
 
     with_operand_kind<false>(pass, job, choice, [&](auto element, auto kind) {
         using T = decltype(element);
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice,
                                                   operand_kind<kind()>::slabs_for(choice.tile_rows),
-                                                  ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
+                                                  SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
         launch(pass.device, split_k_kernel<T, kind()>, shape, line,
                ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, line.stage_bytes),
                idle_items_for(line), job.out, job.stride);

@@ -7,10 +7,11 @@
  */
 #include "kernels/cuda/lora/shrink.cuh"
 
-constexpr uint32_t WARPS = LONG_PIECE_ROWS / 16, THREADS = 32 * WARPS;
+constexpr uint32_t SLOT_THREADS = 32 * (LONG_PIECE_ROWS / 16);
 constexpr uint32_t STAGES = 3, STAGE_TILES = 2, ROW_OCTETS = STAGE_TILES * TILE_COLUMNS / 8;
-constexpr uint32_t ROWS_AT_ONCE = THREADS / ROW_OCTETS, TURNS = LONG_PIECE_ROWS / ROWS_AT_ONCE;
-static_assert(THREADS == TILE_ROWS * TILE_COLUMNS / 8, "a thread copies one octet of a tile of A");
+constexpr uint32_t ROWS_AT_ONCE = SLOT_THREADS / ROW_OCTETS, TURNS = LONG_PIECE_ROWS / ROWS_AT_ONCE;
+static_assert(SLOT_THREADS == TILE_ROWS * TILE_COLUMNS / 8,
+              "a thread copies one octet of a tile of A");
 
 /* Rows of x, then the ranks of each projection. Odd rows have octets swapped, against bank
  * conflicts. */
@@ -129,7 +130,7 @@ DEVICE_INLINE void shrink_piece(const slot_arguments<T> &work, const segment_ban
 
 template <typename T, int STACKED>
 __global__
-__launch_bounds__(THREADS,
+__launch_bounds__(SLOT_THREADS,
                   3) void shrink_long_pieces(const __grid_constant__ slot_arguments<T> work)
 {
     extern __shared__ uint4 staged_octets[];
@@ -147,7 +148,7 @@ void shrink_slots(const struct pass &pass, const gemm_job &job, const void *x_by
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch(pass.device, job.stacked == 1 ? shrink_long_pieces<T, 1> : shrink_long_pieces<T, 2>,
-               {blocks, THREADS, STAGES * stage_bytes},
+               {blocks, SLOT_THREADS, STAGES * stage_bytes},
                slot_arguments<T>{shrink_arguments_for<T>(pass, job), segment_lists_for(pass, job),
                                  static_cast<const T *>(x_by_row), pass.space.routing.slot_rows});
     });

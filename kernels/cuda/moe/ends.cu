@@ -4,11 +4,13 @@
 #include "kernels/cuda/moe/choose.cuh"
 #include "kernels/cuda/moe/mixture.cuh"
 
-/* A thread has one octet of a row, unless that is very wide. */
-static launch_shape row_shape(const struct pass &pass)
+/* A thread has one octet of a row, unless that is very wide. In a long step it has `in_long_step`,
+ * so that more rows are on their way at once. */
+static launch_shape row_shape(const struct pass &pass, uint32_t in_long_step)
 {
     uint32_t octets = std::min(pass.config().shape.hidden / 8, KEPT_OCTETS);
-    return {pass.sizes.rows, uint32_t(round_up(octets, 32))};
+    uint32_t each = pass.sizes.rows > LARGEST_GRAPH_ROWS ? in_long_step : 1;
+    return {pass.sizes.rows, uint32_t(round_up(divide_up(octets, each), 32))};
 }
 
 /* A row, and what RMSNorm multiplies it by. */
@@ -69,7 +71,8 @@ __global__ void norm_inputs(const __grid_constant__ batch batch, struct norm rou
 void norm_mixture_inputs(const struct pass &pass, const struct mixture &mixture)
 {
     with_dtype(pass.device, [&](auto element) {
-        launch(pass.device, norm_inputs<decltype(element)>, row_shape(pass), pass.batch,
+        launch(pass.device, norm_inputs<decltype(element)>,
+               row_shape(pass, getenv("G_NORM") ? atoi(getenv("G_NORM")) : 2), pass.batch,
                mixture.router_norm, mixture.experts_norm, pass.config().norm_epsilon,
                pass.space.residual, pass.space.mixture.router_input,
                pass.space.mixture.experts_input);
@@ -180,11 +183,19 @@ struct row_shares {
     }
 };
 
-/* For a norm that is loaded only after the sum, when there are registers for it. */
+/* For a norm that is loaded only after the sum, when there are registers for it. The first few
+ * blocks bring it to L2 for all. */
 DEVICE_INLINE void fetch_weights(struct norm norm, uint32_t width)
 {
-    if (norm.weight && threadIdx.x == 0)
+    if (norm.weight && threadIdx.x == 0 && blockIdx.x < 8)
         prefetch(norm.weight, width * sizeof(float));
+}
+
+/* The same for the block's row of the residual, which a long step has pushed out of L2. */
+template <typename T> DEVICE_INLINE void fetch_residual(const end_arguments<T> &end, uint32_t width)
+{
+    if (threadIdx.x == 0 && gridDim.x > LARGEST_GRAPH_ROWS)
+        prefetch(end.residual_RH + uint64_t(blockIdx.x) * width, width * sizeof(T));
 }
 
 template <typename T>
@@ -194,6 +205,7 @@ __global__ __launch_bounds__(KEPT_OCTETS) void mix(const __grid_constant__ mix_a
     __shared__ row_shares shares;
     let_next_kernel_start();
     fetch_weights(end.end.next_norm, work.batch.shape.hidden);
+    fetch_residual(end, work.batch.shape.hidden);
     shares.find(work);
     await_inputs();
     T *mixed = static_cast<T *>(work.mixed) + uint64_t(blockIdx.x) * work.stride;
@@ -221,6 +233,7 @@ __global__ __launch_bounds__(KEPT_OCTETS) void mix_both_normed(
     fetch_weights(shared_norm, width);
     fetch_weights(end.end.output_norm, width);
     fetch_weights(end.end.next_norm, width);
+    fetch_residual(end, width);
     shares.find(work);
     await_inputs();
     T *sums = static_cast<T *>(work.mixed) + start;
@@ -259,12 +272,12 @@ void mix_and_end(const struct pass &pass, routing_kind kind, const struct mixtur
                           is_shard,
                           kind,
                           kind == ROUTING_GROUPED
-                              ? (getenv("G_AHEAD") ? atoi(getenv("G_AHEAD")) : 2) *
+                              ? (getenv("G_AHEAD") ? atoi(getenv("G_AHEAD")) : 1) *
                                     pass.card().multiprocessors
                               : 0};
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_shape shape = row_shape(pass);
+        launch_shape shape = row_shape(pass, getenv("G_MIX") ? atoi(getenv("G_MIX")) : 1);
         if (is_shard || !norms_both)
             launch(pass.device, mix<T>, shape, work, end_arguments_for<T>(pass, end));
         if (!norms_both)

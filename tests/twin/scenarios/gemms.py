@@ -135,7 +135,7 @@ SCENARIOS |= {
     "narrow-experts-int4-decode-70": experts(NARROW_EXPERTS, "int4", decode(70, EXPERT_TERMS)),
     "narrow-experts-nf4-base": experts(NARROW_EXPERTS, "nf4", [Sequence(0, 150)]),
     "narrow-experts-graph": replace(
-        experts(NARROW_EXPERTS, "int8", decode(35, EXPERT_TERMS)), graph_rows=48
+        experts(NARROW_EXPERTS, "int8", decode(67, EXPERT_TERMS)), graph_rows=80
     ),
     "narrow-experts-prompt-4300": Scenario(  # pieces enough for a whole H100
         NARROW_EXPERTS, mixed(EXPERT_TERMS, 4300), EXPERT_RANKS, kernels=("mixture",)
