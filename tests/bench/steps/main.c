@@ -155,25 +155,13 @@ static void read_model(struct bench *bench, const char *path, json_t *changes)
     json_decref(config);
 }
 
-/* A model that a GPU refuses is laid out as on a CPU, so that its kernels can be timed early. */
 static void plan_memory(struct bench *bench, enum device_kind kind)
 {
     static struct memory_plan plan;
     struct device_choice device = {kind, .name = "the device", .memory_bytes = 4096 * GIB};
     struct error err;
-    bool ok = memory_plan_make(&bench->model, &device, &bench->settings, &plan, &err);
-    if (!ok && err.code == ERR_UNSUPPORTED && kind == DEVICE_CUDA) {
-        if (bench->settings.page_tokens)
-            fprintf(stderr, "going on, although %s\n", err.message);
-        device.kind = DEVICE_CPU;
-        ok = memory_plan_make(&bench->model, &device, &bench->settings, &plan, &err);
-    }
-    require(ok, err.message);
-    const struct quantization *scheme = &bench->model.quantization;
+    require(memory_plan_make(&bench->model, &device, &bench->settings, &plan, &err), err.message);
     bench->config = plan.setup.device;
-    bench->config.kind = kind;
-    bench->config.fp8_activations |=
-        device.kind != kind && scheme->fp8_activations && takes_fp8_activations(scheme->quant);
 }
 
 /* The limits are the least that hold every case, since graphs for more would only slow the start.
