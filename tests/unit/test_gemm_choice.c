@@ -56,7 +56,8 @@ static void check_choice(const struct gemm_problem *problem, struct card card)
                     MAX_STACKED * problem->bands <= SHRINK_ITEMS_PER_BLOCK * card.multiprocessors);
     }
     if (choice.kernel == GEMM_STREAM_K)
-        assert_true(problem->rows <= STREAMED_ROWS && problem->quant.kind == QUANT_NONE);
+        assert_true(problem->rows <= (problem->role == ROLE_HEAD ? STREAMED_ROWS : 32) &&
+                    problem->quant.kind == QUANT_NONE);
     else if (by_wgmma)
         check_tiles(problem, choice, card);
 

@@ -9,16 +9,10 @@
  * each block one more wait, but lets more of them run beside the kernels before and after it.
  */
 #include <cooperative_groups.h>
-#include <stdlib.h>
 
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
 #include "kernels/cuda/lora/expand.cuh"
-
-static uint32_t knob(const char *name, uint32_t otherwise)
-{
-    return getenv(name) ? atoi(getenv(name)) : otherwise;
-} // KNOB
 
 constexpr uint32_t ROW_THREADS = 128;
 constexpr uint32_t ROW_COLUMNS = 8 * ROW_THREADS; /* of one block */
@@ -324,8 +318,9 @@ void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const bl
 {
     launch_shape shape = shape_for(gemm.job);
     shape.cluster_blocks = shape.grid.x;
-    bool is_lean =
-        2 * shape.grid.x * shape.grid.y > knob("EP_NORM", 3) * pass.card().multiprocessors;
+
+    /* Beside a GEMM, a multiprocessor has room for one or two blocks of the other kind. */
+    bool is_lean = 2 * shape.grid.x * shape.grid.y > 3 * pass.card().multiprocessors;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch_epilogue<T>(pass, gemm, shape,

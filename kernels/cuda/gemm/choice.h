@@ -92,10 +92,6 @@ struct gemm_choice {
  * first would only add launches, so these steps keep 16-bit activations. */
 #define SHORT_TILE_ROWS 8
 
-/* Beyond this, stream-K's many partial sums cost more than its even shares gain. Split-K has no
- * sums in f32, so those stay with stream-K up to STREAMED_ROWS. */
-#define MOST_STREAM_K_ROWS 24
-
 /* Beyond this, cuBLAS gains more over mma than dequantizing a matrix for it costs. */
 #define MOST_MMA_ROWS 384
 
@@ -200,6 +196,15 @@ static inline bool can_fuse(const struct gemm_problem *problem)
     return problem->role == ROLE_RESIDUAL || problem->first_width % MATRIX_ROW_GROUP == 0;
 }
 
+/* With more rows, stream-K's many partial sums cost more than its even shares gain, and sooner in a
+ * small matrix. Split-K has no sums in f32. */
+static inline uint32_t most_stream_k_rows(const struct gemm_problem *problem)
+{
+    if (problem->role == ROLE_HEAD || problem->role == ROLE_ROUTER)
+        return STREAMED_ROWS;
+    return smaller_of(problem->outputs, problem->columns) > 3072 ? 32 : 24;
+}
+
 static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem, struct card card)
 {
     uint32_t rows = problem->rows;
@@ -211,15 +216,13 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
         (quantized && rows <= (card.is_hopper ? SHORT_TILE_ROWS : MOST_MMA_ROWS)))
         return choice;
 
-    bool is_f32 = problem->role == ROLE_HEAD || problem->role == ROLE_ROUTER;
-    if (card.is_hopper && !quantized && fits_inside &&
-        rows <= (is_f32 ? STREAMED_ROWS : MOST_STREAM_K_ROWS)) {
+    if (card.is_hopper && !quantized && fits_inside && rows <= most_stream_k_rows(problem)) {
         choice.kernel = GEMM_STREAM_K;
         return choice;
     }
 
     choice.shrink = SHRINK_BEFORE;
-    if (card.is_hopper && !is_f32) {
+    if (card.is_hopper && problem->role != ROLE_HEAD && problem->role != ROLE_ROUTER) {
         choice.in_fp8 = step_is_in_fp8(problem->fp8_activations, rows, card) &&
                         takes_fp8_activations(problem->quant);
 

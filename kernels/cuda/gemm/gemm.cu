@@ -46,9 +46,6 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
 {
     gemm_problem problem = problem_of(pass, job);
     gemm_choice choice = choose_gemm(&problem, pass.card());
-    if (choice.kernel == GEMM_SPLIT_K && job.rows <= 32 && job.weight->quant.kind == QUANT_NONE &&
-        getenv("EP_STREAM")) // KNOB
-        choice.kernel = GEMM_STREAM_K;
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)
         shrink_apart(pass, job, choice);

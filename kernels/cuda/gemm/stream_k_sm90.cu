@@ -14,7 +14,6 @@
 constexpr int UNIT = 128;
 constexpr int UNIT_TILES = 16; /* of A, which are as many bytes as a unit of W */
 constexpr int STAGES = 4;
-static_assert(MOST_STREAM_K_ROWS <= 32, "16-bit sums have one group of rows");
 
 /* Filled before the wait; more would delay the small kernel that is still running. */
 [[maybe_unused]] constexpr int EARLY_STAGES = 2;
@@ -276,7 +275,7 @@ uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
         if (job.is_f32())
             run(job.rows > 32 ? stream_k_kernel<T, 2, float> : stream_k_kernel<T, 1, float>);
         else
-            run(stream_k_kernel<T, 1, T>);
+            run(stream_k_kernel<T, 1, T>); /* see most_stream_k_rows */
     });
     return work.partials;
 }

@@ -212,8 +212,7 @@ static bool is_rowwise(const struct device *device, const launch_sizes &sizes)
     constexpr uint32_t FEW_ROWS = 32;
     return device->card.is_hopper && sizes.rows <= MOST_ROWWISE_ROWS &&
            sizes.deep_rows <= MOST_DEEP_ROWS &&
-           (sizes.rows <= (getenv("EP_FEW") ? 0 : FEW_ROWS) || sizes.row_bands == 0 ||
-            sizes.row_bands > sizes.rows / 4) && // KNOB
+           (sizes.rows <= FEW_ROWS || sizes.row_bands == 0 || sizes.row_bands > sizes.rows / 4) &&
            device->config.shape.hidden <= MOST_ROWWISE_HIDDEN;
 }
 

@@ -88,14 +88,11 @@ bool device_warm_up(struct device *device, forward_pass *forward, const void *mo
 {
     const step_limits &limits = device->config.limits;
     uint32_t most = std::min({limits.sequences, limits.rows, limits.outputs, LARGEST_GRAPH_ROWS});
-    bool again = !device->graphs.empty(); // KNOB
-    device->graphs.clear();               // KNOB
     for (uint32_t rows = 0; rows < most && !has_failed();) {
         rows = std::min(next_bucket(rows), most);
         record_decode(device, rows, forward, model);
     }
-    if (!again) // KNOB
-        load_other_kernels(device, forward, model);
+    load_other_kernels(device, forward, model);
     return CHECK(cudaDeviceSynchronize()) && !has_failed();
 }
 

@@ -435,23 +435,6 @@ int main(int argc, char **argv)
            (double)(clock_now_us() - started_us) / 1e6);
     for (uint32_t i = 0; i < bench.case_count; i++)
         run_case(&bench, bench.cases[i]);
-    // KNOB: VARIANTS="A=1 B=2;A=3" runs the cases again with each of those environments.
-    char *rest = getenv("VARIANTS") ? xstrdup(getenv("VARIANTS")) : NULL, *variant = NULL;
-    while ((variant = strsep(&rest, ";"))) {
-        printf("== %s\n", variant);
-        char *names[16], *word = NULL;
-        uint32_t count = 0;
-        while (count < 16 && (word = strsep(&variant, " "))) {
-            names[count] = strsep(&word, "=");
-            if (word)
-                setenv(names[count++], word, 1);
-        }
-        require(device_warm_up(bench.device, forward, &bench.weights), device_failure());
-        for (uint32_t i = 0; i < bench.case_count; i++)
-            run_case(&bench, bench.cases[i]);
-        while (count)
-            unsetenv(names[--count]);
-    }
     device_close(bench.device);
     return 0;
 }
