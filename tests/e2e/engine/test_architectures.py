@@ -109,7 +109,7 @@ def test_a_reply_that_passes_longropes_switch_goes_on_as_in_transformers(files, 
     """transformers computes all rows again there. So no earlier page may serve the rest."""
     comparison = compare(name, "--page-tokens", 8, "--speculative-ngram", 6, only=["linear"])
     case = files(name).expected["linear"]["crossing"]
-    comparison.expected = {"linear": {"cases": [case]}}
+    comparison.expected = {"linear": comparison.expected["linear"] | {"cases": [case]}}
     comparison.one_by_one("across the switch", echo=True)
     (again,) = comparison.one_by_one("across the switch, with both kinds of page cached")
     assert cached_tokens(again) == len(case["prompt"]) // 8 * 8
