@@ -67,7 +67,6 @@ static void lay_out(const struct cache_need *needs, uint32_t layers, struct laid
         check_group(out, layers, group);
 }
 
-/* The GPU's kernels find KV by kv_index alone. */
 static void test_layers_that_are_alike_lie_where_kv_index_says(void **state)
 {
     (void)state;

@@ -5,8 +5,6 @@
  * never wait for each other. FP8 codes are widened to f16, which is exact, and their scales go to
  * the scores and the weights.
  */
-#include <stdlib.h>
-
 #include "kernels/cuda/attention/decode_ring.cuh"
 
 constexpr uint32_t DECODE_WARPS = 8;
@@ -219,8 +217,8 @@ __global__ __launch_bounds__(32 * DECODE_WARPS,
     run_cursor run;
     run.seek(work, worker * each);
     kv_ring<COLUMNS, IS_FP8> ring = {
-        work, reinterpret_cast<char *>(shared_memory) + warp_id() * work.warp_bytes, kv_head, run,
-        runs};
+        work, reinterpret_cast<char *>(shared_memory) + warp_id() * kv_ring<COLUMNS, IS_FP8>::BYTES,
+        kv_head, run, runs};
     ring.start();
     await_inputs();
     for (; runs > 0; run.advance(work)) {
@@ -238,20 +236,18 @@ __global__ __launch_bounds__(32 * DECODE_WARPS,
     }
 }
 
-using decode_kernel = void(decode_arguments);
+struct decode_kernel {
+    void (*function)(decode_arguments);
+    uint32_t warp_bytes;
+};
 
 /* The narrowest that holds a head. */
-template <typename T, bool IS_FP8, int COLUMNS = 1> decode_kernel *kernel_for(const layer_kv &kv)
+template <typename T, bool IS_FP8, int COLUMNS = 1> decode_kernel kernel_for(const layer_kv &kv)
 {
     if constexpr (COLUMNS * CHUNK_ROW_BYTES < MAX_HEAD_DIM * (IS_FP8 ? 1 : 2))
         if (kv.token_bytes > COLUMNS * CHUNK_ROW_BYTES)
             return kernel_for<T, IS_FP8, 2 * COLUMNS>(kv);
-    return decode_attention<T, COLUMNS, IS_FP8>;
-}
-
-static uint32_t knob(const char *name, uint32_t otherwise)
-{
-    return getenv(name) ? atoi(getenv(name)) : otherwise;
+    return {decode_attention<T, COLUMNS, IS_FP8>, kv_ring<COLUMNS, IS_FP8>::BYTES};
 }
 
 decode_line attend_decode(const struct pass &pass, const struct attention &attention,
@@ -260,23 +256,23 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
     const attention_params &params = attention.params;
     const cuda_workspace &space = pass.space;
     layer_kv kv = kv_of_layer(pass.config(), attention.layer);
-    uint32_t warps = std::min(pass.device->shared_bytes / ring_bytes(kv.is_fp8),
-                              knob("DEC_WARPS", DECODE_WARPS));
+    decode_kernel kernel = {};
+    with_dtype(pass.device, [&](auto element) {
+        kernel =
+            kv.is_fp8 ? kernel_for<__half, true>(kv) : kernel_for<decltype(element), false>(kv);
+    });
+    uint32_t warps = std::min(pass.device->shared_bytes / kernel.warp_bytes, DECODE_WARPS);
     uint32_t passes = divide_up(params.heads / params.kv_heads, DECODE_HEADS);
     uint32_t team = params.kv_heads * passes;
     uint32_t workers =
         std::max(std::min<uint32_t>(warps * multiprocessors, MOST_DECODE_WARPS) / team, 1U);
-    uint32_t piece = knob("DEC_PIECE", 0) / kv.token_bytes;
-    uint32_t ring = params.head_dim > 256 ? 8 : knob("DEC_RING", RING_CHUNKS);
-    uint32_t warp_bytes =
-        ring_bytes(kv.is_fp8) - (params.head_dim > 256 ? 0 : RING_CHUNKS - ring) * CHUNK_BYTES;
     uint32_t widest = pass.config().cache.shape.window;
 
     decode_line line = {space.metadata.decode_rows,
                         pass.sizes.decode_rows,
                         params.window && params.window <= widest ? widest : 0,
                         workers,
-                        knob("DEC_SHORTEST", 1),
+
                         params.heads,
                         params.head_dim,
                         space.part_sums,
@@ -287,20 +283,13 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                              params.window,
                              passes,
                              LOG2_E * params.scale,
-                             knob("DEC_WIDE", 0) > 0,
-                             piece ? 1U << (31 - __builtin_clz(piece)) : 0,
-                             knob("DEC_AHEAD", 0),
-                             warp_bytes,
-                             ring,
                              UINT32_MAX / kv.block_tokens,
                              static_cast<const uint16_t *>(space.queries)};
-    launch_shape blocks = {uint32_t(divide_up(workers * team, warps)), 32 * warps,
-                           warps * warp_bytes, stream};
-    blocks.overlaps = knob("DEC_OVERLAPS", 1);
-    with_dtype(pass.device, [&](auto element) {
-        launch(pass.device,
-               kv.is_fp8 ? kernel_for<__half, true>(kv) : kernel_for<decltype(element), false>(kv),
-               blocks, work);
-    });
+
+    /* With less than half, blocks that start early would bunch on the first multiprocessors. */
+    uint32_t shared_bytes =
+        std::max(warps * kernel.warp_bytes, pass.device->shared_bytes / 2 + 1024);
+    launch(pass.device, kernel.function,
+           {uint32_t(divide_up(workers * team, warps)), 32 * warps, shared_bytes, stream}, work);
     return line;
 }

@@ -11,12 +11,14 @@
 
 #include "kernels/cuda/runtime/kv.cuh"
 
+/* Merging shorter parts costs more than they spread. */
+constexpr uint32_t LEAST_WORKER_RUNS = 2;
+
 struct decode_line {
     const decode_row *rows; /* `count` of them, and one more that marks the end */
     uint32_t count;
     uint32_t listed_window; /* what the line holds of a context, or 0 for all */
     uint32_t workers;
-    uint32_t shortest;
     uint32_t heads;
     uint32_t head_dim;
     float *part_sums;    /* [slot][head][head_dim] */
@@ -29,7 +31,7 @@ struct decode_line {
 
     DEVICE_INLINE uint32_t runs_for_each_worker() const
     {
-        return max((first_run(count) + workers - 1) / workers, shortest);
+        return max((first_run(count) + workers - 1) / workers, LEAST_WORKER_RUNS);
     }
 };
 

@@ -81,8 +81,7 @@ void merge_decode_parts(const struct pass &pass, const struct attention &attenti
                         const decode_line &line)
 {
     uint32_t spread = 1;
-    while (spread < (getenv("DEC_SPREAD") ? atoi(getenv("DEC_SPREAD")) : 32U) &&
-           spread * PARTS_AT_ONCE * line.count < line.workers)
+    while (spread < 32 && spread * PARTS_AT_ONCE * line.count < line.workers)
         spread *= 2;
     uint32_t threads = line.heads * line.head_dim / 8 * spread;
     with_dtype(pass.device, [&](auto element) {

@@ -10,18 +10,36 @@
 
 constexpr uint32_t CHUNK_ROW_BYTES = 128;
 constexpr uint32_t CHUNK_BYTES = DECODE_RUN_TOKENS * CHUNK_ROW_BYTES;
-constexpr uint32_t RING_CHUNKS = 12;
 
 /* In FP8 each lane also brings the 16 bytes around one scale of the run: a key's in the first half
  * of the warp, and a value's in the second. A smaller copy would go through L1, where it could find
  * a line from before this step's token was written. */
-constexpr uint32_t SCALE_RUNS = RING_CHUNKS / 2 + 1;
+constexpr uint32_t SCALE_RUNS = 3;
 constexpr uint32_t RUN_SCALE_BYTES = 32 * 16;
 
-SHARED_INLINE uint32_t ring_bytes(bool is_fp8)
-{
-    return RING_CHUNKS * CHUNK_BYTES + (is_fp8 ? SCALE_RUNS * RUN_SCALE_BYTES : 0);
-}
+/* A warp's shared memory: chunks, then any queries, then any scales. */
+struct ring_layout {
+    uint32_t columns; /* the chunks that a run's keys take: a power of two */
+    bool is_fp8;
+
+    /* More in flight makes long steps slower, and fewer makes short ones so. */
+    constexpr __host__ __device__ uint32_t chunks() const
+    {
+        return columns == 1 ? 4 : columns == 2 ? 6 : 8;
+    }
+
+    /* The widest heads leave no registers for the queries. */
+    constexpr __host__ __device__ bool holds_queries() const
+    {
+        return columns * CHUNK_ROW_BYTES >= MAX_HEAD_DIM * (is_fp8 ? 1 : 2);
+    }
+
+    constexpr __host__ __device__ uint32_t bytes() const
+    {
+        return chunks() * CHUNK_BYTES + (holds_queries() ? DECODE_HEADS * MAX_HEAD_DIM * 2 : 0) +
+               (is_fp8 ? SCALE_RUNS * RUN_SCALE_BYTES : 0);
+    }
+};
 
 struct decode_arguments {
     struct batch batch;
@@ -30,11 +48,6 @@ struct decode_arguments {
     uint32_t window;
     uint32_t passes; /* the warps for each KV head */
     float scale;
-    bool once;
-    uint32_t piece_tokens;
-    uint32_t ahead_tokens;
-    uint32_t warp_bytes;
-    uint32_t ring;
     uint32_t reciprocal; /* UINT32_MAX / kv.block_tokens */
     const uint16_t *queries_RHD;
 };
@@ -43,19 +56,6 @@ struct decode_arguments {
  * warp: ptxas 13 then makes an illegal instruction of it. So untested cards go without. */
 DEVICE_INLINE void copy_with_policy(void *to, const void *from, bool exists,
                                     [[maybe_unused]] uint64_t policy)
-{
-#if __CUDA_ARCH__ == 900
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(exists ? 16 : 0), "l"(policy)
-                 : "memory");
-#else
-    copy_or_clear(to, from, exists);
-#endif
-}
-
-DEVICE_INLINE void copy_narrow(void *to, const void *from, bool exists,
-                               [[maybe_unused]] uint64_t policy)
 {
 #if __CUDA_ARCH__ == 900
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
@@ -151,16 +151,10 @@ struct run_cursor {
  */
 template <int COLUMNS, bool IS_FP8> struct kv_ring {
     static constexpr uint32_t RUN_CHUNKS = 2 * COLUMNS;
-
-    /* The widest heads leave no registers for the queries, which then take the ring's end. */
-    static constexpr bool HOLDS_QUERIES = COLUMNS * CHUNK_ROW_BYTES / (IS_FP8 ? 1 : 2) > 256;
-    static constexpr uint32_t CHUNKS =
-        RING_CHUNKS - (HOLDS_QUERIES ? DECODE_HEADS * MAX_HEAD_DIM * 2 / CHUNK_BYTES : 0);
-
-    DEVICE_INLINE uint4 &held_query(int index) const
-    {
-        return reinterpret_cast<uint4 *>(memory + CHUNKS * CHUNK_BYTES)[32 * index + lane_id()];
-    }
+    static constexpr uint32_t CHUNKS = ring_layout{COLUMNS, IS_FP8}.chunks();
+    static constexpr uint32_t BYTES = ring_layout{COLUMNS, IS_FP8}.bytes();
+    static constexpr bool HOLDS_QUERIES = ring_layout{COLUMNS, IS_FP8}.holds_queries();
+    static_assert(CHUNKS <= (SCALE_RUNS - 1) * RUN_CHUNKS);
 
     const decode_arguments &work;
     char *memory;
@@ -186,33 +180,16 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
                 work.batch.page_ids[next.pages + block * work.kv.block_pages + work.kv.place.page];
     }
 
+    DEVICE_INLINE uint4 &held_query(int index) const
+    {
+        return reinterpret_cast<uint4 *>(memory + CHUNKS * CHUNK_BYTES)[32 * index + lane_id()];
+    }
+
     DEVICE_INLINE char *scales_of_lane(uint32_t &run) const
     {
-        char *own = memory + work.warp_bytes - (run + 1) * RUN_SCALE_BYTES + lane_id() * 16;
+        char *own = memory + BYTES - (run + 1) * RUN_SCALE_BYTES + lane_id() * 16;
         run = run + 1 == SCALE_RUNS ? 0 : run + 1;
         return own;
-    }
-
-    DEVICE_INLINE const char *head_at(token_place place) const
-    {
-        uint64_t page = __shfl_sync(ALL_LANES, listed_page, (place.block - first_block) % 32);
-        return pool + page * work.batch.page.bytes + work.kv.head_offset(KV_KEYS, kv_head);
-    }
-
-    /* Memory is faster at long pieces than at a chunk's rows, so L2 is asked for those first. */
-    DEVICE_INLINE void prefetch_pieces() const
-    {
-        const layer_kv &kv = work.kv;
-        uint32_t token = work.ahead_tokens + lane_id() % DECODE_RUN_TOKENS;
-        token_place own = next.place_of(work, token);
-        const char *head = head_at(own) + lane_id() / 16 * kv.key_to_value_bytes();
-        if ((own.token & (work.piece_tokens - 1)) != 0 || !next.sees(token) ||
-            own.block - first_block >= 32 || token >= runs_left * DECODE_RUN_TOKENS)
-            return;
-        uint32_t end = own.token + min(work.piece_tokens, next.length - next.position - token);
-        uint32_t first_byte = own.token * kv.token_bytes;
-        prefetch(head + first_byte,
-                 (end < kv.block_tokens ? end * kv.token_bytes : kv.head_bytes) - first_byte);
     }
 
     DEVICE_INLINE void begin_run()
@@ -220,12 +197,12 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
         keys[0] = nullptr;
         if (runs_left == 0)
             return;
-        if (work.piece_tokens)
-            prefetch_pieces();
         if (next.position + DECODE_RUN_TOKENS > next.settled || next.oldest >= next.settled)
             await_inputs();
         token_place own = next.place_of(work, lane_id() % DECODE_RUN_TOKENS);
-        const char *head = head_at(own);
+        uint64_t page = __shfl_sync(ALL_LANES, listed_page, own.block - first_block);
+        const char *head =
+            pool + page * work.batch.page.bytes + work.kv.head_offset(KV_KEYS, kv_head);
         const char *key = head + own.token * work.kv.token_bytes;
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -239,8 +216,8 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
             return;
         bool ends_row = next.ends_row();
         next.advance(work);
-        if (ends_row || next.position + work.ahead_tokens + DECODE_RUN_TOKENS >
-                            (first_block + 32) * work.kv.block_tokens)
+        if (ends_row ||
+            next.position + DECODE_RUN_TOKENS > (first_block + 32) * work.kv.block_tokens)
             list_pages();
     }
 
@@ -253,39 +230,27 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
             uint32_t column = in_run % COLUMNS * CHUNK_ROW_BYTES;
             uint32_t offset = in_run / COLUMNS * work.kv.key_to_value_bytes() + column;
             bool exists = column + lane_id() % 8 * 16 < work.kv.token_bytes;
-            if (work.once) {
 #pragma unroll
-                for (int i = 0; i < 4; i++)
-                    copy_with_policy(chunk + place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
-                                     keys[i] + offset, exists, policy);
-            } else {
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    copy_narrow(chunk + place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
-                                keys[i] + offset, exists, policy);
-            }
+            for (int i = 0; i < 4; i++)
+                copy_with_policy(chunk + place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
+                                 keys[i] + offset, exists, policy);
         }
         end_chunk_copies();
-        chunk = chunk == memory + (work.ring - 1) * CHUNK_BYTES ? memory : chunk + CHUNK_BYTES;
+        chunk = chunk == memory + (CHUNKS - 1) * CHUNK_BYTES ? memory : chunk + CHUNK_BYTES;
     }
 
     DEVICE_INLINE void start()
     {
         list_pages();
 #pragma unroll 1
-        for (uint32_t i = 0; i < work.ring; i++)
+        for (uint32_t i = 0; i < CHUNKS; i++)
             refill(i % RUN_CHUNKS);
     }
 
     /* Reads this lane's four places of the current chunk, which is a run's chunk `in_run`. */
     DEVICE_INLINE void take(uint32_t in_run, const uint32_t (&places)[4], uint4 (&out)[4])
     {
-        if (work.ring == 4)
-            await_chunk_copies<3>();
-        else if (work.ring == 8)
-            await_chunk_copies<7>();
-        else
-            await_chunk_copies<CHUNKS - 1>();
+        await_chunk_copies<CHUNKS - 1>();
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < 4; i++)
