@@ -7,11 +7,6 @@
 #include "kernels/cuda/attention/decode.cuh"
 #include "kernels/cuda/attention/prefill.cuh"
 
-static double knob(const char *name, double usual)
-{
-    return getenv(name) ? atof(getenv(name)) : usual;
-}
-
 static double decode_bytes(const struct pass &pass, const struct attention &attention)
 {
     layer_kv kv = kv_of_layer(pass.config(), attention.layer);
@@ -24,9 +19,10 @@ static double decode_bytes(const struct pass &pass, const struct attention &atte
  * rough model of an H100. */
 static uint32_t prefill_share(const struct pass &pass, const struct attention &attention)
 {
-    const double memory_bytes_per_us = 3e6, block_bytes_per_us = 1e3 * knob("AT_RATE", 34);
-    const double fork_us = knob("AT_FORK", 8);
-    const double wait_us = knob("AT_WAIT", 12); /* of an item, whose loads queue behind decode's */
+    const double memory_bytes_per_us = 3e6, block_bytes_per_us = 34e3, least_gain_us = 12;
+
+    /* An item's loads queue behind decode's, unless FP8 leaves the memory some slack. */
+    const double wait_us = pass.config().cache.format == KV_FP8 ? 0 : 12;
     prefill_cost prefill = estimate_prefill(pass, attention);
     if (prefill.items == 0 || pass.sizes.decode_rows == 0)
         return 0;
@@ -43,7 +39,7 @@ static uint32_t prefill_share(const struct pass &pass, const struct attention &a
     }
     double reading_us = bytes / memory_bytes_per_us;
     double in_turn_us = prefill.us_on(all) + std::max(reading_us, bytes / block_bytes_per_us / all);
-    return std::max(best_us, reading_us) + fork_us < in_turn_us ? best : 0;
+    return std::max(best_us, reading_us) + least_gain_us < in_turn_us ? best : 0;
 }
 
 void kernel_attend(struct device *device, const struct attention *attention)

@@ -58,8 +58,8 @@ SCENARIOS["prefill-fp8-kv-by-heads"] = attending(
 MEMCHECKED = ["prefill-mma-head-512", "prefill-head-336", "prefill-uneven-groups"]
 MEMCHECKED += ["prefill-fp8-kv-rounds", "prefill-fp8-kv-groups"]
 
-# Enough of both kinds of attention that they divide the card.
-CROWDED = [*decode(60, [()], [700, 1023, 1500]), Sequence(0, 900)]
+# A few long items beside many decodes, so that the two kinds of attention divide the card.
+CROWDED = [*decode(32, [()], [700, 1023, 1500]), Sequence(4000, 40)]
 SCENARIOS["prefill-beside-decode"] = attending(LLAMA_8B, CROWDED)
 SCENARIOS["prefill-beside-decode-fp8-kv"] = attending(
     replace(LLAMA_8B, fp8_kv=True), CROWDED, tokens=31
