@@ -1,15 +1,13 @@
 /* mixture.cu - a mixture of experts, from its router to the end of its block.
  *
- * A decode step has five launches: the router, routing, gate and up, down, and the sum with the
- * next norm. The shared expert and its gate go along in those, and a lone row needs no routing.
+ * A decode step launches the router, routing, gate and up, down, and the sum with the next
+ * norm. The shared expert and its gate go along in those, and a lone row needs no routing.
  */
 #include "kernels/cuda/moe/mixture.cuh"
 
 /* With more rows, the shared expert is faster as a dense MLP. Only then does it take activations in
  * FP8. */
 constexpr uint32_t MOST_SHARED_TILES = 4;
-
-uint32_t moe_knob(const char *name, uint32_t otherwise);
 
 static bool is_permuted(const mlp &expert)
 {
@@ -20,10 +18,9 @@ static routing_kind routing_for(const struct pass &pass, const mlp &expert)
 {
     if (takes_grouped(pass, &expert))
         return ROUTING_GROUPED;
-    if (routed_slots(pass) > moe_knob("MOE_TALL", SHORT_TILE_SLOTS) * pass.config().shape.experts)
+    if (routed_slots(pass) > SHORT_TILE_SLOTS * pass.config().shape.experts)
         return ROUTING_TALL;
-    return pass.sizes.rows == 1 && !is_permuted(expert) && moe_knob("MOE_LONE", 1) ? ROUTING_LONE
-                                                                                   : ROUTING_SHORT;
+    return pass.sizes.rows == 1 && !is_permuted(expert) ? ROUTING_LONE : ROUTING_SHORT;
 }
 
 /* In 16 bits, the rounding of a router's logits would show in the shares and break ties the wrong
@@ -33,7 +30,8 @@ static void find_logits(const struct pass &pass, const mixture &mixture)
     const cuda_workspace &space = pass.space;
     const void *x = mixture.router_norm.weight ? space.mixture.router_input : space.normed;
     uint32_t stride = output_stride(pass.config().shape.experts);
-    tile_job router = {&mixture.router, {}, x, false, space.routing.logits, stride, true, {}, 0};
+    tile_job router = {&mixture.router, {},   x,  false, space.routing.logits,
+                       stride,          true, {}, 0,     true};
     tile_job gate = {
         &mixture.shared_gate, {}, space.normed, false, space.routing.shared_logits, 8, true, {}, 1};
     bool has_gate = mixture.shared_gate.weight.rows;

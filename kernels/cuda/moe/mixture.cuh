@@ -31,6 +31,7 @@ struct tile_job {
     bool is_f32;
     const struct mlp *glu;
     uint32_t turn; /* of the rows: which part of `low` is theirs */
+    bool is_router = false;
 };
 
 /* tiles.cu: runs one job or two, in one launch if it can. `is_first` says that the routing, or a

@@ -10,6 +10,10 @@
 
 constexpr uint32_t ROUTE_THREADS = MAX_EXPERTS, ROUTE_WARPS = ROUTE_THREADS / 32;
 
+/* One multiprocessor takes too long to choose for more. So in a step that one block places, each
+ * block of the first launch chooses for this many rows, and the second makes the notes. */
+constexpr uint32_t FEW_ROWS = 4;
+
 struct route_arguments {
     struct batch batch;
     cuda_routing routing;
@@ -143,8 +147,6 @@ __global__ __launch_bounds__(ROUTE_THREADS,
 
 void route_rows(const struct pass &pass, routing_kind kind, const float *scales)
 {
-    uint32_t moe_knob(const char *, uint32_t);
-    uint32_t few_rows = moe_knob("MOE_FEW", 4);
     uint32_t blocks = divide_up(pass.sizes.rows, ROUTED_ROWS);
     route_arguments work = {pass.batch,
                             pass.space.routing,
@@ -153,9 +155,9 @@ void route_rows(const struct pass &pass, routing_kind kind, const float *scales)
                             routed_slots(pass),
                             kind == ROUTING_GROUPED ? 0 : routed_tiles(pass, SHORT_TILE_SLOTS),
                             kind == ROUTING_TALL ? routed_tiles(pass, TALL_TILE_ROWS) : 0,
-                            blocks == 1 ? few_rows : ROUTED_ROWS,
+                            blocks == 1 ? FEW_ROWS : ROUTED_ROWS,
                             true,
-                            pass.sizes.rows <= few_rows};
+                            pass.sizes.rows <= FEW_ROWS};
     launch(pass.device, route,
            {uint32_t(divide_up(pass.sizes.rows, work.block_rows)), ROUTE_THREADS}, work);
     if (work.places)

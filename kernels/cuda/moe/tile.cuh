@@ -33,8 +33,7 @@ struct tile_work {
     uint32_t multipliers;  /* the blocks for W x, of each tile */
     uint32_t ways;         /* the warps that share a strip of 32 outputs, in turns at its chunks */
     uint32_t ahead;        /* the chunks that each of them asks L2 for, beyond its first */
-    uint32_t finds;        // KNOB
-    bool rolls;            // KNOB
+    bool rolls;            /* and goes on asking as it multiplies */
     uint32_t next_modules; /* that it asks L2 for: the experts' follow the router's */
     uint32_t *done;        /* for each tile */
 
@@ -54,7 +53,6 @@ struct tile_arguments {
     /* A grid that starts among earlier kernels crowds onto the multiprocessors that they leave
      * free. So the one after this is held back until they have ended. */
     bool triggers_late;
-    uint32_t *stamps; // KNOB
     tile_work jobs[2];
 };
 

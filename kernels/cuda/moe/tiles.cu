@@ -4,68 +4,9 @@
  * The grid's first blocks do A x. The others multiply by W, and then wait for their tile's A x,
  * which has usually ended by then. They can wait because blocks start in the order of the grid.
  */
-#include <stdio.h>
-#include <stdlib.h>
-
 #include "kernels/cuda/moe/tile.cuh"
 
 constexpr uint32_t BLOCKS_PER_MULTIPROCESSOR = 3;
-
-// KNOB
-DEVICE_INLINE void stamp(const tile_arguments &work, uint32_t which)
-{
-    if (work.stamps && threadIdx.x == 0) {
-        uint32_t now, sm;
-        asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now)::"memory");
-        work.stamps[blockIdx.x * 16 + which] = now;
-        if (which == 0) {
-            asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
-            work.stamps[blockIdx.x * 16 + 8] = sm;
-        }
-    }
-}
-static uint32_t *stamps_of(const cuda_workspace &space, uint32_t launch)
-{
-    return static_cast<uint32_t *>(space.routing.low) + (1 << 20) + (launch << 17);
-}
-void moe_dump(struct device *device)
-{
-    if (!getenv("MOE_STAMPS"))
-        return;
-    std::vector<uint32_t> all(3 << 17);
-    cudaMemcpyAsync(all.data(), stamps_of(device->space, 0), all.size() * 4, cudaMemcpyDeviceToHost,
-                    device->stream);
-    cudaDeviceSynchronize();
-    uint32_t zero = 0;
-    for (uint32_t i = 0; !zero && i < 999; i++)
-        zero = all[16 * i + 3];
-    const char *names[] = {"start",  "opened", "found", "awaited",
-                           "looped", "added",  "ended", "shrunk"};
-    for (uint32_t l = 0; l < 3; l++) {
-        uint32_t *own = &all[l << 17], sms[256] = {}, hist[8] = {};
-        for (uint32_t w = 0; w < 8; w++) {
-            std::vector<int> t, d;
-            for (uint32_t b = 0; b < 8192; b++) {
-                int at = own[16 * b + w] - zero;
-                if (!own[16 * b + w] || abs(at) > 900000 || int(own[16 * b + w] - own[16 * b]) < 0)
-                    continue;
-                t.push_back(at);
-                d.push_back(own[16 * b + w] - own[16 * b + (w == 7 ? 1 : w ? w - 1 : 0)]);
-                sms[own[16 * b + 8] % 256] += w == 6;
-            }
-            std::sort(t.begin(), t.end());
-            std::sort(d.begin(), d.end());
-            if (size_t n = t.size())
-                printf("@@ %u %-8s n=%4zu at %6.1f %6.1f %6.1f %6.1f  took %5.1f %5.1f %5.1f\n", l,
-                       names[w], n, t[0] / 1e3, t[n / 2] / 1e3, t[n * 9 / 10] / 1e3, t[n - 1] / 1e3,
-                       d[n / 2] / 1e3, d[n * 9 / 10] / 1e3, d[n - 1] / 1e3);
-        }
-        for (uint32_t n : sms)
-            hist[std::min(n, 7U)]++;
-        printf("@@ %u SMs with 1,2,3,4 blocks: %u %u %u %u\n", l, hist[1], hist[2], hist[3],
-               hist[4]);
-    }
-}
 
 /* A tile's counter goes up as each of its blocks ends, and the last one takes it back to 0. */
 DEVICE_INLINE void count_block(const tile_work &job, uint32_t index)
@@ -122,9 +63,6 @@ DEVICE_INLINE void shrink_item(const tile_arguments &work, const tile_work &job,
         dots.add(sums, round * ROUND_TILES + 2 * warp_id(), found, round % 16 * 2,
                  [](bool wanted, const T *values) { return load_once_if(wanted, values); });
     }
-    for (uint32_t i = threadIdx.x; job.finds == 2 && i < tile_count(job.width); i += blockDim.x)
-        prefetch(version.tile<T>(packed->b, rank, job.width, item.index, i),
-                 height * TILE_COLUMNS * sizeof(T));
     __shared__ dot_shares<TILE_WARPS, 1> shares;
     gather_dots(shares, sums, [&](uint32_t r, uint32_t slot, float sum) {
         if (slot < item.slots)
@@ -230,13 +168,15 @@ DEVICE_INLINE void add_b(strip_sums &sums, const tile_arguments &work, const ope
 
 /* Goes down from chunk `index`, which is loaded, with DEPTH chunks in registers. So only the first
  * can lack columns, and a lane's inputs can stay zeros until it has some. */
-template <uint32_t GROUPS, uint32_t DEPTH, bool ONE_X, typename T, int KIND>
+template <uint32_t GROUPS, uint32_t DEPTH, typename T, int KIND>
 DEVICE_INLINE void multiply_strip(strip_sums &sums, const tile_work &job, const open_tile &mine,
                                   const chunk_reader<T, KIND> &reader, int32_t index,
                                   const typename chunk_reader<T, KIND>::chunk &first)
 {
     const int32_t ways = job.ways, second_half = reader.column_of(1) - reader.column_of(0);
     const int32_t way = warp_id() & (ways - 1);
+
+    /* The warps of a strip ask L2 for runs of DEPTH chunks, below those that are on their way. */
     const int32_t lead = job.rolls ? (1 + job.ahead) * ways + way * (DEPTH - 1) - 1 : INT32_MAX;
     const T *x[GROUPS];
     int32_t columns[GROUPS]; /* from there */
@@ -248,7 +188,7 @@ DEVICE_INLINE void multiply_strip(strip_sums &sums, const tile_work &job, const 
     }
 
     typename chunk_reader<T, KIND>::chunk loaded[DEPTH] = {first};
-    uint4 inputs[ONE_X ? 1 : DEPTH][GROUPS][2] = {};
+    uint4 inputs[DEPTH][GROUPS][2] = {};
     auto load_inputs = [&](uint32_t stage, int32_t chunk) {
 #pragma unroll
         for (uint32_t i = 0; i < 2 * GROUPS; i++)
@@ -262,8 +202,7 @@ DEVICE_INLINE void multiply_strip(strip_sums &sums, const tile_work &job, const 
         if (index < stage * ways)
             break;
         loaded[stage] = reader.load(index - stage * ways, true);
-        if (!ONE_X)
-            load_inputs(stage, index - stage * ways);
+        load_inputs(stage, index - stage * ways);
     }
 
 #pragma unroll 1
@@ -279,16 +218,12 @@ DEVICE_INLINE void multiply_strip(strip_sums &sums, const tile_work &job, const 
                 uint4 high = reader.unpack_shrunk(loaded[stage], 2 * pair + 1, half);
 #pragma unroll
                 for (uint32_t group = 0; group < GROUPS; group++)
-                    dot_rows<T>(sums[group][pair], low, high,
-                                inputs[ONE_X ? 0 : stage][group][half]);
+                    dot_rows<T>(sums[group][pair], low, high, inputs[stage][group][half]);
             }
             int32_t next = index - int32_t(DEPTH) * ways;
-            if (ONE_X && index >= ways)
-                load_inputs(0, index - ways);
             if (next >= 0) {
                 loaded[stage] = reader.load(next, true);
-                if (!ONE_X)
-                    load_inputs(stage, next);
+                load_inputs(stage, next);
             }
         }
     }
@@ -337,7 +272,7 @@ DEVICE_INLINE void store_outputs(const tile_arguments &work, const tile_work &jo
     }
 }
 
-template <typename T, int KIND, bool ROOMY>
+template <typename T, int KIND>
 DEVICE_INLINE void multiply_tile(const tile_arguments &work, const tile_work &job,
                                  const open_tile &mine, uint32_t index, uint32_t part)
 {
@@ -354,34 +289,28 @@ DEVICE_INLINE void multiply_tile(const tile_arguments &work, const tile_work &jo
         min(strip.side * job.width + strip.column, job.weight.outputs - 4 - 4 * quad_id());
     chunk_reader<T, KIND> reader(job.weight, *table, mine.tile.expert, first_output,
                                  !job.is_routed && job.tiles > 1 ? evict_normal() : evict_first());
-    auto first = reader.load(max(last, 0), last >= 0 && job.finds != 1);
-    int32_t count = job.ahead + (job.finds == 1);
-    int32_t end = chunks - int32_t(job.ways * (job.finds != 1) + strip.way * count);
+    auto first = reader.load(max(last, 0), last >= 0);
+    int32_t end = chunks - int32_t(job.ways + strip.way * job.ahead);
     if (end > 0)
-        reader.fetch(max(end - count, 0), end);
+        reader.fetch(max(end - int32_t(job.ahead), 0), end);
     reader.fetch_scales(0, strip.way == 0 ? chunks : 0);
-    if (is_used && job.finds != 2)
+    if (is_used)
         find_b(found[warp_id()], work, job, mine, strip, 0);
-    if (job.finds == 1)
-        first = reader.load(max(last, 0), last >= 0);
     if constexpr (KIND == QUANT_NF4)
         fill_table(*table, job.weight);
-    stamp(work, 2);
     await_inputs();
     if (work.triggers_late)
         let_next_kernel_start();
-    stamp(work, 3);
 
     strip_sums sums = {};
     if (last >= 0 && mine.tile.rows <= 8)
-        multiply_strip<1, chunk_reader<T, KIND>::PIECES == (ROOMY ? 4 : 2) ? 2 : 1, ROOMY>(
-            sums, job, mine, reader, last, first);
+        multiply_strip<1, chunk_reader<T, KIND>::PIECES == 2 ? 2 : 1>(sums, job, mine, reader, last,
+                                                                      first);
     else if (last >= 0)
-        multiply_strip<2, 1, true>(sums, job, mine, reader, last, first);
-    stamp(work, 4);
+        multiply_strip<2, 1>(sums, job, mine, reader, last, first);
     uint32_t items = is_used ? mine.items() : 0;
     for (uint32_t turn = 0; strip.way + turn * job.ways < items; turn++) {
-        if ((turn > 0 || job.finds == 2) && turn % 32 == 0)
+        if (turn > 0 && turn % 32 == 0)
             find_b(found[warp_id()], work, job, mine, strip, turn);
         add_b(sums, work, mine, strip.side, found[warp_id()][turn % 32], [&] {
             if (turn == 0)
@@ -389,7 +318,6 @@ DEVICE_INLINE void multiply_tile(const tile_arguments &work, const tile_work &jo
         });
     }
 
-    stamp(work, 5);
 #pragma unroll
     for (uint32_t i = 0; i < SHORT_TILE_SLOTS / 4; i++) {
         uint32_t slot = i / 2 * 8 + 2 * lane_in_quad() + i % 2;
@@ -405,7 +333,7 @@ DEVICE_INLINE void multiply_tile(const tile_arguments &work, const tile_work &jo
 }
 
 /* Neighbours in the grid have the same outputs, so that L2 serves an expert's further tiles. */
-template <typename T, int KIND, bool ROOMY = false>
+template <typename T, int KIND>
 __global__ __launch_bounds__(32 * TILE_WARPS, BLOCKS_PER_MULTIPROCESSOR) void tile_gemm(
     const __grid_constant__ tile_arguments work)
 {
@@ -414,25 +342,15 @@ __global__ __launch_bounds__(32 * TILE_WARPS, BLOCKS_PER_MULTIPROCESSOR) void ti
     const tile_work &job = work.jobs[is_second];
     uint32_t block = blockIdx.x - (is_second ? work.jobs[0].blocks() : 0);
     uint32_t index = block % job.tiles, part = block / job.tiles;
-    stamp(work, 0);
     if (!mine.open(work, job, index))
         return;
-    stamp(work, 1);
-    if (part < job.shrinkers)
-        let_next_kernel_start();
-    if (part < job.shrinkers)
-        shrink_tile<T>(work, job, mine, index, part);
-    else
-        multiply_tile<T, KIND, ROOMY>(work, job, mine, index, part - job.shrinkers);
-    stamp(work, part < job.shrinkers ? 7 : 6);
+    if (part >= job.shrinkers)
+        return multiply_tile<T, KIND>(work, job, mine, index, part - job.shrinkers);
+    let_next_kernel_start();
+    shrink_tile<T>(work, job, mine, index, part);
 }
 
 /* ---- Launching */
-
-uint32_t moe_knob(const char *name, uint32_t otherwise)
-{
-    return getenv(name) ? atoi(getenv(name)) : otherwise;
-}
 
 /* Enough for a tile with its share of the slots, each on adapters of its own. */
 static uint32_t shrinkers_for(const struct pass &pass, const tile_work &job, uint32_t slots)
@@ -447,12 +365,8 @@ static uint32_t shrinkers_for(const struct pass &pass, const tile_work &job, uin
 /* A strip gets many warps, unless that leaves each too little, or makes many short-lived blocks. */
 static void share_out(const struct pass &pass, tile_work &job, quant_type kind)
 {
-    const uint32_t shortest_share_bytes = moe_knob("MOE_SHARE", 16) << 10,
-                   prefetched_bytes = moe_knob(job.is_f32         ? "MOE_AHEADR"
-                                               : job.stacked == 2 ? "MOE_AHEAD"
-                                                                  : "MOE_AHEADD",
-                                               7)
-                                      << 20;
+    constexpr uint32_t FEWEST_CHUNKS = 4, SHORTEST_SHARE_BYTES = 16 << 10,
+                       PREFETCHED_BYTES = 7 << 20;
     uint32_t chunk_bytes =
         MATRIX_ROW_GROUP * CHUNK_COLUMNS * (kind == QUANT_NONE ? 16 : code_bits(kind)) / 8;
     uint32_t strips = divide_up(job.width, MATRIX_ROW_GROUP) * job.stacked;
@@ -460,15 +374,17 @@ static void share_out(const struct pass &pass, tile_work &job, quant_type kind)
     for (job.ways = TILE_WARPS / job.stacked;; job.ways /= 2) {
         job.multipliers = divide_up(strips * job.ways, TILE_WARPS);
         uint32_t chunks = job.weight.chunks / job.ways;
-        bool fits = job.tiles * job.multipliers <=
-                    room * moe_knob(job.stacked == 2 ? "MOE_ROOM" : "MOE_ROOMD", 100) / 100;
+        bool fits = job.tiles * job.multipliers <= room;
         if (job.ways == 1 ||
-            (chunks >= 2 && (fits || chunks * chunk_bytes >= shortest_share_bytes)))
+            (chunks >= FEWEST_CHUNKS && (fits || chunks * chunk_bytes >= SHORTEST_SHARE_BYTES)))
             break;
     }
     uint32_t warps = std::min(job.tiles * job.multipliers, room) * TILE_WARPS;
-    job.ahead = std::min<uint32_t>(prefetched_bytes / warps / chunk_bytes,
+    job.ahead = std::min<uint32_t>(PREFETCHED_BYTES / warps / chunk_bytes,
                                    divide_up(job.weight.chunks, job.ways));
+
+    /* Plain weights have bytes enough on their way, and a lone row in 8 bits is slower with it. */
+    job.rolls = kind != QUANT_NONE && (code_bits(kind) == 4 || pass.sizes.rows > 1);
 }
 
 /* Queues what has to come before the job's kernel, if anything. */
@@ -500,10 +416,8 @@ static tile_work prepare(const struct pass &pass, routing_kind kind, const tile_
         job.second ? routed_tiles(pass, SHORT_TILE_SLOTS) : divide_up(gemm.rows, SHORT_TILE_SLOTS);
     work.shrinkers = shrinkers_for(pass, work, gemm.rows);
     work.done = done;
-    if (job.is_f32 && job.turn == 0 && pass.sizes.rows <= STREAMED_ROWS && moe_knob("MOE_TABLE", 1))
+    if (job.is_router && pass.sizes.rows <= STREAMED_ROWS)
         work.next_modules = pass.config().shape.experts * EXPERT_SITES;
-    work.finds = job.is_f32 ? 0 : moe_knob(job.glu ? "MOE_FIND" : "MOE_FINDD", 1);
-    work.rolls = moe_knob("MOE_ROLLS", 1);
     if (job.second && kind == ROUTING_TALL) {
         work.given = gemm.out;
         gemm.bands = 0;
@@ -531,28 +445,13 @@ void project_tiles(const struct pass &pass, routing_kind kind, bool is_first, co
     }
 
     const cuda_routing &routing = pass.space.routing;
-    tile_arguments work = {pass.batch,
-                           routing,
-                           pass.sizes.block_rows,
-                           kind == ROUTING_LONE,
-                           is_first,
-                           job.is_f32 && moe_knob("MOE_LATE", 1),
-                           getenv("MOE_STAMPS") ? stamps_of(pass.space, job.is_f32 ? 0
-                                                                        : job.glu  ? 1
-                                                                                   : 2)
-                                                : nullptr,
-                           {}};
+    tile_arguments work = {
+        pass.batch, routing, pass.sizes.block_rows, kind == ROUTING_LONE, is_first, job.is_f32, {}};
     work.jobs[0] = prepare(pass, kind, job, routing.tiles_done);
     if (other)
         work.jobs[1] = prepare(pass, kind, *other, routing.tiles_done + work.jobs[0].tiles);
     launch_shape shape = {work.jobs[0].blocks() + work.jobs[1].blocks(), 32 * TILE_WARPS,
                           table_bytes(quant.kind)};
-    if (moe_knob("MOE_ALT", 0) && quant.kind) // KNOB
-        return launch(pass.device,
-                      quant.kind == 1   ? tile_gemm<__nv_bfloat16, 1, true>
-                      : quant.kind == 3 ? tile_gemm<__nv_bfloat16, 3, true>
-                                        : tile_gemm<__nv_bfloat16, 5, true>,
-                      shape, work);
     with_quant_type(pass, quant.kind, [&](auto element, auto codes) {
         launch(pass.device, tile_gemm<decltype(element), codes()>, shape, work);
     });

@@ -218,8 +218,6 @@ void device_close(struct device *device)
     if (!device)
         return;
     cudaDeviceSynchronize();
-    void moe_dump(struct device *); // KNOB
-    moe_dump(device);               // KNOB
     for (auto &graph : device->graphs)
         cudaGraphExecDestroy(graph.replay);
     swapper_close(device->swapper);
