@@ -371,12 +371,16 @@ static void share_out(const struct pass &pass, tile_work &job, quant_type kind)
         MATRIX_ROW_GROUP * CHUNK_COLUMNS * (kind == QUANT_NONE ? 16 : code_bits(kind)) / 8;
     uint32_t strips = divide_up(job.width, MATRIX_ROW_GROUP) * job.stacked;
     uint32_t room = BLOCKS_PER_MULTIPROCESSOR * pass.card().multiprocessors;
+
+    /* A lone row's blocks keep in step, so memory would idle between their waves. A plain matrix
+     * still needs several warps side by side, to read long runs of its rows. */
+    bool wants_one_wave = pass.sizes.rows == 1 && kind != QUANT_NONE;
     for (job.ways = TILE_WARPS / job.stacked;; job.ways /= 2) {
         job.multipliers = divide_up(strips * job.ways, TILE_WARPS);
         uint32_t chunks = job.weight.chunks / job.ways;
         bool fits = job.tiles * job.multipliers <= room;
-        if (job.ways == 1 ||
-            (chunks >= FEWEST_CHUNKS && (fits || chunks * chunk_bytes >= SHORTEST_SHARE_BYTES)))
+        bool is_long = !wants_one_wave && chunks * chunk_bytes >= SHORTEST_SHARE_BYTES;
+        if (job.ways == 1 || (chunks >= FEWEST_CHUNKS && (fits || is_long)))
             break;
     }
     uint32_t warps = std::min(job.tiles * job.multipliers, room) * TILE_WARPS;
