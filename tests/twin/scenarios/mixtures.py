@@ -74,6 +74,7 @@ SCENARIOS = {
     "biased-experts-mixed": alone(BIASED, mixed(PARTS, 40), "f16"),
     "normed-experts-mixed": alone(NORMED, mixed(PARTS, 40)),
     "normed-experts-long-step": alone(NORMED, mixed(PARTS, 400), hidden=520, intermediate=32),
+    "wide-shared-expert-mixed": alone(SHARED_EXPERT, mixed(PARTS, 20), shared=1056),  # split-K
     "experts-512-decode": alone(SHARED_EXPERT, decode(3, PARTS), experts=512, active_experts=10),
     "qwen3-30b-decode-1": alone(QWEN3_30B, decode(1, PARTS)),
     "qwen3-30b-decode-32": alone(QWEN3_30B, decode(32, PARTS)),
