@@ -29,6 +29,7 @@ struct gemm_job {
     qkv_epilogue qkv = {};
     glu_epilogue glu = {};
     bool keeps_sums = false; /* even a fused GEMM leaves them in `out`; not for gate and up */
+    bool in_one_sum = false; /* a fused GEMM may not leave several partial sums, as on a shard */
 
     /* For experts in the fused GEMM, whose roles are a dense MLP's. */
     bool grouped = false;
@@ -65,7 +66,7 @@ inline gemm_problem problem_of(const struct pass &pass, const gemm_job &job)
             job.weight->quant,
             pass.config().fp8_activations,
             pass.config().weight_dtype == DTYPE_F16,
-            pass.device->group != nullptr,
+            pass.device->group != nullptr || job.in_one_sum,
             job.keeps_sums};
 }
 

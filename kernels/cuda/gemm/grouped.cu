@@ -204,9 +204,7 @@ static gemm_choice choice_for(const struct pass &pass, const mlp *experts)
 
 bool takes_grouped(const struct pass &pass, const mlp *experts)
 {
-    if (getenv("G_LEAST") &&
-        routed_slots(pass) <= atoi(getenv("G_LEAST")) * pass.config().shape.experts)
-        return false;
+
     return choice_for(pass, experts).kernel == GEMM_FUSED;
 }
 

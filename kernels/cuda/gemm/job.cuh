@@ -40,6 +40,8 @@ inline bool lacks_nothing(const struct pass &pass, const queued_gemm &gemm)
 /* Leaves the whole projection in one partial sum. */
 inline void complete(const struct pass &pass, const queued_gemm &gemm)
 {
+    if (gemm.fused && gemm.partials > 1) /* the epilogue kernel would add B t again */
+        report_failure("a fused GEMM that is completed has to be in one sum");
     if (!lacks_nothing(pass, gemm) || gemm.partials > 1)
         sum_epilogue_by_block(pass, gemm, nullptr);
 }

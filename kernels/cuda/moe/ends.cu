@@ -71,8 +71,7 @@ __global__ void norm_inputs(const __grid_constant__ batch batch, struct norm rou
 void norm_mixture_inputs(const struct pass &pass, const struct mixture &mixture)
 {
     with_dtype(pass.device, [&](auto element) {
-        launch(pass.device, norm_inputs<decltype(element)>,
-               row_shape(pass, getenv("G_NORM") ? atoi(getenv("G_NORM")) : 2), pass.batch,
+        launch(pass.device, norm_inputs<decltype(element)>, row_shape(pass, 3), pass.batch,
                mixture.router_norm, mixture.experts_norm, pass.config().norm_epsilon,
                pass.space.residual, pass.space.mixture.router_input,
                pass.space.mixture.experts_input);
@@ -89,7 +88,6 @@ struct mix_arguments {
     void *mixed;
     bool is_shard; /* the sum then goes to `mixed`, where the shards add theirs up */
     routing_kind kind;
-    uint32_t ahead; /* the row so many later has its slots fetched to L2, unless this is 0 */
 };
 
 /* In shared memory. */
@@ -120,16 +118,6 @@ struct row_shares {
         }
     }
 
-    /* A block's norms take about as long as its loads, and too few blocks fit to hide that. */
-    static DEVICE_INLINE void fetch(const mix_arguments &work, uint32_t row)
-    {
-        uint32_t active = work.batch.shape.active_experts, row_bytes = 2 * work.stride;
-        if (row >= work.batch.header->rows || lane_id() >= active)
-            return;
-        uint64_t slot = __ldcg(&work.routing.choices[row * active + lane_id()].slot);
-        prefetch(static_cast<const char *>(work.slots) + slot * row_bytes, row_bytes);
-    }
-
     /* The whole block calls it. */
     DEVICE_INLINE void find(const mix_arguments &work)
     {
@@ -137,8 +125,6 @@ struct row_shares {
             await_inputs(); /* otherwise project_tiles has waited for the routing */
         if (warp_id() == 0)
             list(work, blockIdx.x);
-        else if (warp_id() == 1 && work.ahead > 0)
-            fetch(work, blockIdx.x + work.ahead);
         __syncthreads();
     }
 
@@ -270,14 +256,10 @@ void mix_and_end(const struct pass &pass, routing_kind kind, const struct mixtur
                           stride,
                           own.mixed,
                           is_shard,
-                          kind,
-                          kind == ROUTING_GROUPED
-                              ? (getenv("G_AHEAD") ? atoi(getenv("G_AHEAD")) : 1) *
-                                    pass.card().multiprocessors
-                              : 0};
+                          kind};
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_shape shape = row_shape(pass, getenv("G_MIX") ? atoi(getenv("G_MIX")) : 1);
+        launch_shape shape = row_shape(pass, 2);
         if (is_shard || !norms_both)
             launch(pass.device, mix<T>, shape, work, end_arguments_for<T>(pass, end));
         if (!norms_both)

@@ -53,7 +53,7 @@ static void run_as_dense(struct device *device, const mlp &shared)
     const struct pass &pass = device->pass;
     kernel_glu(device, &shared);
     gemm_job job = job_for(pass, ROLE_RESIDUAL, shared.down, pass.space.activated);
-    job.keeps_sums = true;
+    job.keeps_sums = job.in_one_sum = true;
     job.out = pass.space.mixture.shared_output;
     complete(pass, queue_gemm(pass, job));
 }
