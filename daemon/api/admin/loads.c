@@ -95,7 +95,8 @@ static bool unload(struct change *change, const struct call *call, const char *n
                    struct error *err)
 {
     char *stored = name_of_step_zero(name);
-    struct name_order order = {stored ? stored : name, ANY_VERSION, .timeout_us = call->timeout_us};
+    struct name_order order = {stored ? stored : name, ANY_VERSION, .timeout_us = call->timeout_us,
+                               .even_if_live = step_in(name) > 0}; /* ART ends by unloading all. */
     bool ok = name_remove(call->admin->control, &order, NULL, err);
     if (ok)
         buffer_printf(&change->reply, "Success: LoRA adapter '%s' removed successfully.", name);

@@ -131,7 +131,7 @@ static bool fit_output(const struct generation *generation, size_t prompt_tokens
                           request->pooling.values ? "" : ", which leaves no room for a reply",
                           request->input.truncate_field);
     uint32_t room = context - (uint32_t)prompt_tokens;
-    if (request->max_tokens > room && max_field)
+    if (request->max_tokens > room && max_field && !request->max_tokens_shrinks)
         return fail_field(err, max_field,
                           CONTEXT_MESSAGE "The prompt has %zu, so %s can be at most %u, not %u",
                           context, prompt_tokens, max_field, room, request->max_tokens);

@@ -61,6 +61,7 @@ struct generation_request {
 
     uint32_t max_tokens;
     const char *max_tokens_field; /* NULL when it is a default, which shrinks to fit the context */
+    bool max_tokens_shrinks;      /* even when it is not a default */
     uint32_t min_tokens;
     bool ignore_eos;
     const json_t *stop_token_ids; /* or NULL */

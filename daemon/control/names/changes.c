@@ -218,12 +218,42 @@ static bool is_lora_module(const struct control *control, const char *name)
     return false;
 }
 
+static bool is_default_name(const struct control *control, const char *name)
+{
+    const char *text = control->default_adapter;
+    return text && strcspn(text, "@") == strlen(name) && strncmp(text, name, strlen(name)) == 0;
+}
+
+/* The live version gives way to the previous one, or else to the newest other. If there is none,
+ * the number becomes 0, for the whole name. Neither a canary nor the default adapter is moved. */
+static bool give_way(struct change *change, uint32_t *number, struct error *err)
+{
+    struct catalog *catalog = change->control->catalog;
+    const struct adapter_row *state = change->before.rows;
+    if (*number != state->live || state->canary || is_default_name(change->control, state->name))
+        return true;
+    if (change->before.count == 1) {
+        *number = 0;
+        return true;
+    }
+    const struct adapter_row *other = &change->before.rows[change->before.count - 1];
+    if (other->number == *number)
+        other--;
+    uint32_t heir = state->previous ? state->previous : other->number;
+    if (!catalog_check_not_ended(catalog, state->name, heir, err) ||
+        !catalog_promote(catalog, state->name, heir, 1, GUARD_AS_IS, ANY_VERSION, err))
+        return false;
+    rollout_free_pruned(&change->rollout, &change->before);
+    return catalog_versions(catalog, change->rollout.name, &change->before, err);
+}
+
 static bool remove_target(struct change *change, struct error *err)
 {
     struct control *control = change->control;
     const char *name = change->rollout.name;
     uint32_t number;
     if (!find_number(change, &number, err) ||
+        (number && change->order->even_if_live && !give_way(change, &number, err)) ||
         !catalog_remove(control->catalog, name, number, ANY_VERSION, err))
         return false;
     rollout_finish(&change->rollout);

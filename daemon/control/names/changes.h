@@ -9,6 +9,9 @@ struct name_order {
     int64_t timeout_us;
     bool force; /* promote or roll back although the guard has ended a canary */
 
+    /* For a removal. */
+    bool even_if_live; /* another version goes live first, or the name goes with its last one */
+
     /* For a promotion. */
     double share; /* of the name's requests; below 1 makes the version a canary */
     enum guard_order guard;

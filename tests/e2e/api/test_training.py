@@ -9,7 +9,7 @@ import pytest
 
 from tests.oracle.cases import F32_TOLERANCE, read_expected
 from tests.support.answers import cached_tokens
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, concurrently
 from tests.support.loractl import held_request, serves
 
 GENERATE = "/inference/v1/generate"
@@ -64,6 +64,7 @@ def test_each_mode_reports_what_transformers_computes(daemon, serve, tiny, recor
             [id], [entry] = choice["token_ids"], choice["logprobs"]["content"]
             tops = entry.pop("top_logprobs")
             assert tops[0] == entry
+            assert entry["token"] == f"token_id:{id}", "prime-rl's client demands it"
             assert [top["token_id"] for top in tops] == [id, *(t for t in likeliest if t != id)]
             for top in tops:
                 token = top["token_id"]
@@ -124,6 +125,12 @@ def test_tokens_take_no_default_that_the_trainer_does_not_know_of(daemon):
     assert choice["weight_versions"][0]["version"] == "base"
 
 
+def test_a_limit_past_the_context_ends_the_reply_there(serve, tiny):
+    daemon = serve(tiny.model(), "--max-model-len", 32)
+    [choice] = generate(daemon, [7] * 30, None, max_tokens=9, ignore_eos=True).ok()["choices"]
+    assert (len(choice["token_ids"]), choice["finish_reason"]) == (2, "length")
+
+
 @pytest.mark.parametrize(
     ("change", "field"),
     [
@@ -176,9 +183,19 @@ def test_arts_steps_become_versions(daemon, plain, peft):
     assert all(serves(daemon, f"art@{step}", peft[adapter]) for step, adapter in steps.items())
     assert load(daemon, "art@5", plain["r16"]).status == 409
     assert load(daemon, "art@x", plain["r16"]).status == 400
-    for name in "art@0", "art@1":
+
+    def unload(name):
         assert daemon.post("/v1/unload_lora_adapter", {"lora_name": name}).status == 200
         assert generate(daemon, [1], name).status == 404
+
+    # A run ends by unloading every step at once, so the live one may come first.
+    unload("art@6")
+    [choice] = generate(daemon, [1], "art", max_tokens=1).ok()["choices"]
+    assert choice["weight_versions"][0]["version"] == "art@5"
+    unload("art@5")
+    assert load(daemon, "art@7", plain["r1"]).status == 200
+    concurrently(unload, ["art@7", "art@1", "art@0"])
+    assert generate(daemon, [1], "art").status == 404
 
 
 def test_a_reset_hides_every_cached_prefix(daemon):

@@ -72,7 +72,8 @@ def test_the_default_adapter_cannot_be_removed_disabled_or_pruned(
         import_path(ctl.daemon, "sql", plain[name])
     for command in (("rm", "sql"), ("disable", "sql"), ("rm", default)):
         assert "is the --default-adapter" in ctl.refused(*command)
-    assert ctl.daemon.post("/v1/unload_lora_adapter", {"lora_name": "sql"}).status == 409
+    for name in ("sql", "sql@4"):
+        assert ctl.daemon.post("/v1/unload_lora_adapter", {"lora_name": name}).status == 409
     ctl("rm", "sql@3")
     ctl("rm", "sq")
     assert serves(ctl.daemon, BASE, peft["r1" if default == "sql" else "r5"])

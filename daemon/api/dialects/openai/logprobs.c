@@ -118,10 +118,12 @@ json_t *openai_chat_logprobs(const struct generation *generation, const struct p
 
 /* ---- By token id */
 
-/* `rank` counts from 1. It is 0 for a token that is not among the alternatives. */
+/* `rank` counts from 1. It is 0 for a token that is not among the alternatives. prime-rl
+ * rejects a reply that does not also spell each id out in `token`. */
 static json_t *id_entry(struct token_logprob token, uint32_t rank)
 {
-    return json_pack("{s:I, s:o, s:o}", "token_id", (json_int_t)token.token, "logprob",
+    return json_pack("{s:I, s:o, s:o, s:o}", "token_id", (json_int_t)token.token, "token",
+                     json_sprintf("token_id:%u", token.token), "logprob",
                      logprob_json(token.logprob), "rank", rank ? json_integer(rank) : json_null());
 }
 

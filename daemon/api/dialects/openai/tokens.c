@@ -73,6 +73,7 @@ static bool parse(const json_t *body, struct generation_request *request, struct
     json_decref(completion); /* The request has its own copy. */
     request->input.field = "token_ids";
     request->return_versions = true;
+    request->max_tokens_shrinks = true; /* As in vLLM. SkyRL sends one limit for every turn. */
     if (!request->max_tokens_field)
         request->max_tokens = REST_OF_CONTEXT;
     return ok;
