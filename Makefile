@@ -16,6 +16,8 @@ BUILD ?= build
 VENV ?= .venv
 ORACLE_VENV ?= .venv-oracle
 PYTHON ?= $(VENV)/bin/python
+# Environments are made from the system's, which runs the tests about a third faster than pyenv's default build.
+BASE_PYTHON ?= /usr/bin/python3
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' $(filter-out %.d,$(MAKEFILE_LIST)) \
@@ -29,7 +31,7 @@ clean: ## remove what was built
 BUILD_PACKAGES := gcc g++ libc6-dev pkg-config ca-certificates python3 curl libjansson-dev \
 	libutf8proc-dev libssl-dev libpcre2-dev libcurl4-openssl-dev libevent-dev libsqlite3-dev \
 	libzip-dev libxxhash-dev libncurses-dev libexpat1-dev libhttp-parser-dev libcsv-dev libyaml-dev
-TEST_PACKAGES := libcmocka-dev python3-venv openssl tmux prometheus haproxy zsh groff-base systemd
+TEST_PACKAGES := libcmocka-dev python3-venv openssl tmux prometheus haproxy zsh groff-base systemd mold
 LINT_PACKAGES := clang-format clang-tidy
 
 # A chain, because apt runs one installation at a time.
@@ -45,7 +47,7 @@ unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/installed: tests/requirements.txt
 $(ORACLE_VENV)/installed: tests/oracle/requirements.txt
 $(VENV)/installed $(ORACLE_VENV)/installed: | $(BUILD)/installed/test
-	python3 -m venv $(@D)/ && $(@D)/bin/pip install --quiet --no-compile -r $^ && touch $@
+	$(BASE_PYTHON) -m venv $(@D)/ && $(@D)/bin/pip install --quiet --no-compile -r $^ && touch $@
 
 $(VENV)/clients: tests/requirements-clients.txt $(VENV)/installed
 	$(@D)/bin/pip install --quiet --no-deps -r $< && touch $@

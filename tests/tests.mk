@@ -34,8 +34,10 @@ HOT_CODE := kernels daemon/base daemon/engine daemon/text daemon/formats/tensors
 ifdef HOT_CFLAGS
 $(call parts,$(HOT_CODE)): override CFLAGS += $(HOT_CFLAGS)
 endif
+# The tests start thousands of processes, and each starts a fifth sooner with less to relocate.
+QUICK_START := -fuse-ld=mold -no-pie -static-libasan -static-libubsan
 test-sanitized-programs: $(LOOP_OBJECTS) | $(BUILD)/installed/test
-	@$(MAKE) BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS=-g1 HOT_CFLAGS=-Og \
+	@$(MAKE) BUILD=$(BUILD)/asan SANITIZE=address,undefined CFLAGS=-g1 HOT_CFLAGS=-Og LDFLAGS='$(QUICK_START)' \
 		WORKER_LOOPS='$(LOOP_OBJECTS)' test-programs fuzz-programs
 
 # $(call pytest,BUILD,REPORT,ARGUMENTS). A failure shows in the report, which the summary reads.
