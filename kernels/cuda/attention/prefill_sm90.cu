@@ -397,8 +397,8 @@ __global__ __launch_bounds__(THREADS, 1) void prefill_attention_sm90(
     const __grid_constant__ prefill_arguments work, const T *queries_RHD, T *attended_RHD)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    extern __shared__ __align__(1024) char shared_memory[];
-    auto &memory = *reinterpret_cast<prefill_memory<D> *>(shared_memory);
+    extern __shared__ __align__(1024) char tile_memory[];
+    auto &memory = *reinterpret_cast<prefill_memory<D> *>(tile_memory);
     if (threadIdx.x == CONSUMER_THREADS) {
         prefetch_map(work.map);
         memory.last_values.start(1);
