@@ -12,6 +12,7 @@
 
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
+#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/expand.cuh"
 
 constexpr uint32_t ROW_THREADS = 128;
@@ -166,40 +167,48 @@ DEVICE_INLINE uint32_t thread_in_row()
 template <typename T, bool LEAN>
 __global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
     const __grid_constant__ epilogue_arguments<T> work, const __grid_constant__ qkv_epilogue qkv,
-    uint32_t outputs)
+    uint32_t outputs, uint64_t *stamps)
 {
+    stamp(stamps, 0);
     let_next_kernel_start();
     head_place place(qkv, work.widths, outputs, blockIdx.x);
     row_fragment<T> out(work, place.part, place.column);
     octet values;
     if constexpr (LEAN) {
         await_inputs();
+        stamp(stamps, 2);
         values = out.template epilogue<4, true>([] {});
     }
     head_run run(work.batch, qkv, blockIdx.y);
     head_fragment<T> head(work.batch, run, place);
     if constexpr (!LEAN) {
         await_inputs();
+        stamp(stamps, 2);
         values = out.template epilogue<4, false>([] {});
     }
     head.finish(values, out.active);
+    stamp(stamps, 7);
 }
 
 /* Half of a warp has gates, and the other half what they multiply. */
 template <typename T>
 __global__ __launch_bounds__(ROW_THREADS,
                              5) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                                glu_epilogue glu, T *activated_RI)
+                                                glu_epilogue glu, T *activated_RI, uint64_t *stamps)
 {
+    stamp(stamps, 0);
     let_next_kernel_start();
     uint32_t width = work.widths.first_width, side = lane_id() / 16;
     row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
+    stamp(stamps, 1);
     await_inputs();
+    stamp(stamps, 2);
     octet values = out.template epilogue<2, false>([] {});
     glu.apply(values, octet_of_lane_xor(values, 16));
     if (out.active && side == 1)
         store_octet(activated_RI + blockIdx.y * width + out.column, values);
+    stamp(stamps, 7);
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -220,12 +229,12 @@ template <int USE> DEVICE_INLINE float2 cluster_sum_and_max(float2 own)
 
 /* The blocks of a row are a cluster. */
 template <typename T, bool LEAN>
-__global__
-__launch_bounds__(ROW_THREADS,
-                  LEAN ? 5 : 3) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                                 const __grid_constant__ end_arguments<T> ending)
+__global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
+    const __grid_constant__ epilogue_arguments<T> work,
+    const __grid_constant__ end_arguments<T> ending, uint64_t *stamps)
 {
 #if __CUDA_ARCH__ >= 900
+    stamp(stamps, 0);
     let_next_kernel_start();
     cooperative_groups::this_cluster().sync();
     uint32_t width = work.batch.shape.hidden, at = blockIdx.y * width + 8 * thread_in_row();
@@ -243,6 +252,7 @@ __launch_bounds__(ROW_THREADS,
         load_weights();
 
     await_inputs();
+    stamp(stamps, 2);
     if (!LEAN)
         before = load_if(out.active, ending.residual_RH + at);
     octet y = out.template epilogue<6, LEAN>([&] {
@@ -259,14 +269,16 @@ __launch_bounds__(ROW_THREADS,
     if (!next_norm.norm.weight)
         return;
 
+    stamp(stamps, 3);
     octet weighted = next_norm.weighted(values, out.column, true);
     float2 both = cluster_sum_and_max<1>({sum_of_squares(values), largest_size(weighted)});
     if (out.active)
         normed_writer<T>(ending.normed_RH, ending.fp8, blockIdx.y, width,
                          ending.inverse_size(both.x, width), both.y)
             .store(out.column, weighted);
+    stamp(stamps, 7);
 #else
-    (void)work, (void)ending;
+    (void)stamps, (void)work, (void)ending;
     __trap();
 #endif
 }
@@ -284,7 +296,7 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
                      job.stacked, deep_rows),
                 ROW_THREADS},
                work);
-    launch(pass.device, kernel, shape, work, arguments...);
+    launch(pass.device, kernel, shape, work, arguments..., stamps_for(job, 1));
 }
 
 static launch_shape shape_for(const gemm_job &job)

@@ -1,5 +1,5 @@
 /* gemm.cu - queues W x and A x with the kernels that choice.h names. */
-#include "kernels/cuda/gemm/gemm.cuh"
+#include "kernels/cuda/gemm/knob.cuh"
 
 static void shrink_apart(const struct pass &pass, const gemm_job &job, gemm_choice choice)
 {
@@ -46,6 +46,19 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
 {
     gemm_problem problem = problem_of(pass, job);
     gemm_choice choice = choose_gemm(&problem, pass.card());
+    static const void *last; // KNOB
+    if (last)
+        successors.insert({last, {job, *job.weight}});
+    last = job.weight->data;
+    gemm_numbers.insert({last, gemm_numbers.size()});
+    if (choice.kernel == GEMM_SPLIT_K && job.role == ROLE_GATE_UP && sm_knob("SM_FUSE", 0)) {
+        choice.kernel = GEMM_FUSED;
+        choice.shrink = SHRINK_BEFORE;
+        choice = choose_tiles(&problem, choice, false, pass.card());
+    }
+    if (choice.kernel == GEMM_SPLIT_K && job.rows == sm_knob("SM_SHOW", 0) &&
+        gemm_numbers[last] < 4)
+        printf("role %d bands %u splits %u\n", job.role, job.bands, choice.splits);
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)
         shrink_apart(pass, job, choice);

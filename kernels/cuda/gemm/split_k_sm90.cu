@@ -4,6 +4,7 @@
  * spreads a narrow matrix over the card. The kernel leaves registers and shared memory for the
  * epilogue kernel after it, which fetches its B meanwhile and then adds the partial sums.
  */
+#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/ring_shrink_sm90.cuh"
 
 constexpr uint32_t SPLIT_K_ARENA_BYTES = 204 << 10, SPLIT_K_THREADS = CONSUMER_THREADS + 32;
@@ -49,9 +50,11 @@ DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T
 template <typename T, int KIND>
 __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_kernel(
     const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
-    uint32_t idle_items, T *gemm_output, uint32_t stride)
+    uint32_t idle_items, T *gemm_output, uint32_t stride, uint64_t *stamps, uint32_t ahead,
+    uint32_t run)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    stamp(stamps, 0);
     extern __shared__ __align__(1024) char shared_memory[];
     auto &memory = *reinterpret_cast<split_k_memory *>(shared_memory);
     auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
@@ -74,7 +77,25 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
             gemm_tile tile = schedule.at(number);
             constexpr int FEWEST = operand_kind<KIND>::slabs_for(MOST_SPLIT_K_ROWS),
                           MOST = operand_kind<KIND>::slabs_for(1);
-            if (line.slabs == MOST)
+            if (KIND == QUANT_NONE && ahead) { // KNOB
+                uint32_t row_bytes = 2 * line.weight.columns, step_bytes = 128 * line.slabs;
+                for (uint32_t step = 0; step < tile.steps; step += run) {
+                    gemm_tile part = tile;
+                    part.first_step += step;
+                    part.steps = min(run, tile.steps - step);
+                    uint32_t from = step ? step + ahead : line.early_stages,
+                             to = min(step + ahead + run, tile.steps);
+                    if (from < to)
+                        prefetch_rows(line.weight.data + uint64_t(tile.index) * 128 * row_bytes +
+                                          (tile.first_step + from) * step_bytes,
+                                      row_bytes, (to - from) * step_bytes, true);
+                    if (line.slabs == MOST)
+                        load_tile<KIND, MOST>(line, part, number < schedule.workers && !step, ring);
+                    else
+                        load_tile<KIND, FEWEST>(line, part, number < schedule.workers && !step,
+                                                ring);
+                }
+            } else if (line.slabs == MOST)
                 load_tile<KIND, MOST>(line, tile, number < schedule.workers, ring);
             else
                 load_tile<KIND, FEWEST>(line, tile, number < schedule.workers, ring);
@@ -84,13 +105,16 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
         if (threadIdx.x < deal())
             memory.shrink.items[threadIdx.x] = shrink.find(item);
         memory.shrink.items_found.arrive();
+        stamp(stamps, 1);
         await_inputs();
+        stamp(stamps, 2);
         __syncwarp();
         for (uint32_t number = schedule.first(); number < schedule.tiles;
              number += schedule.workers) {
             gemm_tile tile = schedule.at(number);
             float sums[MOST_SPLIT_K_ROWS / 2];
             multiply_tile<T, KIND, false>(sums, line, tile, me, ring, table, memory.row_scales);
+            stamp(stamps, number < schedule.workers ? 3 : 4);
             staged_sums<T> staged = {reinterpret_cast<uint4 *>(memory.arena + line.staged_offset)};
             staged.write(sums, tile.rows, me);
             sync_warps<CONSUMER_WARPS>();
@@ -99,9 +123,12 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
         }
     }
 
+    stamp(stamps, 6);
     shrink.run(deal(), me, ring, memory.shrink);
+    stamp(stamps, 7);
 #else
-    (void)line, (void)shrink, (void)idle_items, (void)gemm_output, (void)stride;
+    (void)stamps, (void)ahead, (void)run, (void)line, (void)shrink, (void)idle_items,
+        (void)gemm_output, (void)stride;
     __trap();
 #endif
 }
@@ -126,8 +153,10 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice,
                                                   operand_kind<kind()>::slabs_for(choice.tile_rows),
                                                   SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
+        line.early_stages = std::min(line.stages, sm_knob("SM_EARLYS", line.early_stages));
         launch(pass.device, split_k_kernel<T, kind()>, shape, line,
                ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, line.stage_bytes),
-               idle_items_for(line), job.out, job.stride);
+               idle_items_for(line), job.out, job.stride, stamps_for(job, 0),
+               sm_knob("SM_AHEAD", 0), sm_knob("SM_RUN", 4));
     });
 }

@@ -9,6 +9,7 @@
  * - One producer warp fills a ring in shared memory for one warp group. The filling starts while
  * the kernels before this one still run.
  */
+#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/ring_shrink_sm90.cuh"
 
 constexpr int UNIT = 128;
@@ -16,7 +17,7 @@ constexpr int UNIT_TILES = 16; /* of A, which are as many bytes as a unit of W *
 constexpr int STAGES = 4;
 
 /* Filled before the wait; more would delay the small kernel that is still running. */
-[[maybe_unused]] constexpr int EARLY_STAGES = 2;
+#define EARLY_STAGES work.early
 constexpr int USING_THREADS = 128;
 
 struct stream_arguments {
@@ -32,6 +33,9 @@ struct stream_arguments {
     uint32_t grain;   /* a block's first unit is a multiple of this */
     uint32_t relief;  /* the units that a block is spared for one item of the shrink */
     bool has_bands;
+    uint32_t early, stacked, next_units, skip, once, own_units;
+    const char *data;
+    uint64_t *stamps;
 };
 
 struct unit_stage {
@@ -86,6 +90,18 @@ struct share {
     }
 };
 
+DEVICE_INLINE void fetch_units(const stream_arguments &work, uint32_t first, uint32_t end)
+{
+    while (first < end) {
+        uint32_t count = min(end - first, work.steps - first % work.steps);
+        prefetch_rows(work.data +
+                          (uint64_t(first / work.steps) * UNIT * work.steps + first % work.steps) *
+                              256,
+                      work.steps * 256, count * 256, work.once);
+        first += count;
+    }
+}
+
 /* ---- W x. HALVES is the number of groups of 32 rows of x. */
 
 template <int HALVES>
@@ -105,7 +121,10 @@ DEVICE_INLINE void fill_units(ring_cursor &ring, const stream_arguments &work, u
     for (uint32_t turn = 0; turn < min(count, EARLY_STAGES); turn++, ahead.advance())
         if (is_elected())
             load_weights(ahead, first + turn);
+    stamp(work.stamps, 1, USING_THREADS);
+    fetch_units(work, first + work.early, min(first + count, first + work.early + work.own_units));
     await_inputs();
+    stamp(work.stamps, 2, USING_THREADS);
 #pragma unroll 1
     for (uint32_t turn = 0; turn < count; turn++, ring.advance()) {
         auto &stage = *reinterpret_cast<unit_stage *>(ring.await_empty());
@@ -150,11 +169,16 @@ DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const share 
                              uint32_t unit, uint32_t end, Out *gemm_output)
 {
     const stream_arguments &work = mine.work;
+    uint32_t begin = unit;
     for (uint32_t partial = unit < end ? mine.partial_of(unit) : 0; unit < end; partial = 0) {
         uint32_t tile = unit / work.steps, tile_end = (tile + 1) * work.steps;
         float sums[2 * HALVES][16] = {};
         for (; unit < min(end, tile_end); unit++) {
             auto &stage = *reinterpret_cast<const unit_stage *>(ring.await_full());
+            if (unit == begin)
+                stamp(work.stamps, 3);
+            if (unit == begin + 4)
+                stamp(work.stamps, 4);
             wgmma_begin();
 #pragma unroll
             for (int column = 0; column < UNIT; column += 16)
@@ -180,8 +204,9 @@ DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const share 
 
 template <typename T, int HALVES, typename Out>
 DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<T> &shrink,
-                                Out *gemm_output)
+                                Out *gemm_output, const stream_arguments &next)
 {
+    stamp(work.stamps, 0);
     extern __shared__ __align__(1024) char shared_memory[];
     auto &shared = *reinterpret_cast<stream_memory *>(shared_memory);
     share mine(work, __shfl_sync(ALL_LANES, shrink.items(), 0));
@@ -205,8 +230,19 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
         shared.shrink.items_found.arrive();
         __syncwarp();
         use_units<T, HALVES>(ring, me, mine, unit, end, gemm_output);
+        stamp(work.stamps, 6);
     }
+    share theirs(next, shrink.items() / work.stacked * next.stacked);
     shrink.run(items, me, ring, shared.shrink);
+    if (me.warp == USING_THREADS / 32) {
+        stamp(work.stamps, 5, USING_THREADS);
+        if (next.units) {
+            uint32_t first = theirs.first_unit(blockIdx.x) + work.skip;
+            fetch_units(next, first,
+                        min(first + work.next_units, theirs.first_unit(blockIdx.x + 1)));
+        }
+    }
+    stamp(work.stamps, 7);
 }
 #endif
 
@@ -214,12 +250,13 @@ template <typename T, int HALVES, typename Out>
 __global__ __launch_bounds__(USING_THREADS +
                              32) void stream_k_kernel(const __grid_constant__ stream_arguments work,
                                                       const __grid_constant__ ring_shrink<T> shrink,
-                                                      Out *gemm_output)
+                                                      Out *gemm_output,
+                                                      const __grid_constant__ stream_arguments next)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    stream_share<T, HALVES>(work, shrink, gemm_output);
+    stream_share<T, HALVES>(work, shrink, gemm_output, next);
 #else
-    (void)work, (void)shrink, (void)gemm_output;
+    (void)next, (void)work, (void)shrink, (void)gemm_output;
     __trap();
 #endif
 }
@@ -253,7 +290,7 @@ static void share_out(stream_arguments &work, uint32_t blocks, uint32_t width, b
     work.partials = 1 + divide_up((work.steps - 1 + work.relief) * work.sharers, work.units);
 }
 
-uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
+static stream_arguments stream_arguments_for(const struct pass &pass, const gemm_job &job)
 {
     stream_arguments work = {};
     uint32_t width = job.weight->columns;
@@ -264,13 +301,31 @@ uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
     work.weight = map_of(job.weight->data, work.outputs, width, UNIT);
     work.x = map_of(job.x, job.rows, width, round_up(job.rows, 32));
     share_out(work, pass.card().multiprocessors, width, job.is_f32());
+    work.early = sm_knob("SM_EARLY", 2);
+    work.stacked = job.stacked;
+    work.next_units =
+        sm_knob(job.role == ROLE_QKV && getenv("SM_NEXTQ") ? "SM_NEXTQ" : "SM_NEXT", 0);
+    work.skip = sm_knob("SM_SKIP", 0);
+    work.once = sm_knob("SM_ONCE", 1);
+    work.own_units =
+        sm_knob(job.weight->rows == width && getenv("SM_OWNO") ? "SM_OWNO" : "SM_OWN", 0);
+    work.data = static_cast<const char *>(job.weight->data);
+    work.stamps = stamps_for(job, 0);
+    return work;
+}
 
+uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
+{
+    stream_arguments work = stream_arguments_for(pass, job), next = {};
+    gemm_job later;
+    if (work.next_units && successor_of(job, later))
+        next = stream_arguments_for(pass, later);
     launch_shape shape = {pass.card().multiprocessors, USING_THREADS + 32, sizeof(stream_memory)};
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         auto run = [&](auto kernel) {
             launch(pass.device, kernel, shape, work,
-                   ring_shrink_for<T>(pass, job, true, STAGE_BYTES), job.out);
+                   ring_shrink_for<T>(pass, job, true, STAGE_BYTES), job.out, next);
         };
         if (job.is_f32())
             run(job.rows > 32 ? stream_k_kernel<T, 2, float> : stream_k_kernel<T, 1, float>);
