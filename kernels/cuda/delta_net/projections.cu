@@ -36,14 +36,7 @@ DEVICE_INLINE void complete_wide(const wide_arguments<T> &wide, const row_block 
     block_fragment<T, GROUPS> out(work, block, part, column, TILE_COLUMNS);
 
     await_inputs();
-    for (uint32_t turn = 0; turn < out.turns; turn++, out.next_turn()) {
-        octet values[2 * GROUPS];
-        out.epilogue(out.load(), values);
-#pragma unroll
-        for (int slot = 0; slot < 2 * GROUPS; slot++)
-            if (out.has(slot))
-                store_octet(out.gemm_output(slot), values[slot]);
-    }
+    out.complete_in_place();
 }
 
 /* The grid's y is the row block. Along x, the gates have the first blocks. */

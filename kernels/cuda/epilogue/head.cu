@@ -37,12 +37,7 @@ __global__ __launch_bounds__(32 * EPILOGUE_WARPS) void logits_by_block(
         return;
     block_fragment<T, GROUPS, float> out(work, block, {0, 0, width}, column, TILE_COLUMNS);
     await_inputs();
-    octet values[2 * GROUPS];
-    out.epilogue(out.load(), values);
-#pragma unroll
-    for (int slot = 0; slot < 2 * GROUPS; slot++)
-        if (out.has(slot))
-            store_octet(out.gemm_output(slot), values[slot]);
+    out.complete_in_place();
 }
 
 void f32_epilogue(const struct pass &pass, const queued_gemm &gemm)

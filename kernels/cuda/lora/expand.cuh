@@ -230,6 +230,19 @@ template <typename T, int GROUPS, typename Sum = T> struct block_fragment {
         if (active)
             work.vectors.apply(work.batch, block.terms, module(), part, column, values);
     }
+
+    /* Runs all turns, and leaves their results in the first partial sum. */
+    DEVICE_INLINE void complete_in_place()
+    {
+        for (uint32_t turn = 0; turn < turns; turn++, next_turn()) {
+            octet values[SLOTS];
+            epilogue(load(), values);
+#pragma unroll
+            for (int slot = 0; slot < SLOTS; slot++)
+                if (has(slot))
+                    store_octet(gemm_output(slot), values[slot]);
+        }
+    }
 };
 
 /* Epilogue kernels run this many independent warps in a block. Warps go along the columns in the
