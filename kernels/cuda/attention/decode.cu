@@ -5,9 +5,17 @@
  * never wait for each other. FP8 codes are widened to f16, which is exact, and their scales go to
  * the scores and the weights.
  */
-#include "kernels/cuda/attention/decode_ring.cuh"
+#include "kernels/cuda/attention/decode_parts.cuh"
 
 constexpr uint32_t DECODE_WARPS = 8;
+
+constexpr __host__ __device__ uint32_t most_decode_warps(int columns, bool is_fp8)
+{
+    return columns * (is_fp8 ? 2 : 1) <= 2 ? 12 : 8;
+}
+
+/* Weights may grow to 2 to this power before the sums are scaled down. */
+constexpr float HEADROOM = 6;
 
 /* A value's scale counts as at least this, so that the sum of weights stays finite. */
 constexpr float LEAST_VALUE_SCALE = 0x1p-80F;
@@ -133,22 +141,31 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
                 shifts[i] = __log2f(fmaxf(value_scales[i], LEAST_VALUE_SCALE));
             }
         }
+        float tops[2];
 #pragma unroll
-        for (int head = 0; head < 2; head++) {
-            float low = run.sees(quad_id()) ? scores[head] * key_scales[0] : -INFINITY;
-            float high = run.sees(quad_id() + 8) ? scores[2 + head] * key_scales[1] : -INFINITY;
-            float now = lanes_max<4, 16>(fmaxf(low + shifts[0], high + shifts[1]));
-            now = fmaxf(largest[head], now);
-            float fade = fast_exp2(largest[head] - now);
-            largest[head] = now;
-            low = fast_exp2(low - now);
-            high = fast_exp2(high - now);
-            total[head] = total[head] * fade + low + high;
-            scores[head] = low * value_scales[0];
-            scores[2 + head] = high * value_scales[1];
+        for (int i = 0; i < 4; i++)
+            scores[i] = run.sees(quad_id() + i / 2 * 8) ? scores[i] * key_scales[i / 2] : -INFINITY;
 #pragma unroll
-            for (int i = 0; i < 8 * COLUMNS * OCTETS; i++)
-                sums[i / 8 / OCTETS][i / 8 % OCTETS][head].at[i % 8] *= fade;
+        for (int head = 0; head < 2; head++)
+            tops[head] = fmaxf(scores[head] + shifts[0], scores[2 + head] + shifts[1]);
+        bool grows = fmaxf(tops[0] - largest[0], tops[1] - largest[1]) > HEADROOM;
+        if (__any_sync(ALL_LANES, grows || !ring.work.lazy)) {
+#pragma unroll
+            for (int head = 0; head < 2; head++) {
+                float now = fmaxf(largest[head], lanes_max<4, 16>(tops[head]));
+                float fade = fast_exp2(largest[head] - now);
+                largest[head] = now;
+                total[head] *= fade;
+#pragma unroll
+                for (int i = 0; i < 8 * COLUMNS * OCTETS; i++)
+                    sums[i / 8 / OCTETS][i / 8 % OCTETS][head].at[i % 8] *= fade;
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            float weight = fast_exp2(scores[i] - largest[i % 2]);
+            total[i % 2] += weight;
+            scores[i] = weight * value_scales[i / 2];
         }
     }
 
@@ -173,6 +190,24 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
         }
     }
 
+    /* Calls take(head, column, part) for each of the lane's octets. */
+    template <typename Take>
+    DEVICE_INLINE void give(const decode_line &line, uint32_t heads, Take take) const
+    {
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            uint32_t head = 2 * lane_in_quad() + i;
+            float all = lanes_sum<4, 16>(total[i]);
+#pragma unroll
+            for (int j = 0; j < COLUMNS * OCTETS; j++) {
+                uint32_t column = 8 * ((j / OCTETS * 8 + quad_id()) * OCTETS + j % OCTETS);
+                if (head < heads && column < line.head_dim)
+                    take(head, column,
+                         decode_part{largest[i], all, sums[j / OCTETS][j % OCTETS][i]});
+            }
+        }
+    }
+
     DEVICE_INLINE void publish(const decode_line &line, uint64_t first_head, uint32_t heads) const
     {
 #pragma unroll
@@ -193,7 +228,7 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
 };
 
 template <typename T, int COLUMNS, bool IS_FP8>
-__global__ __launch_bounds__(32 * DECODE_WARPS,
+__global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
                              1) void decode_attention(const __grid_constant__ decode_arguments work)
 {
     extern __shared__ uint4 shared_memory[];
@@ -216,14 +251,24 @@ __global__ __launch_bounds__(32 * DECODE_WARPS,
 
     run_cursor run;
     run.seek(work, worker * each);
-    kv_ring<COLUMNS, IS_FP8> ring = {
-        work, reinterpret_cast<char *>(shared_memory) + warp_id() * kv_ring<COLUMNS, IS_FP8>::BYTES,
-        kv_head, run, runs};
+    kv_ring<COLUMNS, IS_FP8> ring = {work,
+                                     reinterpret_cast<char *>(shared_memory) +
+                                         warp_id() *
+                                             ring_layout{COLUMNS, IS_FP8, work.chunks}.bytes(),
+                                     kv_head, run, runs};
     ring.start();
+    merge_share share = {};
+    if (uint32_t end = worker * each + runs; work.inside && end < all_runs) {
+        uint32_t index = row_of_run(line, end);
+        if (line.first_run(index) < end)
+            share = share_of_merge(line, index, worker, each, first_head, heads);
+    }
     await_inputs();
     for (; runs > 0; run.advance(work)) {
         warp_softmax<T, COLUMNS, IS_FP8> softmax;
-        softmax.start(ring, uint64_t(line.rows[run.index].row) * line.heads + first_head, heads);
+        uint64_t row_head = uint64_t(line.rows[run.index].row) * line.heads + first_head;
+        bool has_start = run.position == first_in_window(run.length, line.listed_window);
+        softmax.start(ring, row_head, heads);
         for (;; run.position += DECODE_RUN_TOKENS) {
             float scores[4];
             softmax.score(ring, scores);
@@ -232,13 +277,26 @@ __global__ __launch_bounds__(32 * DECODE_WARPS,
             if (--runs == 0 || run.ends_row())
                 break;
         }
-        softmax.publish(line, uint64_t(run.index + worker) * line.heads + first_head, heads);
+        uint32_t slot_head = (run.index + worker) * line.heads + first_head;
+        if (!work.inside)
+            softmax.publish(line, slot_head, heads);
+        else if (has_start && run.ends_row())
+            softmax.give(line, heads, [&](uint32_t head, uint32_t column, const decode_part &part) {
+                part.finish<T>(work, first_head + head,
+                               work.attended_RHD + (row_head + head) * line.head_dim + column);
+            });
+        else
+            softmax.give(line, heads, [&](uint32_t head, uint32_t column, const decode_part &part) {
+                part.send(reinterpret_cast<uint4 *>(line.part_sums) +
+                          ((slot_head + head) * line.head_dim + column) / 4);
+            });
     }
+    share.merge<T>(work);
 }
 
 struct decode_kernel {
     void (*function)(decode_arguments);
-    uint32_t warp_bytes;
+    ring_layout ring;
 };
 
 /* The narrowest that holds a head. */
@@ -247,7 +305,7 @@ template <typename T, bool IS_FP8, int COLUMNS = 1> decode_kernel kernel_for(con
     if constexpr (COLUMNS * CHUNK_ROW_BYTES < MAX_HEAD_DIM * (IS_FP8 ? 1 : 2))
         if (kv.token_bytes > COLUMNS * CHUNK_ROW_BYTES)
             return kernel_for<T, IS_FP8, 2 * COLUMNS>(kv);
-    return {decode_attention<T, COLUMNS, IS_FP8>, kv_ring<COLUMNS, IS_FP8>::BYTES};
+    return {decode_attention<T, COLUMNS, IS_FP8>, {COLUMNS, IS_FP8, attention_knob("DEC_RING", 0)}};
 }
 
 decode_line attend_decode(const struct pass &pass, const struct attention &attention,
@@ -261,18 +319,21 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
         kernel =
             kv.is_fp8 ? kernel_for<__half, true>(kv) : kernel_for<decltype(element), false>(kv);
     });
-    uint32_t warps = std::min(pass.device->shared_bytes / kernel.warp_bytes, DECODE_WARPS);
+    uint32_t warps = std::min(pass.device->shared_bytes / kernel.ring.bytes(),
+                              std::min(attention_knob("DEC_WARPS", DECODE_WARPS),
+                                       most_decode_warps(kernel.ring.columns, kv.is_fp8)));
     uint32_t passes = divide_up(params.heads / params.kv_heads, DECODE_HEADS);
     uint32_t team = params.kv_heads * passes;
-    uint32_t workers =
-        std::max(std::min<uint32_t>(warps * multiprocessors, MOST_DECODE_WARPS) / team, 1U);
+    uint32_t workers = std::max(std::min<uint32_t>(warps * multiprocessors / team,
+                                                   MOST_DECODE_WARPS * DECODE_HEADS / params.heads),
+                                1U);
     uint32_t widest = pass.config().cache.shape.window;
 
     decode_line line = {space.metadata.decode_rows,
                         pass.sizes.decode_rows,
                         params.window && params.window <= widest ? widest : 0,
                         workers,
-
+                        attention_knob("DEC_LEAST", LEAST_WORKER_RUNS),
                         params.heads,
                         params.head_dim,
                         space.part_sums,
@@ -284,12 +345,22 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                              passes,
                              LOG2_E * params.scale,
                              UINT32_MAX / kv.block_tokens,
-                             static_cast<const uint16_t *>(space.queries)};
+                             static_cast<const uint16_t *>(space.queries),
+                             static_cast<uint16_t *>(space.attended),
+                             attention.sinks,
+                             params.gated,
+                             attention_knob("DEC_INSIDE", 0) > 0,
+                             attention_knob("DEC_HINT", 1) > 0,
+                             attention_knob("DEC_LAZY", 1) > 0,
+                             kernel.ring.chunks()};
 
     /* With less than half, blocks that start early would bunch on the first multiprocessors. */
     uint32_t shared_bytes =
-        std::max(warps * kernel.warp_bytes, pass.device->shared_bytes / 2 + 1024);
-    launch(pass.device, kernel.function,
-           {uint32_t(divide_up(workers * team, warps)), 32 * warps, shared_bytes, stream}, work);
+        std::max(warps * kernel.ring.bytes(),
+                 attention_knob("DEC_PAD", pass.device->shared_bytes / 2 + 1024));
+    launch_shape shape = {uint32_t(divide_up(workers * team, warps)), 32 * warps, shared_bytes,
+                          stream};
+    shape.cluster_blocks = attention_knob("DEC_PAIRS", 0);
+    launch(pass.device, kernel.function, shape, work);
     return line;
 }

@@ -11,6 +11,12 @@
 
 #include "kernels/cuda/runtime/kv.cuh"
 
+/* TEMPORARY */
+inline uint32_t attention_knob(const char *name, uint32_t otherwise)
+{
+    return getenv(name) ? atoi(getenv(name)) : otherwise;
+}
+
 /* Merging shorter parts costs more than they spread. */
 constexpr uint32_t LEAST_WORKER_RUNS = 2;
 
@@ -19,6 +25,7 @@ struct decode_line {
     uint32_t count;
     uint32_t listed_window; /* what the line holds of a context, or 0 for all */
     uint32_t workers;
+    uint32_t least_runs;
     uint32_t heads;
     uint32_t head_dim;
     float *part_sums;    /* [slot][head][head_dim] */
@@ -31,7 +38,7 @@ struct decode_line {
 
     DEVICE_INLINE uint32_t runs_for_each_worker() const
     {
-        return max((first_run(count) + workers - 1) / workers, LEAST_WORKER_RUNS);
+        return max((first_run(count) + workers - 1) / workers, least_runs);
     }
 };
 

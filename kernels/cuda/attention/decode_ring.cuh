@@ -21,11 +21,12 @@ constexpr uint32_t RUN_SCALE_BYTES = 32 * 16;
 struct ring_layout {
     uint32_t columns; /* the chunks that a run's keys take: a power of two */
     bool is_fp8;
+    uint32_t wanted = 0;
 
     /* More in flight makes long steps slower, and fewer makes short ones so. */
     constexpr __host__ __device__ uint32_t chunks() const
     {
-        return columns == 1 ? 4 : columns == 2 ? 6 : 8;
+        return wanted ? wanted : columns == 1 ? 4 : columns == 2 ? 6 : 8;
     }
 
     /* The widest heads leave no registers for the queries. */
@@ -50,6 +51,11 @@ struct decode_arguments {
     float scale;
     uint32_t reciprocal; /* UINT32_MAX / kv.block_tokens */
     const uint16_t *queries_RHD;
+    uint16_t *attended_RHD;
+    const float *sinks;
+    bool gated;
+    bool inside, hinted, lazy;
+    uint32_t chunks;
 };
 
 /* Like copy_or_clear. No part of the target's address may be known to be the same for the whole
@@ -89,6 +95,15 @@ struct token_place {
     uint32_t token;
 };
 
+DEVICE_INLINE uint32_t row_of_run(const decode_line &line, uint32_t run)
+{
+    uint32_t started = 0;
+#pragma unroll 4
+    for (uint32_t row = lane_id(); row < line.count; row += 32)
+        started += line.first_run(row) <= run;
+    return __reduce_add_sync(ALL_LANES, started) - 1;
+}
+
 /* A place on the line. */
 struct run_cursor {
     uint32_t index;    /* of the row in the list */
@@ -111,11 +126,7 @@ struct run_cursor {
 
     DEVICE_INLINE void seek(const decode_arguments &work, uint32_t run)
     {
-        uint32_t started = 0;
-#pragma unroll 4
-        for (uint32_t row = lane_id(); row < work.line.count; row += 32)
-            started += work.line.first_run(row) <= run;
-        enter(work, __reduce_add_sync(ALL_LANES, started) - 1);
+        enter(work, row_of_run(work.line, run));
         position += (run - work.line.first_run(index)) * DECODE_RUN_TOKENS;
     }
 
@@ -151,22 +162,21 @@ struct run_cursor {
  */
 template <int COLUMNS, bool IS_FP8> struct kv_ring {
     static constexpr uint32_t RUN_CHUNKS = 2 * COLUMNS;
-    static constexpr uint32_t CHUNKS = ring_layout{COLUMNS, IS_FP8}.chunks();
-    static constexpr uint32_t BYTES = ring_layout{COLUMNS, IS_FP8}.bytes();
     static constexpr bool HOLDS_QUERIES = ring_layout{COLUMNS, IS_FP8}.holds_queries();
-    static_assert(CHUNKS <= (SCALE_RUNS - 1) * RUN_CHUNKS);
 
     const decode_arguments &work;
     char *memory;
     uint32_t kv_head;
     run_cursor next; /* the run after the one being copied */
     uint32_t runs_left;
+    const uint32_t CHUNKS = work.chunks;
+    const uint32_t BYTES = ring_layout{COLUMNS, IS_FP8, work.chunks}.bytes();
     const char *pool = work.batch.header->pool;
     uint32_t first_block = 0; /* lane i has the page of this one + i */
     uint32_t listed_page = 0;
     const char *keys[4] = {}; /* this lane's bytes of tokens lane / 8 + 4 i; NULL past the end */
     char *chunk = memory;
-    uint64_t policy = evict_first();
+    uint64_t policy = work.hinted ? evict_first() : evict_normal();
     uint32_t copied_scales = 0;
     uint32_t read_scales = 0;
 
@@ -250,7 +260,14 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
     /* Reads this lane's four places of the current chunk, which is a run's chunk `in_run`. */
     DEVICE_INLINE void take(uint32_t in_run, const uint32_t (&places)[4], uint4 (&out)[4])
     {
-        await_chunk_copies<CHUNKS - 1>();
+        if (CHUNKS == 4)
+            await_chunk_copies<3>();
+        else if (CHUNKS == 6)
+            await_chunk_copies<5>();
+        else if (CHUNKS == 8)
+            await_chunk_copies<7>();
+        else
+            await_chunk_copies<1>();
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < 4; i++)
