@@ -191,13 +191,28 @@ DEVICE_INLINE void produce_base(const gemm_pipeline &line, const ring_expand<T> 
 {
     const tile_schedule &schedule = line.schedule;
     uint32_t tiles = schedule.count();
+    uint32_t fetched = line.early_stages;
     gemm_tile next = schedule.any_at(min(schedule.first(), tiles - 1));
     for (uint32_t number = schedule.first(), done = 0; number < tiles;
          number += schedule.workers, done++) {
         gemm_tile tile =
             next; /* looked up a tile ahead, which also brings it into L1 for the consumers */
         next = schedule.any_at(min(number + schedule.workers, tiles - 1));
-        load_tile<KIND, 1>(line, tile, number < schedule.workers, ring);
+        uint32_t end = tile.steps + (number + schedule.workers < tiles ? next.steps : 0);
+        load_tile<KIND, 1>(line, tile, number < schedule.workers, ring, [&](uint32_t step) {
+#pragma unroll 1
+            for (uint32_t i = 0; i < 2 && fetched < min(step + 1 + line.steps_ahead, end); i++) {
+                fetched = max(fetched, step + 1);
+                if (line.steps_ahead > 0 && is_elected()) {
+                    if (fetched < tile.steps)
+                        prefetch_weights<KIND>(line, tile, fetched);
+                    else
+                        prefetch_weights<KIND>(line, next, fetched - tile.steps);
+                }
+                fetched++;
+            }
+        });
+        fetched -= min(fetched, tile.steps);
         if (expand.wanted) {
             memory.base_loaded.arrive();
             memory.bands_loaded.await(done);
@@ -332,15 +347,20 @@ __global__ __launch_bounds__(THREADS,
 
 void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice)
 {
+    if (getenv("MX_ROWS") && !job.grouped && (job.role == ROLE_GATE_UP || choice.splits == 1))
+        choice.tile_rows = atoi(getenv("MX_ROWS"));
     bool activates = job.role == ROLE_GATE_UP, adds = choice.adds_residual;
     void *out = activates ? pass.space.activated : adds ? pass.space.residual : job.out;
     segment_lists lists = segment_lists_for(pass, job);
     with_operand_kind<true>(pass, job, choice, [&](auto element, auto kind) {
         using T = decltype(element);
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice, 1, ARENA_BYTES);
+        line.steps_ahead = getenv("MX_AHEAD") ? atoi(getenv("MX_AHEAD")) : 0;
         ring_expand<T> expand = {pass.batch,       lists.bands,  static_cast<const T *>(lists.low),
                                  lists.low_stride, job.module,   job.weight->rows,
                                  job.widths,       job.bands > 0};
+        expand.knob = getenv("MX") ? atoi(getenv("MX")) : 0;
+        expand.wanted &= !(expand.knob & 8);
         fused_arguments<T> work = {expand,
                                    job.keeps_sums ? ROLE_RESIDUAL : job.role,
                                    job.vectors(),

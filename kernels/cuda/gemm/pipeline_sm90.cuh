@@ -76,6 +76,7 @@ struct gemm_pipeline {
     uint32_t staged_offset;
     uint32_t table_offset;
     uint32_t early_stages; /* whose weights are asked for before the kernel ahead ends */
+    uint32_t steps_ahead;  /* how far the fused GEMM fetches W into L2 before it copies it */
 
     DEVICE_INLINE uint32_t first_output(const gemm_tile &tile, uint32_t half) const
     {
@@ -219,6 +220,22 @@ DEVICE_INLINE void load_weights(const gemm_pipeline &line, const gemm_tile &tile
     }
 }
 
+/* A tall tile leaves too few stages to cover the wait for memory, so W first goes to L2. */
+template <int KIND>
+DEVICE_INLINE void prefetch_weights(const gemm_pipeline &line, const gemm_tile &tile, uint32_t step)
+{
+    using kind = operand_kind<KIND>;
+    uint32_t slab = tile.first_step + step;
+#pragma unroll
+    for (uint32_t half = 0; half < 2; half++) {
+        uint32_t strip = line.first_output(tile, half) / MATRIX_ROW_GROUP;
+        if constexpr (KIND == QUANT_NONE)
+            tma_prefetch(line.weight_map, {slab * kind::SLAB_COLUMNS, 0, 0, strip, tile.expert});
+        else
+            tma_prefetch(line.weight_map, {0, strip, slab * kind::SLAB_CHUNKS, tile.expert});
+    }
+}
+
 /* In a pair, each block brings half of the rows to both. */
 template <int KIND, int SLABS>
 DEVICE_INLINE void load_x(const gemm_pipeline &line, const gemm_tile &tile, uint32_t first_slab,
@@ -245,10 +262,11 @@ DEVICE_INLINE void load_x(const gemm_pipeline &line, const gemm_tile &tile, uint
     }
 }
 
-/* The whole producer warp calls it. For the block's first tile it awaits the kernel's inputs. */
-template <int KIND, int SLABS>
+/* The whole producer warp calls it. For the block's first tile it awaits the kernel's inputs. It
+ * calls look_ahead(step) after each step's copies. */
+template <int KIND, int SLABS, typename LookAhead = std::nullptr_t>
 DEVICE_INLINE void load_tile(const gemm_pipeline &line, const gemm_tile &tile, bool is_first,
-                             ring_cursor &ring)
+                             ring_cursor &ring, [[maybe_unused]] LookAhead look_ahead = nullptr)
 {
     uint64_t policy = tile.shares_weights ? evict_normal() : evict_first();
     uint32_t early = is_first ? min(line.early_stages, tile.steps) : 0;
@@ -268,6 +286,8 @@ DEVICE_INLINE void load_tile(const gemm_pipeline &line, const gemm_tile &tile, b
                                           policy);
             load_x<KIND, SLABS>(line, tile, (tile.first_step + step) * SLABS, ring);
         }
+        if constexpr (!std::is_null_pointer_v<LookAhead>)
+            look_ahead(step);
     }
 }
 

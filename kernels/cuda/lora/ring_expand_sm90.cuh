@@ -58,6 +58,7 @@ template <typename T> struct ring_expand {
     uint32_t outputs;
     stacking widths;
     bool wanted;
+    uint32_t knob = 0;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     /* The splits of a tile share out its bands. */
@@ -101,7 +102,7 @@ template <typename T> struct ring_expand {
             return found; /* the second block of a pair, past the last tile */
         found.height = find_tile_of_b(batch, band, module + band.module_offset + part.index,
                                       part.width, column / TILE_COLUMNS, found.b);
-        if (found.height > 0)
+        if (found.height > 0 && !(knob & 1))
             prefetch(found.b, found.height * TILE_COLUMNS * sizeof(T));
         return found;
     }
@@ -136,7 +137,7 @@ template <typename T> struct ring_expand {
                     uint16_t(band.first_row), uint16_t(band.height ? band.rows : 0),
                     count * B_TILE_BYTES + (band.low - first_low) * LOW_ROW_BYTES};
 #pragma unroll 4
-            for (uint32_t i = 0; i < count; i++) {
+            for (uint32_t i = 0; i < (knob & 2 ? 0 : count); i++) {
                 const T *b = pointer_of_lane(band.b, first + i);
                 uint32_t height = __shfl_sync(ALL_LANES, band.height, first + i);
 #pragma unroll
@@ -247,7 +248,7 @@ template <typename T> struct ring_expand {
             memory.ready[ring.slot].await(ready_phases >> ring.slot);
             ready_phases ^= 1 << ring.slot;
             const staged_band *staged = memory.bands[me.half()][ring.slot];
-            uint32_t count = memory.counts[ring.slot];
+            uint32_t count = knob & 4 ? 0 : memory.counts[ring.slot];
             if (count == 1) {
                 add_to_all(sums, me, stage, staged[0]);
             } else {

@@ -216,6 +216,20 @@ DEVICE_INLINE void tma_load(void *to, const CUtensorMap &map, const uint32_t (&a
 #undef TMA_LOAD
 }
 
+/* Starts bringing a box into L2. */
+template <int RANK>
+DEVICE_INLINE void tma_prefetch(const CUtensorMap &map, const uint32_t (&at)[RANK])
+{
+    if constexpr (RANK == 4)
+        asm volatile(
+            "cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+            "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
+    else
+        asm volatile(
+            "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+            "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
 /* Multicasts a box to the same place, and the same barrier, in both blocks of a cluster. */
 DEVICE_INLINE void tma_load_for_pair(void *to, const CUtensorMap &map, const uint32_t (&at)[2],
                                      mbarrier &done)
