@@ -5,6 +5,7 @@
 #include "formats/peft/peft.h"
 
 #define MAX_ADAPTER_FILES 24
+#define WEIGHTS_FILE 1
 #define FIRST_TEXT_FILE 2
 
 struct adapter_files {

@@ -1,9 +1,9 @@
 /* pack.c - an import's passes over the weights. A trainer waits for them at every push, and none
  * needs another's result, so they run side by side. */
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #include "adapters/catalog/state.h"
+#include "adapters/import/files.h"
 #include "adapters/import/state.h"
 #include "adapters/pack/copy.h"
 #include "base/files/file.h"
@@ -41,27 +41,24 @@ static bool run_all(struct import *import, struct pass *passes, size_t count, st
     return true;
 }
 
+static char *weights_path(const struct import *import)
+{
+    return path_join(import->staged, import->files.items[WEIGHTS_FILE].name);
+}
+
 static bool hash_weights(struct import *import, struct error *err)
 {
-    bool ok = true;
-    for (size_t i = 0; ok && i < import->files.count; i++) {
-        struct file_row *file = &import->files.items[i];
-        char *path = path_join(import->staged, file->name);
-        ok = !file_is_weights(file) || blob_read(path, NULL, NULL, file, err);
-        free(path);
-    }
+    char *path = weights_path(import);
+    bool ok = blob_read(path, NULL, NULL, &import->files.items[WEIGHTS_FILE], err);
+    free(path);
     return ok;
 }
 
 static bool sync_weights(struct import *import, struct error *err)
 {
-    bool ok = true;
-    for (size_t i = 0; ok && !import->request->dry_run && i < import->files.count; i++) {
-        const struct file_row *file = &import->files.items[i];
-        char *path = path_join(import->staged, file->name);
-        ok = !file_is_weights(file) || blob_sync(path, err);
-        free(path);
-    }
+    char *path = weights_path(import);
+    bool ok = import->request->dry_run || blob_sync(path, err);
+    free(path);
     return ok;
 }
 
@@ -87,32 +84,27 @@ static bool digest_content(struct import *import, struct error *err)
     return true;
 }
 
-static bool pack_in_memory(struct import *import, struct error *err)
-{
-    return binding_pack(&import->catalog->contents, &import->binding, err);
-}
-
-/* The copy names its content, so it waits for the digest. */
 static bool write_packed(struct import *import, struct error *err)
 {
-    struct pass passes[] = {{.run = pack_in_memory}, {.run = digest_content}};
-    if (!run_all(import, passes, COUNT_OF(passes), err))
+    struct content_table *contents = &import->catalog->contents;
+    if (!binding_pack(contents, &import->binding, err))
         return false;
     if (import->request->dry_run || import->in_memory)
         return true;
     import->packed = path_join(import->staged, STORE_PACKED);
-    if (!copy_write(&import->catalog->contents, &import->binding, import->packed, err))
-        return false;
-    struct stat status;
-    import->packed_bytes = stat(import->packed, &status) == 0 ? status.st_size : 0;
-    return true;
+    import->packed_bytes = copy_file_bytes(&import->binding);
+    return copy_write_unnamed(contents, &import->binding, import->packed, err);
 }
 
 bool import_pack(struct import *import, struct error *err)
 {
     uint64_t total_bytes = import->binding.used_bytes;
-    struct pass passes[] = {{.run = write_packed}, {.run = hash_weights}, {.run = sync_weights}};
+    struct pass passes[] = {{.run = write_packed},
+                            {.run = digest_content},
+                            {.run = hash_weights},
+                            {.run = sync_weights}};
     return import_advance(import, IMPORT_PACK, 0, total_bytes, err) &&
            run_all(import, passes, COUNT_OF(passes), err) &&
+           (!import->packed || copy_name(import->packed, &import->binding.row.digest, err)) &&
            import_advance(import, IMPORT_PACK, total_bytes, total_bytes, err);
 }

@@ -1,6 +1,7 @@
 #include "adapters/pack/copy.h"
 
 #include <fcntl.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,13 +60,13 @@ uint64_t copy_file_bytes(const struct binding *binding)
     return run_offset(binding->row.pages) + binding->used_bytes;
 }
 
-bool copy_write(const struct content_table *contents, const struct binding *binding,
-                const char *path, struct error *err)
+bool copy_write_unnamed(const struct content_table *contents, const struct binding *binding,
+                        const char *path, struct error *err)
 {
     uint32_t page_bytes = contents->base.page.bytes;
     size_t head_bytes = run_offset(binding->row.pages);
     struct copy_header *header = xcalloc(1, head_bytes);
-    *header = (struct copy_header){"", contents->packing, binding->row.digest, binding->used_bytes};
+    *header = (struct copy_header){.packing = contents->packing, .used_bytes = binding->used_bytes};
     memcpy(header->magic, copy_magic, sizeof copy_magic);
     uint64_t *checksums = (uint64_t *)(header + 1);
     for (uint32_t page = 0; page < binding->row.pages; page++)
@@ -80,6 +81,25 @@ bool copy_write(const struct content_table *contents, const struct binding *bind
         close(fd);
     free(header);
     return ok;
+}
+
+bool copy_name(const char *path, const struct digest *content, struct error *err)
+{
+    int fd = open(path, O_WRONLY | O_CLOEXEC);
+    if (fd < 0)
+        return fail_errno(err, "open %s", path);
+    bool ok = pwrite(fd, content, sizeof *content, offsetof(struct copy_header, content)) ==
+                  sizeof *content ||
+              fail_errno(err, "write %s", path);
+    close(fd);
+    return ok;
+}
+
+bool copy_write(const struct content_table *contents, const struct binding *binding,
+                const char *path, struct error *err)
+{
+    return copy_write_unnamed(contents, binding, path, err) &&
+           copy_name(path, &binding->row.digest, err);
 }
 
 void copy_replace(struct content_table *contents, const struct binding *binding)

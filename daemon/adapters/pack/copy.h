@@ -14,6 +14,11 @@
 bool copy_write(const struct content_table *contents, const struct binding *binding,
                 const char *path, struct error *err);
 
+/* The same in two parts, so that the digest can be computed during the first. */
+bool copy_write_unnamed(const struct content_table *contents, const struct binding *binding,
+                        const char *path, struct error *err);
+bool copy_name(const char *path, const struct digest *content, struct error *err);
+
 /* The size of that file. */
 uint64_t copy_file_bytes(const struct binding *binding);
 

@@ -8,8 +8,11 @@
 #include "adapters/pack/dora.h"
 #include "adapters/pack/writer.h"
 #include "base/memory.h"
+#include "base/os/jobs.h"
 #include "base/size.h"
 #include "model/shard.h"
+
+#define MOST_SHARES 8
 
 /* A factor that the same projection of the next expert may have too, and where each shard has it.
  */
@@ -328,39 +331,77 @@ static void count_pages(const struct pack_writer *writer, struct pack_size *size
     size->used_bytes = (uint64_t)(size->pages - each) * writer->page.bytes + writer->used_bytes;
 }
 
-static bool lay_out(struct packer *packer, char *run, uint64_t shard_bytes, struct pack_size *size)
+/* Measures the modules up to `end`. It has to go through all of them to find where one lies. */
+static struct pack_size measure_modules(struct packer *packer, uint32_t end)
 {
-    const struct model_shape *shape = &peft_model(packer->adapter)->shape;
+    const struct peft_summary *summary = peft_summary(packer->adapter);
+    struct pack_size size = {.largest_rank = summary->largest_rank, .vocab = summary->vocab};
     packer->shards = page_slices(packer->page);
-    packer->writes = run;
     for (uint32_t shard = 0; shard < packer->shards; shard++)
         packer->writers[shard] =
-            pack_writer_start(shape, packer->page, run ? run + shard * shard_bytes : NULL);
-    *size = (struct pack_size){.largest_rank = peft_summary(packer->adapter)->largest_rank,
-                               .vocab = peft_summary(packer->adapter)->vocab};
-    for (uint32_t index = 0; index < module_count(shape); index++)
-        if (!add_module(packer, index, &size->features))
-            return false;
-    count_pages(packer->writers, size);
-    for (uint32_t shard = 0; shard + 1 < packer->shards; shard++)
-        pack_writer_fill_page(&packer->writers[shard]);
-    return true;
+            pack_writer_start(&peft_model(packer->adapter)->shape, packer->page, NULL);
+    for (uint32_t index = 0; index < end; index++)
+        add_module(packer, index, &size.features);
+    count_pages(packer->writers, &size);
+    return size;
 }
 
 struct pack_size pack_measure(const struct peft_adapter *adapter, struct page_layout page)
 {
-    struct pack_size size;
     struct error never;
-    lay_out(&(struct packer){adapter, page, .err = &never}, NULL, 0, &size);
-    return size;
+    return measure_modules(&(struct packer){adapter, page, .err = &never},
+                           module_count(&peft_model(adapter)->shape));
+}
+
+/* A run that is written in shares, each of some consecutive modules and by a thread of its own. */
+struct writing {
+    struct packer blank;
+    char *run;
+    uint64_t shard_bytes;
+    uint32_t shares;
+    struct error failures[MOST_SHARES];
+};
+
+static void write_share(void *context, size_t share)
+{
+    struct writing *writing = context;
+    struct packer packer = writing->blank;
+    uint32_t modules = module_count(&peft_model(packer.adapter)->shape), features = 0;
+    uint32_t first = modules * share / writing->shares,
+             end = modules * (share + 1) / writing->shares;
+    packer.err = &writing->failures[share];
+    measure_modules(&packer, first);
+    packer.writes = true;
+    for (uint32_t shard = 0; shard < packer.shards; shard++)
+        packer.writers[shard].run = writing->run + shard * writing->shard_bytes;
+    for (uint32_t index = first; index < end; index++)
+        if (!add_module(&packer, index, &features))
+            return;
+    for (uint32_t shard = 0; end == modules && shard + 1 < packer.shards; shard++)
+        pack_writer_fill_page(&packer.writers[shard]);
 }
 
 bool pack_write(const struct peft_adapter *adapter, struct page_layout page, unsigned threads,
                 void *run, struct error *err)
 {
-    struct pack_size size = pack_measure(adapter, page);
-    return lay_out(&(struct packer){adapter, page, .threads = threads, .err = err}, run,
-                   (uint64_t)(size.pages / page_slices(page)) * page.bytes, &size);
+    uint32_t shares = MIN(threads, MOST_SHARES);
+    struct writing writing = {
+        .blank = {adapter, page, .threads = threads},
+        .run = run,
+        .shard_bytes =
+            (uint64_t)(pack_measure(adapter, page).pages / page_slices(page)) * page.bytes,
+        .shares = shares,
+    };
+    for (uint32_t shard = 0; shard < page_slices(page); shard++)
+        pack_writer_start(&peft_model(adapter)->shape, page,
+                          writing.run + shard * writing.shard_bytes);
+    jobs_for_each(shares, shares, write_share, &writing);
+    for (uint32_t share = 0; share < shares; share++)
+        if (writing.failures[share].code != ERR_NONE) {
+            *err = writing.failures[share];
+            return false;
+        }
+    return true;
 }
 
 struct pack_size pack_measure_plain(const struct model_config *model, struct page_layout page,

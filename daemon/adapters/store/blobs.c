@@ -12,7 +12,7 @@
 
 #define PIECE_BYTES MIB
 
-/* Without a hasher the copy is not made durable either. */
+/* `to`, `meter` and `hasher` may each be NULL. */
 static bool read_pieces(const char *from, const char *to, const struct blob_meter *meter,
                         struct hasher *hasher, struct file_row *file, struct error *err)
 {
@@ -33,10 +33,8 @@ static bool read_pieces(const char *from, const char *to, const struct blob_mete
     }
     free(piece);
 
-    if (target >= 0) {
-        ok = ok && (!hasher || fsync(target) == 0 || fail_errno(err, "write %s", to));
-        ok = close(target) == 0 ? ok : ok && fail_errno(err, "write %s", to);
-    }
+    if (target >= 0 && close(target) != 0)
+        ok = ok && fail_errno(err, "write %s", to);
     close(source);
     return ok;
 }
@@ -47,7 +45,7 @@ bool blob_read(const char *from, const char *to, const struct blob_meter *meter,
     struct hasher *hasher = hasher_new();
     bool ok = read_pieces(from, to, meter, hasher, file, err);
     file->blob = hasher_finish(hasher);
-    return ok;
+    return ok && (!to || blob_sync(to, err));
 }
 
 bool blob_copy(const char *from, const char *to, const struct blob_meter *meter,
