@@ -120,7 +120,9 @@ class Rig:
             source = self.shapes.write_adapter(
                 self.folder / name, seed, rank, targets, labels=outputs
             )
-            control(daemon, "add", name, source)
+            # This route imports more adapters at once than `loractl add` does.
+            load = {"lora_name": name, "lora_path": str(source)}
+            daemon.post("/load_lora_adapter", load).ok()
             shutil.rmtree(source)
             return name
 

@@ -11,7 +11,6 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
@@ -30,8 +29,9 @@ from tests.bench.gpu import (
     traffic,
 )
 from tests.bench.gpu.families import FAMILIES, measure_delta_peer, measure_family
-from tests.bench.rig import CONFIG, CONFIGS, RANK, Figure, Rig, measure_card, measure_rates
-from tests.support.daemon import BUILD, Daemon
+from tests.bench.gpu.shared import SharedDaemon
+from tests.bench.rig import CONFIG, CONFIGS, Figure, Rig, measure_card, measure_rates
+from tests.support.daemon import BUILD
 
 NEEDING_RATES = {"first", "traffic", "fp8-traffic", "nf4-traffic", "saturated", *FAMILIES}
 
@@ -64,28 +64,6 @@ class Notebook:
             self._note(part, traceback.format_exc())
 
 
-class SharedDaemon(ExitStack):
-    """For the parts that need only default options. It starts when one of them asks for it."""
-
-    def __init__(self, rig: Rig) -> None:
-        super().__init__()
-        self.rig = rig
-        self._daemon: Daemon | None = None
-        self._names: list[str] = []
-
-    @property
-    def daemon(self) -> Daemon:
-        if not self._daemon:
-            state = self.rig.folder / "shared-state"
-            self._daemon = self.enter_context(self.rig.serve("--state", state))
-            self.callback(setattr, self, "_daemon", None)
-        return self._daemon
-
-    def names(self, count: int) -> list[str]:
-        self._names += self.rig.add(self.daemon, count - len(self._names), RANK)
-        return self._names[:count]
-
-
 def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> None:
     @cache
     def rig_for(name: str) -> Rig:
@@ -93,7 +71,8 @@ def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> 
         return Rig(folder / name, config, arguments.device, notebook.results["card"])
 
     rig = rig_for(CONFIG.stem)
-    shared, short = SharedDaemon(rig), traffic.ShortTraffic(rig)
+    shared = SharedDaemon(rig, rig.model())
+    short = traffic.ShortTraffic(shared)
 
     def many_small() -> list[Figure]:
         with rig.serve() as daemon:
@@ -107,32 +86,30 @@ def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> 
         return json.loads(path.read_text())
 
     sharing: dict[str, Callable[[], Any]] = {
-        "decode": lambda: decode.measure_batches(
-            rig, shared.daemon, shared.names(128), "peer" in arguments.only
-        ),
-        "first": lambda: prefill.measure_first_tokens(rig, shared.daemon, *shared.names(1)),
-        "traffic": lambda: traffic.measure_traffic(rig, shared.daemon, shared.names(128)),
-        "ranks": lambda: decode.measure_mixed_ranks(rig, shared.daemon, shared.names(24)),
-        "swap": lambda: swaps.measure_one_swap(rig, shared.daemon, shared.names(15)),
-        "long": lambda: prefill.measure_long_prompt(shared.daemon, shared.names(34)),
-        "churn": lambda: swaps.measure_churn(shared.daemon, shared.names(200), 80, "adapters"),
-        "heads": lambda: heads.measure_classifiers(rig, shared.daemon),
-        "push": lambda: push.measure_push(rig, shared.daemon),
+        "decode": lambda: decode.measure_batches(rig, *shared.serve(128), "peer" in arguments.only),
+        "first": lambda: prefill.measure_first_tokens(rig, *shared.serve(1)),
+        "traffic": lambda: traffic.measure_traffic(rig, *shared.serve(128)),
+        "ranks": lambda: decode.measure_mixed_ranks(rig, *shared.serve(24)),
+        "swap": lambda: swaps.measure_one_swap(rig, *shared.serve(15)),
+        "long": lambda: prefill.measure_long_prompt(*shared.serve(34)),
+        "churn": lambda: swaps.measure_churn(*shared.serve(200), 80, "adapters"),
+        "heads": lambda: heads.measure_classifiers(rig, shared.serve(0)[0]),
+        "push": lambda: push.measure_push(rig, shared.serve(0)[0]),
+        "prefill": lambda: prefill.measure_prefill_ms(shared),
+        "quantized": lambda: quantized.measure_quantized(shared),
+        "fp8-traffic": lambda: short.measure_against_bf16(traffic.IN_FP8, 1.5),
+        "nf4-traffic": lambda: short.measure_against_bf16(("--quantize", "nf4"), 0.95),
+        "saturated": short.measure_saturated,
     }
     alone: dict[str, Callable[[], Any]] = {
         "grammar": lambda: decode.measure_grammar(rig),
         "drafts": lambda: decode.measure_drafts(rig),
-        "prefill": lambda: prefill.measure_prefill_ms(rig),
         "start": lambda: start.measure_start(rig),
         "peer": peer,
         "delta-peer": lambda: measure_delta_peer(
             rig_for("qwen3.5-9b"), FAMILIES["qwen3.5-9b"], arguments.peer_python
         ),
         "many": many_small,
-        "quantized": lambda: quantized.measure_quantized(rig),
-        "fp8-traffic": lambda: short.measure_against_bf16(traffic.IN_FP8, 1.5),
-        "nf4-traffic": lambda: short.measure_against_bf16(("--quantize", "nf4"), 0.95),
-        "saturated": short.measure_saturated,
         "mixtral": lambda: mixtral.measure_mixtral(
             rig_for("mixtral-8x7b"), arguments.pipeline_tokens
         ),

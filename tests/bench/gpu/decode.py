@@ -93,7 +93,6 @@ def time_with_idle_share(daemon: Daemon, models: list[str]) -> tuple[float, floa
 
 def measure_batches(rig: Rig, daemon: Daemon, names: list[str], also_bare: bool) -> Iterator[Batch]:
     shapes, bytes_per_ms = rig.shapes, rig.card["read_bytes_per_s"] / 1e3
-    control(daemon, "preload", *names[:128])
     limit = 1.35 if rig.reads_like_an_h200 else 1.2
     for requests, adapters in BATCHES:
         base_ms = time_together(daemon, [BASE] * requests)[0] if also_bare else None

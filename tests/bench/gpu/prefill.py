@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 
-from tests.bench.rig import PROMPT_TOKENS, RANK, Figure, Rig, control, percentile
+from tests.bench.gpu.shared import SharedDaemon
+from tests.bench.rig import PROMPT_TOKENS, Figure, Rig, percentile
 from tests.bench.streams import Stream, run
 from tests.support.daemon import Daemon
 
 
-def measure_prefill_ms(rig: Rig) -> float:
+def measure_prefill_ms(shared: SharedDaemon) -> float:
     """Eight prompts on eight adapters, from the first one sent to the last one's first token."""
-    with rig.serve("--max-num-batched-tokens", 8 * PROMPT_TOKENS) as daemon:
-        names = rig.add(daemon, 8, RANK)
-        control(daemon, "preload", *names)
-        times_s = []
-        for _ in range(7):
-            streams = run(daemon.socket, [Stream(name, PROMPT_TOKENS, 1) for name in names])
-            times_s.append(max(stream.token_times_s[0] for stream in streams) - streams[0].sent_s)
+    daemon, names = shared.serve(8, "--max-num-batched-tokens", 8 * PROMPT_TOKENS)
+    times_s = []
+    for _ in range(7):
+        streams = run(daemon.socket, [Stream(name, PROMPT_TOKENS, 1) for name in names])
+        times_s.append(max(stream.token_times_s[0] for stream in streams) - streams[0].sent_s)
     return median(times_s) * 1e3
 
 
@@ -26,10 +25,9 @@ def first_token_s(daemon: Daemon, name: str, tokens: int) -> float:
     return median(stream.first_token_s for stream in streams)
 
 
-def measure_first_tokens(rig: Rig, daemon: Daemon, name: str) -> Iterator[Figure]:
-    control(daemon, "preload", name)
+def measure_first_tokens(rig: Rig, daemon: Daemon, names: list[str]) -> Iterator[Figure]:
     for tokens, limit in ((2048, None), (8192, 1.15), (32000, 1.15)):
-        taken_s, least_s = first_token_s(daemon, name, tokens), rig.arithmetic_s(tokens, 1)
+        taken_s, least_s = first_token_s(daemon, names[0], tokens), rig.arithmetic_s(tokens, 1)
         what = f"First token of {tokens:,} tokens on an adapter, over its arithmetic"
         yield Figure(
             what, f"{taken_s * 1e3:,.0f} ms, {least_s * 1e3:,.0f} ms", taken_s / least_s, limit
@@ -37,7 +35,6 @@ def measure_first_tokens(rig: Rig, daemon: Daemon, name: str) -> Iterator[Figure
 
 
 def measure_long_prompt(daemon: Daemon, names: list[str]) -> list[Figure]:
-    control(daemon, "preload", *names[:34])
     steady = [Stream(name, PROMPT_TOKENS, 256) for name in names[:32]]
     long, short = Stream(names[32], 32000, 1), Stream(names[33], 64, 1)
 

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 
 from tests.bench.gpu.decode import time_together
-from tests.bench.rig import RANK, Figure, Rig, control
+from tests.bench.gpu.shared import SharedDaemon
+from tests.bench.rig import Figure
 
 BATCH = 32
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
@@ -12,22 +13,24 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc
 TARGETS = {"nf4": (2, 1.4), "gptq": (2, 1.4), "int8": (1.4, None), "fp8": (1.4, None)}
 
 
-def measure_quantized(rig: Rig) -> Iterator[Figure]:
+def _times_ms(shared: SharedDaemon, mode: str) -> tuple[float, float]:
+    daemon, names = shared.serve(BATCH, "--quantize", mode, "--max-num-seqs", BATCH)
+    return time_together(daemon, names[:1])[0], time_together(daemon, names)[0]
+
+
+def measure_quantized(shared: SharedDaemon) -> Iterator[Figure]:
     """A mode that fails doesn't keep the others from being measured."""
-    imported: dict[str, list[str]] = {}
 
     def times_ms(mode: str) -> tuple[float, float]:
-        # --quantize leaves the base the same one, so those modes share their adapters.
-        base, flag = ("gptq", "none") if mode == "gptq" else ("plain", mode)
-        model = rig.model(base)
-        if base == "gptq":
-            config = json.loads(rig.config.read_text()) | {"quantization_config": GPTQ}
-            (model / "config.json").write_text(json.dumps(config))
-        flags = ("--load-format", "dummy", "--quantize", flag, "--max-num-seqs", BATCH)
-        with rig.serve(*flags, "--state", rig.folder / f"{base}-state", model=model) as daemon:
-            names = imported[base] = imported.get(base) or rig.add(daemon, BATCH, RANK)
-            control(daemon, "preload", *names)
-            return time_together(daemon, names[:1])[0], time_together(daemon, names)[0]
+        if mode != "gptq":
+            return _times_ms(shared, mode)
+        # Unlike --quantize, this is another base, which needs adapters of its own.
+        shared.close()
+        model = shared.rig.model("gptq")
+        config = json.loads(shared.rig.config.read_text()) | {"quantization_config": GPTQ}
+        (model / "config.json").write_text(json.dumps(config))
+        with SharedDaemon(shared.rig, model) as own:
+            return _times_ms(own, "none")
 
     plain, failures = times_ms("none"), []
     for mode, targets in TARGETS.items():

@@ -3,12 +3,12 @@
 import random
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from tests.bench.rig import RANK, Figure, Rig, control, percentile
+from tests.bench.gpu.shared import SharedDaemon
+from tests.bench.rig import RANK, Figure, Rig, percentile
 from tests.bench.streams import Stream, run
 from tests.support.daemon import BASE, Daemon
 
@@ -80,8 +80,7 @@ def measure(
 
 
 def measure_traffic(rig: Rig, daemon: Daemon, names: list[str]) -> Iterator[Figure]:
-    control(daemon, "preload", *names[:128])
-    adapted = measure(rig, daemon, traffic(768, names[:128]), IN_FLIGHT)
+    adapted = measure(rig, daemon, traffic(768, names), IN_FLIGHT)
     yield Figure("Traffic on 128 adapters, over its bound", adapted.detail, adapted.over_bound, 1.1)
     bare = measure(rig, daemon, traffic(768, [BASE]), IN_FLIGHT)
     yield Figure("Traffic with no adapter, over its bound", bare.detail, bare.over_bound, 1.1)
@@ -92,20 +91,13 @@ def measure_traffic(rig: Rig, daemon: Daemon, names: list[str]) -> Iterator[Figu
 class ShortTraffic:
     """Half as many requests, on 32 adapters, with one daemon for each way to quantize."""
 
-    def __init__(self, rig: Rig) -> None:
-        self.rig = rig
-        self.names: list[str] = []
-
-    @contextmanager
-    def _serve(self, *flags: object) -> Iterator[Daemon]:
-        with self.rig.serve(*flags, "--state", self.rig.folder / "traffic-state") as daemon:
-            self.names = self.names or self.rig.add(daemon, 32, RANK)
-            control(daemon, "preload", *self.names)
-            yield daemon
+    def __init__(self, shared: SharedDaemon) -> None:
+        self.shared = shared
+        self.rig = shared.rig
 
     def _outcome(self, *flags: str) -> Outcome:
-        with self._serve(*flags) as daemon:
-            return measure(self.rig, daemon, traffic(384, self.names), IN_FLIGHT)
+        daemon, names = self.shared.serve(32, *flags)
+        return measure(self.rig, daemon, traffic(384, names), IN_FLIGHT)
 
     @cached_property
     def _plain(self) -> Outcome:
@@ -121,9 +113,9 @@ class ShortTraffic:
         return [Figure(what, detail, ratio, target, is_least=True)]
 
     def measure_saturated(self) -> Iterator[Figure]:
-        with self._serve(*IN_FP8, *SATURATING_FLAGS) as daemon:
-            streams = [Stream(self.names[i % 32], 1000, 1000) for i in range(SATURATING)]
-            full = measure(self.rig, daemon, streams, SATURATING, in_fp8=True)
+        daemon, names = self.shared.serve(32, *IN_FP8, *SATURATING_FLAGS)
+        streams = [Stream(names[i % 32], 1000, 1000) for i in range(SATURATING)]
+        full = measure(self.rig, daemon, streams, SATURATING, in_fp8=True)
         what = f"1,000 tokens in and 1,000 out in FP8, {SATURATING} on 32 adapters"
         yield Figure(f"{what}, over its bound", full.detail, full.over_bound, 1.3)
         if not self.rig.reads_like_an_h200:
