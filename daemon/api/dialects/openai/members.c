@@ -3,17 +3,17 @@
 #include "api/dialects/openai/logprobs.h"
 #include "base/memory.h"
 
-json_t *openai_usage(uint64_t prompt_tokens, uint64_t generated_tokens)
+static json_t *usage_json(uint64_t prompt_tokens, uint64_t generated_tokens)
 {
     return json_pack("{s:I, s:I, s:I}", "prompt_tokens", (json_int_t)prompt_tokens,
                      "completion_tokens", (json_int_t)generated_tokens, "total_tokens",
                      (json_int_t)prompt_tokens + (json_int_t)generated_tokens);
 }
 
-json_t *openai_with_final_usage(const struct generation *generation, json_t *reply)
+static json_t *with_final_usage(const struct generation *generation, json_t *reply)
 {
     const struct token_usage *usage = &generation->usage;
-    json_t *counts = openai_usage(usage->prompt_tokens, usage->generated_tokens);
+    json_t *counts = usage_json(usage->prompt_tokens, usage->generated_tokens);
     json_object_set_new(counts, "prompt_tokens_details",
                         json_pack("{s:I}", "cached_tokens", (json_int_t)usage->cached_tokens));
     if (generation->syntax.thinking)
@@ -71,14 +71,31 @@ void openai_add_prompt_details(const struct generation *generation, json_t *obje
         json_object_set_new(object, "prompt_token_ids", token_ids_json(&choice->prompt->tokens));
 }
 
-void openai_end_stream(const struct generation *generation, const struct error *err,
-                       json_t *(*envelope)(const struct generation *generation, json_t *choices),
-                       struct buffer *out)
+json_t *openai_whole_reply(const struct reply_form *form, const struct generation *generation,
+                           const struct piece *pieces)
+{
+    json_t *choices = json_array();
+    for (size_t i = 0; i < generation->choice_count; i++)
+        json_array_append_new(choices, form->choice(generation, &pieces[i]));
+    return with_final_usage(generation, form->envelope(generation, choices));
+}
+
+json_t *openai_frame(const struct reply_form *form, const struct generation *generation,
+                     const struct choice *choice, json_t *content, uint32_t generated_tokens)
+{
+    json_t *frame = form->envelope(generation, json_pack("[o]", content));
+    if (generation->request.usage_in_every_frame)
+        json_put(frame, "usage", usage_json(choice->prompt->tokens.count, generated_tokens));
+    return frame;
+}
+
+void openai_end_stream(const struct reply_form *form, const struct generation *generation,
+                       const struct error *err, struct buffer *out)
 {
     if (err)
         generation_write_frame(out, http_error_json(err, http_status_of(err->code)));
     else if (generation->request.usage_at_end)
         generation_write_frame(
-            out, openai_with_final_usage(generation, envelope(generation, json_array())));
+            out, with_final_usage(generation, form->envelope(generation, json_array())));
     buffer_append_text(out, "data: [DONE]\n\n");
 }

@@ -15,12 +15,19 @@ void openai_add_token_ids(json_t *object, const struct piece *piece);
 void openai_add_prompt_details(const struct generation *generation, json_t *object,
                                const struct choice *choice);
 
-json_t *openai_usage(uint64_t prompt_tokens, uint64_t generated_tokens);
+/* What differs between the routes. */
+struct reply_form {
+    json_t *(*envelope)(const struct generation *generation, json_t *choices);
+    json_t *(*choice)(const struct generation *generation, const struct piece *piece);
+};
 
-/* Adds the whole request's usage to `reply`, and returns that. */
-json_t *openai_with_final_usage(const struct generation *generation, json_t *reply);
+/* All choices, and the whole request's usage. */
+json_t *openai_whole_reply(const struct reply_form *form, const struct generation *generation,
+                           const struct piece *pieces);
 
-/* Ends a stream. `envelope` makes the frame for its usage, from an empty array of choices. */
-void openai_end_stream(const struct generation *generation, const struct error *err,
-                       json_t *(*envelope)(const struct generation *generation, json_t *choices),
-                       struct buffer *out);
+/* A stream's frame around `content`, with the choice's usage if that was asked for. */
+json_t *openai_frame(const struct reply_form *form, const struct generation *generation,
+                     const struct choice *choice, json_t *content, uint32_t generated_tokens);
+
+void openai_end_stream(const struct reply_form *form, const struct generation *generation,
+                       const struct error *err, struct buffer *out);

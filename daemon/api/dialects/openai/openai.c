@@ -65,30 +65,19 @@ static json_t *choice_json(const struct generation *generation, const struct pie
     return object;
 }
 
+static const struct reply_form form = {envelope, choice_json};
+
 /* ---- Whole replies */
 
 static json_t *whole_reply(const struct generation *generation, const struct piece *pieces)
 {
-    json_t *choices = json_array();
-    for (size_t i = 0; i < generation->choice_count; i++)
-        json_array_append_new(choices, choice_json(generation, &pieces[i]));
-    json_t *reply = envelope(generation, choices);
+    json_t *reply = openai_whole_reply(&form, generation, pieces);
     if (is_chat(generation))
         openai_add_prompt_details(generation, reply, pieces->choice);
-    return openai_with_final_usage(generation, reply);
+    return reply;
 }
 
 /* ---- Streams */
-
-static json_t *chunk(const struct generation *generation, const struct choice *choice,
-                     json_t *content, uint32_t generated_tokens)
-{
-    json_t *frame = envelope(generation, json_pack("[o]", content));
-    if (generation->request.usage_in_every_frame)
-        json_object_set_new(frame, "usage",
-                            openai_usage(choice->prompt->tokens.count, generated_tokens));
-    return frame;
-}
 
 static void write_piece(const struct generation *generation, const struct piece *piece,
                         struct buffer *out)
@@ -98,18 +87,19 @@ static void write_piece(const struct generation *generation, const struct piece 
         json_t *role =
             json_pack("{s:i, s:{s:s, s:s}, s:n, s:n}", "index", (int)choice->index, "delta", "role",
                       "assistant", "content", "", "logprobs", "finish_reason");
-        json_t *opening = chunk(generation, choice, role, 0);
+        json_t *opening = openai_frame(&form, generation, choice, role, 0);
         openai_add_prompt_details(generation, opening, choice);
         generation_write_frame(out, opening);
     }
-    generation_write_frame(out, chunk(generation, choice, choice_json(generation, piece),
-                                      choice_generated_tokens(choice)));
+    generation_write_frame(out,
+                           openai_frame(&form, generation, choice, choice_json(generation, piece),
+                                        choice_generated_tokens(choice)));
 }
 
 static void write_end(const struct generation *generation, const struct error *err,
                       struct buffer *out)
 {
-    openai_end_stream(generation, err, envelope, out);
+    openai_end_stream(&form, generation, err, out);
 }
 
 const struct dialect openai_completions = {

@@ -103,33 +103,30 @@ static json_t *choice_json(const struct generation *generation, const struct pie
     return object;
 }
 
+static const struct reply_form form = {envelope, choice_json};
+
 static json_t *whole_reply(const struct generation *generation, const struct piece *pieces)
 {
-    json_t *choices = json_array();
-    for (size_t i = 0; i < generation->choice_count; i++)
-        json_array_append_new(choices, choice_json(generation, &pieces[i]));
-    json_t *reply = envelope(generation, choices);
+    json_t *reply = openai_whole_reply(&form, generation, pieces);
     openai_add_prompt_details(generation, reply, pieces->choice);
-    return openai_with_final_usage(generation, reply);
+    return reply;
 }
 
 static void write_piece(const struct generation *generation, const struct piece *piece,
                         struct buffer *out)
 {
     const struct choice *choice = piece->choice;
-    json_t *frame = envelope(generation, json_pack("[o]", choice_json(generation, piece)));
+    json_t *frame = openai_frame(&form, generation, choice, choice_json(generation, piece),
+                                 choice_generated_tokens(choice));
     if (piece->first)
         openai_add_prompt_details(generation, frame, choice);
-    if (generation->request.usage_in_every_frame)
-        json_put(frame, "usage",
-                 openai_usage(choice->prompt->tokens.count, choice_generated_tokens(choice)));
     generation_write_frame(out, frame);
 }
 
 static void write_end(const struct generation *generation, const struct error *err,
                       struct buffer *out)
 {
-    openai_end_stream(generation, err, envelope, out);
+    openai_end_stream(&form, generation, err, out);
 }
 
 const struct dialect openai_tokens = {
