@@ -296,6 +296,8 @@ bool serve(const struct options *options, struct error *err)
                                       options->admin_key,
                                       NO_GROUP,
                                       .no_auth = options->no_auth,
+                                      .plain_listen =
+                                          options->tls.certificate_path ? NULL : options->listen,
                                       .metrics_key = options->metrics_key,
                                       .public_metrics = options->public_metrics};
         daemon.api = api_new(daemon.events, access, (int64_t)(options->client_timeout_s * 1e6),

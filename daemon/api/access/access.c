@@ -11,6 +11,7 @@
 
 #include "adapters/catalog/canary.h"
 #include "api/access/keys.h"
+#include "api/access/rebinding.h"
 #include "api/http/sockets.h"
 #include "base/digest.h"
 #include "base/memory.h"
@@ -146,6 +147,22 @@ static enum right identify_tenant(const struct access_rules *rules, const char *
     return RIGHT_INFERENCE;
 }
 
+/* Where no key is needed, any web page could otherwise run requests, and with --auto-import start
+ * downloads. */
+static bool check_no_foreign_page(const struct access_rules *rules, const struct exchange *exchange,
+                                  struct error *err)
+{
+    if (exchange_is_unasked_post(exchange))
+        return fail(err, ERR_FORBIDDEN, "the request's origin is not in --allowed-origins");
+    const char *host = exchange_header(exchange, "Host");
+    if (rules->no_auth || !rules->plain_listen || !host || exchange_has_allowed_origin(exchange) ||
+        !host_may_be_rebound(host, exchange_socket(exchange), rules->plain_listen))
+        return true;
+    return fail(err, ERR_FORBIDDEN,
+                "the Host header's name could be a web page's; call lorad as localhost or by its "
+                "address, or start it with --api-key or --no-auth");
+}
+
 static enum right identify(const struct access_rules *rules, struct exchange *exchange,
                            const char *token, struct error *why_not)
 {
@@ -178,11 +195,8 @@ static enum right identify(const struct access_rules *rules, struct exchange *ex
     if (has_api_key)
         error_set(why_not, ERR_FORBIDDEN, "", "admin routes need the admin key, not the API key");
     bool is_open = rules->no_auth || !(rules->api_keys || (rules->keys && keys_ever(rules->keys)));
-    if (is_open && !has_api_key && exchange_is_unasked_post(exchange)) {
-        /* Or any web page could run requests here, and with --auto-import start downloads. */
-        error_set(why_not, ERR_FORBIDDEN, "", "the request's origin is not in --allowed-origins");
+    if (is_open && !has_api_key && !check_no_foreign_page(rules, exchange, why_not))
         return RIGHT_NONE;
-    }
     return has_api_key || is_open ? RIGHT_INFERENCE : RIGHT_NONE;
 }
 

@@ -18,11 +18,12 @@ enum right {
 };
 
 struct access_rules {
-    char *const *api_keys;   /* end with NULL; NULL lets TCP clients in, until there is a tenant */
-    const char *admin_key;   /* NULL leaves TCP without admin routes */
-    gid_t admin_group;       /* or NO_GROUP */
-    bool no_auth;            /* TCP clients need no key, even when there are tenants */
-    const char *metrics_key; /* or NULL */
+    char *const *api_keys;    /* end with NULL; NULL lets TCP clients in, until there is a tenant */
+    const char *admin_key;    /* NULL leaves TCP without admin routes */
+    gid_t admin_group;        /* or NO_GROUP */
+    bool no_auth;             /* TCP clients need no key, even when there are tenants */
+    const char *plain_listen; /* --listen, or NULL under TLS, whose certificate ties it to a name */
+    const char *metrics_key;  /* or NULL */
     bool public_metrics;
     struct keys *keys; /* NULL until start-up is done */
 };

@@ -85,6 +85,12 @@ int exchange_socket(const struct exchange *exchange)
     return exchange->connection ? connection_socket(exchange->connection) : -1;
 }
 
+bool exchange_has_allowed_origin(const struct exchange *exchange)
+{
+    return exchange->connection &&
+           cors_allows(&exchange->http->cors, &exchange->connection->request);
+}
+
 bool exchange_is_unasked_post(const struct exchange *exchange)
 {
     return exchange->connection &&

@@ -84,7 +84,8 @@ void http_free(struct http *http);
 const char *exchange_header(const struct exchange *exchange, const char *name);
 int exchange_socket(const struct exchange *exchange);
 
-/* As cors_is_unasked_post. */
+/* As cors_allows and cors_is_unasked_post. */
+bool exchange_has_allowed_origin(const struct exchange *exchange);
 bool exchange_is_unasked_post(const struct exchange *exchange);
 
 /* Replaces the id, unless `id` is empty, too long, or more than visible ASCII. */

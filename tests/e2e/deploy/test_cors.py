@@ -86,6 +86,37 @@ def test_none_is_allowed_by_default(serve, tiny):
         remote.post(COMPLETIONS, SHORT, headers).ok()
 
 
+def test_a_page_whose_name_resolves_to_loopback_gets_nothing(serve, tiny):
+    flags = "--listen", "127.0.0.1:0", "--allowed-origins", APP
+    daemon = serve(tiny.model(), *flags, adapters=tiny.adapters("a"))
+    remote, port = daemon.tcp(), daemon.port
+    for name in "page.example", "localhost.example", "127.0.0.1.example", "a.localhost.example.":
+        host = {"Host": f"{name}:{port}"}
+        posted = remote.post(COMPLETIONS, SHORT, host | {"Origin": f"http://{name}:{port}"})
+        for reply in posted, remote.get("/v1/models", host):
+            assert reply.status == 403 and "Host" in reply.text
+        assert remote.get("/health", host).status == 200
+    assert daemon.get("/admin/usage").ok()["rows"] == []
+
+    own = "localhost", "LocalHost", "[::1]", "gpu1", "app.localhost", "host.docker.internal"
+    of_proxies = "api.example.com", f"api.example.com:{port + 1}"
+    for host in *(f"{name}:{port}" for name in own), *of_proxies:
+        remote.get("/v1/models", {"Host": host}).ok()
+    foreign = {"Host": f"page.example:{port}"}
+    remote.get("/v1/models", foreign | {"Origin": APP}).ok()
+    daemon.get("/v1/models", foreign).ok()
+
+    remote.post(COMPLETIONS, SHORT | {"model": "a"}).ok()
+    assert '"a"' in remote.get("/metrics").text
+    assert '"a"' not in remote.get("/metrics", foreign).text
+
+
+def test_any_name_will_do_with_a_key_or_no_auth(daemon, serve, tiny):
+    opened = serve(tiny.model(), "--listen", "127.0.0.1:0", "--no-auth")
+    for remote in daemon.tcp("key"), opened.tcp():
+        remote.get("/v1/models", {"Host": f"api.example.com:{remote.port}"}).ok()
+
+
 def test_credentials_are_for_named_origins_and_never_for_all(serve, tiny):
     flags = "--cors-allow-origin", APP, "--cors-allow-origin", "*", "--allow-credentials"
     daemon = serve(tiny.model(), *flags, "--listen", "127.0.0.1:0")
