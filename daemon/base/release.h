@@ -1,4 +1,4 @@
 /* release.h - which release of lorad this is. */
 #pragma once
 
-#define LORAD_VERSION "0.1.0"
+#define LORAD_VERSION "0.2.0"

@@ -5,7 +5,7 @@ resources: [lorad.yaml]
 
 # Your build of ../Containerfile.
 images:
-  - {name: lorad, newName: registry.example.com/lorad, newTag: 0.1.0}
+  - {name: lorad, newName: registry.example.com/lorad, newTag: 0.2.0}
 
 # The name stays the same, so that a new catalog restarts no pod.
 configMapGenerator:
