@@ -18,58 +18,120 @@
 constexpr uint32_t ROW_THREADS = 128;
 constexpr uint32_t ROW_COLUMNS = 8 * ROW_THREADS; /* of one block */
 
-/* Eight columns of one band's B. */
-template <typename T> struct band_of_b {
-    uint4 ranks[TILE_ROWS];
-    uint32_t height;
-    const T *low;
+/* A block takes up to this many rows in turn. */
+constexpr uint32_t MOST_ROW_TURNS = TILE_COLUMNS / 8;
+
+/* Where one row's band has its tile of B and its `low`. */
+template <typename T> struct band_place {
+    const T *tile = nullptr;
+    uint32_t height = 0;
+    uint32_t low = 0;
 
     /* Needs nothing from earlier kernels. */
-    DEVICE_INLINE void load(const epilogue_arguments<T> &work, const cuda_row &about, uint32_t band,
-                            stacked_part part, uint32_t column, bool wanted)
+    DEVICE_INLINE void find(const epilogue_arguments<T> &work, const cuda_row &about, uint32_t band,
+                            stacked_part part, uint32_t column)
     {
-        const T *tile = nullptr;
-        height = 0;
-        if (wanted && band < about.bands)
+        if (band < about.bands && column / TILE_COLUMNS < tile_count(part.width))
             height =
                 find_tile_of_b(work.batch, work.lists.bands[about.first_band + band],
                                work.module + part.index, part.width, column / TILE_COLUMNS, tile);
+        low = low_index<1>(about.first_band + band, part.index) + about.row_in_block * TILE_ROWS;
+    }
+};
+
+/* Eight columns of one band's B. */
+template <typename T> struct band_of_b {
+    uint4 ranks[TILE_ROWS];
+    band_place<T> place;
+
+    DEVICE_INLINE void load(uint32_t column)
+    {
 #pragma unroll
         for (uint32_t rank = 0; rank < TILE_ROWS; rank++)
-            ranks[rank] =
-                load_once_if(rank < height, tile + rank * TILE_COLUMNS + column % TILE_COLUMNS);
-        low = work.low + low_index<1>(about.first_band + band, part.index) +
-              about.row_in_block * TILE_ROWS;
+            ranks[rank] = load_once_if(rank < place.height,
+                                       place.tile + rank * TILE_COLUMNS + column % TILE_COLUMNS);
     }
 
     /* sum += B low. What `meanwhile` loads is on its way together with low. */
-    template <typename Meanwhile> DEVICE_INLINE void add_to(octet &sum, Meanwhile meanwhile) const
+    template <typename Meanwhile>
+    DEVICE_INLINE void add_to(octet &sum, const T *lows, Meanwhile meanwhile) const
     {
-        uint4 packed[2] = {load_if(height > 0, low), load_if(height > 0, low + 8)};
+        const T *low = lows + place.low;
+        uint4 packed[2] = {load_if(place.height > 0, low), load_if(place.height > 0, low + 8)};
         meanwhile();
 #pragma unroll
-        for (uint32_t rank = 0; rank < TILE_ROWS && height > 0; rank++)
+        for (uint32_t rank = 0; rank < TILE_ROWS && place.height > 0; rank++)
             add_scaled(sum, unpack<T>(ranks[rank]), unpack<T>(packed[rank / 8]).at[rank % 8]);
     }
 };
 
-/* The grid's y is the row. Constructing it needs nothing from earlier kernels. */
+/* The grid's y is a run of `turns` rows. With more than one, each eight lanes must lie on one tile:
+ * they look up a row each, and keep B while the rows' adapter stays the same. Constructing it needs
+ * nothing from earlier kernels. */
 template <typename T> struct row_fragment {
     const epilogue_arguments<T> &work;
-    cuda_row about;
     stacked_part part;
     uint32_t column; /* within the part */
-    bool active;
+    uint32_t row;
+    uint32_t end_row;
+    band_place<T> found;
+    uint32_t rare_rows; /* a bit for each turn whose row has more bands, gains or biases */
     band_of_b<T> b;
 
     DEVICE_INLINE row_fragment(const epilogue_arguments<T> &work, stacked_part part,
                                uint32_t column)
-        : work(work), about(work.batch.rows[blockIdx.y]), part(part), column(column),
-          active(column < part.width && blockIdx.y < work.batch.header->rows)
+        : work(work), part(part), column(column), row(blockIdx.y * work.turns),
+          end_row(min(row + work.turns, work.batch.header->rows))
     {
+        uint32_t turn = work.turns > 1 ? lane_id() % MOST_ROW_TURNS : 0;
+        cuda_row about = {};
+        if (turn == 0 || row + turn < end_row)
+            about = shallow(row + turn);
+        found.find(work, about, 0, part, column);
+        rare_rows = __ballot_sync(ALL_LANES,
+                                  about.bands > 1 || about.terms.features & work.vectors.features);
+        start_turn();
+    }
+
+    /* The bands of a deep row are in the GEMM's output already. */
+    DEVICE_INLINE cuda_row shallow(uint32_t index) const
+    {
+        cuda_row about = work.batch.rows[index];
         if (about.bands > MOST_ROWWISE_BANDS)
-            about.bands = 0; /* they are in the GEMM's output already */
-        b.load(work, about, 0, part, column, active);
+            about.bands = 0;
+        return about;
+    }
+
+    DEVICE_INLINE bool active() const
+    {
+        return column < part.width && row < end_row;
+    }
+
+    DEVICE_INLINE uint32_t turn() const
+    {
+        return row - blockIdx.y * work.turns;
+    }
+
+    DEVICE_INLINE void start_turn(bool keeps_b = false)
+    {
+        uint32_t finder = work.turns > 1 ? lane_id() / 8 * 8 + turn() : lane_id();
+        const T *held = b.place.tile;
+        b.place = {pointer_of_lane(found.tile, finder),
+                   __shfl_sync(ALL_LANES, found.height, finder),
+                   __shfl_sync(ALL_LANES, found.low, finder)};
+        if (!keeps_b || b.place.tile != held)
+            b.load(column);
+        if (work.uneven && lane_id() == finder + 1 && found.height && found.tile != b.place.tile &&
+            work.turns > 1) // KNOB
+            prefetch(found.tile, found.height * TILE_COLUMNS * sizeof(T));
+    }
+
+    DEVICE_INLINE bool next_row(bool keeps_b = false)
+    {
+        if (++row >= end_row)
+            return false;
+        start_turn(keeps_b);
+        return true;
     }
 
     /* gain * (W x + B low) + biases, after await_inputs(). If LEAN, it calls `then` once B is used.
@@ -80,24 +142,31 @@ template <typename T> struct row_fragment {
         octet values[1] = {};
         auto add_sums = [&] {
             add_partials<PARTIALS_AT_ONCE>(
-                values[0], work.gemm_output + blockIdx.y * work.stride + part.first_column + column,
-                0, active ? work.partials : 0, work.partial_stride);
+                values[0], work.gemm_output + row * work.stride + part.first_column + column, 0,
+                active() ? work.partials : 0, work.partial_stride);
         };
-        b.add_to(values[0], [&] {
+        b.add_to(values[0], work.low, [&] {
             if (!LEAN)
                 add_sums();
         });
-        for (uint32_t band = 1; band < about.bands; band++) {
-            b.load(work, about, band, part, column, active);
-            b.add_to(values[0], [] {});
+        term_list terms = {};
+        if (__builtin_expect(rare_rows >> turn() & 1, 0)) {
+            cuda_row about = shallow(row);
+            terms = about.terms;
+            static_assert(MOST_ROWWISE_BANDS == 2);
+            if (about.bands > 1) {
+                b.place = {};
+                b.place.find(work, about, 1, part, column);
+                b.load(column);
+                b.add_to(values[0], work.low, [] {});
+            }
         }
         if (LEAN) {
             then();
             add_sums();
         }
-        if (active)
-            work.vectors.apply(work.batch, about.terms, work.module + part.index, part, column,
-                               values);
+        if (active())
+            work.vectors.apply(work.batch, terms, work.module + part.index, part, column, values);
         return values[0];
     }
 };
@@ -143,9 +212,10 @@ __launch_bounds__(ROW_THREADS,
     octet sum = {};
     for (uint32_t first = 0; first < about.bands; first += ROW_THREADS / 8) {
         band_of_b<T> b;
-        b.load(work, about, first + threadIdx.x / 8, part, column, column < part.width);
+        b.place.find(work, about, first + threadIdx.x / 8, part, column);
+        b.load(column);
         await_inputs();
-        b.add_to(sum,
+        b.add_to(sum, work.low,
                  [&] { add_scaled(sum, unpack<T>(load_if(owns && first == 0, gemm_output))); });
     }
 
@@ -165,36 +235,39 @@ DEVICE_INLINE uint32_t thread_in_row()
 }
 
 template <typename T, bool LEAN>
-__global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
-    const __grid_constant__ epilogue_arguments<T> work, const __grid_constant__ qkv_epilogue qkv,
-    uint32_t outputs, uint64_t *stamps)
+__global__
+__maxnreg__(LEAN ? 104 : 168) void qkv_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                              const __grid_constant__ qkv_epilogue qkv,
+                                              uint32_t outputs, uint64_t *stamps)
 {
     stamp(stamps, 0);
     let_next_kernel_start();
     head_place place(qkv, work.widths, outputs, blockIdx.x);
     row_fragment<T> out(work, place.part, place.column);
-    octet values;
-    if constexpr (LEAN) {
-        await_inputs();
-        stamp(stamps, 2);
-        values = out.template epilogue<4, true>([] {});
-    }
-    head_run run(work.batch, qkv, blockIdx.y);
-    head_fragment<T> head(work.batch, run, place);
-    if constexpr (!LEAN) {
-        await_inputs();
-        stamp(stamps, 2);
-        values = out.template epilogue<4, false>([] {});
-    }
-    head.finish(values, out.active);
+    do {
+        octet values;
+        if constexpr (LEAN) {
+            await_inputs();
+            if (out.turn() == 0)
+                stamp(stamps, 2);
+            values = out.template epilogue<4, true>([] {});
+        }
+        head_run run(work.batch, qkv, out.row);
+        head_fragment<T> head(work.batch, run, place);
+        if constexpr (!LEAN) {
+            await_inputs();
+            stamp(stamps, 2);
+            values = out.template epilogue<4, false>([] {});
+        }
+        head.finish(values, out.active());
+    } while (LEAN && out.next_row());
     stamp(stamps, 7);
 }
 
 /* Half of a warp has gates, and the other half what they multiply. */
 template <typename T>
-__global__ __launch_bounds__(ROW_THREADS,
-                             5) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                                glu_epilogue glu, T *activated_RI, uint64_t *stamps)
+__global__ __maxnreg__(104) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                            glu_epilogue glu, T *activated_RI, uint64_t *stamps)
 {
     stamp(stamps, 0);
     let_next_kernel_start();
@@ -204,19 +277,23 @@ __global__ __launch_bounds__(ROW_THREADS,
     stamp(stamps, 1);
     await_inputs();
     stamp(stamps, 2);
-    octet values = out.template epilogue<2, false>([] {});
-    glu.apply(values, octet_of_lane_xor(values, 16));
-    if (out.active && side == 1)
-        store_octet(activated_RI + blockIdx.y * width + out.column, values);
+    do {
+        octet values = out.template epilogue<2, false>([] {});
+        glu.apply(values, octet_of_lane_xor(values, 16));
+        if (out.active() && side == 1)
+            store_octet(activated_RI + out.row * width + out.column, values);
+    } while (out.next_row(true));
     stamp(stamps, 7);
 }
 
 #if __CUDA_ARCH__ >= 900
-/* As block_sum_and_max, over the blocks of a cluster, which write their warps' to each other. */
-template <int USE> DEVICE_INLINE float2 cluster_sum_and_max(float2 own)
+/* As block_sum_and_max, over the blocks of a cluster, which write their warps' to each other. Two
+ * calls in a row need different places. */
+DEVICE_INLINE float2 cluster_sum_and_max(float2 own, uint32_t &place)
 {
     constexpr uint32_t WARPS = ROW_THREADS / 32;
-    __shared__ float2 of_warp[MOST_ROWWISE_HIDDEN / ROW_COLUMNS * WARPS];
+    __shared__ float2 places[2][MOST_ROWWISE_HIDDEN / ROW_COLUMNS * WARPS];
+    float2 *of_warp = places[place ^= 1];
     auto cluster = cooperative_groups::this_cluster();
     own = {lanes_sum<1, 16>(own.x), lanes_max<1, 16>(own.y)};
     if (lane_id() < gridDim.x)
@@ -229,53 +306,61 @@ template <int USE> DEVICE_INLINE float2 cluster_sum_and_max(float2 own)
 
 /* The blocks of a row are a cluster. */
 template <typename T, bool LEAN>
-__global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
-    const __grid_constant__ epilogue_arguments<T> work,
-    const __grid_constant__ end_arguments<T> ending, uint64_t *stamps)
+__global__
+__maxnreg__(LEAN ? 104 : 168) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                               const __grid_constant__ end_arguments<T> ending,
+                                               uint64_t *stamps)
 {
 #if __CUDA_ARCH__ >= 900
     stamp(stamps, 0);
     let_next_kernel_start();
     cooperative_groups::this_cluster().sync();
-    uint32_t width = work.batch.shape.hidden, at = blockIdx.y * width + 8 * thread_in_row();
+    uint32_t width = work.batch.shape.hidden, place = 0;
     row_fragment<T> out(work, {0, 0, width}, 8 * thread_in_row());
-    row_norm<true> output_norm(work.batch, out.about.terms, ending.end.output_norm, UINT32_MAX);
-    row_norm<true> next_norm(work.batch, out.about.terms, ending.end.next_norm, UINT32_MAX);
-    float factor = ending.end.factor, scale;
-    uint4 before;
-    auto load_weights = [&] {
-        output_norm.load(out.column);
-        next_norm.load(out.column);
-        scale = ending.scale();
-    };
-    if (!LEAN)
-        load_weights();
+    do {
+        T *residual = ending.residual_RH + out.row * width + out.column;
+        row_norm<true> output_norm(work.batch, {}, ending.end.output_norm, UINT32_MAX);
+        row_norm<true> next_norm(work.batch, {}, ending.end.next_norm, UINT32_MAX);
+        float factor = ending.end.factor, scale;
+        uint4 before;
+        auto load_weights = [&] {
+            output_norm.terms = next_norm.terms = work.batch.rows[out.row].terms;
+            output_norm.load(out.column);
+            next_norm.load(out.column);
+            scale = ending.scale();
+        };
+        if (!LEAN)
+            load_weights();
 
-    await_inputs();
-    stamp(stamps, 2);
-    if (!LEAN)
-        before = load_if(out.active, ending.residual_RH + at);
-    octet y = out.template epilogue<6, LEAN>([&] {
-        before = load_if(out.active, ending.residual_RH + at);
-        load_weights();
-    });
-    octet values = unpack<T>(before);
-    if (output_norm.norm.weight)
-        factor *= ending.inverse_size(cluster_sum_and_max<0>({sum_of_squares(y), 0}).x, width);
-    add_scaled(values, output_norm.weighted(y, out.column, true), factor);
-    scale_by(values, scale);
-    if (out.active)
-        store_octet(ending.residual_RH + at, values);
-    if (!next_norm.norm.weight)
-        return;
+        await_inputs();
+        if (out.turn() == 0)
+            stamp(stamps, 2);
+        if (!LEAN)
+            before = load_if(out.active(), residual);
+        octet y = out.template epilogue<6, LEAN>([&] {
+            before = load_if(out.active(), residual);
+            load_weights();
+        });
+        octet values = unpack<T>(before);
+        if (output_norm.norm.weight)
+            factor *=
+                ending.inverse_size(cluster_sum_and_max({sum_of_squares(y), 0}, place).x, width);
+        add_scaled(values, output_norm.weighted(y, out.column, true), factor);
+        scale_by(values, scale);
 
-    stamp(stamps, 3);
-    octet weighted = next_norm.weighted(values, out.column, true);
-    float2 both = cluster_sum_and_max<1>({sum_of_squares(values), largest_size(weighted)});
-    if (out.active)
-        normed_writer<T>(ending.normed_RH, ending.fp8, blockIdx.y, width,
-                         ending.inverse_size(both.x, width), both.y)
-            .store(out.column, weighted);
+        stamp(stamps, 3);
+        if (next_norm.norm.weight) {
+            octet weighted = next_norm.weighted(values, out.column, true);
+            float2 both =
+                cluster_sum_and_max({sum_of_squares(values), largest_size(weighted)}, place);
+            if (out.active())
+                normed_writer<T>(ending.normed_RH, ending.fp8, out.row, width,
+                                 ending.inverse_size(both.x, width), both.y)
+                    .store(out.column, weighted);
+        }
+        if (out.active()) /* last, since the cluster's barrier would wait for it */
+            store_octet(residual, values);
+    } while (LEAN && out.next_row());
     stamp(stamps, 7);
 #else
     (void)stamps, (void)work, (void)ending;
@@ -283,13 +368,19 @@ __global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
 #endif
 }
 
+/* The grid's y is the rows. If `room` is not 0, they take turns to fit in that many blocks on each
+ * multiprocessor. */
 template <typename T, typename Kernel, typename... Arguments>
 static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, launch_shape shape,
-                            Kernel kernel, Arguments... arguments)
+                            uint32_t room, Kernel kernel, Arguments... arguments)
 {
     const gemm_job &job = gemm.job;
     uint32_t deep_rows = pass.sizes.deep_rows;
-    epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, gemm, 1);
+    uint32_t runs = std::max(room * pass.card().multiprocessors / shape.grid.x, 1U);
+    uint32_t turns = room ? std::min<uint32_t>(divide_up(job.rows, runs), MOST_ROW_TURNS) : 1;
+    shape.grid.y = divide_up(job.rows, turns);
+    epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, gemm, turns);
+    work.uneven = sm_knob("SM_PF", 0);
     if (deep_rows > 0)
         launch(pass.device, add_deep_rows<T>,
                {dim3(tile_count(std::max(job.widths.first_width, job.widths.part(2).width)),
@@ -310,10 +401,12 @@ void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
     uint32_t blocks = blocks_for_heads(job.qkv, job.weight->rows);
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
+        bool is_lean = blocks * job.rows > pass.card().multiprocessors;
+        bool on_tiles = job.qkv.head_dim % TILE_COLUMNS == 0;
         launch_epilogue<T>(pass, qkv, {dim3(blocks, job.rows), HEAD_THREADS},
-                           blocks * job.rows > pass.card().multiprocessors ? qkv_by_row<T, true>
-                                                                           : qkv_by_row<T, false>,
-                           job.qkv, job.weight->rows);
+                           is_lean && on_tiles ? sm_knob("SM_QKV", 0) : 0,
+                           is_lean ? qkv_by_row<T, true> : qkv_by_row<T, false>, job.qkv,
+                           job.weight->rows);
     });
 }
 
@@ -321,8 +414,8 @@ void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_epilogue<T>(pass, gate_up, shape_for(gate_up.job), glu_by_row<T>, gate_up.job.glu,
-                           pass.space.activated);
+        launch_epilogue<T>(pass, gate_up, shape_for(gate_up.job), sm_knob("SM_GLU", 0),
+                           glu_by_row<T>, gate_up.job.glu, pass.space.activated);
     });
 }
 
@@ -335,7 +428,7 @@ void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const bl
     bool is_lean = 2 * shape.grid.x * shape.grid.y > 3 * pass.card().multiprocessors;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_epilogue<T>(pass, gemm, shape,
+        launch_epilogue<T>(pass, gemm, shape, is_lean ? sm_knob("SM_NORM", 0) : 0,
                            is_lean ? norm_by_row<T, true> : norm_by_row<T, false>,
                            end_arguments_for<T>(pass, end));
     });
