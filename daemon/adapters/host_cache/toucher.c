@@ -2,34 +2,27 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/memory.h"
 #include "base/os/jobs.h"
-#include "base/size.h"
-
-#define PAGES_AT_ONCE 64
 
 struct toucher {
-    const char *memory;
+    const volatile char *memory;
     struct jobs *thread;
     atomic_uint_least64_t wanted_bytes;
     uint64_t touched_bytes; /* the thread's own */
 };
 
-/* In a memfd, a read of a hole allocates its page too. The kernel is asked to fault the pages in
- * as if read, because a load may be writing them. If it can't, the load faults them in itself. */
-static void touch(void *context)
+/* In a memfd, a read of a hole allocates its page too. A load may be writing that page, but the
+ * value is not used. MADV_POPULATE_READ would hold the address space's lock nearly all the time,
+ * and then each mmap or new thread elsewhere in lorad waits for milliseconds. */
+__attribute__((no_sanitize("thread"))) static void touch(void *context)
 {
     struct toucher *toucher = context;
     uint64_t stride = sysconf(_SC_PAGESIZE);
-    for (uint64_t wanted; toucher->touched_bytes < (wanted = toucher->wanted_bytes);) {
-        uint64_t pages = MIN((wanted - toucher->touched_bytes - 1) / stride + 1, PAGES_AT_ONCE);
-        const char *start = toucher->memory + toucher->touched_bytes;
-        madvise((void *)start, pages * stride, MADV_POPULATE_READ);
-        toucher->touched_bytes += pages * stride;
-    }
+    for (; toucher->touched_bytes < toucher->wanted_bytes; toucher->touched_bytes += stride)
+        (void)toucher->memory[toucher->touched_bytes];
 }
 
 struct toucher *toucher_new(const char *memory)
