@@ -120,9 +120,7 @@ class Rig:
             source = self.shapes.write_adapter(
                 self.folder / name, seed, rank, targets, labels=outputs
             )
-            # This route imports more adapters at once than `loractl add` does.
-            load = {"lora_name": name, "lora_path": str(source)}
-            daemon.post("/load_lora_adapter", load).ok()
+            control(daemon, "add", name, source)
             shutil.rmtree(source)
             return name
 
