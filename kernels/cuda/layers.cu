@@ -1,7 +1,6 @@
 /* layers.cu - a layer's projections: each is a GEMM and, unless that is fused, an epilogue kernel.
  */
 #include "kernels/cuda/gemm/job.cuh"
-#include "kernels/cuda/gemm/knob.cuh"
 
 void kernel_qkv(struct device *device, const struct attention *attention)
 {
@@ -32,8 +31,7 @@ void kernel_glu(struct device *device, const struct mlp *mlp)
     const struct pass &pass = device->pass;
     queued_gemm gemm = queue_gemm(pass, gate_up_job(pass, ROLE_GATE_UP, *mlp, pass.space.normed));
     if (!gemm.fused)
-        (pass.sizes.rowwise && !sm_knob("SM_BLOCK", 0) ? glu_epilogue_by_row
-                                                       : glu_epilogue_by_block)(pass, gemm);
+        (pass.sizes.rowwise ? glu_epilogue_by_row : glu_epilogue_by_block)(pass, gemm);
 }
 
 void project_and_end(const struct pass &pass, const projection &projection, const void *x,

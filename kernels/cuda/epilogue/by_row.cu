@@ -8,12 +8,11 @@
  * A LEAN kernel is for steps of many blocks. It loads nothing else until it has used B, which costs
  * each block one more wait, but lets more of them run beside the kernels before and after it.
  */
-#include <cooperative_groups.h>
-
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
+#include "kernels/cuda/gemm/job.cuh"
 #include "kernels/cuda/gemm/knob.cuh"
-#include "kernels/cuda/lora/expand.cuh"
+#include "kernels/cuda/runtime/sm90.cuh"
 
 constexpr uint32_t ROW_THREADS = 128;
 constexpr uint32_t ROW_COLUMNS = 8 * ROW_THREADS; /* of one block */
@@ -54,9 +53,8 @@ template <typename T> struct band_of_b {
 
     /* sum += B low. What `meanwhile` loads is on its way together with low. */
     template <typename Meanwhile>
-    DEVICE_INLINE void add_to(octet &sum, const T *lows, Meanwhile meanwhile) const
+    DEVICE_INLINE void add_to(octet &sum, const T *low, Meanwhile meanwhile) const
     {
-        const T *low = lows + place.low;
         uint4 packed[2] = {load_if(place.height > 0, low), load_if(place.height > 0, low + 8)};
         meanwhile();
 #pragma unroll
@@ -77,6 +75,7 @@ template <typename T> struct row_fragment {
     band_place<T> found;
     uint32_t rare_rows; /* a bit for each turn whose row has more bands, gains or biases */
     band_of_b<T> b;
+    bool rehearses = false;
 
     DEVICE_INLINE row_fragment(const epilogue_arguments<T> &work, stacked_part part,
                                uint32_t column)
@@ -126,12 +125,44 @@ template <typename T> struct row_fragment {
             prefetch(found.tile, found.height * TILE_COLUMNS * sizeof(T));
     }
 
-    DEVICE_INLINE bool next_row(bool keeps_b = false)
+    DEVICE_INLINE bool next_row()
     {
         if (++row >= end_row)
             return false;
-        start_turn(keeps_b);
+        start_turn(true);
         return true;
+    }
+
+    /* Runs `rest`, which is all that follows the wait for the kernel's inputs. If there is time, it
+     * first runs it once without reading those or storing anything. That brings its instructions
+     * and constants into the caches, whose misses would take longer than the work. */
+    template <typename Rest> DEVICE_INLINE void await_and_run(bool has_time, Rest rest)
+    {
+#pragma unroll 1
+        for (rehearses = has_time;; rehearses = false) {
+            if (!rehearses)
+                await_inputs();
+            rest();
+            if (!rehearses)
+                return;
+            start_turn();
+        }
+    }
+
+    /* A rehearsal reads the metadata instead. */
+    DEVICE_INLINE const T *input(const T *address) const
+    {
+        return rehearses ? reinterpret_cast<const T *>(work.batch.rows) : address;
+    }
+
+    DEVICE_INLINE bool stores() const
+    {
+        return active() && !rehearses;
+    }
+
+    DEVICE_INLINE T *first_partial() const
+    {
+        return work.gemm_output + row * work.stride + part.first_column + column;
     }
 
     /* gain * (W x + B low) + biases, after await_inputs(). If LEAN, it calls `then` once B is used.
@@ -141,11 +172,11 @@ template <typename T> struct row_fragment {
     {
         octet values[1] = {};
         auto add_sums = [&] {
-            add_partials<PARTIALS_AT_ONCE>(
-                values[0], work.gemm_output + row * work.stride + part.first_column + column, 0,
-                active() ? work.partials : 0, work.partial_stride);
+            add_partials<PARTIALS_AT_ONCE>(values[0], input(first_partial()), 0,
+                                           active() ? work.partials : 0,
+                                           rehearses ? 0 : work.partial_stride);
         };
-        b.add_to(values[0], work.low, [&] {
+        b.add_to(values[0], input(work.low + b.place.low), [&] {
             if (!LEAN)
                 add_sums();
         });
@@ -158,7 +189,7 @@ template <typename T> struct row_fragment {
                 b.place = {};
                 b.place.find(work, about, 1, part, column);
                 b.load(column);
-                b.add_to(values[0], work.low, [] {});
+                b.add_to(values[0], input(work.low + b.place.low), [] {});
             }
         }
         if (LEAN) {
@@ -215,7 +246,7 @@ __launch_bounds__(ROW_THREADS,
         b.place.find(work, about, first + threadIdx.x / 8, part, column);
         b.load(column);
         await_inputs();
-        b.add_to(sum, work.low,
+        b.add_to(sum, work.low + b.place.low,
                  [&] { add_scaled(sum, unpack<T>(load_if(owns && first == 0, gemm_output))); });
     }
 
@@ -238,70 +269,111 @@ template <typename T, bool LEAN>
 __global__
 __maxnreg__(LEAN ? 104 : 168) void qkv_by_row(const __grid_constant__ epilogue_arguments<T> work,
                                               const __grid_constant__ qkv_epilogue qkv,
-                                              uint32_t outputs, uint64_t *stamps)
+                                              uint32_t outputs, uint64_t *stamps, bool rehearses)
 {
     stamp(stamps, 0);
     let_next_kernel_start();
     head_place place(qkv, work.widths, outputs, blockIdx.x);
     row_fragment<T> out(work, place.part, place.column);
-    do {
-        octet values;
-        if constexpr (LEAN) {
-            await_inputs();
-            if (out.turn() == 0)
-                stamp(stamps, 2);
-            values = out.template epilogue<4, true>([] {});
-        }
+    if constexpr (LEAN) {
+        out.await_and_run(rehearses, [&] {
+            stamp(stamps, 2 - out.rehearses);
+            octet values = out.template epilogue<4, true>([] {});
+            head_run run(work.batch, qkv, out.row);
+            head_fragment<T>(work.batch, run, place).finish(values, out.stores());
+        });
+    } else {
         head_run run(work.batch, qkv, out.row);
         head_fragment<T> head(work.batch, run, place);
-        if constexpr (!LEAN) {
-            await_inputs();
-            stamp(stamps, 2);
-            values = out.template epilogue<4, false>([] {});
-        }
-        head.finish(values, out.active());
-    } while (LEAN && out.next_row());
+        out.await_and_run(rehearses, [&] {
+            stamp(stamps, 2 - out.rehearses);
+            head.finish(out.template epilogue<4, false>([] {}), out.stores());
+        });
+    }
+    stamp(stamps, 7);
+}
+
+/* Leaves the whole projection in its first partial sum. */
+template <typename T>
+__global__ __maxnreg__(104) void sum_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                            uint64_t *stamps, bool)
+{
+    stamp(stamps, 0);
+    let_next_kernel_start();
+    stacked_part part = work.widths.part_at(min(8 * thread_in_row(), work.stride - 1));
+    row_fragment<T> out(work, part, 8 * thread_in_row() - part.first_column);
+    stamp(stamps, 1);
+    await_inputs();
+    stamp(stamps, 2);
+    do {
+        octet values = out.template epilogue<4, false>([] {});
+        if (out.active())
+            store_octet(out.first_partial(), values);
+    } while (out.next_row());
     stamp(stamps, 7);
 }
 
 /* Half of a warp has gates, and the other half what they multiply. */
 template <typename T>
 __global__ __maxnreg__(104) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                            glu_epilogue glu, T *activated_RI, uint64_t *stamps)
+                                            glu_epilogue glu, T *activated_RI, uint64_t *stamps,
+                                            bool rehearses)
 {
     stamp(stamps, 0);
     let_next_kernel_start();
     uint32_t width = work.widths.first_width, side = lane_id() / 16;
     row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
-    stamp(stamps, 1);
-    await_inputs();
-    stamp(stamps, 2);
-    do {
-        octet values = out.template epilogue<2, false>([] {});
-        glu.apply(values, octet_of_lane_xor(values, 16));
-        if (out.active() && side == 1)
-            store_octet(activated_RI + out.row * width + out.column, values);
-    } while (out.next_row(true));
+    out.await_and_run(rehearses, [&] {
+        stamp(stamps, 2 - out.rehearses);
+        do {
+            octet values = out.template epilogue<2, false>([] {});
+            glu.apply(values, octet_of_lane_xor(values, 16));
+            if (out.stores() && side == 1)
+                store_octet(activated_RI + out.row * width + out.column, values);
+        } while (!out.rehearses && out.next_row());
+    });
     stamp(stamps, 7);
 }
 
 #if __CUDA_ARCH__ >= 900
-/* As block_sum_and_max, over the blocks of a cluster, which write their warps' to each other. Two
- * calls in a row need different places. */
-DEVICE_INLINE float2 cluster_sum_and_max(float2 own, uint32_t &place)
-{
-    constexpr uint32_t WARPS = ROW_THREADS / 32;
-    __shared__ float2 places[2][MOST_ROWWISE_HIDDEN / ROW_COLUMNS * WARPS];
-    float2 *of_warp = places[place ^= 1];
-    auto cluster = cooperative_groups::this_cluster();
-    own = {lanes_sum<1, 16>(own.x), lanes_max<1, 16>(own.y)};
-    if (lane_id() < gridDim.x)
-        cluster.map_shared_rank(of_warp, lane_id())[thread_in_row() / 32] = own;
-    cluster.sync();
-    own = lane_id() < gridDim.x * WARPS ? of_warp[lane_id()] : float2{};
-    return {lanes_sum<1, 16>(own.x), lanes_max<1, 16>(own.y)};
-}
+/* As block_sum_and_max, over the blocks of a cluster, which send their warps' to each other. The
+ * cluster's own barrier would wait for all stores, and empty L1. */
+struct cluster_reducer {
+    static constexpr uint32_t WARPS = ROW_THREADS / 32;
+    struct inbox {
+        float2 of_warp[MOST_ROWWISE_HIDDEN / ROW_COLUMNS * WARPS];
+        mbarrier filled;
+    };
+    inbox (&inboxes)[2]; /* in turn, since a block can be one call ahead of another */
+    uint32_t calls = 0;
+
+    DEVICE_INLINE cluster_reducer(inbox (&inboxes)[2]) : inboxes(inboxes)
+    {
+        if (threadIdx.x < 2)
+            inboxes[threadIdx.x].filled.start(1);
+        sync_cluster();
+    }
+
+    DEVICE_INLINE float2 sum_and_max(float2 own)
+    {
+        inbox &box = inboxes[calls % 2];
+        own = {lanes_sum<1, 16>(own.x), lanes_max<1, 16>(own.y)};
+        if (threadIdx.x == 0)
+            box.filled.arrive_expecting(gridDim.x * WARPS * sizeof(float2));
+        if (lane_id() < gridDim.x)
+            asm volatile("{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2;\n"
+                         "mapa.shared::cluster.u32 done, %1, %2;\n"
+                         "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32"
+                         " [to], {%3, %4}, [done]; }" ::"r"(
+                             shared_address(&box.of_warp[thread_in_row() / 32])),
+                         "r"(shared_address(&box.filled)), "r"(lane_id()), "f"(own.x), "f"(own.y)
+                         : "memory");
+        box.filled.await(calls++ / 2);
+        own = lane_id() < gridDim.x * WARPS ? box.of_warp[lane_id()] : float2{};
+        return {lanes_sum<1, 16>(own.x), lanes_max<1, 16>(own.y)};
+    }
+};
 #endif
 
 /* The blocks of a row are a cluster. */
@@ -309,61 +381,57 @@ template <typename T, bool LEAN>
 __global__
 __maxnreg__(LEAN ? 104 : 168) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
                                                const __grid_constant__ end_arguments<T> ending,
-                                               uint64_t *stamps)
+                                               uint64_t *stamps, bool rehearses)
 {
 #if __CUDA_ARCH__ >= 900
     stamp(stamps, 0);
     let_next_kernel_start();
-    cooperative_groups::this_cluster().sync();
-    uint32_t width = work.batch.shape.hidden, place = 0;
+    __shared__ cluster_reducer::inbox inboxes[2];
+    cluster_reducer cluster(inboxes);
+    uint32_t width = work.batch.shape.hidden;
     row_fragment<T> out(work, {0, 0, width}, 8 * thread_in_row());
-    do {
-        T *residual = ending.residual_RH + out.row * width + out.column;
-        row_norm<true> output_norm(work.batch, {}, ending.end.output_norm, UINT32_MAX);
-        row_norm<true> next_norm(work.batch, {}, ending.end.next_norm, UINT32_MAX);
-        float factor = ending.end.factor, scale;
-        uint4 before;
-        auto load_weights = [&] {
-            output_norm.terms = next_norm.terms = work.batch.rows[out.row].terms;
-            output_norm.load(out.column);
-            next_norm.load(out.column);
-            scale = ending.scale();
-        };
-        if (!LEAN)
-            load_weights();
+    T *residual = ending.residual_RH + out.row * width + out.column;
+    term_list terms = work.batch.rows[out.row].terms;
+    row_norm<true> output_norm(work.batch, terms, ending.end.output_norm, UINT32_MAX);
+    row_norm<true> next_norm(work.batch, terms, ending.end.next_norm, UINT32_MAX);
+    float scale;
+    auto load_weights = [&] {
+        output_norm.early = next_norm.early = {};
+        output_norm.load(out.column);
+        next_norm.load(out.column);
+        scale = ending.scale();
+    };
+    if (!LEAN)
+        load_weights();
 
-        await_inputs();
-        if (out.turn() == 0)
-            stamp(stamps, 2);
-        if (!LEAN)
-            before = load_if(out.active(), residual);
+    out.await_and_run(rehearses, [&] {
+        stamp(stamps, 2 - out.rehearses);
+        uint4 before = load_if(!LEAN && out.active(), out.input(residual));
         octet y = out.template epilogue<6, LEAN>([&] {
-            before = load_if(out.active(), residual);
+            before = load_if(out.active(), out.input(residual));
             load_weights();
         });
         octet values = unpack<T>(before);
+        float factor = ending.end.factor;
         if (output_norm.norm.weight)
-            factor *=
-                ending.inverse_size(cluster_sum_and_max({sum_of_squares(y), 0}, place).x, width);
+            factor *= ending.inverse_size(cluster.sum_and_max({sum_of_squares(y), 0}).x, width);
         add_scaled(values, output_norm.weighted(y, out.column, true), factor);
         scale_by(values, scale);
-
-        stamp(stamps, 3);
-        if (next_norm.norm.weight) {
-            octet weighted = next_norm.weighted(values, out.column, true);
-            float2 both =
-                cluster_sum_and_max({sum_of_squares(values), largest_size(weighted)}, place);
-            if (out.active())
-                normed_writer<T>(ending.normed_RH, ending.fp8, out.row, width,
-                                 ending.inverse_size(both.x, width), both.y)
-                    .store(out.column, weighted);
-        }
-        if (out.active()) /* last, since the cluster's barrier would wait for it */
+        if (out.stores())
             store_octet(residual, values);
-    } while (LEAN && out.next_row());
+        if (!next_norm.norm.weight)
+            return;
+
+        octet weighted = next_norm.weighted(values, out.column, true);
+        float2 both = cluster.sum_and_max({sum_of_squares(values), largest_size(weighted)});
+        if (out.stores())
+            normed_writer<T>(ending.normed_RH, ending.fp8, out.row, width,
+                             ending.inverse_size(both.x, width), both.y)
+                .store(out.column, weighted);
+    });
     stamp(stamps, 7);
 #else
-    (void)stamps, (void)work, (void)ending;
+    (void)stamps, (void)rehearses, (void)work, (void)ending;
     __trap();
 #endif
 }
@@ -381,13 +449,17 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
     shape.grid.y = divide_up(job.rows, turns);
     epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, gemm, turns);
     work.uneven = sm_knob("SM_PF", 0);
+    if (sm_knob("SM_CARVE", 0) == 1 || (sm_knob("SM_CARVE", 0) == 3 && turns == 1))
+        cudaFuncSetAttribute(reinterpret_cast<const void *>(kernel),
+                             cudaFuncAttributePreferredSharedMemoryCarveout, 100);
     if (deep_rows > 0)
         launch(pass.device, add_deep_rows<T>,
                {dim3(tile_count(std::max(job.widths.first_width, job.widths.part(2).width)),
                      job.stacked, deep_rows),
                 ROW_THREADS},
                work);
-    launch(pass.device, kernel, shape, work, arguments..., stamps_for(job, 1));
+    launch(pass.device, kernel, shape, work, arguments..., stamps_for(job, 1),
+           shape.grid.x * shape.grid.y <= sm_knob("SM_DRY", 1) * pass.card().multiprocessors);
 }
 
 static launch_shape shape_for(const gemm_job &job)
@@ -395,16 +467,34 @@ static launch_shape shape_for(const gemm_job &job)
     return {dim3(divide_up(job.weight->rows, ROW_COLUMNS), job.rows), ROW_THREADS};
 }
 
+/* Whether too many of these blocks would start only when the GEMM ends. Then the rows take turns in
+ * sum_by_row, and a second kernel does the rest. */
+static bool is_crowded(const struct pass &pass, uint32_t blocks)
+{
+    return blocks > sm_knob("SM_CROWD", 3) * pass.card().multiprocessors;
+}
+
+static void complete_by_row(const struct pass &pass, const queued_gemm &gemm)
+{
+    with_dtype(pass.device, [&](auto element) {
+        using T = decltype(element);
+        launch_epilogue<T>(pass, gemm, shape_for(gemm.job), sm_knob("SM_SUM", 2), sum_by_row<T>);
+    });
+}
+
 void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 {
     const gemm_job &job = qkv.job;
     uint32_t blocks = blocks_for_heads(job.qkv, job.weight->rows);
+    bool on_tiles = (job.widths.first_width | job.widths.other_width) % TILE_COLUMNS == 0;
+    if (on_tiles && is_crowded(pass, blocks * job.rows)) {
+        complete_by_row(pass, qkv);
+        return qkv_epilogue_of_sums(pass, {job, 1, false});
+    }
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         bool is_lean = blocks * job.rows > pass.card().multiprocessors;
-        bool on_tiles = job.qkv.head_dim % TILE_COLUMNS == 0;
-        launch_epilogue<T>(pass, qkv, {dim3(blocks, job.rows), HEAD_THREADS},
-                           is_lean && on_tiles ? sm_knob("SM_QKV", 0) : 0,
+        launch_epilogue<T>(pass, qkv, {dim3(blocks, job.rows), HEAD_THREADS}, 0,
                            is_lean ? qkv_by_row<T, true> : qkv_by_row<T, false>, job.qkv,
                            job.weight->rows);
     });
@@ -414,7 +504,7 @@ void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_epilogue<T>(pass, gate_up, shape_for(gate_up.job), sm_knob("SM_GLU", 0),
+        launch_epilogue<T>(pass, gate_up, shape_for(gate_up.job), sm_knob("SM_GLU", 4),
                            glu_by_row<T>, gate_up.job.glu, pass.space.activated);
     });
 }
@@ -422,13 +512,17 @@ void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const block_end &end)
 {
     launch_shape shape = shape_for(gemm.job);
+    if (is_crowded(pass, shape.grid.x * shape.grid.y)) {
+        complete_by_row(pass, gemm);
+        return end_whole_block(pass, {gemm.job.out, gemm.job.stride, 1}, end);
+    }
     shape.cluster_blocks = shape.grid.x;
 
     /* Beside a GEMM, a multiprocessor has room for one or two blocks of the other kind. */
     bool is_lean = 2 * shape.grid.x * shape.grid.y > 3 * pass.card().multiprocessors;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_epilogue<T>(pass, gemm, shape, is_lean ? sm_knob("SM_NORM", 0) : 0,
+        launch_epilogue<T>(pass, gemm, shape, 0,
                            is_lean ? norm_by_row<T, true> : norm_by_row<T, false>,
                            end_arguments_for<T>(pass, end));
     });

@@ -51,14 +51,10 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
         successors.insert({last, {job, *job.weight}});
     last = job.weight->data;
     gemm_numbers.insert({last, gemm_numbers.size()});
-    if (choice.kernel == GEMM_SPLIT_K && job.role == ROLE_GATE_UP && sm_knob("SM_FUSE", 0)) {
-        choice.kernel = GEMM_FUSED;
-        choice.shrink = SHRINK_BEFORE;
-        choice = choose_tiles(&problem, choice, false, pass.card());
+    if (choice.kernel == GEMM_SPLIT_K && sm_knob("SM_BANDS", 0)) {
+        problem.bands = problem.bands * sm_knob("SM_BANDS", 0) / 100;
+        choice = choose_tiles(&problem, choice, pass.sizes.block_rows == 8, pass.card());
     }
-    if (choice.kernel == GEMM_SPLIT_K && job.rows == sm_knob("SM_SHOW", 0) &&
-        gemm_numbers[last] < 4)
-        printf("role %d bands %u splits %u\n", job.role, job.bands, choice.splits);
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)
         shrink_apart(pass, job, choice);

@@ -84,10 +84,17 @@ DEVICE_INLINE void stamp(uint64_t *stamps, uint32_t which, uint32_t thread = 0)
 }
 
 /* A warp asks for `bytes` of each of 128 rows. */
-DEVICE_INLINE void prefetch_rows(const char *first, uint32_t row_bytes, uint32_t bytes, bool once)
+DEVICE_INLINE void prefetch_rows(const char *first, uint32_t row_bytes, uint32_t bytes,
+                                 uint32_t once)
 {
 #ifdef __NVCC__
 #if __CUDA_ARCH__ >= 900
+    if (once == 2) {
+        for (uint32_t row = lane_id(); row < 128; row += 32)
+            for (uint32_t at = 0; at < bytes; at += 128)
+                prefetch_line(first + row * row_bytes + at);
+        return;
+    }
     uint64_t policy = once ? evict_first() : evict_normal();
     for (uint32_t row = lane_id(); row < 128 && bytes; row += 32)
         asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(

@@ -50,8 +50,7 @@ DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T
 template <typename T, int KIND>
 __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_kernel(
     const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
-    uint32_t idle_items, T *gemm_output, uint32_t stride, uint64_t *stamps, uint32_t ahead,
-    uint32_t run)
+    uint32_t idle_items, T *gemm_output, uint32_t stride, uint64_t *stamps)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     stamp(stamps, 0);
@@ -77,25 +76,7 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
             gemm_tile tile = schedule.at(number);
             constexpr int FEWEST = operand_kind<KIND>::slabs_for(MOST_SPLIT_K_ROWS),
                           MOST = operand_kind<KIND>::slabs_for(1);
-            if (KIND == QUANT_NONE && ahead) { // KNOB
-                uint32_t row_bytes = 2 * line.weight.columns, step_bytes = 128 * line.slabs;
-                for (uint32_t step = 0; step < tile.steps; step += run) {
-                    gemm_tile part = tile;
-                    part.first_step += step;
-                    part.steps = min(run, tile.steps - step);
-                    uint32_t from = step ? step + ahead : line.early_stages,
-                             to = min(step + ahead + run, tile.steps);
-                    if (from < to)
-                        prefetch_rows(line.weight.data + uint64_t(tile.index) * 128 * row_bytes +
-                                          (tile.first_step + from) * step_bytes,
-                                      row_bytes, (to - from) * step_bytes, true);
-                    if (line.slabs == MOST)
-                        load_tile<KIND, MOST>(line, part, number < schedule.workers && !step, ring);
-                    else
-                        load_tile<KIND, FEWEST>(line, part, number < schedule.workers && !step,
-                                                ring);
-                }
-            } else if (line.slabs == MOST)
+            if (line.slabs == MOST)
                 load_tile<KIND, MOST>(line, tile, number < schedule.workers, ring);
             else
                 load_tile<KIND, FEWEST>(line, tile, number < schedule.workers, ring);
@@ -127,8 +108,7 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
     shrink.run(deal(), me, ring, memory.shrink);
     stamp(stamps, 7);
 #else
-    (void)stamps, (void)ahead, (void)run, (void)line, (void)shrink, (void)idle_items,
-        (void)gemm_output, (void)stride;
+    (void)stamps, (void)line, (void)shrink, (void)idle_items, (void)gemm_output, (void)stride;
     __trap();
 #endif
 }
@@ -154,9 +134,14 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
                                                   operand_kind<kind()>::slabs_for(choice.tile_rows),
                                                   SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
         line.early_stages = std::min(line.stages, sm_knob("SM_EARLYS", line.early_stages));
+        if (!choice.in_fp8 && job.rows < choice.tile_rows && sm_knob("SM_BOX", 1)) { // KNOB
+            uint32_t columns = job.weight->columns;
+            line.x_map =
+                tensor_map(x, 2, true, {{columns, 0, 64}, {job.rows, 2ULL * columns, job.rows}});
+            line.copied_bytes -= line.slabs * (choice.tile_rows - job.rows) * SLAB_ROW_BYTES;
+        }
         launch(pass.device, split_k_kernel<T, kind()>, shape, line,
                ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, line.stage_bytes),
-               idle_items_for(line), job.out, job.stride, stamps_for(job, 0),
-               sm_knob("SM_AHEAD", 0), sm_knob("SM_RUN", 4));
+               idle_items_for(line), job.out, job.stride, stamps_for(job, 0));
     });
 }

@@ -33,7 +33,7 @@ struct stream_arguments {
     uint32_t grain;   /* a block's first unit is a multiple of this */
     uint32_t relief;  /* the units that a block is spared for one item of the shrink */
     bool has_bands;
-    uint32_t early, stacked, next_units, skip, once, own_units;
+    uint32_t early, early_a, stacked, next_units, skip, once, own_units;
     const char *data;
     uint64_t *stamps;
 };
@@ -104,13 +104,14 @@ DEVICE_INLINE void fetch_units(const stream_arguments &work, uint32_t first, uin
 
 /* ---- W x. HALVES is the number of groups of 32 rows of x. */
 
-template <int HALVES>
+/* Only the rows of x that exist are copied, since TMA is slow to fill in zeros. What a stage holds
+ * beyond them goes to sums that are not stored. */
 DEVICE_INLINE void fill_units(ring_cursor &ring, const stream_arguments &work, uint32_t first,
                               uint32_t count)
 {
     auto load_weights = [&](const ring_cursor &at, uint32_t unit) {
         auto &stage = *reinterpret_cast<unit_stage *>(at.stage());
-        at.full().arrive_expecting((UNIT + 32 * HALVES) * UNIT * 2);
+        at.full().arrive_expecting((UNIT + work.rows) * UNIT * 2);
         for (uint32_t i = 0; i < 2; i++)
             tma_load(stage.weight[i], work.weight,
                      {unit % work.steps * UNIT + i * TILE_COLUMNS, unit / work.steps * UNIT},
@@ -223,10 +224,15 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
     consumer me = {uniform_warp_id(), 1};
     ring_cursor ring = {shared.barriers, shared.ring, STAGES, STAGE_BYTES};
     if (me.warp == USING_THREADS / 32) {
-        fill_units<HALVES>(ring, work, unit, end - unit);
+        fill_units(ring, work, unit, end - unit);
     } else {
-        if (threadIdx.x < items)
-            shared.shrink.items[threadIdx.x] = shrink.find(item + threadIdx.x);
+        if (threadIdx.x < items) {
+            streamed_band band = shared.shrink.items[threadIdx.x] = shrink.find(item + threadIdx.x);
+            if (threadIdx.x == 0 && band.height && end - unit <= work.early_a)
+                prefetch(band.start,
+                         min(min(band.adjacent_tiles, tile_count(shrink.work.width)), 128) *
+                             band.height * 128);
+        }
         shared.shrink.items_found.arrive();
         __syncwarp();
         use_units<T, HALVES>(ring, me, mine, unit, end, gemm_output);
@@ -282,7 +288,7 @@ static void share_out(stream_arguments &work, uint32_t blocks, uint32_t width, b
 
     /* A block's first unit is less than `relief` past its even place, and no block is left with
      * none, so this many partial sums hold the parts of any tile. */
-    work.sharers = std::min({blocks, work.units, 5 * tiles});
+    work.sharers = std::min({blocks, work.units, sm_knob("SM_SHARE", 5) * tiles});
     work.grain = 1;
     if (work.has_bands && work.sharers == blocks)
         work.relief =
@@ -299,9 +305,10 @@ static stream_arguments stream_arguments_for(const struct pass &pass, const gemm
     work.stride = job.stride;
     work.has_bands = job.bands > 0;
     work.weight = map_of(job.weight->data, work.outputs, width, UNIT);
-    work.x = map_of(job.x, job.rows, width, round_up(job.rows, 32));
+    work.x = map_of(job.x, job.rows, width, job.rows);
     share_out(work, pass.card().multiprocessors, width, job.is_f32());
-    work.early = sm_knob("SM_EARLY", 2);
+    work.early = sm_knob("SM_EARLY", 4);
+    work.early_a = sm_knob("SM_PA", 8);
     work.stacked = job.stacked;
     work.next_units =
         sm_knob(job.role == ROLE_QKV && getenv("SM_NEXTQ") ? "SM_NEXTQ" : "SM_NEXT", 0);
