@@ -295,7 +295,7 @@ __maxnreg__(LEAN ? 104 : 168) void qkv_by_row(const __grid_constant__ epilogue_a
 
 /* Leaves the whole projection in its first partial sum. */
 template <typename T>
-__global__ __maxnreg__(104) void sum_by_row(const __grid_constant__ epilogue_arguments<T> work,
+__global__ __maxnreg__(112) void sum_by_row(const __grid_constant__ epilogue_arguments<T> work,
                                             uint64_t *stamps, bool)
 {
     stamp(stamps, 0);

@@ -66,6 +66,7 @@ struct gemm_pipeline {
     uint32_t second_half; /* how many outputs after the first a tile's second half starts */
     uint32_t tile_step;   /* and how many after it the next tile does */
     uint32_t slabs;
+    bool is_memory_bound;
     uint32_t box_rows;     /* of x_map */
     uint32_t stage_groups; /* the most groups of scales that a stage touches */
     uint32_t weight_offset;
@@ -107,6 +108,7 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
     line.second_half = interleaves ? job.widths.first_width : HALF_OUTPUTS;
     line.tile_step = interleaves ? HALF_OUTPUTS : TILE_OUTPUTS;
     line.slabs = slabs;
+    line.is_memory_bound = job.rows <= MOST_SPLIT_K_ROWS && !getenv("SM_LATE"); // KNOB
     line.row_scales = pass.space.fp8.scales;
 
     uint32_t box_rows = line.box_rows =
@@ -459,7 +461,8 @@ DEVICE_INLINE void multiply_promoting(float (&sums)[SUMS], const gemm_pipeline &
     }
 }
 
-/* A stage is released once the MMAs of the next have been queued behind its own. */
+/* A stage is released once the MMAs of the next have been queued behind its own, or at once where
+ * it matters more to have it filled again. */
 template <typename T, int KIND, int N, int SLABS, int SUMS>
 DEVICE_INLINE void multiply_in_place(float (&sums)[SUMS], const gemm_pipeline &line,
                                      const gemm_tile &tile, const consumer &me, ring_cursor &ring)
@@ -488,13 +491,18 @@ DEVICE_INLINE void multiply_in_place(float (&sums)[SUMS], const gemm_pipeline &l
                     sums, weights + i / 4 * (kind::HALF_SLAB_BYTES / 16) + i % 4 * 2, rows);
         }
         wgmma_commit();
+        if (N <= MOST_SPLIT_K_ROWS && line.is_memory_bound) {
+            wgmma_wait<0>();
+            me.release(ring.advance());
+            continue;
+        }
         wgmma_wait<1>();
         if (step > 0)
             me.release(*before);
         before = &ring.advance();
     }
     wgmma_wait<0>();
-    if (tile.steps > 0)
+    if (before)
         me.release(*before);
 }
 

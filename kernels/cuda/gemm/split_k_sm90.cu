@@ -80,6 +80,12 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
                 load_tile<KIND, MOST>(line, tile, number < schedule.workers, ring);
             else
                 load_tile<KIND, FEWEST>(line, tile, number < schedule.workers, ring);
+
+            /* The tile's sums are staged in a stage of the ring. */
+            ring.await_empty();
+            if (is_elected())
+                ring.full().arrive();
+            ring.advance();
         }
         await_inputs();
     } else {
@@ -96,11 +102,13 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
             float sums[MOST_SPLIT_K_ROWS / 2];
             multiply_tile<T, KIND, false>(sums, line, tile, me, ring, table, memory.row_scales);
             stamp(stamps, number < schedule.workers ? 3 : 4);
-            staged_sums<T> staged = {reinterpret_cast<uint4 *>(memory.arena + line.staged_offset)};
+            staged_sums<T> staged = {reinterpret_cast<uint4 *>(ring.stage())};
+            ring.await_full();
             staged.write(sums, tile.rows, me);
             sync_warps<CONSUMER_WARPS>();
             store_partial(staged, tile, gemm_output + tile.split * schedule.rows * stride, stride);
-            sync_warps<CONSUMER_WARPS>();
+            publish_shared_writes();
+            me.release(ring.advance());
         }
     }
 
@@ -133,6 +141,8 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice,
                                                   operand_kind<kind()>::slabs_for(choice.tile_rows),
                                                   SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
+        if (!sm_knob("SM_FEWER", 0))
+            line.stages = std::min(line.table_offset / line.stage_bytes, MOST_STAGES);
         line.early_stages = std::min(line.stages, sm_knob("SM_EARLYS", line.early_stages));
         if (!choice.in_fp8 && job.rows < choice.tile_rows && sm_knob("SM_BOX", 1)) { // KNOB
             uint32_t columns = job.weight->columns;
