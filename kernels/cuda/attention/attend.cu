@@ -54,6 +54,8 @@ static void time_overlap(struct device *device, const struct attention *attentio
     CHECK(cudaStreamWaitEvent(device->branch, device->forked));
     attend_decode(device->pass, *attention, own, device->branch);
     CHECK(cudaEventRecord(device->joined, device->branch));
+    if (device->pass.sizes.prefill_parts)
+        attend_prefill(device->pass, *attention, device->card.multiprocessors);
     if (attention->layer + 1 < device->config.shape.layers)
         return;
     CHECK(cudaStreamWaitEvent(device->stream, device->joined));
@@ -63,7 +65,7 @@ static void time_overlap(struct device *device, const struct attention *attentio
 void kernel_attend(struct device *device, const struct attention *attention)
 {
     const struct pass &pass = device->pass;
-    if (attention_knob("DEC_OVERLAP", 0) && pass.sizes.rows > 128 && !pass.sizes.prefill_parts)
+    if (attention_knob("DEC_OVERLAP", 0) && pass.sizes.rows > 128 && pass.sizes.decode_rows)
         return time_overlap(device, attention, attention_knob("DEC_OVERLAP", 0));
     uint32_t all = attention_knob("DEC_SMS", device->card.multiprocessors);
     uint32_t share = prefill_share(pass, *attention);

@@ -107,14 +107,11 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
     /* Of tokens g and g + 8, for each of the lane's heads. */
     DEVICE_INLINE void score(ring_type &ring, float (&scores)[4])
     {
-        uint32_t g = quad_id(), q = lane_in_quad();
-        const uint32_t places[] = {place_in_chunk(g, q), place_in_chunk(g + 8, q),
-                                   place_in_chunk(g, q + 4), place_in_chunk(g + 8, q + 4)};
         float halves[2][4] = {};
 #pragma unroll
         for (int column = 0; column < COLUMNS; column++) {
             uint4 keys[4];
-            ring.take(column, places, keys);
+            ring.take(column, keys);
 #pragma unroll
             for (int i = 0; i < 2 * OCTETS; i++)
                 dot_rows<T>(halves[i % 2], octet_in(keys[i % 2 * 2], i / 2),
@@ -127,29 +124,28 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
     }
 
     /* Turns scores into weights. In FP8 a weight includes its value's scale, and `largest` is
-     * chosen to make the largest such product 1, since f16 could not hold small ones. */
-    DEVICE_INLINE void soften(ring_type &ring, const run_cursor &run, float (&scores)[4])
+     * chosen to bring the largest such product near 1, since f16 could not hold small ones. */
+    DEVICE_INLINE void soften(ring_type &ring, uint32_t seen, float (&scores)[4])
     {
-        float key_scales[] = {ring.work.scale, ring.work.scale}, value_scales[] = {1, 1};
-        float shifts[2] = {};
+        const bool sees[] = {(seen >> quad_id() & 1) != 0, (seen >> quad_id() & 0x100) != 0};
+        float key_scales[] = {1, 1}, value_scales[] = {1, 1}, shifts[2] = {}, tops[2];
         if constexpr (IS_FP8) {
-            float own = ring.take_scale(run) * WIDENED_FACTOR;
+            ring.take_scales(key_scales, value_scales);
 #pragma unroll
             for (int i = 0; i < 2; i++) {
-                key_scales[i] *= __shfl_sync(ALL_LANES, own, quad_id() + 8 * i);
-                value_scales[i] = __shfl_sync(ALL_LANES, own, quad_id() + 8 * i + 16);
+                key_scales[i] *= WIDENED_FACTOR;
+                value_scales[i] = sees[i] ? value_scales[i] * WIDENED_FACTOR : 0;
                 shifts[i] = __log2f(fmaxf(value_scales[i], LEAST_VALUE_SCALE));
             }
         }
-        float tops[2];
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            scores[i] = run.sees(quad_id() + i / 2 * 8) ? scores[i] * key_scales[i / 2] : -INFINITY;
+            scores[i] = sees[i / 2] ? scores[i] * (key_scales[i / 2] * ring.work.scale) : -INFINITY;
 #pragma unroll
         for (int head = 0; head < 2; head++)
             tops[head] = fmaxf(scores[head] + shifts[0], scores[2 + head] + shifts[1]);
         bool grows = fmaxf(tops[0] - largest[0], tops[1] - largest[1]) > HEADROOM;
-        if (__any_sync(ALL_LANES, grows || !ring.work.lazy)) {
+        if (__any_sync(ALL_LANES, grows)) {
 #pragma unroll
             for (int head = 0; head < 2; head++) {
                 float now = fmaxf(largest[head], lanes_max<4, 16>(tops[head]));
@@ -171,15 +167,12 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
 
     DEVICE_INLINE void add_values(ring_type &ring, const float (&weights)[4])
     {
-        uint32_t g = quad_id(), q = lane_in_quad();
-        const uint32_t places[] = {place_in_chunk(2 * q, g), place_in_chunk(2 * q + 1, g),
-                                   place_in_chunk(2 * q + 8, g), place_in_chunk(2 * q + 9, g)};
         uint2 by_head = {transpose_8x8(pack_pair<T>(weights[0], weights[1])),
                          transpose_8x8(pack_pair<T>(weights[2], weights[3]))};
 #pragma unroll
         for (int column = 0; column < COLUMNS; column++) {
             uint4 values[4];
-            ring.take(COLUMNS + column, places, values);
+            ring.take(COLUMNS + column, values);
 #pragma unroll
             for (int i = 0; i < OCTETS; i++) {
                 if constexpr (IS_FP8)
@@ -249,38 +242,30 @@ __global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
     uint32_t skipped = warp % work.passes * DECODE_HEADS;
     uint32_t first_head = kv_head * group + skipped, heads = min(group - skipped, DECODE_HEADS);
 
-    run_cursor run;
-    run.seek(work, worker * each);
-    kv_ring<COLUMNS, IS_FP8> ring = {work,
-                                     reinterpret_cast<char *>(shared_memory) +
-                                         warp_id() *
-                                             ring_layout{COLUMNS, IS_FP8, work.chunks}.bytes(),
-                                     kv_head, run, runs};
+    uint32_t index = row_of_run(line, worker * each),
+             skipped_runs = worker * each - line.first_run(index);
+    char *memory =
+        reinterpret_cast<char *>(shared_memory) + held(warp_id() * kv_ring<COLUMNS, IS_FP8>::BYTES);
+    kv_ring<COLUMNS, IS_FP8> ring = {work, memory, kv_head, {index, skipped_runs}, runs};
     ring.start();
-    merge_share share = {};
-    if (uint32_t end = worker * each + runs; work.inside && end < all_runs) {
-        uint32_t index = row_of_run(line, end);
-        if (line.first_run(index) < end)
-            share = share_of_merge(line, index, worker, each, first_head, heads);
-    }
     await_inputs();
-    for (; runs > 0; run.advance(work)) {
+    bool ends_row;
+    for (bool has_start = skipped_runs == 0;; has_start = true, index++) {
         warp_softmax<T, COLUMNS, IS_FP8> softmax;
-        uint64_t row_head = uint64_t(line.rows[run.index].row) * line.heads + first_head;
-        bool has_start = run.position == first_in_window(run.length, line.listed_window);
+        uint64_t row_head = uint64_t(line.rows[index].row) * line.heads + first_head;
         softmax.start(ring, row_head, heads);
-        for (;; run.position += DECODE_RUN_TOKENS) {
+        do {
+            uint32_t bits = ring.next_bits();
             float scores[4];
             softmax.score(ring, scores);
-            softmax.soften(ring, run, scores);
+            softmax.soften(ring, bits, scores);
             softmax.add_values(ring, scores);
-            if (--runs == 0 || run.ends_row())
-                break;
-        }
-        uint32_t slot_head = (run.index + worker) * line.heads + first_head;
+            ends_row = __any_sync(ALL_LANES, bits & RUN_ENDS_ROW);
+        } while (--runs > 0 && !ends_row);
+        uint32_t slot_head = (index + worker) * line.heads + first_head;
         if (!work.inside)
             softmax.publish(line, slot_head, heads);
-        else if (has_start && run.ends_row())
+        else if (has_start && ends_row)
             softmax.give(line, heads, [&](uint32_t head, uint32_t column, const decode_part &part) {
                 part.finish<T>(work, first_head + head,
                                work.attended_RHD + (row_head + head) * line.head_dim + column);
@@ -290,8 +275,11 @@ __global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
                 part.send(reinterpret_cast<uint4 *>(line.part_sums) +
                           ((slot_head + head) * line.head_dim + column) / 4);
             });
+        if (runs == 0)
+            break;
     }
-    share.merge<T>(work);
+    if (work.inside && !ends_row)
+        share_of_merge(line, index, worker, each, first_head, heads).merge<T>(work);
 }
 
 struct decode_kernel {
@@ -305,7 +293,7 @@ template <typename T, bool IS_FP8, int COLUMNS = 1> decode_kernel kernel_for(con
     if constexpr (COLUMNS * CHUNK_ROW_BYTES < MAX_HEAD_DIM * (IS_FP8 ? 1 : 2))
         if (kv.token_bytes > COLUMNS * CHUNK_ROW_BYTES)
             return kernel_for<T, IS_FP8, 2 * COLUMNS>(kv);
-    return {decode_attention<T, COLUMNS, IS_FP8>, {COLUMNS, IS_FP8, attention_knob("DEC_RING", 0)}};
+    return {decode_attention<T, COLUMNS, IS_FP8>, {COLUMNS, IS_FP8}};
 }
 
 decode_line attend_decode(const struct pass &pass, const struct attention &attention,
@@ -344,15 +332,13 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                              params.window,
                              passes,
                              LOG2_E * params.scale,
-                             UINT32_MAX / kv.block_tokens,
+                             run_layout(kv.block_tokens),
                              static_cast<const uint16_t *>(space.queries),
                              static_cast<uint16_t *>(space.attended),
                              attention.sinks,
                              params.gated,
                              attention_knob("DEC_INSIDE", 0) > 0,
-                             attention_knob("DEC_HINT", 1) > 0,
-                             attention_knob("DEC_LAZY", 1) > 0,
-                             kernel.ring.chunks()};
+                             attention_knob("DEC_HINT", 1) > 0};
 
     /* With less than half, blocks that start early would bunch on the first multiprocessors. */
     uint32_t shared_bytes =

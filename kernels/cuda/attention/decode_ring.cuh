@@ -7,26 +7,26 @@
 #pragma once
 
 #include "kernels/cuda/attention/decode.cuh"
+#include "kernels/cuda/runtime/decode_runs.cuh"
 
 constexpr uint32_t CHUNK_ROW_BYTES = 128;
 constexpr uint32_t CHUNK_BYTES = DECODE_RUN_TOKENS * CHUNK_ROW_BYTES;
 
-/* In FP8 each lane also brings the 16 bytes around one scale of the run: a key's in the first half
- * of the warp, and a value's in the second. A smaller copy would go through L1, where it could find
- * a line from before this step's token was written. */
-constexpr uint32_t SCALE_RUNS = 3;
+/* In FP8 each lane has 16 bytes for the scales that start at one place of the run, if any do: keys'
+ * in the first half of the warp, and values' in the second. A smaller copy would go through L1,
+ * where it could find a line from before this step's token was written. */
+constexpr uint32_t SCALE_RUNS = 4;
 constexpr uint32_t RUN_SCALE_BYTES = 32 * 16;
 
 /* A warp's shared memory: chunks, then any queries, then any scales. */
 struct ring_layout {
     uint32_t columns; /* the chunks that a run's keys take: a power of two */
     bool is_fp8;
-    uint32_t wanted = 0;
 
     /* More in flight makes long steps slower, and fewer makes short ones so. */
     constexpr __host__ __device__ uint32_t chunks() const
     {
-        return wanted ? wanted : columns == 1 ? 4 : columns == 2 ? 6 : 8;
+        return columns == 1 ? 4 : columns == 2 ? 6 : 8;
     }
 
     /* The widest heads leave no registers for the queries. */
@@ -49,13 +49,12 @@ struct decode_arguments {
     uint32_t window;
     uint32_t passes; /* the warps for each KV head */
     float scale;
-    uint32_t reciprocal; /* UINT32_MAX / kv.block_tokens */
+    run_layout layout;
     const uint16_t *queries_RHD;
     uint16_t *attended_RHD;
     const float *sinks;
     bool gated;
-    bool inside, hinted, lazy;
-    uint32_t chunks;
+    bool inside, hinted;
 };
 
 /* Like copy_or_clear. No part of the target's address may be known to be the same for the whole
@@ -85,15 +84,10 @@ template <int LATER> DEVICE_INLINE void await_chunk_copies()
 
 /* Where 16 bytes of a token lie in a chunk, so that the reads of keys and of values each meet
  * different banks. */
-DEVICE_INLINE uint32_t place_in_chunk(uint32_t token, uint32_t unit)
+DEVICE_INLINE uint32_t byte_in_chunk(uint32_t token, uint32_t unit)
 {
     return token * CHUNK_ROW_BYTES + (unit ^ (token & 6) ^ (token & 1) << 2) * 16;
 }
-
-struct token_place {
-    uint32_t block;
-    uint32_t token;
-};
 
 DEVICE_INLINE uint32_t row_of_run(const decode_line &line, uint32_t run)
 {
@@ -104,90 +98,124 @@ DEVICE_INLINE uint32_t row_of_run(const decode_line &line, uint32_t run)
     return __reduce_add_sync(ALL_LANES, started) - 1;
 }
 
-/* A place on the line. */
-struct run_cursor {
-    uint32_t index;    /* of the row in the list */
-    uint32_t position; /* of the run's first token */
-    uint32_t oldest;   /* the first that the row sees */
-    uint32_t length;
-    uint32_t settled;
-    uint32_t pages;
+/* Keeps a lane's constant in a register. ptxas would compute it anew for every run. */
+DEVICE_INLINE uint32_t held(uint32_t value)
+{
+    return __shfl_sync(ALL_LANES, value, lane_id());
+}
 
-    DEVICE_INLINE void enter(const decode_arguments &work, uint32_t row)
+/* A run's bits: one for each place with a token that the row sees, since others may hold NaN, and
+ * these. */
+constexpr uint32_t RUN_ENDS_ROW = 1 << DECODE_RUN_TOKENS;
+constexpr uint32_t RUN_IS_NEW = 2 << DECODE_RUN_TOKENS; /* this step writes some of it */
+
+/* A row's next runs, worked out by all lanes at once. Each has a piece: what a run has of a block.
+ * A load waits behind the copies in flight, so most runs must do without one. */
+struct run_list {
+    uint32_t row;
+    uint32_t run;       /* the next one, in that row */
+    uint32_t piece = 0; /* its first */
+    uint32_t page = 0;
+    uint32_t token = 0; /* in the block */
+    uint32_t bits = 0;
+
+    DEVICE_INLINE void fill(const decode_arguments &work)
     {
         const decode_row &about = work.line.rows[row];
-        index = row;
-        length = about.length;
-        settled = about.settled;
-        pages = about.pages.origins[work.kv.group];
-        position = first_in_window(length, work.line.listed_window);
-        oldest = first_in_window(length, work.window);
+        const run_layout &layout = work.layout;
+        uint32_t first =
+            layout.first_place(about.length, work.line.listed_window) + run * DECODE_RUN_TOKENS;
+        uint32_t oldest = layout.place_of(first_in_window(about.length, work.window));
+        uint32_t newest = layout.place_of(about.length - 1);
+        uint32_t own = lane_id() * layout.grain, block = (first + own) / layout.block_places;
+        piece = 0;
+        token = first + own - block * layout.block_places;
+        if (first + own <= newest)
+            page = work.batch.page_ids[about.pages.origins[work.kv.group] +
+                                       block * work.kv.block_pages + work.kv.place.page];
+
+        uint32_t start = first + own / DECODE_RUN_TOKENS * DECODE_RUN_TOKENS,
+                 end = start + DECODE_RUN_TOKENS;
+        auto before = [&](uint32_t place) {
+            return (1U << (min(max(place, start), end) - start)) - 1;
+        };
+        bits = before(newest + 1) & ~before(oldest);
+        if (token + layout.grain == layout.block_places)
+            bits &= layout.last_mask;
+        bits |= (end > newest ? RUN_ENDS_ROW : 0) |
+                (end > layout.place_of(about.settled) ? RUN_IS_NEW : 0);
     }
 
-    DEVICE_INLINE void seek(const decode_arguments &work, uint32_t run)
+    DEVICE_INLINE void advance(const decode_arguments &work, bool ends_row)
     {
-        enter(work, row_of_run(work.line, run));
-        position += (run - work.line.first_run(index)) * DECODE_RUN_TOKENS;
-    }
-
-    DEVICE_INLINE bool ends_row() const
-    {
-        return position + DECODE_RUN_TOKENS >= length;
-    }
-
-    DEVICE_INLINE void advance(const decode_arguments &work)
-    {
-        if (ends_row())
-            enter(work, index + 1);
-        else
-            position += DECODE_RUN_TOKENS;
-    }
-
-    DEVICE_INLINE bool sees(uint32_t token) const
-    {
-        return position + token >= oldest && position + token < length;
-    }
-
-    /* A token that the row doesn't see is replaced with one that it does: others may be NaN. */
-    DEVICE_INLINE token_place place_of(const decode_arguments &work, uint32_t token) const
-    {
-        uint32_t seen = min(max(position + token, oldest), length - 1),
-                 tokens = work.kv.block_tokens;
-        uint32_t block = __umulhi(seen, work.reciprocal), rest = seen - block * tokens;
-        return rest < tokens ? token_place{block, rest} : token_place{block + 1, rest - tokens};
+        piece += DECODE_RUN_TOKENS >> work.layout.grain_shift;
+        row += ends_row;
+        run = ends_row ? 0 : run + 1;
+        if (ends_row || piece == 32)
+            fill(work);
     }
 };
 
-/* A run is COLUMNS chunks of keys and then as many of values. Past a head's width they are zeros.
- */
+/* Where a lane copies from, for one place of every run. Each token has `each` bytes there. */
+struct run_source {
+    uint32_t piece;
+    uint32_t byte;
+
+    static DEVICE_INLINE run_source of(const run_layout &layout, uint32_t place, uint32_t start,
+                                       uint32_t each)
+    {
+        return {held(place >> layout.grain_shift),
+                held(start + (place & (layout.grain - 1)) * each)};
+    }
+};
+
+/* A run is COLUMNS chunks of keys and then as many of values. Past a head's width they are zeros,
+ * and so are the places that the row doesn't see. */
 template <int COLUMNS, bool IS_FP8> struct kv_ring {
     static constexpr uint32_t RUN_CHUNKS = 2 * COLUMNS;
+    static constexpr uint32_t CHUNKS = ring_layout{COLUMNS, IS_FP8}.chunks();
+    static constexpr uint32_t BYTES = ring_layout{COLUMNS, IS_FP8}.bytes();
     static constexpr bool HOLDS_QUERIES = ring_layout{COLUMNS, IS_FP8}.holds_queries();
+
+    /* The runs that have begun, when the first of them is about to be read. */
+    static constexpr uint32_t BEGUN_RUNS = (CHUNKS + RUN_CHUNKS - 1) / RUN_CHUNKS;
+    static_assert(BEGUN_RUNS < SCALE_RUNS);
 
     const decode_arguments &work;
     char *memory;
     uint32_t kv_head;
-    run_cursor next; /* the run after the one being copied */
+    run_list list;
     uint32_t runs_left;
-    const uint32_t CHUNKS = work.chunks;
-    const uint32_t BYTES = ring_layout{COLUMNS, IS_FP8, work.chunks}.bytes();
-    const char *pool = work.batch.header->pool;
-    uint32_t first_block = 0; /* lane i has the page of this one + i */
-    uint32_t listed_page = 0;
-    const char *keys[4] = {}; /* this lane's bytes of tokens lane / 8 + 4 i; NULL past the end */
-    char *chunk = memory;
-    uint64_t policy = work.hinted ? evict_first() : evict_normal();
-    uint32_t copied_scales = 0;
-    uint32_t read_scales = 0;
 
-    /* A load waits behind the copies in flight, so the loop has none for most runs. */
-    DEVICE_INLINE void list_pages()
+    const char *head = work.batch.header->pool + work.kv.head_offset(KV_KEYS, kv_head);
+    uint64_t policy = evict_first();
+    uint32_t begun[BEGUN_RUNS] = {}; /* their bits */
+    const char *keys[4] = {};        /* this lane's bytes of places lane / 8 + 4 i, in the last */
+
+    /* Where the lane's first copy goes in the current chunk, and how its reads differ from that. */
+    uint32_t target = held(byte_in_chunk(lane_id() / 8, lane_id() % 8));
+    const uint32_t to_key = held(target ^ byte_in_chunk(quad_id(), lane_in_quad()));
+    const uint32_t to_value = held(target ^ byte_in_chunk(2 * lane_in_quad(), quad_id()));
+
+    const run_source key_source = source_of_keys(0);
+
+    /* A lane brings up to eight scales, if they start at its place. */
+    const uint32_t scales_together = min(work.layout.grain, 8U);
+    const uint32_t scale_place = lane_id() % DECODE_RUN_TOKENS;
+    const uint32_t scale_bits =
+        held(scale_place & (scales_together - 1) ? 0 : ((1 << scales_together) - 1) << scale_place);
+    const run_source scale_source =
+        run_source::of(work.layout, scale_place,
+                       lane_id() / DECODE_RUN_TOKENS * work.kv.key_to_value_bytes() +
+                           fp8_scale_offset({work.kv.block_tokens, work.kv.head_dim}, 0),
+                       sizeof(__nv_bfloat16));
+    uint32_t scale_target = held(16 * lane_id());
+    uint32_t own_scale = held(16 * quad_id() - 14 * (quad_id() & (scales_together - 1)));
+
+    DEVICE_INLINE run_source source_of_keys(int i) const
     {
-        first_block = next.place_of(work, 0).block;
-        uint32_t block = first_block + lane_id();
-        if (block * work.kv.block_tokens < next.length)
-            listed_page =
-                work.batch.page_ids[next.pages + block * work.kv.block_pages + work.kv.place.page];
+        return run_source::of(work.layout, lane_id() / 8 + 4 * i, lane_id() % 8 * 16,
+                              work.kv.token_bytes);
     }
 
     DEVICE_INLINE uint4 &held_query(int index) const
@@ -195,93 +223,119 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
         return reinterpret_cast<uint4 *>(memory + CHUNKS * CHUNK_BYTES)[32 * index + lane_id()];
     }
 
-    DEVICE_INLINE char *scales_of_lane(uint32_t &run) const
+    DEVICE_INLINE char *next_scales(uint32_t &byte) const
     {
-        char *own = memory + BYTES - (run + 1) * RUN_SCALE_BYTES + lane_id() * 16;
-        run = run + 1 == SCALE_RUNS ? 0 : run + 1;
-        return own;
+        byte = (byte + RUN_SCALE_BYTES) % (SCALE_RUNS * RUN_SCALE_BYTES);
+        return memory + BYTES - SCALE_RUNS * RUN_SCALE_BYTES + byte;
     }
 
-    DEVICE_INLINE void begin_run()
+    DEVICE_INLINE const char *address_of(run_source source, uint32_t skipped_bytes) const
     {
-        keys[0] = nullptr;
+        uint64_t page = __shfl_sync(ALL_LANES, list.page, list.piece + source.piece);
+        return head + page * work.batch.page.bytes + (skipped_bytes + source.byte);
+    }
+
+    DEVICE_INLINE void copy(void *to, const void *from, bool exists) const
+    {
+        if (IS_FP8 || work.hinted)
+            copy_with_policy(to, from, exists, policy);
+        else
+            copy_or_clear(to, from, exists);
+    }
+
+    /* Returns its bits. */
+    DEVICE_INLINE uint32_t begin_run()
+    {
         if (runs_left == 0)
-            return;
-        if (next.position + DECODE_RUN_TOKENS > next.settled || next.oldest >= next.settled)
-            await_inputs();
-        token_place own = next.place_of(work, lane_id() % DECODE_RUN_TOKENS);
-        uint64_t page = __shfl_sync(ALL_LANES, listed_page, own.block - first_block);
-        const char *head =
-            pool + page * work.batch.page.bytes + work.kv.head_offset(KV_KEYS, kv_head);
-        const char *key = head + own.token * work.kv.token_bytes;
+            return 0;
+        uint32_t bits = __shfl_sync(ALL_LANES, list.bits, list.piece);
+        uint32_t token = __shfl_sync(ALL_LANES, list.token, list.piece);
+        keys[0] = address_of(key_source, token * work.kv.token_bytes);
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            keys[i] = pointer_of_lane(key, lane_id() / 8 + 4 * i) + lane_id() % 8 * 16;
+        for (int i = 1; i < 4; i++)
+            keys[i] = keys[0] + 4 * i * work.kv.token_bytes;
+        if (work.layout.grain < DECODE_RUN_TOKENS)
+#pragma unroll
+            for (int i = 1; i < 4; i++)
+                keys[i] = address_of(source_of_keys(i), 0);
+        if (bits & RUN_IS_NEW)
+            await_inputs();
         if constexpr (IS_FP8)
-            copy_or_clear(
-                scales_of_lane(copied_scales),
-                head + lane_id() / 16 * work.kv.key_to_value_bytes() +
-                    fp8_scale_offset({work.kv.block_tokens, work.kv.head_dim}, own.token & ~7U));
-        if (--runs_left == 0)
-            return;
-        bool ends_row = next.ends_row();
-        next.advance(work);
-        if (ends_row ||
-            next.position + DECODE_RUN_TOKENS > (first_block + 32) * work.kv.block_tokens)
-            list_pages();
+            copy(next_scales(scale_target), address_of(scale_source, token * sizeof(__nv_bfloat16)),
+                 bits & scale_bits);
+        if (--runs_left > 0)
+            list.advance(work, __any_sync(ALL_LANES, bits & RUN_ENDS_ROW));
+        return bits;
     }
 
     /* Starts copying a run's chunk to the ring's current one, and moves on. */
     DEVICE_INLINE void refill(uint32_t in_run)
     {
-        if (in_run == 0)
-            begin_run();
-        if (keys[0]) {
-            uint32_t column = in_run % COLUMNS * CHUNK_ROW_BYTES;
-            uint32_t offset = in_run / COLUMNS * work.kv.key_to_value_bytes() + column;
-            bool exists = column + lane_id() % 8 * 16 < work.kv.token_bytes;
+        if (in_run == 0) {
 #pragma unroll
-            for (int i = 0; i < 4; i++)
-                copy_with_policy(chunk + place_in_chunk(lane_id() / 8 + 4 * i, lane_id() % 8),
-                                 keys[i] + offset, exists, policy);
+            for (uint32_t i = 0; i + 1 < BEGUN_RUNS; i++)
+                begun[i] = begun[i + 1];
+            begun[BEGUN_RUNS - 1] = begin_run();
         }
+        uint32_t column = in_run % COLUMNS * CHUNK_ROW_BYTES;
+        uint32_t side = in_run / COLUMNS * work.kv.key_to_value_bytes();
+        uint32_t bits = column + lane_id() % 8 * 16 < work.kv.token_bytes
+                            ? begun[BEGUN_RUNS - 1] >> lane_id() / 8
+                            : 0;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            copy(memory + (target ^ i % 2 * 64) + 4 * i * CHUNK_ROW_BYTES, keys[i] + side + column,
+                 bits & 1 << 4 * i);
         end_chunk_copies();
-        chunk = chunk == memory + (CHUNKS - 1) * CHUNK_BYTES ? memory : chunk + CHUNK_BYTES;
+        target += target < (CHUNKS - 1) * CHUNK_BYTES ? CHUNK_BYTES : (1 - CHUNKS) * CHUNK_BYTES;
     }
 
     DEVICE_INLINE void start()
     {
-        list_pages();
+        list.fill(work);
 #pragma unroll 1
         for (uint32_t i = 0; i < CHUNKS; i++)
             refill(i % RUN_CHUNKS);
     }
 
-    /* Reads this lane's four places of the current chunk, which is a run's chunk `in_run`. */
-    DEVICE_INLINE void take(uint32_t in_run, const uint32_t (&places)[4], uint4 (&out)[4])
+    /* Of the run whose first chunk is next. */
+    DEVICE_INLINE uint32_t next_bits() const
     {
-        if (CHUNKS == 4)
-            await_chunk_copies<3>();
-        else if (CHUNKS == 6)
-            await_chunk_copies<5>();
-        else if (CHUNKS == 8)
-            await_chunk_copies<7>();
-        else
-            await_chunk_copies<1>();
+        return begun[0];
+    }
+
+    /* Reads 16 bytes of four places of the current chunk, which is a run's chunk `in_run`. Of keys:
+     * units q and then q + 4 of places g and g + 8. Of values: unit g of places 2q and 2q + 1, and
+     * then of those + 8. */
+    DEVICE_INLINE void take(uint32_t in_run, uint4 (&out)[4])
+    {
+        await_chunk_copies<CHUNKS - 1>();
         __syncwarp();
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-            out[i] = load_if(true, chunk + places[i]);
+        for (int i = 0; i < 4; i++) {
+            uint32_t byte =
+                in_run < COLUMNS
+                    ? (target ^ to_key ^ i / 2 * 64) + i % 2 * 8 * CHUNK_ROW_BYTES
+                    : (target ^ to_value ^ i % 2 * 64) + (i % 2 + i / 2 * 8) * CHUNK_ROW_BYTES;
+            out[i] = load_if(true, memory + byte);
+        }
         __syncwarp();
         refill((in_run + CHUNKS) % RUN_CHUNKS);
     }
 
-    /* Once for each run, after its first chunk is taken and before its last. */
-    DEVICE_INLINE float take_scale(const run_cursor &run)
+    /* Of places g and g + 8. Once for each run, after its first chunk is taken and before its last.
+     */
+    DEVICE_INLINE void take_scales(float (&of_keys)[2], float (&of_values)[2])
     {
-        uint32_t token = run.place_of(work, lane_id() % DECODE_RUN_TOKENS).token;
-        return unpack_pair<__nv_bfloat16>(
-                   reinterpret_cast<const uint16_t *>(scales_of_lane(read_scales))[token % 8])
-            .x;
+        const char *own = next_scales(own_scale);
+        auto at = [&](int lane) {
+            return unpack_pair<__nv_bfloat16>(*reinterpret_cast<const uint16_t *>(own + 16 * lane))
+                .x;
+        };
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            of_keys[i] = at(8 * i);
+            of_values[i] = at(8 * i + DECODE_RUN_TOKENS);
+        }
     }
 };

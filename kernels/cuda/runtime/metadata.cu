@@ -5,6 +5,7 @@
  */
 #include <string.h>
 
+#include "kernels/cuda/runtime/decode_runs.cuh"
 #include "kernels/cuda/runtime/pages.cuh"
 
 /* The used beginnings of the metadata's arrays, in units of 16 bytes from the metadata's start. */
@@ -188,6 +189,7 @@ bool decodes(const struct device *device, const step *step, const step_sequence 
 static void list_decode(const struct device *device, const step *step, launch_sizes &sizes)
 {
     decode_row *rows = device->staged.decode_rows;
+    const run_layout layout(device->config.cache.shape.block_tokens);
     uint32_t runs = 0, windowed_runs = 0, window = device->config.cache.shape.window;
     for (uint32_t i = 0; i < step->counts->sequences; i++) {
         const step_sequence &sequence = step->sequences[i];
@@ -198,8 +200,8 @@ static void list_decode(const struct device *device, const step *step, launch_si
                                          sequence.position,
                                          kv_lists_of(device, sequence),
                                          {runs, windowed_runs}};
-            runs += divide_up(length, DECODE_RUN_TOKENS);
-            windowed_runs += divide_up(length - first_in_window(length, window), DECODE_RUN_TOKENS);
+            runs += layout.runs(length, 0);
+            windowed_runs += layout.runs(length, window);
         }
     }
     rows[sizes.decode_rows] = {0, 0, 0, {}, {runs, windowed_runs}};
