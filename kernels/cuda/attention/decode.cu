@@ -227,6 +227,7 @@ __global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
     extern __shared__ uint4 shared_memory[];
     let_next_kernel_start();
     const decode_line &line = work.line;
+    line.stamp(0);
     uint32_t each = line.runs_for_each_worker(), all_runs = line.first_run(line.count);
 
     /* Where there is little to do, it still goes to all blocks. */
@@ -248,12 +249,15 @@ __global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
         reinterpret_cast<char *>(shared_memory) + held(warp_id() * kv_ring<COLUMNS, IS_FP8>::BYTES);
     kv_ring<COLUMNS, IS_FP8> ring = {work, memory, kv_head, {index, skipped_runs}, runs};
     ring.start();
+    line.stamp(1);
     await_inputs();
+    line.stamp(2);
     bool ends_row;
     for (bool has_start = skipped_runs == 0;; has_start = true, index++) {
         warp_softmax<T, COLUMNS, IS_FP8> softmax;
         uint64_t row_head = uint64_t(line.rows[index].row) * line.heads + first_head;
         softmax.start(ring, row_head, heads);
+        line.stamp(3);
         do {
             uint32_t bits = ring.next_bits();
             float scores[4];
@@ -262,6 +266,7 @@ __global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
             softmax.add_values(ring, scores);
             ends_row = __any_sync(ALL_LANES, bits & RUN_ENDS_ROW);
         } while (--runs > 0 && !ends_row);
+        line.stamp(4);
         uint32_t slot_head = (index + worker) * line.heads + first_head;
         if (!work.inside)
             softmax.publish(line, slot_head, heads);
@@ -278,8 +283,10 @@ __global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
         if (runs == 0)
             break;
     }
+    line.stamp(5);
     if (work.inside && !ends_row)
         share_of_merge(line, index, worker, each, first_head, heads).merge<T>(work);
+    line.stamp(6);
 }
 
 struct decode_kernel {
@@ -294,6 +301,35 @@ template <typename T, bool IS_FP8, int COLUMNS = 1> decode_kernel kernel_for(con
         if (kv.token_bytes > COLUMNS * CHUNK_ROW_BYTES)
             return kernel_for<T, IS_FP8, 2 * COLUMNS>(kv);
     return {decode_attention<T, COLUMNS, IS_FP8>, {COLUMNS, IS_FP8}};
+}
+
+/* TEMPORARY */
+static uint64_t *attention_stamps(uint32_t layer)
+{
+    static uint64_t *all;
+    if (!attention_knob("DEC_STAMPS", 0) || layer != 2)
+        return nullptr;
+    if (all)
+        return all;
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    cudaMalloc(&all, 11 * 2048 * 8);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    atexit([] {
+        std::vector<uint64_t> t(11 * 2048);
+        cudaMemcpy(t.data(), all, t.size() * 8, cudaMemcpyDeviceToHost);
+        for (int s = 0; s < 11; s++)
+            std::sort(t.data() + s * 2048, t.data() + s * 2048 + 2048);
+        uint64_t base = *std::upper_bound(t.data() + 4096, t.data() + 6143, 0);
+        for (int s = 0; s < 11; s++) {
+            uint64_t *end = t.data() + s * 2048 + 2048, *own = std::upper_bound(end - 2048, end, 0);
+            printf("\n<%d>", s);
+            for (int i = 0; i < 5 && own < end; i++)
+                printf(" %.1f", int64_t(own[(end - own - 1) * i / 4] - base) / 1e3);
+        }
+        puts("");
+    });
+    return all;
 }
 
 decode_line attend_decode(const struct pass &pass, const struct attention &attention,
@@ -322,6 +358,7 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                         params.window && params.window <= widest ? widest : 0,
                         workers,
                         attention_knob("DEC_LEAST", LEAST_WORKER_RUNS),
+                        attention_stamps(attention.layer),
                         params.heads,
                         params.head_dim,
                         space.part_sums,

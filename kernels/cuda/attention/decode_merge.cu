@@ -50,7 +50,9 @@ __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode
     partial merged;
     if (sinks && own == 0)
         merged = {fmaxf(sinks[head] * LOG2_E, NO_SCORE), 1, {}};
+    line.stamp(7);
     await_inputs();
+    line.stamp(8);
     uint4 gates = load_if(gated && stores, out);
     for (; slot <= last_slot; slot += PARTS_AT_ONCE * spread) {
         partial parts[PARTS_AT_ONCE];
@@ -66,6 +68,7 @@ __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode
         for (const partial &part : parts)
             merged.merge(part);
     }
+    line.stamp(9);
     for (uint32_t bit = 1; bit < spread; bit *= 2)
         merged.merge(merged.of_lane_xor(bit));
 
@@ -75,6 +78,7 @@ __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode
         merged.sums.at[i] *= __fdividef(1 / merged.total, gated ? 1 + __expf(-gate.at[i]) : 1);
     if (stores)
         store_octet(out, merged.sums);
+    line.stamp(10);
 }
 
 void merge_decode_parts(const struct pass &pass, const struct attention &attention,
