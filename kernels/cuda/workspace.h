@@ -108,9 +108,16 @@ struct lora_lists {
     struct lora_band *bands;
 };
 
-/* Sixteen ranks of one term, for all rows of its segment or, as a piece, for up to PIECE_ROWS of
- * them. The fused GEMM works from these, and its `low` is [projection][first_low + row][rank]. */
+/* Sixteen ranks of one term, for all rows of its segment or, as a piece, for some of them. The
+ * fused GEMM works from these, and its `low` is [projection][first_low + row][rank]. */
 #define PIECE_ROWS 32
+#define LONG_PIECE_ROWS 64
+
+/* Among the first so many of a step's pieces, one may be listed for each of several parts. */
+#define MOST_SPLIT_PIECES 256
+
+/* Those of the fused GEMM's own shrink, which follow low_parts_done. */
+#define SHRINK_COUNTERS 16
 
 struct segment_band {
     uint32_t first_row;
@@ -122,6 +129,8 @@ struct segment_band {
     uint32_t
         module_offset; /* where its rows are slots: from the first expert's modules to its own */
     bool gathers;      /* and its shrink copies their rows, being their first band */
+    uint8_t part;      /* of the columns, for a piece of the step's rows */
+    uint8_t parts;
 };
 
 /* Returns their number. */
@@ -264,7 +273,8 @@ static inline struct row_metadata carve_row_metadata(struct carver *block, uint3
     metadata.lists = carve_lora_lists(block, rows, bands);
     metadata.segment_bands =
         (struct segment_band *)carve(block, bands, sizeof *metadata.segment_bands);
-    metadata.pieces = (struct segment_band *)carve(block, bands, sizeof *metadata.pieces);
+    metadata.pieces =
+        (struct segment_band *)carve(block, bands + MOST_SPLIT_PIECES, sizeof *metadata.pieces);
     return metadata;
 }
 
@@ -406,7 +416,8 @@ static inline struct cuda_workspace cuda_workspace_carve(struct carver *block,
     space.low = carve(block, limits->bands, element * MAX_STACKED * TILE_ROWS * TILE_ROWS);
     space.low_parts =
         (float *)carve(block, MOST_SHRINK_PARTS, sizeof(float) * TILE_ROWS * TILE_ROWS);
-    space.low_parts_done = (uint32_t *)carve(block, MOST_SHRINK_PARTS, sizeof(uint32_t));
+    space.low_parts_done =
+        (uint32_t *)carve(block, MOST_SHRINK_PARTS + SHRINK_COUNTERS, sizeof(uint32_t));
     for (int i = 0; i < MAX_ROPES; i++)
         space.rotations[i] =
             (float *)carve(block, limits->rows, sizeof(float) * 2 * config->ropes[i].pairs);

@@ -7,9 +7,10 @@
  * epilogue from shared memory while the consumers are in the next tile, and two of them bring B.
  */
 #include "kernels/cuda/lora/ring_expand_sm90.cuh"
+#include "kernels/cuda/lora/side_shrink_sm90.cuh"
 
 constexpr uint32_t ARENA_BYTES = 224 << 10;
-constexpr uint32_t HELPER_THREADS = 96, EPILOGUE_THREADS = CONSUMER_THREADS + HELPER_THREADS;
+constexpr uint32_t EPILOGUE_THREADS = CONSUMER_THREADS + HELPER_THREADS;
 constexpr uint32_t THREADS = EPILOGUE_THREADS + 32;
 
 struct fused_memory {
@@ -22,12 +23,16 @@ struct fused_memory {
     mbarrier finished;
     ring_barriers barriers;
     ring_expand_memory expand;
+    side_shrink_memory shrink;
 };
 static_assert(sizeof(fused_memory) <= 227 << 10);
 
 template <typename T> struct fused_arguments {
+    side_shrink<T> shrink;
     ring_expand<T> expand;
-    enum gemm_role role; /* whose epilogue runs */
+    uint32_t shrink_period;
+    uint32_t ring_offset; /* in the arena, after the staged sums */
+    enum gemm_role role;  /* whose epilogue runs */
     output_vectors vectors;
     qkv_epilogue qkv;
     glu_epilogue glu;
@@ -172,10 +177,9 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
     }
 };
 
-template <typename T>
-DEVICE_INLINE staged_sums<T> staged_in(const gemm_pipeline &line, fused_memory &memory)
+template <typename T> DEVICE_INLINE staged_sums<T> staged_in(fused_memory &memory)
 {
-    return {reinterpret_cast<uint4 *>(memory.arena + line.staged_offset)};
+    return {reinterpret_cast<uint4 *>(memory.arena)};
 }
 
 /* Nothing hides the epilogue of a block's last tile, so there the consumers help, unless it is the
@@ -191,28 +195,13 @@ DEVICE_INLINE void produce_base(const gemm_pipeline &line, const ring_expand<T> 
 {
     const tile_schedule &schedule = line.schedule;
     uint32_t tiles = schedule.count();
-    uint32_t fetched = line.early_stages;
     gemm_tile next = schedule.any_at(min(schedule.first(), tiles - 1));
     for (uint32_t number = schedule.first(), done = 0; number < tiles;
          number += schedule.workers, done++) {
         gemm_tile tile =
             next; /* looked up a tile ahead, which also brings it into L1 for the consumers */
         next = schedule.any_at(min(number + schedule.workers, tiles - 1));
-        uint32_t end = tile.steps + (number + schedule.workers < tiles ? next.steps : 0);
-        load_tile<KIND, 1>(line, tile, number < schedule.workers, ring, [&](uint32_t step) {
-#pragma unroll 1
-            for (uint32_t i = 0; i < 2 && fetched < min(step + 1 + line.steps_ahead, end); i++) {
-                fetched = max(fetched, step + 1);
-                if (line.steps_ahead > 0 && is_elected()) {
-                    if (fetched < tile.steps)
-                        prefetch_weights<KIND>(line, tile, fetched);
-                    else
-                        prefetch_weights<KIND>(line, next, fetched - tile.steps);
-                }
-                fetched++;
-            }
-        });
-        fetched -= min(fetched, tile.steps);
+        load_tile<KIND, 1>(line, tile, number < schedule.workers, ring);
         if (expand.wanted) {
             memory.base_loaded.arrive();
             memory.bands_loaded.await(done);
@@ -236,19 +225,22 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
         gemm_tile tile = schedule.any_at(min(number, tiles - 1));
         band_range range =
             brings_b && !is_over ? expand.range_of(tile, schedule.splits) : band_range{};
-        auto found = expand.find(line, tile, half, range),
-             next = expand.find(line, tile, half, {range.first + 32, range.end});
+        typename ring_expand<T>::found_band found[] = {
+            expand.find(line, tile, half, range),
+            expand.find(line, tile, half, {range.first + 32, range.end})};
+        bool shrinks = done == 0 && work.shrink.readers > 0;
+        if (shrinks)
+            work.shrink.supply(half, memory.arena, memory.shrink);
         await_inputs();
 
         if (done > 0) {
             gemm_tile before = schedule.any_at(number - schedule.workers);
             memory.staged.await(done - 1);
             if (is_rare)
-                tile_epilogue<T, true>{work, staged_in<T>(line, memory), before, thread,
-                                       HELPER_THREADS}
+                tile_epilogue<T, true>{work, staged_in<T>(memory), before, thread, HELPER_THREADS}
                     .run(schedule.rows);
             else
-                tile_epilogue<T, false>{work, staged_in<T>(line, memory), before,
+                tile_epilogue<T, false>{work, staged_in<T>(memory), before,
                                         is_over ? threadIdx.x : thread,
                                         is_over ? EPILOGUE_THREADS : HELPER_THREADS}
                     .run(schedule.rows);
@@ -262,16 +254,11 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
                           min(tile.index * TILE_OUTPUTS + i % 2 * 64, work.stride - 1));
         if (!brings_b)
             continue;
-        const T *low = expand.low + expand.widths.part_at(line.first_output(tile, half)).index *
-                                        expand.low_stride;
+        if (shrinks)
+            work.shrink.await_all();
         ring.skip(tile.steps);
         memory.base_loaded.await(done);
-        uint32_t stages = 0;
-        for (; range.first < range.end || stages == 0; range.first += 32) {
-            stages += expand.load(found, range.end - range.first, low, half, ring, memory.expand);
-            found = next;
-            next = expand.find(line, tile, half, {range.first + 64, range.end});
-        }
+        uint32_t stages = expand.load(line, tile, half, range, found, ring, memory.expand);
         if (thread == 0)
             memory.expand.used_stages = stages;
         memory.bands_loaded.arrive();
@@ -286,21 +273,47 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
     const auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
     bool helps = !has_vectors(work.expand.batch);
     uint32_t number = schedule.first(), tiles = schedule.count(), done = 0, ready_phases = 0;
+    bool shrinks = work.shrink.readers > 0 && me.half() == 0;
     await_inputs();
+    if (shrinks && number >= tiles) {
+        typename side_shrink<T>::multiplier shrink = {true};
+        float kept[STACKED_RANKS / 2] = {};
+        work.shrink.multiply(shrink, kept, true, memory.arena, memory.shrink);
+    }
     for (; number < tiles; number += schedule.workers, done++) {
         gemm_tile tile = schedule.any_at(number);
         float sums[MOST_FUSED_ROWS / 2];
-        multiply_tile<T, KIND, true>(sums, line, tile, me, ring, table, memory.row_scales);
-        work.expand.add(sums, me, ring, ready_phases, memory.expand);
+        multiply_tile<T, KIND>(sums, line, tile, me, memory.row_scales, [&] {
+            typename side_shrink<T>::multiplier shrink = {shrinks && done == 0};
+
+            /* The loops with scales have no registers to spare. */
+            std::conditional_t<operand_kind<KIND>::HAS_SCALES, volatile float, float>
+                kept[STACKED_RANKS / 2];
+#pragma unroll
+            for (uint32_t i = 0; i < STACKED_RANKS / 2; i++)
+                if (shrink.is_busy || !operand_kind<KIND>::HAS_SCALES)
+                    kept[i] = 0;
+            gemm_tile run = tile;
+#pragma unroll 1
+            for (uint32_t left = tile.steps; left > 0; run.first_step += run.steps) {
+                run.steps = shrink.is_busy ? min(left, work.shrink_period) : left;
+                left -= run.steps;
+                multiply_steps<T, KIND, true>(sums, line, run, me, ring, table);
+                if (shrink.is_busy)
+                    work.shrink.multiply(shrink, kept, left == 0, memory.arena, memory.shrink);
+            }
+        });
+        staged_bands list = work.expand.add_bands(sums, me, ring, ready_phases, memory.expand);
         memory.finished.await(done - 1);
-        staged_in<T>(line, memory).write(sums, tile.rows, me);
+        staged_in<T>(memory).write(sums, tile.rows, me);
+        work.expand.add_lists(staged_in<T>(memory), line, tile, list, me, ring, ready_phases,
+                              memory.expand);
         memory.staged.arrive();
     }
     if (helps && done > 0) {
         gemm_tile last = schedule.any_at(number - schedule.workers);
         memory.staged.await(done - 1);
-        tile_epilogue<T, false>{work, staged_in<T>(line, memory), last, threadIdx.x,
-                                EPILOGUE_THREADS}
+        tile_epilogue<T, false>{work, staged_in<T>(memory), last, threadIdx.x, EPILOGUE_THREADS}
             .run(schedule.rows);
     }
 }
@@ -318,12 +331,14 @@ __global__ __launch_bounds__(THREADS,
         memory.base_loaded.start(32);
         memory.bands_loaded.start(64);
         memory.expand.start();
+        memory.shrink.start();
         memory.staged.start(CONSUMER_THREADS);
         memory.finished.start(HELPER_THREADS);
     }
     start_pipeline<KIND>(line, memory.barriers,
                          *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset));
-    ring_cursor ring = {memory.barriers, shared_memory, line.stages, line.stage_bytes};
+    ring_cursor ring = {memory.barriers, shared_memory + work.ring_offset, line.stages,
+                        line.stage_bytes};
     consumer me = {uniform_warp_id(), line.schedule.blocks};
 
     /* The last warp group gives some of its registers to the consumers. */
@@ -347,31 +362,39 @@ __global__ __launch_bounds__(THREADS,
 
 void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice)
 {
-    if (getenv("MX_ROWS") && !job.grouped && (job.role == ROLE_GATE_UP || choice.splits == 1))
-        choice.tile_rows = atoi(getenv("MX_ROWS"));
     bool activates = job.role == ROLE_GATE_UP, adds = choice.adds_residual;
     void *out = activates ? pass.space.activated : adds ? pass.space.residual : job.out;
     segment_lists lists = segment_lists_for(pass, job);
     with_operand_kind<true>(pass, job, choice, [&](auto element, auto kind) {
         using T = decltype(element);
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice, 1, ARENA_BYTES);
-        line.steps_ahead = getenv("MX_AHEAD") ? atoi(getenv("MX_AHEAD")) : 0;
         ring_expand<T> expand = {pass.batch,       lists.bands,  static_cast<const T *>(lists.low),
                                  lists.low_stride, job.module,   job.weight->rows,
                                  job.widths,       job.bands > 0};
-        expand.knob = getenv("MX") ? atoi(getenv("MX")) : 0;
-        expand.wanted &= !(expand.knob & 8);
-        fused_arguments<T> work = {expand,
-                                   job.keeps_sums ? ROLE_RESIDUAL : job.role,
-                                   job.vectors(),
-                                   job.qkv,
-                                   job.glu,
-                                   static_cast<T *>(out),
-                                   activates || adds ? job.widths.first_width : job.stride,
-                                   adds,
-                                   job.grouped ? pass.space.routing.slot_rows : nullptr,
-                                   job.bias_stride};
-        launch_shape shape = {line.schedule.workers * line.schedule.blocks, THREADS,
+        expand.most_few = getenv("MX_FEW") ? atoi(getenv("MX_FEW")) : 3;
+        bool shrinks = expand.wanted && !job.grouped && !getenv("MX_APART");
+        if (shrinks)
+            line.stages =
+                std::min(line.stages,
+                         (line.table_offset - HELPER_WARPS * LEAST_SLOT_BYTES) / line.stage_bytes);
+        line.early_stages = std::min(line.early_stages, line.stages);
+        uint32_t ring_offset = (line.table_offset - line.stages * line.stage_bytes) / 1024 * 1024;
+        uint32_t blocks = line.schedule.workers * line.schedule.blocks;
+        fused_arguments<T> work = {
+            side_shrink_for<T>(pass, job, shrinks ? 2 * blocks : 0, ring_offset),
+            expand,
+            uint32_t(getenv("MX_PERIOD") ? atoi(getenv("MX_PERIOD")) : 2),
+            ring_offset,
+            job.keeps_sums ? ROLE_RESIDUAL : job.role,
+            job.vectors(),
+            job.qkv,
+            job.glu,
+            static_cast<T *>(out),
+            activates || adds ? job.widths.first_width : job.stride,
+            adds,
+            job.grouped ? pass.space.routing.slot_rows : nullptr,
+            job.bias_stride};
+        launch_shape shape = {shrinks ? grid_blocks(choice, pass.card()) : blocks, THREADS,
                               sizeof(fused_memory)};
         shape.cluster_blocks = choice.paired ? 2 : 0;
         launch(pass.device, fused_kernel<T, kind()>, shape, line, work);

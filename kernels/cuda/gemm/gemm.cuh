@@ -105,7 +105,6 @@ matrix dequantized(const struct pass &pass, const matrix &weight);
 void shrink_blocks(const struct pass &pass, const gemm_job &job, cudaStream_t stream);
 void shrink_segments(const struct pass &pass, const gemm_job &job);
 
-/* shrink_slots.cu: the same for experts, in pieces of up to this many slots. With an `x_by_row`, it
- * first gathers job.x from that, for the slots that have adapters. */
-constexpr uint32_t LONG_PIECE_ROWS = 64;
+/* shrink_slots.cu: the same for experts, in pieces of up to LONG_PIECE_ROWS slots. With an
+ * `x_by_row`, it first gathers job.x from that, for the slots that have adapters. */
 void shrink_slots(const struct pass &pass, const gemm_job &job, const void *x_by_row);

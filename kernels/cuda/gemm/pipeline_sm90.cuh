@@ -77,7 +77,6 @@ struct gemm_pipeline {
     uint32_t staged_offset;
     uint32_t table_offset;
     uint32_t early_stages; /* whose weights are asked for before the kernel ahead ends */
-    uint32_t steps_ahead;  /* how far the fused GEMM fetches W into L2 before it copies it */
 
     DEVICE_INLINE uint32_t first_output(const gemm_tile &tile, uint32_t half) const
     {
@@ -222,22 +221,6 @@ DEVICE_INLINE void load_weights(const gemm_pipeline &line, const gemm_tile &tile
     }
 }
 
-/* A tall tile leaves too few stages to cover the wait for memory, so W first goes to L2. */
-template <int KIND>
-DEVICE_INLINE void prefetch_weights(const gemm_pipeline &line, const gemm_tile &tile, uint32_t step)
-{
-    using kind = operand_kind<KIND>;
-    uint32_t slab = tile.first_step + step;
-#pragma unroll
-    for (uint32_t half = 0; half < 2; half++) {
-        uint32_t strip = line.first_output(tile, half) / MATRIX_ROW_GROUP;
-        if constexpr (KIND == QUANT_NONE)
-            tma_prefetch(line.weight_map, {slab * kind::SLAB_COLUMNS, 0, 0, strip, tile.expert});
-        else
-            tma_prefetch(line.weight_map, {0, strip, slab * kind::SLAB_CHUNKS, tile.expert});
-    }
-}
-
 /* In a pair, each block brings half of the rows to both. */
 template <int KIND, int SLABS>
 DEVICE_INLINE void load_x(const gemm_pipeline &line, const gemm_tile &tile, uint32_t first_slab,
@@ -264,11 +247,10 @@ DEVICE_INLINE void load_x(const gemm_pipeline &line, const gemm_tile &tile, uint
     }
 }
 
-/* The whole producer warp calls it. For the block's first tile it awaits the kernel's inputs. It
- * calls look_ahead(step) after each step's copies. */
-template <int KIND, int SLABS, typename LookAhead = std::nullptr_t>
+/* The whole producer warp calls it. For the block's first tile it awaits the kernel's inputs. */
+template <int KIND, int SLABS>
 DEVICE_INLINE void load_tile(const gemm_pipeline &line, const gemm_tile &tile, bool is_first,
-                             ring_cursor &ring, [[maybe_unused]] LookAhead look_ahead = nullptr)
+                             ring_cursor &ring)
 {
     uint64_t policy = tile.shares_weights ? evict_normal() : evict_first();
     uint32_t early = is_first ? min(line.early_stages, tile.steps) : 0;
@@ -288,8 +270,6 @@ DEVICE_INLINE void load_tile(const gemm_pipeline &line, const gemm_tile &tile, b
                                           policy);
             load_x<KIND, SLABS>(line, tile, (tile.first_step + step) * SLABS, ring);
         }
-        if constexpr (!std::is_null_pointer_v<LookAhead>)
-            look_ahead(step);
     }
 }
 
@@ -551,19 +531,13 @@ template <typename T, bool PROMOTED> struct fp8_scales {
     }
 };
 
-/* sums = W x over the tile's columns. The stages of a fused GEMM have one slab, so its last tile
- * can be lower than the others. */
+/* Adds W x over the tile's steps. The stages of a fused GEMM have one slab, so its last tile can be
+ * lower than the others. */
 template <typename T, int KIND, bool FUSED, int SUMS>
-DEVICE_INLINE void multiply_tile(float (&sums)[SUMS], const gemm_pipeline &line,
-                                 const gemm_tile &tile, const consumer &me, ring_cursor &ring,
-                                 const nf4_table &table, float (&row_scales)[CONSUMER_THREADS])
+DEVICE_INLINE void multiply_steps(float (&sums)[SUMS], const gemm_pipeline &line,
+                                  const gemm_tile &tile, const consumer &me, ring_cursor &ring,
+                                  const nf4_table &table)
 {
-    fp8_scales<T, KIND == PROMOTING> scales;
-    if constexpr (operand_kind<KIND>::FP8_MMAS)
-        scales.load(line, tile, me);
-#pragma unroll
-    for (float &sum : sums)
-        sum = 0;
     with_height<FUSED, operand_kind<KIND>::HAS_SCALES>(
         FUSED ? tile.rows : line.schedule.tile_rows, [&](auto rows) {
             constexpr int N = decltype(rows)::value,
@@ -577,6 +551,21 @@ DEVICE_INLINE void multiply_tile(float (&sums)[SUMS], const gemm_pipeline &line,
                 multiply_in_place<T, KIND, N, SLABS>(sums, line, tile, me, ring);
             pin<N / 2>(sums);
         });
+}
+
+/* sums = W x, of which add_steps() adds all. */
+template <typename T, int KIND, int SUMS, typename AddSteps>
+DEVICE_INLINE void multiply_tile(float (&sums)[SUMS], const gemm_pipeline &line,
+                                 const gemm_tile &tile, const consumer &me,
+                                 float (&row_scales)[CONSUMER_THREADS], AddSteps add_steps)
+{
+    fp8_scales<T, KIND == PROMOTING> scales;
+    if constexpr (operand_kind<KIND>::FP8_MMAS)
+        scales.load(line, tile, me);
+#pragma unroll
+    for (float &sum : sums)
+        sum = 0;
+    add_steps();
     if constexpr (operand_kind<KIND>::FP8_MMAS)
         scales.apply(sums, row_scales);
 }
@@ -592,22 +581,43 @@ template <typename T> struct staged_sums {
     DEVICE_INLINE void write(const float (&sums)[SUMS], uint32_t rows, const consumer &me) const
     {
         uint32_t output = HALF_OUTPUTS * me.half() + me.first_output(), row = 2 * lane_in_quad();
-        uint32_t *own = reinterpret_cast<uint32_t *>(fragments + row * ROW_FRAGMENTS +
-                                                     (output / 8 ^ (row & 4))) +
-                        (output % 8 / 2 ^ row / 2 % 2);
+        uint32_t *even =
+            reinterpret_cast<uint32_t *>(&at(row, output / 8)) + (output % 8 / 2 ^ row / 4);
+        uint32_t *odd =
+            reinterpret_cast<uint32_t *>(&at(row + 1, output / 8)) + (output % 8 / 2 ^ row / 4);
 #pragma unroll
         for (uint32_t i = 0; i < SUMS / 2; i++) {
             if (i % 4 == 0 && 4 * i >= rows)
                 break;
-            own[(i / 2 * 8 + i % 2) * ROW_FRAGMENTS * 4] =
+            (i % 2 ? odd : even)[i / 2 * 8 * ROW_FRAGMENTS * 4] =
                 pack_pair<T>(sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + 2 + i % 2]);
         }
     }
 
+    DEVICE_INLINE uint4 &at(uint32_t row, uint32_t index) const
+    {
+        return fragments[row * ROW_FRAGMENTS + (index ^ row % 4 * 2)];
+    }
+
+    static DEVICE_INLINE uint4 swapped_for(uint32_t row, uint4 pairs)
+    {
+        return row & 4 ? uint4{pairs.y, pairs.x, pairs.w, pairs.z} : pairs;
+    }
+
     DEVICE_INLINE uint4 read(uint32_t row, uint32_t index) const
     {
-        uint4 pairs = fragments[row * ROW_FRAGMENTS + (index ^ (row & 4))];
-        return row & 2 ? uint4{pairs.y, pairs.x, pairs.w, pairs.z} : pairs;
+        return swapped_for(row, at(row, index));
+    }
+
+    DEVICE_INLINE void add(uint32_t row, uint32_t index, uint4 terms) const
+    {
+        auto sum = [](uint32_t a, uint32_t b) {
+            return bit_cast<uint32_t>(__hadd2(bit_cast<pair_of<T>>(a), bit_cast<pair_of<T>>(b)));
+        };
+        uint4 sums = at(row, index);
+        terms = swapped_for(row, terms);
+        at(row, index) = {sum(sums.x, terms.x), sum(sums.y, terms.y), sum(sums.z, terms.z),
+                          sum(sums.w, terms.w)};
     }
 };
 #endif

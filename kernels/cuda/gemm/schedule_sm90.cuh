@@ -7,6 +7,8 @@
  */
 #pragma once
 
+#include <numeric>
+
 #include "kernels/cuda/gemm/gemm.cuh"
 
 struct gemm_tile {
@@ -33,6 +35,7 @@ struct tile_schedule {
     uint32_t row_tiles;
     uint32_t lacking; /* rows of the first row tile */
     uint32_t swath; /* the row tiles that go through all outputs together, so that x stays in L2 */
+    uint32_t turn;  /* by so many row tiles a column is rotated for each wave before it */
     uint32_t output_tiles; /* for a worker's blocks together */
     uint32_t splits;
     uint32_t steps;
@@ -86,10 +89,8 @@ struct tile_schedule {
                  height = min(row_tiles - above, swath);
         uint32_t within = whole - above * output_tiles;
 
-        /* Rows with many adapters take longer. So the row tiles of a column are rotated by the wave
-         * in which it starts, such that a worker moves on by one row tile in each wave. */
         uint32_t wave = (whole - within % height) * splits / workers;
-        uint32_t row_tile = (within + wave * (height + 1 - workers / splits % height)) % height;
+        uint32_t row_tile = (within + wave * turn) % height;
         uint32_t end_row = (above + row_tile + 1) * tile_rows - lacking;
         uint32_t first_row = max(end_row, tile_rows) - tile_rows,
                  first_step = split * steps / splits;
@@ -131,5 +132,9 @@ inline tile_schedule schedule_for(const gemm_problem &problem, gemm_choice choic
     schedule.tiles = schedule.row_tiles * schedule.output_tiles * choice.splits;
     uint32_t waves = divide_up(schedule.tiles, grid_blocks(choice, card) / schedule.blocks);
     schedule.workers = divide_up(schedule.tiles, waves);
+
+    /* Rows with many adapters take longer, so a worker has to meet all row tiles in turn. */
+    uint32_t stride = schedule.workers / choice.splits % schedule.swath;
+    schedule.turn = std::gcd(stride, schedule.swath) == 1 ? 0 : schedule.swath + 1 - stride;
     return schedule;
 }

@@ -100,7 +100,9 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
              number += schedule.workers) {
             gemm_tile tile = schedule.at(number);
             float sums[MOST_SPLIT_K_ROWS / 2];
-            multiply_tile<T, KIND, false>(sums, line, tile, me, ring, table, memory.row_scales);
+            multiply_tile<T, KIND>(sums, line, tile, me, memory.row_scales, [&] {
+                multiply_steps<T, KIND, false>(sums, line, tile, me, ring, table);
+            });
             stamp(stamps, number < schedule.workers ? 3 : 4);
             staged_sums<T> staged = {reinterpret_cast<uint4 *>(ring.stage())};
             ring.await_full();

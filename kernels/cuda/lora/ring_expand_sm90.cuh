@@ -1,35 +1,34 @@
-/* ring_expand_sm90.cuh - B t as further steps of a GEMM's main loop, so that an output is written
- * once.
+/* ring_expand_sm90.cuh - B t at the end of a fused GEMM's tile, so that an output is written once.
  *
- * While the main loop runs, a producer warp for each half of the tile looks up the bands of the
- * tile's rows. Then those two take over the ring, and pack as many bands into each stage as fit.
- * They copy with cp.async, since TMA takes too long to start so many small copies.
+ * While the main loop runs, a helper warp for each half of the tile looks up the bands of the
+ * tile's rows. Then those two take over the ring, and fill stages of two kinds:
  *
- *   half a stage   the bands' tiles of B, then `low` of their rows, which lie side by side
+ *   a band   for each half: its tile of B, then `low` of its rows
+ *   a list   for each half: the short bands, which decoding rows have, for up to 8 rows at a time
  *
- * The consumers add each band by mma, eight rows at a time, with zeros for the rows of other
- * adapters. Those stay as they are because B is finite, which an import checks. One warp does all
- * of a tile's bands in turn, so both sides take several at a time, without branches between them.
+ * All consumers add a band to their sums by mma, with zeros for the rows of other adapters. Those
+ * stay as they are because B is finite, which an import checks. That takes too long for dozens of
+ * bands. So lists come last, and are shared out among the warps once the sums are staged.
  */
 #pragma once
 
 #include "kernels/cuda/gemm/pipeline_sm90.cuh"
 #include "kernels/cuda/lora/expand.cuh"
 
-constexpr uint32_t MOST_STAGE_BANDS = 8;
 constexpr uint32_t B_TILE_BYTES = TILE_ROWS * TILE_COLUMNS * 2, LOW_ROW_BYTES = TILE_ROWS * 2;
+constexpr uint32_t MOST_SHORT_ROWS = 16, MOST_LISTED_BANDS = 64;
 
-struct __align__(8) staged_band
+/* What half a stage holds. */
+struct __align__(8) staged_bands
 {
-    uint16_t first_row; /* in the tile */
-    uint16_t rows;      /* 0 where the half's module has no such band */
-    uint32_t low_offset;
+    uint16_t first_row; /* of a band, in the tile */
+    uint16_t count; /* its rows, which are 0 where the half's module lacks it; or a list's bands */
+    uint16_t is_list;
+    uint16_t is_last; /* of the tile */
 };
 
 struct ring_expand_memory {
-    staged_band bands[2][MOST_STAGES][MOST_STAGE_BANDS];
-    uint32_t counts[MOST_STAGES];
-    uint32_t counts_after[MOST_STAGES]; /* in the tile's further stages */
+    staged_bands contents[2][MOST_STAGES];
 
     /* A stage of bands is ready when its barrier here has ended a phase too. Each lane of the two
      * warps arrives once for its stores and once for its copies. */
@@ -58,7 +57,7 @@ template <typename T> struct ring_expand {
     uint32_t outputs;
     stacking widths;
     bool wanted;
-    uint32_t knob = 0;
+    uint32_t most_few = 3;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     /* The splits of a tile share out its bands. */
@@ -76,12 +75,13 @@ template <typename T> struct ring_expand {
     }
 
     /* One lane's band. */
-    struct found_band {
+    struct __align__(16) found_band
+    {
         const T *b;
-        uint32_t low; /* in rows, for the first projection */
-        uint32_t height;
-        uint32_t first_row;
-        uint32_t rows; /* 0 past the range's end */
+        uint32_t low;  /* in rows, for the first projection */
+        uint16_t rows; /* 0 past the range's end */
+        uint8_t first_row;
+        uint8_t height;
     };
 
     DEVICE_INLINE found_band find(const gemm_pipeline &line, const gemm_tile &tile, uint32_t half,
@@ -102,7 +102,7 @@ template <typename T> struct ring_expand {
             return found; /* the second block of a pair, past the last tile */
         found.height = find_tile_of_b(batch, band, module + band.module_offset + part.index,
                                       part.width, column / TILE_COLUMNS, found.b);
-        if (found.height > 0 && !(knob & 1))
+        if (found.height > 0)
             prefetch(found.b, found.height * TILE_COLUMNS * sizeof(T));
         return found;
     }
@@ -113,50 +113,96 @@ template <typename T> struct ring_expand {
         return 16 * (8 * rank + (octet ^ (rank & 4)));
     }
 
-    /* Fills at least one stage with the lanes' bands, of `left` in all, and returns how many. What
-     * fits doesn't depend on heights, so both warps, and both blocks of a pair, fill equally many.
-     */
-    DEVICE_INLINE uint32_t load(const found_band &band, uint32_t left, const T *own_low,
-                                uint32_t half, ring_cursor &ring, ring_expand_memory &memory) const
+    static DEVICE_INLINE void hand_over(staged_bands contents, uint32_t half, ring_cursor &ring,
+                                        ring_expand_memory &memory)
     {
-        uint32_t lane = lane_id(), low_end = band.low + band.rows, room = ring.stage_bytes / 2;
-        uint32_t gaps = __ballot_sync(ALL_LANES, band.low != __shfl_up_sync(ALL_LANES, low_end, 1));
-        uint32_t stages = 0, lanes = __popc(__ballot_sync(ALL_LANES, band.rows > 0));
-        for (uint32_t first = 0; first < lanes || stages == 0; stages++, ring.advance()) {
-            uint32_t place = lane - first, first_low = __shfl_sync(ALL_LANES, band.low, first);
-            bool fits = place < MOST_STAGE_BANDS && band.rows > 0 &&
-                        (gaps >> first >> 1 & ((1U << place) - 1)) == 0 &&
-                        (place + 1) * B_TILE_BYTES + (low_end - first_low) * LOW_ROW_BYTES <= room;
-            uint32_t count = __popc(__ballot_sync(ALL_LANES, fits));
-            uint32_t low_bytes =
-                (__shfl_sync(ALL_LANES, low_end, first + max(count, 1) - 1) - first_low) *
-                LOW_ROW_BYTES;
-            char *to = ring.await_empty() + half * room;
-            if (fits)
-                memory.bands[half][ring.slot][place] = {
-                    uint16_t(band.first_row), uint16_t(band.height ? band.rows : 0),
-                    count * B_TILE_BYTES + (band.low - first_low) * LOW_ROW_BYTES};
-#pragma unroll 4
-            for (uint32_t i = 0; i < (knob & 2 ? 0 : count); i++) {
-                const T *b = pointer_of_lane(band.b, first + i);
-                uint32_t height = __shfl_sync(ALL_LANES, band.height, first + i);
-#pragma unroll
-                for (uint32_t j = 0; j < TILE_ROWS; j += 4)
-                    copy_or_clear(to + i * B_TILE_BYTES + place_in_b(j + lane / 8, lane % 8),
-                                  b + j * TILE_COLUMNS + 8 * lane, j + lane / 8 < height);
-            }
-#pragma unroll 4
-            for (uint32_t at = 16 * lane; at < low_bytes; at += 16 * 32)
-                copy_or_clear(to + count * B_TILE_BYTES + at,
-                              own_low + first_low * TILE_ROWS + at / sizeof(T));
-            if (half == 0 && lane == 0) {
-                memory.counts[ring.slot] = count;
-                memory.counts_after[ring.slot] = left - first - count;
+        if (lane_id() == 0) {
+            memory.contents[half][ring.slot] = contents;
+            if (half == 0)
                 ring.full().arrive();
+        }
+        memory.ready[ring.slot].arrive();
+        memory.ready[ring.slot].arrive_after_copies();
+        ring.advance();
+    }
+
+    /* The band of lane `source`. */
+    static DEVICE_INLINE void load_band(const found_band &band, uint32_t source, const T *own_low,
+                                        bool is_last, uint32_t half, ring_cursor &ring,
+                                        ring_expand_memory &memory)
+    {
+        auto of_source = [&](uint32_t value) { return __shfl_sync(ALL_LANES, value, source); };
+        uint32_t lane = lane_id(), height = of_source(band.height),
+                 rows = of_source(band.height ? band.rows : 0);
+        const T *b = pointer_of_lane(band.b, source),
+                *from = own_low + of_source(band.low) * TILE_ROWS;
+        char *to = ring.await_empty() + half * ring.stage_bytes / 2;
+#pragma unroll
+        for (uint32_t j = 0; j < TILE_ROWS; j += 4)
+            copy_or_clear(to + place_in_b(j + lane / 8, lane % 8), b + j * TILE_COLUMNS + 8 * lane,
+                          j + lane / 8 < height);
+#pragma unroll 4
+        for (uint32_t at = 16 * lane; at < rows * LOW_ROW_BYTES; at += 16 * 32)
+            copy_or_clear(to + B_TILE_BYTES + at, from + at / sizeof(T));
+        hand_over({uint16_t(of_source(band.first_row)), uint16_t(rows), false, is_last}, half, ring,
+                  memory);
+    }
+
+    /* Fills at least one stage, and returns how many. That doesn't depend on heights, so both
+     * warps, and both blocks of a pair, fill equally many. `found` has the range's first bands. */
+    DEVICE_INLINE uint32_t load(const gemm_pipeline &line, const gemm_tile &tile, uint32_t half,
+                                band_range range, found_band (&found)[2], ring_cursor &ring,
+                                ring_expand_memory &memory) const
+    {
+        const T *own_low = low + widths.part_at(line.first_output(tile, half)).index * low_stride;
+        uint32_t bands = range.end - range.first, stages = 0;
+        uint32_t rounds = max((bands + MOST_LISTED_BANDS - 1) / MOST_LISTED_BANDS, 1U);
+        uint32_t short_rows = bands > most_few ? MOST_SHORT_ROWS : 0;
+        auto lanes_with = [&](auto holds) {
+            return __ballot_sync(ALL_LANES, holds(found[0])) |
+                   uint64_t(__ballot_sync(ALL_LANES, holds(found[1]))) << 32;
+        };
+
+        /* It goes through the bands twice, since all lists follow all other stages. */
+#pragma unroll 1
+        for (uint32_t round = 0; round < 2 * rounds; round++) {
+            if (rounds > 1 && round > 0) {
+#pragma unroll
+                for (uint32_t i = 0; i < 2; i++)
+                    found[i] = find(
+                        line, tile, half,
+                        {range.first + round % rounds * MOST_LISTED_BANDS + 32 * i, range.end});
             }
-            memory.ready[ring.slot].arrive();
-            memory.ready[ring.slot].arrive_after_copies();
-            first += count;
+            uint64_t tall =
+                lanes_with([&](const found_band &band) { return band.rows > short_rows; });
+            bool has_list = rounds > 1 || bands == 0 || __popcll(tall) < bands;
+            if (round < rounds) {
+#pragma unroll 1
+                for (; tall; stages++) {
+                    uint32_t source = __ffsll(tall) - 1;
+                    tall &= tall - 1;
+                    load_band(source < 32 ? found[0] : found[1], source % 32, own_low,
+                              !tall && !has_list, half, ring, memory);
+                }
+            } else if (has_list) {
+                auto *list = reinterpret_cast<found_band *>(ring.await_empty() +
+                                                            half * ring.stage_bytes / 2);
+                uint32_t count = 0;
+#pragma unroll
+                for (uint32_t i = 0; i < 2 * MOST_SHORT_ROWS / 8; i++) {
+                    found_band band = found[i % 2];
+                    uint32_t row = i / 2 * 8;
+                    bool is_listed = band.height > 0 && band.rows > row && band.rows <= short_rows;
+                    uint32_t lanes = __ballot_sync(ALL_LANES, is_listed);
+                    if (is_listed)
+                        list[count + __popc(lanes & ((1U << lane_id()) - 1))] = {
+                            band.b, band.low + row, uint16_t(min(band.rows - row, 8U)),
+                            uint8_t(band.first_row + row), band.height};
+                    count += __popc(lanes);
+                }
+                hand_over({0, uint16_t(count), true, round + 1 == 2 * rounds}, half, ring, memory);
+                stages++;
+            }
         }
         return stages;
     }
@@ -174,96 +220,128 @@ template <typename T> struct ring_expand {
                 __byte_perm(ranks[2], ranks[3], 0x5410), __byte_perm(ranks[2], ranks[3], 0x7632)};
     }
 
-    /* Registers have no index, so there is a loop over bands for each WINDOW rows of sums. */
-    static constexpr uint32_t WINDOW = 32, AT_ONCE = 4;
-
-    static DEVICE_INLINE uint32_t windows_of(staged_band band)
-    {
-        return band.rows ? (2U << (band.first_row + band.rows - 1) / WINDOW) -
-                               (1U << band.first_row / WINDOW)
-                         : 0;
-    }
-
-    /* Adds the bands of the `lanes` to the window from `first_row`, whose sums these are. Lane i
-     * has band i of `count`. Those that fill up the last batch have no rows here. */
-    static DEVICE_INLINE void add_to_window(float *sums, uint32_t first_row, const consumer &me,
-                                            const char *stage, uint32_t lanes, uint32_t count,
-                                            staged_band own)
-    {
-        uint32_t first = __ffs(lanes) - 1, end = 32 - __clz(lanes),
-                 own_span = own.first_row | own.rows << 16;
-#pragma unroll 1
-        do {
-            uint4 b[AT_ONCE];
-            uint2 low[AT_ONCE][WINDOW / 8];
-#pragma unroll
-            for (uint32_t i = 0; i < AT_ONCE; i++) {
-                uint32_t span = __shfl_sync(ALL_LANES, own_span, first + i),
-                         row = first_row + quad_id() - (span & 0xffff);
-                const char *rows_low =
-                    stage + int32_t(__shfl_sync(ALL_LANES, own.low_offset, first + i) +
-                                    row * LOW_ROW_BYTES + 8 * lane_in_quad());
-                b[i] = load_b(me, stage + min(first + i, count - 1) * B_TILE_BYTES);
-#pragma unroll
-                for (uint32_t j = 0; j < WINDOW / 8; j++)
-                    low[i][j] =
-                        row + 8 * j < span >> 16
-                            ? *reinterpret_cast<const uint2 *>(rows_low + 8 * j * LOW_ROW_BYTES)
-                            : uint2{};
-            }
-#pragma unroll
-            for (uint32_t i = 0; i < AT_ONCE; i++)
-#pragma unroll
-                for (uint32_t j = 0; j < WINDOW / 8; j++)
-                    mma<T>(sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3], b[i],
-                           low[i][j]);
-            first += AT_ONCE;
-        } while (first < end);
-    }
-
-    /* The same for a stage with one band, as in the middle of a prompt. */
     template <int SUMS>
-    static DEVICE_INLINE void add_to_all(float (&sums)[SUMS], const consumer &me, const char *stage,
-                                         staged_band band)
+    static DEVICE_INLINE void add_band(float (&sums)[SUMS], const consumer &me, const char *stage,
+                                       staged_bands band)
     {
+        constexpr uint32_t WINDOW = 64; /* rows, which are skipped together */
         uint4 b = load_b(me, stage);
         uint32_t row = quad_id() - band.first_row;
         const char *rows_low =
-            stage + int32_t(band.low_offset + row * LOW_ROW_BYTES + 8 * lane_in_quad());
+            stage + int32_t(B_TILE_BYTES + row * LOW_ROW_BYTES + 8 * lane_in_quad());
 #pragma unroll
-        for (uint32_t j = 0; j < SUMS / 4; j++)
-            mma<T>(sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3], b,
-                   row + 8 * j < band.rows
-                       ? *reinterpret_cast<const uint2 *>(rows_low + 8 * j * LOW_ROW_BYTES)
-                       : uint2{});
+        for (uint32_t first = 0; first < 2 * SUMS; first += WINDOW) {
+            if (first + WINDOW <= band.first_row || first >= band.first_row + band.count)
+                continue;
+#pragma unroll
+            for (uint32_t j = first / 8; j < (first + WINDOW) / 8; j++)
+                mma<T>(sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3], b,
+                       row + 8 * j < band.count
+                           ? *reinterpret_cast<const uint2 *>(rows_low + 8 * j * LOW_ROW_BYTES)
+                           : uint2{});
+        }
     }
 
-    /* `ready_phases` has a bit for each slot of the ring, and starts at 0. */
-    template <int SUMS>
-    DEVICE_INLINE void add(float (&sums)[SUMS], const consumer &me, ring_cursor &ring,
-                           uint32_t &ready_phases, ring_expand_memory &memory) const
+    /* Waits for a stage of either kind. `phases` has a bit for each slot, and starts at 0. */
+    static DEVICE_INLINE staged_bands await(const consumer &me, ring_cursor &ring, uint32_t &phases,
+                                            ring_expand_memory &memory)
     {
-        for (bool more = wanted; more;) {
-            const char *stage = ring.await_full() + me.half() * ring.stage_bytes / 2;
-            memory.ready[ring.slot].await(ready_phases >> ring.slot);
-            ready_phases ^= 1 << ring.slot;
-            const staged_band *staged = memory.bands[me.half()][ring.slot];
-            uint32_t count = knob & 4 ? 0 : memory.counts[ring.slot];
-            if (count == 1) {
-                add_to_all(sums, me, stage, staged[0]);
-            } else {
-                staged_band own = lane_id() < count ? staged[lane_id()] : staged_band{};
-                uint32_t own_windows = windows_of(own),
-                         windows = __reduce_or_sync(ALL_LANES, own_windows);
-#pragma unroll
-                for (uint32_t i = 0; i < 2 * SUMS / WINDOW; i++)
-                    if (windows >> i & 1)
-                        add_to_window(sums + i * WINDOW / 2, i * WINDOW, me, stage,
-                                      __ballot_sync(ALL_LANES, own_windows >> i & 1), count, own);
-            }
-            more = memory.counts_after[ring.slot] > 0;
+        ring.await_full();
+        memory.ready[ring.slot].await(phases >> ring.slot);
+        phases ^= 1 << ring.slot;
+        auto bits = bit_cast<uint2>(memory.contents[me.half()][ring.slot]);
+        return bit_cast<staged_bands>(
+            uint2{__shfl_sync(ALL_LANES, bits.x, 0), __shfl_sync(ALL_LANES, bits.y, 0)});
+    }
+
+    /* Adds the stages with a band, and returns the first with a list, if there is one. */
+    template <int SUMS>
+    DEVICE_INLINE staged_bands add_bands(float (&sums)[SUMS], const consumer &me, ring_cursor &ring,
+                                         uint32_t &phases, ring_expand_memory &memory) const
+    {
+        staged_bands contents = {};
+        while (wanted && !contents.is_last) {
+            contents = await(me, ring, phases, memory);
+            if (contents.is_list)
+                break;
+            add_band(sums, me, ring.stage() + me.half() * ring.stage_bytes / 2, contents);
             me.release(ring.advance());
         }
+        return contents;
+    }
+
+    /* The four warps of a half take equal runs of the list, and read B and `low` from L2. Bands for
+     * the same rows stay together, so that they are rounded once. A quad has eight outputs, and
+     * lane q of it has rows q and q + 4. */
+    static DEVICE_INLINE void add_list(staged_sums<T> staged, const consumer &me,
+                                       const found_band *list, uint32_t count, const T *own_low)
+    {
+        constexpr uint32_t AT_ONCE = 7;
+        auto start_of = [&](uint32_t warp) {
+            uint32_t at = count * warp / 4;
+            while (at > 0 && at < count && list[at].first_row == list[at - 1].first_row)
+                at++;
+            return __shfl_sync(ALL_LANES, at, 0);
+        };
+        uint32_t end = start_of(me.warp % 4 + 1), q = lane_in_quad(), g = quad_id();
+        uint32_t fragment = ROW_FRAGMENTS / 2 * me.half() + g;
+        own_low += (g % 2 * 4 + g / 2) * TILE_ROWS + 4 * q;
+
+        octet sums[2] = {};
+#pragma unroll 1
+        for (uint32_t first = start_of(me.warp % 4); first < end; first += AT_ONCE) {
+            uint4 b[AT_ONCE][4];
+            uint2 weights[AT_ONCE];
+#pragma unroll
+            for (uint32_t i = 0; i < AT_ONCE; i++) {
+                auto band = bit_cast<found_band>(
+                    *reinterpret_cast<const uint4 *>(list + min(first + i, end - 1)));
+                const T *own = band.b + (4 * q * TILE_COLUMNS + 8 * g);
+                int32_t ranks = first + i < end ? band.height - 4 * q : 0;
+#pragma unroll
+                for (int32_t j = 0; j < 4; j++)
+                    b[i][j] = load_once_if(j < ranks, own + j * TILE_COLUMNS);
+                weights[i] = __ldcg(
+                    reinterpret_cast<const uint2 *>(own_low + uint64_t(band.low) * TILE_ROWS));
+            }
+#pragma unroll
+            for (uint32_t i = 0, at = first; i < AT_ONCE && at < end; i++, at++) {
+                sum_rows<T>(sums[0], sums[1], b[i], weights[i]);
+                uint32_t first_row = list[at].first_row, rows = list[at].rows;
+                bool goes_on = at + 1 < end && list[min(at + 1, end - 1)].first_row == first_row;
+#pragma unroll
+                for (uint32_t j = 0; j < 2; j++) {
+                    if (4 * j + q < rows && !goes_on)
+                        staged.add(first_row + 4 * j + q, fragment, pack<T>(sums[j]));
+#pragma unroll
+                    for (float &sum : sums[j].at)
+                        sum = goes_on ? sum : 0;
+                }
+            }
+        }
+    }
+
+    /* Adds the list of `contents`, if it is one, and those that follow it. */
+    DEVICE_INLINE void add_lists(staged_sums<T> staged, const gemm_pipeline &line,
+                                 const gemm_tile &tile, staged_bands contents, const consumer &me,
+                                 ring_cursor &ring, uint32_t &phases,
+                                 ring_expand_memory &memory) const
+    {
+        if (!contents.is_list)
+            return;
+        const T *own_low =
+            low + widths.part_at(line.first_output(tile, me.half())).index * low_stride;
+        for (;; contents = await(me, ring, phases, memory)) {
+            sync_warps<CONSUMER_WARPS>();
+            add_list(staged, me,
+                     reinterpret_cast<const found_band *>(ring.stage() +
+                                                          me.half() * ring.stage_bytes / 2),
+                     contents.count, own_low);
+            me.release(ring.advance());
+            if (contents.is_last)
+                break;
+        }
+        sync_warps<CONSUMER_WARPS>(); /* the next tile's wgmma would starve the others' mma */
     }
 #endif
 };

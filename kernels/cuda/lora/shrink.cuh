@@ -51,6 +51,11 @@ DEVICE_INLINE piece_factor factor_of(const batch &batch, const segment_band &pie
             packed->scale * piece.weight};
 }
 
+DEVICE_INLINE void add_to(float4 &sum, float4 term)
+{
+    sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+}
+
 /* In one round each warp has two tiles in flight. */
 constexpr uint32_t ROUND_TILES = 2 * SHRINK_WARPS;
 

@@ -68,11 +68,6 @@ DEVICE_INLINE void dot_piece(float (&sums)[STACKED][GROUPS][4], const shrink_arg
     }
 }
 
-DEVICE_INLINE void add_to(float4 &sum, float4 term)
-{
-    sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
-}
-
 template <typename T, int STACKED>
 __global__ __launch_bounds__(32 * WARPS, BLOCKS_PER_MULTIPROCESSOR) void shrink_pieces(
     const __grid_constant__ shrink_arguments<T> work, const __grid_constant__ segment_lists lists)

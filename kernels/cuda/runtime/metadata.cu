@@ -218,11 +218,10 @@ static bool is_rowwise(const struct device *device, const launch_sizes &sizes)
            device->config.shape.hidden <= MOST_ROWWISE_HIDDEN;
 }
 
-/* Lists the bands of each run of rows with the same adapters, whole and in pieces. Returns the
- * number of pieces. */
-static uint32_t list_segments(const step *step, const row_metadata &metadata, launch_sizes &sizes)
+/* Lists the bands of each run of rows with the same adapters. */
+static void list_segments(const step *step, const row_metadata &metadata, launch_sizes &sizes)
 {
-    uint32_t pieces = 0, low_rows = 0;
+    uint32_t low_rows = 0;
     for (uint32_t first = 0, end = 0; first < sizes.rows; first = end) {
         term_list terms = metadata.rows[first].terms;
         for (; end < sizes.rows && same_terms(metadata.rows[end].terms, terms); end++)
@@ -230,15 +229,46 @@ static uint32_t list_segments(const step *step, const row_metadata &metadata, la
         for (uint32_t i = terms.first; i < terms.first + terms.count; i++) {
             const step_term &term = step->terms[i];
             for (uint32_t index = 0; index < band_count(term.rank); index++) {
-                segment_band band = {first,       end - first, index, term.first_page_id,
-                                     term.weight, low_rows,    0,     false};
+                segment_band band = {
+                    first, end - first, index, term.first_page_id, term.weight, low_rows, 0,
+                    false, 0,           1};
                 metadata.segment_bands[sizes.segment_bands++] = band;
-                pieces += list_pieces(band, PIECE_ROWS, metadata.pieces + pieces);
                 low_rows += end - first;
             }
         }
     }
-    return pieces;
+}
+
+/* Cuts those bands into pieces, and these into about as many equal parts as the card has
+ * multiprocessors. The prompts' come first, since they take longest. Returns their number. */
+static uint32_t list_parts(const row_metadata &metadata, uint32_t bands, struct card card)
+{
+    static const uint32_t PIECE_COST =
+        getenv("MX_COST") ? atoi(getenv("MX_COST")) : 64; /* in rows */
+    constexpr uint32_t MOST_PARTS = 8;
+    uint32_t count = 0, cost = 0;
+    const segment_band *first = metadata.segment_bands, *end = first + bands;
+    if (getenv("MX_APART")) {
+        for (const segment_band *band = first; band < end; band++)
+            count += list_pieces(*band, PIECE_ROWS, metadata.pieces + count);
+        return count;
+    }
+    for (const segment_band *band = first; band < end; band++)
+        cost += band->rows + PIECE_COST * divide_up(band->rows, LONG_PIECE_ROWS);
+    while (end-- > first) {
+        for (uint32_t row = 0; row < end->rows; row += LONG_PIECE_ROWS) {
+            segment_band piece = *end;
+            piece.first_row += row;
+            piece.first_low += row;
+            piece.rows = std::min<uint32_t>(piece.rows - row, LONG_PIECE_ROWS);
+            if (count + MOST_PARTS <= MOST_SPLIT_PIECES)
+                piece.parts = std::clamp((piece.rows + PIECE_COST) * card.multiprocessors / cost,
+                                         1U, MOST_PARTS);
+            for (; piece.part < piece.parts; piece.part++)
+                metadata.pieces[count++] = piece;
+        }
+    }
+    return count;
 }
 
 /* Completes row metadata that has its rows. */
@@ -261,7 +291,8 @@ static void list_adapters(const struct device *device, const step *step,
         }
     }
     sizes.rowwise = is_rowwise(device, sizes);
-    uint32_t pieces = list_segments(step, metadata, sizes);
+    list_segments(step, metadata, sizes);
+    uint32_t pieces = list_parts(metadata, sizes.segment_bands, device->card);
     *metadata.header = {device->pool,       sizes.rows, sizes.row_bands,
                         sizes.output_bands, pieces,     sizes.features};
 }

@@ -60,6 +60,18 @@ struct mbarrier {
                      : "memory");
     }
 
+    /* As await(), but it only looks. */
+    DEVICE_INLINE bool has_ended(uint32_t phase)
+    {
+        uint32_t ended;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2;\n"
+                     "selp.u32 %0, 1, 0, p; }"
+                     : "=r"(ended)
+                     : "r"(shared_address(this)), "r"(phase % 2)
+                     : "memory");
+        return ended;
+    }
+
     /* Until the phase with this number has ended. It must be the current one or the one before. */
     DEVICE_INLINE void await(uint32_t phase)
     {
@@ -89,6 +101,18 @@ DEVICE_INLINE void sync_cluster()
 DEVICE_INLINE void sync_at(uint32_t barrier, uint32_t threads)
 {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+/* The same, and whether it `holds` for all of them. */
+DEVICE_INLINE bool all_at(uint32_t barrier, uint32_t threads, bool holds)
+{
+    uint32_t all;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.and.pred p, %1, %2, p;\n"
+                 "selp.u32 %0, 1, 0, p; }"
+                 : "=r"(all)
+                 : "r"(barrier), "r"(threads), "r"(uint32_t(holds))
+                 : "memory");
+    return all;
 }
 
 DEVICE_INLINE void arrive_at(uint32_t barrier, uint32_t threads)
@@ -214,20 +238,6 @@ DEVICE_INLINE void tma_load(void *to, const CUtensorMap &map, const uint32_t (&a
     else
         TMA_LOAD("5d", "%4, %5, %6, %7, %8", "r"(at[2]), "r"(at[3]), "r"(at[4]));
 #undef TMA_LOAD
-}
-
-/* Starts bringing a box into L2. */
-template <int RANK>
-DEVICE_INLINE void tma_prefetch(const CUtensorMap &map, const uint32_t (&at)[RANK])
-{
-    if constexpr (RANK == 4)
-        asm volatile(
-            "cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-            "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]));
-    else
-        asm volatile(
-            "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-            "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
 
 /* Multicasts a box to the same place, and the same barrier, in both blocks of a cluster. */
