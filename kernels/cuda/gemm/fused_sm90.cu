@@ -6,6 +6,8 @@
  * Besides the consumers and the producer, a block has three helper warps. They run a tile's
  * epilogue from shared memory while the consumers are in the next tile, and two of them bring B.
  */
+#include <stdio.h>
+
 #include "kernels/cuda/lora/ring_expand_sm90.cuh"
 #include "kernels/cuda/lora/side_shrink_sm90.cuh"
 
@@ -42,7 +44,51 @@ template <typename T> struct fused_arguments {
 
     const uint32_t *slot_rows; /* for experts, and else NULL */
     int64_t bias_stride;
+    uint32_t stamps = 99;
 };
+
+#ifdef __NVCC__
+__device__ unsigned long long fused_stamps[11][132][16];
+static void print_stamps()
+{
+    static unsigned long long all[11][132][16];
+    const char *names[] = {"entry",   "started", "inputs",   "full",   "supplied", "all-t",
+                           "loop0",   "bands0",  "staged0",  "lists0", "loopN",    "bandsN",
+                           "stagedN", "listsN",  "epilogue", "end"};
+    cudaMemcpyFromSymbol(all, fused_stamps, sizeof all);
+    unsigned long long origin = 0;
+    for (auto &own : all) {
+        for (int i = 0; i < 16; i++) {
+            std::vector<unsigned long long> seen;
+            for (auto &block : own)
+                if (block[i])
+                    seen.push_back(block[i]);
+            if (seen.empty())
+                continue;
+            std::sort(seen.begin(), seen.end());
+            if (i == 0)
+                printf("\nS gemm %d after %.1f:", int(&own - all),
+                       origin ? (seen[0] - origin) / 1e3 : 0),
+                    origin = seen[0];
+            printf(" %s %.1f/%.1f/%.1f", names[i], int64_t(seen[0] - origin) / 1e3,
+                   int64_t(seen[seen.size() / 2] - origin) / 1e3,
+                   int64_t(seen.back() - origin) / 1e3);
+        }
+    }
+    puts("");
+}
+#define STAMP(who, i)                                          \
+    if (work.stamps < 11 && threadIdx.x == (who)) {            \
+        unsigned long long now;                                \
+        asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now)); \
+        fused_stamps[work.stamps][blockIdx.x][i] = now;        \
+    }
+#else
+static void print_stamps()
+{
+}
+#define STAMP(who, i)
+#endif
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
@@ -231,6 +277,7 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
         bool shrinks = done == 0 && work.shrink.readers > 0;
         if (shrinks)
             work.shrink.supply(half, memory.arena, memory.shrink);
+        STAMP(shrinks ? 256 : 999, 4);
         await_inputs();
 
         if (done > 0) {
@@ -256,6 +303,7 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
             continue;
         if (shrinks)
             work.shrink.await_all();
+        STAMP(shrinks ? 256 : 999, 5);
         ring.skip(tile.steps);
         memory.base_loaded.await(done);
         uint32_t stages = expand.load(line, tile, half, range, found, ring, memory.expand);
@@ -275,6 +323,10 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
     uint32_t number = schedule.first(), tiles = schedule.count(), done = 0, ready_phases = 0;
     bool shrinks = work.shrink.readers > 0 && me.half() == 0;
     await_inputs();
+    STAMP(0, 2);
+    if (work.stamps < 11 && number < tiles)
+        ring.await_full();
+    STAMP(number < tiles ? 0 : 999, 3);
     if (shrinks && number >= tiles) {
         typename side_shrink<T>::multiplier shrink = {true};
         float kept[STACKED_RANKS / 2] = {};
@@ -303,11 +355,15 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
                     work.shrink.multiply(shrink, kept, left == 0, memory.arena, memory.shrink);
             }
         });
+        STAMP(0, done ? 10 : 6);
         staged_bands list = work.expand.add_bands(sums, me, ring, ready_phases, memory.expand);
+        STAMP(0, done ? 11 : 7);
         memory.finished.await(done - 1);
         staged_in<T>(memory).write(sums, tile.rows, me);
+        STAMP(0, done ? 12 : 8);
         work.expand.add_lists(staged_in<T>(memory), line, tile, list, me, ring, ready_phases,
                               memory.expand);
+        STAMP(0, done ? 13 : 9);
         memory.staged.arrive();
     }
     if (helps && done > 0) {
@@ -327,6 +383,7 @@ __global__ __launch_bounds__(THREADS,
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) char shared_memory[];
     auto &memory = *reinterpret_cast<fused_memory *>(shared_memory);
+    STAMP(0, 0);
     if (threadIdx.x == CONSUMER_THREADS) {
         memory.base_loaded.start(32);
         memory.bands_loaded.start(64);
@@ -341,11 +398,14 @@ __global__ __launch_bounds__(THREADS,
                         line.stage_bytes};
     consumer me = {uniform_warp_id(), line.schedule.blocks};
 
+    STAMP(0, 1);
     /* The last warp group gives some of its registers to the consumers. */
     if (me.warp < CONSUMER_WARPS) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
         consume<T, KIND>(line, work, me, ring, memory);
+        STAMP(line.schedule.first() < line.schedule.tiles ? 0 : 999, 14);
         end_pipeline(line);
+        STAMP(line.schedule.first() < line.schedule.tiles ? 0 : 999, 15);
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
         if (me.warp == EPILOGUE_THREADS / 32)
@@ -394,6 +454,10 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
             adds,
             job.grouped ? pass.space.routing.slot_rows : nullptr,
             job.bias_stride};
+        if (getenv("MX_STAMPS")) {
+            static int registered = atexit(print_stamps);
+            work.stamps = job.module - module_at(1, SITE_Q) + registered;
+        }
         launch_shape shape = {shrinks ? grid_blocks(choice, pass.card()) : blocks, THREADS,
                               sizeof(fused_memory)};
         shape.cluster_blocks = choice.paired ? 2 : 0;
