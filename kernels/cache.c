@@ -208,12 +208,3 @@ const char *cache_dtype_name(const struct cache_layout *cache, struct page_layou
 {
     return cache->format == KV_FP8 ? "fp8" : dtype_name(page.dtype);
 }
-
-void cache_lay_out_alike(const struct model_shape *shape, struct page_layout page,
-                         struct cache_layout *out)
-{
-    struct cache_need needs[MAX_LAYERS];
-    for (uint32_t i = 0; i < shape->layers; i++)
-        needs[i] = (struct cache_need){.kv_heads = shape->kv_heads, .head_dim = shape->head_dim};
-    cache_lay_out(needs, shape->layers, page, out);
-}

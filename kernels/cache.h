@@ -99,10 +99,6 @@ void cache_lay_out_fp8(const struct cache_need *needs, uint32_t layers, struct p
 /* "fp8", or the name of the page's dtype. */
 const char *cache_dtype_name(const struct cache_layout *cache, struct page_layout page);
 
-/* For layers that all keep the shape's KV in full. That is the layout of kv_index. */
-void cache_lay_out_alike(const struct model_shape *shape, struct page_layout page,
-                         struct cache_layout *out);
-
 /* The first block of a KV group that rows from `position` on read. */
 SHARED_INLINE uint32_t cache_first_block(const struct cache_shape *cache, enum cache_group group,
                                          uint32_t position)

@@ -83,14 +83,6 @@ enum kv_side {
     KV_VALUES,
 };
 
-/* A KV page is [layer][side][kv_head][token][head_dim]. Returns the index, in elements, of a
- * head's first token. */
-SHARED_INLINE uint32_t kv_index(const struct model_shape *shape, uint32_t page_tokens,
-                                uint32_t layer, enum kv_side side, uint32_t kv_head)
-{
-    return ((layer * 2 + side) * shape->kv_heads + kv_head) * page_tokens * shape->head_dim;
-}
-
 /* ---- Modules: the places in a model where an adapter can act. */
 
 enum site {

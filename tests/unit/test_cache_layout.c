@@ -67,6 +67,12 @@ static void lay_out(const struct cache_need *needs, uint32_t layers, struct laid
         check_group(out, layers, group);
 }
 
+/* Where a layer starts, in elements of a page that is [layer][side][kv_head][token][head_dim]. */
+static uint32_t kv_index(const struct model_shape *shape, uint32_t layer)
+{
+    return layer * 2 * shape->kv_heads * TOKENS * shape->head_dim;
+}
+
 static void test_layers_that_are_alike_lie_where_kv_index_says(void **state)
 {
     (void)state;
@@ -76,11 +82,11 @@ static void test_layers_that_are_alike_lie_where_kv_index_says(void **state)
         needs[i] = (struct cache_need){.kv_heads = 3, .head_dim = 32};
     struct laid_out laid;
     lay_out(needs, shape.layers, &laid);
-    assert_int_equal(laid.page.bytes, 2 * kv_index(&shape, TOKENS, shape.layers, KV_KEYS, 0));
+    assert_int_equal(laid.page.bytes, 2 * kv_index(&shape, shape.layers));
     assert_memory_equal(laid.cache.shape.block_pages, ((uint32_t[]){1, 0, 0}),
                         sizeof laid.cache.shape.block_pages);
     for (uint32_t i = 0; i < shape.layers; i++)
-        assert_int_equal(laid.cache.layers[i].kv.byte, 2 * kv_index(&shape, TOKENS, i, KV_KEYS, 0));
+        assert_int_equal(laid.cache.layers[i].kv.byte, 2 * kv_index(&shape, i));
 }
 
 /* Gemma 4's layers: a windowed one keeps twice as much of a token as a full one. */
