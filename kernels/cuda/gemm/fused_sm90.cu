@@ -432,6 +432,7 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
                                  lists.low_stride, job.module,   job.weight->rows,
                                  job.widths,       job.bands > 0};
         expand.most_few = getenv("MX_FEW") ? atoi(getenv("MX_FEW")) : 3;
+        line.is_memory_bound |= !!getenv("MX_ONCE");
         bool shrinks = expand.wanted && !job.grouped && !getenv("MX_APART");
         if (shrinks)
             line.stages =

@@ -57,6 +57,15 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
         problem.bands = problem.bands * sm_knob("SM_BANDS", 0) / 100;
         choice = choose_tiles(&problem, choice, pass.sizes.block_rows == 8, pass.card());
     }
+    if (const char *tiles = getenv(job.role == ROLE_QKV       ? "MX_TQ"
+                                   : job.role == ROLE_GATE_UP ? "MX_TG"
+                                   : problem.columns > 8000   ? "MX_TD"
+                                                              : "MX_TO");
+        tiles && choice.kernel == GEMM_FUSED) {
+        choice.tile_rows = atoi(tiles) / 10;
+        choice.splits = atoi(tiles) % 10;
+        choice.adds_residual = job.role == ROLE_RESIDUAL && choice.splits == 1;
+    }
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)
         shrink_apart(pass, job, choice);

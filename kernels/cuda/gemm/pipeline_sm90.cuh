@@ -471,7 +471,7 @@ DEVICE_INLINE void multiply_in_place(float (&sums)[SUMS], const gemm_pipeline &l
                     sums, weights + i / 4 * (kind::HALF_SLAB_BYTES / 16) + i % 4 * 2, rows);
         }
         wgmma_commit();
-        if (N <= MOST_SPLIT_K_ROWS && line.is_memory_bound) {
+        if (line.is_memory_bound) {
             wgmma_wait<0>();
             me.release(ring.advance());
             continue;
