@@ -5,6 +5,8 @@
  * never wait for each other. FP8 codes are widened to f16, which is exact, and their scales go to
  * the scores and the weights.
  */
+#include <stdio.h>
+
 #include "kernels/cuda/attention/decode_parts.cuh"
 
 constexpr uint32_t DECODE_WARPS = 8;
