@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+import select
 import shutil
 import signal
 import stat
@@ -63,6 +64,9 @@ def test_nor_does_a_terminal_that_nobody_reads(tiny):
     daemon, ends = Daemon(tiny.model(), "--log-level", "debug"), os.openpty()
     daemon.command = ["sh", "-c", f'exec "$@" 2>{os.ttyname(ends[1])}', "sh", *daemon.command]
     with open(ends[0], "rb", buffering=0) as reader, open(ends[1]), daemon:
+        # A read gives 4 KiB, which the health checks of a slow start would fill.
+        while select.select([reader], [], [], 0.05)[0]:
+            reader.read(1 << 20)
         for _ in range(60):
             assert daemon.get("/" + "x" * 3000).status == 404
         assert b"xxx" in reader.read(1 << 20)
