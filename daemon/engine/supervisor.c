@@ -30,6 +30,11 @@
 #define POLL_BEFORE_US 500
 #define POLL_AFTER_US 1000
 
+/* A core that has slept takes twice as long to plan the next step, which counts from this many
+ * sequences on. Then the thread stays awake for all of a step that is not unusually long. */
+#define SEQUENCES_TO_STAY_AWAKE 32
+#define MOST_AWAKE_US 100000
+
 static void enter(struct engine *engine, enum worker_phase phase, int64_t due_us)
 {
     engine->phase = phase;
@@ -299,16 +304,30 @@ static void sample_memory(struct engine *engine, int64_t now_us)
                        });
 }
 
-static void wait_for(struct pollfd *sources, nfds_t count, int64_t due_us, int64_t reply_us)
+/* When the thread polls instead of sleeping. */
+struct awake {
+    int64_t from_us, until_us;
+};
+
+static struct awake awake_time(const struct engine *engine)
 {
-    int64_t wake_us = MIN(due_us, reply_us - POLL_BEFORE_US);
+    int64_t started_us = engine->step_started_us, reply_us = started_us + engine->last_step_us;
+    if (!engine->config.setup.polls || engine->phase != WORKER_STEPPING)
+        return (struct awake){0, 0};
+    if (engine->scheduler.batch.used.sequences >= SEQUENCES_TO_STAY_AWAKE)
+        return (struct awake){started_us, started_us + MOST_AWAKE_US};
+    return (struct awake){reply_us - POLL_BEFORE_US, reply_us + POLL_AFTER_US};
+}
+
+static void wait_for(struct pollfd *sources, nfds_t count, int64_t due_us, struct awake awake)
+{
     int64_t now_us = clock_now_us();
-    if (now_us - POLL_AFTER_US >= reply_us)
+    if (now_us >= awake.until_us)
         protocol_sleep(sources, count, due_us);
-    else if (now_us < wake_us)
-        protocol_sleep(sources, count, wake_us);
+    else if (now_us < awake.from_us)
+        protocol_sleep(sources, count, MIN(due_us, awake.from_us));
     else
-        protocol_poll(sources, count, MIN(due_us - POLL_AFTER_US, reply_us) + POLL_AFTER_US);
+        protocol_poll(sources, count, MIN(due_us, awake.until_us));
 }
 
 /* Waits without the lock until a source is ready or something is due. */
@@ -329,12 +348,11 @@ static void await_news(struct engine *engine, struct pollfd *sources)
                          MIN(engine->sample_due_us, scheduler_us));
     if (engine->held_back)
         due_us = MIN(due_us, clock_now_us() + HELD_BACK_US);
-    bool polls = engine->config.setup.polls && engine->phase == WORKER_STEPPING;
-    int64_t reply_us = polls ? engine->step_started_us + engine->last_step_us : NEVER;
+    struct awake awake = awake_time(engine);
     pthread_mutex_unlock(&engine->lock);
 
     mailbox_wake(engine->config.mailbox);
-    wait_for(sources, count, due_us, reply_us);
+    wait_for(sources, count, due_us, awake);
     eventfd_t wakes;
     if (sources[SOURCE_WAKE].revents)
         eventfd_read(engine->wake_descriptor, &wakes);
