@@ -10,6 +10,7 @@
 #include "base/memory.h"
 #include "base/os/jobs.h"
 #include "base/size.h"
+#include "formats/tensors/tensor.h"
 
 /* For less, starting threads costs more than it gains. */
 #define LEAST_SIDE_BY_SIDE_BYTES MIB
@@ -46,10 +47,15 @@ static char *weights_path(const struct import *import)
     return path_join(import->staged, import->files.items[WEIGHTS_FILE].name);
 }
 
+/* This is the longest pass, so it spares the copy that a read would make. */
 static bool hash_weights(struct import *import, struct error *err)
 {
     char *path = weights_path(import);
-    bool ok = blob_read(path, NULL, NULL, &import->files.items[WEIGHTS_FILE], err);
+    struct tensor_file file;
+    bool ok = tensor_file_map(path, &file, err);
+    if (ok)
+        import->files.items[WEIGHTS_FILE].blob = digest_of(file.mapping, file.mapping_bytes);
+    tensor_file_close(&file);
     free(path);
     return ok;
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "adapters/catalog/upkeep.h"
 #include "base/memory.h"
 #include "base/os/clock.h"
 #include "base/size.h"
@@ -179,7 +180,8 @@ static bool stage_files(struct import_job *job, struct error *err)
     return job->upload != NULL;
 }
 
-static bool run(struct import_job *job, struct import_result *result, struct error *err)
+static bool run(struct import_job *job, struct import_result *result, bool *pruned,
+                struct error *err)
 {
     struct import_request *request = &job->request;
     request->needs_latest = true;
@@ -195,7 +197,7 @@ static bool run(struct import_job *job, struct import_result *result, struct err
               import_adapter(job->control->catalog, request, result, err);
     if (job->has_claim) {
         rollout_finish(&job->rollout);
-        rollout_free_pruned(&job->rollout, &job->before);
+        *pruned = rollout_retire_pruned(&job->rollout, &job->before);
         name_give_up(job->control, request->name);
     }
     return ok;
@@ -208,7 +210,8 @@ void import_job_run(void *context)
     struct error err = {0};
     job->has_begun = true;
     struct import_result result = {0};
-    bool ok = run(job, &result, &err);
+    bool pruned = false;
+    bool ok = run(job, &result, &pruned, &err);
     uint64_t ceiling_bytes = replicas_largest_pool(control->tiers.replicas).ceiling_bytes;
     if (ok)
         warn_if_over_ceiling(&result, ceiling_bytes);
@@ -223,4 +226,8 @@ void import_job_run(void *context)
     job->status.ended_us = clock_now_us();
     pthread_cond_broadcast(&control->changed);
     pthread_mutex_unlock(&control->lock);
+
+    /* After the answer, since deleting large files is slow and a trainer waits at every push. */
+    if (pruned)
+        upkeep_collect(control->catalog);
 }

@@ -102,11 +102,10 @@ void rollout_retire(const struct rollout *rollout, struct content *content)
     host_cache_drop(control->tiers.host_cache, content, "it was removed");
 }
 
-void rollout_free_pruned(const struct rollout *rollout, struct adapter_list *before)
+bool rollout_retire_pruned(const struct rollout *rollout, struct adapter_list *before)
 {
-    struct catalog *catalog = rollout->control->catalog;
     struct adapter_list after;
-    catalog_versions(catalog, rollout->name, &after, NULL);
+    catalog_versions(rollout->control->catalog, rollout->name, &after, NULL);
     bool pruned = false;
     for (size_t i = 0; i < before->count; i++) {
         const struct adapter_row *row = &before->rows[i];
@@ -118,6 +117,11 @@ void rollout_free_pruned(const struct rollout *rollout, struct adapter_list *bef
     }
     adapter_list_free(&after);
     adapter_list_free(before);
-    if (pruned)
-        upkeep_collect(catalog);
+    return pruned;
+}
+
+void rollout_free_pruned(const struct rollout *rollout, struct adapter_list *before)
+{
+    if (rollout_retire_pruned(rollout, before))
+        upkeep_collect(rollout->control->catalog);
 }

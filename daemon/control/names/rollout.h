@@ -31,5 +31,8 @@ void rollout_finish(struct rollout *rollout);
  * is the name's versions from before the change. It is emptied, since it holds them. */
 void rollout_free_pruned(const struct rollout *rollout, struct adapter_list *before);
 
+/* Only the memory. Returns whether there are files for upkeep_collect. */
+bool rollout_retire_pruned(const struct rollout *rollout, struct adapter_list *before);
+
 /* Frees the memory of content that no version has any more: now, or after its requests. */
 void rollout_retire(const struct rollout *rollout, struct content *content);

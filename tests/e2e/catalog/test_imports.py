@@ -242,8 +242,8 @@ def test_a_pruned_version_leaves_memory_and_the_disk(serve, tiny):
     def check_kept(*numbers):
         versions = ctl.json("show", "sql")["versions"]
         assert tuple(version["version"] for version in versions) == numbers
-        stored = {file.name for file in (ctl.daemon.state / "packed").iterdir()}
-        assert stored == {version["digest"] for version in versions}
+        packed, kept = ctl.daemon.state / "packed", {version["digest"] for version in versions}
+        wait_until(lambda: {file.name for file in packed.iterdir()} == kept, "the others to go")
         status, size = ctl.json("status"), sum(version["bytes"] for version in versions)
         assert status["host_cache"]["used"] == status["devices"][0]["memory"]["adapters"] == size
 
