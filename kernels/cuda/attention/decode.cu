@@ -5,9 +5,7 @@
  * never wait for each other. FP8 codes are widened to f16, which is exact, and their scales go to
  * the scores and the weights.
  */
-#include <stdio.h>
-
-#include "kernels/cuda/attention/decode_parts.cuh"
+#include "kernels/cuda/attention/decode_ring.cuh"
 
 constexpr uint32_t DECODE_WARPS = 8;
 
@@ -185,24 +183,6 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
         }
     }
 
-    /* Calls take(head, column, part) for each of the lane's octets. */
-    template <typename Take>
-    DEVICE_INLINE void give(const decode_line &line, uint32_t heads, Take take) const
-    {
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            uint32_t head = 2 * lane_in_quad() + i;
-            float all = lanes_sum<4, 16>(total[i]);
-#pragma unroll
-            for (int j = 0; j < COLUMNS * OCTETS; j++) {
-                uint32_t column = 8 * ((j / OCTETS * 8 + quad_id()) * OCTETS + j % OCTETS);
-                if (head < heads && column < line.head_dim)
-                    take(head, column,
-                         decode_part{largest[i], all, sums[j / OCTETS][j % OCTETS][i]});
-            }
-        }
-    }
-
     DEVICE_INLINE void publish(const decode_line &line, uint64_t first_head, uint32_t heads) const
     {
 #pragma unroll
@@ -229,12 +209,11 @@ __global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
     extern __shared__ uint4 shared_memory[];
     let_next_kernel_start();
     const decode_line &line = work.line;
-    line.stamp(0);
     uint32_t each = line.runs_for_each_worker(), all_runs = line.first_run(line.count);
 
     /* Where there is little to do, it still goes to all blocks. */
     uint32_t busy_warps = (all_runs + each - 1) / each * work.passes * work.kv.kv_heads;
-    uint32_t block_warps = (busy_warps + gridDim.x - 1) / gridDim.x;
+    uint32_t block_warps = max((busy_warps + gridDim.x - 1) / gridDim.x, work.least_block_warps);
     uint32_t in_block = __shfl_sync(ALL_LANES, warp_id(), 0);
     uint32_t warp = blockIdx.x * block_warps + in_block;
     uint32_t worker = warp / work.passes / work.kv.kv_heads;
@@ -251,44 +230,20 @@ __global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
         reinterpret_cast<char *>(shared_memory) + held(warp_id() * kv_ring<COLUMNS, IS_FP8>::BYTES);
     kv_ring<COLUMNS, IS_FP8> ring = {work, memory, kv_head, {index, skipped_runs}, runs};
     ring.start();
-    line.stamp(1);
     await_inputs();
-    line.stamp(2);
-    bool ends_row;
-    for (bool has_start = skipped_runs == 0;; has_start = true, index++) {
+    for (; runs > 0; index++) {
         warp_softmax<T, COLUMNS, IS_FP8> softmax;
-        uint64_t row_head = uint64_t(line.rows[index].row) * line.heads + first_head;
-        softmax.start(ring, row_head, heads);
-        line.stamp(3);
-        do {
+        softmax.start(ring, uint64_t(line.rows[index].row) * line.heads + first_head, heads);
+        for (bool ends_row = false; runs > 0 && !ends_row; runs--) {
             uint32_t bits = ring.next_bits();
             float scores[4];
             softmax.score(ring, scores);
             softmax.soften(ring, bits, scores);
             softmax.add_values(ring, scores);
             ends_row = __any_sync(ALL_LANES, bits & RUN_ENDS_ROW);
-        } while (--runs > 0 && !ends_row);
-        line.stamp(4);
-        uint32_t slot_head = (index + worker) * line.heads + first_head;
-        if (!work.inside)
-            softmax.publish(line, slot_head, heads);
-        else if (has_start && ends_row)
-            softmax.give(line, heads, [&](uint32_t head, uint32_t column, const decode_part &part) {
-                part.finish<T>(work, first_head + head,
-                               work.attended_RHD + (row_head + head) * line.head_dim + column);
-            });
-        else
-            softmax.give(line, heads, [&](uint32_t head, uint32_t column, const decode_part &part) {
-                part.send(reinterpret_cast<uint4 *>(line.part_sums) +
-                          ((slot_head + head) * line.head_dim + column) / 4);
-            });
-        if (runs == 0)
-            break;
+        }
+        softmax.publish(line, uint64_t(index + worker) * line.heads + first_head, heads);
     }
-    line.stamp(5);
-    if (work.inside && !ends_row)
-        share_of_merge(line, index, worker, each, first_head, heads).merge<T>(work);
-    line.stamp(6);
 }
 
 struct decode_kernel {
@@ -303,35 +258,6 @@ template <typename T, bool IS_FP8, int COLUMNS = 1> decode_kernel kernel_for(con
         if (kv.token_bytes > COLUMNS * CHUNK_ROW_BYTES)
             return kernel_for<T, IS_FP8, 2 * COLUMNS>(kv);
     return {decode_attention<T, COLUMNS, IS_FP8>, {COLUMNS, IS_FP8}};
-}
-
-/* TEMPORARY */
-static uint64_t *attention_stamps(uint32_t layer)
-{
-    static uint64_t *all;
-    if (!attention_knob("DEC_STAMPS", 0) || layer != 2)
-        return nullptr;
-    if (all)
-        return all;
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    cudaMalloc(&all, 11 * 2048 * 8);
-    cudaThreadExchangeStreamCaptureMode(&mode);
-    atexit([] {
-        std::vector<uint64_t> t(11 * 2048);
-        cudaMemcpy(t.data(), all, t.size() * 8, cudaMemcpyDeviceToHost);
-        for (int s = 0; s < 11; s++)
-            std::sort(t.data() + s * 2048, t.data() + s * 2048 + 2048);
-        uint64_t base = *std::upper_bound(t.data() + 4096, t.data() + 6143, 0);
-        for (int s = 0; s < 11; s++) {
-            uint64_t *end = t.data() + s * 2048 + 2048, *own = std::upper_bound(end - 2048, end, 0);
-            printf("\n<%d>", s);
-            for (int i = 0; i < 5 && own < end; i++)
-                printf(" %.1f", int64_t(own[(end - own - 1) * i / 4] - base) / 1e3);
-        }
-        puts("");
-    });
-    return all;
 }
 
 decode_line attend_decode(const struct pass &pass, const struct attention &attention,
@@ -359,8 +285,6 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                         pass.sizes.decode_rows,
                         params.window && params.window <= widest ? widest : 0,
                         workers,
-                        attention_knob("DEC_LEAST", LEAST_WORKER_RUNS),
-                        attention_stamps(attention.layer),
                         params.heads,
                         params.head_dim,
                         space.part_sums,
@@ -373,16 +297,11 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                              LOG2_E * params.scale,
                              run_layout(kv.block_tokens),
                              static_cast<const uint16_t *>(space.queries),
-                             static_cast<uint16_t *>(space.attended),
-                             attention.sinks,
-                             params.gated,
-                             attention_knob("DEC_INSIDE", 0) > 0,
-                             attention_knob("DEC_HINT", 1) > 0};
+                             attention_knob("DEC_PACK", 1)};
 
     /* With less than half, blocks that start early would bunch on the first multiprocessors. */
     uint32_t shared_bytes =
-        std::max(warps * kernel.ring.bytes(),
-                 attention_knob("DEC_PAD", pass.device->shared_bytes / 2 + 1024));
+        std::max(warps * kernel.ring.bytes(), pass.device->shared_bytes / 2 + 1024);
     launch_shape shape = {uint32_t(divide_up(workers * team, warps)), 32 * warps, shared_bytes,
                           stream};
     shape.cluster_blocks = attention_knob("DEC_PAIRS", 0);

@@ -25,25 +25,10 @@ struct decode_line {
     uint32_t count;
     uint32_t listed_window; /* what the line holds of a context, or 0 for all */
     uint32_t workers;
-    uint32_t least_runs;
-    uint64_t *stamps; /* TEMPORARY */
     uint32_t heads;
     uint32_t head_dim;
     float *part_sums;    /* [slot][head][head_dim] */
     float2 *part_scales; /* [slot][head]: the score that has weight 1, and the sum of weights */
-
-    DEVICE_INLINE void stamp([[maybe_unused]] uint32_t which) const
-    {
-#ifdef __NVCC__
-        if (stamps && lane_id() == 0) {
-            uint64_t now;
-            asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
-            stamps[which * 2048 +
-                   (warp_id() * gridDim.x * gridDim.y + blockIdx.y * gridDim.x + blockIdx.x) %
-                       2048] = now;
-        }
-#endif
-    }
 
     DEVICE_INLINE uint32_t first_run(uint32_t row) const
     {
@@ -52,7 +37,7 @@ struct decode_line {
 
     DEVICE_INLINE uint32_t runs_for_each_worker() const
     {
-        return max((first_run(count) + workers - 1) / workers, least_runs);
+        return max((first_run(count) + workers - 1) / workers, LEAST_WORKER_RUNS);
     }
 };
 
@@ -62,4 +47,4 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
 
 /* decode_merge.cu: attended = the merged parts, with any sinks and gates. */
 void merge_decode_parts(const struct pass &pass, const struct attention &attention,
-                        const decode_line &line);
+                        const decode_line &line, cudaStream_t stream);

@@ -51,14 +51,12 @@ struct decode_arguments {
     float scale;
     run_layout layout;
     const uint16_t *queries_RHD;
-    uint16_t *attended_RHD;
-    const float *sinks;
-    bool gated;
-    bool inside, hinted;
+    uint32_t least_block_warps;
 };
 
-/* Like copy_or_clear. No part of the target's address may be known to be the same for the whole
- * warp: ptxas 13 then makes an illegal instruction of it. So untested cards go without. */
+/* Like copy_or_clear. With evict_first, reading the KV of many rows is up to 7% faster. No term of
+ * the target's address may be the same variable for the whole warp: ptxas 13 then makes an illegal
+ * instruction of it. So untested cards go without. */
 DEVICE_INLINE void copy_with_policy(void *to, const void *from, bool exists,
                                     [[maybe_unused]] uint64_t policy)
 {
@@ -235,14 +233,6 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
         return head + page * work.batch.page.bytes + (skipped_bytes + source.byte);
     }
 
-    DEVICE_INLINE void copy(void *to, const void *from, bool exists) const
-    {
-        if (IS_FP8 || work.hinted)
-            copy_with_policy(to, from, exists, policy);
-        else
-            copy_or_clear(to, from, exists);
-    }
-
     /* Returns its bits. */
     DEVICE_INLINE uint32_t begin_run()
     {
@@ -261,8 +251,9 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
         if (bits & RUN_IS_NEW)
             await_inputs();
         if constexpr (IS_FP8)
-            copy(next_scales(scale_target), address_of(scale_source, token * sizeof(__nv_bfloat16)),
-                 bits & scale_bits);
+            copy_with_policy(next_scales(scale_target),
+                             address_of(scale_source, token * sizeof(__nv_bfloat16)),
+                             bits & scale_bits, policy);
         if (--runs_left > 0)
             list.advance(work, __any_sync(ALL_LANES, bits & RUN_ENDS_ROW));
         return bits;
@@ -284,8 +275,8 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
                             : 0;
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            copy(memory + (target ^ i % 2 * 64) + 4 * i * CHUNK_ROW_BYTES, keys[i] + side + column,
-                 bits & 1 << 4 * i);
+            copy_with_policy(memory + (target ^ i % 2 * 64) + 4 * i * CHUNK_ROW_BYTES,
+                             keys[i] + side + column, bits & 1 << 4 * i, policy);
         end_chunk_copies();
         target += target < (CHUNKS - 1) * CHUNK_BYTES ? CHUNK_BYTES : (1 - CHUNKS) * CHUNK_BYTES;
     }
