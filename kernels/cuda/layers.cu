@@ -2,6 +2,14 @@
  */
 #include "kernels/cuda/gemm/job.cuh"
 
+static bool by_row(const struct pass &pass, gemm_role role) // KNOB
+{
+    uint32_t mask = getenv("SM_BLOCK") ? atoi(getenv("SM_BLOCK")) : 0;
+    const launch_sizes &s = pass.sizes;
+    bool half = s.rows > 64 && s.row_bands > 0 && (s.row_bands <= s.rows / 2 || mask & 8);
+    return s.rowwise && !(half && mask >> role & 1);
+}
+
 void kernel_qkv(struct device *device, const struct attention *attention)
 {
     const struct pass &pass = device->pass;
@@ -15,7 +23,7 @@ void kernel_qkv(struct device *device, const struct attention *attention)
     queued_gemm gemm = queue_gemm(pass, job);
     if (gemm.fused && !job.keeps_sums)
         return;
-    if (!gemm.fused && pass.sizes.rowwise)
+    if (!gemm.fused && by_row(pass, ROLE_QKV))
         return (lacks_nothing(pass, gemm) ? qkv_epilogue_of_sums : qkv_epilogue_by_row)(pass, gemm);
     if (!job.keeps_sums)
         return qkv_epilogue_by_block(pass, gemm);
@@ -31,7 +39,7 @@ void kernel_glu(struct device *device, const struct mlp *mlp)
     const struct pass &pass = device->pass;
     queued_gemm gemm = queue_gemm(pass, gate_up_job(pass, ROLE_GATE_UP, *mlp, pass.space.normed));
     if (!gemm.fused)
-        (pass.sizes.rowwise ? glu_epilogue_by_row : glu_epilogue_by_block)(pass, gemm);
+        (by_row(pass, ROLE_GATE_UP) ? glu_epilogue_by_row : glu_epilogue_by_block)(pass, gemm);
 }
 
 void project_and_end(const struct pass &pass, const projection &projection, const void *x,
@@ -46,7 +54,7 @@ void project_and_end(const struct pass &pass, const projection &projection, cons
         return end_block(pass, {job.out, job.stride, 1}, end);
     }
     if (!lacks_nothing(pass, gemm)) {
-        if (pass.sizes.rowwise)
+        if (by_row(pass, ROLE_RESIDUAL))
             return end_block_by_row(pass, gemm, end);
         sum_epilogue_by_block(pass, gemm, job.keeps_sums ? nullptr : pass.space.residual);
         y.partials = job.keeps_sums;

@@ -10,8 +10,8 @@
  */
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
-#include "kernels/cuda/gemm/job.cuh"
 #include "kernels/cuda/gemm/knob.cuh"
+#include "kernels/cuda/lora/expand.cuh"
 #include "kernels/cuda/runtime/sm90.cuh"
 
 constexpr uint32_t ROW_THREADS = 128;
@@ -267,16 +267,16 @@ DEVICE_INLINE uint32_t thread_in_row()
 
 template <typename T, bool LEAN>
 __global__
-__maxnreg__(LEAN ? 104 : 168) void qkv_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                              const __grid_constant__ qkv_epilogue qkv,
-                                              uint32_t outputs, uint64_t *stamps, bool rehearses)
+__maxnreg__(LEAN ? 96 : 168) void qkv_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                             const __grid_constant__ qkv_epilogue qkv,
+                                             uint32_t outputs, uint64_t *stamps, bool rehearses)
 {
     stamp(stamps, 0);
     let_next_kernel_start();
     head_place place(qkv, work.widths, outputs, blockIdx.x);
     row_fragment<T> out(work, place.part, place.column);
     if constexpr (LEAN) {
-        out.await_and_run(rehearses, [&] {
+        out.await_and_run(false, [&] {
             stamp(stamps, 2 - out.rehearses);
             octet values = out.template epilogue<4, true>([] {});
             head_run run(work.batch, qkv, out.row);
@@ -293,46 +293,25 @@ __maxnreg__(LEAN ? 104 : 168) void qkv_by_row(const __grid_constant__ epilogue_a
     stamp(stamps, 7);
 }
 
-/* Leaves the whole projection in its first partial sum. */
-template <typename T>
-__global__ __maxnreg__(112) void sum_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                            uint64_t *stamps, bool)
-{
-    stamp(stamps, 0);
-    let_next_kernel_start();
-    stacked_part part = work.widths.part_at(min(8 * thread_in_row(), work.stride - 1));
-    row_fragment<T> out(work, part, 8 * thread_in_row() - part.first_column);
-    stamp(stamps, 1);
-    await_inputs();
-    stamp(stamps, 2);
-    do {
-        octet values = out.template epilogue<4, false>([] {});
-        if (out.active())
-            store_octet(out.first_partial(), values);
-    } while (out.next_row());
-    stamp(stamps, 7);
-}
-
 /* Half of a warp has gates, and the other half what they multiply. */
 template <typename T>
 __global__ __maxnreg__(104) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
                                             glu_epilogue glu, T *activated_RI, uint64_t *stamps,
-                                            bool rehearses)
+                                            bool)
 {
     stamp(stamps, 0);
     let_next_kernel_start();
     uint32_t width = work.widths.first_width, side = lane_id() / 16;
     row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
-    out.await_and_run(rehearses, [&] {
-        stamp(stamps, 2 - out.rehearses);
-        do {
-            octet values = out.template epilogue<2, false>([] {});
-            glu.apply(values, octet_of_lane_xor(values, 16));
-            if (out.stores() && side == 1)
-                store_octet(activated_RI + out.row * width + out.column, values);
-        } while (!out.rehearses && out.next_row());
-    });
+    await_inputs();
+    stamp(stamps, 2);
+    do {
+        octet values = out.template epilogue<2, false>([] {});
+        glu.apply(values, octet_of_lane_xor(values, 16));
+        if (out.stores() && side == 1)
+            store_octet(activated_RI + out.row * width + out.column, values);
+    } while (out.next_row());
     stamp(stamps, 7);
 }
 
@@ -379,9 +358,9 @@ struct cluster_reducer {
 /* The blocks of a row are a cluster. */
 template <typename T, bool LEAN>
 __global__
-__maxnreg__(LEAN ? 104 : 168) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                               const __grid_constant__ end_arguments<T> ending,
-                                               uint64_t *stamps, bool rehearses)
+__maxnreg__(LEAN ? 96 : 168) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                              const __grid_constant__ end_arguments<T> ending,
+                                              uint64_t *stamps, bool rehearses)
 {
 #if __CUDA_ARCH__ >= 900
     stamp(stamps, 0);
@@ -404,7 +383,7 @@ __maxnreg__(LEAN ? 104 : 168) void norm_by_row(const __grid_constant__ epilogue_
     if (!LEAN)
         load_weights();
 
-    out.await_and_run(rehearses, [&] {
+    out.await_and_run(!LEAN && rehearses, [&] {
         stamp(stamps, 2 - out.rehearses);
         uint4 before = load_if(!LEAN && out.active(), out.input(residual));
         octet y = out.template epilogue<6, LEAN>([&] {
@@ -449,7 +428,7 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
     shape.grid.y = divide_up(job.rows, turns);
     epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, gemm, turns);
     work.uneven = sm_knob("SM_PF", 0);
-    if (sm_knob("SM_CARVE", 0) == 1 || (sm_knob("SM_CARVE", 0) == 3 && turns == 1))
+    if (sm_knob("SM_CARVE", 0) & 1 && shape.grid.x * shape.grid.y < pass.card().multiprocessors)
         cudaFuncSetAttribute(reinterpret_cast<const void *>(kernel),
                              cudaFuncAttributePreferredSharedMemoryCarveout, 100);
     if (deep_rows > 0)
@@ -459,7 +438,8 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
                 ROW_THREADS},
                work);
     launch(pass.device, kernel, shape, work, arguments..., stamps_for(job, 1),
-           shape.grid.x * shape.grid.y <= sm_knob("SM_DRY", 1) * pass.card().multiprocessors);
+           shape.grid.x * shape.grid.y <= pass.card().multiprocessors &&
+               2ULL * job.weight->rows * job.weight->columns >= sm_knob("SM_DRY", 40) * 1000000ULL);
 }
 
 static launch_shape shape_for(const gemm_job &job)
@@ -467,30 +447,10 @@ static launch_shape shape_for(const gemm_job &job)
     return {dim3(divide_up(job.weight->rows, ROW_COLUMNS), job.rows), ROW_THREADS};
 }
 
-/* Whether too many of these blocks would start only when the GEMM ends. Then the rows take turns in
- * sum_by_row, and a second kernel does the rest. */
-static bool is_crowded(const struct pass &pass, uint32_t blocks)
-{
-    return blocks > sm_knob("SM_CROWD", 3) * pass.card().multiprocessors;
-}
-
-static void complete_by_row(const struct pass &pass, const queued_gemm &gemm)
-{
-    with_dtype(pass.device, [&](auto element) {
-        using T = decltype(element);
-        launch_epilogue<T>(pass, gemm, shape_for(gemm.job), sm_knob("SM_SUM", 2), sum_by_row<T>);
-    });
-}
-
 void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 {
     const gemm_job &job = qkv.job;
     uint32_t blocks = blocks_for_heads(job.qkv, job.weight->rows);
-    bool on_tiles = (job.widths.first_width | job.widths.other_width) % TILE_COLUMNS == 0;
-    if (on_tiles && is_crowded(pass, blocks * job.rows)) {
-        complete_by_row(pass, qkv);
-        return qkv_epilogue_of_sums(pass, {job, 1, false});
-    }
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         bool is_lean = blocks * job.rows > pass.card().multiprocessors;
@@ -512,10 +472,6 @@ void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const block_end &end)
 {
     launch_shape shape = shape_for(gemm.job);
-    if (is_crowded(pass, shape.grid.x * shape.grid.y)) {
-        complete_by_row(pass, gemm);
-        return end_whole_block(pass, {gemm.job.out, gemm.job.stride, 1}, end);
-    }
     shape.cluster_blocks = shape.grid.x;
 
     /* Beside a GEMM, a multiprocessor has room for one or two blocks of the other kind. */

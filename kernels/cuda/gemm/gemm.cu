@@ -48,24 +48,7 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
     if (getenv("MX_QKV") && job.role == ROLE_QKV && job.rows > 128)
         problem.bands = 0;
     gemm_choice choice = choose_gemm(&problem, pass.card());
-    static const void *last; // KNOB
-    if (last)
-        successors.insert({last, {job, *job.weight}});
-    last = job.weight->data;
-    gemm_numbers.insert({last, gemm_numbers.size()});
-    if (choice.kernel == GEMM_SPLIT_K && sm_knob("SM_BANDS", 0)) {
-        problem.bands = problem.bands * sm_knob("SM_BANDS", 0) / 100;
-        choice = choose_tiles(&problem, choice, pass.sizes.block_rows == 8, pass.card());
-    }
-    if (const char *tiles = getenv(job.role == ROLE_QKV       ? "MX_TQ"
-                                   : job.role == ROLE_GATE_UP ? "MX_TG"
-                                   : problem.columns > 8000   ? "MX_TD"
-                                                              : "MX_TO");
-        tiles && choice.kernel == GEMM_FUSED) {
-        choice.tile_rows = atoi(tiles) / 10;
-        choice.splits = atoi(tiles) % 10;
-        choice.adds_residual = job.role == ROLE_RESIDUAL && choice.splits == 1;
-    }
+    gemm_numbers.insert({job.weight->data, gemm_numbers.size()}); // KNOB
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)
         shrink_apart(pass, job, choice);

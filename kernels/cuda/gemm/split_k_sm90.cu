@@ -50,7 +50,8 @@ DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T
 template <typename T, int KIND>
 __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_kernel(
     const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
-    uint32_t idle_items, T *gemm_output, uint32_t stride, uint64_t *stamps)
+    uint32_t idle_items, T *gemm_output, uint32_t stride, uint64_t *stamps, uint32_t rot,
+    uint32_t group)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     stamp(stamps, 0);
@@ -76,10 +77,26 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
             gemm_tile tile = schedule.at(number);
             constexpr int FEWEST = operand_kind<KIND>::slabs_for(MOST_SPLIT_K_ROWS),
                           MOST = operand_kind<KIND>::slabs_for(1);
-            if (line.slabs == MOST)
-                load_tile<KIND, MOST>(line, tile, number < schedule.workers, ring);
-            else
-                load_tile<KIND, FEWEST>(line, tile, number < schedule.workers, ring);
+            // KNOB
+            uint32_t start = KIND == QUANT_NONE ? number * rot % tile.steps : 0;
+            for (uint32_t done = 0; done < tile.steps;) {
+                gemm_tile part = tile;
+                uint32_t at = start + done - (start + done >= tile.steps ? tile.steps : 0);
+                part.first_step += at;
+                part.shares_weights |= rot == 1024;
+                part.steps = min(tile.steps - at, tile.steps - done);
+                if (group && line.slabs == 1) {
+                    part.steps = min(part.steps, done ? group : 4);
+                    ring_cursor last = ring;
+                    for (uint32_t i = 0; i < part.steps; i++, last.advance())
+                        last.await_empty();
+                }
+                if (line.slabs == MOST)
+                    load_tile<KIND, MOST>(line, part, number < schedule.workers && !done, ring);
+                else
+                    load_tile<KIND, FEWEST>(line, part, number < schedule.workers && !done, ring);
+                done += part.steps;
+            }
 
             /* The tile's sums are staged in a stage of the ring. */
             ring.await_empty();
@@ -118,7 +135,8 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
     shrink.run(deal(), me, ring, memory.shrink);
     stamp(stamps, 7);
 #else
-    (void)stamps, (void)line, (void)shrink, (void)idle_items, (void)gemm_output, (void)stride;
+    (void)stamps, (void)rot, (void)group, (void)line, (void)shrink, (void)idle_items,
+        (void)gemm_output, (void)stride;
     __trap();
 #endif
 }
@@ -145,15 +163,16 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
                                                   SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
         if (!sm_knob("SM_FEWER", 0))
             line.stages = std::min(line.table_offset / line.stage_bytes, MOST_STAGES);
-        line.early_stages = std::min(line.stages, sm_knob("SM_EARLYS", line.early_stages));
-        if (!choice.in_fp8 && job.rows < choice.tile_rows && sm_knob("SM_BOX", 1)) { // KNOB
+        uint32_t box = sm_knob("SM_NOX", job.rows);
+        if (!choice.in_fp8 && box < choice.tile_rows) { // KNOB
             uint32_t columns = job.weight->columns;
             line.x_map =
-                tensor_map(x, 2, true, {{columns, 0, 64}, {job.rows, 2ULL * columns, job.rows}});
-            line.copied_bytes -= line.slabs * (choice.tile_rows - job.rows) * SLAB_ROW_BYTES;
+                tensor_map(x, 2, true, {{columns, 0, 64}, {job.rows, 2ULL * columns, box}});
+            line.copied_bytes -= line.slabs * (choice.tile_rows - box) * SLAB_ROW_BYTES;
         }
         launch(pass.device, split_k_kernel<T, kind()>, shape, line,
                ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, line.stage_bytes),
-               idle_items_for(line), job.out, job.stride, stamps_for(job, 0));
+               idle_items_for(line), job.out, job.stride, stamps_for(job, 0), sm_knob("SM_ROT", 0),
+               sm_knob("SM_GROUP", 0));
     });
 }

@@ -18,6 +18,9 @@ constexpr int STAGES = 4;
 
 /* Filled before the wait; more would delay the small kernel that is still running. */
 #define EARLY_STAGES work.early
+
+/* A block with few units asks L2 for so many tiles of its first item before the wait. */
+[[maybe_unused]] constexpr uint32_t EARLY_TILES = 128;
 constexpr int USING_THREADS = 128;
 
 struct stream_arguments {
@@ -32,9 +35,7 @@ struct stream_arguments {
     uint32_t sharers; /* the blocks that have units */
     uint32_t grain;   /* a block's first unit is a multiple of this */
     uint32_t relief;  /* the units that a block is spared for one item of the shrink */
-    bool has_bands;
-    uint32_t early, early_a, stacked, next_units, skip, once, own_units;
-    const char *data;
+    uint32_t early;
     uint64_t *stamps;
 };
 
@@ -54,8 +55,8 @@ struct stream_memory {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-/* This block's work. All blocks have the same number of items, but for some spread evenly among
- * them that have one more. */
+/* This block's work. All blocks have the same number of items, but for some that have one more.
+ * Those are spread evenly or, if there are blocks without units, come last. */
 struct share {
     const stream_arguments &work;
     uint32_t each;
@@ -68,7 +69,9 @@ struct share {
 
     DEVICE_INLINE uint32_t first_item(uint32_t block) const
     {
-        return block * each + block * extra / gridDim.x;
+        uint32_t without = gridDim.x - extra;
+        return block * each + (work.sharers < gridDim.x ? max(block, without) - without
+                                                        : block * extra / gridDim.x);
     }
 
     DEVICE_INLINE uint32_t first_unit(uint32_t block) const
@@ -90,65 +93,68 @@ struct share {
     }
 };
 
-DEVICE_INLINE void fetch_units(const stream_arguments &work, uint32_t first, uint32_t end)
-{
-    while (first < end) {
-        uint32_t count = min(end - first, work.steps - first % work.steps);
-        prefetch_rows(work.data +
-                          (uint64_t(first / work.steps) * UNIT * work.steps + first % work.steps) *
-                              256,
-                      work.steps * 256, count * 256, work.once);
-        first += count;
-    }
-}
+/* ---- W x, for up to ROWS rows of x */
 
-/* ---- W x. HALVES is the number of groups of 32 rows of x. */
+/* Where a unit starts in W. Dividing for each would slow the producer. */
+struct unit_place {
+    uint32_t column;
+    uint32_t output;
+
+    DEVICE_INLINE void advance(const stream_arguments &work)
+    {
+        column += UNIT;
+        if (column == work.steps * UNIT)
+            *this = {0, output + UNIT};
+    }
+};
 
 /* Only the rows of x that exist are copied, since TMA is slow to fill in zeros. What a stage holds
  * beyond them goes to sums that are not stored. */
 DEVICE_INLINE void fill_units(ring_cursor &ring, const stream_arguments &work, uint32_t first,
                               uint32_t count)
 {
-    auto load_weights = [&](const ring_cursor &at, uint32_t unit) {
+    unit_place weights = {first % work.steps * UNIT, first / work.steps * UNIT}, x = weights;
+    auto load_weights = [&](const ring_cursor &at) {
         auto &stage = *reinterpret_cast<unit_stage *>(at.stage());
-        at.full().arrive_expecting((UNIT + work.rows) * UNIT * 2);
-        for (uint32_t i = 0; i < 2; i++)
-            tma_load(stage.weight[i], work.weight,
-                     {unit % work.steps * UNIT + i * TILE_COLUMNS, unit / work.steps * UNIT},
-                     at.full(), evict_first());
+        if (is_elected()) {
+            at.full().arrive_expecting((UNIT + work.rows) * UNIT * 2);
+            for (uint32_t i = 0; i < 2; i++)
+                tma_load(stage.weight[i], work.weight,
+                         {weights.column + i * TILE_COLUMNS, weights.output}, at.full(),
+                         evict_first());
+        }
+        weights.advance(work);
     };
     prefetch_map(work.x);
     ring_cursor ahead = ring;
-    for (uint32_t turn = 0; turn < min(count, EARLY_STAGES); turn++, ahead.advance())
-        if (is_elected())
-            load_weights(ahead, first + turn);
-    stamp(work.stamps, 1, USING_THREADS);
-    fetch_units(work, first + work.early, min(first + count, first + work.early + work.own_units));
-    await_inputs();
-    stamp(work.stamps, 2, USING_THREADS);
 #pragma unroll 1
-    for (uint32_t turn = 0; turn < count; turn++, ring.advance()) {
-        auto &stage = *reinterpret_cast<unit_stage *>(ring.await_empty());
-        if (is_elected()) {
-            if (turn >= EARLY_STAGES)
-                load_weights(ring, first + turn);
-            for (uint32_t i = 0; i < 2; i++)
-                tma_load(stage.x[i], work.x,
-                         {(first + turn) % work.steps * UNIT + i * TILE_COLUMNS, 0}, ring.full(),
-                         evict_normal());
+    for (uint32_t turn = 0; turn < min(count, EARLY_STAGES); turn++, ahead.advance())
+        load_weights(ahead);
+    stamp(work.stamps, 1, USING_THREADS);
+    await_inputs();
+#pragma unroll 1
+    for (uint32_t turn = 0; turn < count; turn++, ring.advance(), x.advance(work)) {
+        if (turn >= EARLY_STAGES) {
+            ring.await_empty();
+            load_weights(ring);
         }
+        auto &stage = *reinterpret_cast<unit_stage *>(ring.stage());
+        if (is_elected())
+            for (uint32_t i = 0; i < 2; i++)
+                tma_load(stage.x[i], work.x, {x.column + i * TILE_COLUMNS, 0}, ring.full(),
+                         evict_normal());
     }
 }
 
-template <int HALVES, typename Out>
-DEVICE_INLINE void store_partial(const stream_arguments &work, const float (&sums)[2 * HALVES][16],
+template <int ROWS, typename Out>
+DEVICE_INLINE void store_partial(const stream_arguments &work, const float (&sums)[2][ROWS / 2],
                                  uint32_t first_output, Out *partial)
 {
 #pragma unroll
-    for (int i = 0; i < 32 * HALVES; i++) {
-        int part = i / 16, j = i % 16;
-        uint32_t output = first_output + part % 2 * 64 + 16 * warp_id() + j % 4 / 2 * 8 + quad_id();
-        uint32_t row = part / 2 * 32 + j / 4 * 8 + 2 * lane_in_quad() + j % 2;
+    for (int i = 0; i < ROWS; i++) {
+        int part = i % 2, j = i / 2;
+        uint32_t output = first_output + part * 64 + 16 * warp_id() + j % 4 / 2 * 8 + quad_id();
+        uint32_t row = j / 4 * 8 + 2 * lane_in_quad() + j % 2;
         if (row < work.rows && output < work.outputs)
             partial[row * work.stride + output] = Out(sums[part][j]);
     }
@@ -165,47 +171,41 @@ DEVICE_INLINE void clear_partials(const stream_arguments &work, uint32_t first_p
         store_octet(gemm_output + row * work.stride + output, {});
 }
 
-template <typename T, int HALVES, typename Out>
+template <typename T, int ROWS, typename Out>
 DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const share &mine,
                              uint32_t unit, uint32_t end, Out *gemm_output)
 {
     const stream_arguments &work = mine.work;
-    uint32_t begin = unit;
     for (uint32_t partial = unit < end ? mine.partial_of(unit) : 0; unit < end; partial = 0) {
         uint32_t tile = unit / work.steps, tile_end = (tile + 1) * work.steps;
-        float sums[2 * HALVES][16] = {};
+        float sums[2][ROWS / 2] = {};
         for (; unit < min(end, tile_end); unit++) {
             auto &stage = *reinterpret_cast<const unit_stage *>(ring.await_full());
-            if (unit == begin)
-                stamp(work.stamps, 3);
-            if (unit == begin + 4)
-                stamp(work.stamps, 4);
             wgmma_begin();
 #pragma unroll
             for (int column = 0; column < UNIT; column += 16)
 #pragma unroll
-                for (int part = 0; part < 2 * HALVES; part++)
-                    wgmma<32>::shared<T>(
-                        sums[part],
-                        operand_at(&stage.weight[column / 64][part % 2 * 64][column % 64]),
-                        operand_at(&stage.x[column / 64][part / 2 * 32][column % 64]));
+                for (int part = 0; part < 2; part++)
+                    wgmma<ROWS>::template shared<T>(
+                        sums[part], operand_at(&stage.weight[column / 64][part * 64][column % 64]),
+                        operand_at(&stage.x[column / 64][0][column % 64]));
             wgmma_commit();
             wgmma_wait<0>();
 #pragma unroll
             for (auto &part : sums)
-                pin<16>(part);
+                pin<ROWS / 2>(part);
             me.release(ring.advance());
         }
-        store_partial<HALVES>(work, sums, tile * UNIT,
-                              gemm_output + partial * work.rows * work.stride);
+        store_partial<ROWS>(work, sums, tile * UNIT,
+                            gemm_output + partial * work.rows * work.stride);
         if (unit == tile_end)
             clear_partials(work, partial + 1, tile * UNIT, gemm_output);
     }
 }
 
-template <typename T, int HALVES, typename Out>
+template <typename T, int ROWS, typename Out>
 DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<T> &shrink,
-                                Out *gemm_output, const stream_arguments &next)
+                                Out *gemm_output)
 {
     stamp(work.stamps, 0);
     extern __shared__ __align__(1024) char shared_memory[];
@@ -228,41 +228,34 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
     } else {
         if (threadIdx.x < items) {
             streamed_band band = shared.shrink.items[threadIdx.x] = shrink.find(item + threadIdx.x);
-            if (threadIdx.x == 0 && band.height && end - unit <= work.early_a)
+            if (threadIdx.x == 0 && band.height > 0 && end - unit <= 2 * STAGES)
                 prefetch(band.start,
-                         min(min(band.adjacent_tiles, tile_count(shrink.work.width)), 128) *
-                             band.height * 128);
+                         min(min(band.adjacent_tiles, tile_count(shrink.work.width)), EARLY_TILES) *
+                             band.height * TILE_COLUMNS * sizeof(T));
         }
         shared.shrink.items_found.arrive();
         __syncwarp();
-        use_units<T, HALVES>(ring, me, mine, unit, end, gemm_output);
-        stamp(work.stamps, 6);
-    }
-    share theirs(next, shrink.items() / work.stacked * next.stacked);
-    shrink.run(items, me, ring, shared.shrink);
-    if (me.warp == USING_THREADS / 32) {
-        stamp(work.stamps, 5, USING_THREADS);
-        if (next.units) {
-            uint32_t first = theirs.first_unit(blockIdx.x) + work.skip;
-            fetch_units(next, first,
-                        min(first + work.next_units, theirs.first_unit(blockIdx.x + 1)));
+        if (work.stamps) {
+            await_inputs();
+            stamp(work.stamps, 2);
         }
+        use_units<T, ROWS>(ring, me, mine, unit, end, gemm_output);
     }
+    shrink.run(items, me, ring, shared.shrink);
     stamp(work.stamps, 7);
 }
 #endif
 
-template <typename T, int HALVES, typename Out>
+template <typename T, int ROWS, typename Out>
 __global__ __launch_bounds__(USING_THREADS +
                              32) void stream_k_kernel(const __grid_constant__ stream_arguments work,
                                                       const __grid_constant__ ring_shrink<T> shrink,
-                                                      Out *gemm_output,
-                                                      const __grid_constant__ stream_arguments next)
+                                                      Out *gemm_output)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    stream_share<T, HALVES>(work, shrink, gemm_output, next);
+    stream_share<T, ROWS>(work, shrink, gemm_output);
 #else
-    (void)next, (void)work, (void)shrink, (void)gemm_output;
+    (void)work, (void)shrink, (void)gemm_output;
     __trap();
 #endif
 }
@@ -274,7 +267,8 @@ static CUtensorMap map_of(const void *data, uint32_t rows, uint32_t columns, uin
                       {{columns, 0, TILE_COLUMNS}, {rows, 2ULL * columns, box_rows}});
 }
 
-static void share_out(stream_arguments &work, uint32_t blocks, uint32_t width, bool one_partial)
+static void share_out(stream_arguments &work, uint32_t blocks, uint32_t width, uint32_t items,
+                      bool one_partial)
 {
     uint32_t tiles = divide_up(work.outputs, UNIT);
     work.steps = divide_up(width, UNIT);
@@ -288,56 +282,43 @@ static void share_out(stream_arguments &work, uint32_t blocks, uint32_t width, b
 
     /* A block's first unit is less than `relief` past its even place, and no block is left with
      * none, so this many partial sums hold the parts of any tile. */
-    work.sharers = std::min({blocks, work.units, sm_knob("SM_SHARE", 5) * tiles});
+    work.sharers = std::min({blocks, work.units, 5 * tiles});
     work.grain = 1;
-    if (work.has_bands && work.sharers == blocks)
-        work.relief =
-            std::min<uint32_t>(divide_up(tile_count(width), UNIT_TILES), work.units / blocks - 1);
+    if (items > 0 && work.sharers == blocks) {
+        uint32_t item_units = divide_up(tile_count(width), UNIT_TILES), each = work.units / blocks;
+        if (item_units >= each && items <= blocks / 4 && sm_knob("SM_SPARE", 1))
+            work.sharers -= items; /* an item is a block's whole share */
+        else
+            work.relief = std::min(item_units, each - 1);
+    }
     work.partials = 1 + divide_up((work.steps - 1 + work.relief) * work.sharers, work.units);
 }
 
-static stream_arguments stream_arguments_for(const struct pass &pass, const gemm_job &job)
+uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
 {
     stream_arguments work = {};
     uint32_t width = job.weight->columns;
     work.outputs = round_up(job.weight->rows, MATRIX_ROW_GROUP);
     work.rows = job.rows;
     work.stride = job.stride;
-    work.has_bands = job.bands > 0;
     work.weight = map_of(job.weight->data, work.outputs, width, UNIT);
     work.x = map_of(job.x, job.rows, width, job.rows);
-    share_out(work, pass.card().multiprocessors, width, job.is_f32());
+    share_out(work, pass.card().multiprocessors, width, job.bands * job.stacked, job.is_f32());
     work.early = sm_knob("SM_EARLY", 4);
-    work.early_a = sm_knob("SM_PA", 8);
-    work.stacked = job.stacked;
-    work.next_units =
-        sm_knob(job.role == ROLE_QKV && getenv("SM_NEXTQ") ? "SM_NEXTQ" : "SM_NEXT", 0);
-    work.skip = sm_knob("SM_SKIP", 0);
-    work.once = sm_knob("SM_ONCE", 1);
-    work.own_units =
-        sm_knob(job.weight->rows == width && getenv("SM_OWNO") ? "SM_OWNO" : "SM_OWN", 0);
-    work.data = static_cast<const char *>(job.weight->data);
     work.stamps = stamps_for(job, 0);
-    return work;
-}
 
-uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
-{
-    stream_arguments work = stream_arguments_for(pass, job), next = {};
-    gemm_job later;
-    if (work.next_units && successor_of(job, later))
-        next = stream_arguments_for(pass, later);
     launch_shape shape = {pass.card().multiprocessors, USING_THREADS + 32, sizeof(stream_memory)};
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         auto run = [&](auto kernel) {
             launch(pass.device, kernel, shape, work,
-                   ring_shrink_for<T>(pass, job, true, STAGE_BYTES), job.out, next);
+                   ring_shrink_for<T>(pass, job, true, STAGE_BYTES), job.out);
         };
         if (job.is_f32())
-            run(job.rows > 32 ? stream_k_kernel<T, 2, float> : stream_k_kernel<T, 1, float>);
-        else
-            run(stream_k_kernel<T, 1, T>); /* see most_stream_k_rows */
+            run(job.rows > 32 ? stream_k_kernel<T, 64, float> : stream_k_kernel<T, 32, float>);
+        else /* see most_stream_k_rows */
+            run(job.rows > sm_knob("SM_SHORT", 16) ? stream_k_kernel<T, 32, T>
+                                                   : stream_k_kernel<T, 16, T>);
     });
     return work.partials;
 }
