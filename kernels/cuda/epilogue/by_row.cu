@@ -287,17 +287,18 @@ __maxnreg__(LEAN ? 96 : 168) void qkv_by_row(const __grid_constant__ epilogue_ar
         head_fragment<T> head(work.batch, run, place);
         out.await_and_run(rehearses, [&] {
             stamp(stamps, 2 - out.rehearses);
-            head.finish(out.template epilogue<4, false>([] {}), out.stores());
+            head.finish(out.template epilogue<6, false>([] {}), out.stores());
         });
     }
     stamp(stamps, 7);
 }
 
 /* Half of a warp has gates, and the other half what they multiply. */
-template <typename T>
-__global__ __maxnreg__(104) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                            glu_epilogue glu, T *activated_RI, uint64_t *stamps,
-                                            bool)
+template <typename T, bool LEAN>
+__global__
+__maxnreg__(LEAN ? 104 : 168) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                              glu_epilogue glu, T *activated_RI, uint64_t *stamps,
+                                              bool)
 {
     stamp(stamps, 0);
     let_next_kernel_start();
@@ -307,11 +308,11 @@ __global__ __maxnreg__(104) void glu_by_row(const __grid_constant__ epilogue_arg
     await_inputs();
     stamp(stamps, 2);
     do {
-        octet values = out.template epilogue<2, false>([] {});
+        octet values = out.template epilogue < LEAN ? 2 : 6, false > ([] {});
         glu.apply(values, octet_of_lane_xor(values, 16));
         if (out.stores() && side == 1)
             store_octet(activated_RI + out.row * width + out.column, values);
-    } while (out.next_row());
+    } while (LEAN && out.next_row());
     stamp(stamps, 7);
 }
 
@@ -464,8 +465,12 @@ void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch_epilogue<T>(pass, gate_up, shape_for(gate_up.job), sm_knob("SM_GLU", 4),
-                           glu_by_row<T>, gate_up.job.glu, pass.space.activated);
+        launch_shape shape = shape_for(gate_up.job);
+        bool is_lean =
+            shape.grid.x * shape.grid.y > pass.card().multiprocessors || sm_knob("SM_LEAN", 0);
+        launch_epilogue<T>(pass, gate_up, shape, is_lean ? sm_knob("SM_GLU", 4) : 0,
+                           is_lean ? glu_by_row<T, true> : glu_by_row<T, false>, gate_up.job.glu,
+                           pass.space.activated);
     });
 }
 
