@@ -431,8 +431,10 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
         ring_expand<T> expand = {pass.batch,       lists.bands,  static_cast<const T *>(lists.low),
                                  lists.low_stride, job.module,   job.weight->rows,
                                  job.widths,       job.bands > 0};
+        expand.knob = getenv("MX") ? atoi(getenv("MX")) : 0;
         expand.most_few = getenv("MX_FEW") ? atoi(getenv("MX_FEW")) : 3;
-        line.is_memory_bound |= !!getenv("MX_ONCE");
+        line.is_memory_bound =
+            job.rows <= uint32_t(getenv("MX_ONCE") ? atoi(getenv("MX_ONCE")) : 768);
         bool shrinks = expand.wanted && !job.grouped && !getenv("MX_APART");
         if (shrinks)
             line.stages =

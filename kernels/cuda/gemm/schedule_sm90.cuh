@@ -27,6 +27,22 @@ struct gemm_tile {
 /* For experts, x is copied in boxes of so many rows, as far as a tile needs them. */
 constexpr uint32_t SLOT_BOX_ROWS = 32;
 
+/* A block's first copy waits for the code that finds its tile, and a division is long. This is
+ * exact for a dividend below 2^24 whose product with the divisor is below 2^40. */
+struct divisor {
+    uint64_t inverse;
+
+    DEVICE_INLINE uint32_t into(uint32_t dividend) const
+    {
+        return dividend * inverse >> 40;
+    }
+};
+
+inline divisor divisor_of(uint32_t value)
+{
+    return {divide_up(1ULL << 40, std::max(value, 1U))};
+}
+
 struct tile_schedule {
     uint32_t blocks; /* of a worker */
     uint32_t workers;
@@ -40,6 +56,7 @@ struct tile_schedule {
     uint32_t splits;
     uint32_t steps;
     uint32_t tiles;
+    divisor by_splits, by_swath_tiles, by_swath, by_last_swath, by_workers;
     const expert_tile *listed; /* or NULL. With it, count() is instead of `tiles` */
     const uint32_t *listed_count;
 
@@ -51,7 +68,8 @@ struct tile_schedule {
     /* Past the end for a block that has none. */
     DEVICE_INLINE uint32_t first() const
     {
-        return blockIdx.x / blocks < workers ? blockIdx.x / blocks : tiles;
+        uint32_t worker = blockIdx.x >> (blocks - 1);
+        return worker < workers ? worker : tiles;
     }
 
     DEVICE_INLINE uint32_t block_in_worker() const
@@ -84,22 +102,22 @@ struct tile_schedule {
 
     DEVICE_INLINE gemm_tile at(uint32_t number) const
     {
-        uint32_t split = number % splits, whole = number / splits;
-        uint32_t above = whole / (swath * output_tiles) * swath,
-                 height = min(row_tiles - above, swath);
-        uint32_t within = whole - above * output_tiles;
+        uint32_t whole = by_splits.into(number), split = number - whole * splits;
+        uint32_t above = by_swath_tiles.into(whole) * swath, height = min(row_tiles - above, swath);
+        divisor by_height = height == swath ? by_swath : by_last_swath;
+        uint32_t within = whole - above * output_tiles, column = by_height.into(within);
 
-        uint32_t wave = (whole - within % height) * splits / workers;
-        uint32_t row_tile = (within + wave * turn) % height;
+        uint32_t wave = by_workers.into((above * output_tiles + column * height) * splits);
+        uint32_t turned = within + wave * turn, row_tile = turned - by_height.into(turned) * height;
         uint32_t end_row = (above + row_tile + 1) * tile_rows - lacking;
         uint32_t first_row = max(end_row, tile_rows) - tile_rows,
-                 first_step = split * steps / splits;
-        return {within / height * blocks + block_in_worker(),
+                 first_step = by_splits.into(split * steps);
+        return {column * blocks + block_in_worker(),
                 first_row,
                 min(end_row, rows) - first_row,
                 split,
                 first_step,
-                (split + 1) * steps / splits - first_step,
+                by_splits.into((split + 1) * steps) - first_step,
                 tile_rows,
                 row_tiles > 1,
                 0,
@@ -136,5 +154,10 @@ inline tile_schedule schedule_for(const gemm_problem &problem, gemm_choice choic
     /* Rows with many adapters take longer, so a worker has to meet all row tiles in turn. */
     uint32_t stride = schedule.workers / choice.splits % schedule.swath;
     schedule.turn = std::gcd(stride, schedule.swath) == 1 ? 0 : schedule.swath + 1 - stride;
+    schedule.by_splits = divisor_of(schedule.splits);
+    schedule.by_swath_tiles = divisor_of(schedule.swath * schedule.output_tiles);
+    schedule.by_swath = divisor_of(schedule.swath);
+    schedule.by_last_swath = divisor_of(schedule.row_tiles % schedule.swath);
+    schedule.by_workers = divisor_of(schedule.workers);
     return schedule;
 }

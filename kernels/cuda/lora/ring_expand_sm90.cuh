@@ -23,22 +23,22 @@ struct __align__(8) staged_bands
 {
     uint16_t first_row; /* of a band, in the tile */
     uint16_t count; /* its rows, which are 0 where the half's module lacks it; or a list's bands */
-    uint16_t is_list;
-    uint16_t is_last; /* of the tile */
+    uint16_t height;
+    bool is_list;
+    bool is_last; /* of the tile */
 };
 
 struct ring_expand_memory {
     staged_bands contents[2][MOST_STAGES];
 
-    /* A stage of bands is ready when its barrier here has ended a phase too. Each lane of the two
-     * warps arrives once for its stores and once for its copies. */
+    /* Such a stage is ready when both warps have arrived here too. */
     mbarrier ready[MOST_STAGES];
     uint32_t used_stages; /* by the last tile's bands */
 
     DEVICE_INLINE void start()
     {
         for (mbarrier &barrier : ready)
-            barrier.start(2 * 64);
+            barrier.start(2);
     }
 };
 
@@ -57,7 +57,7 @@ template <typename T> struct ring_expand {
     uint32_t outputs;
     stacking widths;
     bool wanted;
-    uint32_t most_few = 3;
+    uint32_t most_few = 3, knob = 0;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     /* The splits of a tile share out its bands. */
@@ -107,23 +107,14 @@ template <typename T> struct ring_expand {
         return found;
     }
 
-    /* Against bank conflicts, some ranks of a staged tile have their halves swapped. */
-    static DEVICE_INLINE uint32_t place_in_b(uint32_t rank, uint32_t octet)
+    /* One lane calls it for each half, with the bytes that it has copied. */
+    static DEVICE_INLINE void hand_over(staged_bands contents, uint32_t bytes, uint32_t half,
+                                        const ring_cursor &ring, ring_expand_memory &memory)
     {
-        return 16 * (8 * rank + (octet ^ (rank & 4)));
-    }
-
-    static DEVICE_INLINE void hand_over(staged_bands contents, uint32_t half, ring_cursor &ring,
-                                        ring_expand_memory &memory)
-    {
-        if (lane_id() == 0) {
-            memory.contents[half][ring.slot] = contents;
-            if (half == 0)
-                ring.full().arrive();
-        }
-        memory.ready[ring.slot].arrive();
-        memory.ready[ring.slot].arrive_after_copies();
-        ring.advance();
+        memory.contents[half][ring.slot] = contents;
+        if (half == 0)
+            ring.full().arrive();
+        memory.ready[ring.slot].arrive_expecting(bytes);
     }
 
     /* The band of lane `source`. */
@@ -132,20 +123,21 @@ template <typename T> struct ring_expand {
                                         ring_expand_memory &memory)
     {
         auto of_source = [&](uint32_t value) { return __shfl_sync(ALL_LANES, value, source); };
-        uint32_t lane = lane_id(), height = of_source(band.height),
-                 rows = of_source(band.height ? band.rows : 0);
+        uint32_t height = of_source(band.height), rows = of_source(band.height ? band.rows : 0),
+                 first_row = of_source(band.first_row), b_bytes = height * TILE_COLUMNS * sizeof(T);
         const T *b = pointer_of_lane(band.b, source),
                 *from = own_low + of_source(band.low) * TILE_ROWS;
         char *to = ring.await_empty() + half * ring.stage_bytes / 2;
-#pragma unroll
-        for (uint32_t j = 0; j < TILE_ROWS; j += 4)
-            copy_or_clear(to + place_in_b(j + lane / 8, lane % 8), b + j * TILE_COLUMNS + 8 * lane,
-                          j + lane / 8 < height);
-#pragma unroll 4
-        for (uint32_t at = 16 * lane; at < rows * LOW_ROW_BYTES; at += 16 * 32)
-            copy_or_clear(to + B_TILE_BYTES + at, from + at / sizeof(T));
-        hand_over({uint16_t(of_source(band.first_row)), uint16_t(rows), false, is_last}, half, ring,
-                  memory);
+        if (is_elected()) {
+            hand_over({uint16_t(first_row), uint16_t(rows), uint16_t(height), false, is_last},
+                      b_bytes + rows * LOW_ROW_BYTES, half, ring, memory);
+            mbarrier &ready = memory.ready[ring.slot];
+            if (height > 0) {
+                tma_copy(to, b, b_bytes, ready, evict_normal());
+                tma_copy(to + B_TILE_BYTES, from, rows * LOW_ROW_BYTES, ready, evict_normal());
+            }
+        }
+        ring.advance();
     }
 
     /* Fills at least one stage, and returns how many. That doesn't depend on heights, so both
@@ -200,7 +192,11 @@ template <typename T> struct ring_expand {
                             uint8_t(band.first_row + row), band.height};
                     count += __popc(lanes);
                 }
-                hand_over({0, uint16_t(count), true, round + 1 == 2 * rounds}, half, ring, memory);
+                __syncwarp();
+                if (lane_id() == 0)
+                    hand_over({0, uint16_t(count), 0, true, round + 1 == 2 * rounds}, 0, half, ring,
+                              memory);
+                ring.advance();
                 stages++;
             }
         }
@@ -208,14 +204,13 @@ template <typename T> struct ring_expand {
     }
 
     /* Lane q of a quad takes ranks 4q to 4q + 3 of both operands. */
-    static DEVICE_INLINE uint4 load_b(const consumer &me, const char *tile)
+    static DEVICE_INLINE uint4 load_b(const consumer &me, const char *tile, uint32_t height)
     {
-        uint32_t output = me.first_output();
-        const char *b = tile + place_in_b(4 * lane_in_quad(), output / 8) + output % 8 * 2;
+        auto *b = reinterpret_cast<const uint32_t *>(tile) + me.first_output() / 2;
         uint32_t ranks[4];
 #pragma unroll
-        for (uint32_t i = 0; i < 4; i++)
-            ranks[i] = *reinterpret_cast<const uint32_t *>(b + i * TILE_COLUMNS * 2);
+        for (uint32_t i = 0, rank = 4 * lane_in_quad(); i < 4; i++, rank++)
+            ranks[i] = rank < height ? b[rank * TILE_COLUMNS / 2] : 0;
         return {__byte_perm(ranks[0], ranks[1], 0x5410), __byte_perm(ranks[0], ranks[1], 0x7632),
                 __byte_perm(ranks[2], ranks[3], 0x5410), __byte_perm(ranks[2], ranks[3], 0x7632)};
     }
@@ -225,7 +220,7 @@ template <typename T> struct ring_expand {
                                        staged_bands band)
     {
         constexpr uint32_t WINDOW = 64; /* rows, which are skipped together */
-        uint4 b = load_b(me, stage);
+        uint4 b = load_b(me, stage, band.height);
         uint32_t row = quad_id() - band.first_row;
         const char *rows_low =
             stage + int32_t(B_TILE_BYTES + row * LOW_ROW_BYTES + 8 * lane_in_quad());
@@ -273,40 +268,46 @@ template <typename T> struct ring_expand {
     /* The four warps of a half take equal runs of the list, and read B and `low` from L2. Bands for
      * the same rows stay together, so that they are rounded once. A quad has eight outputs, and
      * lane q of it has rows q and q + 4. */
-    static DEVICE_INLINE void add_list(staged_sums<T> staged, const consumer &me,
-                                       const found_band *list, uint32_t count, const T *own_low)
+    DEVICE_INLINE void add_list(staged_sums<T> staged, const consumer &me, const found_band *list,
+                                uint32_t count, const T *own_low) const
     {
-        constexpr uint32_t AT_ONCE = 7;
+        constexpr uint32_t AT_ONCE = 3; /* more would be slow to fetch as code */
         auto start_of = [&](uint32_t warp) {
             uint32_t at = count * warp / 4;
             while (at > 0 && at < count && list[at].first_row == list[at - 1].first_row)
                 at++;
             return __shfl_sync(ALL_LANES, at, 0);
         };
-        uint32_t end = start_of(me.warp % 4 + 1), q = lane_in_quad(), g = quad_id();
+        int32_t end = start_of(me.warp % 4 + 1);
+        uint32_t q = lane_in_quad(), g = quad_id();
         uint32_t fragment = ROW_FRAGMENTS / 2 * me.half() + g;
         own_low += (g % 2 * 4 + g / 2) * TILE_ROWS + 4 * q;
 
+        /* The first turn only starts loads. */
+        uint4 b[AT_ONCE][4] = {};
+        uint2 weights[AT_ONCE] = {};
         octet sums[2] = {};
+        int32_t first = start_of(me.warp % 4);
 #pragma unroll 1
-        for (uint32_t first = start_of(me.warp % 4); first < end; first += AT_ONCE) {
-            uint4 b[AT_ONCE][4];
-            uint2 weights[AT_ONCE];
+        for (int32_t at = first - AT_ONCE; at < end;) {
 #pragma unroll
-            for (uint32_t i = 0; i < AT_ONCE; i++) {
-                auto band = bit_cast<found_band>(
-                    *reinterpret_cast<const uint4 *>(list + min(first + i, end - 1)));
-                const T *own = band.b + (4 * q * TILE_COLUMNS + 8 * g);
-                int32_t ranks = first + i < end ? band.height - 4 * q : 0;
+            for (uint32_t i = 0; i < AT_ONCE; i++, at++) {
+                bool exists = at >= first && at < end && !(knob & 2);
+                if (exists)
+                    sum_rows<T>(sums[0], sums[1], b[i], weights[i]);
+                if (int32_t(at + AT_ONCE) < end) {
+                    auto band = bit_cast<found_band>(
+                        *reinterpret_cast<const uint4 *>(list + int32_t(at + AT_ONCE)));
+                    const T *own = band.b + (4 * q * TILE_COLUMNS + 8 * g);
+                    int32_t ranks = knob & 1 ? 0 : band.height - 4 * q;
 #pragma unroll
-                for (int32_t j = 0; j < 4; j++)
-                    b[i][j] = load_once_if(j < ranks, own + j * TILE_COLUMNS);
-                weights[i] = __ldcg(
-                    reinterpret_cast<const uint2 *>(own_low + uint64_t(band.low) * TILE_ROWS));
-            }
-#pragma unroll
-            for (uint32_t i = 0, at = first; i < AT_ONCE && at < end; i++, at++) {
-                sum_rows<T>(sums[0], sums[1], b[i], weights[i]);
+                    for (int32_t j = 0; j < 4; j++)
+                        b[i][j] = load_once_if(j < ranks, own + j * TILE_COLUMNS);
+                    weights[i] = __ldcg(
+                        reinterpret_cast<const uint2 *>(own_low + uint64_t(band.low) * TILE_ROWS));
+                }
+                if (!exists)
+                    continue;
                 uint32_t first_row = list[at].first_row, rows = list[at].rows;
                 bool goes_on = at + 1 < end && list[min(at + 1, end - 1)].first_row == first_row;
 #pragma unroll

@@ -25,9 +25,10 @@ static_assert(MOST_SPLIT_PIECES * PART_SUMS <= MOST_SHRINK_PARTS * TILE_ROWS * T
 
 struct __align__(8) slot_contents
 {
-    uint16_t tiles; /* 0 for a part of a narrow x that has none */
-    uint16_t ends_part;
-    uint32_t tile_bytes; /* 0 once the block has no more parts */
+    uint8_t turns; /* of wgmma, over 64 columns each; 0 for a part of a narrow x that has none */
+    bool ends_part;
+    uint16_t x_offset;
+    uint32_t turn_bytes; /* 0 once the block has no more parts */
 };
 
 struct side_shrink_memory {
@@ -35,6 +36,7 @@ struct side_shrink_memory {
     piece_factor factors[MAX_STACKED];
     uint32_t taken;
     uint32_t arrived;
+    uint32_t is_full[2];
     slot_contents contents[HELPER_WARPS];
     mbarrier full[HELPER_WARPS];
     mbarrier empty[HELPER_WARPS];
@@ -60,6 +62,7 @@ template <typename T> struct side_shrink {
     /* These come round to 0 with their last use. */
     uint32_t *taken;
     uint32_t *finished;
+    uint32_t knob;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     static constexpr uint32_t HELPER_BARRIER = 2, CONSUMER_BARRIER = 3;
@@ -67,6 +70,13 @@ template <typename T> struct side_shrink {
     /* A part's sums come back in the first slot, as [row][rank]. */
     static constexpr uint32_t SUMS_STRIDE = STACKED_RANKS + 8;
     static_assert(LONG_PIECE_ROWS * SUMS_STRIDE * sizeof(float) <= LEAST_SLOT_BYTES);
+
+    /* A low piece of a lone projection is folded: three tiles take the places of three projections,
+     * each with its own 16 of wgmma's rows. */
+    DEVICE_INLINE uint32_t folds_of(const segment_band &piece) const
+    {
+        return work.stacked == 1 && piece.rows <= 16 && !(knob & 2) ? MAX_STACKED : 1;
+    }
 
     /* ---- The helpers. `fills` counts the block's, which go to the slots in turn. */
 
@@ -76,9 +86,11 @@ template <typename T> struct side_shrink {
         uint32_t lane = lane_id(), row = lane / 8, tiles = tile_count(work.width);
         uint32_t end = (piece.part + 1) * tiles / piece.parts,
                  first = piece.part * tiles / piece.parts;
-        uint32_t x_offset = work.stacked * TILE_ROWS * SLAB_ROW_BYTES,
-                 tile_bytes = x_offset + (piece.rows + 7) / 8 * 8 * SLAB_ROW_BYTES;
-        uint32_t slot_tiles = min(slot_bytes / tile_bytes, 32 / work.stacked);
+        uint32_t folds = folds_of(piece), factors = folds * work.stacked;
+        uint32_t x_offset = factors * TILE_ROWS * SLAB_ROW_BYTES,
+                 x_rows = 16 * (folds - 1) + (piece.rows + 7) / 8 * 8,
+                 turn_bytes = x_offset + x_rows * SLAB_ROW_BYTES;
+        uint32_t slot_tiles = min(slot_bytes / turn_bytes, 32U / MAX_STACKED) * folds;
         piece_factor factor = memory.factors[lane % work.stacked];
         const T *x = work.x_RK + uint64_t(piece.first_row + row) * work.width;
         auto place = [&](uint32_t first_row) { /* in TMA's swizzle */
@@ -92,7 +104,8 @@ template <typename T> struct side_shrink {
                 continue;
             uint32_t count = min(slot_tiles, end - first);
             const T *found = work.x_RK; /* any address will do for a tile with no ranks */
-            if (lane < count * work.stacked && factor.height > 0) {
+            uint32_t own_height = lane < count * work.stacked ? factor.height : 0;
+            if (own_height > 0) {
                 found = packed_version{work.batch, piece.first_page_id}.tile<T>(
                     factor.a, factor.rank, work.width, piece.index, first + lane / work.stacked);
                 prefetch(found, factor.height * TILE_COLUMNS * sizeof(T));
@@ -100,29 +113,35 @@ template <typename T> struct side_shrink {
             await_inputs();
             memory.empty[helper].await(fills / HELPER_WARPS - 1);
             char *to = slots + helper * slot_bytes;
+            uint32_t turns = 0;
 #pragma unroll 1
-            for (uint32_t tile = 0, source = 0; tile < count; tile++) {
+            for (uint32_t tile = 0, source = 0; tile < count; turns++, to += turn_bytes) {
 #pragma unroll 1
-                for (uint32_t i = 0; i < work.stacked; i++, source++) {
+                for (uint32_t i = 0; i < factors; i++, source++) {
                     const T *a = pointer_of_lane(found, source) + 8 * lane;
-                    uint32_t height = __shfl_sync(ALL_LANES, factor.height, i);
+                    uint32_t height = __shfl_sync(ALL_LANES, own_height, source);
 #pragma unroll
                     for (uint32_t j = 0; j < TILE_ROWS; j += 4)
-                        copy_or_clear(to + place(j), a + j * TILE_COLUMNS, j + row < height);
-                    to += TILE_ROWS * SLAB_ROW_BYTES;
+                        copy_or_clear(to + i * TILE_ROWS * SLAB_ROW_BYTES + place(j),
+                                      a + j * TILE_COLUMNS, j + row < height);
                 }
-                uint32_t column = (first + tile) * TILE_COLUMNS + lane % 8 * 8;
-                const T *from = x + min(column, work.width - 8);
+#pragma unroll 1
+                for (uint32_t i = 0; i < folds; i++, tile++) {
+                    uint32_t column = (first + tile) * TILE_COLUMNS + lane % 8 * 8;
+                    const T *from = x + min(column, work.width - 8);
+                    bool exists = column < work.width && tile < count;
+                    char *own = to + x_offset + 16 * i * SLAB_ROW_BYTES;
 #pragma unroll 2
-                for (uint32_t j = row; j < piece.rows; j += 8, from += 8 * work.width) {
-                    char *own = to + (j - row) * SLAB_ROW_BYTES;
-                    copy_or_clear(own + place(0), from, column < work.width);
-                    if (j + 4 < piece.rows)
-                        copy_or_clear(own + place(4), from + 4 * work.width, column < work.width);
+                    for (uint32_t j = row; j < piece.rows;
+                         j += 8, from += 8 * work.width, own += 8 * SLAB_ROW_BYTES) {
+                        copy_or_clear(own + place(0), from, exists);
+                        if (j + 4 < piece.rows)
+                            copy_or_clear(own + place(4), from + 4 * work.width, exists);
+                    }
                 }
-                to += tile_bytes - x_offset;
             }
-            hand_over({uint16_t(count), first + count == end, tile_bytes}, helper, memory);
+            hand_over({uint8_t(turns), first + count == end, uint16_t(x_offset), turn_bytes},
+                      helper, memory);
         }
     }
 
@@ -166,6 +185,12 @@ template <typename T> struct side_shrink {
 #pragma unroll
         for (uint32_t i = 0; i < TURNS; i++)
             sums[i] = *reinterpret_cast<const float4 *>(own + 8 * i * SUMS_STRIDE);
+#pragma unroll 1
+        for (uint32_t fold = 1; fold < folds_of(piece) && turns > 0; fold++) {
+            own += 16 * SUMS_STRIDE + TILE_ROWS;
+            add_to(sums[0], *reinterpret_cast<const float4 *>(own));
+            add_to(sums[1], *reinterpret_cast<const float4 *>(own + 8 * SUMS_STRIDE));
+        }
         if (piece.parts > 1) {
 #pragma unroll
             for (uint32_t i = 0; i < TURNS; i++) {
@@ -253,6 +278,7 @@ template <typename T> struct side_shrink {
             atomicInc(finished, all + readers - 1);
         }
         __syncwarp();
+        asm volatile("fence.proxy.async.global;" ::: "memory"); /* for TMA */
     }
 
     /* ---- The first consumer warp group */
@@ -260,6 +286,7 @@ template <typename T> struct side_shrink {
     struct multiplier {
         bool is_busy;
         uint32_t fills = 0;
+        uint32_t looks = 0;
     };
 
     /* Multiplies the slots that are full or, if it `waits`, all that will be. `kept` has
@@ -271,19 +298,27 @@ template <typename T> struct side_shrink {
 #pragma unroll 1
         for (;; own.fills++) {
             uint32_t slot = own.fills % HELPER_WARPS, phase = own.fills / HELPER_WARPS;
-            if (waits)
-                memory.full[slot].await(phase);
-            else if (!all_at(CONSUMER_BARRIER, WARP_GROUP_THREADS,
-                             memory.full[slot].has_ended(phase)))
-                return;
+            if (!waits && knob & 1) {
+                if (!all_at(CONSUMER_BARRIER, WARP_GROUP_THREADS,
+                            memory.full[slot].has_ended(phase)))
+                    return;
+            } else if (!waits) { /* all four warps have to do the same */
+                uint32_t &is_full = memory.is_full[own.looks++ % 2];
+                if (threadIdx.x == 0)
+                    is_full = memory.full[slot].has_ended(phase);
+                sync_at(CONSUMER_BARRIER, WARP_GROUP_THREADS);
+                if (!__shfl_sync(ALL_LANES, is_full, 0))
+                    return;
+            }
+            memory.full[slot].await(phase);
             slot_contents contents = memory.contents[slot];
-            uint32_t tiles = __shfl_sync(ALL_LANES, contents.tiles, 0),
-                     step = __shfl_sync(ALL_LANES, contents.tile_bytes / 16, 0);
+            uint32_t tiles = __shfl_sync(ALL_LANES, contents.turns, 0),
+                     step = __shfl_sync(ALL_LANES, contents.turn_bytes / 16, 0);
             if (step == 0)
                 break;
             publish_shared_writes();
             uint64_t a = operand_at(slots + slot * slot_bytes);
-            uint32_t to_x = work.stacked * TILE_ROWS * SLAB_ROW_BYTES / 16;
+            uint32_t to_x = __shfl_sync(ALL_LANES, contents.x_offset / 16, 0);
             float sums[SUMS];
 #pragma unroll
             for (uint32_t i = 0; i < SUMS; i++)
@@ -335,5 +370,6 @@ side_shrink<T> side_shrink_for(const struct pass &pass, const gemm_job &job, uin
             bytes / HELPER_WARPS / 1024 * 1024,
             readers,
             counters + 1 + launches++ % (SHRINK_COUNTERS - 1),
-            counters};
+            counters,
+            uint32_t(getenv("MX_S") ? atoi(getenv("MX_S")) : 0)};
 }

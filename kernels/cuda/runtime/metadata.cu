@@ -244,7 +244,7 @@ static void list_segments(const step *step, const row_metadata &metadata, launch
 static uint32_t list_parts(const row_metadata &metadata, uint32_t bands, struct card card)
 {
     static const uint32_t PIECE_COST =
-        getenv("MX_COST") ? atoi(getenv("MX_COST")) : 64; /* in rows */
+        getenv("MX_COST") ? atoi(getenv("MX_COST")) : 32; /* in rows */
     constexpr uint32_t MOST_PARTS = 8;
     uint32_t count = 0, cost = 0;
     const segment_band *first = metadata.segment_bands, *end = first + bands;
