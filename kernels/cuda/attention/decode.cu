@@ -14,9 +14,6 @@ constexpr __host__ __device__ uint32_t most_decode_warps(int columns, bool is_fp
     return columns * (is_fp8 ? 2 : 1) <= 2 ? 12 : 8;
 }
 
-/* Weights may grow to 2 to this power before the sums are scaled down. */
-constexpr float HEADROOM = 6;
-
 /* A value's scale counts as at least this, so that the sum of weights stays finite. */
 constexpr float LEAST_VALUE_SCALE = 0x1p-80F;
 
@@ -124,7 +121,7 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
     }
 
     /* Turns scores into weights. In FP8 a weight includes its value's scale, and `largest` is
-     * chosen to bring the largest such product near 1, since f16 could not hold small ones. */
+     * chosen to make the largest such product 1, since f16 could not hold small ones. */
     DEVICE_INLINE void soften(ring_type &ring, uint32_t seen, float (&scores)[4])
     {
         const bool sees[] = {(seen >> quad_id() & 1) != 0, (seen >> quad_id() & 0x100) != 0};
@@ -144,8 +141,7 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
 #pragma unroll
         for (int head = 0; head < 2; head++)
             tops[head] = fmaxf(scores[head] + shifts[0], scores[2 + head] + shifts[1]);
-        bool grows = fmaxf(tops[0] - largest[0], tops[1] - largest[1]) > HEADROOM;
-        if (__any_sync(ALL_LANES, grows)) {
+        if (__any_sync(ALL_LANES, tops[0] > largest[0] || tops[1] > largest[1])) {
 #pragma unroll
             for (int head = 0; head < 2; head++) {
                 float now = fmaxf(largest[head], lanes_max<4, 16>(tops[head]));

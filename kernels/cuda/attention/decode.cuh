@@ -1,9 +1,10 @@
 /* decode.cuh - how decode attention shares out a step's contexts.
  *
- * The contexts of all decoded rows are laid end to end, in runs of 16 tokens, and each worker takes
- * an equal stretch of that line. A worker is a warp for each KV head, so its warps read the same
- * pages at the same time. For each row that it touches it leaves a partial softmax, at the slot
- * that is the sum of the two's numbers. A second kernel merges each row's, always in one order.
+ * The contexts of all decoded rows are laid end to end, in runs of up to 16 tokens, and each worker
+ * takes an equal stretch of that line. A worker is a warp for each KV head, so its warps read the
+ * same pages at the same time. For each row that it touches it leaves a partial softmax, at the
+ * slot that is the sum of the two's numbers. A second kernel merges each row's, always in one
+ * order.
  *
  * Scores are in units of log 2 throughout.
  */

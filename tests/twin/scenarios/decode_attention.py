@@ -38,6 +38,8 @@ SCENARIOS |= {
     "decode-drafts-in-a-narrower-window": attending(replace(WINDOWED, window=3), DRAFTS, tokens=2),
     "decode-head-24-group-11": attending(Model(72, 8, 33, 3, 24, sinks=True), SHORT),
     "decode-fp8-kv-head-96": attending(IN_FP8["head-96"], DRAFTS, tokens=7),
+    "decode-fp8-kv-blocks-of-3": attending(FP8_KV["groups"][0], RAGGED, tokens=3),
+    "decode-fp8-kv-blocks-of-20": attending(FP8_KV["window"][0], DRAFTS, tokens=20),
     "decode-fp8-kv-head-512": attending(IN_FP8["head-512"], SHORT, tokens=63),
 }
 MEMCHECKED = ["decode-head-24-group-11", "decode-fp8-kv-groups"]
