@@ -92,6 +92,15 @@ static void print_stamps()
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+/* Without a branch, which would let a dry run skip what makes the values. */
+DEVICE_INLINE void store_if(bool wanted, void *address, uint4 values)
+{
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;\n"
+                 "@p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+                 "r"(values.x), "r"(values.y), "r"(values.z), "r"(values.w), "r"(uint32_t(wanted))
+                 : "memory");
+}
+
 /* Each value gets one addition, so its result is always the same. L2 does it, and nobody waits. */
 template <typename T> DEVICE_INLINE void add_in_place(T *sums, uint4 terms)
 {
@@ -114,6 +123,7 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
     const gemm_tile &tile;
     uint32_t thread;
     uint32_t threads;
+    bool is_dry = false; /* it neither reads the sums nor writes */
 
     static constexpr uint32_t HALF_FRAGMENTS = ROW_FRAGMENTS / 2, AT_ONCE = HAS_VECTORS ? 1 : 2;
 
@@ -125,11 +135,16 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
         return work.expand.batch.rows[work.slot_rows ? work.slot_rows[row] : row].terms;
     }
 
+    DEVICE_INLINE uint4 read(uint32_t row, uint32_t index) const
+    {
+        return staged.swapped_for(row, load_if(!is_dry, &staged.at(row, index)));
+    }
+
     /* A staged fragment with its gains and biases. `column` is within the part. */
     DEVICE_INLINE octet fragment(uint32_t row, uint32_t index, stacked_part part,
                                  uint32_t column) const
     {
-        octet values[] = {unpack<T>(staged.read(row, index))};
+        octet values[] = {unpack<T>(read(row, index))};
         output_vectors vectors = work.vectors;
         vectors.bias += tile.expert * work.bias_stride;
         if (column < part.width)
@@ -150,7 +165,8 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
              row += threads / HALF_FRAGMENTS) {
             octet values = fragment(row, HALF_FRAGMENTS + index, widths.part(1), column);
             work.glu.apply(values, fragment(row, index, widths.part(0), column));
-            store_octet(work.out + uint64_t(tile.first_row + row) * work.stride + column, values);
+            store_if(!is_dry, work.out + uint64_t(tile.first_row + row) * work.stride + column,
+                     pack<T>(values));
         }
     }
 
@@ -186,7 +202,8 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
                 work.qkv.template apply<T, false>(
                     batch, terms_of(row), tile.first_row + row, part.index, head, targets[i],
                     within, rotations[i], values,
-                    own < tile.rows && tile.first_row + own < step_rows && column < part.width);
+                    !is_dry && own < tile.rows && tile.first_row + own < step_rows &&
+                        column < part.width);
             }
         }
     }
@@ -204,7 +221,9 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
              row += threads / ROW_FRAGMENTS) {
             uint4 values = HAS_VECTORS || work.vectors.bias
                                ? pack<T>(fragment(row, index, part, column - part.first_column))
-                               : staged.read(row, index);
+                               : read(row, index);
+            if (is_dry)
+                continue;
             if (work.adds)
                 add_in_place(out + row * work.stride, values);
             else
@@ -228,8 +247,7 @@ template <typename T> DEVICE_INLINE staged_sums<T> staged_in(fused_memory &memor
     return {reinterpret_cast<uint4 *>(memory.arena)};
 }
 
-/* Nothing hides the epilogue of a block's last tile, so there the consumers help, unless it is the
- * rare kind. */
+/* Such steps are rare. */
 DEVICE_INLINE bool has_vectors(const batch &batch)
 {
     return batch.header->features & (FEATURE_VECTORS | FEATURE_NORMS);
@@ -280,16 +298,14 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
         STAMP(shrinks ? 256 : 999, 4);
         await_inputs();
 
-        if (done > 0) {
+        if (done > 0 && (is_rare || !is_over)) {
             gemm_tile before = schedule.any_at(number - schedule.workers);
             memory.staged.await(done - 1);
             if (is_rare)
                 tile_epilogue<T, true>{work, staged_in<T>(memory), before, thread, HELPER_THREADS}
                     .run(schedule.rows);
             else
-                tile_epilogue<T, false>{work, staged_in<T>(memory), before,
-                                        is_over ? threadIdx.x : thread,
-                                        is_over ? EPILOGUE_THREADS : HELPER_THREADS}
+                tile_epilogue<T, false>{work, staged_in<T>(memory), before, thread, HELPER_THREADS}
                     .run(schedule.rows);
             memory.finished.arrive();
         }
@@ -319,7 +335,6 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
 {
     const tile_schedule &schedule = line.schedule;
     const auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
-    bool helps = !has_vectors(work.expand.batch);
     uint32_t number = schedule.first(), tiles = schedule.count(), done = 0, ready_phases = 0;
     bool shrinks = work.shrink.readers > 0 && me.half() == 0;
     await_inputs();
@@ -366,10 +381,28 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
         STAMP(0, done ? 13 : 9);
         memory.staged.arrive();
     }
-    if (helps && done > 0) {
-        gemm_tile last = schedule.any_at(number - schedule.workers);
-        memory.staged.await(done - 1);
-        tile_epilogue<T, false>{work, staged_in<T>(memory), last, threadIdx.x, EPILOGUE_THREADS}
+}
+
+/* Nothing hides the epilogue of a block's last tile, so consumers and helpers run it together. Its
+ * code would take microseconds to fetch then, so the helper that has nothing else to do first goes
+ * through it dry. */
+template <typename T>
+DEVICE_INLINE void end_last_tile(const tile_schedule &schedule, const fused_arguments<T> &work,
+                                 uint32_t warp, fused_memory &memory)
+{
+    uint32_t first = schedule.first(), tiles = schedule.count();
+    if (first >= tiles || has_vectors(work.expand.batch))
+        return;
+    uint32_t before = schedule.by_workers.into(tiles - 1 - first);
+    gemm_tile last = schedule.any_at(first + before * schedule.workers);
+#pragma unroll 1
+    for (int32_t dry = warp + 1 == EPILOGUE_THREADS / 32 && !(work.expand.knob & 4); dry >= 0;
+         dry--) {
+        if (!dry)
+            memory.staged.await(before);
+        tile_epilogue<T, false>{
+            work,   staged_in<T>(memory), last, dry ? lane_id() : threadIdx.x, EPILOGUE_THREADS,
+            dry > 0}
             .run(schedule.rows);
     }
 }
@@ -403,17 +436,18 @@ __global__ __launch_bounds__(THREADS,
     if (me.warp < CONSUMER_WARPS) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
         consume<T, KIND>(line, work, me, ring, memory);
-        STAMP(line.schedule.first() < line.schedule.tiles ? 0 : 999, 14);
-        end_pipeline(line);
-        STAMP(line.schedule.first() < line.schedule.tiles ? 0 : 999, 15);
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
         if (me.warp == EPILOGUE_THREADS / 32)
             produce_base<T, KIND>(line, work.expand, ring, memory);
         else
             help(line, work, me.warp - CONSUMER_WARPS, ring, memory);
-        end_pipeline(line);
     }
+    if (me.warp < EPILOGUE_THREADS / 32)
+        end_last_tile(line.schedule, work, me.warp, memory);
+    STAMP(line.schedule.first() < line.schedule.tiles ? 0 : 999, 14);
+    end_pipeline(line);
+    STAMP(line.schedule.first() < line.schedule.tiles ? 0 : 999, 15);
 #else
     (void)line, (void)work;
     __trap();

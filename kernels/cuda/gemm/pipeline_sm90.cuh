@@ -102,6 +102,7 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
         line.schedule.listed = pass.space.grouped.tiles;
         line.schedule.listed_count = &pass.space.grouped.counts->tiles;
         line.schedule.workers = grid_blocks(choice, pass.card()) / line.schedule.blocks;
+        line.schedule.by_workers = divisor_of(line.schedule.workers);
     }
     bool interleaves = choice.kernel == GEMM_FUSED && job.role == ROLE_GATE_UP;
     line.second_half = interleaves ? job.widths.first_width : HALF_OUTPUTS;
