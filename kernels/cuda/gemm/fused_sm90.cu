@@ -336,7 +336,7 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
     const tile_schedule &schedule = line.schedule;
     const auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
     uint32_t number = schedule.first(), tiles = schedule.count(), done = 0, ready_phases = 0;
-    bool shrinks = work.shrink.readers > 0 && me.half() == 0;
+    bool shrinks = work.shrink.readers > 0;
     await_inputs();
     STAMP(0, 2);
     if (work.stamps < 11 && number < tiles)
@@ -345,7 +345,7 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
     if (shrinks && number >= tiles) {
         typename side_shrink<T>::multiplier shrink = {true};
         float kept[STACKED_RANKS / 2] = {};
-        work.shrink.multiply(shrink, kept, true, memory.arena, memory.shrink);
+        work.shrink.multiply(shrink, kept, me, true, memory.arena, memory.shrink);
     }
     for (; number < tiles; number += schedule.workers, done++) {
         gemm_tile tile = schedule.any_at(number);
@@ -367,7 +367,7 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
                 left -= run.steps;
                 multiply_steps<T, KIND, true>(sums, line, run, me, ring, table);
                 if (shrink.is_busy)
-                    work.shrink.multiply(shrink, kept, left == 0, memory.arena, memory.shrink);
+                    work.shrink.multiply(shrink, kept, me, left == 0, memory.arena, memory.shrink);
             }
         });
         STAMP(0, done ? 10 : 6);
@@ -474,7 +474,9 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
             line.stages =
                 std::min(line.stages,
                          (line.table_offset - HELPER_WARPS * LEAST_SLOT_BYTES) / line.stage_bytes);
-        line.early_stages = std::min(line.early_stages, line.stages);
+        line.early_stages =
+            std::min(getenv("MX_EARLY") ? uint32_t(atoi(getenv("MX_EARLY"))) : line.early_stages,
+                     line.stages);
         uint32_t ring_offset = (line.table_offset - line.stages * line.stage_bytes) / 1024 * 1024;
         uint32_t blocks = line.schedule.workers * line.schedule.blocks;
         fused_arguments<T> work = {

@@ -25,7 +25,7 @@ static_assert(MOST_SPLIT_PIECES * PART_SUMS <= MOST_SHRINK_PARTS * TILE_ROWS * T
 
 struct __align__(8) slot_contents
 {
-    uint8_t turns; /* of wgmma, over 64 columns each; 0 for a part of a narrow x that has none */
+    uint8_t turns; /* of wgmma, over 64 columns each */
     bool ends_part;
     uint16_t x_offset;
     uint32_t turn_bytes; /* 0 once the block has no more parts */
@@ -36,7 +36,7 @@ struct side_shrink_memory {
     piece_factor factors[MAX_STACKED];
     uint32_t taken;
     uint32_t arrived;
-    uint32_t is_full[2];
+    uint32_t is_full[2][2];
     slot_contents contents[HELPER_WARPS];
     mbarrier full[HELPER_WARPS];
     mbarrier empty[HELPER_WARPS];
@@ -46,9 +46,9 @@ struct side_shrink_memory {
     {
         for (uint32_t i = 0; i < HELPER_WARPS; i++) {
             full[i].start(32 + 1); /* each lane's copies, and the contents */
-            empty[i].start(WARP_GROUP_THREADS);
+            empty[i].start(CONSUMER_WARPS);
         }
-        summed.start(WARP_GROUP_THREADS);
+        summed.start(CONSUMER_THREADS);
     }
 };
 
@@ -67,7 +67,7 @@ template <typename T> struct side_shrink {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     static constexpr uint32_t HELPER_BARRIER = 2, CONSUMER_BARRIER = 3;
 
-    /* A part's sums come back in the first slot, as [row][rank]. */
+    /* A part's sums come back in a slot for each consumer warp group, as [row][rank]. */
     static constexpr uint32_t SUMS_STRIDE = STACKED_RANKS + 8;
     static_assert(LONG_PIECE_ROWS * SUMS_STRIDE * sizeof(float) <= LEAST_SLOT_BYTES);
 
@@ -99,7 +99,7 @@ template <typename T> struct side_shrink {
         };
 
 #pragma unroll 1
-        for (uint32_t stop = max(end, first + 1); first < stop; first += slot_tiles, fills++) {
+        for (; first < end; first += slot_tiles, fills++) {
             if (fills % HELPER_WARPS != helper)
                 continue;
             uint32_t count = min(slot_tiles, end - first);
@@ -140,9 +140,17 @@ template <typename T> struct side_shrink {
                     }
                 }
             }
-            hand_over({uint8_t(turns), first + count == end, uint16_t(x_offset), turn_bytes},
-                      helper, memory);
+            hand_over({uint8_t(turns), false, uint16_t(x_offset), turn_bytes}, helper, memory);
         }
+
+        /* The consumers may write their sums once all of them have read all slots. */
+        if (fills % HELPER_WARPS == helper) {
+            memory.empty[helper].await(fills / HELPER_WARPS - 1);
+            if (fills > 0)
+                memory.empty[(fills - 1) % HELPER_WARPS].await((fills - 1) / HELPER_WARPS);
+            hand_over({0, true, 0, turn_bytes}, helper, memory);
+        }
+        fills++;
     }
 
     static DEVICE_INLINE void hand_over(slot_contents contents, uint32_t slot,
@@ -183,13 +191,16 @@ template <typename T> struct side_shrink {
         auto *own = reinterpret_cast<const float *>(slots) + row * SUMS_STRIDE + rank;
         float4 sums[TURNS];
 #pragma unroll
-        for (uint32_t i = 0; i < TURNS; i++)
-            sums[i] = *reinterpret_cast<const float4 *>(own + 8 * i * SUMS_STRIDE);
+        for (float4 &sum : sums)
+            sum = {};
 #pragma unroll 1
-        for (uint32_t fold = 1; fold < folds_of(piece) && turns > 0; fold++) {
-            own += 16 * SUMS_STRIDE + TILE_ROWS;
-            add_to(sums[0], *reinterpret_cast<const float4 *>(own));
-            add_to(sums[1], *reinterpret_cast<const float4 *>(own + 8 * SUMS_STRIDE));
+        for (uint32_t share = 0; share < 2 * folds_of(piece); share++) {
+            const float *from = own + share % 2 * slot_bytes / sizeof(float) +
+                                share / 2 * (16 * SUMS_STRIDE + TILE_ROWS);
+#pragma unroll
+            for (uint32_t i = 0; i < TURNS; i++)
+                if (i < turns)
+                    add_to(sums[i], *reinterpret_cast<const float4 *>(from + 8 * i * SUMS_STRIDE));
         }
         if (piece.parts > 1) {
 #pragma unroll
@@ -281,7 +292,7 @@ template <typename T> struct side_shrink {
         asm volatile("fence.proxy.async.global;" ::: "memory"); /* for TMA */
     }
 
-    /* ---- The first consumer warp group */
+    /* ---- The consumers. Each warp group takes half of the columns, so neither falls behind. */
 
     struct multiplier {
         bool is_busy;
@@ -292,21 +303,21 @@ template <typename T> struct side_shrink {
     /* Multiplies the slots that are full or, if it `waits`, all that will be. `kept` has
      * the sums between slots, and starts as zeros. */
     template <typename Kept, int SUMS>
-    DEVICE_INLINE void multiply(multiplier &own, Kept (&kept)[SUMS], bool waits, char *slots,
-                                side_shrink_memory &memory) const
+    DEVICE_INLINE void multiply(multiplier &own, Kept (&kept)[SUMS], const consumer &me, bool waits,
+                                char *slots, side_shrink_memory &memory) const
     {
 #pragma unroll 1
         for (;; own.fills++) {
             uint32_t slot = own.fills % HELPER_WARPS, phase = own.fills / HELPER_WARPS;
             if (!waits && knob & 1) {
-                if (!all_at(CONSUMER_BARRIER, WARP_GROUP_THREADS,
+                if (!all_at(CONSUMER_BARRIER + me.half(), WARP_GROUP_THREADS,
                             memory.full[slot].has_ended(phase)))
                     return;
             } else if (!waits) { /* all four warps have to do the same */
-                uint32_t &is_full = memory.is_full[own.looks++ % 2];
-                if (threadIdx.x == 0)
+                uint32_t &is_full = memory.is_full[me.half()][own.looks++ % 2];
+                if (threadIdx.x % WARP_GROUP_THREADS == 0)
                     is_full = memory.full[slot].has_ended(phase);
-                sync_at(CONSUMER_BARRIER, WARP_GROUP_THREADS);
+                sync_at(CONSUMER_BARRIER + me.half(), WARP_GROUP_THREADS);
                 if (!__shfl_sync(ALL_LANES, is_full, 0))
                     return;
             }
@@ -317,7 +328,7 @@ template <typename T> struct side_shrink {
             if (step == 0)
                 break;
             publish_shared_writes();
-            uint64_t a = operand_at(slots + slot * slot_bytes);
+            uint64_t a = operand_at(slots + slot * slot_bytes) + 4 * me.half();
             uint32_t to_x = __shfl_sync(ALL_LANES, contents.x_offset / 16, 0);
             float sums[SUMS];
 #pragma unroll
@@ -328,17 +339,18 @@ template <typename T> struct side_shrink {
             for (; tiles > 0; tiles--, a += step) {
                 wgmma_begin();
 #pragma unroll
-                for (uint32_t i = 0; i < 4; i++)
+                for (uint32_t i = 0; i < 2; i++)
                     wgmma<STACKED_RANKS>::shared<T>(sums, a + to_x + 2 * i, a + 2 * i);
                 wgmma_commit();
             }
             wgmma_wait<0>();
             pin<SUMS>(sums);
-            memory.empty[slot].arrive();
+            __syncwarp();
+            if (lane_id() == 0)
+                memory.empty[slot].arrive();
             if (contents.ends_part) {
-                sync_at(CONSUMER_BARRIER, WARP_GROUP_THREADS); /* none still reads the first slot */
-                float *to = reinterpret_cast<float *>(slots) +
-                            (16 * warp_id() + quad_id()) * SUMS_STRIDE + 2 * lane_in_quad();
+                float *to = reinterpret_cast<float *>(slots + me.half() * slot_bytes) +
+                            (me.warp % 4 * 16 + quad_id()) * SUMS_STRIDE + 2 * lane_in_quad();
 #pragma unroll
                 for (uint32_t i = 0; i < SUMS; i += 2) {
                     *reinterpret_cast<float2 *>(to + i / 2 % 2 * 8 * SUMS_STRIDE +
