@@ -53,6 +53,7 @@ def test_the_cpu_package_needs_no_cuda_and_serves_the_demo(tmp_path: Path) -> No
     assert not re.search("cuda|cublas|nvidia|nccl", needs)
     run("dpkg-deb", "--extract", package("lorad"), tmp_path)
     assert os.listdir(tmp_path / "usr/libexec/lorad") == ["lorad-cpu"]
+    assert (tmp_path / "usr/share/doc/lorad/CHANGELOG.md").is_file()
     check_demo(tmp_path / "usr")
 
 
