@@ -30,7 +30,7 @@
 #define POLL_BEFORE_US 500
 #define POLL_AFTER_US 1000
 
-/* A core that has slept takes twice as long to plan the next step, which counts from this many
+/* A core that has slept is slower to plan the next step, which counts from this many
  * sequences on. Then the thread stays awake for all of a step that is not unusually long. */
 #define SEQUENCES_TO_STAY_AWAKE 32
 #define MOST_AWAKE_US 100000
