@@ -6,7 +6,6 @@
 #include <set>
 
 #include "kernels/cuda/runtime/device.cuh"
-#include "kernels/mark.h"
 
 static uint32_t next_bucket(uint32_t rows)
 {
@@ -122,33 +121,25 @@ static const decode_graph *graph_for(const struct device *device, const launch_s
 void device_forward(struct device *device, const step *step, forward_pass *forward,
                     const void *model)
 {
-    mark("w.forward", step->counts->rows);
     launch_sizes used = metadata_write(device, step);
-    mark("w.written", 0);
     const decode_graph *graph = graph_for(device, used);
 
     metadata_send(device, step, used, graph ? graph->sizes : used);
-    mark("w.sent", !!graph);
     if (graph)
         CHECK(cudaGraphLaunch(graph->replay, device->stream));
     else
         run_pass(device, used, forward, model);
-    mark("w.launched", 0);
 }
 
 bool device_sample(struct device *device, const step *step)
 {
-    mark("w.sample", 0);
     uint32_t outputs = step->counts->outputs;
     if (outputs > 0) {
         metadata_send_sampling(device, step);
         sample_outputs(device, outputs);
     }
-    mark("w.queued", 0);
     if (!CHECK(cudaStreamSynchronize(device->stream)) || has_failed())
         return false;
-    mark("w.synced", 0);
     std::copy_n(device->results, outputs, step->results);
-    mark("w.copied", 0);
     return true;
 }

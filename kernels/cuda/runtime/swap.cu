@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "kernels/cuda/runtime/device.cuh"
-#include "kernels/mark.h"
 
 constexpr uint64_t PIECE_BYTES = 8 << 20;
 
@@ -45,12 +44,9 @@ static void lock_piece(struct swapper *swapper, uint64_t piece)
         return;
     char *start = swapper->host + piece * PIECE_BYTES;
     uint64_t size_bytes = std::min(PIECE_BYTES, swapper->host_bytes - piece * PIECE_BYTES);
-    mark("c.lock", piece);
     madvise(start, size_bytes, MADV_POPULATE_WRITE);
-    mark("c.populated", 0);
     swapper->locked[piece] =
         cudaHostRegister(start, size_bytes, cudaHostRegisterDefault) == cudaSuccess;
-    mark("c.locked", 0);
     cudaGetLastError();
 }
 
@@ -67,7 +63,6 @@ bool device_copy(struct device *device, const page_run *runs, uint32_t count)
 {
     struct swapper *swapper = device->swapper;
     uint64_t page_bytes = device->config.page.bytes;
-    mark("c.copy", count);
     bool ok = CHECK(cudaSetDevice(device->config.ordinal));
     for (const page_run *run = runs; ok && run < runs + count; run++) {
         char *target = device->pool + run->pool_page * page_bytes;
