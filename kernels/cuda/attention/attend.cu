@@ -19,12 +19,10 @@ static double decode_bytes(const struct pass &pass, const struct attention &atte
  * rough model of an H100. */
 static uint32_t prefill_share(const struct pass &pass, const struct attention &attention)
 {
-    const double memory_bytes_per_us = attention_knob("DEC_MEMORY", 3000) * 1e3,
-                 block_bytes_per_us = attention_knob("DEC_RATE", 34) * 1e3, least_gain_us = 12;
+    const double memory_bytes_per_us = 3e6, block_bytes_per_us = 45e3, least_gain_us = 12;
 
     /* An item's loads queue behind decode's, unless FP8 leaves the memory some slack. */
-    const double wait_us = pass.config().cache.format == KV_FP8 ? attention_knob("DEC_WAIT", 0)
-                                                                : attention_knob("DEC_WAIT", 12);
+    const double wait_us = pass.config().cache.format == KV_FP8 ? 0 : 5;
     prefill_cost prefill = estimate_prefill(pass, attention);
     if (prefill.items == 0 || pass.sizes.decode_rows == 0)
         return 0;
@@ -41,8 +39,6 @@ static uint32_t prefill_share(const struct pass &pass, const struct attention &a
     }
     double reading_us = bytes / memory_bytes_per_us;
     double in_turn_us = prefill.us_on(all) + std::max(reading_us, bytes / block_bytes_per_us / all);
-    if (attention_knob("DEC_SHARE", 0))
-        return attention_knob("DEC_SHARE", 0) % 1000;
     return std::max(best_us, reading_us) + least_gain_us < in_turn_us ? best : 0;
 }
 
@@ -56,9 +52,7 @@ static void time_overlap(struct device *device, const struct attention *attentio
         CHECK(cudaStreamWaitEvent(device->stream, device->joined));
     CHECK(cudaEventRecord(device->forked, device->stream));
     CHECK(cudaStreamWaitEvent(device->branch, device->forked));
-    merge_decode_parts(device->pass, *attention,
-                       attend_decode(device->pass, *attention, own, device->branch),
-                       device->branch);
+    attend_decode(device->pass, *attention, own, device->branch);
     CHECK(cudaEventRecord(device->joined, device->branch));
     if (device->pass.sizes.prefill_parts)
         attend_prefill(device->pass, *attention, device->card.multiprocessors);
@@ -71,10 +65,9 @@ static void time_overlap(struct device *device, const struct attention *attentio
 void kernel_attend(struct device *device, const struct attention *attention)
 {
     const struct pass &pass = device->pass;
-    if (attention_knob("DEC_OVERLAP", 0) && pass.sizes.rows > 128 && pass.sizes.decode_rows)
+    if (attention_knob("DEC_OVERLAP", 0) && pass.sizes.rows > 128)
         return time_overlap(device, attention, attention_knob("DEC_OVERLAP", 0));
-    uint32_t all = attention_knob("DEC_SMS", device->card.multiprocessors);
-    uint32_t share = prefill_share(pass, *attention);
+    uint32_t all = device->card.multiprocessors, share = prefill_share(pass, *attention);
     if (share) {
         CHECK(cudaEventRecord(device->forked, device->stream));
         CHECK(cudaStreamWaitEvent(device->branch, device->forked));
@@ -84,15 +77,11 @@ void kernel_attend(struct device *device, const struct attention *attention)
     if (pass.sizes.decode_rows == 0)
         return;
 
-    cudaStream_t stream = share ? device->branch : device->stream;
-    decode_line line = attend_decode(pass, *attention, all - share, stream);
-    bool early = attention_knob("DEC_EARLY", 0);
-    if (early)
-        merge_decode_parts(pass, *attention, line, stream);
+    decode_line line =
+        attend_decode(pass, *attention, all - share, share ? device->branch : device->stream);
     if (share) {
         CHECK(cudaEventRecord(device->joined, device->branch));
         CHECK(cudaStreamWaitEvent(device->stream, device->joined));
     }
-    if (!early)
-        merge_decode_parts(pass, *attention, line, device->stream);
+    merge_decode_parts(pass, *attention, line);
 }

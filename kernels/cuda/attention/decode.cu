@@ -9,11 +9,6 @@
 
 constexpr uint32_t DECODE_WARPS = 8;
 
-constexpr __host__ __device__ uint32_t most_decode_warps(int columns, bool is_fp8)
-{
-    return columns * (is_fp8 ? 2 : 1) <= 2 ? 12 : 8;
-}
-
 /* A value's scale counts as at least this, so that the sum of weights stays finite. */
 constexpr float LEAST_VALUE_SCALE = 0x1p-80F;
 
@@ -199,7 +194,7 @@ template <typename T, int COLUMNS, bool IS_FP8> struct warp_softmax {
 };
 
 template <typename T, int COLUMNS, bool IS_FP8>
-__global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
+__global__ __launch_bounds__(32 * DECODE_WARPS,
                              1) void decode_attention(const __grid_constant__ decode_arguments work)
 {
     extern __shared__ uint4 shared_memory[];
@@ -209,7 +204,7 @@ __global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
 
     /* Where there is little to do, it still goes to all blocks. */
     uint32_t busy_warps = (all_runs + each - 1) / each * work.passes * work.kv.kv_heads;
-    uint32_t block_warps = max((busy_warps + gridDim.x - 1) / gridDim.x, work.least_block_warps);
+    uint32_t block_warps = (busy_warps + gridDim.x - 1) / gridDim.x;
     uint32_t in_block = __shfl_sync(ALL_LANES, warp_id(), 0);
     uint32_t warp = blockIdx.x * block_warps + in_block;
     uint32_t worker = warp / work.passes / work.kv.kv_heads;
@@ -220,11 +215,11 @@ __global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
     uint32_t skipped = warp % work.passes * DECODE_HEADS;
     uint32_t first_head = kv_head * group + skipped, heads = min(group - skipped, DECODE_HEADS);
 
-    uint32_t index = row_of_run(line, worker * each),
-             skipped_runs = worker * each - line.first_run(index);
+    uint32_t index = row_of_run(line, worker * each);
+    run_list list = {index, worker * each - line.first_run(index)};
     char *memory =
         reinterpret_cast<char *>(shared_memory) + held(warp_id() * kv_ring<COLUMNS, IS_FP8>::BYTES);
-    kv_ring<COLUMNS, IS_FP8> ring = {work, memory, kv_head, {index, skipped_runs}, runs};
+    kv_ring<COLUMNS, IS_FP8> ring = {work, memory, kv_head, list, runs};
     ring.start();
     await_inputs();
     for (; runs > 0; index++) {
@@ -244,7 +239,7 @@ __global__ __launch_bounds__(32 * most_decode_warps(COLUMNS, IS_FP8),
 
 struct decode_kernel {
     void (*function)(decode_arguments);
-    ring_layout ring;
+    uint32_t warp_bytes;
 };
 
 /* The narrowest that holds a head. */
@@ -253,7 +248,7 @@ template <typename T, bool IS_FP8, int COLUMNS = 1> decode_kernel kernel_for(con
     if constexpr (COLUMNS * CHUNK_ROW_BYTES < MAX_HEAD_DIM * (IS_FP8 ? 1 : 2))
         if (kv.token_bytes > COLUMNS * CHUNK_ROW_BYTES)
             return kernel_for<T, IS_FP8, 2 * COLUMNS>(kv);
-    return {decode_attention<T, COLUMNS, IS_FP8>, {COLUMNS, IS_FP8}};
+    return {decode_attention<T, COLUMNS, IS_FP8>, kv_ring<COLUMNS, IS_FP8>::BYTES};
 }
 
 decode_line attend_decode(const struct pass &pass, const struct attention &attention,
@@ -267,14 +262,11 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
         kernel =
             kv.is_fp8 ? kernel_for<__half, true>(kv) : kernel_for<decltype(element), false>(kv);
     });
-    uint32_t warps = std::min(pass.device->shared_bytes / kernel.ring.bytes(),
-                              std::min(attention_knob("DEC_WARPS", DECODE_WARPS),
-                                       most_decode_warps(kernel.ring.columns, kv.is_fp8)));
+    uint32_t warps = std::min(pass.device->shared_bytes / kernel.warp_bytes, DECODE_WARPS);
     uint32_t passes = divide_up(params.heads / params.kv_heads, DECODE_HEADS);
     uint32_t team = params.kv_heads * passes;
-    uint32_t workers = std::max(std::min<uint32_t>(warps * multiprocessors / team,
-                                                   MOST_DECODE_WARPS * DECODE_HEADS / params.heads),
-                                1U);
+    uint32_t workers =
+        std::max(std::min<uint32_t>(warps * multiprocessors, MOST_DECODE_WARPS) / team, 1U);
     uint32_t widest = pass.config().cache.shape.window;
 
     decode_line line = {space.metadata.decode_rows,
@@ -292,12 +284,11 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                              passes,
                              LOG2_E * params.scale,
                              run_layout(kv.block_tokens),
-                             static_cast<const uint16_t *>(space.queries),
-                             attention_knob("DEC_PACK", 1)};
+                             static_cast<const uint16_t *>(space.queries)};
 
     /* With less than half, blocks that start early would bunch on the first multiprocessors. */
     uint32_t shared_bytes =
-        std::max(warps * kernel.ring.bytes(), pass.device->shared_bytes / 2 + 1024);
+        std::max(warps * kernel.warp_bytes, pass.device->shared_bytes / 2 + 1024);
     launch_shape shape = {uint32_t(divide_up(workers * team, warps)), 32 * warps, shared_bytes,
                           stream};
     shape.cluster_blocks = attention_knob("DEC_PAIRS", 0);

@@ -48,4 +48,4 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
 
 /* decode_merge.cu: attended = the merged parts, with any sinks and gates. */
 void merge_decode_parts(const struct pass &pass, const struct attention &attention,
-                        const decode_line &line, cudaStream_t stream);
+                        const decode_line &line);

@@ -33,10 +33,9 @@ template <typename T>
 __global__
 __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode_line line,
                                                   uint32_t spread, const float *sinks, bool gated,
-                                                  T *attended_RHD, uint32_t late)
+                                                  T *attended_RHD)
 {
-    if (late % 4 == 0)
-        let_next_kernel_start();
+    let_next_kernel_start();
     uint32_t first_run = line.first_run(blockIdx.x), end_run = line.first_run(blockIdx.x + 1);
     if (first_run == end_run)
         return;
@@ -51,14 +50,7 @@ __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode
     partial merged;
     if (sinks && own == 0)
         merged = {fmaxf(sinks[head] * LOG2_E, NO_SCORE), 1, {}};
-    if (late & 4) {
-        prefetch_line(line.part_sums + uint64_t(min(slot, last_slot)) * width + column);
-        prefetch_line(line.part_scales + min(slot, last_slot) * line.heads + head);
-        prefetch_line(out);
-    }
     await_inputs();
-    if (late % 4 == 1)
-        let_next_kernel_start();
     uint4 gates = load_if(gated && stores, out);
     for (; slot <= last_slot; slot += PARTS_AT_ONCE * spread) {
         partial parts[PARTS_AT_ONCE];
@@ -86,7 +78,7 @@ __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode
 }
 
 void merge_decode_parts(const struct pass &pass, const struct attention &attention,
-                        const decode_line &line, cudaStream_t stream)
+                        const decode_line &line)
 {
     uint32_t spread = 1;
     while (spread < 32 && spread * PARTS_AT_ONCE * line.count < line.workers)
@@ -94,8 +86,7 @@ void merge_decode_parts(const struct pass &pass, const struct attention &attenti
     uint32_t threads = line.heads * line.head_dim / 8 * spread;
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device, merge_parts<decltype(element)>,
-               {dim3(line.count, divide_up(threads, MERGE_THREADS)), MERGE_THREADS, 0, stream},
-               line, spread, attention.sinks, attention.params.gated, pass.space.attended,
-               attention_knob("DEC_LATE", 0));
+               {dim3(line.count, divide_up(threads, MERGE_THREADS)), MERGE_THREADS}, line, spread,
+               attention.sinks, attention.params.gated, pass.space.attended);
     });
 }

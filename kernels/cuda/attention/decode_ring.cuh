@@ -51,7 +51,6 @@ struct decode_arguments {
     float scale;
     run_layout layout;
     const uint16_t *queries_RHD;
-    uint32_t least_block_warps;
 };
 
 /* Like copy_or_clear. With evict_first, reading the KV of many rows is up to 7% faster. No term of
