@@ -17,12 +17,9 @@ __global__ __launch_bounds__(KEPT_OCTETS /
         if constexpr (KEPT > 1) {
             if (column == 0 && blockDim.x < batch.shape.hidden / 8)
                 prefetch(sums + 8 * blockDim.x, (batch.shape.hidden - 8 * blockDim.x) * sizeof(T));
-            uint4 second = load_if(partials > 1, sums + gridDim.x * stride + column);
             y = load_octet(sums + column);
-            add_scaled(y, unpack<T>(second));
         }
-        add_partials<KEPT == 1 ? 6 : 1>(y, sums + column, KEPT == 1 ? 0 : 2, partials,
-                                        gridDim.x * stride);
+        add_partials<KEPT == 1 ? 6 : 1>(y, sums + column, KEPT > 1, partials, gridDim.x * stride);
         return y;
     });
 }
@@ -35,9 +32,9 @@ static void launch_end(const struct pass &pass, struct addend y, const block_end
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch(pass.device,
-               kept_octets_for(pass) == 1 ? add_norm<T, 1>
-               : y.partials               ? add_norm<T, 4>
-                                          : add_norm<T, 4, false>,
+               kept_octets_for(pass.sizes.rows) == 1 ? add_norm<T, 1>
+               : y.partials                          ? add_norm<T, 4>
+                                                     : add_norm<T, 4, false>,
                shape, pass.batch, end_arguments_for<T>(pass, end), y.values, y.stride, y.partials);
     });
 }

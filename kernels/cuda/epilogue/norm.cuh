@@ -77,18 +77,15 @@ constexpr uint32_t KEPT_OCTETS = 768;
 
 /* A small step has one octet for each thread, and room for several partial sums. A large one has
  * several, so that more rows are on their way at once. */
-inline uint32_t kept_octets_for(const struct pass &pass)
+inline uint32_t kept_octets_for(uint32_t rows)
 {
-    uint32_t at_once =
-        std::max(8 * KEPT_OCTETS / pass.config().shape.hidden, 1U) * pass.card().multiprocessors;
-    at_once = getenv("SM_KEPT") ? LARGEST_GRAPH_ROWS : at_once; // KNOB
-    return pass.sizes.rows > std::min(at_once, LARGEST_GRAPH_ROWS) ? 4 : 1;
+    return rows > LARGEST_GRAPH_ROWS ? 4 : 1;
 }
 
 inline launch_shape end_shape(const struct pass &pass)
 {
     uint32_t rows = pass.sizes.rows, octets = std::min(pass.config().shape.hidden / 8, KEPT_OCTETS);
-    return {rows, uint32_t(round_up(divide_up(octets, kept_octets_for(pass)), 32))};
+    return {rows, uint32_t(round_up(divide_up(octets, kept_octets_for(rows)), 32))};
 }
 
 /* The whole block calls it, and it awaits the kernel's inputs. result(column) gives eight columns
