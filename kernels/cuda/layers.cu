@@ -2,14 +2,6 @@
  */
 #include "kernels/cuda/gemm/job.cuh"
 
-static bool by_row(const struct pass &pass, gemm_role role) // KNOB
-{
-    uint32_t mask = getenv("SM_BLOCK") ? atoi(getenv("SM_BLOCK")) : 0;
-    const launch_sizes &s = pass.sizes;
-    bool half = s.rows > 64 && s.row_bands > 0 && (s.row_bands <= s.rows / 2 || mask & 8);
-    return s.rowwise && !(half && mask >> role & 1);
-}
-
 void kernel_qkv(struct device *device, const struct attention *attention)
 {
     const struct pass &pass = device->pass;
@@ -23,7 +15,7 @@ void kernel_qkv(struct device *device, const struct attention *attention)
     queued_gemm gemm = queue_gemm(pass, job);
     if (gemm.fused && !job.keeps_sums)
         return;
-    if (!gemm.fused && by_row(pass, ROLE_QKV))
+    if (!gemm.fused && pass.sizes.rowwise)
         return (lacks_nothing(pass, gemm) ? qkv_epilogue_of_sums : qkv_epilogue_by_row)(pass, gemm);
     if (!job.keeps_sums)
         return qkv_epilogue_by_block(pass, gemm);
@@ -39,7 +31,7 @@ void kernel_glu(struct device *device, const struct mlp *mlp)
     const struct pass &pass = device->pass;
     queued_gemm gemm = queue_gemm(pass, gate_up_job(pass, ROLE_GATE_UP, *mlp, pass.space.normed));
     if (!gemm.fused)
-        (by_row(pass, ROLE_GATE_UP) ? glu_epilogue_by_row : glu_epilogue_by_block)(pass, gemm);
+        (pass.sizes.rowwise ? glu_epilogue_by_row : glu_epilogue_by_block)(pass, gemm);
 }
 
 void project_and_end(const struct pass &pass, const projection &projection, const void *x,
@@ -54,7 +46,7 @@ void project_and_end(const struct pass &pass, const projection &projection, cons
         return end_block(pass, {job.out, job.stride, 1}, end);
     }
     if (!lacks_nothing(pass, gemm)) {
-        if (by_row(pass, ROLE_RESIDUAL))
+        if (pass.sizes.rowwise)
             return end_block_by_row(pass, gemm, end);
         sum_epilogue_by_block(pass, gemm, job.keeps_sums ? nullptr : pass.space.residual);
         y.partials = job.keeps_sums;

@@ -85,7 +85,12 @@ void merge_decode_parts(const struct pass &pass, const struct attention &attenti
         spread *= 2;
     uint32_t threads = line.heads * line.head_dim / 8 * spread;
     with_dtype(pass.device, [&](auto element) {
-        launch(pass.device, merge_parts<decltype(element)>,
+        auto kernel = merge_parts<decltype(element)>;
+        if (pass.card().is_hopper &&
+            !getenv("SM_MERGE")) /* so that the next GEMM can start beside it */
+            CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                       cudaSharedmemCarveoutMaxShared));
+        launch(pass.device, kernel,
                {dim3(line.count, divide_up(threads, MERGE_THREADS)), MERGE_THREADS}, line, spread,
                attention.sinks, attention.params.gated, pass.space.attended);
     });

@@ -6,11 +6,11 @@
  * only.
  *
  * A LEAN kernel is for steps of many blocks. It loads nothing else until it has used B, which costs
- * each block one more wait, but lets more of them run beside the kernels before and after it.
+ * each block one more wait, but lets more of them run beside the kernels before and after it. Where
+ * they still don't all fit, a block takes several rows in turn.
  */
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
-#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/expand.cuh"
 #include "kernels/cuda/runtime/sm90.cuh"
 
@@ -53,8 +53,9 @@ template <typename T> struct band_of_b {
 
     /* sum += B low. What `meanwhile` loads is on its way together with low. */
     template <typename Meanwhile>
-    DEVICE_INLINE void add_to(octet &sum, const T *low, Meanwhile meanwhile) const
+    DEVICE_INLINE void add_to(octet &sum, const T *lows, Meanwhile meanwhile) const
     {
+        const T *low = lows + place.low;
         uint4 packed[2] = {load_if(place.height > 0, low), load_if(place.height > 0, low + 8)};
         meanwhile();
 #pragma unroll
@@ -64,7 +65,7 @@ template <typename T> struct band_of_b {
 };
 
 /* The grid's y is a run of `turns` rows. With more than one, each eight lanes must lie on one tile:
- * they look up a row each, and keep B while the rows' adapter stays the same. Constructing it needs
+ * they look up a row each, and can keep B while the adapter stays the same. Constructing it needs
  * nothing from earlier kernels. */
 template <typename T> struct row_fragment {
     const epilogue_arguments<T> &work;
@@ -75,7 +76,6 @@ template <typename T> struct row_fragment {
     band_place<T> found;
     uint32_t rare_rows; /* a bit for each turn whose row has more bands, gains or biases */
     band_of_b<T> b;
-    bool rehearses = false;
 
     DEVICE_INLINE row_fragment(const epilogue_arguments<T> &work, stacked_part part,
                                uint32_t column)
@@ -89,7 +89,7 @@ template <typename T> struct row_fragment {
         found.find(work, about, 0, part, column);
         rare_rows = __ballot_sync(ALL_LANES,
                                   about.bands > 1 || about.terms.features & work.vectors.features);
-        start_turn();
+        start_turn(false);
     }
 
     /* The bands of a deep row are in the GEMM's output already. */
@@ -111,7 +111,7 @@ template <typename T> struct row_fragment {
         return row - blockIdx.y * work.turns;
     }
 
-    DEVICE_INLINE void start_turn(bool keeps_b = false)
+    DEVICE_INLINE void start_turn(bool keeps_b)
     {
         uint32_t finder = work.turns > 1 ? lane_id() / 8 * 8 + turn() : lane_id();
         const T *held = b.place.tile;
@@ -120,49 +120,15 @@ template <typename T> struct row_fragment {
                    __shfl_sync(ALL_LANES, found.low, finder)};
         if (!keeps_b || b.place.tile != held)
             b.load(column);
-        if (work.uneven && lane_id() == finder + 1 && found.height && found.tile != b.place.tile &&
-            work.turns > 1) // KNOB
-            prefetch(found.tile, found.height * TILE_COLUMNS * sizeof(T));
     }
 
-    DEVICE_INLINE bool next_row()
+    /* With `keeps_b`, its registers stay taken between the turns. */
+    DEVICE_INLINE bool next_row(bool keeps_b)
     {
         if (++row >= end_row)
             return false;
-        start_turn(true);
+        start_turn(keeps_b);
         return true;
-    }
-
-    /* Runs `rest`, which is all that follows the wait for the kernel's inputs. If there is time, it
-     * first runs it once without reading those or storing anything. That brings its instructions
-     * and constants into the caches, whose misses would take longer than the work. */
-    template <typename Rest> DEVICE_INLINE void await_and_run(bool has_time, Rest rest)
-    {
-#pragma unroll 1
-        for (rehearses = has_time;; rehearses = false) {
-            if (!rehearses)
-                await_inputs();
-            rest();
-            if (!rehearses)
-                return;
-            start_turn();
-        }
-    }
-
-    /* A rehearsal reads the metadata instead. */
-    DEVICE_INLINE const T *input(const T *address) const
-    {
-        return rehearses ? reinterpret_cast<const T *>(work.batch.rows) : address;
-    }
-
-    DEVICE_INLINE bool stores() const
-    {
-        return active() && !rehearses;
-    }
-
-    DEVICE_INLINE T *first_partial() const
-    {
-        return work.gemm_output + row * work.stride + part.first_column + column;
     }
 
     /* gain * (W x + B low) + biases, after await_inputs(). If LEAN, it calls `then` once B is used.
@@ -172,11 +138,11 @@ template <typename T> struct row_fragment {
     {
         octet values[1] = {};
         auto add_sums = [&] {
-            add_partials<PARTIALS_AT_ONCE>(values[0], input(first_partial()), 0,
-                                           active() ? work.partials : 0,
-                                           rehearses ? 0 : work.partial_stride);
+            add_partials<PARTIALS_AT_ONCE>(
+                values[0], work.gemm_output + row * work.stride + part.first_column + column, 0,
+                active() ? work.partials : 0, work.partial_stride);
         };
-        b.add_to(values[0], input(work.low + b.place.low), [&] {
+        b.add_to(values[0], work.low, [&] {
             if (!LEAN)
                 add_sums();
         });
@@ -189,7 +155,7 @@ template <typename T> struct row_fragment {
                 b.place = {};
                 b.place.find(work, about, 1, part, column);
                 b.load(column);
-                b.add_to(values[0], input(work.low + b.place.low), [] {});
+                b.add_to(values[0], work.low, [] {});
             }
         }
         if (LEAN) {
@@ -246,7 +212,7 @@ __launch_bounds__(ROW_THREADS,
         b.place.find(work, about, first + threadIdx.x / 8, part, column);
         b.load(column);
         await_inputs();
-        b.add_to(sum, work.low + b.place.low,
+        b.add_to(sum, work.low,
                  [&] { add_scaled(sum, unpack<T>(load_if(owns && first == 0, gemm_output))); });
     }
 
@@ -266,54 +232,49 @@ DEVICE_INLINE uint32_t thread_in_row()
 }
 
 template <typename T, bool LEAN>
-__global__
-__maxnreg__(LEAN ? 96 : 168) void qkv_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                             const __grid_constant__ qkv_epilogue qkv,
-                                             uint32_t outputs, uint64_t *stamps, bool rehearses)
+__global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
+    const __grid_constant__ epilogue_arguments<T> work, const __grid_constant__ qkv_epilogue qkv,
+    uint32_t outputs)
 {
-    stamp(stamps, 0);
     let_next_kernel_start();
     head_place place(qkv, work.widths, outputs, blockIdx.x);
     row_fragment<T> out(work, place.part, place.column);
-    if constexpr (LEAN) {
-        out.await_and_run(false, [&] {
-            stamp(stamps, 2 - out.rehearses);
-            octet values = out.template epilogue<4, true>([] {});
-            head_run run(work.batch, qkv, out.row);
-            head_fragment<T>(work.batch, run, place).finish(values, out.stores());
-        });
-    } else {
+    do {
+        octet values;
+        if constexpr (LEAN) {
+            await_inputs();
+            values = out.template epilogue<4, true>([] {});
+        }
         head_run run(work.batch, qkv, out.row);
         head_fragment<T> head(work.batch, run, place);
-        out.await_and_run(rehearses, [&] {
-            stamp(stamps, 2 - out.rehearses);
-            head.finish(out.template epilogue<6, false>([] {}), out.stores());
-        });
-    }
-    stamp(stamps, 7);
+        if constexpr (!LEAN) {
+            await_inputs();
+            values = out.template epilogue<6, false>([] {});
+        }
+        head.finish(values, out.active());
+    } while (LEAN && out.next_row(false));
 }
+
+/* A multiprocessor holds this many blocks of the lean kernel, and one beside any GEMM. */
+constexpr uint32_t LEAN_GLU_BLOCKS = 4, LEAN_GLU_REGISTERS = 104;
 
 /* Half of a warp has gates, and the other half what they multiply. */
 template <typename T, bool LEAN>
-__global__
-__maxnreg__(LEAN ? 104 : 168) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                              glu_epilogue glu, T *activated_RI, uint64_t *stamps,
-                                              bool)
+__global__ __maxnreg__(LEAN ? LEAN_GLU_REGISTERS : 168) void glu_by_row(
+    const __grid_constant__ epilogue_arguments<T> work, glu_epilogue glu, T *activated_RI)
 {
-    stamp(stamps, 0);
+    constexpr int PARTIALS_AT_ONCE = LEAN ? 2 : 6;
     let_next_kernel_start();
     uint32_t width = work.widths.first_width, side = lane_id() / 16;
     row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
     await_inputs();
-    stamp(stamps, 2);
     do {
-        octet values = out.template epilogue < LEAN ? 2 : 6, false > ([] {});
+        octet values = out.template epilogue<PARTIALS_AT_ONCE, false>([] {});
         glu.apply(values, octet_of_lane_xor(values, 16));
-        if (out.stores() && side == 1)
+        if (out.active() && side == 1)
             store_octet(activated_RI + out.row * width + out.column, values);
-    } while (LEAN && out.next_row());
-    stamp(stamps, 7);
+    } while (LEAN && out.next_row(true));
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -359,12 +320,11 @@ struct cluster_reducer {
 /* The blocks of a row are a cluster. */
 template <typename T, bool LEAN>
 __global__
-__maxnreg__(LEAN ? 96 : 168) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                              const __grid_constant__ end_arguments<T> ending,
-                                              uint64_t *stamps, bool rehearses)
+__launch_bounds__(ROW_THREADS,
+                  LEAN ? 5 : 3) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                                 const __grid_constant__ end_arguments<T> ending)
 {
 #if __CUDA_ARCH__ >= 900
-    stamp(stamps, 0);
     let_next_kernel_start();
     __shared__ cluster_reducer::inbox inboxes[2];
     cluster_reducer cluster(inboxes);
@@ -376,7 +336,6 @@ __maxnreg__(LEAN ? 96 : 168) void norm_by_row(const __grid_constant__ epilogue_a
     row_norm<true> next_norm(work.batch, terms, ending.end.next_norm, UINT32_MAX);
     float scale;
     auto load_weights = [&] {
-        output_norm.early = next_norm.early = {};
         output_norm.load(out.column);
         next_norm.load(out.column);
         scale = ending.scale();
@@ -384,34 +343,31 @@ __maxnreg__(LEAN ? 96 : 168) void norm_by_row(const __grid_constant__ epilogue_a
     if (!LEAN)
         load_weights();
 
-    out.await_and_run(!LEAN && rehearses, [&] {
-        stamp(stamps, 2 - out.rehearses);
-        uint4 before = load_if(!LEAN && out.active(), out.input(residual));
-        octet y = out.template epilogue<6, LEAN>([&] {
-            before = load_if(out.active(), out.input(residual));
-            load_weights();
-        });
-        octet values = unpack<T>(before);
-        float factor = ending.end.factor;
-        if (output_norm.norm.weight)
-            factor *= ending.inverse_size(cluster.sum_and_max({sum_of_squares(y), 0}).x, width);
-        add_scaled(values, output_norm.weighted(y, out.column, true), factor);
-        scale_by(values, scale);
-        if (out.stores())
-            store_octet(residual, values);
-        if (!next_norm.norm.weight)
-            return;
-
-        octet weighted = next_norm.weighted(values, out.column, true);
-        float2 both = cluster.sum_and_max({sum_of_squares(values), largest_size(weighted)});
-        if (out.stores())
-            normed_writer<T>(ending.normed_RH, ending.fp8, out.row, width,
-                             ending.inverse_size(both.x, width), both.y)
-                .store(out.column, weighted);
+    await_inputs();
+    uint4 before = load_if(!LEAN && out.active(), residual);
+    octet y = out.template epilogue<6, LEAN>([&] {
+        before = load_if(out.active(), residual);
+        load_weights();
     });
-    stamp(stamps, 7);
+    octet values = unpack<T>(before);
+    float factor = ending.end.factor;
+    if (output_norm.norm.weight)
+        factor *= ending.inverse_size(cluster.sum_and_max({sum_of_squares(y), 0}).x, width);
+    add_scaled(values, output_norm.weighted(y, out.column, true), factor);
+    scale_by(values, scale);
+    if (out.active())
+        store_octet(residual, values);
+    if (!next_norm.norm.weight)
+        return;
+
+    octet weighted = next_norm.weighted(values, out.column, true);
+    float2 both = cluster.sum_and_max({sum_of_squares(values), largest_size(weighted)});
+    if (out.active())
+        normed_writer<T>(ending.normed_RH, ending.fp8, out.row, width,
+                         ending.inverse_size(both.x, width), both.y)
+            .store(out.column, weighted);
 #else
-    (void)stamps, (void)rehearses, (void)work, (void)ending;
+    (void)work, (void)ending;
     __trap();
 #endif
 }
@@ -428,19 +384,18 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
     uint32_t turns = room ? std::min<uint32_t>(divide_up(job.rows, runs), MOST_ROW_TURNS) : 1;
     shape.grid.y = divide_up(job.rows, turns);
     epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, gemm, turns);
-    work.uneven = sm_knob("SM_PF", 0);
-    if (sm_knob("SM_CARVE", 0) & 1 && shape.grid.x * shape.grid.y < pass.card().multiprocessors)
-        cudaFuncSetAttribute(reinterpret_cast<const void *>(kernel),
-                             cudaFuncAttributePreferredSharedMemoryCarveout, 100);
     if (deep_rows > 0)
         launch(pass.device, add_deep_rows<T>,
                {dim3(tile_count(std::max(job.widths.first_width, job.widths.part(2).width)),
                      job.stacked, deep_rows),
                 ROW_THREADS},
                work);
-    launch(pass.device, kernel, shape, work, arguments..., stamps_for(job, 1),
-           shape.grid.x * shape.grid.y <= pass.card().multiprocessors &&
-               2ULL * job.weight->rows * job.weight->columns >= sm_knob("SM_DRY", 40) * 1000000ULL);
+
+    /* On an idle multiprocessor it would make shared memory into L1, and keep the next GEMM out. */
+    if (shape.grid.x * shape.grid.y < pass.card().multiprocessors)
+        CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                   cudaSharedmemCarveoutMaxShared));
+    launch(pass.device, kernel, shape, work, arguments...);
 }
 
 static launch_shape shape_for(const gemm_job &job)
@@ -455,7 +410,8 @@ void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         bool is_lean = blocks * job.rows > pass.card().multiprocessors;
-        launch_epilogue<T>(pass, qkv, {dim3(blocks, job.rows), HEAD_THREADS}, 0,
+        launch_epilogue<T>(pass, qkv, {dim3(blocks, job.rows), HEAD_THREADS},
+                           job.qkv.head_dim % TILE_COLUMNS == 0 && !getenv("SM_QKV") ? 5 : 0,
                            is_lean ? qkv_by_row<T, true> : qkv_by_row<T, false>, job.qkv,
                            job.weight->rows);
     });
@@ -466,9 +422,8 @@ void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch_shape shape = shape_for(gate_up.job);
-        bool is_lean =
-            shape.grid.x * shape.grid.y > pass.card().multiprocessors || sm_knob("SM_LEAN", 0);
-        launch_epilogue<T>(pass, gate_up, shape, is_lean ? sm_knob("SM_GLU", 4) : 0,
+        bool is_lean = shape.grid.x * shape.grid.y > pass.card().multiprocessors;
+        launch_epilogue<T>(pass, gate_up, shape, LEAN_GLU_BLOCKS,
                            is_lean ? glu_by_row<T, true> : glu_by_row<T, false>, gate_up.job.glu,
                            pass.space.activated);
     });

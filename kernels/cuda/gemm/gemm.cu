@@ -1,5 +1,5 @@
 /* gemm.cu - queues W x and A x with the kernels that choice.h names. */
-#include "kernels/cuda/gemm/knob.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
 
 static void shrink_apart(const struct pass &pass, const gemm_job &job, gemm_choice choice)
 {
@@ -48,7 +48,6 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
     if (getenv("MX_QKV") && job.role == ROLE_QKV && job.rows > 128)
         problem.bands = 0;
     gemm_choice choice = choose_gemm(&problem, pass.card());
-    gemm_numbers.insert({job.weight->data, gemm_numbers.size()}); // KNOB
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)
         shrink_apart(pass, job, choice);

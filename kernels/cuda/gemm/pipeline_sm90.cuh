@@ -74,7 +74,7 @@ struct gemm_pipeline {
     uint32_t copied_bytes;
     uint32_t stage_bytes;
     uint32_t stages;
-    uint32_t staged_offset;
+    uint32_t staged_offset; /* split-K uses a stage instead */
     uint32_t table_offset;
     uint32_t early_stages; /* whose weights are asked for before the kernel ahead ends */
 
@@ -108,7 +108,7 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
     line.second_half = interleaves ? job.widths.first_width : HALF_OUTPUTS;
     line.tile_step = interleaves ? HALF_OUTPUTS : TILE_OUTPUTS;
     line.slabs = slabs;
-    line.is_memory_bound = job.rows <= MOST_SPLIT_K_ROWS && !getenv("SM_LATE"); // KNOB
+    line.is_memory_bound = job.rows <= MOST_SPLIT_K_ROWS;
     line.row_scales = pass.space.fp8.scales;
 
     uint32_t box_rows = line.box_rows =
@@ -116,6 +116,11 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
     tensor_dimension experts = {job.grouped ? pass.config().shape.experts : 1,
                                 std::max<uint64_t>(job.expert_bytes, DEVICE_ALIGNMENT), 1};
     uint64_t row_bytes = 2ULL * columns;
+
+    /* TMA is slow to fill in zeros, so split-K copies only the rows that exist. */
+    bool is_split_k = choice.kernel == GEMM_SPLIT_K;
+    uint32_t absent_rows = is_split_k ? box_rows - std::min(job.rows, box_rows) : 0;
+    box_rows -= absent_rows;
     if (kind::FP8_MMAS)
         line.x_map = tensor_map(pass.space.fp8.codes, 1, true,
                                 {{columns, 0, 128}, {job.rows, fp8_row_bytes(columns), box_rows}});
@@ -154,8 +159,9 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
     line.scale_offset = line.weight_offset + weight_bytes;
     line.copied_bytes = line.scale_offset + line.stage_groups * TILE_OUTPUTS * kind::SCALE_BYTES;
     line.stage_bytes = round_up(std::max(line.copied_bytes, least_stage_bytes), 1024);
+    line.copied_bytes -= slabs * absent_rows * SLAB_ROW_BYTES;
     line.table_offset = arena_bytes - table_bytes(KIND);
-    line.staged_offset = line.table_offset - choice.tile_rows * TILE_OUTPUTS * 2;
+    line.staged_offset = line.table_offset - (is_split_k ? 0 : choice.tile_rows * TILE_OUTPUTS * 2);
     line.stages = std::min(line.staged_offset / line.stage_bytes, MOST_STAGES);
     line.early_stages = std::min(EARLY_BYTES / weight_bytes, line.stages);
     return line;

@@ -4,10 +4,9 @@
  * spreads a narrow matrix over the card. The kernel leaves registers and shared memory for the
  * epilogue kernel after it, which fetches its B meanwhile and then adds the partial sums.
  */
-#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/ring_shrink_sm90.cuh"
 
-constexpr uint32_t SPLIT_K_ARENA_BYTES = 204 << 10, SPLIT_K_THREADS = CONSUMER_THREADS + 32;
+constexpr uint32_t SPLIT_K_ARENA_BYTES = 204 << 10, SPLIT_K_THREADS = CONSUMER_THREADS + 2 * 32;
 
 constexpr uint32_t LEAST_SHRINK_STAGE_BYTES =
     CONSUMER_WARPS * SHRINK_BYTES_PER_TILE + 8 * ROW_PADDING_BYTES;
@@ -34,6 +33,27 @@ DEVICE_INLINE uint32_t deal_items(uint32_t items, uint32_t idle, uint32_t idle_i
     return first + (items - spare + gridDim.x - 1 - from_end) / gridDim.x;
 }
 
+/* Tiles start at different columns and wrap around, so that they don't all read the same lines of x
+ * at once. The consumers of weights with scales count on the order. */
+template <int KIND>
+DEVICE_INLINE void load_staggered(const gemm_pipeline &line, const gemm_tile &tile, uint32_t number,
+                                  uint32_t stagger, ring_cursor &ring)
+{
+    using kind = operand_kind<KIND>;
+    uint32_t start = kind::HAS_SCALES ? 0 : number * stagger % tile.steps;
+    gemm_tile part = tile;
+    part.first_step += start;
+    part.steps -= start;
+#pragma unroll 1
+    for (uint32_t i = 0; i < 2; i++, part = tile, part.steps = start) {
+        bool is_first = i == 0 && number < line.schedule.workers;
+        if (line.slabs == kind::slabs_for(1))
+            load_tile<KIND, kind::slabs_for(1)>(line, part, is_first, ring);
+        else
+            load_tile<KIND, kind::slabs_for(MOST_SPLIT_K_ROWS)>(line, part, is_first, ring);
+    }
+}
+
 template <typename T>
 DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T *partial,
                                  uint32_t stride)
@@ -50,53 +70,30 @@ DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T
 template <typename T, int KIND>
 __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_kernel(
     const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
-    uint32_t idle_items, T *gemm_output, uint32_t stride, uint64_t *stamps, uint32_t rot,
-    uint32_t group)
+    uint32_t idle_items, T *gemm_output, uint32_t stride, uint32_t stagger)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    stamp(stamps, 0);
     extern __shared__ __align__(1024) char shared_memory[];
     auto &memory = *reinterpret_cast<split_k_memory *>(shared_memory);
     auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
     const tile_schedule &schedule = line.schedule;
     if (threadIdx.x == CONSUMER_THREADS)
-        memory.shrink.items_found.start(CONSUMER_THREADS);
+        memory.shrink.items_found.start(32);
     start_pipeline<KIND>(line, memory.barriers, table);
 
     ring_cursor ring = {memory.barriers, shared_memory, line.stages, line.stage_bytes};
     consumer me = {uniform_warp_id(), 1};
-    bool produces = me.warp == CONSUMER_WARPS;
     uint32_t item;
-    auto deal = [&] {
-        return deal_items(shrink.items(), gridDim.x - schedule.workers, idle_items, threadIdx.x,
-                          item);
+    auto deal = [&](uint32_t place) {
+        return deal_items(shrink.items(), gridDim.x - schedule.workers, idle_items, place, item);
     };
-    if (produces) {
+    if (me.warp > CONSUMER_WARPS)
+        return shrink.find_all(deal(0), memory.shrink,
+                               [&](uint32_t place) { return deal(place), item; });
+    if (me.warp == CONSUMER_WARPS) {
         for (uint32_t number = schedule.first(); number < schedule.tiles;
              number += schedule.workers) {
-            gemm_tile tile = schedule.at(number);
-            constexpr int FEWEST = operand_kind<KIND>::slabs_for(MOST_SPLIT_K_ROWS),
-                          MOST = operand_kind<KIND>::slabs_for(1);
-            // KNOB
-            uint32_t start = KIND == QUANT_NONE ? number * rot % tile.steps : 0;
-            for (uint32_t done = 0; done < tile.steps;) {
-                gemm_tile part = tile;
-                uint32_t at = start + done - (start + done >= tile.steps ? tile.steps : 0);
-                part.first_step += at;
-                part.shares_weights |= rot == 1024;
-                part.steps = min(tile.steps - at, tile.steps - done);
-                if (group && line.slabs == 1) {
-                    part.steps = min(part.steps, done ? group : 4);
-                    ring_cursor last = ring;
-                    for (uint32_t i = 0; i < part.steps; i++, last.advance())
-                        last.await_empty();
-                }
-                if (line.slabs == MOST)
-                    load_tile<KIND, MOST>(line, part, number < schedule.workers && !done, ring);
-                else
-                    load_tile<KIND, FEWEST>(line, part, number < schedule.workers && !done, ring);
-                done += part.steps;
-            }
+            load_staggered<KIND>(line, schedule.at(number), number, stagger, ring);
 
             /* The tile's sums are staged in a stage of the ring. */
             ring.await_empty();
@@ -106,13 +103,7 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
         }
         await_inputs();
     } else {
-        if (threadIdx.x < deal())
-            memory.shrink.items[threadIdx.x] = shrink.find(item);
-        memory.shrink.items_found.arrive();
-        stamp(stamps, 1);
         await_inputs();
-        stamp(stamps, 2);
-        __syncwarp();
         for (uint32_t number = schedule.first(); number < schedule.tiles;
              number += schedule.workers) {
             gemm_tile tile = schedule.at(number);
@@ -120,7 +111,6 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
             multiply_tile<T, KIND>(sums, line, tile, me, memory.row_scales, [&] {
                 multiply_steps<T, KIND, false>(sums, line, tile, me, ring, table);
             });
-            stamp(stamps, number < schedule.workers ? 3 : 4);
             staged_sums<T> staged = {reinterpret_cast<uint4 *>(ring.stage())};
             ring.await_full();
             staged.write(sums, tile.rows, me);
@@ -131,12 +121,9 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
         }
     }
 
-    stamp(stamps, 6);
-    shrink.run(deal(), me, ring, memory.shrink);
-    stamp(stamps, 7);
+    shrink.run(deal(0), me, ring, memory.shrink);
 #else
-    (void)stamps, (void)rot, (void)group, (void)line, (void)shrink, (void)idle_items,
-        (void)gemm_output, (void)stride;
+    (void)stagger, (void)line, (void)shrink, (void)idle_items, (void)gemm_output, (void)stride;
     __trap();
 #endif
 }
@@ -161,18 +148,9 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice,
                                                   operand_kind<kind()>::slabs_for(choice.tile_rows),
                                                   SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
-        if (!sm_knob("SM_FEWER", 0))
-            line.stages = std::min(line.table_offset / line.stage_bytes, MOST_STAGES);
-        uint32_t box = sm_knob("SM_NOX", job.rows);
-        if (!choice.in_fp8 && box < choice.tile_rows) { // KNOB
-            uint32_t columns = job.weight->columns;
-            line.x_map =
-                tensor_map(x, 2, true, {{columns, 0, 64}, {job.rows, 2ULL * columns, box}});
-            line.copied_bytes -= line.slabs * (choice.tile_rows - box) * SLAB_ROW_BYTES;
-        }
         launch(pass.device, split_k_kernel<T, kind()>, shape, line,
                ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, line.stage_bytes),
-               idle_items_for(line), job.out, job.stride, stamps_for(job, 0), sm_knob("SM_ROT", 0),
-               sm_knob("SM_GROUP", 0));
+               idle_items_for(line), job.out, job.stride,
+               getenv("SM_ROT") ? atoi(getenv("SM_ROT")) : 5);
     });
 }

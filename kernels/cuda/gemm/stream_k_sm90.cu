@@ -9,19 +9,14 @@
  * - One producer warp fills a ring in shared memory for one warp group. The filling starts while
  * the kernels before this one still run.
  */
-#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/ring_shrink_sm90.cuh"
 
 constexpr int UNIT = 128;
 constexpr int UNIT_TILES = 16; /* of A, which are as many bytes as a unit of W */
 constexpr int STAGES = 4;
-
-/* Filled before the wait; more would delay the small kernel that is still running. */
-#define EARLY_STAGES work.early
-
-/* A block with few units asks L2 for so many tiles of its first item before the wait. */
-[[maybe_unused]] constexpr uint32_t EARLY_TILES = 128;
 constexpr int USING_THREADS = 128;
+constexpr int STREAM_THREADS =
+    USING_THREADS + 2 * 32; /* with the producer and the finder of items */
 
 struct stream_arguments {
     CUtensorMap weight;
@@ -35,8 +30,7 @@ struct stream_arguments {
     uint32_t sharers; /* the blocks that have units */
     uint32_t grain;   /* a block's first unit is a multiple of this */
     uint32_t relief;  /* the units that a block is spared for one item of the shrink */
-    uint32_t early;
-    uint64_t *stamps;
+    bool has_bands;
 };
 
 struct unit_stage {
@@ -128,13 +122,12 @@ DEVICE_INLINE void fill_units(ring_cursor &ring, const stream_arguments &work, u
     prefetch_map(work.x);
     ring_cursor ahead = ring;
 #pragma unroll 1
-    for (uint32_t turn = 0; turn < min(count, EARLY_STAGES); turn++, ahead.advance())
+    for (uint32_t turn = 0; turn < min(count, STAGES); turn++, ahead.advance())
         load_weights(ahead);
-    stamp(work.stamps, 1, USING_THREADS);
     await_inputs();
 #pragma unroll 1
     for (uint32_t turn = 0; turn < count; turn++, ring.advance(), x.advance(work)) {
-        if (turn >= EARLY_STAGES) {
+        if (turn >= STAGES) {
             ring.await_empty();
             load_weights(ring);
         }
@@ -203,16 +196,23 @@ DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const share 
     }
 }
 
+/* For a block with few units, whose first item would else wait for memory. */
+DEVICE_INLINE void fetch_start(const streamed_band &band, uint32_t width)
+{
+    uint32_t tiles = min(min(band.adjacent_tiles, tile_count(width)), 2 * STAGES * UNIT_TILES);
+    if (band.height > 0)
+        prefetch(band.start, tiles * band.height * TILE_BYTES / TILE_ROWS);
+}
+
 template <typename T, int ROWS, typename Out>
 DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<T> &shrink,
                                 Out *gemm_output)
 {
-    stamp(work.stamps, 0);
     extern __shared__ __align__(1024) char shared_memory[];
     auto &shared = *reinterpret_cast<stream_memory *>(shared_memory);
     share mine(work, __shfl_sync(ALL_LANES, shrink.items(), 0));
     if (threadIdx.x == 0) {
-        shared.shrink.items_found.start(USING_THREADS);
+        shared.shrink.items_found.start(32);
         shared.barriers.start(USING_THREADS / 32);
         prefetch_map(work.weight);
     }
@@ -223,34 +223,24 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
     uint32_t item = mine.first_item(blockIdx.x), items = mine.first_item(blockIdx.x + 1) - item;
     consumer me = {uniform_warp_id(), 1};
     ring_cursor ring = {shared.barriers, shared.ring, STAGES, STAGE_BYTES};
-    if (me.warp == USING_THREADS / 32) {
-        fill_units(ring, work, unit, end - unit);
-    } else {
-        if (threadIdx.x < items) {
-            streamed_band band = shared.shrink.items[threadIdx.x] = shrink.find(item + threadIdx.x);
-            if (threadIdx.x == 0 && band.height > 0 && end - unit <= 2 * STAGES)
-                prefetch(band.start,
-                         min(min(band.adjacent_tiles, tile_count(shrink.work.width)), EARLY_TILES) *
-                             band.height * TILE_COLUMNS * sizeof(T));
-        }
-        shared.shrink.items_found.arrive();
-        __syncwarp();
-        if (work.stamps) {
-            await_inputs();
-            stamp(work.stamps, 2);
-        }
-        use_units<T, ROWS>(ring, me, mine, unit, end, gemm_output);
+    if (me.warp > USING_THREADS / 32) {
+        shrink.find_all(items, shared.shrink, [&](uint32_t place) { return item + place; });
+        if (lane_id() == 0 && items > 0 && end - unit <= 2 * STAGES)
+            fetch_start(shared.shrink.items[0], shrink.work.width);
+        return;
     }
+    if (me.warp == USING_THREADS / 32)
+        fill_units(ring, work, unit, end - unit);
+    else
+        use_units<T, ROWS>(ring, me, mine, unit, end, gemm_output);
     shrink.run(items, me, ring, shared.shrink);
-    stamp(work.stamps, 7);
 }
 #endif
 
 template <typename T, int ROWS, typename Out>
-__global__ __launch_bounds__(USING_THREADS +
-                             32) void stream_k_kernel(const __grid_constant__ stream_arguments work,
-                                                      const __grid_constant__ ring_shrink<T> shrink,
-                                                      Out *gemm_output)
+__global__ __launch_bounds__(STREAM_THREADS) void stream_k_kernel(
+    const __grid_constant__ stream_arguments work, const __grid_constant__ ring_shrink<T> shrink,
+    Out *gemm_output)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     stream_share<T, ROWS>(work, shrink, gemm_output);
@@ -267,8 +257,7 @@ static CUtensorMap map_of(const void *data, uint32_t rows, uint32_t columns, uin
                       {{columns, 0, TILE_COLUMNS}, {rows, 2ULL * columns, box_rows}});
 }
 
-static void share_out(stream_arguments &work, uint32_t blocks, uint32_t width, uint32_t items,
-                      bool one_partial)
+static void share_out(stream_arguments &work, uint32_t blocks, uint32_t width, bool one_partial)
 {
     uint32_t tiles = divide_up(work.outputs, UNIT);
     work.steps = divide_up(width, UNIT);
@@ -284,13 +273,9 @@ static void share_out(stream_arguments &work, uint32_t blocks, uint32_t width, u
      * none, so this many partial sums hold the parts of any tile. */
     work.sharers = std::min({blocks, work.units, 5 * tiles});
     work.grain = 1;
-    if (items > 0 && work.sharers == blocks) {
-        uint32_t item_units = divide_up(tile_count(width), UNIT_TILES), each = work.units / blocks;
-        if (item_units >= each && items <= blocks / 4 && sm_knob("SM_SPARE", 1))
-            work.sharers -= items; /* an item is a block's whole share */
-        else
-            work.relief = std::min(item_units, each - 1);
-    }
+    if (work.has_bands && work.sharers == blocks)
+        work.relief =
+            std::min<uint32_t>(divide_up(tile_count(width), UNIT_TILES), work.units / blocks - 1);
     work.partials = 1 + divide_up((work.steps - 1 + work.relief) * work.sharers, work.units);
 }
 
@@ -301,13 +286,12 @@ uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
     work.outputs = round_up(job.weight->rows, MATRIX_ROW_GROUP);
     work.rows = job.rows;
     work.stride = job.stride;
+    work.has_bands = job.bands > 0;
     work.weight = map_of(job.weight->data, work.outputs, width, UNIT);
     work.x = map_of(job.x, job.rows, width, job.rows);
-    share_out(work, pass.card().multiprocessors, width, job.bands * job.stacked, job.is_f32());
-    work.early = sm_knob("SM_EARLY", 4);
-    work.stamps = stamps_for(job, 0);
+    share_out(work, pass.card().multiprocessors, width, job.is_f32());
 
-    launch_shape shape = {pass.card().multiprocessors, USING_THREADS + 32, sizeof(stream_memory)};
+    launch_shape shape = {pass.card().multiprocessors, STREAM_THREADS, sizeof(stream_memory)};
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         auto run = [&](auto kernel) {
@@ -317,8 +301,7 @@ uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
         if (job.is_f32())
             run(job.rows > 32 ? stream_k_kernel<T, 64, float> : stream_k_kernel<T, 32, float>);
         else /* see most_stream_k_rows */
-            run(job.rows > sm_knob("SM_SHORT", 16) ? stream_k_kernel<T, 32, T>
-                                                   : stream_k_kernel<T, 16, T>);
+            run(job.rows > 16 ? stream_k_kernel<T, 32, T> : stream_k_kernel<T, 16, T>);
     });
     return work.partials;
 }

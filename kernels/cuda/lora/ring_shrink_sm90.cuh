@@ -129,7 +129,17 @@ template <typename T> struct ring_shrink {
         gather_dots(shares, sums, band.store_low<1>(work));
     }
 
-    /* Every warp calls it last. The consumers have found the block's items and arrived for them. */
+    /* A warp of its own calls it, since these loads wait microseconds behind those of W. The
+     * block's items are item_at(0) and on. */
+    template <typename Memory, typename ItemAt>
+    DEVICE_INLINE void find_all(uint32_t count, Memory &memory, ItemAt item_at) const
+    {
+        for (uint32_t place = lane_id(); place < count; place += 32)
+            memory.items[place] = find(item_at(place));
+        memory.items_found.arrive();
+    }
+
+    /* The producer and the consumers call it last. */
     template <int WARPS, int MOST_ITEMS>
     DEVICE_INLINE void run(uint32_t count, const consumer &me, ring_cursor &ring,
                            ring_shrink_memory<WARPS, MOST_ITEMS> &memory) const

@@ -164,8 +164,6 @@ struct device *device_open(const device_config *config, uint64_t weight_bytes)
     if (!CHECK(cudaSetDevice(config->ordinal)) ||
         !CHECK(cudaGetDeviceProperties(&card, config->ordinal)))
         return nullptr;
-    if (getenv("SM_CARVE") && atoi(getenv("SM_CARVE")) == 2) // KNOB
-        CHECK(cudaDeviceSetCacheConfig(cudaFuncCachePreferShared));
     auto *device = new struct device();
     device->config = *config;
     device->card.multiprocessors = card.multiProcessorCount;

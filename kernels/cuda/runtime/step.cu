@@ -51,8 +51,6 @@ static void record_decode(struct device *device, uint32_t rows, forward_pass *fo
         {0, 0}, {rows / 4, 0}, {rows, 0}, {2 * rows, rows}};
     if (rows > MOST_DEEP_ROWS && graph_sizes(device, rows, rows, 0).rowwise)
         kinds.insert({2 * rows, MOST_DEEP_ROWS});
-    if (getenv("SM_BLOCK") && rows > 64) // KNOB
-        kinds.insert({rows / 2, 0});
     for (auto [bands, deep_rows] : kinds) {
         cudaGraphExec_t replay = nullptr;
         launch_sizes sizes = graph_sizes(device, rows, bands, deep_rows);
