@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/files/file.h"
@@ -12,6 +13,14 @@
 
 #define PIECE_BYTES MIB
 
+static bool has_changed(int fd, const struct stat *before)
+{
+    struct stat now;
+    return fstat(fd, &now) == 0 &&
+           (now.st_size != before->st_size || now.st_mtim.tv_sec != before->st_mtim.tv_sec ||
+            now.st_mtim.tv_nsec != before->st_mtim.tv_nsec);
+}
+
 /* `to`, `meter` and `hasher` may each be NULL. */
 static bool read_pieces(const char *from, const char *to, const struct blob_meter *meter,
                         struct hasher *hasher, struct file_row *file, struct error *err)
@@ -19,6 +28,8 @@ static bool read_pieces(const char *from, const char *to, const struct blob_mete
     int source = -1;
     if (!file_open(from, &source, &file->size_bytes, err))
         return false;
+    struct stat before = {0};
+    fstat(source, &before);
     int target = to ? open(to, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666) : -1;
     bool ok = !to || target >= 0 || fail_errno(err, "create %s", to);
 
@@ -33,6 +44,10 @@ static bool read_pieces(const char *from, const char *to, const struct blob_mete
     }
     free(piece);
 
+    /* A file that is saved over meanwhile gives parts of two checkpoints, which look like one. */
+    if ((ok || err->code == ERR_CORRUPT) && has_changed(source, &before))
+        ok = fail(err, ERR_CONFLICT, "%s changed while it was read; try again once it is saved",
+                  from);
     if (target >= 0 && close(target) != 0)
         ok = ok && fail_errno(err, "write %s", to);
     close(source);

@@ -1,7 +1,9 @@
 /* What an import takes, what it keeps, and an adapter's own tokenizer, template and end tokens. */
 #include "tests/unit/unit.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "adapters/catalog/upkeep.h"
@@ -146,6 +148,28 @@ static void test_cancelling_in_any_stage_keeps_nothing(void **state)
     }
 }
 
+/* As a trainer that saves over the file, once lorad has it open. */
+static void rewrite_after_copy(void *path, enum import_stage stage, uint64_t done, uint64_t total)
+{
+    if (stage == IMPORT_DOWNLOAD && done == total)
+        rig_flip_last_byte(path);
+}
+
+static void test_weights_that_change_while_they_are_copied_are_refused(void **state)
+{
+    struct rig *rig = *state;
+    const char *folder = rig_adapter(rig, 1), *weights = rig_path(rig, folder, WEIGHTS);
+    /* Written long ago, since a file's clock may not tick during the test. */
+    assert_int_equal(utimensat(AT_FDCWD, weights, (struct timespec[2]){0}, 0), 0);
+    struct import_request request = {.name = "x",
+                                     .source = folder,
+                                     .progress = rewrite_after_copy,
+                                     .progress_context = (void *)weights};
+    assert_refused(rig, rig_import(rig, request, NULL), ERR_CONFLICT, WEIGHTS " changed while");
+    assert_nothing_kept(rig);
+    assert_ok(rig, add_from(rig, folder, NULL));
+}
+
 static void test_warnings_and_ignored_keys_are_kept(void **state)
 {
     struct rig *rig = *state;
@@ -284,6 +308,7 @@ int main(void)
         rig_test(test_a_refusal_names_the_source_and_keeps_nothing),
         rig_test(test_a_dry_run_measures_and_keeps_nothing),
         rig_test(test_cancelling_in_any_stage_keeps_nothing),
+        rig_test(test_weights_that_change_while_they_are_copied_are_refused),
         rig_test(test_warnings_and_ignored_keys_are_kept),
         rig_test(test_concurrent_imports_beside_gc_add_each_content_once),
         rig_test(test_copies_of_the_bases_text_files_cost_nothing),
