@@ -17,6 +17,7 @@ VENV ?= .venv
 ORACLE_VENV ?= .venv-oracle
 PYTHON ?= $(VENV)/bin/python
 # Environments are made from the system's, which runs the tests about a third faster than pyenv's default build.
+# One that exists keeps its interpreter, since making it again with another would break it.
 BASE_PYTHON ?= /usr/bin/python3
 
 help:
@@ -47,7 +48,8 @@ unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/installed: tests/requirements.txt
 $(ORACLE_VENV)/installed: tests/oracle/requirements.txt
 $(VENV)/installed $(ORACLE_VENV)/installed: | $(BUILD)/installed/test
-	$(BASE_PYTHON) -m venv $(@D)/ && $(@D)/bin/pip install --quiet --no-compile -r $^ && touch $@
+	test -x $(@D)/bin/pip || $(BASE_PYTHON) -m venv $(@D)/
+	$(@D)/bin/pip install --quiet --no-compile -r $^ && touch $@
 
 $(VENV)/clients: tests/requirements-clients.txt $(VENV)/installed
 	$(@D)/bin/pip install --quiet --no-deps -r $< && touch $@
