@@ -1,27 +1,36 @@
-"""Time per token on quantized weights, against the same shapes in 16 bits."""
+"""Decode and prefill on quantized weights, against the same shapes in 16 bits."""
 
 import json
 from collections.abc import Iterator
 
 from tests.bench.gpu.decode import time_together
+from tests.bench.gpu.prefill import first_token_s
 from tests.bench.gpu.shared import SharedDaemon
 from tests.bench.rig import Figure
 
 BATCH = 32
+PREFILL_TOKENS = 8192
+CASES = ("1 on 1", f"{BATCH} on {BATCH}", f"first token of {PREFILL_TOKENS:,} tokens")
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
-# How many times as fast one request has to be, and a batch.
-TARGETS = {"nf4": (2, 1.4), "gptq": (2, 1.4), "int8": (1.4, None), "fp8": (1.4, None)}
+# How many times as fast each of the cases has to be.
+TARGETS = {
+    "nf4": (2, 1.4, 0.95),
+    "gptq": (2, 1.4, 0.95),
+    "int8": (1.4, None, None),
+    "fp8": (1.4, None, None),
+}
 
 
-def _times_ms(shared: SharedDaemon, mode: str) -> tuple[float, float]:
+def _times_ms(shared: SharedDaemon, mode: str) -> tuple[float, ...]:
     daemon, names = shared.serve(BATCH, "--quantize", mode, "--max-num-seqs", BATCH)
-    return time_together(daemon, names[:1])[0], time_together(daemon, names)[0]
+    one_ms, batch_ms = time_together(daemon, names[:1])[0], time_together(daemon, names)[0]
+    return one_ms, batch_ms, first_token_s(daemon, names[0], PREFILL_TOKENS) * 1e3
 
 
 def measure_quantized(shared: SharedDaemon) -> Iterator[Figure]:
     """A mode that fails doesn't keep the others from being measured."""
 
-    def times_ms(mode: str) -> tuple[float, float]:
+    def times_ms(mode: str) -> tuple[float, ...]:
         if mode != "gptq":
             return _times_ms(shared, mode)
         # Unlike --quantize, this is another base, which needs adapters of its own.
@@ -40,9 +49,9 @@ def measure_quantized(shared: SharedDaemon) -> Iterator[Figure]:
             failures.append(failure)
             continue
         name = "GPTQ, 4 bits in groups of 128" if mode == "gptq" else f"`--quantize {mode}`"
-        for count, ours, theirs, target in zip((1, BATCH), quantized, plain, targets, strict=True):
-            what = f"{name}, {count} on {count}: speed over bf16"
-            detail = f"{ours:.2f} and {theirs:.2f} ms a token"
+        for case, ours, theirs, target in zip(CASES, quantized, plain, targets, strict=True):
+            what = f"{name}, {case}: speed over bf16"
+            detail = f"{ours:.2f} and {theirs:.2f} ms"
             yield Figure(what, detail, theirs / ours, target, is_least=True)
     if failures:
         raise ExceptionGroup("some modes were not measured", failures)
