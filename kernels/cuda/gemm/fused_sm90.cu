@@ -1,19 +1,22 @@
 /* fused_sm90.cu - a whole projection of many rows in one kernel: W x, B t, and the epilogue.
  *
- * Only t comes from a kernel before. For a GLU, one half of a tile has gates and the other what
- * they multiply. For q, k and v, a tile has whole heads, which must be plain.
+ * For a GLU, one half of a tile has gates and the other what they multiply. For q, k and v, a tile
+ * has whole heads, which must be plain.
  *
  * Besides the consumers and the producer, a block has three helper warps. They run a tile's
  * epilogue from shared memory while the consumers are in the next tile, and two of them bring B.
+ * In a long step they supply the shrink during the first tile. In others t comes from a kernel
+ * before.
  */
-#include <stdio.h>
-
 #include "kernels/cuda/lora/ring_expand_sm90.cuh"
 #include "kernels/cuda/lora/side_shrink_sm90.cuh"
 
 constexpr uint32_t ARENA_BYTES = 224 << 10;
 constexpr uint32_t EPILOGUE_THREADS = CONSUMER_THREADS + HELPER_THREADS;
 constexpr uint32_t THREADS = EPILOGUE_THREADS + 32;
+
+/* Up to here, much of W comes from memory just as it is needed, and not from L2. */
+constexpr uint32_t MOST_MEMORY_BOUND_ROWS = 768;
 
 struct fused_memory {
     char arena[ARENA_BYTES];
@@ -32,7 +35,6 @@ static_assert(sizeof(fused_memory) <= 227 << 10);
 template <typename T> struct fused_arguments {
     side_shrink<T> shrink;
     ring_expand<T> expand;
-    uint32_t shrink_period;
     uint32_t ring_offset; /* in the arena, after the staged sums */
     enum gemm_role role;  /* whose epilogue runs */
     output_vectors vectors;
@@ -44,51 +46,7 @@ template <typename T> struct fused_arguments {
 
     const uint32_t *slot_rows; /* for experts, and else NULL */
     int64_t bias_stride;
-    uint32_t stamps = 99;
 };
-
-#ifdef __NVCC__
-__device__ unsigned long long fused_stamps[11][132][16];
-static void print_stamps()
-{
-    static unsigned long long all[11][132][16];
-    const char *names[] = {"entry",   "started", "inputs",   "full",   "supplied", "all-t",
-                           "loop0",   "bands0",  "staged0",  "lists0", "loopN",    "bandsN",
-                           "stagedN", "listsN",  "epilogue", "end"};
-    cudaMemcpyFromSymbol(all, fused_stamps, sizeof all);
-    unsigned long long origin = 0;
-    for (auto &own : all) {
-        for (int i = 0; i < 16; i++) {
-            std::vector<unsigned long long> seen;
-            for (auto &block : own)
-                if (block[i])
-                    seen.push_back(block[i]);
-            if (seen.empty())
-                continue;
-            std::sort(seen.begin(), seen.end());
-            if (i == 0)
-                printf("\nS gemm %d after %.1f:", int(&own - all),
-                       origin ? (seen[0] - origin) / 1e3 : 0),
-                    origin = seen[0];
-            printf(" %s %.1f/%.1f/%.1f", names[i], int64_t(seen[0] - origin) / 1e3,
-                   int64_t(seen[seen.size() / 2] - origin) / 1e3,
-                   int64_t(seen.back() - origin) / 1e3);
-        }
-    }
-    puts("");
-}
-#define STAMP(who, i)                                          \
-    if (work.stamps < 11 && threadIdx.x == (who)) {            \
-        unsigned long long now;                                \
-        asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now)); \
-        fused_stamps[work.stamps][blockIdx.x][i] = now;        \
-    }
-#else
-static void print_stamps()
-{
-}
-#define STAMP(who, i)
-#endif
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
@@ -247,7 +205,7 @@ template <typename T> DEVICE_INLINE staged_sums<T> staged_in(fused_memory &memor
     return {reinterpret_cast<uint4 *>(memory.arena)};
 }
 
-/* Such steps are rare. */
+/* Such steps are rare, so only the helpers have the code for them. */
 DEVICE_INLINE bool has_vectors(const batch &batch)
 {
     return batch.header->features & (FEATURE_VECTORS | FEATURE_NORMS);
@@ -295,7 +253,6 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
         bool shrinks = done == 0 && work.shrink.readers > 0;
         if (shrinks)
             work.shrink.supply(half, memory.arena, memory.shrink);
-        STAMP(shrinks ? 256 : 999, 4);
         await_inputs();
 
         if (done > 0 && (is_rare || !is_over)) {
@@ -319,7 +276,6 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
             continue;
         if (shrinks)
             work.shrink.await_all();
-        STAMP(shrinks ? 256 : 999, 5);
         ring.skip(tile.steps);
         memory.base_loaded.await(done);
         uint32_t stages = expand.load(line, tile, half, range, found, ring, memory.expand);
@@ -338,10 +294,6 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
     uint32_t number = schedule.first(), tiles = schedule.count(), done = 0, ready_phases = 0;
     bool shrinks = work.shrink.readers > 0;
     await_inputs();
-    STAMP(0, 2);
-    if (work.stamps < 11 && number < tiles)
-        ring.await_full();
-    STAMP(number < tiles ? 0 : 999, 3);
     if (shrinks && number >= tiles) {
         typename side_shrink<T>::multiplier shrink = {true};
         float kept[STACKED_RANKS / 2] = {};
@@ -363,22 +315,19 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
             gemm_tile run = tile;
 #pragma unroll 1
             for (uint32_t left = tile.steps; left > 0; run.first_step += run.steps) {
-                run.steps = shrink.is_busy ? min(left, work.shrink_period) : left;
+                run.steps = shrink.is_busy ? min(left, STEPS_BETWEEN_LOOKS) : left;
                 left -= run.steps;
                 multiply_steps<T, KIND, true>(sums, line, run, me, ring, table);
                 if (shrink.is_busy)
                     work.shrink.multiply(shrink, kept, me, left == 0, memory.arena, memory.shrink);
             }
         });
-        STAMP(0, done ? 10 : 6);
-        staged_bands list = work.expand.add_bands(sums, me, ring, ready_phases, memory.expand);
-        STAMP(0, done ? 11 : 7);
+        staged_bands list =
+            work.expand.template add_bands<KIND>(sums, tile, me, ring, ready_phases, memory.expand);
         memory.finished.await(done - 1);
         staged_in<T>(memory).write(sums, tile.rows, me);
-        STAMP(0, done ? 12 : 8);
         work.expand.add_lists(staged_in<T>(memory), line, tile, list, me, ring, ready_phases,
                               memory.expand);
-        STAMP(0, done ? 13 : 9);
         memory.staged.arrive();
     }
 }
@@ -396,8 +345,7 @@ DEVICE_INLINE void end_last_tile(const tile_schedule &schedule, const fused_argu
     uint32_t before = schedule.by_workers.into(tiles - 1 - first);
     gemm_tile last = schedule.any_at(first + before * schedule.workers);
 #pragma unroll 1
-    for (int32_t dry = warp + 1 == EPILOGUE_THREADS / 32 && !(work.expand.knob & 4); dry >= 0;
-         dry--) {
+    for (int32_t dry = warp + 1 == EPILOGUE_THREADS / 32; dry >= 0; dry--) {
         if (!dry)
             memory.staged.await(before);
         tile_epilogue<T, false>{
@@ -416,7 +364,6 @@ __global__ __launch_bounds__(THREADS,
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) char shared_memory[];
     auto &memory = *reinterpret_cast<fused_memory *>(shared_memory);
-    STAMP(0, 0);
     if (threadIdx.x == CONSUMER_THREADS) {
         memory.base_loaded.start(32);
         memory.bands_loaded.start(64);
@@ -431,7 +378,6 @@ __global__ __launch_bounds__(THREADS,
                         line.stage_bytes};
     consumer me = {uniform_warp_id(), line.schedule.blocks};
 
-    STAMP(0, 1);
     /* The last warp group gives some of its registers to the consumers. */
     if (me.warp < CONSUMER_WARPS) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
@@ -445,9 +391,7 @@ __global__ __launch_bounds__(THREADS,
     }
     if (me.warp < EPILOGUE_THREADS / 32)
         end_last_tile(line.schedule, work, me.warp, memory);
-    STAMP(line.schedule.first() < line.schedule.tiles ? 0 : 999, 14);
     end_pipeline(line);
-    STAMP(line.schedule.first() < line.schedule.tiles ? 0 : 999, 15);
 #else
     (void)line, (void)work;
     __trap();
@@ -458,31 +402,25 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
 {
     bool activates = job.role == ROLE_GATE_UP, adds = choice.adds_residual;
     void *out = activates ? pass.space.activated : adds ? pass.space.residual : job.out;
+    bool shrinks = job.bands > 0 && !job.grouped && pass.sizes.side_shrink;
     segment_lists lists = segment_lists_for(pass, job);
     with_operand_kind<true>(pass, job, choice, [&](auto element, auto kind) {
         using T = decltype(element);
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice, 1, ARENA_BYTES);
+        line.is_memory_bound = job.rows <= MOST_MEMORY_BOUND_ROWS;
+        if (shrinks) {
+            uint32_t room = line.table_offset - HELPER_WARPS * LEAST_SLOT_BYTES;
+            line.stages = std::min(line.stages, room / line.stage_bytes);
+            line.early_stages = std::min(line.early_stages, line.stages);
+        }
+        uint32_t ring_offset = line.table_offset - line.stages * line.stage_bytes;
+        uint32_t blocks = line.schedule.workers * line.schedule.blocks;
         ring_expand<T> expand = {pass.batch,       lists.bands,  static_cast<const T *>(lists.low),
                                  lists.low_stride, job.module,   job.weight->rows,
                                  job.widths,       job.bands > 0};
-        expand.knob = getenv("MX") ? atoi(getenv("MX")) : 0;
-        expand.most_few = getenv("MX_FEW") ? atoi(getenv("MX_FEW")) : 3;
-        line.is_memory_bound =
-            job.rows <= uint32_t(getenv("MX_ONCE") ? atoi(getenv("MX_ONCE")) : 768);
-        bool shrinks = expand.wanted && !job.grouped && !getenv("MX_APART");
-        if (shrinks)
-            line.stages =
-                std::min(line.stages,
-                         (line.table_offset - HELPER_WARPS * LEAST_SLOT_BYTES) / line.stage_bytes);
-        line.early_stages =
-            std::min(getenv("MX_EARLY") ? uint32_t(atoi(getenv("MX_EARLY"))) : line.early_stages,
-                     line.stages);
-        uint32_t ring_offset = (line.table_offset - line.stages * line.stage_bytes) / 1024 * 1024;
-        uint32_t blocks = line.schedule.workers * line.schedule.blocks;
         fused_arguments<T> work = {
             side_shrink_for<T>(pass, job, shrinks ? 2 * blocks : 0, ring_offset),
             expand,
-            uint32_t(getenv("MX_PERIOD") ? atoi(getenv("MX_PERIOD")) : 2),
             ring_offset,
             job.keeps_sums ? ROLE_RESIDUAL : job.role,
             job.vectors(),
@@ -493,10 +431,6 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
             adds,
             job.grouped ? pass.space.routing.slot_rows : nullptr,
             job.bias_stride};
-        if (getenv("MX_STAMPS")) {
-            static int registered = atexit(print_stamps);
-            work.stamps = job.module - module_at(1, SITE_Q) + registered;
-        }
         launch_shape shape = {shrinks ? grid_blocks(choice, pass.card()) : blocks, THREADS,
                               sizeof(fused_memory)};
         shape.cluster_blocks = choice.paired ? 2 : 0;

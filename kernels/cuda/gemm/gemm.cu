@@ -5,7 +5,7 @@ static void shrink_apart(const struct pass &pass, const gemm_job &job, gemm_choi
 {
     const struct device *device = pass.device;
     if (choice.kernel == GEMM_FUSED)
-        return getenv("MX_APART") ? shrink_segments(pass, job) : void();
+        return pass.sizes.side_shrink ? void() : shrink_segments(pass, job);
     if (choice.shrink == SHRINK_BEFORE)
         return shrink_blocks(pass, job, device->stream);
     CHECK(cudaEventRecord(device->forked, device->stream));
@@ -45,8 +45,6 @@ static uint32_t multiply(const struct pass &pass, gemm_job job, gemm_choice choi
 queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
 {
     gemm_problem problem = problem_of(pass, job);
-    if (getenv("MX_QKV") && job.role == ROLE_QKV && job.rows > 128)
-        problem.bands = 0;
     gemm_choice choice = choose_gemm(&problem, pass.card());
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)

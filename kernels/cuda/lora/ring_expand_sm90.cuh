@@ -3,12 +3,12 @@
  * While the main loop runs, a helper warp for each half of the tile looks up the bands of the
  * tile's rows. Then those two take over the ring, and fill stages of two kinds:
  *
- *   a band   for each half: its tile of B, then `low` of its rows
+ *   a band   for each half: its tile of B, then `low` of all the tile's rows
  *   a list   for each half: the short bands, which decoding rows have, for up to 8 rows at a time
  *
- * All consumers add a band to their sums by mma, with zeros for the rows of other adapters. Those
- * stay as they are because B is finite, which an import checks. That takes too long for dozens of
- * bands. So lists come last, and are shared out among the warps once the sums are staged.
+ * A band is one more wgmma, with zeros for the rows of other adapters. Those stay as they are
+ * because B is finite, which an import checks. That takes too long for dozens of bands. So lists
+ * come last, and are shared out among the warps once the sums are staged.
  */
 #pragma once
 
@@ -18,12 +18,12 @@
 constexpr uint32_t B_TILE_BYTES = TILE_ROWS * TILE_COLUMNS * 2, LOW_ROW_BYTES = TILE_ROWS * 2;
 constexpr uint32_t MOST_SHORT_ROWS = 16, MOST_LISTED_BANDS = 64;
 
+constexpr uint32_t MOST_UNLISTED_BANDS = 3; /* in a tile, for which a list's loads take longer */
+
 /* What half a stage holds. */
-struct __align__(8) staged_bands
+struct __align__(4) staged_bands
 {
-    uint16_t first_row; /* of a band, in the tile */
-    uint16_t count; /* its rows, which are 0 where the half's module lacks it; or a list's bands */
-    uint16_t height;
+    uint16_t count; /* of bands; 0 where the half's module lacks them */
     bool is_list;
     bool is_last; /* of the tile */
 };
@@ -31,14 +31,15 @@ struct __align__(8) staged_bands
 struct ring_expand_memory {
     staged_bands contents[2][MOST_STAGES];
 
-    /* Such a stage is ready when both warps have arrived here too. */
+    /* Such a stage is ready when its barrier here has ended a phase too. Each lane of the two warps
+     * arrives once for its stores and once for its copies. */
     mbarrier ready[MOST_STAGES];
     uint32_t used_stages; /* by the last tile's bands */
 
     DEVICE_INLINE void start()
     {
         for (mbarrier &barrier : ready)
-            barrier.start(2);
+            barrier.start(2 * 64);
     }
 };
 
@@ -57,7 +58,6 @@ template <typename T> struct ring_expand {
     uint32_t outputs;
     stacking widths;
     bool wanted;
-    uint32_t most_few = 3, knob = 0;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     /* The splits of a tile share out its bands. */
@@ -107,37 +107,46 @@ template <typename T> struct ring_expand {
         return found;
     }
 
-    /* One lane calls it for each half, with the bytes that it has copied. */
-    static DEVICE_INLINE void hand_over(staged_bands contents, uint32_t bytes, uint32_t half,
-                                        const ring_cursor &ring, ring_expand_memory &memory)
-    {
-        memory.contents[half][ring.slot] = contents;
-        if (half == 0)
-            ring.full().arrive();
-        memory.ready[ring.slot].arrive_expecting(bytes);
-    }
-
-    /* The band of lane `source`. */
-    static DEVICE_INLINE void load_band(const found_band &band, uint32_t source, const T *own_low,
-                                        bool is_last, uint32_t half, ring_cursor &ring,
+    static DEVICE_INLINE void hand_over(staged_bands contents, uint32_t half, ring_cursor &ring,
                                         ring_expand_memory &memory)
     {
-        auto of_source = [&](uint32_t value) { return __shfl_sync(ALL_LANES, value, source); };
-        uint32_t height = of_source(band.height), rows = of_source(band.height ? band.rows : 0),
-                 first_row = of_source(band.first_row), b_bytes = height * TILE_COLUMNS * sizeof(T);
-        const T *b = pointer_of_lane(band.b, source),
-                *from = own_low + of_source(band.low) * TILE_ROWS;
-        char *to = ring.await_empty() + half * ring.stage_bytes / 2;
-        if (is_elected()) {
-            hand_over({uint16_t(first_row), uint16_t(rows), uint16_t(height), false, is_last},
-                      b_bytes + rows * LOW_ROW_BYTES, half, ring, memory);
-            mbarrier &ready = memory.ready[ring.slot];
-            if (height > 0) {
-                tma_copy(to, b, b_bytes, ready, evict_normal());
-                tma_copy(to + B_TILE_BYTES, from, rows * LOW_ROW_BYTES, ready, evict_normal());
-            }
+        if (lane_id() == 0) {
+            memory.contents[half][ring.slot] = contents;
+            if (half == 0)
+                ring.full().arrive();
         }
+        memory.ready[ring.slot].arrive();
+        memory.ready[ring.slot].arrive_after_copies();
         ring.advance();
+    }
+
+    /* Against bank conflicts, some ranks of a staged tile have their halves swapped. */
+    static DEVICE_INLINE uint32_t place_in_b(uint32_t rank, uint32_t octet)
+    {
+        return 16 * (8 * rank + (octet ^ (rank & 4)));
+    }
+
+    /* The band of lane `source`. Its `low` lies in wgmma's swizzle of 32 bytes. */
+    static DEVICE_INLINE void load_band(const found_band &band, uint32_t source, const T *own_low,
+                                        uint32_t tile_rows, bool is_last, uint32_t half,
+                                        ring_cursor &ring, ring_expand_memory &memory)
+    {
+        auto of_source = [&](uint32_t value) { return __shfl_sync(ALL_LANES, value, source); };
+        uint32_t lane = lane_id(), height = of_source(band.height), rows = of_source(band.rows),
+                 row = lane / 2 - of_source(band.first_row);
+        const T *b = pointer_of_lane(band.b, source);
+        own_low += of_source(band.low) * TILE_ROWS + lane % 2 * 8;
+        char *to = ring.await_empty() + half * ring.stage_bytes / 2;
+#pragma unroll
+        for (uint32_t j = 0; j < TILE_ROWS; j += 4)
+            copy_or_clear(to + place_in_b(j + lane / 8, lane % 8), b + j * TILE_COLUMNS + 8 * lane,
+                          j + lane / 8 < height);
+        to += B_TILE_BYTES + 16 * (lane ^ lane / 8 % 2);
+#pragma unroll 2
+        for (uint32_t at = 0; at < (height ? (tile_rows + 15) / 16 : 0); at++, row += 16)
+            copy_or_clear(to + at * 16 * LOW_ROW_BYTES, own_low + min(row, rows - 1) * TILE_ROWS,
+                          row < rows);
+        hand_over({height > 0, false, is_last}, half, ring, memory);
     }
 
     /* Fills at least one stage, and returns how many. That doesn't depend on heights, so both
@@ -149,7 +158,7 @@ template <typename T> struct ring_expand {
         const T *own_low = low + widths.part_at(line.first_output(tile, half)).index * low_stride;
         uint32_t bands = range.end - range.first, stages = 0;
         uint32_t rounds = max((bands + MOST_LISTED_BANDS - 1) / MOST_LISTED_BANDS, 1U);
-        uint32_t short_rows = bands > most_few ? MOST_SHORT_ROWS : 0;
+        uint32_t short_rows = bands > MOST_UNLISTED_BANDS ? MOST_SHORT_ROWS : 0;
         auto lanes_with = [&](auto holds) {
             return __ballot_sync(ALL_LANES, holds(found[0])) |
                    uint64_t(__ballot_sync(ALL_LANES, holds(found[1]))) << 32;
@@ -173,7 +182,7 @@ template <typename T> struct ring_expand {
                 for (; tall; stages++) {
                     uint32_t source = __ffsll(tall) - 1;
                     tall &= tall - 1;
-                    load_band(source < 32 ? found[0] : found[1], source % 32, own_low,
+                    load_band(source < 32 ? found[0] : found[1], source % 32, own_low, tile.rows,
                               !tall && !has_list, half, ring, memory);
                 }
             } else if (has_list) {
@@ -192,49 +201,43 @@ template <typename T> struct ring_expand {
                             uint8_t(band.first_row + row), band.height};
                     count += __popc(lanes);
                 }
-                __syncwarp();
-                if (lane_id() == 0)
-                    hand_over({0, uint16_t(count), 0, true, round + 1 == 2 * rounds}, 0, half, ring,
-                              memory);
-                ring.advance();
+                hand_over({uint16_t(count), true, round + 1 == 2 * rounds}, half, ring, memory);
                 stages++;
             }
         }
         return stages;
     }
 
-    /* Lane q of a quad takes ranks 4q to 4q + 3 of both operands. */
-    static DEVICE_INLINE uint4 load_b(const consumer &me, const char *tile, uint32_t height)
+    /* From two outputs of each of four ranks, to two ranks of each output. */
+    static DEVICE_INLINE uint4 paired(const uint32_t (&ranks)[4])
     {
-        auto *b = reinterpret_cast<const uint32_t *>(tile) + me.first_output() / 2;
-        uint32_t ranks[4];
-#pragma unroll
-        for (uint32_t i = 0, rank = 4 * lane_in_quad(); i < 4; i++, rank++)
-            ranks[i] = rank < height ? b[rank * TILE_COLUMNS / 2] : 0;
         return {__byte_perm(ranks[0], ranks[1], 0x5410), __byte_perm(ranks[0], ranks[1], 0x7632),
                 __byte_perm(ranks[2], ranks[3], 0x5410), __byte_perm(ranks[2], ranks[3], 0x7632)};
     }
 
-    template <int SUMS>
-    static DEVICE_INLINE void add_band(float (&sums)[SUMS], const consumer &me, const char *stage,
-                                       staged_bands band)
+    template <int KIND, int SUMS>
+    static DEVICE_INLINE void add_band(float (&sums)[SUMS], uint32_t rows, const consumer &me,
+                                       const char *stage)
     {
-        constexpr uint32_t WINDOW = 64; /* rows, which are skipped together */
-        uint4 b = load_b(me, stage, band.height);
-        uint32_t row = quad_id() - band.first_row;
-        const char *rows_low =
-            stage + int32_t(B_TILE_BYTES + row * LOW_ROW_BYTES + 8 * lane_in_quad());
+        uint32_t output = me.first_output(), ranks[4];
+        const char *own = stage + place_in_b(2 * lane_in_quad(), output / 8) + output % 8 * 2;
 #pragma unroll
-        for (uint32_t first = 0; first < 2 * SUMS; first += WINDOW) {
-            if (first + WINDOW <= band.first_row || first >= band.first_row + band.count)
-                continue;
-#pragma unroll
-            for (uint32_t j = first / 8; j < (first + WINDOW) / 8; j++)
-                mma<T>(sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3], b,
-                       row + 8 * j < band.count
-                           ? *reinterpret_cast<const uint2 *>(rows_low + 8 * j * LOW_ROW_BYTES)
-                           : uint2{});
-        }
+        for (uint32_t i = 0; i < 4; i++)
+            ranks[i] =
+                *reinterpret_cast<const uint32_t *>(own + (i / 2 * 8 + i % 2) * TILE_COLUMNS * 2);
+        uint4 b[] = {paired(ranks)};
+        pin(b);
+        publish_shared_writes();
+        with_height<true, operand_kind<KIND>::HAS_SCALES>(rows, [&](auto height) {
+            constexpr int N = decltype(height)::value;
+            pin<N / 2>(sums);
+            wgmma_begin();
+            wgmma<N>::template registers<T>(sums, b[0],
+                                            operand_at<LOW_ROW_BYTES>(stage + B_TILE_BYTES));
+            wgmma_commit();
+            wgmma_wait<0>();
+            pin<N / 2>(sums);
+        });
     }
 
     /* Waits for a stage of either kind. `phases` has a bit for each slot, and starts at 0. */
@@ -244,25 +247,34 @@ template <typename T> struct ring_expand {
         ring.await_full();
         memory.ready[ring.slot].await(phases >> ring.slot);
         phases ^= 1 << ring.slot;
-        auto bits = bit_cast<uint2>(memory.contents[me.half()][ring.slot]);
-        return bit_cast<staged_bands>(
-            uint2{__shfl_sync(ALL_LANES, bits.x, 0), __shfl_sync(ALL_LANES, bits.y, 0)});
+        auto bits = bit_cast<uint32_t>(memory.contents[me.half()][ring.slot]);
+        return bit_cast<staged_bands>(__shfl_sync(ALL_LANES, bits, 0));
     }
 
     /* Adds the stages with a band, and returns the first with a list, if there is one. */
-    template <int SUMS>
-    DEVICE_INLINE staged_bands add_bands(float (&sums)[SUMS], const consumer &me, ring_cursor &ring,
-                                         uint32_t &phases, ring_expand_memory &memory) const
+    template <int KIND, int SUMS>
+    DEVICE_INLINE staged_bands add_bands(float (&sums)[SUMS], const gemm_tile &tile,
+                                         const consumer &me, ring_cursor &ring, uint32_t &phases,
+                                         ring_expand_memory &memory) const
     {
         staged_bands contents = {};
         while (wanted && !contents.is_last) {
             contents = await(me, ring, phases, memory);
             if (contents.is_list)
                 break;
-            add_band(sums, me, ring.stage() + me.half() * ring.stage_bytes / 2, contents);
+            if (contents.count > 0)
+                add_band<KIND>(sums, tile.rows, me,
+                               ring.stage() + me.half() * ring.stage_bytes / 2);
             me.release(ring.advance());
         }
         return contents;
+    }
+
+    /* As in sum_rows: mma's first operand for outputs 2 `pair` and the next, from four ranks. */
+    static DEVICE_INLINE uint4 columns_of(const uint4 (&ranks)[4], uint32_t pair)
+    {
+        return paired({word_of(ranks[0], pair), word_of(ranks[1], pair), word_of(ranks[2], pair),
+                       word_of(ranks[3], pair)});
     }
 
     /* The four warps of a half take equal runs of the list, and read B and `low` from L2. Bands for
@@ -271,7 +283,7 @@ template <typename T> struct ring_expand {
     DEVICE_INLINE void add_list(staged_sums<T> staged, const consumer &me, const found_band *list,
                                 uint32_t count, const T *own_low) const
     {
-        constexpr uint32_t AT_ONCE = 3; /* more would be slow to fetch as code */
+        constexpr int32_t AT_ONCE = 4; /* more would be slow to fetch as code */
         auto start_of = [&](uint32_t warp) {
             uint32_t at = count * warp / 4;
             while (at > 0 && at < count && list[at].first_row == list[at - 1].first_row)
@@ -283,31 +295,43 @@ template <typename T> struct ring_expand {
         uint32_t fragment = ROW_FRAGMENTS / 2 * me.half() + g;
         own_low += (g % 2 * 4 + g / 2) * TILE_ROWS + 4 * q;
 
-        /* The first turn only starts loads. */
+        /* Each turn starts the loads of the next, and the first does no more. */
         uint4 b[AT_ONCE][4] = {};
-        uint2 weights[AT_ONCE] = {};
+        uint2 next_weights[AT_ONCE] = {};
         octet sums[2] = {};
         int32_t first = start_of(me.warp % 4);
 #pragma unroll 1
-        for (int32_t at = first - AT_ONCE; at < end;) {
+        for (int32_t at = first < end ? first - AT_ONCE : end; at < end;) {
+            uint4 columns[AT_ONCE][4];
+            uint2 weights[AT_ONCE];
 #pragma unroll
-            for (uint32_t i = 0; i < AT_ONCE; i++, at++) {
-                bool exists = at >= first && at < end && !(knob & 2);
-                if (exists)
-                    sum_rows<T>(sums[0], sums[1], b[i], weights[i]);
-                if (int32_t(at + AT_ONCE) < end) {
-                    auto band = bit_cast<found_band>(
-                        *reinterpret_cast<const uint4 *>(list + int32_t(at + AT_ONCE)));
-                    const T *own = band.b + (4 * q * TILE_COLUMNS + 8 * g);
-                    int32_t ranks = knob & 1 ? 0 : band.height - 4 * q;
+            for (int32_t i = 0; i < AT_ONCE; i++) {
 #pragma unroll
-                    for (int32_t j = 0; j < 4; j++)
-                        b[i][j] = load_once_if(j < ranks, own + j * TILE_COLUMNS);
-                    weights[i] = __ldcg(
-                        reinterpret_cast<const uint2 *>(own_low + uint64_t(band.low) * TILE_ROWS));
-                }
-                if (!exists)
+                for (uint32_t j = 0; j < 4; j++)
+                    columns[i][j] = columns_of(b[i], j);
+                pin(columns[i]);
+                weights[i] = next_weights[i];
+            }
+#pragma unroll
+            for (int32_t i = 0, ahead = at + AT_ONCE; i < AT_ONCE; i++, ahead++) {
+                auto band = bit_cast<found_band>(
+                    *reinterpret_cast<const uint4 *>(list + min(ahead, end - 1)));
+                uint32_t height = ahead < end ? band.height : 0;
+                const T *own = band.b + (4 * q * TILE_COLUMNS + 8 * g);
+#pragma unroll
+                for (uint32_t j = 0; j < 4; j++)
+                    b[i][j] = load_once_if(4 * q + j < height, own + j * TILE_COLUMNS);
+                next_weights[i] = __ldcg(
+                    reinterpret_cast<const uint2 *>(own_low + uint64_t(band.low) * TILE_ROWS));
+            }
+#pragma unroll
+            for (int32_t i = 0; i < AT_ONCE; i++, at++) {
+                if (at < first || at >= end)
                     continue;
+#pragma unroll
+                for (uint32_t j = 0; j < 4; j++)
+                    mma<T>(sums[0].at[2 * j], sums[1].at[2 * j], sums[0].at[2 * j + 1],
+                           sums[1].at[2 * j + 1], columns[i][j], weights[i]);
                 uint32_t first_row = list[at].first_row, rows = list[at].rows;
                 bool goes_on = at + 1 < end && list[min(at + 1, end - 1)].first_row == first_row;
 #pragma unroll

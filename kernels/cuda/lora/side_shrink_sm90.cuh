@@ -1,14 +1,14 @@
 /* side_shrink_sm90.cuh - A x beside the main loop of a fused GEMM's first tile.
  *
  * B t is needed only at a tile's end, and until then the helper warps and the memory of the staged
- * sums are free. Each helper fills a slot there. Between two steps of its main loop, the first
- * consumer warp group multiplies the slots that are full: a piece's rows are wgmma's first operand,
- * and the ranks of all stacked projections its N. The helpers then finish the sums. Where a piece
- * is in several parts, the last block to finish one adds them up in order.
+ * sums are free. Each helper fills a slot there. Between steps of their main loop, the consumers
+ * multiply the slots that are full: a piece's rows are wgmma's first operand, and the ranks of all
+ * stacked projections its N. The helpers can't, since wgmma starves mma. They finish the sums.
+ * Where a piece is in several parts, the last block to finish one adds them up in order.
  *
  * Blocks take parts from a counter, so none ever waits for a block that has not started.
  *
- *   a slot   for each of a few tiles: that tile of each projection's A, then its columns of x
+ *   a slot   for each of a few turns: a tile of each projection's A, then those columns of x
  *
  * With a low piece or a short stack, wgmma reads on into what follows, for sums that nobody uses.
  */
@@ -20,6 +20,7 @@
 constexpr uint32_t HELPER_WARPS = 3, HELPER_THREADS = 32 * HELPER_WARPS;
 constexpr uint32_t STACKED_RANKS = MAX_STACKED * TILE_ROWS;
 constexpr uint32_t LEAST_SLOT_BYTES = (STACKED_RANKS + LONG_PIECE_ROWS) * SLAB_ROW_BYTES;
+constexpr uint32_t STEPS_BETWEEN_LOOKS = 2; /* for full slots */
 constexpr uint32_t PART_SUMS = LONG_PIECE_ROWS * STACKED_RANKS;
 static_assert(MOST_SPLIT_PIECES * PART_SUMS <= MOST_SHRINK_PARTS * TILE_ROWS * TILE_ROWS);
 
@@ -62,7 +63,6 @@ template <typename T> struct side_shrink {
     /* These come round to 0 with their last use. */
     uint32_t *taken;
     uint32_t *finished;
-    uint32_t knob;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     static constexpr uint32_t HELPER_BARRIER = 2, CONSUMER_BARRIER = 3;
@@ -75,7 +75,7 @@ template <typename T> struct side_shrink {
      * each with its own 16 of wgmma's rows. */
     DEVICE_INLINE uint32_t folds_of(const segment_band &piece) const
     {
-        return work.stacked == 1 && piece.rows <= 16 && !(knob & 2) ? MAX_STACKED : 1;
+        return work.stacked == 1 && piece.rows <= 16 ? MAX_STACKED : 1;
     }
 
     /* ---- The helpers. `fills` counts the block's, which go to the slots in turn. */
@@ -289,7 +289,6 @@ template <typename T> struct side_shrink {
             atomicInc(finished, all + readers - 1);
         }
         __syncwarp();
-        asm volatile("fence.proxy.async.global;" ::: "memory"); /* for TMA */
     }
 
     /* ---- The consumers. Each warp group takes half of the columns, so neither falls behind. */
@@ -309,11 +308,7 @@ template <typename T> struct side_shrink {
 #pragma unroll 1
         for (;; own.fills++) {
             uint32_t slot = own.fills % HELPER_WARPS, phase = own.fills / HELPER_WARPS;
-            if (!waits && knob & 1) {
-                if (!all_at(CONSUMER_BARRIER + me.half(), WARP_GROUP_THREADS,
-                            memory.full[slot].has_ended(phase)))
-                    return;
-            } else if (!waits) { /* all four warps have to do the same */
+            if (!waits) { /* all four warps have to do the same */
                 uint32_t &is_full = memory.is_full[me.half()][own.looks++ % 2];
                 if (threadIdx.x % WARP_GROUP_THREADS == 0)
                     is_full = memory.full[slot].has_ended(phase);
@@ -382,6 +377,5 @@ side_shrink<T> side_shrink_for(const struct pass &pass, const gemm_job &job, uin
             bytes / HELPER_WARPS / 1024 * 1024,
             readers,
             counters + 1 + launches++ % (SHRINK_COUNTERS - 1),
-            counters,
-            uint32_t(getenv("MX_S") ? atoi(getenv("MX_S")) : 0)};
+            counters};
 }

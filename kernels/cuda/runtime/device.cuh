@@ -34,7 +34,8 @@ struct launch_sizes {
     uint32_t row_bands;
     uint32_t segment_bands; /* 0 in a graph, whose kernels need no more than the header */
     uint32_t deep_rows;
-    bool rowwise; /* by_row.cu has the epilogues */
+    bool rowwise;     /* by_row.cu has the epilogues */
+    bool side_shrink; /* a fused GEMM does its own, and the pieces are listed for that */
     delta_counts delta;
     uint32_t outputs;
     uint32_t output_blocks;

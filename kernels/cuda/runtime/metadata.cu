@@ -239,16 +239,24 @@ static void list_segments(const step *step, const row_metadata &metadata, launch
     }
 }
 
-/* Cuts those bands into pieces, and these into about as many equal parts as the card has
- * multiprocessors. The prompts' come first, since they take longest. Returns their number. */
-static uint32_t list_parts(const row_metadata &metadata, uint32_t bands, struct card card)
+/* A GEMM's first tile has to be long enough for the shrink to end beside it. */
+static bool takes_side_shrink(const struct device *device, const launch_sizes &sizes)
 {
-    static const uint32_t PIECE_COST =
-        getenv("MX_COST") ? atoi(getenv("MX_COST")) : 32; /* in rows */
-    constexpr uint32_t MOST_PARTS = 8;
+    constexpr uint32_t LEAST_HIDDEN = 3584;
+    if (getenv("MX_SIDE")) // KNOB
+        return sizes.rows > uint32_t(atoi(getenv("MX_SIDE")));
+    return sizes.rows > LARGEST_GRAPH_ROWS && device->config.shape.hidden >= LEAST_HIDDEN;
+}
+
+/* Cuts those bands into pieces, and returns their number. For a side shrink it cuts these into
+ * about as many equal parts as the card has multiprocessors, and the prompts' come first. */
+static uint32_t cut_segments(const row_metadata &metadata, const launch_sizes &sizes,
+                             struct card card)
+{
+    constexpr uint32_t PIECE_COST = 32 /* in rows */, MOST_PARTS = 8;
     uint32_t count = 0, cost = 0;
-    const segment_band *first = metadata.segment_bands, *end = first + bands;
-    if (getenv("MX_APART")) {
+    const segment_band *first = metadata.segment_bands, *end = first + sizes.segment_bands;
+    if (!sizes.side_shrink) {
         for (const segment_band *band = first; band < end; band++)
             count += list_pieces(*band, PIECE_ROWS, metadata.pieces + count);
         return count;
@@ -292,7 +300,8 @@ static void list_adapters(const struct device *device, const step *step,
     }
     sizes.rowwise = is_rowwise(device, sizes);
     list_segments(step, metadata, sizes);
-    uint32_t pieces = list_parts(metadata, sizes.segment_bands, device->card);
+    sizes.side_shrink = takes_side_shrink(device, sizes);
+    uint32_t pieces = cut_segments(metadata, sizes, device->card);
     *metadata.header = {device->pool,       sizes.rows, sizes.row_bands,
                         sizes.output_bands, pieces,     sizes.features};
 }

@@ -103,18 +103,6 @@ DEVICE_INLINE void sync_at(uint32_t barrier, uint32_t threads)
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-/* The same, and whether it `holds` for all of them. */
-DEVICE_INLINE bool all_at(uint32_t barrier, uint32_t threads, bool holds)
-{
-    uint32_t all;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.and.pred p, %1, %2, p;\n"
-                 "selp.u32 %0, 1, 0, p; }"
-                 : "=r"(all)
-                 : "r"(barrier), "r"(threads), "r"(uint32_t(holds))
-                 : "memory");
-    return all;
-}
-
 DEVICE_INLINE void arrive_at(uint32_t barrier, uint32_t threads)
 {
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -14,8 +14,8 @@ constexpr uint32_t WARP_GROUP_THREADS = 128;
 template <int ROW_BYTES = 128>
 DEVICE_INLINE uint64_t operand_at(const void *start, uint32_t eight_rows_bytes = 8 * ROW_BYTES)
 {
-    static_assert(ROW_BYTES == 128 || ROW_BYTES == 64);
-    constexpr uint64_t SWIZZLE = ROW_BYTES == 128 ? 1ULL << 62 : 2ULL << 62;
+    static_assert(ROW_BYTES == 128 || ROW_BYTES == 64 || ROW_BYTES == 32);
+    constexpr uint64_t SWIZZLE = (ROW_BYTES == 128 ? 1ULL : ROW_BYTES == 64 ? 2 : 3) << 62;
     return SWIZZLE | uint64_t(eight_rows_bytes / 16) << 32 | 1024 / 16 << 16 |
            (shared_address(start) & 0x3ffff) / 16;
 }
