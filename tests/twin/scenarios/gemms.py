@@ -87,6 +87,16 @@ for kind, dtypes in zip(
         f"smollm2-{kind}-mixed": quantized(SMOLLM2, kind, mixed(RANK_TERMS, 700), dtypes[0]),
     }
 
+# Wide and long enough for the shrink to run beside the fused GEMM. Some parts of x are empty.
+THIN = Model(3584, 160, 2, 1, 64)
+SCENARIOS |= {
+    "thin-crowd": Scenario(THIN, CROWD, CROWD_RANKS, kernels=GEMMS, runs=2),
+    "thin-prompt-f16": Scenario(THIN, [Sequence(0, 530, on(3))], RANKS, "f16", kernels=GEMMS),
+    "thin-nf4-mixed": quantized(THIN, "nf4", mixed(RANK_TERMS, 520), "bf16"),
+    "thin-in-fp8-mixed": in_fp8(THIN, mixed(FEATURE_TERMS, 520), FEATURES),
+    "thin-blocks-in-fp8-mixed": in_fp8(THIN, mixed(RANK_TERMS, 520), group=128),
+}
+
 
 def experts(model: Model, kind: str, sequences: list[Sequence]) -> Scenario:
     model = replace(model, only_experts_quantized=True, **FORMATS.get(kind, {}))
@@ -149,5 +159,6 @@ SCENARIOS |= {
 }
 
 MEMCHECKED = ["narrow-experts-mxfp4-mixed", "narrow-experts-graph", "narrow-blocks-in-fp8-mixed"]
+MEMCHECKED += ["thin-crowd"]
 RACECHECKED = ["small-nf4-decode", "small-in-fp8-decode", "small-in-fp8-mixed"]
 RACECHECKED += ["narrow-experts-bf16-mixed"]
