@@ -42,31 +42,9 @@ static uint32_t prefill_share(const struct pass &pass, const struct attention &a
     return std::max(best_us, reading_us) + least_gain_us < in_turn_us ? best : 0;
 }
 
-/* TEMPORARY: times attention beside the GEMMs that follow it. The results are wrong. */
-static void time_overlap(struct device *device, const struct attention *attention, uint32_t own)
-{
-    static const struct card whole = device->card;
-    device->card.multiprocessors = whole.multiprocessors - own;
-    device->card.pairs = whole.pairs - own / 2;
-    if (attention->layer > 0)
-        CHECK(cudaStreamWaitEvent(device->stream, device->joined));
-    CHECK(cudaEventRecord(device->forked, device->stream));
-    CHECK(cudaStreamWaitEvent(device->branch, device->forked));
-    attend_decode(device->pass, *attention, own, device->branch);
-    CHECK(cudaEventRecord(device->joined, device->branch));
-    if (device->pass.sizes.prefill_parts)
-        attend_prefill(device->pass, *attention, device->card.multiprocessors);
-    if (attention->layer + 1 < device->config.shape.layers)
-        return;
-    CHECK(cudaStreamWaitEvent(device->stream, device->joined));
-    device->card = whole;
-}
-
 void kernel_attend(struct device *device, const struct attention *attention)
 {
     const struct pass &pass = device->pass;
-    if (attention_knob("DEC_OVERLAP", 0) && pass.sizes.rows > 128)
-        return time_overlap(device, attention, attention_knob("DEC_OVERLAP", 0));
     uint32_t all = device->card.multiprocessors, share = prefill_share(pass, *attention);
     if (share) {
         CHECK(cudaEventRecord(device->forked, device->stream));

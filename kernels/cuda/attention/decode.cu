@@ -289,9 +289,7 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
     /* With less than half, blocks that start early would bunch on the first multiprocessors. */
     uint32_t shared_bytes =
         std::max(warps * kernel.warp_bytes, pass.device->shared_bytes / 2 + 1024);
-    launch_shape shape = {uint32_t(divide_up(workers * team, warps)), 32 * warps, shared_bytes,
-                          stream};
-    shape.cluster_blocks = attention_knob("DEC_PAIRS", 0);
-    launch(pass.device, kernel.function, shape, work);
+    launch(pass.device, kernel.function,
+           {uint32_t(divide_up(workers * team, warps)), 32 * warps, shared_bytes, stream}, work);
     return line;
 }

@@ -12,12 +12,6 @@
 
 #include "kernels/cuda/runtime/kv.cuh"
 
-/* TEMPORARY */
-inline uint32_t attention_knob(const char *name, uint32_t otherwise)
-{
-    return getenv(name) ? atoi(getenv(name)) : otherwise;
-}
-
 /* Merging shorter parts costs more than they spread. */
 constexpr uint32_t LEAST_WORKER_RUNS = 2;
 
