@@ -384,12 +384,13 @@ static void write_share(void *context, size_t share)
 bool pack_write(const struct peft_adapter *adapter, struct page_layout page, unsigned threads,
                 void *run, struct error *err)
 {
-    uint32_t shares = MIN(threads, MOST_SHARES);
+    struct pack_size size = pack_measure(adapter, page);
+    /* DoRA's gains are most of the work, and each takes all the threads. */
+    uint32_t shares = size.features & FEATURE_VECTORS ? 1 : MIN(threads, MOST_SHARES);
     struct writing writing = {
         .blank = {adapter, page, .threads = threads},
         .run = run,
-        .shard_bytes =
-            (uint64_t)(pack_measure(adapter, page).pages / page_slices(page)) * page.bytes,
+        .shard_bytes = (uint64_t)(size.pages / page_slices(page)) * page.bytes,
         .shares = shares,
     };
     for (uint32_t shard = 0; shard < page_slices(page); shard++)

@@ -28,7 +28,7 @@ struct pack_size {
 struct pack_size pack_measure(const struct peft_adapter *adapter, struct page_layout page);
 
 /* Writes every one of the used_bytes at `run`, which is aligned for floats, and nothing beyond.
- * Modules are written, and each one's DoRA gains computed, on up to `threads` threads. Refuses,
+ * Modules are written, or else DoRA's gains computed, on up to `threads` threads. Refuses,
  * naming the tensor, values that are NaN, infinite or too large for the page's dtype. */
 bool pack_write(const struct peft_adapter *adapter, struct page_layout page, unsigned threads,
                 void *run, struct error *err);
