@@ -159,6 +159,6 @@ SCENARIOS |= {
 }
 
 MEMCHECKED = ["narrow-experts-mxfp4-mixed", "narrow-experts-graph", "narrow-blocks-in-fp8-mixed"]
-MEMCHECKED += ["thin-crowd"]
+MEMCHECKED += ["thin-prompt-f16"]
 RACECHECKED = ["small-nf4-decode", "small-in-fp8-decode", "small-in-fp8-mixed"]
 RACECHECKED += ["narrow-experts-bf16-mixed"]
