@@ -86,8 +86,7 @@ void merge_decode_parts(const struct pass &pass, const struct attention &attenti
     uint32_t threads = line.heads * line.head_dim / 8 * spread;
     with_dtype(pass.device, [&](auto element) {
         auto kernel = merge_parts<decltype(element)>;
-        if (pass.card().is_hopper &&
-            !getenv("SM_MERGE")) /* so that the next GEMM can start beside it */
+        if (pass.card().is_hopper) /* so that the next GEMM can start beside it */
             CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                        cudaSharedmemCarveoutMaxShared));
         launch(pass.device, kernel,

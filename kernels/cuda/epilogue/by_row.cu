@@ -7,7 +7,7 @@
  *
  * A LEAN kernel is for steps of many blocks. It loads nothing else until it has used B, which costs
  * each block one more wait, but lets more of them run beside the kernels before and after it. Where
- * they still don't all fit, a block takes several rows in turn.
+ * a GLU's still don't all fit, a block takes several rows in turn.
  */
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
@@ -65,7 +65,7 @@ template <typename T> struct band_of_b {
 };
 
 /* The grid's y is a run of `turns` rows. With more than one, each eight lanes must lie on one tile:
- * they look up a row each, and can keep B while the adapter stays the same. Constructing it needs
+ * they look up a row each, and keep B while the adapter stays the same. Constructing it needs
  * nothing from earlier kernels. */
 template <typename T> struct row_fragment {
     const epilogue_arguments<T> &work;
@@ -89,7 +89,7 @@ template <typename T> struct row_fragment {
         found.find(work, about, 0, part, column);
         rare_rows = __ballot_sync(ALL_LANES,
                                   about.bands > 1 || about.terms.features & work.vectors.features);
-        start_turn(false);
+        start_turn();
     }
 
     /* The bands of a deep row are in the GEMM's output already. */
@@ -111,23 +111,22 @@ template <typename T> struct row_fragment {
         return row - blockIdx.y * work.turns;
     }
 
-    DEVICE_INLINE void start_turn(bool keeps_b)
+    DEVICE_INLINE void start_turn()
     {
         uint32_t finder = work.turns > 1 ? lane_id() / 8 * 8 + turn() : lane_id();
         const T *held = b.place.tile;
         b.place = {pointer_of_lane(found.tile, finder),
                    __shfl_sync(ALL_LANES, found.height, finder),
                    __shfl_sync(ALL_LANES, found.low, finder)};
-        if (!keeps_b || b.place.tile != held)
+        if (turn() == 0 || b.place.tile != held)
             b.load(column);
     }
 
-    /* With `keeps_b`, its registers stay taken between the turns. */
-    DEVICE_INLINE bool next_row(bool keeps_b)
+    DEVICE_INLINE bool next_row()
     {
         if (++row >= end_row)
             return false;
-        start_turn(keeps_b);
+        start_turn();
         return true;
     }
 
@@ -239,20 +238,18 @@ __global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
     let_next_kernel_start();
     head_place place(qkv, work.widths, outputs, blockIdx.x);
     row_fragment<T> out(work, place.part, place.column);
-    do {
-        octet values;
-        if constexpr (LEAN) {
-            await_inputs();
-            values = out.template epilogue<4, true>([] {});
-        }
-        head_run run(work.batch, qkv, out.row);
-        head_fragment<T> head(work.batch, run, place);
-        if constexpr (!LEAN) {
-            await_inputs();
-            values = out.template epilogue<6, false>([] {});
-        }
-        head.finish(values, out.active());
-    } while (LEAN && out.next_row(false));
+    octet values;
+    if constexpr (LEAN) {
+        await_inputs();
+        values = out.template epilogue<4, true>([] {});
+    }
+    head_run run(work.batch, qkv, out.row);
+    head_fragment<T> head(work.batch, run, place);
+    if constexpr (!LEAN) {
+        await_inputs();
+        values = out.template epilogue<6, false>([] {});
+    }
+    head.finish(values, out.active());
 }
 
 /* A multiprocessor holds this many blocks of the lean kernel, and one beside any GEMM. */
@@ -274,7 +271,7 @@ __global__ __maxnreg__(LEAN ? LEAN_GLU_REGISTERS : 168) void glu_by_row(
         glu.apply(values, octet_of_lane_xor(values, 16));
         if (out.active() && side == 1)
             store_octet(activated_RI + out.row * width + out.column, values);
-    } while (LEAN && out.next_row(true));
+    } while (LEAN && out.next_row());
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -410,8 +407,7 @@ void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         bool is_lean = blocks * job.rows > pass.card().multiprocessors;
-        launch_epilogue<T>(pass, qkv, {dim3(blocks, job.rows), HEAD_THREADS},
-                           job.qkv.head_dim % TILE_COLUMNS == 0 && !getenv("SM_QKV") ? 5 : 0,
+        launch_epilogue<T>(pass, qkv, {dim3(blocks, job.rows), HEAD_THREADS}, 0,
                            is_lean ? qkv_by_row<T, true> : qkv_by_row<T, false>, job.qkv,
                            job.weight->rows);
     });

@@ -37,10 +37,11 @@ DEVICE_INLINE uint32_t deal_items(uint32_t items, uint32_t idle, uint32_t idle_i
  * at once. The consumers of weights with scales count on the order. */
 template <int KIND>
 DEVICE_INLINE void load_staggered(const gemm_pipeline &line, const gemm_tile &tile, uint32_t number,
-                                  uint32_t stagger, ring_cursor &ring)
+                                  ring_cursor &ring)
 {
     using kind = operand_kind<KIND>;
-    uint32_t start = kind::HAS_SCALES ? 0 : number * stagger % tile.steps;
+    constexpr uint32_t STAGGER = 5; /* in steps, from one tile to the next */
+    uint32_t start = kind::HAS_SCALES ? 0 : number * STAGGER % tile.steps;
     gemm_tile part = tile;
     part.first_step += start;
     part.steps -= start;
@@ -70,7 +71,7 @@ DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T
 template <typename T, int KIND>
 __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_kernel(
     const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
-    uint32_t idle_items, T *gemm_output, uint32_t stride, uint32_t stagger)
+    uint32_t idle_items, T *gemm_output, uint32_t stride)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) char shared_memory[];
@@ -93,7 +94,7 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
     if (me.warp == CONSUMER_WARPS) {
         for (uint32_t number = schedule.first(); number < schedule.tiles;
              number += schedule.workers) {
-            load_staggered<KIND>(line, schedule.at(number), number, stagger, ring);
+            load_staggered<KIND>(line, schedule.at(number), number, ring);
 
             /* The tile's sums are staged in a stage of the ring. */
             ring.await_empty();
@@ -123,7 +124,7 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
 
     shrink.run(deal(0), me, ring, memory.shrink);
 #else
-    (void)stagger, (void)line, (void)shrink, (void)idle_items, (void)gemm_output, (void)stride;
+    (void)line, (void)shrink, (void)idle_items, (void)gemm_output, (void)stride;
     __trap();
 #endif
 }
@@ -150,7 +151,6 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
                                                   SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
         launch(pass.device, split_k_kernel<T, kind()>, shape, line,
                ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, line.stage_bytes),
-               idle_items_for(line), job.out, job.stride,
-               getenv("SM_ROT") ? atoi(getenv("SM_ROT")) : 5);
+               idle_items_for(line), job.out, job.stride);
     });
 }
