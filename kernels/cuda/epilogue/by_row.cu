@@ -293,10 +293,8 @@ struct cluster_reducer {
         sync_cluster();
     }
 
-    DEVICE_INLINE float2 sum_and_max(float2 own)
+    static DEVICE_INLINE void exchange(float2 own, inbox &box, uint32_t phase)
     {
-        inbox &box = inboxes[calls % 2];
-        own = {lanes_sum<1, 16>(own.x), lanes_max<1, 16>(own.y)};
         if (threadIdx.x == 0)
             box.filled.arrive_expecting(gridDim.x * WARPS * sizeof(float2));
         if (lane_id() < gridDim.x)
@@ -307,7 +305,21 @@ struct cluster_reducer {
                              shared_address(&box.of_warp[thread_in_row() / 32])),
                          "r"(shared_address(&box.filled)), "r"(lane_id()), "f"(own.x), "f"(own.y)
                          : "memory");
-        box.filled.await(calls++ / 2);
+        box.filled.await(phase);
+    }
+
+    DEVICE_INLINE float2 sum_and_max(float2 own)
+    {
+        inbox &box = inboxes[calls % 2];
+        own = {lanes_sum<1, 16>(own.x), lanes_max<1, 16>(own.y)};
+        if (gridDim.x > 1) { /* which st.async needs */
+            exchange(own, box, calls / 2);
+        } else {
+            if (lane_id() == 0)
+                box.of_warp[warp_id()] = own;
+            __syncthreads();
+        }
+        calls++;
         own = lane_id() < gridDim.x * WARPS ? box.of_warp[lane_id()] : float2{};
         return {lanes_sum<1, 16>(own.x), lanes_max<1, 16>(own.y)};
     }
