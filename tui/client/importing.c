@@ -114,17 +114,6 @@ static bool send_piece(struct sending *sending, const char *name, uint64_t offse
     return true;
 }
 
-/* A trainer may still be saving, and half of each of two checkpoints would pass for an adapter. */
-static bool check_unchanged(int fd, const char *path, const struct stat *before, struct error *err)
-{
-    struct stat after;
-    if (fstat(fd, &after) == 0 && after.st_size == before->st_size &&
-        after.st_mtim.tv_sec == before->st_mtim.tv_sec &&
-        after.st_mtim.tv_nsec == before->st_mtim.tv_nsec)
-        return true;
-    return fail(err, ERR_CONFLICT, "%s changed while it was read; add it once it is written", path);
-}
-
 static bool send_file(struct sending *sending, const char *name, const char *path,
                       struct error *err)
 {
@@ -140,7 +129,7 @@ static bool send_file(struct sending *sending, const char *name, const char *pat
              send_piece(sending, name, offset, piece_bytes, err);
         offset += piece_bytes;
     } while (ok && offset < size_bytes);
-    ok = ok && check_unchanged(fd, path, &before, err);
+    ok = ok && file_check_unchanged(fd, path, &before, err);
     close(fd);
     return ok;
 }

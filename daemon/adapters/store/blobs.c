@@ -13,14 +13,6 @@
 
 #define PIECE_BYTES MIB
 
-static bool has_changed(int fd, const struct stat *before)
-{
-    struct stat now;
-    return fstat(fd, &now) == 0 &&
-           (now.st_size != before->st_size || now.st_mtim.tv_sec != before->st_mtim.tv_sec ||
-            now.st_mtim.tv_nsec != before->st_mtim.tv_nsec);
-}
-
 /* `to`, `meter` and `hasher` may each be NULL. */
 static bool read_pieces(const char *from, const char *to, const struct blob_meter *meter,
                         struct hasher *hasher, struct file_row *file, struct error *err)
@@ -44,10 +36,8 @@ static bool read_pieces(const char *from, const char *to, const struct blob_mete
     }
     free(piece);
 
-    /* A file that is saved over meanwhile gives parts of two checkpoints, which look like one. */
-    if ((ok || err->code == ERR_CORRUPT) && has_changed(source, &before))
-        ok = fail(err, ERR_CONFLICT, "%s changed while it was read; try again once it is saved",
-                  from);
+    if (ok || err->code == ERR_CORRUPT) /* as for a file that ends early */
+        ok = file_check_unchanged(source, from, &before, err) && ok;
     if (target >= 0 && close(target) != 0)
         ok = ok && fail_errno(err, "write %s", to);
     close(source);

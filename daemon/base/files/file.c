@@ -65,6 +65,17 @@ bool file_open(const char *path, int *fd, uint64_t *size_bytes, struct error *er
     return true;
 }
 
+bool file_check_unchanged(int fd, const char *path, const struct stat *before, struct error *err)
+{
+    struct stat after;
+    if (fstat(fd, &after) == 0 && after.st_size == before->st_size &&
+        after.st_mtim.tv_sec == before->st_mtim.tv_sec &&
+        after.st_mtim.tv_nsec == before->st_mtim.tv_nsec)
+        return true;
+    return fail(err, ERR_CONFLICT, "%s changed while it was read; try again once it is saved",
+                path);
+}
+
 bool file_read(const char *path, uint64_t limit_bytes, struct buffer *out, struct error *err)
 {
     int fd = -1;

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/stat.h>
 
 #include "base/buffer.h"
 #include "base/error.h"
@@ -19,6 +20,10 @@ bool path_exists(const char *path);
 
 /* Opens a regular file for reading, and refuses anything else without blocking on it. */
 bool file_open(const char *path, int *fd, uint64_t *size_bytes, struct error *err);
+
+/* ERR_CONFLICT unless the file has the size and time that it had `before` it was read. A trainer
+ * may still be saving, and half of each of two checkpoints would pass for an adapter. */
+bool file_check_unchanged(int fd, const char *path, const struct stat *before, struct error *err);
 
 /* Appends the file to `out`. A file above the limit is ERR_TOO_LARGE. */
 bool file_read(const char *path, uint64_t limit_bytes, struct buffer *out, struct error *err);
