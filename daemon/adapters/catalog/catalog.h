@@ -96,6 +96,9 @@ bool catalog_find_mix(struct catalog *catalog, const char *text, struct selectio
 /* Whether requests for the default adapter, which must be set, are served. */
 bool catalog_check_default(struct catalog *catalog, struct error *err);
 
+/* Whether --default-adapter is this name, or one of its versions. */
+bool catalog_is_default_name(const struct catalog *catalog, const char *name);
+
 /* As content_text, for the heaviest term: a mix has one tokenizer, but may have several templates.
  * The selection must have a term. */
 bool selection_text(const struct selection *selection, struct model_text *out, struct error *err);

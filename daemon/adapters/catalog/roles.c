@@ -19,6 +19,11 @@ static const char *default_suffix(const struct catalog *catalog, const char *nam
     return !*text || *text == '@' ? text : NULL;
 }
 
+bool catalog_is_default_name(const struct catalog *catalog, const char *name)
+{
+    return default_suffix(catalog, name) != NULL;
+}
+
 bool version_is_fixed_default(const struct catalog *catalog, const struct adapter *adapter,
                               const struct version *version)
 {

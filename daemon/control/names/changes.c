@@ -218,19 +218,13 @@ static bool is_lora_module(const struct control *control, const char *name)
     return false;
 }
 
-static bool is_default_name(const struct control *control, const char *name)
-{
-    const char *text = control->default_adapter;
-    return text && strcspn(text, "@") == strlen(name) && strncmp(text, name, strlen(name)) == 0;
-}
-
 /* The live version gives way to the previous one, or else to the newest other. If there is none,
  * the number becomes 0, for the whole name. Neither a canary nor the default adapter is moved. */
 static bool give_way(struct change *change, uint32_t *number, struct error *err)
 {
     struct catalog *catalog = change->control->catalog;
     const struct adapter_row *state = change->before.rows;
-    if (*number != state->live || state->canary || is_default_name(change->control, state->name))
+    if (*number != state->live || state->canary || catalog_is_default_name(catalog, state->name))
         return true;
     if (change->before.count == 1) {
         *number = 0;
