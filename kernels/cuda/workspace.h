@@ -110,8 +110,8 @@ struct lora_lists {
 
 /* Sixteen ranks of one term, for all rows of its segment or, as a piece, for some of them. The
  * fused GEMM works from these, and its `low` is [projection][first_low + row][rank]. */
-#define PIECE_ROWS 32
-#define LONG_PIECE_ROWS 64
+#define PIECE_ROWS 32U
+#define LONG_PIECE_ROWS 64U
 
 /* Among the first so many of a step's pieces, one may be listed for each of several parts. */
 #define MOST_SPLIT_PIECES 256

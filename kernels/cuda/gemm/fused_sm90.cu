@@ -242,6 +242,7 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
     const ring_expand<T> &expand = work.expand;
     bool is_rare = has_vectors(expand.batch), brings_b = expand.wanted && half < 2;
     uint32_t thread = threadIdx.x - CONSUMER_THREADS, tiles = schedule.count();
+    band_cursor cursor = {ring, memory.expand, half};
     for (uint32_t number = schedule.first(), done = 0;; number += schedule.workers, done++) {
         bool is_over = number >= tiles;
         gemm_tile tile = schedule.any_at(min(number, tiles - 1));
@@ -278,7 +279,7 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
             work.shrink.await_all();
         ring.skip(tile.steps);
         memory.base_loaded.await(done);
-        uint32_t stages = expand.load(line, tile, half, range, found, ring, memory.expand);
+        uint32_t stages = expand.load(line, tile, range, found, cursor);
         if (thread == 0)
             memory.expand.used_stages = stages;
         memory.bands_loaded.arrive();
@@ -291,7 +292,8 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
 {
     const tile_schedule &schedule = line.schedule;
     const auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
-    uint32_t number = schedule.first(), tiles = schedule.count(), done = 0, ready_phases = 0;
+    uint32_t number = schedule.first(), tiles = schedule.count(), done = 0;
+    band_cursor cursor = {ring, memory.expand, me.half()};
     bool shrinks = work.shrink.readers > 0;
     await_inputs();
     if (shrinks && number >= tiles) {
@@ -322,12 +324,10 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
                     work.shrink.multiply(shrink, kept, me, left == 0, memory.arena, memory.shrink);
             }
         });
-        staged_bands list =
-            work.expand.template add_bands<KIND>(sums, tile, me, ring, ready_phases, memory.expand);
+        staged_bands list = work.expand.template add_bands<KIND>(sums, tile, me, cursor);
         memory.finished.await(done - 1);
         staged_in<T>(memory).write(sums, tile.rows, me);
-        work.expand.add_lists(staged_in<T>(memory), line, tile, list, me, ring, ready_phases,
-                              memory.expand);
+        work.expand.add_lists(staged_in<T>(memory), line, tile, list, me, cursor);
         memory.staged.arrive();
     }
 }

@@ -223,7 +223,7 @@ void grouped_experts(const struct pass &pass, const mlp *experts, const void *x)
                            reinterpret_cast<list_counters *>(space.low_parts_done),
                            choice.tile_rows,
                            dequantizes ? 32U : 16U,
-                           uint32_t(has_long_pieces(pass) ? LONG_PIECE_ROWS : PIECE_ROWS)};
+                           has_long_pieces(pass) ? LONG_PIECE_ROWS : PIECE_ROWS};
     launch(pass.device, list_tiles, {count, 32 * LISTING_WARPS}, work);
 
     /* Later kernels read the lists before they wait, so none of them may start before this. */

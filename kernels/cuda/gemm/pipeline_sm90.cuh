@@ -74,7 +74,6 @@ struct gemm_pipeline {
     uint32_t copied_bytes;
     uint32_t stage_bytes;
     uint32_t stages;
-    uint32_t staged_offset; /* split-K uses a stage instead */
     uint32_t table_offset;
     uint32_t early_stages; /* whose weights are asked for before the kernel ahead ends */
 
@@ -161,8 +160,10 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
     line.stage_bytes = round_up(std::max(line.copied_bytes, least_stage_bytes), 1024);
     line.copied_bytes -= slabs * absent_rows * SLAB_ROW_BYTES;
     line.table_offset = arena_bytes - table_bytes(KIND);
-    line.staged_offset = line.table_offset - (is_split_k ? 0 : choice.tile_rows * TILE_OUTPUTS * 2);
-    line.stages = std::min(line.staged_offset / line.stage_bytes, MOST_STAGES);
+
+    /* Split-K stages its sums in the ring. */
+    uint32_t staged_bytes = is_split_k ? 0 : choice.tile_rows * TILE_OUTPUTS * 2;
+    line.stages = std::min((line.table_offset - staged_bytes) / line.stage_bytes, MOST_STAGES);
     line.early_stages = std::min(EARLY_BYTES / weight_bytes, line.stages);
     return line;
 }

@@ -34,13 +34,71 @@ struct ring_expand_memory {
     /* Such a stage is ready when its barrier here has ended a phase too. Each lane of the two warps
      * arrives once for its stores and once for its copies. */
     mbarrier ready[MOST_STAGES];
+
+    /* And it has been read when each consumer thread has arrived here. The ring's own barrier has
+     * one arrival for a warp, which racecheck doesn't count for the warp's other lanes. */
+    mbarrier read[MOST_STAGES];
     uint32_t used_stages; /* by the last tile's bands */
 
     DEVICE_INLINE void start()
     {
-        for (mbarrier &barrier : ready)
-            barrier.start(2 * 64);
+        for (uint32_t i = 0; i < MOST_STAGES; i++) {
+            ready[i].start(2 * 64);
+            read[i].start(CONSUMER_THREADS);
+        }
     }
+};
+
+/* A helper's or a consumer's way through the stages that hold a band or a list. */
+struct band_cursor {
+    ring_cursor &ring;
+    ring_expand_memory &memory;
+    uint32_t half;
+    uint32_t phases = 0; /* a bit for each slot */
+
+    DEVICE_INLINE char *stage() const
+    {
+        return ring.stage() + half * ring.stage_bytes / 2;
+    }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    /* A helper calls these two. */
+    DEVICE_INLINE char *await_empty() const
+    {
+        memory.read[ring.slot].await(~phases >> ring.slot);
+        ring.await_empty();
+        return stage();
+    }
+
+    DEVICE_INLINE void hand_over(staged_bands contents)
+    {
+        if (lane_id() == 0) {
+            memory.contents[half][ring.slot] = contents;
+            if (half == 0)
+                ring.full().arrive();
+        }
+        memory.ready[ring.slot].arrive();
+        memory.ready[ring.slot].arrive_after_copies();
+        phases ^= 1 << ring.slot;
+        ring.advance();
+    }
+
+    /* And a consumer these. */
+    DEVICE_INLINE staged_bands await_full() const
+    {
+        ring.await_full();
+        memory.ready[ring.slot].await(phases >> ring.slot);
+        auto bits = bit_cast<uint32_t>(memory.contents[half][ring.slot]);
+        return bit_cast<staged_bands>(__shfl_sync(ALL_LANES, bits, 0));
+    }
+
+    DEVICE_INLINE void release(const consumer &me)
+    {
+        memory.read[ring.slot].arrive();
+        phases ^= 1 << ring.slot;
+        me.release(ring.advance());
+    }
+#endif
 };
 
 /* A range of the metadata's segment bands. */
@@ -107,19 +165,6 @@ template <typename T> struct ring_expand {
         return found;
     }
 
-    static DEVICE_INLINE void hand_over(staged_bands contents, uint32_t half, ring_cursor &ring,
-                                        ring_expand_memory &memory)
-    {
-        if (lane_id() == 0) {
-            memory.contents[half][ring.slot] = contents;
-            if (half == 0)
-                ring.full().arrive();
-        }
-        memory.ready[ring.slot].arrive();
-        memory.ready[ring.slot].arrive_after_copies();
-        ring.advance();
-    }
-
     /* Against bank conflicts, some ranks of a staged tile have their halves swapped. */
     static DEVICE_INLINE uint32_t place_in_b(uint32_t rank, uint32_t octet)
     {
@@ -128,15 +173,14 @@ template <typename T> struct ring_expand {
 
     /* The band of lane `source`. Its `low` lies in wgmma's swizzle of 32 bytes. */
     static DEVICE_INLINE void load_band(const found_band &band, uint32_t source, const T *own_low,
-                                        uint32_t tile_rows, bool is_last, uint32_t half,
-                                        ring_cursor &ring, ring_expand_memory &memory)
+                                        uint32_t tile_rows, bool is_last, band_cursor &cursor)
     {
         auto of_source = [&](uint32_t value) { return __shfl_sync(ALL_LANES, value, source); };
         uint32_t lane = lane_id(), height = of_source(band.height), rows = of_source(band.rows),
                  row = lane / 2 - of_source(band.first_row);
         const T *b = pointer_of_lane(band.b, source);
         own_low += of_source(band.low) * TILE_ROWS + lane % 2 * 8;
-        char *to = ring.await_empty() + half * ring.stage_bytes / 2;
+        char *to = cursor.await_empty();
 #pragma unroll
         for (uint32_t j = 0; j < TILE_ROWS; j += 4)
             copy_or_clear(to + place_in_b(j + lane / 8, lane % 8), b + j * TILE_COLUMNS + 8 * lane,
@@ -146,15 +190,15 @@ template <typename T> struct ring_expand {
         for (uint32_t at = 0; at < (height ? (tile_rows + 15) / 16 : 0); at++, row += 16)
             copy_or_clear(to + at * 16 * LOW_ROW_BYTES, own_low + min(row, rows - 1) * TILE_ROWS,
                           row < rows);
-        hand_over({height > 0, false, is_last}, half, ring, memory);
+        cursor.hand_over({height > 0, false, is_last});
     }
 
     /* Fills at least one stage, and returns how many. That doesn't depend on heights, so both
      * warps, and both blocks of a pair, fill equally many. `found` has the range's first bands. */
-    DEVICE_INLINE uint32_t load(const gemm_pipeline &line, const gemm_tile &tile, uint32_t half,
-                                band_range range, found_band (&found)[2], ring_cursor &ring,
-                                ring_expand_memory &memory) const
+    DEVICE_INLINE uint32_t load(const gemm_pipeline &line, const gemm_tile &tile, band_range range,
+                                found_band (&found)[2], band_cursor &cursor) const
     {
+        uint32_t half = cursor.half;
         const T *own_low = low + widths.part_at(line.first_output(tile, half)).index * low_stride;
         uint32_t bands = range.end - range.first, stages = 0;
         uint32_t rounds = max((bands + MOST_LISTED_BANDS - 1) / MOST_LISTED_BANDS, 1U);
@@ -183,11 +227,10 @@ template <typename T> struct ring_expand {
                     uint32_t source = __ffsll(tall) - 1;
                     tall &= tall - 1;
                     load_band(source < 32 ? found[0] : found[1], source % 32, own_low, tile.rows,
-                              !tall && !has_list, half, ring, memory);
+                              !tall && !has_list, cursor);
                 }
             } else if (has_list) {
-                auto *list = reinterpret_cast<found_band *>(ring.await_empty() +
-                                                            half * ring.stage_bytes / 2);
+                auto *list = reinterpret_cast<found_band *>(cursor.await_empty());
                 uint32_t count = 0;
 #pragma unroll
                 for (uint32_t i = 0; i < 2 * MOST_SHORT_ROWS / 8; i++) {
@@ -201,7 +244,7 @@ template <typename T> struct ring_expand {
                             uint8_t(band.first_row + row), band.height};
                     count += __popc(lanes);
                 }
-                hand_over({uint16_t(count), true, round + 1 == 2 * rounds}, half, ring, memory);
+                cursor.hand_over({uint16_t(count), true, round + 1 == 2 * rounds});
                 stages++;
             }
         }
@@ -240,32 +283,19 @@ template <typename T> struct ring_expand {
         });
     }
 
-    /* Waits for a stage of either kind. `phases` has a bit for each slot, and starts at 0. */
-    static DEVICE_INLINE staged_bands await(const consumer &me, ring_cursor &ring, uint32_t &phases,
-                                            ring_expand_memory &memory)
-    {
-        ring.await_full();
-        memory.ready[ring.slot].await(phases >> ring.slot);
-        phases ^= 1 << ring.slot;
-        auto bits = bit_cast<uint32_t>(memory.contents[me.half()][ring.slot]);
-        return bit_cast<staged_bands>(__shfl_sync(ALL_LANES, bits, 0));
-    }
-
     /* Adds the stages with a band, and returns the first with a list, if there is one. */
     template <int KIND, int SUMS>
     DEVICE_INLINE staged_bands add_bands(float (&sums)[SUMS], const gemm_tile &tile,
-                                         const consumer &me, ring_cursor &ring, uint32_t &phases,
-                                         ring_expand_memory &memory) const
+                                         const consumer &me, band_cursor &cursor) const
     {
         staged_bands contents = {};
         while (wanted && !contents.is_last) {
-            contents = await(me, ring, phases, memory);
+            contents = cursor.await_full();
             if (contents.is_list)
                 break;
             if (contents.count > 0)
-                add_band<KIND>(sums, tile.rows, me,
-                               ring.stage() + me.half() * ring.stage_bytes / 2);
-            me.release(ring.advance());
+                add_band<KIND>(sums, tile.rows, me, cursor.stage());
+            cursor.release(me);
         }
         return contents;
     }
@@ -349,20 +379,17 @@ template <typename T> struct ring_expand {
     /* Adds the list of `contents`, if it is one, and those that follow it. */
     DEVICE_INLINE void add_lists(staged_sums<T> staged, const gemm_pipeline &line,
                                  const gemm_tile &tile, staged_bands contents, const consumer &me,
-                                 ring_cursor &ring, uint32_t &phases,
-                                 ring_expand_memory &memory) const
+                                 band_cursor &cursor) const
     {
         if (!contents.is_list)
             return;
         const T *own_low =
             low + widths.part_at(line.first_output(tile, me.half())).index * low_stride;
-        for (;; contents = await(me, ring, phases, memory)) {
+        for (;; contents = cursor.await_full()) {
             sync_warps<CONSUMER_WARPS>();
-            add_list(staged, me,
-                     reinterpret_cast<const found_band *>(ring.stage() +
-                                                          me.half() * ring.stage_bytes / 2),
+            add_list(staged, me, reinterpret_cast<const found_band *>(cursor.stage()),
                      contents.count, own_low);
-            me.release(ring.advance());
+            cursor.release(me);
             if (contents.is_last)
                 break;
         }

@@ -369,13 +369,12 @@ template <typename T>
 side_shrink<T> side_shrink_for(const struct pass &pass, const gemm_job &job, uint32_t readers,
                                uint32_t bytes)
 {
-    static thread_local uint32_t launches;
     uint32_t *counters = pass.space.low_parts_done + MOST_SHRINK_PARTS;
     return {shrink_arguments_for<T>(pass, job),
             pass.space.metadata.all.pieces,
             segment_lists_for(pass, job).low_stride,
             bytes / HELPER_WARPS / 1024 * 1024,
             readers,
-            counters + 1 + launches++ % (SHRINK_COUNTERS - 1),
+            counters + 1 + pass.device->fused_gemms++ % (SHRINK_COUNTERS - 1),
             counters};
 }

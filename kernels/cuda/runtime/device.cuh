@@ -107,6 +107,7 @@ struct device {
     cudaEvent_t joined;
 
     std::vector<decode_graph> graphs; /* smallest first */
+    mutable uint32_t fused_gemms;     /* queued so far; they take turns at the shrink's counters */
 
     struct blas *blas;
     struct uploader *uploader;

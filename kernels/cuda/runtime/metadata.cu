@@ -266,7 +266,7 @@ static uint32_t cut_segments(const row_metadata &metadata, const launch_sizes &s
             segment_band piece = *end;
             piece.first_row += row;
             piece.first_low += row;
-            piece.rows = std::min<uint32_t>(piece.rows - row, LONG_PIECE_ROWS);
+            piece.rows = std::min(piece.rows - row, LONG_PIECE_ROWS);
             if (count + MOST_PARTS <= MOST_SPLIT_PIECES)
                 piece.parts = std::clamp((piece.rows + PIECE_COST) * card.multiprocessors / cost,
                                          1U, MOST_PARTS);
