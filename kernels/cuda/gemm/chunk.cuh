@@ -9,20 +9,37 @@
  *
  * Bit operations turn two codes into two 16-bit numbers, and weight = (number - offset) * factor.
  * No FP8 or integer tensor cores are needed. FP8 has no offset, and keeps there what rounding took
- * from its factor. MXFP4 has only a byte there, the factor's exponent. A plain matrix, which is
- * row-major, reads the same way.
+ * from its factor. NF4 has only the factor, and MXFP4 only a byte, the factor's exponent. A plain
+ * matrix, which is row-major, reads the same way.
+ *
+ * With 4-bit codes a lane's 16 bytes hold two outputs. Word i of them has columns 2i and 2i + 1 of
+ * each eight, which is what wgmma wants in lane i of a quad. So ldmatrix can deal them out.
  */
 #pragma once
 
 #include "kernels/cuda/gemm/gemm.cuh"
 
 constexpr int CHUNK_COLUMNS = QUANTIZED_COLUMN_GROUP;
+static_assert(NF4_GROUP == CHUNK_COLUMNS);
 
 /* Where in a piece lane (g, q) has its codes. This is TMA's 64-byte swizzle, so wgmma can read an
  * FP8 chunk as it lies, and no two quads meet in a bank of shared memory. */
 SHARED_INLINE uint32_t place_of_lane(uint32_t g, uint32_t q)
 {
     return 4 * g + (q ^ g / 2);
+}
+
+/* Which of the four pairs in a word of 4-bit codes is for this output's first or second eight
+ * columns. */
+SHARED_INLINE uint32_t place_of_pair(uint32_t output, uint32_t half)
+{
+    return output % 2 * 2 + half;
+}
+
+/* NF4's take half of the room that quantized_layout_of gives them. */
+__host__ __device__ constexpr uint32_t chunked_scale_bytes(int kind)
+{
+    return kind == QUANT_MXFP4 ? 1 : kind == QUANT_NF4 ? 2 : 4;
 }
 
 /* An FP8 factor is the scale times this, which makes up the exponent's bias. */
@@ -85,7 +102,10 @@ template <typename Work> void with_quant_type(const struct pass &pass, quant_typ
 
 /* NF4 has no arithmetic form. A byte of codes indexes a table of pairs in shared memory, which has
  * a copy for each lane so that no two lanes meet in a bank. */
-using nf4_table = uint32_t[256][32];
+#ifndef NF4_COPIES /* TEMPORARY */
+#define NF4_COPIES 32
+#endif
+using nf4_table = uint32_t[256][NF4_COPIES];
 
 constexpr uint32_t table_bytes(int kind)
 {
@@ -95,7 +115,8 @@ constexpr uint32_t table_bytes(int kind)
 DEVICE_INLINE void fill_table(nf4_table &table, const chunked_matrix &weight)
 {
     for (uint32_t i = threadIdx.x; i < sizeof table / sizeof(uint4); i += blockDim.x) {
-        uint32_t pair = weight.nf4[i / 8 % 16] | weight.nf4[i / 128] << 16;
+        uint32_t pair = weight.nf4[i / (NF4_COPIES / 4) % 16] | weight.nf4[i / (4 * NF4_COPIES)]
+                                                                    << 16;
         reinterpret_cast<uint4 *>(table)[i] = {pair, pair, pair, pair};
     }
     __syncthreads();
@@ -142,7 +163,10 @@ DEVICE_INLINE pair_of<T> numbers(uint32_t word, uint32_t pair, pair_of<T> offset
     [[maybe_unused]] constexpr uint32_t COUNTING = is_bf16<T> ? 0x43004300 : 0x64006400;
 
     if constexpr (KIND == QUANT_NF4) {
-        return bit_cast<P>(table[__byte_perm(word, 0, 0x4440 + pair)][lane_id()]);
+        /* A dot product of bytes picks the codes and makes an address of them in one go. */
+        uint32_t at =
+            __dp4a(word, uint32_t(sizeof *table) << 8 * pair, 4 * (lane_id() % NF4_COPIES));
+        return *reinterpret_cast<const P *>(reinterpret_cast<const char *>(table) + at);
     } else if constexpr (KIND == QUANT_UINT4) {
         return __hsub2(bit_cast<P>(mask_and_set(word >> 4 * pair, 0x000f000f, COUNTING)), offset);
     } else if constexpr (KIND == QUANT_MXFP4) {
@@ -181,6 +205,12 @@ template <typename T> DEVICE_INLINE uint32_t exponent_scale(uint32_t exponents, 
     return is_bf16<T> ? exponent << 7 : pack_pair<T>(__uint_as_float(exponent << 23), 0);
 }
 
+/* The same from one of two NF4 factors. */
+DEVICE_INLINE uint32_t half_of(uint32_t factors, uint32_t index)
+{
+    return factors >> 16 * index;
+}
+
 /* The 32 outputs of one warp. The first may be any multiple of 4, but only the lanes whose outputs
  * the matrix has may fetch or load. */
 template <typename T, int KIND> struct chunk_reader {
@@ -189,7 +219,8 @@ template <typename T, int KIND> struct chunk_reader {
                                                                             : 2;
 
     /* The scales of a lane's four outputs. */
-    using lane_scales = std::conditional_t<KIND == QUANT_MXFP4, uint32_t, uint4>;
+    using lane_scales = std::conditional_t<KIND == QUANT_MXFP4, uint32_t,
+                                           std::conditional_t<KIND == QUANT_NF4, uint2, uint4>>;
 
     struct chunk {
         uint4 pieces[PIECES];
@@ -262,9 +293,10 @@ template <typename T, int KIND> struct chunk_reader {
                     load_once_if(wanted, own + uint64_t(index) * 32 * PIECES + 32 * i, policy);
             }
         }
-        const lane_scales *own = scales + 8 * weight.group_of(4 * index + lane_in_quad()) + quad;
-        if constexpr (KIND == QUANT_MXFP4)
-            loaded.scales = wanted ? __ldg(own) : 0;
+        uint32_t group = KIND == QUANT_NF4 ? index : weight.group_of(4 * index + lane_in_quad());
+        const lane_scales *own = scales + 8 * group + quad;
+        if constexpr (sizeof(lane_scales) < sizeof(uint4))
+            loaded.scales = wanted ? __ldg(own) : lane_scales{};
         else
             loaded.scales = load_once_if(KIND != QUANT_NONE && wanted, own, policy);
         return loaded;
@@ -279,13 +311,18 @@ template <typename T, int KIND> struct chunk_reader {
             uint32_t pairs[4], scale;
             if constexpr (KIND == QUANT_MXFP4)
                 scale = exponent_scale<T>(loaded.scales, output);
+            else if constexpr (KIND == QUANT_NF4)
+                scale = half_of(output < 2 ? loaded.scales.x : loaded.scales.y, output % 2);
             else
                 scale = word_of(loaded.scales, output);
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                int word = (2 * output + half) * PIECES / 2 + (PIECES == 4 ? i / 2 : 0);
-                pairs[i] = dequantize_pair<T, KIND>(word_of(loaded.pieces[word / 4], word % 4), i,
-                                                    scale, table);
+                if constexpr (PIECES == 2)
+                    pairs[i] = dequantize_pair<T, KIND>(word_of(loaded.pieces[output / 2], i),
+                                                        place_of_pair(output, half), scale, table);
+                else
+                    pairs[i] = dequantize_pair<T, KIND>(
+                        word_of(loaded.pieces[output], 2 * half + i / 2), i, scale, table);
             }
             return {pairs[0], pairs[1], pairs[2], pairs[3]};
         }
@@ -302,11 +339,13 @@ template <typename T, int KIND> struct chunk_reader {
         } else {
             uint32_t exponent = min(__byte_perm(loaded.scales, 0, 0x4440 + output) + 96, 255U);
             auto factor = bit_cast<pair_of<T>>(exponent * 0x00800080);
-            uint32_t word = word_of(loaded.pieces[output / 2], (2 * output + half) % 4), pairs[4];
+            uint32_t pairs[4], place = place_of_pair(output, half);
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                pairs[i] = bit_cast<uint32_t>(
-                    __hmul2(bit_cast<pair_of<T>>(tiny_fp4_pair(word, i)), factor));
+                pairs[i] =
+                    bit_cast<uint32_t>(__hmul2(bit_cast<pair_of<T>>(tiny_fp4_pair(
+                                                   word_of(loaded.pieces[output / 2], i), place)),
+                                               factor));
             return {pairs[0], pairs[1], pairs[2], pairs[3]};
         }
     }

@@ -14,6 +14,7 @@
 
 #include "kernels/cuda/gemm/chunk.cuh"
 #include "kernels/cuda/gemm/schedule_sm90.cuh"
+#include "kernels/cuda/runtime/ldmatrix.cuh"
 #include "kernels/cuda/runtime/sm90.cuh"
 #include "kernels/cuda/runtime/wgmma.cuh"
 
@@ -32,7 +33,7 @@ template <int KIND> struct operand_kind {
     static constexpr uint32_t SLAB_CHUNKS = FP8_MMAS ? 2 : 1;
     static constexpr uint32_t SLAB_COLUMNS = SLAB_CHUNKS * CHUNK_COLUMNS;
     static constexpr uint32_t CHUNK_BYTES = MATRIX_ROW_GROUP * CHUNK_COLUMNS * BITS / 8;
-    static constexpr uint32_t SCALE_BYTES = KIND == QUANT_MXFP4 ? 1 : 4;
+    static constexpr uint32_t SCALE_BYTES = chunked_scale_bytes(KIND);
     static constexpr uint32_t HALF_SLAB_BYTES = 2 * SLAB_CHUNKS * CHUNK_BYTES;
 
     /* In a stage of a tile with few rows, there are several, since a stage has a fixed cost. */
@@ -312,47 +313,62 @@ struct consumer {
     }
 };
 
-/* The first operand for the 16 columns of `unit` in a chunk. */
-template <typename T, int KIND>
-DEVICE_INLINE uint4 dequantize_unit(const consumer &me, const char *chunk, uint32_t unit,
-                                    uint2 scales, const nf4_table &table)
-{
-    constexpr uint32_t PIECE_BYTES = 512;
-    const char *codes = chunk + 16 * place_of_lane(quad_id(), unit);
-    uint32_t pair = lane_in_quad();
-    uint4 words; /* the first output's columns from 0 and from 8, then the second's */
-    if constexpr (operand_kind<KIND>::BITS == 4) {
-        words = *reinterpret_cast<const uint4 *>(codes + me.warp % 2 * PIECE_BYTES);
-    } else {
-        auto *own =
-            reinterpret_cast<const uint32_t *>(codes + me.warp % 2 * 2 * PIECE_BYTES) + pair / 2;
-        words = {own[0], own[2], own[PIECE_BYTES / 4], own[PIECE_BYTES / 4 + 2]};
-    }
-    return {dequantize_pair<T, KIND>(words.x, pair, scales.x, table),
-            dequantize_pair<T, KIND>(words.z, pair, scales.y, table),
-            dequantize_pair<T, KIND>(words.y, pair, scales.x, table),
-            dequantize_pair<T, KIND>(words.w, pair, scales.y, table)};
-}
-
 /* The scales of a consumer's two outputs. */
 template <typename T, int KIND> DEVICE_INLINE uint2 load_scales(const char *own)
 {
     if constexpr (KIND == QUANT_MXFP4) {
         uint32_t exponents = *reinterpret_cast<const uint16_t *>(own);
         return {exponent_scale<T>(exponents, 0), exponent_scale<T>(exponents, 1)};
+    } else if constexpr (KIND == QUANT_NF4) {
+        uint32_t factors = *reinterpret_cast<const uint32_t *>(own);
+        return {half_of(factors, 0), half_of(factors, 1)};
     } else {
         return *reinterpret_cast<const uint2 *>(own);
     }
 }
 
-/* One warp group dequantizes while the other's MMAs run. */
+/* The first operands for a chunk's four units of 16 columns. scales_of(unit) gives theirs. */
+template <typename T, int KIND, typename Scales>
+DEVICE_INLINE void dequantize_chunk(uint4 (&weights)[4], const consumer &me, const char *chunk,
+                                    Scales scales_of, const nf4_table &table)
+{
+    constexpr uint32_t PIECE_BYTES = 512, BITS = operand_kind<KIND>::BITS;
+    const char *pieces = chunk + me.warp % 2 * BITS / 4 * PIECE_BYTES;
+    [[maybe_unused]] uint4 packed;
+    if constexpr (BITS == 4)
+        packed = load_matrices<false>(pieces + 16 * place_of_lane(lane_id() % 8, lane_id() / 8));
+#pragma unroll
+    for (uint32_t unit = 0; unit < 4; unit++) {
+        uint2 scales = scales_of(unit);
+        auto pair_for = [&](uint32_t output, uint32_t half) {
+            uint32_t scale = output ? scales.y : scales.x;
+            if constexpr (BITS == 4) {
+                return dequantize_pair<T, KIND>(word_of(packed, unit), place_of_pair(output, half),
+                                                scale, table);
+            } else {
+                auto *words = reinterpret_cast<const uint32_t *>(
+                    pieces + output * PIECE_BYTES + 16 * place_of_lane(quad_id(), unit));
+                return dequantize_pair<T, KIND>(words[2 * half + lane_in_quad() / 2],
+                                                lane_in_quad(), scale, table);
+            }
+        };
+        weights[unit] = {pair_for(0, 0), pair_for(1, 0), pair_for(0, 1), pair_for(1, 1)};
+    }
+}
+
+#ifndef SLABS_AT_ONCE /* TEMPORARY */
+#define SLABS_AT_ONCE 2
+#endif
+
+/* One warp group dequantizes while the other's MMAs run, or its own for the slabs before. */
 template <typename T, int KIND, int N, int SLABS, int SUMS>
 DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipeline &line,
                                          const gemm_tile &tile, const consumer &me,
                                          ring_cursor &ring, const nf4_table &table)
 {
     using kind = operand_kind<KIND>;
-    constexpr int UNITS = SLABS > 1 ? 8 : 4; /* in registers at a time */
+    constexpr uint32_t AT_ONCE = SLABS > SLABS_AT_ONCE ? SLABS_AT_ONCE : SLABS;
+    constexpr uint32_t GROUP_BYTES = MATRIX_ROW_GROUP * kind::SCALE_BYTES;
     uint32_t slab_step = line.schedule.tile_rows * SLAB_ROW_BYTES / 16;
 
 #pragma unroll 1
@@ -364,30 +380,35 @@ DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipelin
                              me.half() * SLABS * kind::HALF_SLAB_BYTES +
                              me.strip() * kind::CHUNK_BYTES;
         const char *scales = stage + line.scale_offset +
-                             (me.warp / 2 * line.stage_groups * MATRIX_ROW_GROUP +
-                              me.first_output() % MATRIX_ROW_GROUP) *
-                                 kind::SCALE_BYTES;
+                             me.warp / 2 * line.stage_groups * GROUP_BYTES +
+                             me.first_output() % MATRIX_ROW_GROUP * kind::SCALE_BYTES;
         uint64_t x = operand_at(stage);
-#pragma unroll 1
-        for (uint32_t first = 0; first < 4 * SLABS; first += UNITS) {
-            uint4 weights[UNITS];
+        uint4 weights[SLABS][4];
 #pragma unroll
-            for (uint32_t i = 0; i < UNITS; i++) {
-                uint32_t group = line.weight.group_of(first_unit + first + i) - first_group;
-                weights[i] = dequantize_unit<T, KIND>(
-                    me, chunks + (first / 4 + i / 4) * kind::HALF_SLAB_BYTES, i % 4,
-                    load_scales<T, KIND>(scales + group * MATRIX_ROW_GROUP * kind::SCALE_BYTES),
-                    table);
+        for (uint32_t first = 0; first < SLABS; first += AT_ONCE) {
+#pragma unroll
+            for (uint32_t slab = first; slab < first + AT_ONCE; slab++) {
+                auto scales_of = [&](uint32_t unit) {
+                    uint32_t group =
+                        KIND == QUANT_NF4
+                            ? slab
+                            : line.weight.group_of(first_unit + 4 * slab + unit) - first_group;
+                    return load_scales<T, KIND>(scales + group * GROUP_BYTES);
+                };
+                dequantize_chunk<T, KIND>(weights[slab], me, chunks + slab * kind::HALF_SLAB_BYTES,
+                                          scales_of, table);
             }
-            pin(weights);
+#pragma unroll
+            for (uint32_t slab = first; slab < first + AT_ONCE; slab++)
+                pin(weights[slab]);
             wgmma_begin();
 #pragma unroll
-            for (uint32_t i = 0; i < UNITS; i++)
-                wgmma<N>::template registers<T>(sums, weights[i],
-                                                x + (first / 4 + i / 4) * slab_step + i % 4 * 2);
+            for (uint32_t i = 4 * first; i < 4 * (first + AT_ONCE); i++)
+                wgmma<N>::template registers<T>(sums, weights[i / 4][i % 4],
+                                                x + i / 4 * slab_step + i % 4 * 2);
             wgmma_commit();
-            wgmma_wait<0>();
         }
+        wgmma_wait<0>();
         me.release(ring.advance());
     }
 }

@@ -24,31 +24,34 @@ matrix device_quantized_new(struct device *device, uint32_t rows, uint32_t colum
 
 /* ---- Filling */
 
-/* A lane's 16 codes of one output. Except in NF4, a shift and a mask leave two neighbours. */
-static void pack_codes(quant_type kind, const uint8_t (&codes)[16], uint8_t *out)
+/* Puts a lane's 16 codes of one output into its 16 bytes. NF4 has two neighbours in a byte, and the
+ * other 4-bit kinds have them where a shift and a mask leave both. */
+static void pack_codes(quant_type kind, const uint8_t (&codes)[16], uint32_t output, uint8_t *out)
 {
-    if (code_bits(kind) == 8)
+    if (code_bits(kind) == 8) {
         memcpy(out, codes, sizeof codes);
-    for (int i = 0; i < 8 && kind == QUANT_NF4; i++)
-        out[i] = codes[2 * i] | codes[2 * i + 1] << 4;
-    for (int i = 0; i < 8 && (kind == QUANT_UINT4 || kind == QUANT_MXFP4); i++) {
-        int first = i / 4 * 8 + i % 2 * 4 + i % 4 / 2;
-        out[i] = codes[first] | codes[first + 2] << 4;
+        return;
     }
+    uint32_t step = kind == QUANT_NF4 ? 8 : 4, apart = kind == QUANT_NF4 ? 4 : 16, words[4];
+    memcpy(words, out, sizeof words);
+    for (uint32_t i = 0; i < 8; i++)
+        words[i % 4] |= uint32_t(codes[2 * i] | codes[2 * i + 1] << apart)
+                        << step * place_of_pair(output, i / 4);
+    memcpy(out, words, sizeof words);
 }
 
 /* `chunks` are those of the output's 32. */
 static void arrange_codes(const quantized_rows &row, uint32_t output, uint8_t *chunks)
 {
-    uint32_t lane_bytes = 2 * code_bits(row.quant.kind), start = output % 4 * lane_bytes;
-    uint8_t *first = chunks + start / 16 * 512 + start % 16;
+    uint32_t lane_bytes = 2 * code_bits(row.quant.kind);
+    uint8_t *first = chunks + output % 4 * lane_bytes / 16 * 512;
     for (uint32_t column = 0; column < row.columns; column += GROUP_UNIT) {
         uint8_t codes[GROUP_UNIT] = {};
         if (column + GROUP_UNIT <= row.columns)
             memcpy(codes, row.codes + column, GROUP_UNIT);
         else
             memcpy(codes, row.codes + column, row.columns - column);
-        pack_codes(row.quant.kind, codes,
+        pack_codes(row.quant.kind, codes, output,
                    first + column / CHUNK_COLUMNS * 128 * lane_bytes +
                        16 * place_of_lane(output / 4, column % CHUNK_COLUMNS / GROUP_UNIT));
     }
@@ -80,7 +83,7 @@ bool device_quantized_write(struct device *device, const matrix *matrix, uint32_
     uint64_t padded = round_up(rows, MATRIX_ROW_GROUP);
     std::vector<uint8_t> codes(padded * row_bytes);
     quant_type kind = matrix->quant.kind;
-    uint64_t size = scale_bytes(kind);
+    uint64_t size = chunked_scale_bytes(kind);
     std::vector<uint8_t> scales(padded * groups * size);
     for (uint32_t i = 0; i < rows; i++) {
         quantized_rows row = quantized_rows_after(*from, i);
