@@ -84,13 +84,10 @@ void merge_decode_parts(const struct pass &pass, const struct attention &attenti
     while (spread < 32 && spread * PARTS_AT_ONCE * line.count < line.workers)
         spread *= 2;
     uint32_t threads = line.heads * line.head_dim / 8 * spread;
+    launch_shape shape = {dim3(line.count, divide_up(threads, MERGE_THREADS)), MERGE_THREADS};
+    shape.keeps_shared_memory = true;
     with_dtype(pass.device, [&](auto element) {
-        auto kernel = merge_parts<decltype(element)>;
-        if (pass.card().is_hopper) /* so that the next GEMM can start beside it */
-            CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                       cudaSharedmemCarveoutMaxShared));
-        launch(pass.device, kernel,
-               {dim3(line.count, divide_up(threads, MERGE_THREADS)), MERGE_THREADS}, line, spread,
-               attention.sinks, attention.params.gated, pass.space.attended);
+        launch(pass.device, merge_parts<decltype(element)>, shape, line, spread, attention.sinks,
+               attention.params.gated, pass.space.attended);
     });
 }

@@ -124,7 +124,7 @@ struct run_list {
             layout.first_place(about.length, work.line.listed_window) + run * DECODE_RUN_TOKENS;
         uint32_t oldest = layout.place_of(first_in_window(about.length, work.window));
         uint32_t newest = layout.place_of(about.length - 1);
-        uint32_t own = lane_id() * layout.grain, block = (first + own) / layout.block_places;
+        uint32_t own = lane_id() * layout.grain(), block = (first + own) / layout.block_places;
         piece = 0;
         token = first + own - block * layout.block_places;
         if (first + own <= newest)
@@ -137,7 +137,7 @@ struct run_list {
             return (1U << (min(max(place, start), end) - start)) - 1;
         };
         bits = before(newest + 1) & ~before(oldest);
-        if (token + layout.grain == layout.block_places)
+        if (token + layout.grain() == layout.block_places)
             bits &= layout.last_mask;
         bits |= (end > newest ? RUN_ENDS_ROW : 0) |
                 (end > layout.place_of(about.settled) ? RUN_IS_NEW : 0);
@@ -162,7 +162,7 @@ struct run_source {
                                        uint32_t each)
     {
         return {held(place >> layout.grain_shift),
-                held(start + (place & (layout.grain - 1)) * each)};
+                held(start + (place & (layout.grain() - 1)) * each)};
     }
 };
 
@@ -197,7 +197,7 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
     const run_source key_source = source_of_keys(0);
 
     /* A lane brings up to eight scales, if they start at its place. */
-    const uint32_t scales_together = min(work.layout.grain, 8U);
+    const uint32_t scales_together = min(work.layout.grain(), 8U);
     const uint32_t scale_place = lane_id() % DECODE_RUN_TOKENS;
     const uint32_t scale_bits =
         held(scale_place & (scales_together - 1) ? 0 : ((1 << scales_together) - 1) << scale_place);
@@ -243,7 +243,7 @@ template <int COLUMNS, bool IS_FP8> struct kv_ring {
 #pragma unroll
         for (int i = 1; i < 4; i++)
             keys[i] = keys[0] + 4 * i * work.kv.token_bytes;
-        if (work.layout.grain < DECODE_RUN_TOKENS)
+        if (work.layout.grain() < DECODE_RUN_TOKENS)
 #pragma unroll
             for (int i = 1; i < 4; i++)
                 keys[i] = address_of(source_of_keys(i), 0);

@@ -399,11 +399,7 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
                      job.stacked, deep_rows),
                 ROW_THREADS},
                work);
-
-    /* On an idle multiprocessor it would make shared memory into L1, and keep the next GEMM out. */
-    if (shape.grid.x * shape.grid.y < pass.card().multiprocessors)
-        CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                   cudaSharedmemCarveoutMaxShared));
+    shape.keeps_shared_memory = shape.grid.x * shape.grid.y < pass.card().multiprocessors;
     launch(pass.device, kernel, shape, work, arguments...);
 }
 

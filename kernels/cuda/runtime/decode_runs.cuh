@@ -10,18 +10,23 @@
 struct run_layout {
     uint32_t block_tokens;
     uint32_t block_places;
-    uint32_t grain; /* the places that a run has of each of its blocks: a power of two */
     uint32_t grain_shift;
     uint32_t last_mask; /* a bit for each place with a token, in a run that ends a block */
 
     explicit run_layout(uint32_t tokens)
-        : block_tokens(tokens), grain(1), grain_shift(0), last_mask(0)
+        : block_tokens(tokens), grain_shift(0), last_mask(0)
     {
-        for (; grain < tokens && grain < DECODE_RUN_TOKENS; grain_shift++)
-            grain *= 2;
-        block_places = round_up(tokens, grain);
+        while (grain() < tokens && grain() < DECODE_RUN_TOKENS)
+            grain_shift++;
+        block_places = round_up(tokens, grain());
         for (uint32_t i = 0; i < DECODE_RUN_TOKENS; i++)
-            last_mask |= uint32_t(block_places - grain + i % grain < tokens) << i;
+            last_mask |= uint32_t(block_places - grain() + i % grain() < tokens) << i;
+    }
+
+    /* The places that a run has of each of its blocks. */
+    __host__ __device__ uint32_t grain() const
+    {
+        return 1U << grain_shift;
     }
 
     __host__ __device__ uint32_t place_of(uint32_t position) const
@@ -32,7 +37,7 @@ struct run_layout {
     /* Where the first run starts, of those for the last `window` of `length` tokens. */
     __host__ __device__ uint32_t first_place(uint32_t length, uint32_t window) const
     {
-        return place_of(first_in_window(length, window)) & -grain;
+        return place_of(first_in_window(length, window)) & -grain();
     }
 
     uint32_t runs(uint32_t length, uint32_t window) const

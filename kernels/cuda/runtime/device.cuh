@@ -168,6 +168,10 @@ struct launch_shape {
     cudaStream_t stream = nullptr; /* the device's main one unless set */
     bool overlaps = true; /* programmatic dependent launch: the kernel calls await_inputs() */
     uint32_t cluster_blocks = 0; /* along x; Hopper only */
+
+    /* On an idle multiprocessor a kernel makes the shared memory that it doesn't need into L1, which
+     * keeps the next GEMM from starting beside it. */
+    bool keeps_shared_memory = false;
 };
 
 /* Lets a kernel have more than 48 KiB. */
@@ -177,12 +181,19 @@ template <typename... Parameters, typename... Arguments>
 void launch(const struct device *device, void (*kernel)(Parameters...), launch_shape shape,
             Arguments... arguments)
 {
-    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchAttribute attributes[3] = {};
+    uint32_t count = 1;
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[0].val.programmaticStreamSerializationAllowed =
         shape.overlaps && device->card.is_hopper;
-    attributes[1].id = cudaLaunchAttributeClusterDimension;
-    attributes[1].val.clusterDim = {shape.cluster_blocks, 1, 1};
+    if (shape.cluster_blocks) {
+        attributes[count].id = cudaLaunchAttributeClusterDimension;
+        attributes[count++].val.clusterDim = {shape.cluster_blocks, 1, 1};
+    }
+    if (shape.keeps_shared_memory && device->card.is_hopper) {
+        attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+        attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    }
 
     cudaLaunchConfig_t config = {};
     config.gridDim = shape.grid;
@@ -190,7 +201,7 @@ void launch(const struct device *device, void (*kernel)(Parameters...), launch_s
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = shape.stream ? shape.stream : device->stream;
     config.attrs = attributes;
-    config.numAttrs = shape.cluster_blocks ? 2 : 1;
+    config.numAttrs = count;
     if (shape.shared_bytes > 0)
         allow_shared_memory(reinterpret_cast<const void *>(kernel), shape.shared_bytes);
     CHECK(cudaLaunchKernelEx(&config, kernel, Parameters(arguments)...));
