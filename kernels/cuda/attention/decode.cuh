@@ -10,6 +10,7 @@
  */
 #pragma once
 
+#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/runtime/kv.cuh"
 
 /* Merging shorter parts costs more than they spread. */
@@ -24,6 +25,7 @@ struct decode_line {
     uint32_t head_dim;
     float *part_sums;    /* [slot][head][head_dim] */
     float2 *part_scales; /* [slot][head]: the score that has weight 1, and the sum of weights */
+    uint64_t *stamps;    // KNOB
 
     DEVICE_INLINE uint32_t first_run(uint32_t row) const
     {

@@ -11,6 +11,7 @@
  */
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
+#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/expand.cuh"
 #include "kernels/cuda/runtime/sm90.cuh"
 
@@ -38,29 +39,60 @@ template <typename T> struct band_place {
     }
 };
 
-/* Eight columns of one band's B. */
+/* One band's B, at eight columns for each lane. Each group of eight lanes has one `low`, so tensor
+ * cores can take its columns together. The whole warp calls these functions. */
 template <typename T> struct band_of_b {
-    uint4 ranks[TILE_ROWS];
+    static constexpr uint32_t GROUPS = 4;
+
+    /* Of group i, lane q of quad g has ranks 4q to 4q + 3 of lane g's columns, as mma takes them.
+     */
+    uint4 columns[GROUPS][4];
     band_place<T> place;
 
     DEVICE_INLINE void load(uint32_t column)
     {
+        uint32_t first_rank = 4 * lane_in_quad();
+        uint4 ranks[GROUPS][4];
 #pragma unroll
-        for (uint32_t rank = 0; rank < TILE_ROWS; rank++)
-            ranks[rank] = load_once_if(rank < place.height,
-                                       place.tile + rank * TILE_COLUMNS + column % TILE_COLUMNS);
+        for (uint32_t i = 0; i < GROUPS; i++) {
+            const T *b = pointer_of_lane(place.tile + column % TILE_COLUMNS, 8 * i + quad_id());
+            uint32_t height = __shfl_sync(ALL_LANES, place.height, 8 * i + quad_id());
+#pragma unroll
+            for (uint32_t j = 0; j < 4; j++)
+                ranks[i][j] =
+                    load_once_if(first_rank + j < height, b + (first_rank + j) * TILE_COLUMNS);
+        }
+#pragma unroll
+        for (uint32_t i = 0; i < 4 * GROUPS; i++) {
+            auto word = [&](int rank) { return word_of(ranks[i / 4][rank], i % 4); };
+            uint4 &a = columns[i / 4][i % 4];
+            a = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+                 __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
+        }
     }
 
-    /* sum += B low. What `meanwhile` loads is on its way together with low. */
+    /* sum += B low. What `meanwhile` loads is on its way together with low. Group i's low is the
+     * weights of sum 2i, which lane i of each quad gets. */
     template <typename Meanwhile>
     DEVICE_INLINE void add_to(octet &sum, const T *lows, Meanwhile meanwhile) const
     {
-        const T *low = lows + place.low;
-        uint4 packed[2] = {load_if(place.height > 0, low), load_if(place.height > 0, low + 8)};
+        uint32_t at = __shfl_sync(ALL_LANES, place.height ? place.low : UINT32_MAX, lane_id() & 24);
+        uint2 low = {};
+        if (at != UINT32_MAX)
+            low = *reinterpret_cast<const uint2 *>(lows + at + 4 * lane_in_quad());
         meanwhile();
+        if (!__any_sync(ALL_LANES, at != UINT32_MAX))
+            return;
+        octet even = {}, odd = {};
 #pragma unroll
-        for (uint32_t rank = 0; rank < TILE_ROWS && place.height > 0; rank++)
-            add_scaled(sum, unpack<T>(ranks[rank]), unpack<T>(packed[rank / 8]).at[rank % 8]);
+        for (uint32_t i = 0; i < GROUPS; i++)
+#pragma unroll
+            for (uint32_t j = 0; j < 4; j++)
+                mma<T>(even.at[2 * j], odd.at[2 * j], even.at[2 * j + 1], odd.at[2 * j + 1],
+                       columns[i][j], quad_id() == 2 * i ? low : uint2{});
+#pragma unroll
+        for (uint32_t i = 0; i < 8; i++)
+            sum.at[i] += __shfl_sync(ALL_LANES, even.at[i], lane_id() % 8 * 4 + lane_id() / 8);
     }
 };
 
@@ -76,6 +108,7 @@ template <typename T> struct row_fragment {
     band_place<T> found;
     uint32_t rare_rows; /* a bit for each turn whose row has more bands, gains or biases */
     band_of_b<T> b;
+    uint64_t *stamps = nullptr; // KNOB
 
     DEVICE_INLINE row_fragment(const epilogue_arguments<T> &work, stacked_part part,
                                uint32_t column)
@@ -118,7 +151,7 @@ template <typename T> struct row_fragment {
         b.place = {pointer_of_lane(found.tile, finder),
                    __shfl_sync(ALL_LANES, found.height, finder),
                    __shfl_sync(ALL_LANES, found.low, finder)};
-        if (turn() == 0 || b.place.tile != held)
+        if (turn() == 0 || __any_sync(ALL_LANES, b.place.tile != held))
             b.load(column);
     }
 
@@ -144,7 +177,9 @@ template <typename T> struct row_fragment {
         b.add_to(values[0], work.low, [&] {
             if (!LEAN)
                 add_sums();
+            stamp(stamps, 3, 0, values[0].at[0]);
         });
+        stamp(stamps, 4, 0, values[0].at[0]);
         term_list terms = {};
         if (__builtin_expect(rare_rows >> turn() & 1, 0)) {
             cuda_row about = shallow(row);
@@ -233,23 +268,31 @@ DEVICE_INLINE uint32_t thread_in_row()
 template <typename T, bool LEAN>
 __global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
     const __grid_constant__ epilogue_arguments<T> work, const __grid_constant__ qkv_epilogue qkv,
-    uint32_t outputs)
+    uint32_t outputs, uint64_t *stamps)
 {
+    stamp(stamps, 0);
     let_next_kernel_start();
     head_place place(qkv, work.widths, outputs, blockIdx.x);
     row_fragment<T> out(work, place.part, place.column);
+    out.stamps = LEAN ? nullptr : stamps;
+    if (!LEAN && work.uneven)
+        touch(work), touch(qkv);
     octet values;
     if constexpr (LEAN) {
         await_inputs();
+        stamp(stamps, 2);
         values = out.template epilogue<4, true>([] {});
     }
     head_run run(work.batch, qkv, out.row);
     head_fragment<T> head(work.batch, run, place);
     if constexpr (!LEAN) {
+        stamp(stamps, 1);
         await_inputs();
+        stamp(stamps, 2);
         values = out.template epilogue<6, false>([] {});
     }
     head.finish(values, out.active());
+    stamp(stamps, 7);
 }
 
 /* A multiprocessor holds this many blocks of the lean kernel, and one beside any GEMM. */
@@ -257,21 +300,30 @@ constexpr uint32_t LEAN_GLU_BLOCKS = 4, LEAN_GLU_REGISTERS = 104;
 
 /* Half of a warp has gates, and the other half what they multiply. */
 template <typename T, bool LEAN>
-__global__ __maxnreg__(LEAN ? LEAN_GLU_REGISTERS : 168) void glu_by_row(
-    const __grid_constant__ epilogue_arguments<T> work, glu_epilogue glu, T *activated_RI)
+__global__
+__maxnreg__(LEAN ? LEAN_GLU_REGISTERS
+                 : 168) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                        glu_epilogue glu, T *activated_RI, uint64_t *stamps)
 {
+    stamp(stamps, 0);
     constexpr int PARTIALS_AT_ONCE = LEAN ? 2 : 6;
     let_next_kernel_start();
     uint32_t width = work.widths.first_width, side = lane_id() / 16;
     row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
+    out.stamps = LEAN ? nullptr : stamps;
+    if (!LEAN && work.uneven)
+        touch(work);
+    stamp(stamps, 1);
     await_inputs();
+    stamp(stamps, 2);
     do {
         octet values = out.template epilogue<PARTIALS_AT_ONCE, false>([] {});
         glu.apply(values, octet_of_lane_xor(values, 16));
         if (out.active() && side == 1)
             store_octet(activated_RI + out.row * width + out.column, values);
     } while (LEAN && out.next_row());
+    stamp(stamps, 7);
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -328,12 +380,12 @@ struct cluster_reducer {
 
 /* The blocks of a row are a cluster. */
 template <typename T, bool LEAN>
-__global__
-__launch_bounds__(ROW_THREADS,
-                  LEAN ? 5 : 3) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                                 const __grid_constant__ end_arguments<T> ending)
+__global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
+    const __grid_constant__ epilogue_arguments<T> work,
+    const __grid_constant__ end_arguments<T> ending, uint64_t *stamps)
 {
 #if __CUDA_ARCH__ >= 900
+    stamp(stamps, 0);
     let_next_kernel_start();
     __shared__ cluster_reducer::inbox inboxes[2];
     cluster_reducer cluster(inboxes);
@@ -352,7 +404,12 @@ __launch_bounds__(ROW_THREADS,
     if (!LEAN)
         load_weights();
 
+    out.stamps = LEAN ? nullptr : stamps;
+    if (!LEAN && work.uneven)
+        touch(work), touch(ending);
+    stamp(stamps, 1);
     await_inputs();
+    stamp(stamps, 2);
     uint4 before = load_if(!LEAN && out.active(), residual);
     octet y = out.template epilogue<6, LEAN>([&] {
         before = load_if(out.active(), residual);
@@ -369,14 +426,16 @@ __launch_bounds__(ROW_THREADS,
     if (!next_norm.norm.weight)
         return;
 
+    stamp(stamps, 5);
     octet weighted = next_norm.weighted(values, out.column, true);
     float2 both = cluster.sum_and_max({sum_of_squares(values), largest_size(weighted)});
     if (out.active())
         normed_writer<T>(ending.normed_RH, ending.fp8, out.row, width,
                          ending.inverse_size(both.x, width), both.y)
             .store(out.column, weighted);
+    stamp(stamps, 7);
 #else
-    (void)work, (void)ending;
+    (void)stamps, (void)work, (void)ending;
     __trap();
 #endif
 }
@@ -393,6 +452,7 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
     uint32_t turns = room ? std::min<uint32_t>(divide_up(job.rows, runs), MOST_ROW_TURNS) : 1;
     shape.grid.y = divide_up(job.rows, turns);
     epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, gemm, turns);
+    work.uneven = sm_knob("SM_PRE", 1) > 1;
     if (deep_rows > 0)
         launch(pass.device, add_deep_rows<T>,
                {dim3(tile_count(std::max(job.widths.first_width, job.widths.part(2).width)),
@@ -400,7 +460,7 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
                 ROW_THREADS},
                work);
     shape.keeps_shared_memory = shape.grid.x * shape.grid.y < pass.card().multiprocessors;
-    launch(pass.device, kernel, shape, work, arguments...);
+    launch(pass.device, kernel, shape, work, arguments..., stamps_for(job.module, 1));
 }
 
 static launch_shape shape_for(const gemm_job &job)

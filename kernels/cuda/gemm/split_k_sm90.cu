@@ -4,12 +4,12 @@
  * spreads a narrow matrix over the card. The kernel leaves registers and shared memory for the
  * epilogue kernel after it, which fetches its B meanwhile and then adds the partial sums.
  */
+#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/ring_shrink_sm90.cuh"
 
 constexpr uint32_t SPLIT_K_ARENA_BYTES = 204 << 10, SPLIT_K_THREADS = CONSUMER_THREADS + 2 * 32;
 
-constexpr uint32_t LEAST_SHRINK_STAGE_BYTES =
-    CONSUMER_WARPS * SHRINK_BYTES_PER_TILE + 8 * ROW_PADDING_BYTES;
+constexpr uint32_t LEAST_SHRINK_STAGE_BYTES = shrink_stage_bytes(CONSUMER_WARPS);
 constexpr uint32_t MOST_IDLE_ITEMS = 16,
                    MOST_BLOCK_ITEMS = SHRINK_ITEMS_PER_BLOCK + MOST_IDLE_ITEMS;
 
@@ -71,9 +71,10 @@ DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T
 template <typename T, int KIND>
 __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_kernel(
     const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
-    uint32_t idle_items, T *gemm_output, uint32_t stride)
+    uint32_t idle_items, T *gemm_output, uint32_t stride, uint64_t *stamps, bool preloads)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    stamp(stamps, 0);
     extern __shared__ __align__(1024) char shared_memory[];
     auto &memory = *reinterpret_cast<split_k_memory *>(shared_memory);
     auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
@@ -102,9 +103,11 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
                 ring.full().arrive();
             ring.advance();
         }
-        await_inputs();
+        if (!preloads)
+            await_inputs();
     } else {
         await_inputs();
+        stamp(stamps, 2);
         for (uint32_t number = schedule.first(); number < schedule.tiles;
              number += schedule.workers) {
             gemm_tile tile = schedule.at(number);
@@ -112,6 +115,7 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
             multiply_tile<T, KIND>(sums, line, tile, me, memory.row_scales, [&] {
                 multiply_steps<T, KIND, false>(sums, line, tile, me, ring, table);
             });
+            stamp(stamps, number < schedule.workers ? 3 : 4);
             staged_sums<T> staged = {reinterpret_cast<uint4 *>(ring.stage())};
             ring.await_full();
             staged.write(sums, tile.rows, me);
@@ -122,9 +126,11 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
         }
     }
 
-    shrink.run(deal(0), me, ring, memory.shrink);
+    shrink.run(deal(0), me, ring, memory.shrink, preloads && schedule.first() >= schedule.tiles);
+    stamp(stamps, schedule.first() < schedule.tiles ? 7 : 6);
 #else
-    (void)line, (void)shrink, (void)idle_items, (void)gemm_output, (void)stride;
+    (void)stamps, (void)preloads, (void)line, (void)shrink, (void)idle_items, (void)gemm_output,
+        (void)stride;
     __trap();
 #endif
 }
@@ -149,8 +155,12 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice,
                                                   operand_kind<kind()>::slabs_for(choice.tile_rows),
                                                   SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
+        uint32_t stage_tiles = CONSUMER_WARPS;
+        while (shrink_stage_bytes(stage_tiles + CONSUMER_WARPS) <= line.stage_bytes)
+            stage_tiles += CONSUMER_WARPS;
         launch(pass.device, split_k_kernel<T, kind()>, shape, line,
-               ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, line.stage_bytes),
-               idle_items_for(line), job.out, job.stride);
+               ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, stage_tiles),
+               idle_items_for(line), job.out, job.stride, stamps_for(job.module, 0),
+               sm_knob("SM_IDLE", 0));
     });
 }

@@ -9,11 +9,13 @@
  * - One producer warp fills a ring in shared memory for one warp group. The filling starts while
  * the kernels before this one still run.
  */
+#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/ring_shrink_sm90.cuh"
 
-constexpr int UNIT = 128;
-constexpr int UNIT_TILES = 16; /* of A, which are as many bytes as a unit of W */
-constexpr int STAGES = 4;
+constexpr uint32_t UNIT_BYTES = 32 << 10;
+constexpr uint32_t UNIT_TILES = UNIT_BYTES / TILE_BYTES; /* of A */
+constexpr uint32_t FEW_UNITS = 8;
+constexpr uint32_t MOST_RING_BYTES = 204 << 10;
 constexpr int USING_THREADS = 128;
 constexpr int STREAM_THREADS =
     USING_THREADS + 2 * 32; /* with the producer and the finder of items */
@@ -30,20 +32,26 @@ struct stream_arguments {
     uint32_t sharers; /* the blocks that have units */
     uint32_t grain;   /* a block's first unit is a multiple of this */
     uint32_t relief;  /* the units that a block is spared for one item of the shrink */
-    bool has_bands;
+    uint32_t stages;
+    uint32_t stage_bytes;
+    uint64_t *stamps; // KNOB
+    uint32_t pace, delay, early, preloads;
 };
 
-struct unit_stage {
-    uint16_t weight[2][UNIT][TILE_COLUMNS];
-    uint16_t x[2][STREAMED_ROWS][TILE_COLUMNS];
+/* A unit of W, and its columns of up to ROWS rows of x. A unit of fewer outputs leaves fewer
+ * partial sums, but needs more of x. */
+template <int MOST_ROWS, int UNIT_OUTPUTS> struct unit_stage {
+    static constexpr uint32_t ROWS = MOST_ROWS, OUTPUTS = UNIT_OUTPUTS;
+    static constexpr uint32_t COLUMNS = UNIT_BYTES / 2 / OUTPUTS, BOXES = COLUMNS / TILE_COLUMNS;
+
+    uint16_t weight[BOXES][OUTPUTS][TILE_COLUMNS];
+    uint16_t x[BOXES][ROWS][TILE_COLUMNS];
 };
 
-constexpr uint32_t STAGE_BYTES = sizeof(unit_stage) + 1024;
-static_assert(STAGE_BYTES >= UNIT_TILES * SHRINK_BYTES_PER_TILE + 8 * ROW_PADDING_BYTES);
-
+/* It follows the ring. */
 struct stream_memory {
-    char ring[STAGES * STAGE_BYTES];
     ring_barriers barriers;
+    mbarrier ready;
     ring_shrink_memory<USING_THREADS / 32, SHRINK_ITEMS_PER_BLOCK> shrink;
 };
 
@@ -87,101 +95,131 @@ struct share {
     }
 };
 
-/* ---- W x, for up to ROWS rows of x */
+/* ---- W x */
 
 /* Where a unit starts in W. Dividing for each would slow the producer. */
-struct unit_place {
+template <typename Stage> struct unit_place {
     uint32_t column;
     uint32_t output;
 
     DEVICE_INLINE void advance(const stream_arguments &work)
     {
-        column += UNIT;
-        if (column == work.steps * UNIT)
-            *this = {0, output + UNIT};
+        column += Stage::COLUMNS;
+        if (column == work.steps * Stage::COLUMNS)
+            *this = {0, output + Stage::OUTPUTS};
     }
 };
 
 /* Only the rows of x that exist are copied, since TMA is slow to fill in zeros. What a stage holds
  * beyond them goes to sums that are not stored. */
+template <typename Stage>
 DEVICE_INLINE void fill_units(ring_cursor &ring, const stream_arguments &work, uint32_t first,
-                              uint32_t count)
+                              uint32_t count, mbarrier &ready)
 {
-    unit_place weights = {first % work.steps * UNIT, first / work.steps * UNIT}, x = weights;
-    auto load_weights = [&](const ring_cursor &at) {
-        auto &stage = *reinterpret_cast<unit_stage *>(at.stage());
+    unit_place<Stage> x = {first % work.steps * Stage::COLUMNS,
+                           first / work.steps * Stage::OUTPUTS},
+                      weights = x;
+    auto load_weights = [&](const ring_cursor &at, uint32_t pace) {
+        auto &stage = *reinterpret_cast<Stage *>(at.stage());
         if (is_elected()) {
-            at.full().arrive_expecting((UNIT + work.rows) * UNIT * 2);
-            for (uint32_t i = 0; i < 2; i++)
+            at.full().arrive_expecting((Stage::OUTPUTS + work.rows) * Stage::COLUMNS * 2);
+            for (uint32_t i = 0; i < Stage::BOXES; i++) {
                 tma_load(stage.weight[i], work.weight,
                          {weights.column + i * TILE_COLUMNS, weights.output}, at.full(),
                          evict_first());
+                pause_cycles(pace / Stage::BOXES, ready);
+            }
         }
         weights.advance(work);
     };
     prefetch_map(work.x);
     ring_cursor ahead = ring;
+    pause_cycles(work.delay, ready);
 #pragma unroll 1
-    for (uint32_t turn = 0; turn < min(count, STAGES); turn++, ahead.advance())
-        load_weights(ahead);
+    for (uint32_t turn = 0; turn < min(count, work.early); turn++, ahead.advance())
+        load_weights(ahead, work.pace);
+    stamp(work.stamps, 1, USING_THREADS);
     await_inputs();
+    stamp(work.stamps, 2, USING_THREADS);
 #pragma unroll 1
     for (uint32_t turn = 0; turn < count; turn++, ring.advance(), x.advance(work)) {
-        if (turn >= STAGES) {
+        if (turn >= work.early) {
             ring.await_empty();
-            load_weights(ring);
+            load_weights(ring, 0);
         }
-        auto &stage = *reinterpret_cast<unit_stage *>(ring.stage());
+        auto &stage = *reinterpret_cast<Stage *>(ring.stage());
         if (is_elected())
-            for (uint32_t i = 0; i < 2; i++)
+            for (uint32_t i = 0; i < Stage::BOXES; i++)
                 tma_load(stage.x[i], work.x, {x.column + i * TILE_COLUMNS, 0}, ring.full(),
                          evict_normal());
     }
 }
 
+/* `sums` are those of 64 outputs. */
 template <int ROWS, typename Out>
-DEVICE_INLINE void store_partial(const stream_arguments &work, const float (&sums)[2][ROWS / 2],
+DEVICE_INLINE void store_partial(const stream_arguments &work, const float (&sums)[ROWS / 2],
                                  uint32_t first_output, Out *partial)
 {
+    uint32_t output = first_output + 16 * warp_id() + quad_id();
+    if (output >= work.outputs)
+        return;
+    Out *own = partial + 2 * lane_in_quad() * work.stride + output;
 #pragma unroll
-    for (int i = 0; i < ROWS; i++) {
-        int part = i % 2, j = i / 2;
-        uint32_t output = first_output + part * 64 + 16 * warp_id() + j % 4 / 2 * 8 + quad_id();
-        uint32_t row = j / 4 * 8 + 2 * lane_in_quad() + j % 2;
-        if (row < work.rows && output < work.outputs)
-            partial[row * work.stride + output] = Out(sums[part][j]);
+    for (uint32_t first = 0; first < ROWS; first += 8) {
+        if (first >= work.rows)
+            break;
+#pragma unroll
+        for (uint32_t i = 0; i < 4; i++)
+            if (first + 2 * lane_in_quad() + i % 2 < work.rows)
+                own[(first + i % 2) * work.stride + i / 2 * 8] = Out(sums[first / 2 + i]);
     }
 }
 
 /* A tile that fewer blocks share than there are partial sums has zeros in the rest. */
-template <typename Out>
+template <int OUTPUTS, typename Out>
 DEVICE_INLINE void clear_partials(const stream_arguments &work, uint32_t first_partial,
                                   uint32_t first_output, Out *gemm_output)
 {
-    uint32_t output = first_output + threadIdx.x % 16 * 8;
-    for (uint32_t row = first_partial * work.rows + threadIdx.x / 16;
-         row < work.partials * work.rows && output < work.outputs; row += USING_THREADS / 16)
+    constexpr uint32_t OCTETS = OUTPUTS / 8;
+    uint32_t output = first_output + threadIdx.x % OCTETS * 8;
+#pragma unroll 1
+    for (uint32_t row = first_partial * work.rows + threadIdx.x / OCTETS;
+         row < work.partials * work.rows && output < work.outputs; row += USING_THREADS / OCTETS)
         store_octet(gemm_output + row * work.stride + output, {});
 }
 
-template <typename T, int ROWS, typename Out>
+/* Two sums are in the making at once: each of half the unit's outputs, or of half its columns. */
+template <typename T, typename Stage, typename Out>
 DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const share &mine,
                              uint32_t unit, uint32_t end, Out *gemm_output)
 {
+    constexpr int ROWS = Stage::ROWS;
+    constexpr bool IS_TALL = Stage::OUTPUTS > 64;
     const stream_arguments &work = mine.work;
-    for (uint32_t partial = unit < end ? mine.partial_of(unit) : 0; unit < end; partial = 0) {
-        uint32_t tile = unit / work.steps, tile_end = (tile + 1) * work.steps;
+    uint32_t first = unit; // KNOB
+    for (uint32_t partial = unit < end ? mine.partial_of(unit) : 0, tile = unit / work.steps;
+         unit < end; partial = 0, tile++) {
+        uint32_t tile_end = (tile + 1) * work.steps, output = tile * Stage::OUTPUTS;
         float sums[2][ROWS / 2] = {};
+#pragma unroll 1
         for (; unit < min(end, tile_end); unit++) {
-            auto &stage = *reinterpret_cast<const unit_stage *>(ring.await_full());
+            auto &stage = *reinterpret_cast<const Stage *>(ring.await_full());
+            if (unit == first)
+                stamp(work.stamps, 3);
+            uint64_t weight = operand_at(stage.weight), x = operand_at(stage.x);
+#pragma unroll
+            for (auto &part : sums)
+                pin<ROWS / 2>(part);
             wgmma_begin();
 #pragma unroll
-            for (int column = 0; column < UNIT; column += 16)
-#pragma unroll
-                for (int part = 0; part < 2; part++)
-                    wgmma<ROWS>::template shared<T>(
-                        sums[part], operand_at(&stage.weight[column / 64][part * 64][column % 64]),
-                        operand_at(&stage.x[column / 64][0][column % 64]));
+            for (int i = 0; i < 16; i++) {
+                int half = i % 2, box = i / 8 + (IS_TALL ? 0 : 2 * half), within = i / 2 % 4 * 32;
+                wgmma<ROWS>::template shared<T>(
+                    sums[half],
+                    weight +
+                        (box * sizeof stage.weight[0] + IS_TALL * half * 64 * 128 + within) / 16,
+                    x + (box * sizeof stage.x[0] + within) / 16);
+            }
             wgmma_commit();
             wgmma_wait<0>();
 #pragma unroll
@@ -189,61 +227,84 @@ DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const share 
                 pin<ROWS / 2>(part);
             me.release(ring.advance());
         }
-        store_partial<ROWS>(work, sums, tile * UNIT,
-                            gemm_output + partial * work.rows * work.stride);
+        stamp(work.stamps, 4);
+        Out *out = gemm_output + partial * work.rows * work.stride;
+        if constexpr (IS_TALL)
+            store_partial<ROWS>(work, sums[1], output + 64, out);
+#pragma unroll
+        for (int i = 0; i < ROWS / 2 && !IS_TALL; i++)
+            sums[0][i] += sums[1][i];
+        store_partial<ROWS>(work, sums[0], output, out);
         if (unit == tile_end)
-            clear_partials(work, partial + 1, tile * UNIT, gemm_output);
+            clear_partials<Stage::OUTPUTS>(work, partial + 1, output, gemm_output);
+        stamp(work.stamps, 5);
     }
 }
 
 /* For a block with few units, whose first item would else wait for memory. */
 DEVICE_INLINE void fetch_start(const streamed_band &band, uint32_t width)
 {
-    uint32_t tiles = min(min(band.adjacent_tiles, tile_count(width)), 2 * STAGES * UNIT_TILES);
+    uint32_t tiles = min(min(band.adjacent_tiles, tile_count(width)), FEW_UNITS * UNIT_TILES);
     if (band.height > 0)
         prefetch(band.start, tiles * band.height * TILE_BYTES / TILE_ROWS);
 }
 
-template <typename T, int ROWS, typename Out>
+template <typename T, typename Stage, typename Out>
 DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<T> &shrink,
                                 Out *gemm_output)
 {
+    stamp(work.stamps, 0);
     extern __shared__ __align__(1024) char shared_memory[];
-    auto &shared = *reinterpret_cast<stream_memory *>(shared_memory);
-    share mine(work, __shfl_sync(ALL_LANES, shrink.items(), 0));
+    auto &shared =
+        *reinterpret_cast<stream_memory *>(shared_memory + work.stages * work.stage_bytes);
+    let_next_kernel_start();
+    uint32_t all_items = shrink.items();
     if (threadIdx.x == 0) {
-        shared.shrink.items_found.start(32);
-        shared.barriers.start(USING_THREADS / 32);
         prefetch_map(work.weight);
+        shared.shrink.items_found.start(32);
+        shared.ready.start(1);
+        shared.barriers.start(USING_THREADS / 32);
     }
     __syncthreads();
-    let_next_kernel_start();
 
+    share mine(work, __shfl_sync(ALL_LANES, all_items, 0));
+    if (work.preloads > 1)
+        touch(work), touch(shrink);
     uint32_t unit = mine.first_unit(blockIdx.x), end = mine.first_unit(blockIdx.x + 1);
     uint32_t item = mine.first_item(blockIdx.x), items = mine.first_item(blockIdx.x + 1) - item;
     consumer me = {uniform_warp_id(), 1};
-    ring_cursor ring = {shared.barriers, shared.ring, STAGES, STAGE_BYTES};
+    ring_cursor ring = {shared.barriers, shared_memory, work.stages, work.stage_bytes};
     if (me.warp > USING_THREADS / 32) {
         shrink.find_all(items, shared.shrink, [&](uint32_t place) { return item + place; });
-        if (lane_id() == 0 && items > 0 && end - unit <= 2 * STAGES)
+        if (lane_id() == 0 && items > 0 && end - unit <= FEW_UNITS)
             fetch_start(shared.shrink.items[0], shrink.work.width);
+        if (items)
+            stamp(work.stamps, 6, USING_THREADS + 32);
         return;
     }
-    if (me.warp == USING_THREADS / 32)
-        fill_units(ring, work, unit, end - unit);
-    else
-        use_units<T, ROWS>(ring, me, mine, unit, end, gemm_output);
-    shrink.run(items, me, ring, shared.shrink);
+    if (me.warp == 0 && (work.pace || work.delay)) {
+        await_inputs();
+        if (is_elected())
+            shared.ready.arrive();
+    }
+    if (me.warp < USING_THREADS / 32)
+        use_units<T, Stage>(ring, me, mine, unit, end, gemm_output);
+    else if (unit < end || !work.preloads)
+        fill_units<Stage>(ring, work, unit, end - unit, shared.ready);
+    if (items > 0) {
+        shrink.run(items, me, ring, shared.shrink, unit == end && work.preloads);
+        stamp(work.stamps, 7);
+    }
 }
 #endif
 
-template <typename T, int ROWS, typename Out>
+template <typename T, typename Stage, typename Out>
 __global__ __launch_bounds__(STREAM_THREADS) void stream_k_kernel(
     const __grid_constant__ stream_arguments work, const __grid_constant__ ring_shrink<T> shrink,
     Out *gemm_output)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    stream_share<T, ROWS>(work, shrink, gemm_output);
+    stream_share<T, Stage>(work, shrink, gemm_output);
 #else
     (void)work, (void)shrink, (void)gemm_output;
     __trap();
@@ -257,51 +318,86 @@ static CUtensorMap map_of(const void *data, uint32_t rows, uint32_t columns, uin
                       {{columns, 0, TILE_COLUMNS}, {rows, 2ULL * columns, box_rows}});
 }
 
-static void share_out(stream_arguments &work, uint32_t blocks, uint32_t width, bool one_partial)
+/* `work` comes with its steps, and with as many stages as fit. */
+static void share_out(stream_arguments &work, const gemm_job &job, uint32_t tiles, uint32_t blocks)
 {
-    uint32_t tiles = divide_up(work.outputs, UNIT);
-    work.steps = divide_up(width, UNIT);
+    constexpr uint32_t MOST_TILE_SHARERS = 6; /* an epilogue loads that many partial sums at once */
     work.units = tiles * work.steps;
-    if (one_partial || tiles > 2 * blocks || tiles * UNIT > SPLIT_OUTPUTS / 3) {
+    if (job.is_f32() || work.outputs > SPLIT_OUTPUTS / 3 ||
+        work.outputs > 2 * blocks * TILE_OUTPUTS) {
         work.sharers = std::min(blocks, tiles);
         work.grain = work.steps;
         work.partials = 1;
         return;
     }
 
+    /* Where the rings hold all of W before x comes, a few items get blocks of their own, and the
+     * rings are no larger than that takes. */
+    uint32_t items = job.bands * job.stacked, spare = items <= blocks / 8 ? items : 0;
+    uint32_t each =
+        std::max(divide_up(work.units, blocks - spare), divide_up(work.steps, MOST_TILE_SHARERS));
+    bool is_small = spare == items && each <= sm_knob("SM_SMALL", work.stages);
+    uint32_t tile_sharers = divide_up(work.steps, each), room = blocks - (is_small ? spare : 0);
+    if (is_small && each <= sm_knob("SM_FIT", 9))
+        work.stages = std::clamp(each, 2U, work.stages);
+    work.grain = 1;
+    if (is_small ? tile_sharers * tiles <= room : MOST_TILE_SHARERS * tiles < blocks) {
+        work.sharers = tile_sharers * tiles;
+        work.partials = tile_sharers;
+        return;
+    }
+
     /* A block's first unit is less than `relief` past its even place, and no block is left with
      * none, so this many partial sums hold the parts of any tile. */
-    work.sharers = std::min({blocks, work.units, 5 * tiles});
-    work.grain = 1;
-    if (work.has_bands && work.sharers == blocks)
-        work.relief =
-            std::min<uint32_t>(divide_up(tile_count(width), UNIT_TILES), work.units / blocks - 1);
+    work.sharers = std::min(room, work.units);
+    if (items > 0 && work.sharers == blocks)
+        work.relief = std::min<uint32_t>(divide_up(tile_count(job.weight->columns), UNIT_TILES),
+                                         work.units / blocks - 1);
     work.partials = 1 + divide_up((work.steps - 1 + work.relief) * work.sharers, work.units);
+}
+
+template <typename T, typename Stage, typename Out>
+static uint32_t launch_stream_k(const struct pass &pass, const gemm_job &job)
+{
+    stream_arguments work = {};
+    uint32_t width = job.weight->columns, blocks = pass.card().multiprocessors;
+    work.outputs = round_up(job.weight->rows, MATRIX_ROW_GROUP);
+    work.rows = job.rows;
+    work.stride = job.stride;
+    work.weight = map_of(job.weight->data, work.outputs, width, Stage::OUTPUTS);
+    work.x = map_of(job.x, job.rows, width, job.rows);
+    work.steps = divide_up(width, Stage::COLUMNS);
+    work.stage_bytes = round_up(
+        std::max<uint32_t>(sizeof(Stage), shrink_stage_bytes(UNIT_TILES, std::min(job.rows, 8U))),
+        1024);
+    work.stages = std::min(MOST_RING_BYTES / work.stage_bytes, sm_knob("SM_STAGES", 8));
+    share_out(work, job, divide_up(work.outputs, Stage::OUTPUTS), blocks);
+    work.stamps = stamps_for(job.module, 0);
+    work.pace = sm_knob("SM_PACE", 0);
+    work.delay = sm_knob("SM_DELAY", 0);
+    work.early = std::min(work.stages, sm_knob("SM_EARLY", 8));
+    work.preloads = sm_knob("SM_PRE", 1);
+
+    uint32_t shared_bytes = work.stages * work.stage_bytes + sizeof(stream_memory);
+    launch_shape shape = {blocks, STREAM_THREADS, shared_bytes};
+    shape.keeps_shared_memory = true;
+    launch(pass.device, stream_k_kernel<T, Stage, Out>, shape, work,
+           ring_shrink_for<T>(pass, job, true, UNIT_TILES), job.out);
+    return work.partials;
 }
 
 uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
 {
-    stream_arguments work = {};
-    uint32_t width = job.weight->columns;
-    work.outputs = round_up(job.weight->rows, MATRIX_ROW_GROUP);
-    work.rows = job.rows;
-    work.stride = job.stride;
-    work.has_bands = job.bands > 0;
-    work.weight = map_of(job.weight->data, work.outputs, width, UNIT);
-    work.x = map_of(job.x, job.rows, width, job.rows);
-    share_out(work, pass.card().multiprocessors, width, job.is_f32());
-
-    launch_shape shape = {pass.card().multiprocessors, STREAM_THREADS, sizeof(stream_memory)};
+    uint32_t partials = 0;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        auto run = [&](auto kernel) {
-            launch(pass.device, kernel, shape, work,
-                   ring_shrink_for<T>(pass, job, true, STAGE_BYTES), job.out);
-        };
-        if (job.is_f32())
-            run(job.rows > 32 ? stream_k_kernel<T, 64, float> : stream_k_kernel<T, 32, float>);
-        else /* see most_stream_k_rows */
-            run(job.rows > 16 ? stream_k_kernel<T, 32, T> : stream_k_kernel<T, 16, T>);
+        auto run = job.is_f32() ? (job.rows > 32 ? launch_stream_k<T, unit_stage<64, 128>, float>
+                                                 : launch_stream_k<T, unit_stage<32, 128>, float>)
+                   : job.rows > 16
+                       ? launch_stream_k<T, unit_stage<32, 128>, T> /* see most_stream_k_rows */
+                   : job.rows > sm_knob("SM_WIDE", 16) ? launch_stream_k<T, unit_stage<16, 128>, T>
+                                                       : launch_stream_k<T, unit_stage<16, 64>, T>;
+        partials = run(pass, job);
     });
-    return work.partials;
+    return partials;
 }

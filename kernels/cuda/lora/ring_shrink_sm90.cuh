@@ -13,8 +13,11 @@
 constexpr uint32_t TILE_BYTES = TILE_ROWS * TILE_COLUMNS * 2;
 constexpr uint32_t ROW_PADDING_BYTES = 64; /* against bank conflicts */
 
-/* What a stage needs for each tile, which comes with eight rows. */
-constexpr uint32_t SHRINK_BYTES_PER_TILE = TILE_BYTES + 8 * TILE_COLUMNS * 2;
+/* For that many tiles, and bands of up to that many rows. */
+constexpr uint32_t shrink_stage_bytes(uint32_t tiles, uint32_t rows = 8)
+{
+    return tiles * TILE_BYTES + rows * (tiles * TILE_COLUMNS * 2 + ROW_PADDING_BYTES);
+}
 
 /* A band's tiles lie side by side up to the end of a page, so most stages are one copy. */
 struct streamed_band : band_of_a {
@@ -60,8 +63,8 @@ template <typename T> struct ring_shrink {
                row * (stage_tiles * TILE_COLUMNS * 2 + ROW_PADDING_BYTES);
     }
 
-    /* The whole producer warp calls it, after await_inputs(). */
-    DEVICE_INLINE void load(const streamed_band &band, ring_cursor &ring) const
+    /* The whole producer warp calls it. It starts `early` stages of A before it awaits x. */
+    DEVICE_INLINE void load(const streamed_band &band, ring_cursor &ring, uint32_t early) const
     {
         auto uniform = [](auto value) { return __shfl_sync(ALL_LANES, value, 0); };
         uint32_t tiles = tile_count(work.width),
@@ -69,18 +72,17 @@ template <typename T> struct ring_shrink {
         uint32_t rows = uniform(band.listed.rows), run_end = uniform(band.adjacent_tiles);
         const T *x = work.x_RK + uniform(band.listed.first_row) * work.width;
         const char *run = pointer_of_lane(band.start, 0);
+        auto row_bytes = [&](uint32_t first) {
+            return min(work.width - first * TILE_COLUMNS, stage_tiles * TILE_COLUMNS) *
+                   uint32_t(sizeof(T));
+        };
+        ring_cursor behind = ring;
 #pragma unroll 1
-        for (uint32_t first = 0; first < tiles; first += stage_tiles, ring.advance()) {
-            uint32_t end = min(tiles, first + stage_tiles), column = first * TILE_COLUMNS;
-            uint32_t row_bytes = min(work.width - column, stage_tiles * TILE_COLUMNS) * sizeof(T);
+        for (uint32_t first = 0, with_x = 0; first < tiles; first += stage_tiles) {
+            uint32_t end = min(tiles, first + stage_tiles);
             char *stage = ring.await_empty();
-            if (is_elected()) {
-                ring.full().arrive_expecting((end - first) * tile_bytes + rows * row_bytes);
-#pragma unroll 1
-                for (uint32_t row = 0; row < rows; row++)
-                    tma_copy(stage + row_offset(row), x + row * work.width + column, row_bytes,
-                             ring.full(), evict_normal());
-            }
+            if (is_elected())
+                ring.full().arrive_expecting((end - first) * tile_bytes + rows * row_bytes(first));
 #pragma unroll 1
             for (uint32_t tile = first; tile < end;) {
                 if (tile == run_end) {
@@ -98,35 +100,61 @@ template <typename T> struct ring_shrink {
                 run += count * tile_bytes;
                 tile += count;
             }
+            ring.advance();
+            if (end < min(tiles, early * stage_tiles))
+                continue;
+            if (with_x == 0)
+                await_inputs();
+#pragma unroll 1
+            for (; with_x < end; with_x += stage_tiles, behind.advance())
+                if (is_elected())
+#pragma unroll 1
+                    for (uint32_t row = 0; row < rows; row++)
+                        tma_copy(behind.stage() + row_offset(row),
+                                 x + row * work.width + with_x * TILE_COLUMNS, row_bytes(with_x),
+                                 behind.full(), evict_normal());
         }
     }
 
-    /* All consumers call it. */
+    /* All consumers call it. Odd quads read the halves of a row of A in the other order, which
+     * puts them on other banks than their neighbours. */
     template <int WARPS>
     DEVICE_INLINE void multiply(const band_of_a &band, const consumer &me, ring_cursor &ring,
                                 float (&shares)[WARPS][8][16]) const
     {
-        float sums[1][4] = {};
+        float halves[2][4] = {};
         uint32_t g = quad_id(), height = band.height, rows = band.listed.rows;
+        auto store = band.store_low<1>(work);
         for (uint32_t first = 0; first < work.width; first += stage_tiles * TILE_COLUMNS) {
             const char *stage = ring.await_full();
-            auto *x = reinterpret_cast<const T *>(stage + row_offset(g));
+            auto *x = reinterpret_cast<const T *>(stage + row_offset(g)) + 8 * lane_in_quad();
+            auto *a = reinterpret_cast<const T *>(stage) + g * TILE_COLUMNS + 8 * lane_in_quad();
+#pragma unroll 2
             for (uint32_t tile = me.warp; tile < stage_tiles; tile += WARPS) {
+                uint32_t column = first + tile * TILE_COLUMNS + 8 * lane_in_quad();
+                uint4 low[2], high[2];
 #pragma unroll
                 for (uint32_t i = 0; i < 2; i++) {
-                    uint32_t within = 32 * i + 8 * lane_in_quad(),
-                             column = tile * TILE_COLUMNS + within;
-                    auto *a = reinterpret_cast<const T *>(stage) +
-                              (tile * height + g) * TILE_COLUMNS + within;
-                    bool exists = first + column < work.width;
-                    dot_rows<T>(sums[0], load_if(exists && g < height, a),
-                                load_if(exists && g + 8 < height, a + 8 * TILE_COLUMNS),
-                                load_if(exists && g < rows, x + column));
+                    uint32_t within = (i ^ g % 2) * 32;
+                    const T *own = a + tile * height * TILE_COLUMNS + within;
+                    low[i] = load_if(column + within < work.width && g < height, own);
+                    high[i] = load_if(column + within < work.width && g + 8 < height,
+                                      own + 8 * TILE_COLUMNS);
                 }
+#pragma unroll
+                for (uint32_t i = 0; i < 2; i++)
+                    dot_rows<T>(halves[i], g % 2 ? low[i ^ 1] : low[i],
+                                g % 2 ? high[i ^ 1] : high[i],
+                                load_if(column + 32 * i < work.width && g < rows,
+                                        x + tile * TILE_COLUMNS + 32 * i));
             }
             me.release(ring.advance());
         }
-        gather_dots(shares, sums, band.store_low<1>(work));
+        float sums[1][4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            sums[0][i] = halves[0][i] + halves[1][i];
+        gather_dots(shares, sums, store);
     }
 
     /* A warp of its own calls it, since these loads wait microseconds behind those of W. The
@@ -139,17 +167,18 @@ template <typename T> struct ring_shrink {
         memory.items_found.arrive();
     }
 
-    /* The producer and the consumers call it last. */
+    /* The producer and the consumers call it last. If they did nothing before, the first item
+     * `starts_early`. */
     template <int WARPS, int MOST_ITEMS>
     DEVICE_INLINE void run(uint32_t count, const consumer &me, ring_cursor &ring,
-                           ring_shrink_memory<WARPS, MOST_ITEMS> &memory) const
+                           ring_shrink_memory<WARPS, MOST_ITEMS> &memory, bool starts_early) const
     {
         memory.items_found.await(0);
         for (const streamed_band *band = memory.items; band < memory.items + count; band++) {
             if (__shfl_sync(ALL_LANES, band->height, 0) == 0)
                 continue;
             if (me.warp == WARPS)
-                load(*band, ring);
+                load(*band, ring, starts_early && band == memory.items ? ring.stages : 0);
             else
                 multiply(*band, me, ring, memory.shares);
         }
@@ -159,9 +188,7 @@ template <typename T> struct ring_shrink {
 
 template <typename T>
 ring_shrink<T> ring_shrink_for(const struct pass &pass, const gemm_job &job, bool inside,
-                               uint32_t stage_bytes)
+                               uint32_t stage_tiles)
 {
-    uint32_t fitting = (stage_bytes - 8 * ROW_PADDING_BYTES) / SHRINK_BYTES_PER_TILE;
-    return {shrink_arguments_for<T>(pass, job), job.bands > 0 && inside,
-            fitting / CONSUMER_WARPS * CONSUMER_WARPS};
+    return {shrink_arguments_for<T>(pass, job), job.bands > 0 && inside, stage_tiles};
 }

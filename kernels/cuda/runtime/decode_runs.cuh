@@ -13,8 +13,7 @@ struct run_layout {
     uint32_t grain_shift;
     uint32_t last_mask; /* a bit for each place with a token, in a run that ends a block */
 
-    explicit run_layout(uint32_t tokens)
-        : block_tokens(tokens), grain_shift(0), last_mask(0)
+    explicit run_layout(uint32_t tokens) : block_tokens(tokens), grain_shift(0), last_mask(0)
     {
         while (grain() < tokens && grain() < DECODE_RUN_TOKENS)
             grain_shift++;

@@ -169,8 +169,8 @@ struct launch_shape {
     bool overlaps = true; /* programmatic dependent launch: the kernel calls await_inputs() */
     uint32_t cluster_blocks = 0; /* along x; Hopper only */
 
-    /* On an idle multiprocessor a kernel makes the shared memory that it doesn't need into L1, which
-     * keeps the next GEMM from starting beside it. */
+    /* On an idle multiprocessor a kernel makes the shared memory that it doesn't need into L1,
+     * which keeps the next GEMM from starting beside it. */
     bool keeps_shared_memory = false;
 };
 
