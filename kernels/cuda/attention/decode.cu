@@ -285,7 +285,8 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                         params.head_dim,
                         space.part_sums,
                         reinterpret_cast<float2 *>(space.part_scales),
-                        stamps_at(attention.layer, 2)};
+                        stamps_at(attention.layer, 2),
+                        sm_knob("SM_LEAST", LEAST_WORKER_RUNS)};
     decode_arguments work = {pass.batch,
                              kv,
                              line,

@@ -26,6 +26,7 @@ struct decode_line {
     float *part_sums;    /* [slot][head][head_dim] */
     float2 *part_scales; /* [slot][head]: the score that has weight 1, and the sum of weights */
     uint64_t *stamps;    // KNOB
+    uint32_t least;
 
     DEVICE_INLINE uint32_t first_run(uint32_t row) const
     {
@@ -34,7 +35,7 @@ struct decode_line {
 
     DEVICE_INLINE uint32_t runs_for_each_worker() const
     {
-        return max((first_run(count) + workers - 1) / workers, LEAST_WORKER_RUNS);
+        return max((first_run(count) + workers - 1) / workers, least);
     }
 };
 

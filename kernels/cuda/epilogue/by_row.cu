@@ -44,30 +44,19 @@ template <typename T> struct band_place {
 template <typename T> struct band_of_b {
     static constexpr uint32_t GROUPS = 4;
 
-    /* Of group i, lane q of quad g has ranks 4q to 4q + 3 of lane g's columns, as mma takes them.
-     */
-    uint4 columns[GROUPS][4];
+    uint4 ranks[GROUPS][4]; /* of group i, lane q of quad g has ranks from 4q of lane g's columns */
     band_place<T> place;
 
     DEVICE_INLINE void load(uint32_t column)
     {
-        uint32_t first_rank = 4 * lane_in_quad();
-        uint4 ranks[GROUPS][4];
+        uint32_t first = 4 * lane_in_quad();
 #pragma unroll
         for (uint32_t i = 0; i < GROUPS; i++) {
             const T *b = pointer_of_lane(place.tile + column % TILE_COLUMNS, 8 * i + quad_id());
             uint32_t height = __shfl_sync(ALL_LANES, place.height, 8 * i + quad_id());
 #pragma unroll
             for (uint32_t j = 0; j < 4; j++)
-                ranks[i][j] =
-                    load_once_if(first_rank + j < height, b + (first_rank + j) * TILE_COLUMNS);
-        }
-#pragma unroll
-        for (uint32_t i = 0; i < 4 * GROUPS; i++) {
-            auto word = [&](int rank) { return word_of(ranks[i / 4][rank], i % 4); };
-            uint4 &a = columns[i / 4][i % 4];
-            a = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
-                 __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
+                ranks[i][j] = load_once_if(first + j < height, b + (first + j) * TILE_COLUMNS);
         }
     }
 
@@ -81,18 +70,23 @@ template <typename T> struct band_of_b {
         if (at != UINT32_MAX)
             low = *reinterpret_cast<const uint2 *>(lows + at + 4 * lane_in_quad());
         meanwhile();
-        if (!__any_sync(ALL_LANES, at != UINT32_MAX))
-            return;
-        octet even = {}, odd = {};
 #pragma unroll
-        for (uint32_t i = 0; i < GROUPS; i++)
+        for (uint32_t pair = 0; pair < 4; pair++) {
+            float sums[4] = {};
 #pragma unroll
-            for (uint32_t j = 0; j < 4; j++)
-                mma<T>(even.at[2 * j], odd.at[2 * j], even.at[2 * j + 1], odd.at[2 * j + 1],
-                       columns[i][j], quad_id() == 2 * i ? low : uint2{});
+            for (uint32_t i = 0; i < GROUPS; i++) {
+                auto word = [&](int rank) { return word_of(ranks[i][rank], pair); };
+                mma<T>(
+                    sums,
+                    {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+                     __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)},
+                    quad_id() == 2 * i ? low : uint2{});
+            }
 #pragma unroll
-        for (uint32_t i = 0; i < 8; i++)
-            sum.at[i] += __shfl_sync(ALL_LANES, even.at[i], lane_id() % 8 * 4 + lane_id() / 8);
+            for (uint32_t i = 0; i < 2; i++)
+                sum.at[2 * pair + i] +=
+                    __shfl_sync(ALL_LANES, sums[2 * i], lane_id() % 8 * 4 + lane_id() / 8);
+        }
     }
 };
 
@@ -468,8 +462,17 @@ static launch_shape shape_for(const gemm_job &job)
     return {dim3(divide_up(job.weight->rows, ROW_COLUMNS), job.rows), ROW_THREADS};
 }
 
+namespace old
+{ // KNOB
+void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv);
+void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up);
+void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const block_end &end);
+} // namespace old
+
 void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 {
+    if (sm_knob("SM_OLD", 0))
+        return old::qkv_epilogue_by_row(pass, qkv);
     const gemm_job &job = qkv.job;
     uint32_t blocks = blocks_for_heads(job.qkv, job.weight->rows);
     with_dtype(pass.device, [&](auto element) {
@@ -483,6 +486,8 @@ void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 
 void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
+    if (sm_knob("SM_OLD", 0))
+        return old::glu_epilogue_by_row(pass, gate_up);
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch_shape shape = shape_for(gate_up.job);
@@ -495,6 +500,8 @@ void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 
 void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const block_end &end)
 {
+    if (sm_knob("SM_OLD", 0))
+        return old::end_block_by_row(pass, gemm, end);
     launch_shape shape = shape_for(gemm.job);
     shape.cluster_blocks = shape.grid.x;
 
