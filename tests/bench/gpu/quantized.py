@@ -8,23 +8,28 @@ from tests.bench.gpu.prefill import first_token_s
 from tests.bench.gpu.shared import SharedDaemon
 from tests.bench.rig import Figure
 
-BATCH = 32
+ADAPTERS = 32
+BATCHES = (1, 32, 128)
 PREFILL_TOKENS = 8192
-CASES = ("1 on 1", f"{BATCH} on {BATCH}", f"first token of {PREFILL_TOKENS:,} tokens")
+CASES = (
+    *(f"{requests} on {min(requests, ADAPTERS)}" for requests in BATCHES),
+    f"first token of {PREFILL_TOKENS:,} tokens",
+)
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 # How many times as fast each of the cases has to be.
 TARGETS = {
-    "nf4": (2, 1.4, 0.95),
-    "gptq": (2, 1.4, 0.95),
-    "int8": (1.4, None, None),
-    "fp8": (1.4, None, None),
+    "nf4": (2, 1.4, 0.95, 0.95),
+    "gptq": (2, 1.4, 0.95, 0.95),
+    "int8": (1.4, None, None, None),
+    "fp8": (1.4, None, None, None),
 }
 
 
 def _times_ms(shared: SharedDaemon, mode: str) -> tuple[float, ...]:
-    daemon, names = shared.serve(BATCH, "--quantize", mode, "--max-num-seqs", BATCH)
-    one_ms, batch_ms = time_together(daemon, names[:1])[0], time_together(daemon, names)[0]
-    return one_ms, batch_ms, first_token_s(daemon, names[0], PREFILL_TOKENS) * 1e3
+    daemon, names = shared.serve(ADAPTERS, "--quantize", mode, "--max-num-seqs", max(BATCHES))
+    batches = ([names[i % ADAPTERS] for i in range(requests)] for requests in BATCHES)
+    decode_ms = [time_together(daemon, models)[0] for models in batches]
+    return *decode_ms, first_token_s(daemon, names[0], PREFILL_TOKENS) * 1e3
 
 
 def measure_quantized(shared: SharedDaemon) -> Iterator[Figure]:

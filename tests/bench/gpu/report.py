@@ -1,7 +1,8 @@
 """The GPU benchmark's JSON as the tables and the chart of docs/performance.md.
 
-Each part is taken from the last file that has it. Parts that are compared with each other are
-taken from the last file that has both, so that every ratio is within one run.
+Each model of card gets tables of its own. A part is taken from that card's last file that has it.
+Parts that are compared with each other are taken from the last file that has both, so that every
+ratio is within one run.
 """
 
 import argparse
@@ -151,14 +152,14 @@ def _cards(runs: list[Results]) -> list[str]:
         card, which = run["card"], f" Parts: {', '.join(used)}." if len(runs) > 1 else ""
         if used or len(runs) == 1:
             lines.append(
-                f"{card['name']}: reads {card['read_bytes_per_s'] / 1e12:.2f} TB/s, and takes "
+                f"The card reads {card['read_bytes_per_s'] / 1e12:.2f} TB/s, and takes "
                 f"{card['copy_bytes_per_s'] / 1e9:.0f} GB/s from page-locked memory."
                 f"{_rates(card)}{which}"
             )
     return lines
 
 
-def tables(runs: list[Results]) -> str:
+def _tables_of_card(runs: list[Results]) -> list[str]:
     parts = _cards(runs)
     if figures := _llama_figures(runs):
         parts.append(_figure_table(figures))
@@ -173,7 +174,22 @@ def tables(runs: list[Results]) -> str:
         parts += [_cost_table(batches, results), _peers_table(batches, results)]
     if figures := _figures(runs, OTHER_PARTS):
         parts += ["Other models:", _figure_table(figures)]
-    return "\n\n".join(parts)
+    return parts
+
+
+def _by_card(runs: list[Results]) -> dict[str, list[Results]]:
+    cards: dict[str, list[Results]] = {}
+    for run in runs:
+        cards.setdefault(run["card"]["name"], []).append(run)
+    return cards
+
+
+def tables(runs: list[Results]) -> str:
+    return "\n\n".join(
+        part
+        for name, own in _by_card(runs).items()
+        for part in [f"### {name}", *_tables_of_card(own)]
+    )
 
 
 def chart(results: Results) -> str:
@@ -221,7 +237,8 @@ def publish(runs: list[Results]) -> None:
     marked = re.compile(r"(?<=<!-- make bench -->\n).*?(?=<!-- end -->)", re.DOTALL)
     PAGE.write_text(marked.sub(lambda _: f"\n{tables(runs)}\n\n", PAGE.read_text()))
     CHART.parent.mkdir(exist_ok=True)
-    CHART.write_text(chart(_latest(runs, "decode", "peer")))
+    compared = (_latest(own, "decode", "peer") for own in _by_card(runs).values())
+    CHART.write_text(chart(next(filter(None, compared))))
 
 
 def main() -> None:
