@@ -102,10 +102,7 @@ template <typename Work> void with_quant_type(const struct pass &pass, quant_typ
 
 /* NF4 has no arithmetic form. A byte of codes indexes a table of pairs in shared memory, which has
  * a copy for each lane so that no two lanes meet in a bank. */
-#ifndef NF4_COPIES /* TEMPORARY */
-#define NF4_COPIES 32
-#endif
-using nf4_table = uint32_t[256][NF4_COPIES];
+using nf4_table = uint32_t[256][32];
 
 constexpr uint32_t table_bytes(int kind)
 {
@@ -115,8 +112,7 @@ constexpr uint32_t table_bytes(int kind)
 DEVICE_INLINE void fill_table(nf4_table &table, const chunked_matrix &weight)
 {
     for (uint32_t i = threadIdx.x; i < sizeof table / sizeof(uint4); i += blockDim.x) {
-        uint32_t pair = weight.nf4[i / (NF4_COPIES / 4) % 16] | weight.nf4[i / (4 * NF4_COPIES)]
-                                                                    << 16;
+        uint32_t pair = weight.nf4[i / 8 % 16] | weight.nf4[i / 128] << 16;
         reinterpret_cast<uint4 *>(table)[i] = {pair, pair, pair, pair};
     }
     __syncthreads();
@@ -165,8 +161,8 @@ DEVICE_INLINE pair_of<T> numbers(uint32_t word, uint32_t pair, pair_of<T> offset
     if constexpr (KIND == QUANT_NF4) {
         /* A dot product of bytes picks the codes and makes an address of them in one go. */
         uint32_t at =
-            __dp4a(word, uint32_t(sizeof *table) << 8 * pair, 4 * (lane_id() % NF4_COPIES));
-        return *reinterpret_cast<const P *>(reinterpret_cast<const char *>(table) + at);
+            __dp4a(word, uint32_t(sizeof *table) << 8 * pair, shared_address(&table[0][lane_id()]));
+        return *static_cast<const P *>(__cvta_shared_to_generic(at));
     } else if constexpr (KIND == QUANT_UINT4) {
         return __hsub2(bit_cast<P>(mask_and_set(word >> 4 * pair, 0x000f000f, COUNTING)), offset);
     } else if constexpr (KIND == QUANT_MXFP4) {

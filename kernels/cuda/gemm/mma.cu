@@ -80,7 +80,12 @@ __global__ __launch_bounds__(32 * WARPS,
     reader_type reader(work.weight, *table, mine.tile.expert, mine.strip * MATRIX_ROW_GROUP,
                        evict_first());
     uint32_t first = mine.first + warp_id() * BATCH;
-    for (uint32_t index = first; index < first + work.early * ROUND; index += ROUND)
+    typename reader_type::chunk loaded[BATCH];
+#pragma unroll
+    for (uint32_t i = 0; i < BATCH; i++)
+        loaded[i] = reader.load(first + i, first + i < mine.end);
+#pragma unroll 1
+    for (uint32_t index = first + ROUND; index < first + work.early * ROUND; index += ROUND)
         reader.fetch(index, min(index + BATCH, mine.end));
     if (warp_id() == 0)
         reader.fetch_scales(mine.first, mine.end);
@@ -89,26 +94,35 @@ __global__ __launch_bounds__(32 * WARPS,
     await_inputs();
 
     const T *x = mine.x<T>(work, quad_id());
-    float sums[2][4] = {};
-    for (uint32_t index = first; index < mine.end; index += ROUND) {
-        typename reader_type::chunk loaded[BATCH];
-        uint4 inputs[BATCH][2];
+    uint32_t columns =
+        quad_id() < mine.tile.rows ? min(work.weight.columns, mine.end * CHUNK_COLUMNS) : 0;
+    uint4 inputs[BATCH][2];
+    auto load_inputs = [&](uint32_t i, uint32_t index) {
 #pragma unroll
-        for (uint32_t i = 0; i < BATCH; i++)
-            loaded[i] = reader.load(index + i, index + i < mine.end);
-#pragma unroll
-        for (uint32_t i = 0; i < 2 * BATCH; i++) {
-            uint32_t column = (index + i / 2) * CHUNK_COLUMNS + reader.column_of(i % 2);
-            inputs[i / 2][i % 2] = load_if(index + i / 2 < mine.end && quad_id() < mine.tile.rows &&
-                                               column < work.weight.columns,
-                                           x + column);
+        for (uint32_t half = 0; half < 2; half++) {
+            uint32_t column = index * CHUNK_COLUMNS + reader.column_of(half);
+            inputs[i][half] = load_if(column < columns, x + column);
         }
-
+    };
 #pragma unroll
-        for (uint32_t i = 0; i < 4 * BATCH; i++) {
-            uint32_t batch = i / 4, half = i / 2 % 2, pair = i % 2;
-            dot_rows<T>(sums[pair], reader.unpack(loaded[batch], 2 * pair, half),
-                        reader.unpack(loaded[batch], 2 * pair + 1, half), inputs[batch][half]);
+    for (uint32_t i = 0; i < BATCH; i++)
+        load_inputs(i, first + i);
+
+    /* A chunk's registers are loaded again as soon as it is done. Without a branch between the
+     * chunks, the compiler would put all loads last. */
+    float sums[2][4] = {};
+#pragma unroll 1
+    for (uint32_t next = first + ROUND; next < mine.end + ROUND; next += ROUND) {
+#pragma unroll
+        for (uint32_t i = 0; i < BATCH && next + i < mine.end + ROUND; i++) {
+#pragma unroll
+            for (uint32_t j = 0; j < 4; j++) {
+                uint32_t half = j / 2, pair = j % 2;
+                dot_rows<T>(sums[pair], reader.unpack(loaded[i], 2 * pair, half),
+                            reader.unpack(loaded[i], 2 * pair + 1, half), inputs[i][half]);
+            }
+            loaded[i] = reader.load(next + i, next + i < mine.end);
+            load_inputs(i, next + i);
         }
     }
 

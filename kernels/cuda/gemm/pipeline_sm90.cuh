@@ -356,10 +356,6 @@ DEVICE_INLINE void dequantize_chunk(uint4 (&weights)[4], const consumer &me, con
     }
 }
 
-#ifndef SLABS_AT_ONCE /* TEMPORARY */
-#define SLABS_AT_ONCE 2
-#endif
-
 /* One warp group dequantizes while the other's MMAs run, or its own for the slabs before. */
 template <typename T, int KIND, int N, int SLABS, int SUMS>
 DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipeline &line,
@@ -367,7 +363,7 @@ DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipelin
                                          ring_cursor &ring, const nf4_table &table)
 {
     using kind = operand_kind<KIND>;
-    constexpr uint32_t AT_ONCE = SLABS > SLABS_AT_ONCE ? SLABS_AT_ONCE : SLABS;
+    constexpr uint32_t AT_ONCE = SLABS > 1 ? 2 : 1;
     constexpr uint32_t GROUP_BYTES = MATRIX_ROW_GROUP * kind::SCALE_BYTES;
     uint32_t slab_step = line.schedule.tile_rows * SLAB_ROW_BYTES / 16;
 
