@@ -2,24 +2,24 @@
 #include "kernels/cuda/epilogue/norm.cuh"
 #include "kernels/cuda/gemm/job.cuh"
 
-/* Without a result to add, as after a fused GEMM, it needs far fewer registers. */
-template <typename T, int KEPT, bool MAY_ADD = true>
-__global__ __launch_bounds__(KEPT_OCTETS /
-                             KEPT) void add_norm(const __grid_constant__ batch batch,
-                                                 const __grid_constant__ end_arguments<T> work,
-                                                 const T *gemm_output, uint32_t stride,
-                                                 uint32_t partials)
+/* It loads AT_ONCE partial sums at a time, or has none to add. With two, the bound keeps it to 64
+ * registers, so that a multiprocessor holds two rows of 4,096. */
+template <typename T, int KEPT, int AT_ONCE>
+__global__ __launch_bounds__(AT_ONCE == 2 ? 1024 : KEPT_OCTETS / KEPT) void add_norm(
+    const __grid_constant__ batch batch, const __grid_constant__ end_arguments<T> work,
+    const T *gemm_output, uint32_t stride, uint32_t partials)
 {
     let_next_kernel_start();
     const T *sums = gemm_output + uint64_t(blockIdx.x) * stride;
-    end_row<KEPT>(batch, work, blockIdx.x, MAY_ADD && partials > 0, [&](uint32_t column) {
+    end_row<KEPT>(batch, work, blockIdx.x, AT_ONCE > 0 && partials > 0, [&](uint32_t column) {
         octet y = {};
         if constexpr (KEPT > 1) {
             if (column == 0 && blockDim.x < batch.shape.hidden / 8)
                 prefetch(sums + 8 * blockDim.x, (batch.shape.hidden - 8 * blockDim.x) * sizeof(T));
             y = load_octet(sums + column);
         }
-        add_partials<KEPT == 1 ? 6 : 1>(y, sums + column, KEPT > 1, partials, gridDim.x * stride);
+        add_partials<AT_ONCE ? AT_ONCE : 1>(y, sums + column, KEPT > 1, partials,
+                                            gridDim.x * stride);
         return y;
     });
 }
@@ -32,9 +32,10 @@ static void launch_end(const struct pass &pass, struct addend y, const block_end
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch(pass.device,
-               kept_octets_for(pass.sizes.rows) == 1 ? add_norm<T, 1>
-               : y.partials                          ? add_norm<T, 4>
-                                                     : add_norm<T, 4, false>,
+               pass.sizes.rows <= pass.card().multiprocessors ? add_norm<T, 1, 6>
+               : kept_octets_for(pass.sizes.rows) == 1        ? add_norm<T, 1, 2>
+               : y.partials                                   ? add_norm<T, 4, 1>
+                                                              : add_norm<T, 4, 0>,
                shape, pass.batch, end_arguments_for<T>(pass, end), y.values, y.stride, y.partials);
     });
 }
