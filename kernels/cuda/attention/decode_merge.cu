@@ -10,21 +10,44 @@ struct partial {
     float total = 0;
     octet sums = {};
 
-    DEVICE_INLINE void merge(const partial &other)
+    /* Makes this score the one with weight 1. */
+    DEVICE_INLINE void raise_to(float score)
     {
-        float both = fmaxf(largest, other.largest);
-        float mine = fast_exp2(largest - both), theirs = fast_exp2(other.largest - both);
-        largest = both;
-        total = mine * total + theirs * other.total;
+        float fade = fast_exp2(largest - score);
+        largest = score;
+        total *= fade;
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            sums.at[i] = mine * sums.at[i] + theirs * other.sums.at[i];
+        for (float &sum : sums.at)
+            sum *= fade;
     }
 
-    DEVICE_INLINE partial of_lane_xor(uint32_t bit) const
+    DEVICE_INLINE void merge(const partial (&parts)[PARTS_AT_ONCE])
     {
-        return {__shfl_xor_sync(ALL_LANES, largest, bit), __shfl_xor_sync(ALL_LANES, total, bit),
-                octet_of_lane_xor(sums, bit)};
+        float best = largest;
+#pragma unroll
+        for (const partial &part : parts)
+            best = fmaxf(best, part.largest);
+        raise_to(best);
+#pragma unroll
+        for (const partial &part : parts) {
+            float weight = fast_exp2(part.largest - best);
+            total += weight * part.total;
+            add_scaled(sums, part.sums, weight);
+        }
+    }
+
+    DEVICE_INLINE void merge_lanes(uint32_t lanes)
+    {
+        float best = largest;
+#pragma unroll 1
+        for (uint32_t bit = 1; bit < lanes; bit *= 2)
+            best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, bit));
+        raise_to(best);
+#pragma unroll 1
+        for (uint32_t bit = 1; bit < lanes; bit *= 2) {
+            total += __shfl_xor_sync(ALL_LANES, total, bit);
+            add_scaled(sums, octet_of_lane_xor(sums, bit));
+        }
     }
 };
 
@@ -56,6 +79,7 @@ __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode
     await_inputs();
     stamp(stamps, 2);
     uint4 gates = load_if(gated && stores, out);
+#pragma unroll 1
     for (; slot <= last_slot; slot += PARTS_AT_ONCE * spread) {
         partial parts[PARTS_AT_ONCE];
 #pragma unroll
@@ -66,18 +90,20 @@ __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode
                 parts[i] = {scales.x, scales.y, load_octet(line.part_sums + at * width + column)};
             }
         }
-#pragma unroll
-        for (const partial &part : parts)
-            merged.merge(part);
+        merged.merge(parts);
     }
     stamp(stamps, 3, 0, merged.total);
-    for (uint32_t bit = 1; bit < spread; bit *= 2)
-        merged.merge(merged.of_lane_xor(bit));
+    merged.merge_lanes(spread);
 
+    float inverse = __fdividef(1, merged.total);
     octet gate = unpack<T>(gates);
 #pragma unroll
     for (int i = 0; i < 8; i++)
-        merged.sums.at[i] *= __fdividef(1 / merged.total, gated ? 1 + __expf(-gate.at[i]) : 1);
+        merged.sums.at[i] *= inverse;
+    if (gated)
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            merged.sums.at[i] = __fdividef(merged.sums.at[i], 1 + __expf(-gate.at[i]));
     if (stores)
         store_octet(out, merged.sums);
     stamp(stamps, 7);

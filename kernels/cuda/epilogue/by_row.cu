@@ -269,8 +269,6 @@ __global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
     head_place place(qkv, work.widths, outputs, blockIdx.x);
     row_fragment<T> out(work, place.part, place.column);
     out.stamps = LEAN ? nullptr : stamps;
-    if (!LEAN && work.uneven)
-        touch(work), touch(qkv);
     octet values;
     if constexpr (LEAN) {
         await_inputs();
@@ -293,9 +291,9 @@ __global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
 constexpr uint32_t LEAN_GLU_BLOCKS = 4, LEAN_GLU_REGISTERS = 104;
 
 /* Half of a warp has gates, and the other half what they multiply. */
-template <typename T, bool LEAN>
+template <typename T, bool LEAN, int REGISTERS = LEAN_GLU_REGISTERS>
 __global__
-__maxnreg__(LEAN ? LEAN_GLU_REGISTERS
+__maxnreg__(LEAN ? REGISTERS
                  : 168) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
                                         glu_epilogue glu, T *activated_RI, uint64_t *stamps)
 {
@@ -306,8 +304,6 @@ __maxnreg__(LEAN ? LEAN_GLU_REGISTERS
     row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
     out.stamps = LEAN ? nullptr : stamps;
-    if (!LEAN && work.uneven)
-        touch(work);
     stamp(stamps, 1);
     await_inputs();
     stamp(stamps, 2);
@@ -399,8 +395,6 @@ __global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
         load_weights();
 
     out.stamps = LEAN ? nullptr : stamps;
-    if (!LEAN && work.uneven)
-        touch(work), touch(ending);
     stamp(stamps, 1);
     await_inputs();
     stamp(stamps, 2);
@@ -446,7 +440,6 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
     uint32_t turns = room ? std::min<uint32_t>(divide_up(job.rows, runs), MOST_ROW_TURNS) : 1;
     shape.grid.y = divide_up(job.rows, turns);
     epilogue_arguments<T> work = epilogue_arguments_for<T>(pass, gemm, turns);
-    work.uneven = sm_knob("SM_PRE", 1) > 1;
     if (deep_rows > 0)
         launch(pass.device, add_deep_rows<T>,
                {dim3(tile_count(std::max(job.widths.first_width, job.widths.part(2).width)),
@@ -471,7 +464,7 @@ void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const bl
 
 void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 {
-    if (sm_knob("SM_OLD", 0))
+    if (pass.sizes.rows > sm_knob("SM_OLD", 16))
         return old::qkv_epilogue_by_row(pass, qkv);
     const gemm_job &job = qkv.job;
     uint32_t blocks = blocks_for_heads(job.qkv, job.weight->rows);
@@ -486,21 +479,23 @@ void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 
 void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
-    if (sm_knob("SM_OLD", 0))
+    if (pass.sizes.rows > sm_knob("SM_OLD", 16))
         return old::glu_epilogue_by_row(pass, gate_up);
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch_shape shape = shape_for(gate_up.job);
         bool is_lean = shape.grid.x * shape.grid.y > pass.card().multiprocessors;
-        launch_epilogue<T>(pass, gate_up, shape, LEAN_GLU_BLOCKS,
-                           is_lean ? glu_by_row<T, true> : glu_by_row<T, false>, gate_up.job.glu,
-                           pass.space.activated);
+        launch_epilogue<T>(
+            pass, gate_up, shape, sm_knob("SM_GLU", LEAN_GLU_BLOCKS),
+            is_lean ? (sm_knob("SM_REGS", 0) ? glu_by_row<T, true, 120> : glu_by_row<T, true>)
+                    : glu_by_row<T, false>,
+            gate_up.job.glu, pass.space.activated);
     });
 }
 
 void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const block_end &end)
 {
-    if (sm_knob("SM_OLD", 0))
+    if (pass.sizes.rows > sm_knob("SM_OLD", 16))
         return old::end_block_by_row(pass, gemm, end);
     launch_shape shape = shape_for(gemm.job);
     shape.cluster_blocks = shape.grid.x;

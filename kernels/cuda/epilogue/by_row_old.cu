@@ -11,6 +11,7 @@
  */
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
+#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/expand.cuh"
 #include "kernels/cuda/runtime/sm90.cuh"
 
@@ -258,8 +259,8 @@ __global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
 constexpr uint32_t LEAN_GLU_BLOCKS = 4, LEAN_GLU_REGISTERS = 104;
 
 /* Half of a warp has gates, and the other half what they multiply. */
-template <typename T, bool LEAN>
-__global__ __maxnreg__(LEAN ? LEAN_GLU_REGISTERS : 168) void glu_by_row(
+template <typename T, bool LEAN, int REGISTERS = LEAN_GLU_REGISTERS>
+__global__ __maxnreg__(LEAN ? REGISTERS : 168) void glu_by_row(
     const __grid_constant__ epilogue_arguments<T> work, glu_epilogue glu, T *activated_RI)
 {
     constexpr int PARTIALS_AT_ONCE = LEAN ? 2 : 6;
@@ -433,9 +434,11 @@ void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
         using T = decltype(element);
         launch_shape shape = shape_for(gate_up.job);
         bool is_lean = shape.grid.x * shape.grid.y > pass.card().multiprocessors;
-        launch_epilogue<T>(pass, gate_up, shape, LEAN_GLU_BLOCKS,
-                           is_lean ? glu_by_row<T, true> : glu_by_row<T, false>, gate_up.job.glu,
-                           pass.space.activated);
+        launch_epilogue<T>(
+            pass, gate_up, shape, sm_knob("SM_GLU", LEAN_GLU_BLOCKS),
+            is_lean ? (sm_knob("SM_REGS", 0) ? glu_by_row<T, true, 120> : glu_by_row<T, true>)
+                    : glu_by_row<T, false>,
+            gate_up.job.glu, pass.space.activated);
     });
 }
 

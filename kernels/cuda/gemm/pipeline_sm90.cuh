@@ -119,7 +119,10 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
 
     /* TMA is slow to fill in zeros, so split-K copies only the rows that exist. */
     bool is_split_k = choice.kernel == GEMM_SPLIT_K;
-    uint32_t absent_rows = is_split_k ? box_rows - std::min(job.rows, box_rows) : 0;
+    uint32_t absent_rows =
+        is_split_k && !choice.paired ? box_rows - std::min(job.rows, box_rows) : 0;
+    if (is_split_k && choice.paired && job.rows < choice.tile_rows)
+        box_rows = line.box_rows = round_up(divide_up(job.rows, 2), 8);
     box_rows -= absent_rows;
     if (kind::FP8_MMAS)
         line.x_map = tensor_map(pass.space.fp8.codes, 1, true,
@@ -257,17 +260,21 @@ DEVICE_INLINE void load_x(const gemm_pipeline &line, const gemm_tile &tile, uint
 }
 
 /* The whole producer warp calls it. For the block's first tile it awaits the kernel's inputs. */
-template <int KIND, int SLABS>
+template <int KIND, int SLABS, typename GoesOn = std::nullptr_t>
 DEVICE_INLINE void load_tile(const gemm_pipeline &line, const gemm_tile &tile, bool is_first,
-                             ring_cursor &ring)
+                             ring_cursor &ring, GoesOn goes_on = {})
 {
     uint64_t policy = tile.shares_weights ? evict_normal() : evict_first();
     uint32_t early = is_first ? min(line.early_stages, tile.steps) : 0;
     ring_cursor ahead = ring;
 #pragma unroll 1
-    for (uint32_t step = 0; step < early; step++, ahead.advance())
+    for (uint32_t step = 0; step < early; step++, ahead.advance()) {
         if (is_elected())
             load_weights<KIND, SLABS>(line, tile, (tile.first_step + step) * SLABS, ahead, policy);
+        if constexpr (!std::is_null_pointer_v<GoesOn>) // KNOB
+            if (!goes_on(step))
+                early = step + 1;
+    }
     if (is_first)
         await_inputs();
 #pragma unroll 1

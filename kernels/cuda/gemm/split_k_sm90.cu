@@ -17,6 +17,7 @@ struct split_k_memory {
     char arena[SPLIT_K_ARENA_BYTES];
     float row_scales[CONSUMER_THREADS];
     ring_barriers barriers;
+    mbarrier ready;
     ring_shrink_memory<CONSUMER_WARPS, MOST_BLOCK_ITEMS> shrink;
 };
 
@@ -36,12 +37,17 @@ DEVICE_INLINE uint32_t deal_items(uint32_t items, uint32_t idle, uint32_t idle_i
 /* Tiles start at different columns and wrap around, so that they don't all read the same lines of x
  * at once. The consumers of weights with scales count on the order. */
 template <int KIND>
-DEVICE_INLINE void load_staggered(const gemm_pipeline &line, const gemm_tile &tile, uint32_t number,
-                                  ring_cursor &ring)
+DEVICE_INLINE void load_staggered(const gemm_pipeline &line, gemm_tile tile, uint32_t number,
+                                  ring_cursor &ring, uint32_t pace, mbarrier &ready)
 {
+    auto goes_on = [&](uint32_t) {
+        pause_cycles(pace, ready);
+        return !pace || !__any_sync(ALL_LANES, ready.has_ended(0));
+    };
     using kind = operand_kind<KIND>;
     constexpr uint32_t STAGGER = 5; /* in steps, from one tile to the next */
     uint32_t start = kind::HAS_SCALES ? 0 : number * STAGGER % tile.steps;
+    tile.copied_rows = line.schedule.blocks * line.box_rows;
     gemm_tile part = tile;
     part.first_step += start;
     part.steps -= start;
@@ -49,9 +55,10 @@ DEVICE_INLINE void load_staggered(const gemm_pipeline &line, const gemm_tile &ti
     for (uint32_t i = 0; i < 2; i++, part = tile, part.steps = start) {
         bool is_first = i == 0 && number < line.schedule.workers;
         if (line.slabs == kind::slabs_for(1))
-            load_tile<KIND, kind::slabs_for(1)>(line, part, is_first, ring);
+            load_tile<KIND, kind::slabs_for(1)>(line, part, is_first, ring, goes_on);
         else
-            load_tile<KIND, kind::slabs_for(MOST_SPLIT_K_ROWS)>(line, part, is_first, ring);
+            load_tile<KIND, kind::slabs_for(MOST_SPLIT_K_ROWS)>(line, part, is_first, ring,
+                                                                goes_on);
     }
 }
 
@@ -71,7 +78,8 @@ DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T
 template <typename T, int KIND>
 __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_kernel(
     const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
-    uint32_t idle_items, T *gemm_output, uint32_t stride, uint64_t *stamps, bool preloads)
+    uint32_t idle_items, T *gemm_output, uint32_t stride, uint64_t *stamps, bool preloads,
+    uint32_t pace)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     stamp(stamps, 0);
@@ -80,14 +88,15 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
     auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
     const tile_schedule &schedule = line.schedule;
     if (threadIdx.x == CONSUMER_THREADS)
-        memory.shrink.items_found.start(32);
+        memory.shrink.items_found.start(32), memory.ready.start(1);
     start_pipeline<KIND>(line, memory.barriers, table);
 
     ring_cursor ring = {memory.barriers, shared_memory, line.stages, line.stage_bytes};
-    consumer me = {uniform_warp_id(), 1};
+    consumer me = {uniform_warp_id(), schedule.blocks};
     uint32_t item;
     auto deal = [&](uint32_t place) {
-        return deal_items(shrink.items(), gridDim.x - schedule.workers, idle_items, place, item);
+        return deal_items(shrink.items(), gridDim.x - schedule.workers * schedule.blocks,
+                          idle_items, place, item);
     };
     if (me.warp > CONSUMER_WARPS)
         return shrink.find_all(deal(0), memory.shrink,
@@ -95,7 +104,7 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
     if (me.warp == CONSUMER_WARPS) {
         for (uint32_t number = schedule.first(); number < schedule.tiles;
              number += schedule.workers) {
-            load_staggered<KIND>(line, schedule.at(number), number, ring);
+            load_staggered<KIND>(line, schedule.at(number), number, ring, pace, memory.ready);
 
             /* The tile's sums are staged in a stage of the ring. */
             ring.await_empty();
@@ -108,6 +117,8 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
     } else {
         await_inputs();
         stamp(stamps, 2);
+        if (threadIdx.x == 0)
+            memory.ready.arrive();
         for (uint32_t number = schedule.first(); number < schedule.tiles;
              number += schedule.workers) {
             gemm_tile tile = schedule.at(number);
@@ -128,9 +139,10 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
 
     shrink.run(deal(0), me, ring, memory.shrink, preloads && schedule.first() >= schedule.tiles);
     stamp(stamps, schedule.first() < schedule.tiles ? 7 : 6);
+    end_pipeline(line);
 #else
-    (void)stamps, (void)preloads, (void)line, (void)shrink, (void)idle_items, (void)gemm_output,
-        (void)stride;
+    (void)stamps, (void)preloads, (void)pace, (void)line, (void)shrink, (void)idle_items,
+        (void)gemm_output, (void)stride;
     __trap();
 #endif
 }
@@ -148,19 +160,27 @@ static uint32_t idle_items_for(const gemm_pipeline &line)
 
 void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice)
 {
-    launch_shape shape = {pass.card().multiprocessors, SPLIT_K_THREADS, sizeof(split_k_memory)};
+    if (uint32_t forced = sm_knob("SM_SHOW", 0); forced == job.rows && job.module < 14)
+        printf("role %d bands %u splits %u\n", job.role, job.bands, choice.splits);
+    launch_shape shape = {grid_blocks(choice, pass.card()), SPLIT_K_THREADS,
+                          sizeof(split_k_memory)};
+    shape.cluster_blocks = choice.paired ? 2 : 0;
 
     with_operand_kind<false>(pass, job, choice, [&](auto element, auto kind) {
         using T = decltype(element);
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice,
                                                   operand_kind<kind()>::slabs_for(choice.tile_rows),
                                                   SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
+        line.early_stages = std::min(line.stages, line.early_stages * sm_knob("SM_KEARLY", 2) / 2);
+        uint32_t pace = sm_knob("SM_KPACE", 0) * (line.scale_offset - line.weight_offset) / 32768;
+        if (pace)
+            line.early_stages = line.stages;
         uint32_t stage_tiles = CONSUMER_WARPS;
         while (shrink_stage_bytes(stage_tiles + CONSUMER_WARPS) <= line.stage_bytes)
             stage_tiles += CONSUMER_WARPS;
         launch(pass.device, split_k_kernel<T, kind()>, shape, line,
                ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, stage_tiles),
-               idle_items_for(line), job.out, job.stride, stamps_for(job.module, 0),
-               sm_knob("SM_IDLE", 0));
+               std::max(idle_items_for(line) - sm_knob("SM_FEWER", 0), 1U), job.out, job.stride,
+               stamps_for(job.module, 0), sm_knob("SM_IDLE", 1), pace);
     });
 }

@@ -99,60 +99,83 @@ struct share {
 
 /* Where a unit starts in W. Dividing for each would slow the producer. */
 template <typename Stage> struct unit_place {
+    const stream_arguments &work;
     uint32_t column;
     uint32_t output;
 
-    DEVICE_INLINE void advance(const stream_arguments &work)
+    DEVICE_INLINE unit_place(const stream_arguments &work, uint32_t unit)
+        : work(work), column(unit % work.steps * Stage::COLUMNS),
+          output(unit / work.steps * Stage::OUTPUTS)
+    {
+    }
+
+    DEVICE_INLINE void advance()
     {
         column += Stage::COLUMNS;
-        if (column == work.steps * Stage::COLUMNS)
-            *this = {0, output + Stage::OUTPUTS};
+        if (column == work.steps * Stage::COLUMNS) {
+            column = 0;
+            output += Stage::OUTPUTS;
+        }
     }
-};
 
-/* Only the rows of x that exist are copied, since TMA is slow to fill in zeros. What a stage holds
- * beyond them goes to sums that are not stored. */
-template <typename Stage>
-DEVICE_INLINE void fill_units(ring_cursor &ring, const stream_arguments &work, uint32_t first,
-                              uint32_t count, mbarrier &ready)
-{
-    unit_place<Stage> x = {first % work.steps * Stage::COLUMNS,
-                           first / work.steps * Stage::OUTPUTS},
-                      weights = x;
-    auto load_weights = [&](const ring_cursor &at, uint32_t pace) {
-        auto &stage = *reinterpret_cast<Stage *>(at.stage());
-        if (is_elected()) {
-            at.full().arrive_expecting((Stage::OUTPUTS + work.rows) * Stage::COLUMNS * 2);
-            for (uint32_t i = 0; i < Stage::BOXES; i++) {
-                tma_load(stage.weight[i], work.weight,
-                         {weights.column + i * TILE_COLUMNS, weights.output}, at.full(),
-                         evict_first());
-                pause_cycles(pace / Stage::BOXES, ready);
-            }
-        }
-        weights.advance(work);
-    };
-    prefetch_map(work.x);
-    ring_cursor ahead = ring;
-    pause_cycles(work.delay, ready);
-#pragma unroll 1
-    for (uint32_t turn = 0; turn < min(count, work.early); turn++, ahead.advance())
-        load_weights(ahead, work.pace);
-    stamp(work.stamps, 1, USING_THREADS);
-    await_inputs();
-    stamp(work.stamps, 2, USING_THREADS);
-#pragma unroll 1
-    for (uint32_t turn = 0; turn < count; turn++, ring.advance(), x.advance(work)) {
-        if (turn >= work.early) {
-            ring.await_empty();
-            load_weights(ring, 0);
-        }
+    /* Only the rows of x that exist are copied, since TMA is slow to fill in zeros. What a stage
+     * holds beyond them goes to sums that are not stored. */
+    DEVICE_INLINE void load_x(const ring_cursor &ring) const
+    {
         auto &stage = *reinterpret_cast<Stage *>(ring.stage());
         if (is_elected())
             for (uint32_t i = 0; i < Stage::BOXES; i++)
-                tma_load(stage.x[i], work.x, {x.column + i * TILE_COLUMNS, 0}, ring.full(),
+                tma_load(stage.x[i], work.x, {column + i * TILE_COLUMNS, 0}, ring.full(),
                          evict_normal());
     }
+
+    DEVICE_INLINE void load_weights(const ring_cursor &ring) const
+    {
+        auto &stage = *reinterpret_cast<Stage *>(ring.stage());
+        if (is_elected()) {
+            ring.full().arrive_expecting((Stage::OUTPUTS + work.rows) * Stage::COLUMNS * 2);
+            for (uint32_t i = 0; i < Stage::BOXES; i++)
+                tma_load(stage.weight[i], work.weight, {column + i * TILE_COLUMNS, output},
+                         ring.full(), evict_first());
+        }
+    }
+};
+
+/* Until the inputs have come, W is asked for no faster than memory delivers it. A queue would hold
+ * up every load of the small kernels that still run. The first round's x is left to a consumer. */
+template <typename Stage>
+DEVICE_INLINE void fill_units(ring_cursor &ring, unit_place<Stage> unit, uint32_t count,
+                              mbarrier &ready)
+{
+    const stream_arguments &work = unit.work;
+    pause_cycles(work.pace * (blockIdx.x % 8) / 8 * work.delay, ready);
+#pragma unroll 1
+    for (uint32_t turn = 0; turn < count; turn++, ring.advance(), unit.advance()) {
+        if (turn == ring.stages) {
+            stamp(work.stamps, 1, USING_THREADS);
+            await_inputs();
+        }
+        ring.await_empty();
+        unit.load_weights(ring);
+        if (turn >= ring.stages)
+            unit.load_x(ring);
+        else if (turn + 1 < count)
+            pause_cycles(turn + 1 < work.early ? 0 : work.pace, ready);
+    }
+}
+
+template <typename Stage>
+DEVICE_INLINE void load_first_x(ring_cursor ring, unit_place<Stage> unit, uint32_t count,
+                                mbarrier &ready)
+{
+    prefetch_map(unit.work.x);
+    await_inputs();
+    stamp(unit.work.stamps, 2);
+    if (is_elected())
+        ready.arrive();
+#pragma unroll 1
+    for (uint32_t turn = 0; turn < min(count, ring.stages); turn++, ring.advance(), unit.advance())
+        unit.load_x(ring);
 }
 
 /* `sums` are those of 64 outputs. */
@@ -190,15 +213,13 @@ DEVICE_INLINE void clear_partials(const stream_arguments &work, uint32_t first_p
 
 /* Two sums are in the making at once: each of half the unit's outputs, or of half its columns. */
 template <typename T, typename Stage, typename Out>
-DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const share &mine,
-                             uint32_t unit, uint32_t end, Out *gemm_output)
+DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const stream_arguments &work,
+                             uint32_t unit, uint32_t end, uint32_t partial, Out *gemm_output)
 {
     constexpr int ROWS = Stage::ROWS;
     constexpr bool IS_TALL = Stage::OUTPUTS > 64;
-    const stream_arguments &work = mine.work;
     uint32_t first = unit; // KNOB
-    for (uint32_t partial = unit < end ? mine.partial_of(unit) : 0, tile = unit / work.steps;
-         unit < end; partial = 0, tile++) {
+    for (uint32_t tile = unit / work.steps; unit < end; partial = 0, tile++) {
         uint32_t tile_end = (tile + 1) * work.steps, output = tile * Stage::OUTPUTS;
         float sums[2][ROWS / 2] = {};
 #pragma unroll 1
@@ -268,8 +289,6 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
     __syncthreads();
 
     share mine(work, __shfl_sync(ALL_LANES, all_items, 0));
-    if (work.preloads > 1)
-        touch(work), touch(shrink);
     uint32_t unit = mine.first_unit(blockIdx.x), end = mine.first_unit(blockIdx.x + 1);
     uint32_t item = mine.first_item(blockIdx.x), items = mine.first_item(blockIdx.x + 1) - item;
     consumer me = {uniform_warp_id(), 1};
@@ -282,17 +301,18 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
             stamp(work.stamps, 6, USING_THREADS + 32);
         return;
     }
-    if (me.warp == 0 && (work.pace || work.delay)) {
-        await_inputs();
-        if (is_elected())
-            shared.ready.arrive();
+    if (me.warp < USING_THREADS / 32) {
+        uint32_t partial = unit < end ? mine.partial_of(unit) : 0;
+        if (me.warp == 0)
+            load_first_x<Stage>(ring, {work, unit}, end - unit, shared.ready);
+        else if (work.preloads)
+            await_inputs();
+        use_units<T, Stage>(ring, me, work, unit, end, partial, gemm_output);
+    } else {
+        fill_units<Stage>(ring, {work, unit}, end - unit, shared.ready);
     }
-    if (me.warp < USING_THREADS / 32)
-        use_units<T, Stage>(ring, me, mine, unit, end, gemm_output);
-    else if (unit < end || !work.preloads)
-        fill_units<Stage>(ring, work, unit, end - unit, shared.ready);
     if (items > 0) {
-        shrink.run(items, me, ring, shared.shrink, unit == end && work.preloads);
+        shrink.run(items, me, ring, shared.shrink, unit == end);
         stamp(work.stamps, 7);
     }
 }
@@ -338,7 +358,7 @@ static void share_out(stream_arguments &work, const gemm_job &job, uint32_t tile
         std::max(divide_up(work.units, blocks - spare), divide_up(work.steps, MOST_TILE_SHARERS));
     bool is_small = spare == items && each <= sm_knob("SM_SMALL", work.stages);
     uint32_t tile_sharers = divide_up(work.steps, each), room = blocks - (is_small ? spare : 0);
-    if (is_small && each <= sm_knob("SM_FIT", 9))
+    if (is_small && each <= sm_knob("SM_FIT", 0))
         work.stages = std::clamp(each, 2U, work.stages);
     work.grain = 1;
     if (is_small ? tile_sharers * tiles <= room : MOST_TILE_SHARERS * tiles < blocks) {
@@ -375,7 +395,7 @@ static uint32_t launch_stream_k(const struct pass &pass, const gemm_job &job)
     work.stamps = stamps_for(job.module, 0);
     work.pace = sm_knob("SM_PACE", 0);
     work.delay = sm_knob("SM_DELAY", 0);
-    work.early = std::min(work.stages, sm_knob("SM_EARLY", 8));
+    work.early = sm_knob("SM_EARLY", 1);
     work.preloads = sm_knob("SM_PRE", 1);
 
     uint32_t shared_bytes = work.stages * work.stage_bytes + sizeof(stream_memory);

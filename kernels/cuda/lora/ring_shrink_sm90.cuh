@@ -148,7 +148,12 @@ template <typename T> struct ring_shrink {
                                 load_if(column + 32 * i < work.width && g < rows,
                                         x + tile * TILE_COLUMNS + 32 * i));
             }
-            me.release(ring.advance());
+
+            /* The other block of a pair has no part in these stages. */
+            mbarrier &empty = ring.advance();
+            __syncwarp();
+            if (lane_id() < me.blocks)
+                empty.arrive();
         }
         float sums[1][4];
 #pragma unroll
