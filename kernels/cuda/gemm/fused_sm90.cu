@@ -21,13 +21,11 @@ constexpr uint32_t MOST_MEMORY_BOUND_ROWS = 768;
 struct fused_memory {
     char arena[ARENA_BYTES];
     float row_scales[CONSUMER_THREADS];
-    /* Each of these has a phase for each tile. The first two hand the ring over and back. */
-    mbarrier base_loaded;
-    mbarrier bands_loaded;
+    /* These two have a phase for each tile. */
     mbarrier staged;
     mbarrier finished;
     ring_barriers barriers;
-    ring_expand_memory expand;
+    ring_expand_memory expand[2];
     side_shrink_memory shrink;
 };
 static_assert(sizeof(fused_memory) <= 227 << 10);
@@ -35,7 +33,8 @@ static_assert(sizeof(fused_memory) <= 227 << 10);
 template <typename T> struct fused_arguments {
     side_shrink<T> shrink;
     ring_expand<T> expand;
-    uint32_t ring_offset; /* in the arena, after the staged sums */
+    staging_layout staging;
+    uint32_t ring_offset; /* in the arena, after that */
     enum gemm_role role;  /* whose epilogue runs */
     output_vectors vectors;
     qkv_epilogue qkv;
@@ -83,7 +82,7 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
     uint32_t threads;
     bool is_dry = false; /* it neither reads the sums nor writes */
 
-    static constexpr uint32_t HALF_FRAGMENTS = ROW_FRAGMENTS / 2, AT_ONCE = HAS_VECTORS ? 1 : 2;
+    static constexpr uint32_t AT_ONCE = HAS_VECTORS ? 1 : 2;
 
     DEVICE_INLINE term_list terms_of(uint32_t row) const
     {
@@ -200,9 +199,10 @@ template <typename T, bool HAS_VECTORS> struct tile_epilogue {
     }
 };
 
-template <typename T> DEVICE_INLINE staged_sums<T> staged_in(fused_memory &memory)
+template <typename T>
+DEVICE_INLINE staged_sums<T> staged_in(const fused_arguments<T> &work, fused_memory &memory)
 {
-    return {reinterpret_cast<uint4 *>(memory.arena)};
+    return {memory.arena, work.staging.half_bytes};
 }
 
 /* Such steps are rare, so only the helpers have the code for them. */
@@ -211,24 +211,16 @@ DEVICE_INLINE bool has_vectors(const batch &batch)
     return batch.header->features & (FEATURE_VECTORS | FEATURE_NORMS);
 }
 
-template <typename T, int KIND>
-DEVICE_INLINE void produce_base(const gemm_pipeline &line, const ring_expand<T> &expand,
-                                ring_cursor &ring, fused_memory &memory)
+template <int KIND> DEVICE_INLINE void produce(const gemm_pipeline &line, ring_cursor &ring)
 {
     const tile_schedule &schedule = line.schedule;
     uint32_t tiles = schedule.count();
     gemm_tile next = schedule.any_at(min(schedule.first(), tiles - 1));
-    for (uint32_t number = schedule.first(), done = 0; number < tiles;
-         number += schedule.workers, done++) {
+    for (uint32_t number = schedule.first(); number < tiles; number += schedule.workers) {
         gemm_tile tile =
             next; /* looked up a tile ahead, which also brings it into L1 for the consumers */
         next = schedule.any_at(min(number + schedule.workers, tiles - 1));
         load_tile<KIND, 1>(line, tile, number < schedule.workers, ring);
-        if (expand.wanted) {
-            memory.base_loaded.arrive();
-            memory.bands_loaded.await(done);
-            ring.skip(__shfl_sync(ALL_LANES, memory.expand.used_stages, 0));
-        }
     }
 }
 
@@ -236,13 +228,13 @@ DEVICE_INLINE void produce_base(const gemm_pipeline &line, const ring_expand<T> 
  * since they take long and it is needed late. */
 template <typename T>
 DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &work, uint32_t half,
-                        ring_cursor &ring, fused_memory &memory)
+                        fused_memory &memory)
 {
     const tile_schedule &schedule = line.schedule;
     const ring_expand<T> &expand = work.expand;
     bool is_rare = has_vectors(expand.batch), brings_b = expand.wanted && half < 2;
     uint32_t thread = threadIdx.x - CONSUMER_THREADS, tiles = schedule.count();
-    band_cursor cursor = {ring, memory.expand, half};
+    band_cursor cursor(work.staging, memory.arena, memory.expand[half % 2], half);
     for (uint32_t number = schedule.first(), done = 0;; number += schedule.workers, done++) {
         bool is_over = number >= tiles;
         gemm_tile tile = schedule.any_at(min(number, tiles - 1));
@@ -251,19 +243,27 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
         typename ring_expand<T>::found_band found[] = {
             expand.find(line, tile, half, range),
             expand.find(line, tile, half, {range.first + 32, range.end})};
+        bool ends_tile = done > 0 && (is_rare || !is_over);
+        if (ends_tile)
+            memory.staged.await(done - 1);
+        if (!(expand.knobs & 1) || found[0].rows > MOST_SHORT_ROWS)
+            found[0].fetch();
+        if (!(expand.knobs & 1) || found[1].rows > MOST_SHORT_ROWS)
+            found[1].fetch();
         bool shrinks = done == 0 && work.shrink.readers > 0;
-        if (shrinks)
+        if (shrinks && blockIdx.x < work.shrink.takers)
             work.shrink.supply(half, memory.arena, memory.shrink);
         await_inputs();
 
-        if (done > 0 && (is_rare || !is_over)) {
+        if (ends_tile) {
             gemm_tile before = schedule.any_at(number - schedule.workers);
-            memory.staged.await(done - 1);
             if (is_rare)
-                tile_epilogue<T, true>{work, staged_in<T>(memory), before, thread, HELPER_THREADS}
+                tile_epilogue<T, true>{work, staged_in(work, memory), before, thread,
+                                       HELPER_THREADS}
                     .run(schedule.rows);
             else
-                tile_epilogue<T, false>{work, staged_in<T>(memory), before, thread, HELPER_THREADS}
+                tile_epilogue<T, false>{work, staged_in(work, memory), before, thread,
+                                        HELPER_THREADS}
                     .run(schedule.rows);
             memory.finished.arrive();
         }
@@ -275,14 +275,18 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
                           min(tile.index * TILE_OUTPUTS + i % 2 * 64, work.stride - 1));
         if (!brings_b)
             continue;
+        if (expand.knobs & 2) {
+#pragma unroll 1
+            for (uint32_t i = 0; i < min(range.end - range.first, 32U); i += 4) {
+                if (lane_id() / 4 == i / 4)
+                    found[0].fetch();
+                __nanosleep(expand.gap);
+            }
+        }
         if (shrinks)
             work.shrink.await_all();
-        ring.skip(tile.steps);
-        memory.base_loaded.await(done);
-        uint32_t stages = expand.load(line, tile, range, found, cursor);
-        if (thread == 0)
-            memory.expand.used_stages = stages;
-        memory.bands_loaded.arrive();
+        memory.finished.await(done - 1);
+        expand.load(line, tile, range, found, cursor);
     }
 }
 
@@ -293,8 +297,8 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
     const tile_schedule &schedule = line.schedule;
     const auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
     uint32_t number = schedule.first(), tiles = schedule.count(), done = 0;
-    band_cursor cursor = {ring, memory.expand, me.half()};
-    bool shrinks = work.shrink.readers > 0;
+    band_cursor cursor(work.staging, memory.arena, memory.expand[me.half()], me.half());
+    bool shrinks = blockIdx.x < work.shrink.takers;
     await_inputs();
     if (shrinks && number >= tiles) {
         typename side_shrink<T>::multiplier shrink = {true};
@@ -317,7 +321,7 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
             gemm_tile run = tile;
 #pragma unroll 1
             for (uint32_t left = tile.steps; left > 0; run.first_step += run.steps) {
-                run.steps = shrink.is_busy ? min(left, STEPS_BETWEEN_LOOKS) : left;
+                run.steps = shrink.is_busy ? min(left, work.expand.period) : left;
                 left -= run.steps;
                 multiply_steps<T, KIND, true>(sums, line, run, me, ring, table);
                 if (shrink.is_busy)
@@ -326,8 +330,8 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
         });
         staged_bands list = work.expand.template add_bands<KIND>(sums, tile, me, cursor);
         memory.finished.await(done - 1);
-        staged_in<T>(memory).write(sums, tile.rows, me);
-        work.expand.add_lists(staged_in<T>(memory), line, tile, list, me, cursor);
+        staged_in(work, memory).write(sums, tile.rows, me);
+        work.expand.add_lists(staged_in(work, memory), line, tile, list, me, cursor);
         memory.staged.arrive();
     }
 }
@@ -349,7 +353,7 @@ DEVICE_INLINE void end_last_tile(const tile_schedule &schedule, const fused_argu
         if (!dry)
             memory.staged.await(before);
         tile_epilogue<T, false>{
-            work,   staged_in<T>(memory), last, dry ? lane_id() : threadIdx.x, EPILOGUE_THREADS,
+            work,   staged_in(work, memory), last, dry ? lane_id() : threadIdx.x, EPILOGUE_THREADS,
             dry > 0}
             .run(schedule.rows);
     }
@@ -364,10 +368,9 @@ __global__ __launch_bounds__(THREADS,
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) char shared_memory[];
     auto &memory = *reinterpret_cast<fused_memory *>(shared_memory);
+    if (threadIdx.x < 2 * MOST_STAGES)
+        memory.expand[threadIdx.x % 2].start(threadIdx.x / 2);
     if (threadIdx.x == CONSUMER_THREADS) {
-        memory.base_loaded.start(32);
-        memory.bands_loaded.start(64);
-        memory.expand.start();
         memory.shrink.start();
         memory.staged.start(CONSUMER_THREADS);
         memory.finished.start(HELPER_THREADS);
@@ -385,9 +388,9 @@ __global__ __launch_bounds__(THREADS,
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 120;");
         if (me.warp == EPILOGUE_THREADS / 32)
-            produce_base<T, KIND>(line, work.expand, ring, memory);
+            produce<KIND>(line, ring);
         else
-            help(line, work, me.warp - CONSUMER_WARPS, ring, memory);
+            help(line, work, me.warp - CONSUMER_WARPS, memory);
     }
     if (me.warp < EPILOGUE_THREADS / 32)
         end_last_tile(line.schedule, work, me.warp, memory);
@@ -398,41 +401,72 @@ __global__ __launch_bounds__(THREADS,
 #endif
 }
 
+static uint32_t knob(const char *name, uint32_t otherwise = 0)
+{
+    const char *v = getenv(name);
+    return v ? atoi(v) : otherwise;
+}
+uint32_t shrink_mode(const struct pass &pass, const gemm_job &job, gemm_choice choice)
+{
+    if (job.bands == 0 || job.grouped)
+        return 0;
+    if (pass.sizes.side_shrink)
+        return 1;
+    const char *modes = getenv("MX_MODE");
+    uint32_t mode = (modes ? modes : "0000")[job.role == ROLE_QKV                     ? 0
+                                             : job.role == ROLE_GATE_UP               ? 2
+                                             : job.weight->columns > job.weight->rows ? 3
+                                                                                      : 1] -
+                    '0';
+    tile_schedule s = schedule_for(problem_of(pass, job), choice, 64, pass.card());
+    return mode == 2 && grid_blocks(choice, pass.card()) - s.workers * s.blocks <
+                            pass.card().multiprocessors / 8
+               ? 0
+               : mode;
+}
+
 void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice)
 {
     bool activates = job.role == ROLE_GATE_UP, adds = choice.adds_residual;
     void *out = activates ? pass.space.activated : adds ? pass.space.residual : job.out;
-    bool shrinks = job.bands > 0 && !job.grouped && pass.sizes.side_shrink;
+    uint32_t mode = shrink_mode(pass, job, choice);
+    bool shrinks = mode == 1, spares = mode == 2;
     segment_lists lists = segment_lists_for(pass, job);
     with_operand_kind<true>(pass, job, choice, [&](auto element, auto kind) {
         using T = decltype(element);
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice, 1, ARENA_BYTES);
         line.is_memory_bound = job.rows <= MOST_MEMORY_BOUND_ROWS;
-        if (shrinks) {
-            uint32_t room = line.table_offset - HELPER_WARPS * LEAST_SLOT_BYTES;
-            line.stages = std::min(line.stages, room / line.stage_bytes);
-            line.early_stages = std::min(line.early_stages, line.stages);
-        }
+        uint32_t staged_bytes =
+            choice.tile_rows * TILE_OUTPUTS * 2 + (job.bands ? 2 * LIST_BYTES : 0);
+        uint32_t room = line.table_offset -
+                        std::max(staged_bytes, shrinks ? HELPER_WARPS * LEAST_SLOT_BYTES : 0);
+        line.stages = std::min(line.stages, room / line.stage_bytes);
+        line.early_stages = std::min(line.early_stages, line.stages);
         uint32_t ring_offset = line.table_offset - line.stages * line.stage_bytes;
-        uint32_t blocks = line.schedule.workers * line.schedule.blocks;
-        ring_expand<T> expand = {pass.batch,       lists.bands,  static_cast<const T *>(lists.low),
-                                 lists.low_stride, job.module,   job.weight->rows,
-                                 job.widths,       job.bands > 0};
-        fused_arguments<T> work = {
-            side_shrink_for<T>(pass, job, shrinks ? 2 * blocks : 0, ring_offset),
-            expand,
-            ring_offset,
-            job.keeps_sums ? ROLE_RESIDUAL : job.role,
-            job.vectors(),
-            job.qkv,
-            job.glu,
-            static_cast<T *>(out),
-            activates || adds ? job.widths.first_width : job.stride,
-            adds,
-            job.grouped ? pass.space.routing.slot_rows : nullptr,
-            job.bias_stride};
-        launch_shape shape = {shrinks ? grid_blocks(choice, pass.card()) : blocks, THREADS,
-                              sizeof(fused_memory)};
+        uint32_t blocks = line.schedule.workers * line.schedule.blocks,
+                 grid = mode ? grid_blocks(choice, pass.card()) : blocks;
+        line.schedule.spare_workers = spares ? (grid - blocks) / line.schedule.blocks : 0;
+        ring_expand<T> expand = {
+            pass.batch,           lists.bands,         static_cast<const T *>(lists.low),
+            lists.low_stride,     job.module,          job.weight->rows,
+            job.widths,           job.bands > 0,       knob("MX_K"),
+            knob("MX_GAP", 2000), knob("MX_PERIOD", 2)};
+        fused_arguments<T> work = {side_shrink_for<T>(pass, job, shrinks ? grid : grid - blocks,
+                                                      mode ? 2 * blocks : 0,
+                                                      spares ? line.table_offset : ring_offset),
+                                   expand,
+                                   staging_for(ring_offset, choice.tile_rows, job.bands > 0),
+                                   ring_offset,
+                                   job.keeps_sums ? ROLE_RESIDUAL : job.role,
+                                   job.vectors(),
+                                   job.qkv,
+                                   job.glu,
+                                   static_cast<T *>(out),
+                                   activates || adds ? job.widths.first_width : job.stride,
+                                   adds,
+                                   job.grouped ? pass.space.routing.slot_rows : nullptr,
+                                   job.bias_stride};
+        launch_shape shape = {grid, THREADS, sizeof(fused_memory)};
         shape.cluster_blocks = choice.paired ? 2 : 0;
         launch(pass.device, fused_kernel<T, kind()>, shape, line, work);
     });

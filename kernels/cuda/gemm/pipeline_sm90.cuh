@@ -312,6 +312,12 @@ struct consumer {
         return MATRIX_ROW_GROUP * strip() + 4 * quad_id() + warp % 2 * 2;
     }
 
+    DEVICE_INLINE void sync_half() const
+    {
+        constexpr uint32_t FIRST_BARRIER = 3;
+        sync_at(FIRST_BARRIER + half(), WARP_GROUP_THREADS);
+    }
+
     DEVICE_INLINE void release(mbarrier &empty) const
     {
         __syncwarp();
@@ -604,10 +610,11 @@ DEVICE_INLINE void multiply_tile(float (&sums)[SUMS], const gemm_pipeline &line,
 
 /* A tile's rounded sums in shared memory, where they become fragments of eight outputs. Against
  * bank conflicts, some rows have fragments swapped, and some the pairs within each fragment. */
-constexpr uint32_t ROW_FRAGMENTS = TILE_OUTPUTS / 8;
+constexpr uint32_t ROW_FRAGMENTS = TILE_OUTPUTS / 8, HALF_FRAGMENTS = ROW_FRAGMENTS / 2;
 
 template <typename T> struct staged_sums {
-    uint4 *fragments;
+    char *memory; /* [half][row][fragment] */
+    uint32_t half_bytes;
 
     template <int SUMS>
     DEVICE_INLINE void write(const float (&sums)[SUMS], uint32_t rows, const consumer &me) const
@@ -621,14 +628,15 @@ template <typename T> struct staged_sums {
         for (uint32_t i = 0; i < SUMS / 2; i++) {
             if (i % 4 == 0 && 4 * i >= rows)
                 break;
-            (i % 2 ? odd : even)[i / 2 * 8 * ROW_FRAGMENTS * 4] =
+            (i % 2 ? odd : even)[i / 2 * 8 * HALF_FRAGMENTS * 4] =
                 pack_pair<T>(sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + 2 + i % 2]);
         }
     }
 
     DEVICE_INLINE uint4 &at(uint32_t row, uint32_t index) const
     {
-        return fragments[row * ROW_FRAGMENTS + (index ^ row % 4 * 2)];
+        auto *fragments = reinterpret_cast<uint4 *>(memory + index / HALF_FRAGMENTS * half_bytes);
+        return fragments[row * HALF_FRAGMENTS + (index % HALF_FRAGMENTS ^ row % 4 * 2)];
     }
 
     static DEVICE_INLINE uint4 swapped_for(uint32_t row, uint4 pairs)
@@ -639,17 +647,6 @@ template <typename T> struct staged_sums {
     DEVICE_INLINE uint4 read(uint32_t row, uint32_t index) const
     {
         return swapped_for(row, at(row, index));
-    }
-
-    DEVICE_INLINE void add(uint32_t row, uint32_t index, uint4 terms) const
-    {
-        auto sum = [](uint32_t a, uint32_t b) {
-            return bit_cast<uint32_t>(__hadd2(bit_cast<pair_of<T>>(a), bit_cast<pair_of<T>>(b)));
-        };
-        uint4 sums = at(row, index);
-        terms = swapped_for(row, terms);
-        at(row, index) = {sum(sums.x, terms.x), sum(sums.y, terms.y), sum(sums.z, terms.z),
-                          sum(sums.w, terms.w)};
     }
 };
 #endif

@@ -46,6 +46,7 @@ inline divisor divisor_of(uint32_t value)
 struct tile_schedule {
     uint32_t blocks; /* of a worker */
     uint32_t workers;
+    uint32_t spare_workers; /* before those in the grid, with no tile */
     uint32_t rows;
     uint32_t tile_rows;
     uint32_t row_tiles;
@@ -68,7 +69,7 @@ struct tile_schedule {
     /* Past the end for a block that has none. */
     DEVICE_INLINE uint32_t first() const
     {
-        uint32_t worker = blockIdx.x >> (blocks - 1);
+        uint32_t worker = (blockIdx.x >> (blocks - 1)) - spare_workers;
         return worker < workers ? worker : tiles;
     }
 

@@ -127,7 +127,7 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
                 multiply_steps<T, KIND, false>(sums, line, tile, me, ring, table);
             });
             stamp(stamps, number < schedule.workers ? 3 : 4);
-            staged_sums<T> staged = {reinterpret_cast<uint4 *>(ring.stage())};
+            staged_sums<T> staged = {ring.stage(), ring.stage_bytes / 2};
             ring.await_full();
             staged.write(sums, tile.rows, me);
             sync_warps<CONSUMER_WARPS>();

@@ -1,10 +1,10 @@
 /* ring_expand_sm90.cuh - B t at the end of a fused GEMM's tile, so that an output is written once.
  *
- * While the main loop runs, a helper warp for each half of the tile looks up the bands of the
- * tile's rows. Then those two take over the ring, and fill stages of two kinds:
+ * Each half of a tile has a helper warp, which looks up the bands of the tile's rows while the main
+ * loop runs. It hands them to the half's warp group through a small ring, in stages of two kinds:
  *
- *   a band   for each half: its tile of B, then `low` of all the tile's rows
- *   a list   for each half: the short bands, which decoding rows have, for up to 8 rows at a time
+ *   a band   its tile of B, then `low` of all the tile's rows. They lie where the sums are staged
+ * later a list   the short bands, which decoding rows have, for up to 8 rows at a time
  *
  * A band is one more wgmma, with zeros for the rows of other adapters. Those stay as they are
  * because B is finite, which an import checks. That takes too long for dozens of bands. So lists
@@ -20,7 +20,10 @@ constexpr uint32_t MOST_SHORT_ROWS = 16, MOST_LISTED_BANDS = 64;
 
 constexpr uint32_t MOST_UNLISTED_BANDS = 3; /* in a tile, for which a list's loads take longer */
 
-/* What half a stage holds. */
+constexpr uint32_t LISTED_BAND_BYTES = 16;
+constexpr uint32_t LIST_BYTES = MOST_LISTED_BANDS * MOST_SHORT_ROWS / 8 * LISTED_BAND_BYTES;
+
+/* What a stage holds. */
 struct __align__(4) staged_bands
 {
     uint16_t count; /* of bands; 0 where the half's module lacks them */
@@ -28,78 +31,84 @@ struct __align__(4) staged_bands
     bool is_last; /* of the tile */
 };
 
+/* For one half. */
 struct ring_expand_memory {
-    staged_bands contents[2][MOST_STAGES];
+    staged_bands contents[MOST_STAGES];
+    ring_barriers barriers;
 
-    /* Such a stage is ready when its barrier here has ended a phase too. Each lane of the two warps
-     * arrives once for its stores and once for its copies. */
-    mbarrier ready[MOST_STAGES];
-
-    /* And it has been read when each consumer thread has arrived here. The ring's own barrier has
-     * one arrival for a warp, which racecheck doesn't count for the warp's other lanes. */
-    mbarrier read[MOST_STAGES];
-    uint32_t used_stages; /* by the last tile's bands */
-
-    DEVICE_INLINE void start()
+    /* Each lane of the helper arrives once for its stores and once for its copies. Every consumer
+     * arrives too, since racecheck doesn't count one lane's arrival for its warp. */
+    DEVICE_INLINE void start(uint32_t slot)
     {
-        for (uint32_t i = 0; i < MOST_STAGES; i++) {
-            ready[i].start(2 * 64);
-            read[i].start(CONSUMER_THREADS);
-        }
+        barriers.full[slot].start(2 * 32);
+        barriers.empty[slot].start(WARP_GROUP_THREADS);
     }
 };
 
-/* A helper's or a consumer's way through the stages that hold a band or a list. */
-struct band_cursor {
-    ring_cursor &ring;
-    ring_expand_memory &memory;
-    uint32_t half;
-    uint32_t phases = 0; /* a bit for each slot */
+/* The start of a fused GEMM's shared memory: the two halves of the staged sums, then two lists. */
+struct staging_layout {
+    uint32_t half_bytes;
+    uint32_t band_bytes;
+    uint32_t bands; /* that fit in a half */
+};
 
-    DEVICE_INLINE char *stage() const
+inline staging_layout staging_for(uint32_t bytes, uint32_t tile_rows, bool has_lists)
+{
+    uint32_t half_bytes = bytes / 2 - (has_lists ? LIST_BYTES : 0);
+    uint32_t band_bytes = B_TILE_BYTES + tile_rows * LOW_ROW_BYTES;
+    return {half_bytes, band_bytes, std::min(half_bytes / band_bytes, MOST_STAGES)};
+}
+
+/* A helper's or a consumer's place in the ring of its half. */
+struct band_cursor : ring_cursor {
+    staged_bands *contents;
+    char *list;
+    uint32_t half;
+
+    DEVICE_INLINE band_cursor(staging_layout layout, char *arena, ring_expand_memory &own,
+                              uint32_t half)
+        : ring_cursor{own.barriers, arena + half * layout.half_bytes, layout.bands,
+                      layout.band_bytes},
+          contents(own.contents), list(arena + 2 * layout.half_bytes + half * LIST_BYTES),
+          half(half)
     {
-        return ring.stage() + half * ring.stage_bytes / 2;
     }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    /* A helper calls these two. */
-    DEVICE_INLINE char *await_empty() const
+    /* A helper calls these two. There is room for one list, so it awaits all stages before it. */
+    DEVICE_INLINE void await_all_empty() const
     {
-        memory.read[ring.slot].await(~phases >> ring.slot);
-        ring.await_empty();
-        return stage();
+        barriers.empty[(slot ? slot : stages) - 1].await(slot ? phase : phase ^ 1);
     }
 
-    DEVICE_INLINE void hand_over(staged_bands contents)
+    DEVICE_INLINE void hand_over(staged_bands staged)
     {
-        if (lane_id() == 0) {
-            memory.contents[half][ring.slot] = contents;
-            if (half == 0)
-                ring.full().arrive();
-        }
-        memory.ready[ring.slot].arrive();
-        memory.ready[ring.slot].arrive_after_copies();
-        phases ^= 1 << ring.slot;
-        ring.advance();
+        if (lane_id() == 0)
+            contents[slot] = staged;
+        full().arrive();
+        full().arrive_after_copies();
+        advance();
     }
 
-    /* And a consumer these. */
-    DEVICE_INLINE staged_bands await_full() const
+    /* And a consumer this. */
+    DEVICE_INLINE staged_bands await_contents() const
     {
-        ring.await_full();
-        memory.ready[ring.slot].await(phases >> ring.slot);
-        auto bits = bit_cast<uint32_t>(memory.contents[half][ring.slot]);
-        return bit_cast<staged_bands>(__shfl_sync(ALL_LANES, bits, 0));
-    }
-
-    DEVICE_INLINE void release(const consumer &me)
-    {
-        memory.read[ring.slot].arrive();
-        phases ^= 1 << ring.slot;
-        me.release(ring.advance());
+        await_full();
+        return bit_cast<staged_bands>(
+            __shfl_sync(ALL_LANES, bit_cast<uint32_t>(contents[slot]), 0));
     }
 #endif
 };
+
+/* As load_once_if, but `bits` stay as they are where they aren't wanted. */
+DEVICE_INLINE void reload_once_if(bool wanted, uint4 &bits, const void *address)
+{
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
+                 "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32"
+                 " {%0, %1, %2, %3}, [%4], %5; }"
+                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+                 : "l"(address), "l"(evict_first()), "r"(uint32_t(wanted)));
+}
 
 /* A range of the metadata's segment bands. */
 struct band_range {
@@ -116,6 +125,7 @@ template <typename T> struct ring_expand {
     uint32_t outputs;
     stacking widths;
     bool wanted;
+    uint32_t knobs, gap, period;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     /* The splits of a tile share out its bands. */
@@ -140,7 +150,14 @@ template <typename T> struct ring_expand {
         uint16_t rows; /* 0 past the range's end */
         uint8_t first_row;
         uint8_t height;
+
+        DEVICE_INLINE void fetch() const
+        {
+            if (height > 0)
+                prefetch(b, height * TILE_COLUMNS * sizeof(T));
+        }
     };
+    static_assert(sizeof(found_band) == LISTED_BAND_BYTES);
 
     DEVICE_INLINE found_band find(const gemm_pipeline &line, const gemm_tile &tile, uint32_t half,
                                   band_range range) const
@@ -160,8 +177,6 @@ template <typename T> struct ring_expand {
             return found; /* the second block of a pair, past the last tile */
         found.height = find_tile_of_b(batch, band, module + band.module_offset + part.index,
                                       part.width, column / TILE_COLUMNS, found.b);
-        if (found.height > 0)
-            prefetch(found.b, found.height * TILE_COLUMNS * sizeof(T));
         return found;
     }
 
@@ -193,14 +208,14 @@ template <typename T> struct ring_expand {
         cursor.hand_over({height > 0, false, is_last});
     }
 
-    /* Fills at least one stage, and returns how many. That doesn't depend on heights, so both
-     * warps, and both blocks of a pair, fill equally many. `found` has the range's first bands. */
-    DEVICE_INLINE uint32_t load(const gemm_pipeline &line, const gemm_tile &tile, band_range range,
-                                found_band (&found)[2], band_cursor &cursor) const
+    /* Fills at least one stage. Whether there are lists doesn't depend on heights, so both halves
+     * agree on it. `found` has the range's first bands. */
+    DEVICE_INLINE void load(const gemm_pipeline &line, const gemm_tile &tile, band_range range,
+                            found_band (&found)[2], band_cursor &cursor) const
     {
         uint32_t half = cursor.half;
         const T *own_low = low + widths.part_at(line.first_output(tile, half)).index * low_stride;
-        uint32_t bands = range.end - range.first, stages = 0;
+        uint32_t bands = range.end - range.first;
         uint32_t rounds = max((bands + MOST_LISTED_BANDS - 1) / MOST_LISTED_BANDS, 1U);
         uint32_t short_rows = bands > MOST_UNLISTED_BANDS ? MOST_SHORT_ROWS : 0;
         auto lanes_with = [&](auto holds) {
@@ -213,24 +228,29 @@ template <typename T> struct ring_expand {
         for (uint32_t round = 0; round < 2 * rounds; round++) {
             if (rounds > 1 && round > 0) {
 #pragma unroll
-                for (uint32_t i = 0; i < 2; i++)
+                for (uint32_t i = 0; i < 2; i++) {
                     found[i] = find(
                         line, tile, half,
                         {range.first + round % rounds * MOST_LISTED_BANDS + 32 * i, range.end});
+                    found[i].fetch();
+                }
             }
             uint64_t tall =
                 lanes_with([&](const found_band &band) { return band.rows > short_rows; });
             bool has_list = rounds > 1 || bands == 0 || __popcll(tall) < bands;
             if (round < rounds) {
 #pragma unroll 1
-                for (; tall; stages++) {
+                while (tall) {
                     uint32_t source = __ffsll(tall) - 1;
                     tall &= tall - 1;
                     load_band(source < 32 ? found[0] : found[1], source % 32, own_low, tile.rows,
                               !tall && !has_list, cursor);
                 }
             } else if (has_list) {
-                auto *list = reinterpret_cast<found_band *>(cursor.await_empty());
+                cursor.await_empty();
+                if (round > rounds)
+                    cursor.await_all_empty();
+                auto *list = reinterpret_cast<found_band *>(cursor.list);
                 uint32_t count = 0;
 #pragma unroll
                 for (uint32_t i = 0; i < 2 * MOST_SHORT_ROWS / 8; i++) {
@@ -245,10 +265,8 @@ template <typename T> struct ring_expand {
                     count += __popc(lanes);
                 }
                 cursor.hand_over({uint16_t(count), true, round + 1 == 2 * rounds});
-                stages++;
             }
         }
-        return stages;
     }
 
     /* From two outputs of each of four ranks, to two ranks of each output. */
@@ -289,89 +307,100 @@ template <typename T> struct ring_expand {
                                          const consumer &me, band_cursor &cursor) const
     {
         staged_bands contents = {};
+        bool has_read = false;
         while (wanted && !contents.is_last) {
-            contents = cursor.await_full();
+            contents = cursor.await_contents();
             if (contents.is_list)
                 break;
             if (contents.count > 0)
                 add_band<KIND>(sums, tile.rows, me, cursor.stage());
-            cursor.release(me);
+            has_read = true;
+            cursor.advance().arrive();
         }
+        if (has_read) /* the sums will be staged over the bands */
+            me.sync_half();
         return contents;
     }
 
-    /* As in sum_rows: mma's first operand for outputs 2 `pair` and the next, from four ranks. */
-    static DEVICE_INLINE uint4 columns_of(const uint4 (&ranks)[4], uint32_t pair)
+    /* A quad has eight outputs of B, and lane q of it four ranks. */
+    struct listed_operands {
+        uint4 b[4];
+        uint2 weights;
+    };
+
+    /* Up to eight rows in a run differ in their remainders by 8. Lane q of a quad gets the sums of
+     * those with q and q + 4, so that its places in the staged sums follow one pattern. */
+    static DEVICE_INLINE uint32_t row_with(uint32_t remainder, const found_band &band)
     {
-        return paired({word_of(ranks[0], pair), word_of(ranks[1], pair), word_of(ranks[2], pair),
-                       word_of(ranks[3], pair)});
+        return (remainder - band.first_row) % 8;
+    }
+
+    /* Ranks that the band lacks keep what they had. That is finite, and their `low` is 0. */
+    static DEVICE_INLINE void start_loads(listed_operands &own, const found_band &listed,
+                                          const T *own_low)
+    {
+        auto band = bit_cast<found_band>(*reinterpret_cast<const uint4 *>(&listed));
+        uint32_t q = lane_in_quad(), g = quad_id();
+        const T *b = band.b + (4 * q * TILE_COLUMNS + 8 * g);
+#pragma unroll
+        for (uint32_t j = 0; j < 4; j++)
+            reload_once_if(4 * q + j < band.height, own.b[j], b + j * TILE_COLUMNS);
+        uint32_t row = band.low + min(row_with(g % 2 * 4 + g / 2, band), band.rows - 1U);
+        own.weights = __ldcg(reinterpret_cast<const uint2 *>(own_low + 4 * q) +
+                             uint64_t(row) * (TILE_ROWS / 4));
     }
 
     /* The four warps of a half take equal runs of the list, and read B and `low` from L2. Bands for
-     * the same rows stay together, so that they are rounded once. A quad has eight outputs, and
-     * lane q of it has rows q and q + 4. */
+     * the same rows stay together, so that they are rounded once. The loop is bound by its
+     * instructions. */
     DEVICE_INLINE void add_list(staged_sums<T> staged, const consumer &me, const found_band *list,
                                 uint32_t count, const T *own_low) const
     {
-        constexpr int32_t AT_ONCE = 4; /* more would be slow to fetch as code */
-        auto start_of = [&](uint32_t warp) {
-            uint32_t at = count * warp / 4;
-            while (at > 0 && at < count && list[at].first_row == list[at - 1].first_row)
-                at++;
-            return __shfl_sync(ALL_LANES, at, 0);
-        };
-        int32_t end = start_of(me.warp % 4 + 1);
-        uint32_t q = lane_in_quad(), g = quad_id();
-        uint32_t fragment = ROW_FRAGMENTS / 2 * me.half() + g;
-        own_low += (g % 2 * 4 + g / 2) * TILE_ROWS + 4 * q;
-
-        /* Each turn starts the loads of the next, and the first does no more. */
-        uint4 b[AT_ONCE][4] = {};
-        uint2 next_weights[AT_ONCE] = {};
+        constexpr uint32_t AT_ONCE = 4; /* more would be slow to fetch as code */
+        uint32_t start = count * (me.warp % 4 + lane_id() % 2) / 4;
+        while (start > 0 && start < count && list[start].first_row == list[start - 1].first_row)
+            start++;
+        uint32_t at = __shfl_sync(ALL_LANES, start, 0), end = __shfl_sync(ALL_LANES, start, 1);
+        uint32_t q = lane_in_quad();
+        uint4 *fragments =
+            &staged.at(q, HALF_FRAGMENTS * me.half() + quad_id()) - q * HALF_FRAGMENTS;
+        listed_operands operands[AT_ONCE] = {};
         octet sums[2] = {};
-        int32_t first = start_of(me.warp % 4);
+        bool goes_on = false;
 #pragma unroll 1
-        for (int32_t at = first < end ? first - AT_ONCE : end; at < end;) {
-            uint4 columns[AT_ONCE][4];
-            uint2 weights[AT_ONCE];
+        while (at < end) {
 #pragma unroll
-            for (int32_t i = 0; i < AT_ONCE; i++) {
-#pragma unroll
-                for (uint32_t j = 0; j < 4; j++)
-                    columns[i][j] = columns_of(b[i], j);
-                pin(columns[i]);
-                weights[i] = next_weights[i];
+            for (uint32_t i = 0; i < AT_ONCE && at + i < end; i++)
+                start_loads(operands[i], list[at + i], own_low);
+            if (knobs & 4) {
+#pragma unroll 1
+                for (uint32_t i = at + AT_ONCE + lane_id() / TILE_ROWS;
+                     i < min(end, at + 2 * AT_ONCE); i += 2)
+                    if (lane_id() % TILE_ROWS < list[i].height)
+                        prefetch_line(list[i].b + lane_id() % TILE_ROWS * TILE_COLUMNS);
             }
 #pragma unroll
-            for (int32_t i = 0, ahead = at + AT_ONCE; i < AT_ONCE; i++, ahead++) {
-                auto band = bit_cast<found_band>(
-                    *reinterpret_cast<const uint4 *>(list + min(ahead, end - 1)));
-                uint32_t height = ahead < end ? band.height : 0;
-                const T *own = band.b + (4 * q * TILE_COLUMNS + 8 * g);
-#pragma unroll
-                for (uint32_t j = 0; j < 4; j++)
-                    b[i][j] = load_once_if(4 * q + j < height, own + j * TILE_COLUMNS);
-                next_weights[i] = __ldcg(
-                    reinterpret_cast<const uint2 *>(own_low + uint64_t(band.low) * TILE_ROWS));
-            }
-#pragma unroll
-            for (int32_t i = 0; i < AT_ONCE; i++, at++) {
-                if (at < first || at >= end)
-                    continue;
-#pragma unroll
-                for (uint32_t j = 0; j < 4; j++)
-                    mma<T>(sums[0].at[2 * j], sums[1].at[2 * j], sums[0].at[2 * j + 1],
-                           sums[1].at[2 * j + 1], columns[i][j], weights[i]);
-                uint32_t first_row = list[at].first_row, rows = list[at].rows;
-                bool goes_on = at + 1 < end && list[min(at + 1, end - 1)].first_row == first_row;
+            for (uint32_t i = 0; i < AT_ONCE && at < end; i++) {
+                found_band band = list[at++];
+                uint4 *own[2];
+                bool exists[2];
 #pragma unroll
                 for (uint32_t j = 0; j < 2; j++) {
-                    if (4 * j + q < rows && !goes_on)
-                        staged.add(first_row + 4 * j + q, fragment, pack<T>(sums[j]));
-#pragma unroll
-                    for (float &sum : sums[j].at)
-                        sum = goes_on ? sum : 0;
+                    uint32_t row = row_with(4 * j + q, band);
+                    own[j] = fragments + (band.first_row + row) * HALF_FRAGMENTS;
+                    exists[j] = row < band.rows;
                 }
+                if (!goes_on) {
+#pragma unroll
+                    for (uint32_t j = 0; j < 2; j++)
+                        sums[j] = unpack<T>(staged.swapped_for(4 * j, load_if(exists[j], own[j])));
+                }
+                goes_on = (at < end) & (list[min(at, end - 1)].first_row == band.first_row);
+                sum_rows<T>(sums[0], sums[1], operands[i].b, operands[i].weights);
+#pragma unroll
+                for (uint32_t j = 0; j < 2; j++)
+                    if (exists[j] && !goes_on)
+                        *own[j] = staged.swapped_for(4 * j, pack<T>(sums[j]));
             }
         }
     }
@@ -385,11 +414,11 @@ template <typename T> struct ring_expand {
             return;
         const T *own_low =
             low + widths.part_at(line.first_output(tile, me.half())).index * low_stride;
-        for (;; contents = cursor.await_full()) {
-            sync_warps<CONSUMER_WARPS>();
-            add_list(staged, me, reinterpret_cast<const found_band *>(cursor.stage()),
-                     contents.count, own_low);
-            cursor.release(me);
+        for (;; contents = cursor.await_contents()) {
+            me.sync_half();
+            add_list(staged, me, reinterpret_cast<const found_band *>(cursor.list), contents.count,
+                     own_low);
+            cursor.advance().arrive();
             if (contents.is_last)
                 break;
         }

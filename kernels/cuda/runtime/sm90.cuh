@@ -186,12 +186,6 @@ struct ring_cursor {
         }
         return empty;
     }
-
-    DEVICE_INLINE void skip(uint32_t count)
-    {
-        phase ^= (slot + count) / stages % 2;
-        slot = (slot + count) % stages;
-    }
 };
 
 /* ---- Copies to shared memory. Each adds its bytes to a barrier. */
