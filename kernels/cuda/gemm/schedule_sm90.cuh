@@ -57,6 +57,7 @@ struct tile_schedule {
     uint32_t splits;
     uint32_t steps;
     uint32_t tiles;
+    uint32_t whole_tiles; /* those after them are halves */
     divisor by_splits, by_swath_tiles, by_swath, by_last_swath, by_workers;
     const expert_tile *listed; /* or NULL. With it, count() is instead of `tiles` */
     const uint32_t *listed_count;
@@ -95,10 +96,22 @@ struct tile_schedule {
                 own};
     }
 
-    /* For a kernel that takes experts too. */
+    /* For the fused kernel, which takes experts and halves too. One block of a pair brings a half's
+     * x. */
     DEVICE_INLINE gemm_tile any_at(uint32_t number) const
     {
-        return listed ? listed_at(number) : at(number);
+        if (listed)
+            return listed_at(number);
+        bool is_half = number >= whole_tiles;
+        gemm_tile tile = at(is_half ? (whole_tiles + number) / 2 : number);
+        if (is_half) {
+            uint32_t second = (whole_tiles + number) % 2;
+            tile.first_row += second * (tile.rows / 2);
+            tile.rows = (tile.rows + second) / 2;
+            tile.copied_rows /= 2;
+            tile.shares_weights = true;
+        }
+        return tile;
     }
 
     DEVICE_INLINE gemm_tile at(uint32_t number) const
@@ -131,6 +144,17 @@ inline uint32_t grid_blocks(gemm_choice choice, struct card card)
     return choice.paired ? 2 * card.pairs : card.multiprocessors;
 }
 
+/* How many tiles are cut in two by rows: all of a last wave that would leave half of the pairs
+ * idle. Lower halves would only wait for L2. */
+inline uint32_t halved_tiles(uint32_t tiles, gemm_choice choice, struct card card)
+{
+    if (!choice.paired || choice.tile_rows <= 2 * MOST_UNPAIRED_ROWS || tiles < card.pairs ||
+        getenv("MX_WHOLE"))
+        return 0;
+    uint32_t left = tiles % card.pairs;
+    return 2 * left <= card.pairs ? left : 0;
+}
+
 /* It has no more workers than its number of waves needs. */
 inline tile_schedule schedule_for(const gemm_problem &problem, gemm_choice choice, uint32_t steps,
                                   struct card card)
@@ -149,8 +173,11 @@ inline tile_schedule schedule_for(const gemm_problem &problem, gemm_choice choic
     schedule.splits = choice.splits;
     schedule.steps = steps;
     schedule.tiles = schedule.row_tiles * schedule.output_tiles * choice.splits;
+    uint32_t halved = halved_tiles(schedule.tiles, choice, card);
+    schedule.whole_tiles = schedule.tiles - halved;
+    schedule.tiles += halved;
     uint32_t waves = divide_up(schedule.tiles, grid_blocks(choice, card) / schedule.blocks);
-    schedule.workers = divide_up(schedule.tiles, waves);
+    schedule.workers = halved ? card.pairs : divide_up(schedule.tiles, waves);
 
     /* Rows with many adapters take longer, so a worker has to meet all row tiles in turn. */
     uint32_t stride = schedule.workers / choice.splits % schedule.swath;
