@@ -12,7 +12,6 @@ void kernel_qkv(struct device *device, const struct attention *attention)
         {params.gated ? 2 * width : width, params.borrows ? 0 : params.kv_heads * params.head_dim});
     job.qkv = qkv_epilogue_for(pass, *attention);
     job.keeps_sums = !job.qkv.is_plain();
-    job.may_expand = pass.sizes.rowwise;
     queued_gemm gemm = queue_gemm(pass, job);
     if (gemm.fused && !job.keeps_sums)
         return;
@@ -30,9 +29,7 @@ void kernel_qkv(struct device *device, const struct attention *attention)
 void kernel_glu(struct device *device, const struct mlp *mlp)
 {
     const struct pass &pass = device->pass;
-    gemm_job job = gate_up_job(pass, ROLE_GATE_UP, *mlp, pass.space.normed);
-    job.may_expand = pass.sizes.rowwise;
-    queued_gemm gemm = queue_gemm(pass, job);
+    queued_gemm gemm = queue_gemm(pass, gate_up_job(pass, ROLE_GATE_UP, *mlp, pass.space.normed));
     if (!gemm.fused)
         (pass.sizes.rowwise ? glu_epilogue_by_row : glu_epilogue_by_block)(pass, gemm);
 }
@@ -42,7 +39,6 @@ void project_and_end(const struct pass &pass, const projection &projection, cons
 {
     gemm_job job = job_for(pass, ROLE_RESIDUAL, projection, x);
     job.keeps_sums = end.output_norm.weight || end.factor != 1 || end.scale;
-    job.may_expand = pass.sizes.rowwise && (!pass.device->group || whole);
     queued_gemm gemm = queue_gemm(pass, job);
     struct addend y = {job.out, job.stride, gemm.partials};
     if (pass.device->group && !whole) {

@@ -196,51 +196,6 @@ template <typename T> struct row_fragment {
     }
 };
 
-/* The same where the GEMM has done the expand, and left a partial sum for each of the row's bands.
- */
-template <typename T> struct expanded_fragment {
-    const epilogue_arguments<T> &work;
-    stacked_part part;
-    uint32_t column;
-    uint32_t row = blockIdx.y;
-    bool exists = column < part.width && row < work.batch.header->rows;
-    uint32_t bands = work.batch.rows[row].bands;
-    term_list terms = work.batch.rows[row].terms;
-    uint64_t *stamps = nullptr; // KNOB
-
-    DEVICE_INLINE expanded_fragment(const epilogue_arguments<T> &work, stacked_part part,
-                                    uint32_t column)
-        : work(work), part(part), column(column)
-    {
-    }
-
-    DEVICE_INLINE bool active() const
-    {
-        return exists;
-    }
-
-    DEVICE_INLINE bool next_row() const
-    {
-        return false;
-    }
-
-    template <int PARTIALS_AT_ONCE, bool, typename Then> DEVICE_INLINE octet epilogue(Then then)
-    {
-        octet values[1] = {};
-        then();
-        if (!exists)
-            return {};
-        add_partials<PARTIALS_AT_ONCE>(
-            values[0], work.gemm_output + row * work.stride + part.first_column + column, 0,
-            work.partials + (bands > MOST_ROWWISE_BANDS ? 0 : bands), work.partial_stride);
-        work.vectors.apply(work.batch, terms, work.module + part.index, part, column, values);
-        return values[0];
-    }
-};
-
-template <typename T, bool EXPANDED>
-using fragment_for = std::conditional_t<EXPANDED, expanded_fragment<T>, row_fragment<T>>;
-
 /* The row that is deep and has `skipped` such rows before it, or NO_ROW if there is none. */
 constexpr uint32_t NO_ROW = UINT32_MAX;
 
@@ -304,33 +259,29 @@ DEVICE_INLINE uint32_t thread_in_row()
     return blockIdx.x * ROW_THREADS + threadIdx.x;
 }
 
-template <typename T, bool LEAN, bool EXPANDED = false>
-__global__
-__launch_bounds__(HEAD_THREADS,
-                  EXPANDED ? 7
-                  : LEAN   ? 5
-                           : 3) void qkv_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                              const __grid_constant__ qkv_epilogue qkv,
-                                              uint32_t outputs, uint64_t *stamps)
+template <typename T, bool LEAN>
+__global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
+    const __grid_constant__ epilogue_arguments<T> work, const __grid_constant__ qkv_epilogue qkv,
+    uint32_t outputs, uint64_t *stamps)
 {
     stamp(stamps, 0);
     let_next_kernel_start();
     head_place place(qkv, work.widths, outputs, blockIdx.x);
-    fragment_for<T, EXPANDED> out(work, place.part, place.column);
+    row_fragment<T> out(work, place.part, place.column);
     out.stamps = LEAN ? nullptr : stamps;
     octet values;
-    if constexpr (LEAN && !EXPANDED) {
+    if constexpr (LEAN) {
         await_inputs();
         stamp(stamps, 2);
         values = out.template epilogue<4, true>([] {});
     }
     head_run run(work.batch, qkv, out.row);
     head_fragment<T> head(work.batch, run, place);
-    if constexpr (!LEAN || EXPANDED) {
+    if constexpr (!LEAN) {
         stamp(stamps, 1);
         await_inputs();
         stamp(stamps, 2);
-        values = out.template epilogue < EXPANDED ? 3 : 6, false > ([] {});
+        values = out.template epilogue<6, false>([] {});
     }
     head.finish(values, out.active());
     stamp(stamps, 7);
@@ -340,7 +291,7 @@ __launch_bounds__(HEAD_THREADS,
 constexpr uint32_t LEAN_GLU_BLOCKS = 4, LEAN_GLU_REGISTERS = 104;
 
 /* Half of a warp has gates, and the other half what they multiply. */
-template <typename T, bool LEAN, int REGISTERS = LEAN_GLU_REGISTERS, bool EXPANDED = false>
+template <typename T, bool LEAN, int REGISTERS = LEAN_GLU_REGISTERS>
 __global__
 __maxnreg__(LEAN ? REGISTERS
                  : 168) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
@@ -350,8 +301,8 @@ __maxnreg__(LEAN ? REGISTERS
     constexpr int PARTIALS_AT_ONCE = LEAN ? 2 : 6;
     let_next_kernel_start();
     uint32_t width = work.widths.first_width, side = lane_id() / 16;
-    fragment_for<T, EXPANDED> out(work, {side, side * width, width},
-                                  8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
+    row_fragment<T> out(work, {side, side * width, width},
+                        8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
     out.stamps = LEAN ? nullptr : stamps;
     stamp(stamps, 1);
     await_inputs();
@@ -418,14 +369,10 @@ struct cluster_reducer {
 #endif
 
 /* The blocks of a row are a cluster. */
-template <typename T, bool LEAN, bool EXPANDED = false>
-__global__
-__launch_bounds__(ROW_THREADS,
-                  EXPANDED ? 9
-                  : LEAN   ? 5
-                           : 3) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                               const __grid_constant__ end_arguments<T> ending,
-                                               uint64_t *stamps)
+template <typename T, bool LEAN>
+__global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
+    const __grid_constant__ epilogue_arguments<T> work,
+    const __grid_constant__ end_arguments<T> ending, uint64_t *stamps)
 {
 #if __CUDA_ARCH__ >= 900
     stamp(stamps, 0);
@@ -433,10 +380,10 @@ __launch_bounds__(ROW_THREADS,
     __shared__ cluster_reducer::inbox inboxes[2];
     cluster_reducer cluster(inboxes);
     uint32_t width = work.batch.shape.hidden;
-    fragment_for<T, EXPANDED> out(work, {0, 0, width}, 8 * thread_in_row());
+    row_fragment<T> out(work, {0, 0, width}, 8 * thread_in_row());
     T *residual = ending.residual_RH + out.row * width + out.column;
     term_list terms = work.batch.rows[out.row].terms;
-    row_norm<!EXPANDED> output_norm(work.batch, terms, ending.end.output_norm, UINT32_MAX);
+    row_norm<true> output_norm(work.batch, terms, ending.end.output_norm, UINT32_MAX);
     row_norm<true> next_norm(work.batch, terms, ending.end.next_norm, UINT32_MAX);
     float scale;
     auto load_weights = [&] {
@@ -444,7 +391,7 @@ __launch_bounds__(ROW_THREADS,
         next_norm.load(out.column);
         scale = ending.scale();
     };
-    if (!LEAN || EXPANDED)
+    if (!LEAN)
         load_weights();
 
     out.stamps = LEAN ? nullptr : stamps;
@@ -452,12 +399,10 @@ __launch_bounds__(ROW_THREADS,
     await_inputs();
     stamp(stamps, 2);
     uint4 before = load_if(!LEAN && out.active(), residual);
-    octet y = out.template epilogue < EXPANDED ? 5 : 6,
-          LEAN > ([&] {
-              before = load_if(out.active(), residual);
-              if (!EXPANDED)
-                  load_weights();
-          });
+    octet y = out.template epilogue<6, LEAN>([&] {
+        before = load_if(out.active(), residual);
+        load_weights();
+    });
     octet values = unpack<T>(before);
     float factor = ending.end.factor;
     if (output_norm.norm.weight)
@@ -519,7 +464,7 @@ void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const bl
 
 void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 {
-    if (pass.sizes.rows > sm_knob("SM_OLD", 16) && !qkv.expanded)
+    if (pass.sizes.rows > sm_knob("SM_OLD", 16))
         return old::qkv_epilogue_by_row(pass, qkv);
     const gemm_job &job = qkv.job;
     uint32_t blocks = blocks_for_heads(job.qkv, job.weight->rows);
@@ -527,33 +472,30 @@ void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
         using T = decltype(element);
         bool is_lean = blocks * job.rows > pass.card().multiprocessors;
         launch_epilogue<T>(pass, qkv, {dim3(blocks, job.rows), HEAD_THREADS}, 0,
-                           qkv.expanded ? qkv_by_row<T, true, true>
-                           : is_lean    ? qkv_by_row<T, true>
-                                        : qkv_by_row<T, false>,
-                           job.qkv, job.weight->rows);
+                           is_lean ? qkv_by_row<T, true> : qkv_by_row<T, false>, job.qkv,
+                           job.weight->rows);
     });
 }
 
 void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
-    if (pass.sizes.rows > sm_knob("SM_OLD", 16) && !gate_up.expanded)
+    if (pass.sizes.rows > sm_knob("SM_OLD", 16))
         return old::glu_epilogue_by_row(pass, gate_up);
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch_shape shape = shape_for(gate_up.job);
         bool is_lean = shape.grid.x * shape.grid.y > pass.card().multiprocessors;
         launch_epilogue<T>(
-            pass, gate_up, shape, gate_up.expanded ? 0 : sm_knob("SM_GLU", LEAN_GLU_BLOCKS),
-            gate_up.expanded ? glu_by_row<T, true, 40, true>
-            : is_lean ? (sm_knob("SM_REGS", 0) ? glu_by_row<T, true, 120> : glu_by_row<T, true>)
-                      : glu_by_row<T, false>,
+            pass, gate_up, shape, sm_knob("SM_GLU", LEAN_GLU_BLOCKS),
+            is_lean ? (sm_knob("SM_REGS", 0) ? glu_by_row<T, true, 120> : glu_by_row<T, true>)
+                    : glu_by_row<T, false>,
             gate_up.job.glu, pass.space.activated);
     });
 }
 
 void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const block_end &end)
 {
-    if (pass.sizes.rows > sm_knob("SM_OLD", 16) && !gemm.expanded)
+    if (pass.sizes.rows > sm_knob("SM_OLD", 16))
         return old::end_block_by_row(pass, gemm, end);
     launch_shape shape = shape_for(gemm.job);
     shape.cluster_blocks = shape.grid.x;
@@ -563,9 +505,7 @@ void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const bl
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch_epilogue<T>(pass, gemm, shape, 0,
-                           gemm.expanded ? norm_by_row<T, true, true>
-                           : is_lean     ? norm_by_row<T, true>
-                                         : norm_by_row<T, false>,
+                           is_lean ? norm_by_row<T, true> : norm_by_row<T, false>,
                            end_arguments_for<T>(pass, end));
     });
 }

@@ -63,7 +63,6 @@ struct gemm_choice {
     uint32_t tile_rows;
     uint32_t splits;
     bool adds_residual; /* and leaves no partial sum */
-    bool expands;       /* split-K: B t becomes further partial sums */
 };
 
 /* A tile of those two kernels has this many outputs, and up to this many rows. */
@@ -212,8 +211,7 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
     bool quantized = problem->quant.kind != QUANT_NONE, short_blocks = problem->block_rows == 8;
     bool fits_inside = short_blocks && problem->bands <= most_bands_inside(card);
     struct gemm_choice choice = {
-        GEMM_MMA, short_blocks ? SHRINK_INSIDE : SHRINK_BEFORE, false, false, false, 0, 1, false,
-        false};
+        GEMM_MMA, short_blocks ? SHRINK_INSIDE : SHRINK_BEFORE, false, false, false, 0, 1, false};
     if (problem->role == ROLE_EXPERTS || problem->quant.kind == QUANT_MXFP4 ||
         (quantized && rows <= (card.is_hopper ? SHORT_TILE_ROWS : MOST_MMA_ROWS)))
         return choice;
@@ -267,7 +265,7 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
 static inline struct gemm_choice choose_grouped(uint32_t slots, uint32_t experts, uint32_t width,
                                                 bool quantized, struct card card)
 {
-    struct gemm_choice choice = {GEMM_MMA, SHRINK_BEFORE, false, false, false, 0, 1, false, false};
+    struct gemm_choice choice = {GEMM_MMA, SHRINK_BEFORE, false, false, false, 0, 1, false};
     if (!card.is_hopper || slots <= MOST_UNGROUPED_SLOTS(quantized) * experts ||
         width % MATRIX_ROW_GROUP != 0)
         return choice;

@@ -53,15 +53,11 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
     if (choice.kernel == GEMM_SPLIT_K && choice.tile_rows > 64 && !dequantizes(&problem, choice) &&
         pass.card().pairs)
         choice.paired = sm_knob("SM_PAIR", 0) >> job.role & 1;
-    choice.expands = job.may_expand && choice.kernel == GEMM_SPLIT_K &&
-                     choice.shrink == SHRINK_INSIDE && job.bands > 0 &&
-                     (choice.splits + 1) * job.rows * job.stride <= STREAMED_ROWS * SPLIT_OUTPUTS &&
-                     sm_knob("SM_EXPAND", 0) >> job.role & 1;
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)
         shrink_apart(pass, job, choice);
     uint32_t partials = multiply(pass, job, choice);
     if (shrinks_apart && choice.shrink == SHRINK_BESIDE)
         CHECK(cudaStreamWaitEvent(pass.device->stream, pass.device->joined));
-    return {job, partials, choice.kernel == GEMM_FUSED, choice.expands};
+    return {job, partials, choice.kernel == GEMM_FUSED};
 }

@@ -37,8 +37,6 @@ struct gemm_job {
 
     bool x_by_row = false; /* for experts in mma.cu: a slot has its row of `x` */
 
-    bool may_expand = false; /* its epilogue is by row */
-
     bool is_routed() const
     {
         return role == ROLE_EXPERTS || grouped;
@@ -80,7 +78,6 @@ struct queued_gemm {
     gemm_job job;
     uint32_t partials;
     bool fused;
-    bool expanded = false;
 };
 
 /* gemm.cu: queues the kernels that choose_gemm names. */

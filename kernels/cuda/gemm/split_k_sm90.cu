@@ -99,12 +99,8 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
                           idle_items, place, item);
     };
     if (me.warp > CONSUMER_WARPS)
-        return shrink.template find_all<true>(deal(0), memory.shrink, [&](uint32_t place) {
-            deal(place);
-            uint32_t bands = *shrink.work.band_total;
-            return shrink.expansion.partials ? item % bands * shrink.work.stacked + item / bands
-                                             : item;
-        });
+        return shrink.find_all(deal(0), memory.shrink,
+                               [&](uint32_t place) { return deal(place), item; });
     if (me.warp == CONSUMER_WARPS) {
         for (uint32_t number = schedule.first(); number < schedule.tiles;
              number += schedule.workers) {
@@ -141,8 +137,7 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
         }
     }
 
-    shrink.template run<true>(deal(0), me, ring, memory.shrink,
-                              preloads && schedule.first() >= schedule.tiles);
+    shrink.run(deal(0), me, ring, memory.shrink, preloads && schedule.first() >= schedule.tiles);
     stamp(stamps, schedule.first() < schedule.tiles ? 7 : 6);
     end_pipeline(line);
 #else
@@ -153,15 +148,14 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
 }
 
 /* As many bytes of A as the other blocks have of W. */
-static uint32_t idle_items_for(const gemm_pipeline &line, uint32_t b_tiles)
+static uint32_t idle_items_for(const gemm_pipeline &line)
 {
     const tile_schedule &schedule = line.schedule;
     uint64_t block_bytes = divide_up(schedule.tiles, schedule.workers) *
                            divide_up(schedule.steps, schedule.splits) *
                            (line.scale_offset - line.weight_offset);
-    return std::clamp<uint64_t>(
-        divide_up(block_bytes, uint64_t(line.weight.chunks + b_tiles) * TILE_BYTES), 1,
-        MOST_IDLE_ITEMS);
+    return std::clamp<uint64_t>(divide_up(block_bytes, uint64_t(line.weight.chunks) * TILE_BYTES),
+                                1, MOST_IDLE_ITEMS);
 }
 
 void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice)
@@ -184,16 +178,9 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
         uint32_t stage_tiles = CONSUMER_WARPS;
         while (shrink_stage_bytes(stage_tiles + CONSUMER_WARPS) <= line.stage_bytes)
             stage_tiles += CONSUMER_WARPS;
-        ring_shrink<T> shrink =
-            ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, stage_tiles);
-        if (choice.expands)
-            shrink.expansion = {static_cast<T *>(job.out) + choice.splits * job.rows * job.stride,
-                                job.stride, job.rows * job.stride, job.widths};
-        launch(
-            pass.device, split_k_kernel<T, kind()>, shape, line, shrink,
-            std::max(idle_items_for(line, choice.expands ? tile_count(job.widths.first_width) : 0) -
-                         sm_knob("SM_FEWER", 0),
-                     1U),
-            job.out, job.stride, stamps_for(job.module, 0), sm_knob("SM_IDLE", 1), pace);
+        launch(pass.device, split_k_kernel<T, kind()>, shape, line,
+               ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, stage_tiles),
+               std::max(idle_items_for(line) - sm_knob("SM_FEWER", 0), 1U), job.out, job.stride,
+               stamps_for(job.module, 0), sm_knob("SM_IDLE", 1), pace);
     });
 }

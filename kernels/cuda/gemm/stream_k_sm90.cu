@@ -265,9 +265,9 @@ DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const stream
 /* For a block with few units, whose first item would else wait for memory. */
 DEVICE_INLINE void fetch_start(const streamed_band &band, uint32_t width)
 {
-    uint32_t tiles = min(min(band.of_a.adjacent, tile_count(width)), FEW_UNITS * UNIT_TILES);
+    uint32_t tiles = min(min(band.adjacent_tiles, tile_count(width)), FEW_UNITS * UNIT_TILES);
     if (band.height > 0)
-        prefetch(band.of_a.start, tiles * band.height * TILE_BYTES / TILE_ROWS);
+        prefetch(band.start, tiles * band.height * TILE_BYTES / TILE_ROWS);
 }
 
 template <typename T, typename Stage, typename Out>
@@ -294,8 +294,7 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
     consumer me = {uniform_warp_id(), 1};
     ring_cursor ring = {shared.barriers, shared_memory, work.stages, work.stage_bytes};
     if (me.warp > USING_THREADS / 32) {
-        shrink.template find_all<false>(items, shared.shrink,
-                                        [&](uint32_t place) { return item + place; });
+        shrink.find_all(items, shared.shrink, [&](uint32_t place) { return item + place; });
         if (lane_id() == 0 && items > 0 && end - unit <= FEW_UNITS)
             fetch_start(shared.shrink.items[0], shrink.work.width);
         if (items)
@@ -313,7 +312,7 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
         fill_units<Stage>(ring, {work, unit}, end - unit, shared.ready);
     }
     if (items > 0) {
-        shrink.template run<false>(items, me, ring, shared.shrink, unit == end);
+        shrink.run(items, me, ring, shared.shrink, unit == end);
         stamp(work.stamps, 7);
     }
 }

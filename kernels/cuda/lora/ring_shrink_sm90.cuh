@@ -20,73 +20,22 @@ constexpr uint32_t shrink_stage_bytes(uint32_t tiles, uint32_t rows = 8)
 }
 
 /* A band's tiles lie side by side up to the end of a page, so most stages are one copy. */
-struct band_tiles {
+struct streamed_band : band_of_a {
     const char *start;
     const char *next_page; /* where they go on, if they do */
-    uint32_t adjacent;
+    uint32_t adjacent_tiles;
 };
-
-struct streamed_band : band_of_a {
-    band_tiles of_a;
-    band_tiles of_b;
-    tiled_matrix b;
-    uint32_t place_in_row; /* among its rows' bands, or NOT_EXPANDED */
-};
-
-constexpr uint32_t NOT_EXPANDED = UINT32_MAX;
 
 template <int WARPS, int MOST_ITEMS> struct ring_shrink_memory {
     streamed_band items[MOST_ITEMS];
     dot_shares<WARPS, 1> shares;
-    alignas(8) uint16_t low[8][TILE_ROWS];
     mbarrier items_found;
 };
-
-/* Where a block also does its items' B t, each of a row's bands gives one more partial sum. */
-template <typename T> struct ring_expansion {
-    T *partials; /* the first of those, or NULL */
-    uint32_t stride;
-    uint32_t partial_stride;
-    stacking widths;
-};
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-/* The producer warp's way through a band's tiles. */
-struct tile_reader {
-    const band_tiles &tiles;
-    uint32_t tile_bytes;
-    const char *run = pointer_of_lane(tiles.start, 0);
-    uint32_t run_end = __shfl_sync(ALL_LANES, tiles.adjacent, 0);
-
-    /* Copies the next ones to the ring's stage. find(index) looks one up. */
-    template <typename Find>
-    DEVICE_INLINE void copy(uint32_t first, uint32_t end, const ring_cursor &ring,
-                            uint32_t page_bytes, Find find)
-    {
-#pragma unroll 1
-        for (uint32_t tile = first; tile < end;) {
-            if (tile == run_end) {
-                const void *next = tiles.next_page;
-                run = pointer_of_lane(
-                    static_cast<const char *>(tile == tiles.adjacent ? next : find(tile)), 0);
-                run_end += page_bytes / tile_bytes;
-            }
-            uint32_t count = min(end, run_end) - tile;
-            if (is_elected())
-                tma_copy(ring.stage() + (tile - first) * tile_bytes, run, count * tile_bytes,
-                         ring.full(), evict_first());
-            run += count * tile_bytes;
-            tile += count;
-        }
-    }
-};
-#endif
 
 template <typename T> struct ring_shrink {
     shrink_arguments<T> work;
     bool wanted;
     uint32_t stage_tiles;
-    ring_expansion<T> expansion = {};
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     DEVICE_INLINE uint32_t items() const
@@ -94,39 +43,18 @@ template <typename T> struct ring_shrink {
         return wanted ? work.items() : 0;
     }
 
-    DEVICE_INLINE stacked_part part_of(const band_of_a &band) const
+    DEVICE_INLINE streamed_band find(uint32_t item) const
     {
-        return expansion.widths.part(band.item % work.stacked);
-    }
-
-    DEVICE_INLINE band_tiles find_tiles(const band_of_a &band, tiled_matrix matrix,
-                                        uint32_t width) const
-    {
+        band_of_a band = find_band(work, item);
+        if (band.height == 0)
+            return {band, nullptr, nullptr, 0};
         page_layout page = work.batch.page;
-        place first = place_of_tile(matrix, band.rank, width, band.listed.index, 0, page);
+        place first = place_of_tile(band.a, band.rank, work.width, band.listed.index, 0, page);
         uint32_t adjacent = (page.bytes - first.byte) / (band.height * TILE_COLUMNS * sizeof(T));
         packed_version version = {work.batch, band.listed.first_page_id};
-        return {version.at<char>(first),
-                adjacent < tile_count(width) ? version.at<char>({first.page + 1, 0}) : nullptr,
+        return {band, version.at<char>(first),
+                adjacent < tile_count(work.width) ? version.at<char>({first.page + 1, 0}) : nullptr,
                 adjacent};
-    }
-
-    template <bool MAY_EXPAND> DEVICE_INLINE streamed_band find(uint32_t item) const
-    {
-        streamed_band band = {find_band(work, item), {}, {}, {}, NOT_EXPANDED};
-        if (MAY_EXPAND && expansion.partials) {
-            const cuda_row &row = work.batch.rows[band.listed.first_row];
-            band.b = packed_version{work.batch, band.listed.first_page_id}
-                         .module(work.module + item % work.stacked)
-                         ->b;
-            if (row.bands <= MOST_ROWWISE_BANDS)
-                band.place_in_row = item / work.stacked - row.first_band;
-            if (band.height > 0)
-                band.of_b = find_tiles(band, band.b, part_of(band).width);
-        }
-        if (band.height > 0)
-            band.of_a = find_tiles(band, band.a, work.width);
-        return band;
     }
 
     DEVICE_INLINE uint32_t row_offset(uint32_t row) const
@@ -141,9 +69,9 @@ template <typename T> struct ring_shrink {
         auto uniform = [](auto value) { return __shfl_sync(ALL_LANES, value, 0); };
         uint32_t tiles = tile_count(work.width),
                  tile_bytes = uniform(band.height) * TILE_COLUMNS * sizeof(T);
-        uint32_t rows = uniform(band.listed.rows);
+        uint32_t rows = uniform(band.listed.rows), run_end = uniform(band.adjacent_tiles);
         const T *x = work.x_RK + uniform(band.listed.first_row) * work.width;
-        tile_reader reader = {band.of_a, tile_bytes};
+        const char *run = pointer_of_lane(band.start, 0);
         auto row_bytes = [&](uint32_t first) {
             return min(work.width - first * TILE_COLUMNS, stage_tiles * TILE_COLUMNS) *
                    uint32_t(sizeof(T));
@@ -152,11 +80,26 @@ template <typename T> struct ring_shrink {
 #pragma unroll 1
         for (uint32_t first = 0, with_x = 0; first < tiles; first += stage_tiles) {
             uint32_t end = min(tiles, first + stage_tiles);
-            ring.await_empty();
+            char *stage = ring.await_empty();
             if (is_elected())
                 ring.full().arrive_expecting((end - first) * tile_bytes + rows * row_bytes(first));
-            reader.copy(first, end, ring, work.batch.page.bytes,
-                        [&](uint32_t tile) { return band.tile(work, tile); });
+#pragma unroll 1
+            for (uint32_t tile = first; tile < end;) {
+                if (tile == run_end) {
+                    const void *next = band.next_page;
+                    run = pointer_of_lane(static_cast<const char *>(tile == band.adjacent_tiles
+                                                                        ? next
+                                                                        : band.tile(work, tile)),
+                                          0);
+                    run_end += work.batch.page.bytes / tile_bytes;
+                }
+                uint32_t count = min(end, run_end) - tile;
+                if (is_elected())
+                    tma_copy(stage + (tile - first) * tile_bytes, run, count * tile_bytes,
+                             ring.full(), evict_first());
+                run += count * tile_bytes;
+                tile += count;
+            }
             ring.advance();
             if (end < min(tiles, early * stage_tiles))
                 continue;
@@ -173,20 +116,11 @@ template <typename T> struct ring_shrink {
         }
     }
 
-    /* The other block of a pair has no part in these stages. */
-    static DEVICE_INLINE void release(const consumer &me, ring_cursor &ring)
-    {
-        mbarrier &empty = ring.advance();
-        __syncwarp();
-        if (lane_id() < me.blocks)
-            empty.arrive();
-    }
-
     /* All consumers call it. Odd quads read the halves of a row of A in the other order, which
      * puts them on other banks than their neighbours. */
-    template <int WARPS, int MOST_ITEMS>
+    template <int WARPS>
     DEVICE_INLINE void multiply(const band_of_a &band, const consumer &me, ring_cursor &ring,
-                                ring_shrink_memory<WARPS, MOST_ITEMS> &memory) const
+                                float (&shares)[WARPS][8][16]) const
     {
         float halves[2][4] = {};
         uint32_t g = quad_id(), height = band.height, rows = band.listed.rows;
@@ -214,104 +148,44 @@ template <typename T> struct ring_shrink {
                                 load_if(column + 32 * i < work.width && g < rows,
                                         x + tile * TILE_COLUMNS + 32 * i));
             }
-            release(me, ring);
+
+            /* The other block of a pair has no part in these stages. */
+            mbarrier &empty = ring.advance();
+            __syncwarp();
+            if (lane_id() < me.blocks)
+                empty.arrive();
         }
         float sums[1][4];
 #pragma unroll
         for (int i = 0; i < 4; i++)
             sums[0][i] = halves[0][i] + halves[1][i];
-        gather_dots(memory.shares, sums, [&](uint32_t rank, uint32_t row, float sum) {
-            store(rank, row, sum);
-            memory.low[row][rank] = pack_pair<T>(band.scale * sum, 0);
-        });
-    }
-
-    DEVICE_INLINE void load_b(const streamed_band &band, ring_cursor &ring) const
-    {
-        uint32_t width = __shfl_sync(ALL_LANES, part_of(band).width, 0),
-                 each = ring.stage_bytes / TILE_BYTES;
-        tile_reader reader = {band.of_b,
-                              __shfl_sync(ALL_LANES, band.height, 0) * TILE_BYTES / TILE_ROWS};
-#pragma unroll 1
-        for (uint32_t first = 0; first < tile_count(width); first += each, ring.advance()) {
-            uint32_t end = min(tile_count(width), first + each);
-            ring.await_empty();
-            if (is_elected())
-                ring.full().arrive_expecting((end - first) * reader.tile_bytes);
-            reader.copy(first, end, ring, work.batch.page.bytes, [&](uint32_t tile) {
-                return packed_version{work.batch, band.listed.first_page_id}.tile<T>(
-                    band.b, band.rank, width, band.listed.index, tile);
-            });
-        }
-    }
-
-    /* A module that has no such band gets zeros, and no stages. */
-    template <int WARPS, int MOST_ITEMS>
-    DEVICE_INLINE void expand(const streamed_band &band, const consumer &me, ring_cursor &ring,
-                              const ring_shrink_memory<WARPS, MOST_ITEMS> &memory) const
-    {
-        stacked_part part = part_of(band);
-        uint32_t height = band.height, rows = band.listed.rows,
-                 each = ring.stage_bytes / TILE_BYTES;
-        uint32_t first_rank = 4 * lane_in_quad(), row = 2 * lane_in_quad();
-        uint2 low =
-            height ? *reinterpret_cast<const uint2 *>(&memory.low[quad_id()][first_rank]) : uint2{};
-        T *out = expansion.partials + band.place_in_row * expansion.partial_stride +
-                 (band.listed.first_row + row) * expansion.stride + part.first_column;
-        for (uint32_t first = 0; first < tile_count(part.width); first += each) {
-            auto *b = reinterpret_cast<const T *>(height ? ring.await_full() : ring.stage()) +
-                      first_rank * TILE_COLUMNS + 8 * quad_id();
-#pragma unroll 2
-            for (uint32_t tile = me.warp; tile < each; tile += WARPS) {
-                uint32_t column = (first + tile) * TILE_COLUMNS + 8 * quad_id();
-                uint4 ranks[4];
-#pragma unroll
-                for (uint32_t i = 0; i < 4; i++)
-                    ranks[i] = load_if(column < part.width && first_rank + i < height,
-                                       b + (tile * height + i) * TILE_COLUMNS);
-                octet sums[2] = {};
-                sum_rows<T>(sums[0], sums[1], ranks, low);
-#pragma unroll
-                for (uint32_t i = 0; i < 2; i++)
-                    if (column < part.width && row + i < rows)
-                        store_octet(out + i * expansion.stride + column, sums[i]);
-            }
-            if (height)
-                release(me, ring);
-        }
+        gather_dots(shares, sums, store);
     }
 
     /* A warp of its own calls it, since these loads wait microseconds behind those of W. The
      * block's items are item_at(0) and on. */
-    template <bool MAY_EXPAND, typename Memory, typename ItemAt>
+    template <typename Memory, typename ItemAt>
     DEVICE_INLINE void find_all(uint32_t count, Memory &memory, ItemAt item_at) const
     {
         for (uint32_t place = lane_id(); place < count; place += 32)
-            memory.items[place] = find<MAY_EXPAND>(item_at(place));
+            memory.items[place] = find(item_at(place));
         memory.items_found.arrive();
     }
 
     /* The producer and the consumers call it last. If they did nothing before, the first item
      * `starts_early`. */
-    template <bool MAY_EXPAND, int WARPS, int MOST_ITEMS>
+    template <int WARPS, int MOST_ITEMS>
     DEVICE_INLINE void run(uint32_t count, const consumer &me, ring_cursor &ring,
                            ring_shrink_memory<WARPS, MOST_ITEMS> &memory, bool starts_early) const
     {
         memory.items_found.await(0);
         for (const streamed_band *band = memory.items; band < memory.items + count; band++) {
-            bool exists = __shfl_sync(ALL_LANES, band->height, 0) > 0;
-            bool expands =
-                MAY_EXPAND && __shfl_sync(ALL_LANES, band->place_in_row, 0) != NOT_EXPANDED;
-            if (me.warp < WARPS) {
-                if (exists)
-                    multiply(*band, me, ring, memory);
-                if (expands)
-                    expand(*band, me, ring, memory);
-            } else if (exists) {
+            if (__shfl_sync(ALL_LANES, band->height, 0) == 0)
+                continue;
+            if (me.warp == WARPS)
                 load(*band, ring, starts_early && band == memory.items ? ring.stages : 0);
-                if (expands)
-                    load_b(*band, ring);
-            }
+            else
+                multiply(*band, me, ring, memory.shares);
         }
     }
 #endif
