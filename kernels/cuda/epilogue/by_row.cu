@@ -487,7 +487,7 @@ void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
         bool is_lean = shape.grid.x * shape.grid.y > pass.card().multiprocessors;
         launch_epilogue<T>(
             pass, gate_up, shape, sm_knob("SM_GLU", LEAN_GLU_BLOCKS),
-            is_lean ? (sm_knob("SM_REGS", 0) ? glu_by_row<T, true, 120> : glu_by_row<T, true>)
+            is_lean ? (sm_knob("SM_REGS", 1) ? glu_by_row<T, true, 120> : glu_by_row<T, true>)
                     : glu_by_row<T, false>,
             gate_up.job.glu, pass.space.activated);
     });

@@ -64,15 +64,8 @@ inline uint64_t *stamps_for(uint32_t module, uint32_t kind)
                                                                                : 8));
 }
 
-DEVICE_INLINE void stamp(uint64_t *stamps, uint32_t which, uint32_t thread = 0, float after = 0)
+DEVICE_INLINE void stamp(uint64_t *, uint32_t, uint32_t = 0, float = 0)
 {
-#ifdef __NVCC__
-    if (stamps && threadIdx.x == thread && after != 1.2345e33F) {
-        uint64_t now;
-        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
-        stamps[(blockIdx.y * gridDim.x + blockIdx.x) % STAMP_BLOCKS * 8 + which] = now;
-    }
-#endif
 }
 
 DEVICE_INLINE void pause_cycles([[maybe_unused]] uint32_t cycles, [[maybe_unused]] mbarrier &until)

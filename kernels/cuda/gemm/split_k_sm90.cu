@@ -30,8 +30,9 @@ DEVICE_INLINE uint32_t deal_items(uint32_t items, uint32_t idle, uint32_t idle_i
 {
     uint32_t spare = min(items, idle * idle_items), from_end = gridDim.x - 1 - blockIdx.x;
     uint32_t first = from_end < idle ? (spare + idle - 1 - from_end) / idle : 0;
-    item = place < first ? from_end + place * idle : spare + from_end + (place - first) * gridDim.x;
-    return first + (items - spare + gridDim.x - 1 - from_end) / gridDim.x;
+    item =
+        place < first ? from_end + place * idle : spare + blockIdx.x + (place - first) * gridDim.x;
+    return first + (items - spare + from_end) / gridDim.x;
 }
 
 /* Tiles start at different columns and wrap around, so that they don't all read the same lines of x
@@ -79,7 +80,7 @@ template <typename T, int KIND>
 __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_kernel(
     const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
     uint32_t idle_items, T *gemm_output, uint32_t stride, uint64_t *stamps, bool preloads,
-    uint32_t pace)
+    uint32_t pace, uint32_t delay)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     stamp(stamps, 0);
@@ -102,6 +103,7 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
         return shrink.find_all(deal(0), memory.shrink,
                                [&](uint32_t place) { return deal(place), item; });
     if (me.warp == CONSUMER_WARPS) {
+        pause_cycles(delay * (blockIdx.x % 8) / 8, memory.ready);
         for (uint32_t number = schedule.first(); number < schedule.tiles;
              number += schedule.workers) {
             load_staggered<KIND>(line, schedule.at(number), number, ring, pace, memory.ready);
@@ -141,8 +143,8 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
     stamp(stamps, schedule.first() < schedule.tiles ? 7 : 6);
     end_pipeline(line);
 #else
-    (void)stamps, (void)preloads, (void)pace, (void)line, (void)shrink, (void)idle_items,
-        (void)gemm_output, (void)stride;
+    (void)stamps, (void)preloads, (void)pace, (void)delay, (void)line, (void)shrink,
+        (void)idle_items, (void)gemm_output, (void)stride;
     __trap();
 #endif
 }
@@ -172,15 +174,20 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
                                                   operand_kind<kind()>::slabs_for(choice.tile_rows),
                                                   SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
         line.early_stages = std::min(line.stages, line.early_stages * sm_knob("SM_KEARLY", 2) / 2);
-        uint32_t pace = sm_knob("SM_KPACE", 0) * (line.scale_offset - line.weight_offset) / 32768;
+        uint32_t pace =
+            sm_knob("SM_KPACE", 2300) * (line.scale_offset - line.weight_offset) / 32768;
         if (pace)
             line.early_stages = line.stages;
+        if (sm_knob("SM_GROW", 1))
+            line.stage_bytes = line.table_offset / line.stages / 1024 * 1024;
+        line.together = std::min(sm_knob("SM_TOGETHER", 1), line.stages / 2);
         uint32_t stage_tiles = CONSUMER_WARPS;
         while (shrink_stage_bytes(stage_tiles + CONSUMER_WARPS) <= line.stage_bytes)
             stage_tiles += CONSUMER_WARPS;
         launch(pass.device, split_k_kernel<T, kind()>, shape, line,
                ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, stage_tiles),
                std::max(idle_items_for(line) - sm_knob("SM_FEWER", 0), 1U), job.out, job.stride,
-               stamps_for(job.module, 0), sm_knob("SM_IDLE", 1), pace);
+               stamps_for(job.module, 0), sm_knob("SM_IDLE", 1), pace,
+               pace * sm_knob("SM_KDELAY", 1));
     });
 }

@@ -393,10 +393,10 @@ static uint32_t launch_stream_k(const struct pass &pass, const gemm_job &job)
     work.stages = std::min(MOST_RING_BYTES / work.stage_bytes, sm_knob("SM_STAGES", 8));
     share_out(work, job, divide_up(work.outputs, Stage::OUTPUTS), blocks);
     work.stamps = stamps_for(job.module, 0);
-    work.pace = sm_knob("SM_PACE", 0);
-    work.delay = sm_knob("SM_DELAY", 0);
+    work.pace = sm_knob("SM_PACE", 2300);
+    work.delay = sm_knob("SM_DELAY", 1);
     work.early = sm_knob("SM_EARLY", 1);
-    work.preloads = sm_knob("SM_PRE", 1);
+    work.preloads = sm_knob("SM_PRE", 0);
 
     uint32_t shared_bytes = work.stages * work.stage_bytes + sizeof(stream_memory);
     launch_shape shape = {blocks, STREAM_THREADS, shared_bytes};
