@@ -5,7 +5,7 @@
  *
  * Besides the consumers and the producer, a block has three helper warps. They run a tile's
  * epilogue from shared memory while the consumers are in the next tile, and two of them bring B.
- * In a long step they supply the shrink during the first tile. In others t comes from a kernel
+ * In a wide model they supply the shrink during the first tile. In others t comes from a kernel
  * before.
  */
 #include "kernels/cuda/lora/ring_expand_sm90.cuh"
@@ -246,12 +246,10 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
         bool ends_tile = done > 0 && (is_rare || !is_over);
         if (ends_tile)
             memory.staged.await(done - 1);
-        if (!(expand.knobs & 1) || found[0].rows > MOST_SHORT_ROWS)
-            found[0].fetch();
-        if (!(expand.knobs & 1) || found[1].rows > MOST_SHORT_ROWS)
-            found[1].fetch();
+        found[0].fetch(line);
+        found[1].fetch(line);
         bool shrinks = done == 0 && work.shrink.readers > 0;
-        if (shrinks && blockIdx.x < work.shrink.takers)
+        if (shrinks)
             work.shrink.supply(half, memory.arena, memory.shrink);
         await_inputs();
 
@@ -275,14 +273,6 @@ DEVICE_INLINE void help(const gemm_pipeline &line, const fused_arguments<T> &wor
                           min(tile.index * TILE_OUTPUTS + i % 2 * 64, work.stride - 1));
         if (!brings_b)
             continue;
-        if (expand.knobs & 2) {
-#pragma unroll 1
-            for (uint32_t i = 0; i < min(range.end - range.first, 32U); i += 4) {
-                if (lane_id() / 4 == i / 4)
-                    found[0].fetch();
-                __nanosleep(expand.gap);
-            }
-        }
         if (shrinks)
             work.shrink.await_all();
         memory.finished.await(done - 1);
@@ -298,7 +288,7 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
     const auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
     uint32_t number = schedule.first(), tiles = schedule.count(), done = 0;
     band_cursor cursor(work.staging, memory.arena, memory.expand[me.half()], me.half());
-    bool shrinks = blockIdx.x < work.shrink.takers;
+    bool shrinks = work.shrink.readers > 0;
     await_inputs();
     if (shrinks && number >= tiles) {
         typename side_shrink<T>::multiplier shrink = {true};
@@ -321,7 +311,7 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
             gemm_tile run = tile;
 #pragma unroll 1
             for (uint32_t left = tile.steps; left > 0; run.first_step += run.steps) {
-                run.steps = shrink.is_busy ? min(left, work.expand.period) : left;
+                run.steps = shrink.is_busy ? min(left, STEPS_BETWEEN_LOOKS) : left;
                 left -= run.steps;
                 multiply_steps<T, KIND, true>(sums, line, run, me, ring, table);
                 if (shrink.is_busy)
@@ -401,36 +391,11 @@ __global__ __launch_bounds__(THREADS,
 #endif
 }
 
-static uint32_t knob(const char *name, uint32_t otherwise = 0)
-{
-    const char *v = getenv(name);
-    return v ? atoi(v) : otherwise;
-}
-uint32_t shrink_mode(const struct pass &pass, const gemm_job &job, gemm_choice choice)
-{
-    if (job.bands == 0 || job.grouped)
-        return 0;
-    if (pass.sizes.side_shrink)
-        return 1;
-    const char *modes = getenv("MX_MODE");
-    uint32_t mode = (modes ? modes : "0000")[job.role == ROLE_QKV                     ? 0
-                                             : job.role == ROLE_GATE_UP               ? 2
-                                             : job.weight->columns > job.weight->rows ? 3
-                                                                                      : 1] -
-                    '0';
-    tile_schedule s = schedule_for(problem_of(pass, job), choice, 64, pass.card());
-    return mode == 2 && grid_blocks(choice, pass.card()) - s.workers * s.blocks <
-                            pass.card().multiprocessors / 8
-               ? 0
-               : mode;
-}
-
 void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice)
 {
     bool activates = job.role == ROLE_GATE_UP, adds = choice.adds_residual;
     void *out = activates ? pass.space.activated : adds ? pass.space.residual : job.out;
-    uint32_t mode = shrink_mode(pass, job, choice);
-    bool shrinks = mode == 1, spares = mode == 2;
+    bool shrinks = job.bands > 0 && !job.grouped && pass.sizes.side_shrink;
     segment_lists lists = segment_lists_for(pass, job);
     with_operand_kind<true>(pass, job, choice, [&](auto element, auto kind) {
         using T = decltype(element);
@@ -443,30 +408,26 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
         line.stages = std::min(line.stages, room / line.stage_bytes);
         line.early_stages = std::min(line.early_stages, line.stages);
         uint32_t ring_offset = line.table_offset - line.stages * line.stage_bytes;
-        uint32_t blocks = line.schedule.workers * line.schedule.blocks,
-                 grid = mode ? grid_blocks(choice, pass.card()) : blocks;
-        line.schedule.spare_workers = spares ? (grid - blocks) / line.schedule.blocks : 0;
-        ring_expand<T> expand = {
-            pass.batch,           lists.bands,         static_cast<const T *>(lists.low),
-            lists.low_stride,     job.module,          job.weight->rows,
-            job.widths,           job.bands > 0,       knob("MX_K"),
-            knob("MX_GAP", 2000), knob("MX_PERIOD", 2)};
-        fused_arguments<T> work = {side_shrink_for<T>(pass, job, shrinks ? grid : grid - blocks,
-                                                      mode ? 2 * blocks : 0,
-                                                      spares ? line.table_offset : ring_offset),
-                                   expand,
-                                   staging_for(ring_offset, choice.tile_rows, job.bands > 0),
-                                   ring_offset,
-                                   job.keeps_sums ? ROLE_RESIDUAL : job.role,
-                                   job.vectors(),
-                                   job.qkv,
-                                   job.glu,
-                                   static_cast<T *>(out),
-                                   activates || adds ? job.widths.first_width : job.stride,
-                                   adds,
-                                   job.grouped ? pass.space.routing.slot_rows : nullptr,
-                                   job.bias_stride};
-        launch_shape shape = {grid, THREADS, sizeof(fused_memory)};
+        uint32_t blocks = line.schedule.workers * line.schedule.blocks;
+        ring_expand<T> expand = {pass.batch,       lists.bands,  static_cast<const T *>(lists.low),
+                                 lists.low_stride, job.module,   job.weight->rows,
+                                 job.widths,       job.bands > 0};
+        fused_arguments<T> work = {
+            side_shrink_for<T>(pass, job, shrinks ? 2 * blocks : 0, ring_offset),
+            expand,
+            staging_for(ring_offset, choice.tile_rows, job.bands > 0),
+            ring_offset,
+            job.keeps_sums ? ROLE_RESIDUAL : job.role,
+            job.vectors(),
+            job.qkv,
+            job.glu,
+            static_cast<T *>(out),
+            activates || adds ? job.widths.first_width : job.stride,
+            adds,
+            job.grouped ? pass.space.routing.slot_rows : nullptr,
+            job.bias_stride};
+        launch_shape shape = {shrinks ? grid_blocks(choice, pass.card()) : blocks, THREADS,
+                              sizeof(fused_memory)};
         shape.cluster_blocks = choice.paired ? 2 : 0;
         launch(pass.device, fused_kernel<T, kind()>, shape, line, work);
     });

@@ -2,12 +2,11 @@
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/gemm/knob.cuh"
 
-uint32_t shrink_mode(const struct pass &pass, const gemm_job &job, gemm_choice choice);
 static void shrink_apart(const struct pass &pass, const gemm_job &job, gemm_choice choice)
 {
     const struct device *device = pass.device;
     if (choice.kernel == GEMM_FUSED)
-        return shrink_mode(pass, job, choice) ? void() : shrink_segments(pass, job);
+        return pass.sizes.side_shrink ? void() : shrink_segments(pass, job);
     if (choice.shrink == SHRINK_BEFORE)
         return shrink_blocks(pass, job, device->stream);
     CHECK(cudaEventRecord(device->forked, device->stream));

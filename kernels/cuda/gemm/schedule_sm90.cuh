@@ -46,7 +46,6 @@ inline divisor divisor_of(uint32_t value)
 struct tile_schedule {
     uint32_t blocks; /* of a worker */
     uint32_t workers;
-    uint32_t spare_workers; /* before those in the grid, with no tile */
     uint32_t rows;
     uint32_t tile_rows;
     uint32_t row_tiles;
@@ -70,7 +69,7 @@ struct tile_schedule {
     /* Past the end for a block that has none. */
     DEVICE_INLINE uint32_t first() const
     {
-        uint32_t worker = (blockIdx.x >> (blocks - 1)) - spare_workers;
+        uint32_t worker = blockIdx.x >> (blocks - 1);
         return worker < workers ? worker : tiles;
     }
 
@@ -148,8 +147,7 @@ inline uint32_t grid_blocks(gemm_choice choice, struct card card)
  * idle. Lower halves would only wait for L2. */
 inline uint32_t halved_tiles(uint32_t tiles, gemm_choice choice, struct card card)
 {
-    if (!choice.paired || choice.tile_rows <= 2 * MOST_UNPAIRED_ROWS || tiles < card.pairs ||
-        getenv("MX_WHOLE"))
+    if (!choice.paired || choice.tile_rows <= 2 * MOST_UNPAIRED_ROWS || tiles < card.pairs)
         return 0;
     uint32_t left = tiles % card.pairs;
     return 2 * left <= card.pairs ? left : 0;

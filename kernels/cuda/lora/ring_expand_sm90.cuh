@@ -125,7 +125,6 @@ template <typename T> struct ring_expand {
     uint32_t outputs;
     stacking widths;
     bool wanted;
-    uint32_t knobs, gap, period;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     /* The splits of a tile share out its bands. */
@@ -151,9 +150,11 @@ template <typename T> struct ring_expand {
         uint8_t first_row;
         uint8_t height;
 
-        DEVICE_INLINE void fetch() const
+        /* Where the main loop waits for memory, many short bands would hold it up for longer than
+         * they take at the tile's end. */
+        DEVICE_INLINE void fetch(const gemm_pipeline &line) const
         {
-            if (height > 0)
+            if (height > 0 && (rows > MOST_SHORT_ROWS || !line.is_memory_bound))
                 prefetch(b, height * TILE_COLUMNS * sizeof(T));
         }
     };
@@ -232,7 +233,7 @@ template <typename T> struct ring_expand {
                     found[i] = find(
                         line, tile, half,
                         {range.first + round % rounds * MOST_LISTED_BANDS + 32 * i, range.end});
-                    found[i].fetch();
+                    found[i].fetch(line);
                 }
             }
             uint64_t tall =
@@ -372,13 +373,6 @@ template <typename T> struct ring_expand {
 #pragma unroll
             for (uint32_t i = 0; i < AT_ONCE && at + i < end; i++)
                 start_loads(operands[i], list[at + i], own_low);
-            if (knobs & 4) {
-#pragma unroll 1
-                for (uint32_t i = at + AT_ONCE + lane_id() / TILE_ROWS;
-                     i < min(end, at + 2 * AT_ONCE); i += 2)
-                    if (lane_id() % TILE_ROWS < list[i].height)
-                        prefetch_line(list[i].b + lane_id() % TILE_ROWS * TILE_COLUMNS);
-            }
 #pragma unroll
             for (uint32_t i = 0; i < AT_ONCE && at < end; i++) {
                 found_band band = list[at++];

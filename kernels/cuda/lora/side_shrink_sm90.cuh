@@ -20,7 +20,7 @@
 constexpr uint32_t HELPER_WARPS = 3, HELPER_THREADS = 32 * HELPER_WARPS;
 constexpr uint32_t STACKED_RANKS = MAX_STACKED * TILE_ROWS;
 constexpr uint32_t LEAST_SLOT_BYTES = (STACKED_RANKS + LONG_PIECE_ROWS) * SLAB_ROW_BYTES;
-constexpr uint32_t MOST_PIECE_PARTS = 8;
+constexpr uint32_t STEPS_BETWEEN_LOOKS = 2; /* for full slots */
 constexpr uint32_t PART_SUMS = LONG_PIECE_ROWS * STACKED_RANKS;
 static_assert(MOST_SPLIT_PIECES * PART_SUMS <= MOST_SHRINK_PARTS * TILE_ROWS * TILE_ROWS);
 
@@ -59,8 +59,6 @@ template <typename T> struct side_shrink {
     uint32_t low_stride;
     uint32_t slot_bytes;
     uint32_t readers; /* the warps of the grid that read `low`; 0 if this kernel doesn't make it */
-    uint32_t takers;  /* the grid's first blocks, which take parts */
-    bool cuts_pieces; /* into equal parts, since they are listed whole */
 
     /* These come round to 0 with their last use. */
     uint32_t *taken;
@@ -78,12 +76,6 @@ template <typename T> struct side_shrink {
     DEVICE_INLINE uint32_t folds_of(const segment_band &piece) const
     {
         return work.stacked == 1 && piece.rows <= 16 ? MAX_STACKED : 1;
-    }
-
-    /* How many parts each of the `listed` stands for. */
-    DEVICE_INLINE uint32_t cuts_of(uint32_t listed) const
-    {
-        return cuts_pieces ? min(max(takers / max(listed, 1U), 1U), MOST_PIECE_PARTS) : 1;
     }
 
     /* ---- The helpers. `fills` counts the block's, which go to the slots in turn. */
@@ -245,19 +237,14 @@ template <typename T> struct side_shrink {
     /* All helpers call it. The last one finds the parts, since the others come from finding B. */
     DEVICE_INLINE void supply(uint32_t helper, char *slots, side_shrink_memory &memory) const
     {
-        uint32_t listed = work.batch.header->pieces, cuts = cuts_of(listed), all = listed * cuts,
-                 lane = lane_id(), fills = 0;
+        uint32_t all = work.batch.header->pieces, lane = lane_id(), fills = 0;
 #pragma unroll 1
         for (uint32_t summed = 0;;) {
             if (helper == HELPER_WARPS - 1) {
-                uint32_t at = lane == 0 ? memory.taken = atomicInc(taken, all + takers - 1) : 0;
+                uint32_t at = lane == 0 ? memory.taken = atomicInc(taken, all + gridDim.x - 1) : 0;
                 at = __shfl_sync(ALL_LANES, at, 0);
                 if (at < all && lane < MAX_STACKED) {
-                    segment_band piece = pieces[at / cuts];
-                    if (cuts > 1) {
-                        piece.part = at % cuts;
-                        piece.parts = cuts;
-                    }
+                    segment_band piece = pieces[at];
                     memory.factors[lane] =
                         factor_of(work.batch, piece, work.module + min(lane, work.stacked - 1));
                     if (lane == 0)
@@ -293,7 +280,7 @@ template <typename T> struct side_shrink {
     DEVICE_INLINE void await_all() const
     {
         if (lane_id() == 0) {
-            uint32_t listed = work.batch.header->pieces, all = listed * cuts_of(listed);
+            uint32_t all = work.batch.header->pieces;
             for (uint32_t seen = 0; seen < all; __nanosleep(seen < all ? 100 : 0))
                 asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
                              : "=r"(seen)
@@ -379,8 +366,8 @@ template <typename T> struct side_shrink {
 /* For `readers` warps, and in `bytes` of shared memory. Parts are taken before the kernel ahead has
  * ended, so GEMMs take turns at several counters for that. */
 template <typename T>
-side_shrink<T> side_shrink_for(const struct pass &pass, const gemm_job &job, uint32_t takers,
-                               uint32_t readers, uint32_t bytes)
+side_shrink<T> side_shrink_for(const struct pass &pass, const gemm_job &job, uint32_t readers,
+                               uint32_t bytes)
 {
     uint32_t *counters = pass.space.low_parts_done + MOST_SHRINK_PARTS;
     return {shrink_arguments_for<T>(pass, job),
@@ -388,8 +375,6 @@ side_shrink<T> side_shrink_for(const struct pass &pass, const gemm_job &job, uin
             segment_lists_for(pass, job).low_stride,
             bytes / HELPER_WARPS / 1024 * 1024,
             readers,
-            takers,
-            !pass.sizes.side_shrink,
             counters + 1 + pass.device->fused_gemms++ % (SHRINK_COUNTERS - 1),
             counters};
 }

@@ -243,7 +243,9 @@ static void list_segments(const step *step, const row_metadata &metadata, launch
 static bool takes_side_shrink(const struct device *device, const launch_sizes &sizes)
 {
     constexpr uint32_t LEAST_HIDDEN = 3584;
-    return sizes.rows > LARGEST_GRAPH_ROWS && device->config.shape.hidden >= LEAST_HIDDEN;
+    if (getenv("MX_SIDE")) // KNOB
+        return sizes.rows > uint32_t(atoi(getenv("MX_SIDE")));
+    return sizes.rows > MOST_SPLIT_K_ROWS && device->config.shape.hidden >= LEAST_HIDDEN;
 }
 
 /* Cuts those bands into pieces, and returns their number. For a side shrink it cuts these into
@@ -326,6 +328,7 @@ launch_sizes graph_sizes(const struct device *device, uint32_t rows, uint32_t ba
     sizes.delta.recurrent = device->config.widest.delta.value_heads ? rows : 0;
     sizes.deep_rows = deep_rows;
     sizes.rowwise = is_rowwise(device, sizes);
+    sizes.side_shrink = takes_side_shrink(device, sizes);
     sizes.decode_rows = rows;
     return sizes;
 }

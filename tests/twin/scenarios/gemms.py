@@ -87,11 +87,14 @@ for kind, dtypes in zip(
         f"smollm2-{kind}-mixed": quantized(SMOLLM2, kind, mixed(RANK_TERMS, 700), dtypes[0]),
     }
 
-# Wide and long enough for the shrink to run beside the fused GEMM. Some parts of x are empty.
+# Wide enough for the shrink to run beside the fused GEMM. Some parts of x are empty.
 THIN = Model(3584, 160, 2, 1, 64)
 SCENARIOS |= {
     "thin-crowd": Scenario(THIN, CROWD, CROWD_RANKS, kernels=GEMMS, runs=2),
     "thin-prompt-f16": Scenario(THIN, [Sequence(0, 530, on(3))], RANKS, "f16", kernels=GEMMS),
+    "thin-graph": Scenario(
+        THIN, decode(133, RANK_TERMS), RANKS, kernels=("swiglu",), graph_rows=160, runs=2
+    ),
     "thin-nf4-mixed": quantized(THIN, "nf4", mixed(RANK_TERMS, 520), "bf16"),
     "thin-in-fp8-mixed": in_fp8(THIN, mixed(FEATURE_TERMS, 520), FEATURES),
     "thin-blocks-in-fp8-mixed": in_fp8(THIN, mixed(RANK_TERMS, 520), group=128),
