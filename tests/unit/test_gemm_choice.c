@@ -29,7 +29,9 @@ static void check_tiles(const struct gemm_problem *problem, struct gemm_choice c
     bool fused = choice.kernel == GEMM_FUSED;
     assert_in_range(choice.tile_rows, 16, fused ? MOST_FUSED_ROWS : MOST_SPLIT_K_ROWS);
     assert_int_equal(choice.tile_rows % 16, 0);
-    assert_true(!choice.paired || (fused && card.pairs > 0));
+    assert_true(!choice.paired || card.pairs > 0);
+    assert_true(!choice.paired || fused ||
+                (choice.tile_rows > 64 && !dequantizes(problem, choice)));
 
     /* Each split has a stage of the widest kind, and the partial sums fit their buffer. */
     assert_in_range(choice.splits, 1, MAX(problem->columns / 256, 1));

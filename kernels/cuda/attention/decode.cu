@@ -198,7 +198,6 @@ __global__ __launch_bounds__(32 * DECODE_WARPS,
                              1) void decode_attention(const __grid_constant__ decode_arguments work)
 {
     extern __shared__ uint4 shared_memory[];
-    stamp(work.line.stamps, 0);
     let_next_kernel_start();
     const decode_line &line = work.line;
     uint32_t each = line.runs_for_each_worker(), all_runs = line.first_run(line.count);
@@ -221,11 +220,8 @@ __global__ __launch_bounds__(32 * DECODE_WARPS,
     char *memory =
         reinterpret_cast<char *>(shared_memory) + held(warp_id() * kv_ring<COLUMNS, IS_FP8>::BYTES);
     kv_ring<COLUMNS, IS_FP8> ring = {work, memory, kv_head, list, runs};
-    stamp(line.stamps, 6);
     ring.start();
-    stamp(line.stamps, 1);
     await_inputs();
-    stamp(line.stamps, 2);
     for (; runs > 0; index++) {
         warp_softmax<T, COLUMNS, IS_FP8> softmax;
         softmax.start(ring, uint64_t(line.rows[index].row) * line.heads + first_head, heads);
@@ -233,16 +229,12 @@ __global__ __launch_bounds__(32 * DECODE_WARPS,
             uint32_t bits = ring.next_bits();
             float scores[4];
             softmax.score(ring, scores);
-            if (runs == 2)
-                stamp(line.stamps, 3, 0, scores[0]);
             softmax.soften(ring, bits, scores);
             softmax.add_values(ring, scores);
             ends_row = __any_sync(ALL_LANES, bits & RUN_ENDS_ROW);
         }
-        stamp(line.stamps, 4);
         softmax.publish(line, uint64_t(index + worker) * line.heads + first_head, heads);
     }
-    stamp(line.stamps, 7);
 }
 
 struct decode_kernel {
@@ -284,9 +276,7 @@ decode_line attend_decode(const struct pass &pass, const struct attention &atten
                         params.heads,
                         params.head_dim,
                         space.part_sums,
-                        reinterpret_cast<float2 *>(space.part_scales),
-                        stamps_at(attention.layer, 2),
-                        sm_knob("SM_LEAST", LEAST_WORKER_RUNS)};
+                        reinterpret_cast<float2 *>(space.part_scales)};
     decode_arguments work = {pass.batch,
                              kv,
                              line,

@@ -10,7 +10,6 @@
  */
 #pragma once
 
-#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/runtime/kv.cuh"
 
 /* Merging shorter parts costs more than they spread. */
@@ -25,8 +24,6 @@ struct decode_line {
     uint32_t head_dim;
     float *part_sums;    /* [slot][head][head_dim] */
     float2 *part_scales; /* [slot][head]: the score that has weight 1, and the sum of weights */
-    uint64_t *stamps;    // KNOB
-    uint32_t least;
 
     DEVICE_INLINE uint32_t first_run(uint32_t row) const
     {
@@ -35,7 +32,7 @@ struct decode_line {
 
     DEVICE_INLINE uint32_t runs_for_each_worker() const
     {
-        return max((first_run(count) + workers - 1) / workers, least);
+        return max((first_run(count) + workers - 1) / workers, LEAST_WORKER_RUNS);
     }
 };
 

@@ -58,8 +58,6 @@ __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode
                                                   uint32_t spread, const float *sinks, bool gated,
                                                   T *attended_RHD)
 {
-    uint64_t *stamps = line.stamps ? line.stamps + 8 * STAMP_BLOCKS : nullptr;
-    stamp(stamps, 0);
     let_next_kernel_start();
     uint32_t first_run = line.first_run(blockIdx.x), end_run = line.first_run(blockIdx.x + 1);
     if (first_run == end_run)
@@ -75,9 +73,7 @@ __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode
     partial merged;
     if (sinks && own == 0)
         merged = {fmaxf(sinks[head] * LOG2_E, NO_SCORE), 1, {}};
-    stamp(stamps, 1);
     await_inputs();
-    stamp(stamps, 2);
     uint4 gates = load_if(gated && stores, out);
 #pragma unroll 1
     for (; slot <= last_slot; slot += PARTS_AT_ONCE * spread) {
@@ -92,7 +88,6 @@ __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode
         }
         merged.merge(parts);
     }
-    stamp(stamps, 3, 0, merged.total);
     merged.merge_lanes(spread);
 
     float inverse = __fdividef(1, merged.total);
@@ -106,7 +101,6 @@ __launch_bounds__(MERGE_THREADS) void merge_parts(const __grid_constant__ decode
             merged.sums.at[i] = __fdividef(merged.sums.at[i], 1 + __expf(-gate.at[i]));
     if (stores)
         store_octet(out, merged.sums);
-    stamp(stamps, 7);
 }
 
 void merge_decode_parts(const struct pass &pass, const struct attention &attention,

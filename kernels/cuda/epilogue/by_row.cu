@@ -11,7 +11,6 @@
  */
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/epilogue/norm.cuh"
-#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/expand.cuh"
 #include "kernels/cuda/runtime/sm90.cuh"
 
@@ -39,54 +38,29 @@ template <typename T> struct band_place {
     }
 };
 
-/* One band's B, at eight columns for each lane. Each group of eight lanes has one `low`, so tensor
- * cores can take its columns together. The whole warp calls these functions. */
+/* Eight columns of one band's B. */
 template <typename T> struct band_of_b {
-    static constexpr uint32_t GROUPS = 4;
-
-    uint4 ranks[GROUPS][4]; /* of group i, lane q of quad g has ranks from 4q of lane g's columns */
+    uint4 ranks[TILE_ROWS];
     band_place<T> place;
 
     DEVICE_INLINE void load(uint32_t column)
     {
-        uint32_t first = 4 * lane_in_quad();
 #pragma unroll
-        for (uint32_t i = 0; i < GROUPS; i++) {
-            const T *b = pointer_of_lane(place.tile + column % TILE_COLUMNS, 8 * i + quad_id());
-            uint32_t height = __shfl_sync(ALL_LANES, place.height, 8 * i + quad_id());
-#pragma unroll
-            for (uint32_t j = 0; j < 4; j++)
-                ranks[i][j] = load_once_if(first + j < height, b + (first + j) * TILE_COLUMNS);
-        }
+        for (uint32_t rank = 0; rank < TILE_ROWS; rank++)
+            ranks[rank] = load_once_if(rank < place.height,
+                                       place.tile + rank * TILE_COLUMNS + column % TILE_COLUMNS);
     }
 
-    /* sum += B low. What `meanwhile` loads is on its way together with low. Group i's low is the
-     * weights of sum 2i, which lane i of each quad gets. */
+    /* sum += B low. What `meanwhile` loads is on its way together with low. */
     template <typename Meanwhile>
     DEVICE_INLINE void add_to(octet &sum, const T *lows, Meanwhile meanwhile) const
     {
-        uint32_t at = __shfl_sync(ALL_LANES, place.height ? place.low : UINT32_MAX, lane_id() & 24);
-        uint2 low = {};
-        if (at != UINT32_MAX)
-            low = *reinterpret_cast<const uint2 *>(lows + at + 4 * lane_in_quad());
+        const T *low = lows + place.low;
+        uint4 packed[2] = {load_if(place.height > 0, low), load_if(place.height > 0, low + 8)};
         meanwhile();
 #pragma unroll
-        for (uint32_t pair = 0; pair < 4; pair++) {
-            float sums[4] = {};
-#pragma unroll
-            for (uint32_t i = 0; i < GROUPS; i++) {
-                auto word = [&](int rank) { return word_of(ranks[i][rank], pair); };
-                mma<T>(
-                    sums,
-                    {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
-                     __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)},
-                    quad_id() == 2 * i ? low : uint2{});
-            }
-#pragma unroll
-            for (uint32_t i = 0; i < 2; i++)
-                sum.at[2 * pair + i] +=
-                    __shfl_sync(ALL_LANES, sums[2 * i], lane_id() % 8 * 4 + lane_id() / 8);
-        }
+        for (uint32_t rank = 0; rank < TILE_ROWS && place.height > 0; rank++)
+            add_scaled(sum, unpack<T>(ranks[rank]), unpack<T>(packed[rank / 8]).at[rank % 8]);
     }
 };
 
@@ -102,7 +76,6 @@ template <typename T> struct row_fragment {
     band_place<T> found;
     uint32_t rare_rows; /* a bit for each turn whose row has more bands, gains or biases */
     band_of_b<T> b;
-    uint64_t *stamps = nullptr; // KNOB
 
     DEVICE_INLINE row_fragment(const epilogue_arguments<T> &work, stacked_part part,
                                uint32_t column)
@@ -145,7 +118,7 @@ template <typename T> struct row_fragment {
         b.place = {pointer_of_lane(found.tile, finder),
                    __shfl_sync(ALL_LANES, found.height, finder),
                    __shfl_sync(ALL_LANES, found.low, finder)};
-        if (turn() == 0 || __any_sync(ALL_LANES, b.place.tile != held))
+        if (turn() == 0 || b.place.tile != held)
             b.load(column);
     }
 
@@ -171,9 +144,7 @@ template <typename T> struct row_fragment {
         b.add_to(values[0], work.low, [&] {
             if (!LEAN)
                 add_sums();
-            stamp(stamps, 3, 0, values[0].at[0]);
         });
-        stamp(stamps, 4, 0, values[0].at[0]);
         term_list terms = {};
         if (__builtin_expect(rare_rows >> turn() & 1, 0)) {
             cuda_row about = shallow(row);
@@ -262,58 +233,45 @@ DEVICE_INLINE uint32_t thread_in_row()
 template <typename T, bool LEAN>
 __global__ __launch_bounds__(HEAD_THREADS, LEAN ? 5 : 3) void qkv_by_row(
     const __grid_constant__ epilogue_arguments<T> work, const __grid_constant__ qkv_epilogue qkv,
-    uint32_t outputs, uint64_t *stamps)
+    uint32_t outputs)
 {
-    stamp(stamps, 0);
     let_next_kernel_start();
     head_place place(qkv, work.widths, outputs, blockIdx.x);
     row_fragment<T> out(work, place.part, place.column);
-    out.stamps = LEAN ? nullptr : stamps;
     octet values;
     if constexpr (LEAN) {
         await_inputs();
-        stamp(stamps, 2);
         values = out.template epilogue<4, true>([] {});
     }
     head_run run(work.batch, qkv, out.row);
     head_fragment<T> head(work.batch, run, place);
     if constexpr (!LEAN) {
-        stamp(stamps, 1);
         await_inputs();
-        stamp(stamps, 2);
         values = out.template epilogue<6, false>([] {});
     }
     head.finish(values, out.active());
-    stamp(stamps, 7);
 }
 
 /* A multiprocessor holds this many blocks of the lean kernel, and one beside any GEMM. */
-constexpr uint32_t LEAN_GLU_BLOCKS = 4, LEAN_GLU_REGISTERS = 104;
+constexpr uint32_t LEAN_GLU_BLOCKS = 4, LEAN_GLU_REGISTERS = 120;
 
 /* Half of a warp has gates, and the other half what they multiply. */
-template <typename T, bool LEAN, int REGISTERS = LEAN_GLU_REGISTERS>
-__global__
-__maxnreg__(LEAN ? REGISTERS
-                 : 168) void glu_by_row(const __grid_constant__ epilogue_arguments<T> work,
-                                        glu_epilogue glu, T *activated_RI, uint64_t *stamps)
+template <typename T, bool LEAN>
+__global__ __maxnreg__(LEAN ? LEAN_GLU_REGISTERS : 168) void glu_by_row(
+    const __grid_constant__ epilogue_arguments<T> work, glu_epilogue glu, T *activated_RI)
 {
-    stamp(stamps, 0);
     constexpr int PARTIALS_AT_ONCE = LEAN ? 2 : 6;
     let_next_kernel_start();
     uint32_t width = work.widths.first_width, side = lane_id() / 16;
     row_fragment<T> out(work, {side, side * width, width},
                         8 * (thread_in_row() / 32 * 16 + lane_id() % 16));
-    out.stamps = LEAN ? nullptr : stamps;
-    stamp(stamps, 1);
     await_inputs();
-    stamp(stamps, 2);
     do {
         octet values = out.template epilogue<PARTIALS_AT_ONCE, false>([] {});
         glu.apply(values, octet_of_lane_xor(values, 16));
         if (out.active() && side == 1)
             store_octet(activated_RI + out.row * width + out.column, values);
     } while (LEAN && out.next_row());
-    stamp(stamps, 7);
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -370,12 +328,12 @@ struct cluster_reducer {
 
 /* The blocks of a row are a cluster. */
 template <typename T, bool LEAN>
-__global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
-    const __grid_constant__ epilogue_arguments<T> work,
-    const __grid_constant__ end_arguments<T> ending, uint64_t *stamps)
+__global__
+__launch_bounds__(ROW_THREADS,
+                  LEAN ? 5 : 3) void norm_by_row(const __grid_constant__ epilogue_arguments<T> work,
+                                                 const __grid_constant__ end_arguments<T> ending)
 {
 #if __CUDA_ARCH__ >= 900
-    stamp(stamps, 0);
     let_next_kernel_start();
     __shared__ cluster_reducer::inbox inboxes[2];
     cluster_reducer cluster(inboxes);
@@ -394,10 +352,7 @@ __global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
     if (!LEAN)
         load_weights();
 
-    out.stamps = LEAN ? nullptr : stamps;
-    stamp(stamps, 1);
     await_inputs();
-    stamp(stamps, 2);
     uint4 before = load_if(!LEAN && out.active(), residual);
     octet y = out.template epilogue<6, LEAN>([&] {
         before = load_if(out.active(), residual);
@@ -414,16 +369,14 @@ __global__ __launch_bounds__(ROW_THREADS, LEAN ? 5 : 3) void norm_by_row(
     if (!next_norm.norm.weight)
         return;
 
-    stamp(stamps, 5);
     octet weighted = next_norm.weighted(values, out.column, true);
     float2 both = cluster.sum_and_max({sum_of_squares(values), largest_size(weighted)});
     if (out.active())
         normed_writer<T>(ending.normed_RH, ending.fp8, out.row, width,
                          ending.inverse_size(both.x, width), both.y)
             .store(out.column, weighted);
-    stamp(stamps, 7);
 #else
-    (void)stamps, (void)work, (void)ending;
+    (void)work, (void)ending;
     __trap();
 #endif
 }
@@ -447,7 +400,7 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
                 ROW_THREADS},
                work);
     shape.keeps_shared_memory = shape.grid.x * shape.grid.y < pass.card().multiprocessors;
-    launch(pass.device, kernel, shape, work, arguments..., stamps_for(job.module, 1));
+    launch(pass.device, kernel, shape, work, arguments...);
 }
 
 static launch_shape shape_for(const gemm_job &job)
@@ -455,17 +408,8 @@ static launch_shape shape_for(const gemm_job &job)
     return {dim3(divide_up(job.weight->rows, ROW_COLUMNS), job.rows), ROW_THREADS};
 }
 
-namespace old
-{ // KNOB
-void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv);
-void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up);
-void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const block_end &end);
-} // namespace old
-
 void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 {
-    if (pass.sizes.rows > sm_knob("SM_OLD", 16))
-        return old::qkv_epilogue_by_row(pass, qkv);
     const gemm_job &job = qkv.job;
     uint32_t blocks = blocks_for_heads(job.qkv, job.weight->rows);
     with_dtype(pass.device, [&](auto element) {
@@ -479,24 +423,18 @@ void qkv_epilogue_by_row(const struct pass &pass, const queued_gemm &qkv)
 
 void glu_epilogue_by_row(const struct pass &pass, const queued_gemm &gate_up)
 {
-    if (pass.sizes.rows > sm_knob("SM_OLD", 16))
-        return old::glu_epilogue_by_row(pass, gate_up);
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch_shape shape = shape_for(gate_up.job);
         bool is_lean = shape.grid.x * shape.grid.y > pass.card().multiprocessors;
-        launch_epilogue<T>(
-            pass, gate_up, shape, sm_knob("SM_GLU", LEAN_GLU_BLOCKS),
-            is_lean ? (sm_knob("SM_REGS", 1) ? glu_by_row<T, true, 120> : glu_by_row<T, true>)
-                    : glu_by_row<T, false>,
-            gate_up.job.glu, pass.space.activated);
+        launch_epilogue<T>(pass, gate_up, shape, LEAN_GLU_BLOCKS,
+                           is_lean ? glu_by_row<T, true> : glu_by_row<T, false>, gate_up.job.glu,
+                           pass.space.activated);
     });
 }
 
 void end_block_by_row(const struct pass &pass, const queued_gemm &gemm, const block_end &end)
 {
-    if (pass.sizes.rows > sm_knob("SM_OLD", 16))
-        return old::end_block_by_row(pass, gemm, end);
     launch_shape shape = shape_for(gemm.job);
     shape.cluster_blocks = shape.grid.x;
 

@@ -1,7 +1,6 @@
 /* heads.cu - the epilogue kernel for q, k and v of any kind, from a complete projection. */
 #include "kernels/cuda/epilogue/heads.cuh"
 #include "kernels/cuda/gemm/job.cuh"
-#include "kernels/cuda/gemm/knob.cuh"
 
 /* The grid's x is the row. A block stands for `turns` of a row's blocks. */
 template <typename T>
@@ -41,11 +40,9 @@ void qkv_epilogue_of_sums(const struct pass &pass, const queued_gemm &gemm)
     const gemm_job &job = gemm.job;
     uint32_t blocks = blocks_for_heads(job.qkv, job.weight->rows);
     uint32_t across = job.rows > LARGEST_GRAPH_ROWS ? divide_up(blocks, 8) : blocks;
-    launch_shape shape = {dim3(job.rows, across), HEAD_THREADS};
-    shape.keeps_shared_memory = job.rows * across < sm_knob("SM_CARVE", 0);
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        launch(pass.device, place_heads<T>, shape,
+        launch(pass.device, place_heads<T>, {dim3(job.rows, across), HEAD_THREADS},
                epilogue_arguments_for<T>(pass, gemm, divide_up(blocks, across)), job.qkv,
                job.weight->rows);
     });

@@ -1,7 +1,6 @@
 /* heads.cuh - the epilogue of q, k and v for heads of any kind, with one fragment in a thread.
  *
- * A head lies in a run of a block's threads, whose length is a power of two, and at least
- * eight for by_row.cu's sake. A gate counts as a
+ * A head lies in a run of a block's threads, whose length is a power of two. A gate counts as a
  * head of its own.
  */
 #pragma once
@@ -12,7 +11,7 @@ constexpr uint32_t HEAD_THREADS = 128; /* of a block */
 
 inline uint32_t threads_for_head(uint32_t head_dim)
 {
-    uint32_t threads = 8;
+    uint32_t threads = 1;
     while (8 * threads < head_dim)
         threads *= 2;
     return threads;

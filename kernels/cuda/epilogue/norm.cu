@@ -1,7 +1,6 @@
 /* norm.cu - ending a block of the model from a GEMM's partial sums. One block for each row. */
 #include "kernels/cuda/epilogue/norm.cuh"
 #include "kernels/cuda/gemm/job.cuh"
-#include "kernels/cuda/gemm/knob.cuh"
 
 /* It loads AT_ONCE partial sums at a time, or has none to add. With two, the bound keeps it to 64
  * registers, so that a multiprocessor holds two rows of 4,096. */
@@ -30,7 +29,6 @@ static void launch_end(const struct pass &pass, struct addend y, const block_end
 {
     launch_shape shape = end_shape(pass);
     shape.overlaps = overlaps;
-    shape.keeps_shared_memory = pass.sizes.rows < sm_knob("SM_CARVE", 0);
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
         launch(pass.device,

@@ -246,7 +246,12 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
         if (rows <= most_split_rows || quantized) {
             choice.kernel = GEMM_SPLIT_K;
             choice.shrink = fits_inside ? SHRINK_INSIDE : SHRINK_BEFORE;
-            return choose_tiles(problem, choice, short_blocks, card);
+            choice = choose_tiles(problem, choice, short_blocks, card);
+
+            /* A pair needs stages of one slab. The splits stay those for single blocks. */
+            choice.paired = card.pairs > 0 && choice.tile_rows > MOST_UNPAIRED_ROWS &&
+                            !dequantizes(problem, choice);
+            return choice;
         }
     }
 

@@ -1,6 +1,5 @@
 /* gemm.cu - queues W x and A x with the kernels that choice.h names. */
 #include "kernels/cuda/gemm/gemm.cuh"
-#include "kernels/cuda/gemm/knob.cuh"
 
 static void shrink_apart(const struct pass &pass, const gemm_job &job, gemm_choice choice)
 {
@@ -47,11 +46,10 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
 {
     gemm_problem problem = problem_of(pass, job);
     gemm_choice choice = choose_gemm(&problem, pass.card());
-    if (choice.kernel == GEMM_SPLIT_K && job.role == ROLE_RESIDUAL) // KNOB
-        choice.splits = sm_knob("SM_SPLITS", choice.splits);
-    if (choice.kernel == GEMM_SPLIT_K && choice.tile_rows > 64 && !dequantizes(&problem, choice) &&
-        pass.card().pairs)
-        choice.paired = sm_knob("SM_PAIR", 0) >> job.role & 1;
+    if (choice.kernel == GEMM_SPLIT_K && getenv("SM_UNPAIRED")) // KNOB
+        choice.paired = false;
+    if (choice.kernel == GEMM_SPLIT_K && job.role == ROLE_RESIDUAL && getenv("SM_SPLITS")) // KNOB
+        choice.splits = atoi(getenv("SM_SPLITS"));
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)
         shrink_apart(pass, job, choice);

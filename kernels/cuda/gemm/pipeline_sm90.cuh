@@ -13,6 +13,7 @@
 #pragma once
 
 #include "kernels/cuda/gemm/chunk.cuh"
+#include "kernels/cuda/gemm/pacing_sm90.cuh"
 #include "kernels/cuda/gemm/schedule_sm90.cuh"
 #include "kernels/cuda/runtime/ldmatrix.cuh"
 #include "kernels/cuda/runtime/sm90.cuh"
@@ -78,6 +79,7 @@ struct gemm_pipeline {
     uint32_t table_offset;
     uint32_t together;     // KNOB
     uint32_t early_stages; /* whose weights are asked for before the kernel ahead ends */
+    uint32_t stage_cycles; /* of pacing */
 
     DEVICE_INLINE uint32_t first_output(const gemm_tile &tile, uint32_t half) const
     {
@@ -118,7 +120,8 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
                                 std::max<uint64_t>(job.expert_bytes, DEVICE_ALIGNMENT), 1};
     uint64_t row_bytes = 2ULL * columns;
 
-    /* TMA is slow to fill in zeros, so split-K copies only the rows that exist. */
+    /* TMA is slow to fill in zeros, so split-K copies only the rows that exist, or in a pair
+     * their groups of eight. */
     bool is_split_k = choice.kernel == GEMM_SPLIT_K;
     uint32_t absent_rows =
         is_split_k && !choice.paired ? box_rows - std::min(job.rows, box_rows) : 0;
@@ -170,6 +173,7 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
     uint32_t staged_bytes = is_split_k ? 0 : choice.tile_rows * TILE_OUTPUTS * 2;
     line.stages = std::min((line.table_offset - staged_bytes) / line.stage_bytes, MOST_STAGES);
     line.early_stages = std::min(EARLY_BYTES / weight_bytes, line.stages);
+    line.stage_cycles = pacing_cycles(weight_bytes);
     return line;
 }
 
@@ -260,27 +264,27 @@ DEVICE_INLINE void load_x(const gemm_pipeline &line, const gemm_tile &tile, uint
     }
 }
 
-/* The whole producer warp calls it. For the block's first tile it awaits the kernel's inputs. */
-template <int KIND, int SLABS, typename GoesOn = std::nullptr_t>
+/* The whole producer warp calls it. For the block's first tile it awaits the kernel's inputs. With
+ * `pacing`, it may ask for a whole ring of W until then. */
+template <int KIND, int SLABS>
 DEVICE_INLINE void load_tile(const gemm_pipeline &line, const gemm_tile &tile, bool is_first,
-                             ring_cursor &ring, GoesOn goes_on = {})
+                             ring_cursor &ring, pacer *pacing = nullptr)
 {
     uint64_t policy = tile.shares_weights ? evict_normal() : evict_first();
-    uint32_t early = is_first ? min(line.early_stages, tile.steps) : 0;
+    uint32_t early = is_first ? min(pacing ? line.stages : line.early_stages, tile.steps) : 0;
     ring_cursor ahead = ring;
 #pragma unroll 1
     for (uint32_t step = 0; step < early; step++, ahead.advance()) {
         if (is_elected())
             load_weights<KIND, SLABS>(line, tile, (tile.first_step + step) * SLABS, ahead, policy);
-        if constexpr (!std::is_null_pointer_v<GoesOn>) // KNOB
-            if (!goes_on(step))
-                early = step + 1;
+        if (pacing && !pacing->pause(line.stage_cycles))
+            early = step + 1;
     }
     if (is_first)
         await_inputs();
 #pragma unroll 1
     for (uint32_t step = 0; step < tile.steps; step++, ring.advance()) {
-        if constexpr (!std::is_null_pointer_v<GoesOn>) { // KNOB
+        if (pacing) { // KNOB
             if (line.together > 1 && step >= early &&
                 (tile.first_step + step) % line.together == 0) {
                 ring_cursor last = ring;

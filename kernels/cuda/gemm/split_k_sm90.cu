@@ -4,7 +4,6 @@
  * spreads a narrow matrix over the card. The kernel leaves registers and shared memory for the
  * epilogue kernel after it, which fetches its B meanwhile and then adds the partial sums.
  */
-#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/ring_shrink_sm90.cuh"
 
 constexpr uint32_t SPLIT_K_ARENA_BYTES = 204 << 10, SPLIT_K_THREADS = CONSUMER_THREADS + 2 * 32;
@@ -17,14 +16,15 @@ struct split_k_memory {
     char arena[SPLIT_K_ARENA_BYTES];
     float row_scales[CONSUMER_THREADS];
     ring_barriers barriers;
-    mbarrier ready;
+    pacer pacing;
     ring_shrink_memory<CONSUMER_WARPS, MOST_BLOCK_ITEMS> shrink;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 /* Items of A x go first to the `idle` blocks without a tile, up to `idle_items` each, and then to
- * all in turn. Returns how many this block has, and the one at `place` among them. */
+ * all in turn, those blocks last. Returns how many this block has, and the one at `place` among
+ * them. */
 DEVICE_INLINE uint32_t deal_items(uint32_t items, uint32_t idle, uint32_t idle_items,
                                   uint32_t place, uint32_t &item)
 {
@@ -39,12 +39,8 @@ DEVICE_INLINE uint32_t deal_items(uint32_t items, uint32_t idle, uint32_t idle_i
  * at once. The consumers of weights with scales count on the order. */
 template <int KIND>
 DEVICE_INLINE void load_staggered(const gemm_pipeline &line, gemm_tile tile, uint32_t number,
-                                  ring_cursor &ring, uint32_t pace, mbarrier &ready)
+                                  ring_cursor &ring, pacer &pacing)
 {
-    auto goes_on = [&](uint32_t) {
-        pause_cycles(pace, ready);
-        return !pace || !__any_sync(ALL_LANES, ready.has_ended(0));
-    };
     using kind = operand_kind<KIND>;
     constexpr uint32_t STAGGER = 5; /* in steps, from one tile to the next */
     uint32_t start = kind::HAS_SCALES ? 0 : number * STAGGER % tile.steps;
@@ -56,10 +52,10 @@ DEVICE_INLINE void load_staggered(const gemm_pipeline &line, gemm_tile tile, uin
     for (uint32_t i = 0; i < 2; i++, part = tile, part.steps = start) {
         bool is_first = i == 0 && number < line.schedule.workers;
         if (line.slabs == kind::slabs_for(1))
-            load_tile<KIND, kind::slabs_for(1)>(line, part, is_first, ring, goes_on);
+            load_tile<KIND, kind::slabs_for(1)>(line, part, is_first, ring, &pacing);
         else
             load_tile<KIND, kind::slabs_for(MOST_SPLIT_K_ROWS)>(line, part, is_first, ring,
-                                                                goes_on);
+                                                                &pacing);
     }
 }
 
@@ -79,17 +75,17 @@ DEVICE_INLINE void store_partial(staged_sums<T> staged, const gemm_tile &tile, T
 template <typename T, int KIND>
 __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_kernel(
     const __grid_constant__ gemm_pipeline line, const __grid_constant__ ring_shrink<T> shrink,
-    uint32_t idle_items, T *gemm_output, uint32_t stride, uint64_t *stamps, bool preloads,
-    uint32_t pace, uint32_t delay)
+    uint32_t idle_items, T *gemm_output, uint32_t stride)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    stamp(stamps, 0);
     extern __shared__ __align__(1024) char shared_memory[];
     auto &memory = *reinterpret_cast<split_k_memory *>(shared_memory);
     auto &table = *reinterpret_cast<nf4_table *>(memory.arena + line.table_offset);
     const tile_schedule &schedule = line.schedule;
-    if (threadIdx.x == CONSUMER_THREADS)
-        memory.shrink.items_found.start(32), memory.ready.start(1);
+    if (threadIdx.x == CONSUMER_THREADS) {
+        memory.shrink.items_found.start(32);
+        memory.pacing.start();
+    }
     start_pipeline<KIND>(line, memory.barriers, table);
 
     ring_cursor ring = {memory.barriers, shared_memory, line.stages, line.stage_bytes};
@@ -99,14 +95,14 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
         return deal_items(shrink.items(), gridDim.x - schedule.workers * schedule.blocks,
                           idle_items, place, item);
     };
-    if (me.warp > CONSUMER_WARPS)
-        return shrink.find_all(deal(0), memory.shrink,
-                               [&](uint32_t place) { return deal(place), item; });
+    if (me.warp > CONSUMER_WARPS) {
+        shrink.find_all(deal(0), memory.shrink, [&](uint32_t place) { return deal(place), item; });
+        return end_pipeline(line);
+    }
     if (me.warp == CONSUMER_WARPS) {
-        pause_cycles(delay * (blockIdx.x % 8) / 8, memory.ready);
         for (uint32_t number = schedule.first(); number < schedule.tiles;
              number += schedule.workers) {
-            load_staggered<KIND>(line, schedule.at(number), number, ring, pace, memory.ready);
+            load_staggered<KIND>(line, schedule.at(number), number, ring, memory.pacing);
 
             /* The tile's sums are staged in a stage of the ring. */
             ring.await_empty();
@@ -114,13 +110,10 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
                 ring.full().arrive();
             ring.advance();
         }
-        if (!preloads)
-            await_inputs();
     } else {
         await_inputs();
-        stamp(stamps, 2);
         if (threadIdx.x == 0)
-            memory.ready.arrive();
+            memory.pacing.stop();
         for (uint32_t number = schedule.first(); number < schedule.tiles;
              number += schedule.workers) {
             gemm_tile tile = schedule.at(number);
@@ -128,7 +121,6 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
             multiply_tile<T, KIND>(sums, line, tile, me, memory.row_scales, [&] {
                 multiply_steps<T, KIND, false>(sums, line, tile, me, ring, table);
             });
-            stamp(stamps, number < schedule.workers ? 3 : 4);
             staged_sums<T> staged = {ring.stage(), ring.stage_bytes / 2};
             ring.await_full();
             staged.write(sums, tile.rows, me);
@@ -139,12 +131,10 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
         }
     }
 
-    shrink.run(deal(0), me, ring, memory.shrink, preloads && schedule.first() >= schedule.tiles);
-    stamp(stamps, schedule.first() < schedule.tiles ? 7 : 6);
+    shrink.run(deal(0), me, ring, memory.shrink, schedule.first() >= schedule.tiles);
     end_pipeline(line);
 #else
-    (void)stamps, (void)preloads, (void)pace, (void)delay, (void)line, (void)shrink,
-        (void)idle_items, (void)gemm_output, (void)stride;
+    (void)line, (void)shrink, (void)idle_items, (void)gemm_output, (void)stride;
     __trap();
 #endif
 }
@@ -162,8 +152,6 @@ static uint32_t idle_items_for(const gemm_pipeline &line)
 
 void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice)
 {
-    if (uint32_t forced = sm_knob("SM_SHOW", 0); forced == job.rows && job.module < 14)
-        printf("role %d bands %u splits %u\n", job.role, job.bands, choice.splits);
     launch_shape shape = {grid_blocks(choice, pass.card()), SPLIT_K_THREADS,
                           sizeof(split_k_memory)};
     shape.cluster_blocks = choice.paired ? 2 : 0;
@@ -173,21 +161,15 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
         gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice,
                                                   operand_kind<kind()>::slabs_for(choice.tile_rows),
                                                   SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
-        line.early_stages = std::min(line.stages, line.early_stages * sm_knob("SM_KEARLY", 2) / 2);
-        uint32_t pace =
-            sm_knob("SM_KPACE", 2300) * (line.scale_offset - line.weight_offset) / 32768;
-        if (pace)
-            line.early_stages = line.stages;
-        if (sm_knob("SM_GROW", 1))
-            line.stage_bytes = line.table_offset / line.stages / 1024 * 1024;
+
+        /* What the arena has to spare can give the shrink more tiles in each stage. */
+        line.stage_bytes = line.table_offset / line.stages / 1024 * 1024;
         line.together = std::min(sm_knob("SM_TOGETHER", 1), line.stages / 2);
         uint32_t stage_tiles = CONSUMER_WARPS;
         while (shrink_stage_bytes(stage_tiles + CONSUMER_WARPS) <= line.stage_bytes)
             stage_tiles += CONSUMER_WARPS;
         launch(pass.device, split_k_kernel<T, kind()>, shape, line,
                ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, stage_tiles),
-               std::max(idle_items_for(line) - sm_knob("SM_FEWER", 0), 1U), job.out, job.stride,
-               stamps_for(job.module, 0), sm_knob("SM_IDLE", 1), pace,
-               pace * sm_knob("SM_KDELAY", 1));
+               std::max(idle_items_for(line) - sm_knob("SM_FEWER", 0), 1U), job.out, job.stride);
     });
 }

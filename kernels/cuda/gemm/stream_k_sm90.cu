@@ -5,16 +5,16 @@
  * - Each multiprocessor has one block, and all blocks read equal bytes (stream-K). W is cut into
  * units of 128 outputs by 128 columns, and a block takes a run of them. Outputs that several blocks
  * share come out as several partial sums, which the epilogue kernel adds.
- * - The bands of A are dealt to the same blocks, which get fewer units for it.
+ * - The bands of A are dealt to the same blocks, which get fewer units for it. Beside a small
+ * matrix they have blocks of their own.
  * - One producer warp fills a ring in shared memory for one warp group. The filling starts while
  * the kernels before this one still run.
  */
-#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/lora/ring_shrink_sm90.cuh"
 
-constexpr uint32_t UNIT_BYTES = 32 << 10;
+constexpr uint32_t UNIT = 128;
+constexpr uint32_t UNIT_BYTES = UNIT * UNIT * 2;
 constexpr uint32_t UNIT_TILES = UNIT_BYTES / TILE_BYTES; /* of A */
-constexpr uint32_t FEW_UNITS = 8;
 constexpr uint32_t MOST_RING_BYTES = 204 << 10;
 constexpr int USING_THREADS = 128;
 constexpr int STREAM_THREADS =
@@ -34,24 +34,19 @@ struct stream_arguments {
     uint32_t relief;  /* the units that a block is spared for one item of the shrink */
     uint32_t stages;
     uint32_t stage_bytes;
-    uint64_t *stamps; // KNOB
-    uint32_t pace, delay, early, preloads;
+    uint32_t unit_cycles; /* of pacing */
 };
 
-/* A unit of W, and its columns of up to ROWS rows of x. A unit of fewer outputs leaves fewer
- * partial sums, but needs more of x. */
-template <int MOST_ROWS, int UNIT_OUTPUTS> struct unit_stage {
-    static constexpr uint32_t ROWS = MOST_ROWS, OUTPUTS = UNIT_OUTPUTS;
-    static constexpr uint32_t COLUMNS = UNIT_BYTES / 2 / OUTPUTS, BOXES = COLUMNS / TILE_COLUMNS;
-
-    uint16_t weight[BOXES][OUTPUTS][TILE_COLUMNS];
-    uint16_t x[BOXES][ROWS][TILE_COLUMNS];
+/* For up to ROWS rows of x. */
+template <int ROWS> struct unit_stage {
+    uint16_t weight[2][UNIT][TILE_COLUMNS];
+    uint16_t x[2][ROWS][TILE_COLUMNS];
 };
 
 /* It follows the ring. */
 struct stream_memory {
     ring_barriers barriers;
-    mbarrier ready;
+    pacer pacing;
     ring_shrink_memory<USING_THREADS / 32, SHRINK_ITEMS_PER_BLOCK> shrink;
 };
 
@@ -95,26 +90,36 @@ struct share {
     }
 };
 
-/* ---- W x */
+/* ---- W x, for up to ROWS rows of x */
 
 /* Where a unit starts in W. Dividing for each would slow the producer. */
-template <typename Stage> struct unit_place {
+template <int ROWS> struct unit_place {
     const stream_arguments &work;
     uint32_t column;
     uint32_t output;
 
     DEVICE_INLINE unit_place(const stream_arguments &work, uint32_t unit)
-        : work(work), column(unit % work.steps * Stage::COLUMNS),
-          output(unit / work.steps * Stage::OUTPUTS)
+        : work(work), column(unit % work.steps * UNIT), output(unit / work.steps * UNIT)
     {
     }
 
     DEVICE_INLINE void advance()
     {
-        column += Stage::COLUMNS;
-        if (column == work.steps * Stage::COLUMNS) {
+        column += UNIT;
+        if (column == work.steps * UNIT) {
             column = 0;
-            output += Stage::OUTPUTS;
+            output += UNIT;
+        }
+    }
+
+    DEVICE_INLINE void load_weights(const ring_cursor &ring) const
+    {
+        auto &stage = *reinterpret_cast<unit_stage<ROWS> *>(ring.stage());
+        if (is_elected()) {
+            ring.full().arrive_expecting((UNIT + work.rows) * UNIT * 2);
+            for (uint32_t i = 0; i < 2; i++)
+                tma_load(stage.weight[i], work.weight, {column + i * TILE_COLUMNS, output},
+                         ring.full(), evict_first());
         }
     }
 
@@ -122,57 +127,42 @@ template <typename Stage> struct unit_place {
      * holds beyond them goes to sums that are not stored. */
     DEVICE_INLINE void load_x(const ring_cursor &ring) const
     {
-        auto &stage = *reinterpret_cast<Stage *>(ring.stage());
+        auto &stage = *reinterpret_cast<unit_stage<ROWS> *>(ring.stage());
         if (is_elected())
-            for (uint32_t i = 0; i < Stage::BOXES; i++)
+            for (uint32_t i = 0; i < 2; i++)
                 tma_load(stage.x[i], work.x, {column + i * TILE_COLUMNS, 0}, ring.full(),
                          evict_normal());
     }
-
-    DEVICE_INLINE void load_weights(const ring_cursor &ring) const
-    {
-        auto &stage = *reinterpret_cast<Stage *>(ring.stage());
-        if (is_elected()) {
-            ring.full().arrive_expecting((Stage::OUTPUTS + work.rows) * Stage::COLUMNS * 2);
-            for (uint32_t i = 0; i < Stage::BOXES; i++)
-                tma_load(stage.weight[i], work.weight, {column + i * TILE_COLUMNS, output},
-                         ring.full(), evict_first());
-        }
-    }
 };
 
-/* Until the inputs have come, W is asked for no faster than memory delivers it. A queue would hold
- * up every load of the small kernels that still run. The first round's x is left to a consumer. */
-template <typename Stage>
-DEVICE_INLINE void fill_units(ring_cursor &ring, unit_place<Stage> unit, uint32_t count,
-                              mbarrier &ready)
+/* The ring's first round is paced, from a start that is staggered among the blocks. */
+template <int ROWS>
+DEVICE_INLINE void fill_units(ring_cursor &ring, unit_place<ROWS> unit, uint32_t count,
+                              pacer &pacing)
 {
-    const stream_arguments &work = unit.work;
-    pause_cycles(work.pace * (blockIdx.x % 8) / 8 * work.delay, ready);
+    uint32_t cycles = unit.work.unit_cycles;
 #pragma unroll 1
     for (uint32_t turn = 0; turn < count; turn++, ring.advance(), unit.advance()) {
-        if (turn == ring.stages) {
-            stamp(work.stamps, 1, USING_THREADS);
+        if (turn < ring.stages)
+            pacing.pause(turn == 0 ? cycles * (blockIdx.x % 8) / 8 : cycles);
+        else if (turn == ring.stages)
             await_inputs();
-        }
         ring.await_empty();
         unit.load_weights(ring);
         if (turn >= ring.stages)
             unit.load_x(ring);
-        else if (turn + 1 < count)
-            pause_cycles(turn + 1 < work.early ? 0 : work.pace, ready);
     }
 }
 
-template <typename Stage>
-DEVICE_INLINE void load_first_x(ring_cursor ring, unit_place<Stage> unit, uint32_t count,
-                                mbarrier &ready)
+/* A consumer warp brings that round's x, since the producer may still be busy with W. */
+template <int ROWS>
+DEVICE_INLINE void load_first_x(ring_cursor ring, unit_place<ROWS> unit, uint32_t count,
+                                pacer &pacing)
 {
     prefetch_map(unit.work.x);
     await_inputs();
-    stamp(unit.work.stamps, 2);
     if (is_elected())
-        ready.arrive();
+        pacing.stop();
 #pragma unroll 1
     for (uint32_t turn = 0; turn < min(count, ring.stages); turn++, ring.advance(), unit.advance())
         unit.load_x(ring);
@@ -199,11 +189,11 @@ DEVICE_INLINE void store_partial(const stream_arguments &work, const float (&sum
 }
 
 /* A tile that fewer blocks share than there are partial sums has zeros in the rest. */
-template <int OUTPUTS, typename Out>
+template <typename Out>
 DEVICE_INLINE void clear_partials(const stream_arguments &work, uint32_t first_partial,
                                   uint32_t first_output, Out *gemm_output)
 {
-    constexpr uint32_t OCTETS = OUTPUTS / 8;
+    constexpr uint32_t OCTETS = UNIT / 8;
     uint32_t output = first_output + threadIdx.x % OCTETS * 8;
 #pragma unroll 1
     for (uint32_t row = first_partial * work.rows + threadIdx.x / OCTETS;
@@ -211,58 +201,50 @@ DEVICE_INLINE void clear_partials(const stream_arguments &work, uint32_t first_p
         store_octet(gemm_output + row * work.stride + output, {});
 }
 
-/* Two sums are in the making at once: each of half the unit's outputs, or of half its columns. */
-template <typename T, typename Stage, typename Out>
+/* `partial` is that of the first unit's tile. */
+template <typename T, int ROWS, typename Out>
 DEVICE_INLINE void use_units(ring_cursor &ring, const consumer &me, const stream_arguments &work,
                              uint32_t unit, uint32_t end, uint32_t partial, Out *gemm_output)
 {
-    constexpr int ROWS = Stage::ROWS;
-    constexpr bool IS_TALL = Stage::OUTPUTS > 64;
-    uint32_t first = unit; // KNOB
     for (uint32_t tile = unit / work.steps; unit < end; partial = 0, tile++) {
-        uint32_t tile_end = (tile + 1) * work.steps, output = tile * Stage::OUTPUTS;
+        uint32_t tile_end = (tile + 1) * work.steps;
         float sums[2][ROWS / 2] = {};
+        auto pin_sums = [&] { pin<ROWS / 2>(sums[0]), pin<ROWS / 2>(sums[1]); };
 #pragma unroll 1
         for (; unit < min(end, tile_end); unit++) {
-            auto &stage = *reinterpret_cast<const Stage *>(ring.await_full());
-            if (unit == first)
-                stamp(work.stamps, 3);
+            auto &stage = *reinterpret_cast<const unit_stage<ROWS> *>(ring.await_full());
             uint64_t weight = operand_at(stage.weight), x = operand_at(stage.x);
-#pragma unroll
-            for (auto &part : sums)
-                pin<ROWS / 2>(part);
+            pin_sums();
             wgmma_begin();
 #pragma unroll
-            for (int i = 0; i < 16; i++) {
-                int half = i % 2, box = i / 8 + (IS_TALL ? 0 : 2 * half), within = i / 2 % 4 * 32;
-                wgmma<ROWS>::template shared<T>(
-                    sums[half],
-                    weight +
-                        (box * sizeof stage.weight[0] + IS_TALL * half * 64 * 128 + within) / 16,
-                    x + (box * sizeof stage.x[0] + within) / 16);
+            for (uint32_t column = 0; column < UNIT; column += 16) {
+                auto at =
+                    [&](uint32_t rows,
+                        uint32_t row) { /* in units of 16 bytes */
+                                        return ((column / 64 * rows + row) * 64 + column % 64) / 8;
+                    };
+#pragma unroll
+                for (int part = 0; part < 2; part++)
+                    wgmma<ROWS>::template shared<T>(sums[part], weight + at(UNIT, part * 64),
+                                                    x + at(ROWS, 0));
             }
             wgmma_commit();
             wgmma_wait<0>();
-#pragma unroll
-            for (auto &part : sums)
-                pin<ROWS / 2>(part);
+            pin_sums();
             me.release(ring.advance());
         }
-        stamp(work.stamps, 4);
-        Out *out = gemm_output + partial * work.rows * work.stride;
-        if constexpr (IS_TALL)
-            store_partial<ROWS>(work, sums[1], output + 64, out);
 #pragma unroll
-        for (int i = 0; i < ROWS / 2 && !IS_TALL; i++)
-            sums[0][i] += sums[1][i];
-        store_partial<ROWS>(work, sums[0], output, out);
+        for (int part = 0; part < 2; part++)
+            store_partial<ROWS>(work, sums[part], tile * UNIT + part * 64,
+                                gemm_output + partial * work.rows * work.stride);
         if (unit == tile_end)
-            clear_partials<Stage::OUTPUTS>(work, partial + 1, output, gemm_output);
-        stamp(work.stamps, 5);
+            clear_partials(work, partial + 1, tile * UNIT, gemm_output);
     }
 }
 
 /* For a block with few units, whose first item would else wait for memory. */
+constexpr uint32_t FEW_UNITS = 8;
+
 DEVICE_INLINE void fetch_start(const streamed_band &band, uint32_t width)
 {
     uint32_t tiles = min(min(band.adjacent_tiles, tile_count(width)), FEW_UNITS * UNIT_TILES);
@@ -270,11 +252,10 @@ DEVICE_INLINE void fetch_start(const streamed_band &band, uint32_t width)
         prefetch(band.start, tiles * band.height * TILE_BYTES / TILE_ROWS);
 }
 
-template <typename T, typename Stage, typename Out>
+template <typename T, int ROWS, typename Out>
 DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<T> &shrink,
                                 Out *gemm_output)
 {
-    stamp(work.stamps, 0);
     extern __shared__ __align__(1024) char shared_memory[];
     auto &shared =
         *reinterpret_cast<stream_memory *>(shared_memory + work.stages * work.stage_bytes);
@@ -283,7 +264,7 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
     if (threadIdx.x == 0) {
         prefetch_map(work.weight);
         shared.shrink.items_found.start(32);
-        shared.ready.start(1);
+        shared.pacing.start();
         shared.barriers.start(USING_THREADS / 32);
     }
     __syncthreads();
@@ -297,34 +278,28 @@ DEVICE_INLINE void stream_share(const stream_arguments &work, const ring_shrink<
         shrink.find_all(items, shared.shrink, [&](uint32_t place) { return item + place; });
         if (lane_id() == 0 && items > 0 && end - unit <= FEW_UNITS)
             fetch_start(shared.shrink.items[0], shrink.work.width);
-        if (items)
-            stamp(work.stamps, 6, USING_THREADS + 32);
         return;
     }
-    if (me.warp < USING_THREADS / 32) {
+    if (me.warp == USING_THREADS / 32) {
+        fill_units<ROWS>(ring, {work, unit}, end - unit, shared.pacing);
+    } else {
         uint32_t partial = unit < end ? mine.partial_of(unit) : 0;
         if (me.warp == 0)
-            load_first_x<Stage>(ring, {work, unit}, end - unit, shared.ready);
-        else if (work.preloads)
-            await_inputs();
-        use_units<T, Stage>(ring, me, work, unit, end, partial, gemm_output);
-    } else {
-        fill_units<Stage>(ring, {work, unit}, end - unit, shared.ready);
+            load_first_x<ROWS>(ring, {work, unit}, end - unit, shared.pacing);
+        use_units<T, ROWS>(ring, me, work, unit, end, partial, gemm_output);
     }
-    if (items > 0) {
+    if (items > 0)
         shrink.run(items, me, ring, shared.shrink, unit == end);
-        stamp(work.stamps, 7);
-    }
 }
 #endif
 
-template <typename T, typename Stage, typename Out>
+template <typename T, int ROWS, typename Out>
 __global__ __launch_bounds__(STREAM_THREADS) void stream_k_kernel(
     const __grid_constant__ stream_arguments work, const __grid_constant__ ring_shrink<T> shrink,
     Out *gemm_output)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    stream_share<T, Stage>(work, shrink, gemm_output);
+    stream_share<T, ROWS>(work, shrink, gemm_output);
 #else
     (void)work, (void)shrink, (void)gemm_output;
     __trap();
@@ -338,28 +313,27 @@ static CUtensorMap map_of(const void *data, uint32_t rows, uint32_t columns, uin
                       {{columns, 0, TILE_COLUMNS}, {rows, 2ULL * columns, box_rows}});
 }
 
-/* `work` comes with its steps, and with as many stages as fit. */
-static void share_out(stream_arguments &work, const gemm_job &job, uint32_t tiles, uint32_t blocks)
+/* `work` comes with its stages. */
+static void share_out(stream_arguments &work, const gemm_job &job, uint32_t blocks)
 {
     constexpr uint32_t MOST_TILE_SHARERS = 6; /* an epilogue loads that many partial sums at once */
+    uint32_t tiles = divide_up(work.outputs, UNIT);
+    work.steps = divide_up(job.weight->columns, UNIT);
     work.units = tiles * work.steps;
-    if (job.is_f32() || work.outputs > SPLIT_OUTPUTS / 3 ||
-        work.outputs > 2 * blocks * TILE_OUTPUTS) {
+    if (job.is_f32() || tiles > 2 * blocks || tiles * UNIT > SPLIT_OUTPUTS / 3) {
         work.sharers = std::min(blocks, tiles);
         work.grain = work.steps;
         work.partials = 1;
         return;
     }
 
-    /* Where the rings hold all of W before x comes, a few items get blocks of their own, and the
-     * rings are no larger than that takes. */
+    /* A matrix is small if the rings hold all of it before x comes. Then a few items get blocks of
+     * their own, whose rings do the same for A. */
     uint32_t items = job.bands * job.stacked, spare = items <= blocks / 8 ? items : 0;
     uint32_t each =
         std::max(divide_up(work.units, blocks - spare), divide_up(work.steps, MOST_TILE_SHARERS));
-    bool is_small = spare == items && each <= sm_knob("SM_SMALL", work.stages);
+    bool is_small = spare == items && each <= work.stages;
     uint32_t tile_sharers = divide_up(work.steps, each), room = blocks - (is_small ? spare : 0);
-    if (is_small && each <= sm_knob("SM_FIT", 0))
-        work.stages = std::clamp(each, 2U, work.stages);
     work.grain = 1;
     if (is_small ? tile_sharers * tiles <= room : MOST_TILE_SHARERS * tiles < blocks) {
         work.sharers = tile_sharers * tiles;
@@ -376,7 +350,7 @@ static void share_out(stream_arguments &work, const gemm_job &job, uint32_t tile
     work.partials = 1 + divide_up((work.steps - 1 + work.relief) * work.sharers, work.units);
 }
 
-template <typename T, typename Stage, typename Out>
+template <typename T, int ROWS, typename Out>
 static uint32_t launch_stream_k(const struct pass &pass, const gemm_job &job)
 {
     stream_arguments work = {};
@@ -384,24 +358,18 @@ static uint32_t launch_stream_k(const struct pass &pass, const gemm_job &job)
     work.outputs = round_up(job.weight->rows, MATRIX_ROW_GROUP);
     work.rows = job.rows;
     work.stride = job.stride;
-    work.weight = map_of(job.weight->data, work.outputs, width, Stage::OUTPUTS);
+    work.weight = map_of(job.weight->data, work.outputs, width, UNIT);
     work.x = map_of(job.x, job.rows, width, job.rows);
-    work.steps = divide_up(width, Stage::COLUMNS);
-    work.stage_bytes = round_up(
-        std::max<uint32_t>(sizeof(Stage), shrink_stage_bytes(UNIT_TILES, std::min(job.rows, 8U))),
-        1024);
-    work.stages = std::min(MOST_RING_BYTES / work.stage_bytes, sm_knob("SM_STAGES", 8));
-    share_out(work, job, divide_up(work.outputs, Stage::OUTPUTS), blocks);
-    work.stamps = stamps_for(job.module, 0);
-    work.pace = sm_knob("SM_PACE", 2300);
-    work.delay = sm_knob("SM_DELAY", 1);
-    work.early = sm_knob("SM_EARLY", 1);
-    work.preloads = sm_knob("SM_PRE", 0);
+    uint32_t shrink_bytes = shrink_stage_bytes(UNIT_TILES, std::min(job.rows, 8U));
+    work.stage_bytes = round_up(larger_of(sizeof(unit_stage<ROWS>), shrink_bytes), 1024);
+    work.stages = MOST_RING_BYTES / work.stage_bytes;
+    work.unit_cycles = pacing_cycles(UNIT_BYTES);
+    share_out(work, job, blocks);
 
     uint32_t shared_bytes = work.stages * work.stage_bytes + sizeof(stream_memory);
     launch_shape shape = {blocks, STREAM_THREADS, shared_bytes};
     shape.keeps_shared_memory = true;
-    launch(pass.device, stream_k_kernel<T, Stage, Out>, shape, work,
+    launch(pass.device, stream_k_kernel<T, ROWS, Out>, shape, work,
            ring_shrink_for<T>(pass, job, true, UNIT_TILES), job.out);
     return work.partials;
 }
@@ -411,13 +379,12 @@ uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job)
     uint32_t partials = 0;
     with_dtype(pass.device, [&](auto element) {
         using T = decltype(element);
-        auto run = job.is_f32() ? (job.rows > 32 ? launch_stream_k<T, unit_stage<64, 128>, float>
-                                                 : launch_stream_k<T, unit_stage<32, 128>, float>)
-                   : job.rows > 16
-                       ? launch_stream_k<T, unit_stage<32, 128>, T> /* see most_stream_k_rows */
-                   : job.rows > sm_knob("SM_WIDE", 16) ? launch_stream_k<T, unit_stage<16, 128>, T>
-                                                       : launch_stream_k<T, unit_stage<16, 64>, T>;
-        partials = run(pass, job);
+        if (job.is_f32())
+            partials = job.rows > 32 ? launch_stream_k<T, 64, float>(pass, job)
+                                     : launch_stream_k<T, 32, float>(pass, job);
+        else /* see most_stream_k_rows */
+            partials = job.rows > 16 ? launch_stream_k<T, 32, T>(pass, job)
+                                     : launch_stream_k<T, 16, T>(pass, job);
     });
     return partials;
 }

@@ -229,14 +229,13 @@ static void add_sequence(struct bench *bench, uint32_t rows, uint32_t position)
     if (bench->model.short_context)
         step->is_long[i] = position + rows > bench->model.short_context;
     counts->rows += rows;
-    step->outputs[counts->outputs++] =
-        (struct step_output){.row = counts->rows - 1,
-                             .vocab = vocab,
-                             .target = NO_TOKEN,
-                             .temperature = getenv("SM_GREEDY") ? 0 : 0.7F,
-                             .top_p = 0.9F,
-                             .typical_p = 1,
-                             .mask = NO_MASK};
+    step->outputs[counts->outputs++] = (struct step_output){.row = counts->rows - 1,
+                                                            .vocab = vocab,
+                                                            .target = NO_TOKEN,
+                                                            .temperature = 0.7F,
+                                                            .top_p = 0.9F,
+                                                            .typical_p = 1,
+                                                            .mask = NO_MASK};
 }
 
 static void add_segment(struct bench *bench, uint32_t first_row, uint32_t end_row)

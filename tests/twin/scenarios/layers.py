@@ -87,6 +87,7 @@ SCENARIOS = {
     "qwen25-mixed-f16": Scenario(QWEN25_7B, mixed(FEATURE_TERMS, 129), FEATURES, "f16"),
     "qwen3-decode-1": Scenario(QWEN3, [Sequence(1087, 1, on(0))], [lora(16)], runs=3),
     "qwen3-decode-2": Scenario(QWEN3, decode(2, [on(0), on(1)]), [lora(32), lora(5)], "f16"),
+    "pairs-decode-70": Scenario(Model(192, 320, 2, 1, 64), decode(70, RANK_TERMS[:6]), RANKS[:5]),
     "qwen3-decode-32": Scenario(QWEN3, decode(32, FEATURE_TERMS), FEATURES, page_tokens=2),
     "qwen3-mixed": Scenario(QWEN3, mixed(FEATURE_TERMS, 513), FEATURES, runs=3),
     "smollm2-decode-256": Scenario(SMOLLM2, decode(256, RANK_TERMS), RANKS, page_tokens=64),
@@ -155,9 +156,10 @@ CPU_SCENARIOS = {
     "exact-with-bf16-weights": Scenario(TINY, mixed([on(0), ()], 40), [lora(16)], "f32", "bf16"),
 }
 
-MEMCHECKED = ["llama-decode-1", "qwen3-decode-1", "llama-decode-32-on-32"]
+MEMCHECKED = ["llama-decode-1", "qwen3-decode-1", "pairs-decode-70", "llama-decode-32-on-32"]
 MEMCHECKED += [name for name in SCENARIOS if name.startswith("slice")]
 RACECHECKED = [
+    "pairs-decode-70",
     "small-features-mixed",
     "small-group-16",
     "small-few-deep-rows",
