@@ -1,16 +1,19 @@
 /* split_k_sm90.cu - W x and A x for a step of up to 128 rows, in one kernel.
  *
  * Such a step is one read of W and A, so all that matters is that memory never idles. Split-K
- * spreads a narrow matrix over the card. The kernel leaves registers and shared memory for the
- * epilogue kernel after it, which fetches its B meanwhile and then adds the partial sums.
+ * spreads a narrow matrix over the card, and with many rows a pair of blocks shares each copy of x.
+ * The kernel leaves registers and shared memory for the epilogue kernel after it, which fetches its
+ * B meanwhile and then adds the partial sums.
  */
 #include "kernels/cuda/lora/ring_shrink_sm90.cuh"
 
 constexpr uint32_t SPLIT_K_ARENA_BYTES = 204 << 10, SPLIT_K_THREADS = CONSUMER_THREADS + 2 * 32;
 
 constexpr uint32_t LEAST_SHRINK_STAGE_BYTES = shrink_stage_bytes(CONSUMER_WARPS);
-constexpr uint32_t MOST_IDLE_ITEMS = 16,
-                   MOST_BLOCK_ITEMS = SHRINK_ITEMS_PER_BLOCK + MOST_IDLE_ITEMS;
+constexpr uint32_t MOST_IDLE_ITEMS = 16;
+
+/* Pairs may leave a tenth of the multiprocessors out. */
+constexpr uint32_t MOST_BLOCK_ITEMS = SHRINK_ITEMS_PER_BLOCK * 10 / 9 + 1 + MOST_IDLE_ITEMS;
 
 struct split_k_memory {
     char arena[SPLIT_K_ARENA_BYTES];
