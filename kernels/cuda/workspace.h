@@ -133,17 +133,23 @@ struct segment_band {
     uint8_t parts;
 };
 
+/* Up to `rows` of a band's rows, after the first `skipped`. */
+SHARED_INLINE struct segment_band piece_of(struct segment_band band, uint32_t skipped,
+                                           uint32_t rows)
+{
+    band.first_row += skipped;
+    band.first_low += skipped;
+    band.rows = band.rows - skipped < rows ? band.rows - skipped : rows;
+    return band;
+}
+
 /* Returns their number. */
 SHARED_INLINE uint32_t list_pieces(struct segment_band band, uint32_t rows,
                                    struct segment_band *pieces)
 {
     uint32_t count = 0;
-    for (uint32_t left = band.rows; left > 0; left -= band.rows) {
-        band.rows = left < rows ? left : rows;
-        pieces[count++] = band;
-        band.first_row += band.rows;
-        band.first_low += band.rows;
-    }
+    for (uint32_t row = 0; row < band.rows; row += rows)
+        pieces[count++] = piece_of(band, row, rows);
     return count;
 }
 

@@ -265,10 +265,7 @@ static uint32_t cut_segments(const row_metadata &metadata, const launch_sizes &s
         cost += band->rows + PIECE_COST * divide_up(band->rows, LONG_PIECE_ROWS);
     while (end-- > first) {
         for (uint32_t row = 0; row < end->rows; row += LONG_PIECE_ROWS) {
-            segment_band piece = *end;
-            piece.first_row += row;
-            piece.first_low += row;
-            piece.rows = std::min(piece.rows - row, LONG_PIECE_ROWS);
+            segment_band piece = piece_of(*end, row, LONG_PIECE_ROWS);
             if (count + MOST_PARTS <= MOST_SPLIT_PIECES)
                 piece.parts = std::clamp((piece.rows + PIECE_COST) * card.multiprocessors / cost,
                                          1U, MOST_PARTS);
