@@ -290,38 +290,50 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
     band_cursor cursor(work.staging, memory.arena, memory.expand[me.half()], me.half());
     bool shrinks = work.shrink.readers > 0;
     await_inputs();
-    if (shrinks && number >= tiles) {
+
+    /* A block that is there only for the shrink then goes through a tile's end dry. That brings the
+     * code into L2, for which all others would wait together. The promoting loop would spill. */
+    bool is_spare = shrinks && number >= tiles, is_dry = is_spare && KIND != PROMOTING;
+    if (is_spare) {
         typename side_shrink<T>::multiplier shrink = {true};
         float kept[STACKED_RANKS / 2] = {};
         work.shrink.multiply(shrink, kept, me, true, memory.arena, memory.shrink);
     }
-    for (; number < tiles; number += schedule.workers, done++) {
-        gemm_tile tile = schedule.any_at(number);
-        float sums[MOST_FUSED_ROWS / 2];
-        multiply_tile<T, KIND>(sums, line, tile, me, memory.row_scales, [&] {
-            typename side_shrink<T>::multiplier shrink = {shrinks && done == 0};
+    for (; number < tiles || is_dry; number += schedule.workers, done++) {
+        gemm_tile tile = schedule.any_at(is_dry ? 0 : number);
+        float sums[MOST_FUSED_ROWS / 2] = {};
+        staged_bands list;
+        if (is_dry) {
+            list = work.expand.blank_list(cursor);
+        } else {
+            multiply_tile<T, KIND>(sums, line, tile, me, memory.row_scales, [&] {
+                typename side_shrink<T>::multiplier shrink = {shrinks && done == 0};
 
-            /* The loops with scales have no registers to spare. */
-            std::conditional_t<operand_kind<KIND>::HAS_SCALES, volatile float, float>
-                kept[STACKED_RANKS / 2];
+                /* The loops with scales have no registers to spare. */
+                std::conditional_t<operand_kind<KIND>::HAS_SCALES, volatile float, float>
+                    kept[STACKED_RANKS / 2];
 #pragma unroll
-            for (uint32_t i = 0; i < STACKED_RANKS / 2; i++)
-                if (shrink.is_busy || !operand_kind<KIND>::HAS_SCALES)
-                    kept[i] = 0;
-            gemm_tile run = tile;
+                for (uint32_t i = 0; i < STACKED_RANKS / 2; i++)
+                    if (shrink.is_busy || !operand_kind<KIND>::HAS_SCALES)
+                        kept[i] = 0;
+                gemm_tile run = tile;
 #pragma unroll 1
-            for (uint32_t left = tile.steps; left > 0; run.first_step += run.steps) {
-                run.steps = shrink.is_busy ? min(left, STEPS_BETWEEN_LOOKS) : left;
-                left -= run.steps;
-                multiply_steps<T, KIND, true>(sums, line, run, me, ring, table);
-                if (shrink.is_busy)
-                    work.shrink.multiply(shrink, kept, me, left == 0, memory.arena, memory.shrink);
-            }
-        });
-        staged_bands list = work.expand.template add_bands<KIND>(sums, tile, me, cursor);
-        memory.finished.await(done - 1);
+                for (uint32_t left = tile.steps; left > 0; run.first_step += run.steps) {
+                    run.steps = shrink.is_busy ? min(left, STEPS_BETWEEN_LOOKS) : left;
+                    left -= run.steps;
+                    multiply_steps<T, KIND, true>(sums, line, run, me, ring, table);
+                    if (shrink.is_busy)
+                        work.shrink.multiply(shrink, kept, me, left == 0, memory.arena,
+                                             memory.shrink);
+                }
+            });
+            list = work.expand.template add_bands<KIND>(sums, tile, me, cursor);
+            memory.finished.await(done - 1);
+        }
         staged_in(work, memory).write(sums, tile.rows, me);
         work.expand.add_lists(staged_in(work, memory), line, tile, list, me, cursor);
+        if (is_dry)
+            return;
         memory.staged.arrive();
     }
 }

@@ -3,8 +3,8 @@
  * Each half of a tile has a helper warp, which looks up the bands of the tile's rows while the main
  * loop runs. It hands them to the half's warp group through a small ring, in stages of two kinds:
  *
- *   a band   its tile of B, then `low` of all the tile's rows. They lie where the sums are staged
- * later a list   the short bands, which decoding rows have, for up to 8 rows at a time
+ *   a band   its tile of B and `low` of all the tile's rows, where the sums are staged later
+ *   a list   the short bands, which decoding rows have, for up to 8 rows at a time
  *
  * A band is one more wgmma, with zeros for the rows of other adapters. Those stay as they are
  * because B is finite, which an import checks. That takes too long for dozens of bands. So lists
@@ -19,6 +19,8 @@ constexpr uint32_t B_TILE_BYTES = TILE_ROWS * TILE_COLUMNS * 2, LOW_ROW_BYTES = 
 constexpr uint32_t MOST_SHORT_ROWS = 16, MOST_LISTED_BANDS = 64;
 
 constexpr uint32_t MOST_UNLISTED_BANDS = 3; /* in a tile, for which a list's loads take longer */
+
+constexpr uint32_t LISTED_AT_ONCE = 4; /* for a warp; more would be slow to fetch as code */
 
 constexpr uint32_t LISTED_BAND_BYTES = 16;
 constexpr uint32_t LIST_BYTES = MOST_LISTED_BANDS * MOST_SHORT_ROWS / 8 * LISTED_BAND_BYTES;
@@ -99,16 +101,6 @@ struct band_cursor : ring_cursor {
     }
 #endif
 };
-
-/* As load_once_if, but `bits` stay as they are where they aren't wanted. */
-DEVICE_INLINE void reload_once_if(bool wanted, uint4 &bits, const void *address)
-{
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
-                 "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32"
-                 " {%0, %1, %2, %3}, [%4], %5; }"
-                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-                 : "l"(address), "l"(evict_first()), "r"(uint32_t(wanted)));
-}
 
 /* A range of the metadata's segment bands. */
 struct band_range {
@@ -357,7 +349,6 @@ template <typename T> struct ring_expand {
     DEVICE_INLINE void add_list(staged_sums<T> staged, const consumer &me, const found_band *list,
                                 uint32_t count, const T *own_low) const
     {
-        constexpr uint32_t AT_ONCE = 4; /* more would be slow to fetch as code */
         uint32_t start = count * (me.warp % 4 + lane_id() % 2) / 4;
         while (start > 0 && start < count && list[start].first_row == list[start - 1].first_row)
             start++;
@@ -365,16 +356,16 @@ template <typename T> struct ring_expand {
         uint32_t q = lane_in_quad();
         uint4 *fragments =
             &staged.at(q, HALF_FRAGMENTS * me.half() + quad_id()) - q * HALF_FRAGMENTS;
-        listed_operands operands[AT_ONCE] = {};
+        listed_operands operands[LISTED_AT_ONCE] = {};
         octet sums[2] = {};
         bool goes_on = false;
 #pragma unroll 1
         while (at < end) {
 #pragma unroll
-            for (uint32_t i = 0; i < AT_ONCE && at + i < end; i++)
+            for (uint32_t i = 0; i < LISTED_AT_ONCE && at + i < end; i++)
                 start_loads(operands[i], list[at + i], own_low);
 #pragma unroll
-            for (uint32_t i = 0; i < AT_ONCE && at < end; i++) {
+            for (uint32_t i = 0; i < LISTED_AT_ONCE && at < end; i++) {
                 found_band band = list[at++];
                 uint4 *own[2];
                 bool exists[2];
@@ -397,6 +388,17 @@ template <typename T> struct ring_expand {
                         *own[j] = staged.swapped_for(4 * j, pack<T>(sums[j]));
             }
         }
+    }
+
+    /* For a dry run: bands without ranks, enough to reach all of add_list. A warp group calls it.
+     */
+    DEVICE_INLINE staged_bands blank_list(const band_cursor &cursor) const
+    {
+        constexpr uint16_t COUNT = 4 * LISTED_AT_ONCE;
+        uint8_t row = threadIdx.x % WARP_GROUP_THREADS;
+        if (row < COUNT)
+            reinterpret_cast<found_band *>(cursor.list)[row] = {low, 0, 1, row, 0};
+        return {COUNT, true, true};
     }
 
     /* Adds the list of `contents`, if it is one, and those that follow it. */

@@ -243,8 +243,6 @@ static void list_segments(const step *step, const row_metadata &metadata, launch
 static bool takes_side_shrink(const struct device *device, const launch_sizes &sizes)
 {
     constexpr uint32_t LEAST_HIDDEN = 3584;
-    if (getenv("MX_SIDE")) // KNOB
-        return sizes.rows > uint32_t(atoi(getenv("MX_SIDE")));
     return sizes.rows > MOST_SPLIT_K_ROWS && device->config.shape.hidden >= LEAST_HIDDEN;
 }
 

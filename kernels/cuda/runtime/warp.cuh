@@ -79,14 +79,21 @@ DEVICE_INLINE uint64_t evict_normal()
     return policy;
 }
 
-DEVICE_INLINE uint4 load_once_if(bool wanted, const void *address, uint64_t policy = evict_first())
+/* Where they aren't wanted, `bits` stay as they are. */
+DEVICE_INLINE void reload_once_if(bool wanted, uint4 &bits, const void *address,
+                                  uint64_t policy = evict_first())
 {
-    uint4 bits = {};
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %6, 0;\n"
                  "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32"
                  " {%0, %1, %2, %3}, [%4], %5; }"
                  : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
                  : "l"(address), "l"(policy), "r"(uint32_t(wanted)));
+}
+
+DEVICE_INLINE uint4 load_once_if(bool wanted, const void *address, uint64_t policy = evict_first())
+{
+    uint4 bits = {};
+    reload_once_if(wanted, bits, address, policy);
     return bits;
 }
 
