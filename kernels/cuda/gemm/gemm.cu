@@ -46,10 +46,6 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job)
 {
     gemm_problem problem = problem_of(pass, job);
     gemm_choice choice = choose_gemm(&problem, pass.card());
-    if (choice.kernel == GEMM_SPLIT_K && getenv("SM_UNPAIRED")) // KNOB
-        choice.paired = false;
-    if (choice.kernel == GEMM_SPLIT_K && job.role == ROLE_RESIDUAL && getenv("SM_SPLITS")) // KNOB
-        choice.splits = atoi(getenv("SM_SPLITS"));
     bool shrinks_apart = job.bands > 0 && choice.shrink != SHRINK_INSIDE;
     if (shrinks_apart)
         shrink_apart(pass, job, choice);

@@ -6,13 +6,13 @@
  */
 #pragma once
 
-#include "kernels/cuda/gemm/knob.cuh"
 #include "kernels/cuda/runtime/sm90.cuh"
 
-/* In which memory brings one KiB to each multiprocessor. */
+/* About how long an H200's memory takes to bring that much to each multiprocessor. */
 inline uint32_t pacing_cycles(uint32_t bytes)
 {
-    return bytes / 1024 * sm_knob("SM_PACE", 50);
+    constexpr uint32_t CYCLES_PER_KIB = 50;
+    return bytes / 1024 * CYCLES_PER_KIB;
 }
 
 /* It lies in shared memory. */

@@ -77,7 +77,6 @@ struct gemm_pipeline {
     uint32_t stage_bytes;
     uint32_t stages;
     uint32_t table_offset;
-    uint32_t together;     // KNOB
     uint32_t early_stages; /* whose weights are asked for before the kernel ahead ends */
     uint32_t stage_cycles; /* of pacing */
 
@@ -284,15 +283,6 @@ DEVICE_INLINE void load_tile(const gemm_pipeline &line, const gemm_tile &tile, b
         await_inputs();
 #pragma unroll 1
     for (uint32_t step = 0; step < tile.steps; step++, ring.advance()) {
-        if (pacing) { // KNOB
-            if (line.together > 1 && step >= early &&
-                (tile.first_step + step) % line.together == 0) {
-                ring_cursor last = ring;
-                for (uint32_t i = 1; i < line.together; i++)
-                    last.advance();
-                last.await_empty();
-            }
-        }
         ring.await_empty();
         if (is_elected()) {
             if (step >= early)

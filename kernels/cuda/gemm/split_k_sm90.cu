@@ -167,12 +167,11 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
 
         /* What the arena has to spare can give the shrink more tiles in each stage. */
         line.stage_bytes = line.table_offset / line.stages / 1024 * 1024;
-        line.together = std::min(sm_knob("SM_TOGETHER", 1), line.stages / 2);
         uint32_t stage_tiles = CONSUMER_WARPS;
         while (shrink_stage_bytes(stage_tiles + CONSUMER_WARPS) <= line.stage_bytes)
             stage_tiles += CONSUMER_WARPS;
         launch(pass.device, split_k_kernel<T, kind()>, shape, line,
                ring_shrink_for<T>(pass, job, choice.shrink == SHRINK_INSIDE, stage_tiles),
-               std::max(idle_items_for(line) - sm_knob("SM_FEWER", 0), 1U), job.out, job.stride);
+               idle_items_for(line), job.out, job.stride);
     });
 }

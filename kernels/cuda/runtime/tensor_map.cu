@@ -30,8 +30,7 @@ CUtensorMap tensor_map(const void *data, uint32_t element_bytes, bool swizzled,
     if (!encode || encode(&map, type, rank, const_cast<void *>(data), sizes, strides + 1, box,
                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                           swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                          rank == 5 && getenv("SM_PROMOTE") ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                            : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
         report_failure("cuTensorMapEncodeTiled failed for %u dimensions, from %llu x %llu", rank,
                        (unsigned long long)sizes[0], (unsigned long long)sizes[1]);
