@@ -5,8 +5,8 @@
  *
  * Besides the consumers and the producer, a block has three helper warps. They run a tile's
  * epilogue from shared memory while the consumers are in the next tile, and two of them bring B.
- * In a wide model they supply the shrink during the first tile. In others t comes from a kernel
- * before.
+ * In most steps of a wide model they supply the shrink during the first tile. In others t comes
+ * from a kernel before.
  */
 #include "kernels/cuda/lora/ring_expand_sm90.cuh"
 #include "kernels/cuda/lora/side_shrink_sm90.cuh"
@@ -293,7 +293,8 @@ DEVICE_INLINE void consume(const gemm_pipeline &line, const fused_arguments<T> &
 
     /* A block that is there only for the shrink then goes through a tile's end dry. That brings the
      * code into L2, for which all others would wait together. The promoting loop would spill. */
-    bool is_spare = shrinks && number >= tiles, is_dry = is_spare && KIND != PROMOTING;
+    bool is_spare = shrinks && number >= tiles,
+         is_dry = is_spare && line.is_memory_bound && KIND != PROMOTING;
     if (is_spare) {
         typename side_shrink<T>::multiplier shrink = {true};
         float kept[STACKED_RANKS / 2] = {};

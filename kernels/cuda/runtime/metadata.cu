@@ -239,11 +239,16 @@ static void list_segments(const step *step, const row_metadata &metadata, launch
     }
 }
 
-/* A GEMM's first tile has to be long enough for the shrink to end beside it. */
+/* A GEMM's first tile has to be long enough for the shrink to end beside it. In a short step that
+ * gains only where all rows decode, and the main loop doesn't dequantize. */
 static bool takes_side_shrink(const struct device *device, const launch_sizes &sizes)
 {
     constexpr uint32_t LEAST_HIDDEN = 3584;
-    return sizes.rows > MOST_SPLIT_K_ROWS && device->config.shape.hidden >= LEAST_HIDDEN;
+    const device_config &config = device->config;
+    bool gains_if_short =
+        sizes.outputs == sizes.rows && (!config.quantized || config.fp8_activations);
+    return config.shape.hidden >= LEAST_HIDDEN &&
+           sizes.rows > (gains_if_short ? MOST_SPLIT_K_ROWS : LARGEST_GRAPH_ROWS);
 }
 
 /* Cuts those bands into pieces, and returns their number. For a side shrink it cuts these into

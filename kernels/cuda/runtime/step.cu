@@ -74,6 +74,7 @@ static void load_other_kernels(struct device *device, forward_pass *forward, con
         device->kept_sizes = graph_sizes(device, sizes.outputs, 1, 0);
         sizes.prefill_parts = device->kept_sizes.output_blocks = 1;
         sizes.delta = {1, 1, 1};
+        sizes.side_shrink = false; /* which needs no kernel of its own */
         CHECK(cudaGraphDestroy(record(device, sizes, forward, model)));
     }
     forward_pass *the_rest = [](struct device *recorded, const void *) {
