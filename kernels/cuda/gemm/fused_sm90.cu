@@ -222,6 +222,7 @@ template <int KIND> DEVICE_INLINE void produce(const gemm_pipeline &line, ring_c
         next = schedule.any_at(min(number + schedule.workers, tiles - 1));
         load_tile<KIND, 1>(line, tile, number < schedule.workers, ring);
     }
+    await_releases(line, ring);
 }
 
 /* Only the helpers with a half of the tile bring B. Its lookups come first and its copies last,

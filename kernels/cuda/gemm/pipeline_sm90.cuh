@@ -205,6 +205,15 @@ DEVICE_INLINE void end_pipeline(const gemm_pipeline &line)
 
 /* ---- The producer */
 
+/* It calls this last. The other block's releases may still be on their way after end_pipeline(),
+ * whose barrier orders nothing, and one that finds its block gone is a fault. */
+DEVICE_INLINE void await_releases(const gemm_pipeline &line, ring_cursor &ring)
+{
+#pragma unroll 1
+    for (uint32_t i = 0; line.schedule.blocks > 1 && i < ring.stages; i++, ring.advance())
+        ring.await_empty();
+}
+
 /* One lane calls these two. */
 template <int KIND, int SLABS>
 DEVICE_INLINE void load_weights(const gemm_pipeline &line, const gemm_tile &tile,

@@ -135,6 +135,8 @@ __global__ __maxnreg__(operand_kind<KIND>::HAS_SCALES ? 136 : 104) void split_k_
     }
 
     shrink.run(deal(0), me, ring, memory.shrink, schedule.first() >= schedule.tiles);
+    if (me.warp == CONSUMER_WARPS)
+        await_releases(line, ring);
     end_pipeline(line);
 #else
     (void)line, (void)shrink, (void)idle_items, (void)gemm_output, (void)stride;
