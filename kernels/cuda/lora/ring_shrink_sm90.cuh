@@ -14,7 +14,7 @@ constexpr uint32_t TILE_BYTES = TILE_ROWS * TILE_COLUMNS * 2;
 constexpr uint32_t ROW_PADDING_BYTES = 64; /* against bank conflicts */
 
 /* For that many tiles, and bands of up to that many rows. */
-constexpr uint32_t shrink_stage_bytes(uint32_t tiles, uint32_t rows = 8)
+__host__ __device__ constexpr uint32_t shrink_stage_bytes(uint32_t tiles, uint32_t rows = 8)
 {
     return tiles * TILE_BYTES + rows * (tiles * TILE_COLUMNS * 2 + ROW_PADDING_BYTES);
 }
@@ -59,8 +59,7 @@ template <typename T> struct ring_shrink {
 
     DEVICE_INLINE uint32_t row_offset(uint32_t row) const
     {
-        return stage_tiles * TILE_BYTES +
-               row * (stage_tiles * TILE_COLUMNS * 2 + ROW_PADDING_BYTES);
+        return shrink_stage_bytes(stage_tiles, row);
     }
 
     /* The whole producer warp calls it. It starts `early` stages of A before it awaits x. */
