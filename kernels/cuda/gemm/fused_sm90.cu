@@ -12,6 +12,7 @@
 #include "kernels/cuda/lora/side_shrink_sm90.cuh"
 
 constexpr uint32_t ARENA_BYTES = 224 << 10;
+constexpr uint32_t EARLY_BYTES = 64 << 10; /* of W; more would delay the kernel that still runs */
 constexpr uint32_t EPILOGUE_THREADS = CONSUMER_THREADS + HELPER_THREADS;
 constexpr uint32_t THREADS = EPILOGUE_THREADS + 32;
 
@@ -420,7 +421,8 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
         uint32_t room = line.table_offset -
                         std::max(staged_bytes, shrinks ? HELPER_WARPS * LEAST_SLOT_BYTES : 0);
         line.stages = std::min(line.stages, room / line.stage_bytes);
-        line.early_stages = std::min(line.early_stages, line.stages);
+        line.early_stages =
+            std::min(EARLY_BYTES / (line.scale_offset - line.weight_offset), line.stages);
         uint32_t ring_offset = line.table_offset - line.stages * line.stage_bytes;
         uint32_t blocks = line.schedule.workers * line.schedule.blocks;
         ring_expand<T> expand = {pass.batch,       lists.bands,  static_cast<const T *>(lists.low),

@@ -158,8 +158,6 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
                                      experts});
     }
 
-    constexpr uint32_t EARLY_BYTES = 64
-                                     << 10; /* more would delay the small kernel that still runs */
     uint32_t weight_bytes = 2 * slabs * kind::HALF_SLAB_BYTES;
     line.weight_offset = slabs * choice.tile_rows * SLAB_ROW_BYTES;
     line.scale_offset = line.weight_offset + weight_bytes;
@@ -171,7 +169,6 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
     /* Split-K stages its sums in the ring. */
     uint32_t staged_bytes = is_split_k ? 0 : choice.tile_rows * TILE_OUTPUTS * 2;
     line.stages = std::min((line.table_offset - staged_bytes) / line.stage_bytes, MOST_STAGES);
-    line.early_stages = std::min(EARLY_BYTES / weight_bytes, line.stages);
     line.stage_cycles = pacing_cycles(weight_bytes);
     return line;
 }
