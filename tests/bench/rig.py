@@ -61,6 +61,15 @@ def measure_card(device: str) -> dict[str, Any]:
     return {"name": "One CPU core"} | rates
 
 
+class UnbrokenDaemon(Daemon):
+    """Requests outlive a worker, so without this its death would only look like slowness."""
+
+    def stop(self) -> None:
+        super().stop()
+        if deaths := self.log.count("the worker died"):
+            raise RuntimeError(f"the worker died {deaths} times")
+
+
 class Rig:
     def __init__(self, folder: Path, config: Path, device: str, card: dict[str, Any]) -> None:
         folder.mkdir()
@@ -103,7 +112,7 @@ class Rig:
         if self.device == "cpu" and "--max-num-batched-tokens" not in flags:
             flags += ("--max-num-batched-tokens", CPU_STEP_TOKENS)
         defaults = ("--dtype", "--pool-size", "--threads")
-        return Daemon(model or self.model(), *flags, without=defaults)
+        return UnbrokenDaemon(model or self.model(), *flags, without=defaults)
 
     def add(
         self,
