@@ -412,15 +412,13 @@ void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gem
     void *out = activates ? pass.space.activated : adds ? pass.space.residual : job.out;
     bool shrinks = job.bands > 0 && !job.grouped && pass.sizes.side_shrink;
     segment_lists lists = segment_lists_for(pass, job);
+    uint32_t staged_bytes = choice.tile_rows * TILE_OUTPUTS * 2 + (job.bands ? 2 * LIST_BYTES : 0);
+    uint32_t kept_bytes = std::max(staged_bytes, shrinks ? HELPER_WARPS * LEAST_SLOT_BYTES : 0);
     with_operand_kind<true>(pass, job, choice, [&](auto element, auto kind) {
         using T = decltype(element);
-        gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice, 1, ARENA_BYTES);
+        gemm_pipeline line =
+            pipeline_for<kind()>(pass, job, x, choice, 1, {ARENA_BYTES, kept_bytes, 0});
         line.is_memory_bound = job.rows <= MOST_MEMORY_BOUND_ROWS;
-        uint32_t staged_bytes =
-            choice.tile_rows * TILE_OUTPUTS * 2 + (job.bands ? 2 * LIST_BYTES : 0);
-        uint32_t room = line.table_offset -
-                        std::max(staged_bytes, shrinks ? HELPER_WARPS * LEAST_SLOT_BYTES : 0);
-        line.stages = std::min(line.stages, room / line.stage_bytes);
         line.early_stages =
             std::min(EARLY_BYTES / (line.scale_offset - line.weight_offset), line.stages);
         uint32_t ring_offset = line.table_offset - line.stages * line.stage_bytes;

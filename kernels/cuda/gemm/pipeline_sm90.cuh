@@ -86,12 +86,16 @@ struct gemm_pipeline {
     }
 };
 
-/* A pipeline in `arena_bytes` of shared memory, which hold the ring, the staged sums and NF4's
- * table. Its stages have at least `least_stage_bytes`. */
+/* The shared memory that holds the ring, NF4's table, and what the kernel keeps for itself. */
+struct pipeline_room {
+    uint32_t arena_bytes;
+    uint32_t kept_bytes;
+    uint32_t least_stage_bytes;
+};
+
 template <int KIND>
 gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const void *x,
-                           gemm_choice choice, uint32_t slabs, uint32_t arena_bytes,
-                           uint32_t least_stage_bytes = 0)
+                           gemm_choice choice, uint32_t slabs, pipeline_room room)
 {
     using kind = operand_kind<KIND>;
     gemm_pipeline line = {};
@@ -162,13 +166,10 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
     line.weight_offset = slabs * choice.tile_rows * SLAB_ROW_BYTES;
     line.scale_offset = line.weight_offset + weight_bytes;
     line.copied_bytes = line.scale_offset + line.stage_groups * TILE_OUTPUTS * kind::SCALE_BYTES;
-    line.stage_bytes = round_up(std::max(line.copied_bytes, least_stage_bytes), 1024);
+    line.stage_bytes = round_up(std::max(line.copied_bytes, room.least_stage_bytes), 1024);
     line.copied_bytes -= slabs * absent_rows * SLAB_ROW_BYTES;
-    line.table_offset = arena_bytes - table_bytes(KIND);
-
-    /* Split-K stages its sums in the ring. */
-    uint32_t staged_bytes = is_split_k ? 0 : choice.tile_rows * TILE_OUTPUTS * 2;
-    line.stages = std::min((line.table_offset - staged_bytes) / line.stage_bytes, MOST_STAGES);
+    line.table_offset = room.arena_bytes - table_bytes(KIND);
+    line.stages = std::min((line.table_offset - room.kept_bytes) / line.stage_bytes, MOST_STAGES);
     line.stage_cycles = pacing_cycles(weight_bytes);
     return line;
 }

@@ -163,9 +163,9 @@ void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, g
 
     with_operand_kind<false>(pass, job, choice, [&](auto element, auto kind) {
         using T = decltype(element);
-        gemm_pipeline line = pipeline_for<kind()>(pass, job, x, choice,
-                                                  operand_kind<kind()>::slabs_for(choice.tile_rows),
-                                                  SPLIT_K_ARENA_BYTES, LEAST_SHRINK_STAGE_BYTES);
+        gemm_pipeline line = pipeline_for<kind()>(
+            pass, job, x, choice, operand_kind<kind()>::slabs_for(choice.tile_rows),
+            {SPLIT_K_ARENA_BYTES, 0, LEAST_SHRINK_STAGE_BYTES});
 
         /* What the arena has to spare can give the shrink more tiles in each stage. */
         line.stage_bytes = line.table_offset / line.stages / 1024 * 1024;
