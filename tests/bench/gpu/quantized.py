@@ -10,18 +10,18 @@ from tests.bench.rig import Figure
 
 ADAPTERS = 32
 BATCHES = (1, 32, 128)
-PREFILL_TOKENS = 8192
+PROMPTS = (256, 8192)
 CASES = (
     *(f"{requests} on {min(requests, ADAPTERS)}" for requests in BATCHES),
-    f"first token of {PREFILL_TOKENS:,} tokens",
+    *(f"first token of {tokens:,} tokens" for tokens in PROMPTS),
 )
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 # How many times as fast each of the cases has to be.
 TARGETS = {
-    "nf4": (2, 1.4, 0.95, 0.95),
-    "gptq": (2, 1.4, 0.95, 0.95),
-    "int8": (1.4, None, None, None),
-    "fp8": (1.4, None, None, None),
+    "nf4": (2, 1.4, 0.95, 0.95, 0.95),
+    "gptq": (2, 1.4, 0.95, 0.95, 0.95),
+    "int8": (1.4, None, None, None, None),
+    "fp8": (1.4, None, None, None, None),
 }
 
 
@@ -29,7 +29,7 @@ def _times_ms(shared: SharedDaemon, mode: str) -> tuple[float, ...]:
     daemon, names = shared.serve(ADAPTERS, "--quantize", mode, "--max-num-seqs", max(BATCHES))
     batches = ([names[i % ADAPTERS] for i in range(requests)] for requests in BATCHES)
     decode_ms = [time_together(daemon, models)[0] for models in batches]
-    return *decode_ms, first_token_s(daemon, names[0], PREFILL_TOKENS) * 1e3
+    return *decode_ms, *(first_token_s(daemon, names[0], tokens) * 1e3 for tokens in PROMPTS)
 
 
 def measure_quantized(shared: SharedDaemon) -> Iterator[Figure]:

@@ -234,8 +234,12 @@ def publish(runs: list[Results]) -> None:
     if lacking := missing(runs):
         print(f"\n{PAGE.name} is left as it is, for lack of: {', '.join(lacking)}.")
         return
-    marked = re.compile(r"(?<=<!-- make bench -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    PAGE.write_text(marked.sub(lambda _: f"\n{tables(runs)}\n\n", PAGE.read_text()))
+    before, old, after = re.split(r"<!-- (?:make bench|end) -->\n", PAGE.read_text())
+    # By their headings, so that the sections of other cards stay.
+    found = re.split(r"(?m)^(?=### )", f"{old.strip()}\n{tables(runs)}")
+    sections = {section.partition("\n")[0]: section.strip() for section in found if section.strip()}
+    new = "\n\n".join(sections.values())
+    PAGE.write_text(f"{before}<!-- make bench -->\n\n{new}\n\n<!-- end -->\n{after}")
     CHART.parent.mkdir(exist_ok=True)
     compared = (_latest(own, "decode", "peer") for own in _by_card(runs).values())
     CHART.write_text(chart(next(filter(None, compared))))
