@@ -105,6 +105,7 @@ static json_t *plan_json(const struct options *options, const struct model_confi
         model->family, "quantization", quant_type_name(model->quantization.quant.kind), "dtype",
         dtype_name(config->page.dtype), "weight_dtype", dtype_name(config->weight_dtype),
         "adapter_memory_fraction", options->plan.adapter_fraction);
+    json_object_set_new(report, "fp8_activations", json_boolean(config->fp8_activations));
     json_object_update_new(report, device_json(layout->replicas, 0));
     json_object_del(report, "replica");
     json_object_del(report, "shard");
@@ -150,19 +151,23 @@ static void write_memory(struct buffer *out, const struct memory_plan *plan)
     buffer_printf(out, "  weights    %10s  in ", size_text(plan->weight_bytes).text);
     if (quant != QUANT_NONE)
         buffer_printf(out, "%s and ", quant_type_name(quant));
-    buffer_printf(out, "%s\n", dtype_name(config->weight_dtype));
+    buffer_printf(out, "%s%s\n", dtype_name(config->weight_dtype),
+                  config->fp8_activations ? ", with FP8 activations where the device takes them"
+                                          : "");
     buffer_printf(out, "  workspace  %10s  for steps of %u tokens and %u sequences\n",
                   size_text(plan->workspace_bytes).text, config->limits.rows,
                   config->limits.sequences);
     if (plan->runtime_bytes)
         buffer_printf(out, "  runtime    %10s  allowed for CUDA; the pool gets what it leaves\n",
                       size_text(plan->runtime_bytes).text);
-    buffer_printf(out, "  pool       %10s  %u pages of %s, each ", size_text(plan->pool_bytes).text,
+    buffer_printf(out, "  pool       %10s  %u pages of %s, ", size_text(plan->pool_bytes).text,
                   plan->pool_pages, size_text(config->page.bytes).text);
     const uint32_t *block_pages = config->cache.shape.block_pages;
     uint32_t together = block_pages[block_pages[CACHE_FULL] ? CACHE_FULL : CACHE_WINDOW];
     if (together > 1)
-        buffer_printf(out, "%u with ", together);
+        buffer_printf(out, "%u of which hold ", together);
+    else
+        buffer_append_text(out, "each ");
     buffer_printf(out, "%u tokens of KV in %s\n", config->page.tokens,
                   cache_dtype_name(&config->cache, config->page));
     uint64_t total =

@@ -213,7 +213,7 @@ def test_kv_in_fp8_nearly_doubles_the_tokens_in_the_same_pages(tmp_path):
         return result.stderr if result.returncode else result.stdout
 
     assert "each 31 tokens of KV in fp8" in text(*flags, "fp8")
-    assert "each 2 with 15 tokens of KV in fp8" in text(*flags, "fp8", "--page-tokens", "4")
+    assert "2 of which hold 15 tokens of KV in fp8" in text(*flags, "fp8", "--page-tokens", "4")
     assert "--kv-cache-dtype f16 needs --dtype f16" in text(*flags, "float16")
     on_gpu = ("--device-memory", "80G", "--kv-cache-dtype", "fp8")
     assert "each 31 tokens of KV in fp8" in text(*on_gpu)
