@@ -397,6 +397,7 @@ class Case:
                 self.arrays["outputs"],
                 self.vocab_limit,
                 self.scenario.filtered_logprobs,
+                self.scenario.first_variation,
             )
 
     def _page_bytes(self) -> int:

@@ -86,14 +86,18 @@ def _make_adjustments(random: np.random.Generator, logits: np.ndarray) -> np.nda
 
 
 def make_arrays(
-    random: np.random.Generator, outputs: np.ndarray, vocab_limit: int, filtered_logprobs: bool
+    random: np.random.Generator,
+    outputs: np.ndarray,
+    vocab_limit: int,
+    filtered_logprobs: bool,
+    first_variation: int,
 ) -> dict[str, np.ndarray]:
     """Gives the outputs their settings, and returns the logits, adjustments and masks."""
     logits = np.empty((len(outputs), vocab_limit), np.float32)
     adjustments = [np.zeros(0, ADJUSTMENT)]
     masks: list[np.ndarray] = []
     outputs["logprobs_mode"] = PROCESSED_LOGPROBS if filtered_logprobs else RAW_LOGPROBS
-    for i, output in enumerate(outputs):
+    for i, (output, row) in enumerate(zip(outputs, logits, strict=True), first_variation):
         for name, value in SETTINGS[i % len(SETTINGS)].items():
             output[name] = value
         # Over a tiny temperature, logits grow too large for an absolute tolerance.
@@ -104,18 +108,18 @@ def make_arrays(
         output["position"] = random.integers(100_000)
         output["top_logprobs"] = random.choice([0, 1, 5, MAX_TOP_LOGPROBS])
         vocab = int(output["vocab"])
-        logits[i, :vocab] = _make_logits(random, vocab)
-        logits[i, vocab:] = random.choice([np.nan, 1000])  # tokens that don't exist
+        row[:vocab] = _make_logits(random, vocab)
+        row[vocab:] = random.choice([np.nan, 1000])  # tokens that don't exist
         if i % 3 == 1:
             output["first_adjustment"] = sum(map(len, adjustments))
-            adjustments.append(_make_adjustments(random, logits[i, :vocab]))
+            adjustments.append(_make_adjustments(random, row[:vocab]))
             output["adjustments"] = len(adjustments[-1])
         if i % 4 == 2:
             output["mask"] = len(masks)
-            share = [0.5, 0.9, 3 / vocab, 0.5, 0][len(masks) % 5]
+            share = [0.5, 0.9, 3 / vocab, 0.5, 0][i // 4 % 5]
             masks.append(np.packbits(random.random(vocab_limit) < share, bitorder="little"))
         if i % 19 == 18:
-            logits[i, random.choice([0, vocab // 2, vocab - 1])] = [np.nan, np.inf, -np.inf][i % 3]
+            row[random.choice([0, vocab // 2, vocab - 1])] = [np.nan, np.inf, -np.inf][i % 3]
     return {"logits": logits, "adjustments": np.concatenate(adjustments), "masks": np.array(masks)}
 
 

@@ -116,6 +116,7 @@ class Scenario:
     kernels: tuple[str, ...] = FORWARD
     runs: int = 1
     filtered_logprobs: bool = False
+    first_variation: int = 0  # of the sampling settings, which the outputs take in turn
     graph_rows: int = 0  # records graphs of its one kernel, for up to this many rows
 
 

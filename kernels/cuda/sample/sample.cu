@@ -1,44 +1,26 @@
 /* sample.cu - log-probabilities and the choice of a token, as struct step_output defines them.
  *
- * One block for each output. Nothing is sorted: a filter is a threshold, found by narrowing a
+ * One cluster for each output. Nothing is sorted: a filter is a threshold, found by narrowing a
  * histogram three times. The histogram adds integers, so its result doesn't depend on the order in
  * which threads arrive. A thread remembers which of its octets still hold a candidate, so that once
  * a filter has left few, a pass costs little whatever the vocabulary.
  */
 #include <cfloat>
-#include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/cuda/runtime/device.cuh"
-#include "kernels/cuda/runtime/warp.cuh"
+#include "kernels/cuda/sample/cluster.cuh"
 #include "kernels/random.h"
 
 using u64 = unsigned long long;
 
-constexpr int SAMPLE_THREADS = 1024;
-constexpr uint32_t ROUND_TOKENS = 8 * SAMPLE_THREADS; /* an octet for each thread */
-
 /* Gumbel noise spans less than this, so a token further below the best can't be drawn. */
 constexpr float FARTHEST_GAP = 50;
 
-template <typename Value, typename Combine>
-DEVICE_INLINE Value block_combine(Value value, Combine combine)
+/* An octet for each thread. */
+DEVICE_INLINE uint32_t round_tokens()
 {
-    using reduce = cub::BlockReduce<Value, SAMPLE_THREADS>;
-    __shared__ typename reduce::TempStorage storage;
-    __shared__ Value result;
-    value = reduce(storage).Reduce(value, combine);
-    if (threadIdx.x == 0)
-        result = value;
-    __syncthreads();
-    value = result;
-    __syncthreads();
-    return value;
-}
-
-DEVICE_INLINE float block_sum(float value)
-{
-    return block_combine(value, [](float a, float b) { return a + b; });
+    return 8 * cluster_threads();
 }
 
 /* A score and its token as one integer, larger for the better and then for the lower token.
@@ -60,9 +42,9 @@ DEVICE_INLINE float score_of(u64 rank)
     return __uint_as_float(bits >> 31 ? bits & ~(1U << 31) : ~bits);
 }
 
-DEVICE_INLINE u64 block_best(u64 rank)
+DEVICE_INLINE u64 cluster_best(u64 rank)
 {
-    return block_combine(rank, [](u64 a, u64 b) { return max(a, b); });
+    return cluster_reduce(rank, [](u64 a, u64 b) { return max(a, b); });
 }
 
 struct logit_row {
@@ -84,7 +66,7 @@ struct logit_row {
     template <typename Visit> DEVICE_INLINE void each(Visit visit) const
     {
 #pragma unroll 2
-        for (uint32_t first = 8 * threadIdx.x; first < vocab; first += ROUND_TOKENS)
+        for (uint32_t first = 8 * cluster_thread(); first < vocab; first += round_tokens())
             each_of(first, load_octet(logits + first), visit);
     }
 
@@ -94,9 +76,9 @@ struct logit_row {
     DEVICE_INLINE u64 each_high(u64 rounds, IsHigh is_high, Visit visit) const
     {
         u64 found = 0;
-        for (uint32_t start = 8 * threadIdx.x; start < vocab; start += 64 * ROUND_TOKENS) {
+        for (uint32_t start = 8 * cluster_thread(); start < vocab; start += 64 * round_tokens()) {
             auto first_of = [&](u64 left) {
-                return left ? start + (__ffsll(left) - 1) * ROUND_TOKENS : vocab;
+                return left ? start + (__ffsll(left) - 1) * round_tokens() : vocab;
             };
             uint32_t first = first_of(rounds);
             octet next = first < vocab ? load_octet(logits + first) : octet{};
@@ -137,8 +119,8 @@ struct logit_row {
     DEVICE_INLINE u64 next_of_owner(u64 limit) const
     {
         u64 best = 0;
-        for (uint32_t first = token_of(limit) / 8 * 8 % ROUND_TOKENS + lane_id() * ROUND_TOKENS;
-             first < vocab; first += 32 * ROUND_TOKENS)
+        for (uint32_t first = (token_of(limit) & (round_tokens() - 8)) + lane_id() * round_tokens();
+             first < vocab; first += 32 * round_tokens())
             each_of(first, load_octet(logits + first), [&](uint32_t token, float logit) {
                 u64 rank = ranked(logit, token);
                 best = rank < limit ? max(best, rank) : best;
@@ -210,12 +192,12 @@ struct candidates {
 
 using bin_scan = cub::BlockScan<u64, SAMPLE_THREADS>;
 static __shared__ bin_scan::TempStorage scan_storage;
-static __shared__ u64 bins[2 * SAMPLE_THREADS];
+static __shared__ ulonglong2 bins[SAMPLE_THREADS]; /* two for each thread */
 
 /* Shared memory adds only 32 bits at once, and retries a wider sum until nobody interferes. */
 DEVICE_INLINE void add_to_bin(uint32_t bin, u64 weight)
 {
-    auto *halves = reinterpret_cast<uint32_t *>(&bins[bin]);
+    auto *halves = reinterpret_cast<uint32_t *>(bins) + 2 * bin;
     uint32_t low = weight, before = atomicAdd(&halves[0], low);
     uint32_t high = (weight >> 32) + (before + low < before);
     if (high)
@@ -234,7 +216,7 @@ __device__ __noinline__ uint32_t find_threshold(candidates &shared_draw, Describ
 
     u64 prefix = 0, needed = 0;
     for (int shift = 22; shift >= 0; shift -= 11) {
-        bins[2 * threadIdx.x] = bins[2 * threadIdx.x + 1] = 0;
+        bins[threadIdx.x] = {0, 0};
         __syncthreads();
         candidates draw = shared_draw; /* in registers */
         u64 farthest = 0;              /* the weight of the last key, which many may have */
@@ -255,9 +237,11 @@ __device__ __noinline__ uint32_t find_threshold(candidates &shared_draw, Describ
         if (farthest)
             add_to_bin((u64(UINT32_MAX) << 1) >> shift & 2047, farthest);
         shared_draw.rounds = draw.rounds;
-        __syncthreads();
 
-        u64 first = bins[2 * threadIdx.x], second = bins[2 * threadIdx.x + 1], before, whole;
+        auto [first, second] = combine_blocks(bins[threadIdx.x], [](ulonglong2 a, ulonglong2 b) {
+            return ulonglong2{a.x + b.x, a.y + b.y};
+        });
+        u64 before, whole;
         bin_scan(scan_storage).ExclusiveSum(first + second, before, whole);
         needed = shift == 22 ? max(needed_of(whole), 1ULL) : needed;
         if (whole < needed)
@@ -280,10 +264,10 @@ __device__ __noinline__ uint32_t find_threshold(candidates &shared_draw, Describ
  * many groups of threads. `own_best` is this thread's. */
 DEVICE_INLINE float reached_by(uint32_t count, u64 own_best)
 {
-    float best = own_best && count <= SAMPLE_THREADS ? score_of(own_best) : -INFINITY;
-    for (uint32_t bit = 1; bit < 32 && count <= SAMPLE_THREADS / 2 / bit; bit *= 2)
+    float best = own_best && count <= cluster_threads() ? score_of(own_best) : -INFINITY;
+    for (uint32_t bit = 1; bit < 32 && count <= cluster_threads() / 2 / bit; bit *= 2)
         best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, bit));
-    return block_combine(best, [](float a, float b) { return fminf(a, b); });
+    return cluster_reduce(best, [](float a, float b) { return fminf(a, b); });
 }
 
 DEVICE_INLINE void apply_filters(candidates &draw, const step_output &output, u64 own_best)
@@ -314,7 +298,7 @@ DEVICE_INLINE void apply_filters(candidates &draw, const step_output &output, u6
             mass += __expf(-gap);
             moment += __expf(-gap) * gap;
         });
-        draw.typical_gap = block_sum(moment) / block_sum(mass);
+        draw.typical_gap = cluster_sum(moment) / cluster_sum(mass);
         draw.last_typical_key = find_threshold<false>(
             draw,
             [&](float gap, uint32_t *key) {
@@ -338,7 +322,7 @@ DEVICE_INLINE uint32_t draw_token(candidates draw, const step_output &output, ui
         float noise = random_gumbel(output.seed, output.position, token);
         winner = max(winner, ranked(noise - gap, token));
     });
-    return token_of(block_best(winner));
+    return token_of(cluster_best(winner));
 }
 
 /* Log-probabilities among the candidates. Tokens too far off to be drawn are listed too; the
@@ -348,13 +332,13 @@ __device__ __noinline__ void report_candidates(candidates draw, uint32_t token,
 {
     float mass = 0;
     draw.each([&](uint32_t, float gap) { mass += __expf(-gap); });
-    float log_total = logf(block_sum(mass));
+    float log_total = logf(cluster_sum(mass));
     auto logprob_of = [&](float logit) {
         return mode_gives_logits(logprobs_mode(output.logprobs_mode))
                    ? logit / draw.temperature
                    : (logit - draw.best) / draw.temperature - log_total;
     };
-    if (threadIdx.x == 0)
+    if (cluster_thread() == 0)
         result.chosen = {token, logprob_of(draw.row.logits[token])};
 
     bool is_filtered = output.temperature != 0;
@@ -364,9 +348,9 @@ __device__ __noinline__ void report_candidates(candidates draw, uint32_t token,
     draw.rounds = ~0ULL;
     u64 mine = wanted ? draw.best_below(~0ULL) : 0, last = 0;
     for (uint32_t i = 0; i < wanted; i++) {
-        u64 next = block_best(mine);
+        u64 next = cluster_best(mine);
         if (next == 0 || (i >= top_k && score_of(next) != score_of(last))) {
-            if (threadIdx.x == 0)
+            if (cluster_thread() == 0)
                 result.top[i] = {NO_TOKEN, 0};
             continue;
         }
@@ -376,26 +360,27 @@ __device__ __noinline__ void report_candidates(candidates draw, uint32_t token,
         result.top[i] = {token_of(mine), logprob_of(score_of(mine))};
         mine = draw.best_below(mine);
     }
-    __syncthreads();
+    await_cluster();
 }
 
 /* Adjusts the logits in place for the choice, and puts them back after it. `filtered` is where to
- * report the candidates, or NULL. `own_best` is this thread's best of the raw logits. */
-DEVICE_INLINE uint32_t choose(logit_row row, u64 own_best, const step_output &output,
+ * report the candidates, or NULL. Of the raw logits, `own_best` is this thread's best and `best`
+ * that of all. */
+DEVICE_INLINE uint32_t choose(logit_row row, u64 own_best, u64 best, const step_output &output,
                               step_adjustment *adjustments, step_result *filtered)
 {
-    for (uint32_t i = threadIdx.x; i < output.adjustments; i += SAMPLE_THREADS) {
+    for (uint32_t i = cluster_thread(); i < output.adjustments; i += cluster_threads()) {
         step_adjustment &change = adjustments[i];
         float raw = row.logits[change.token], z = raw + change.bias;
         z = (z > 0 ? z / change.repetition : z * change.repetition) - change.penalty;
         row.logits[change.token] = isnan(z) ? -INFINITY : fminf(z, FLT_MAX);
         change.bias = raw;
     }
-    __syncthreads();
-
-    if (output.adjustments || row.mask)
+    if (output.adjustments || row.mask) {
+        await_cluster();
         own_best = row.best_below(~0ULL);
-    u64 best = block_best(own_best);
+        best = cluster_best(own_best);
+    }
     uint32_t token = token_of(best);
     candidates draw = {row, score_of(best), 1, FARTHEST_GAP};
     if (best && output.temperature != 0) {
@@ -407,18 +392,19 @@ DEVICE_INLINE uint32_t choose(logit_row row, u64 own_best, const step_output &ou
     if (filtered && token != NO_TOKEN)
         report_candidates(draw, token, output, *filtered);
 
-    for (uint32_t i = threadIdx.x; i < output.adjustments; i += SAMPLE_THREADS)
+    for (uint32_t i = cluster_thread(); i < output.adjustments; i += cluster_threads())
         row.logits[adjustments[i].token] = adjustments[i].bias;
-    __syncthreads();
+    if (output.adjustments)
+        await_cluster();
     return token;
 }
 
 __global__ __launch_bounds__(SAMPLE_THREADS) void sample(step_metadata metadata, float *logits_OV,
                                                          uint32_t stride, step_result *results)
 {
-    const step_output output = metadata.outputs[blockIdx.x];
-    step_result &result = results[blockIdx.x];
-    logit_row row = {logits_OV + uint64_t(blockIdx.x) * stride, output.vocab, nullptr};
+    const step_output output = metadata.outputs[blockIdx.y];
+    step_result &result = results[blockIdx.y];
+    logit_row row = {logits_OV + uint64_t(blockIdx.y) * stride, output.vocab, nullptr};
 
     /* One pass finds this thread's best and its share of the softmax's denominator. */
     float largest = -3e38F, total = 0;
@@ -431,13 +417,14 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(step_metadata metadata,
         largest_token = logit > largest ? token : largest_token;
         largest = fmaxf(largest, logit);
     });
-    if (!__syncthreads_and(finite)) {
-        if (threadIdx.x == 0)
+    u64 mine = ranked(largest, largest_token), best = cluster_best(mine);
+    float top = score_of(best);
+    float log_total = logf(cluster_sum(finite ? total * __expf(largest - top) : NAN));
+    if (isnan(log_total)) {
+        if (cluster_thread() == 0)
             result.chosen = {NO_TOKEN, 0};
         return;
     }
-    u64 mine = ranked(largest, largest_token), best = block_best(mine);
-    float top = score_of(best), log_total = logf(block_sum(total * __expf(largest - top)));
     auto mode = logprobs_mode(output.logprobs_mode);
     if (mode_gives_logits(mode))
         top = log_total = 0;
@@ -448,7 +435,7 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(step_metadata metadata,
 
     /* Each round takes the best that is left, and only its warp looks for another. */
     for (uint32_t i = 0; !is_filtered && i < min(output.top_logprobs, output.vocab); i++) {
-        u64 taken = block_best(mine);
+        u64 taken = cluster_best(mine);
         if (!__any_sync(ALL_LANES, taken == mine))
             continue;
         u64 next = row.next_of_owner(taken);
@@ -462,19 +449,31 @@ __global__ __launch_bounds__(SAMPLE_THREADS) void sample(step_metadata metadata,
     if (token == NO_TOKEN) {
         if (output.mask != NO_MASK)
             row.mask = metadata.masks + uint64_t(output.mask) * (stride / 32);
-        __syncthreads();
+        if (output.adjustments)
+            await_cluster(); /* all have read the raw logits */
         token =
-            choose(row, ranked(largest, largest_token), output,
+            choose(row, ranked(largest, largest_token), best, output,
                    metadata.adjustments + output.first_adjustment, is_filtered ? &result : nullptr);
     }
-    if (threadIdx.x == 0 && (!is_filtered || token == NO_TOKEN))
+    if (cluster_thread() == 0 && (!is_filtered || token == NO_TOKEN))
         result.chosen = {token, token == NO_TOKEN ? 0 : row.logits[token] - top - log_total};
+}
+
+/* A few outputs would leave most of the card idle. Large clusters can't use all of it, since each
+ * lies within one group of multiprocessors. */
+static uint32_t blocks_for(uint32_t outputs, struct card card)
+{
+    if (outputs > card.pairs)
+        return 1;
+    return 5 * outputs <= card.pairs ? 8 : 5 * outputs <= 2 * card.pairs ? 4 : 2;
 }
 
 void sample_outputs(struct device *device, uint32_t outputs)
 {
-    launch_shape shape = {outputs, SAMPLE_THREADS};
+    uint32_t blocks = blocks_for(outputs, device->card);
+    launch_shape shape = {{blocks, outputs}, SAMPLE_THREADS};
     shape.overlaps = false;
+    shape.cluster_blocks = blocks > 1 ? blocks : 0;
     launch(device, sample, shape, device->space.metadata, device->space.logits,
            device->config.limits.vocab, device->results);
 }

@@ -20,4 +20,19 @@ SCENARIOS = {
     "sampling-262144": sampling(262144, 30),
 }
 
-RACECHECKED = ["small-sampling-few-tokens", "small-sampling-filtered-few-tokens"]
+# The fewer the outputs, the more blocks share each. These sizes get eight, four and two.
+SCENARIOS |= {
+    f"sampling-{outputs}-outputs-from-{first}{'-filtered' * filtered}": replace(
+        sampling(151936, outputs, runs=2), filtered_logprobs=filtered, first_variation=first
+    )
+    for outputs in (12, 24, 48)
+    for first in range(0, 48, outputs)
+    for filtered in (False, True)
+}
+SCENARIOS["small-sampling-few-outputs"] = replace(sampling(9001, 12), first_variation=8)
+
+RACECHECKED = [
+    "small-sampling-few-tokens",
+    "small-sampling-filtered-few-tokens",
+    "small-sampling-few-outputs",
+]
