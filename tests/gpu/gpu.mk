@@ -1,5 +1,5 @@
 # The tests that need a GPU.
-.PHONY: gpu-programs cuda-compiles test-gpu sanitize-long
+.PHONY: gpu-programs cuda-compiles test-gpu test-gpu-portable sanitize-long
 
 # `make lint` only has to know that the worker compiles and links. Unoptimized, where nvcc offers
 # that, it takes about half the time, and says of every wgmma that it will be slow. CUDA's headers
@@ -30,6 +30,11 @@ test-gpu: export LORAD_TEST_DEVICE := cuda
 test-gpu: gpu-programs $(PYTHON_READY) ## answers, kernels against their CPU twins, and compute-sanitizer
 	$(call pytest,$(BUILD),gpu,-n 16 --dist loadgroup -m 'not hub' $(GPU_TESTS))
 	$(call summary,gpu)
+
+# Ampere's PTX, as machine code for Hopper, takes every branch that other cards do.
+test-gpu-portable: export LORAD_TEST_PORTABLE := 1
+test-gpu-portable: ## the same on a Hopper GPU, with the kernels of the other cards
+	@$(MAKE) BUILD=$(BUILD)/portable CUDA_ARCHITECTURES=-gencode=arch=compute_80,code=sm_90 test-gpu
 
 sanitize-long: gpu-programs $(PYTHON_READY) ## prompts of up to 65,536 tokens under compute-sanitizer, whole and sharded
 	LORAD_BUILD=$(BUILD) $(PYTHON) -m tests.gpu.long_prompts $(SANITIZE_FLAGS)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.daemon import has_fp8_gemms
+from tests.support.daemon import has_fp8_gemms, runs_hopper_code
 from tests.twin.case import Case
 from tests.twin.compare import differences
 from tests.twin.driver import Driver, run_driver
@@ -17,7 +17,6 @@ from tests.twin.scenarios import MEMCHECKED, RACECHECKED, SCENARIOS, SUBJECTS
 from tests.twin.scenarios.gemms import in_fp8
 from tests.twin.scenarios.mixtures import TINY_MIXTURE, alone
 
-NO_FP8 = "only a Hopper GPU multiplies in FP8"
 COMPARED = [name for name in SCENARIOS if not name.startswith("slice")]
 SANITIZED = [("memcheck", name) for name in MEMCHECKED]
 SANITIZED += [(tool, name) for tool in ("racecheck", "synccheck") for name in RACECHECKED]
@@ -41,9 +40,16 @@ def folder(tmp_path):
     shutil.rmtree(tmp_path)
 
 
+def need_fp8(scenario):
+    m, rows = scenario.model, sum(sequence.rows for sequence in scenario.sequences)
+    suits_cublas = rows > 384 and not (m.group or m.hidden % 16 or m.intermediate % 16)
+    if not (runs_hopper_code() or has_fp8_gemms() and suits_cublas):
+        pytest.skip("this GPU keeps 16-bit activations in such a step")
+
+
 def compare(gpu, scenario, folder, wrapper=""):
-    if scenario.model.fp8_activations and not has_fp8_gemms():
-        pytest.skip(NO_FP8)
+    if scenario.model.fp8_activations:
+        need_fp8(scenario)
     case = Case(scenario)
     case.write(folder / "case", threads=min(len(os.sched_getaffinity(0)), 4))
     with ThreadPoolExecutor() as both:
@@ -64,11 +70,11 @@ def run(kind, case, folder):
     return run_driver(kind, folder / f"{kind}-case", folder / kind, isa=fastest_exact())
 
 
-@pytest.mark.skipif(not has_fp8_gemms(), reason=NO_FP8)
 @pytest.mark.parametrize(("rows", "hidden"), [(20, 1024), (20, 5120), (300, 5120), (600, 1024)])
 def test_a_norm_quantizes_what_it_stores(rows, hidden, folder):
     """The twin starts from the GPU's norm, since a last bit there can change an FP8 code."""
     scenario = in_fp8(replace(QWEN3, hidden=hidden), decode(rows, RANK_TERMS, [0]))
+    need_fp8(scenario)
     chained = run("cuda", Case(replace(scenario, kernels=("chained",))), folder)
     case = Case(replace(scenario, kernels=("swiglu",)))
     case.arrays["normed"] = chained["chained.normed"]

@@ -139,10 +139,18 @@ class Call:
         return (json.loads(frame) for frame in self.frames() if frame != "[DONE]")
 
 
-def has_fp8_gemms():
-    """Whether the tests' device multiplies in FP8 by default, as a Hopper GPU does."""
+def _compute_capability():
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    return DEVICE != "cpu" and subprocess.check_output(query, text=True).startswith("9.0")
+    return 0 if DEVICE == "cpu" else float(subprocess.check_output(query).split()[0])
+
+
+def has_fp8_gemms():
+    """Whether the tests' device multiplies in FP8 by default."""
+    return _compute_capability() >= 8.9
+
+
+def runs_hopper_code():
+    return _compute_capability() == 9 and "LORAD_TEST_PORTABLE" not in os.environ
 
 
 class Daemon:

@@ -5,9 +5,9 @@
 #include "kernels/random.h"
 #include "tests/unit/unit.h"
 
-static const struct card h100 = {132, 66, true}, h100_pcie = {114, 57, true},
-                         unpaired = {16, 0, true};
-static const struct card a100 = {108, 0, false};
+static const struct card h100 = {132, 66, true, true}, h100_pcie = {114, 57, true, true},
+                         unpaired = {16, 0, true, true};
+static const struct card a100 = {108, 0, false, false}, l40s = {142, 0, false, true};
 static const struct quant_format plain = {0}, fp8 = {.kind = QUANT_FP8};
 
 static struct gemm_problem problem_of(enum gemm_role role, uint32_t rows, uint32_t first_width,
@@ -63,17 +63,20 @@ static void check_choice(const struct gemm_problem *problem, struct card card)
     else if (by_wgmma)
         check_tiles(problem, choice, card);
 
-    /* The norms and the CPU's twin rely on this rule, whatever the shape. */
+    /* The norms and the CPU's twin rely on this rule. */
     bool asks = problem->fp8_activations && problem->quant.kind == QUANT_FP8 &&
                 problem->quant.group % 128 == 0;
-    assert_int_equal(choice.in_fp8, asks && card.is_hopper && problem->rows > 8);
-    assert_int_equal(choice.promotes, choice.in_fp8 && (problem->quant.group || problem->in_f16));
+    bool by_cublas = card.multiplies_fp8 && problem->rows > 384 && !problem->quant.group &&
+                     problem->columns % 16 == 0;
+    assert_int_equal(choice.in_fp8, asks && (card.is_hopper ? problem->rows > 8 : by_cublas));
+    assert_int_equal(choice.promotes,
+                     by_wgmma && choice.in_fp8 && (problem->quant.group || problem->in_f16));
 }
 
 static void test_every_choice_is_one_that_its_kernel_can_take(void **state)
 {
     (void)state;
-    const struct card cards[] = {h100, h100_pcie, unpaired, a100};
+    const struct card cards[] = {h100, h100_pcie, unpaired, a100, l40s};
     const struct quant_format formats[] = {
         plain, fp8, {QUANT_FP8, 128, false}, {QUANT_NF4, 64, false}};
     const uint32_t shapes[][3] = {{4096, 1024, 4096},  {14336, 14336, 4096}, {4096, 4096, 14336},
@@ -91,7 +94,7 @@ static void test_every_choice_is_one_that_its_kernel_can_take(void **state)
         problem.fp8_activations = bits >> 4 & 1;
         problem.in_f16 = bits >> 8 & 1;
         problem.sharded = bits >> 5 & 1;
-        check_choice(&problem, cards[bits >> 6 & 3]);
+        check_choice(&problem, cards[trial % COUNT_OF(cards)]);
     }
 }
 

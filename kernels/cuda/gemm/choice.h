@@ -10,6 +10,7 @@ struct card {
     uint32_t multiprocessors;
     uint32_t pairs; /* the clusters of two blocks that run at once, or 0 */
     bool is_hopper; /* it has TMA, wgmma and programmatic dependent launch */
+    bool multiplies_fp8;
 };
 
 enum gemm_role {
@@ -55,9 +56,9 @@ enum shrink_place {
 struct gemm_choice {
     enum gemm_kernel kernel;
     enum shrink_place shrink;
+    bool in_fp8;
 
     /* For GEMM_SPLIT_K and GEMM_FUSED. */
-    bool in_fp8;
     bool promotes; /* in FP8: each slab's sums are scaled and then added up in f32 */
     bool paired;   /* two blocks share each copy of x */
     uint32_t tile_rows;
@@ -100,9 +101,14 @@ static inline uint32_t most_bands_inside(struct card card)
     return SHRINK_ITEMS_PER_BLOCK * card.multiprocessors / MAX_STACKED;
 }
 
+static inline uint32_t most_mma_rows(struct card card)
+{
+    return card.is_hopper ? SHORT_TILE_ROWS : MOST_MMA_ROWS;
+}
+
 static inline bool step_is_in_fp8(bool fp8_activations, uint32_t rows, struct card card)
 {
-    return fp8_activations && card.is_hopper && rows > SHORT_TILE_ROWS;
+    return fp8_activations && card.multiplies_fp8 && rows > most_mma_rows(card);
 }
 
 static inline uint32_t output_tiles(const struct gemm_problem *problem, enum gemm_kernel kernel)
@@ -196,6 +202,13 @@ static inline bool can_fuse(const struct gemm_problem *problem)
     return problem->role == ROLE_RESIDUAL || problem->first_width % MATRIX_ROW_GROUP == 0;
 }
 
+/* It has no scales for groups of columns, and its rows start at multiples of 16 bytes. */
+static inline bool cublas_takes_fp8(const struct gemm_problem *problem)
+{
+    return problem->quant.kind == QUANT_FP8 && !problem->quant.group &&
+           problem->columns % 16 == 0 && problem->role != ROLE_HEAD && problem->role != ROLE_ROUTER;
+}
+
 /* With more rows, stream-K's many partial sums cost more than its even shares gain, and sooner in a
  * small matrix. Split-K has no sums in f32. */
 static inline uint32_t most_stream_k_rows(const struct gemm_problem *problem)
@@ -213,7 +226,7 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
     struct gemm_choice choice = {
         GEMM_MMA, short_blocks ? SHRINK_INSIDE : SHRINK_BEFORE, false, false, false, 0, 1, false};
     if (problem->role == ROLE_EXPERTS || problem->quant.kind == QUANT_MXFP4 ||
-        (quantized && rows <= (card.is_hopper ? SHORT_TILE_ROWS : MOST_MMA_ROWS)))
+        (quantized && rows <= most_mma_rows(card)))
         return choice;
 
     if (card.is_hopper && !quantized && fits_inside && rows <= most_stream_k_rows(problem)) {
@@ -258,6 +271,8 @@ static inline struct gemm_choice choose_gemm(const struct gemm_problem *problem,
     /* Beside a large GEMM, A x would only wait for room on the multiprocessors. */
     choice.kernel = GEMM_CUBLAS;
     choice.shrink = rows <= STREAMED_ROWS ? SHRINK_BESIDE : SHRINK_BEFORE;
+    choice.in_fp8 =
+        step_is_in_fp8(problem->fp8_activations, rows, card) && cublas_takes_fp8(problem);
     return choice;
 }
 

@@ -48,6 +48,13 @@ SHARED_INLINE float fp8_factor_unit(bool bf16)
     return bf16 ? 0x1p120F : 0x1p8F;
 }
 
+/* What takes the sums of an output's FP8 codes to real values, from its pair of scales. */
+template <typename T> DEVICE_INLINE float fp8_factor(uint32_t pair)
+{
+    float2 parts = unpack_pair<T>(pair);
+    return (parts.x + parts.y) * (1 / fp8_factor_unit(is_bf16<T>));
+}
+
 /* One matrix, or the first of the experts' alike ones. */
 struct chunked_matrix {
     const char *data;

@@ -18,7 +18,7 @@ struct known_shape {
 
 struct blas {
     cublasLtHandle_t handle;
-    std::map<std::tuple<uint32_t, uint32_t, bool>, known_shape> shapes;
+    std::map<std::tuple<uint32_t, uint32_t, bool, bool>, known_shape> shapes;
 };
 
 static uint32_t rung_above(uint32_t rows)
@@ -55,6 +55,11 @@ static cudaDataType data_type(enum dtype dtype)
     return dtype == DTYPE_F32 ? CUDA_R_32F : dtype == DTYPE_F16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
+static bool is_in_fp8(const gemm_job &job)
+{
+    return job.weight->quant.kind == QUANT_FP8;
+}
+
 /* cuBLAS is column-major, so it sees out^T = W x^T, with W stored transposed. */
 struct description {
     cublasLtMatmulDescOpaque_t operation;
@@ -64,14 +69,17 @@ struct description {
     {
         uint64_t width = job.weight->columns,
                  outputs = round_up(job.weight->rows, MATRIX_ROW_GROUP);
+        cudaDataType operands = is_in_fp8(job) ? CUDA_R_8F_E4M3 : data_type(dtype);
+        cudaDataType sums = data_type(job.is_f32()     ? DTYPE_F32
+                                      : is_in_fp8(job) ? DTYPE_F16
+                                                       : dtype);
         cublasOperation_t transposed = CUBLAS_OP_T;
         CHECK(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
         CHECK(cublasLtMatmulDescSetAttribute(&operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
                                              sizeof transposed));
-        CHECK(cublasLtMatrixLayoutInit(&weight, data_type(dtype), width, outputs, width));
-        CHECK(cublasLtMatrixLayoutInit(&x, data_type(dtype), width, job.rows, width));
-        CHECK(cublasLtMatrixLayoutInit(&out, data_type(job.is_f32() ? DTYPE_F32 : dtype), outputs,
-                                       job.rows, job.stride));
+        CHECK(cublasLtMatrixLayoutInit(&weight, operands, width, outputs, width));
+        CHECK(cublasLtMatrixLayoutInit(&x, operands, width, job.rows, width));
+        CHECK(cublasLtMatrixLayoutInit(&out, sums, outputs, job.rows, job.stride));
     }
 };
 
@@ -110,10 +118,9 @@ static bool suits(struct blas *blas, description &gemm_output, const cublasLtMat
 void cublas_gemm(const struct pass &pass, const gemm_job &job)
 {
     struct blas *blas = pass.device->blas;
-    known_shape &shape = blas->shapes
-                             .try_emplace({job.weight->rows, job.weight->columns, job.is_f32()},
-                                          known_shape{*job.weight, job, {}})
-                             .first->second;
+    std::tuple key = {job.weight->rows, job.weight->columns, job.is_f32(), is_in_fp8(job)};
+    known_shape &shape =
+        blas->shapes.try_emplace(key, known_shape{*job.weight, job, {}}).first->second;
     gemm_job rung = job;
     rung.rows = rung_above(job.rows);
     auto [known, is_new] = shape.choices.try_emplace(rung.rows);
@@ -125,8 +132,8 @@ void cublas_gemm(const struct pass &pass, const gemm_job &job)
     bool is_usable = rung.rows == job.rows || suits(blas, gemm_output, known->second);
     cublasLtMatmulAlgo_t choice = is_usable ? known->second : choose(blas, gemm_output);
 
-    const float one = 1, zero = 0;
-    CHECK(cublasLtMatmul(blas->handle, &gemm_output.operation, &one, job.weight->data,
+    const float alpha = is_in_fp8(job) ? 1 / fp8_sum_divisor(job.weight->columns) : 1, zero = 0;
+    CHECK(cublasLtMatmul(blas->handle, &gemm_output.operation, &alpha, job.weight->data,
                          &gemm_output.weight, job.x, &gemm_output.x, &zero, job.out,
                          &gemm_output.out, job.out, &gemm_output.out, &choice, pass.space.cublas,
                          CUBLAS_WORKSPACE_BYTES, pass.device->stream));
@@ -139,7 +146,9 @@ void blas_load_kernels(const struct pass &pass)
         gemm_job job = shape.job;
         job.weight = &shape.weight;
         uint32_t most = job.module == MODULE_HEAD ? limits.outputs : limits.rows;
-        for (job.rows = pass.card().is_hopper ? STREAMED_ROWS : 0;
+        for (job.rows = is_in_fp8(job)          ? MOST_MMA_ROWS
+                        : pass.card().is_hopper ? STREAMED_ROWS
+                                                : 0;
              job.rows < most && !has_failed();) {
             job.rows = std::min(job.rows + 1 + job.rows / 256, most);
             cublas_gemm(pass, job);

@@ -33,6 +33,10 @@ static uint32_t multiply(const struct pass &pass, gemm_job job, gemm_choice choi
         fused_gemm(pass, job, x, choice);
         break;
     case GEMM_CUBLAS:
+        if (choice.in_fp8) {
+            cublas_fp8_gemm(pass, job);
+            break;
+        }
         matrix plain =
             job.weight->quant.kind == QUANT_NONE ? *job.weight : dequantized(pass, *job.weight);
         job.weight = &plain;

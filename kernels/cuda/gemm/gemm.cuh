@@ -86,10 +86,18 @@ queued_gemm queue_gemm(const struct pass &pass, const gemm_job &job);
 /* The kernels. `x` is job.x in the order of the weight's columns. Those that don't take their
  * splits from the choice return the number of partial sums. */
 void cublas_gemm(const struct pass &pass, const gemm_job &job);
+void cublas_fp8_gemm(const struct pass &pass, gemm_job job);
 uint32_t mma_gemm(const struct pass &pass, const gemm_job &job, const void *x, bool shrinks);
 uint32_t stream_k_gemm(const struct pass &pass, const gemm_job &job);
 void split_k_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice);
 void fused_gemm(const struct pass &pass, const gemm_job &job, const void *x, gemm_choice choice);
+
+/* cublas_gemm takes a plain weight, or else FP8 codes for it and for x, row-major. It then leaves
+ * its sums in f16 and divided by this, which keeps the largest, 448^2 for each column, finite. */
+SHARED_INLINE float fp8_sum_divisor(uint32_t columns)
+{
+    return 4.0F * columns;
+}
 
 /* grouped.cu: where takes_grouped says so, runs the experts on the slots of space.routing. `x` has
  * the step's rows, and each slot's result goes to space.gemm_output. */

@@ -433,13 +433,6 @@ DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipelin
     }
 }
 
-/* What takes the sums of an output's FP8 codes to real values, from its pair of scales. */
-template <typename T> DEVICE_INLINE float fp8_factor(uint32_t pair)
-{
-    float2 parts = unpack_pair<T>(pair);
-    return (parts.x + parts.y) * (1 / fp8_factor_unit(is_bf16<T>));
-}
-
 /* The tensor cores sum one slab, in registers of its own, for which a tall tile goes in pieces. One
  * warp group scales and adds those while the other's MMAs run. */
 template <typename T, int N, int SLABS, int SUMS>

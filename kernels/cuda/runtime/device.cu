@@ -168,6 +168,7 @@ struct device *device_open(const device_config *config, uint64_t weight_bytes)
     device->config = *config;
     device->card.multiprocessors = card.multiProcessorCount;
     device->card.is_hopper = runs_hopper_code();
+    device->card.multiplies_fp8 = 10 * card.major + card.minor >= 89;
     device->card.pairs = device->card.is_hopper ? count_pairs(card.multiProcessorCount) : 0;
     device->shared_bytes = card.sharedMemPerBlockOptin;
     device->memory_bytes = card.totalGlobalMem;

@@ -77,8 +77,10 @@ def test_dummy_weights_are_the_same_ones_quantized(tiny, serve):
 
 
 def scored(serve, model, *flags):
+    """In a step that is long enough for FP8 activations on any GPU that has them."""
     daemon = serve(model, "--dtype", "f32" if DEVICE == "cpu" else "f16", *flags)
-    reply = daemon.post("/v1/completions", request_body("base", list(range(40)), 1, echo=True)).ok()
+    tokens = [i % 250 for i in range(400)]
+    reply = daemon.post("/v1/completions", request_body("base", tokens, 1, echo=True)).ok()
     return np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1:-1])
 
 
@@ -94,7 +96,7 @@ def test_fp8_activations_cost_about_as_much_as_fp8_weights(tiny, serve):
     assert np.array_equal(auto, off if DEVICE == "cpu" else on)
 
 
-@pytest.mark.skipif(not has_fp8_gemms(), reason="only a Hopper GPU takes FP8 activations unasked")
+@pytest.mark.skipif(not has_fp8_gemms(), reason="only some GPUs take FP8 activations unasked")
 @pytest.mark.parametrize(
     ("name", "inputs", "setting"),
     [
@@ -132,6 +134,14 @@ def test_the_plan_counts_codes_and_scales(tiny, name, quantized_bytes, plain_byt
     plain = json.loads(plan(tiny.model("qwen2-quantized")).stdout)
     report = json.loads(plan(quantized_model(tiny, name)).stdout)
     assert report["weights"] == plain["weights"] - plain_bytes + quantized_bytes
+
+
+@pytest.mark.parametrize(("setting", "in_fp8"), [("auto", True), ("off", False)])
+def test_the_plan_for_a_gpu_says_whether_activations_are_fp8(tiny, setting, in_fp8):
+    flags = "plan", "--model", tiny.model(), "--device-memory", "80G", "--quantize", "fp8"
+    flags += "--fp8-activations", setting
+    assert json.loads(run_lorad(*flags, "--json").stdout)["fp8_activations"] is in_fp8
+    assert ("FP8 activations" in run_lorad(*flags).stdout) is in_fp8
 
 
 def test_each_checkpoint_has_its_own_fingerprint(tiny):

@@ -55,6 +55,7 @@ SCENARIOS = {
     "qwen3-in-fp8-crowd-f16": in_fp8(QWEN3, CROWD, CROWD_RANKS, "f16"),
     "odd-widths-in-fp8-mixed": in_fp8(ODD_WIDTHS, mixed(RANK_TERMS, 400)),
     "narrow-in-fp8-decode-f16": in_fp8(NARROW, decode(70, RANK_TERMS), dtype="f16"),
+    "narrow-in-fp8-long-mixed": in_fp8(NARROW, mixed(RANK_TERMS, 300)),
     "narrow-blocks-in-fp8-decode": in_fp8(NARROW, decode(23, RANK_TERMS), group=128),
     "narrow-blocks-in-fp8-mixed": in_fp8(NARROW, mixed(RANK_TERMS, 97), group=128),
     "narrow-long-blocks-in-fp8-decode": in_fp8(NARROW, decode(40, RANK_TERMS), group=384),
@@ -162,6 +163,6 @@ SCENARIOS |= {
 }
 
 MEMCHECKED = ["narrow-experts-mxfp4-mixed", "narrow-experts-graph", "narrow-blocks-in-fp8-mixed"]
-MEMCHECKED += ["thin-prompt-f16"]
+MEMCHECKED += ["thin-prompt-f16", "narrow-in-fp8-long-mixed"]
 RACECHECKED = ["small-nf4-decode", "small-in-fp8-decode", "small-in-fp8-mixed"]
 RACECHECKED += ["narrow-experts-bf16-mixed"]
