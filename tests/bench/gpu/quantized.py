@@ -10,7 +10,7 @@ from tests.bench.rig import Figure
 
 ADAPTERS = 32
 BATCHES = (1, 32, 128)
-PROMPTS = (256, 8192)
+PROMPTS = (256, 1024, 8192)
 CASES = (
     *(f"{requests} on {min(requests, ADAPTERS)}" for requests in BATCHES),
     *(f"first token of {tokens:,} tokens" for tokens in PROMPTS),
@@ -18,10 +18,10 @@ CASES = (
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 # How many times as fast each of the cases has to be.
 TARGETS = {
-    "nf4": (2, 1.4, 0.95, 0.95, 0.95),
-    "gptq": (2, 1.4, 0.95, 0.95, 0.95),
-    "int8": (1.4, None, None, None, None),
-    "fp8": (1.4, None, None, None, None),
+    "nf4": (2, 1.4, 0.95, 0.95, 0.95, 0.95),
+    "gptq": (2, 1.4, 0.95, 0.95, 0.95, 0.95),
+    "int8": (1.4, None, None, None, None, None),
+    "fp8": (1.4, None, None, None, None, None),
 }
 
 
