@@ -33,13 +33,15 @@ static bool begin_preload(struct scheduler *scheduler, struct order *order, stru
 static enum order_progress check_preload(const struct scheduler *scheduler,
                                          const struct order *order, struct error *err)
 {
-    (void)scheduler;
     if (order->kind == ENGINE_PIN && !subject(order)->pinned) {
         error_set(err, ERR_CONFLICT, "", "%s was unpinned while it loaded",
                   subject(order)->facts.name);
         return ORDER_FAILED;
     }
-    return mix_wait_cause(order->mix) == WAIT_NONE ? ORDER_DONE : ORDER_PENDING;
+    if (mix_wait_cause(order->mix) == WAIT_NONE)
+        return ORDER_DONE;
+    /* The ceiling may have fallen since it began. */
+    return admission_check_ceiling(scheduler, order->mix, NULL, err) ? ORDER_PENDING : ORDER_FAILED;
 }
 
 /* The most pages that one request, present or to come, needs beside the pins and this version. */

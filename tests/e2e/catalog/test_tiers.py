@@ -123,6 +123,21 @@ def test_a_fraction_that_shuts_a_canary_out_is_told_before_and_after(serve, tiny
     wait_until(lambda: re.search(r"warning: request .*sql@2 needs", ctl.daemon.log), "a warning")
 
 
+def test_a_preload_that_a_lower_fraction_overtakes_is_refused_and_not_loaded_again(ctl):
+    daemon = ctl.daemon
+    admin(daemon, "evict", names=["r5"])
+    swaps = daemon.status()["swaps"]["count"]
+    with daemon.workers_paused():
+        preload = daemon.send("POST", "/admin/preload", {"names": ["r5"]})
+        wait_until(lambda: device(ctl)["memory"]["adapters"] > 0, "the copy to start")
+        fraction = daemon.send("POST", "/admin/fraction", {"value": 0})
+        wait_until(lambda: device(ctl)["adapter_ceiling"] == 0, "the ceiling to fall")
+    lowered, refusal = fraction.reply().ok(), preload.reply().text
+    assert daemon.status()["swaps"]["count"] == swaps + 1
+    assert lowered["adapters"] == 0
+    assert "but the adapter ceiling is 0" in refusal
+
+
 def test_a_preview_says_what_a_lower_fraction_evicts(serve, tiny):
     ctl = Loractl(serve(tiny.model(), adapters=tiny.adapters("abcd")))
     size = ctl.json("preload", "*")[0]["bytes"]
