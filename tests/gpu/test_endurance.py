@@ -7,7 +7,8 @@ from tests.support.daemon import BUILD
 
 
 def test_blocks_that_share_their_inputs_outlast_each_others_signals():
-    """With no adapter and hardly any attention, nearly all the time goes to GEMMs in pairs."""
+    """With no adapter and hardly any attention, nearly all the time goes to GEMMs in pairs. Without
+    await_releases, an H100 failed within 7 s of such steps."""
     shrunk = ["--layers", "4", "--set", "vocab_size=1024", "--context", "16"]
     cases = ["65:0", "96:0", "128:0"]
     command = [BUILD / "tests/bench/step", CONFIG, *shrunk, "--runs", "4000", *cases]
