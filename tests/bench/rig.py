@@ -64,10 +64,13 @@ def measure_card(device: str) -> dict[str, Any]:
 class UnbrokenDaemon(Daemon):
     """Requests outlive a worker, so without this its death would only look like slowness."""
 
-    def stop(self) -> None:
-        super().stop()
+    def check(self) -> None:
         if deaths := self.log.count("the worker died"):
             raise RuntimeError(f"the worker died {deaths} times")
+
+    def stop(self) -> None:
+        super().stop()
+        self.check()
 
 
 class Rig:
@@ -104,7 +107,7 @@ class Rig:
         shutil.copy(self.config, self.folder / name / "config.json")
         return self.folder / name
 
-    def serve(self, *flags: object, model: Path | None = None) -> Daemon:
+    def serve(self, *flags: object, model: Path | None = None) -> UnbrokenDaemon:
         """With the defaults that a user gets, and seeded weights unless a model is given."""
         flags += ("--device", self.device, "--log-level", "warning")
         if model is None:

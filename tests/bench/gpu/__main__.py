@@ -49,14 +49,17 @@ class Notebook:
         self.path.write_text(json.dumps(self.results, indent=1) + "\n")
         print(f"{time.perf_counter() - self.started_s:4.0f} s  {part}: {text}", file=sys.stderr)
 
-    def take(self, part: str, work: Callable[[], Any]) -> None:
-        """The work gives dataclasses one by one, or its whole result as JSON."""
+    def take(self, part: str, work: Callable[[], Any], check: Callable[[], None]) -> None:
+        """The work gives dataclasses one by one, or its whole result as JSON. Each is kept only if
+        `check` then passes."""
         try:
             found = work()
             if isinstance(found, dict | float):
+                check()
                 self.results[part] = found
                 return self._note(part, "done")
             for item in found:
+                check()
                 self.results.setdefault(part, []).append(asdict(item))
                 self._note(part, item)
         except Exception:
@@ -119,7 +122,7 @@ def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> 
         for part in arguments.only:
             if part in alone:
                 shared.close()
-            notebook.take(part, (sharing | alone)[part])
+            notebook.take(part, (sharing | alone)[part], shared.check)
 
 
 def main() -> None:

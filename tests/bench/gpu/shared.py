@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.bench.rig import RANK, Rig, control
+from tests.bench.rig import RANK, Rig, UnbrokenDaemon, control
 from tests.support.daemon import Daemon
 
 
@@ -14,7 +14,7 @@ class SharedDaemon(ExitStack):
         super().__init__()
         self.rig = rig
         self._model = model
-        self._running: dict[tuple[object, ...], Daemon] = {}
+        self._running: dict[tuple[object, ...], UnbrokenDaemon] = {}
         self._names: list[str] = []
 
     def serve(self, adapters: int, *flags: object) -> tuple[Daemon, list[str]]:
@@ -30,3 +30,7 @@ class SharedDaemon(ExitStack):
         if adapters:
             control(daemon, "preload", *self._names[:adapters])
         return daemon, self._names[:adapters]
+
+    def check(self) -> None:
+        for daemon in self._running.values():
+            daemon.check()
