@@ -61,12 +61,16 @@ def measure_card(device: str) -> dict[str, Any]:
     return {"name": "One CPU core"} | rates
 
 
+class WorkerDiedError(RuntimeError):
+    pass
+
+
 class UnbrokenDaemon(Daemon):
     """Requests outlive a worker, so without this its death would only look like slowness."""
 
     def check(self) -> None:
         if deaths := self.log.count("the worker died"):
-            raise RuntimeError(f"the worker died {deaths} times")
+            raise WorkerDiedError(f"the worker died {deaths} times")
 
     def stop(self) -> None:
         super().stop()

@@ -30,7 +30,15 @@ from tests.bench.gpu import (
 )
 from tests.bench.gpu.families import FAMILIES, measure_delta_peer, measure_family
 from tests.bench.gpu.shared import SharedDaemon
-from tests.bench.rig import CONFIG, CONFIGS, Figure, Rig, measure_card, measure_rates
+from tests.bench.rig import (
+    CONFIG,
+    CONFIGS,
+    Figure,
+    Rig,
+    WorkerDiedError,
+    measure_card,
+    measure_rates,
+)
 from tests.support.daemon import BUILD
 
 NEEDING_RATES = {"first", "traffic", "fp8-traffic", "nf4-traffic", "saturated", *FAMILIES}
@@ -51,7 +59,7 @@ class Notebook:
 
     def take(self, part: str, work: Callable[[], Any], check: Callable[[], None]) -> None:
         """The work gives dataclasses one by one, or its whole result as JSON. Each is kept only if
-        `check` then passes."""
+        `check` then passes, and none is if a worker died."""
         try:
             found = work()
             if isinstance(found, dict | float):
@@ -62,7 +70,9 @@ class Notebook:
                 check()
                 self.results.setdefault(part, []).append(asdict(item))
                 self._note(part, item)
-        except Exception:
+        except Exception as failure:
+            if isinstance(failure, WorkerDiedError):
+                self.results.pop(part, None)
             self.failed.append(part)
             self._note(part, traceback.format_exc())
 

@@ -240,9 +240,9 @@ def publish(runs: list[Results]) -> None:
     sections = {section.partition("\n")[0]: section.strip() for section in found if section.strip()}
     new = "\n\n".join(sections.values())
     PAGE.write_text(f"{before}<!-- make bench -->\n\n{new}\n\n<!-- end -->\n{after}")
-    CHART.parent.mkdir(exist_ok=True)
-    compared = (_latest(own, "decode", "peer") for own in _by_card(runs).values())
-    CHART.write_text(chart(next(filter(None, compared))))
+    first_card = next(iter(sections)).removeprefix("### ")
+    if compared := _latest(_by_card(runs).get(first_card, []), "decode", "peer"):
+        CHART.write_text(chart(compared))
 
 
 def main() -> None:
