@@ -112,6 +112,15 @@ static void test_tiles_fill_the_card_at_any_number_of_rows(void **state)
     }
 }
 
+/* Tiles of 128 rows would fill the card as well, but dequantize W twice as often. */
+static void test_quantized_weights_get_the_taller_of_two_tilings_that_fit(void **state)
+{
+    (void)state;
+    struct gemm_problem problem = problem_of(ROLE_GATE_UP, 512, 14336, 14336, 4096);
+    problem.quant = (struct quant_format){QUANT_NF4, 64, false};
+    assert_int_equal(choose_gemm(&problem, h100).tile_rows, 256);
+}
+
 static void test_routers_experts_and_the_head_keep_their_own_kernels(void **state)
 {
     (void)state;
@@ -151,6 +160,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_choice_is_one_that_its_kernel_can_take),
         cmocka_unit_test(test_tiles_fill_the_card_at_any_number_of_rows),
+        cmocka_unit_test(test_quantized_weights_get_the_taller_of_two_tilings_that_fit),
         cmocka_unit_test(test_routers_experts_and_the_head_keep_their_own_kernels),
         cmocka_unit_test(test_experts_are_grouped_where_the_fused_gemm_can_take_them),
     };

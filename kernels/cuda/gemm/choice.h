@@ -123,19 +123,30 @@ static inline bool dequantizes(const struct gemm_problem *problem, struct gemm_c
     return problem->quant.kind != QUANT_NONE && !choice.in_fp8;
 }
 
-/* A rough model of an H100, in cycles, which only has to rank tilings. A slab is 128 bytes of each
- * row of x. It takes as long as the slowest of the tensor cores, L2 and dequantizing. */
+/* What a slab, which is 128 bytes of each row of x, takes of the tensor cores and for dequantizing.
+ * A stage of the fused GEMM has only one, so there the lower a tile, the less of that is hidden. */
+static inline uint64_t multiplying_cycles(const struct gemm_problem *problem,
+                                          struct gemm_choice choice)
+{
+    uint64_t rows = choice.tile_rows;
+    if (!dequantizes(problem, choice))
+        return 4 * rows;
+    return choice.kernel == GEMM_FUSED ? 256 + 3 * rows : larger_of(4 * rows, 240);
+}
+
+/* A rough model of an H100, in cycles, which only has to rank tilings. A slab takes as long as the
+ * slower of multiplying and L2. */
 static inline uint64_t estimate_cycles(const struct gemm_problem *problem,
                                        struct gemm_choice choice, struct card card)
 {
     const uint64_t memory_bytes_per_cycle = 1900, l2_bytes_per_cycle = 37; /* to one block */
-    const uint64_t partial_bytes_per_cycle = 1200, dequantize_cycles = 240, tile_cycles = 1200;
+    const uint64_t partial_bytes_per_cycle = 1200, tile_cycles = 1200;
     bool in_registers = dequantizes(problem, choice);
     uint64_t blocks = choice.paired ? 2 : 1, rows = choice.tile_rows;
     uint64_t slabs = divide_up(problem->columns, choice.in_fp8 ? 128 : 64);
     uint64_t weight_bytes =
         (uint64_t)TILE_OUTPUTS * (in_registers ? 8 * code_bits(problem->quant.kind) : 128);
-    uint64_t slab_cycles = larger_of(larger_of(4 * rows, in_registers ? dequantize_cycles : 0),
+    uint64_t slab_cycles = larger_of(multiplying_cycles(problem, choice),
                                      (weight_bytes + 128 * rows / blocks) / l2_bytes_per_cycle);
 
     uint64_t columns_of_tiles = output_tiles(problem, choice.kernel);

@@ -351,19 +351,23 @@ template <typename T, int KIND> DEVICE_INLINE uint2 load_scales(const char *own)
     }
 }
 
-/* The first operands for a chunk's four units of 16 columns. scales_of(unit) gives theirs. */
-template <typename T, int KIND, typename Scales>
-DEVICE_INLINE void dequantize_chunk(uint4 (&weights)[4], const consumer &me, const char *chunk,
-                                    Scales scales_of, const nf4_table &table)
-{
-    constexpr uint32_t PIECE_BYTES = 512, BITS = operand_kind<KIND>::BITS;
-    const char *pieces = chunk + me.warp % 2 * BITS / 4 * PIECE_BYTES;
-    [[maybe_unused]] uint4 packed;
-    if constexpr (BITS == 4)
-        packed = load_matrices<false>(pieces + 16 * place_of_lane(lane_id() % 8, lane_id() / 8));
-#pragma unroll
-    for (uint32_t unit = 0; unit < 4; unit++) {
-        uint2 scales = scales_of(unit);
+/* A consumer's part of a chunk in shared memory. */
+template <typename T, int KIND> struct staged_chunk {
+    static constexpr uint32_t PIECE_BYTES = 512, BITS = operand_kind<KIND>::BITS;
+    const char *pieces;
+    uint4 packed;
+
+    DEVICE_INLINE void open(const consumer &me, const char *chunk)
+    {
+        pieces = chunk + me.warp % 2 * BITS / 4 * PIECE_BYTES;
+        if constexpr (BITS == 4)
+            packed =
+                load_matrices<false>(pieces + 16 * place_of_lane(lane_id() % 8, lane_id() / 8));
+    }
+
+    /* The first operand for one of its four units of 16 columns. */
+    DEVICE_INLINE uint4 dequantize(uint32_t unit, uint2 scales, const nf4_table &table) const
+    {
         auto pair_for = [&](uint32_t output, uint32_t half) {
             uint32_t scale = output ? scales.y : scales.x;
             if constexpr (BITS == 4) {
@@ -376,56 +380,57 @@ DEVICE_INLINE void dequantize_chunk(uint4 (&weights)[4], const consumer &me, con
                                                 lane_in_quad(), scale, table);
             }
         };
-        weights[unit] = {pair_for(0, 0), pair_for(1, 0), pair_for(0, 1), pair_for(1, 1)};
+        return {pair_for(0, 0), pair_for(1, 0), pair_for(0, 1), pair_for(1, 1)};
     }
-}
+};
 
-/* One warp group dequantizes while the other's MMAs run, or its own for the slabs before. */
+/* One warp group dequantizes while the other's MMAs run, or its own for the units before. None of
+ * them runs on into the next stage, since ptxas would then serialize them all. */
 template <typename T, int KIND, int N, int SLABS, int SUMS>
 DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipeline &line,
                                          const gemm_tile &tile, const consumer &me,
                                          ring_cursor &ring, const nf4_table &table)
 {
     using kind = operand_kind<KIND>;
-    constexpr uint32_t AT_ONCE = SLABS > 1 ? 2 : 1;
+    constexpr uint32_t UNITS = 4 * SLABS, AT_ONCE = SLABS > 1 ? 8 : kind::BITS == 4 ? 2 : 4;
     constexpr uint32_t GROUP_BYTES = MATRIX_ROW_GROUP * kind::SCALE_BYTES;
     uint32_t slab_step = line.schedule.tile_rows * SLAB_ROW_BYTES / 16;
 
 #pragma unroll 1
     for (uint32_t step = 0; step < tile.steps; step++) {
-        uint32_t first_unit = (tile.first_step + step) * SLABS * 4,
+        uint32_t first_unit = (tile.first_step + step) * UNITS,
                  first_group = line.weight.group_of(first_unit);
         const char *stage = ring.await_full();
         const char *chunks = stage + line.weight_offset +
                              me.half() * SLABS * kind::HALF_SLAB_BYTES +
                              me.strip() * kind::CHUNK_BYTES;
-        const char *scales = stage + line.scale_offset +
+        const char *groups = stage + line.scale_offset +
                              me.warp / 2 * line.stage_groups * GROUP_BYTES +
                              me.first_output() % MATRIX_ROW_GROUP * kind::SCALE_BYTES;
         uint64_t x = operand_at(stage);
-        uint4 weights[SLABS][4];
+        staged_chunk<T, KIND> chunk;
+        uint2 scales;
 #pragma unroll
-        for (uint32_t first = 0; first < SLABS; first += AT_ONCE) {
+        for (uint32_t first = 0; first < UNITS; first += AT_ONCE) {
+            uint4 weights[AT_ONCE];
 #pragma unroll
-            for (uint32_t slab = first; slab < first + AT_ONCE; slab++) {
-                auto scales_of = [&](uint32_t unit) {
-                    uint32_t group =
-                        KIND == QUANT_NF4
-                            ? slab
-                            : line.weight.group_of(first_unit + 4 * slab + unit) - first_group;
-                    return load_scales<T, KIND>(scales + group * GROUP_BYTES);
-                };
-                dequantize_chunk<T, KIND>(weights[slab], me, chunks + slab * kind::HALF_SLAB_BYTES,
-                                          scales_of, table);
+            for (uint32_t unit = first; unit < first + AT_ONCE; unit++) {
+                uint32_t slab = unit / 4,
+                         group = KIND == QUANT_NF4
+                                     ? slab
+                                     : line.weight.group_of(first_unit + unit) - first_group;
+                if (unit % 4 == 0)
+                    chunk.open(me, chunks + slab * kind::HALF_SLAB_BYTES);
+                if (unit % 4 == 0 || KIND != QUANT_NF4)
+                    scales = load_scales<T, KIND>(groups + group * GROUP_BYTES);
+                weights[unit - first] = chunk.dequantize(unit % 4, scales, table);
             }
-#pragma unroll
-            for (uint32_t slab = first; slab < first + AT_ONCE; slab++)
-                pin(weights[slab]);
+            pin(weights);
             wgmma_begin();
 #pragma unroll
-            for (uint32_t i = 4 * first; i < 4 * (first + AT_ONCE); i++)
-                wgmma<N>::template registers<T>(sums, weights[i / 4][i % 4],
-                                                x + i / 4 * slab_step + i % 4 * 2);
+            for (uint32_t unit = first; unit < first + AT_ONCE; unit++)
+                wgmma<N>::template registers<T>(sums, weights[unit - first],
+                                                x + unit / 4 * slab_step + unit % 4 * 2);
             wgmma_commit();
         }
         wgmma_wait<0>();
