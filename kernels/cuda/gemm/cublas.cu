@@ -18,7 +18,7 @@ struct known_shape {
 
 struct blas {
     cublasLtHandle_t handle;
-    std::map<std::tuple<uint32_t, uint32_t, bool, bool>, known_shape> shapes;
+    std::map<std::tuple<uint32_t, uint32_t, cudaDataType, cudaDataType>, known_shape> shapes;
 };
 
 static uint32_t rung_above(uint32_t rows)
@@ -55,9 +55,18 @@ static cudaDataType data_type(enum dtype dtype)
     return dtype == DTYPE_F32 ? CUDA_R_32F : dtype == DTYPE_F16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
-static bool is_in_fp8(const gemm_job &job)
+struct arithmetic {
+    cudaDataType operands, sums;
+    float alpha;
+};
+
+/* A quantized W gets here only as the bare codes of cublas_fp8.cu. */
+static arithmetic arithmetic_of(const struct pass &pass, const gemm_job &job)
 {
-    return job.weight->quant.kind == QUANT_FP8;
+    if (job.weight->quant.kind == QUANT_FP8)
+        return {CUDA_R_8F_E4M3, CUDA_R_16F, 1 / fp8_sum_divisor(job.weight->columns)};
+    cudaDataType plain = data_type(pass.config().weight_dtype);
+    return {plain, job.is_f32() ? CUDA_R_32F : plain, 1};
 }
 
 /* cuBLAS is column-major, so it sees out^T = W x^T, with W stored transposed. */
@@ -65,21 +74,17 @@ struct description {
     cublasLtMatmulDescOpaque_t operation;
     cublasLtMatrixLayoutOpaque_t weight, x, out;
 
-    description(const gemm_job &job, enum dtype dtype)
+    description(const gemm_job &job, arithmetic in)
     {
         uint64_t width = job.weight->columns,
                  outputs = round_up(job.weight->rows, MATRIX_ROW_GROUP);
-        cudaDataType operands = is_in_fp8(job) ? CUDA_R_8F_E4M3 : data_type(dtype);
-        cudaDataType sums = data_type(job.is_f32()     ? DTYPE_F32
-                                      : is_in_fp8(job) ? DTYPE_F16
-                                                       : dtype);
         cublasOperation_t transposed = CUBLAS_OP_T;
         CHECK(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
         CHECK(cublasLtMatmulDescSetAttribute(&operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
                                              sizeof transposed));
-        CHECK(cublasLtMatrixLayoutInit(&weight, operands, width, outputs, width));
-        CHECK(cublasLtMatrixLayoutInit(&x, operands, width, job.rows, width));
-        CHECK(cublasLtMatrixLayoutInit(&out, sums, outputs, job.rows, job.stride));
+        CHECK(cublasLtMatrixLayoutInit(&weight, in.operands, width, outputs, width));
+        CHECK(cublasLtMatrixLayoutInit(&x, in.operands, width, job.rows, width));
+        CHECK(cublasLtMatrixLayoutInit(&out, in.sums, outputs, job.rows, job.stride));
     }
 };
 
@@ -118,22 +123,23 @@ static bool suits(struct blas *blas, description &gemm_output, const cublasLtMat
 void cublas_gemm(const struct pass &pass, const gemm_job &job)
 {
     struct blas *blas = pass.device->blas;
-    std::tuple key = {job.weight->rows, job.weight->columns, job.is_f32(), is_in_fp8(job)};
+    arithmetic in = arithmetic_of(pass, job);
+    std::tuple key = {job.weight->rows, job.weight->columns, in.operands, in.sums};
     known_shape &shape =
         blas->shapes.try_emplace(key, known_shape{*job.weight, job, {}}).first->second;
     gemm_job rung = job;
     rung.rows = rung_above(job.rows);
     auto [known, is_new] = shape.choices.try_emplace(rung.rows);
     if (is_new) {
-        description larger(rung, pass.config().weight_dtype);
+        description larger(rung, in);
         known->second = choose(blas, larger);
     }
-    description gemm_output(job, pass.config().weight_dtype);
+    description gemm_output(job, in);
     bool is_usable = rung.rows == job.rows || suits(blas, gemm_output, known->second);
     cublasLtMatmulAlgo_t choice = is_usable ? known->second : choose(blas, gemm_output);
 
-    const float alpha = is_in_fp8(job) ? 1 / fp8_sum_divisor(job.weight->columns) : 1, zero = 0;
-    CHECK(cublasLtMatmul(blas->handle, &gemm_output.operation, &alpha, job.weight->data,
+    const float zero = 0;
+    CHECK(cublasLtMatmul(blas->handle, &gemm_output.operation, &in.alpha, job.weight->data,
                          &gemm_output.weight, job.x, &gemm_output.x, &zero, job.out,
                          &gemm_output.out, job.out, &gemm_output.out, &choice, pass.space.cublas,
                          CUBLAS_WORKSPACE_BYTES, pass.device->stream));
@@ -146,10 +152,10 @@ void blas_load_kernels(const struct pass &pass)
         gemm_job job = shape.job;
         job.weight = &shape.weight;
         uint32_t most = job.module == MODULE_HEAD ? limits.outputs : limits.rows;
-        for (job.rows = is_in_fp8(job)          ? MOST_MMA_ROWS
-                        : pass.card().is_hopper ? STREAMED_ROWS
-                                                : 0;
-             job.rows < most && !has_failed();) {
+        job.rows = shape.weight.quant.kind == QUANT_FP8 ? MOST_MMA_ROWS
+                   : pass.card().is_hopper              ? STREAMED_ROWS
+                                                        : 0;
+        while (job.rows < most && !has_failed()) {
             job.rows = std::min(job.rows + 1 + job.rows / 256, most);
             cublas_gemm(pass, job);
         }
