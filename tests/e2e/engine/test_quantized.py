@@ -77,8 +77,10 @@ def test_dummy_weights_are_the_same_ones_quantized(tiny, serve):
 
 
 def scored(serve, model, *flags):
-    """In a step that is long enough for FP8 activations on any GPU that has them."""
-    daemon = serve(model, "--dtype", "f32" if DEVICE == "cpu" else "f16", *flags)
+    """In a step that is long enough for FP8 activations on any GPU that has them. A step scores no
+    more tokens than it may have sequences."""
+    dtype = "f32" if DEVICE == "cpu" else "f16"
+    daemon = serve(model, "--dtype", dtype, "--max-num-seqs", 400, *flags)
     tokens = [i % 250 for i in range(400)]
     reply = daemon.post("/v1/completions", request_body("base", tokens, 1, echo=True)).ok()
     return np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1:-1])
