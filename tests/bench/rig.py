@@ -61,20 +61,17 @@ def measure_card(device: str) -> dict[str, Any]:
     return {"name": "One CPU core"} | rates
 
 
-class WorkerDiedError(RuntimeError):
-    pass
-
-
 class UnbrokenDaemon(Daemon):
     """Requests outlive a worker, so without this its death would only look like slowness."""
 
-    def check(self) -> None:
-        if deaths := self.log.count("the worker died"):
-            raise WorkerDiedError(f"the worker died {deaths} times")
+    @property
+    def deaths(self) -> int:
+        return self.log.count("the worker died")
 
     def stop(self) -> None:
         super().stop()
-        self.check()
+        if self.deaths:
+            raise RuntimeError(f"the worker died {self.deaths} times")
 
 
 class Rig:

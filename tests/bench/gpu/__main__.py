@@ -8,10 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
-import traceback
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -29,52 +26,12 @@ from tests.bench.gpu import (
     traffic,
 )
 from tests.bench.gpu.families import FAMILIES, measure_delta_peer, measure_family
+from tests.bench.gpu.notebook import Notebook
 from tests.bench.gpu.shared import SharedDaemon
-from tests.bench.rig import (
-    CONFIG,
-    CONFIGS,
-    Figure,
-    Rig,
-    WorkerDiedError,
-    measure_card,
-    measure_rates,
-)
+from tests.bench.rig import CONFIG, CONFIGS, Figure, Rig, measure_card, measure_rates
 from tests.support.daemon import BUILD
 
 NEEDING_RATES = {"first", "traffic", "fp8-traffic", "nf4-traffic", "saturated", *FAMILIES}
-
-
-class Notebook:
-    """Prints and saves each finding at once, so that a failure or a kill keeps those before it."""
-
-    def __init__(self, path: Path, card: dict[str, Any]) -> None:
-        self.path = path
-        self.results: report.Results = {"card": card}
-        self.failed: list[str] = []
-        self.started_s = time.perf_counter()
-
-    def _note(self, part: str, text: object) -> None:
-        self.path.write_text(json.dumps(self.results, indent=1) + "\n")
-        print(f"{time.perf_counter() - self.started_s:4.0f} s  {part}: {text}", file=sys.stderr)
-
-    def take(self, part: str, work: Callable[[], Any], check: Callable[[], None]) -> None:
-        """The work gives dataclasses one by one, or its whole result as JSON. Each is kept only if
-        `check` then passes, and none is if a worker died."""
-        try:
-            found = work()
-            if isinstance(found, dict | float):
-                check()
-                self.results[part] = found
-                return self._note(part, "done")
-            for item in found:
-                check()
-                self.results.setdefault(part, []).append(asdict(item))
-                self._note(part, item)
-        except Exception as failure:
-            if isinstance(failure, WorkerDiedError):
-                self.results.pop(part, None)
-            self.failed.append(part)
-            self._note(part, traceback.format_exc())
 
 
 def measure(folder: Path, arguments: argparse.Namespace, notebook: Notebook) -> None:

@@ -229,20 +229,19 @@ def chart(results: Results) -> str:
 
 
 def publish(runs: list[Results]) -> None:
-    """Prints the tables, and rewrites the page unless that would cost it some."""
+    """Prints the tables, and rewrites the page's for each card that has all parts."""
     print(tables(runs))
-    if lacking := missing(runs):
-        print(f"\n{PAGE.name} is left as it is, for lack of: {', '.join(lacking)}.")
-        return
     before, old, after = re.split(r"<!-- (?:make bench|end) -->\n", PAGE.read_text())
-    # By their headings, so that the sections of other cards stay.
-    found = re.split(r"(?m)^(?=### )", f"{old.strip()}\n{tables(runs)}")
-    sections = {section.partition("\n")[0]: section.strip() for section in found if section.strip()}
-    new = "\n\n".join(sections.values())
-    PAGE.write_text(f"{before}<!-- make bench -->\n\n{new}\n\n<!-- end -->\n{after}")
-    first_card = next(iter(sections)).removeprefix("### ")
-    if compared := _latest(_by_card(runs).get(first_card, []), "decode", "peer"):
-        CHART.write_text(chart(compared))
+    sections = {text.partition("\n")[0]: text.strip() for text in old.split("### ")[1:]}
+    for name, own in _by_card(runs).items():
+        if lacking := missing(own):
+            print(f"\n{PAGE.name} stays as it is for {name}, for lack of: {', '.join(lacking)}.")
+            continue
+        sections[name] = tables(own).removeprefix("### ")
+        new = "".join(f"### {text}\n\n" for text in sections.values())
+        PAGE.write_text(f"{before}<!-- make bench -->\n\n{new}<!-- end -->\n{after}")
+        if name == next(iter(sections)):
+            CHART.write_text(chart(_latest(own, "decode", "peer")))
 
 
 def main() -> None:

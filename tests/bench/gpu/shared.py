@@ -32,5 +32,6 @@ class SharedDaemon(ExitStack):
         return daemon, self._names[:adapters]
 
     def check(self) -> None:
-        for daemon in self._running.values():
-            daemon.check()
+        """A daemon whose worker has died is stopped, which fails. The next part gets a new one."""
+        if any(daemon.deaths for daemon in self._running.values()):
+            self.close()
