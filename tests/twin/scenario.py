@@ -200,6 +200,7 @@ FORMATS = {
     "nf4": {"quant": "nf4", "group": 64},
     "fp8": {"quant": "fp8", "group": 48},
     "int4": {"quant": "int4", "group": 16, "permuted": True},
+    "gptq": {"quant": "int4", "group": 128},
     "mxfp4": {"quant": "mxfp4", "group": 32},
     "block-fp8": {"quant": "fp8", "group": 128},
 }

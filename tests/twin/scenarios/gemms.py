@@ -88,6 +88,16 @@ for kind, dtypes in zip(
         f"smollm2-{kind}-mixed": quantized(SMOLLM2, kind, mixed(RANK_TERMS, 700), dtypes[0]),
     }
 
+# Groups of whole slabs have loops of their own. Those of 192 columns also straddle stages.
+SCENARIOS |= {
+    "qwen3-gptq-decode-23": quantized(QWEN3, "gptq", decode(23, RANK_TERMS), "bf16"),
+    "qwen3-gptq-decode-100": quantized(QWEN3, "gptq", decode(100, RANK_TERMS), "f16"),
+    "smollm2-gptq-mixed": quantized(SMOLLM2, "gptq", mixed(RANK_TERMS, 700), "bf16"),
+    "smollm2-int4-groups-of-192": Scenario(
+        replace(SMOLLM2, quant="int4", group=192), decode(23, RANK_TERMS), RANKS, kernels=GEMMS
+    ),
+}
+
 # Wide enough for the shrink to run beside the fused GEMM. Some parts of x are empty.
 THIN = Model(3584, 160, 2, 1, 64)
 SCENARIOS |= {
@@ -147,6 +157,7 @@ SCENARIOS |= {
         kernels=("mixture",),
     ),
     "narrow-experts-int4-decode-70": experts(NARROW_EXPERTS, "int4", decode(70, EXPERT_TERMS)),
+    "narrow-experts-gptq-mixed": experts(NARROW_EXPERTS, "gptq", mixed(EXPERT_TERMS, 200)),
     "narrow-experts-nf4-base": experts(NARROW_EXPERTS, "nf4", [Sequence(0, 150)]),
     "narrow-experts-graph": replace(
         experts(NARROW_EXPERTS, "int8", decode(67, EXPERT_TERMS)), graph_rows=80
