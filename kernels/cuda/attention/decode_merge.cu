@@ -111,7 +111,7 @@ void merge_decode_parts(const struct pass &pass, const struct attention &attenti
         spread *= 2;
     uint32_t threads = line.heads * line.head_dim / 8 * spread;
     launch_shape shape = {dim3(line.count, divide_up(threads, MERGE_THREADS)), MERGE_THREADS};
-    shape.keeps_shared_memory = true;
+    shape.carveout = GEMM_CARVEOUT;
     with_dtype(pass.device, [&](auto element) {
         launch(pass.device, merge_parts<decltype(element)>, shape, line, spread, attention.sinks,
                attention.params.gated, pass.space.attended);

@@ -399,7 +399,8 @@ static void launch_epilogue(const struct pass &pass, const queued_gemm &gemm, la
                      job.stacked, deep_rows),
                 ROW_THREADS},
                work);
-    shape.keeps_shared_memory = shape.grid.x * shape.grid.y < pass.card().multiprocessors;
+    if (shape.grid.x * shape.grid.y < pass.card().multiprocessors)
+        shape.carveout = GEMM_CARVEOUT;
     launch(pass.device, kernel, shape, work, arguments...);
 }
 

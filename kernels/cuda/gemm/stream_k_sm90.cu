@@ -368,7 +368,7 @@ static uint32_t launch_stream_k(const struct pass &pass, const gemm_job &job)
 
     uint32_t shared_bytes = work.stages * work.stage_bytes + sizeof(stream_memory);
     launch_shape shape = {blocks, STREAM_THREADS, shared_bytes};
-    shape.keeps_shared_memory = true;
+    shape.carveout = GEMM_CARVEOUT;
     launch(pass.device, stream_k_kernel<T, ROWS, Out>, shape, work,
            ring_shrink_for<T>(pass, job, true, UNIT_TILES), job.out);
     return work.partials;

@@ -436,6 +436,13 @@ static tile_work prepare(const struct pass &pass, routing_kind kind, const tile_
     return work;
 }
 
+/* Room for a multiprocessor's blocks, with NF4's table in each. Left alone, it keeps the carveout
+ * of the GEMM before, whose L1 is too small for the loads that are in flight here. */
+static uint32_t carveout_for(quant_type kind)
+{
+    return kind == QUANT_NF4 ? 85 : 40;
+}
+
 void project_tiles(const struct pass &pass, routing_kind kind, bool is_first, const tile_job &job,
                    const tile_job *other)
 {
@@ -456,6 +463,7 @@ void project_tiles(const struct pass &pass, routing_kind kind, bool is_first, co
         work.jobs[1] = prepare(pass, kind, *other, routing.tiles_done + work.jobs[0].tiles);
     launch_shape shape = {work.jobs[0].blocks() + work.jobs[1].blocks(), 32 * TILE_WARPS,
                           table_bytes(quant.kind)};
+    shape.carveout = carveout_for(quant.kind);
     with_quant_type(pass, quant.kind, [&](auto element, auto codes) {
         launch(pass.device, tile_gemm<decltype(element), codes()>, shape, work);
     });

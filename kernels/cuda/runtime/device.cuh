@@ -169,10 +169,14 @@ struct launch_shape {
     bool overlaps = true; /* programmatic dependent launch: the kernel calls await_inputs() */
     uint32_t cluster_blocks = 0; /* along x; Hopper only */
 
-    /* On an idle multiprocessor a kernel makes the shared memory that it doesn't need into L1,
-     * which keeps the next GEMM from starting beside it. */
-    bool keeps_shared_memory = false;
+    /* On Hopper, the percentage of its largest shared memory that a multiprocessor should keep.
+     * The rest is L1. With 0 the driver chooses. */
+    uint32_t carveout = 0;
 };
+
+/* On an idle multiprocessor a kernel makes the shared memory that it doesn't need into L1, which
+ * keeps the next GEMM from starting beside it. */
+constexpr uint32_t GEMM_CARVEOUT = cudaSharedmemCarveoutMaxShared;
 
 /* Lets a kernel have more than 48 KiB. */
 void allow_shared_memory(const void *kernel, uint32_t size_bytes);
@@ -190,9 +194,9 @@ void launch(const struct device *device, void (*kernel)(Parameters...), launch_s
         attributes[count].id = cudaLaunchAttributeClusterDimension;
         attributes[count++].val.clusterDim = {shape.cluster_blocks, 1, 1};
     }
-    if (shape.keeps_shared_memory && device->card.is_hopper) {
+    if (shape.carveout && device->card.is_hopper) {
         attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-        attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+        attributes[count++].val.sharedMemCarveout = shape.carveout;
     }
 
     cudaLaunchConfig_t config = {};
