@@ -51,3 +51,17 @@ def test_a_card_is_published_only_when_it_has_all_parts(tmp_path, monkeypatch, w
     new = report.tables([whole_run(whole)])
     assert report.PAGE.read_text() == OLD_PAGE.replace(f"### {whole}\n\nold {whole}", new)
     assert report.CHART.exists() == (whole == "A")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [('{"card": {"na', "as JSON"), ("[1]", "not from the GPU benchmark")]
+)
+def test_a_file_that_holds_no_results_is_named(tmp_path, monkeypatch, capsys, text, cause):
+    path = tmp_path / "wrong.json"
+    path.write_text(text)
+    monkeypatch.setattr("sys.argv", ["report", str(path)])
+    with pytest.raises(SystemExit):
+        report.main()
+    error = capsys.readouterr().err
+    assert str(path) in error
+    assert cause in error

@@ -8,6 +8,7 @@ ratio is within one run.
 import argparse
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from tests.bench.gpu.decode import Batch
@@ -244,10 +245,20 @@ def publish(runs: list[Results]) -> None:
             CHART.write_text(chart(_latest(own, "decode", "peer")))
 
 
+def _read(path: str) -> Results:
+    try:
+        results = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"can't read {path} as JSON: {error}") from error
+    if not isinstance(results, dict) or "card" not in results:
+        raise argparse.ArgumentTypeError(f"{path} is not from the GPU benchmark")
+    return results
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=argparse.FileType(), help="from tests.bench.gpu")
-    publish([json.load(file) for file in parser.parse_args().files])
+    parser.add_argument("files", nargs="+", type=_read, help="from tests.bench.gpu")
+    publish(parser.parse_args().files)
 
 
 if __name__ == "__main__":
