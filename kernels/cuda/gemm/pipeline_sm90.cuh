@@ -69,7 +69,7 @@ struct gemm_pipeline {
     uint32_t tile_step;   /* and how many after it the next tile does */
     uint32_t slabs;
     bool is_memory_bound;
-    bool has_whole_slabs;  /* in each group of scales */
+    bool even_groups;      /* of scales: they have whole slabs, the same ones in each stage */
     uint32_t box_rows;     /* of x_map */
     uint32_t stage_groups; /* the most groups of scales that a stage touches */
     uint32_t weight_offset;
@@ -84,6 +84,13 @@ struct gemm_pipeline {
     DEVICE_INLINE uint32_t first_output(const gemm_tile &tile, uint32_t half) const
     {
         return tile.index * tile_step + half * second_half;
+    }
+
+    /* A kind with a fixed group gets only the one main loop that it needs. */
+    template <int KIND> DEVICE_INLINE bool has_even_groups() const
+    {
+        static_assert(NF4_GROUP == CHUNK_COLUMNS && MXFP4_GROUP < CHUNK_COLUMNS);
+        return KIND == QUANT_NF4 || (KIND != QUANT_MXFP4 && even_groups);
     }
 };
 
@@ -152,7 +159,7 @@ gemm_pipeline pipeline_for(const struct pass &pass, const gemm_job &job, const v
                                       experts});
     if (kind::HAS_SCALES) {
         bool aligned = !group || stage_columns % group == 0 || group % stage_columns == 0;
-        line.has_whole_slabs = group % kind::SLAB_COLUMNS == 0;
+        line.even_groups = aligned && group % kind::SLAB_COLUMNS == 0;
         line.stage_groups = (group ? divide_up(stage_columns, group) : 1) + !aligned;
         if (KIND == QUANT_MXFP4) /* a copy starts at a multiple of 128 bytes */
             line.stage_groups = round_up(line.stage_groups, 2);
@@ -387,9 +394,9 @@ template <typename T, int KIND> struct staged_chunk {
 };
 
 /* One warp group dequantizes while the other's MMAs run, or its own for the units before. None of
- * them runs on into the next stage, since ptxas would then serialize them all. ALIKE units in a
- * row have the same scales, whose lookup is a quarter of the work for a unit of 4-bit codes. */
-template <typename T, int KIND, int N, int SLABS, int ALIKE, int SUMS>
+ * them runs on into the next stage, since ptxas would then serialize them all. Looking up scales is
+ * a quarter of a unit's work. EVEN groups need it once for a slab, at places that never change. */
+template <typename T, int KIND, int N, int SLABS, bool EVEN, int SUMS>
 DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipeline &line,
                                          const gemm_tile &tile, const consumer &me,
                                          ring_cursor &ring, const nf4_table &table)
@@ -401,7 +408,7 @@ DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipelin
 
 #pragma unroll 1
     for (uint32_t step = 0; step < tile.steps; step++) {
-        uint32_t first_unit = (tile.first_step + step) * UNITS,
+        uint32_t first_unit = EVEN ? 0 : (tile.first_step + step) * UNITS,
                  first_group = line.weight.group_of(first_unit);
         const char *stage = ring.await_full();
         const char *chunks = stage + line.weight_offset +
@@ -419,12 +426,10 @@ DEVICE_INLINE void multiply_dequantizing(float (&sums)[SUMS], const gemm_pipelin
 #pragma unroll
             for (uint32_t unit = first; unit < first + AT_ONCE; unit++) {
                 uint32_t slab = unit / 4,
-                         group = KIND == QUANT_NF4
-                                     ? slab
-                                     : line.weight.group_of(first_unit + unit) - first_group;
+                         group = line.weight.group_of(first_unit + unit) - first_group;
                 if (unit % 4 == 0)
                     chunk.open(me, chunks + slab * kind::HALF_SLAB_BYTES);
-                if (unit % ALIKE == 0)
+                if (unit % 4 == 0 || !EVEN)
                     scales = load_scales<T, KIND>(groups + group * GROUP_BYTES);
                 weights[unit - first] = chunk.dequantize(unit % 4, scales, table);
             }
@@ -593,18 +598,14 @@ DEVICE_INLINE void multiply_steps(float (&sums)[SUMS], const gemm_pipeline &line
             constexpr int N = decltype(rows)::value,
                           SLABS = FUSED ? 1 : operand_kind<KIND>::slabs_for(N);
             pin<N / 2>(sums);
-            if constexpr (KIND == QUANT_UINT4)
-                line.has_whole_slabs
-                    ? multiply_dequantizing<T, KIND, N, SLABS, 4>(sums, line, tile, me, ring, table)
-                    : multiply_dequantizing<T, KIND, N, SLABS, 1>(sums, line, tile, me, ring,
-                                                                  table);
-            else if constexpr (operand_kind<KIND>::DEQUANTIZES)
-                multiply_dequantizing<T, KIND, N, SLABS, KIND == QUANT_NF4 ? 4 : 1>(
-                    sums, line, tile, me, ring, table);
-            else if constexpr (KIND == PROMOTING)
+            if constexpr (KIND == PROMOTING)
                 multiply_promoting<T, N, SLABS>(sums, line, tile, me, ring);
-            else
+            else if constexpr (!operand_kind<KIND>::DEQUANTIZES)
                 multiply_in_place<T, KIND, N, SLABS>(sums, line, tile, me, ring);
+            else if (line.has_even_groups<KIND>())
+                multiply_dequantizing<T, KIND, N, SLABS, true>(sums, line, tile, me, ring, table);
+            else
+                multiply_dequantizing<T, KIND, N, SLABS, false>(sums, line, tile, me, ring, table);
             pin<N / 2>(sums);
         });
 }
