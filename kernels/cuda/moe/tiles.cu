@@ -436,11 +436,15 @@ static tile_work prepare(const struct pass &pass, routing_kind kind, const tile_
     return work;
 }
 
-/* Room for a multiprocessor's blocks, with NF4's table in each. Left alone, it keeps the carveout
- * of the GEMM before, whose L1 is too small for the loads that are in flight here. */
-static uint32_t carveout_for(quant_type kind)
+/* Just room for a multiprocessor's blocks. Left alone, it keeps the carveout of the GEMM before,
+ * whose L1 is too small for the loads that are in flight here. */
+static uint32_t carveout_for(void (*kernel)(tile_arguments), uint32_t dynamic_bytes)
 {
-    return kind == QUANT_NF4 ? 85 : 40;
+    constexpr uint32_t LARGEST_CARVEOUT_BYTES = 228 << 10, RESERVED_BYTES = 1 << 10;
+    cudaFuncAttributes code = {};
+    CHECK(cudaFuncGetAttributes(&code, kernel));
+    uint64_t block_bytes = code.sharedSizeBytes + dynamic_bytes + RESERVED_BYTES;
+    return divide_up(100 * BLOCKS_PER_MULTIPROCESSOR * block_bytes, LARGEST_CARVEOUT_BYTES);
 }
 
 void project_tiles(const struct pass &pass, routing_kind kind, bool is_first, const tile_job &job,
@@ -463,8 +467,10 @@ void project_tiles(const struct pass &pass, routing_kind kind, bool is_first, co
         work.jobs[1] = prepare(pass, kind, *other, routing.tiles_done + work.jobs[0].tiles);
     launch_shape shape = {work.jobs[0].blocks() + work.jobs[1].blocks(), 32 * TILE_WARPS,
                           table_bytes(quant.kind)};
-    shape.carveout = carveout_for(quant.kind);
     with_quant_type(pass, quant.kind, [&](auto element, auto codes) {
-        launch(pass.device, tile_gemm<decltype(element), codes()>, shape, work);
+        auto kernel = tile_gemm<decltype(element), codes()>;
+        static const uint32_t carveout = carveout_for(kernel, shape.shared_bytes);
+        shape.carveout = carveout;
+        launch(pass.device, kernel, shape, work);
     });
 }
