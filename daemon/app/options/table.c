@@ -25,7 +25,7 @@ const struct option_row option_rows[] = {
     {"quantize", "none|int8|nf4|fp8", OPTION_CHOICE, AT(quantize), "none",
      .help = "quantizes the projections while they load"},
     {"fp8-activations", "auto|on|off", OPTION_CHOICE, AT(plan.fp8_activations), "auto",
-     .help = "whether FP8 weights are multiplied by FP8 activations; auto is on a Hopper GPU, if the checkpoint or --quantize asks for them"},
+     .help = "whether FP8 weights are multiplied by FP8 activations; auto is on a GPU from Ada on, if the checkpoint or --quantize asks for them"},
     {"kv-cache-dtype", "auto|fp8|f16|bf16", OPTION_CHOICE, AT(plan.kv_cache_dtype), "auto",
      .help = "fp8 nearly doubles the tokens that the pool holds; the others mean --dtype"},
     {"load-format", "auto|dummy", OPTION_CHOICE, AT(load_format), "auto",
