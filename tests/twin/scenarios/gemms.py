@@ -88,7 +88,7 @@ for kind, dtypes in zip(
         f"smollm2-{kind}-mixed": quantized(SMOLLM2, kind, mixed(RANK_TERMS, 700), dtypes[0]),
     }
 
-# Groups of whole slabs have loops of their own. Those of 192 columns also straddle stages.
+# Groups of whole slabs have loops of their own, unless they straddle stages, as 192 columns do.
 SCENARIOS |= {
     "qwen3-gptq-decode-23": quantized(QWEN3, "gptq", decode(23, RANK_TERMS), "bf16"),
     "qwen3-gptq-decode-100": quantized(QWEN3, "gptq", decode(100, RANK_TERMS), "f16"),
